@@ -3,8 +3,10 @@
 import ast
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +79,8 @@ class Pool:
 
     def close(self):
         if self._ranks:
+            if folder := os.environ.get("KEEP_TRACES"):  # for tests/stored_verdicts.py
+                self._ranks.session.save(Path(tempfile.mkdtemp(dir=folder)))
             self._ranks.session.stop()
         self._ranks = None
 
@@ -91,7 +95,7 @@ class Case:
         header = json.loads(self.path.read_text().splitlines()[0].removeprefix("# case:"))
         if key not in header:
             raise AttributeError(key)
-        return ["none"] if key == "cause" and header.get("faulty_from_jax", []) > JAX_VERSION else header[key]
+        return "none" if key == "cause" and header.get("faulty_from_jax", []) > JAX_VERSION else header[key]
 
     @property
     def name(self):
@@ -105,11 +109,11 @@ class Case:
         return "\n" * end + "\n".join(line.removesuffix("  # HERE") for line in text.splitlines()[end:]) + "\n"
 
     def check(self, report):
-        assert report.cause in self.cause, str(report)
+        assert report.cause == self.cause, str(report)
         if report.cause != "none":
             marked = [n for n, line in enumerate(self.path.read_text().splitlines(), 1) if line.endswith("# HERE")]
             assert report.site and report.site.line in marked, str(report)
-            assert report.culprits == (self.culprits or report.culprits), str(report)
+            assert report.culprits == self.culprits, str(report)
 
 
 CASES = [Case(path) for path in sorted(Path(__file__).with_name("cases").glob("*.py"))]

@@ -71,10 +71,10 @@ def test_a_case_gets_its_verdict_and_its_correction_then_runs(pool, case, tmp_pa
         if not importlib.util.find_spec(package.partition("-")[0]):
             pytest.skip(f"{package} is not installed")
     ranks = pool.get(case.ranks, case.runtime, case.devices, setup=f"import os; os.chdir({str(tmp_path)!r})")
-    waits = case.name == "stuck_while_tracing" or (ENDS_BY_TIMEOUT & set(case.cause) and "program" not in case.cause)
+    waits = case.name == "stuck_while_tracing" or case.cause in ENDS_BY_TIMEOUT
     if waits:  # compile what it can beforehand, so that a short timeout meets only the planted fault
         ranks.healthy("import jax.numpy as jnp; jnp.ones(3).sum()")
-    report = ranks.run(case.source + (CHECK if case.cause == ["none"] else ""), timeout=3 if waits else 120)
+    report = ranks.run(case.source + (CHECK if case.cause == "none" else ""), timeout=3 if waits else 120)
     case.check(report)
     if ends_the_cluster(case) or case.name == "one_device_never_reaches_pmean":
         pool.close()

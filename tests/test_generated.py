@@ -9,7 +9,8 @@ from tests import accuracy, generated
     "part", [pytest.param(p, marks=[pytest.mark.slow] * p.endswith("faulty-no-guard")) for p in accuracy.PARTS[:-1]]
 )
 def test_random_programs_get_the_planted_verdict(pool, part):
-    seeds = [2, 5] if part.endswith("faulty-no-guard") else [2, 5, 8, 11, 14]
+    seeds = range(3 if part.endswith("faulty-no-guard") else 9)
+    assert {generated.ranks_for(seed) for seed in seeds} == {2, 3, 4}
     assert list(accuracy.random_part(pool, part, seeds)) == []
 
 

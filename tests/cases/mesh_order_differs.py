@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": ["program"], "culprits": [1]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "program", "culprits": [1]}
 """Rank 1 lists the devices backwards. The instructions are the same, but not the devices that run them."""
 import jax
 import numpy as np

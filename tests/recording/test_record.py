@@ -25,9 +25,9 @@ EVERY = [
 @pytest.mark.parametrize("name", EVERY)
 def test_a_case_gets_its_verdict_from_the_trace_alone(tmp_path, name):
     case = BY_NAME[name]
-    timeout = 30 if case.needs == ["netket"] and case.cause == ["none"] else 5
+    timeout = 30 if case.needs == ["netket"] and case.cause == "none" else 5
     with recorded(tmp_path, case.source, case.ranks, case.runtime, case.devices, ["--timeout", timeout]):
-        if case.cause == ["crash"]:
+        if case.cause == "crash":
             eventually(lambda: (report := report_so_far(tmp_path)) and report.site)
         else:
             log = tmp_path / "log"
