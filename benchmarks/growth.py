@@ -13,7 +13,7 @@ import psutil
 from allranks.channel import LOOPBACK, connect
 from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
-from allranks.probes import hlo
+from allranks.probes.hlo import hlo
 from benchmarks.diagnosis import diagnose
 from benchmarks.measuring import duration, interleave, report, timed
 from benchmarks.traces import write_ours

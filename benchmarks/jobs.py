@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.options import Options
+from allranks.cluster.launch.options import Options
 from tests.ranks import Ranks
 from tests.recording.jobs import INITIALIZE, kill
 

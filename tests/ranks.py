@@ -11,10 +11,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from allranks.cluster import variables
-from allranks.cluster.options import Options
-from allranks.cluster.screens import Silent
+from allranks.cluster.launch.options import Options
+from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
+from allranks.cluster.variables import variables
 from allranks.errors import AllranksError
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))

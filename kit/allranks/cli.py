@@ -106,8 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from allranks.cluster.options import Options
-    from allranks.cluster.screens import Terminal
+    from allranks.cluster.launch.options import Options
+    from allranks.cluster.output.screens import Terminal
     from allranks.cluster.session import Job, Session
 
     script = str(arguments.script)
@@ -170,7 +170,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from allranks.cluster.options import Options
+    from allranks.cluster.launch.options import Options
     from allranks.cluster.session import Session
     from allranks.doctor.examination import examine
 

@@ -1,4 +1,4 @@
-from allranks.cluster.output import HEAD_LINES, TAIL_LINES, Item, Output, fold
+from allranks.cluster.output.output import HEAD_LINES, TAIL_LINES, Item, Output, fold
 
 
 def shown(output):

@@ -9,7 +9,7 @@ import pytest
 
 from allranks import AllranksError
 from allranks.channel import LOOPBACK, free_port
-from allranks.cluster import variables
+from allranks.cluster.variables import variables
 from allranks.doctor import examination
 
 REPLICATED = (

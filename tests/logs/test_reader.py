@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.logs import calls, text
+from allranks.logs import text
+from allranks.logs.formats import calls
 from allranks.logs.reader import read_logs
 from tests.logs.simulation import allreduce, bcast, recv, send, simulate
 

@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 
-from allranks.probes import hlo
-from allranks.probes.deep import Markers
+from allranks.probes.hlo import hlo
+from allranks.probes.jax.deep import Markers
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Begin
 from allranks.trace.records import STATE_NAMES

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from allranks.errors import AllranksError
-from allranks.probes import deep
-from allranks.probes.hlo_markers import Mark, with_markers
+from allranks.probes.hlo.hlo_markers import Mark, with_markers
+from allranks.probes.jax import deep
 from allranks.probes.recorder import Recorder
 
 INSTALLED = tuple(map(int, importlib.metadata.version("jaxlib").split(".")[:3]))

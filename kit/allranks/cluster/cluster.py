@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from allranks.cluster.options import Options
-from allranks.cluster.screens import default_screen
+from allranks.cluster.launch.options import Options
+from allranks.cluster.output.screens import default_screen
 from allranks.cluster.session import Job, Session
 from allranks.errors import AllranksError
 from allranks.report import Report

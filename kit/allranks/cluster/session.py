@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from allranks.cluster.engines import result_of
-from allranks.cluster.health import Health
-from allranks.cluster.options import Options
-from allranks.cluster.ranks import Progress, Ranks
-from allranks.cluster.replicas import Replicas
-from allranks.cluster.screens import Screen
-from allranks.cluster.supervisor import Supervisor
+from allranks.cluster.control.engines import result_of
+from allranks.cluster.control.ranks import Progress, Ranks
+from allranks.cluster.launch.options import Options
+from allranks.cluster.monitor.health import Health
+from allranks.cluster.monitor.supervisor import Supervisor
+from allranks.cluster.output.screens import Screen
+from allranks.cluster.variables.replicas import Replicas
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from allranks.cluster.session import Session
-from allranks.cluster.variables import Table
+from allranks.cluster.variables.variables import Table
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.waits import Evidence
 from allranks.trace.entries import Death, Stack

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TextIO
 
-from allranks.cluster.options import Options
-from allranks.cluster.screens import Terminal
+from allranks.cluster.launch.options import Options
+from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job, Session
 from allranks.errors import AllranksError
 from allranks.report import Report

@@ -6,7 +6,7 @@ import itertools
 from importlib import resources
 from typing import NamedTuple
 
-from allranks.cluster.screens import Silent
+from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.diagnosis.rules.programs import other_settings
 from allranks.errors import AllranksError

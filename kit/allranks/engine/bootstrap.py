@@ -12,7 +12,7 @@ from typing import Any
 
 from allranks.channel import LOOPBACK, route_to
 from allranks.errors import AllranksError
-from allranks.probes import jax_private
+from allranks.probes.jax import jax_private
 from allranks.probes.patching import Patches
 
 # No timer may kill a rank while its user reads a verdict. The agents notice deaths themselves.

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from allranks.probes import frames
+from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
-from allranks.probes.operands import variables
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _CLEANUP_SECONDS = 0.2

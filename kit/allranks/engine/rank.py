@@ -15,13 +15,15 @@ from typing import Any
 from IPython import get_ipython
 
 from allranks.agent.spawn import spawn
+from allranks.arrays import inspection, leaves
 from allranks.channel import free_port, route_to
-from allranks.engine import bootstrap, cells, inspection, leaves, recovery
+from allranks.engine import bootstrap, cells, recovery
 from allranks.engine.streams import Streams
 from allranks.errors import AllranksError, Refused
 from allranks.guard.voter import Voter
-from allranks.probes import frames, jax_private
+from allranks.probes import frames
 from allranks.probes.execution import outcome
+from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
 from allranks.trace.entries import Begin, Return
 
@@ -54,7 +56,7 @@ class Rank:
         """What the notebook needs in order to number the ranks. `fixed` is a rank and size that are already set."""
         fixed = jax_private.process() if "jax" in sys.modules else None
         if runtime == "mpi":
-            from allranks.probes.mpi import MpiProbe
+            from allranks.probes.mpi.probe import MpiProbe
 
             self._tracer.mpi = MpiProbe(self._tracer, cancellable=True)
             self._tracer.mpi.hook()

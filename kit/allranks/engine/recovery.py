@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from allranks.probes import jax_private
+from allranks.arrays.leaves import plain_array
+from allranks.probes.jax import jax_private
 
 _UNTOUCHED = (type, types.ModuleType, str, bytes, int, float, complex, type(None))
 _FOREIGN = ("matplotlib", "pandas", "IPython", "ipykernel", "ipyparallel", "logging", "threading", "allranks")
@@ -99,7 +100,7 @@ class Move:
 
     def _array(self, array: Any, move: Any) -> Any:
         jax = self._jax
-        data = jax_private.plain_array(array)
+        data = plain_array(array)
         parts = [(np.array(shard.data), move(shard.device)) for shard in data.addressable_shards]
         if not jax_private.is_committed(data):  # it must stay free to follow other arguments
             twin = jax.device_put(parts[0][0].item() if data.weak_type and not data.ndim else parts[0][0])

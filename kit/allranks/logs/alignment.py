@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.logs.calls import COLLECTIVES, SYNCHRONISING, Call, History
+from allranks.logs.formats.calls import COLLECTIVES, SYNCHRONISING, Call, History
 
 REACH = 64  # how many calls apart two ranks' logs may end
 _NEVER = 2**62

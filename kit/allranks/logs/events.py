@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from allranks.logs.calls import Call, Transfer
+from allranks.logs.formats.calls import Call, Transfer
 from allranks.trace import ranges
 from allranks.trace.cell import EVENT, Events
 from allranks.trace.entries import Group, Operation, Site, Tables

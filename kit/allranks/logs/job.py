@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.diagnosis.waits import Evidence
 from allranks.logs.alignment import Alignment, align
-from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History, is_torn
 from allranks.logs.events import TICK, Transcriber
+from allranks.logs.formats.calls import MAX_RANKS, SYNCHRONISING, Calls, History, is_torn
 from allranks.logs.pairing import Pairing, pair
 from allranks.logs.text import LogFile
 from allranks.trace.cell import Cell, RankCell

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from allranks.logs.calls import SYNCHRONISING, Call, History, Transfer
+from allranks.logs.formats.calls import SYNCHRONISING, Call, History, Transfer
 from allranks.trace.records import ANY
 
 _Inbox = dict[tuple[int, int], deque[Call]]  # the sends to one rank, by source and tag

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from allranks.errors import AllranksError
-from allranks.logs.calls import Calls
+from allranks.logs.formats.calls import Calls
+from allranks.logs.formats.xla import Warnings
 from allranks.logs.job import as_cell
 from allranks.logs.text import LogFile
-from allranks.logs.xla import Warnings
 from allranks.trace.cell import NO_EVENTS, Cell, RankCell
 from allranks.trace.entries import Message
 from allranks.trace.ranges import label

@@ -9,10 +9,11 @@ from typing import Any
 
 from IPython.display import display
 
-from allranks.cluster import status, variables
-from allranks.cluster.options import Options
-from allranks.cluster.screens import Background, default_screen
+from allranks.cluster import status
+from allranks.cluster.launch.options import Options
+from allranks.cluster.output.screens import Background, default_screen
 from allranks.cluster.session import Job, Session
+from allranks.cluster.variables import variables
 from allranks.errors import AllranksError, Divergence
 from allranks.magics.grammar import ATTACH, CELL, COMMANDS, DOCTOR, SAVE, START, Parser
 from allranks.report import Report

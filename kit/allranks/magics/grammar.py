@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any, NoReturn
 
-from allranks.cluster.options import LAUNCHERS, RUNTIMES
+from allranks.cluster.launch.options import LAUNCHERS, RUNTIMES
 from allranks.diagnosis.findings import CAUSES
 from allranks.errors import AllranksError
 

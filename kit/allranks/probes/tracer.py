@@ -9,18 +9,19 @@ from collections.abc import Callable, Iterator
 from time import time_ns
 from typing import TYPE_CHECKING
 
-from allranks.probes import frames, jax_private, settings
+from allranks.probes import frames
+from allranks.probes.callsite.sites import Sites
+from allranks.probes.jax import jax_private, settings
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
-from allranks.probes.sites import Sites
 from allranks.trace.entries import Begin, End, Return, Settings
 from allranks.trace.records import HALT_AT, Halt
 
 if TYPE_CHECKING:
-    from allranks.probes.compiles import Compiles
-    from allranks.probes.deep import Markers
-    from allranks.probes.launches import Launches
-    from allranks.probes.mpi import MpiProbe
+    from allranks.probes.jax.compiles import Compiles
+    from allranks.probes.jax.deep import Markers
+    from allranks.probes.jax.launches import Launches
+    from allranks.probes.mpi.probe import MpiProbe
 
 
 class Tracer:
@@ -59,10 +60,10 @@ class Tracer:
             )
 
     def _hook_jax(self) -> None:
-        from allranks.probes import fast_path
-        from allranks.probes.compiles import Compiles
-        from allranks.probes.coordination import Coordination
-        from allranks.probes.launches import Launches
+        from allranks.probes.jax import fast_path
+        from allranks.probes.jax.compiles import Compiles
+        from allranks.probes.jax.coordination import Coordination
+        from allranks.probes.jax.launches import Launches
 
         jax_private.hide_from_source_locations(frames.PACKAGE)
         launches, compiles = Launches(self.recorder, self.sites), Compiles(self.recorder, self.sites)
@@ -77,7 +78,7 @@ class Tracer:
 
     def set_deep(self, deep: bool) -> None:
         if deep != self._deep:
-            from allranks.probes.deep import Markers
+            from allranks.probes.jax.deep import Markers
 
             self._markers = self._markers or Markers(self.recorder)
             self._markers.switch(deep)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import select
@@ -15,12 +14,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from allranks.agent.spawn import read_orders
 from allranks.agent.watch import Watch
 from allranks.errors import AllranksError
 from allranks.trace import folder, records
 from allranks.trace.changes import Change, Tail
-from allranks.trace.entries import Cut, Identity, from_json
+from allranks.trace.entries import Cut, Identity
 from allranks.trace.records import digest
 
 TICK_SECONDS = 0.1
@@ -110,7 +111,7 @@ class Agent:
             if self._provisional:
                 shutil.rmtree(self._folder, ignore_errors=True)
                 watch.tail = Tail(watch.fds)
-            self._identity, self._provisional = from_json(Identity, json.loads(found[0])), False
+            self._identity, self._provisional = msgspec.json.decode(found[0], type=Identity), False
         elif anyway and self._identity is None:
             self._identity = Identity(0, 1, 0, socket.gethostname(), watch.pid, self._orders["fallback"])
             self._provisional = True

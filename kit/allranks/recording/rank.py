@@ -20,8 +20,9 @@ from typing import Any
 
 from allranks.agent.spawn import spawn
 from allranks.errors import AllranksError
-from allranks.probes import frames, jax_private
+from allranks.probes import frames
 from allranks.probes.execution import execute, outcome, users_part
+from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
 from allranks.trace.entries import Begin
 
@@ -131,7 +132,7 @@ def _identify_through_jax(tracer: Tracer) -> None:
 
 def _identify_through_mpi(tracer: Tracer) -> None:
     def load() -> None:
-        from allranks.probes.mpi import MpiProbe
+        from allranks.probes.mpi.probe import MpiProbe
 
         tracer.mpi = MpiProbe(tracer, cancellable=False)
 

@@ -62,6 +62,7 @@ class Cell:
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
+    aftermath: str = ""  # the state in which the cell left the ranks
 
     @functools.cached_property
     def untraced(self) -> frozenset[int]:

@@ -83,7 +83,7 @@ class Tail:
     def waiting(self) -> bool:
         """Whether, as of the last changes, the rank was inside a call that may wait for others."""
         kinds = (record[OFFSET["kind"]] for ring in self._rings for record in ring.open.values())
-        return any(kind <= records.Kind.RECEIVE for kind in kinds)
+        return any(kind in records.WAITING_KINDS for kind in kinds)
 
     def changes(self) -> list[Change]:
         """In the order in which to apply them, which is the reverse of the order in which they were read.

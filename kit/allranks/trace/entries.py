@@ -1,24 +1,36 @@
-"""The entries of a trace's journals, and their checked conversion from JSON."""
+"""The entries of a trace's journals.
+
+Tags and field names are part of the trace format: a class may be renamed, but they may not. A new field needs a
+default, so that older traces still open.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import types
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated
+
+import msgspec
 
 from allranks.trace import ranges
 
-T = TypeVar("T")
+# Bounded, so that a damaged number is caught when it is read, and not inside NumPy.
+Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # nanoseconds on the rank's own clock
+CellNumber = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+Line = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
-@dataclass(frozen=True)
-class Frame:
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A value inside an entry."""
+
+
+class Entry(Part, tag_field="entry", frozen=True):
+    """One line of a journal."""
+
+
+class Frame(Part, frozen=True):
     file: str
-    line: int
+    line: Line
     function: str = ""
     code: str = ""  # the source line, with its indentation
     user: bool = True  # the user's own code, not a library's
@@ -31,8 +43,7 @@ def innermost_of_user(frames: tuple[Frame, ...]) -> Frame | None:
     return next((frame for frame in frames if frame.user), None)
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(Entry, tag="site", frozen=True):
     """Where a call was made, and on what."""
 
     frames: tuple[Frame, ...] = ()  # the user's, innermost first
@@ -42,8 +53,7 @@ class Site:
     shape: str = ""  # the operand of an MPI call, such as f32[3,4]
 
 
-@dataclass(frozen=True)
-class Collective:
+class Collective(Part, frozen=True):
     """One collective instruction of a compiled program."""
 
     kind: str
@@ -54,8 +64,7 @@ class Collective:
     frame: Frame | None = None
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(Entry, tag="operation", frozen=True):
     """What a record did: a program, an MPI function, a barrier or a compilation."""
 
     name: str = "?"
@@ -71,140 +80,128 @@ class Operation:
     user: bool = False  # a function of the user's own
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Entry, tag="group", dict=True, frozen=True):
     ranks: str = ""
     name: str = ""  # a communicator's or a barrier's
 
     def __post_init__(self) -> None:
-        _ = self.members
+        _ = self.members  # raises ValueError for a damaged list
 
     @functools.cached_property
     def members(self) -> frozenset[int]:
         return ranges.parse(self.ranks) if self.ranks else frozenset()
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Entry, tag="source", frozen=True):
     file: str
     text: str
 
 
-@dataclass(frozen=True)
-class Blind:
+class Blind(Entry, tag="blind", frozen=True):
     """A communicator that carries, in one cell, messages which are not traced, so that its counts prove nothing."""
 
     group: int
-    cell: int
+    cell: CellNumber
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Entry, tag="identity", frozen=True):
     rank: int
     size: int
-    time: int
+    time: Time
     host: str = ""
     pid: int = 0
     run: str = ""
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Entry, tag="settings", frozen=True):
     """Versions, flags and allow-listed environment variables. Later entries update earlier ones."""
 
     values: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Entry, tag="plan", frozen=True):
     """The sites of the mpi4jax calls in one program, in order."""
 
     sites: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Error:
+class Error(Part, frozen=True):
     type: str
     message: str = ""
     frames: tuple[Frame, ...] = ()
     traceback: str = ""
 
 
-@dataclass(frozen=True)
-class Begin:
-    cell: int
-    time: int
+class Begin(Entry, tag="begin", frozen=True):
+    cell: CellNumber
+    time: Time
     name: str = ""
     ranks: str = ""  # those that run the cell; empty for all
     guard: bool = False
     timeout: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.ranks:
+            ranges.parse(self.ranks)
 
-@dataclass(frozen=True)
-class Return:
+
+class Return(Entry, tag="return", frozen=True):
     """The cell's code is over, though its asynchronous work may not be."""
 
-    cell: int
-    time: int
+    cell: CellNumber
+    time: Time
     error: Error | None = None
     stopped: bool = False  # by a refusal; `error` is then an exception that was being handled
 
 
-@dataclass(frozen=True)
-class End:
-    cell: int
-    time: int
+class End(Entry, tag="end", frozen=True):
+    cell: CellNumber
+    time: Time
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(Entry, tag="cut", frozen=True):
     """The moment of the verdict. What the rank did afterwards is our doing, and no evidence."""
 
-    cell: int
-    time: int
+    cell: CellNumber
+    time: Time
     reason: str  # finding, timeout or interrupt
 
 
-@dataclass(frozen=True)
-class Thread:
+class Thread(Part, frozen=True):
     name: str
     main: bool
     frames: tuple[Frame, ...]  # innermost first
 
 
-@dataclass(frozen=True)
-class Stack:
-    time: int
+class Stack(Entry, tag="stack", frozen=True):
+    time: Time
     threads: tuple[Thread, ...] = ()
     native: tuple[str, ...] = ()  # functions of the communication layer that some thread is in
+    cores: float | None = None  # the CPU time that the process was using, per second
 
 
-@dataclass(frozen=True)
-class Condition:
-    time: int
+class Condition(Entry, tag="condition", frozen=True):
+    time: Time
     state: str  # running, stopped or unreachable
 
 
-@dataclass(frozen=True)
-class Death:
-    time: int
+class Death(Entry, tag="death", frozen=True):
+    time: Time
     how: str = ""
     frames: tuple[Frame, ...] = ()
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Entry, tag="message", frozen=True):
     """A warning or error that XLA or a GPU library wrote to stderr."""
 
-    time: int
+    time: Time
     text: str
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(Entry, tag="values", frozen=True):
     """An array that JAX takes for replicated, and whose copies differ."""
 
-    cell: int
+    cell: CellNumber
     path: str
     sides: tuple[str, ...]  # the ranks that hold each version
     samples: tuple[str, ...]
@@ -212,12 +209,30 @@ class Values:
     rounding: bool = False
     frame: Frame | None = None
 
+    def __post_init__(self) -> None:
+        for side in self.sides:
+            ranges.parse(side)
 
-@dataclass(frozen=True)
-class Problem:
+
+class Problem(Entry, tag="problem", frozen=True):
     """Something that the trace lacks, to be told with the verdict."""
 
     text: str
+    cell: CellNumber | None = None  # by default it holds for all later cells too
+
+
+class Aftermath(Entry, tag="aftermath", frozen=True):
+    """The state in which a stopped cell left the ranks, as the last sentence of its verdict."""
+
+    cell: CellNumber
+    text: str
+
+
+TableEntry = Operation | Site | Group | Source | Blind
+StatusEntry = (
+    Identity | Settings | Plan | Begin | Return | End | Cut | Stack | Condition | Death | Message | Values | Problem
+    | Aftermath
+)  # fmt: skip
 
 
 @dataclass
@@ -230,31 +245,5 @@ class Tables:
     sources: dict[str, str] = field(default_factory=dict)
     blind: set[Blind] = field(default_factory=set)
 
-
-def from_json(kind: type[T], value: Any) -> T:
-    """Raises ValueError or TypeError unless `value` has the shape of `kind`. Unknown keys are ignored."""
-    return typing.cast(T, _converter(typing.cast(Any, kind))(value))
-
-
-def _checked(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds or (type(value) is int and not -(2**63) <= value < 2**64):
-        raise ValueError(f"expected {kinds[0].__name__}")
-    return value
-
-
-@functools.cache
-def _converter(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda value: kind(**{k: fields[k](v) for k, v in _checked(value, dict).items() if k in fields})
-    if origin is tuple:
-        item = _converter(arguments[0])
-        return lambda value: tuple(map(item, _checked(value, list)))
-    if origin is dict:
-        return lambda value: {k: _checked(v, str) for k, v in _checked(value, dict).items()}
-    if origin is types.UnionType:
-        present = _converter(arguments[0])
-        return lambda value: None if value is None else present(value)
-    accepted = (float, int) if kind is float else (kind,)
-    return lambda value: _checked(value, *accepted)
+    def copy(self) -> Tables:
+        return Tables(dict(self.operations), dict(self.sites), dict(self.groups), dict(self.sources), set(self.blind))

@@ -65,6 +65,11 @@ class Kind:
     COMPILE = 8
     MARK = 9  # one collective inside a program, on one device (--deep)
     PROGRAM = 10  # a launch that holds mpi4jax calls, which have records of their own
+    UNTRACED = 11  # an MPI call that may wait, though the trace cannot say for whom
+
+
+# The calls in which a rank may wait for others.
+WAITING_KINDS = (Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER, Kind.KEY, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED)
 
 
 KIND_NAMES = {value: name.lower() for name, value in vars(Kind).items() if name.isupper()}

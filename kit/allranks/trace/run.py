@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar, cast, get_args
 
+import msgspec
 import numpy as np
 
 from allranks.trace import entries, ranges, records
 from allranks.trace.cell import NO_EVENTS, Cell, Events, RankCell
 from allranks.trace.changes import Change
-from allranks.trace.entries import Begin, Cut, End, Return, Tables, from_json
+from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, Return, StatusEntry, TableEntry, Tables
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.rings import join, read_ring, select
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Entry)
 
-_DAMAGE = (ValueError, TypeError, KeyError, RecursionError)
-_STATUS_ENTRIES: dict[str, type] = {
-    kind.__name__.lower(): kind
-    for kind in (
-        *(entries.Identity, entries.Settings, entries.Plan, entries.Stack, entries.Condition, entries.Death),
-        *(entries.Message, entries.Values, entries.Problem, Begin, Return, End, Cut),
-    )
-}
+_DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
+_TAGS = [kind.__struct_config__.tag for kind in get_args(TableEntry | StatusEntry)]
 
 
 class RankFiles:
@@ -34,21 +30,30 @@ class RankFiles:
     def __init__(self) -> None:
         self.files: dict[str, bytes | bytearray] = {}
         self.damaged = 0  # journal lines that could not be read
-        self._entries: dict[type, list[Any]] = defaultdict(list)
-        self._of_cell: dict[tuple[type, int], Any] = {}
+        self._entries: dict[type, list[Entry]] = defaultdict(list)
+        self._cells: dict[type, list[int]] = defaultdict(list)  # for each of those, the cell that had begun last
+        self._current_cell = 0
+        self._of_cell: dict[tuple[type, int], Entry] = {}
 
     def all(self, kind: type[T]) -> list[T]:
-        return self._entries[kind]
+        return cast("list[T]", self._entries.get(kind, []))
 
     def last(self, kind: type[T]) -> T | None:
         return self.all(kind)[-1] if self.all(kind) else None
 
     def of_cell(self, kind: type[T], cell: int) -> T | None:
-        return self._of_cell.get((kind, cell))
+        return cast("T | None", self._of_cell.get((kind, cell)))
 
-    def add(self, entry: Any) -> None:
+    def up_to_cell(self, kind: type[T], cell: int) -> list[T]:
+        """The entries that were written before any later cell began."""
+        return self.all(kind)[: bisect.bisect_right(self._cells.get(kind, []), cell)]
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Begin):
+            self._current_cell = entry.cell
         self._entries[type(entry)].append(entry)
-        if isinstance(entry, Begin | Return | End | Cut):
+        self._cells[type(entry)].append(self._current_cell)
+        if isinstance(entry, Begin | Return | End | Cut | Aftermath):
             self._of_cell.setdefault((type(entry), entry.cell), entry)
 
     @property
@@ -64,6 +69,7 @@ class Run:
         self.tables = Tables()
         self.problems: list[str] = []
         self._table_lines: set[bytes] = set()
+        self._tables_are_shared = False
 
     def apply(self, rank: int, changes: Iterable[Change]) -> None:
         seen = self.ranks.get(rank) or self.ranks.setdefault(rank, RankFiles())
@@ -89,14 +95,14 @@ class Run:
 
     def cell(self, number: int, *, past_cut: bool = False) -> Cell:
         """The cell as it stood at its verdict or, with `past_cut`, as it stands now."""
-        begins = [begin for seen in self.ranks.values() if (begin := seen.of_cell(Begin, number))]
-        begin = begins[0] if begins else Begin(number, 0)
+        begin = self._first(Begin, number) or Begin(number, 0)
         everyone = frozenset(range(self.size))
         running = ranges.parse(begin.ranks) & everyone if begin.ranks else everyone
         ranks = {
             rank: _during(rank, self.ranks[rank], number, past_cut) for rank in sorted(running & self.ranks.keys())
         }
-        cut = next((cut for seen in self.ranks.values() if (cut := seen.of_cell(Cut, number))), None)
+        cut, aftermath = self._first(Cut, number), self._first(Aftermath, number)
+        self._tables_are_shared = True
         values = [entry for seen in self.ranks.values() for entry in seen.all(entries.Values) if entry.cell == number]
         return Cell(
             number=number,
@@ -109,10 +115,11 @@ class Run:
             timeout=begin.timeout,
             cut=cut.reason if cut else "",
             values=tuple(values),
-            problems=tuple(self._problems(running, ranks)),
+            problems=tuple(self._problems(number, running, ranks)),
+            aftermath=aftermath.text if aftermath else "",
         )
 
-    def _problems(self, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterable[str]:
+    def _problems(self, number: int, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterable[str]:
         yield from self.problems
         if missing := running - ranks.keys():
             yield f"The trace holds nothing of {ranges.label(missing)}."
@@ -120,48 +127,44 @@ class Run:
             yield f"The last records of {ranges.label(torn)} are torn or missing."
         if damaged := [rank for rank in ranks if self.ranks[rank].damaged]:
             yield f"Some journal lines of {ranges.label(damaged)} are damaged, and were skipped."
-        yield from dict.fromkeys(problem.text for seen in self.ranks.values() for problem in seen.all(entries.Problem))
+        written = (problem for seen in self.ranks.values() for problem in seen.up_to_cell(entries.Problem, number))
+        yield from dict.fromkeys(problem.text for problem in written if problem.cell in (None, number))
+
+    def _first(self, kind: type[T], cell: int) -> T | None:
+        """An entry about a cell, from whichever rank has one."""
+        found = (seen.of_cell(kind, cell) for seen in self.ranks.values())
+        return next((entry for entry in found if entry is not None), None)
 
     def _read_journal(self, seen: RankFiles, name: str, data: bytes) -> None:
         for line in data.splitlines():
-            if line in self._table_lines:
+            if line in self._table_lines:  # all ranks write the same tables
                 continue
             try:
                 fields = json.loads(line.decode())
+                if fields["entry"] not in _TAGS:
+                    continue
                 if name == records.TABLES:
-                    self._add_to_tables(fields)
+                    self._add_to_tables(msgspec.convert(fields, TableEntry), int(fields.get("id", 0)))
                     self._table_lines.add(line)
-                elif kind := _STATUS_ENTRIES.get(fields["entry"]):
-                    seen.add(_sound(from_json(kind, fields)))
+                else:
+                    seen.add(msgspec.convert(fields, StatusEntry))
             except _DAMAGE:
                 seen.damaged += 1
 
-    def _add_to_tables(self, fields: Any) -> None:
-        tables = self.tables
-        match fields["entry"]:
-            case "operation":
-                tables.operations[from_json(int, fields["id"])] = from_json(entries.Operation, fields)
-            case "site":
-                tables.sites[from_json(int, fields["id"])] = from_json(entries.Site, fields)
-            case "group":
-                tables.groups[from_json(int, fields["id"])] = from_json(entries.Group, fields)
-            case "source":
-                source = from_json(entries.Source, fields)
-                tables.sources[source.file] = source.text
-            case "blind":
-                tables.blind.add(from_json(entries.Blind, fields))
-
-
-def _sound(entry: Any) -> Any:
-    """Raises ValueError for an entry whose lists of ranks or times cannot be used."""
-    if isinstance(entry, Begin) and entry.ranks:
-        ranges.parse(entry.ranks)
-    if isinstance(entry, entries.Values):
-        for side in entry.sides:
-            ranges.parse(side)
-    if not 0 <= getattr(entry, "time", 0) < 2**63 or not 0 <= getattr(entry, "cell", 0) < 2**32:
-        raise ValueError("out of range")
-    return entry
+    def _add_to_tables(self, entry: TableEntry, key: int) -> None:
+        if self._tables_are_shared:  # with a Cell, which another thread may be reading
+            self.tables, self._tables_are_shared = self.tables.copy(), False
+        match entry:
+            case entries.Operation():
+                self.tables.operations[key] = entry
+            case entries.Site():
+                self.tables.sites[key] = entry
+            case entries.Group():
+                self.tables.groups[key] = entry
+            case entries.Source():
+                self.tables.sources[entry.file] = entry.text
+            case entries.Blind():
+                self.tables.blind.add(entry)
 
 
 def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell:
@@ -184,6 +187,9 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
     if stack and not cut and len(events) and stack.time < events["start"][-1]:
         stack = None  # the rank has moved on since
     now = cut.time if cut else end.time if end else death.time if death else seen.clock
+    settings: dict[str, str] = {}
+    for update in seen.up_to_cell(entries.Settings, number):
+        settings |= update.values
     return RankCell(
         rank=rank,
         events=_as_of(events, cut.time) if cut else events,
@@ -197,8 +203,8 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
         condition=condition if condition and condition.state != "running" else None,
         stack=stack if stack and stack.time >= began else None,
         messages=tuple(message for message in seen.all(entries.Message) if began <= message.time <= until),
-        settings={key: value for entry in seen.all(entries.Settings) for key, value in entry.values.items()},
-        plans=tuple(seen.all(entries.Plan)),
+        settings=settings,
+        plans=tuple(seen.up_to_cell(entries.Plan, number)),
         overwritten=any(len(r.events) and r.events["serial"][0] > 1 and r.events["cell"][0] >= number for r in rings),
         torn=any(ring.torn for ring in rings) or records.STATUS not in seen.files or records.RINGS[0] not in seen.files,
     )

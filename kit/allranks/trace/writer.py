@@ -6,8 +6,6 @@ disk cannot fault a write, and nothing is left to clean up.
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import fcntl
 import json
 import mmap
@@ -16,9 +14,12 @@ import struct
 import tempfile
 import threading
 from time import time_ns
-from typing import Any
 
+import msgspec
+
+from allranks.log import tolerate
 from allranks.trace import records
+from allranks.trace.entries import Entry
 from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD
 
 JOURNAL_LIMIT = 256 << 20
@@ -93,18 +94,16 @@ class Journal:
         self.fd = anonymous_file() if fd is None else fd
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
-    def add(self, entry: Any, **extra: Any) -> None:
-        with contextlib.suppress(OSError):
+    def add(self, entry: Entry, *, id: int | None = None) -> None:
+        with tolerate("add to a journal", OSError):
             if os.fstat(self.fd).st_size < JOURNAL_LIMIT:
-                os.write(self.fd, encode(entry, **extra))
+                os.write(self.fd, encode(entry, id=id))
 
 
-def encode(entry: Any, **extra: Any) -> bytes:
-    """One line for a dataclass of `entries`."""
-    fields = {"entry": type(entry).__name__.lower(), **extra, **_fields(entry)}
-    return json.dumps(fields, separators=(",", ":"), default=_fields).encode() + b"\n"
-
-
-def _fields(entry: Any) -> dict[str, Any]:
-    values = ((field, getattr(entry, field.name)) for field in dataclasses.fields(entry))
-    return {field.name: value for field, value in values if value != field.default}
+def encode(entry: Entry, *, id: int | None = None) -> bytes:
+    """One line of a journal. `id` is the number by which records refer to an entry of the tables."""
+    fields = msgspec.to_builtins(entry)
+    if id is not None:
+        fields["id"] = id
+    # Users' text may hold lone surrogates, which msgspec's own JSON refuses.
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"

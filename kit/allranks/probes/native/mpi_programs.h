@@ -5,7 +5,7 @@
 
 static XLA_FFI_Handler *handlers[12];
 
-/* probes/mpi_private.py adds the site as an attribute whose name sorts last, and the handler must not see it. */
+/* probes/mpi/mpi_private.py adds the site as an attribute whose name sorts last, and the handler must not see it. */
 static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
   int query = frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
   if (query || frame->stage != XLA_FFI_ExecutionStage_EXECUTE) return handlers[index](frame);

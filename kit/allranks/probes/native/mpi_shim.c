@@ -6,7 +6,7 @@
 #include "mpi_programs.h"
 #endif
 
-/* Called from probes/mpi.py */
+/* Called from probes/mpi/probe.py */
 
 void allranks_configure(int can_cancel) { cancellable = can_cancel; }
 /* An engine may be attached to again, and the new trace knows nothing of the last. */

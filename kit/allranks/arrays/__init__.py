@@ -1,0 +1,1 @@
+"""Describe, walk and read arrays on a rank, without launching anything."""

@@ -1,0 +1,1 @@
+"""Start a controller, engines and the hub that owns them."""

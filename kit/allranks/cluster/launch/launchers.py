@@ -1,0 +1,226 @@
+"""What each kind of ipyparallel launcher needs in order to start ranks, notice their failure and end them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ipyparallel.cluster import launcher as ipp
+from traitlets import import_item
+
+from allranks.channel import route_to
+from allranks.cluster.launch.options import Options
+from allranks.errors import AllranksError
+
+_SQUEUE_SECONDS = 2.0  # a site's Slurm controller serves all of its users
+_SSH_AT_ONCE = 8  # by default, sshd turns logins away when ten are under way
+
+
+class Launcher:
+    """Engines that are children of the hub. `engines` is ipyparallel's launcher."""
+
+    leaves_this_host = False
+
+    def __init__(self, engines: Any, options: Options) -> None:
+        self.engines, self._n = engines, options.n
+        self._chosen = engines._find_my_config(engines.config)
+        self._default(engine_cmd=[self._chosen.get("remote_python", sys.executable), "-P", "-m", "allranks.engine"])
+        self._default(delay=0)
+        self._prepare()
+
+    def _default(self, **traits: Any) -> None:
+        for name, value in traits.items():
+            if self.engines.has_trait(name) and name not in self._chosen:
+                setattr(self.engines, name, value)
+
+    def _prepare(self) -> None:
+        pass
+
+    def address(self) -> str:
+        """By which the engines' hosts know this one."""
+        return socket.gethostname()
+
+    def environment(self, *, on_loopback: bool) -> dict[str, str]:
+        return {}
+
+    def start(self) -> Any:
+        """A launcher of a third party may return an awaitable."""
+        return self.engines.start(self._n)
+
+    def has_failed(self) -> bool:
+        """Whether any engine has ended."""
+        engines = self.engines
+        return bool(len(engines.launchers) < self._n if hasattr(engines, "launchers") else engines.state == "after")
+
+    def stop(self) -> None:
+        """End what the hub cannot kill as its own children."""
+
+
+class Mpi(Launcher):
+    def _prepare(self) -> None:
+        self.leaves_this_host = int(os.environ.get("SLURM_NNODES", 1)) > 1
+        mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
+        self._default(mpi_cmd=[mpiexec])
+        _require(self.engines.mpi_cmd, "Load your cluster's MPI module, or on a laptop: pip install mpich.")
+
+    def environment(self, *, on_loopback: bool) -> dict[str, str]:
+        if not on_loopback:
+            return {}
+        # MPI's own sockets stay on loopback, and ranks that outnumber the cores yield instead of spinning.
+        ours = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "OMPI_MCA_btl": "^tcp"}
+        ours |= {"HYDRA_IFACE": "lo", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+        ours |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if self._n > cores:
+            ours |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
+        return {name: value for name, value in ours.items() if name not in os.environ}
+
+    def stop(self) -> None:
+        self.engines.process.terminate()  # so that mpiexec removes its files
+        self.engines.process.wait(3)
+
+
+class Batch(Launcher):
+    leaves_this_host = True
+
+    def _prepare(self) -> None:
+        _require(self.engines.submit_command, "Start the notebook on the cluster's login node.")
+        self.engines.batch_file = os.path.join(self.engines.profile_dir, self.engines.batch_file_name)
+
+    def stop(self) -> None:
+        self.engines.stop()
+
+
+class Slurm(Batch):
+    _asked_at = 0.0
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        # ipyparallel's own template ignores `options`, which is the place for --gpus-per-task and the like.
+        extra = "#SBATCH {options}\n" if self.engines.options else ""
+        self.engines.default_template = (
+            f"#!/bin/sh\n#SBATCH --export=ALL\n#SBATCH --job-name=allranks\n{extra}srun {{program_and_args}}\n"
+        )
+
+    def has_failed(self) -> bool:
+        if time.monotonic() - self._asked_at < _SQUEUE_SECONDS or not shutil.which("squeue"):
+            return False
+        self._asked_at = time.monotonic()
+        answer = subprocess.run(["squeue", "--noheader", "--job", self.engines.job_id], capture_output=True)
+        # A controller that is too busy to answer says nothing about the job.
+        return b"Invalid job id" in answer.stderr if answer.returncode else not answer.stdout
+
+
+class Ssh(Launcher):
+    leaves_this_host = True
+
+    def _prepare(self) -> None:
+        engines = self.engines
+        places = sum(n.get("n", 1) if isinstance(n, dict) else n for n in engines.engines.values())
+        if places < self._n:
+            raise AllranksError(
+                f"The hosts have room for {places} of {self._n} ranks. Name them with "
+                """--set "SSHEngineSetLauncher.engines={'host1': 2, 'host2': 2}"."""
+            )
+        _require(engines.ssh_cmd, "Install an ssh client.")
+        self._folder = f".cache/allranks/{Path(engines.profile_dir).name}"
+        self._default(remote_python=sys.executable, remote_profile_dir=self._folder)
+        self._logins: dict[Any, Future[None]] = {}
+
+    def address(self) -> str:
+        # Other hosts may not know a workstation's name, and the workstation may take it to mean loopback.
+        for host in self.engines.engines:
+            with contextlib.suppress(OSError):
+                if not (address := route_to(host.rpartition("@")[2].partition(":")[0])).startswith("127."):
+                    return address
+        return super().address()
+
+    def environment(self, *, on_loopback: bool) -> dict[str, str]:
+        """ssh passes on none by itself."""
+        return {name: os.environ[name] for name in ("JAX_PLATFORMS", "XLA_FLAGS") if name in os.environ}
+
+    def start(self) -> None:
+        logins, pool = self._logins, ThreadPoolExecutor(_SSH_AT_ONCE)
+
+        class Engine(ipp.SSHEngineLauncher):  # type: ignore[misc]
+            ssh_args: list[str]
+            to_send: list[tuple[str, str]]
+
+            def start(self, **place: Any) -> None:
+                """Each engine takes several logins, so they start side by side."""
+                self.loop = self.parent.loop
+                self.ssh_args = list(self.ssh_args)  # the host's port gets appended
+                self.to_send = []  # the connection is in the environment
+                logins[self] = pool.submit(super().start, **place)
+
+            def get_output(self, remove: bool = False) -> str:
+                """Without scp, which has options of its own."""
+                return _remotely(self, f"tail -n 100 {shlex.quote(self.remote_output_file)}")
+
+        self.engines.launcher_class = Engine
+        super().start()
+        for engine, login in logins.items():
+            if login.exception():
+                raise subprocess.SubprocessError(
+                    f"No engine could be started on {engine.location}. Check that this works without a password: "
+                    f"{shlex.join([*_ssh(engine), engine.remote_python, '-m', 'allranks', '--help'])}"
+                )
+
+    def stop(self) -> None:
+        def end(engine: Any) -> None:
+            kill = f"kill -KILL {engine.pid}; " if engine.running else ""
+            _remotely(engine, f"{kill}rm -rf {self._folder}")
+
+        for login in self._logins.values():
+            login.cancel()
+        # Side by side, so that a host that has gone does not hold up the others.
+        enders = [threading.Thread(target=end, args=(engine,), daemon=True) for engine in self._logins]
+        for ender in enders:
+            ender.start()
+        for ender in enders:
+            ender.join()
+
+
+def _ssh(engine: Any) -> list[str]:
+    return [*engine.ssh_cmd, *engine.ssh_args, engine.location]
+
+
+def _remotely(engine: Any, command: str) -> str:
+    return subprocess.run([*_ssh(engine), command], capture_output=True, text=True, errors="replace").stdout
+
+
+def _require(command: list[str], remedy: str) -> None:
+    if not shutil.which(command[0]):
+        raise AllranksError(f"{command[0]} is not on PATH. {remedy}")
+
+
+def launcher_for(options: Options, config: Any, **traits: Any) -> Launcher:
+    default = "mpi" if options.runtime == "mpi" else "local"
+    kind = options.launcher or config.Cluster.get("engine_launcher_class") or default
+    try:
+        cls = _find(kind) if isinstance(kind, str) else kind
+    except (KeyError, ImportError):
+        raise AllranksError(f"ipyparallel has no launcher {kind!r}. Correct Cluster.engine_launcher_class.") from None
+    adapters = {
+        ipp.SSHEngineSetLauncher: Ssh,
+        ipp.MPILauncher: Mpi,
+        ipp.SlurmLauncher: Slurm,
+        ipp.BatchSystemLauncher: Batch,
+    }
+    adapter = next((ours for theirs, ours in adapters.items() if issubclass(cls, theirs)), Launcher)
+    return adapter(cls(config=config, engine_set_id="0", **traits), options)
+
+
+def _find(name: str) -> Any:
+    return import_item(name) if "." in name else ipp.find_launcher_class(name, "engine")

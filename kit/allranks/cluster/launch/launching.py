@@ -1,0 +1,107 @@
+"""Start a controller and engines through ipyparallel's own launchers. Runs in the hub."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import logging
+import threading
+from pathlib import Path
+from typing import Any
+
+import ipyparallel
+
+from allranks.channel import LOOPBACK, free_port
+from allranks.cluster.launch.launchers import Ssh, launcher_for
+from allranks.cluster.launch.options import Options
+from allranks.cluster.launch.site import configuration
+
+_EVERYWHERE = "0.0.0.0"
+_STOP_SECONDS = 5.0
+
+# Fast heartbeats, since an engine counts as started only after one. But none may end a rank that is stopped or busy.
+_CONTROLLER = {
+    "HeartMonitor.period": 200,
+    "HeartMonitor.max_heartmonitor_misses": 10**9,
+    "IPController.registration_timeout": 600,
+    "IPController.use_threads": True,
+    "IPController.db_class": "ipyparallel.controller.dictdb.NoDB",
+}
+_ENGINE = {
+    "IPEngine.enable_nanny": False,  # the agent does its work
+    "IPEngine.timeout": 600,
+    "IPEngine.wait_for_url_file": 600,
+    "IPEngine.max_heartbeat_misses": 1000,
+}
+
+
+class Launch:
+    def __init__(self, options: Options, scratch: Path) -> None:
+        self._options, self._scratch = options, scratch
+        self._config = configuration(options)
+        # The hub's stderr is quoted in errors, so it is kept for what ssh and sbatch have to say.
+        self._log = logging.Logger("ipyparallel", logging.CRITICAL)
+        self._launcher = launcher_for(options, self._config, log=self._log, profile_dir=str(scratch))
+        self.uses_ssh = isinstance(self._launcher, Ssh)
+        given = self._config.Cluster
+        bind = given.get("controller_ip") or (_EVERYWHERE if self._launcher.leaves_this_host else LOOPBACK)
+        self.bind: str = _EVERYWHERE if bind == "*" else bind
+        self.address: str = given.get("controller_location") or (
+            self._launcher.address() if self.bind == _EVERYWHERE else self.bind
+        )
+
+    async def start_controller(self) -> None:
+        free_port(self.bind, int(self._config.IPController.get("regport", 0)))  # the controller would fail obscurely
+        self._cluster = ipyparallel.Cluster(
+            config=self._config,
+            log=self._log,
+            profile_dir=str(self._scratch),
+            cluster_id="",
+            cluster_file="",
+            controller_launcher_class="local",  # beside the coordinator and the arbiter, whatever a profile says
+            controller_ip=self.bind,
+            controller_location=self.address,
+            controller_args=[*self._arguments(_CONTROLLER), *self._config.Cluster.get("controller_args", [])],
+            shutdown_atexit=False,
+        )
+        await self._cluster.start_controller()
+
+    async def start_engines(self) -> None:
+        engines = self._launcher.engines
+        engines.engine_args = [*self._arguments(_ENGINE), *engines.engine_args]
+        environment = self._environment()
+        if self.bind != LOOPBACK or self._launcher.leaves_this_host:  # other hosts may not see our files
+            environment["IPP_CONNECTION_INFO"] = json.dumps(await self.connection("engine"))
+        engines.environment = environment | engines.environment | self._options.env
+        if inspect.isawaitable(started := self._launcher.start()):
+            await started
+
+    async def connection(self, role: str = "client") -> dict[str, Any]:
+        return dict((await self._cluster.controller.get_connection_info())[role])
+
+    def failure(self) -> str | None:
+        """What the engines wrote, if any of them has ended."""
+        return str(self._launcher.engines.get_output(remove=False)) if self._launcher.has_failed() else None
+
+    def stop_engines(self) -> None:
+        def stop() -> None:
+            with contextlib.suppress(Exception):  # they may have ended, or never started
+                self._launcher.stop()
+
+        stopper = threading.Thread(target=stop, daemon=True)  # a host may be unreachable
+        stopper.start()
+        stopper.join(_STOP_SECONDS)
+
+    def _arguments(self, defaults: dict[str, Any]) -> list[str]:
+        """Our defaults, unless the user's --set or profile says otherwise."""
+        classes = {name.partition(".")[0] for name in defaults}
+        given = {f"{cls}.{trait}": value for cls in classes for trait, value in self._config[cls].items()}
+        return [f"--{name}={value}" for name, value in (defaults | given).items()]
+
+    def _environment(self) -> dict[str, str]:
+        options = self._options
+        ours = {"JAX_NUM_CPU_DEVICES": str(options.devices)} if options.devices > 1 else {}
+        if options.runtime == "jax":  # under MPI, a cell may still set JAX's variables before it imports JAX
+            ours["ALLRANKS_PRELOAD"] = "1"
+        return ours | self._launcher.environment(on_loopback=self.bind == LOOPBACK)

@@ -1,0 +1,106 @@
+"""Find out which ranks a cell left stuck, and free them."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import Counter
+from concurrent.futures import wait
+from typing import Any
+
+from allranks.cluster.control.ranks import Ranks
+from allranks.diagnosis.waits import Evidence
+from allranks.errors import AllranksError
+from allranks.trace.ranges import alike, label, subject
+from allranks.trace.records import Flag, Kind, State
+from allranks.views.text import counted
+
+_RESTART = "Run `%ranks restart`; until then `%ranks pull` can read the variables of the free ranks."
+
+
+def _evidence(ranks: Ranks, cells: list[int]) -> list[Evidence]:
+    return [Evidence(ranks.agents.cell(cell, past_cut=True)) for cell in cells]
+
+
+def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
+    """Live ranks that are still in one of these cells, or whose devices are."""
+    busy = {rank for rank, future in ranks.running.items() if not future.done()}
+    activities = (item for evidence in _evidence(ranks, cells) for item in evidence.activities.items())
+    on_device = {rank for rank, now in activities if now.device and now.device.state != State.REFUSED}
+    return (busy | on_device) - ranks.agents.dead
+
+
+def renew_communicators(ranks: Ranks) -> None:
+    """Move MPI traffic to fresh communicators, so that no stale message or vote reaches a later cell."""
+    held = ranks.call("communicators")
+    holders = Counter(key for keys in held.values() for key in keys)
+    groups = ranks.agents.run.tables.groups
+    whole = [key for key, count in holders.items() if key in groups and count == len(groups[key].members)]
+    ranks.gather({rank: ranks.submit(rank, "renew", communicators=whole) for rank in ranks.everyone}, 60)
+
+
+def recover(ranks: Ranks, cells: list[int]) -> str:
+    """Returns what was kept and what was lost."""
+    if gone := ranks.agents.dead | ranks.agents.silent:
+        raise AllranksError(f"Cannot recover: {subject(gone, 'is', 'are')} dead or frozen. {_RESTART}")
+    if ranks.options.runtime == "mpi":
+        for cell in cells:
+            _answer_hung_calls(ranks, cell)
+        _await_freedom(ranks, cells, "sync")
+        renew_communicators(ranks)
+        return "The ranks are free, with all their variables. The hung call failed, so its result was never assigned."
+    if any("cpu" not in devices for devices in ranks.devices.values()):
+        raise AllranksError(f"Cannot recover: only collectives on CPUs can be broken off. {_RESTART}")
+    _await_freedom(ranks, cells, "break")
+    ranks.call("forget_rendezvous", [0])
+    salt = secrets.token_hex(8)
+    return _account(ranks.gather({rank: ranks.submit(rank, "rebuild", salt=salt) for rank in ranks.everyone}, 300))
+
+
+def _await_freedom(ranks: Ranks, cells: list[int], order: str) -> None:
+    # A rank that waits for gloo's first contact has no connection to break, and gives up after 30 s.
+    waits = [wait for evidence in _evidence(ranks, cells) for wait in evidence.live_waits]
+    deadline = time.monotonic() + (35 if any(w.call.flags & Flag.LAUNCH and w.call.group_id for w in waits) else 5)
+    while True:
+        ranks.agents.order(ranks.everyone, order)
+        wait(ranks.running.values(), timeout=0.3)
+        ranks.agents.order(ranks.everyone, "sync")
+        if not (stuck := stuck_ranks(ranks, cells)):
+            return
+        if time.monotonic() > deadline:
+            raise AllranksError(
+                f"Cannot recover: {subject(stuck, 'is', 'are')} stuck where no connection can be broken, such as in "
+                f"a host callback, native code or a call that its peers entered differently. {_RESTART}"
+            )
+        time.sleep(0.1)
+
+
+def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
+    """A blocking MPI collective cannot be cancelled. But the ranks that it waits for can make it, on dummy data."""
+    for _ in range(8):
+        [evidence] = _evidence(ranks, [cell])
+        hung = [w for w in evidence.live_waits if w.call.kind == Kind.COLLECTIVE and w.call.state == State.ENTERED]
+        answerable = [w for w in hung if w.missing and set(ranks.free) >= w.call.group.members - {o.rank for o in hung}]
+        if not answerable:
+            return
+        call = answerable[0].call
+        calls = evidence.lanes[call.group_id].calls_at(call.seq)
+        if len({other.signature for other in calls.values()}) > 1:
+            return
+        absent = call.group.members - {rank for rank, other in calls.items() if other.state != State.REFUSED}
+        operation = call.operation
+        details = {"group": call.group_id, "name": operation.name, "count": call.count, "root": call.peer}
+        details |= {"dtype": operation.dtype, "reduction": operation.reduction}
+        ranks.gather({rank: ranks.submit(rank, "replay", call=details) for rank in absent}, 10)
+        wait([ranks.running[wait.rank] for wait in hung if wait.call.group_id == call.group_id], timeout=3)
+        ranks.agents.order(ranks.everyone, "sync")
+
+
+def _account(results: dict[int, dict[str, Any]]) -> str:
+    kept = max(result["kept"] for result in results.values())
+    lines = [f"The ranks are free. Python variables are kept, and up to {counted(kept, 'array')} a rank moved over."]
+    losses = {rank: tuple(result["lost"].items()) for rank, result in results.items() if result["lost"]}
+    for group in alike(losses):
+        lines += [f"Lost on {label(group)}: {path}, since {why}." for path, why in losses[group[0]]]
+    lines += [] if losses else ["No array was lost."]
+    return "\n".join([*lines, "Functions will compile again. Arrays inside imported modules were not moved."])

@@ -1,0 +1,115 @@
+"""At the end of a cell, compare the ranks' copies of replicated arrays."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from allranks.cluster.control.ranks import Ranks
+from allranks.trace.entries import Frame, Values
+from allranks.trace.ranges import alike, spell
+
+_MOST_FETCHED = 20
+_ROUNDING_STEPS = 16
+
+
+class Replicas:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._digests: dict[str, dict[int, dict[Any, str]]] = defaultdict(dict)  # by path, rank and shard
+        self._cells: list[tuple[str, str]] = []
+
+    def update(self, name: str, source: str, replies: Mapping[int, Mapping[str, Any]]) -> list[str]:
+        """Returns the paths that this cell changed."""
+        self._cells.append((name, source))
+        for rank, reply in replies.items():
+            for path, shards in reply["digests"].items():
+                self._digests[path][rank] = shards or {}
+                if not any(self._digests[path].values()):
+                    del self._digests[path]
+        return list(dict.fromkeys(path for reply in replies.values() for path in reply["changed"]))
+
+    def differences(self, cell: int, paths: list[str]) -> Iterator[Values]:
+        fetched = 0
+        for path in paths:
+            by_shard: dict[Any, dict[int, str]] = defaultdict(dict)
+            for rank, shards in self._digests.get(path, {}).items():
+                for shard, digest in shards.items():
+                    by_shard[shard][rank] = digest
+            shard = next((shard for shard, digests in by_shard.items() if len(set(digests.values())) > 1), None)
+            if shard and (fetched := fetched + 1) <= _MOST_FETCHED:
+                yield self._explain(cell, path, shard, alike(by_shard[shard]))
+
+    def _explain(self, cell: int, path: str, shard: Any, groups: list[list[int]]) -> Values:
+        leaders = [group[0] for group in groups[:8]]
+        first, *others = copies = list(self._ranks.call("shard", leaders, path=path, index=shard[-1]).values())
+        largest = max(largest_difference(first, other) for other in others)
+        return Values(
+            cell=cell,
+            path=path,
+            sides=tuple(map(spell, groups)),
+            samples=tuple(_sample(copy) for copy in copies),
+            difference=f"the largest difference is {largest:.3g}",
+            rounding=all(_is_rounding(first, other, shard[0]) for other in others),
+            frame=self._last_assignment(re.split(r"[.\[]", path)[0]),
+        )
+
+    def _last_assignment(self, variable: str) -> Frame | None:
+        for name, source in reversed(self._cells):
+            # IPython's own lines are not Python, and assign no arrays.
+            python = re.sub(
+                r"(?m)^(\s*)(?:%time +|[%!].*)", lambda m: m[1] + "pass;" * (not m[0].endswith(" ")), source
+            )
+            try:
+                lines = list(_assignments(ast.parse(python), variable, top_level=True))
+            except SyntaxError:
+                continue
+            if lines:
+                return Frame(name, max(lines), "<module>", source.split("\n")[max(lines) - 1].rstrip())
+        return None
+
+
+def _assignments(node: ast.AST, variable: str, *, top_level: bool) -> Iterator[int]:
+    """Lines that store into the global `variable`, or into a part of it."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+        top_level = any(isinstance(inner, ast.Global) and variable in inner.names for inner in ast.walk(node))
+    if isinstance(node, ast.comprehension):
+        return
+    if top_level and isinstance(node, ast.Name | ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
+        base: ast.expr = node
+        while isinstance(base, ast.Subscript | ast.Attribute):
+            base = base.value
+        if isinstance(base, ast.Name) and base.id == variable:
+            yield node.lineno
+    for child in ast.iter_child_nodes(node):
+        yield from _assignments(child, variable, top_level=top_level)
+
+
+def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
+    """NaN equals NaN, and is infinitely far from any number."""
+    unequal = (a != b) & ~((a != a) & (b != b))
+    exact = object if a.dtype.kind in "iub" else np.result_type(a, b, np.float64)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a[unequal].astype(exact) - b[unequal].astype(exact)).astype(np.float64)
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
+
+
+def _is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
+    if a.dtype.kind not in "fc":
+        return False
+    # Half precision has so few digits that two steps are already a percent.
+    tolerance = {"bf16": 2**-6, "f16": 2**-9}.get(shape.partition("[")[0], _ROUNDING_STEPS * np.finfo(a.dtype).eps)
+    # An element near zero may come from cancellation, so it is measured against a typical one.
+    sizes = np.abs(a[np.isfinite(a)])
+    typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
+    return bool(np.allclose(a, b, rtol=tolerance, atol=tolerance * typical, equal_nan=True))
+
+
+def _sample(values: np.ndarray) -> str:
+    shown = ", ".join(f"{value:.6g}" for value in values.ravel()[:3].tolist())
+    return f"[{shown}{', ...' if values.size > 3 else ''}]" if values.ndim else shown

@@ -1,0 +1,1 @@
+"""What the user's frames say about a call: its line, its operands' names and the variables around it."""

@@ -1,0 +1,105 @@
+"""Find the name by which the user's code knows an array, such as grads['dense']['kernel']."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+import sys
+from collections import ChainMap, deque
+from collections.abc import Sequence
+from itertools import islice, pairwise
+from types import FrameType
+from typing import Any
+
+_BUDGET = 1500  # values looked at for one name
+_DEPTH = 6
+_HISTORY = frozenset(["In", "Out"])
+
+Path = tuple[Any, ...]
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, and with it every array that its variables hold now.
+    unshared = sys.getrefcount(snapshot) <= 3
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and unshared:
+        snapshot.clear()
+    return copy
+
+
+def name_of(operand: Any, frames: Sequence[FrameType]) -> str:
+    """Its place in a container if it has one, else its outermost plain name, else nothing."""
+    if not hasattr(operand, "shape"):
+        return ""
+    plain, queue = "", deque[tuple[Path, Any]]()
+    scopes = _scopes(frames)
+    for scope in scopes:
+        names = [name for name, value in list(scope.items()) if value is operand and name.isidentifier()]
+        plain = next((name for name in names if not name.startswith("_")), plain)
+    # Outermost first: `grads` says more than the `args` or `tree` of a helper.
+    named = (item for scope in reversed(scopes) for item in list(scope.items()) if _is_container(item[1]))
+    for name, value in {(name, id(value)): (name, value) for name, value in named}.values():
+        if name.isidentifier() and not name.startswith("_") and name not in _HISTORY:
+            queue.append(((name,), value))
+    return _search(operand, queue) or plain
+
+
+def leaf_being_mapped(stack: Sequence[FrameType]) -> Any:
+    """The leaf that the innermost tree_map on the stack has reached."""
+    for inner, outer in pairwise(stack):
+        if outer.f_code.co_name == "tree_map" and inner.f_code.co_name == "<genexpr>":
+            return next(iter(variables(inner).get("xs", ())), None)
+    return None
+
+
+def leaf_in_line(frames: Sequence[FrameType]) -> str:
+    """For `allreduce(2 * grads[name])`, whose operand is a temporary: the one array that the line takes by key."""
+    line = linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else ""
+    scope = ChainMap(*_scopes(frames))
+    picks = ((name, scope.get(name), scope.get(key)) for name, key in re.findall(r"\b(\w+)\[(\w+)\](?! *=[^=])", line))
+    names = {
+        f"{name}[{key!r}]"
+        for name, tree, key in picks
+        if type(key) is str and isinstance(tree, dict) and hasattr(tree.get(key), "shape")
+    }
+    return names.pop() if len(names) == 1 else ""
+
+
+def _scopes(frames: Sequence[FrameType]) -> list[dict[str, Any]]:
+    """Innermost first."""
+    return [*map(variables, frames), *(frame.f_globals for frame in frames[:1])]
+
+
+def _is_container(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, (dict, list, tuple)) or "__dataclass_fields__" in kind.__dict__
+
+
+def _search(operand: Any, queue: deque[tuple[Path, Any]]) -> str:
+    budget = _BUDGET
+    while queue and budget > 0:
+        path, container = queue.popleft()
+        try:
+            children = list(islice(_children(container), min(budget, 512)))
+        except RuntimeError:  # another thread is changing it
+            continue
+        budget -= len(children) + 1
+        for key, child in children:
+            if child is operand:
+                return _spell((*path, (container, key)))
+            if len(path) < _DEPTH and _is_container(child):
+                queue.append(((*path, (container, key)), child))
+    return ""
+
+
+def _children(container: Any) -> Any:
+    if isinstance(container, dict):
+        return dict.items(container)
+    return enumerate(container) if isinstance(container, list | tuple) else getattr(container, "__dict__", {}).items()
+
+
+def _spell(path: Path) -> str:
+    steps = (f"[{key!r}]" if isinstance(owner, dict | list | tuple) else f".{key}" for owner, key in path[1:])
+    return (str(path[0]) + "".join(steps))[:200]

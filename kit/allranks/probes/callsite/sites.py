@@ -1,0 +1,81 @@
+"""Find the user's line behind a call, fast enough to do so on every launch."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from allranks.probes import frames
+from allranks.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
+from allranks.probes.recorder import Recorder
+
+_LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER = range(4)
+# Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
+NAMED_CALLS = 256
+_DEPTH = 6  # of the user's frames
+_MOST_CACHED = 20_000
+
+
+class Sites:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # By id, since hashing a code object is slow. The second dict keeps those ids from being reused.
+        self._roles: dict[int, int] = {}
+        self._codes: list[CodeType] = []
+        self._cache: dict[tuple[Any, ...], int] = {}
+
+    def here(self, operands: Sequence[Any] = (), shape: str = "") -> tuple[int, str]:
+        """The id of the current site, and the name of the sync_global_devices that it lies in."""
+        if len(self._cache) > _MOST_CACHED or len(self._codes) > _MOST_CACHED:
+            self._cache, self._roles, self._codes = {}, {}, []
+        roles, label = self._roles, ""
+        key: list[Any] = []
+        own: list[FrameType] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = id(frame.f_code)
+            role = roles.get(code)
+            if role != _LIBRARY:
+                role = self._learn(frame.f_code) if role is None else role
+                if role == _USER:
+                    own.append(frame)
+                    key += code, frame.f_lasti
+                elif role == _NAMED_BARRIER:
+                    label = str(variables(frame).get("name"))[:200]
+                if role == _BOUNDARY or len(own) == _DEPTH:
+                    break
+            frame = frame.f_back
+        names = tuple(name_of(operand, own) for operand in operands) if operands else ()
+        whole = (*key, label, names, shape)
+        site = self._cache.get(whole)
+        if site is None:
+            details = {"operands": names if any(names) else (), "label": label, "shape": shape}
+            site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
+        return site, label
+
+    def traced(self, operand: Any) -> tuple[list[tuple[str, int, str]], str]:
+        """The user's frames and the operand's name, for a call that is only being traced."""
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        files = [frame.f_code.co_filename for frame in stack]
+        stack = stack[: files.index(frames.BOUNDARY)] if frames.BOUNDARY in files else stack
+        own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:_DEPTH]
+        # Under tree_map the leaf says more than the operand, which may be computed from it.
+        name = name_of(leaf_being_mapped(stack), own) or name_of(operand, own) or leaf_in_line(own)
+        return _places(own), name
+
+    def _learn(self, code: CodeType) -> int:
+        role = _USER if frames.is_users(code.co_filename) else _LIBRARY
+        if code.co_filename == frames.BOUNDARY:
+            role = _BOUNDARY
+        elif code.co_name == "sync_global_devices" and code.co_filename.endswith("multihost_utils.py"):
+            role = _NAMED_BARRIER
+        self._codes.append(code)
+        self._roles[id(code)] = role
+        return role
+
+
+def _places(stack: list[FrameType]) -> list[tuple[str, int, str]]:
+    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in stack]

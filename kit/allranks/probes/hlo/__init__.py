@@ -1,0 +1,1 @@
+"""Read and rewrite the text of compiled programs. Nothing here imports JAX."""

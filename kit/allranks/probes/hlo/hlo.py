@@ -1,0 +1,136 @@
+"""The collectives of a compiled program, read from its optimised HLO text. jaxlib has no accessors for them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from allranks.probes.hlo import hlo_groups
+from allranks.probes.hlo.hlo_text import Line, Location, Module, elements, without_layout
+
+KINDS = (
+    "all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter", "collective-permute",
+    "collective-broadcast",
+)  # fmt: skip
+MAX_DEPTH = 100
+MAX_VISITS = 200_000  # a computation may be called from many places, so a short text can unfold without bound
+
+_OPCODE = re.compile(rf"({'|'.join(KINDS)})(?:-start)?")
+_PAIRED = "_xla_send_recv_source_target_pairs"  # marks a send or recv between devices, not with the host
+_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "product", "and": "and", "or": "or"}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    kind: str
+    shape: str  # of the result, without layout
+    reduction: str
+    groups: hlo_groups.Groups  # positions in the device assignment; source and target for a permute
+    context: str  # the enclosing loops and branches, innermost first
+    frames: tuple[Location, ...]  # innermost first
+
+
+def has_collectives(text: str) -> bool:
+    """A quick test that never misses one. A name that quotes an instruction can fool it."""
+    return _PAIRED in text or any(f" {kind}(" in text or f" {kind}-start(" in text for kind in KINDS if kind in text)
+
+
+def collectives(text: str, device_count: int) -> list[Instruction]:
+    """In schedule order. Raises ValueError for text that is not a module."""
+    return [instruction for _, instruction in collectives_of(Module(text), device_count)]
+
+
+def collectives_of(module: Module, device_count: int) -> list[tuple[Line, Instruction]]:
+    if not module.entry:
+        raise ValueError("the HLO text has no ENTRY computation")
+    return list(_Walk(module, device_count).through(module.entry, ()))
+
+
+def locations(text: str) -> list[str]:
+    spelled = (f"{file}:{line} {function}".rstrip() for file, line, function in Module(text).locations())
+    return list(dict.fromkeys(spelled))
+
+
+class _Walk:
+    def __init__(self, module: Module, device_count: int) -> None:
+        self.module, self.device_count = module, device_count
+        self.visits = 0
+        self.steps: dict[str, list[tuple[Line, str, str]]] = {}
+        self.reductions: dict[str, str] = {}
+        self.described: dict[int, tuple[str, str, str, hlo_groups.Groups]] = {}
+
+    def through(self, computation: str, context: tuple[str, ...]) -> Iterator[tuple[Line, Instruction]]:
+        for line, callee, words in self._steps(computation, len(context)):
+            self.visits += 1
+            if self.visits > MAX_VISITS:
+                raise ValueError(f"the HLO module unfolds to more than {MAX_VISITS} collectives and calls")
+            if callee:
+                yield from self.through(callee, (words, *context))
+            else:
+                where = ", ".join(filter(None, context))
+                yield line, Instruction(line.name, *self._describe(line), where, self.module.frames(line))
+
+    def _steps(self, computation: str, depth: int) -> list[tuple[Line, str, str]]:
+        """Its collectives, and the calls that lead to any, each with its callee and the words for it."""
+        if depth > MAX_DEPTH:
+            raise ValueError(f"the HLO computations call each other more than {MAX_DEPTH} deep")
+        if computation not in self.steps:
+            steps = []
+            for line in self.module.computations.get(computation, ()):
+                if _kind(line):
+                    steps.append((line, "", ""))
+                else:
+                    steps += [(line, name, words) for name, words in _callees(line) if self._steps(name, depth + 1)]
+            self.steps[computation] = steps
+        return self.steps[computation]
+
+    def _describe(self, line: Line) -> tuple[str, str, str, hlo_groups.Groups]:
+        if line.row not in self.described:
+            kind, module = _kind(line), self.module
+            groups = hlo_groups.groups(kind, line.attributes, module.replicas, module.partitions, self.device_count)
+            reducers = line.names("to_apply")
+            self.described[line.row] = kind, _result(line), self._reduction(reducers[0]) if reducers else "", groups
+        return self.described[line.row]
+
+    def _reduction(self, computation: str) -> str:
+        if computation not in self.reductions:
+            # XLA widens narrow floats by converting around the operation.
+            lines = self.module.computations.get(computation, ())
+            work = [line.opcode for line in lines if line.opcode not in ("parameter", "convert")]
+            self.reductions[computation] = _REDUCTIONS.get(work[0], "custom") if len(work) == 1 else "custom"
+        return self.reductions[computation]
+
+
+def _kind(line: Line) -> str:
+    if match := _OPCODE.fullmatch(line.opcode):
+        return match[1]
+    return line.opcode if line.opcode in ("send", "recv") and _PAIRED in line.rest else ""
+
+
+def _result(line: Line) -> str:
+    shape = without_layout(line.shape)
+    if line.opcode in ("send", "recv"):
+        return next(iter(elements(shape)), shape)
+    # A start gives its operands, then its result. Only that of an all-reduce gives the result alone.
+    if line.opcode.endswith("-start") and line.opcode != "all-reduce-start" and len(parts := elements(shape)) > 1:
+        return parts[1]
+    return shape
+
+
+def _callees(line: Line) -> list[tuple[str, str]]:
+    if line.opcode == "while":
+        steps = re.search(r'"known_trip_count":\{"n":"([0-9]{1,19})"', line.rest)
+        loop = f"a loop of {steps[1]} step{'' if steps[1] == '1' else 's'}" if steps else "a loop"
+        conditions = [(name, f"in the condition of {loop}") for name in line.names("condition")]
+        return conditions + [(name, f"in {loop}") for name in line.names("body")]
+    if line.opcode == "conditional":
+        # As in lax.cond, the false branch is number 0.
+        branches = line.names("branch_computations|false_computation") + line.names("true_computation")
+        return [(name, f"in branch {index}") for index, name in enumerate(branches)]
+    if line.opcode in ("call", "call-start"):
+        return [(name, "") for name in line.names("to_apply")]
+    if line.opcode in ("fusion", "custom-call") or line.opcode.endswith("-start"):
+        return [(name, "") for name in line.names("calls|called_computations")]
+    return []

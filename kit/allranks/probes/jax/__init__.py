@@ -1,0 +1,1 @@
+"""Hooks into JAX: launches, their completion, compilations and the coordination service."""

@@ -1,0 +1,101 @@
+"""Record barriers and key-value waits of JAX's coordination service, and guard the barriers."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Sequence
+from threading import get_ident
+from typing import Any
+
+from allranks.errors import Refused
+from allranks.guard.protocol import Answer, Request
+from allranks.probes.callsite.sites import Sites
+from allranks.probes.jax import jax_private
+from allranks.probes.jax.launches import settle
+from allranks.probes.patching import Patches
+from allranks.probes.recorder import Recorder
+from allranks.trace.entries import Operation
+from allranks.trace.records import Flag, Kind, State
+
+_SLICE_MS = 500  # a native wait ignores Interrupt, so the cell's thread waits for a key in slices
+
+
+class Coordination:
+    def __init__(self, recorder: Recorder, sites: Sites) -> None:
+        self._recorder, self._sites = recorder, sites
+        self._occurrences: Counter[int] = Counter()
+
+    def install(self, patches: Patches) -> None:
+        client = jax_private.client_class()
+        wrappers = {
+            "wait_at_barrier": self._barrier,
+            "blocking_key_value_get": self._get,
+            "blocking_key_value_get_bytes": self._get,
+        }
+        for name, wrapper in wrappers.items():
+            patches.set(client, name, functools.partialmethod(_call_through, wrapper, getattr(client, name)))
+
+    def _barrier(
+        self, wait: Any, barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
+    ) -> None:
+        recorder, flags = self._recorder, self._recorder.flags()
+        members = set(process_ids or range((jax_private.process() or (0, 1))[1]))
+        group = recorder.group(members, str(barrier_id))
+        self._occurrences[group] += 1
+        seq, voter = self._occurrences[group], recorder.voter
+        held = recorder.guarded and not flags & Flag.BACKGROUND
+        serial = self._record(
+            Kind.BARRIER, f"barrier {barrier_id!r}", State.HELD if voter and held else State.ENTERED, group, seq
+        )
+        if voter and held:
+            answer, began = Answer.REFUSED, time.monotonic()
+            try:
+                answer = voter.vote(Request.BARRIER, len(members), recorder.cell, group, seq, 0, timeout_in_ms / 1000)
+            finally:
+                settle(recorder, serial, Answer.GO if answer == Answer.RELEASED else answer)
+                self._occurrences[group] -= answer == Answer.REFUSED
+            if answer == Answer.REFUSED:
+                raise Refused("allranks stopped this barrier before it began")
+            if answer == Answer.RELEASED:  # the caller's own timeout has run, and must fire as it would without us
+                timeout_in_ms = max(1, timeout_in_ms - int(1000 * (time.monotonic() - began)))
+        elif voter:
+            voter.announce(len(members), group, seq)
+        self._inside(serial, wait, barrier_id, timeout_in_ms, process_ids)
+
+    def _get(self, get: Any, key: str, timeout_in_ms: int) -> Any:
+        serial = self._record(Kind.KEY, f"wait for key {key!r}", State.ENTERED)
+        sliced = self._recorder.voter and get_ident() == self._recorder.thread
+        return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
+
+    def _record(self, kind: int, name: str, state: int, group: int = 0, seq: int = 0) -> int:
+        recorder = self._recorder
+        operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
+        return recorder.ring.append(
+            kind, state, recorder.flags(), recorder.cell, operation, site, group, seq, group, 0, get_ident()
+        )
+
+    def _inside(self, serial: int, call: Any, *arguments: Any) -> Any:
+        state = State.FAILED
+        try:
+            result = call(*arguments)
+            state = State.DONE
+        finally:
+            self._recorder.ring.advance(serial, state)
+        return result
+
+
+def _call_through(client: Any, wrapper: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(functools.partial(method, client), *args, **kwargs)
+
+
+def _in_slices(get: Any, key: str, timeout_in_ms: int) -> Any:
+    deadline = time.monotonic() + timeout_in_ms / 1000
+    while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
+        try:
+            return get(key, _SLICE_MS)
+        except RuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+    return get(key, timeout_in_ms if timeout_in_ms <= _SLICE_MS else max(left, 1))

@@ -1,0 +1,71 @@
+"""Keep JAX's C++ dispatch for traced programs. Its Python path costs about 20 us an array on every launch.
+
+C++ dispatch offers no hook, but it calls back into Python in two places. It hands over an argument whose layout
+is wrong, just before the launch, and it rebuilds custom pytree nodes among the results, just after.
+"""
+
+from __future__ import annotations
+
+import functools
+from threading import get_ident
+from typing import Any
+
+import jax
+
+from allranks.probes.jax import jax_private
+from allranks.probes.jax.completions import choose_witness
+from allranks.probes.jax.jax_private import Dispatch, Tripwire
+from allranks.probes.jax.launches import NAMED_OPERANDS, Launches
+from allranks.probes.jax.programs import Program
+from allranks.probes.patching import Patches
+
+
+class _Hooks:
+    """The callbacks of one entry in the dispatch cache."""
+
+    def __init__(self, launches: Launches, program: Program, dispatch: Dispatch) -> None:
+        self._launches, self._program, self._tree = launches, program, dispatch.output_tree
+        self._witness, self._small = choose_witness(dispatch.output_types)
+        self._few = len(dispatch.layouts) <= NAMED_OPERANDS
+        self._operands: dict[int, list[Any]] = {}  # by thread: the arguments before the last
+
+    def layouts(self, count: int) -> list[Tripwire | None]:
+        earlier = [Tripwire(functools.partial(self._earlier, i)) if self._few else None for i in range(count - 1)]
+        return [*earlier, Tripwire(self._last)]
+
+    def _earlier(self, index: int, argument: Any) -> None:
+        if self._launches.wants_names(self._program):
+            self._operands.setdefault(get_ident(), [])[index:] = [argument]
+
+    def _last(self, argument: Any) -> None:
+        earlier = self._operands.pop(get_ident(), ()) if self._operands else ()
+        named = self._few and self._launches.wants_names(self._program)
+        self._launches.before(self._program, (*earlier, argument) if named else ())
+
+    def finish(self, results: Any) -> Any:
+        self._launches.after(results[self._witness], self._small)
+        return self._tree.unflatten(results)
+
+
+class _Results:
+    def __init__(self, hooks: _Hooks, count: int) -> None:
+        self.hooks, self.leaves = hooks, [0] * count
+
+
+jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.hooks), _Hooks.finish)
+
+
+def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
+    def rewrite(key: int, dispatch: Dispatch) -> Dispatch | None:
+        program = launches.programs.get(key)
+        hookable = dispatch.layouts and dispatch.output_types and all(layout is None for layout in dispatch.layouts)
+        if not (keep_fast and program and hookable):
+            return None
+        hooks = _Hooks(launches, program, dispatch)
+        tree = jax_private.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
+        return Dispatch(tree, dispatch.output_types, hooks.layouts(len(dispatch.layouts)))
+
+    if keep_fast:
+        jax_private.hook_tripwires(patches)
+    jax_private.hook_cpp_dispatch(patches, lambda key: launches.programs.get(key, True) is not None, rewrite)
+    jax_private.forget_dispatch()

@@ -1,0 +1,316 @@
+"""Every private JAX name that allranks uses, and every difference between JAX versions.
+
+JAX is imported inside the functions, since the coordinator's process needs only jaxlib.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from allranks.probes.callsite.operands import variables
+from allranks.probes.patching import Patches
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+def _native() -> Any:
+    return importlib.import_module("jaxlib._jax")
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("jaxlib.version").__version__.split(".")[:2]))
+
+
+def pairs_by_source_location(platform: str) -> bool:
+    """From 0.12 on, gloo pairs collectives by an executable's fingerprint, which covers its source lines."""
+    return platform == "cpu" and version() >= (0, 12)
+
+
+def cpu_timeout_flags() -> list[str]:
+    """XLA aborts on a flag that it does not know."""
+    flags = ["xla_cpu_collective_call_terminate_timeout_seconds", "xla_cpu_collective_timeout_seconds"]
+    return flags if version() >= (0, 9) else []
+
+
+def hide_from_source_locations(folder: str) -> None:
+    """Keep our own frames out of compiled programs and of JAX's tracebacks."""
+    _private("source_info_util").register_exclusion(folder)
+
+
+# Launches
+
+
+class Executable(NamedTuple):
+    """A view of one compiled program. Do not keep it: it keeps the program alive."""
+
+    owner: Any  # lives as long as the program, and takes weak references
+    key: int
+
+    @property
+    def name(self) -> str:
+        return str(self._module().name).removeprefix("jit_").removeprefix("pmap_")
+
+    @property
+    def has_ordered_effects(self) -> bool:
+        return bool(self.owner.ordered_effects)
+
+    @property
+    def fingerprint(self) -> bytes:
+        return bytes(self.owner.xla_executable.fingerprint or b"")
+
+    def devices(self) -> list[Any]:
+        """In the order of the program's device assignment."""
+        owner = self.owner
+        if owner.name == "parallel computation":  # pmap before 0.10, whose shardings name local devices only
+            local = owner.xla_executable.local_devices()
+            every = sorted(local[0].client.devices(), key=lambda device: device.process_index)
+            return every if every[-1].process_index else list(local)
+        shardings = [*owner.in_handler.in_shardings, *owner.out_handler.out_shardings]
+        return list(shardings[0]._device_assignment if shardings else owner.xla_executable.local_devices())
+
+    def text(self) -> str:
+        return str(self._module().to_string())
+
+    def canonical_lines(self) -> list[str]:
+        """The instructions without names and source locations. XLA's own fingerprints leave out constants."""
+        options = _hlo().HloPrintOptions.canonical()
+        options.print_large_constants = True
+        return str(self._module().to_string(options)).splitlines()[1:]
+
+    def kept(self, arguments: Sequence[Any]) -> list[Any]:
+        return [argument for index, argument in enumerate(arguments) if index in self.owner.kept_var_idx]
+
+    def _module(self) -> Any:
+        return self.owner.xla_executable.hlo_modules()[0]
+
+
+def _hlo() -> Any:
+    try:
+        return importlib.import_module("jaxlib._hlo")
+    except ImportError:
+        return _native()
+
+
+def parse_hlo(serialized: bytes) -> str:
+    options = _hlo().HloPrintOptions()
+    options.print_large_constants = True
+    return str(_hlo().HloModule.from_serialized_hlo_module_proto(serialized).to_string(options))
+
+
+def serialize_hlo(text: str) -> bytes:
+    return bytes(_hlo().hlo_module_from_text(text).as_serialized_hlo_module_proto())
+
+
+def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tuple[Any, ...]], Any]) -> None:
+    """`launch(executable, call, arguments)` must return `call(executable.owner, *arguments)`."""
+
+    def call(owner: Any, *arguments: Any) -> Any:
+        return launch(Executable(owner, id(owner.xla_executable)), original, arguments)
+
+    original = patches.set(_private("interpreters.pxla").ExecuteReplicated, "__call__", call)
+
+
+class Dispatch(NamedTuple):
+    """What C++ dispatch keeps for a program, as far as we change it."""
+
+    output_tree: Any
+    output_types: Sequence[Any]
+    layouts: Sequence[Any]  # one for each argument that the program uses
+
+
+def hook_cpp_dispatch(
+    patches: Patches, is_traced: Callable[[int], bool], rewrite: Callable[[int, Dispatch], Dispatch | None]
+) -> None:
+    """Programs are named by `Executable.key`. Where `rewrite` gives None, the program takes the Python path."""
+
+    def fastpath_data(*fields: Any) -> Any:
+        data = original(*fields)
+        if not is_traced(id(data.xla_executable)):
+            return data
+        dispatch = Dispatch(data.out_pytree_def, data.out_avals, data.in_device_local_layouts)
+        new = rewrite(id(data.xla_executable), dispatch)
+        return new and data._replace(out_pytree_def=new.output_tree, in_device_local_layouts=new.layouts)
+
+    def pmap_data(**fields: Any) -> Any:
+        return None if is_traced(id(fields["xla_executable"])) else original_for_pmap(**fields)
+
+    original = patches.set(_private("interpreters.pxla"), "MeshExecutableFastpathData", fastpath_data)
+    if hasattr(_private("api"), "_PmapFastpathData"):
+        original_for_pmap = patches.set(_private("api"), "_PmapFastpathData", pmap_data)
+
+
+class Tripwire:
+    """A stand-in for an argument's layout. No array has it, so C++ dispatch hands the argument to Python."""
+
+    foreign_layout: Any = None
+
+    def __init__(self, trip: Callable[[Any], None]) -> None:
+        self.trip = trip
+
+    def _to_xla_layout(self, dtype: Any) -> Any:
+        return self.foreign_layout
+
+
+def hook_tripwires(patches: Patches) -> None:
+    array_type = _private("array").ArrayImpl
+    Tripwire.foreign_layout = _private("lib").xla_client.Layout(tuple(range(33)))
+
+    def shard_args(shardings: Any, layouts: Any, copies: Any, arguments: Any, *rest: Any, **options: Any) -> Any:
+        if len(layouts) != 1 or type(layouts[0]) is not Tripwire:
+            return original(shardings, layouts, copies, arguments, *rest, **options)
+        argument = arguments[0]
+        # C++ would pass a committed array as it is.
+        ready = type(argument) is array_type and argument._committed
+        placed = arguments if ready else original(shardings, [None], copies, arguments, *rest, **options)
+        layouts[0].trip(argument)
+        return placed
+
+    original = patches.set(_private("interpreters.pxla"), "shard_args", shard_args)
+
+
+def dispatch_tree(value: Any) -> Any:
+    return _private("tree_util").dispatch_registry.flatten(value, None)[1]
+
+
+def forget_dispatch() -> None:
+    """Make every jitted function ask Python once more how to launch. Nothing is compiled again."""
+    _native().PjitFunctionCache.clear_all()
+
+
+def effect_tokens() -> list[Any]:
+    """Arrays that become ready when this thread's programs with ordered effects have run."""
+    return [token._buf for token in _private("dispatch").runtime_tokens.current_tokens.values()]
+
+
+def forget_effects() -> None:
+    """Otherwise the next program would raise a cancelled one's error again."""
+    _private("dispatch").runtime_tokens.clear()
+
+
+def local_view(array: Any) -> Any:
+    """`addressable_data(0)`, without its checks."""
+    return array._fully_replicated_shard() if array.sharding.is_fully_replicated else array._arrays[0]
+
+
+def is_committed(array: Any) -> bool:
+    return bool(array._committed)
+
+
+# Compilation
+
+
+class JitCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    static_positions: tuple[int, ...]
+    static_names: tuple[str, ...]
+
+
+def jit_call_in_progress() -> JitCall | None:
+    for frame in _frames(sys._getframe(1), limit=40):
+        if frame.f_code.co_name in ("cache_miss", "jit_trace") and frame.f_code.co_filename.endswith("pjit.py"):
+            names = variables(frame)
+            jitted = names.get("jit_func")
+            function, info = (jitted._fun, jitted._jit_info) if jitted else (names["fun"], names["jit_info"])
+            return JitCall(function, names["args"], names["kwargs"], info.static_argnums, info.static_argnames)
+    return None
+
+
+def _frames(frame: FrameType | None, limit: int) -> Iterator[FrameType]:
+    while frame and (limit := limit - 1):
+        yield frame
+        frame = frame.f_back
+
+
+def unregister_listeners(start: Any, end: Any) -> None:
+    monitoring = _private("monitoring")
+    monitoring._scalar_listeners.remove(start)
+    monitoring._event_time_span_listeners.remove(end)
+
+
+# The coordination service
+
+
+def client_class() -> Any:
+    return _native().DistributedRuntimeClient
+
+
+def client() -> Any:
+    return _private("distributed").global_state.client
+
+
+def process() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, once jax.distributed is initialised. Starts no backend."""
+    state = _private("distributed").global_state
+    return (state.process_id, state.num_processes) if state.client else None
+
+
+def backend_is_up() -> bool:
+    return bool(_private("xla_bridge").backends_are_initialized())
+
+
+def after_initialize(patches: Patches, action: Callable[[], None]) -> None:
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        action()
+
+    original = patches.set(_private("distributed").State, "initialize", initialize)
+
+
+def start_coordinator(address: str, size: int, heartbeat_seconds: int) -> Any:
+    return _native().get_distributed_runtime_service(address, size, heartbeat_timeout=heartbeat_seconds)
+
+
+def use_external_coordinator(patches: Patches) -> None:
+    """Rank 0 would host the service, and take all ranks with it when it dies."""
+    patches.set(_native(), "get_distributed_runtime_service", lambda *args, **kwargs: None)
+
+
+def bind_gloo(patches: Patches, address: str) -> None:
+    """Gloo listens on the host name's address, and JAX has no option for it."""
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "hostname": address})
+
+    original = patches.set(_native(), "make_gloo_tcp_collectives", make)
+
+
+def forget_rendezvous() -> None:
+    """Remove what the old CPU backends told each other, so that new ones can meet."""
+    for prefix in ("cpu:gloo", "cpu:local_topology", "cpu:global_topology"):
+        client().key_value_delete(prefix)
+
+
+def drop_backends() -> None:
+    forget_effects()
+    _private("api").clear_backends()
+
+
+def salt_fingerprints(patches: Patches, salt: str) -> None:
+    """Change the fingerprint of every later program.
+
+    Where gloo pairs by fingerprint, it also pairs by the number of launches with that fingerprint. That count outlives
+    the backend, so a launch that only some ranks made would part them for good.
+    """
+
+    def compile_salted(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        ir, attributes, name = _private("lib.mlir").ir, module.operation.attributes, "mhlo.frontend_attributes"
+        with module.context:
+            given = {each.name: each.attr for each in attributes.get(name) or ()}
+            attributes[name] = ir.DictAttr.get({"allranks_salt": ir.StringAttr.get(salt), **given})
+        return original(backend, module, *args, **kwargs)
+
+    original = patches.set(_private("compiler"), "compile_or_get_cached", compile_salted)
+
+
+def ambient_mesh() -> Any:
+    return _private("mesh").get_concrete_mesh()

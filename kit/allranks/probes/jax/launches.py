@@ -1,0 +1,135 @@
+"""Record, and guard, every launch of a program that communicates."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from threading import get_ident
+from typing import Any
+
+import jax
+
+from allranks.arrays.leaves import plain_array
+from allranks.errors import Refused
+from allranks.guard.protocol import Answer, Request
+from allranks.probes.callsite.sites import NAMED_CALLS, Sites
+from allranks.probes.jax import jax_private, programs
+from allranks.probes.jax.completions import Completions, choose_witness
+from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.programs import Program
+from allranks.probes.patching import Patches
+from allranks.probes.recorder import Recorder
+from allranks.trace.records import Flag, Kind, State, digest, extend
+
+# Gloo gives a new group a fixed 30 s to meet, and nothing can break that wait off. So in a notebook a group's first
+# launch is held even without the guard, for up to this long.
+FIRST_CONTACT_SECONDS = 60
+NAMED_OPERANDS = 3  # operands get swapped in programs that take one leaf at a time, not a whole model
+
+
+class Launches:
+    def __init__(self, recorder: Recorder, sites: Sites) -> None:
+        self.recorder, self._sites = recorder, sites
+        self.completions = Completions(recorder.ring)
+        self.programs: dict[int, Program | None] = {}
+        self._lanes: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
+        self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
+        self._connected: set[int] = set()  # groups that have met
+        self._entered: dict[int, int] = {}  # by thread: the record of the launch in progress
+
+    def install(self, patches: Patches) -> None:
+        jax_private.hook_python_dispatch(patches, self._launch)
+
+    def connected_anew(self, size: int) -> None:
+        """The backend is new, and only the group of all ranks has met on it."""
+        self._connected = {self.recorder.group(range(size))}
+        self._occurrences.clear()
+
+    def begin_cell(self) -> None:
+        self._lanes.clear()
+
+    def abandon(self) -> None:
+        """Close the record of a launch that raised: C++ dispatch does not tell us."""
+        if serial := self._entered.pop(get_ident(), 0):
+            self.recorder.ring.advance(serial, State.FAILED)
+
+    def wants_names(self, program: Program) -> bool:
+        if program.named_in_cell != self.recorder.cell:
+            program.named_in_cell, program.names_left = self.recorder.cell, NAMED_CALLS
+        return program.names_left > 0 and program.kind == Kind.COLLECTIVE
+
+    def before(self, program: Program, operands: Sequence[Any]) -> None:
+        recorder, thread = self.recorder, get_ident()
+        if thread in self._entered:
+            self.abandon()
+        if operands:
+            program.names_left -= 1
+        site, label = self._sites.here(operands)
+        flags = Flag.LAUNCH if thread == recorder.thread and not recorder.tracing else Flag.LAUNCH | recorder.flags()
+        group, seq, chain = program.group, 0, 0
+        signature = digest(program.signature, label) if label else program.signature
+        if recorder.looking and not flags & Flag.BACKGROUND and program.kind != Kind.LOCAL:
+            raise Refused("this rank is being inspected")
+        if group and flags & Flag.BACKGROUND:
+            group = recorder.group(program.ranks, f"a thread's {signature:x}"[:16])
+            seq = self._occurrences[group] = self._occurrences.get(group, 0) + 1
+        elif group:
+            seq, chain = self._lanes.get(group, (0, 0))
+            seq += 1
+            self._lanes[group] = seq, extend(chain, signature)
+        held = recorder.guarded or (program.over_gloo and group not in self._connected)
+        voter = recorder.voter if held and group and not flags & Flag.BACKGROUND else None
+        state, flags = (State.HELD, flags | Flag.RELEASABLE) if voter else (State.ENTERED, flags)
+        ring = recorder.ring
+        serial = ring.append(
+            program.kind, state, flags, recorder.cell, program.operation, site, group, seq, signature, chain, thread
+        )
+        if voter:
+            answer = Answer.REFUSED
+            try:
+                patience = None if recorder.guarded else FIRST_CONTACT_SECONDS
+                answer = voter.vote(Request.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience)
+            finally:
+                settle(recorder, serial, answer)
+            if answer == Answer.REFUSED:
+                raise Refused("allranks stopped this launch before it began")
+            self._connected.add(group)
+        self._entered[thread] = serial
+
+    def after(self, witness: Any, small: bool) -> None:
+        if serial := self._entered.pop(get_ident(), 0):
+            self.completions.add(serial, witness, small)
+
+    def _launch(self, executable: Executable, call: Any, arguments: tuple[Any, ...]) -> Any:
+        program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
+        if program is None:
+            return call(executable.owner, *arguments)
+        operands = executable.kept(arguments) if self.wants_names(program) else []
+        self.before(program, operands if len(operands) <= NAMED_OPERANDS else ())
+        try:
+            results = call(executable.owner, *arguments)
+        except BaseException:
+            self.abandon()
+            raise
+        arrays = [array for array in map(plain_array, results) if isinstance(array, jax.Array)]
+        if not arrays and executable.has_ordered_effects:
+            arrays = jax_private.effect_tokens()
+        index, small = choose_witness(arrays) if arrays else (0, False)
+        self.after(arrays[index] if arrays else None, small)
+        return results
+
+    def _learn(self, executable: Executable) -> Program | None:
+        try:
+            program = programs.describe(executable, self.recorder)
+        except Exception as error:  # the launch must go ahead, whatever we failed to read
+            self.recorder.problem(f"A compiled program could not be read, so its launches are not traced: {error!r}.")
+            program = None
+        self.programs[executable.key] = program
+        weakref.finalize(executable.owner, self.programs.pop, executable.key, None).atexit = False
+        return program
+
+
+def settle(recorder: Recorder, serial: int, answer: int) -> None:
+    """Write the guard's answer into a held record."""
+    state = State.REFUSED if answer == Answer.REFUSED else State.ENTERED
+    recorder.ring.advance(serial, state, Flag.RELEASED if answer == Answer.RELEASED else 0)

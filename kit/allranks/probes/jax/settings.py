@@ -1,0 +1,38 @@
+"""The versions and options that should be equal on all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+
+from allranks.probes.jax import jax_private
+
+# No other environment variable is ever stored: they hold secrets.
+ALLOWED_VARIABLES = (
+    "XLA_FLAGS", "JAX_PLATFORMS", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "PYTHONHASHSEED",
+    "NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "MPI4JAX_USE_CUDA_MPI",
+)  # fmt: skip
+_PACKAGES = ("jax", "jaxlib", "numpy", "mpi4py", "mpi4jax", "netket", "flax")
+# These differ between healthy ranks, or may hold addresses and paths.
+_LEFT_OUT = ("visible_devices", "mtls", "address", "_dir", "_file", "_to", "_target", "_path")
+
+
+def current() -> dict[str, str]:
+    settings = {"python": platform.python_version()}
+    settings |= {
+        name: str(version) for name in _PACKAGES if (version := getattr(sys.modules.get(name), "__version__", ""))
+    }
+    settings |= {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ}
+    if config := getattr(sys.modules.get("jax"), "config", None):
+        options = config.values.items()
+        settings |= {
+            name: str(value)
+            for name, value in options
+            if isinstance(value, int | float | str | None) and not name.endswith(_LEFT_OUT) and "mtls" not in name
+        }
+        with contextlib.suppress(AttributeError, ImportError):  # a JAX whose private names have moved
+            if jax_private.backend_is_up():
+                settings["backend"] = sys.modules["jax"].default_backend()
+    return settings
