@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.logs import text
-from allranks.logs.formats import calls
+from allranks.logs import calls, text
 from allranks.logs.reader import read_logs
 from tests.logs.simulation import allreduce, bcast, recv, send, simulate
 
@@ -236,7 +235,7 @@ def test_warnings_that_share_a_line_are_told_apart(read):
 
 
 def test_a_long_log_keeps_only_its_last_calls_and_still_counts_them_all(read, monkeypatch):
-    monkeypatch.setattr(calls, "KEPT", 90)
+    monkeypatch.setattr(calls, "MAX_CALLS", 90)
     cell = read(log_of(STEP * 41, STEP * 41, STEP * 40))
     assert [len(seen.events) for seen in cell.ranks.values()] == [30, 30, 30]
     assert outcome(cell) == ("blocked", [2])

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.diagnosis.waits import Evidence
-from allranks.logs.alignment import Alignment, align
+from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History
 from allranks.logs.events import TICK, Transcriber
-from allranks.logs.formats.calls import MAX_RANKS, SYNCHRONISING, Calls, History, is_torn
+from allranks.logs.formats.calls import is_torn
+from allranks.logs.numbering import Numbering, number_collectives
 from allranks.logs.pairing import Pairing, pair
 from allranks.logs.text import LogFile
 from allranks.trace.cell import Cell, RankCell
@@ -29,29 +30,29 @@ _LIMITS = (
 def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
     histories = calls.ranks
     _mark_failures(calls)
-    alignment = align(histories)
+    numbering = number_collectives(histories)
     if shared := [rank for rank, history in histories.items() if history.shared]:
-        alignment.doubt = f"several processes or threads write as {label(shared)}"
-    if alignment.doubt:
-        cell = _cell(calls, Alignment({}), Pairing())
+        numbering.doubt = f"several processes or threads write as {label(shared)}"
+    if numbering.doubt:
+        cell = _cell(calls, Numbering({}), Pairing())
         cell.problems = (
-            f"The calls were not compared: {alignment.doubt}. That happens with sub-communicators, which a log does "
+            f"The calls were not compared: {numbering.doubt}. That happens with sub-communicators, which a log does "
             f"not name, and with the logs of several runs. `allranks record` tells them apart.{_inside(histories)}",
         )
         return cell
-    cut = alignment.shifted or any(history.cut for history in histories.values())
-    _finish_one_line_calls(histories, alignment)
+    cut = numbering.shifted or any(history.cut for history in histories.values())
+    _finish_one_line_calls(histories, numbering)
     pairing = pair(histories, cut=cut or calls.trimmed)
-    cell = _cell(calls, alignment, pairing)
+    cell = _cell(calls, numbering, pairing)
     evidence = Evidence(cell)
-    notes = list(_on_the_start(calls, alignment, cut=cut or bool(pairing.unpaired)))
+    notes = list(_on_the_start(calls, numbering, cut=cut or bool(pairing.unpaired)))
     differs = any(lane.first_difference for lane in evidence.lanes.values())
     if not differs and not calls.failures and evidence.waits:
-        if reason := _why_no_hang_shows(evidence, alignment, pairing, files):
+        if reason := _why_no_hang_shows(evidence, numbering, pairing, files):
             notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}")
-            cell = _cell(calls, alignment, pairing, without_open=True)
+            cell = _cell(calls, numbering, pairing, without_open=True)
     elif not differs and not calls.failures:
-        notes += _on_uneven_ends(alignment)
+        notes += _on_uneven_ends(numbering)
     cell.problems = (*notes, *[_LIMITS] * bool(differs or Evidence(cell).waits))
     return cell
 
@@ -59,29 +60,29 @@ def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
 def _mark_failures(calls: Calls) -> None:
     for rank, (name, code) in calls.failures.items():
         for call in calls.ranks[rank].calls[-1:]:
-            if call.request.name == name and not call.end:
+            if call.signature.name == name and not call.end:
                 call.code, call.finished = code, True
 
 
-def _finish_one_line_calls(histories: Mapping[int, History], alignment: Alignment) -> None:
+def _finish_one_line_calls(histories: Mapping[int, History], numbering: Numbering) -> None:
     """A rank's last call may have no "done" line by its spelling. It counts as open only if it lacks a partner."""
-    reached = min((max(alignment.positions.get(rank, [0])) for rank in histories), default=0)
+    reached = min((max(numbering.positions.get(rank, [0])) for rank in histories), default=0)
     for rank, history in histories.items():
         for call in history.calls[-1:]:
-            met = alignment.positions.get(rank, {}).get(reached) is call
-            if not call.paired and (met or call.request.name == "Send"):
+            met = numbering.positions.get(rank, {}).get(reached) is call
+            if not call.expects_done_line and (met or call.signature.name == "Send"):
                 call.finished = True
 
 
-def _cell(calls: Calls, alignment: Alignment, pairing: Pairing, *, without_open: bool = False) -> Cell:
-    requests = {call.request for history in calls.ranks.values() for call in history.calls}
-    named = {*calls.ranks, *(r.root for r in requests), *(t.peer for r in requests for t in r.transfers)}
+def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open: bool = False) -> Cell:
+    signatures = {call.signature for history in calls.ranks.values() for call in history.calls}
+    named = {*calls.ranks, *(r.root for r in signatures), *(t.peer for r in signatures for t in r.transfers)}
     size = max((rank for rank in named if 0 <= rank < MAX_RANKS), default=0) + 1
     transcriber = Transcriber(size, pairing.transfers)
     ranks = {}
     for rank, history in sorted(calls.ranks.items()):
         shown = [call for call in history.calls if call.finished or not without_open]
-        events = transcriber.events(shown, alignment.positions.get(rank, {}))
+        events = transcriber.events(shown, numbering.positions.get(rank, {}))
         now = max((call.end or call.start for call in history.calls), default=0) * TICK
         seen = ranks[rank] = RankCell(rank, events, now, origin=int(events["start"].min(initial=now)))
         if rank in calls.failures:
@@ -90,16 +91,16 @@ def _cell(calls: Calls, alignment: Alignment, pairing: Pairing, *, without_open:
     return Cell(1, "", size, ranks, transcriber.tables, cut="log")
 
 
-def _why_no_hang_shows(evidence: Evidence, alignment: Alignment, pairing: Pairing, files: Sequence[LogFile]) -> str:
+def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile]) -> str:
     if any(file.damage or is_torn(file.last_line) for file in files):
         return "it breaks off in the middle of a line"
     if evidence.cell.size == 1:
         return "it holds the lines of one rank only"
     if pairing.uncounted:
         return "the files begin at different moments, so it is unknown which messages had been received"
-    positions = alignment.positions
+    positions = numbering.positions
     met = max(
-        (at for own in positions.values() for at, c in own.items() if c.finished and c.request.name in SYNCHRONISING),
+        (at for own in positions.values() for at, c in own.items() if c.finished and c.signature.name in SYNCHRONISING),
         default=0,
     )
     if behind := [rank for rank in evidence.cell.ranks if max(positions.get(rank, [0])) < met]:
@@ -116,22 +117,22 @@ def _why_no_hang_shows(evidence: Evidence, alignment: Alignment, pairing: Pairin
 
 
 def _inside(histories: Mapping[int, History]) -> str:
-    waiting = {rank: call.request for rank, h in histories.items() for call in h.calls[-1:] if not call.finished}
+    waiting = {rank: call.signature for rank, h in histories.items() for call in h.calls[-1:] if not call.finished}
     parts = [f"{subject(group, 'is', 'are')} in {waiting[group[0]]}" for group in alike(waiting, str)[:4]]
     return f" At its end, {' and '.join(parts)}." if parts else ""
 
 
-def _on_the_start(calls: Calls, alignment: Alignment, *, cut: bool) -> Iterator[str]:
+def _on_the_start(calls: Calls, numbering: Numbering, *, cut: bool) -> Iterator[str]:
     if cut:
-        how = f" The ranks were lined up by {alignment.basis}." if alignment.basis else ""
+        how = f" The ranks were lined up by {numbering.basis}." if numbering.basis else ""
         yield f"The start of the log is cut off, so collectives are counted from its first one.{how}"
     if calls.trimmed:
         kept = max(len(history.calls) for history in calls.ranks.values())
         yield f"The log is long: only the last {kept:,} calls of each rank were compared."
 
 
-def _on_uneven_ends(alignment: Alignment) -> Iterator[str]:
-    reached = {rank: max(own) for rank, own in alignment.positions.items()}
+def _on_uneven_ends(numbering: Numbering) -> Iterator[str]:
+    reached = {rank: max(own) for rank, own in numbering.positions.items()}
     furthest = max(reached.values(), default=0)
     if behind := [rank for rank, position in reached.items() if position < furthest]:
         yield (

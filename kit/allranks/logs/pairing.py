@@ -6,16 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from allranks.logs.formats.calls import SYNCHRONISING, Call, History, Transfer
+from allranks.logs.calls import SYNCHRONISING, History, LoggedCall, Transfer
 from allranks.trace.records import ANY
 
-_Inbox = dict[tuple[int, int], deque[Call]]  # the sends to one rank, by source and tag
+_Inbox = dict[tuple[int, int], deque[LoggedCall]]  # the sends to one rank, by source and tag
 
 
 @dataclass
 class Pairing:
     # The transfers that can be accounted for, with wildcards resolved, by the call that made them.
-    transfers: dict[Call, list[Transfer]] = field(default_factory=lambda: defaultdict(list))
+    transfers: dict[LoggedCall, list[Transfer]] = field(default_factory=lambda: defaultdict(list))
     unpaired: int = 0  # completed receives whose send is not in the log
     uncounted: bool = False  # a receive waits, and it is unknown whether its message was sent
 
@@ -32,37 +32,39 @@ def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
     if len({history.file for history in histories.values()}) == 1:
         return _in_order(calls, by_line=True)
     pairing = _in_order(calls)
-    sent = {(t.peer, rank, t.tag) for rank, own in calls.items() for c in own for t in c.request.transfers if t.sends}
+    sent = {(t.peer, rank, t.tag) for rank, own in calls.items() for c in own for t in c.signature.transfers if t.sends}
     for target, source, tag in sent:
         last = calls[target][-1] if calls.get(target) else None
         if last and not last.finished:
-            pairing.uncounted |= any(_accepts(receive, source, tag) for receive in last.request.transfers)
+            pairing.uncounted |= any(_accepts(receive, source, tag) for receive in last.signature.transfers)
     return pairing
 
 
-def _last_meeting(calls: list[Call]) -> int:
-    return max((i for i, call in enumerate(calls) if call.finished and call.request.name in SYNCHRONISING), default=-1)
+def _last_meeting(calls: list[LoggedCall]) -> int:
+    return max(
+        (i for i, call in enumerate(calls) if call.finished and call.signature.name in SYNCHRONISING), default=-1
+    )
 
 
 def _accepts(receive: Transfer, source: int, tag: int) -> bool:
     return not receive.sends and receive.peer in (ANY, source) and receive.tag in (ANY, tag)
 
 
-def _in_order(calls: Mapping[int, list[Call]], *, by_line: bool = False) -> Pairing:
+def _in_order(calls: Mapping[int, list[LoggedCall]], *, by_line: bool = False) -> Pairing:
     """With `by_line`, a receive cannot have taken a send that is written after it."""
     pairing = Pairing()
     inboxes: dict[int, _Inbox] = defaultdict(lambda: defaultdict(deque))
     for rank, own in calls.items():
         for call in own:
-            for send in (transfer for transfer in call.request.transfers if transfer.sends):
+            for send in (transfer for transfer in call.signature.transfers if transfer.sends):
                 inboxes[send.peer][rank, send.tag].append(call)
                 pairing.transfers[call].append(send)
     for rank, own in calls.items():
         for call in own:
-            lost = call.request.items is None and call.request.name in ("Recv", "Sendrecv")
-            receives = [Transfer(False, ANY, ANY, 0)] if lost else [t for t in call.request.transfers if not t.sends]
+            lost = call.signature.items is None and call.signature.name in ("Recv", "Sendrecv")
+            receives = [Transfer(False, ANY, ANY, 0)] if lost else [t for t in call.signature.transfers if not t.sends]
             for receive in receives:
-                if not call.finished and call.paired:
+                if not call.finished and call.expects_done_line:
                     pairing.transfers[call].append(receive)
                 elif route := _take(inboxes[rank], receive, call.end if by_line else 0):
                     pairing.transfers[call].append(receive._replace(peer=route[0], tag=route[1]))

@@ -11,7 +11,7 @@ from allranks.diagnosis.lanes import Lane
 from allranks.trace.cell import Call
 from allranks.views.columns import Column, columns_of, lane_name, mix, shapes
 from allranks.views.folds import short_label
-from allranks.views.panels import Line, Table, left_out
+from allranks.views.panels import Line, PanelTable, left_out
 from allranks.views.spans import call_key, status
 from allranks.views.text import counted
 
@@ -40,7 +40,7 @@ class Grid:
         signatures = self._spread(("signature",))
         self._differs = np.any([codes != signatures[0] for codes in signatures], axis=0)
 
-    def in_order(self) -> Table:
+    def in_order(self) -> PanelTable:
         """A diff, in which each stretch that repeats is shown once."""
         codes, at = mix(self._spread()), self.divergence
         blocks = _last_blocks(codes, len(codes) if at is None else at, _BEFORE)
@@ -61,7 +61,7 @@ class Grid:
             lines.append(self._remark(counted(later, "later collective")))
         return self._table(["position", ""], lines)
 
-    def by_shape(self) -> Table:
+    def by_shape(self) -> PanelTable:
         """Each distinct row once: the divergence first, then others that differ."""
         codes = mix(self._spread(("signature", "element", "site", "count")))
         if self.divergence is not None:
@@ -104,8 +104,8 @@ class Grid:
     def _remark(self, text: str) -> Line:
         return Line(["", "⋮", "", text], look="muted")
 
-    def _table(self, lead: list[str], lines: list[Line], footer: str = "") -> Table:
-        return Table(
+    def _table(self, lead: list[str], lines: list[Line], footer: str = "") -> PanelTable:
+        return PanelTable(
             header=["", *lead, *(short_label(column.ranks, 40) for column in self.columns)],
             lines=lines,
             caption=f"group {lane_name(self.lane)}",

@@ -39,7 +39,7 @@ class Line:
 
 
 @dataclass
-class Table:
+class PanelTable:
     header: Sequence[str]
     lines: list[Line]
     caption: str = ""
@@ -72,7 +72,7 @@ def left_out(total: int, shown: int, noun: str) -> str:
     return f"and {counted(total - shown, 'more ' + noun)}" if total > shown else ""
 
 
-def stack_tables(stacks: Sequence[MergedStack]) -> list[Table]:
+def stack_tables(stacks: Sequence[MergedStack]) -> list[PanelTable]:
     tables = []
     for stack in stacks[:MAX_ROWS]:
         lines = [
@@ -80,30 +80,30 @@ def stack_tables(stacks: Sequence[MergedStack]) -> list[Table]:
             for f in telling(stack.frames)
         ]
         thread = f", thread {stack.thread}" if stack.thread else ""
-        tables.append(Table([], lines, f"{short_label(stack.ranks, 60)}{thread}, innermost first"))
+        tables.append(PanelTable([], lines, f"{short_label(stack.ranks, 60)}{thread}, innermost first"))
     if tables:
         tables[-1].footer = left_out(len(stacks), MAX_ROWS, "stack")
     return tables
 
 
-def waiting_table(waits: Sequence[Waiting], timed: bool) -> Table:
+def waiting_table(waits: Sequence[Waiting], timed: bool) -> PanelTable:
     header = ["who", "for whom", "in", "line", *(["so far"] if timed else [])]
     lines = []
     for wait in waits[:MAX_ROWS]:
         whom = short_label(wait.awaited) if wait.awaited else "all have arrived"
         cells = [short_label(wait.ranks), whom, wait.what, str(wait.frame or ""), duration(wait.seconds)]
         lines.append(Line(cells[: len(header)], wait.ranks, wait.frame))
-    return Table(header, lines, footer=left_out(len(waits), MAX_ROWS, "group"))
+    return PanelTable(header, lines, footer=left_out(len(waits), MAX_ROWS, "group"))
 
 
-def straggler_table(waited_for: Mapping[int, float]) -> Table:
+def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
     late = sorted(((seconds, rank) for rank, seconds in waited_for.items() if seconds > 0), key=lambda pair: -pair[0])
     worst = late[:_MAX_STRAGGLERS]
     lines = [Line([f"rank {rank}", duration(seconds)], [rank], share=seconds / worst[0][0]) for seconds, rank in worst]
-    return Table(["rank", "others waited for it"], lines, footer=left_out(len(late), len(worst), "rank"))
+    return PanelTable(["rank", "others waited for it"], lines, footer=left_out(len(late), len(worst), "rank"))
 
 
-def compile_table(timeline: Timeline) -> Table:
+def compile_table(timeline: Timeline) -> PanelTable:
     """What was compiled, or only traced again. Those with a reason come first."""
     shared: dict[tuple[Hashable, int], list[tuple[Fold, Call, float]]] = defaultdict(list)
     for row in timeline.rows:
@@ -128,10 +128,12 @@ def compile_table(timeline: Timeline) -> Table:
         lines.append((not call.operation.reason, -seconds, Line(cells, ranks, call.frame, keys)))
     shown = [line for *_, line in sorted(lines, key=lambda entry: entry[:2])[:_MAX_COMPILES]]
     header = ["ranks", "function", "line", "time", "why again"]
-    return Table(header, shown, footer=left_out(len(lines), _MAX_COMPILES, "compile"))
+    return PanelTable(header, shown, footer=left_out(len(lines), _MAX_COMPILES, "compile"))
 
 
-def source_tables(cell: Cell, site: Frame | None, notes: Mapping[Frame, str], others: Iterable[Frame]) -> list[Table]:
+def source_tables(
+    cell: Cell, site: Frame | None, notes: Mapping[Frame, str], others: Iterable[Frame]
+) -> list[PanelTable]:
     """The files that the other panels point into, that of `site` first. Of a long file, only those places."""
     files: dict[str, dict[int, Frame]] = defaultdict(dict)
     for frame in itertools.chain([site] if site else [], notes, others):
@@ -146,7 +148,7 @@ def source_tables(cell: Cell, site: Frame | None, notes: Mapping[Frame, str], ot
             look = "divergence" if marked else "differs" if (file, number) in beside else ""
             cells = [str(number), code, beside.get((file, number), "")]
             lines.append(Line(cells, frame=frames.get(number), look=look) if number else Line(["⋮", "", ""]))
-        tables.append(Table([], lines, file))
+        tables.append(PanelTable([], lines, file))
     return tables
 
 

@@ -38,7 +38,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Highlight:
     """Where a row stands at the divergence: in a call, or in the stretch after its last one."""
 
     row: int
@@ -121,7 +121,7 @@ class Timeline:
             "layers": [self.layer(*window) for window in windows],
         }
 
-    def _mark(self, fold: Fold, finding: Finding) -> Mark | None:
+    def _mark(self, fold: Fold, finding: Finding) -> Highlight | None:
         rank = fold.shown
         said = next((side.what for side in finding.sides if rank in side.ranks), "")
         own = [(index, row) for index, row in enumerate(self.rows) if row.fold is fold]
@@ -131,14 +131,14 @@ class Timeline:
                 spans = spans[spans["event"] == spans["event"].max()]
                 call = self.cell.call(rank, row.seen.events[spans["event"][0]])
                 start, end = int(spans["start"][0]) / 1e9, int(spans["end"][-1]) / 1e9
-                return Mark(index, start, end, clipped(said or title(call), 60), fold.culprit, call)
+                return Highlight(index, start, end, clipped(said or title(call), 60), fold.culprit, call)
         if not (said or fold.culprit):
             return None
         index, row = own[0]
         fate = row.seen.death or row.seen.returned
         end = max(0, fate.time - row.origin) / 1e9 if fate else self.extent
         start = min(end, int(row.spans["end"].max(initial=0)) / 1e9)
-        return Mark(index, start, end, clipped(said or finding.cause, 60), fold.culprit, None)
+        return Highlight(index, start, end, clipped(said or finding.cause, 60), fold.culprit, None)
 
     def _note(self, row: Row) -> str:
         fold = row.fold

@@ -1,21 +1,25 @@
-"""The lines of MPI4JAX_DEBUG=1, in every spelling that mpi4jax has had, gathered into each rank's latest calls."""
+"""The lines of MPI4JAX_DEBUG=1, in every spelling that mpi4jax has had.
+
+Today a call is two records with one id: `r0 | Ab3dE6gH | MPI_Allreduce with 5 items`, and then
+`r0 | Ab3dE6gH | MPI_Allreduce done with code 0 (1e-04s)`. Older versions write START and DONE without an id, or
+only the first record.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from allranks.errors import AllranksError
+from allranks.logs.calls import COLLECTIVES, MAX_RANKS, Calls, CallSignature, History, LoggedCall, Transfer
+from allranks.logs.contents import LogContents
 from allranks.trace.records import ANY, NOBODY
 
-MAX_RANKS = 16_384
-KEPT = 131_072  # calls, of all ranks together
+LOOKS_FOR = (
+    "the lines of MPI4JAX_DEBUG=1, such as `r0 | Ab3dE6gH | MPI_Allreduce with 5 items` or "
+    "`r0 | MPI_Allreduce START with 5 items`"
+)
 
-# No rank leaves one of these before all have entered it.
-SYNCHRONISING = ("Allreduce", "Allgather", "Alltoall", "Barrier")
-COLLECTIVES = (*SYNCHRONISING, "Bcast", "Gather", "Scatter", "Reduce", "Scan")
+_MAX_OVERLAP = 64  # how many calls may stand between a call's first record and its "done" record
 
 _N = "-?[0-9]{1,10}"
 _ARGUMENTS = (
@@ -26,161 +30,146 @@ _ARGUMENTS = (
     rf"(?:->|<-) {_N} \(tag {_N}, {_N} items\)",
     rf"(?:->|<-) {_N} with tag {_N} and {_N} items",
 )
-# Anchored at neither end: ranks write into each other's lines, and launchers put labels before them.
+# Not anchored, since ranks write into each other's lines, and launchers put labels before them.
 _RECORD = re.compile(
-    rf"r([0-9]{{1,9}}) \| (?:([A-Za-z0-9]{{4,16}}) \| )?MPI_({'|'.join(COLLECTIVES)}|Sendrecv|Send|Recv)"
-    rf"(?: (START|DONE|done with code {_N}|returned error code {_N}))?(?: ({'|'.join(_ARGUMENTS)}))?"
+    r"r(?P<rank>[0-9]{1,9}) \| "
+    r"(?:(?P<id>[A-Za-z0-9]{4,16}) \| )?"
+    rf"MPI_(?P<name>{'|'.join(COLLECTIVES)}|Sendrecv|Send|Recv)"
+    rf"(?: (?P<stage>START|DONE|done with code {_N}|returned error code {_N}))?"
+    rf"(?: (?P<arguments>{'|'.join(_ARGUMENTS)}))?"
 )
-_HEAD = re.compile(r"r[0-9]+ \| (?:[A-Za-z0-9]{8} \||MPI_)|^r[0-9]+(?: \|?| \| [A-Za-z0-9]{1,8} ?| \| )?$")
+# The start of a record, or a whole line that breaks off before the function's name.
+_RECORD_START = re.compile(r"r[0-9]+ \| (?:[A-Za-z0-9]{8} \||MPI_)|^r[0-9]+(?: \|?| \| [A-Za-z0-9]{1,8} ?| \| )?$")
+
+# For each transfer of a call, in the order of its record: whether it sends.
+_DIRECTIONS = {"Send": [True], "Recv": [False], "Sendrecv": [False, True]}
 
 
-class Transfer(NamedTuple):
-    sends: bool
-    peer: int
-    tag: int
-    items: int
-
-
-class Request(NamedTuple):
-    """All that a log tells about a call's arguments."""
-
-    name: str
-    items: int | None = None  # None where the line that states it is lost
-    root: int = NOBODY
-    transfers: tuple[Transfer, ...] = ()
-
-    def __str__(self) -> str:
-        return f"MPI_{self.name}" + (f" of {self.items} items" if self.items else "")
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    request: Request
-    id: str
-    start: int  # counts the records of its file; 0 where the first line is lost
-    end: int = 0  # 0 without a "done" line
-    code: int = 0
-    paired: bool = True  # its spelling has a "done" line
-    finished: bool = False  # seen or inferred
-
-
-@dataclass
-class History:
-    """The calls written under one `rN`."""
-
-    file: int
-    calls: list[Call] = field(default_factory=list)
-    forgotten: int = 0  # collectives that came before `calls`
-    cut: bool = False  # it begins in the middle of a call
-    interleaved: bool = False  # calls overlap, or come from several files
-
-    @property
-    def shared(self) -> bool:
-        """Whether several processes write under this number, as they do with sub-communicators."""
-        return self.interleaved or any(call.paired and not call.end for call in self.calls[-2:-1])
-
-
-class Calls:
-    def __init__(self) -> None:
-        self.ranks: dict[int, History] = {}
-        self.failures: dict[int, tuple[str, int]] = {}  # by rank: the MPI function and its error code
-        self.files: set[int] = set()  # those with a record in them
-        self.records = 0
-        self.trimmed = False
-
-    def read(self, text: str, file: int) -> None:
-        if "MPI_" not in text:
-            return
-        for number, call_id, name, stage, arguments in _RECORD.findall(text):
-            self.records += 1
-            self.files.add(file)
-            history = self.ranks.get(rank := int(number)) or self._add_rank(rank, file)
-            if stage.startswith("returned"):  # on stderr, so perhaps in another file
-                self.failures.setdefault(rank, (name, int(stage.rpartition(" ")[2])))
-                continue
-            calls = history.calls
-            if history.file != file:
-                history.file, history.interleaved = file, bool(calls)
-            last = calls[-1] if calls else None
-            open_call = last if last and last.paired and not last.end and last.id == call_id else None
-            if stage and stage != "START":
-                call = open_call or self._unexpected_end(history, call_id, _request(name, arguments))
-                call.end, call.finished = self.records, True
-                if stage != "done with code 0" and stage != "DONE":
-                    call.code = int(stage.rpartition(" ")[2])
-                    self.failures.setdefault(rank, (name, call.code))
-            elif open_call and call_id:  # a "done" line that was broken after the name
-                open_call.end, open_call.finished = self.records, True
-            else:
-                if last:
-                    last.finished = True
-                calls.append(Call(_request(name, arguments), call_id, self.records, paired=bool(call_id or stage)))
-        self._trim()
-
-    def _add_rank(self, rank: int, file: int) -> History:
-        if rank >= MAX_RANKS:
-            raise AllranksError(
-                f"The log names rank {rank}, and at most {MAX_RANKS} ranks can be read. If that line is damaged, "
-                "delete it; otherwise pass the lines of the lower ranks."
-            )
-        return self.ranks.setdefault(rank, History(file))
-
-    def _unexpected_end(self, history: History, call_id: str, request: Request) -> Call:
-        """The call of a "done" line that does not follow its own first line."""
-        for call in reversed(history.calls[-64:]):
-            if call.paired and not call.end and call.id == call_id:
-                history.interleaved = True
-                return call
-        if history.calls:
-            history.calls[-1].finished = True
-        else:
-            history.cut = True
-        history.calls.append(Call(request, call_id, start=0))
-        return history.calls[-1]
-
-    def _trim(self) -> None:
-        share = KEPT // max(1, len(self.ranks))
-        for history in self.ranks.values():
-            if len(history.calls) > share:
-                history.forgotten += sum(call.request.name in COLLECTIVES for call in history.calls[:-share])
-                del history.calls[:-share]
-                self.trimmed = True
+def read(text: str, file: int, contents: LogContents) -> None:
+    if "MPI_" not in text:
+        return
+    records = _RECORD.findall(text)
+    if records:
+        contents.useful_files.add(file)
+    for rank, call_id, name, stage, arguments in records:
+        _add_record(contents.calls, file, int(rank), call_id, _signature(name, arguments), stage)
+    contents.calls.trim()
 
 
 def is_torn(line: str) -> bool:
     """Whether a file's last line stops in the middle of a record."""
-    heads = list(_HEAD.finditer(line))
-    if not heads:
+    starts = list(_RECORD_START.finditer(line))
+    if not starts:
         return False
-    record = _RECORD.match(line, heads[-1].start())
+    record = _RECORD.match(line, starts[-1].start())
     if not record:
         return True
+    stage = record["stage"] or ""
     rest = line[record.end() :].strip()
-    if (record[4] or "").startswith("done"):
-        return ")" not in rest
-    if record[3] == "Barrier":
+    if stage.startswith("done"):
+        return ")" not in rest  # the duration follows, in brackets
+    if record["name"] == "Barrier":
         return bool(rest) and "done with code".startswith(rest)
-    return _request(record[3], record[5] or "").items is None and not (record[4] or "").startswith(("DONE", "ret"))
+    if stage.startswith(("DONE", "returned")):
+        return False
+    return _signature(record["name"], record["arguments"] or "").items is None
+
+
+def _add_record(calls: Calls, file: int, rank: int, call_id: str, signature: CallSignature, stage: str) -> None:
+    calls.records += 1
+    history = calls.history(rank, file)
+    if stage.startswith("returned"):
+        # This goes to stderr, so another file is no sign of a second process.
+        calls.failures.setdefault(rank, (signature.name, _error_code(stage)))
+        return
+    if history.file != file:
+        history.file = file
+        history.interleaved = bool(history.calls)
+
+    open_call = _open_call(history, call_id)
+    if stage not in ("", "START"):
+        call = open_call or _call_of_stray_end(history, call_id, signature)
+        call.end = calls.records
+        call.finished = True
+        if stage not in ("DONE", "done with code 0"):
+            call.code = _error_code(stage)
+            calls.failures.setdefault(rank, (signature.name, call.code))
+    elif open_call and call_id:
+        # The same id again: a "done" line that was broken after the function's name.
+        open_call.end = calls.records
+        open_call.finished = True
+    else:
+        if history.calls:
+            history.calls[-1].finished = True
+        history.calls.append(LoggedCall(signature, call_id, calls.records, expects_done_line=bool(call_id or stage)))
+
+
+def _error_code(stage: str) -> int:
+    return int(stage.split()[-1])
+
+
+def _open_call(history: History, call_id: str) -> LoggedCall | None:
+    """Return the rank's last call, if it has this id and has not ended."""
+    if not history.calls:
+        return None
+    last = history.calls[-1]
+    if last.id == call_id and last.awaits_done_line:
+        return last
+    return None
+
+
+def _call_of_stray_end(history: History, call_id: str, signature: CallSignature) -> LoggedCall:
+    """Find the call of a "done" record that does not follow its first record. If that is lost, add the call."""
+    for call in reversed(history.calls[-_MAX_OVERLAP:]):
+        if call.id == call_id and call.awaits_done_line:
+            history.interleaved = True
+            return call
+    if history.calls:
+        history.calls[-1].finished = True
+    else:
+        history.cut = True
+    history.calls.append(LoggedCall(signature, call_id, start=0))
+    return history.calls[-1]
 
 
 @functools.lru_cache(maxsize=4096)
-def _request(name: str, arguments: str) -> Request:
-    numbers = [int(digits) for digits in re.findall(_N, arguments)]
+def _signature(name: str, arguments: str) -> CallSignature:
+    """Parse a record's arguments. If they are missing or damaged, only the name is known."""
     if name == "Barrier":
-        return Request(name, 0)
+        return CallSignature(name, 0)
+    numbers = [int(digits) for digits in re.findall(_N, arguments)]
     if not numbers or any(abs(number) >= 2**31 for number in numbers):
-        return Request(name)
+        return CallSignature(name)
     if name in COLLECTIVES:
-        root = numbers.pop(0) if arguments.startswith("->") else numbers.pop() if "root" in arguments else NOBODY
-        # What a scatter sends, and what a gather receives, counts on the root only.
-        return Request(name, numbers[-1 if name == "Scatter" else 0], max(root, NOBODY))
-    directions = {"Send": [True], "Recv": [False], "Sendrecv": [False, True]}[name]
-    if len(numbers) != 3 * len(directions) or max(numbers[::3]) >= MAX_RANKS:
-        return Request(name)
-    # MPI libraries differ in the negative numbers that mean "any rank" and "no rank".
-    transfers = tuple(
-        Transfer(sends, peer if peer >= 0 else ANY, tag if tag >= 0 else ANY, items)
-        for sends, peer, tag, items in zip(directions, numbers[::3], numbers[1::3], numbers[2::3])
-        if peer >= 0 or not sends
-    )
-    return Request(name, numbers[2], NOBODY, transfers)
+        return _collective_signature(name, arguments, numbers)
+    return _point_to_point_signature(name, numbers)
+
+
+def _collective_signature(name: str, arguments: str, numbers: list[int]) -> CallSignature:
+    if arguments.startswith("->"):
+        root, *counts = numbers
+    elif "root" in arguments:
+        *counts, root = numbers
+    else:
+        root, counts = NOBODY, numbers
+    # What a scatter sends, and what a gather receives, counts on the root only.
+    items = counts[-1] if name == "Scatter" else counts[0]
+    return CallSignature(name, items, max(root, NOBODY))
+
+
+def _point_to_point_signature(name: str, numbers: list[int]) -> CallSignature:
+    directions = _DIRECTIONS[name]
+    peers, tags, counts = numbers[0::3], numbers[1::3], numbers[2::3]
+    if len(numbers) != 3 * len(directions) or max(peers) >= MAX_RANKS:
+        return CallSignature(name)
+    transfers = []
+    for sends, peer, tag, items in zip(directions, peers, tags, counts):
+        # MPI libraries differ in the negative numbers that mean "any rank" and "no rank".
+        if sends and peer < 0:
+            continue
+        transfers.append(Transfer(sends, _or_any(peer), _or_any(tag), items))
+    return CallSignature(name, counts[0], NOBODY, tuple(transfers))
+
+
+def _or_any(number: int) -> int:
+    return number if number >= 0 else ANY

@@ -1,41 +1,44 @@
-"""XLA's warnings and GPU errors in a log, and which rank wrote each."""
+"""XLA's warnings and the errors of GPU libraries, with the rank that wrote each if the launcher says so."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 
-from allranks.logs.formats.calls import MAX_RANKS
-from allranks.trace.xla_messages import KEYWORDS, Messages, is_runtime_message
+from allranks.logs.calls import MAX_RANKS
+from allranks.logs.contents import LogContents, Writer
+from allranks.trace.xla_messages import KEYWORDS, is_runtime_message
 
-KEPT = 64  # standing messages of one writer
-MAX_WRITERS = 256
-MAX_LENGTH = 4000
+LOOKS_FOR = "XLA's rendezvous warnings (`... and may be stuck`) and for GPU runtime errors"
 
-# srun -l, MPICH's -prepend-rank, and Open MPI's --tag-output.
+_MAX_LENGTH = 4000
+
+# The labels of srun -l, MPICH's -prepend-rank, and Open MPI's --tag-output.
 _LABEL = re.compile(r" ?([0-9]{1,9}): |\[([0-9]{1,9})\] |\[[^\[\],]*,([0-9]{1,9})\](?:\[[^\]]*\])? ?<std\w+>: ?")
-# Threads write into each other's lines, and into progress bars.
-_LOG_LINE = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
+# A message may start anywhere, since threads write into each other's lines and into progress bars.
+_MESSAGE_START = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
 
 
-class Warnings:
-    def __init__(self) -> None:
-        self.writers: dict[tuple[int, int | None], Messages] = defaultdict(Messages)  # by file and launcher's label
+def read(text: str, file: int, contents: LogContents) -> None:
+    keywords = [word for word in KEYWORDS if word in text]
+    if not keywords:
+        return
+    for line in text.split("\n"):
+        if not any(word in line for word in keywords):
+            continue
+        rank, rest = _split_label(line)
+        for part in _MESSAGE_START.split(rest):
+            message = part[-_MAX_LENGTH:].strip()
+            if is_runtime_message(message):
+                contents.add_message(Writer(file, rank), message)
 
-    def read(self, text: str, file: int) -> None:
-        words = [word for word in KEYWORDS if word in text]
-        for line in text.split("\n") if words else ():
-            if not any(word in line for word in words):
-                continue
-            label = _LABEL.match(line)
-            rank = int(label[label.lastindex or 0]) if label else MAX_RANKS
-            writer = file, rank if rank < MAX_RANKS else None
-            for part in _LOG_LINE.split(line[label.end() if label else 0 :]):
-                if is_runtime_message(part := part[-MAX_LENGTH:].strip()):
-                    self._add(writer, part)
 
-    def _add(self, writer: tuple[int, int | None], line: str) -> None:
-        if writer in self.writers or len(self.writers) < MAX_WRITERS:
-            messages = self.writers[writer]
-            messages.add(line)
-            del messages.standing[:-KEPT]
+def _split_label(line: str) -> tuple[int | None, str]:
+    """Return the rank in the launcher's label, if there is one, and the rest of the line."""
+    label = _LABEL.match(line)
+    if not label:
+        return None, line
+    rank = int(label[1] or label[2] or label[3])
+    rest = line[label.end() :]
+    if rank >= MAX_RANKS:
+        return None, rest
+    return rank, rest

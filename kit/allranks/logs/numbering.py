@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.logs.formats.calls import COLLECTIVES, SYNCHRONISING, Call, History
+from allranks.logs.calls import COLLECTIVES, SYNCHRONISING, History, LoggedCall
 
 REACH = 64  # how many calls apart two ranks' logs may end
 _NEVER = 2**62
@@ -25,8 +25,8 @@ _BASES = ("", _STARTS, _LINES, _CONTENT, _ENDS)
 
 
 @dataclass
-class Alignment:
-    positions: dict[int, dict[int, Call]]  # by rank, then by position from 1
+class Numbering:
+    positions: dict[int, dict[int, LoggedCall]]  # by rank, then by position from 1
     shifted: bool = False  # the logs do not all begin with the same call
     basis: str = ""  # the weakest evidence that was needed
     doubt: str = ""  # why the calls seem not to be those of one communicator
@@ -45,11 +45,11 @@ class _Row:
 
     def __init__(self, history: History) -> None:
         self.history = history
-        self.calls = calls = [call for call in history.calls if call.request.name in COLLECTIVES]
-        self.name = np.array([COLLECTIVES.index(call.request.name) for call in calls])
-        self.known = np.array([call.request.items is not None for call in calls])
-        self.items = np.array([call.request.items or 0 for call in calls])
-        self.root = np.array([call.request.root for call in calls])
+        self.calls = calls = [call for call in history.calls if call.signature.name in COLLECTIVES]
+        self.name = np.array([COLLECTIVES.index(call.signature.name) for call in calls])
+        self.known = np.array([call.signature.items is not None for call in calls])
+        self.items = np.array([call.signature.items or 0 for call in calls])
+        self.root = np.array([call.signature.root for call in calls])
         self.start = np.array([call.start for call in calls])
         self.end = np.array([call.end or _NEVER for call in calls])
         self.done = np.array([call.finished and not call.code for call in calls], bool)
@@ -58,25 +58,25 @@ class _Row:
         self.last_met = int(np.flatnonzero(self.done & self.synchronising).max(initial=-1))
 
 
-def align(histories: Mapping[int, History]) -> Alignment:
+def number_collectives(histories: Mapping[int, History]) -> Numbering:
     rows = {rank: row for rank, history in sorted(histories.items()) if (row := _Row(history)).calls}
     if not rows:
-        return Alignment({})
+        return Numbering({})
     leader = max(rows, key=lambda rank: len(rows[rank].calls))
     reference = rows[leader]
-    alignment, offsets = Alignment({}), {leader: 0}
+    numbering, offsets = Numbering({}), {leader: 0}
     for rank in sorted(rows.keys() - {leader}):
         fit, basis = _choose(reference, rows[rank])
         offsets[rank] = fit.offset
-        alignment.shifted |= fit.offset != rows[rank].history.forgotten - reference.history.forgotten
-        alignment.basis = max(alignment.basis, basis, key=_BASES.index)
+        numbering.shifted |= fit.offset != rows[rank].history.forgotten - reference.history.forgotten
+        numbering.basis = max(numbering.basis, basis, key=_BASES.index)
         # MPI hardly lets calls complete that disagree, so many such pairs mean that they are not pairs.
         if basis == _ENDS and fit.differing > min(2, fit.agreeing // 4):
-            alignment.doubt = f"ranks {leader} and {rank} completed calls that do not pair up"
+            numbering.doubt = f"ranks {leader} and {rank} completed calls that do not pair up"
     first = max(reference.history.forgotten, -min(offsets.values())) + 1
-    alignment.positions = {rank: dict(enumerate(row.calls, first + offsets[rank])) for rank, row in rows.items()}
-    _restore_lost_arguments(alignment.positions)
-    return alignment
+    numbering.positions = {rank: dict(enumerate(row.calls, first + offsets[rank])) for rank, row in rows.items()}
+    _restore_lost_arguments(numbering.positions)
+    return numbering
 
 
 def _choose(a: _Row, b: _Row) -> tuple[_Fit, str]:
@@ -119,15 +119,15 @@ def _fit(a: _Row, b: _Row, offset: int) -> _Fit:
     return _Fit(offset, *(int(np.count_nonzero(which)) for which in counted))
 
 
-def _restore_lost_arguments(positions: dict[int, dict[int, Call]]) -> None:
+def _restore_lost_arguments(positions: dict[int, dict[int, LoggedCall]]) -> None:
     """A call whose first line is lost is taken to agree with its peers."""
     known = {
-        (position, call.request.name): call.request
+        (position, call.signature.name): call.signature
         for calls in positions.values()
         for position, call in calls.items()
-        if call.request.items is not None
+        if call.signature.items is not None
     }
     for calls in positions.values():
         for position, call in calls.items():
-            if call.request.items is None:
-                call.request = known.get((position, call.request.name), call.request)
+            if call.signature.items is None:
+                call.signature = known.get((position, call.signature.name), call.signature)

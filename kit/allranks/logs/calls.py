@@ -1,0 +1,108 @@
+"""The MPI calls that a log tells of, whatever the format of its lines.
+
+A format fills `Calls` with one `History` per rank. `numbering` and `pairing` then work out which calls belong
+together, and `events` turns them into the records of a trace.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from allranks.errors import AllranksError
+from allranks.trace.records import NOBODY
+
+MAX_RANKS = 16_384
+MAX_CALLS = 131_072  # of all ranks together
+
+# No rank leaves one of these before all have entered it.
+SYNCHRONISING = ("Allreduce", "Allgather", "Alltoall", "Barrier")
+COLLECTIVES = (*SYNCHRONISING, "Bcast", "Gather", "Scatter", "Reduce", "Scan")
+
+
+class Transfer(NamedTuple):
+    """One direction of a point-to-point call. A Sendrecv has two."""
+
+    sends: bool
+    peer: int
+    tag: int
+    items: int
+
+
+class CallSignature(NamedTuple):
+    """An MPI function, and all that the log says about its arguments."""
+
+    name: str
+    items: int | None = None  # None if the line that states it is lost
+    root: int = NOBODY
+    transfers: tuple[Transfer, ...] = ()
+
+    def __str__(self) -> str:
+        if self.items:
+            return f"MPI_{self.name} of {self.items} items"
+        return f"MPI_{self.name}"
+
+
+@dataclass(slots=True, eq=False)
+class LoggedCall:
+    """One call on one rank. A log has no clock, so `start` and `end` count its records instead."""
+
+    signature: CallSignature
+    id: str
+    start: int  # 0 if the first line is lost
+    end: int = 0  # 0 without a "done" line
+    code: int = 0  # MPI's error code
+    expects_done_line: bool = True  # old versions of mpi4jax write one line per call
+    finished: bool = False  # seen or inferred
+
+    @property
+    def awaits_done_line(self) -> bool:
+        return self.expects_done_line and not self.end
+
+
+@dataclass
+class History:
+    """The latest calls that were logged under one rank number."""
+
+    file: int  # the index of the file that they are in
+    calls: list[LoggedCall] = field(default_factory=list)
+    forgotten: int = 0  # the number of collectives that came before `calls`
+    cut: bool = False  # the log begins in the middle of a call
+    interleaved: bool = False  # calls overlap, or come from several files
+
+    @property
+    def shared(self) -> bool:
+        """Whether several processes write under this number, as they do with sub-communicators."""
+        if self.interleaved:
+            return True
+        return len(self.calls) >= 2 and self.calls[-2].awaits_done_line
+
+
+class Calls:
+    """The histories of all ranks."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[int, History] = {}
+        self.failures: dict[int, tuple[str, int]] = {}  # by rank: the MPI function and its error code
+        self.records = 0  # the number read so far
+        self.trimmed = False
+
+    def history(self, rank: int, file: int) -> History:
+        """Return the rank's history. A new one starts in `file`."""
+        if rank >= MAX_RANKS:
+            raise AllranksError(
+                f"The log names rank {rank}, and at most {MAX_RANKS} ranks can be read. If that line is damaged, "
+                "delete it; otherwise pass the lines of the lower ranks."
+            )
+        if rank not in self.ranks:
+            self.ranks[rank] = History(file)
+        return self.ranks[rank]
+
+    def trim(self) -> None:
+        """Forget the oldest calls, so that a log of any length fits in memory."""
+        per_rank = MAX_CALLS // max(1, len(self.ranks))
+        for history in self.ranks.values():
+            if len(history.calls) > per_rank:
+                history.forgotten += sum(call.signature.name in COLLECTIVES for call in history.calls[:-per_rank])
+                del history.calls[:-per_rank]
+                self.trimmed = True
