@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from allranks.cache import cache_folder
 from allranks.errors import AllranksError
 
 SOURCES = Path(__file__).parent
@@ -37,7 +38,7 @@ def build(source: str, compiler: str, flags: Sequence[str] = (), identity: str =
     inputs = [SOURCES / source, *sorted(SOURCES.glob("*.h")), *([headers / "xla/ffi/api/c_api.h"] if headers else [])]
     recipe = repr([compiler, flags, identity, platform.machine(), platform.libc_ver()]).encode()
     key = hashlib.sha256(b"".join([recipe, *(path.read_bytes() for path in inputs)])).hexdigest()[:16]
-    library = _cache() / f"{Path(source).stem}-{key}.so"
+    library = cache_folder() / f"{Path(source).stem}-{key}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             includes = ["-DWITH_XLA", f"-I{headers}"] if headers else []
@@ -50,14 +51,3 @@ def build(source: str, compiler: str, flags: Sequence[str] = (), identity: str =
                 )
             os.replace(f"{scratch}/out.so", library)  # several ranks may build at once
     return library
-
-
-def _cache() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "allranks"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise AllranksError(
-            f"Cannot create {folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
-        ) from None
-    return folder
