@@ -78,7 +78,7 @@ def long_notebook(ranks):
 
 def million_steps(ranks, quarter):
     def footprint():
-        rank = psutil.Process(ranks.session.ranks.surveys[0]["pid"])
+        rank = psutil.Process(ranks.session.ranks.surveys[0].pid)
         disk = sum(path.stat().st_size for path in ranks.session.ranks.hub.scratch.rglob("*"))
         theirs, ours = (process.memory_info().rss >> 20 for process in (rank, psutil.Process()))
         return f"rank {theirs} MiB, notebook {ours} MiB, disk {disk >> 10} KiB"

@@ -49,7 +49,7 @@ class Ranks:
         return self.session.finish()
 
     def submit(self, source, **options):
-        self.session.submit(Job(source, f"cell[{self.session.number + 1}]", **options), Silent())
+        self.session.start_cell(Job(source, f"cell[{self.session.number + 1}]", **options), Silent())
 
     def healthy(self, source, **options):
         report = self.run(source, **options)

@@ -1,70 +1,143 @@
-"""Authenticated TCP connections between our own processes. They carry JSON and raw bytes, never pickles."""
+"""Links between our own processes: authenticated TCP between hosts, and socket pairs between parent and child.
+
+They carry the typed messages of `allranks.protocol` as JSON, never as pickles.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import logging
 import os
+import select
 import socket
+import struct
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
+from multiprocessing.connection import answer_challenge, deliver_challenge
+from typing import Any, TypeVar
 
 from allranks.errors import AllranksError
+from allranks.log import logger, tolerate
+from allranks.protocol.message import SAME_VERSION, LogLine, Message, decode, encode
+from allranks.protocol.rank import Address
 
 LOOPBACK = "127.0.0.1"
+EVERYWHERE = "0.0.0.0"
 CLOSED = (EOFError, OSError)
+HANDSHAKE_SECONDS = 60.0
+
+_LENGTH = struct.Struct("!I")
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the user's program may have made that signal fatal
+_UNREACHABLE_MILLISECONDS = 600_000
+_RETRY_SECONDS = 0.1
+
+M = TypeVar("M", bound=Message)
 
 
 class Channel:
-    def __init__(self, sock: socket.socket, key: str, *, accepted: bool) -> None:
+    """One end of a link. Any thread may send, and one thread receives. Both raise one of CLOSED at its end."""
+
+    def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(None)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # give up on a peer that has been unreachable for ten minutes
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 600_000)
         self.socket = sock
-        self._frames = Connection(os.dup(sock.fileno()))
         self._sending = threading.Lock()
-        steps = [deliver_challenge, answer_challenge]
+
+    @classmethod
+    def inherited(cls, fd: int) -> Channel:
+        return cls(socket.socket(fileno=fd))
+
+    def send(self, message: Message) -> None:
+        self.send_bytes(encode(message))
+
+    def receive(self, expected: type[M]) -> M:
+        """Wait for the next message. Log lines that come before it go to this process's log."""
+        message = decode(self.recv_bytes())
+        while isinstance(message, LogLine):
+            logger.debug("%s", message.text, extra={"forwarded": True})
+            message = decode(self.recv_bytes())
+        if not isinstance(message, expected):
+            raise AllranksError(f"{type(message).__name__} arrived in place of {expected.__name__}. {SAME_VERSION}")
+        return message
+
+    def has_data(self, seconds: float = 0) -> bool:
+        """Whether something arrives in time, if only the end of the link."""
+        poller = select.poll()
         try:
-            for step in steps if accepted else reversed(steps):
-                step(self._frames, key.encode())
-        except BaseException:
-            self.close()
-            raise
-
-    def send(self, message: dict[str, Any], blobs: Sequence[bytes] = ()) -> None:
-        header = json.dumps([message, [len(blob) for blob in blobs]]).encode()
-        with self._sending:
-            self._frames.send_bytes(b"".join([header, b"\n", *blobs]))
-
-    def receive(self) -> tuple[dict[str, Any], list[bytes]]:
-        frame = self._frames.recv_bytes()
-        at = frame.index(b"\n") + 1
-        message, sizes = json.loads(frame[:at])
-        return message, [frame[at : (at := at + size)] for size in sizes]
-
-    def has_data(self) -> bool:
-        try:
-            return self._frames.poll()
-        except CLOSED:
+            poller.register(self.socket, select.POLLIN)
+        except ValueError:  # this end is closed
             return False
+        return bool(poller.poll(min(seconds * 1000, 2**31 - 1)))
 
     def hang_up(self) -> None:
         """Wake whichever thread reads from this channel, on both ends."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the link has ended already
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._frames.close()
         self.socket.close()
 
+    # These two have the names that multiprocessing's handshake calls.
 
-def connect(address: Sequence[Any], key: str) -> Channel:
-    return Channel(socket.create_connection((address[0], address[1]), timeout=30), key, accepted=False)
+    def send_bytes(self, data: bytes) -> None:
+        with self._sending:
+            self.socket.sendall(_LENGTH.pack(len(data)) + data, _NO_SIGPIPE)
+
+    def recv_bytes(self, limit: int | None = None) -> bytes:
+        [length] = _LENGTH.unpack(self._read(_LENGTH.size))
+        if limit is not None and length > limit:
+            raise OSError("the message is too long")
+        return self._read(length)
+
+    def _read(self, length: int) -> bytes:
+        parts = []
+        while length:
+            part = self.socket.recv(min(length, 1 << 20))
+            if not part:
+                raise EOFError
+            parts.append(part)
+            length -= len(part)
+        return b"".join(parts)
+
+
+class LogForwarder(logging.Handler):
+    """Sends this process's log through a channel, since its own stderr does not lead to the user."""
+
+    def __init__(self, channel: Channel, sender: str) -> None:
+        super().__init__()
+        self._channel, self._sender = channel, sender
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        if not getattr(record, "forwarded", False):
+            text = f"{self._sender}, in {record.module}: {text}"
+        with contextlib.suppress(*CLOSED):  # there is nobody left to tell
+            self._channel.send(LogLine(text))
+
+
+def _authenticate(sock: socket.socket, key: str, *, accepted: bool) -> Channel:
+    """Each side proves that it knows the key. The socket is closed if either fails to."""
+    steps = [deliver_challenge, answer_challenge]
+    if not accepted:
+        steps.reverse()
+    channel: Any = Channel(sock)  # multiprocessing is typed for its own connections only
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MILLISECONDS)
+        sock.settimeout(HANDSHAKE_SECONDS)
+        for step in steps:
+            step(channel, key.encode())
+    except BaseException:
+        sock.close()
+        raise
+    return Channel(sock)
+
+
+def connect(address: Address, key: str) -> Channel:
+    return _authenticate(socket.create_connection(address, timeout=30), key, accepted=False)
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -92,22 +165,39 @@ class Server:
 
     def __init__(self, host: str, key: str, handle: Callable[[Channel], None]) -> None:
         self._socket, self._key, self._handle = listen(host), key, handle
+        self._socket.settimeout(None)
+        self._closed = False
         self.port: int = self._socket.getsockname()[1]
+        self.error: OSError | None = None  # the latest reason why a connection could not be accepted
         threading.Thread(target=self._accept, name="allranks server", daemon=True).start()
 
     def _accept(self) -> None:
-        with self._socket, contextlib.suppress(OSError):
-            while True:
-                sock, _ = self._socket.accept()
+        with self._socket:
+            while not self._closed:
+                try:
+                    sock, _ = self._socket.accept()
+                except OSError as error:
+                    self._pause_after(error)
+                    continue
                 threading.Thread(target=self._greet, args=(sock,), name="allranks channel", daemon=True).start()
 
-    def _greet(self, sock: socket.socket) -> None:
-        try:
-            channel = Channel(sock, self._key, accepted=True)
-        except (*CLOSED, AuthenticationError, AssertionError):
+    def _pause_after(self, error: OSError) -> None:
+        """Most such errors pass: a client gave up, or the process ran out of descriptors for a moment."""
+        if self._closed:
             return
-        self._handle(channel)
+        if self.error is None or self.error.errno != error.errno:
+            logger.debug("could not accept a connection", exc_info=error)
+        self.error = error
+        time.sleep(_RETRY_SECONDS)
+
+    def _greet(self, sock: socket.socket) -> None:
+        channel = None
+        with tolerate("authenticate a connection", *CLOSED, AuthenticationError, AssertionError):
+            channel = _authenticate(sock, self._key, accepted=True)
+        if channel:
+            self._handle(channel)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        self._closed = True
+        with tolerate("stop listening", OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

@@ -125,7 +125,7 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         argv = [script, *arguments.script_arguments]
         job = Job(source, script, None, arguments.timeout, not arguments.no_guard, arguments.deep, argv)
-        session.submit(job, Terminal(sys.stderr if arguments.json == "-" else None))
+        session.start_cell(job, Terminal(sys.stderr if arguments.json == "-" else None))
         report = session.finish()
         if arguments.out:
             try:

@@ -215,7 +215,7 @@ def test_a_stopped_rank_is_runtime_and_goes_on_when_continued(pool):
     report = ranks.run("x.sum()\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\nx.sum()", timeout=1.5)
     assert (report.cause, report.culprits) == ("runtime", [1])
     assert status.status(ranks.session).rows[1][-1] == "frozen or unreachable"
-    os.kill(ranks.session.ranks.surveys[1]["pid"], signal.SIGCONT)
+    os.kill(ranks.session.ranks.surveys[1].pid, signal.SIGCONT)
     eventually(lambda: not ranks.session.trouble())
     ranks.healthy("assert x.sum() == 12")
 

@@ -128,7 +128,7 @@ assert comm.sendrecv(rank, (rank + 1) % 3) == (rank - 1) % 3 and comm.allreduce(
 def test_waiting_ranks_sleep(ranks):
     ranks.submit("time.sleep(600) if rank == 0 else comm.Barrier()")
     eventually(lambda: any(w.seconds > 0.3 for w in ranks.session.look_afresh(ranks.session.number)[1].waiting))
-    waiter = psutil.Process(ranks.session.ranks.surveys[1]["pid"])
+    waiter = psutil.Process(ranks.session.ranks.surveys[1].pid)
     switches = waiter.num_ctx_switches().voluntary
     eventually(lambda: waiter.num_ctx_switches().voluntary > switches + 100)  # a spinning rank gives up no CPU
     ranks.session.supervisor.interrupted = True

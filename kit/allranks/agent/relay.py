@@ -1,19 +1,20 @@
-"""The agent of a notebook's rank: sends its trace and output home, and carries out the notebook's orders."""
+"""The agent of a notebook's rank: sends its trace and output to the notebook, and carries out the notebook's orders."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import select
+import queue
 import shutil
 import signal
 import threading
 import time
-from typing import Any
 
-from allranks.agent.spawn import read_orders
 from allranks.agent.watch import Watch
-from allranks.channel import CLOSED, connect
+from allranks.channel import CLOSED, Channel, LogForwarder, connect
+from allranks.log import logger, tolerate
+from allranks.protocol import agent
+from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
 from allranks.trace import records
 from allranks.trace.entries import Cut
 
@@ -22,98 +23,123 @@ TICK_SECONDS = 0.04
 BULK_SECONDS = 1.0
 WAITING_SECONDS = 0.2
 _PIPE_SIZE = 1 << 20
+_FLOOD_BYTES = 16_384
 
 
 class Relay:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._orders = orders
-        self._watch = Watch(orders)
-        self._home = connect(orders["home"], orders["key"])
-        self._home.send({"rank": orders["rank"]})
+    """The main thread watches the rank and reads orders. Whatever may be slow runs in other threads."""
+
+    def __init__(self, rank: Channel) -> None:
+        self._rank = rank
+        watched = rank.receive(WatchMe)
+        self._start = start = rank.receive(StartRelay)
+        self._watch = Watch(watched, start.keeper)
+        self._notebook = connect(start.notebook, start.key)
+        self._notebook.send(agent.AgentHello(start.rank))
+        logger.handlers = [LogForwarder(self._notebook, f"the agent of rank {start.rank}")]
+        self._rank_orders: queue.SimpleQueue[agent.RankOrder] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._sent_at = 0.0
         self._waiting = False
-        for stream in ("stdout", "stderr"):
-            os.set_blocking(self._watch.fds[stream], False)
+        os.set_blocking(start.stdout, False)
+        os.set_blocking(start.stderr, False)
 
     def run(self) -> None:
-        watch, progress, settled, flooded = self._watch, 0, True, False
+        """Returns when the notebook has gone."""
+        threading.Thread(target=self._pass_orders_on, daemon=True).start()
+        threading.Thread(target=self._hear_the_rank, daemon=True).start()
+        watch, progress, was_quiet, flooded = self._watch, 0, True, False
         with contextlib.suppress(*CLOSED):
             while True:
-                if select.select([self._home.socket], [], [], 0 if flooded else TICK_SECONDS)[0]:
-                    self._obey(self._home.receive()[0])
+                if self._notebook.has_data(0 if flooded else TICK_SECONDS):
+                    self._obey(self._notebook.receive(agent.Order))
                     continue
                 before, progress = progress, watch.tail.progress()
                 quiet = before == progress
-                overdue = time.monotonic() - self._sent_at > (
-                    WAITING_SECONDS if self._waiting and quiet else BULK_SECONDS
-                )
-                news = watch.check() or (quiet and (not settled or watch.tail.has_status()))
+                period = WAITING_SECONDS if self._waiting and quiet else BULK_SECONDS
+                overdue = time.monotonic() - self._sent_at > period
+                news = watch.check() or (quiet and (not was_quiet or watch.tail.has_status()))
                 flooded = self._send(with_trace=news or overdue, quiet=quiet)
-                settled = quiet
+                was_quiet = quiet
 
     def finish(self) -> None:
-        """The notebook has gone, on purpose or not. A rank of its own goes with it."""
-        if self._orders["owned"]:
-            self._watch.signal(signal.SIGKILL)
-            if self._orders["litter"]:
-                shutil.rmtree(self._orders["litter"], ignore_errors=True)
+        """A rank that allranks started ends with the notebook. An attached one is unhooked, and keeps running."""
+        if not self._start.owned:
+            with tolerate("tell the rank to detach", *CLOSED):
+                self._rank.send(agent.Detach())
             return
-        with contextlib.suppress(OSError):
-            os.write(self._watch.fds["orders"], b"l")
+        self._watch.signal(signal.SIGKILL)
+        if self._start.remote_profile_to_delete:
+            shutil.rmtree(self._start.remote_profile_to_delete, ignore_errors=True)
 
-    def _send(self, *, with_trace: bool, quiet: bool = True, reply: int = 0) -> bool:
-        """Returns whether output arrives faster than we look."""
+    def _send(self, *, with_trace: bool, quiet: bool = True, answers: int = 0) -> bool:
+        """Send an update. Returns whether output arrives faster than we look."""
         with self._sending:
-            output = [self._drain("stdout"), self._drain("stderr")]
-            self._watch.read_stderr(output[1])
-            changes = self._watch.changes() if with_trace else []
+            stdout, stderr = _read_available(self._start.stdout), _read_available(self._start.stderr)
+            self._watch.read_stderr(stderr)
+            changes = []
             if with_trace:
-                self._sent_at, self._waiting = time.monotonic(), quiet and self._watch.tail.waiting()
-            if with_trace or any(output):
-                places = [[change.file, change.offset] for change in changes]
-                message = {"changes": places, "stalled": self._waiting or self._watch.stopped, "reply": reply}
-                self._home.send(message, [*output, *(change.data for change in changes)])
-            return sum(map(len, output)) > 16_384
+                changes = self._watch.changes()
+                self._sent_at = time.monotonic()
+                self._waiting = quiet and self._watch.tail.waiting()
+            if with_trace or stdout or stderr:
+                stalled = self._waiting or self._watch.stopped
+                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers))
+            return len(stdout) + len(stderr) > _FLOOD_BYTES
 
-    def _drain(self, stream: str) -> bytes:
-        try:
-            return os.read(self._watch.fds[stream], _PIPE_SIZE)
-        except BlockingIOError:
-            return b""
-
-    def _obey(self, order: dict[str, Any]) -> None:
+    def _obey(self, order: agent.Order) -> None:
         watch = self._watch
-        match order["do"]:
-            case "stacks":  # slow, and the heartbeat must go on meanwhile
+        watch.check()
+        match order:
+            case agent.TakeStacks():
                 threading.Thread(target=self._send_stacks, args=(order,), daemon=True).start()
                 return
-            case "interrupt":
+            case agent.RankOrder() if not (watch.dead or watch.stopped):
+                self._rank_orders.put(order)
+                return
+            case agent.Interrupt():
                 watch.signal(signal.SIGINT)
-            case "halt":  # a rank that was cancelled early must not be set back to merely frozen
-                level = max(order["level"], *os.pread(watch.fds["mpi.ring"], 1, records.HALT_AT))
-                watch.control(records.HALT_AT, "<B", level)
-            case "release":
-                watch.control(records.RELEASE_AT, "<Q", order["serial"])
-            case "cut":
-                watch.check()
-                watch.status.add(Cut(order["cell"], time.time_ns(), order["reason"]))
-            case "break":
-                with contextlib.suppress(OSError):
-                    os.write(watch.fds["orders"], b"b")
-        watch.check()
-        self._send(with_trace=True, reply=order["id"])
+            case agent.HaltMpi():
+                watch.halt_mpi(order.level)
+            case agent.ReleaseMpi():
+                watch.set_control_word(records.RELEASE_AT, "<Q", order.serial)
+            case agent.CutCell():
+                watch.status.add(Cut(order.cell, time.time_ns(), order.reason))
+        self._send(with_trace=True, answers=order.id)
 
-    def _send_stacks(self, order: dict[str, Any]) -> None:
-        with contextlib.suppress(*CLOSED):
+    def _send_stacks(self, order: agent.TakeStacks) -> None:
+        with tolerate("send the stacks", *CLOSED):
             self._send(with_trace=True)
-            self._watch.take_stacks(native=order["native"])
-            self._send(with_trace=True, reply=order["id"])
+            self._watch.take_stacks(native=order.native)
+            self._send(with_trace=True, answers=order.id)
+
+    def _pass_orders_on(self) -> None:
+        """Sending blocks once a rank that holds the GIL has let the socket fill up."""
+        with tolerate("pass an order on to the rank", *CLOSED):
+            while True:
+                self._rank.send(self._rank_orders.get())
+
+    def _hear_the_rank(self) -> None:
+        with contextlib.suppress(*CLOSED):
+            while True:
+                done = self._rank.receive(OrderDone)
+                self._send(with_trace=True, answers=done.id)
 
 
-if __name__ == "__main__":
-    relay = Relay(read_orders())
+def _read_available(fd: int) -> bytes:
+    try:
+        return os.read(fd, _PIPE_SIZE)
+    except BlockingIOError:
+        return b""
+
+
+def main() -> None:
+    relay = Relay(Channel.inherited(os.dup(0)))
     try:
         relay.run()
     finally:
         relay.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,50 +1,60 @@
-"""Start the agent, from inside its rank."""
+"""Start the agent, from inside its rank. The two then talk over a socket that is the agent's stdin."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import faulthandler
-import json
 import os
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
+from allranks.channel import Channel
+from allranks.log import tolerate
+from allranks.protocol.rank import WatchMe
 from allranks.trace.writer import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless by default, and used by neither MPI nor Slurm
 _PR_SET_PTRACER = 0x59616D61
 
 
-def spawn(
-    module: str, fds: Mapping[str, int], orders: dict[str, Any], stderr: int | None = None
-) -> subprocess.Popen[bytes]:
-    """Run `module` with copies of `fds`. Its orders may hold a key, so they go through stdin."""
-    faults, dumps = anonymous_file(), anonymous_file()
-    if not faulthandler.is_enabled():
-        faulthandler.enable(faults, all_threads=False)
-    faulthandler.register(STACK_SIGNAL, dumps)
-    fds = {**fds, "faults": faults, "dumps": dumps}
-    agent = subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=stderr,
-        pass_fds=list(fds.values()),
-        start_new_session=True,  # mpiexec kills a rank's whole process group
-    )
-    assert agent.stdin
-    agent.stdin.write(json.dumps({**orders, "pid": os.getpid(), "fds": fds}).encode() + b"\n")
-    agent.stdin.flush()
-    with contextlib.suppress(AttributeError, OSError):  # where Yama restricts ptrace, let our own py-spy in
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent.pid), 0, 0, 0)
-    return agent
+class AgentProcess:
+    """Runs `module` as this rank's agent. It inherits the files of the `trace`, and `other_fds`."""
 
+    def __init__(
+        self, module: str, trace: dict[str, int], other_fds: Iterable[int] = (), stderr: int | None = None
+    ) -> None:
+        self._faults, self._dumps = anonymous_file(), anonymous_file()
+        self._handles_faults = not faulthandler.is_enabled()
+        if self._handles_faults:
+            faulthandler.enable(self._faults, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, self._dumps)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                pass_fds=[*trace.values(), self._faults, self._dumps, *other_fds],
+                start_new_session=True,  # mpiexec kills a rank's whole process group
+            )
+        self.channel = Channel(ours)
+        self.channel.send(WatchMe(os.getpid(), trace, self._faults, self._dumps))
+        # Where Yama restricts ptrace, this lets our own py-spy in.
+        with tolerate("allow the agent to read stacks", AttributeError, OSError):
+            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._process.pid), 0, 0, 0)
 
-def read_orders() -> dict[str, Any]:
-    """In the agent. Unbuffered, since more may follow on stdin."""
-    with open(0, "rb", buffering=0, closefd=False) as stdin:
-        return dict(json.loads(stdin.readline()))
+    def stop_dumping_stacks(self) -> None:
+        """Give faulthandler back to the program, and close the files to which it wrote."""
+        faulthandler.unregister(STACK_SIGNAL)
+        if self._handles_faults:
+            faulthandler.disable()
+        os.close(self._faults)
+        os.close(self._dumps)
+
+    def wait(self) -> None:
+        self.channel.close()
+        self._process.wait()

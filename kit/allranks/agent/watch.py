@@ -1,4 +1,4 @@
-"""Observe one rank from outside, and add what it cannot say itself to its trace."""
+"""Observe one rank from outside, and add to its trace what it cannot write itself."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import contextlib
 import json
 import os
 import re
-import select
 import signal
 import struct
-from time import time_ns
-from typing import Any
+import time
+from collections import deque
 
 import psutil
 
 from allranks.agent import stacks
+from allranks.channel import CLOSED, Channel
+from allranks.log import tolerate
 from allranks.probes.frames import register_source
+from allranks.protocol.rank import RankExited, WatchMe
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Condition, Death, Message, Stack
@@ -24,87 +26,142 @@ from allranks.trace.xla_messages import is_runtime_message
 
 _MOST_MESSAGES = 1000
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
+_RUNTIME_WORDS = re.compile(rb"(?i)rendezvous|stuck|cuda|nccl|rccl|rocm|hip|gloo")
+_SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
+
+
+class _CpuMeter:
+    """Samples a process's CPU time as the agent goes, so that a stack need not wait for a measurement."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._samples = deque([self._read()], maxlen=2)
+
+    def _read(self) -> tuple[float, float]:
+        times = self._process.cpu_times()
+        return time.monotonic(), times.user + times.system
+
+    def sample(self) -> None:
+        if time.monotonic() - self._samples[-1][0] >= _SAMPLE_SECONDS:
+            self._samples.append(self._read())
+
+    def cores(self) -> float:
+        """CPU seconds per second, over the last half second or so."""
+        began, used_before = self._samples[0]
+        time.sleep(max(0, began + _SAMPLE_SECONDS - time.monotonic()))  # only if the agent has just started
+        now, used = self._read()
+        return round((used - used_before) / (now - began), 2)
 
 
 class Watch:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self.fds: dict[str, int] = orders["fds"]
-        self.pid: int = orders["pid"]
+    """What both kinds of agent know of their rank: its trace, its stacks, and whether it is stopped or dead."""
+
+    def __init__(self, rank: WatchMe, keeper: int | None = None) -> None:
+        self.pid, self.fds = rank.pid, rank.trace
         self.tail = Tail(self.fds)
         self.status = Journal(self.fds[records.STATUS])
         self.dead = False
         self.stopped = False
+        self._faults, self._dumps = rank.faults, rank.dumps
+        self._keeper = None if keeper is None else Channel.inherited(keeper)
         self._messages = 0
         self._process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):
+        self._meter: _CpuMeter | None = None
+        with tolerate("find the rank's process", psutil.Error):
             self._process = psutil.Process(self.pid)
+            self._meter = _CpuMeter(self._process)
 
     def check(self) -> bool:
-        """Note a death, a stop or a resumption. Returns whether there was one."""
+        """Record a death, a stop or a resumption. Returns whether there was one."""
         if self.dead:
             return False
-        # The rank is our parent. Once it has died, we have another.
-        state = psutil.STATUS_DEAD
-        with contextlib.suppress(psutil.Error):
-            state = self._process.status() if self._process and os.getppid() == self.pid else state
+        state = self._state()
         if state in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
             self.dead = True
             self.status.add(self._death())
-        elif self.stopped != (state == psutil.STATUS_STOPPED):
+            return True
+        if self.stopped != (state == psutil.STATUS_STOPPED):
             self.stopped = not self.stopped
-            self.status.add(Condition(time_ns(), "stopped" if self.stopped else "running"))
-        else:
-            return False
-        return True
+            self.status.add(Condition(time.time_ns(), "stopped" if self.stopped else "running"))
+            return True
+        return False
+
+    def _state(self) -> str:
+        # The rank is our parent. Once it has died, we have another.
+        if self._process and self._meter and os.getppid() == self.pid:
+            with contextlib.suppress(psutil.Error):  # it has died just now
+                self._meter.sample()
+                return self._process.status()
+        return psutil.STATUS_DEAD
 
     def changes(self) -> list[Change]:
         changes = self.tail.changes()
-        for change in changes:  # cells are not files, so their lines are known only from the trace
-            for line in _SOURCE.findall(change.data) if change.file == records.TABLES else ():
+        for change in changes:
+            if change.file != records.TABLES:
+                continue
+            # Cells are not files, so a stack can quote their lines only from the trace.
+            for line in _SOURCE.findall(change.data):
                 source = json.loads(line)
                 register_source(source["file"], source["text"])
         return changes
 
     def take_stacks(self, *, native: bool = False) -> None:
-        if not self.dead:
-            threads = stacks.python_stacks(self.pid, self.fds["dumps"])
-            # Unwinding stops the process and lets it go again, which would thaw a frozen one.
-            below = stacks.native_stack(self.pid) if native and not self.stopped else ()
-            self.status.add(Stack(time_ns(), threads, below))
+        if self.dead or self._meter is None:
+            return
+        cores = None
+        with tolerate("measure the rank's CPU time", psutil.Error):
+            cores = self._meter.cores()
+        threads = stacks.python_stacks(self.pid, self._dumps)
+        functions: tuple[str, ...] = ()
+        if native and not self.stopped:  # unwinding stops the process and resumes it, which would thaw a frozen one
+            functions = stacks.native_stack(self.pid)
+        self.status.add(Stack(time.time_ns(), threads, functions, cores))
 
     def read_stderr(self, data: bytes) -> None:
-        # Most of stderr is progress bars, so look at lines only where a telling word occurs.
-        if re.search(rb"(?i)rendezvous|stuck|cuda|nccl|rccl|rocm|hip|gloo", data):
-            for line in data.decode(errors="replace").splitlines():
-                if self._messages < _MOST_MESSAGES and is_runtime_message(line):
-                    self._messages += 1
-                    self.status.add(Message(time_ns(), line.strip()[:600]))
+        """Keep the warnings of XLA and GPU libraries."""
+        if not _RUNTIME_WORDS.search(data):  # most of stderr is progress bars
+            return
+        for line in data.decode(errors="replace").splitlines():
+            if self._messages < _MOST_MESSAGES and is_runtime_message(line):
+                self._messages += 1
+                self.status.add(Message(time.time_ns(), line.strip()[:600]))
 
     def signal(self, number: int) -> None:
         if os.getppid() == self.pid:
-            with contextlib.suppress(OSError):
+            with tolerate("signal the rank", OSError):
                 os.kill(self.pid, number)
 
-    def control(self, offset: int, layout: str, value: int) -> None:
+    def set_control_word(self, offset: int, layout: str, value: int) -> None:
         """Set a word that the MPI shim polls."""
         os.pwrite(self.fds["mpi.ring"], struct.pack(layout, value), offset)
 
+    def halt_mpi(self, level: int) -> None:
+        """The level only rises: a rank that was cancelled early must not go back to being frozen."""
+        [current] = os.pread(self.fds["mpi.ring"], 1, records.HALT_AT)
+        self.set_control_word(records.HALT_AT, "<B", max(level, current))
+
     def _death(self) -> Death:
-        time = time_ns()
-        fault = os.pread(self.fds["faults"], 1 << 16, 0).decode(errors="replace")
+        now = time.time_ns()
+        fault = os.pread(self._faults, 1 << 16, 0).decode(errors="replace")
+        how = self._exit_status()
+        fatal = re.search(r"Fatal Python error: (.*)", fault)
+        if fatal and not how:
+            how = fatal[1].lower()
         threads = stacks.parse_dump(fault)
-        reason = re.search(r"Fatal Python error: (.*)", fault)
-        return Death(
-            time, self._exit_status() or (reason[1].lower() if reason else ""), threads[0].frames if threads else ()
-        )
+        return Death(now, how, threads[0].frames if threads else ())
 
     def _exit_status(self) -> str:
-        """Only a parent learns how a process ended. An engine of ours has one that tells us."""
-        keeper = self.fds.get("keeper")
-        if keeper is None or not select.select([keeper], [], [], 1.0)[0] or not (said := os.read(keeper, 16)):
-            return ""
-        code = int(said)
-        if code >= 0:
-            return f"exited with status {code}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"killed by {names.get(-code, f'signal {-code}')}"
+        """Only a parent learns how a process ended. An engine of ours has one, the keeper, which tells us."""
+        if self._keeper and self._keeper.has_data(1.0):
+            with tolerate("hear the exit status from the keeper", *CLOSED):
+                return _describe_exit(self._keeper.receive(RankExited).code)
+        return ""
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"killed by signal {-code}"

@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float, complex, type(None))
-_MOST_NODES = 50_000
+from allranks.log import tolerate
+from allranks.protocol.engine import Index
+from allranks.protocol.variables import Leaves
+
+MOST_NODES = 50_000  # per variable
 _DEEPEST = 12
 _DEEPEST_OBJECT = 5
+_LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float, complex, type(None))
+_OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
+# IPython's history, such as _, _i3, _3 and _oh, and Python's own names, such as __builtins__.
+_NOT_THE_USERS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|__\w+__")
 
-Index = tuple[tuple[int, int], ...]  # a shard's start and stop on each axis
 
-
-def user_variables(shell: Any) -> dict[str, Any]:
+def user_variables(shell: Any) -> dict[str, object]:
     hidden = shell.user_ns_hidden
-    items = list(shell.user_ns.items())
-    return {name: value for name, value in items if not name.startswith("_") and hidden.get(name, hidden) is not value}
+    variables = {}
+    for name, value in list(shell.user_ns.items()):
+        set_by_ipython = name in hidden and hidden[name] is value
+        if not (set_by_ipython or _NOT_THE_USERS.fullmatch(name)):
+            variables[name] = value
+    return variables
 
 
-def is_jax_array(value: Any) -> bool:
+def is_jax_array(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) or is_jax_array(value)
 
 
@@ -38,52 +49,92 @@ def plain_array(value: Any) -> Any:
     return getattr(value, "_base_array", value)
 
 
-def named_parts(expression: str, value: Any) -> dict[str, Any]:
+def named_parts(expression: str, value: Any) -> dict[str, object]:
     """`a, b` has the parts `a` and `b`, which reads better than `a, b[0]`."""
     tree = ast.parse(expression, mode="eval").body
     if isinstance(tree, ast.Tuple | ast.List) and not any(isinstance(item, ast.Starred) for item in tree.elts):
         return dict(zip(map(ast.unparse, tree.elts), value))
-    return {str(key): item for key, item in value.items()} if isinstance(tree, ast.Dict) else {expression: value}
+    if isinstance(tree, ast.Dict):
+        return {str(key): item for key, item in value.items()}
+    return {expression: value}
 
 
-def walk(roots: Mapping[str, Any], *, arrays_only: bool) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path. Pytrees are followed, and the attributes of plain objects a few levels deep."""
-    # Path, value, the ids of the value and its parents, and how many of those parents are plain objects.
-    stack: list[tuple[str, Any, tuple[int, ...], int]] = [(path, v, (id(v),), 0) for path, v in roots.items()]
-    stack.reverse()
-    for _ in range(_MOST_NODES):
-        if not stack:
-            return
-        path, value, lineage, objects = stack.pop()
-        children, is_object = (
-            ([], False) if is_array(value) or isinstance(value, _OPAQUE) else _children(value, arrays_only)
-        )
-        if not children or len(lineage) > _DEEPEST or objects + is_object > _DEEPEST_OBJECT:
-            if is_array(value) or not (arrays_only or objects or "._" in path):
-                yield path, value
-            continue
-        fresh = [(key, child) for key, child in reversed(children) if id(child) not in lineage]
-        stack.extend((path + key, child, (*lineage, id(child)), objects + is_object) for key, child in fresh)
+class _Node(NamedTuple):
+    path: str  # below the variable
+    value: object
+    lineage: tuple[int, ...]  # the ids of the value and its parents
+    objects: int  # how many of those parents are plain objects
 
 
-def _children(value: Any, arrays_only: bool) -> tuple[list[tuple[str, Any]], bool]:
-    """Also says whether they are a plain object's attributes."""
-    try:
-        if type(value) in (list, tuple) or isinstance(value, dict):
-            first = next(iter(value.values() if isinstance(value, dict) else value), None)
-            if len(value) > 2000 and arrays_only and not is_jax_array(first):  # a data set, not a model
-                return [], False
-            return [
-                (f"[{key!r}]", child) for key, child in (value.items() if isinstance(value, dict) else enumerate(value))
-            ], False
-        if (jax := sys.modules.get("jax")) and not jax.tree_util.all_leaves([value]):
-            pairs = jax.tree_util.tree_leaves_with_path(value, is_leaf=lambda node: node is not value)
-            return [(jax.tree_util.keystr(path), child) for path, child in pairs], False
-        if type(value).__module__.partition(".")[0] in ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging"):
+def walk(variables: Mapping[str, object], *, arrays_only: bool) -> Leaves[object]:
+    """Each leaf with its path. Pytrees are followed, and the attributes of plain objects a few levels deep.
+
+    Each variable has a budget of its own, so that a large one cannot hide the others.
+    """
+    found: Leaves[object] = Leaves({}, [])
+    for name, variable in variables.items():
+        stack = [_Node("", variable, (id(variable),), 0)]
+        for _ in range(MOST_NODES):
+            if not stack:
+                break
+            node = stack.pop()
+            children = _children(node, arrays_only)
+            if children is not None:
+                stack.extend(reversed(children))
+            elif is_array(node.value) or not (arrays_only or _is_internal(node)):
+                found.by_path[name + node.path] = node.value
+        if stack:
+            found.cut_short.append(name)
+    return found
+
+
+def _is_internal(node: _Node) -> bool:
+    """Of the attributes of a plain object, and of private ones, only arrays are worth showing."""
+    return node.objects > 0 or "._" in node.path
+
+
+def _children(node: _Node, arrays_only: bool) -> list[_Node] | None:
+    """None for a leaf."""
+    if is_array(node.value) or isinstance(node.value, _OPAQUE) or len(node.lineage) > _DEEPEST:
+        return None
+    parts: list[tuple[str, object]] = []
+    is_object = False
+    with tolerate(f"look inside a {type(node.value).__name__}", Exception):  # flattening runs the user's own code
+        parts, is_object = _parts(node.value, arrays_only)
+    objects = node.objects + 1 if is_object else node.objects
+    if not parts or objects > _DEEPEST_OBJECT:
+        return None
+    return [
+        _Node(node.path + step, part, (*node.lineage, id(part)), objects)
+        for step, part in parts
+        if id(part) not in node.lineage
+    ]
+
+
+def _parts(value: Any, arrays_only: bool) -> tuple[list[tuple[str, object]], bool]:
+    """Each part with its step in a path, and whether the parts are a plain object's attributes."""
+    if isinstance(value, dict):
+        if arrays_only and _holds_no_arrays(value.values()):
             return [], False
-        return [(f".{name}", child) for name, child in vars(value).items()], True
-    except Exception:  # flattening runs the user's own code
+        return [(f"[{key!r}]", item) for key, item in value.items()], False
+    if type(value) in (list, tuple):
+        if arrays_only and _holds_no_arrays(value):
+            return [], False
+        return [(f"[{position}]", item) for position, item in enumerate(value)], False
+    jax = sys.modules.get("jax")
+    if jax and not jax.tree_util.all_leaves([value]):
+        pairs = jax.tree_util.tree_leaves_with_path(value, is_leaf=lambda part: part is not value)
+        return [(jax.tree_util.keystr(path), part) for path, part in pairs], False
+    if type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES or not hasattr(value, "__dict__"):
         return [], False
+    return [(f".{name}", attribute) for name, attribute in vars(value).items()], True
+
+
+def _holds_no_arrays(items: Collection[object]) -> bool:
+    """A quick test, so that rows of numbers or strings cost little of a variable's budget."""
+    if len(items) > _LONGEST_CONTAINER:
+        return not is_jax_array(next(iter(items)))
+    return all(issubclass(kind, _OPAQUE) and not issubclass(kind, np.generic) for kind in set(map(type, items)))
 
 
 def shards(array: Any) -> dict[Index, np.ndarray]:

@@ -47,7 +47,7 @@ class Cluster:
     ) -> Report:
         """Run `code` as one cell, print its output, and return the verdict. A finding raises nothing."""
         session = self._live()
-        session.submit(Job(code, f"cell[{session.number + 1}]", ranks, timeout, guard, deep), default_screen())
+        session.start_cell(Job(code, f"cell[{session.number + 1}]", ranks, timeout, guard, deep), default_screen())
         report = session.finish()
         if session.interrupted:
             raise KeyboardInterrupt(str(report))

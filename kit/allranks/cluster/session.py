@@ -9,23 +9,28 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from allranks.cluster.control.engines import result_of
 from allranks.cluster.control.ranks import Progress, Ranks
 from allranks.cluster.launch.options import Options
 from allranks.cluster.monitor.health import Health
 from allranks.cluster.monitor.supervisor import Supervisor
 from allranks.cluster.output.screens import Screen
-from allranks.cluster.variables.replicas import Replicas
+from allranks.cluster.variables.replicas import ReplicaCheck, unchecked
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
+from allranks.log import tolerate
+from allranks.protocol.agent import HaltMpi, Interrupt, Sync
+from allranks.protocol.engine import RunCell
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
+from allranks.trace.entries import Begin
+from allranks.trace.records import Halt
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,11 @@ class Session:
         self.number = 0
         self.supervisor: Supervisor | None = None  # of the cell that is running
         self.interrupted = False
-        self._health, self._replicas = Health(self.ranks), Replicas(self.ranks)
+        self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
         self._texts: dict[str, int] = {}  # by cell name
 
-    def submit(self, job: Job, screen: Screen) -> None:
+    def start_cell(self, job: Job, screen: Screen) -> None:
         ranks, members = self.ranks, self._members(job)
         if job.timeout is not None and not 0 < job.timeout < math.inf:
             raise AllranksError(f"The timeout must be a positive number of seconds, not {job.timeout}.")
@@ -62,43 +67,61 @@ class Session:
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job, self._screen = job, screen
         some = ranges.spell(members) if len(members) < ranks.size else ""
-        begin = {"cell": self.number, "name": job.name, "ranks": some, "guard": job.guard, "timeout": job.timeout}
-        arguments = {"source": job.source, "argv": job.argv, "deep": job.deep, "clear_caches": clear_caches}
+        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout)
+        request = RunCell(begin, job.source, job.argv, job.deep, clear_caches)
         with _on_sigint(signal.SIG_IGN):
-            ranks.direct_output(screen.open(ranks.marker, ranks.hub.scratch / "output" / f"cell-{self.number}"))
-            self._futures = {rank: ranks.submit(rank, "run_cell", begin=begin, **arguments) for rank in members}
+            ranks.output.direct_to(screen.open(ranks.marker, ranks.hub.scratch / "output" / f"cell-{self.number}"))
+            self._futures = {rank: ranks.call_rank(rank, request) for rank in members}
             ranks.running |= self._futures
             self.supervisor = Supervisor(ranks, self.number, self._futures, screen)
 
     def finish(self) -> Report:
-        """Wait for the submitted cell. An Interrupt ends it, and sets `interrupted`."""
+        """Wait for the cell that was started. An Interrupt ends it, and sets `interrupted`."""
         supervisor = self.supervisor
         assert supervisor
         try:
             # A KeyboardInterrupt could strike halfway through stopping the ranks.
             with _on_sigint(lambda *_: setattr(supervisor, "interrupted", True)):
-                supervisor.supervise()
-                return self._conclude(supervisor)
+                try:
+                    supervisor.supervise()
+                    return self._conclude(supervisor)
+                except BaseException:
+                    with tolerate("stop the cell after an error of our own", Exception):
+                        self._abandon(supervisor)
+                    raise
         finally:
             self.interrupted, self.supervisor = supervisor.interrupted, None
-            self.ranks.direct_output(None)
+            self.ranks.output.direct_to(None)
             self._screen.close()
+
+    def _abandon(self, supervisor: Supervisor) -> None:
+        """Stop the ranks and record the cell as failed, without a diagnosis: that may be what has just raised."""
+        agents, futures = self.ranks.agents, self._futures
+        supervisor.cut("interrupt")
+        self.ranks.arbiter.close_cell(self.number)
+        agents.order(futures, HaltMpi(Halt.FREEZE))
+        wait(futures.values(), timeout=0.5)  # ranks that were just told to go must enter, or their peers would hang
+        agents.order(futures, HaltMpi(Halt.CANCEL))
+        agents.order([rank for rank, future in futures.items() if not future.done()], Interrupt())
+        wait(futures.values(), timeout=2)
+        agents.order(futures, Sync())
+        self._health.record(agents.cell(self.number), "none", locations_matter=True)
 
     def _conclude(self, supervisor: Supervisor) -> Report:
         job = self._job
-        replies = {rank: result_of(future) for rank, future in self._futures.items() if future.done()}
-        changed = self._replicas.update(job.name, job.source, replies)
+        replies = {rank: future.result() for rank, future in self._futures.items() if future.done()}
+        changes = {rank: reply.replicas for rank, reply in replies.items()}
+        changed = self._replicas.update(job.name, job.source, changes)
+        for problem in unchecked(self.number, changes.values()):
+            self.ranks.agents.note(min(replies), problem)
         cell, verdict = self.look(self.number)
-        if not verdict.findings and not cell.cut and (values := list(self._replicas.differences(self.number, changed))):
+        if not verdict.findings and not cell.cut and (values := self._replicas.differences(self.number, changed)):
             for entry in values:
                 self.ranks.agents.note(min(replies), entry)
             cell, verdict = self.look(self.number)
-        if skipped := max((reply["skipped"] for reply in replies.values()), default=0):
-            note = f"{skipped} large replicated arrays were not compared between ranks. `%ranks compare` does that."
-            verdict = dataclasses.replace(verdict, notes=(*verdict.notes, note))
         if verdict.findings and not cell.cut:
             supervisor.cut("finding")
-        locations_matter = not replies or any(reply["locations_matter"] for reply in replies.values())
+        locations_matter = not replies or any(reply.locations_matter for reply in replies.values())
         self._health.record(cell, verdict.cause, locations_matter=locations_matter)
         # The ranks of a script end with it, so their state is of no interest.
         state = self._health.aftermath(cell) if (verdict.findings or cell.cut) and job.argv is None else ""
@@ -128,7 +151,7 @@ class Session:
 
     def look_afresh(self, number: int) -> tuple[Cell, Verdict]:
         if self.is_running(number):
-            self.ranks.agents.order(self.ranks.everyone, "sync")
+            self.ranks.agents.order(self.ranks.everyone, Sync())
         return self.look(number)
 
     def is_running(self, number: int) -> bool:
@@ -136,7 +159,7 @@ class Session:
 
     def save(self, path: Path) -> Path:
         agents = self.ranks.agents
-        agents.order(self.ranks.everyone, "sync")
+        agents.order(self.ranks.everyone, Sync())
         with agents.changed:
             saved = folder.save(agents.run, path)
         with contextlib.suppress(OSError):

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from allranks.cluster.session import Session
-from allranks.cluster.variables.variables import Table
+from allranks.cluster.variables.variables import RankTable
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.waits import Evidence
+from allranks.protocol.agent import Sync, TakeStacks
 from allranks.trace.entries import Death, Stack
 from allranks.trace.ranges import label
 from allranks.views.text import stacks_text
 
 
-def status(session: Session) -> Table:
+def status(session: Session) -> RankTable:
     ranks = session.ranks
-    ranks.agents.order(ranks.everyone, "sync")
+    ranks.agents.order(ranks.everyone, Sync())
     evidence = Evidence(ranks.agents.cell(session.number, past_cut=True))
     rows = [
-        [str(rank), survey["host"], str(survey["pid"]), ranks.devices[rank], _state(session, evidence, rank)]
+        [str(rank), survey.host, str(survey.pid), ranks.devices[rank], _state(session, evidence, rank)]
         for rank, survey in ranks.surveys.items()
     ]
-    return Table(
+    return RankTable(
         ["rank", "host", "pid", "devices", "state"], rows, range(0), "" if session.supervisor else session.trouble()
     )
 
@@ -43,7 +44,7 @@ def _state(session: Session, evidence: Evidence, rank: int) -> str:
 def stacks(session: Session) -> str:
     ranks = session.ranks
     busy = set(ranks.everyone) - set(ranks.free) - ranks.agents.dead
-    ranks.agents.order(busy, "stacks", seconds=8, native=False)
+    ranks.agents.order(busy, TakeStacks(), seconds=8)
     cell = ranks.agents.cell(session.number, past_cut=True)
     for rank, seen in cell.ranks.items():
         seen.stack = ranks.agents.run.ranks[rank].last(Stack)

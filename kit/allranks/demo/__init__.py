@@ -42,7 +42,7 @@ for step in range(8):
 
 def demonstrate(stdout: TextIO) -> Report:
     def run(name: str, source: str) -> Report:
-        session.submit(Job(source, name, timeout=60), Terminal(stdout))
+        session.start_cell(Job(source, name, timeout=60), Terminal(stdout))
         return session.finish()
 
     def say(text: str) -> None:

@@ -96,7 +96,7 @@ def examine(session: Session, timeout: float) -> Result:
 def _try(session: Session, setup: Setup, timeout: float) -> Report:
     # The leading underscore keeps the function out of the user's way.
     source = f"{_CHECK.replace('def check', 'def _check', 1)}\n_check{tuple(setup)!r}\n"
-    session.submit(Job(source, "doctor", timeout=timeout), Silent())
+    session.start_cell(Job(source, "doctor", timeout=timeout), Silent())
     report = session.finish()
     if session.interrupted:
         raise AllranksError(f"The doctor was interrupted at: {setup}.")

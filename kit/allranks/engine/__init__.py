@@ -1,1 +1,1 @@
-"""What runs in an ipyparallel engine to make it a rank. The notebook calls the methods of `rank.Rank`."""
+"""What runs in an ipyparallel engine to make it a rank. `rank.Rank` answers the notebook's requests."""

@@ -1,13 +1,16 @@
-"""Start an ipyparallel engine under a keeper, which learns how it ends."""
+"""Start an ipyparallel engine under a keeper: a parent process that learns how the engine ends."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
 import socket
 import sys
+
+from allranks.channel import CLOSED, Channel
+from allranks.log import tolerate
+from allranks.protocol.rank import RankExited
 
 _PR_SET_PDEATHSIG = 1
 
@@ -22,14 +25,14 @@ def fork_under_keeper() -> None:
     if child == 0:
         ours.close()
         os.environ["ALLRANKS_KEEPER"] = str(theirs.detach())
-        with contextlib.suppress(AttributeError):
+        with tolerate("tie the engine to its keeper", AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         return
     theirs.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    with contextlib.suppress(OSError):
-        ours.send(b"%d" % code)
+    with tolerate("tell the agent the exit status", *CLOSED):
+        Channel(ours).send(RankExited(code))
         ours.recv(1)
     os._exit(code if code >= 0 else 128 - code)
 

@@ -1,19 +1,19 @@
-"""Initialise jax.distributed for the user."""
+"""Prepare JAX on an engine that becomes a rank: initialise jax.distributed, and connect the ranks' backends."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import socket
 import sys
 from pathlib import Path
-from typing import Any
 
 from allranks.channel import LOOPBACK, route_to
 from allranks.errors import AllranksError
+from allranks.log import tolerate
 from allranks.probes.jax import jax_private
 from allranks.probes.patching import Patches
+from allranks.protocol.engine import Join
 
 # No timer may kill a rank while its user reads a verdict. The agents notice deaths themselves.
 NO_TIMER_SECONDS = 14 * 24 * 3600
@@ -27,7 +27,7 @@ def relax_timers() -> None:
 
 def unlink_shared_memory() -> None:
     """MPICH removes its segments in MPI_Finalize, which a killed rank never calls. All have mapped them by now."""
-    with contextlib.suppress(OSError):
+    with tolerate("remove MPICH's shared memory", OSError):
         for name in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.M):
             Path(name).unlink(missing_ok=True)
 
@@ -39,17 +39,17 @@ def hide_the_engine() -> None:
     jax_private.hide_from_source_locations("<string>")  # ipyparallel's call, which spells out a message id
 
 
-def bind_gloo(patches: Patches, home: str) -> None:
+def bind_gloo(patches: Patches, notebook_host: str) -> None:
     """Keep gloo on loopback for a local cluster, and off it where a host's name resolves to loopback."""
-    try:
-        named = socket.gethostbyname(socket.gethostname()) if home != LOOPBACK else LOOPBACK
-    except OSError:
-        named = LOOPBACK
-    if named.startswith("127."):
-        jax_private.bind_gloo(patches, route_to(home))
+    own_address = LOOPBACK
+    if notebook_host != LOOPBACK:
+        with tolerate("resolve this host's name", OSError):
+            own_address = socket.gethostbyname(socket.gethostname())
+    if own_address.startswith("127."):
+        jax_private.bind_gloo(patches, route_to(notebook_host))
 
 
-def initialize(patches: Patches, orders: dict[str, Any]) -> None:
+def initialize(patches: Patches, request: Join) -> None:
     import jax
 
     if jax_private.process() is None:
@@ -58,18 +58,19 @@ def initialize(patches: Patches, orders: dict[str, Any]) -> None:
                 "JAX has already computed something on this engine, without jax.distributed. "
                 "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
             )
-        if orders["owned"]:
+        if request.owned:
             jax_private.use_external_coordinator(patches)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        devices, slot = orders["devices"], orders["slot"]
+        device_ids = None
+        if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+            first = request.gpu_slot * request.devices
+            device_ids = list(range(first, first + request.devices))
         jax.distributed.initialize(
-            coordinator_address=orders["coordinator"],
-            coordinator_bind_address=orders["coordinator"],
-            num_processes=orders["size"],
-            process_id=orders["rank"],
-            local_device_ids=None
-            if "JAX_LOCAL_DEVICE_IDS" in os.environ
-            else list(range(slot * devices, (slot + 1) * devices)),
+            coordinator_address=request.coordinator,
+            coordinator_bind_address=request.coordinator,
+            num_processes=request.size,
+            process_id=request.rank,
+            local_device_ids=device_ids,
             cluster_detection_method="deactivate",
             heartbeat_timeout_seconds=NO_TIMER_SECONDS,
         )

@@ -1,4 +1,4 @@
-"""An engine as a rank: everything that the notebook can ask of it."""
+"""An engine as a rank: it answers the requests of `allranks.protocol`, and the orders that come through its agent."""
 
 from __future__ import annotations
 
@@ -9,120 +9,175 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from time import time_ns
 from typing import Any
 
+import msgspec
+import numpy as np
 from IPython import get_ipython
 
-from allranks.agent.spawn import spawn
+from allranks.agent.spawn import AgentProcess
 from allranks.arrays import inspection, leaves
-from allranks.channel import free_port, route_to
+from allranks.arrays.digests import ReplicaDigests
+from allranks.channel import CLOSED, LogForwarder, free_port, route_to
 from allranks.engine import bootstrap, cells, recovery
 from allranks.engine.streams import Streams
 from allranks.errors import AllranksError, Refused
 from allranks.guard.voter import Voter
+from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
 from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
-from allranks.trace.entries import Begin, Return
+from allranks.protocol import agent, engine, variables
+from allranks.protocol.engine import EngineRequest, Reply
+from allranks.protocol.rank import OrderDone, StartRelay
+from allranks.trace.entries import Return
 
 _RANK_VARIABLES = ("SLURM_PROCID", "PMI_RANK", "PMIX_RANK")
+
+# Each takes the rank, and a request of the type under which it is filed.
+_handlers: dict[type, Callable[[Rank, Any], object]] = {}
 _current: Rank | None = None
 
 
-def call(method: str, arguments: dict[str, Any]) -> Any:
+def answers(
+    kind: type[EngineRequest[Reply]],
+) -> Callable[[Callable[[Rank, Any], Reply]], Callable[[Rank, Any], Reply]]:
+    """Marks the method of `Rank` that handles one kind of request. mypy checks the type of its reply."""
+
+    def register(method: Callable[[Rank, Any], Reply]) -> Callable[[Rank, Any], Reply]:
+        _handlers[kind] = method
+        return method
+
+    return register
+
+
+def handle(request: EngineRequest[Reply]) -> object:
+    """What the notebook calls through ipyparallel. Returns the reply, or a `Failure`."""
     global _current
-    if method == "survey" and _current and _current.joined:
-        raise AllranksError("These engines are already attached to a notebook. Run `%ranks stop` there first.")
-    if method == "survey" or _current is None:
+    is_survey = isinstance(request, engine.Survey)
+    if is_survey and _current and _current.joined:
+        return engine.Failure("These engines are already attached to a notebook. Run `%ranks stop` there first.")
+    if is_survey and _current:
+        _current.detach()  # an earlier attempt may have got no further than this
+    if is_survey or _current is None:
         _current = Rank()
-    return getattr(_current, method)(**arguments)
+    try:
+        return _handlers[type(request)](_current, request)
+    except AllranksError as error:
+        return engine.Failure(str(error))
+    except Exception as error:
+        logger.debug("could not answer %s", type(request).__name__, exc_info=True)
+        return engine.Failure(f"{type(error).__name__}: {error}")
 
 
 class Rank:
+    """The state of an engine from the notebook's first request until it detaches."""
+
     def __init__(self) -> None:
         self.joined = False
         self._shell = get_ipython()
         self._tracer = Tracer()
-        self._replicas = inspection.Replicas()
-        self._failing: dict[str, Any] = {}
+        self._digests = ReplicaDigests()
+        self._failing: dict[str, object] = {}  # the local variables where the last cell failed
         self._gloo_ports: set[int] = set()
-        self._leaving = threading.Lock()
+        self._detaching = threading.Lock()
+        self._detached = False
 
     # Becoming a rank
 
-    def survey(self, runtime: str, home: str) -> dict[str, Any]:
-        """What the notebook needs in order to number the ranks. `fixed` is a rank and size that are already set."""
+    @answers(engine.Survey)
+    def survey(self, request: engine.Survey) -> engine.EngineInfo:
         fixed = jax_private.process() if "jax" in sys.modules else None
-        if runtime == "mpi":
+        if request.runtime == "mpi":
             from allranks.probes.mpi.probe import MpiProbe
 
             self._tracer.mpi = MpiProbe(self._tracer, cancellable=True)
             self._tracer.mpi.hook()
             fixed = self._tracer.mpi.world()
-        address = route_to(home)
-        return {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "fixed": fixed,
-            "hint": next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0),
-            "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES", "")),
-            "address": address,
-            "port": free_port(address),
-        }
+        address = route_to(request.notebook_host)
+        return engine.EngineInfo(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            fixed=fixed,
+            launcher_rank=next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0),
+            gpus=os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES", "")),
+            address=address,
+            free_port=free_port(address),
+        )
 
-    def join(self, orders: dict[str, Any]) -> str:
-        """Returns a description of the rank's devices."""
+    @answers(engine.Join)
+    def join(self, request: engine.Join) -> str:
         tracer, patches = self._tracer, self._tracer.patches
         self.joined = True
-        tracer.recorder.identify(orders["rank"], orders["size"])
-        self._start_agent(orders)
-        if orders["owned"]:
-            os.chdir(orders["folder"] if os.path.isdir(orders["folder"]) else ".")
+        if request.verbose:  # ssh and attached engines do not inherit the notebook's environment
+            be_verbose()
+        tracer.recorder.identify(request.rank, request.size)
+        self._start_agent(request)
+        if request.owned:
+            if os.path.isdir(request.folder):
+                os.chdir(request.folder)
             bootstrap.unlink_shared_memory()
         bootstrap.relax_timers()
-        patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, orders["home"][0]))
+        patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, request.notebook[0]))
         patches.on_import("jax", bootstrap.hide_the_engine)
         devices = "MPI"
-        if orders["runtime"] == "jax":
-            bootstrap.initialize(patches, orders)
+        if request.runtime == "jax":
+            bootstrap.initialize(patches, request)
             devices = self._start_backend()
-        tracer.recorder.voter = Voter(orders["arbiter"], orders["key"], orders["rank"])
+        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
         tracer.install()
-        if tracer.launches and orders["runtime"] == "jax":
-            tracer.launches.connected_anew(orders["size"])
+        if tracer.launches and request.runtime == "jax":
+            tracer.launches.connected_anew(request.size)
         return devices
 
-    def _start_agent(self, orders: dict[str, Any]) -> None:
+    def _start_agent(self, request: engine.Join) -> None:
         patches = self._tracer.patches
-        log = os.dup(2)
-        engine_log = self._shell.kernel.log  # it would report each of our requests among the user's output
-        patches.set(engine_log, "disabled", True)
-        streams = Streams(patches, self._shell, orders["marker"])
-        # tqdm.auto draws a widget where it finds this key.
-        kernel_config = self._shell.config.pop("IPKernelApp", None)
-        patches.on_undo(lambda: self._shell.config.update({"IPKernelApp": kernel_config} if kernel_config else {}))
-        os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
-        inbox, outbox = os.pipe()
-        passed = {**streams.readers, "orders": outbox}
-        if keeper := os.environ.pop("ALLRANKS_KEEPER", None):
-            passed["keeper"] = int(keeper)
-        profile = os.environ.get("IPP_PROFILE_DIR", "")
-        litter = os.path.abspath(profile) if orders["litter"] and os.path.basename(profile) == orders["litter"] else ""
-        self._agent = spawn(
-            "allranks.agent.relay", self._tracer.recorder.fds | passed, orders | {"litter": litter}, log
+        engine_stderr = os.dup(2)
+        streams = Streams(patches, self._shell, request.display_marker)
+        keeper = None
+        passed = [streams.stdout, streams.stderr]
+        if "ALLRANKS_KEEPER" in os.environ:
+            keeper = int(os.environ.pop("ALLRANKS_KEEPER"))
+            passed.append(keeper)
+        process = AgentProcess("allranks.agent.relay", self._tracer.recorder.fds, passed, engine_stderr)
+        start = StartRelay(
+            rank=request.rank,
+            notebook=request.notebook,
+            key=request.key,
+            owned=request.owned,
+            remote_profile_to_delete=_profile_folder(request.remote_profile_to_delete),
+            stdout=streams.stdout,
+            stderr=streams.stderr,
+            keeper=keeper,
         )
-        for fd in (log, *passed.values()):
+        process.channel.send(start)
+        for fd in (engine_stderr, *passed):
             os.close(fd)
-        threading.Thread(target=self._obey_agent, args=(inbox,), name="allranks orders", daemon=True).start()
+        patches.on_undo(process.stop_dumping_stacks)
+        patches.set(logger, "handlers", [LogForwarder(process.channel, f"rank {request.rank}")])
+        threading.Thread(target=self._read_orders, args=(process,), name="allranks orders", daemon=True).start()
 
-    def _obey_agent(self, inbox: int) -> None:
-        """A thread of its own, since the main one may be stuck."""
-        with open(inbox, "rb", buffering=0) as orders:
-            while order := orders.read(1):
-                recovery.break_connections(self._gloo_ports) if order == b"b" else self.leave()
-        self._agent.communicate()
+    def _read_orders(self, process: AgentProcess) -> None:
+        """Runs in a thread of its own, since the main one may be stuck."""
+        with contextlib.suppress(*CLOSED):
+            while True:
+                order = process.channel.receive(agent.RankOrder)
+                with tolerate(f"carry out {type(order).__name__}", Exception):
+                    self._obey(order)
+                # If the agent has gone, its last order may still be waiting to be read.
+                with contextlib.suppress(*CLOSED):
+                    process.channel.send(OrderDone(order.id))
+        process.wait()
+
+    def _obey(self, order: agent.RankOrder) -> None:
+        match order:
+            case agent.BreakConnections():
+                recovery.break_connections(self._gloo_ports)
+            case agent.Detach():
+                self.detach()
 
     def _start_backend(self) -> str:
         before = recovery.listening_ports()
@@ -132,60 +187,63 @@ class Rank:
         bootstrap.make_first_contact()
         return devices
 
-    def leave(self) -> None:
-        """Unhook an attached engine, and leave it running."""
-        with self._leaving:
-            if self.joined:
-                self.joined = False
+    @answers(engine.Leave)
+    def leave(self, request: engine.Leave) -> None:
+        self.detach()
+
+    def detach(self) -> None:
+        """Unhook the engine, and leave it running. The notebook and the agent may both ask for this."""
+        with self._detaching:
+            if not self._detached:
+                self._detached, self.joined = True, False
                 self._tracer.remove()
 
     # Cells
 
-    def run_cell(
-        self, begin: dict[str, Any], source: str, argv: list[str] | None, deep: bool, clear_caches: bool
-    ) -> dict[str, Any]:
-        tracer, name = self._tracer, begin["name"]
+    @answers(engine.RunCell)
+    def run_cell(self, request: engine.RunCell) -> engine.CellResult:
+        tracer, number, name = self._tracer, request.begin.cell, request.begin.name
         self._failing = {}
-        if clear_caches:
+        if request.clear_caches:
             tracer.clear_caches()
-        tracer.set_deep(deep)
-        frames.register_source(name, source)
+        tracer.set_deep(request.deep)
+        frames.register_source(name, request.source)
         tracer.recorder.source(name)
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
-            tracer.begin(Begin(time=time_ns(), **begin))
-            error = cells.run(self._shell, source, name, argv)
+            tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+            error = cells.run(self._shell, request.source, name, request.argv)
             self._failing = cells.failing_variables(error)
-            ending = outcome(begin["cell"], error)
+            ending = outcome(number, error)
             tracer.returned(ending)
             tracer.end()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            return self._after_cell(read=error is None)
+            return self._after_cell(succeeded=error is None)
         if ending is None:
-            tracer.recorder.note(Return(begin["cell"], time_ns(), stopped=True))
-        return self._after_cell(read=False)
+            tracer.recorder.note(Return(number, time_ns(), stopped=True))
+        return self._after_cell(succeeded=False)
 
-    def _after_cell(self, *, read: bool) -> dict[str, Any]:
+    def _after_cell(self, *, succeeded: bool) -> engine.CellResult:
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with tolerate("flush the cell's output", Exception):
                 stream.flush()
-        distributed = "jax" in sys.modules and (jax_private.process() or (0, 1))[1] > 1
-        variables = leaves.user_variables(self._shell) if distributed else {}
-        locations_matter = (
-            distributed
-            and jax_private.backend_is_up()
-            and jax_private.pairs_by_source_location(sys.modules["jax"].default_backend())
-        )
-        return {**self._replicas.changes(variables, read=read), "locations_matter": locations_matter}
+        process = jax_private.process() if "jax" in sys.modules else None
+        if process is None or process[1] == 1:
+            return engine.CellResult(self._digests.changes({}, read=succeeded), locations_matter=False)
+        locations_matter = False
+        if jax_private.backend_is_up():
+            locations_matter = jax_private.pairs_by_source_location(sys.modules["jax"].default_backend())
+        changes = self._digests.changes(leaves.user_variables(self._shell), read=succeeded)
+        return engine.CellResult(changes, locations_matter)
 
     # Looking at variables
 
-    def _leaves(self, expression: str) -> dict[str, Any]:
+    def _leaves(self, expression: str) -> variables.Leaves[object]:
         if not expression:
-            return dict(leaves.walk(leaves.user_variables(self._shell) | self._failing, arrays_only=True))
-        return dict(leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), arrays_only=False))
+            return leaves.walk(leaves.user_variables(self._shell) | self._failing, arrays_only=True)
+        return leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), arrays_only=False)
 
-    def _evaluate(self, expression: str) -> Any:
+    def _evaluate(self, expression: str) -> object:
         try:
             with self._tracer.looking(), cells.interruptible():
                 return eval(expression, self._shell.user_ns | self._failing)
@@ -196,52 +254,76 @@ class Rank:
         except (Exception, KeyboardInterrupt) as error:
             raise AllranksError(traceback.format_exception_only(error)[-1].strip()) from None
 
-    def shapes(self, expression: str) -> dict[str, dict[str, str]]:
-        return {path: inspection.describe(leaf) for path, leaf in self._leaves(expression).items()}
+    @answers(variables.GetLayouts)
+    def layouts(self, request: variables.GetLayouts) -> variables.Leaves[variables.Layout]:
+        found = self._leaves(request.expression)
+        layouts = {path: inspection.layout_of(leaf) for path, leaf in found.by_path.items()}
+        return variables.Leaves(layouts, found.cut_short)
 
-    def summaries(self, expression: str) -> dict[str, dict[str, Any]]:
-        return {path: inspection.summarise(leaf) for path, leaf in self._leaves(expression).items()}
+    @answers(variables.GetSummaries)
+    def summaries(self, request: variables.GetSummaries) -> variables.Leaves[variables.Summary]:
+        found = self._leaves(request.expression)
+        summaries = {path: inspection.summarise(leaf) for path, leaf in found.by_path.items()}
+        return variables.Leaves(summaries, found.cut_short)
 
-    def values(self, expression: str, path: str) -> Any:
-        return inspection.local_values(self._leaves(expression)[path])
+    @answers(variables.GetLocalValues)
+    def local_values(self, request: variables.GetLocalValues) -> np.ndarray:
+        return inspection.local_values(self._leaves(request.expression).by_path[request.path])
 
-    def shard(self, path: str, index: leaves.Index) -> Any:
-        return leaves.portable(leaves.shards(self._leaves("")[path])[index])
+    @answers(variables.GetShard)
+    def shard(self, request: variables.GetShard) -> np.ndarray:
+        array = self._leaves("").by_path[request.path]
+        return leaves.portable(leaves.shards(array)[request.index])
 
-    def parts(self, expression: str) -> Any:
-        return inspection.as_parts(self._evaluate(expression))
+    @answers(variables.GetPiece)
+    def piece(self, request: variables.GetPiece) -> variables.Piece:
+        return inspection.piece_of(self._evaluate(request.expression))
 
-    def assign(self, name: str, value: Any) -> None:
-        self._shell.user_ns[name] = value
+    @answers(variables.Assign)
+    def assign(self, request: variables.Assign) -> None:
+        self._shell.user_ns[request.name] = request.value
 
     # Recovery
 
-    def forget_rendezvous(self) -> None:
+    @answers(engine.ForgetRendezvous)
+    def forget_rendezvous(self, request: engine.ForgetRendezvous) -> None:
         jax_private.forget_rendezvous()
 
-    def rebuild(self, salt: str) -> dict[str, Any]:
-        """Start a new CPU backend, and move the variables to it."""
+    @answers(engine.RebuildBackend)
+    def rebuild_backend(self, request: engine.RebuildBackend) -> engine.Moved:
         launches, recorder = self._tracer.launches, self._tracer.recorder
         assert launches and recorder.identity
         launches.completions.abandon()
         launches.connected_anew(recorder.identity.size)
         jax_private.drop_backends()
         if jax_private.pairs_by_source_location("cpu"):
-            jax_private.salt_fingerprints(self._tracer.patches, salt)
+            jax_private.salt_fingerprints(self._tracer.patches, request.salt)
         self._start_backend()
-        move, self._failing = recovery.Move(), {}
+        self._failing = {}
+        move = recovery.Move()
         move.variables(self._shell.user_ns, list(leaves.user_variables(self._shell)))
         self._tracer.clear_caches()
-        self._replicas.changes(leaves.user_variables(self._shell), read=False)
-        return {"kept": move.kept, "lost": move.lost}
+        self._digests.changes(leaves.user_variables(self._shell), read=False)
+        return engine.Moved(move.kept, move.lost)
 
-    def communicators(self) -> list[int]:
+    @answers(engine.ListCommunicators)
+    def list_communicators(self, request: engine.ListCommunicators) -> list[int]:
         return self._tracer.mpi.communicators() if self._tracer.mpi else []
 
-    def renew(self, communicators: list[int]) -> None:
+    @answers(engine.RenewCommunicators)
+    def renew_communicators(self, request: engine.RenewCommunicators) -> None:
         if self._tracer.mpi:
-            self._tracer.mpi.renew(communicators)
+            self._tracer.mpi.renew(request.groups)
 
-    def replay(self, call: dict[str, Any]) -> None:
+    @answers(engine.ReplayCollective)
+    def replay_collective(self, call: engine.ReplayCollective) -> None:
         if self._tracer.mpi:
-            self._tracer.mpi.replay(**call)
+            self._tracer.mpi.replay(call.group, call.name, call.count, call.root, call.dtype, call.reduction)
+
+
+def _profile_folder(name: str) -> str:
+    """The path of the engine's profile folder if it has this name, and so is ours. Otherwise empty."""
+    profile = os.environ.get("IPP_PROFILE_DIR", "")
+    if name and os.path.basename(profile) == name:
+        return os.path.abspath(profile)
+    return ""

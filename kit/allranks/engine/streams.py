@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import builtins
-import contextlib
 import fcntl
 import io
 import json
@@ -14,6 +13,7 @@ import threading
 from typing import Any, NoReturn
 
 from allranks.errors import AllranksError
+from allranks.log import tolerate
 from allranks.probes.patching import Patches
 
 _PIPE_SIZE = 1 << 20
@@ -30,20 +30,29 @@ class _Pipe(io.FileIO):
 
 
 class Streams:
+    """Redirects the engine's output until `patches` are undone. `stdout` and `stderr` are the ends for the agent."""
+
     def __init__(self, patches: Patches, shell: Any, marker: str) -> None:
         self._marker, self._displaying = marker, threading.Lock()
-        self.readers = {name: self._redirect(patches, name, fd) for fd, name in ((1, "stdout"), (2, "stderr"))}
-        self._stdout = sys.stdout
+        self.stdout = self._redirect(patches, "stdout", 1)
+        self.stderr = self._redirect(patches, "stderr", 2)
+        self._file = sys.stdout
+        patches.set(shell.kernel.log, "disabled", True)  # it would report each request among the user's output
         patches.set(shell.display_pub, "publish", self._publish)
         patches.set(shell.display_pub, "clear_output", lambda wait=False: None)
         patches.set(builtins, "input", _no_input)
         patches.set(sys, "breakpointhook", _no_breakpoint)
         patches.on_import("tqdm.notebook", lambda: _text_bars(patches))
+        # tqdm.auto draws a widget where it finds this key.
+        if "IPKernelApp" in shell.config:
+            kernel_config = shell.config.pop("IPKernelApp")
+            patches.on_undo(lambda: shell.config.update({"IPKernelApp": kernel_config}))
+        os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
 
     @staticmethod
     def _redirect(patches: Patches, name: str, fd: int) -> int:
         reader, writer = os.pipe()
-        with contextlib.suppress(AttributeError, OSError):
+        with tolerate("enlarge the pipe for output", AttributeError, OSError):
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         saved = os.dup(fd)
         os.dup2(writer, fd)
@@ -58,16 +67,16 @@ class Streams:
         patches.set(sys, name, io.TextIOWrapper(pipe, "utf-8", "backslashreplace", line_buffering=True))
         return reader
 
-    def _publish(self, data: dict[str, Any], metadata: Any = None, *args: Any, **options: Any) -> None:
+    def _publish(self, data: dict[str, Any], metadata: Any = None, *args: object, **options: object) -> None:
         """A display travels as one marked line of stdout, which keeps it in order with the prints."""
         # A widget would need a channel from the browser to this rank.
         bundle = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
         line = json.dumps({"data": bundle, "metadata": metadata or {}}, default=_encode)
         with self._displaying:
-            self._stdout.write(f"{self._marker}{line}\n")
+            self._file.write(f"{self._marker}{line}\n")
 
 
-def _encode(value: Any) -> str:
+def _encode(value: object) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 

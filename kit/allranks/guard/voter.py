@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import select
 import socket
-from collections.abc import Sequence
-from typing import Any
 
 from allranks.channel import connect
 from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
+from allranks.log import logger, tolerate
+from allranks.protocol.rank import Address
 
 
 class Voter:
     """Only one thread waits for answers. Others may announce."""
 
-    def __init__(self, address: Sequence[Any], key: str, rank: int = 0) -> None:
+    def __init__(self, address: Address, key: str, rank: int = 0) -> None:
         self._channel = connect(address, key)
         self._socket, self._rank = self._channel.socket, rank
         self._tickets = itertools.count(1)
@@ -29,7 +27,7 @@ class Voter:
         try:
             self._socket.sendall(REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature))
             while True:
-                if patience is not None and not _readable(self._socket, patience):
+                if patience is not None and not self._channel.has_data(patience):
                     self.release(self._rank, cell, group, seq)
                     patience = None
                 reply = self._socket.recv(REPLY.size, socket.MSG_WAITALL)
@@ -39,6 +37,7 @@ class Voter:
                 if answered == ticket:  # others answer waits that were interrupted
                     return int(answer)
         except OSError:
+            logger.debug("could not vote", exc_info=True)
             return Answer.RELEASED  # without an arbiter, the program runs as it would without us
 
     def announce(self, members: int, group: int, seq: int) -> None:
@@ -55,14 +54,8 @@ class Voter:
         self.vote(Request.CLOSE, 0, cell, 0, 0, 0)
 
     def _tell(self, request: bytes) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate("reach the arbiter", OSError):
             self._socket.sendall(request)
 
     def close(self) -> None:
         self._channel.close()
-
-
-def _readable(sock: socket.socket, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(min(seconds * 1000, 2**31 - 1)))

@@ -44,11 +44,11 @@ class Commands:
         # The magic's own line counts, so that line numbers are those of the editor.
         job = Job("\n" + source, name, flags.ranks, flags.timeout, not flags.no_guard, flags.deep)
         if flags.background:
-            session.submit(job, screen := Background())
+            session.start_cell(job, screen := Background())
             self._background = threading.Thread(target=self._finish_later, args=(session, flags, screen), daemon=True)
             self._background.start()
             return
-        session.submit(job, default_screen())
+        session.start_cell(job, default_screen())
         report = self._finish(session, flags)
         display(report)
         if failure := _failure(report, flags.expect, session.interrupted):
@@ -194,7 +194,7 @@ def _failure(report: Report, expected: str | None, interrupted: bool) -> Allrank
     return None
 
 
-def _show(table: variables.Table) -> None:
+def _show(table: variables.RankTable) -> None:
     rows = table.rows[:_MOST_ROWS]
     more = (
         f"{len(table.rows) - len(rows):,} more rows are left out; name a part to see them."

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import select
 import shutil
 import signal
 import socket
-import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from allranks.agent.spawn import read_orders
 from allranks.agent.watch import Watch
+from allranks.channel import CLOSED, Channel
 from allranks.errors import AllranksError
+from allranks.log import tolerate
+from allranks.protocol.rank import Flush, Flushed, StartRecording, WatchMe
 from allranks.trace import folder, records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Cut, Identity
@@ -30,14 +29,19 @@ FIRST_STACK_SECONDS = 3.0
 _PEERS_SECONDS = 1.5  # for the other agents to do the same
 
 
-class Agent:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._watch, self._orders = Watch(orders), orders
+class RecordingAgent:
+    """One loop that copies the trace. The agents of a job have no link, and cooperate through files in its folder."""
+
+    def __init__(self, rank: Channel) -> None:
+        self._rank = rank
+        self._rank_has_hung_up = False
+        self._watch = Watch(rank.receive(WatchMe))
+        self._options = rank.receive(StartRecording)
         self._identity: Identity | None = None
         self._provisional = False
         self._warned = False
         self._active_at = time.monotonic()
-        self._stack_due = min(FIRST_STACK_SECONDS, orders["timeout"])
+        self._stack_due = min(FIRST_STACK_SECONDS, self._options.timeout)
         self._has_stack = self._is_judged = False
         self._judge_due = 0.0
         self._terminated_at = 0
@@ -45,19 +49,17 @@ class Agent:
     @property
     def _folder(self) -> Path:
         assert self._identity
-        return Path(self._orders["out"], f"run-{self._identity.run}")
+        return Path(self._options.out, f"run-{self._identity.run}")
 
     def run(self) -> None:
-        watch, flushed_at, progress, inbox = self._watch, 0.0, 0, [sys.stdin]
+        watch, flushed_at, progress = self._watch, 0.0, 0
         # The scheduler signals every process of the job. Evidence must outlast the rank.
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated_at", time.time_ns()))
         while not watch.dead:
-            asked = bool(select.select(inbox, [], [], TICK_SECONDS)[0])
-            if asked and not os.read(0, 64):
-                inbox.clear()
-            elif asked:  # the script ends by itself
+            asked = self._wait_for_flush_request()
+            if asked:  # the script ends by itself
                 self._terminated_at = 0
             before, progress = progress, watch.tail.progress()
             just_paused = before == progress and self._active_at >= flushed_at
@@ -69,8 +71,20 @@ class Agent:
                 flushed_at = time.monotonic()
                 self._mind_the_stall()
             if asked:
-                with contextlib.suppress(OSError):
-                    os.write(watch.fds["flushed"], b".")
+                with tolerate("answer the rank", *CLOSED):
+                    self._rank.send(Flushed())
+
+    def _wait_for_flush_request(self) -> bool:
+        """Waits for one tick at most. Returns whether a request came."""
+        if self._rank_has_hung_up:
+            time.sleep(TICK_SECONDS)
+        elif self._rank.has_data(TICK_SECONDS):
+            try:
+                self._rank.receive(Flush)
+                return True
+            except CLOSED:
+                self._rank_has_hung_up = True
+        return False
 
     def _note_activity(self) -> None:
         self._active_at, self._has_stack, self._is_judged = time.monotonic(), False, False
@@ -101,7 +115,7 @@ class Agent:
             self._watch.tail = Tail(self._watch.fds)  # start over, in case there is room later
             if not self._warned:
                 self._warned = True
-                _log(f"allranks: cannot write the trace to {self._orders['out']}: {error.strerror}. The job goes on.")
+                _log(f"allranks: cannot write the trace to {self._options.out}: {error.strerror}. The job goes on.")
 
     def _identify(self, *, anyway: bool) -> None:
         """A process that computes without joining a job is a run of its own, until it does join one."""
@@ -113,11 +127,11 @@ class Agent:
                 watch.tail = Tail(watch.fds)
             self._identity, self._provisional = msgspec.json.decode(found[0], type=Identity), False
         elif anyway and self._identity is None:
-            self._identity = Identity(0, 1, 0, socket.gethostname(), watch.pid, self._orders["fallback"])
+            self._identity = Identity(0, 1, 0, socket.gethostname(), watch.pid, self._options.fallback_run)
             self._provisional = True
 
     def _mind_the_stall(self) -> None:
-        timeout, watch = self._orders["timeout"], self._watch
+        timeout, watch = self._options.timeout, self._watch
         quiet = time.monotonic() - self._active_at
         if self._identity is None or watch.dead:
             return
@@ -129,7 +143,7 @@ class Agent:
         if quiet >= timeout + _PEERS_SECONDS and not self._is_judged:
             with contextlib.suppress(OSError):
                 self._judge(max(timeout / 2, 2.0))
-        if self._orders["abort"] and (self._folder / "abort").exists():
+        if self._options.abort and (self._folder / "abort").exists():
             self._abort()
 
     def _judge(self, period: float) -> None:
@@ -165,7 +179,7 @@ class Agent:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(text + "\n")
         _log(f"allranks: {text}{hint}")
-        if self._orders["abort"]:
+        if self._options.abort:
             (self._folder / "abort").touch(0o600)
 
     def _abort(self) -> None:
@@ -183,4 +197,4 @@ def _log(text: str) -> None:
 
 
 if __name__ == "__main__":
-    Agent(read_orders()).run()
+    RecordingAgent(Channel.inherited(os.dup(0))).run()

@@ -9,7 +9,6 @@ import importlib.util
 import os
 import runpy
 import secrets
-import select
 import sys
 import threading
 import time
@@ -18,24 +17,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from allranks.agent.spawn import spawn
+from allranks.agent.spawn import AgentProcess
+from allranks.channel import CLOSED
 from allranks.errors import AllranksError
+from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.execution import execute, outcome, users_part
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
+from allranks.protocol.rank import Flush, Flushed, StartRecording
 from allranks.trace.entries import Begin
 
 _RUN_KEY = "allranks/run"
+_FLUSH_SECONDS = 10
 
 
 def record(argv: list[str], *, is_module: bool, out: Path, timeout: float, abort: bool, deep: bool) -> int:
     program = _module(argv) if is_module else _script(argv)
     tracer = Tracer()
-    flushed, acknowledge = os.pipe()
-    orders = {"out": str(out.absolute()), "timeout": timeout, "abort": abort, "fallback": _new_run()}
-    agent = spawn("allranks.recording.agent", {**tracer.recorder.fds, "flushed": acknowledge}, orders)
-    os.close(acknowledge)
+    agent = AgentProcess("allranks.recording.agent", tracer.recorder.fds)
+    agent.channel.send(StartRecording(str(out.absolute()), timeout, abort, _new_run()))
     tracer.install()
     _identify_through_jax(tracer)
     _identify_through_mpi(tracer)
@@ -44,10 +45,11 @@ def record(argv: list[str], *, is_module: bool, out: Path, timeout: float, abort
 
     def flush() -> None:
         """A scheduler kills the agent as soon as its rank has gone."""
-        if os.getpid() == pid and agent.stdin:
-            with contextlib.suppress(OSError):
-                os.write(agent.stdin.fileno(), b"flush\n")
-                select.select([flushed], [], [], 10)
+        with contextlib.closing(agent.channel), tolerate("have the agent write the trace", *CLOSED):
+            if os.getpid() == pid:  # and not a fork of the rank
+                agent.channel.send(Flush())
+                if agent.channel.has_data(_FLUSH_SECONDS):
+                    agent.channel.receive(Flushed)
 
     atexit.register(flush)
     tracer.begin(Begin(1, time.time_ns(), os.path.basename(argv[0]), timeout=timeout))
@@ -77,7 +79,7 @@ def _end_when_idle(tracer: Tracer) -> None:
     atexit.register(finisher.join, 0.5)
 
 
-def _script(argv: list[str]) -> Callable[[], Any]:
+def _script(argv: list[str]) -> Callable[[], object]:
     path = os.path.abspath(argv[0])
     try:
         source = Path(path).read_bytes()
@@ -96,7 +98,7 @@ def _script(argv: list[str]) -> Callable[[], Any]:
     return run
 
 
-def _module(argv: list[str]) -> Callable[[], Any]:
+def _module(argv: list[str]) -> Callable[[], object]:
     sys.argv, sys.path[0] = list(argv), os.getcwd()
     package = importlib.util.find_spec(argv[0].partition(".")[0]) if argv[0][:1].isidentifier() else None
     if package is None:
@@ -119,7 +121,7 @@ def _identify_through_jax(tracer: Tracer) -> None:
     def identify() -> None:
         recorder, client = tracer.recorder, jax_private.client()
         rank, size = jax_private.process() or (0, 1)
-        with contextlib.suppress(RuntimeError):
+        with tolerate("agree on the name of the run", RuntimeError):
             if rank == 0:
                 client.key_value_set(_RUN_KEY, _new_run())
             recorder.identify(rank, size, client.blocking_key_value_get(_RUN_KEY, 10_000))

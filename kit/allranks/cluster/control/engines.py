@@ -1,30 +1,34 @@
-"""Call the ranks' methods through ipyparallel."""
+"""Send requests to engines through ipyparallel, and turn their replies into plain futures."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import socket
 import threading
 import warnings
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from allranks.errors import AllranksError
+from allranks.log import tolerate
+from allranks.protocol.engine import EngineRequest, Failure, Reply
 
 # Sent as text, so that the notebook need not import what runs in a rank.
-_CALL = "__import__('importlib').import_module('allranks.engine.rank').call(method, arguments)"
-_CLIENT_KEYS = {"interface", "location", "registration", "notification"}  # an engine's file lacks the last
+_HANDLE = "__import__('importlib').import_module('allranks.engine.rank').handle(request)"
+# This must work whichever allranks an engine has, if any, so it is no message.
+_VERSION = """(
+    'no allranks' if not (find := __import__('importlib.util').util.find_spec)('allranks')
+    else 'an older one' if not find('allranks.protocol')
+    else __import__('importlib').import_module('allranks.protocol.version').VERSION
+)"""
 
 
 class Engines:
+    """A client of one ipyparallel controller. Engines go by ipyparallel's ids here; `Ranks` numbers them."""
+
     def __init__(self, connection: dict[str, Any]) -> None:
         import ipyparallel
 
         class Client(ipyparallel.Client):  # type: ignore[misc]
-            def activate(self, *args: Any, **kwargs: Any) -> None:
+            def activate(self, *args: object, **kwargs: object) -> None:
                 """Leave %%px to the user's own clusters."""
 
         try:
@@ -39,67 +43,39 @@ class Engines:
     def ids(self) -> list[int]:
         return list(self._client.ids)
 
-    def submit(self, engine: int, method: str, **arguments: Any) -> Future[Any]:
+    def ask_version(self, engine: int) -> Future[str]:
+        return self._evaluate(engine, _VERSION, {})
+
+    def call_engine(self, engine: int, request: EngineRequest[Reply]) -> Future[Reply]:
+        """The future's only exception is AllranksError."""
+        return self._evaluate(engine, _HANDLE, {"request": request})
+
+    def _evaluate(self, engine: int, expression: str, names: dict[str, object]) -> Future[Any]:
         with self._lock:
             if not self._client.outstanding:  # or the client would keep every result for ever
                 self._client.purge_local_results("all")
                 self._client.history.clear()
-            view = self._views.get(engine) or self._views.setdefault(engine, self._client[engine])
+            if engine not in self._views:
+                self._views[engine] = self._client[engine]
+            view = self._views[engine]
             view.history.clear()
-            future: Future[Any] = view.apply_async(eval, _CALL, {"method": method, "arguments": arguments})
-            return future
+            sent = view.apply_async(eval, expression, names)
+        reply: Future[Any] = Future()
+        sent.add_done_callback(lambda _: _resolve(reply, sent))
+        return reply
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):
+        with tolerate("close ipyparallel's client", Exception):
             self._client.close(linger=0)
 
 
-def result_of(future: Future[Any]) -> Any:
+def _resolve(reply: Future[Any], sent: Future[Any]) -> None:
     try:
-        return future.get()  # type: ignore[attr-defined]
-    except Exception as error:
-        name, message = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", str(error))
-        if name == "ModuleNotFoundError" and "allranks" in message:
-            message = "allranks is not installed where the engines run. Install the same version there."
-        elif name != "AllranksError":
-            message = f"{name}: {message}"
-        raise AllranksError(message) from None
-
-
-def connection_of(target: str) -> dict[str, Any]:
-    """The connection info in a client file, or the newest one in a profile."""
-    from IPython.paths import locate_profile
-
-    path = Path(target).expanduser()
-    if not (target and path.is_file()):
-        try:
-            profile = path if target and path.is_dir() else Path(locate_profile(target or "default"))
-            path = max(profile.glob("security/ipcontroller*-client.json"), key=os.path.getmtime)
-        except (OSError, ValueError):
-            raise AllranksError(
-                f"No running cluster was found for {target or 'the default profile'}. "
-                "Give an IPython profile, or the path of an ipcontroller-client.json."
-            ) from None
-    try:
-        connection = dict(json.loads(path.read_text()))
-    except (OSError, ValueError, TypeError):
-        connection = {}
-    if not connection.keys() >= _CLIENT_KEYS:
-        raise AllranksError(f"{path} is not a controller's client file. Give its ipcontroller-client.json.")
-    _knock(connection, path)
-    return connection
-
-
-def _knock(connection: dict[str, Any], path: Path) -> None:
-    """A controller that was killed leaves its file behind, and a client would wait for it in silence."""
-    transport, _, interface = str(connection["interface"]).partition("://")
-    if transport != "tcp" or connection.get("ssh"):
-        return
-    host, port = connection["location"] if interface in ("*", "0.0.0.0") else interface, connection["registration"]
-    try:
-        socket.create_connection((host, port), timeout=10).close()
-    except OSError as error:
-        raise AllranksError(
-            f"The controller in {path} does not answer at {host}:{port}: {error.strerror or error}. "
-            "Check that it still runs, and that this host can reach it."
-        ) from None
+        result = sent.result()
+    except Exception as error:  # ipyparallel's own: the engine has gone, or could not unpickle the request
+        name, text = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
+        result = Failure(f"{name}: {text}")
+    if isinstance(result, Failure):
+        reply.set_exception(AllranksError(result.text))
+    else:
+        reply.set_result(result)

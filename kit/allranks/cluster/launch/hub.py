@@ -1,6 +1,6 @@
 """A process beside the notebook that hosts the coordinator and the arbiter, and owns the controller and engines.
 
-The notebook holds its stdin. However the notebook ends, that pipe closes, and the hub ends everything.
+The notebook holds the other end of its stdin. However the notebook ends, that link closes, and the hub ends everything.
 """
 
 from __future__ import annotations
@@ -8,64 +8,72 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
-import json
 import os
 import shutil
 import subprocess
 import threading
 import traceback
 from pathlib import Path
-from typing import Any, TextIO
 
 import psutil
 from traitlets import TraitError
 
-from allranks.channel import free_port
+from allranks.channel import CLOSED, Channel, LogForwarder, free_port
 from allranks.cluster.launch.hub_handle import last_words
 from allranks.cluster.launch.launching import Launch
 from allranks.cluster.launch.options import Options
 from allranks.engine.bootstrap import NO_TIMER_SECONDS
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
+from allranks.log import logger, tolerate
 from allranks.probes.jax import jax_private
+from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub
+from allranks.protocol.version import VERSION, require_same
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Hub:
-    def __init__(self, inbox: TextIO, outbox: TextIO) -> None:
-        self._inbox, self._outbox = inbox, outbox
-        self._orders: dict[str, Any] = json.loads(inbox.readline())
-        self._options, self._scratch = Options(**self._orders["options"]), Path(self._orders["scratch"])
+    """Starts the cluster, answers the notebook once, and then waits for the end."""
+
+    def __init__(self, notebook: Channel) -> None:
+        self._notebook = notebook
+        self._start = notebook.receive(StartHub)
+        self._scratch = Path(self._start.scratch)
         self._launch: Launch | None = None
-        self._started = threading.Event()
+        self._ranks_joined = threading.Event()
         self._ending = threading.Lock()
 
     def run(self) -> None:
-        threading.Thread(target=self._await_the_notebook, daemon=True).start()
         try:
-            asyncio.run(self._serve())
-        except AllranksError as error:
-            self._say(error=str(error))
-        except TraitError as error:
-            self._say(error=f"{error} Correct that option in the profile or in --set.")
-        except subprocess.CalledProcessError as error:
-            self._say(error=f"{error.cmd[0]} failed. Check the launcher's options.\n{last_words(self._scratch)}")
-        except (subprocess.SubprocessError, OSError) as error:
-            self._say(error=f"{error}\n{last_words(self._scratch)}".strip())
-        except Exception:
-            self._say(error=f"The ranks could not be started:\n{traceback.format_exc(-3)}")
+            require_same(self._start.version, VERSION, "the hub that it started")
+            options = self._notebook.receive(Options)
+            threading.Thread(target=self._wait_for_the_notebook, daemon=True).start()
+            asyncio.run(self._serve(options))
+        except Exception as error:
+            self._send(HubFailed(self._explain(error)))
         self._end()
 
-    async def _serve(self) -> None:
-        if self._options.attach is not None:
-            self._say(arbiter=Arbiter(self._orders["bind"], self._orders["key"]).port)
+    def _explain(self, error: Exception) -> str:
+        match error:
+            case AllranksError():
+                return str(error)
+            case TraitError():
+                return f"{error} Correct that option in the profile or in --set."
+            case subprocess.CalledProcessError():
+                return f"{error.cmd[0]} failed. Check the launcher's options.\n{last_words(self._scratch)}"
+            case subprocess.SubprocessError() | OSError():
+                return f"{error}\n{last_words(self._scratch)}".strip()
+        return f"The ranks could not be started:\n{traceback.format_exc(-3)}"
+
+    async def _serve(self, options: Options) -> None:
+        if options.attach is not None:
+            self._send(HubReady(Arbiter(self._start.bind, self._start.key).port, controller=None))
         else:
-            await self._start_cluster()
+            await self._start_cluster(options)
         await asyncio.Event().wait()
 
-    async def _start_cluster(self) -> None:
-        options = self._options
+    async def _start_cluster(self, options: Options) -> None:
         if options.runtime == "mpi":
             from allranks.probes.mpi import mpi_library
 
@@ -79,22 +87,25 @@ class Hub:
             self._coordinator = jax_private.start_coordinator(f"{launch.bind}:{port}", options.n, NO_TIMER_SECONDS)
         await launch.start_controller()
         await launch.start_engines()
-        self._say(
-            arbiter=Arbiter(launch.bind, self._orders["key"]).port,
-            coordinator=f"{launch.address}:{port}",
+        controller = Controller(
+            connection=await launch.connection(),
             bind=launch.bind,
             address=launch.address,
-            ssh=launch.uses_ssh,
-            connection=await launch.connection(),
+            coordinator=f"{launch.address}:{port}",
+            uses_ssh=launch.uses_ssh,
         )
-        while not self._started.is_set():
-            if (output := launch.failure()) is not None:
+        self._send(HubReady(Arbiter(launch.bind, self._start.key).port, controller))
+        while not self._ranks_joined.is_set():
+            output = launch.failure()
+            if output is not None:
                 raise AllranksError(f"The ranks ended while they started. They wrote:\n{output.strip()[-2000:]}")
             await asyncio.sleep(0.5)
 
-    def _await_the_notebook(self) -> None:
-        for _ in self._inbox:
-            self._started.set()
+    def _wait_for_the_notebook(self) -> None:
+        with contextlib.suppress(*CLOSED):
+            while True:
+                self._notebook.receive(RanksJoined)
+                self._ranks_joined.set()
         self._end()
 
     def _end(self) -> None:
@@ -103,26 +114,25 @@ class Hub:
                 self._launch.stop_engines()
             while family := psutil.Process().children(recursive=True):
                 for process in family:
-                    with contextlib.suppress(psutil.Error):
+                    with contextlib.suppress(psutil.Error):  # it has ended by itself
                         process.kill()
                 if psutil.wait_procs(family, timeout=3)[1]:
                     break
             shutil.rmtree(self._scratch, ignore_errors=True)
             os._exit(0)
 
-    def _say(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):
-            print(json.dumps(message), file=self._outbox, flush=True)
+    def _send(self, reply: HubReply) -> None:
+        with contextlib.suppress(*CLOSED):  # the notebook has gone
+            self._notebook.send(reply)
 
 
 def main() -> None:
-    with contextlib.suppress(AttributeError):  # adopt what a dead rank leaves behind, to end that too
+    notebook = Channel.inherited(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # ssh would read the notebook's messages
+    logger.handlers = [LogForwarder(notebook, "the hub")]
+    with tolerate("adopt the processes that dead ranks leave behind", AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    with open(os.dup(0)) as inbox, open(os.dup(1), "w") as outbox:
-        # ssh reads its stdin and a profile may print: keep both away from the notebook's pipes.
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        Hub(inbox, outbox).run()
+    Hub(notebook).run()
 
 
 if __name__ == "__main__":

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import field
+
 from allranks.errors import AllranksError
+from allranks.protocol.message import Message, encode
 
 RUNTIMES = ("jax", "mpi")
 LAUNCHERS = ("local", "mpi", "ssh", "slurm")
 MAX_LIVE_RANKS = 1024
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Message, frozen=True):
+    """The options of `%ranks start` or `%ranks attach`. The notebook sends them to the hub as they are."""
+
     n: int = 2
     runtime: str = "jax"
     devices: int = 1
@@ -28,7 +31,7 @@ class Options:
         if not isinstance(self.n, int) or not 1 <= self.n <= MAX_LIVE_RANKS:
             raise AllranksError(f"The number of ranks must be from 1 to {MAX_LIVE_RANKS}, not {self.n!r}.")
         if not isinstance(self.devices, int) or self.devices < 1:
-            raise AllranksError(f"The number of devices a rank must be 1 or more, not {self.devices!r}.")
+            raise AllranksError(f"The number of devices per rank must be 1 or more, not {self.devices!r}.")
         if self.runtime not in RUNTIMES:
             raise AllranksError(f"There is no runtime {self.runtime!r}. Choose {' or '.join(RUNTIMES)}.")
         if self.launcher not in (None, *LAUNCHERS):
@@ -40,3 +43,7 @@ class Options:
                 raise AllranksError(
                     f"{name!r} is no ipyparallel option. Write one as SlurmEngineSetLauncher.queue=debug."
                 )
+        try:
+            encode(self)
+        except TypeError as error:
+            raise AllranksError(f"Settings must be plain strings, numbers, lists or dicts. {error}.") from None

@@ -11,6 +11,7 @@ from allranks.cluster.monitor import recovery
 from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.waits import Evidence
 from allranks.errors import AllranksError
+from allranks.protocol.agent import Sync
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.ranges import subject
 from allranks.trace.records import Kind, State
@@ -69,7 +70,7 @@ class Health:
         if silent := ranks.agents.silent & wanted:
             return f"{subject(silent, 'does', 'do').capitalize()} not answer: run `%ranks restart`.{others}"
         if self._failed_cells:
-            ranks.agents.order(wanted, "sync")
+            ranks.agents.order(wanted, Sync())
             if stuck := recovery.stuck_ranks(ranks, self._failed_cells) & wanted:
                 mend = "`%ranks recover` to keep your variables, or " * (ranks.size > 1)
                 return f"{subject(stuck, 'is', 'are').capitalize()} still stuck: run {mend}`%ranks restart`."

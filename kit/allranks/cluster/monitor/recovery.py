@@ -6,11 +6,12 @@ import secrets
 import time
 from collections import Counter
 from concurrent.futures import wait
-from typing import Any
 
 from allranks.cluster.control.ranks import Ranks
 from allranks.diagnosis.waits import Evidence
 from allranks.errors import AllranksError
+from allranks.protocol import engine
+from allranks.protocol.agent import BreakConnections, Order, Sync
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind, State
 from allranks.views.text import counted
@@ -32,11 +33,11 @@ def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
 
 def renew_communicators(ranks: Ranks) -> None:
     """Move MPI traffic to fresh communicators, so that no stale message or vote reaches a later cell."""
-    held = ranks.call("communicators")
+    held = ranks.call(engine.ListCommunicators())
     holders = Counter(key for keys in held.values() for key in keys)
     groups = ranks.agents.run.tables.groups
     whole = [key for key, count in holders.items() if key in groups and count == len(groups[key].members)]
-    ranks.gather({rank: ranks.submit(rank, "renew", communicators=whole) for rank in ranks.everyone}, 60)
+    ranks.call(engine.RenewCommunicators(whole), seconds=60)
 
 
 def recover(ranks: Ranks, cells: list[int]) -> str:
@@ -46,25 +47,25 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
     if ranks.options.runtime == "mpi":
         for cell in cells:
             _answer_hung_calls(ranks, cell)
-        _await_freedom(ranks, cells, "sync")
+        _await_freedom(ranks, cells, Sync())
         renew_communicators(ranks)
         return "The ranks are free, with all their variables. The hung call failed, so its result was never assigned."
     if any("cpu" not in devices for devices in ranks.devices.values()):
         raise AllranksError(f"Cannot recover: only collectives on CPUs can be broken off. {_RESTART}")
-    _await_freedom(ranks, cells, "break")
-    ranks.call("forget_rendezvous", [0])
+    _await_freedom(ranks, cells, BreakConnections())
+    ranks.call(engine.ForgetRendezvous(), [0])
     salt = secrets.token_hex(8)
-    return _account(ranks.gather({rank: ranks.submit(rank, "rebuild", salt=salt) for rank in ranks.everyone}, 300))
+    return _account(ranks.call(engine.RebuildBackend(salt), seconds=300))
 
 
-def _await_freedom(ranks: Ranks, cells: list[int], order: str) -> None:
+def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
     # A rank that waits for gloo's first contact has no connection to break, and gives up after 30 s.
     waits = [wait for evidence in _evidence(ranks, cells) for wait in evidence.live_waits]
     deadline = time.monotonic() + (35 if any(w.call.flags & Flag.LAUNCH and w.call.group_id for w in waits) else 5)
     while True:
         ranks.agents.order(ranks.everyone, order)
         wait(ranks.running.values(), timeout=0.3)
-        ranks.agents.order(ranks.everyone, "sync")
+        ranks.agents.order(ranks.everyone, Sync())
         if not (stuck := stuck_ranks(ranks, cells)):
             return
         if time.monotonic() > deadline:
@@ -89,17 +90,18 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
             return
         absent = call.group.members - {rank for rank, other in calls.items() if other.state != State.REFUSED}
         operation = call.operation
-        details = {"group": call.group_id, "name": operation.name, "count": call.count, "root": call.peer}
-        details |= {"dtype": operation.dtype, "reduction": operation.reduction}
-        ranks.gather({rank: ranks.submit(rank, "replay", call=details) for rank in absent}, 10)
+        replay = engine.ReplayCollective(
+            call.group_id, operation.name, call.count, call.peer, operation.dtype, operation.reduction
+        )
+        ranks.call(replay, absent, seconds=10)
         wait([ranks.running[wait.rank] for wait in hung if wait.call.group_id == call.group_id], timeout=3)
-        ranks.agents.order(ranks.everyone, "sync")
+        ranks.agents.order(ranks.everyone, Sync())
 
 
-def _account(results: dict[int, dict[str, Any]]) -> str:
-    kept = max(result["kept"] for result in results.values())
+def _account(results: dict[int, engine.Moved]) -> str:
+    kept = max(result.kept for result in results.values())
     lines = [f"The ranks are free. Python variables are kept, and up to {counted(kept, 'array')} a rank moved over."]
-    losses = {rank: tuple(result["lost"].items()) for rank, result in results.items() if result["lost"]}
+    losses = {rank: tuple(result.lost.items()) for rank, result in results.items() if result.lost}
     for group in alike(losses):
         lines += [f"Lost on {label(group)}: {path}, since {why}." for path, why in losses[group[0]]]
     lines += [] if losses else ["No array was lost."]

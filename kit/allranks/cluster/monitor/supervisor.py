@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any
 
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.output.screens import Screen
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.diagnosis.waits import Evidence
+from allranks.protocol.agent import CutCell, HaltMpi, Interrupt, ReleaseMpi, Sync, TakeStacks
+from allranks.protocol.engine import CellResult
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Cut, Return
 from allranks.trace.records import Flag, Halt, Kind, State
@@ -29,7 +30,7 @@ _DIAGNOSIS_SHARE = 0.1  # of one core, at most
 
 
 class Supervisor:
-    def __init__(self, ranks: Ranks, number: int, futures: dict[int, Future[Any]], screen: Screen) -> None:
+    def __init__(self, ranks: Ranks, number: int, futures: dict[int, Future[CellResult]], screen: Screen) -> None:
         self._ranks, self._agents, self._screen = ranks, ranks.agents, screen
         self.number, self._futures = number, futures
         self.interrupted = False  # set by a signal handler, or by another thread
@@ -46,10 +47,10 @@ class Supervisor:
         if reason:
             self._stop(reason)
         else:
-            self._agents.order(self._futures, "sync")
+            self._agents.order(self._futures, Sync())
 
     def cut(self, reason: str) -> None:
-        self._agents.order(self._futures, "cut", cell=self.number, reason=reason)
+        self._agents.order(self._futures, CutCell(self.number, reason))
         with self._agents.changed:
             for rank, seen in self._agents.run.ranks.items():  # those whose agent is gone
                 if rank in self._futures and not seen.of_cell(Cut, self.number):
@@ -89,7 +90,7 @@ class Supervisor:
         waited = max([suspected, *(waiting.seconds for waiting in verdict.waiting)])
         if waited >= self._stacks_due:
             self._stacks_due = min(2 * waited, waited + 30)
-            self._agents.order(self._unfinished(), "stacks", seconds=0, native=False)
+            self._agents.order(self._unfinished(), TakeStacks(), seconds=0)
         return notice_text(verdict) if waited >= NOTICE_SECONDS else ""
 
     def _release(self, verdict: Verdict) -> None:
@@ -97,23 +98,23 @@ class Supervisor:
             if call.flags & Flag.LAUNCH:
                 self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)
             else:
-                self._agents.order([call.rank], "release", serial=call.serial)
+                self._agents.order([call.rank], ReleaseMpi(call.serial))
 
     def _halt(self) -> None:
         """Refuse all held and later calls, without refusing one rank a call that another has entered."""
         self._ranks.arbiter.close_cell(self.number)
         if self._ranks.options.runtime == "mpi":
             # MPI ranks vote among themselves. Stop new votes, and let those that can succeed do so, first.
-            self._agents.order(self._futures, "halt", level=Halt.FREEZE)
+            self._agents.order(self._futures, HaltMpi(Halt.FREEZE))
             self._until(lambda: not _is_voting(Evidence(self._agents.cell(self.number, past_cut=True))), 2.0)
-            self._agents.order(self._futures, "halt", level=Halt.CANCEL)
+            self._agents.order(self._futures, HaltMpi(Halt.CANCEL))
 
     def _let_settle(self) -> None:
         """Refuse the ranks at the divergence at once, and give the others a moment to show their side."""
         began = time.monotonic()
         deadline = began + GRACE_SECONDS
         while not self.interrupted:
-            self._agents.order(self._futures, "sync")
+            self._agents.order(self._futures, Sync())
             cell, verdict = self._look()
             evidence = Evidence(cell)
             self._release(verdict)
@@ -143,7 +144,7 @@ class Supervisor:
             ):
                 continue
             if not (call.flags & Flag.LAUNCH or call.kind in (Kind.BARRIER, Kind.KEY)):
-                self._agents.order([call.rank], "halt", seconds=0, level=Halt.CANCEL)
+                self._agents.order([call.rank], HaltMpi(Halt.CANCEL), seconds=0)
             elif call.state == State.HELD:
                 self._ranks.arbiter.refuse(call.rank, self.number, call.group_id, call.seq)
 
@@ -162,18 +163,18 @@ class Supervisor:
         if reason != "finding":
             suspect = next(filter(None, [*(verdict := self._look()[1]).findings, verdict.suspicion]), None)
             native = reason == "timeout" and bool(suspect and suspect.cause == "runtime")
-            self._agents.order(self._unfinished(), "stacks", seconds=12 if native else 3, native=native)
+            self._agents.order(self._unfinished(), TakeStacks(native), seconds=12 if native else 3)
         self.cut(reason)
         self._halt()
         # A rank that was just told to go must enter: an interrupt now would leave its peers alone in there.
         self._until(lambda: not _about_to_enter(self._agents.cell(self.number, past_cut=True), self._unfinished()), 1.0)
-        self._agents.order(self._unfinished(), "interrupt")
+        self._agents.order(self._unfinished(), Interrupt())
         self._until(lambda: not self._can_still_end(), 2.0)
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while True:
-            self._agents.order(self._futures, "sync")
+            self._agents.order(self._futures, Sync())
             if condition() or time.monotonic() > deadline:
                 return
             self._nap()

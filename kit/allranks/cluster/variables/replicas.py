@@ -5,49 +5,57 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from allranks.cluster.control.ranks import Ranks
-from allranks.trace.entries import Frame, Values
+from allranks.protocol.engine import ReplicaChanges, ShardKey
+from allranks.protocol.variables import GetShard
+from allranks.trace.entries import Frame, Problem, Values
 from allranks.trace.ranges import alike, spell
 
 _MOST_FETCHED = 20
+_MOST_NAMED = 5
 _ROUNDING_STEPS = 16
 
 
-class Replicas:
+class ReplicaCheck:
+    """Keeps every rank's latest digests, and fetches the arrays themselves only where those differ."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._digests: dict[str, dict[int, dict[Any, str]]] = defaultdict(dict)  # by path, rank and shard
+        self._digests: dict[str, dict[int, dict[ShardKey, str]]] = defaultdict(dict)  # by path, rank and shard
         self._cells: list[tuple[str, str]] = []
 
-    def update(self, name: str, source: str, replies: Mapping[int, Mapping[str, Any]]) -> list[str]:
-        """Returns the paths that this cell changed."""
+    def update(self, name: str, source: str, changes: Mapping[int, ReplicaChanges]) -> list[str]:
+        """Take in what each rank says after a cell. Returns the paths that the cell changed."""
         self._cells.append((name, source))
-        for rank, reply in replies.items():
-            for path, shards in reply["digests"].items():
-                self._digests[path][rank] = shards or {}
+        for rank, own in changes.items():
+            for path, shards in own.digests.items():
+                self._digests[path][rank] = shards
                 if not any(self._digests[path].values()):
                     del self._digests[path]
-        return list(dict.fromkeys(path for reply in replies.values() for path in reply["changed"]))
+        return list(dict.fromkeys(path for own in changes.values() for path in own.changed))
 
-    def differences(self, cell: int, paths: list[str]) -> Iterator[Values]:
-        fetched = 0
+    def differences(self, cell: int, paths: list[str]) -> list[Values]:
+        found: list[Values] = []
         for path in paths:
-            by_shard: dict[Any, dict[int, str]] = defaultdict(dict)
+            by_shard: dict[ShardKey, dict[int, str]] = defaultdict(dict)
             for rank, shards in self._digests.get(path, {}).items():
                 for shard, digest in shards.items():
                     by_shard[shard][rank] = digest
-            shard = next((shard for shard, digests in by_shard.items() if len(set(digests.values())) > 1), None)
-            if shard and (fetched := fetched + 1) <= _MOST_FETCHED:
-                yield self._explain(cell, path, shard, alike(by_shard[shard]))
+            differing = [shard for shard, digests in by_shard.items() if len(set(digests.values())) > 1]
+            if differing:
+                found.append(self._explain(cell, path, differing[0], alike(by_shard[differing[0]])))
+            if len(found) == _MOST_FETCHED:
+                break
+        return found
 
-    def _explain(self, cell: int, path: str, shard: Any, groups: list[list[int]]) -> Values:
+    def _explain(self, cell: int, path: str, shard: ShardKey, groups: list[list[int]]) -> Values:
         leaders = [group[0] for group in groups[:8]]
-        first, *others = copies = list(self._ranks.call("shard", leaders, path=path, index=shard[-1]).values())
+        copies = list(self._ranks.call(GetShard(path, shard.index), leaders).values())
+        first, *others = copies
         largest = max(largest_difference(first, other) for other in others)
         return Values(
             cell=cell,
@@ -55,7 +63,7 @@ class Replicas:
             sides=tuple(map(spell, groups)),
             samples=tuple(_sample(copy) for copy in copies),
             difference=f"the largest difference is {largest:.3g}",
-            rounding=all(_is_rounding(first, other, shard[0]) for other in others),
+            rounding=all(_is_rounding(first, other, shard.shape) for other in others),
             frame=self._last_assignment(re.split(r"[.\[]", path)[0]),
         )
 
@@ -72,6 +80,24 @@ class Replicas:
             if lines:
                 return Frame(name, max(lines), "<module>", source.split("\n")[max(lines) - 1].rstrip())
         return None
+
+
+def unchecked(cell: int, changes: Collection[ReplicaChanges]) -> Iterator[Problem]:
+    """Notes on what the check of this cell had to leave out."""
+    skipped = max((own.skipped for own in changes), default=0)
+    if skipped:
+        text = f"{skipped} large replicated arrays were not compared between ranks. `%ranks compare` does that."
+        yield Problem(text, cell)
+    names = sorted({name for own in changes for name in own.cut_short})
+    if names:
+        listed = ", ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += f" and {len(names) - _MOST_NAMED} more"
+        yield Problem(
+            f"There are too many parts in {listed} to search them all, so some replicated arrays there may not have "
+            "been compared between ranks. `%ranks compare` does that for a part that you name.",
+            cell,
+        )
 
 
 def _assignments(node: ast.AST, variable: str, *, top_level: bool) -> Iterator[int]:

@@ -1,132 +1,187 @@
-"""Look at the ranks' variables side by side, and move values between them and the notebook."""
+"""Look at the ranks' variables side by side, and move values between the ranks and the notebook."""
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.variables.replicas import largest_difference
 from allranks.errors import AllranksError
+from allranks.protocol.engine import EngineRequest, Index, Reply
+from allranks.protocol.variables import (
+    Assign,
+    Container,
+    GetLayouts,
+    GetLocalValues,
+    GetPiece,
+    GetSummaries,
+    GlobalArray,
+    Layout,
+    Leaf,
+    Leaves,
+    LocalValue,
+    Piece,
+    Summary,
+)
 from allranks.trace.ranges import alike, label, spell
 
 _STATISTICS = ("min", "max", "mean", "NaN", "Inf")
+_UNDEFINED = "not defined"
+
+P = TypeVar("P", bound=Piece)
 
 
-class Table(NamedTuple):
+class RankTable(NamedTuple):
+    """What a `%ranks` command shows."""
+
     header: list[str]
     rows: list[list[str]]
     marked: range  # the rows in which ranks differ, which come first
     caption: str = ""
 
 
-def shapes(ranks: Ranks, expression: str) -> Table:
-    answers, caption = _ask(ranks, "shapes", expression)
-    columns = ["global shape", "local shape", "dtype", "sharding"]
-    blocks = []
-    for path, by_rank in _by_path(answers):
-        described = {
-            rank: tuple(leaf[c] for c in columns) if leaf else ("not defined", "", "", "")
-            for rank, leaf in by_rank.items()
-        }
-        rows = [[path, spell(group), *described[group[0]]] for group in alike(described)]
-        blocks.append((len(rows) > 1, rows))
-    return _table(["leaf", "ranks", *columns], blocks, caption)
+class _Block(NamedTuple):
+    """The rows of one leaf."""
+
+    differs: bool
+    rows: list[list[str]]
 
 
-def compare(ranks: Ranks, expression: str, rtol: float, atol: float) -> Table:
-    answers, caption = _ask(ranks, "summaries", expression)
+@dataclass
+class _Version:
+    """Ranks whose values of a leaf are equal, or close enough."""
+
+    ranks: list[int]
+    data: np.ndarray | None = None
+    gap: float = 0.0  # the largest difference from the first version; NaN if the shapes differ
+
+    def spell_gap(self) -> str:
+        if math.isnan(self.gap):
+            return "other shape"
+        return f"{self.gap:.3g}" if self.gap else ""
+
+
+def shapes(ranks: Ranks, expression: str) -> RankTable:
+    answers, remarks = _ask(ranks, GetLayouts(expression))
     blocks = []
     for path, by_rank in _by_path(answers):
-        groups = alike(by_rank, lambda leaf: leaf and (leaf["digest"], leaf["shown"], str(leaf.get("part"))))
-        # Different shards of one array are meant to differ.
-        parts = alike(by_rank, lambda leaf: str(leaf and leaf.get("part")))
-        rows, differs = [], not all(by_rank.values())
-        for part in parts:
-            versions = sorted((group for group in groups if group[0] in part), key=len, reverse=True)
-            merged = _merge_close(ranks, expression, path, versions, by_rank, rtol, atol)
-            differs |= len(merged) > 1
-            rows += [[path, spell(group), *_cells(by_rank[group[0]]), gap] for group, gap in merged]
-        blocks.append((differs, rows))
-    return _table(["leaf", "ranks", "value", *_STATISTICS, "largest difference"], blocks, caption)
+        layouts = {rank: layout or Layout(_UNDEFINED) for rank, layout in by_rank.items()}
+        rows = [[path, spell(group), *msgspec.structs.astuple(layouts[group[0]])] for group in alike(layouts)]
+        blocks.append(_Block(len(rows) > 1, rows))
+    header = ["leaf", "ranks", "global shape", "local shape", "dtype", "sharding"]
+    return _table(header, blocks, [*remarks, *_cut_short(answers)])
+
+
+def compare(ranks: Ranks, expression: str, rtol: float, atol: float) -> RankTable:
+    answers, remarks = _ask(ranks, GetSummaries(expression))
+    blocks = []
+    for path, by_rank in _by_path(answers):
+        summaries = {rank: summary or Summary("", _UNDEFINED) for rank, summary in by_rank.items()}
+        groups = alike(summaries, lambda summary: (summary.digest, summary.shown, summary.shards))
+        rows, differs = [], None in by_rank.values()
+        # Different shards of one array are meant to differ, so only the holders of the same ones are compared.
+        for holders in alike(summaries, lambda summary: summary.shards):
+            equals = sorted((group for group in groups if group[0] in holders), key=len, reverse=True)
+            versions = [_Version(group) for group in equals]
+            if len(equals) > 1 and all(summaries[group[0]].statistics for group in equals):
+                versions = _merge_close(ranks, GetLocalValues(expression, path), equals, rtol, atol)
+            differs |= len(versions) > 1
+            for version in versions:
+                rows.append([path, spell(version.ranks), *_columns(summaries[version.ranks[0]]), version.spell_gap()])
+        blocks.append(_Block(differs, rows))
+    header = ["leaf", "ranks", "value", *_STATISTICS, "largest difference"]
+    return _table(header, blocks, [*remarks, *_cut_short(answers)])
 
 
 def _merge_close(
-    ranks: Ranks,
-    expression: str,
-    path: str,
-    groups: list[list[int]],
-    leaves: Mapping[int, Any],
-    rtol: float,
-    atol: float,
-) -> list[tuple[list[int], str]]:
-    """Each group with its largest difference from the first; those within tolerance are joined."""
-    if len(groups) == 1 or not all(leaves[group[0]] and leaves[group[0]]["numeric"] for group in groups):
-        return [(group, "") for group in groups]
-    merged: list[tuple[list[int], np.ndarray, float]] = []
+    ranks: Ranks, request: GetLocalValues, groups: list[list[int]], rtol: float, atol: float
+) -> list[_Version]:
+    """Fetch the value of each group, and join the groups that are within tolerance."""
+
+    def is_close(data: np.ndarray, other: np.ndarray | None) -> bool:
+        if not (rtol or atol) or other is None or data.shape != other.shape:
+            return False
+        return np.allclose(data, other, rtol, atol, equal_nan=True)
+
+    versions: list[_Version] = []
+    first = None
     for group in groups:
-        data = ranks.call("values", group[:1], expression=expression, path=path)[group[0]]
-        gap = (
-            0.0
-            if not merged
-            else largest_difference(merged[0][1], data)
-            if data.shape == merged[0][1].shape
-            else np.nan
-        )
-        for index, (members, other, widest) in enumerate(merged):
-            if (rtol or atol) and data.shape == other.shape and np.allclose(data, other, rtol, atol, equal_nan=True):
-                merged[index] = members + group, other, max(widest, gap)
-                break
+        data = ranks.call(request, group[:1])[group[0]]
+        if first is None:
+            first = data
+        gap = largest_difference(first, data) if data.shape == first.shape else math.nan
+        close = next((version for version in versions if is_close(data, version.data)), None)
+        if close:
+            close.ranks, close.gap = close.ranks + group, max(close.gap, gap)
         else:
-            merged.append((group, data, gap))
-    return [(members, "other shape" if gap != gap else f"{gap:.3g}" if gap else "") for members, _, gap in merged]
+            versions.append(_Version(group, data, gap))
+    return versions
 
 
-def _cells(leaf: Any) -> list[str]:
-    if not leaf or not leaf["numeric"]:
-        return [leaf["shown"] if leaf else "not defined", *[""] * len(_STATISTICS)]
-    return [leaf["shown"], *(f"{leaf[name]:.6g}" for name in _STATISTICS)]
+def _columns(summary: Summary) -> list[str]:
+    if summary.statistics is None:
+        return [summary.shown, *("" for _ in _STATISTICS)]
+    return [summary.shown, *(f"{number:.6g}" for number in msgspec.structs.astuple(summary.statistics))]
 
 
 def pull(ranks: Ranks, expression: str) -> Any:
     """Global arrays are assembled. Any other value comes once if all ranks agree, and else as a dict by rank."""
-    answers, _ = _ask(ranks, "parts", expression)
-    return _assemble({rank: answer for rank, answer in answers.items() if answer}, expression)
+    answers, _ = _ask(ranks, GetPiece(expression))
+    return _assemble({rank: piece for rank, piece in answers.items() if piece is not None}, expression)
 
 
-def _assemble(parts: dict[int, tuple[str, Any]], path: str) -> Any:
-    kind, first = next(iter(parts.values()))
-    contents = {rank: content for rank, (_, content) in parts.items()}
-    outlines = {
-        (k, tuple(c) if k == "dict" else c[0] if k == "global" else None if k == "local" else len(c))
-        for k, c in parts.values()
-    }
-    if len(outlines) > 1:
-        return {rank: _assemble({rank: part}, path) for rank, part in parts.items()}
-    if kind == "local":
-        return first if len(alike(contents, _content)) == 1 else contents
-    if kind == "global":
-        return _whole(first[0], {rank: shards for rank, (_, shards) in contents.items()}, path)
-    keys = first if kind == "dict" else range(len(first))
-    items = {key: _assemble({rank: c[key] for rank, c in contents.items()}, f"{path}[{key!r}]") for key in keys}
-    return items if kind == "dict" else list(items.values()) if kind == "list" else tuple(items.values())
+def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
+    if len({_outline(piece) for piece in pieces.values()}) > 1:
+        return {rank: _assemble({rank: piece}, path) for rank, piece in pieces.items()}
+    first = next(iter(pieces.values()))
+    if isinstance(first, LocalValue):
+        values = {rank: piece.value for rank, piece in _of_kind(pieces, LocalValue).items()}
+        return first.value if len(alike(values, _content)) == 1 else values
+    if isinstance(first, GlobalArray):
+        return _whole_array(list(_of_kind(pieces, GlobalArray).values()), path)
+    containers = _of_kind(pieces, Container)
+    items = {}
+    for key in first.items:
+        items[key] = _assemble({rank: own.items[key] for rank, own in containers.items()}, f"{path}[{key!r}]")
+    return items if first.kind is dict else first.kind(items.values())
 
 
-def _content(value: Any) -> Any:
-    return (value.shape, value.dtype.str, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
+def _of_kind(pieces: Mapping[int, Piece], kind: type[P]) -> dict[int, P]:
+    return {rank: piece for rank, piece in pieces.items() if isinstance(piece, kind)}
 
 
-def _whole(shape: tuple[int, ...], shards: dict[int, dict[Any, np.ndarray]], path: str) -> Any:
-    known: dict[Any, np.ndarray] = {}
-    for index, data in (item for own in shards.values() for item in own.items()):
-        if largest_difference(known.setdefault(index, data), data):
-            raise AllranksError(
-                f"The ranks hold different copies of {path}, so there is no one array to give. "
-                f"See `%ranks compare {path}`, or pull {path}.addressable_data(0) to get each rank's."
-            )
+def _outline(piece: Piece) -> object:
+    """Pieces fit together if their outlines are equal."""
+    if isinstance(piece, Container):
+        return piece.kind, tuple(piece.items)
+    if isinstance(piece, GlobalArray):
+        return GlobalArray, piece.shape
+    return LocalValue
+
+
+def _content(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, value.tobytes()
+    return repr(value)
+
+
+def _whole_array(pieces: list[GlobalArray], path: str) -> np.ndarray:
+    known: dict[Index, np.ndarray] = {}
+    for piece in pieces:
+        for index, data in piece.shards.items():
+            if largest_difference(known.setdefault(index, data), data):
+                raise AllranksError(
+                    f"The ranks hold different copies of {path}, so there is no one array to give. "
+                    f"See `%ranks compare {path}`, or pull {path}.addressable_data(0) to get each rank's."
+                )
+    shape = pieces[0].shape
     if not known or sum(data.size for data in known.values()) < np.prod(shape):
         raise AllranksError(
             f"Part of {path} is on ranks that cannot answer. Pull {path}.addressable_data(0) to get the other shards."
@@ -137,45 +192,56 @@ def _whole(shape: tuple[int, ...], shards: dict[int, dict[Any, np.ndarray]], pat
     return whole
 
 
-def push(ranks: Ranks, name: str, value: Any) -> str:
+def push(ranks: Ranks, name: str, value: object) -> str:
     free = _free(ranks)
     try:
-        ranks.call("assign", free, name=name, value=value)
+        ranks.call(Assign(name, value), free)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise AllranksError(f"{name} cannot be sent: {error}. Create it in an %%allranks cell instead.") from None
     return f"sent {name} to {label(free)}"
 
 
 def _free(ranks: Ranks) -> list[int]:
-    if not (free := ranks.free):
+    free = ranks.free
+    if not free:
         raise AllranksError("All ranks are busy, stuck or dead. See `%ranks status`, and try `%ranks recover`.")
     return free
 
 
-def _ask(ranks: Ranks, method: str, expression: str) -> tuple[dict[int, Any], str]:
-    """Each free rank's answer, None where the expression fails there, and a word on whoever is left out."""
-    futures = {rank: ranks.submit(rank, method, expression=expression) for rank in _free(ranks)}
-    answers: dict[int, Any] = dict.fromkeys(futures)
+def _ask(ranks: Ranks, request: EngineRequest[Reply]) -> tuple[dict[int, Reply | None], list[str]]:
+    """Each free rank's answer, None where the expression fails, and remarks on the ranks that gave none."""
+    futures = {rank: ranks.call_rank(rank, request) for rank in _free(ranks)}
+    answers: dict[int, Reply | None] = dict.fromkeys(futures)
     errors = {}
     for rank, future in futures.items():
         try:
-            answers |= ranks.gather({rank: future})
+            answers[rank] = ranks.gather({rank: future})[rank]
         except AllranksError as error:
             errors[rank] = str(error)
     remarks = [f"On {label(group)}: {errors[group[0]]}" for group in alike(errors)]
     if len(errors) == len(futures):
         raise AllranksError("\n".join(remarks))
-    if others := set(ranks.everyone) - futures.keys():
+    others = set(ranks.everyone) - futures.keys()
+    if others:
         remarks.append(f"Left out as busy, stuck or dead: {label(others)}.")
-    return answers, "\n".join(remarks)
+    return answers, remarks
 
 
-def _by_path(answers: dict[int, Any]) -> Iterator[tuple[str, dict[int, Any]]]:
-    for path in dict.fromkeys(path for leaves in answers.values() for path in leaves or ()):
-        yield path, {rank: (leaves or {}).get(path) for rank, leaves in answers.items()}
+def _by_path(answers: Mapping[int, Leaves[Leaf] | None]) -> Iterator[tuple[str, dict[int, Leaf | None]]]:
+    """Each path that some rank has, with every rank's leaf there, or None."""
+    leaves = {rank: answer.by_path if answer else {} for rank, answer in answers.items()}
+    for path in dict.fromkeys(path for own in leaves.values() for path in own):
+        yield path, {rank: own.get(path) for rank, own in leaves.items()}
 
 
-def _table(header: list[str], blocks: list[tuple[bool, list[list[str]]]], caption: str) -> Table:
-    rows = [row for _, rows in sorted(blocks, key=lambda block: not block[0]) for row in rows]
-    marked = range(sum(len(rows) for differs, rows in blocks if differs))
-    return Table(header, rows, marked, caption or ("" if rows else "There are no arrays here."))
+def _cut_short(answers: Mapping[int, Leaves[Leaf] | None]) -> list[str]:
+    names = {name for answer in answers.values() if answer for name in answer.cut_short}
+    return [f"{name} has too many parts to show in full. Name one of them to see it." for name in sorted(names)]
+
+
+def _table(header: list[str], blocks: list[_Block], remarks: list[str]) -> RankTable:
+    differing = [row for block in blocks if block.differs for row in block.rows]
+    equal = [row for block in blocks if not block.differs for row in block.rows]
+    if not (blocks or remarks):
+        remarks = ["There are no arrays here."]
+    return RankTable(header, differing + equal, range(len(differing)), "\n".join(remarks))

@@ -1,0 +1,90 @@
+"""Digests of arrays, so that ranks can compare their copies without sending them."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from allranks.arrays.leaves import is_jax_array, plain_array, portable, shards, walk
+from allranks.arrays.spelling import shape_of
+from allranks.log import tolerate
+from allranks.protocol.engine import ReplicaChanges, ShardKey
+
+CHECKED_BYTES = 256 << 20  # of replicated arrays, at the end of one cell
+CHECKED_ARRAYS = 5000
+
+
+def fingerprint(data: np.ndarray) -> str:
+    """All NaNs count as equal, and so do the two zeros."""
+    data = portable(data)
+    if data.dtype.kind in "fc":
+        data = np.where(np.isnan(data), np.nan, data + 0).astype(data.dtype)
+    content = repr(data.tolist()).encode() if data.dtype.hasobject else np.ascontiguousarray(data).tobytes()
+    return hashlib.sha1(repr((data.shape, data.dtype.str)).encode() + content).hexdigest()[:16]
+
+
+class ReplicaDigests:
+    """Follows, from cell to cell, the arrays of which other ranks hold a copy. Each array is read once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, weakref.ref[object]] = {}
+        self._unread: set[str] = set()
+
+    def changes(self, variables: Mapping[str, object], *, read: bool) -> ReplicaChanges:
+        """What a failed cell left may never become ready, so without `read` it waits for a cell that succeeds."""
+        found = walk(variables, arrays_only=True)
+        arrays = _by_deepest_path({path: leaf for path, leaf in found.by_path.items() if _is_copied(leaf)})
+        changed = [path for path, array in arrays.items() if path not in self._seen or self._seen[path]() is not array]
+        gone = self._seen.keys() - arrays.keys()
+        digests: dict[str, dict[ShardKey, str]] = {path: {} for path in [*gone, *changed]}
+        self._seen = {path: weakref.ref(array) for path, array in arrays.items()}
+        self._unread = self._unread.union(changed).intersection(arrays)
+        if not read:
+            return ReplicaChanges(changed, digests, skipped=0, cut_short=[])
+
+        due = sorted(self._unread, key=lambda path: (arrays[path].size, path))
+        self._unread = set()
+        budget, skipped = CHECKED_BYTES, 0
+        for number, path in enumerate(due):
+            budget -= plain_array(arrays[path]).addressable_data(0).nbytes
+            if budget < 0 or number >= CHECKED_ARRAYS:
+                skipped += 1
+            else:
+                digests[path] = _digest_shards(arrays[path])
+        return ReplicaChanges(changed, digests, skipped, found.cut_short)
+
+
+def _by_deepest_path(arrays: Mapping[str, object]) -> dict[str, Any]:
+    """Keep one path per array. A shorter name for it, such as a loop's variable, may differ from rank to rank."""
+    deepest: dict[int, str] = {}
+    for path, array in arrays.items():
+        known = deepest.setdefault(id(array), path)
+        if _depth(path) > _depth(known):
+            deepest[id(array)] = path
+    return {path: arrays[path] for path in deepest.values()}
+
+
+def _depth(path: str) -> int:
+    return len(re.findall(r"[.\[]", path))
+
+
+def _is_copied(leaf: Any) -> bool:
+    if not is_jax_array(leaf) or leaf.is_fully_addressable or leaf.is_deleted() or not leaf.size:
+        return False
+    distinct_shards = leaf.size // max(1, int(np.prod(leaf.sharding.shard_shape(leaf.shape))))
+    return bool(distinct_shards < len(leaf.sharding.device_set) and leaf.sharding.addressable_devices)
+
+
+def _digest_shards(array: Any) -> dict[ShardKey, str]:
+    """Empty if the array's computation failed."""
+    shape = shape_of(array)
+    devices = hash(tuple(sorted(device.id for device in array.sharding.device_set)))
+    with tolerate("read a replicated array", RuntimeError, ValueError), warnings.catch_warnings(action="ignore"):
+        return {ShardKey(shape, devices, index): fingerprint(data) for index, data in shards(array).items()}
+    return {}

@@ -1,0 +1,10 @@
+"""Every message that one process of allranks sends to another, with one module per link.
+
+    notebook <-> hub       `hub`
+    notebook <-> engine    `engine` and `variables`, carried by ipyparallel
+    notebook <-> agent     `agent`
+    rank     <-> agent     `rank`, which also has the keeper's one message
+
+To add a message, subclass the base class of its link, and handle it where the docstring of that class says.
+Only the guard's votes (`allranks.guard.protocol`) and the control words of a ring are binary, for speed.
+"""

@@ -1,0 +1,73 @@
+"""Between the notebook and the agent of each rank: orders one way, updates the other."""
+
+from __future__ import annotations
+
+from allranks.protocol.message import Message
+from allranks.trace.changes import Change
+
+
+class AgentHello(Message, frozen=True):
+    """An agent's first message."""
+
+    rank: int
+
+
+class Update(Message, frozen=True):
+    """What is new on a rank. One comes at least every second."""
+
+    stdout: bytes
+    stderr: bytes
+    changes: list[Change]
+    stalled: bool  # the rank sits in a call that may wait for others, or is stopped
+    answers: int  # the id of the order that has just been carried out, or 0
+
+
+class Order(Message, frozen=True, kw_only=True):
+    """Sent by `Agents.order` and carried out by `Relay._obey`, which answers with an update."""
+
+    id: int = 0  # filled in when the order is sent
+
+
+class Sync(Order, frozen=True):
+    """Only send the latest records."""
+
+
+class TakeStacks(Order, frozen=True):
+    native: bool = False  # also the C++ frames, which takes seconds
+
+
+class Interrupt(Order, frozen=True):
+    """Send the rank SIGINT."""
+
+
+class HaltMpi(Order, frozen=True):
+    level: int  # one of `records.Halt`
+
+
+class ReleaseMpi(Order, frozen=True):
+    """Let an MPI call through the guard early."""
+
+    serial: int
+
+
+class CutCell(Order, frozen=True):
+    """Write a `Cut` entry, with the time on the rank's own clock."""
+
+    cell: int
+    reason: str
+
+
+class RankOrder(Order, frozen=True):
+    """An order that the agent passes on, whole, to `Rank._obey`.
+
+    That runs in a thread of its own, so it works while the cell is stuck, unless the cell holds the GIL. The agent
+    answers when the rank is done, so whatever the rank wrote to its trace arrives with the answer.
+    """
+
+
+class BreakConnections(RankOrder, frozen=True):
+    """Shut gloo's sockets, so that a collective that hangs on them fails."""
+
+
+class Detach(RankOrder, frozen=True):
+    """Remove all hooks. The agent of an attached engine sends this by itself when the notebook has gone."""

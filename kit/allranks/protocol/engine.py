@@ -1,0 +1,141 @@
+"""The notebook's requests to an engine, and their replies. Those about variables are in `variables`.
+
+ipyparallel pickles them, so they may hold arrays and users' own values.
+"""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from allranks.protocol.message import Message
+from allranks.protocol.rank import Address
+from allranks.trace.entries import Begin
+
+Reply = TypeVar("Reply")
+
+Index = tuple[tuple[int, int], ...]  # a shard's start and stop on each axis
+
+
+class EngineRequest(Message, Generic[Reply], frozen=True):
+    """Sent by `Ranks.call`. The method of `Rank` that is marked `@answers(TheRequest)` returns the `Reply`."""
+
+
+class Failure(Message, frozen=True):
+    """In place of any reply. The notebook raises the text as an `AllranksError`."""
+
+    text: str
+
+
+# Becoming a rank
+
+
+class EngineInfo(Message, frozen=True):
+    """What the notebook needs in order to number the ranks and share out the GPUs."""
+
+    host: str
+    pid: int
+    fixed: tuple[int, int] | None  # the rank and size, if JAX or MPI has set them already
+    launcher_rank: int  # from the launcher's environment variables, or 0
+    gpus: str  # those that are visible to it
+    address: str
+    free_port: int  # for JAX's coordinator, in case this engine must run it
+
+
+class Survey(EngineRequest[EngineInfo], frozen=True):
+    runtime: str
+    notebook_host: str
+
+
+class Join(EngineRequest[str], frozen=True):
+    """Become a rank. The reply describes its devices, such as "1 cpu"."""
+
+    rank: int
+    size: int
+    runtime: str
+    devices: int
+    gpu_slot: int  # its place among the ranks that see the same GPUs
+    owned: bool  # started by allranks, and not attached
+    key: str
+    notebook: Address
+    arbiter: Address
+    coordinator: str
+    display_marker: str
+    folder: str
+    remote_profile_to_delete: str  # the name of the folder that ipyparallel makes on an ssh host
+    verbose: bool
+
+
+class Leave(EngineRequest[None], frozen=True):
+    """Remove all hooks, and keep running."""
+
+
+# Cells
+
+
+class ShardKey(msgspec.Struct, frozen=True):
+    """Copies with equal keys must be equal. Two teams of ranks may each have an array of one name."""
+
+    shape: str  # of the whole array, such as f32[4,8]
+    devices: int  # a hash of their ids
+    index: Index
+
+
+class ReplicaChanges(msgspec.Struct, frozen=True):
+    """What a cell did to the arrays of which other ranks hold a copy."""
+
+    changed: list[str]  # paths, such as params['w']
+    digests: dict[str, dict[ShardKey, str]]  # by path; empty for an array that is gone or was not read
+    skipped: int  # arrays that were too large or too many to read
+    cut_short: list[str]  # variables that have too many parts to search in full
+
+
+class CellResult(Message, frozen=True):
+    replicas: ReplicaChanges
+    locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
+
+
+class RunCell(EngineRequest[CellResult], frozen=True):
+    begin: Begin  # the rank fills in the time
+    source: str
+    argv: list[str] | None  # set for a script
+    deep: bool
+    clear_caches: bool
+
+
+# Recovery
+
+
+class ForgetRendezvous(EngineRequest[None], frozen=True):
+    """Delete the addresses that gloo left with JAX's coordinator."""
+
+
+class Moved(Message, frozen=True):
+    kept: int  # arrays
+    lost: dict[str, str]  # the reason, by path
+
+
+class RebuildBackend(EngineRequest[Moved], frozen=True):
+    """Start a new CPU backend, and move the variables to it."""
+
+    salt: str
+
+
+class ListCommunicators(EngineRequest[list[int]], frozen=True):
+    pass
+
+
+class RenewCommunicators(EngineRequest[None], frozen=True):
+    groups: list[int]
+
+
+class ReplayCollective(EngineRequest[None], frozen=True):
+    """Make, on zeros, the MPI collective in which other ranks hang."""
+
+    group: int
+    name: str
+    count: int
+    root: int
+    dtype: str
+    reduction: str

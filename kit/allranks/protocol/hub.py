@@ -1,0 +1,47 @@
+"""Between the notebook and its hub.
+
+The notebook sends `StartHub`, then the cluster's `Options`, and later `RanksJoined`. The hub answers once with
+`HubReady`, and may send `HubFailed` at any time. Closing the link ends the hub and all that it started.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from allranks.protocol.message import Message
+
+
+class StartHub(Message, frozen=True):
+    version: str
+    key: str
+    scratch: str
+    bind: str  # where the arbiter listens for attached engines; otherwise the launcher decides
+
+
+class RanksJoined(Message, frozen=True):
+    """From now on the agents notice a rank's death, so the hub stops asking the launcher."""
+
+
+class Controller(msgspec.Struct, frozen=True):
+    """An ipyparallel controller, and how its engines reach this host."""
+
+    connection: dict[str, Any]  # ipyparallel's own connection info
+    bind: str  # the address on which our servers listen
+    address: str  # the address by which the ranks know this host
+    coordinator: str = ""  # JAX's, as host:port, if the hub runs it
+    uses_ssh: bool = False
+
+
+class HubReply(Message, frozen=True):
+    """What the hub sends. `HubHandle` reads it."""
+
+
+class HubReady(HubReply, frozen=True):
+    arbiter_port: int
+    controller: Controller | None  # None for attached engines, which have their own
+
+
+class HubFailed(HubReply, frozen=True):
+    text: str
