@@ -21,35 +21,49 @@ def recv(source):
 
 
 def simulate(programs, seed=0):
-    """Lines, each with whether the job could be hung for good if the log ended there."""
+    """Return the log's lines, each with whether the job could be hung for good if the log ended there."""
     chance = random.Random(seed)
     ranks = range(len(programs))
-    done, inside, entered, mail = [0 for _ in ranks], set(), [[] for _ in ranks], Counter()
+    completed = [0 for _ in ranks]
+    collectives_entered = [[] for _ in ranks]
+    inside_call = set()
+    in_transit = Counter()  # messages, by source and target
 
     def can_finish(rank, buffered=True):
-        name, _, peer = call = programs[rank][done[rank]]
+        call = programs[rank][completed[rank]]
+        name, _, peer = call
         if name == "Recv":
-            return mail[peer, rank] > 0
+            return in_transit[peer, rank] > 0
         if name == "Send":
-            return buffered or not mail[rank, peer]
-        at = len(entered[rank]) - 1
+            return buffered or not in_transit[rank, peer]
+        position = len(collectives_entered[rank]) - 1
         awaited = [peer] if name == "Bcast" and buffered else ranks
-        return all(entered[other][at : at + 1] == [call] for other in awaited)
+        return all(collectives_entered[other][position : position + 1] == [call] for other in awaited)
+
+    def can_move(rank):
+        if rank in inside_call:
+            return can_finish(rank)
+        return completed[rank] < len(programs[rank])
 
     lines = []
-    while ready := [r for r in ranks if (can_finish(r) if r in inside else done[r] < len(programs[r]))]:
+    while ready := [rank for rank in ranks if can_move(rank)]:
         rank = chance.choice(ready)
-        name, arguments, peer = call = programs[rank][done[rank]]
-        head = f"r{rank} | id{rank:02}{done[rank]:04} | MPI_{name}"
-        if rank in inside:
-            inside.remove(rank)
-            done[rank] += 1
-            mail[peer, rank] -= name == "Recv"
+        call = programs[rank][completed[rank]]
+        name, arguments, peer = call
+        head = f"r{rank} | id{rank:02}{completed[rank]:04} | MPI_{name}"
+        if rank in inside_call:
+            inside_call.remove(rank)
+            completed[rank] += 1
+            if name == "Recv":
+                in_transit[peer, rank] -= 1
             line = f"{head} done with code 0 (1.00e-04s)"
         else:
-            inside.add(rank)
-            entered[rank] += [call] * (name not in ("Send", "Recv"))
-            mail[rank, peer] += name == "Send"
+            inside_call.add(rank)
+            if name == "Send":
+                in_transit[rank, peer] += 1
+            elif name != "Recv":
+                collectives_entered[rank].append(call)
             line = f"{head} {arguments}"
-        lines.append((line, bool(inside) and not any(can_finish(r, buffered=False) for r in inside)))
+        could_be_hung = bool(inside_call) and not any(can_finish(other, buffered=False) for other in inside_call)
+        lines.append((line, could_be_hung))
     return lines

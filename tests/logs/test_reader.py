@@ -31,8 +31,11 @@ def read(tmp_path):
     def read(*contents):
         paths = [tmp_path / f"job.{index}.log" for index in range(len(contents))]
         for path, content in zip(paths, contents):
-            content = "".join(f"{line}\n" for line in content) if isinstance(content, list) else content
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
+            if isinstance(content, list):
+                content = "".join(f"{line}\n" for line in content)
+            if isinstance(content, str):
+                content = content.encode()
+            path.write_bytes(content)
         return read_logs(paths)
 
     return read
@@ -40,7 +43,8 @@ def read(tmp_path):
 
 def outcome(cell):
     verdict = diagnose(cell)
-    return verdict.cause, [rank for finding in verdict.findings[:1] for rank in finding.culprits]
+    culprits = verdict.findings[0].culprits if verdict.findings else ()
+    return verdict.cause, list(culprits)
 
 
 def described(cell, rank):
@@ -134,7 +138,7 @@ DISGUISES = {
 
 
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
-def test_a_log_in_any_dress_gives_the_clean_result(read, disguise, monkeypatch):
+def test_a_log_in_any_form_gives_the_clean_result(read, disguise, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 301)
     assert diagnose(read(disguise(RECORDS))).findings[0].sides == diagnose(read(HANG)).findings[0].sides
     assert diagnose(read(disguise(RECORDS))).findings[0].position == 8
@@ -146,7 +150,7 @@ def test_every_tail_of_a_hang_names_the_same_rank(read):
     assert noted(read(RECORDS[-15:]), "The start of the log is cut off")
 
 
-def test_one_file_a_rank_gives_the_same_rank_wherever_each_begins(read):
+def test_one_file_per_rank_gives_the_same_rank_wherever_each_begins(read):
     first, second, third = by_rank(RECORDS)
     assert outcome(read(first, second, third)) == ("blocked", [1])
     cell = read(first[-4:], second[-9:], third[-7:])
@@ -173,7 +177,7 @@ def test_a_healthy_log_that_stops_while_a_call_can_complete_blames_nobody(read, 
             assert outcome(read(list(lines[stop - 40 : stop]))) in [("none", []), ("runtime", [])]
 
 
-def test_a_call_that_others_completed_is_told_as_undecided(read):
+def test_a_call_that_others_completed_is_reported_as_undecided(read):
     cell = read(log_of(*[[allreduce(5)] * 2] * 3)[:-1])
     assert outcome(cell) == ("none", [])
     assert noted(cell, "does not show whether the job hung") and noted(cell, "is in MPI_Allreduce of 5 items")
@@ -285,9 +289,14 @@ SCRAPS = [
 ]
 
 
+def damaged_file(lines):
+    """Takes lines, each with a number. If that is from 1 to 29, so many bytes are cut off the line's end."""
+    return b"".join(line[:-cut] if 0 < cut < 30 else line for line, cut in lines)
+
+
 @settings(derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.lists(st.tuples(st.sampled_from(LINES + SCRAPS), st.integers(0, 120)), max_size=25), max_size=3))
-def test_any_jumble_of_lines_gives_a_verdict_or_a_plain_error(read, files):
+def test_any_mixture_of_lines_gives_a_verdict_or_a_plain_error(read, files):
     with contextlib.suppress(AllranksError):
-        cell = read(*(b"".join(line[: -cut or None] if cut < 30 else line for line, cut in file) for file in files))
+        cell = read(*map(damaged_file, files))
         assert set(outcome(cell)[1]) <= set(range(cell.size))

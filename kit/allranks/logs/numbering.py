@@ -1,7 +1,8 @@
-"""Number the ranks' collectives alike, although a pasted log may begin at another call on each rank.
+"""Give the ranks' collectives common numbers, although a pasted log may begin at a different call on each rank.
 
-Every rank is slid along the one with most calls. The evidence, strongest first: which calls overlap in a
-shared file, which have the same arguments, and where the logs begin and end.
+The rank with the most calls is the reference, and each other rank gets the offset at which it fits that best. The
+evidence is, strongest first: which calls overlap in a shared file, which have the same arguments, and where the logs
+begin and end.
 """
 
 from __future__ import annotations
@@ -12,20 +13,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.logs.calls import COLLECTIVES, SYNCHRONISING, History, LoggedCall
+from allranks.logs.calls import COLLECTIVES, SYNCHRONISING, CallSignature, History, LoggedCall
 
-REACH = 64  # how many calls apart two ranks' logs may end
+_MAX_END_DISTANCE = 64  # how many calls apart two ranks' logs may end
 _NEVER = 2**62
 
-_STARTS = "their first calls"
-_LINES = "the order of their lines"
-_CONTENT = "the sizes and kinds of their calls"
-_ENDS = "the last call that each completed, which is an assumption"
-_BASES = ("", _STARTS, _LINES, _CONTENT, _ENDS)
+# These complete "The ranks were lined up by ...".
+_BY_STARTS = "their first calls"
+_BY_LINES = "the order of their lines"
+_BY_CONTENT = "the sizes and kinds of their calls"
+_BY_ENDS = "the last call that each completed, which is an assumption"
+_STRONGEST_FIRST = ("", _BY_STARTS, _BY_LINES, _BY_CONTENT, _BY_ENDS)
 
 
 @dataclass
 class Numbering:
+    """The position of each logged collective, and how far that can be trusted."""
+
     positions: dict[int, dict[int, LoggedCall]]  # by rank, then by position from 1
     shifted: bool = False  # the logs do not all begin with the same call
     basis: str = ""  # the weakest evidence that was needed
@@ -33,100 +37,152 @@ class Numbering:
 
 
 class _Fit(NamedTuple):
-    offset: int  # the index, in the reference, of the other rank's first call
+    """How well a rank's calls match those of the reference at one offset. The other fields count pairs of calls."""
+
+    offset: int  # the index, in the reference, of the rank's first call
     agreeing: int
-    differing: int  # only calls that both completed, since a difference in the others is what we look for
-    meetings: int  # pairs that must have overlapped in time
-    apart: int  # those of them that do not overlap in the file
+    differing: int  # only calls that both completed, since a difference in an open call is what we look for
+    synchronising: int  # these must have overlapped in time
+    not_overlapping: int  # synchronising, yet they do not overlap in the file
 
 
-class _Row:
-    """One rank's collectives, as columns."""
+class _Collectives:
+    """One rank's collectives as NumPy columns, so that many offsets are quick to try."""
 
     def __init__(self, history: History) -> None:
+        calls = [call for call in history.calls if call.signature.name in COLLECTIVES]
         self.history = history
-        self.calls = calls = [call for call in history.calls if call.signature.name in COLLECTIVES]
+        self.calls = calls
         self.name = np.array([COLLECTIVES.index(call.signature.name) for call in calls])
-        self.known = np.array([call.signature.items is not None for call in calls])
+        self.has_arguments = np.array([call.signature.items is not None for call in calls])
         self.items = np.array([call.signature.items or 0 for call in calls])
         self.root = np.array([call.signature.root for call in calls])
         self.start = np.array([call.start for call in calls])
         self.end = np.array([call.end or _NEVER for call in calls])
         self.done = np.array([call.finished and not call.code for call in calls], bool)
-        self.synchronising = self.name < len(SYNCHRONISING)
+        self.synchronising = np.array([call.signature.name in SYNCHRONISING for call in calls], bool)
+        # Indices, or -1 if there is no such call.
         self.last_done = int(np.flatnonzero(self.done).max(initial=-1))
-        self.last_met = int(np.flatnonzero(self.done & self.synchronising).max(initial=-1))
+        self.last_synchronised = int(np.flatnonzero(self.done & self.synchronising).max(initial=-1))
 
 
 def number_collectives(histories: Mapping[int, History]) -> Numbering:
-    rows = {rank: row for rank, history in sorted(histories.items()) if (row := _Row(history)).calls}
-    if not rows:
-        return Numbering({})
-    leader = max(rows, key=lambda rank: len(rows[rank].calls))
-    reference = rows[leader]
-    numbering, offsets = Numbering({}), {leader: 0}
-    for rank in sorted(rows.keys() - {leader}):
-        fit, basis = _choose(reference, rows[rank])
+    """Number the collectives of all ranks. A call whose arguments are lost also gets those of its peers."""
+    ranks = {rank: _Collectives(history) for rank, history in sorted(histories.items())}
+    ranks = {rank: collectives for rank, collectives in ranks.items() if collectives.calls}
+    numbering = Numbering({})
+    if not ranks:
+        return numbering
+
+    reference_rank = max(ranks, key=lambda rank: len(ranks[rank].calls))
+    reference = ranks[reference_rank]
+    offsets = {reference_rank: 0}
+    for rank, other in ranks.items():
+        if rank == reference_rank:
+            continue
+        fit, basis = _best_fit(reference, other)
         offsets[rank] = fit.offset
-        numbering.shifted |= fit.offset != rows[rank].history.forgotten - reference.history.forgotten
-        numbering.basis = max(numbering.basis, basis, key=_BASES.index)
-        # MPI hardly lets calls complete that disagree, so many such pairs mean that they are not pairs.
-        if basis == _ENDS and fit.differing > min(2, fit.agreeing // 4):
-            numbering.doubt = f"ranks {leader} and {rank} completed calls that do not pair up"
-    first = max(reference.history.forgotten, -min(offsets.values())) + 1
-    numbering.positions = {rank: dict(enumerate(row.calls, first + offsets[rank])) for rank, row in rows.items()}
+        if fit.offset != _offset_by_start(reference, other):
+            numbering.shifted = True
+        numbering.basis = max(numbering.basis, basis, key=_STRONGEST_FIRST.index)
+        # MPI rarely completes calls that disagree, so many such pairs mean that the calls do not belong together.
+        if basis == _BY_ENDS and fit.differing > min(2, fit.agreeing // 4):
+            numbering.doubt = f"ranks {reference_rank} and {rank} completed calls that do not pair up"
+
+    first_position = max(reference.history.forgotten, -min(offsets.values())) + 1
+    for rank, collectives in ranks.items():
+        numbering.positions[rank] = dict(enumerate(collectives.calls, first_position + offsets[rank]))
     _restore_lost_arguments(numbering.positions)
     return numbering
 
 
-def _choose(a: _Row, b: _Row) -> tuple[_Fit, str]:
-    def is_possible(offset: int) -> bool:
-        """Neither has completed a synchronising call that the other has yet to enter."""
-        return a.last_met < len(b.calls) + offset and b.last_met + offset < len(a.calls)
+def _best_fit(reference: _Collectives, other: _Collectives) -> tuple[_Fit, str]:
+    """Return the best fit, and the evidence that it rests on."""
+    cut = reference.history.cut or other.history.cut
+    seems_whole = not cut and _is_possible(reference, other, _offset_by_start(reference, other))
+    offsets = _candidate_offsets(reference, other, seems_whole)
+    likeliest = _fit(reference, other, offsets[0])
+    if seems_whole and not likeliest.differing and not likeliest.not_overlapping:
+        return likeliest, _BY_STARTS
 
-    by_start = b.history.forgotten - a.history.forgotten
-    by_end = a.last_met - b.last_met if min(a.last_met, b.last_met) >= 0 else a.last_done - b.last_done
-    whole = not (a.history.cut or b.history.cut) and is_possible(by_start)
-    near = range(max(by_end - REACH, -len(b.calls)), min(by_end + REACH, len(a.calls)) + 1)
-    offsets = sorted(
-        {by_start, *near}, key=lambda o: (not (whole and o == by_start), not is_possible(o), abs(o - by_end))
-    )
-    likeliest = _fit(a, b, offsets[0])
-    if whole and not likeliest.differing and not likeliest.apart:
-        return likeliest, _STARTS
-    fits = [likeliest, *(_fit(a, b, offset) for offset in offsets[1:])]
-    if a.history.file == b.history.file:
-        # Launchers reorder some lines as they merge them, so a few prove nothing against a whole log.
-        enough = max(4 if whole else 1, max(fit.meetings for fit in fits) / 2)
-        if in_step := [fit for fit in fits if fit.meetings >= enough and fit.apart <= fit.meetings / 4]:
-            return min(in_step, key=lambda fit: (fit.differing, fit.apart)), _LINES
+    fits = [_fit(reference, other, offset) for offset in offsets]
+    if reference.history.file == other.history.file:
+        # Launchers reorder some lines as they merge them, so a few pairs prove nothing against a whole log.
+        needed = max(4 if seems_whole else 1, max(fit.synchronising for fit in fits) / 2)
+        in_step = [fit for fit in fits if fit.synchronising >= needed and fit.not_overlapping <= fit.synchronising / 4]
+        if in_step:
+            return min(in_step, key=lambda fit: (fit.differing, fit.not_overlapping)), _BY_LINES
     if likeliest.differing:
+        margin = 2 if seems_whole else 0
         for fit in fits:
-            if not fit.differing and fit.agreeing > likeliest.agreeing + (2 if whole else 0):
-                return fit, _CONTENT
-    return likeliest, _STARTS if whole else _ENDS
+            if not fit.differing and fit.agreeing > likeliest.agreeing + margin:
+                return fit, _BY_CONTENT
+    if seems_whole:
+        return likeliest, _BY_STARTS
+    return likeliest, _BY_ENDS
 
 
-def _fit(a: _Row, b: _Row, offset: int) -> _Fit:
+def _candidate_offsets(reference: _Collectives, other: _Collectives, seems_whole: bool) -> list[int]:
+    """Return the offsets that are worth trying, the likeliest first."""
+    by_start = _offset_by_start(reference, other)
+    by_end = _offset_by_end(reference, other)
+    lowest = max(by_end - _MAX_END_DISTANCE, -len(other.calls))
+    highest = min(by_end + _MAX_END_DISTANCE, len(reference.calls))
+
+    def likeliest_first(offset: int) -> tuple[bool, bool, int]:
+        expected = seems_whole and offset == by_start
+        return not expected, not _is_possible(reference, other, offset), abs(offset - by_end)
+
+    return sorted({by_start, *range(lowest, highest + 1)}, key=likeliest_first)
+
+
+def _offset_by_start(reference: _Collectives, other: _Collectives) -> int:
+    """The offset if both logs begin with the same call."""
+    return other.history.forgotten - reference.history.forgotten
+
+
+def _offset_by_end(reference: _Collectives, other: _Collectives) -> int:
+    """The offset if the last call that both ranks completed is the same one."""
+    if reference.last_synchronised >= 0 and other.last_synchronised >= 0:
+        return reference.last_synchronised - other.last_synchronised
+    return reference.last_done - other.last_done
+
+
+def _is_possible(reference: _Collectives, other: _Collectives, offset: int) -> bool:
+    """Whether, at this offset, neither rank has completed a synchronising call that the other has not entered."""
+    other_has_entered = reference.last_synchronised < len(other.calls) + offset
+    reference_has_entered = other.last_synchronised + offset < len(reference.calls)
+    return other_has_entered and reference_has_entered
+
+
+def _fit(reference: _Collectives, other: _Collectives, offset: int) -> _Fit:
     start = max(0, offset)
-    stop = max(start, min(len(a.calls), len(b.calls) + offset))
+    stop = max(start, min(len(reference.calls), len(other.calls) + offset))
     ours, theirs = slice(start, stop), slice(start - offset, stop - offset)
-    same_arguments = (a.items[ours] == b.items[theirs]) & (a.root[ours] == b.root[theirs])
-    same = (a.name[ours] == b.name[theirs]) & (same_arguments | ~(a.known[ours] & b.known[theirs]))
-    meetings = a.synchronising[ours] & b.synchronising[theirs]
-    apart = meetings & ((a.end[ours] < b.start[theirs]) | (b.end[theirs] < a.start[ours]))
-    counted = same, ~same & a.done[ours] & b.done[theirs], meetings, apart
-    return _Fit(offset, *(int(np.count_nonzero(which)) for which in counted))
+
+    same_name = reference.name[ours] == other.name[theirs]
+    same_arguments = (reference.items[ours] == other.items[theirs]) & (reference.root[ours] == other.root[theirs])
+    both_have_arguments = reference.has_arguments[ours] & other.has_arguments[theirs]
+    agreeing = same_name & (same_arguments | ~both_have_arguments)
+    both_done = reference.done[ours] & other.done[theirs]
+    synchronising = reference.synchronising[ours] & other.synchronising[theirs]
+    disjoint = (reference.end[ours] < other.start[theirs]) | (other.end[theirs] < reference.start[ours])
+    return _Fit(
+        offset,
+        agreeing=int(np.count_nonzero(agreeing)),
+        differing=int(np.count_nonzero(~agreeing & both_done)),
+        synchronising=int(np.count_nonzero(synchronising)),
+        not_overlapping=int(np.count_nonzero(synchronising & disjoint)),
+    )
 
 
 def _restore_lost_arguments(positions: dict[int, dict[int, LoggedCall]]) -> None:
-    """A call whose first line is lost is taken to agree with its peers."""
-    known = {
-        (position, call.signature.name): call.signature
-        for calls in positions.values()
-        for position, call in calls.items()
-        if call.signature.items is not None
-    }
+    """Assume that a call whose first line is lost agrees with its peers."""
+    known: dict[tuple[int, str], CallSignature] = {}
+    for calls in positions.values():
+        for position, call in calls.items():
+            if call.signature.items is not None:
+                known[position, call.signature.name] = call.signature
     for calls in positions.values():
         for position, call in calls.items():
             if call.signature.items is None:

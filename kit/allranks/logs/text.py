@@ -1,87 +1,115 @@
-"""A log file as plain text, a bounded piece at a time, however it was packed, encoded or coloured."""
+"""Read a log file as plain text, however it was compressed, encoded or coloured."""
 
 from __future__ import annotations
 
 import bz2
 import codecs
-import contextlib
 import gzip
 import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from allranks.errors import AllranksError
 
-MAX_BYTES = 16 << 30  # of one file, unpacked
+MAX_BYTES = 16 << 30  # per file, unpacked
 BLOCK = 1 << 18
 
-_PACKINGS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
-_PACKINGS |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _SPACES = re.compile("[ \t\xa0]{2,}|[\t\xa0]")
 _RECORD_START = re.compile(r"r[0-9]+ \| ")
 
 
 class LogFile:
+    """One file, read in pieces of bounded size. The attributes describe it once `pieces` has reached its end."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.empty = True
         self.binary = False  # no error by itself: a log that several hosts write over NFS has runs of zeros
         self.damage = ""  # why an archive could not be unpacked to its end
-        self.last_line = ""  # if no line break ends it
+        self.last_line = ""  # set only if no line break ends it
 
     def pieces(self) -> Iterator[str]:
-        """Each ends with a line, so that no record is split."""
+        """Yield the text in pieces that end at line breaks, so that no record is split."""
         rest = ""
-        for block in self._decoded():
-            self.empty = self.empty and not block.strip()
-            self.binary = self.binary or "\0" in block
+        for block in self._decoded_blocks():
+            if block.strip():
+                self.empty = False
+            if "\0" in block:
+                self.binary = True
             text = rest + block.replace("\r", "\n")
-            end = text.rfind("\n") + 1
-            if len(text) - end > BLOCK:
-                start = _RECORD_START.search(text, len(text) - BLOCK // 2)
-                end = start.start() if start else len(text) - 64
+            end = _end_of_piece(text)
             rest = text[end:]
             yield _plain(text[:end])
         self.last_line = _plain(rest)
         yield self.last_line
 
-    def _decoded(self) -> Iterator[str]:
-        decoder, size = None, 0
+    def _decoded_blocks(self) -> Iterator[str]:
+        decoder = None
+        size = 0
         for block in self._blocks():
             if decoder is None:
-                # PowerShell redirects output as UTF-16.
-                wide = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")("replace")
+                decoder = codecs.getincrementaldecoder(_encoding(block))("replace")
             size += len(block)
             if size > MAX_BYTES:
                 raise AllranksError(f"{self.path} holds more than {MAX_BYTES >> 30} GiB. Pass its end: tail -c 1G.")
             yield decoder.decode(block)
 
     def _blocks(self) -> Iterator[bytes]:
-        with contextlib.ExitStack() as stack:
-            try:
-                stream: io.BufferedIOBase = stack.enter_context(file := open(self.path, "rb"))  # noqa: SIM115
-                head = file.peek(8)
-            except IsADirectoryError:
-                raise AllranksError(f"{self.path} is a folder. Pass the log files in it: {self.path}/*") from None
-            except OSError as error:
-                raise AllranksError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
-            for magic, unpack in _PACKINGS.items():
-                if head.startswith(magic):
-                    stream = stack.enter_context(unpack(file))
-            try:
-                # Not read(), which would lose all that it had gathered on reaching the end of a cut archive.
-                while block := stream.read1(BLOCK):
-                    yield block
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                self.damage = str(error)
+        try:
+            with open(self.path, "rb") as file, _unpacked(file) as stream:
+                yield from self._read_until_damage(stream)
+        except IsADirectoryError:
+            raise AllranksError(f"{self.path} is a folder. Pass the log files in it: {self.path}/*") from None
+        except OSError as error:
+            raise AllranksError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+
+    def _read_until_damage(self, stream: io.BufferedIOBase) -> Iterator[bytes]:
+        try:
+            # Not read(), which would lose all that it had gathered on reaching the end of a cut archive.
+            while block := stream.read1(BLOCK):
+                yield block
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            self.damage = str(error)
+
+
+def _unpacked(file: io.BufferedReader) -> io.BufferedIOBase:
+    """Tell the compression by the file's first bytes, since its name may say nothing."""
+    head = file.peek(8)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    if head.startswith(b"\xfd7zXZ"):
+        return lzma.open(file)
+    if re.match(b"BZh[1-9]", head):
+        return bz2.open(file)
+    return file
+
+
+def _encoding(first_block: bytes) -> str:
+    # PowerShell redirects output as UTF-16.
+    if first_block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"
+
+
+def _end_of_piece(text: str) -> int:
+    """Cut after the last whole line. A line that is longer than a block is cut before a record, if it has one."""
+    end = text.rfind("\n") + 1
+    if len(text) - end <= BLOCK:
+        return end
+    record = _RECORD_START.search(text, len(text) - BLOCK // 2)
+    if record:
+        return record.start()
+    return len(text) - 64  # the end may be the first characters of a record
 
 
 def _plain(text: str) -> str:
-    text = _COLOUR.sub("", text) if "\x1b" in text else text
-    return _SPACES.sub(" ", text) if "  " in text or "\t" in text or "\xa0" in text else text
+    """Remove colours, and make each run of blanks one space. The checks are much faster than the substitutions."""
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if "  " in text or "\t" in text or "\xa0" in text:
+        text = _SPACES.sub(" ", text)
+    return text
