@@ -1,4 +1,8 @@
-"""Follow a rank's live files, and yield what has changed in them."""
+"""Follow the files that a running rank writes, and report what has changed in them.
+
+A rank's agent does this from outside. It sends the changes to the kernel, or writes them to a trace folder, and
+applying them in order gives a copy of the files.
+"""
 
 from __future__ import annotations
 
@@ -11,82 +15,120 @@ from typing import NamedTuple
 from allranks.trace import records
 from allranks.trace.records import HEADER, HEADER_SIZE, OFFSET, RECORD, State, slot_at
 
-_OPEN = re.compile(b"[%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
+_OPEN_STATE = re.compile(b"[%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
 
 
 class Change(NamedTuple):
+    """Bytes to write at an offset of one of a rank's files."""
+
     file: str
     offset: int
     data: bytes
 
 
 class _JournalTail:
+    """Follows a journal, which only grows. Only whole lines are reported."""
+
     def __init__(self, name: str, fd: int) -> None:
-        self.name, self.fd, self.sent = name, fd, 0
+        self._name = name
+        self._fd = fd
+        self._bytes_sent = 0
+
+    def unsent_bytes(self) -> int:
+        return os.fstat(self._fd).st_size - self._bytes_sent
 
     def changes(self) -> list[Change]:
-        data = os.pread(self.fd, os.fstat(self.fd).st_size - self.sent, self.sent)
-        data = data[: data.rfind(b"\n") + 1]
-        self.sent += len(data)
-        return [Change(self.name, self.sent - len(data), data)] if data else []
+        offset = self._bytes_sent
+        data = os.pread(self._fd, self.unsent_bytes(), offset)
+        lines = data[: data.rfind(b"\n") + 1]
+        if not lines:
+            return []
+        self._bytes_sent += len(lines)
+        return [Change(self._name, offset, lines)]
 
 
 class _RingTail:
+    """Follows a ring, in which new records overwrite the oldest, and open records change in place."""
+
     def __init__(self, name: str, fd: int) -> None:
-        self.name, self.fd, self.sent = name, fd, 0
-        self.announced = name != records.RINGS[0]  # every rank has the first ring, even if empty
-        self.open: dict[int, bytes] = {}  # by offset: records that may still change in place
+        self._name = name
+        self._fd = fd
+        self._records_sent = 0
+        self._header_due = name == records.RINGS[0]  # every rank has the first ring, even if it is empty
+        self.open_records: dict[int, bytes] = {}  # by offset, as last sent
 
     def count(self) -> int:
-        return int(HEADER.unpack(os.pread(self.fd, HEADER.size, 0))[-1])
+        """Return the number of records ever written."""
+        *_, count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+        return int(count)
 
     def changes(self) -> list[Change]:
-        header = os.pread(self.fd, HEADER_SIZE, 0)
+        header = os.pread(self._fd, HEADER_SIZE, 0)
         *_, capacity, count = HEADER.unpack_from(header)
-        changes = []
-        for offset, known in list(self.open.items()):
-            if (record := os.pread(self.fd, RECORD.size, offset)) != known:
-                del self.open[offset]
-                changes.append(self._note_open(offset, record))
-        serial = max(self.sent, count - capacity) + 1
-        while serial <= count:
-            length = min(count - serial + 1, capacity - (serial - 1) % capacity)
-            offset = slot_at(serial, capacity)
-            changes.append(self._note_open(offset, os.pread(self.fd, length * RECORD.size, offset)))
-            serial += length
-        if count != self.sent or not self.announced:
-            changes.append(Change(self.name, 0, header))
-        self.sent, self.announced = count, True
+        changes = self._updated_records() + self._new_records(capacity, count)
+        if count != self._records_sent or self._header_due:
+            changes.append(Change(self._name, 0, header))
+        self._records_sent = count
+        self._header_due = False
         return changes
 
-    def _note_open(self, offset: int, data: bytes) -> Change:
-        for match in _OPEN.finditer(data[OFFSET["state"] :: RECORD.size]):
-            at = match.start() * RECORD.size
-            self.open[offset + at] = data[at : at + RECORD.size]
-        return Change(self.name, offset, data)
+    def _updated_records(self) -> list[Change]:
+        changes = []
+        for offset, sent in list(self.open_records.items()):
+            record = os.pread(self._fd, RECORD.size, offset)
+            if record != sent:
+                del self.open_records[offset]
+                self._remember_open_records(offset, record)
+                changes.append(Change(self._name, offset, record))
+        return changes
+
+    def _new_records(self, capacity: int, count: int) -> list[Change]:
+        """Return one change, or two if the new records wrap around the end of the ring."""
+        changes = []
+        serial = max(self._records_sent, count - capacity) + 1
+        while serial <= count:
+            slots_to_end = capacity - (serial - 1) % capacity
+            length = min(count - serial + 1, slots_to_end)
+            offset = slot_at(serial, capacity)
+            data = os.pread(self._fd, length * RECORD.size, offset)
+            self._remember_open_records(offset, data)
+            changes.append(Change(self._name, offset, data))
+            serial += length
+        return changes
+
+    def _remember_open_records(self, offset: int, data: bytes) -> None:
+        states = data[OFFSET["state"] :: RECORD.size]  # one byte per record
+        for match in _OPEN_STATE.finditer(states):
+            start = match.start() * RECORD.size
+            self.open_records[offset + start] = data[start : start + RECORD.size]
 
 
 class Tail:
+    """Follows all files of one rank, given their descriptors by name."""
+
     def __init__(self, fds: Mapping[str, int]) -> None:
         self._status = _JournalTail(records.STATUS, fds[records.STATUS])
         self._tables = _JournalTail(records.TABLES, fds[records.TABLES])
         self._rings = [_RingTail(name, fds[name]) for name in records.RINGS]
 
     def progress(self) -> int:
-        """A number that grows with every new record."""
+        """Return a number that grows with every new record."""
         return sum(ring.count() for ring in self._rings)
 
     def has_status(self) -> bool:
         """Whether the status journal has grown since the last changes."""
-        return os.fstat(self._status.fd).st_size > self._status.sent
+        return self._status.unsent_bytes() > 0
 
     def waiting(self) -> bool:
         """Whether, as of the last changes, the rank was inside a call that may wait for others."""
-        kinds = (record[OFFSET["kind"]] for ring in self._rings for record in ring.open.values())
-        return any(kind in records.WAITING_KINDS for kind in kinds)
+        for ring in self._rings:
+            for record in ring.open_records.values():
+                if record[OFFSET["kind"]] in records.WAITING_KINDS:
+                    return True
+        return False
 
     def changes(self) -> list[Change]:
-        """In the order in which to apply them, which is the reverse of the order in which they were read.
+        """Return the changes in the order in which to apply them, which is the reverse of the order of reading.
 
         So a reader that sees a cell's end sees all of its records, and one that sees a record sees its tables.
         """

@@ -1,4 +1,7 @@
-"""A run as a folder on disk."""
+"""Store a run as a folder, and load it again. See docs/trace-format.md.
+
+The folder holds a manifest, and a `rank-N` folder with the files of each rank.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from time import time_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.errors import AllranksError
 from allranks.trace import ranges, records
@@ -26,8 +29,13 @@ MAX_TRACE_SIZE = 8 << 30
 _FILES = (records.CLOCK, records.STATUS, *records.RINGS, records.TABLES)
 
 
+class _Manifest(NamedTuple):
+    size: int  # the number of ranks
+    created: int
+
+
 def create(folder: Path, size: int) -> None:
-    """Several ranks may do this at once."""
+    """Make the folder and its manifest. Several ranks may do this at once."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not (folder / MANIFEST).exists():
         with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as scratch:
@@ -36,21 +44,24 @@ def create(folder: Path, size: int) -> None:
 
 
 def write(folder: Path, rank: int, changes: Iterable[Change]) -> None:
-    """Plain writes, closed at once: unlike a memory map, other hosts see those on NFS and Lustre."""
-    home = folder / f"rank-{rank}"
-    home.mkdir(mode=0o700, exist_ok=True)
+    """Apply changes to a rank's files.
+
+    Each file is written and closed at once. On NFS and Lustre, other hosts would not see writes to a memory map.
+    """
+    rank_folder = folder / f"rank-{rank}"
+    rank_folder.mkdir(mode=0o700, exist_ok=True)
     by_file: dict[str, list[Change]] = {}
     for change in changes:
         by_file.setdefault(change.file, []).append(change)
     for name, parts in by_file.items():
-        with open(os.open(home / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with open(os.open(rank_folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             for part in parts:
                 file.seek(part.offset)
                 file.write(part.data)
 
 
 def save(run: Run, path: Path) -> Path:
-    """Store a run in `path`, or beside the run that `path` already holds. Returns the folder used."""
+    """Store a run in `path`, or beside the run that `path` already holds. Return the folder used."""
     try:
         folder = path
         if path.is_dir() and any(path.iterdir()):
@@ -64,20 +75,13 @@ def save(run: Run, path: Path) -> Path:
 
 
 def load(path: Path) -> Run:
-    """The run in `path`; of several, the newest."""
-    from allranks.trace.run import Run  # NumPy, which the writing agent does without
+    """Load the run in `path`, or the newest if it holds several."""
+    from allranks.trace.run import Run  # imports NumPy, which an agent that only writes does not need
 
     try:
-        folders = [manifest.parent for manifest in (path / MANIFEST, *path.glob(f"run-*/{MANIFEST}"))]
-        manifests = {folder: _read_manifest(folder) for folder in folders if (folder / MANIFEST).is_file()}
-        if not manifests:
-            raise AllranksError(
-                f"{path} holds no trace: it has no {MANIFEST}. Give the folder that --out or `%ranks save` wrote."
-                if path.exists()
-                else f"{path} does not exist. Give the folder that --out or `%ranks save` wrote."
-            )
-        folder = max(manifests, key=lambda folder: manifests[folder]["created"])
-        run = Run(manifests[folder]["size"])
+        manifests = _find_runs(path)
+        folder = max(manifests, key=lambda folder: manifests[folder].created)
+        run = Run(manifests[folder].size)
         if len(manifests) > 1:
             run.problems.append(f"{path} holds {len(manifests)} runs. This is the newest, {folder.name}.")
         _read_ranks(run, folder)
@@ -88,42 +92,61 @@ def load(path: Path) -> Run:
     return run
 
 
-def _read_manifest(folder: Path) -> dict[str, int]:
+def _find_runs(path: Path) -> dict[Path, _Manifest]:
+    """Return the manifest of each run in `path`, by the run's folder. There is at least one."""
+    candidates = [path / MANIFEST, *path.glob(f"run-*/{MANIFEST}")]
+    manifests = {file.parent: _read_manifest(file.parent) for file in candidates if file.is_file()}
+    if manifests:
+        return manifests
+    remedy = "Give the folder that --out or `%ranks save` wrote."
+    if not path.exists():
+        raise AllranksError(f"{path} does not exist. {remedy}")
+    raise AllranksError(f"{path} holds no trace: it has no {MANIFEST}. {remedy}")
+
+
+def _read_manifest(folder: Path) -> _Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        if int(fields["format"]) > records.FORMAT:
-            raise _newer(folder, int(fields["format"]))
-        manifest = {key: int(fields[key]) for key in ("size", "created")}
+        _check_format(folder, int(fields["format"]))  # first, since a newer format may have other fields
+        manifest = _Manifest(int(fields["size"]), int(fields["created"]))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise AllranksError(f"{folder / MANIFEST} is damaged. Copy the trace again, or record it anew.") from None
-    if not 0 < manifest["size"] <= ranges.MAX_RANKS:
-        raise AllranksError(f"The trace in {folder} has {manifest['size']} ranks; the limit is {ranges.MAX_RANKS:,}.")
+    if not 0 < manifest.size <= ranges.MAX_RANKS:
+        raise AllranksError(f"The trace in {folder} has {manifest.size} ranks; the limit is {ranges.MAX_RANKS:,}.")
     return manifest
 
 
-def _newer(folder: Path, version: int) -> AllranksError:
-    return AllranksError(
-        f"The trace in {folder} has format {version}, and this allranks reads up to format {records.FORMAT}. "
-        "Upgrade allranks."
-    )
+def _check_format(folder: Path, version: int) -> None:
+    if version > records.FORMAT:
+        raise AllranksError(
+            f"The trace in {folder} has format {version}, and this allranks reads up to format {records.FORMAT}. "
+            "Upgrade allranks."
+        )
 
 
 def _read_ranks(run: Run, folder: Path) -> None:
-    sizes: dict[int, dict[str, int]] = {}
-    for home in os.scandir(folder):
-        match = re.fullmatch(r"rank-(0|[1-9][0-9]*)", home.name)
-        if match and int(match[1]) < run.size and home.is_dir():
-            known = (file for file in os.scandir(home) if file.name in _FILES and file.is_file())
-            sizes[int(match[1])] = {file.name: file.stat().st_size for file in known}
-    every = [size for files in sizes.values() for size in files.values()]
-    if max(every, default=0) > MAX_FILE_SIZE or sum(every) > MAX_TRACE_SIZE:
+    sizes = _file_sizes(folder, run.size)
+    all_sizes = [size for files in sizes.values() for size in files.values()]
+    if max(all_sizes, default=0) > MAX_FILE_SIZE or sum(all_sizes) > MAX_TRACE_SIZE:
         raise AllranksError(
-            f"The trace in {folder} is past the limits of {MAX_FILE_SIZE >> 20} MiB a file and "
+            f"The trace in {folder} is past the limits of {MAX_FILE_SIZE >> 20} MiB per file and "
             f"{MAX_TRACE_SIZE >> 30} GiB in all. Copy {MANIFEST} and the ranks that matter to a folder of their own."
         )
     for rank, files in sizes.items():
         changes = []
-        for name in filter(files.__contains__, _FILES):
-            with open(f"{folder}/rank-{rank}/{name}", "rb", buffering=0) as file:
-                changes.append(Change(name, 0, file.readall()))
+        for name in _FILES:
+            if name in files:
+                with open(f"{folder}/rank-{rank}/{name}", "rb", buffering=0) as file:
+                    changes.append(Change(name, 0, file.readall()))
         run.apply(rank, changes)
+
+
+def _file_sizes(folder: Path, rank_count: int) -> dict[int, dict[str, int]]:
+    """Return the sizes of a trace's files, by rank and name. Anything else in the folder is ignored."""
+    sizes = {}
+    for entry in os.scandir(folder):
+        match = re.fullmatch(r"rank-(0|[1-9][0-9]*)", entry.name)
+        if match and int(match[1]) < rank_count and entry.is_dir():
+            files = [file for file in os.scandir(entry) if file.name in _FILES and file.is_file()]
+            sizes[int(match[1])] = {file.name: file.stat().st_size for file in files}
+    return sizes

@@ -1,4 +1,4 @@
-"""Long listings, such as a program's instructions, as short strings that fit a journal."""
+"""Compress a long listing, such as a program's instructions, into a short string that fits in a journal."""
 
 from __future__ import annotations
 
@@ -6,22 +6,28 @@ import base64
 import zlib
 from collections.abc import Iterable
 
+from allranks.log import tolerate
+
 _LINE_LIMIT = 300
 _SIZE_LIMIT = 8 << 20
 
 
 def pack(lines: Iterable[str]) -> str:
-    # A cut line keeps a checksum, so that two large constants still differ.
-    short = (
-        line if len(line) <= _LINE_LIMIT else f"{line[:_LINE_LIMIT]}... #{zlib.crc32(line.encode()):08x}"
-        for line in lines
-    )
-    return base64.b64encode(zlib.compress("\n".join(short).encode()[:_SIZE_LIMIT], 1)).decode()
+    """Compress the lines. Very long lines are cut short, and so is a very long listing."""
+    data = "\n".join(_shorten(line) for line in lines).encode()
+    return base64.b64encode(zlib.compress(data[:_SIZE_LIMIT], level=1)).decode()
 
 
 def unpack(packed: str) -> list[str]:
-    try:
-        text = zlib.decompressobj().decompress(base64.b64decode(packed), _SIZE_LIMIT)
-    except (ValueError, zlib.error):
-        return []
-    return text.decode(errors="replace").splitlines()
+    """Return the lines, or none if `packed` is damaged."""
+    data = b""
+    with tolerate("unpack a listing", ValueError, zlib.error):
+        data = zlib.decompressobj().decompress(base64.b64decode(packed), _SIZE_LIMIT)
+    return data.decode(errors="replace").splitlines()
+
+
+def _shorten(line: str) -> str:
+    if len(line) <= _LINE_LIMIT:
+        return line
+    # The checksum keeps two large constants apart.
+    return f"{line[:_LINE_LIMIT]}... #{zlib.crc32(line.encode()):08x}"

@@ -1,4 +1,4 @@
-"""Sets of ranks as text: `0-2,5`."""
+"""Write and read sets of ranks as text, such as `0-2,5`, for traces, options and messages."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def spell(ranks: Iterable[int]) -> str:
+    """Write ranks as `0-2,5`."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if runs and runs[-1][1] == rank - 1:
@@ -22,28 +23,38 @@ def spell(ranks: Iterable[int]) -> str:
 
 
 def parse(text: str) -> frozenset[int]:
+    """Read ranks that are written as `0-2,5`. Anything else raises ValueError."""
+    complaint = f"{text!r} is not a list of ranks such as 0,2-3"
     ranks: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_RANKS:
-            raise ValueError(f"{text!r} is not a list of ranks such as 0,2-3")
-        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        if not match:
+            raise ValueError(complaint)
+        first = int(match[1])
+        last = int(match[2] or first)
+        if not first <= last < MAX_RANKS:
+            raise ValueError(complaint)
+        ranks.update(range(first, last + 1))
     return frozenset(ranks)
 
 
 def label(ranks: Iterable[int], noun: str = "rank") -> str:
+    """Write ranks with their noun: `rank 0`, `ranks 1-2`."""
     members = set(ranks)
-    return f"{noun}{'' if len(members) == 1 else 's'} {spell(members)}"
+    if len(members) != 1:
+        noun += "s"
+    return f"{noun} {spell(members)}"
 
 
 def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
-    """A label with the verb that agrees with it: `rank 0 waits`, `ranks 1-2 wait`."""
+    """Write a label and the verb that agrees with it: `rank 0 waits`, `ranks 1-2 wait`."""
     members = set(ranks)
-    return f"{label(members)} {singular if len(members) == 1 else plural}"
+    verb = singular if len(members) == 1 else plural
+    return f"{label(members)} {verb}"
 
 
 def alike(values: Mapping[int, T], key: Callable[[T], Hashable] = lambda value: value) -> list[list[int]]:
-    """The ranks, grouped by equal keys, in order of each group's lowest rank."""
+    """Group the ranks whose values have equal keys. The groups are in order of their lowest ranks."""
     groups: dict[Hashable, list[int]] = {}
     for rank in sorted(values):
         groups.setdefault(key(values[rank]), []).append(rank)

@@ -1,4 +1,8 @@
-"""The lines that XLA and GPU libraries write to stderr when something is wrong below JAX."""
+"""The lines that XLA and GPU libraries write to stderr when something is wrong below JAX.
+
+Agents pick these lines out of a rank's output, and the log reader out of a file. XLA withdraws its warning that a
+thread may be stuck once the wait ends, so only the messages that still stand count as evidence.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,9 @@ _THREAD = re.compile(r"\b[IWEF][0-9]{4} [0-9:.]+ +([0-9]+) ")
 
 
 def is_runtime_message(line: str) -> bool:
-    return any(word in line for word in KEYWORDS) and bool(_MESSAGE.search(line)) and not _HARMLESS.search(line)
+    if not any(word in line for word in KEYWORDS):
+        return False
+    return bool(_MESSAGE.search(line)) and not _HARMLESS.search(line)
 
 
 def is_withdrawal(line: str) -> bool:
@@ -49,7 +55,7 @@ def is_withdrawal(line: str) -> bool:
 
 
 def standing(lines: Sequence[str]) -> list[str]:
-    """The runtime messages that no later line withdraws, in order."""
+    """Return the runtime messages that no later line withdraws, in order."""
     messages = Messages()
     for line in filter(is_runtime_message, lines):
         messages.add(line)
@@ -57,7 +63,7 @@ def standing(lines: Sequence[str]) -> list[str]:
 
 
 class Messages:
-    """The runtime messages of one process, as they come. Each thread warns, and withdraws, on its own."""
+    """The runtime messages of one process, as they come. Each thread warns and withdraws on its own."""
 
     def __init__(self) -> None:
         self.standing: list[str] = []
@@ -68,15 +74,25 @@ class Messages:
             self.standing.append(line)
             return
         self.withdrawn += 1
-        # A rendezvous ends for all of its threads, so its name is enough where the thread's own warning is lost.
-        for marks in [(_THREAD, _ID, _SUBJECT), *[(_SUBJECT,)] * bool(_SUBJECT.search(line))]:
-            for index in reversed(range(len(self.standing))):
-                if _WARNING in self.standing[index] and _agree(line, self.standing[index], marks):
-                    del self.standing[index]
-                    return
+        found = self._remove_warning(line, (_THREAD, _ID, _SUBJECT))
+        # A rendezvous ends for all of its threads, so its name is enough if the thread's own warning is lost.
+        if not found and _SUBJECT.search(line):
+            self._remove_warning(line, (_SUBJECT,))
+
+    def _remove_warning(self, withdrawal: str, fields: Sequence[re.Pattern[str]]) -> bool:
+        """Remove the latest warning that agrees with the withdrawal on these fields. Return whether there was one."""
+        for index in reversed(range(len(self.standing))):
+            message = self.standing[index]
+            if _WARNING in message and _agree(withdrawal, message, fields):
+                del self.standing[index]
+                return True
+        return False
 
 
-def _agree(line: str, warning: str, marks: Sequence[re.Pattern[str]]) -> bool:
-    """Versions of XLA differ in what they repeat from the warning, so only what both lines state is compared."""
-    pairs = ((mark.search(line), mark.search(warning)) for mark in marks)
-    return all(ours.groups() == theirs.groups() for ours, theirs in pairs if ours and theirs)
+def _agree(withdrawal: str, warning: str, fields: Sequence[re.Pattern[str]]) -> bool:
+    """Compare only the fields that both lines state, since versions of XLA differ in what a withdrawal repeats."""
+    for field in fields:
+        in_withdrawal, in_warning = field.search(withdrawal), field.search(warning)
+        if in_withdrawal and in_warning and in_withdrawal.groups() != in_warning.groups():
+            return False
+    return True
