@@ -50,7 +50,7 @@ class Board:
         return self.plot.evaluate("(plot, name) => (plot.layout.shapes ?? []).filter((s) => s.name === name)", name)
 
     def bars(self, style):
-        """How many are drawn: each is four corners and a gap."""
+        """Count the bars of a style. Each is five points: four corners and a gap."""
         return self.plot.evaluate("(plot, name) => plot.data.find((t) => t.name === name).x.length / 5", style)
 
     def lines(self, panel, look):
@@ -61,7 +61,7 @@ class Board:
         self.node.get_by_role("button", name=button, exact=True).click()
 
     def point(self, row, time):
-        """The place on the screen."""
+        """Return the screen position of a time in a row."""
         self.plot.scroll_into_view_if_needed()
         area, (start, end) = self.plot.locator(".nsewdrag").bounding_box(), self.window()
         x = area["x"] + area["width"] * (time - start) / (end - start)

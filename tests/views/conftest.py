@@ -9,7 +9,7 @@ from tests.views.browser import launch
 
 @pytest.fixture(scope="module")
 def chromium():
-    """Of one module only: Playwright keeps an event loop running, which would disturb other tests."""
+    """One browser per module, since Playwright keeps an event loop running that would disturb other tests."""
     if not shutil.which("chromium"):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("The browser tests need chromium on PATH.")

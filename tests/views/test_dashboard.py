@@ -32,9 +32,9 @@ class Notebook:
 
 
 @pytest.fixture
-def hurried(monkeypatch):
-    monkeypatch.setattr(module, "_PERIOD", 0.05)
-    monkeypatch.setattr(module, "_PATIENCE", 0.05)
+def short_timers(monkeypatch):
+    monkeypatch.setattr(module, "_UPDATE_INTERVAL", 0.05)
+    monkeypatch.setattr(module, "_REQUEST_TIMEOUT", 0.05)
 
 
 def test_what_a_notebook_saves_is_small_and_its_text_is_constant():
@@ -56,7 +56,7 @@ def test_a_zoom_is_answered_with_the_spans_of_its_window():
     assert [layer["calls"][span[5]]["title"] for span in layer["spans"]] == ["all-gather f32[6,4]"] * 2
 
 
-def test_a_running_cell_is_followed_up_to_a_last_update(hurried):
+def test_a_running_cell_is_followed_up_to_a_last_update(short_timers):
     notebook = Notebook(running=[2])
     assert notebook.next()["live"]
     notebook.cells[2] = notebook.cells[1]
@@ -68,7 +68,7 @@ def test_a_running_cell_is_followed_up_to_a_last_update(hurried):
         notebook.sent.get(timeout=0.2)
 
 
-def test_a_view_that_cannot_be_heard_is_served_unasked(hurried, monkeypatch):
+def test_the_data_is_sent_even_if_no_request_arrives(short_timers, monkeypatch):
     monkeypatch.setattr(module.Dashboard, "_library_sent", False)
     notebook = Notebook()
     notebook.widget._repr_mimebundle_()
@@ -76,5 +76,5 @@ def test_a_view_that_cannot_be_heard_is_served_unasked(hurried, monkeypatch):
     assert notebook.next()["cell"] == 2
 
 
-def test_a_cell_that_is_gone_is_told_to_the_user():
+def test_asking_for_a_cell_that_is_gone_shows_an_error():
     assert Notebook().ask(want="cell", cell=7) == {"error": "The dashboard cannot update: 7"}

@@ -35,7 +35,7 @@ def test_calls_that_never_repeat_are_cut_off_with_their_number():
     assert (lines[0][-1], lines[1][1], lines[-1][1]) == ("76 earlier collectives", "77", "100")
 
 
-def test_later_rows_that_differ_are_told_from_the_first():
+def test_later_rows_that_differ_are_marked_differently_from_the_first():
     job = Job(2).mpi([0], count=1).mpi([0], count=2).mpi([1], count=2).mpi([1], count=1).mpi([0, 1])
     assert [line[0] for line in cells(job.end().cell(), "collectives")] == ["▶", "≠", ""]
 

@@ -2,10 +2,12 @@
 
 import pytest
 
+from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.views.page import page
 from tests.views.browser import Board, Tab
 from tests.views.scenes import SPELLED, hostile, training
+from tests.views.untraced import untraced_calls
 
 
 def opened(chromium, folder, cell, verdict):
@@ -37,14 +39,18 @@ def hostile_board(chromium, tmp_path):
     yield from opened(chromium, tmp_path, *hostile())
 
 
+@pytest.fixture
+def untraced_board(chromium, tmp_path):
+    yield from opened(chromium, tmp_path, untraced_calls(after=0), Verdict())
+
+
 def test_it_opens_with_the_culprit_and_its_call_highlighted(board):
     assert board.rows() == ["ranks 0,2-3", "▶ rank 1"]
     assert [band["y0"] for band in board.shapes("culprit")] == [1]
     assert [mark["x0"] for mark in board.shapes("mark")] == pytest.approx([20.002, 20.003], abs=2e-4)
     assert board.labels() == ["all-reduce f32[4]", "all-reduce f32[]"]
-    assert [line[1] for panel in ("collectives", "shapes") for line in board.lines(panel, "divergence")] == [
-        "20001"
-    ] * 2
+    for panel in ("collectives", "shapes"):
+        assert [line[1] for line in board.lines(panel, "divergence")] == ["20001"]
     assert board.lines("source", "divergence") == [["5", "print(norm(x))", "◀ rank 1"]]
 
 
@@ -68,12 +74,18 @@ def test_a_click_in_a_panel_selects_the_rank_and_the_line(board):
     assert [line[0] for line in board.lines("source", "selected")] == ["5"]
 
 
-def test_zooming_parts_merged_spans_from_what_the_file_holds(board):
+def test_zooming_separates_merged_spans_from_what_the_file_holds(board):
     board.press("Whole cell")
     assert board.bars("collective") == 2
     board.drag(14, 19)
     board.drag(16, 16.2)
     assert board.bars("collective") == pytest.approx(2 * 200, rel=0.1)
+
+
+def test_an_untraced_call_is_drawn_and_explained(untraced_board):
+    assert untraced_board.bars("untraced MPI call") == 1
+    title, _, facts, _ = untraced_board.hover(0, 0.0025)
+    assert (title, facts) == ("Win_fence", "1.0 ms, not finished; the trace cannot say which ranks it waits for")
 
 
 def test_markup_and_escapes_stay_text_in_every_panel(hostile_board):

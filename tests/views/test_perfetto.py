@@ -11,6 +11,7 @@ from allranks.trace.records import Kind
 from allranks.views.perfetto import perfetto
 from tests.made_up import EPOCH, Job
 from tests.views.scenes import extra_norm
+from tests.views.untraced import untraced_calls
 
 
 def events(cell, phase, verdict=None):
@@ -24,6 +25,13 @@ def test_a_record_is_a_wait_and_a_call_in_microseconds():
     assert (wait["name"], wait["ts"], wait["dur"]) == ("wait for all-reduce f32[4]", 1_000, 200)
     assert (call["name"], call["ts"], call["dur"]) == ("all-reduce f32[4]", 1_200, 300)
     assert call["args"]["line"] == "train.py:7"
+
+
+def test_an_untraced_call_is_a_slice_without_a_group_or_position():
+    done, waiting = events(untraced_calls(), "X")
+    assert (done["name"], done["cat"], done["ts"], done["dur"]) == ("Win_fence", "untraced", 1_000, 500)
+    assert (waiting["cat"], waiting["dur"]) == ("open", 1_001_000)
+    assert waiting["args"] == {"kind": "untraced", "state": "entered", "peers": "unknown", "line": "train.py:4"}
 
 
 def test_ranks_and_devices_are_named():

@@ -6,7 +6,7 @@ from tests.made_up import Job
 from tests.views.scenes import extra_norm
 
 
-def test_events_have_a_row_a_record_with_ids_looked_up():
+def test_events_have_one_row_per_record_with_ids_looked_up():
     frame = events_frame(extra_norm())
     assert frame["rank"].value_counts().to_dict() == {0: 8, 1: 9, 2: 8}
     assert frame.iloc[2].dropna().to_dict() == {

@@ -13,6 +13,7 @@ from allranks.views.picture import timeline_png
 from allranks.views.spans import STYLES
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.views.scenes import extra_norm, training
+from tests.views.untraced import untraced_calls
 
 
 def timeline_of(cell):
@@ -104,13 +105,13 @@ def test_it_opens_wide_enough_to_show_where_a_peer_ended():
     assert timeline_of(job.cell(after=60)).opening == (0, 3)
 
 
-def test_dense_spans_are_merged_without_losing_any_and_part_again_on_zoom():
+def test_dense_spans_are_merged_without_losing_any_and_separate_again_on_zoom():
     timeline = timeline_of(training(4, 20_000))
     whole = timeline.layer(0, timeline.extent)
     assert len(whole["spans"]) < 20
-    assert sum(span[4] for span in whole["spans"]) == sum(len(row.spans) for row in timeline.rows)
+    assert sum(span.merged for span in whole["spans"]) == sum(len(row.spans) for row in timeline.rows)
     close = timeline.layer(5.00099, 5.01099)
-    assert [span[4] for span in close["spans"]] == [1] * 40
+    assert [span.merged for span in close["spans"]] == [1] * 40
 
 
 def test_thousands_of_launches_in_flight_are_merged_too():
@@ -119,6 +120,22 @@ def test_thousands_of_launches_in_flight_are_merged_too():
         job.launch([0], state=State.PENDING)
     timeline = timeline_of(job.cell(after=20))
     assert len(timeline.layer(0, timeline.extent)["spans"]) < 200
+
+
+def test_an_untraced_call_has_its_own_style_and_says_that_its_peers_are_unknown():
+    cell = untraced_calls()
+    timeline = timeline_of(cell)
+    assert milliseconds(cell) == [("untraced", 1, 1.5), ("open", 2, 1_003)]
+    done, waiting = timeline.layer(0, timeline.extent)["calls"]
+    assert (done["title"], done["status"], done["lane"], done["counts"]) == ("Win_fence", "", "", "")
+    assert waiting["status"] == "not finished; the trace cannot say which ranks it waits for"
+
+
+def test_the_picture_draws_an_untraced_call_in_its_own_colour():
+    cell = untraced_calls()
+    image = Image.open(io.BytesIO(timeline_png(cell, diagnose(cell)))).convert("RGB")
+    first_row = image.crop((0, 0, image.width, 42))
+    assert (0x8A, 0x9A, 0x2B) in [colour for _, colour in first_row.getcolors()]
 
 
 def test_the_picture_is_small_and_marks_the_culprits_row_alone():

@@ -1,7 +1,8 @@
-"""Fold ranks that behave alike, so that a thousand ranks need a few rows."""
+"""Group the ranks that behave alike, so that the timeline of a thousand ranks needs only a few rows."""
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -19,65 +20,89 @@ _MAX_STRAGGLERS = 3
 
 @dataclass(frozen=True)
 class Fold:
+    """Ranks that share a row of the timeline."""
+
     ranks: tuple[int, ...]
     culprit: bool
-    mixed: bool = False  # the ranks for which no row was left: they are not alike
+    mixed: bool = False  # these ranks are not alike, but there was no room for more rows
 
     @property
     def shown(self) -> int:
-        """The rank whose records stand for all."""
+        """The rank whose records are drawn for all."""
         return self.ranks[0]
 
 
 def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
+    """Such as `ranks 0-2`, or `512 ranks: 0,2,…` if the full label is wider than `width`."""
     label = ranges.label(ranks)
-    return label if len(label) <= width else f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"
+    if len(label) <= width:
+        return label
+    return f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"
 
 
 def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -> list[Fold]:
-    """Every rank is in one fold, and a culprit never shares one with a rank that is not."""
-    culprits = frozenset(finding.culprits if finding else ())
-    sides = {rank: side.what for side in (finding.sides if finding else ()) for rank in side.ranks}
+    """Put every rank in one fold. Culprits share folds only with other culprits."""
+    culprits: set[int] = set()
+    sides: dict[int, str] = {}
+    if finding:
+        culprits = set(finding.culprits)
+        sides = {rank: side.what for side in finding.sides for rank in side.ranks}
     stragglers = _stragglers(cell, waited_for)
 
     def key(rank: int) -> Hashable:
-        behaviour = _behaviour(cell, cell.ranks[rank]) if rank in cell.ranks else rank in cell.idle
-        return rank in culprits, sides.get(rank), rank if rank in stragglers else None, behaviour
+        if rank not in cell.ranks:
+            return rank in culprits, sides.get(rank), rank in cell.idle
+        own_row = rank if rank in stragglers else None
+        return rank in culprits, sides.get(rank), own_row, _behaviour(cell, cell.ranks[rank])
 
-    def interest(ranks: list[int]) -> tuple[bool, bool, int]:
+    def importance(ranks: list[int]) -> tuple[bool, bool, int]:
         return ranks[0] in stragglers, ranks[0] in sides, len(ranks)
 
     groups = ranges.alike({rank: key(rank) for rank in range(cell.size)})
-    folds: list[Fold] = []
-    for culprit, most in ((True, MAX_FOLDS // 2), (False, MAX_FOLDS)):
-        room = most - len(folds)
-        chosen = sorted((ranks for ranks in groups if (ranks[0] in culprits) == culprit), key=interest, reverse=True)
-        if len(chosen) > room:
-            folds.append(Fold(tuple(sorted(r for ranks in chosen[room - 1 :] for r in ranks)), culprit, mixed=True))
-            del chosen[room - 1 :]
-        folds.extend(Fold(tuple(ranks), culprit) for ranks in chosen)
+    groups.sort(key=importance, reverse=True)
+    culprit_groups = [ranks for ranks in groups if ranks[0] in culprits]
+    other_groups = [ranks for ranks in groups if ranks[0] not in culprits]
+    folds = _limited_folds(culprit_groups, MAX_FOLDS // 2, culprit=True)
+    folds += _limited_folds(other_groups, MAX_FOLDS - len(folds), culprit=False)
     return sorted(folds, key=lambda fold: (fold.mixed, fold.shown))
 
 
+def _limited_folds(groups: list[list[int]], limit: int, *, culprit: bool) -> list[Fold]:
+    """Make one fold per group. If that would be more than `limit`, the last groups share one."""
+    folds = [Fold(tuple(ranks), culprit) for ranks in groups]
+    if len(folds) <= limit:
+        return folds
+    rest = sorted(itertools.chain.from_iterable(groups[limit - 1 :]))
+    return [*folds[: limit - 1], Fold(tuple(rest), culprit, mixed=True)]
+
+
 def _behaviour(cell: Cell, seen: RankCell) -> Hashable:
-    """The calls and their outcomes. Times and peers are left out: no two ranks have the same."""
+    """Summarise a rank's calls and their outcomes. Times and peers are left out, since they differ on every rank."""
     events = seen.events
-    kinds = events["kind"].copy()
-    own = kinds != Kind.MARK
-    agreed = events["signature"] * (kinds == Kind.COLLECTIVE)
-    # Devices run side by side, so the order of their marks is chance.
-    calls = tuple(hash(column[own].tobytes()) for column in (kinds, events["state"], events["site"], agreed))
-    marks = np.sort(events["state"][~own]).tobytes()
-    compiled = map(cell.tables.operations.get, events["operation"][(kinds == Kind.TRACE) | (kinds == Kind.COMPILE)])
-    reasons = tuple((operation.name, operation.reason) for operation in compiled if operation)
-    return calls, marks, reasons, bool(seen.returned), seen.error and seen.error.type, bool(seen.death)
+    kinds = events["kind"].copy()  # contiguous, and so faster to compare
+    on_device = kinds == Kind.MARK
+    on_host = ~on_device
+    signatures = np.where(kinds == Kind.COLLECTIVE, events["signature"], 0)
+    columns = (kinds, events["state"], events["site"], signatures)
+    calls = tuple(hash(column[on_host].tobytes()) for column in columns)
+    # Devices run side by side, so the order of their records means nothing.
+    device_states = np.sort(events["state"][on_device]).tobytes()
+
+    compiles = []
+    for operation_id in events["operation"][(kinds == Kind.TRACE) | (kinds == Kind.COMPILE)]:
+        operation = cell.tables.operations.get(operation_id)
+        if operation:
+            compiles.append((operation.name, operation.reason))
+    error_type = seen.error.type if seen.error else None
+    return calls, device_states, tuple(compiles), bool(seen.returned), error_type, bool(seen.death)
 
 
 def _stragglers(cell: Cell, waited_for: Mapping[int, float]) -> frozenset[int]:
-    """Ranks that do as the others do, but so much later that one row would hide it."""
+    """Find the ranks that are so much later than the others that a shared row would hide it."""
     if not waited_for:
         return frozenset()
-    length = max(seen.seconds_since(seen.origin) for seen in cell.ranks.values())
+    cell_seconds = max(seen.seconds_since(seen.origin) for seen in cell.ranks.values())
     usual = statistics.median_low(waited_for.get(rank, 0.0) for rank in cell.ranks)
-    slowest = sorted(waited_for, key=waited_for.__getitem__, reverse=True)[:_MAX_STRAGGLERS]
-    return frozenset(rank for rank in slowest if waited_for[rank] > max(3 * usual, length / 10))
+    threshold = max(3 * usual, cell_seconds / 10)
+    slowest = sorted(waited_for, key=lambda rank: waited_for[rank], reverse=True)[:_MAX_STRAGGLERS]
+    return frozenset(rank for rank in slowest if waited_for[rank] > threshold)

@@ -1,4 +1,4 @@
-"""The code that draws a dashboard, for the widget and the offline page alike."""
+"""Bundle the JavaScript that draws a dashboard, for both the widget and the offline page."""
 
 from __future__ import annotations
 
@@ -8,18 +8,23 @@ from importlib import resources
 
 
 def static(name: str) -> str:
+    """Return the text of a file in the `static` folder."""
     return resources.files("allranks.views").joinpath("static", name).read_text(encoding="utf-8")
 
 
 @functools.cache
 def library() -> str:
-    """One JavaScript module that exports `mount`. plotly.js is that of the installed package, so nothing is fetched."""
+    """Return one JavaScript module that exports `mount`.
+
+    It includes the plotly.js of the installed plotly package, so that the browser fetches nothing.
+    """
     plotly = resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8")
     return "\n".join(
         [
-            # plotly.js hands itself to `module` if there is one, and must not find a notebook's RequireJS.
+            # plotly.js exports itself through `module`. Hiding `define` keeps it away from a notebook's RequireJS.
             f"const Plotly = ((module, define) => {{\n{plotly}\n;return module.exports; }})({{ exports: {{}} }});",
             f"const STYLE_SHEET = {json.dumps(static('dashboard.css'))};",
-            *map(static, ("timeline.js", "dashboard.js")),
+            static("timeline.js"),
+            static("dashboard.js"),
         ]
     )

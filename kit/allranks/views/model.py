@@ -19,8 +19,9 @@ from allranks.views import panels
 from allranks.views.aligned import Grid
 from allranks.views.folds import fold, short_label
 from allranks.views.html import clipped, verdict_html
+from allranks.views.schema import ModelJson
 from allranks.views.spans import is_timed
-from allranks.views.timeline import Json, Timeline
+from allranks.views.timeline import Timeline
 
 _MAX_LANES = 4
 
@@ -35,7 +36,7 @@ class Model:
         self.folds = fold(cell, self.finding, self.waited_for)
         self.timeline = Timeline(cell, self.finding, self.folds)
 
-    def json(self) -> Json:
+    def json(self) -> ModelJson:
         grids = self._grids()
         stacks = (self.finding and self.finding.stacks) or merge_stacks(self.cell)
         site = self.finding.site if self.finding else None

@@ -1,11 +1,16 @@
-"""The small panels of the dashboard. All are tables, so that one script draws and links them."""
+"""The panels below the dashboard's timeline.
+
+Each is made of `PanelTable`s, so that one script draws them all and links them to the selection. `model` decides which
+panels there are, and `aligned` builds the two that compare collectives.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,152 +20,250 @@ from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
 from allranks.views.folds import Fold, short_label
 from allranks.views.html import clipped
+from allranks.views.schema import LineJson, TableJson
 from allranks.views.spans import call_key, duration, title
 from allranks.views.text import MAX_ROWS, counted, telling
-from allranks.views.timeline import Json, Timeline
+from allranks.views.timeline import Row, Timeline
 
 _MAX_COMPILES = 30
 _MAX_STRAGGLERS = 6
 _MAX_FILES = 6
-_MAX_LINES = 150
+_MAX_SOURCE_LINES = 150
+_CONTEXT_LINES = 5
 
 
 @dataclass
 class Line:
-    """A row of a table, and what it is about: a selection of any of that selects the row."""
+    """A row of a table. Selecting one of its ranks or calls, or its frame, elsewhere also selects the row."""
 
-    cells: Sequence[str]  # where there are fewer than columns, the last spans the rest
+    cells: Sequence[str]  # if there are fewer than columns, the last spans the rest
     ranks: Sequence[int] = ()
     frame: Frame | None = None
-    keys: Sequence[str] = ()  # of calls
-    positions: tuple[int, int] | None = None  # the first and the last, in the table's lane
+    keys: Sequence[str] = ()  # the `call_key` of each of its calls
+    positions: tuple[int, int] | None = None  # of its first and last collective, in the table's group
     look: str = ""  # divergence, differs, repeated or muted
-    share: float = 0.0  # drawn as a bar
+    share: float = 0.0  # from 0 to 1, drawn as a bar
+
+    def json(self, shown: Mapping[int, int]) -> LineJson:
+        line: LineJson = {"cells": [clipped(text, 240) for text in self.cells]}
+        ranks = _shown_ranks(self.ranks, shown)
+        if ranks:
+            line["ranks"] = ranks
+        if self.keys:
+            line["keys"] = list(self.keys)
+        if self.positions:
+            line["positions"] = self.positions
+        if self.look:
+            line["look"] = self.look
+        if self.share:
+            line["share"] = self.share
+        if self.frame:
+            line["file"] = clipped(self.frame.file)
+            line["line"] = self.frame.line
+        return line
 
 
 @dataclass
 class PanelTable:
+    """One table of a panel."""
+
     header: Sequence[str]
     lines: list[Line]
     caption: str = ""
     footer: str = ""
-    lane: str = ""
-    columns: Sequence[Sequence[int]] = field(default_factory=tuple)  # the ranks of each of the last columns
+    lane: str = ""  # the id of the group whose collectives it lists
+    columns: Sequence[Sequence[int]] = ()  # if the last columns stand for ranks, the ranks of each
 
-    def json(self, shown: Mapping[int, int]) -> Json:
-        """`shown` gives, for each rank, the one that stands for it in the timeline."""
-
-        def folded(ranks: Iterable[int]) -> list[int]:
-            return sorted({shown[rank] for rank in ranks if rank in shown})
-
-        def line_json(line: Line) -> Json:
-            place = {"file": clipped(line.frame.file), "line": line.frame.line} if line.frame else {}
-            fields = vars(line) | {"cells": [clipped(text, 240) for text in line.cells], "ranks": folded(line.ranks)}
-            return {name: value for name, value in fields.items() if value and name != "frame"} | place
-
+    def json(self, shown: Mapping[int, int]) -> TableJson:
+        """`shown` maps each rank to the rank that the timeline draws in its place."""
+        columns: list[list[int]] = [[] for _ in range(len(self.header) - len(self.columns))]
+        columns += [_shown_ranks(ranks, shown) for ranks in self.columns]
         return {
-            "header": self.header,
-            "lines": [line_json(line) for line in self.lines],
+            "header": list(self.header),
+            "lines": [line.json(shown) for line in self.lines],
             "caption": clipped(self.caption, 160),
             "footer": self.footer,
             "lane": self.lane,
-            "columns": [[]] * (len(self.header) - len(self.columns)) + [folded(ranks) for ranks in self.columns],
+            "columns": columns,
         }
 
 
+def _shown_ranks(ranks: Iterable[int], shown: Mapping[int, int]) -> list[int]:
+    return sorted({shown[rank] for rank in ranks if rank in shown})
+
+
 def left_out(total: int, shown: int, noun: str) -> str:
-    return f"and {counted(total - shown, 'more ' + noun)}" if total > shown else ""
+    """Return a footer such as `and 3 more ranks`, or nothing if all are shown."""
+    if total <= shown:
+        return ""
+    return "and " + counted(total - shown, f"more {noun}")
+
+
+def _place(frame: Frame | None) -> str:
+    return str(frame) if frame else ""
 
 
 def stack_tables(stacks: Sequence[MergedStack]) -> list[PanelTable]:
-    tables = []
-    for stack in stacks[:MAX_ROWS]:
-        lines = [
-            Line([str(f), f.function, f.code.strip()], stack.ranks, f, look="" if f.user else "muted")
-            for f in telling(stack.frames)
-        ]
-        thread = f", thread {stack.thread}" if stack.thread else ""
-        tables.append(PanelTable([], lines, f"{short_label(stack.ranks, 60)}{thread}, innermost first"))
+    tables = [_stack_table(stack) for stack in stacks[:MAX_ROWS]]
     if tables:
         tables[-1].footer = left_out(len(stacks), MAX_ROWS, "stack")
     return tables
 
 
+def _stack_table(stack: MergedStack) -> PanelTable:
+    lines = []
+    for frame in telling(stack.frames):
+        look = "" if frame.user else "muted"
+        lines.append(Line([str(frame), frame.function, frame.code.strip()], stack.ranks, frame, look=look))
+    whose = short_label(stack.ranks, 60)
+    if stack.thread:
+        whose += f", thread {stack.thread}"
+    return PanelTable([], lines, caption=f"{whose}, innermost first")
+
+
 def waiting_table(waits: Sequence[Waiting], timed: bool) -> PanelTable:
-    header = ["who", "for whom", "in", "line", *(["so far"] if timed else [])]
+    header = ["who", "for whom", "in", "line"]
+    if timed:
+        header.append("so far")
     lines = []
     for wait in waits[:MAX_ROWS]:
         whom = short_label(wait.awaited) if wait.awaited else "all have arrived"
-        cells = [short_label(wait.ranks), whom, wait.what, str(wait.frame or ""), duration(wait.seconds)]
-        lines.append(Line(cells[: len(header)], wait.ranks, wait.frame))
+        cells = [short_label(wait.ranks), whom, wait.what, _place(wait.frame)]
+        if timed:
+            cells.append(duration(wait.seconds))
+        lines.append(Line(cells, wait.ranks, wait.frame))
     return PanelTable(header, lines, footer=left_out(len(waits), MAX_ROWS, "group"))
 
 
 def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
-    late = sorted(((seconds, rank) for rank, seconds in waited_for.items() if seconds > 0), key=lambda pair: -pair[0])
-    worst = late[:_MAX_STRAGGLERS]
-    lines = [Line([f"rank {rank}", duration(seconds)], [rank], share=seconds / worst[0][0]) for seconds, rank in worst]
-    return PanelTable(["rank", "others waited for it"], lines, footer=left_out(len(late), len(worst), "rank"))
+    """List the ranks for which the others waited longest. `waited_for` has the seconds, by rank."""
+    late = [rank for rank, seconds in waited_for.items() if seconds > 0]
+    late.sort(key=lambda rank: waited_for[rank], reverse=True)
+    lines = []
+    for rank in late[:_MAX_STRAGGLERS]:
+        seconds = waited_for[rank]
+        lines.append(Line([f"rank {rank}", duration(seconds)], [rank], share=seconds / waited_for[late[0]]))
+    return PanelTable(["rank", "others waited for it"], lines, footer=left_out(len(late), len(lines), "rank"))
+
+
+class _CompileKey(NamedTuple):
+    kind: int  # TRACE or COMPILE
+    function: str
+    reason: str
+    frame: Frame | None
+
+
+@dataclass
+class _Compiles:
+    """The compiles, or traces, of one fold that have the same key."""
+
+    fold: Fold
+    first: Call
+    times: int = 0
+    nanoseconds: int = 0
 
 
 def compile_table(timeline: Timeline) -> PanelTable:
-    """What was compiled, or only traced again. Those with a reason come first."""
-    shared: dict[tuple[Hashable, int], list[tuple[Fold, Call, float]]] = defaultdict(list)
+    """List what was compiled, or only traced again. Repeats with a reason come first, and then the slowest."""
+    grouped: dict[tuple[_CompileKey, int], list[_Compiles]] = defaultdict(list)
     for row in timeline.rows:
-        events = row.seen.events
-        spans = row.spans[np.isin(events["kind"][row.spans["event"]], (Kind.TRACE, Kind.COMPILE))]
-        own: dict[tuple[Hashable, ...], list[tuple[Call, int]]] = defaultdict(list)
-        for start, end, _, event in spans.tolist():
-            call = timeline.cell.call(row.seen.rank, events[event])
-            if call.kind == Kind.COMPILE or call.operation.reason:
-                own[call.kind, call.operation.name, call.operation.reason, call.frame].append((call, end - start))
-        for (kind, *what), calls in own.items():
-            if kind == Kind.COMPILE or (Kind.COMPILE, *what) not in own:
-                seconds = sum(time for _, time in calls) / 1e9
-                shared[(kind, *what), len(calls)].append((row.fold, calls[0][0], seconds))
-    lines = []
-    for (_, times), entries in shared.items():
-        call, seconds = entries[0][1], max(seconds for *_, seconds in entries)
-        ranks = tuple(sorted(rank for fold, *_ in entries for rank in fold.ranks[: 1 if fold.mixed else None]))
-        name = (title(call) if call.kind == Kind.TRACE else call.operation.name) + (f" x {times}" if times > 1 else "")
-        cells = [short_label(ranks), name, str(call.frame or ""), duration(seconds), call.operation.reason]
-        keys = sorted({call_key(call) for _, call, _ in entries})
-        lines.append((not call.operation.reason, -seconds, Line(cells, ranks, call.frame, keys)))
-    shown = [line for *_, line in sorted(lines, key=lambda entry: entry[:2])[:_MAX_COMPILES]]
+        for key, compiles in _compiles_of_row(timeline.cell, row).items():
+            grouped[key, compiles.times].append(compiles)
+    groups = sorted(grouped.values(), key=lambda group: (not group[0].first.operation.reason, -_longest(group)))
     header = ["ranks", "function", "line", "time", "why again"]
-    return PanelTable(header, shown, footer=left_out(len(lines), _MAX_COMPILES, "compile"))
+    lines = [_compile_line(group) for group in groups[:_MAX_COMPILES]]
+    return PanelTable(header, lines, footer=left_out(len(groups), _MAX_COMPILES, "compile"))
+
+
+def _compiles_of_row(cell: Cell, row: Row) -> dict[_CompileKey, _Compiles]:
+    events = row.seen.events
+    kinds = events["kind"][row.spans["event"]]
+    found: dict[_CompileKey, _Compiles] = {}
+    for start, end, _, event in row.spans[np.isin(kinds, (Kind.TRACE, Kind.COMPILE))].tolist():
+        call = cell.call(row.seen.rank, events[event])
+        if call.kind == Kind.TRACE and not call.operation.reason:
+            continue
+        key = _CompileKey(call.kind, call.operation.name, call.operation.reason, call.frame)
+        compiles = found.setdefault(key, _Compiles(row.fold, call))
+        compiles.times += 1
+        compiles.nanoseconds += end - start
+    # A trace that led to a compile needs no line of its own.
+    for key in list(found):
+        if key.kind == Kind.COMPILE:
+            found.pop(key._replace(kind=Kind.TRACE), None)
+    return found
+
+
+def _longest(group: Sequence[_Compiles]) -> float:
+    return max(compiles.nanoseconds for compiles in group) / 1e9
+
+
+def _compile_line(group: Sequence[_Compiles]) -> Line:
+    """Make one line for the folds that compiled the same thing equally often."""
+    ranks: list[int] = []
+    for compiles in group:
+        if compiles.fold.mixed:
+            ranks.append(compiles.fold.shown)  # its other ranks may have done something else
+        else:
+            ranks.extend(compiles.fold.ranks)
+    ranks.sort()
+    call, times = group[0].first, group[0].times
+    name = title(call) if call.kind == Kind.TRACE else call.operation.name
+    if times > 1:
+        name += f" x {times}"
+    cells = [short_label(tuple(ranks)), name, _place(call.frame), duration(_longest(group)), call.operation.reason]
+    keys = sorted({call_key(compiles.first) for compiles in group})
+    return Line(cells, ranks, call.frame, keys)
 
 
 def source_tables(
     cell: Cell, site: Frame | None, notes: Mapping[Frame, str], others: Iterable[Frame]
 ) -> list[PanelTable]:
-    """The files that the other panels point into, that of `site` first. Of a long file, only those places."""
+    """Show the user's files that the other panels point into, one table each.
+
+    `site` is the line of the divergence, whose file comes first. `notes` stand beside their lines, and `others` are
+    further lines that must be visible.
+    """
+    frames = [*notes, *others]
+    if site:
+        frames.insert(0, site)
     files: dict[str, dict[int, Frame]] = defaultdict(dict)
-    for frame in itertools.chain([site] if site else [], notes, others):
+    for frame in frames:
         if frame.user:
             files[frame.file].setdefault(frame.line, frame)
-    beside = {(frame.file, frame.line): note for frame, note in notes.items()}
-    tables = []
-    for file, frames in itertools.islice(files.items(), _MAX_FILES):
-        lines = []
-        for number, code in _excerpt(cell.tables.sources.get(file, ""), frames):
-            marked = site and (site.file, site.line) == (file, number)
-            look = "divergence" if marked else "differs" if (file, number) in beside else ""
-            cells = [str(number), code, beside.get((file, number), "")]
-            lines.append(Line(cells, frame=frames.get(number), look=look) if number else Line(["⋮", "", ""]))
-        tables.append(PanelTable([], lines, file))
-    return tables
+    return [_source_table(cell, file, files[file], site, notes) for file in list(files)[:_MAX_FILES]]
 
 
-def _excerpt(source: str, frames: Mapping[int, Frame]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with 0 for a gap."""
-    known = {line: frame.code for line, frame in frames.items()}
-    known.update(enumerate(source.rstrip("\n").split("\n") if source else (), 1))
-    if len(known) > _MAX_LINES:
-        near = dict.fromkeys(n for line in frames for n in range(line - 5, line + 6) if n in known)
-        known = {number: known[number] for number in itertools.islice(near, _MAX_LINES)}
-    numbers = list(itertools.dropwhile(lambda number: not (known[number] or number in frames), sorted(known)))
-    for previous, number in zip([None, *numbers], numbers):
-        if previous is not None and number > previous + 1:
-            yield 0, ""
-        yield number, known[number].rstrip()
+def _source_table(
+    cell: Cell, file: str, frames: Mapping[int, Frame], site: Frame | None, notes: Mapping[Frame, str]
+) -> PanelTable:
+    notes_by_line = {frame.line: note for frame, note in notes.items() if frame.file == file}
+    looks = dict.fromkeys(notes_by_line, "differs")
+    if site and site.file == file:
+        looks[site.line] = "divergence"
+    excerpt = _excerpt(cell.tables.sources.get(file, ""), frames)
+    lines: list[Line] = []
+    for number, code in excerpt.items():
+        if lines and number - 1 not in excerpt:
+            lines.append(Line(["⋮", "", ""]))
+        cells = [str(number), code, notes_by_line.get(number, "")]
+        lines.append(Line(cells, frame=frames.get(number), look=looks.get(number, "")))
+    return PanelTable([], lines, caption=file)
+
+
+def _excerpt(source: str, frames: Mapping[int, Frame]) -> dict[int, str]:
+    """Return the code to show, by line number and in order. Of a long file, that is only the lines near `frames`."""
+    code = {number: frame.code for number, frame in frames.items()}
+    if source:
+        code.update(enumerate(source.rstrip("\n").split("\n"), start=1))
+    numbers = list(code)
+    if len(code) > _MAX_SOURCE_LINES:
+        near: list[int] = []
+        for line in frames:
+            near.extend(range(line - _CONTEXT_LINES, line + _CONTEXT_LINES + 1))
+        numbers = [number for number in dict.fromkeys(near) if number in code][:_MAX_SOURCE_LINES]
+
+    def is_blank(number: int) -> bool:
+        return not code[number] and number not in frames
+
+    return {number: code[number].rstrip() for number in itertools.dropwhile(is_blank, sorted(numbers))}

@@ -1,105 +1,166 @@
-"""A cell in the trace-event format that Perfetto opens: a process a rank, and a track a thread or device."""
+"""Export a cell in Chrome's trace-event format, which Perfetto opens.
+
+Each rank is a process, with one track per thread or device. Unlike the dashboard, this has every record of every rank.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Required, TypedDict
 
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.trace.cell import Cell, RankCell
+from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.records import KIND_NAMES, STATE_NAMES, Flag, Kind
 from allranks.views.html import clipped
 from allranks.views.spans import STYLES, WAIT, origins, spans_of, title
 
-Event = dict[str, Any]
+_MAX_SUMMARY = 4_000
 
 
-def perfetto(cell: Cell, verdict: Verdict) -> dict[str, Any]:
-    zero = origins(cell)
-    events: list[Event] = []
-    tracks = _Tracks(cell.size + 1)
+class TraceEvent(TypedDict, total=False):
+    ph: Required[str]  # X for a slice, i for an instant, M for metadata
+    name: Required[str]
+    pid: Required[int]
+    args: Required[Mapping[str, object]]
+    cat: str
+    tid: int
+    ts: int  # microseconds
+    dur: int
+    s: str  # an instant's scope
+
+
+class PerfettoTrace(TypedDict):
+    traceEvents: list[TraceEvent]
+    displayTimeUnit: str
+    otherData: dict[str, str]
+
+
+def perfetto(cell: Cell, verdict: Verdict) -> PerfettoTrace:
+    origin_of = origins(cell)
+    events: list[TraceEvent] = []
+    tracks = _Tracks(first_id=cell.size + 1)  # past the ids of the processes
     for rank, seen in cell.ranks.items():
         events.append({"ph": "M", "name": "process_name", "pid": _pid(rank), "args": {"name": f"rank {rank}"}})
         events.append({"ph": "M", "name": "process_sort_index", "pid": _pid(rank), "args": {"sort_index": rank}})
-        events.extend(_slices(cell, seen, zero[rank], tracks))
+        events.extend(_slices(cell, seen, origin_of[rank], tracks))
     for finding in verdict.findings:
-        events.extend(_flags(cell, finding, zero))
-    for (rank, name, depth), tid in tracks.ids.items():
-        label = f"{name} (overlap {depth})" if depth else name
-        events.append({"ph": "M", "name": "thread_name", "pid": _pid(rank), "tid": tid, "args": {"name": label}})
-    summaries = [clipped(finding.summary, 4_000) for finding in verdict.findings]
+        events.extend(_divergence_flags(cell, finding, origin_of))
+    events.extend(tracks.name_events())
+    summaries = [clipped(finding.summary, _MAX_SUMMARY) for finding in verdict.findings]
     about = {"cell": clipped(cell.name), "cause": verdict.cause, "summary": "; ".join(summaries)}
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
 
 
 class _Tracks:
-    """Slices on one track must nest. Launches in flight overlap instead, so they spill onto further tracks."""
+    """Assigns slices to tracks. Slices on one track must nest, so launches that overlap go on extra tracks."""
 
     def __init__(self, first_id: int) -> None:
-        self.ids: dict[tuple[int, str, int], int] = {}
         self._first_id = first_id
-        self._open: dict[tuple[int, str], list[list[int]]] = defaultdict(list)  # for each track, the enclosing ends
+        self._ids: dict[tuple[int, str, int], int] = {}  # by rank, name, and number among the tracks of that name
+        self._open_ends: dict[tuple[int, str, int], list[int]] = defaultdict(list)  # the outermost slice's first
 
     def place(self, rank: int, name: str, start: int, end: int) -> int:
-        """Slices must come in order of their start."""
-        stacks = self._open[rank, name]
-        for depth in range(len(stacks) + 1):
-            if depth == len(stacks):
-                stacks.append([])
-            ends = stacks[depth]
+        """Return the id of the first track on which the slice nests. Slices must come in order of their start."""
+        number = 0
+        while True:
+            track = rank, name, number
+            ends = self._open_ends[track]
             while ends and ends[-1] <= start:
                 ends.pop()
             if not ends or end <= ends[-1]:
                 ends.append(end)
-                break
-        return self.ids.setdefault((rank, name, depth), self._first_id + len(self.ids))
+                return self._ids.setdefault(track, self._first_id + len(self._ids))
+            number += 1
+
+    def name_events(self) -> Iterator[TraceEvent]:
+        for (rank, name, number), tid in self._ids.items():
+            label = f"{name} (overlap {number})" if number else name
+            yield {"ph": "M", "name": "thread_name", "pid": _pid(rank), "tid": tid, "args": {"name": label}}
 
 
 def _pid(rank: int) -> int:
-    """Perfetto keeps 0 for the idle process."""
+    """Perfetto reserves 0 for the idle process."""
     return rank + 1
 
 
-def _slices(cell: Cell, seen: RankCell, origin: int, tracks: _Tracks) -> Iterator[Event]:
-    # Whole microseconds, since fractions that add up wrongly would break the nesting.
-    spans = [(start // 1_000, end // 1_000, *rest) for start, end, *rest in spans_of(seen, origin).tolist()]
-    for start, end, style, index in sorted(spans, key=lambda span: (span[0], -span[1])):
-        call = cell.call(seen.rank, seen.events[index])
-        thread = f"thread {call.thread}" if call.flags & Flag.BACKGROUND else "cell"
-        details = {
-            "kind": KIND_NAMES.get(call.kind),
-            "state": STATE_NAMES.get(call.state),
-            "function": clipped(call.name),
-            "group": clipped(call.group.ranks),
-            "position": call.seq,
-            "line": clipped(f"{call.frame.file}:{call.frame.line}") if call.frame else "",
-            "reason": clipped(call.operation.reason),
-        }
+class _Slice(NamedTuple):
+    """A span in whole microseconds, since the rounding errors of fractions would break the nesting."""
+
+    start: int
+    end: int
+    style: int
+    event: int
+
+
+def _slices(cell: Cell, seen: RankCell, origin: int, tracks: _Tracks) -> Iterator[TraceEvent]:
+    spans = spans_of(seen, origin).tolist()
+    slices = [_Slice(start // 1_000, end // 1_000, style, event) for start, end, style, event in spans]
+    slices.sort(key=lambda span: (span.start, -span.end))
+    for start, end, style, event in slices:
+        call = cell.call(seen.rank, seen.events[event])
+        name = title(call)
+        if style == WAIT:
+            name = f"wait for {name}"
         yield {
             "ph": "X",
-            "name": clipped(f"wait for {title(call)}" if style == WAIT else title(call)),
+            "name": clipped(name),
             "cat": STYLES[style],
             "pid": _pid(seen.rank),
-            "tid": tracks.place(seen.rank, f"device {call.device}" if call.kind == Kind.MARK else thread, start, end),
+            "tid": tracks.place(seen.rank, _track_name(call), start, end),
             "ts": start,
             "dur": end - start,
-            "args": {name: value for name, value in details.items() if value},
+            "args": _details(call),
         }
 
 
-def _flags(cell: Cell, finding: Finding, zero: dict[int, int]) -> Iterator[Event]:
-    culprits, summary = frozenset(finding.culprits), clipped(finding.summary, 4_000)
-    for rank in sorted((culprits | finding.marks.keys()) & cell.ranks.keys()):
-        seen = cell.ranks[rank]
-        fate = seen.death or seen.returned
-        time = finding.marks.get(rank, fate.time if fate else seen.now)
+def _track_name(call: Call) -> str:
+    if call.kind == Kind.MARK:
+        return f"device {call.device}"
+    if call.flags & Flag.BACKGROUND:
+        return f"thread {call.thread}"
+    return "cell"
+
+
+def _details(call: Call) -> dict[str, object]:
+    """Return what Perfetto shows for a selected slice, without the empty fields."""
+    details: dict[str, object] = {
+        "kind": KIND_NAMES.get(call.kind),
+        "state": STATE_NAMES.get(call.state),
+        "function": clipped(call.name),
+        "reason": clipped(call.operation.reason),
+    }
+    if call.kind == Kind.UNTRACED:
+        details["peers"] = "unknown"
+    else:
+        details["group"] = clipped(call.group.ranks)
+        details["position"] = call.seq
+    if call.frame:
+        details["line"] = clipped(f"{call.frame.file}:{call.frame.line}")
+    return {name: value for name, value in details.items() if value}
+
+
+def _divergence_flags(cell: Cell, finding: Finding, origin_of: Mapping[int, int]) -> Iterator[TraceEvent]:
+    culprits = frozenset(finding.culprits)
+    summary = clipped(finding.summary, _MAX_SUMMARY)
+    involved = culprits | finding.marks.keys()
+    for rank in sorted(involved & cell.ranks.keys()):
+        time = _time_of_divergence(cell.ranks[rank], finding)
         yield {
             "ph": "i",
             "s": "p",
             "name": f"divergence: {finding.cause}",
             "cat": "divergence",
             "pid": _pid(rank),
-            "ts": max(0, time - zero[rank]) // 1_000,
+            "ts": max(0, time - origin_of[rank]) // 1_000,
             "args": {"summary": summary, "culprit": rank in culprits},
         }
+
+
+def _time_of_divergence(seen: RankCell, finding: Finding) -> int:
+    if seen.rank in finding.marks:
+        return finding.marks[seen.rank]
+    ending = seen.death or seen.returned
+    if ending:
+        return ending.time
+    return seen.now

@@ -1,8 +1,10 @@
-"""The timeline as a small PNG, for readers of a notebook that has no kernel."""
+"""Draw the timeline as a small PNG, which a saved notebook shows where the widget cannot run."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -10,21 +12,38 @@ from allranks.diagnosis.findings import Verdict
 from allranks.trace.cell import Cell
 from allranks.views.model import Model
 from allranks.views.spans import STYLES, is_timed
-from allranks.views.timeline import Timeline
+from allranks.views.timeline import Highlight, Row, Timeline
 
-_WIDTH, _LEFT, _RIGHT, _ROW, _FOOT = 760, 124, 14, 42, 46
-_INK, _FAINT, _RED, _BAND = "#333333", "#cccccc", "#d4262c", "#fdecec"
+# In pixels.
+_WIDTH = 760
+_LEFT_MARGIN = 124
+_RIGHT_MARGIN = 14
+_ROW_HEIGHT = 42
+_FOOTER_HEIGHT = 46
 
-# Colour, half the height, and whether it is solid: the same as in static/timeline.js, as far as pixels allow.
+_TEXT_COLOUR = "#333333"
+_AXIS_COLOUR = "#cccccc"
+_CULPRIT_COLOUR = "#d4262c"
+_CULPRIT_BACKGROUND = "#fdecec"
+
+
+class _Look(NamedTuple):
+    colour: str
+    half_height: int
+    filled: bool
+
+
+# As close to those of static/timeline.js as the pixels allow.
 _LOOKS = {
-    "trace": ("#a98bd8", 6, False),
-    "compile": ("#d9921a", 10, False),
-    "local": ("#8a97a8", 5, True),
-    "collective": ("#2f7fd1", 9, True),
-    "message": ("#1a9e8a", 7, True),
-    "open": ("#e0632a", 8, False),
-    "stopped": ("#c2458c", 4, False),
-    "wait": ("#777777", 1, True),
+    "trace": _Look("#a98bd8", 6, filled=False),
+    "compile": _Look("#d9921a", 10, filled=False),
+    "local": _Look("#8a97a8", 5, filled=True),
+    "collective": _Look("#2f7fd1", 9, filled=True),
+    "message": _Look("#1a9e8a", 7, filled=True),
+    "untraced": _Look("#8a9a2b", 7, filled=False),
+    "open": _Look("#e0632a", 8, filled=False),
+    "stopped": _Look("#c2458c", 4, filled=False),
+    "wait": _Look("#777777", 1, filled=True),
 }
 
 
@@ -33,49 +52,93 @@ def timeline_png(cell: Cell, verdict: Verdict) -> bytes:
 
 
 def draw(timeline: Timeline) -> bytes:
+    """Return a PNG of the window on which the timeline opens."""
     start, end = timeline.opening
-    bottom = _ROW * len(timeline.rows)
-    # A palette and text without smoothing keep the file to a few kilobytes.
-    image = Image.new("P", (_WIDTH, bottom + _FOOT), "white")
-    pen = ImageDraw.Draw(image)
-    pen.font = ImageFont.load_default(12)
-
-    def x(time: float) -> int:
-        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * min(1.0, max(0.0, (time - start) / (end - start))))
-
-    def y(row: int) -> int:
-        return _ROW * row + 28
-
+    canvas = _Canvas(start, end, len(timeline.rows))
     for index, row in enumerate(timeline.rows):
+        canvas.row(index, row)
+    spans = sorted(timeline.layer(start, end)["spans"], key=lambda span: span.style)
+    for span in spans:
+        canvas.bar(STYLES[span.style], canvas.x(span.start), canvas.x(span.end), canvas.y(span.row))
+    for highlight in timeline.marks:
+        canvas.highlight(highlight)
+    canvas.axis(with_times=is_timed(timeline.cell))
+    canvas.legend([STYLES[style] for style in sorted({span.style for span in spans})])
+    return canvas.png()
+
+
+class _Canvas:
+    """An image of the time from `start` to `end`, with a method to draw each of its parts."""
+
+    def __init__(self, start: float, end: float, row_count: int) -> None:
+        self._start = start
+        self._end = end
+        self._bottom = _ROW_HEIGHT * row_count
+        # A palette, and text without smoothing, keep the file to a few kilobytes.
+        self._image = Image.new("P", (_WIDTH, self._bottom + _FOOTER_HEIGHT), "white")
+        self._pen = ImageDraw.Draw(self._image)
+        self._pen.font = ImageFont.load_default(12)
+
+    def x(self, time: float) -> int:
+        fraction = (time - self._start) / (self._end - self._start)
+        fraction = min(1.0, max(0.0, fraction))
+        return round(_LEFT_MARGIN + (_WIDTH - _LEFT_MARGIN - _RIGHT_MARGIN) * fraction)
+
+    def y(self, row: int) -> int:
+        """Bars are below the middle of their row, to leave room for the text of a highlight."""
+        return _ROW_HEIGHT * row + 28
+
+    def row(self, index: int, row: Row) -> None:
+        colour = _TEXT_COLOUR
         if row.culprit:
-            pen.rectangle((0, _ROW * index, _WIDTH, _ROW * (index + 1)), _BAND)
-        pen.text((_LEFT - 8, y(index)), row.label, _RED if row.culprit else _INK, anchor="rm")
-    spans = sorted(timeline.layer(start, end)["spans"], key=lambda span: span[1])
-    for index, style, first, last, *_ in spans:
-        _bar(pen, STYLES[style], x(first), x(last), y(index))
-    for mark in timeline.marks:
-        colour, left, right, middle = _RED if mark.culprit else _INK, x(mark.start), x(mark.end), y(mark.row)
-        pen.rectangle((left - 2, middle - 12, right + 2, middle + 12), outline=colour, width=2 if mark.culprit else 1)
-        pen.text((min(left, _WIDTH - 4 - pen.textlength(mark.text)), middle - 15), mark.text, colour, anchor="ls")
+            colour = _CULPRIT_COLOUR
+            self._pen.rectangle((0, _ROW_HEIGHT * index, _WIDTH, _ROW_HEIGHT * (index + 1)), _CULPRIT_BACKGROUND)
+        self._pen.text((_LEFT_MARGIN - 8, self.y(index)), row.label, colour, anchor="rm")
 
-    pen.line((_LEFT, bottom + 2, _WIDTH - _RIGHT, bottom + 2), _FAINT)
-    digits = 1 if end - start > 5 else 3 if end - start > 0.02 else 6
-    for time, anchor in ((start, "la"), ((start + end) / 2, "ma"), (end, "ra")) if is_timed(timeline.cell) else ():
-        pen.text((x(time), bottom + 5), f"{time:.{digits}f} s", _INK, anchor=anchor)
-    left = _LEFT
-    for name in dict.fromkeys(STYLES[span[1]] for span in spans):
-        _bar(pen, name, left, left + 14, bottom + 33)
-        pen.text((left + 20, bottom + 33), name, _INK, anchor="lm")
-        left += 34 + round(pen.textlength(name))
+    def bar(self, style: str, left: int, right: int, middle: int) -> None:
+        look = _LOOKS[style]
+        top, bottom = middle - look.half_height, middle + look.half_height
+        self._pen.rectangle((left, top, right, bottom), fill=look.colour if look.filled else None, outline=look.colour)
+        if style == "open":  # hatched
+            for x in range(left, right - 5, 6):
+                self._pen.line((x, bottom, x + 6, top), look.colour)
 
-    file = io.BytesIO()
-    image.save(file, "PNG", optimize=True)
-    return file.getvalue()
+    def highlight(self, highlight: Highlight) -> None:
+        colour = _CULPRIT_COLOUR if highlight.culprit else _TEXT_COLOUR
+        width = 2 if highlight.culprit else 1
+        left, right, middle = self.x(highlight.start), self.x(highlight.end), self.y(highlight.row)
+        self._pen.rectangle((left - 2, middle - 12, right + 2, middle + 12), outline=colour, width=width)
+        text_left = min(left, _WIDTH - 4 - self._pen.textlength(highlight.text))
+        self._pen.text((text_left, middle - 15), highlight.text, colour, anchor="ls")
+
+    def axis(self, *, with_times: bool) -> None:
+        self._pen.line((_LEFT_MARGIN, self._bottom + 2, _WIDTH - _RIGHT_MARGIN, self._bottom + 2), _AXIS_COLOUR)
+        if not with_times:
+            return
+        digits = _decimal_places(self._end - self._start)
+        middle = (self._start + self._end) / 2
+        for time, anchor in ((self._start, "la"), (middle, "ma"), (self._end, "ra")):
+            self._pen.text((self.x(time), self._bottom + 5), f"{time:.{digits}f} s", _TEXT_COLOUR, anchor=anchor)
+
+    def legend(self, styles: Sequence[str]) -> None:
+        widths = [34 + round(self._pen.textlength(style)) for style in styles]
+        left = min(_LEFT_MARGIN, _WIDTH - sum(widths))
+        middle = self._bottom + 33
+        for style, width in zip(styles, widths):
+            self.bar(style, left, left + 14, middle)
+            self._pen.text((left + 20, middle), style, _TEXT_COLOUR, anchor="lm")
+            left += width
+
+    def png(self) -> bytes:
+        file = io.BytesIO()
+        self._image.save(file, "PNG", optimize=True)
+        return file.getvalue()
 
 
-def _bar(pen: ImageDraw.ImageDraw, style: str, left: int, right: int, middle: int) -> None:
-    colour, half, solid = _LOOKS[style]
-    pen.rectangle((left, middle - half, right, middle + half), colour if solid else None, colour)
-    if style == "open":
-        for foot in range(left, right - 5, 6):
-            pen.line((foot, middle + half, foot + 6, middle - half), colour)
+def _decimal_places(seconds: float) -> int:
+    """Return enough places to tell apart the times in a window of this length."""
+    if seconds > 5:
+        return 1
+    if seconds > 0.02:
+        return 3
+    return 6

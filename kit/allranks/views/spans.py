@@ -1,4 +1,7 @@
-"""Records as stretches of time: a wait at the guard, then the call itself."""
+"""Turn records into spans of time, and describe their calls, for the timeline and the Perfetto export.
+
+A record gives a span for the call itself, and one before it if the rank had to wait at the guard.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,25 @@ import numpy.typing as npt
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.records import Kind, State
 
-# In the order of drawing: what may enclose other spans comes first.
-STYLES = ("trace", "compile", "local", "collective", "message", "open", "stopped", "wait")
-WAIT, OPEN, STOPPED = map(STYLES.index, ("wait", "open", "stopped"))
+# In the order of drawing: a style whose spans may enclose others comes first.
+STYLES = ("trace", "compile", "local", "collective", "message", "untraced", "open", "stopped", "wait")
+WAIT = STYLES.index("wait")
+_OPEN = STYLES.index("open")
+_STOPPED = STYLES.index("stopped")
 
 # Times are nanoseconds from an origin, and `event` is an index into the rank's events.
 SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("style", "i1"), ("event", "i8")])
 Spans = npt.NDArray[np.void]
 
+# The style of a call that is done, indexed by its kind.
 _STYLE_OF_KIND = np.full(256, STYLES.index("collective"))
 _STYLE_OF_KIND[Kind.TRACE] = STYLES.index("trace")
 _STYLE_OF_KIND[Kind.COMPILE] = STYLES.index("compile")
 _STYLE_OF_KIND[[Kind.LOCAL, Kind.PROGRAM]] = STYLES.index("local")
 _STYLE_OF_KIND[[Kind.SEND, Kind.RECEIVE]] = STYLES.index("message")
+_STYLE_OF_KIND[Kind.UNTRACED] = STYLES.index("untraced")
 _STYLE_OF_KIND[Kind.KEY] = WAIT
+
 _STATUS = {
     State.HELD: "waits at the guard",
     State.ENTERED: "not finished",
@@ -32,12 +40,12 @@ _STATUS = {
 
 
 def is_timed(cell: Cell) -> bool:
-    """A cell read from logs has only the order of its records in place of times."""
+    """Whether the cell has real times. One that was read from logs has only the order of its records."""
     return cell.cut != "log"
 
 
 def origins(cell: Cell) -> dict[int, int]:
-    """Time zero of each rank. Ranks on one host share a clock, so they share the earliest origin too."""
+    """Return time zero of each rank. Ranks on one host share a clock, so they all count from the earliest start."""
     earliest: dict[str, int] = {}
     for seen in cell.ranks.values():
         earliest[seen.host] = min(seen.origin, earliest.get(seen.host, seen.origin))
@@ -45,19 +53,22 @@ def origins(cell: Cell) -> dict[int, int]:
 
 
 def is_over(states: np.ndarray) -> np.ndarray:
+    """For each state, whether the call has ended in any way."""
     over: np.ndarray = (states == State.DONE) | (states == State.FAILED) | (states == State.REFUSED)
     return over
 
 
 def spans_of(seen: RankCell, origin: int) -> Spans:
-    """In order of their start."""
+    """Return a rank's spans in order of their start. A call that is still open lasts until `seen.now`."""
     events = seen.events
-    state, over = events["state"], is_over(events["state"])
+    over = is_over(events["state"])
     # A clock may step back, and an inferred completion may have no time.
     start = np.maximum(events["start"] - origin, 0)
     end = np.maximum(np.where(over, events["end"], seen.now) - origin, start)
     entered = np.clip(events["entered"] - origin, start, end)
-    style = np.where(state == State.DONE, _STYLE_OF_KIND[events["kind"]], np.where(over, STOPPED, OPEN))
+    style = _STYLE_OF_KIND[events["kind"]]
+    style[events["state"] != State.DONE] = _STOPPED
+    style[~over] = _OPEN
 
     held = np.flatnonzero(entered > start)
     spans = np.zeros(len(held) + len(events), SPAN)
@@ -70,22 +81,30 @@ def spans_of(seen: RankCell, origin: int) -> Spans:
 
 def title(call: Call) -> str:
     """Such as `compile step` or `all-reduce f32[4]`."""
-    if call.kind in (Kind.TRACE, Kind.COMPILE):
-        return f"{'trace' if call.kind == Kind.TRACE else 'compile'} {call.operation.name}"
+    if call.kind == Kind.TRACE:
+        return f"trace {call.operation.name}"
+    if call.kind == Kind.COMPILE:
+        return f"compile {call.operation.name}"
     return call.describe()
 
 
 def status(call: Call) -> str:
-    """Empty for a call that is done."""
+    """Say what state the call is in, or nothing if it is done."""
+    if call.kind == Kind.UNTRACED and call.state == State.ENTERED:
+        return "not finished; the trace cannot say which ranks it waits for"
     return _STATUS.get(call.state, "")
 
 
 def call_key(call: Call) -> str:
-    """Equal for the same call on any rank. It links a span to the rows of the tables."""
-    return f"{(call.signature or call.operation_id) ^ call.site_id * 3:x}"[-10:]
+    """Return a short id that is equal for the same call on any rank. It links a span to the rows of the panels."""
+    operation = call.signature or call.operation_id
+    mixed = operation ^ (call.site_id * 3)
+    return f"{mixed:x}"[-10:]
 
 
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:,.1f} s"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.1f} ms"
+    return f"{seconds * 1e6:.0f} µs"

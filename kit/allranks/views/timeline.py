@@ -1,11 +1,12 @@
-"""What the timeline shows: rows of spans, the marks of the divergence, and any window at a bounded size."""
+"""What the timeline shows: rows of spans, and a highlight where each row stands at the divergence.
+
+`static/timeline.js` and `picture` draw it. Dense spans are merged, so that any window of any cell is small to send.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,32 +15,42 @@ from allranks.trace.cell import NO_EVENTS, Call, Cell, RankCell
 from allranks.trace.records import Kind
 from allranks.views.folds import Fold, short_label
 from allranks.views.html import clipped
+from allranks.views.schema import CallJson, HighlightJson, LayerJson, RowJson, SpanJson, TimelineJson
 from allranks.views.spans import STYLES, Spans, call_key, is_timed, origins, spans_of, status, title
 
-Json = dict[str, Any]
+_MAX_UNMERGED_SPANS = 1_200  # per window
+_SPANS_BEFORE_DIVERGENCE = 16  # in the opening window
+_MAX_DEVICE_ROWS = 24
+_MIN_EXTENT = 1_000  # nanoseconds
 
-BUDGET = 1_200  # spans in a window that are drawn one by one
-_CONTEXT = 16  # spans before the divergence in the opening window
-_DEVICE_ROWS = 24
-_IDENTITY = ["kind", "state", "operation", "site", "signature", "group", "peer", "tag", "count", "code"]
+# Records that agree on these fields share one description.
+_CALL_FIELDS = ["kind", "state", "operation", "site", "signature", "group", "peer", "tag", "count", "code"]
+_POSITION_NOUNS = {Kind.COLLECTIVE: "collective", Kind.MARK: "iteration"}
 
 
 @dataclass
 class Row:
+    """The spans of the rank that is drawn for a fold, or those of some of that rank's devices."""
+
     label: str
     fold: Fold
     seen: RankCell
-    origin: int
+    origin: int  # time zero of the spans, on the rank's clock
     spans: Spans
     culprit: bool
 
+    @property
+    def end_of_spans(self) -> int:
+        return int(self.spans["end"].max(initial=0))
+
     def within(self, start: float, end: float) -> Spans:
+        """Return the spans that reach into a window, which is given in seconds."""
         return self.spans[(self.spans["end"] >= start * 1e9) & (self.spans["start"] <= end * 1e9)]
 
 
 @dataclass(frozen=True)
 class Highlight:
-    """Where a row stands at the divergence: in a call, or in the stretch after its last one."""
+    """Where a row stands at the divergence: in a call, or else in the time after its last one."""
 
     row: int
     start: float
@@ -48,157 +59,225 @@ class Highlight:
     culprit: bool
     call: Call | None
 
+    def json(self) -> HighlightJson:
+        return {
+            "row": self.row,
+            "start": self.start,
+            "end": self.end,
+            "text": self.text,
+            "culprit": self.culprit,
+            "call": _call_json(self.call) if self.call else None,
+        }
+
 
 class Timeline:
-    """Its times are seconds since the cell began."""
+    """A cell's rows and highlights. Its own times are seconds since the cell began; those of spans are nanoseconds."""
 
     def __init__(self, cell: Cell, finding: Finding | None, folds: list[Fold]) -> None:
         self.cell = cell
-        self.rows = list(_rows(cell, folds, finding.missing_devices if finding else ()))
-        ends = [max(row.seen.now - row.origin, int(row.spans["end"].max(initial=0))) for row in self.rows]
-        self.extent = max([*ends, 1_000]) / 1e9
-        self.marks = [mark for fold in folds if finding and (mark := self._mark(fold, finding))]
+        self.rows = _rows(cell, folds, finding.missing_devices if finding else ())
+        ends = [max(row.seen.now - row.origin, row.end_of_spans) for row in self.rows]
+        self.extent = max([*ends, _MIN_EXTENT]) / 1e9
+        self.marks: list[Highlight] = []
+        if finding:
+            highlights = [self._highlight(fold, finding) for fold in folds]
+            self.marks = [highlight for highlight in highlights if highlight]
 
     @functools.cached_property
     def opening(self) -> tuple[float, float]:
-        """The divergence with what led to it. A long hang must not squeeze that into a pixel."""
-        starts, moments = [], []
-        for mark in self.marks:
-            row = self.rows[mark.row]
-            before = row.spans["start"][row.spans["start"] < mark.start * 1e9]
+        """The window to show first: the divergence and the calls before it, however long the hang after it."""
+        starts, divergences = [], []
+        for highlight in self.marks:
+            row = self.rows[highlight.row]
             if len(row.spans):
-                starts.append(before[-_CONTEXT] / 1e9 if len(before) > _CONTEXT else 0.0)
-            moments.append(mark.end if not mark.call and (row.seen.returned or row.seen.death) else mark.start)
-        start, latest = float(min(starts, default=0.0)), max(moments, default=0.0)
+                starts.append(_start_of_context(row, highlight.start))
+            has_ended = row.seen.returned or row.seen.death
+            if has_ended and not highlight.call:
+                divergences.append(highlight.end)
+            else:
+                divergences.append(highlight.start)
+        start = min(starts, default=0.0)
+        latest = max(divergences, default=0.0)
         if latest <= start:
             return 0.0, self.extent
         return start, min(self.extent, latest + (latest - start) / 2)
 
     def around_divergence(self, count: int) -> tuple[float, float]:
-        """The window in which the `count` spans nearest to the divergence start, or else the last ones."""
+        """Return the window in which the `count` spans nearest to the divergence start, or else the last ones."""
         starts = np.concatenate([row.spans["start"] for row in self.rows]) / 1e9
         if len(starts) <= count:
             return 0.0, self.extent
         centre = self.marks[0].start if self.marks else self.extent
-        reach = float(np.partition(np.abs(starts - centre), count)[count])
-        return max(0.0, centre - reach), min(self.extent, centre + reach)
+        radius = float(np.partition(np.abs(starts - centre), count)[count])
+        return max(0.0, centre - radius), min(self.extent, centre + radius)
 
-    def layer(self, start: float, end: float, budget: int = BUDGET) -> Json:
-        """The spans of a window, as [row, style, start, end, count, call, position].
-
-        Where a row has too many, neighbours closer than `grain` are merged, and `call` is the first of them.
-        """
+    def layer(self, start: float, end: float, budget: int = _MAX_UNMERGED_SPANS) -> LayerJson:
+        """Return the spans of a window. If it has more than `budget`, neighbours in the crowded rows are merged."""
         visible = [row.within(start, end) for row in self.rows]
-        share = budget if sum(map(len, visible)) <= budget else budget // len(visible)
-        grain = (end - start) / max(share, 100) if any(len(spans) > share for spans in visible) else 0.0
-        numbers: dict[tuple[int, ...], int] = {}
-        calls: list[Json] = []
-        drawn = []
-        for index, (row, spans) in enumerate(zip(self.rows, visible)):
-            spans, counts = merge(spans, grain * 1e9) if len(spans) > share else (spans, np.ones(len(spans), int))
-            events = row.seen.events[spans["event"]]
-            for (first, last, style, event), count, identity, position in zip(
-                spans.tolist(), counts.tolist(), events[_IDENTITY].tolist(), events["seq"].tolist()
-            ):
-                if identity not in numbers:
-                    numbers[identity] = len(calls)
-                    calls.append(describe(self.cell.call(row.seen.rank, row.seen.events[event])))
-                drawn.append([index, style, first / 1e9, last / 1e9, count, numbers[identity], position])
-        return {"start": start, "end": end, "grain": grain, "spans": drawn, "calls": calls}
+        row_budget, grain = budget, 0.0
+        if sum(len(spans) for spans in visible) > budget:
+            row_budget = budget // len(visible)
+            grain = (end - start) / max(row_budget, 100)
 
-    def json(self) -> Json:
-        windows = dict.fromkeys([(0.0, self.extent), self.opening])
+        layer: LayerJson = {"start": start, "end": end, "grain": grain, "spans": [], "calls": []}
+        call_indices: dict[tuple[int, ...], int] = {}
+        for row_index, (row, spans) in enumerate(zip(self.rows, visible)):
+            counts = np.ones(len(spans), int)
+            if len(spans) > row_budget:
+                spans, counts = _merge(spans, grain * 1e9)
+            events = row.seen.events[spans["event"]]
+            columns = spans.tolist(), counts.tolist(), events[_CALL_FIELDS].tolist(), events["seq"].tolist()
+            for (span_start, span_end, style, event), count, fields, position in zip(*columns):
+                if fields not in call_indices:
+                    call_indices[fields] = len(layer["calls"])
+                    layer["calls"].append(_call_json(self.cell.call(row.seen.rank, row.seen.events[event])))
+                layer["spans"].append(
+                    SpanJson(row_index, style, span_start / 1e9, span_end / 1e9, count, call_indices[fields], position)
+                )
+        return layer
+
+    def json(self) -> TimelineJson:
+        layers = [self.layer(0.0, self.extent)]
+        if self.opening != (0.0, self.extent):
+            layers.append(self.layer(*self.opening))
         return {
             "styles": STYLES,
             "timed": is_timed(self.cell),
             "extent": self.extent,
             "opening": self.opening,
-            "rows": [
-                {"label": row.label, "rank": row.fold.shown, "culprit": row.culprit, "note": self._note(row)}
-                for row in self.rows
-            ],
-            "marks": [vars(mark) | {"call": mark.call and describe(mark.call)} for mark in self.marks],
-            "layers": [self.layer(*window) for window in windows],
+            "rows": [self._row_json(row) for row in self.rows],
+            "marks": [highlight.json() for highlight in self.marks],
+            "layers": layers,
         }
 
-    def _mark(self, fold: Fold, finding: Finding) -> Highlight | None:
+    def _highlight(self, fold: Fold, finding: Finding) -> Highlight | None:
+        """Find where the fold stands at the divergence, if the finding involves it."""
         rank = fold.shown
-        said = next((side.what for side in finding.sides if rank in side.ranks), "")
-        own = [(index, row) for index, row in enumerate(self.rows) if row.fold is fold]
-        for index, row in own if rank in finding.marks else ():
-            spans = row.spans[row.seen.events["start"][row.spans["event"]] == finding.marks[rank]]
-            if len(spans):
-                spans = spans[spans["event"] == spans["event"].max()]
-                call = self.cell.call(rank, row.seen.events[spans["event"][0]])
-                start, end = int(spans["start"][0]) / 1e9, int(spans["end"][-1]) / 1e9
-                return Highlight(index, start, end, clipped(said or title(call), 60), fold.culprit, call)
-        if not (said or fold.culprit):
+        side_text = next((side.what for side in finding.sides if rank in side.ranks), "")
+        row_indices = [index for index, row in enumerate(self.rows) if row.fold is fold]
+        if rank in finding.marks:
+            for index in row_indices:
+                highlight = self._highlight_call(index, finding.marks[rank], side_text)
+                if highlight:
+                    return highlight
+        if side_text or fold.culprit:
+            return self._highlight_after_calls(row_indices[0], side_text or finding.cause)
+        return None
+
+    def _highlight_call(self, index: int, start_time: int, text: str) -> Highlight | None:
+        """Highlight the row's last record that started at this time, together with its wait at the guard."""
+        row = self.rows[index]
+        spans = row.spans[row.seen.events["start"][row.spans["event"]] == start_time]
+        if not len(spans):
             return None
-        index, row = own[0]
-        fate = row.seen.death or row.seen.returned
-        end = max(0, fate.time - row.origin) / 1e9 if fate else self.extent
-        start = min(end, int(row.spans["end"].max(initial=0)) / 1e9)
-        return Highlight(index, start, end, clipped(said or finding.cause, 60), fold.culprit, None)
+        event = spans["event"].max()
+        spans = spans[spans["event"] == event]
+        call = self.cell.call(row.seen.rank, row.seen.events[event])
+        start = int(spans["start"][0]) / 1e9
+        end = int(spans["end"][-1]) / 1e9
+        return Highlight(index, start, end, clipped(text or title(call), 60), row.fold.culprit, call)
+
+    def _highlight_after_calls(self, index: int, text: str) -> Highlight:
+        """Highlight the time from the row's last call until its rank ended, or until now."""
+        row = self.rows[index]
+        end = self.extent
+        ending = row.seen.death or row.seen.returned
+        if ending:
+            end = max(0, ending.time - row.origin) / 1e9
+        start = min(end, row.end_of_spans / 1e9)
+        return Highlight(index, start, end, clipped(text, 60), row.fold.culprit, None)
+
+    def _row_json(self, row: Row) -> RowJson:
+        return {"label": row.label, "rank": row.fold.shown, "culprit": row.culprit, "note": self._note(row)}
 
     def _note(self, row: Row) -> str:
         fold = row.fold
         if fold.shown not in self.cell.ranks:
             return "did not run this cell" if fold.shown in self.cell.idle else "not in the trace"
-        notes = [
-            f"these ranks differ; only rank {fold.shown} is drawn" if fold.mixed else "",
-            f"times of rank {fold.shown}" if len(fold.ranks) > 1 and not fold.mixed else "",
-            "earlier records are overwritten" if row.seen.overwritten else "",
-        ]
-        return "; ".join(filter(None, notes))
+        notes = []
+        if fold.mixed:
+            notes.append(f"these ranks differ; only rank {fold.shown} is drawn")
+        elif len(fold.ranks) > 1:
+            notes.append(f"times of rank {fold.shown}")
+        if row.seen.overwritten:
+            notes.append("earlier records are overwritten")
+        return "; ".join(notes)
 
 
-def describe(call: Call) -> Json:
-    frame = call.frame
-    compiling = call.kind in (Kind.TRACE, Kind.COMPILE)
+def _start_of_context(row: Row, time: float) -> float:
+    """Return the start of the few spans that lead up to `time`."""
+    earlier = row.spans["start"][row.spans["start"] < time * 1e9]
+    if len(earlier) <= _SPANS_BEFORE_DIVERGENCE:
+        return 0.0
+    return float(earlier[-_SPANS_BEFORE_DIVERGENCE] / 1e9)
+
+
+def _call_json(call: Call) -> CallJson:
+    name = call.operation.reason if call.kind in (Kind.TRACE, Kind.COMPILE) else call.name
+    file, line, where = "", 0, ""
+    if call.frame:
+        file, line = call.frame.file, call.frame.line
+        where = f"{call.frame}  {call.frame.code.strip()}"
     return {
         "title": clipped(title(call), 120),
-        "name": clipped(call.operation.reason if compiling else call.name, 200),
+        "name": clipped(name, 200),
         "status": status(call),
         "key": call_key(call),
         "lane": f"{call.group_id:x}" if call.kind == Kind.COLLECTIVE else "",
-        "counts": {Kind.COLLECTIVE: "collective", Kind.MARK: "iteration"}.get(call.kind, ""),  # what a position is
-        "file": clipped(frame.file) if frame else "",
-        "line": frame.line if frame else 0,
-        "where": clipped(f"{frame}  {frame.code.strip()}", 120) if frame else "",
+        "counts": _POSITION_NOUNS.get(call.kind, ""),
+        "file": clipped(file),
+        "line": line,
+        "where": clipped(where, 120),
     }
 
 
-def merge(spans: Spans, grain: float) -> tuple[Spans, np.ndarray]:
-    """Join neighbours of one style that the eye could not part. At most one run of a style starts in a grain."""
+def _merge(spans: Spans, grain: float) -> tuple[Spans, np.ndarray]:
+    """Merge neighbours of one style that are too close to tell apart. Also return how many spans each result holds.
+
+    `grain` is in nanoseconds. At most one merged span of each style starts per grain, which bounds their number.
+    """
     grain = max(grain, 1.0)
-    runs, counts = [], []
+    merged, counts = [], []
     for style in np.unique(spans["style"]):
-        own = spans[spans["style"] == style]
-        start, end = own["start"], own["end"]
-        long = end - start > 4 * grain
-        apart = (start[1:] - np.maximum.accumulate(end)[:-1] > grain) | long[1:] | long[:-1]
-        firsts = np.flatnonzero(np.concatenate([[True], apart & (np.diff(start // grain) > 0)]))
-        run = own[firsts]
-        run["end"] = np.maximum.reduceat(end, firsts)
-        runs.append(run)
-        counts.append(np.diff(firsts, append=len(own)))
-    return np.concatenate(runs), np.concatenate(counts)
+        same_style = spans[spans["style"] == style]
+        start, end = same_style["start"], same_style["end"]
+        is_long = end - start > 4 * grain
+        # These compare each span but the first with those before it.
+        follows_gap = start[1:] - np.maximum.accumulate(end)[:-1] > grain
+        in_later_grain = np.diff(start // grain) > 0
+        stands_apart = (follows_gap | is_long[1:] | is_long[:-1]) & in_later_grain
+
+        firsts = np.flatnonzero(np.concatenate([[True], stands_apart]))
+        runs = same_style[firsts]
+        runs["end"] = np.maximum.reduceat(end, firsts)
+        merged.append(runs)
+        counts.append(np.diff(firsts, append=len(same_style)))
+    return np.concatenate(merged), np.concatenate(counts)
 
 
-def _rows(cell: Cell, folds: list[Fold], missing_devices: tuple[int, ...]) -> Iterator[Row]:
-    zero = origins(cell)
+def _rows(cell: Cell, folds: list[Fold], missing_devices: tuple[int, ...]) -> list[Row]:
+    """Make a row for each fold, followed by rows for its devices if --deep recorded any."""
+    origin_of = origins(cell)
+    rows = []
     for fold in folds:
         seen = cell.ranks.get(fold.shown) or RankCell(fold.shown, NO_EVENTS, now=0)
-        origin = zero.get(fold.shown, 0)
+        origin = origin_of.get(fold.shown, 0)
         spans = spans_of(seen, origin)
         on_device = seen.events["kind"][spans["event"]] == Kind.MARK
-        yield Row(short_label(fold.ranks), fold, seen, origin, spans[~on_device], fold.culprit)
+        rows.append(Row(short_label(fold.ranks), fold, seen, origin, spans[~on_device], fold.culprit))
 
-        spans = spans[on_device]
-        devices = seen.events["device"][spans["event"]]
-        known = np.unique(devices)
-        # Devices share rows only where there are too many for one each.
-        for part in np.array_split(known, min(len(known), max(2, _DEVICE_ROWS // len(folds)))) if len(known) else ():
-            label = short_label(tuple(part.tolist())).replace("rank", "device")
-            missing = bool(np.isin(part, missing_devices).any())
-            yield Row(label, fold, seen, origin, spans[np.isin(devices, part)], missing)
+        device_spans = spans[on_device]
+        device_of_span = seen.events["device"][device_spans["event"]]
+        for devices in _devices_per_row(device_of_span, max_rows=max(2, _MAX_DEVICE_ROWS // len(folds))):
+            label = short_label(devices).replace("rank", "device")
+            missing = any(device in missing_devices for device in devices)
+            rows.append(Row(label, fold, seen, origin, device_spans[np.isin(device_of_span, devices)], missing))
+    return rows
+
+
+def _devices_per_row(device_of_span: np.ndarray, max_rows: int) -> list[tuple[int, ...]]:
+    """Devices share rows only if there are too many for one row each."""
+    devices = np.unique(device_of_span)
+    if not len(devices):
+        return []
+    return [tuple(part.tolist()) for part in np.array_split(devices, min(len(devices), max_rows))]

@@ -1,5 +1,5 @@
 // The dashboard: a verdict, the timeline and panels of tables, linked by one selection.
-// It follows timeline.js in one module; views/library.py joins them.
+// views/library.py puts it after timeline.js in one module, and views/schema.py has its JSON.
 
 const TITLES = {
   collectives: "Collectives, side by side",
@@ -11,7 +11,7 @@ const TITLES = {
   compiles: "Compiles",
 };
 
-function concerns(selection, panel, table, line) {
+function isSelected(selection, panel, table, line) {
   if (line === selection.origin) return true;
   if (panel === "source") return Boolean(line.file) && line.file === selection.file && line.line === selection.line;
   if (line.positions) {
@@ -20,7 +20,8 @@ function concerns(selection, panel, table, line) {
     return inside && line.keys.includes(selection.key);
   }
   const ofRank = Boolean(line.ranks?.includes(selection.rank));
-  return line.keys && selection.key ? ofRank && line.keys.includes(selection.key) : ofRank;
+  if (line.keys && selection.key) return ofRank && line.keys.includes(selection.key);
+  return ofRank;
 }
 
 class Panel {
@@ -47,7 +48,8 @@ class Panel {
       if (line.cells.length < heads.length) node.lastChild.colSpan = heads.length - line.cells.length + 1;
       if (line.share) node.lastChild.append(Object.assign(element("meter"), { value: line.share }));
       node.onclick = ({ target }) => {
-        const ranks = line.ranks ?? (target.colSpan === 1 ? table.columns[target.cellIndex] : null);
+        const columnRanks = target.colSpan === 1 ? table.columns[target.cellIndex] : null;
+        const ranks = line.ranks ?? columnRanks;
         const call = { lane: table.lane, key: line.keys?.[0], position: line.positions?.[0] };
         this.onSelect({ origin: line, file: line.file, line: line.line, rank: ranks?.[0], ...call });
       };
@@ -64,15 +66,16 @@ class Panel {
   select(selection) {
     for (const { node, ranks } of this.heads) node.classList.toggle("ar-selected", ranks.includes(selection.rank));
     for (const { node, table, line } of this.rows) {
-      node.classList.toggle("ar-selected", concerns(selection, this.name, table, line));
+      node.classList.toggle("ar-selected", isSelected(selection, this.name, table, line));
     }
   }
 
   // Scroll only the panel: scrollIntoView would move the notebook too.
   reveal(selector) {
     const row = this.body.querySelector(selector)?.getBoundingClientRect();
-    const frame = row && this.body.getBoundingClientRect();
-    if (row && (row.top < frame.top + 24 || row.bottom > frame.bottom)) {
+    if (!row) return;
+    const frame = this.body.getBoundingClientRect();
+    if (row.top < frame.top + 24 || row.bottom > frame.bottom) {
       this.body.scrollTop += row.top - frame.top - frame.height * 0.6;
     }
   }
@@ -103,7 +106,7 @@ class Dashboard {
 
   receive({ model, cell, live, cells, detail, error }) {
     if (model) this.show(model, cell, live);
-    if (cells) this.offer(cells);
+    if (cells) this.fillPicker(cells);
     if (detail && cell === this.cell) this.timeline.refine(detail);
     if (error) this.status.textContent = error;
   }
@@ -121,13 +124,15 @@ class Dashboard {
       panel.select(this.selection);
     }
     await this.timeline.show(model.timeline, sameCell);
-    if (!sameCell || !this.diverged) for (const panel of this.panels) panel.reveal(".ar-divergence");
+    if (!sameCell || !this.diverged) {
+      for (const panel of this.panels) panel.reveal(".ar-divergence");
+    }
     this.diverged = model.timeline.marks.length > 0;
     this.node.dataset.drawn = Number(this.node.dataset.drawn ?? 0) + 1;
   }
 
   // Replacing the options would close an open list, so they are changed in place.
-  offer(cells) {
+  fillPicker(cells) {
     this.picker.options.length = cells.length;
     cells.forEach(([value, text], index) => {
       const option = this.picker.options[index];

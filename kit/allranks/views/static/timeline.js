@@ -1,5 +1,6 @@
-// The timeline. All spans of a style are one plotly shape, which draws far faster than a bar each;
-// in return, finding the span under the pointer is done here.
+// Draws the timeline that views/timeline.py describes; views/schema.py has its JSON.
+// All spans of a style are one plotly shape, which draws far faster than one bar per span.
+// So plotly cannot tell which span is under the pointer, and this file finds it instead.
 
 // Heights, as a share of a row, and patterns tell the styles apart without colour.
 const LOOKS = {
@@ -8,6 +9,7 @@ const LOOKS = {
   local: { name: "local launch", colour: "#8a97a8", height: 0.24, pattern: "\\" },
   collective: { name: "collective", colour: "#2f7fd1", height: 0.42 },
   message: { name: "message", colour: "#1a9e8a", height: 0.32, pattern: "-" },
+  untraced: { name: "untraced MPI call", colour: "#8a9a2b", height: 0.34, pattern: "+" },
   open: { name: "still open", colour: "#e0632a", height: 0.38, pattern: "x" },
   stopped: { name: "stopped", colour: "#c2458c", height: 0.2, pattern: "|" },
   wait: { name: "wait", colour: "#8c8c8c", height: 0.08 },
@@ -15,12 +17,13 @@ const LOOKS = {
 const RED = "#e5484d";
 const BLUE = "#2f7fd1";
 const GREY = "#8c8c8c";
-const ROW = 46;
-const MIDDLE = 0.65; // of a row's spans; the label of its mark goes above
-const MOST_DRAWN = 6000;
+const ROW_HEIGHT = 46;
+const MIDDLE = 0.65; // where the spans are in their row; the label of a highlight goes above them
+const MAX_DRAWN_SPANS = 6000;
 
 function element(tag, className = "", ...children) {
-  const node = Object.assign(document.createElement(tag), className && { className });
+  const node = document.createElement(tag);
+  if (className) node.className = className;
   node.append(...children); // strings become text, never markup
   return node;
 }
@@ -30,7 +33,8 @@ const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").
 
 function duration(seconds) {
   if (seconds >= 1) return `${seconds.toFixed(2)} s`;
-  return seconds >= 1e-3 ? `${(seconds * 1e3).toFixed(1)} ms` : `${(seconds * 1e6).toFixed(0)} µs`;
+  if (seconds >= 1e-3) return `${(seconds * 1e3).toFixed(1)} ms`;
+  return `${(seconds * 1e6).toFixed(0)} µs`;
 }
 
 class Timeline {
@@ -55,7 +59,9 @@ class Timeline {
       const hit = this.under(event);
       if (hit) onSelect({ ...hit.call, rank: this.data.rows[hit.row].rank, position: hit.position, hit });
     };
-    this.observer = new ResizeObserver(() => this.data && this.plot.clientWidth !== this.width && this.draw());
+    this.observer = new ResizeObserver(() => {
+      if (this.data && this.plot.clientWidth !== this.width) this.draw();
+    });
     this.observer.observe(this.plot);
   }
 
@@ -66,7 +72,7 @@ class Timeline {
     return this.zoom(sameCell ? this.chosen : null);
   }
 
-  // With no window of the user's choice, the view follows the divergence.
+  // `chosen` is the window that the user picked. Without one, the view follows the divergence.
   zoom(chosen) {
     this.chosen = chosen;
     const [start, end] = chosen ?? this.data.opening;
@@ -100,32 +106,42 @@ class Timeline {
     Plotly.purge(this.plot);
   }
 
-  // Take the finest layer that covers the window without flooding it.
-  pickSpans() {
+  // The finest layer that covers the window with few enough spans to draw, or else that of the whole cell.
+  pickLayer() {
     const [start, end] = this.window;
-    const layers = [...this.data.layers, this.detail].filter((layer) => layer?.start <= start && end <= layer.end);
-    for (this.layer of [...layers.sort((a, b) => a.grain - b.grain), this.data.layers[0]]) {
-      const visible = this.layer.spans.filter((span) => span[3] >= start && span[2] <= end);
-      if (visible.length > MOST_DRAWN && this.layer !== this.data.layers[0]) continue;
-      return visible.map(([row, style, start, end, count, call, position]) => (
-        { row, style: this.data.styles[style], start, end, count, call: this.layer.calls[call], position }
-      ));
-    }
+    const covering = [...this.data.layers, this.detail].filter((layer) => layer?.start <= start && end <= layer.end);
+    covering.sort((a, b) => a.grain - b.grain);
+    const wholeCell = this.data.layers[0];
+    const drawable = (layer) => layer === wholeCell || this.inWindow(layer).length <= MAX_DRAWN_SPANS;
+    return covering.find(drawable) ?? wholeCell;
+  }
+
+  inWindow(layer) {
+    const [left, right] = this.window;
+    return layer.spans.filter(([, , start, end]) => end >= left && start <= right);
+  }
+
+  hintText() {
+    const sentences = ["Drag to zoom, click to select."];
+    if (this.spans.some((span) => span.count > 1)) sentences.push("Dense spans are merged.");
+    if (!this.data.timed) sentences.push("A log gives the order, but no times.");
+    return sentences.join(" ");
   }
 
   async draw() {
     const { rows, styles } = this.data;
-    this.spans = this.pickSpans();
-    const merged = this.spans.some((span) => span.count > 1);
-    const remarks = [merged && "Dense spans are merged.", !this.data.timed && "A log gives the order, but no times."];
-    this.hint.textContent = ["Drag to zoom, click to select.", ...remarks].filter(Boolean).join(" ");
+    this.layer = this.pickLayer();
+    this.spans = this.inWindow(this.layer).map(([row, style, start, end, count, call, position]) => (
+      { row, style: styles[style], start, end, count, call: this.layer.calls[call], position }
+    ));
+    this.hint.textContent = this.hintText();
     this.width = this.plot.clientWidth;
     this.margin = { l: 28 + 7 * Math.max(...rows.map((row) => row.label.length)), r: 12, t: 30, b: 24 };
     const [start, end] = this.window;
     this.range = [start - (end - start) / 80, end + (end - start) / 80];
     this.pixel = (this.range[1] - this.range[0]) / Math.max(100, this.width - this.margin.l - this.margin.r);
     const traces = styles.map((style) => this.trace(style)).filter((trace) => trace.x.length);
-    // A legend draws all fills equally high, and a wait is known by being thin.
+    // The legend draws all fills equally high, so a line stands in for the thin spans of waits.
     const thin = { mode: "lines", name: "wait", line: { color: GREY, width: 3 }, x: [null], y: [null] };
     if (traces.some((trace) => !trace.showlegend)) traces.push(thin);
     const options = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
@@ -138,7 +154,7 @@ class Timeline {
     const { name, colour, height, pattern } = LOOKS[style];
     const [x, y] = [[], []];
     for (const span of this.spans.filter((span) => span.style === style)) {
-      // A pixel's gap parts neighbours, and the shortest span is still seen.
+      // Leave a pixel between neighbours, and keep even the shortest span visible.
       const left = Math.max(span.start, this.range[0]);
       const right = Math.max(Math.min(span.end, this.range[1]) - this.pixel, left + 1.5 * this.pixel);
       const [top, bottom] = [span.row + MIDDLE - height / 2, span.row + MIDDLE + height / 2];
@@ -187,7 +203,7 @@ class Timeline {
     const still = { itemclick: false, itemdoubleclick: false };
     return {
       ...this.highlights(),
-      width: this.width || 700, height: ROW * rows.length + this.margin.t + this.margin.b,
+      width: this.width || 700, height: ROW_HEIGHT * rows.length + this.margin.t + this.margin.b,
       margin: { ...this.margin, autoexpand: false },
       paper_bgcolor: clear, plot_bgcolor: clear, font: { family: "inherit", size: 12 },
       hovermode: false, dragmode: "zoom", showlegend: true,
@@ -206,7 +222,7 @@ class Timeline {
   // The row under the pointer, and the shortest span within a few pixels of it.
   under(event) {
     const bounds = this.plot.getBoundingClientRect();
-    const row = Math.floor((event.clientY - bounds.top - this.margin?.t) / ROW);
+    const row = Math.floor((event.clientY - bounds.top - this.margin?.t) / ROW_HEIGHT);
     if (!this.data?.rows[row]) return null;
     const time = this.range[0] + (event.clientX - bounds.left - this.margin.l) * this.pixel;
     if (time < this.range[0]) return { row };
@@ -216,20 +232,23 @@ class Timeline {
     return near[0] ?? { row };
   }
 
+  // The tooltip's lines for a span. Some may be empty.
+  describe({ call, count, style, position, start, end }) {
+    const isWait = style === "wait";
+    const facts = [];
+    if (count > 1) facts.push(`the first of ${count.toLocaleString("en")} spans`);
+    if (this.data.timed) facts.push(duration(end - start));
+    if (count === 1 && call.counts) facts.push(`${call.counts} ${position}`);
+    if (count === 1 && call.status && !isWait) facts.push(call.status);
+    const title = isWait ? `wait for ${call.title}` : call.title;
+    return [element("b", "", title), call.name, call.where, facts.join(", ")];
+  }
+
   hover(event) {
     const hit = event.buttons ? null : this.under(event);
     if (!hit) return this.tip.replaceChildren();
     const { label, note } = this.data.rows[hit.row];
-    const { call, count, style, position } = hit;
-    const lines = [];
-    if (call) {
-      const time = this.data.timed && duration(hit.end - hit.start);
-      const what = style === "wait" ? `wait for ${call.title}` : call.title;
-      const facts = count > 1
-        ? [`the first of ${count.toLocaleString("en")} spans`, time]
-        : [time, call.counts && `${call.counts} ${position}`, style !== "wait" && call.status];
-      lines.push(element("b", "", what), call.name, call.where, facts.filter(Boolean).join(", "));
-    }
+    const lines = hit.call ? this.describe(hit) : [];
     lines.push(element("span", "ar-muted", note ? `${label}: ${note}` : label));
     this.tip.replaceChildren(...lines.filter(Boolean).map((line) => element("div", "", line)));
     const bounds = this.node.getBoundingClientRect();

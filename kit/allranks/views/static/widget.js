@@ -1,8 +1,8 @@
-// All that a notebook saves of a dashboard. The drawing code comes from the kernel, once a page.
+// The only code that a notebook saves with a dashboard. The kernel sends the drawing code, once per page.
 const page = (globalThis.allranksPage ??= {});
 page.library ??= new Promise((resolve) => (page.deliver = resolve));
 
-function receive(bytes) {
+function loadLibrary(bytes) {
   page.loaded = true;
   const url = URL.createObjectURL(new Blob([bytes], { type: "text/javascript" }));
   page.deliver(import(url).finally(() => URL.revokeObjectURL(url)));
@@ -15,7 +15,7 @@ export default {
     const view = page.library.then((library) => library.mount(el, ask));
     model.on("msg:custom", (message, buffers) => {
       if (!message.library) view.then((view) => view.receive(message));
-      else if (!page.loaded) receive(buffers[0]);
+      else if (!page.loaded) loadLibrary(buffers[0]);
     });
     if (!page.loaded) ask({ want: "library" });
     ask({ want: "model" });

@@ -1,0 +1,99 @@
+"""The JSON that the dashboard's scripts receive. A change here needs the same change in `static`.
+
+Times are seconds since the cell began. Ranks that share a row of the timeline all appear as the lowest of them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypedDict
+
+
+class CallJson(TypedDict):
+    """What the timeline's tooltip says about a call, and what links the call to the panels."""
+
+    title: str
+    name: str
+    status: str
+    key: str  # see `spans.call_key`
+    lane: str  # the id of a collective's group
+    counts: str  # what the call's position counts, such as "iteration"
+    file: str
+    line: int
+    where: str  # the line's place and its code
+
+
+class SpanJson(NamedTuple):
+    """One bar of the timeline. It is an array in JSON, since there are thousands."""
+
+    row: int
+    style: int  # an index into the timeline's styles
+    start: float
+    end: float
+    merged: int  # the number of spans that it stands for
+    call: int  # an index into the layer's calls; of merged spans, the first one's
+    position: int
+
+
+class LayerJson(TypedDict):
+    """The spans of one window of time."""
+
+    start: float
+    end: float
+    grain: float  # spans closer than this are merged; 0 if none are
+    spans: list[SpanJson]
+    calls: list[CallJson]
+
+
+class RowJson(TypedDict):
+    label: str
+    rank: int
+    culprit: bool
+    note: str
+
+
+class HighlightJson(TypedDict):
+    row: int
+    start: float
+    end: float
+    text: str
+    culprit: bool
+    call: CallJson | None
+
+
+class TimelineJson(TypedDict):
+    styles: tuple[str, ...]
+    timed: bool  # false for a log, which has only the order of its calls
+    extent: float
+    opening: tuple[float, float]  # the window to show first
+    rows: list[RowJson]
+    marks: list[HighlightJson]
+    layers: list[LayerJson]  # the first covers the whole cell
+
+
+class LineJson(TypedDict, total=False):
+    """A `panels.Line` without its empty fields."""
+
+    cells: list[str]
+    ranks: list[int]
+    keys: list[str]
+    positions: tuple[int, int]
+    look: str
+    share: float
+    file: str
+    line: int
+
+
+class TableJson(TypedDict):
+    header: list[str]
+    lines: list[LineJson]
+    caption: str
+    footer: str
+    lane: str
+    columns: list[list[int]]  # the ranks of each column
+
+
+class ModelJson(TypedDict):
+    name: str
+    verdict: str  # HTML
+    timeline: TimelineJson
+    panels: dict[str, list[TableJson]]
