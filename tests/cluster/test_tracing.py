@@ -3,6 +3,7 @@
 import pytest
 
 from allranks.report import evidence_of
+from allranks.trace.records import Flag, State
 from tests.ranks import JAX_VERSION
 
 WAYS = {
@@ -120,3 +121,57 @@ def test_a_source_location_alone_is_a_finding_only_where_it_hangs(pool, dispatch
         assert (report.cause, len(report.notes)) == ("none", 1)
     else:
         assert report.cause == "none"
+
+
+# `slow` takes about a tenth of a second, however fast the machine is.
+SLOW = """
+def work(w, turns):
+    return jax.lax.fori_loop(0, turns, lambda i, w: jnp.sin(w), w) + w.mean()
+def seconds(turns):
+    began = time.monotonic()
+    timed(spread(np.ones(length)), turns).block_until_ready()
+    return time.monotonic() - began
+timed = jax.jit(work)
+seconds(1)
+turns = int(multihost_utils.broadcast_one_to_all(np.int32(0.1 * 2000 / seconds(2000))))
+slow, donating = jax.jit(lambda w: work(w, turns)), jax.jit(lambda w: work(w, turns), donate_argnums=0)
+local = jax.jit(lambda w: w + 1, donate_argnums=0)
+w = local(donating(slow(spread(np.ones(length))))).block_until_ready()
+"""
+LOOPS = {
+    "dropped after waiting": (4000, "slow(w).block_until_ready()"),
+    "dropped at once": (4000, "slow(w)"),
+    "donated": (4000, "w = donating(w)"),
+    "small and donated": (400, "w = donating(w)"),
+    "small and donated to a local program": (400, "w = local(slow(w))"),
+    "donated after waiting": (400, "w = local(slow(w).block_until_ready())"),
+}
+
+
+@pytest.mark.parametrize(("loop", "guard"), list(zip(LOOPS, [True, False] * 3)))
+def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(pool, dispatch, loop, guard):
+    length, step = LOOPS[loop]
+    ranks = pool.get(2, env=dispatch)
+    ranks.healthy(f"length = {length}{SLOW}")
+    seen = calls(ranks.healthy(f"for _ in range(30): {step}", timeout=1, guard=guard))
+    assert [call.state for call in seen] == [State.DONE] * 30
+    assert not any(call.flags & Flag.INFERRED for call in seen[5:])
+
+
+def test_launches_from_another_thread_are_seen_to_finish(pool, dispatch):
+    ranks = pool.get(2, env=dispatch)
+    ranks.healthy(f"length = 4000{SLOW}")
+    code = "def loop():\n    for _ in range(30): slow(w).block_until_ready()\n"
+    seen = calls(
+        ranks.healthy(code + "thread = threading.Thread(target=loop); thread.start(); thread.join()", timeout=1)
+    )
+    assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30
+
+
+@pytest.mark.parametrize("step", ["slow(w)", "w = donating(w)"])
+def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(pool, dispatch, step):
+    ranks = pool.get(2, env=dispatch)
+    ranks.healthy(f"length = 4000{SLOW}")
+    report = ranks.run(f"for _ in range(3 if rank else 5): {step}\nif rank: time.sleep(60)", timeout=2, guard=False)
+    assert (report.cause, report.culprits) == ("blocked", [1])
+    assert [call.finished for call in calls(report)] == [True] * 3 + [False] * 2

@@ -46,6 +46,7 @@ class Tracer:
         self.patches.undo()
         self.recorder.guarded = False
         if self.launches:
+            self.launches.completions.close()
             jax_private.forget_dispatch()
 
     def attempt(self, library: str, hook: Callable[[], None]) -> None:

@@ -1,111 +1,135 @@
-"""Notice when asynchronous launches complete, without waiting for them or keeping their results alive."""
+"""Notice when asynchronous launches finish, without waiting for them or keeping their results alive."""
 
 from __future__ import annotations
 
-import math
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.witnesses import Witnesses
 from allranks.trace.records import Flag, State
 from allranks.trace.writer import Ring
 
 _POLL_SECONDS = 0.02
-_SMALL_SIZE = 1024
-_POLLS_BEFORE_INFERRING = 10
+_POLLS_PER_SEARCH = 10  # looking at every live array is slow
+
+
+@dataclass(slots=True)
+class _Launch:
+    serial: int
+    thread: int
+    source: Witnesses
+    witness: list[Any]  # empty if there is none, or it has been lost
+
+    def has_finished(self) -> bool:
+        for array in self.witness:
+            ready = _is_ready(array)
+            if ready is None:
+                self.witness = []
+                self.source.note_donation()
+            if not ready:
+                return False
+        return bool(self.witness)
 
 
 class Completions:
-    """A launch is complete when one of its results, the witness, is ready.
+    """Moves the record of each launch from PENDING to DONE, from a thread that polls the launch's witness.
 
-    Where the witness was dropped or donated first, a later launch tells: a device runs its launches in order.
+    A launch rarely lacks a witness: its program has no results, or a small one was donated for the first time. Its
+    end is then inferred, from a later launch of the same thread or from the devices having nothing left to compute.
     """
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
-        self._pending: deque[tuple[int, Callable[[], Any]]] = deque()
+        self._pending: deque[_Launch] = deque()
         self._lock = threading.RLock()
-        self._work = threading.Event()
-        threading.Thread(target=self._watch, name="allranks completions", daemon=True).start()
+        self._has_work = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(target=self._watch, name="allranks completions", daemon=True)
+        self._thread.start()
 
-    def add(self, serial: int, witness: Any, small: bool) -> None:
-        """A small witness is followed through a view of its own, which outlives the user's array by a poll at most."""
-        if (not self._pending or self.poll()) and witness is not None and witness.is_ready():
+    def add(self, serial: int, result: Any, witnesses: Witnesses) -> None:
+        """Follow a launch that has just been queued, through one of its results."""
+        if self._pending:
+            self._finish_oldest()
+        if result is not None and not self._pending and result.is_ready():
             self._ring.advance(serial, State.DONE)
             return
         self._ring.advance(serial, State.PENDING)
-        if small:
-            view = jax_private.local_view(witness)
-            self._pending.append((serial, lambda: view))
-        else:
-            self._pending.append((serial, (lambda: None) if witness is None else weakref.ref(witness)))
-        if not self._work.is_set():
-            self._work.set()
-
-    def poll(self, *, infer: bool = False) -> bool:
-        """Record what has completed. Returns whether nothing is left."""
+        witness = [] if result is None else witnesses.make(result)
         with self._lock:
-            lost = 0
-            while lost < len(self._pending):
-                ready = _is_ready(self._pending[lost][1]())
-                if ready is None:
-                    lost += 1
-                elif ready:
-                    if lost:
-                        self._infer(lost)
-                    self._ring.advance(self._pending.popleft()[0], State.DONE)
-                    lost = 0
-                else:
-                    return False
-            if lost and infer and all(_is_ready(array) is not False for array in jax.live_arrays()):
-                self._infer(lost)  # no result of anything is still being computed
-            return not self._pending
+            self._pending.append(_Launch(serial, threading.get_ident(), witnesses, witness))
+        if not self._has_work.is_set():
+            self._has_work.set()
 
     def drain(self) -> None:
-        """Wait, interruptibly, for all of them."""
+        """Wait, interruptibly, for all launches."""
         pause = 0.0001
-        while not self.poll(infer=True):
+        while not self._poll(search=True):
             time.sleep(pause)
             pause = min(2 * pause, _POLL_SECONDS)
 
     def abandon(self) -> None:
+        """Record all unfinished launches as failed."""
         with self._lock:
             while self._pending:
-                self._ring.advance(self._pending.popleft()[0], State.FAILED)
+                self._ring.advance(self._pending.popleft().serial, State.FAILED)
 
-    def _infer(self, count: int) -> None:
-        for _ in range(count):
-            self._ring.advance(self._pending.popleft()[0], State.DONE, Flag.INFERRED)
+    def close(self) -> None:
+        """End the thread, and let go of all witnesses."""
+        self._closed = True
+        self._has_work.set()
+        self._thread.join()
+        with self._lock:
+            self._pending.clear()
+
+    def _finish_oldest(self) -> None:
+        """The cheap part of a poll. On the launch path it makes end times more exact than the thread alone could."""
+        with self._lock:
+            while self._pending and self._pending[0].has_finished():
+                self._ring.advance(self._pending.popleft().serial, State.DONE)
+
+    def _poll(self, *, search: bool) -> bool:
+        """Record what has finished, and return whether all has. `search` allows a look at every live array."""
+        with self._lock:
+            # Each is asked, since launches on other devices need not wait for one that hangs.
+            finished = {launch.serial for launch in self._pending if launch.has_finished()}
+            newest = {launch.thread: launch.serial for launch in self._pending if launch.serial in finished}
+            any_lost = any(not launch.witness for launch in self._pending)
+            idle = search and any_lost and _devices_are_idle()
+            unfinished: deque[_Launch] = deque()
+            for launch in self._pending:
+                if launch.serial in finished:
+                    self._ring.advance(launch.serial, State.DONE)
+                elif not launch.witness and (idle or launch.serial < newest.get(launch.thread, 0)):
+                    self._ring.advance(launch.serial, State.DONE, Flag.INFERRED)
+                else:
+                    unfinished.append(launch)
+            self._pending = unfinished
+            return not unfinished
 
     def _watch(self) -> None:
-        while self._work.wait():
-            oldest, polls = 0, 0
-            while True:
-                time.sleep(_POLL_SECONDS)
-                self._work.clear()
-                with self._lock:
-                    if self.poll(infer=polls % _POLLS_BEFORE_INFERRING == _POLLS_BEFORE_INFERRING - 1):
-                        break
-                    oldest, polls = self._pending[0][0], polls + 1 if self._pending[0][0] == oldest else 0
-                self._work.set()
+        polls = 0
+        while not self._closed:
+            self._has_work.wait()
+            time.sleep(_POLL_SECONDS)
+            self._has_work.clear()
+            polls += 1
+            if not self._poll(search=polls % _POLLS_PER_SEARCH == 0):
+                self._has_work.set()
 
 
-def choose_witness(results: Sequence[Any]) -> tuple[int, bool]:
-    """The smallest result, often the loss, is least likely to be donated. Gives its index, and whether it is small."""
-    sizes = [math.prod(result.shape) for result in results]
-    index = min(reversed(range(len(sizes))), key=sizes.__getitem__)
-    return index, sizes[index] <= _SMALL_SIZE
+def _devices_are_idle() -> bool:
+    return all(_is_ready(array) is not False for array in jax.live_arrays())
 
 
 def _is_ready(array: Any) -> bool | None:
-    """None where the array is gone."""
+    """None if the array has been donated or deleted."""
     try:
-        return None if array is None or array.is_deleted() else bool(array.is_ready())
+        return None if array.is_deleted() else bool(array.is_ready())
     except (RuntimeError, ValueError):
         return None

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 
 from allranks.probes.jax import jax_private
-from allranks.probes.jax.completions import choose_witness
 from allranks.probes.jax.jax_private import Dispatch, Tripwire
 from allranks.probes.jax.launches import NAMED_OPERANDS, Launches
 from allranks.probes.jax.programs import Program
@@ -25,7 +24,8 @@ class _Hooks:
 
     def __init__(self, launches: Launches, program: Program, dispatch: Dispatch) -> None:
         self._launches, self._program, self._tree = launches, program, dispatch.output_tree
-        self._witness, self._small = choose_witness(dispatch.output_types)
+        shapes = {position: result.shape for position, result in enumerate(dispatch.output_types)}
+        self._watched = program.witnesses.choose(shapes)
         self._few = len(dispatch.layouts) <= NAMED_OPERANDS
         self._operands: dict[int, list[Any]] = {}  # by thread: the arguments before the last
 
@@ -43,7 +43,7 @@ class _Hooks:
         self._launches.before(self._program, (*earlier, argument) if named else ())
 
     def finish(self, results: Any) -> Any:
-        self._launches.after(results[self._witness], self._small)
+        self._launches.after(self._program, results[self._watched])
         return self._tree.unflatten(results)
 
 

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from allranks.probes.callsite.operands import variables
 from allranks.probes.patching import Patches
@@ -78,6 +81,12 @@ class Executable(NamedTuple):
 
     def text(self) -> str:
         return str(self._module().to_string())
+
+    def aliased_results(self, text: str) -> frozenset[int]:
+        """The positions of the results that reuse the buffer of a donated argument. `text` is the program's."""
+        header = text.partition("\n")[0]
+        tokens = len(self.owner.ordered_effects)  # XLA's results begin with these
+        return frozenset(int(position or 0) - tokens for position in re.findall(r"\{(\d*)\}: \(\d+,", header))
 
     def canonical_lines(self) -> list[str]:
         """The instructions without names and source locations. XLA's own fingerprints leave out constants."""
@@ -195,9 +204,45 @@ def forget_effects() -> None:
     _private("dispatch").runtime_tokens.clear()
 
 
-def local_view(array: Any) -> Any:
-    """`addressable_data(0)`, without its checks."""
-    return array._fully_replicated_shard() if array.sharding.is_fully_replicated else array._arrays[0]
+def local_handles(array: Any) -> list[Any]:
+    """Other arrays on the buffers of this one. They do not hinder donation, which deletes them too."""
+    return [array._fully_replicated_shard()] if array.sharding.is_fully_replicated else list(array._arrays)
+
+
+_FOLLOWER = """
+module @allranks_follower {{
+  func.func @main(%result: {type}) -> tensor<0xi1> {{
+    %nothing = stablehlo.constant dense<> : tensor<0xi1>
+    return %nothing : tensor<0xi1>
+  }}
+}}
+"""
+
+
+def compile_follower(like: Any) -> Callable[[Any], list[Any]]:
+    """Empty programs that take the local shards of an array like this one, and give an empty array for each.
+
+    They go straight to XLA, so that JAX's caches, logs and compilation events know nothing of them. Each device has
+    its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
+    """
+    executables = [_compile_follower_of(shard) for shard in local_handles(like)]
+
+    def follow(array: Any) -> list[Any]:
+        launches = [each.execute_sharded([shard]) for each, shard in zip(executables, local_handles(array))]
+        return [launch.disassemble_into_single_device_arrays()[0][0] for launch in launches]
+
+    return follow
+
+
+def _compile_follower_of(shard: Any) -> Any:
+    mlir, xla = _private("interpreters.mlir"), _private("lib").xla_client
+    [device] = shard.devices()
+    with mlir.make_ir_context(), mlir.ir.Location.unknown():
+        shard_type = str(mlir.ir.RankedTensorType.get(shard.shape, mlir.dtype_to_ir_type(shard.dtype)))
+    options = xla.CompileOptions()
+    options.device_assignment = xla.DeviceAssignment.create(np.array([[device.id]]))
+    options.env_option_overrides = [("xla_gpu_shard_autotuning", False)]  # other ranks may never compile it
+    return device.client.compile_and_load(_FOLLOWER.format(type=shard_type), xla.DeviceList((device,)), options)
 
 
 def is_committed(array: Any) -> bool:

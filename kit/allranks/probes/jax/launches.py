@@ -14,7 +14,7 @@ from allranks.errors import Refused
 from allranks.guard.protocol import Answer, Request
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.jax import jax_private, programs
-from allranks.probes.jax.completions import Completions, choose_witness
+from allranks.probes.jax.completions import Completions
 from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
@@ -96,9 +96,11 @@ class Launches:
             self._connected.add(group)
         self._entered[thread] = serial
 
-    def after(self, witness: Any, small: bool) -> None:
-        if serial := self._entered.pop(get_ident(), 0):
-            self.completions.add(serial, witness, small)
+    def after(self, program: Program, result: Any) -> None:
+        """The launch has been queued. `result` is the one that `program.witnesses` chose, or None if it has none."""
+        serial = self._entered.pop(get_ident(), 0)
+        if serial:
+            self.completions.add(serial, result, program.witnesses)
 
     def _launch(self, executable: Executable, call: Any, arguments: tuple[Any, ...]) -> Any:
         program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
@@ -111,11 +113,7 @@ class Launches:
         except BaseException:
             self.abandon()
             raise
-        arrays = [array for array in map(plain_array, results) if isinstance(array, jax.Array)]
-        if not arrays and executable.has_ordered_effects:
-            arrays = jax_private.effect_tokens()
-        index, small = choose_witness(arrays) if arrays else (0, False)
-        self.after(arrays[index] if arrays else None, small)
+        self.after(program, _result_to_watch(executable, program, results))
         return results
 
     def _learn(self, executable: Executable) -> Program | None:
@@ -127,6 +125,15 @@ class Launches:
         self.programs[executable.key] = program
         weakref.finalize(executable.owner, self.programs.pop, executable.key, None).atexit = False
         return program
+
+
+def _result_to_watch(executable: Executable, program: Program, results: Sequence[Any]) -> Any:
+    arrays = [plain_array(result) for result in results]
+    shapes = {position: array.shape for position, array in enumerate(arrays) if isinstance(array, jax.Array)}
+    if shapes:
+        return arrays[program.witnesses.choose(shapes)]
+    tokens = jax_private.effect_tokens() if executable.has_ordered_effects else []
+    return tokens[-1] if tokens else None
 
 
 def settle(recorder: Recorder, serial: int, answer: int) -> None:

@@ -11,6 +11,7 @@ from allranks.probes import frames
 from allranks.probes.hlo import hlo
 from allranks.probes.jax import jax_private
 from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
 from allranks.trace.entries import Collective, Frame, Operation, innermost_of_user
@@ -26,6 +27,7 @@ _MOST_LISTED = 2000
 class Program:
     kind: int
     operation: int
+    witnesses: Witnesses
     group: int = 0
     ranks: frozenset[int] = frozenset()
     signature: int = 0
@@ -37,11 +39,14 @@ class Program:
 def describe(executable: Executable, recorder: Recorder) -> Program | None:
     """None for a program that communicates nothing."""
     devices = executable.devices()
-    if len(devices) == 1:
-        if executable.has_ordered_effects and _MPI_CALL.search(executable.text()):
-            return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name)))
+    if len(devices) == 1 and not executable.has_ordered_effects:
         return None
     text = executable.text()
+    witnesses = Witnesses(executable.aliased_results(text))
+    if len(devices) == 1:
+        if not _MPI_CALL.search(text):
+            return None
+        return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name)), witnesses)
     found = hlo.collectives(text, len(devices)) if hlo.has_collectives(text) else []
     instructions = [instruction for instruction in found if any(len(set(group)) > 1 for group in instruction.groups)]
     if not instructions:
@@ -51,11 +56,18 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
     members = _connected(devices[0].client.process_index(), {m for each in meetings.values() for m in each})
     operation = _operation(executable, text, instructions, meetings, devices)
     if len(members) == 1:
-        return Program(Kind.LOCAL, recorder.operation(operation))
+        return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
     located = jax_private.pairs_by_source_location(devices[0].platform)
     signature = digest(operation.program, executable.fingerprint if located else b"")
-    ids = recorder.operation(operation), recorder.group(members)
-    return Program(Kind.COLLECTIVE, *ids, frozenset(members), signature, over_gloo=devices[0].platform == "cpu")
+    return Program(
+        Kind.COLLECTIVE,
+        recorder.operation(operation),
+        witnesses,
+        group=recorder.group(members),
+        ranks=frozenset(members),
+        signature=signature,
+        over_gloo=devices[0].platform == "cpu",
+    )
 
 
 def _meetings(groups: tuple[tuple[int, ...], ...], owners: list[int]) -> set[frozenset[int]]:
