@@ -1,4 +1,7 @@
 import json
+import os
+import re
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,68 @@ def test_run_passes_arguments_keeps_stdout_for_json_and_stores_a_trace_with_the_
     assert (verdict["cause"], verdict["culprits"]) == ("error", [1])
     assert verdict["site"] == {"file": str(tmp_path / "helper.py"), "line": 2}
     assert json.loads(allranks("report", "trace", "--json", "-", cwd=tmp_path).stdout) == verdict
+
+
+def test_version():
+    result = allranks("--version")
+    assert (result.returncode, result.stdout) == (0, f"allranks {metadata.version('allranks')}\n")
+
+
+# Each of our four kinds of process meets an error that it survives.
+MISCHIEF = """
+import os, signal, socket, sys, time
+import jax, psutil
+from allranks.engine import rank
+
+def knock(address):
+    with socket.create_connection(tuple(address)) as sock:
+        sock.shutdown(socket.SHUT_WR)
+        while sock.recv(100):
+            pass
+
+class Unflushable:
+    def flush(self):
+        raise RuntimeError("no flushing")
+
+if jax.process_index() == 0:
+    [agent] = psutil.Process().children()
+    knock(agent.net_connections()[0].raddr)
+    knock(rank._current._tracer.recorder.voter._socket.getpeername())
+    sys.stdout = Unflushable()
+else:
+    os.kill(os.getppid(), signal.SIGKILL)  # its keeper, which takes the rank with it
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("words", [["--verbose", "run"], pytest.param(["run"], marks=pytest.mark.slow)])
+def test_verbose_shows_the_errors_that_each_process_survives(tmp_path, words):
+    (tmp_path / "job.py").write_text(MISCHIEF)
+    result = allranks(*words, "job.py", "--", "--verbose", cwd=tmp_path)
+    assert "(crash" in result.stdout
+    expected = [
+        r"\] channel: could not authenticate a connection",
+        "the hub, in channel: could not authenticate a connection",
+        r"rank 0, in streams: could not flush the cell's output\n(.*\n)+RuntimeError: no flushing",
+        "the agent of rank 1, in watch: could not hear the exit status from the keeper",
+    ]
+    assert [bool(re.search(line, result.stderr)) for line in expected] == ["--verbose" in words] * 4, result.stderr
+
+
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+@pytest.mark.parametrize(("before", "after"), [([], []), (["--verbose"], []), ([], ["--verbose"])])
+def test_record_takes_verbose_before_the_script_and_leaves_the_scripts_own(tmp_path, before, after, program):
+    (tmp_path / "job.py").write_text("import sys, allranks.log\nprint(sys.argv[1:], allranks.log.logger.disabled)\n")
+    own = ["--verbose", "--version", "--ver"]
+    result = allranks(*before, "record", *after, "--out", "trace", *program, *own, cwd=tmp_path)
+    assert result.stdout == f"{own} {not (before or after)}\n"
+
+
+def test_a_terminal_that_cannot_encode_the_output_costs_neither_a_rank_nor_the_verdict(tmp_path):
+    (tmp_path / "job.py").write_text("print('ψ\\n' * 50_000)\nraise ValueError('ψ')\n")
+    result = allranks("run", "job.py", "-n", 1, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.stdout.count("[rank 0] \\u03c8\n") == 50_000
+    assert "rank 0 raised ValueError: \\u03c8" in result.stdout
 
 
 def test_report_writes_a_page_and_a_perfetto_trace(tmp_path):

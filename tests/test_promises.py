@@ -51,13 +51,14 @@ def test_the_magics():
 
 
 def test_the_commands():
+    assert flags(cli.parser()) == "--verbose --version"
     commands = cli.parser()._subparsers._group_actions[0].choices
     assert {name: flags(parser) for name, parser in commands.items()} == {
-        "demo": "--html --json --perfetto",
-        "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout -n",
-        "record": "--abort --deep --out --timeout -m",
-        "report": "--html --json --perfetto",
-        "doctor": "--devices --timeout -n",
+        "demo": "--html --json --perfetto --verbose",
+        "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout --verbose -n",
+        "record": "--abort --deep --out --timeout --verbose -m",
+        "report": "--html --json --perfetto --verbose",
+        "doctor": "--devices --timeout --verbose -n",
     }
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import json
 import math
 import os
@@ -10,9 +12,10 @@ import sys
 import tokenize
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from allranks.errors import AllranksError
+from allranks.log import be_verbose
 
 if TYPE_CHECKING:
     from allranks.report import Report
@@ -25,12 +28,20 @@ class _Parser(argparse.ArgumentParser):
         raise AllranksError(f"{message}. See `{self.prog} --help`.")
 
 
+class _ShowVersion(argparse.Action):
+    """argparse's own action would need the version on every start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from allranks.protocol.version import release
+
+        print(f"allranks {release()}")
+        parser.exit()
+
+
 def _seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
@@ -41,12 +52,21 @@ def _file(text: str) -> str:
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="allranks", description="Name the first place where the ranks of a JAX or MPI job disagree.")
+    top = _Parser(
+        prog="allranks",
+        description="Name the first place where the ranks of a JAX or MPI job disagree.",
+        allow_abbrev=False,  # or a recorded script's own --ver would be called ambiguous
+    )
+    verbose = "print the errors that allranks itself survives, from all of its processes"
+    top.add_argument("--version", action=_ShowVersion, nargs=0, help="print the version and exit")
+    top.add_argument("--verbose", action="store_true", help=verbose)
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(action=action)
+        # A default here would overwrite a --verbose that stands before the command.
+        sub.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help=verbose)
         return sub
 
     demo = command("demo", _demo, "diagnose a real hang on local ranks, and write an HTML report")
@@ -58,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("script", type=Path)
     for sub in (run, doctor):
         sub.add_argument("-n", type=int, default=2, help="the number of ranks (default: 2)")
-        sub.add_argument("--devices", type=int, default=1, metavar="D", help="devices a rank (default: 1)")
+        sub.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
     run.add_argument("--runtime", choices=("jax", "mpi"), default="jax", help="what connects the ranks (default: jax)")
     for sub, default in ((run, 60), (record, 300), (doctor, 20)):
         sub.add_argument(
@@ -78,29 +98,36 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("paths", type=Path, nargs="+", metavar="PATH")
     for sub in (demo, run, report):
         sub.add_argument("--json", metavar="FILE", help="write the verdict as JSON; - is stdout")
-        sub.add_argument(
-            "--html",
-            type=_file,
-            default="allranks-demo.html" if sub is demo else None,
-            metavar="FILE",
-            help="write the dashboard as one offline page" + " (default: %(default)s)" * (sub is demo),
-        )
+        html = "write the dashboard as one offline page"
+        if sub is demo:
+            html += " (default: %(default)s)"
+        sub.add_argument("--html", type=_file, metavar="FILE", help=html)
         sub.add_argument("--perfetto", type=_file, metavar="FILE", help="write a trace that ui.perfetto.dev opens")
+    demo.set_defaults(html="allranks-demo.html")
     return top
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    split = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
+    script_arguments: list[str] = []
+    command = next((word for word in words if not word.startswith("-")), None)
+    if command == "run" and "--" in words:
+        split = words.index("--")
+        words, script_arguments = words[:split], words[split + 1 :]
+    # The verdict quotes the user's code, which the terminal may be unable to encode. A recorded script keeps its own.
+    if command != "record" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = parser().parse_args(words[:split])
-        arguments.script_arguments = words[split + 1 :]
+        arguments = parser().parse_args(words)
+        arguments.script_arguments = script_arguments
+        if arguments.verbose:
+            be_verbose()
         return int(arguments.action(arguments))
     except AllranksError as error:
         print(f"allranks: {error}", file=sys.stderr)
         return WRONG_CALL
     except KeyboardInterrupt:
-        if words[:1] == ["record"]:
+        if command == "record":  # the script must end as it would without us
             raise
         return INTERRUPTED
 
@@ -125,7 +152,7 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         argv = [script, *arguments.script_arguments]
         job = Job(source, script, None, arguments.timeout, not arguments.no_guard, arguments.deep, argv)
-        session.start_cell(job, Terminal(sys.stderr if arguments.json == "-" else None))
+        session.start_cell(job, Terminal(_text_stream(arguments)))
         report = session.finish()
         if arguments.out:
             try:
@@ -135,7 +162,9 @@ def _run(arguments: argparse.Namespace) -> int:
     finally:
         session.stop()
     status = _present(report, arguments)
-    return status or (INTERRUPTED if session.interrupted else NO_FINDING)
+    if status == NO_FINDING and session.interrupted:
+        return INTERRUPTED
+    return status
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -161,11 +190,9 @@ def _demo(arguments: argparse.Namespace) -> int:
     from allranks.demo import demonstrate
 
     _check_destinations(arguments)
-    report = demonstrate(sys.stderr if arguments.json == "-" else sys.stdout)
+    report = demonstrate(_text_stream(arguments))
     _write_files(report, arguments)
-    print(
-        f"\nThe timeline of the hang is in {arguments.html}", file=sys.stderr if arguments.json == "-" else sys.stdout
-    )
+    print(f"\nThe timeline of the hang is in {arguments.html}", file=_text_stream(arguments))
     return NO_FINDING
 
 
@@ -183,6 +210,11 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return NO_FINDING if result.healthy else FINDING
 
 
+def _text_stream(arguments: argparse.Namespace) -> TextIO:
+    """With `--json -`, stdout is kept for the JSON alone."""
+    return sys.stderr if arguments.json == "-" else sys.stdout
+
+
 def _check_destinations(arguments: argparse.Namespace) -> None:
     """Before the run, so that a typing error does not cost its result."""
     for name in (arguments.json, arguments.html, arguments.perfetto):
@@ -197,7 +229,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _present(report: Report, arguments: argparse.Namespace) -> int:
-    print(report, file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
+    print(report, file=_text_stream(arguments), flush=True)
     _write_files(report, arguments)
     return FINDING if report.findings else NO_FINDING
 
@@ -219,6 +251,9 @@ def _write_files(report: Report, arguments: argparse.Namespace) -> None:
 
 def _write(name: str, text: str) -> None:
     try:
-        sys.stdout.write(text) if name == "-" else Path(name).write_text(text, encoding="utf-8", errors="replace")
+        if name == "-":
+            sys.stdout.write(text)
+        else:
+            Path(name).write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise AllranksError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from allranks.report import Report
 
 
 class AllranksError(Exception):
@@ -16,7 +19,7 @@ class AllranksError(Exception):
 class Divergence(AllranksError):
     """A cell ended with a finding. `report` holds the verdict."""
 
-    def __init__(self, message: str, report: Any = None) -> None:
+    def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from allranks import AllranksError
+from allranks import AllranksError, load
 from allranks.channel import LOOPBACK, free_port
 from allranks.cluster.variables import variables
 from allranks.doctor import examination
@@ -115,6 +115,42 @@ def test_a_replica_changed_on_one_rank_is_compared_with_copies_from_a_failed_cel
     assert (report.cause, report.culprits) == ("values", [1])
 
 
+@pytest.mark.parametrize("name", ["_w", "__w", "_i_w"])
+def test_a_name_with_underscores_is_checked_like_any_other(pool, name):
+    ranks = pool.get(3)
+    report = ranks.run(REPLICATED + f"{name} = replicated([rank // 2])")
+    assert (report.cause, report.culprits, report.site.line) == ("values", [2], 2)
+    assert {row[0] for row in variables.shapes(ranks.session.ranks, "").rows} == {"x", name}
+
+
+def test_a_table_of_numbers_hides_no_array_behind_it(pool):
+    source = "state = [[[0.0] * 250 for _ in range(250)], replicated([rank // 2])]"
+    report = pool.get(3).run(REPLICATED + source)
+    assert (report.cause, report.culprits, report.notes) == ("values", [2], [])
+
+
+def test_a_variable_too_large_to_search_is_named_in_the_trace_and_hides_no_other(pool, tmp_path):
+    ranks = pool.get(3)
+    source = "maze = [[[] for _ in range(250)] for _ in range(250)]\nw = replicated([rank // 2])"
+    report = ranks.run(REPLICATED + source)
+    assert (report.cause, report.culprits) == ("values", [2])
+    [note] = report.notes
+    assert "too many parts in maze" in note
+    assert "maze has too many parts" in variables.shapes(ranks.session.ranks, "").caption
+    assert ranks.healthy("del maze").notes == []
+    assert load(ranks.session.save(tmp_path)).notes == [note]
+
+
+def test_arrays_past_the_budget_are_counted_in_a_note(pool):
+    ranks = pool.get(3)
+    report = ranks.healthy(
+        REPLICATED + "from allranks.arrays import digests\nlimit, digests.CHECKED_BYTES = digests.CHECKED_BYTES, 100\n"
+        "small, a, b = replicated([1]), replicated([rank] * 50), replicated([rank] * 50)"
+    )
+    ranks.healthy("digests.CHECKED_BYTES = limit")
+    assert report.notes == ["2 large replicated arrays were not compared between ranks. `%ranks compare` does that."]
+
+
 def test_nans_local_arrays_and_rounding_raise_no_alarm(pool):
     report = pool.get(3).healthy(
         REPLICATED
@@ -135,7 +171,7 @@ jax.lax.psum_scatter = lambda v, axis: sound(v, axis) + (v.dtype == np.float64 a
     result = examination.examine(ranks.session, 30)
     ranks.healthy("jax.lax.psum_scatter = sound")
     assert not result.healthy
-    assert "after 17 that passed: reduce-scatter of 16 float64 a device, over 3 devices." in result.text
+    assert "after 17 that passed: reduce-scatter of 16 float64 per device, over 3 devices." in result.text
     assert "wrong result on device" in result.text
     pool.close()
     (tmp_path / "reproduce.py").write_text(result.text.partition("without allranks:\n\n")[2])
@@ -167,4 +203,4 @@ jax.lax.psum = lambda v, axis: sound(stall(v) if v.dtype == "float64" else v, ax
 """)
     text = examination.examine(ranks.session, 1.5).text
     pool.close()
-    assert "after 5 that passed: all-reduce of 16 float64 a device, over 2 devices.\nIt hangs" in text
+    assert "after 5 that passed: all-reduce of 16 float64 per device, over 2 devices.\nIt hangs" in text

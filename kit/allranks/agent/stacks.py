@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from allranks.agent.spawn import STACK_SIGNAL
+from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.trace.entries import Thread
 
@@ -22,6 +23,7 @@ _DEEPEST = 100
 
 
 def python_stacks(pid: int, dumps: int) -> tuple[Thread, ...]:
+    # py-spy reads without stopping the process, which now and then fails on a stack that is changing.
     threads = _py_spy(pid, "--nonblocking", seconds=3) or _py_spy(pid, "--nonblocking", seconds=3)
     if not threads:
         return _by_signal(pid, dumps)
@@ -35,10 +37,11 @@ def native_stack(pid: int) -> tuple[str, ...]:
     """The functions of the communication layer that a thread is in, innermost first."""
     for thread in _py_spy(pid, "--native", seconds=_NATIVE_SECONDS):
         names = [re.sub(r"[<(].*", "", frame["name"]) for frame in thread["frames"] if not frame["line"]]
-        if telling := [name for name in names if _COMMUNICATION.search(name)]:
+        communicating = [name for name in names if _COMMUNICATION.search(name)]
+        if communicating:
             # Further out there is only XLA's executor, for which py-spy guesses the nearest exported name.
-            thunk = next((i for i, name in enumerate(telling) if "Thunk::" in name), 5)
-            return tuple(dict.fromkeys(telling[: thunk + 1]))[-6:]
+            thunk = next((i for i, name in enumerate(communicating) if "Thunk::" in name), 5)
+            return tuple(dict.fromkeys(communicating[: thunk + 1]))[-6:]
     return ()
 
 
@@ -60,17 +63,19 @@ def _py_spy(pid: int, mode: str, seconds: float) -> list[dict[str, Any]]:
     if not program:
         return []
     command = [program, "dump", "--json", mode, "--pid", str(pid)]
-    try:
-        return list(json.loads(subprocess.run(command, capture_output=True, timeout=seconds, check=True).stdout))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return []
+    with tolerate("read stacks with py-spy", OSError, ValueError, subprocess.SubprocessError):
+        result = subprocess.run(command, capture_output=True, timeout=seconds)
+        if result.returncode:
+            raise subprocess.SubprocessError(result.stderr.decode(errors="replace").strip())
+        return list(json.loads(result.stdout))
+    return []
 
 
 def _by_signal(pid: int, dumps: int) -> tuple[Thread, ...]:
     start = size = os.fstat(dumps).st_size
     try:
         os.kill(pid, STACK_SIGNAL)
-    except OSError:
+    except OSError:  # it has died
         return ()
     for _ in range(20):
         time.sleep(0.05)

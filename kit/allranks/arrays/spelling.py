@@ -12,11 +12,13 @@ _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "
 
 
 @functools.cache
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     """As XLA spells it, so that arrays and collectives read alike: f32, s64, pred."""
     name = str(dtype)
     match = re.fullmatch(r"([a-z]+)(\d+)", name)
-    return _PREFIXES[match[1]] + match[2] if match and match[1] in _PREFIXES else {"bool": "pred"}.get(name, name)
+    if match and match[1] in _PREFIXES:
+        return _PREFIXES[match[1]] + match[2]
+    return "pred" if name == "bool" else name
 
 
 def shape_of(value: Any) -> str:

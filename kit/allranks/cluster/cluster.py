@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import default_screen
@@ -29,7 +29,7 @@ class Cluster:
         env: Mapping[str, str] | None = None,
         launcher: str | None = None,
         profile: str | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         variables = {name: str(value) for name, value in (env or {}).items()}
         self._session: Session | None = Session(

@@ -46,7 +46,7 @@ class Setup(NamedTuple):
     devices: int
 
     def __str__(self) -> str:
-        return f"{self.kind} of {self.size:,} {self.dtype} a device, over {counted(self.devices, 'device')}"
+        return f"{self.kind} of {self.size:,} {self.dtype} per device, over {counted(self.devices, 'device')}"
 
 
 class Result(NamedTuple):
@@ -59,38 +59,56 @@ def examine(session: Session, timeout: float) -> Result:
     if ranks.options.runtime != "jax":
         raise AllranksError("The doctor tests JAX's own collectives. Start the ranks without --runtime mpi.")
     total = sum(int(description.split()[0]) for description in ranks.devices.values())
-    counts = [n for n in range(min(2, total), total + 1) if n <= _EVERY_COUNT_UP_TO or n == total or n.bit_count() == 1]
-    setups = [Setup(kind, dtype, size, n) for n, size, dtype, kind in itertools.product(counts, SIZES, DTYPES, KINDS)]
+    setups = _setups(total)
     for setup in setups:
         report = _try(session, setup, timeout)
         if report.findings:
             break
     cell = evidence_of(report)[0]
     known = next((seen.settings for seen in cell.ranks.values() if seen.settings), {})
-    differences = other_settings(cell, sorted(cell.ranks))
+    lines = [", ".join(f"{name} {known[name]}" for name in ("python", "jax", "jaxlib") if name in known)]
     groups = alike(ranks.devices)
-    lines = [
-        ", ".join(f"{name} {known[name]}" for name in ("python", "jax", "jaxlib") if name in known),
-        *(f"{label(group)}: {ranks.devices[group[0]]}" + " each" * (len(group) > 1) for group in groups),
-        *(differences or ["Versions, options and flags are the same on all ranks."]),
-    ]
-    if not report.findings:
-        reach = (
-            f"2 to {total} devices" if total > 2 else "2 devices" if total == 2 else "one device, so nothing travelled"
-        )
-        lines.append(f"All {len(setups)} checks passed: {', '.join(KINDS)}; {' and '.join(DTYPES)}; {reach}.")
-    else:
+    for group in groups:
+        each = " each" if len(group) > 1 else ""
+        lines.append(f"{label(group)}: {ranks.devices[group[0]]}{each}")
+    differences = other_settings(cell, sorted(cell.ranks))
+    lines += differences or ["Versions, options and flags are the same on all ranks."]
+    if report.findings:
+        lines.append(f"\nThe smallest set-up that fails, after {setups.index(setup)} that passed: {setup}.")
+        lines += _describe_failure(session, report)
         devices = counted(total // ranks.size, "device")
         script = _SCRIPT.format(size=ranks.size, devices=devices, check=_CHECK, arguments=tuple(setup))
-        errors = {rank: seen.error.message for rank, seen in cell.ranks.items() if seen.error}
-        errors = {rank: message for rank, message in errors.items() if message not in report.summary}
-        lines += [
-            f"\nThe smallest set-up that fails, after {setups.index(setup)} that passed: {setup}.",
-            f"It {'hangs' if report.cause == 'runtime' else 'fails'}: {report.summary}. {session.trouble()}".strip(),
-            *(f"\nThe whole error on {label(group)}:\n{errors[group[0]]}" for group in alike(errors)[:_MOST_ERRORS]),
-            f"\nThis script reproduces it without allranks:\n\n{script}",
-        ]
-    return Result(not (report.findings or differences or len(groups) > 1), printable("\n".join(lines)))
+        lines.append(f"\nThis script reproduces it without allranks:\n\n{script}")
+    else:
+        lines.append(f"All {len(setups)} checks passed: {', '.join(KINDS)}; {' and '.join(DTYPES)}; {_reach(total)}.")
+    healthy = not (report.findings or differences or len(groups) > 1)
+    return Result(healthy, printable("\n".join(lines)))
+
+
+def _setups(devices: int) -> list[Setup]:
+    """From the smallest upwards: every small number of devices, then powers of two, and all."""
+    counts = range(min(2, devices), devices + 1)
+    chosen = [count for count in counts if count <= _EVERY_COUNT_UP_TO or count.bit_count() == 1 or count == devices]
+    combinations = itertools.product(chosen, SIZES, DTYPES, KINDS)
+    return [Setup(kind, dtype, size, count) for count, size, dtype, kind in combinations]
+
+
+def _reach(devices: int) -> str:
+    if devices == 1:
+        return "one device, so nothing travelled"
+    return "2 devices" if devices == 2 else f"2 to {devices} devices"
+
+
+def _describe_failure(session: Session, report: Report) -> list[str]:
+    verb = "hangs" if report.cause == "runtime" else "fails"
+    lines = [f"It {verb}: {report.summary}. {session.trouble()}".strip()]
+    errors = {}
+    for rank, seen in evidence_of(report)[0].ranks.items():
+        if seen.error and seen.error.message not in report.summary:
+            errors[rank] = seen.error.message
+    for group in alike(errors)[:_MOST_ERRORS]:
+        lines.append(f"\nThe whole error on {label(group)}:\n{errors[group[0]]}")
+    return lines
 
 
 def _try(session: Session, setup: Setup, timeout: float) -> Report:

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,13 +30,16 @@ def run(shell: Any, source: str, name: str, argv: list[str] | None) -> BaseExcep
         sys.path.insert(0, os.path.dirname(os.path.abspath(name)))
 
     def cell() -> None:
-        tree = compile(
-            source if argv is not None else _as_python(shell, source), name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True
-        )
-        shown = argv is None and not source.rstrip().endswith(";") and tree.body and isinstance(tree.body[-1], ast.Expr)
-        last = ast.Expression(tree.body.pop().value) if shown else None
+        is_script = argv is not None
+        python = source if is_script else _as_python(shell, source)
+        tree = compile(python, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True)
+        ends_in_expression = tree.body and isinstance(tree.body[-1], ast.Expr)
+        if is_script or not ends_in_expression or source.rstrip().endswith(";"):
+            _evaluate(compile(tree, name, "exec", _FLAGS, True), shell.user_ns)
+            return
+        last = ast.Expression(tree.body.pop().value)
         _evaluate(compile(tree, name, "exec", _FLAGS, True), shell.user_ns)
-        value = _evaluate(compile(last, name, "eval", _FLAGS, True), shell.user_ns) if last else None
+        value = _evaluate(compile(last, name, "eval", _FLAGS, True), shell.user_ns)
         if value is not None:
             data, metadata = shell.display_formatter.format(value)
             if data:
@@ -54,7 +58,7 @@ def _as_python(shell: Any, source: str) -> str:
     return "\n" * blank + str(shell.transform_cell(source))
 
 
-def _evaluate(code: Any, namespace: dict[str, Any]) -> Any:
+def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> object:
     value = eval(code, namespace)
     return asyncio.run(value) if code.co_flags & inspect.CO_COROUTINE else value
 
@@ -90,9 +94,9 @@ def interruptible() -> Iterator[None]:
         again.cancel()
 
 
-def failing_variables(error: BaseException | None) -> dict[str, Any]:
+def failing_variables(error: BaseException | None) -> dict[str, object]:
     """The local variables of the user's functions that an error passed through; the innermost win."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
         if frames.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
             found |= variables(frame)

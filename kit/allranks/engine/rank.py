@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from time import time_ns
 from typing import Any
 
@@ -22,7 +24,7 @@ from allranks.arrays import inspection, leaves
 from allranks.arrays.digests import ReplicaDigests
 from allranks.channel import CLOSED, LogForwarder, free_port, route_to
 from allranks.engine import bootstrap, cells, recovery
-from allranks.engine.streams import Streams
+from allranks.engine.streams import Streams, flush_output
 from allranks.errors import AllranksError, Refused
 from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
@@ -80,6 +82,9 @@ class Rank:
         self.joined = False
         self._shell = get_ipython()
         self._tracer = Tracer()
+        # Not at detaching: a cell or thread may still be writing then, and the numbers could go to the user's files.
+        recorder = self._tracer.recorder
+        weakref.finalize(recorder, _close, recorder.fds.values()).atexit = False
         self._digests = ReplicaDigests()
         self._failing: dict[str, object] = {}  # the local variables where the last cell failed
         self._gloo_ports: set[int] = set()
@@ -154,8 +159,7 @@ class Rank:
             keeper=keeper,
         )
         process.channel.send(start)
-        for fd in (engine_stderr, *passed):
-            os.close(fd)
+        _close([engine_stderr, *passed])
         patches.on_undo(process.stop_dumping_stacks)
         patches.set(logger, "handlers", [LogForwarder(process.channel, f"rank {request.rank}")])
         threading.Thread(target=self._read_orders, args=(process,), name="allranks orders", daemon=True).start()
@@ -194,9 +198,16 @@ class Rank:
     def detach(self) -> None:
         """Unhook the engine, and leave it running. The notebook and the agent may both ask for this."""
         with self._detaching:
-            if not self._detached:
-                self._detached, self.joined = True, False
-                self._tracer.remove()
+            if self._detached:
+                return
+            self._detached, self.joined = True, False
+            self._tracer.remove()
+            if self._tracer.recorder.voter:
+                self._tracer.recorder.voter.close()
+            # Without these references the trace's files are closed, as soon as no thread uses them any more.
+            del self._tracer
+            self._failing = {}
+            gc.collect()
 
     # Cells
 
@@ -224,9 +235,7 @@ class Rank:
         return self._after_cell(succeeded=False)
 
     def _after_cell(self, *, succeeded: bool) -> engine.CellResult:
-        for stream in (sys.stdout, sys.stderr):
-            with tolerate("flush the cell's output", Exception):
-                stream.flush()
+        flush_output()
         process = jax_private.process() if "jax" in sys.modules else None
         if process is None or process[1] == 1:
             return engine.CellResult(self._digests.changes({}, read=succeeded), locations_matter=False)
@@ -319,6 +328,11 @@ class Rank:
     def replay_collective(self, call: engine.ReplayCollective) -> None:
         if self._tracer.mpi:
             self._tracer.mpi.replay(call.group, call.name, call.count, call.root, call.dtype, call.reduction)
+
+
+def _close(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _profile_folder(name: str) -> str:

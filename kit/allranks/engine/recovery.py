@@ -9,12 +9,14 @@ import gc
 import os
 import socket
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import psutil
 
 from allranks.arrays.leaves import plain_array
+from allranks.log import tolerate
 from allranks.probes.jax import jax_private
 
 _UNTOUCHED = (type, types.ModuleType, str, bytes, int, float, complex, type(None))
@@ -30,12 +32,12 @@ def break_connections(ports: set[int]) -> None:
     """Every gloo connection was accepted by one of its ends, so all break when each rank does this."""
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_ESTABLISHED and connection.laddr.port in ports:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
+            with tolerate("break a connection", OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
                 sock.shutdown(socket.SHUT_RDWR)
 
 
 class Move:
-    """Replaces every array, mesh and sharding of the old backend by its twin on the new one.
+    """Replaces every array, mesh and sharding of the old backend by its copy on the new one.
 
     Containers, objects and closures are changed in place, so that whatever refers to them stays valid.
     """
@@ -49,10 +51,11 @@ class Move:
         self.kept = 0
         self.lost: dict[str, str] = {}
 
-    def variables(self, namespace: dict[str, Any], names: list[str]) -> None:
+    def variables(self, namespace: dict[str, object], names: list[str]) -> None:
         for name in names:
             namespace[name] = self._move(namespace[name], name, 0)
-        if (mesh := jax_private.ambient_mesh()) is not None and not mesh.empty:
+        mesh = jax_private.ambient_mesh()
+        if mesh is not None and not mesh.empty:
             self._jax.set_mesh(self._move(mesh, "the current mesh", 0))
 
     def _move(self, value: Any, path: str, depth: int) -> Any:
@@ -61,13 +64,13 @@ class Move:
         if id(value) not in self._moved:
             self._moved[id(value)] = value, value
             try:
-                self._moved[id(value)] = value, self._twin(value, path, depth + 1)
+                self._moved[id(value)] = value, self._copy(value, path, depth + 1)
             except Exception as error:
                 failed = isinstance(value, self._jax.Array)
                 self.lost[path] = "its computation was cut off" if failed else f"it could not be moved: {error}"
         return self._moved[id(value)][1]
 
-    def _twin(self, value: Any, path: str, depth: int) -> Any:
+    def _copy(self, value: Any, path: str, depth: int) -> Any:
         jax = self._jax
 
         def move(child: Any, step: str = "") -> Any:
@@ -76,11 +79,9 @@ class Move:
         if isinstance(value, jax.Device):
             return self._devices[value.id]
         if isinstance(value, jax.sharding.Mesh):
-            return (
-                value
-                if value.empty
-                else jax.sharding.Mesh(move(value.devices), value.axis_names, axis_types=value.axis_types)
-            )
+            if value.empty:
+                return value
+            return jax.sharding.Mesh(move(value.devices), value.axis_names, axis_types=value.axis_types)
         if isinstance(value, jax.sharding.NamedSharding):
             return jax.sharding.NamedSharding(move(value.mesh), value.spec, memory_kind=value.memory_kind)
         if isinstance(value, jax.sharding.SingleDeviceSharding):
@@ -90,7 +91,9 @@ class Move:
         if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
             return value if value.is_deleted() else self._array(value, move)
         if isinstance(value, np.ndarray):
-            return np.vectorize(move, otypes=[object])(value) if value.dtype.hasobject and value.size else value
+            if value.dtype.hasobject and value.size:  # such as a mesh's devices
+                return np.vectorize(move, otypes=[object])(value)
+            return value
         if isinstance(value, tuple):
             items = [move(item, f"[{index}]") for index, item in enumerate(value)]
             unchanged = all(new is old for new, old in zip(items, value))
@@ -98,26 +101,30 @@ class Move:
         self._move_inside(value, move)
         return value
 
-    def _array(self, array: Any, move: Any) -> Any:
+    def _array(self, array: Any, move: Callable[..., Any]) -> Any:
         jax = self._jax
         data = plain_array(array)
         parts = [(np.array(shard.data), move(shard.device)) for shard in data.addressable_shards]
         if not jax_private.is_committed(data):  # it must stay free to follow other arguments
-            twin = jax.device_put(parts[0][0].item() if data.weak_type and not data.ndim else parts[0][0])
+            host = parts[0][0]
+            if data.weak_type and not data.ndim:
+                host = host.item()
+            copy = jax.device_put(host)
         else:
             sharding = move(data.sharding)
             if sharding is data.sharding:
                 raise TypeError("its sharding cannot be rebuilt")
-            twin = jax.make_array_from_single_device_arrays(
+            copy = jax.make_array_from_single_device_arrays(
                 data.shape, sharding, [jax.device_put(*part) for part in parts]
             )
         self.kept += 1
-        return twin if data is array else jax.random.wrap_key_data(twin, impl=jax.random.key_impl(array))
+        return copy if data is array else jax.random.wrap_key_data(copy, impl=jax.random.key_impl(array))
 
-    def _move_inside(self, value: Any, move: Any) -> None:
+    def _move_inside(self, value: Any, move: Callable[..., Any]) -> None:
         if isinstance(value, dict | list):
             for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if (new := move(old, f"[{key!r}]")) is not old:
+                new = move(old, f"[{key!r}]")
+                if new is not old:
                     value[key] = new
         elif isinstance(value, functools.partial):
             value.__setstate__((move(value.func), move(value.args), move(value.keywords), value.__dict__))  # type: ignore[attr-defined]
@@ -130,9 +137,11 @@ class Move:
                     cell.cell_contents = move(cell.cell_contents)
         elif type(value).__name__ == "PjitFunction":  # its shardings live in the closure that it calls back
             for held in gc.get_referents(value):
-                move(held if isinstance(held, types.FunctionType) else None)
+                if isinstance(held, types.FunctionType):
+                    move(held)
         for name in [*getattr(value, "__dict__", ()), *copyreg._slotnames(type(value))]:  # type: ignore[attr-defined]
-            with contextlib.suppress(AttributeError):
+            with contextlib.suppress(AttributeError):  # an empty slot
                 old = object.__getattribute__(value, name)
-                if (new := move(old, f".{name}")) is not old:
+                new = move(old, f".{name}")
+                if new is not old:
                     object.__setattr__(value, name, new)

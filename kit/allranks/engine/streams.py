@@ -10,10 +10,10 @@ import json
 import os
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from allranks.errors import AllranksError
-from allranks.log import tolerate
+from allranks.log import logger, tolerate
 from allranks.probes.patching import Patches
 
 _PIPE_SIZE = 1 << 20
@@ -36,7 +36,7 @@ class Streams:
         self._marker, self._displaying = marker, threading.Lock()
         self.stdout = self._redirect(patches, "stdout", 1)
         self.stderr = self._redirect(patches, "stderr", 2)
-        self._file = sys.stdout
+        self._displays = _open(1)
         patches.set(shell.kernel.log, "disabled", True)  # it would report each request among the user's output
         patches.set(shell.display_pub, "publish", self._publish)
         patches.set(shell.display_pub, "clear_output", lambda wait=False: None)
@@ -63,8 +63,7 @@ class Streams:
             os.close(saved)
 
         patches.on_undo(restore)
-        pipe = io.BufferedWriter(_Pipe(fd, "w", closefd=False))
-        patches.set(sys, name, io.TextIOWrapper(pipe, "utf-8", "backslashreplace", line_buffering=True))
+        patches.set(sys, name, _open(fd))
         return reader
 
     def _publish(self, data: dict[str, Any], metadata: Any = None, *args: object, **options: object) -> None:
@@ -73,7 +72,24 @@ class Streams:
         bundle = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
         line = json.dumps({"data": bundle, "metadata": metadata or {}}, default=_encode)
         with self._displaying:
-            self._file.write(f"{self._marker}{line}\n")
+            with tolerate("flush the prints before a display", Exception):
+                sys.stdout.flush()
+            self._displays.write(f"{self._marker}{line}\n")
+
+
+def _open(fd: int) -> TextIO:
+    pipe = io.BufferedWriter(_Pipe(fd, "w", closefd=False))
+    return io.TextIOWrapper(pipe, "utf-8", "backslashreplace", line_buffering=True)
+
+
+def flush_output() -> None:
+    """Replace a stream that the cell has closed or broken. The engine flushes both, and would send no reply."""
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        try:
+            getattr(sys, name).flush()
+        except Exception:
+            logger.debug("could not flush the cell's output", exc_info=True)
+            setattr(sys, name, _open(fd))
 
 
 def _encode(value: object) -> str:

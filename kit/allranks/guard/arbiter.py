@@ -6,7 +6,6 @@ closes the cell. One thread takes all decisions, so no rank can enter while anot
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import selectors
 import socket
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 
 from allranks.channel import Channel, Server
 from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
+from allranks.log import tolerate
 
 Reply = Callable[[int, int], None]  # ticket, answer
 
@@ -28,6 +28,8 @@ class _Vote:
 
 
 class Ballots:
+    """The open votes, by cell, group and position. Barriers run on across cells, so their cell is -1."""
+
     def __init__(self) -> None:
         self._open: dict[tuple[int, int, int], dict[int, _Vote]] = {}
         self._closed_cell = -1
@@ -71,7 +73,7 @@ class _Peer:
         self.channel, self.unread = channel, b""
 
     def reply(self, ticket: int, answer: int) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate("answer a vote", OSError):
             self.channel.socket.send(REPLY.pack(ticket, answer))
 
     def read(self) -> bytes | None:
@@ -80,32 +82,39 @@ class _Peer:
             data = self.channel.socket.recv(4096)
         except OSError:
             return None
-        whole = len(self.unread + data) // REQUEST.size * REQUEST.size
-        requests, self.unread = (self.unread + data)[:whole], (self.unread + data)[whole:]
-        return requests if data else None
+        if not data:
+            return None
+        data = self.unread + data
+        whole = len(data) - len(data) % REQUEST.size
+        self.unread = data[whole:]
+        return data[:whole]
 
 
 class Arbiter:
+    """Serves `Ballots` to the voters over TCP. It lives in the hub."""
+
     def __init__(self, host: str, key: str) -> None:
         self._arrivals: queue.SimpleQueue[Channel] = queue.SimpleQueue()
-        self._bell, self._ringer = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self.port = Server(host, key, self._admit).port
         threading.Thread(target=self._serve, name="allranks arbiter", daemon=True).start()
 
     def _admit(self, channel: Channel) -> None:
         self._arrivals.put(channel)
-        self._ringer.send(b".")
+        self._wake_writer.send(b".")
 
     def _serve(self) -> None:
         ballots, selector = Ballots(), selectors.DefaultSelector()
-        selector.register(self._bell, selectors.EVENT_READ)
+        selector.register(self._wake_reader, selectors.EVENT_READ)
         while True:
             for key, _ in selector.select():
                 if key.data is None:
-                    self._bell.recv(1)
+                    self._wake_reader.recv(1)
                     channel = self._arrivals.get()
                     selector.register(channel.socket, selectors.EVENT_READ, _Peer(channel))
-                elif (requests := key.data.read()) is None:
+                    continue
+                requests = key.data.read()
+                if requests is None:
                     selector.unregister(key.fileobj)
                     key.data.channel.close()
                 else:

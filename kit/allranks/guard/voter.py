@@ -58,4 +58,5 @@ class Voter:
             self._socket.sendall(request)
 
     def close(self) -> None:
+        self._channel.hang_up()  # releases a thread that waits for an answer
         self._channel.close()

@@ -1,4 +1,4 @@
-"""What the magics do."""
+"""What the magics do: each command of `%ranks` is the method of `Commands` with that name."""
 
 from __future__ import annotations
 
@@ -44,14 +44,16 @@ class Commands:
         # The magic's own line counts, so that line numbers are those of the editor.
         job = Job("\n" + source, name, flags.ranks, flags.timeout, not flags.no_guard, flags.deep)
         if flags.background:
-            session.start_cell(job, screen := Background())
+            screen = Background()
+            session.start_cell(job, screen)
             self._background = threading.Thread(target=self._finish_later, args=(session, flags, screen), daemon=True)
             self._background.start()
             return
         session.start_cell(job, default_screen())
         report = self._finish(session, flags)
         display(report)
-        if failure := _failure(report, flags.expect, session.interrupted):
+        failure = _failure(report, flags.expect, session.interrupted)
+        if failure:
             raise failure
 
     def _finish(self, session: Session, flags: argparse.Namespace) -> Report:
@@ -68,7 +70,7 @@ class Commands:
         except AllranksError as error:
             screen.conclude(None, str(error))
 
-    def command(self, line: str) -> Any:
+    def command(self, line: str) -> object:
         name, rest = (*line.strip().split(None, 1), "", "")[:2]
         if name and name not in COMMANDS:
             raise AllranksError(f"There is no `%ranks {name}`. Choose one of: {', '.join(COMMANDS)}.")
@@ -103,11 +105,10 @@ class Commands:
 
     def stop(self, rest: str = "") -> None:
         self.shut_down()
-        print(
-            "detached; the engines keep running"
-            if self._options and self._options.attach is not None
-            else "ranks stopped"
-        )
+        if self._options and self._options.attach is not None:
+            print("detached; the engines keep running")
+        else:
+            print("ranks stopped")
 
     def shut_down(self) -> None:
         self._end_background()
@@ -130,12 +131,16 @@ class Commands:
         print(text.printable(self._live().recover()))
 
     def _end_background(self) -> None:
-        if self._background and self._session and (supervisor := self._session.supervisor):
+        supervisor = self._session.supervisor if self._session else None
+        if self._background and supervisor:
             supervisor.interrupted = True
             self._background.join()
 
     def status(self, rest: str) -> None:
-        _show(status.status(self._session)) if self._session else print("No ranks are running. Run `%ranks start N`.")
+        if self._session:
+            _show(status.status(self._session))
+        else:
+            print("No ranks are running. Run `%ranks start N`.")
 
     def stacks(self, rest: str) -> None:
         print(status.stacks(self._live()))
@@ -162,7 +167,7 @@ class Commands:
             raise AllranksError("--rtol and --atol take a number, such as 1e-6.") from None
         _show(variables.compare(self._live().ranks, re.sub(pattern, "", rest).strip(), **tolerances))
 
-    def pull(self, rest: str) -> Any:
+    def pull(self, rest: str) -> object:
         return variables.pull(self._live().ranks, rest)
 
     def push(self, rest: str) -> None:
@@ -196,14 +201,11 @@ def _failure(report: Report, expected: str | None, interrupted: bool) -> Allrank
 
 def _show(table: variables.RankTable) -> None:
     rows = table.rows[:_MOST_ROWS]
-    more = (
-        f"{len(table.rows) - len(rows):,} more rows are left out; name a part to see them."
-        if len(rows) < len(table.rows)
-        else ""
-    )
     if rows:
         marks = ["!" if index in table.marked else "" for index in range(len(rows))]
         plain = text.table([["", *table.header], *([mark, *row] for mark, row in zip(marks, rows))])
         display({"text/plain": plain, "text/html": table_html(table.header, rows, table.marked)}, raw=True)
-    for remark in filter(None, [more, table.caption]):
-        print(text.printable(remark))
+    if len(rows) < len(table.rows):
+        print(f"{len(table.rows) - len(rows):,} more rows are left out; name a part to see them.")
+    if table.caption:
+        print(text.printable(table.caption))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from allranks.cluster.launch.options import LAUNCHERS, RUNTIMES
 from allranks.diagnosis.findings import CAUSES
@@ -13,8 +13,10 @@ from allranks.errors import AllranksError
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(add_help=False, allow_abbrev=False, **options)
+    """Reads a magic's line, and raises where argparse would exit."""
+
+    def __init__(self, prog: str, description: str | None = None) -> None:
+        super().__init__(prog, description=description, add_help=False, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         magic = self.prog.split()[0]
@@ -48,7 +50,7 @@ CELL.add_argument("--background", action="store_true", help="return at once; wat
 START = Parser(prog="%ranks start")
 START.add_argument("n", type=int, nargs="?", default=2, help="the number of ranks (default: 2)")
 START.add_argument("--runtime", choices=RUNTIMES, default="jax", help="jax.distributed, or MPI for mpi4jax and mpi4py")
-START.add_argument("--devices", type=int, default=1, metavar="D", help="devices a rank (default: 1)")
+START.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
 START.add_argument(
     "--env", type=_assignment, action="append", default=[], metavar="K=V", help="set a variable on the ranks"
 )

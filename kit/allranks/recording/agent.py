@@ -1,8 +1,9 @@
-"""The agent of a recorded rank: copies its trace to the shared folder, and calls for a verdict when it hangs."""
+"""The agent of a recorded rank: copies its trace to the shared folder, and prints a verdict when the job hangs."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -42,8 +43,8 @@ class RecordingAgent:
         self._warned = False
         self._active_at = time.monotonic()
         self._stack_due = min(FIRST_STACK_SECONDS, self._options.timeout)
-        self._has_stack = self._is_judged = False
-        self._judge_due = 0.0
+        self._has_stack = self._has_verdict = False
+        self._diagnosis_due = 0.0
         self._terminated_at = 0
 
     @property
@@ -66,10 +67,10 @@ class RecordingAgent:
             if before != progress:
                 self._note_activity()
             if watch.check() or asked or just_paused or time.monotonic() - flushed_at > FLUSH_SECONDS:
-                self._excuse_a_cancelled_rank()
+                self._mark_cancellation()
                 self._flush(last=asked or watch.dead)
                 flushed_at = time.monotonic()
-                self._mind_the_stall()
+                self._check_for_hang()
             if asked:
                 with tolerate("answer the rank", *CLOSED):
                     self._rank.send(Flushed())
@@ -87,13 +88,13 @@ class RecordingAgent:
         return False
 
     def _note_activity(self) -> None:
-        self._active_at, self._has_stack, self._is_judged = time.monotonic(), False, False
+        self._active_at, self._has_stack, self._has_verdict = time.monotonic(), False, False
 
-    def _excuse_a_cancelled_rank(self) -> None:
-        """Its death is no crash. But SIGTERM alone ends nothing: a job may go on to a checkpoint, and hang in that."""
+    def _mark_cancellation(self) -> None:
+        """A death after SIGTERM is no crash. The signal alone ends nothing: a job may go on to a checkpoint."""
         if self._watch.dead and self._terminated_at:
-            before_the_echoes = time.time_ns() - int(_PEERS_SECONDS * 1e9)
-            self._watch.status.add(Cut(1, max(self._terminated_at, before_the_echoes), "interrupt"))
+            before_peers_failed = time.time_ns() - int(_PEERS_SECONDS * 1e9)
+            self._watch.status.add(Cut(1, max(self._terminated_at, before_peers_failed), "interrupt"))
 
     def _flush(self, *, last: bool = False) -> None:
         watch = self._watch
@@ -115,42 +116,46 @@ class RecordingAgent:
             self._watch.tail = Tail(self._watch.fds)  # start over, in case there is room later
             if not self._warned:
                 self._warned = True
-                _log(f"allranks: cannot write the trace to {self._options.out}: {error.strerror}. The job goes on.")
+                _tell_user(
+                    f"allranks: cannot write the trace to {self._options.out}: {error.strerror}. The job goes on."
+                )
 
     def _identify(self, *, anyway: bool) -> None:
         """A process that computes without joining a job is a run of its own, until it does join one."""
         watch = self._watch
         status = os.pread(watch.fds[records.STATUS], 1 << 22, 0)
-        if found := re.search(rb'^\{"entry":"identity".*\}$', status, re.M):
+        found = re.search(rb'^\{"entry":"identity".*\}$', status, re.M)
+        if found:
             if self._provisional:
                 shutil.rmtree(self._folder, ignore_errors=True)
                 watch.tail = Tail(watch.fds)
-            self._identity, self._provisional = msgspec.json.decode(found[0], type=Identity), False
+            self._identity, self._provisional = msgspec.convert(json.loads(found[0]), Identity), False
         elif anyway and self._identity is None:
             self._identity = Identity(0, 1, 0, socket.gethostname(), watch.pid, self._options.fallback_run)
             self._provisional = True
 
-    def _mind_the_stall(self) -> None:
+    def _check_for_hang(self) -> None:
         timeout, watch = self._options.timeout, self._watch
         quiet = time.monotonic() - self._active_at
         if self._identity is None or watch.dead:
             return
         if quiet >= self._stack_due and not self._has_stack:
-            # A job that pauses as a matter of course soon stops costing stacks.
+            # The pause that earns a stack doubles, so that a job which pauses often soon pays for none.
             self._has_stack, self._stack_due = self._stack_due >= timeout, min(2 * quiet, timeout)
             watch.take_stacks(native=self._has_stack and watch.tail.waiting() and self._identity.rank < 2)
             self._write(watch.changes())
-        if quiet >= timeout + _PEERS_SECONDS and not self._is_judged:
-            with contextlib.suppress(OSError):
-                self._judge(max(timeout / 2, 2.0))
+        if quiet >= timeout + _PEERS_SECONDS and not self._has_verdict:
+            # FileExistsError means that another agent has taken this turn, or has printed this verdict.
+            with tolerate("diagnose the hang", OSError), contextlib.suppress(FileExistsError):
+                self._diagnose(max(timeout / 2, 2.0))
         if self._options.abort and (self._folder / "abort").exists():
             self._abort()
 
-    def _judge(self, period: float) -> None:
-        """Agents take turns to read the whole trace, and one file a verdict keeps it from being logged twice."""
-        if time.monotonic() < self._judge_due:
+    def _diagnose(self, period: float) -> None:
+        """Agents take turns to read the whole trace. One file per verdict keeps it from being printed twice."""
+        if time.monotonic() < self._diagnosis_due:
             return
-        self._judge_due = time.monotonic() + period
+        self._diagnosis_due = time.monotonic() + period
         turn, waiting = int(time.time() / period), self._watch.tail.waiting()
         # Only a waiting rank reports an unreadable trace. Agents tick in step, so another could win all of its turns.
         (self._folder / f".turn-{turn}{'.waiting' if waiting else ''}").touch(0o600, exist_ok=False)
@@ -167,18 +172,19 @@ class RecordingAgent:
             if waiting:
                 self._announce("none", f"a rank has waited past the timeout, but there is no verdict. {error}")
             return
-        if (verdict := diagnose(cell)).findings:
+        verdict = diagnose(cell)
+        if verdict.findings:
             first = verdict.findings[0]
             hint = f"\n\nFor the timeline: allranks report {self._folder} --html report.html"
             name = f"{digest(first.culprits, sorted(first.marks.items())):016x}"
             self._announce(name, verdict_text(cell, verdict), hint)
 
     def _announce(self, name: str, text: str, hint: str = "") -> None:
-        self._is_judged = True
+        self._has_verdict = True
         path = self._folder / f"verdict-{name}.txt"
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(text + "\n")
-        _log(f"allranks: {text}{hint}")
+        _tell_user(f"allranks: {text}{hint}")
         if self._options.abort:
             (self._folder / "abort").touch(0o600)
 
@@ -191,8 +197,8 @@ class RecordingAgent:
             watch.signal(number)
 
 
-def _log(text: str) -> None:
-    with contextlib.suppress(OSError):
+def _tell_user(text: str) -> None:
+    with contextlib.suppress(OSError):  # the log would go to the same place
         os.write(2, text.encode(errors="replace") + b"\n")
 
 

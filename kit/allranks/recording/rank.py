@@ -15,7 +15,6 @@ import time
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from allranks.agent.spawn import AgentProcess
 from allranks.channel import CLOSED
@@ -159,8 +158,8 @@ def _identify_through_mpi(tracer: Tracer) -> None:
     tracer.patches.on_import("mpi4py.MPI", hook, before=lambda: tracer.attempt("mpi4py", load))
 
 
-def _followed_by(function: Callable[..., Any], action: Callable[[], None]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _followed_by(function: Callable[..., object], action: Callable[[], None]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         action()
         return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import secrets
 import shutil
@@ -14,6 +13,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+from allranks.cache import cache_folder
 from allranks.channel import CLOSED, Channel
 from allranks.cluster.launch.options import Options
 from allranks.errors import AllranksError
@@ -106,10 +106,8 @@ def _scratch_folder(options: Options) -> Path:
     """A batch job writes its log here, so for those it must be on a shared file system, as home usually is."""
     site_chooses = options.profile or "Cluster.engine_launcher_class" in options.settings
     shared = options.launcher == "slurm" or (options.launcher is None and site_chooses)
-    parent = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "allranks" if shared else None
+    parent = cache_folder() if shared else None
     try:
-        if parent:
-            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix="allranks-", dir=parent))
     except OSError as error:
         variable = "XDG_CACHE_HOME" if shared else "TMPDIR"

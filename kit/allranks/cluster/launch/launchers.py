@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 import shutil
@@ -22,6 +21,7 @@ from traitlets import import_item
 from allranks.channel import route_to
 from allranks.cluster.launch.options import Options
 from allranks.errors import AllranksError
+from allranks.log import tolerate
 
 _SQUEUE_SECONDS = 2.0  # a site's Slurm controller serves all of its users
 _SSH_AT_ONCE = 8  # by default, sshd turns logins away when ten are under way
@@ -39,7 +39,7 @@ class Launcher:
         self._default(delay=0)
         self._prepare()
 
-    def _default(self, **traits: Any) -> None:
+    def _default(self, **traits: object) -> None:
         for name, value in traits.items():
             if self.engines.has_trait(name) and name not in self._chosen:
                 setattr(self.engines, name, value)
@@ -48,26 +48,30 @@ class Launcher:
         pass
 
     def address(self) -> str:
-        """By which the engines' hosts know this one."""
+        """The name or address by which the engines' hosts know this one."""
         return socket.gethostname()
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         return {}
 
-    def start(self) -> Any:
+    def start(self) -> object:
         """A launcher of a third party may return an awaitable."""
         return self.engines.start(self._n)
 
     def has_failed(self) -> bool:
         """Whether any engine has ended."""
         engines = self.engines
-        return bool(len(engines.launchers) < self._n if hasattr(engines, "launchers") else engines.state == "after")
+        if hasattr(engines, "launchers"):  # one per engine that still runs
+            return len(engines.launchers) < self._n
+        return bool(engines.state == "after")
 
     def stop(self) -> None:
         """End what the hub cannot kill as its own children."""
 
 
 class Mpi(Launcher):
+    """Engines under mpiexec."""
+
     def _prepare(self) -> None:
         self.leaves_this_host = int(os.environ.get("SLURM_NNODES", 1)) > 1
         mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
@@ -92,6 +96,8 @@ class Mpi(Launcher):
 
 
 class Batch(Launcher):
+    """Engines in the job of a batch system."""
+
     leaves_this_host = True
 
     def _prepare(self) -> None:
@@ -119,10 +125,14 @@ class Slurm(Batch):
         self._asked_at = time.monotonic()
         answer = subprocess.run(["squeue", "--noheader", "--job", self.engines.job_id], capture_output=True)
         # A controller that is too busy to answer says nothing about the job.
-        return b"Invalid job id" in answer.stderr if answer.returncode else not answer.stdout
+        if answer.returncode:
+            return b"Invalid job id" in answer.stderr
+        return not answer.stdout
 
 
 class Ssh(Launcher):
+    """Engines on other hosts, with one login per engine."""
+
     leaves_this_host = True
 
     def _prepare(self) -> None:
@@ -141,13 +151,14 @@ class Ssh(Launcher):
     def address(self) -> str:
         # Other hosts may not know a workstation's name, and the workstation may take it to mean loopback.
         for host in self.engines.engines:
-            with contextlib.suppress(OSError):
-                if not (address := route_to(host.rpartition("@")[2].partition(":")[0])).startswith("127."):
+            with tolerate(f"find a route to {host}", OSError):
+                address = route_to(host.rpartition("@")[2].partition(":")[0])
+                if not address.startswith("127."):
                     return address
         return super().address()
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
-        """ssh passes on none by itself."""
+        """ssh passes on no variables by itself."""
         return {name: os.environ[name] for name in ("JAX_PLATFORMS", "XLA_FLAGS") if name in os.environ}
 
     def start(self) -> None:
@@ -157,7 +168,7 @@ class Ssh(Launcher):
             ssh_args: list[str]
             to_send: list[tuple[str, str]]
 
-            def start(self, **place: Any) -> None:
+            def start(self, **place: object) -> None:
                 """Each engine takes several logins, so they start side by side."""
                 self.loop = self.parent.loop
                 self.ssh_args = list(self.ssh_args)  # the host's port gets appended
@@ -166,7 +177,7 @@ class Ssh(Launcher):
 
             def get_output(self, remove: bool = False) -> str:
                 """Without scp, which has options of its own."""
-                return _remotely(self, f"tail -n 100 {shlex.quote(self.remote_output_file)}")
+                return _run_remotely(self, f"tail -n 100 {shlex.quote(self.remote_output_file)}")
 
         self.engines.launcher_class = Engine
         super().start()
@@ -180,23 +191,23 @@ class Ssh(Launcher):
     def stop(self) -> None:
         def end(engine: Any) -> None:
             kill = f"kill -KILL {engine.pid}; " if engine.running else ""
-            _remotely(engine, f"{kill}rm -rf {self._folder}")
+            _run_remotely(engine, f"{kill}rm -rf {self._folder}")
 
         for login in self._logins.values():
             login.cancel()
         # Side by side, so that a host that has gone does not hold up the others.
-        enders = [threading.Thread(target=end, args=(engine,), daemon=True) for engine in self._logins]
-        for ender in enders:
-            ender.start()
-        for ender in enders:
-            ender.join()
+        threads = [threading.Thread(target=end, args=(engine,), daemon=True) for engine in self._logins]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
 
 def _ssh(engine: Any) -> list[str]:
     return [*engine.ssh_cmd, *engine.ssh_args, engine.location]
 
 
-def _remotely(engine: Any, command: str) -> str:
+def _run_remotely(engine: Any, command: str) -> str:
     return subprocess.run([*_ssh(engine), command], capture_output=True, text=True, errors="replace").stdout
 
 
@@ -205,7 +216,7 @@ def _require(command: list[str], remedy: str) -> None:
         raise AllranksError(f"{command[0]} is not on PATH. {remedy}")
 
 
-def launcher_for(options: Options, config: Any, **traits: Any) -> Launcher:
+def launcher_for(options: Options, config: Any, **traits: object) -> Launcher:
     default = "mpi" if options.runtime == "mpi" else "local"
     kind = options.launcher or config.Cluster.get("engine_launcher_class") or default
     try:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import json
 import logging
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import ipyparallel
 
-from allranks.channel import LOOPBACK, free_port
+from allranks.channel import EVERYWHERE, LOOPBACK, free_port
 from allranks.cluster.launch.launchers import Ssh, launcher_for
 from allranks.cluster.launch.options import Options
 from allranks.cluster.launch.site import configuration
+from allranks.log import tolerate
 
-_EVERYWHERE = "0.0.0.0"
 _STOP_SECONDS = 5.0
 
 # Fast heartbeats, since an engine counts as started only after one. But none may end a rank that is stopped or busy.
@@ -37,6 +37,8 @@ _ENGINE = {
 
 
 class Launch:
+    """One controller and its engines, and the addresses that they use."""
+
     def __init__(self, options: Options, scratch: Path) -> None:
         self._options, self._scratch = options, scratch
         self._config = configuration(options)
@@ -44,12 +46,22 @@ class Launch:
         self._log = logging.Logger("ipyparallel", logging.CRITICAL)
         self._launcher = launcher_for(options, self._config, log=self._log, profile_dir=str(scratch))
         self.uses_ssh = isinstance(self._launcher, Ssh)
-        given = self._config.Cluster
-        bind = given.get("controller_ip") or (_EVERYWHERE if self._launcher.leaves_this_host else LOOPBACK)
-        self.bind: str = _EVERYWHERE if bind == "*" else bind
-        self.address: str = given.get("controller_location") or (
-            self._launcher.address() if self.bind == _EVERYWHERE else self.bind
-        )
+        self.bind = self._choose_bind()
+        self.address = self._choose_address()
+
+    def _choose_bind(self) -> str:
+        """The address on which the controller and our own servers listen."""
+        given = self._config.Cluster.get("controller_ip")
+        if given:
+            return EVERYWHERE if given == "*" else str(given)
+        return EVERYWHERE if self._launcher.leaves_this_host else LOOPBACK
+
+    def _choose_address(self) -> str:
+        """The address by which the engines reach this host."""
+        given = self._config.Cluster.get("controller_location")
+        if given:
+            return str(given)
+        return self._launcher.address() if self.bind == EVERYWHERE else self.bind
 
     async def start_controller(self) -> None:
         free_port(self.bind, int(self._config.IPController.get("regport", 0)))  # the controller would fail obscurely
@@ -74,7 +86,8 @@ class Launch:
         if self.bind != LOOPBACK or self._launcher.leaves_this_host:  # other hosts may not see our files
             environment["IPP_CONNECTION_INFO"] = json.dumps(await self.connection("engine"))
         engines.environment = environment | engines.environment | self._options.env
-        if inspect.isawaitable(started := self._launcher.start()):
+        started = self._launcher.start()
+        if inspect.isawaitable(started):
             await started
 
     async def connection(self, role: str = "client") -> dict[str, Any]:
@@ -82,22 +95,24 @@ class Launch:
 
     def failure(self) -> str | None:
         """What the engines wrote, if any of them has ended."""
-        return str(self._launcher.engines.get_output(remove=False)) if self._launcher.has_failed() else None
+        if not self._launcher.has_failed():
+            return None
+        return str(self._launcher.engines.get_output(remove=False))
 
     def stop_engines(self) -> None:
         def stop() -> None:
-            with contextlib.suppress(Exception):  # they may have ended, or never started
+            with tolerate("stop the engines", Exception):  # they may have ended, or never started
                 self._launcher.stop()
 
         stopper = threading.Thread(target=stop, daemon=True)  # a host may be unreachable
         stopper.start()
         stopper.join(_STOP_SECONDS)
 
-    def _arguments(self, defaults: dict[str, Any]) -> list[str]:
+    def _arguments(self, defaults: Mapping[str, object]) -> list[str]:
         """Our defaults, unless the user's --set or profile says otherwise."""
         classes = {name.partition(".")[0] for name in defaults}
         given = {f"{cls}.{trait}": value for cls in classes for trait, value in self._config[cls].items()}
-        return [f"--{name}={value}" for name, value in (defaults | given).items()]
+        return [f"--{name}={value}" for name, value in {**defaults, **given}.items()]
 
     def _environment(self) -> dict[str, str]:
         options = self._options

@@ -21,10 +21,11 @@ def configuration(options: Options) -> Any:
     config = _read_profile(options.profile) if options.profile else Config()
     for name, value in options.settings.items():
         class_name, trait = name.split(".")
-        config[class_name][trait] = _typed(class_name, trait, value)
+        config[class_name][trait] = _parse_setting(class_name, trait, value)
     # Both spellings are common, and the controller refuses to be given an option twice.
     for trait in ("ip", "location"):
-        if value := config.IPController.pop(trait, None):
+        value = config.IPController.pop(trait, None)
+        if value:
             config.Cluster.setdefault(f"controller_{trait}", value)
     return config
 
@@ -47,7 +48,7 @@ def _read_profile(profile: str) -> Any:
     return config
 
 
-def _typed(class_name: str, trait_name: str, value: Any) -> Any:
+def _parse_setting(class_name: str, trait_name: str, value: object) -> object:
     """Text is read as ipyparallel would read it from a command line."""
     from ipyparallel.controller.app import IPController
     from ipyparallel.controller.heartmonitor import HeartMonitor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import json
 import re
 import threading
@@ -25,11 +24,15 @@ _GLOO_PIECES = re.compile(r"(\[Gloo\] Rank |\d| is connected to | peer ranks\. |
 
 
 class Item(NamedTuple):
+    """One line of output, or one display as JSON."""
+
     stream: str  # stdout, stderr, display or note
     text: str
 
 
 class Folded(NamedTuple):
+    """An item, and the ranks that printed it."""
+
     ranks: list[int]
     item: Item
 
@@ -52,14 +55,17 @@ class _Transcript:
         self._partial = {"stdout": "", "stderr": ""}
         self._raw: list[bytes] = []
         self._count = self._displays = self._size = self._greetings = 0
-        self._cut, self._unwritable = False, ""
+        self._cut = False  # some line was too long
+        self.unwritable = ""  # why the file could not be written
 
     def add(self, stream: str, data: bytes) -> None:
         text = self._partial[stream] + self._decoders[stream].decode(data)
-        *lines, rest = (_CURSOR_MOVES.sub("", text) if "\x1b" in text else text).split("\n")
+        if "\x1b" in text:
+            text = _CURSOR_MOVES.sub("", text)
+        *lines, rest = text.split("\n")
         if stream == "stdout" and (self._greetings or _GLOO in text):
             lines = [line for line in lines if not self._is_greeting(line)]
-        if self._marker not in rest:
+        if self._marker not in rest:  # keep only the latest state of a progress bar
             rest = rest[rest.rfind("\r", 0, len(rest) - 1) + 1 :]
         if len(rest) > (LARGEST_DISPLAY if self._marker in rest else 64 * LONGEST_LINE):
             lines, rest = [*lines, rest.replace(self._marker, "")], ""
@@ -73,8 +79,10 @@ class _Transcript:
                 self._keep(Item(stream, self._shown(line)))
             if is_display:
                 self._displays += 1
-                too_many = self._displays > MOST_DISPLAYS
-                self._keep(Item("note", "(a display was left out)") if too_many else Item("display", display))
+                if self._displays > MOST_DISPLAYS:
+                    self._keep(Item("note", "(a display was left out)"))
+                else:
+                    self._keep(Item("display", display))
         self._store(data)
 
     def _is_greeting(self, line: str) -> bool:
@@ -95,11 +103,13 @@ class _Transcript:
 
     def _keep(self, item: Item) -> None:
         self._count += 1
-        room = not self._file or len(self._head) < HEAD_LINES or item.stream == "display"
-        (self._head if room else self._tail).append(item)
+        if not self._file or len(self._head) < HEAD_LINES or item.stream == "display":
+            self._head.append(item)
+        else:
+            self._tail.append(item)
 
     def _store(self, data: bytes) -> None:
-        if self._file is None or self._unwritable:
+        if self._file is None or self.unwritable:
             return
         self._raw.append(data)
         self._size += len(data)
@@ -109,16 +119,12 @@ class _Transcript:
     def spill(self) -> None:
         raw, self._raw = self._raw, []
         try:
-            if self._file and not self._unwritable:
+            if self._file and not self.unwritable:
                 self._file.parent.mkdir(mode=0o700, exist_ok=True)
                 with self._file.open("ab") as file:
                     file.writelines(raw)
         except OSError as error:
-            self._unwritable = error.strerror or "error"
-
-    @property
-    def unwritable(self) -> str:
-        return self._unwritable
+            self.unwritable = error.strerror or "error"
 
     @property
     def incomplete(self) -> bool:
@@ -127,11 +133,11 @@ class _Transcript:
     def __len__(self) -> int:
         return len(self._head)
 
-    def items(self, *, with_partial: bool = True) -> list[Item]:
+    def items(self) -> list[Item]:
         skipped = self._count - len(self._head) - len(self._tail)
         gap = [Item("note", f"... {skipped:,} lines left out ...")] if skipped else []
         partial = [Item(s, self._shown(text)) for s, text in self._partial.items() if text and self._marker not in text]
-        return [*self._head, *gap, *self._tail, *(partial if with_partial else ())]
+        return [*self._head, *gap, *self._tail, *partial]
 
     def take(self) -> list[Item]:
         items, self._head, self._count = self._head, [], 0
@@ -139,6 +145,8 @@ class _Transcript:
 
 
 class Output:
+    """The output of one cell. The router adds to it, and a screen reads it from another thread."""
+
     def __init__(self, marker: str, files: Path | None, drain: Callable[[list[Folded]], None] | None = None) -> None:
         """`files` is the stem of the overflow files. With `drain` instead, all is kept, and handed on in batches."""
         self._marker, self._files, self._drain = marker, files, drain
@@ -158,7 +166,7 @@ class Output:
                 self.drain()
 
     def drain(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             if self._drain:
                 self._drain(list(fold({rank: transcript.take() for rank, transcript in self._ranks.items()})))
 
@@ -176,8 +184,8 @@ class Output:
         with self._lock:
             for transcript in self._ranks.values():
                 transcript.spill()
-            if reason := next((t.unwritable for t in self._ranks.values() if t.unwritable), ""):
-                return f"Output was shortened, and the whole of it could not be kept: {reason}."
+                if transcript.unwritable:
+                    return f"Output was shortened, and the whole of it could not be kept: {transcript.unwritable}."
             files = [str(self._file_of(rank)) for rank in sorted(self._ranks)]
         others = f" and {len(files) - 4} more beside them" if len(files) > 4 else ""
         return f"Output was shortened. Until the ranks stop, the whole of it is in {', '.join(files[:4])}{others}"
@@ -200,7 +208,8 @@ def fold(items: Mapping[int, Sequence[Item]]) -> Iterator[Folded]:
         for rank in heads[item]:
             queues[rank].popleft()
             holders[rank][item] -= 1
-            owners[item] -= not holders[rank][item]
+            if not holders[rank][item]:
+                owners[item] -= 1
             if not queues[rank]:
                 del queues[rank]
         yield Folded(heads[item], item)

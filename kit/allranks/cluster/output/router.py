@@ -11,7 +11,7 @@ from collections.abc import Callable
 from allranks.cluster.output.output import Output
 from allranks.log import tolerate
 
-_QUEUED_CHUNKS = 256  # past this, the ranks wait for a slow terminal, as they would without us
+_QUEUED_CHUNKS = 8  # of up to 2 MB. Past this, the ranks wait for a slow terminal, as they would without us.
 _KEPT_CHUNKS = 200
 _KEPT_BYTES = 20_000  # per chunk and stream
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from allranks.cluster.output.output import Folded, Output
+from allranks.log import tolerate
 from allranks.report import Report
 from allranks.trace.ranges import label
 from allranks.views.text import printable
@@ -20,11 +21,24 @@ from allranks.views.text import printable
 _MOST_CHARACTERS = 40_000  # of one cell's text in a notebook
 
 
-def _line(folded: Folded) -> str:
-    text = (
-        folded.bundle["data"].get("text/plain", "(a display)") if folded.item.stream == "display" else folded.item.text
-    )
-    return "".join(f"[{label(folded.ranks)}] {printable(line)}\n" for line in str(text).split("\n"))
+def _line(folded: Folded | str) -> str:
+    """A string is a remark of our own, which has no ranks."""
+    if isinstance(folded, str):
+        return folded
+    text = folded.item.text
+    if folded.item.stream == "display":
+        text = str(folded.bundle["data"].get("text/plain", "(a display)"))
+    return "".join(f"[{label(folded.ranks)}] {printable(line)}\n" for line in text.split("\n"))
+
+
+def _write(file: TextIO, text: str) -> None:
+    """Output that cannot be printed must not cost the cell or its verdict."""
+    with tolerate("print the ranks' output", OSError, ValueError):
+        try:
+            file.write(text)
+        except UnicodeEncodeError:
+            file.write(text.encode(file.encoding, "backslashreplace").decode(file.encoding))
+        file.flush()
 
 
 class Terminal:
@@ -49,7 +63,7 @@ class Terminal:
             self._printed_at = now
         if notice and now - self._noticed_at > 30:
             self._noticed_at = now
-            print(notice, file=sys.stderr, flush=True)
+            _write(sys.stderr, notice + "\n")
 
     def close(self) -> None:
         self._print(self._output.folded())
@@ -57,11 +71,12 @@ class Terminal:
     def _print(self, batch: list[Folded]) -> None:
         for to_stderr, lines in itertools.groupby(batch, lambda folded: folded.item.stream == "stderr"):
             file = sys.stderr if to_stderr else self._stdout or sys.stdout
-            file.write("".join(map(_line, lines)))
-            file.flush()
+            _write(file, "".join(map(_line, lines)))
 
 
 class Silent(Terminal):
+    """For cells of our own, such as the doctor's."""
+
     def update(self, notice: str) -> None:
         pass
 
@@ -109,8 +124,7 @@ class Notebook:
         for stream, group in itertools.groupby(self._bounded(), _destination):
             if stream != "display":
                 file = sys.stderr if stream == "stderr" else sys.stdout
-                file.write("".join(folded if isinstance(folded, str) else _line(folded) for folded in group))
-                file.flush()
+                _write(file, "".join(map(_line, group)))
                 continue
             for folded in group:
                 assert not isinstance(folded, str)
@@ -118,18 +132,21 @@ class Notebook:
                 display(folded.bundle["data"], metadata=folded.bundle.get("metadata"), raw=True)
 
     def _text(self) -> str:
-        return "".join(folded if isinstance(folded, str) else _line(folded) for folded in self._bounded())
+        return "".join(map(_line, self._bounded()))
 
     def _bounded(self) -> Iterator[Folded | str]:
         """Many ranks may each stay within their own bounds, and still be too much together."""
         items = self._output.folded()
         sizes = [0 if _destination(folded) == "display" else len(_line(folded)) for folded in items]
-        head, tail = (_fitting(part, _MOST_CHARACTERS // 2) for part in (sizes, reversed(sizes)))
         shortened = sum(sizes) > _MOST_CHARACTERS
-        yield from items[:head] if shortened else items
         if shortened:
+            head = _how_many_fit(sizes, _MOST_CHARACTERS // 2)
+            tail = _how_many_fit(reversed(sizes), _MOST_CHARACTERS // 2)
+            yield from items[:head]
             yield "...\n"
             yield from items[max(head, len(items) - tail) :]
+        else:
+            yield from items
         if shortened or self._output.incomplete:
             yield self._output.whereabouts() + "\n"
 
@@ -158,10 +175,11 @@ class Background(Notebook):
 def _markup(folded: Folded | str) -> str:
     if isinstance(folded, str):
         return html.escape(folded)
-    picture = folded.bundle["data"].get("image/png") if folded.item.stream == "display" else None
-    return html.escape(_line(folded)) + (
-        f'<img src="data:image/png;base64,{html.escape(picture)}">\n' if picture else ""
-    )
+    markup = html.escape(_line(folded))
+    if folded.item.stream == "display" and "image/png" in folded.bundle["data"]:
+        picture = html.escape(folded.bundle["data"]["image/png"])
+        markup += f'<img src="data:image/png;base64,{picture}">\n'
+    return markup
 
 
 def _destination(folded: Folded | str) -> str:
@@ -171,7 +189,7 @@ def _destination(folded: Folded | str) -> str:
     return "stdout" if plain else folded.item.stream
 
 
-def _fitting(sizes: Iterable[int], budget: int) -> int:
+def _how_many_fit(sizes: Iterable[int], budget: int) -> int:
     return sum(1 for _ in itertools.takewhile(lambda total: total <= budget, itertools.accumulate(sizes)))
 
 
@@ -179,5 +197,7 @@ Screen = Terminal | Notebook
 
 
 def default_screen() -> Screen:
-    shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return Notebook() if hasattr(shell, "kernel") else Terminal()
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        return Notebook()
+    return Terminal()

@@ -70,9 +70,8 @@ class ReplicaCheck:
     def _last_assignment(self, variable: str) -> Frame | None:
         for name, source in reversed(self._cells):
             # IPython's own lines are not Python, and assign no arrays.
-            python = re.sub(
-                r"(?m)^(\s*)(?:%time +|[%!].*)", lambda m: m[1] + "pass;" * (not m[0].endswith(" ")), source
-            )
+            python = re.sub(r"(?m)^(\s*)%time +", r"\1", source)
+            python = re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", python)
             try:
                 lines = list(_assignments(ast.parse(python), variable, top_level=True))
             except SyntaxError:
@@ -129,7 +128,8 @@ def _is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
     if a.dtype.kind not in "fc":
         return False
     # Half precision has so few digits that two steps are already a percent.
-    tolerance = {"bf16": 2**-6, "f16": 2**-9}.get(shape.partition("[")[0], _ROUNDING_STEPS * np.finfo(a.dtype).eps)
+    half_precision = {"bf16": 2**-6, "f16": 2**-9}
+    tolerance = half_precision.get(shape.partition("[")[0], _ROUNDING_STEPS * np.finfo(a.dtype).eps)
     # An element near zero may come from cancellation, so it is measured against a typical one.
     sizes = np.abs(a[np.isfinite(a)])
     typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
@@ -138,4 +138,6 @@ def _is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
 
 def _sample(values: np.ndarray) -> str:
     shown = ", ".join(f"{value:.6g}" for value in values.ravel()[:3].tolist())
-    return f"[{shown}{', ...' if values.size > 3 else ''}]" if values.ndim else shown
+    if not values.ndim:
+        return shown
+    return f"[{shown}, ...]" if values.size > 3 else f"[{shown}]"
