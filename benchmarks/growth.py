@@ -12,7 +12,7 @@ import psutil
 
 from allranks.channel import LOOPBACK, connect
 from allranks.guard.arbiter import Arbiter
-from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
+from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.probes.hlo import hlo
 from benchmarks.diagnosis import diagnose
 from benchmarks.measuring import duration, interleave, report, timed
@@ -64,7 +64,7 @@ def ballot(size):
     def vote():
         seq = next(positions)
         for rank, channel in enumerate(channels):
-            channel.socket.sendall(REQUEST.pack(Request.LAUNCH, rank, size, 1, seq, 7, seq, 5))
+            channel.socket.sendall(REQUEST.pack(VoteRequest.LAUNCH, rank, size, 1, seq, 7, seq, 5))
         assert all(c.socket.recv(REPLY.size, socket.MSG_WAITALL) == REPLY.pack(seq, Answer.GO) for c in channels)
 
     return lambda: timed(vote)

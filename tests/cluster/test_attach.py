@@ -1,15 +1,18 @@
 """Engines that others started, profiles and launcher options, all on loopback."""
 
+import contextlib
 import json
 import logging
 import os
 from pathlib import Path
 
 import ipyparallel
+import psutil
 import pytest
 
 from allranks.channel import LOOPBACK, free_port
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, Notebook
+from tests.ranks import eventually
 
 # Against the order of the engines, to show that a rank is what JAX says it is.
 INITIALIZE = """
@@ -59,6 +62,21 @@ def assert_unhooked_and_working(engines):
     engines.execute("before = hooks\n" + HOOKS + "unhooked = [a == b for a, b in zip(before, hooks)]")
     assert engines["unhooked"] == [[True] * 5] * 2
     assert engines.execute("print(float(total(x)), float(x.max()))").stdout == ["3.0 2.0\n"] * 2
+    eventually(lambda: not leftovers(engines), 20)
+
+
+def leftovers(engines):
+    """The threads, agents and trace files of allranks that the engines still have."""
+    engines.execute("import os, threading; pid, threads = os.getpid(), [t.name for t in threading.enumerate()]")
+    found = [name for names in engines["threads"] for name in names]
+    for pid in engines["pid"]:
+        for child in psutil.Process(pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(" ".join(child.cmdline()[1:]))
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found.append(os.readlink(fd))
+    return [name for name in found if name.startswith(("allranks ", "/memfd:allranks", "-P -m allranks.agent"))]
 
 
 def test_attach_initialises_jax_and_stop_leaves_the_engines_running_and_unhooked(engines, notebook):

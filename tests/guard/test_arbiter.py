@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from allranks.channel import LOOPBACK
 from allranks.guard.arbiter import Arbiter, Ballots
-from allranks.guard.protocol import REQUEST, Answer, Request
+from allranks.guard.protocol import REQUEST, Answer, VoteRequest
 from allranks.guard.voter import Voter
 
 
@@ -17,9 +17,9 @@ from allranks.guard.voter import Voter
 def test_in_any_order_of_events_all_ranks_go_or_none_does(events, agree):
     ballots, answers = Ballots(), {}
     for event in [*events, "close"]:
-        request = {"close": Request.CLOSE, "refuse": Request.REFUSE}.get(event, Request.LAUNCH)
-        rank = event if request == Request.LAUNCH else 0
-        ticket = 9 if request == Request.CLOSE else rank
+        request = {"close": VoteRequest.CLOSE, "refuse": VoteRequest.REFUSE}.get(event, VoteRequest.LAUNCH)
+        rank = event if request == VoteRequest.LAUNCH else 0
+        ticket = 9 if request == VoteRequest.CLOSE else rank
         ballots.handle((request, rank, 3, 1, ticket, 7, 1, 5 if agree else rank), answers.__setitem__)
     in_time = set(events[: events.index("close")]) >= {0, 1, 2}
     last_vote = max(events.index(rank) for rank in range(3))
@@ -33,9 +33,9 @@ def test_a_connection_without_the_key_casts_no_vote():
     with pytest.raises(AuthenticationError):
         Voter(address, "wrong")
     with socket.create_connection(address) as stranger:
-        stranger.sendall(REQUEST.pack(Request.CLOSE, 0, 0, 1, 1, 0, 0, 0))
+        stranger.sendall(REQUEST.pack(VoteRequest.CLOSE, 0, 0, 1, 1, 0, 0, 0))
         voters = [Voter(address, "right", rank) for rank in range(2)]
         with ThreadPoolExecutor() as threads:
-            assert set(threads.map(lambda voter: voter.vote(Request.LAUNCH, 2, 1, 7, 1, 5), voters)) == {Answer.GO}
+            assert set(threads.map(lambda voter: voter.vote(VoteRequest.LAUNCH, 2, 1, 7, 1, 5), voters)) == {Answer.GO}
     for voter in voters:
         voter.close()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from allranks.channel import Channel, Server
-from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
+from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.log import tolerate
 
 Reply = Callable[[int, int], None]  # ticket, answer
@@ -36,22 +36,22 @@ class Ballots:
 
     def handle(self, message: tuple[int, ...], reply: Reply) -> None:
         request, rank, members, cell, ticket, group, seq, signature = message
-        if request == Request.CLOSE:
+        if request == VoteRequest.CLOSE:
             self._close(cell)
             reply(ticket, Answer.GO)
-        elif request in (Request.RELEASE, Request.REFUSE):
+        elif request in (VoteRequest.RELEASE, VoteRequest.REFUSE):
             votes = self._open.get((cell, group, seq)) or self._open.get((-1, group, seq)) or {}
             if (vote := votes.get(rank)) and vote.reply:
-                vote.reply(vote.ticket, Answer.RELEASED if request == Request.RELEASE else Answer.REFUSED)
+                vote.reply(vote.ticket, Answer.RELEASED if request == VoteRequest.RELEASE else Answer.REFUSED)
                 vote.reply = None
-                if request == Request.REFUSE:
+                if request == VoteRequest.REFUSE:
                     del votes[rank]
-        elif request != Request.ANNOUNCE and cell <= self._closed_cell:
+        elif request != VoteRequest.ANNOUNCE and cell <= self._closed_cell:
             reply(ticket, Answer.REFUSED)
         else:
-            key = (cell if request == Request.LAUNCH else -1, group, seq)
+            key = (cell if request == VoteRequest.LAUNCH else -1, group, seq)
             votes = self._open.setdefault(key, {})
-            votes[rank] = _Vote(signature, ticket, None if request == Request.ANNOUNCE else reply)
+            votes[rank] = _Vote(signature, ticket, None if request == VoteRequest.ANNOUNCE else reply)
             if len(votes) == members and all(vote.signature == signature for vote in votes.values()):
                 for vote in self._open.pop(key).values():
                     if vote.reply:

@@ -1,4 +1,4 @@
-"""The fixed-size messages between voters and the arbiter."""
+"""The messages between voters and the arbiter. One goes with every launch, so they are binary and of fixed size."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ REQUEST = struct.Struct("<BIIIQQQQ")
 REPLY = struct.Struct("<QB")
 
 
-class Request:
+class VoteRequest:
     LAUNCH = 1  # vote, and wait; positions start again in every cell
     BARRIER = 2  # vote, and wait; occurrences run on across cells
     ANNOUNCE = 3  # vote for a barrier without waiting

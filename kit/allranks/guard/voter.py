@@ -6,7 +6,7 @@ import itertools
 import socket
 
 from allranks.channel import connect
-from allranks.guard.protocol import REPLY, REQUEST, Answer, Request
+from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.log import logger, tolerate
 from allranks.protocol.rank import Address
 
@@ -41,17 +41,17 @@ class Voter:
             return Answer.RELEASED  # without an arbiter, the program runs as it would without us
 
     def announce(self, members: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(Request.ANNOUNCE, self._rank, members, 0, 0, group, seq, 0))
+        self._tell(REQUEST.pack(VoteRequest.ANNOUNCE, self._rank, members, 0, 0, group, seq, 0))
 
     def release(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(Request.RELEASE, rank, 0, cell, 0, group, seq, 0))
+        self._tell(REQUEST.pack(VoteRequest.RELEASE, rank, 0, cell, 0, group, seq, 0))
 
     def refuse(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(Request.REFUSE, rank, 0, cell, 0, group, seq, 0))
+        self._tell(REQUEST.pack(VoteRequest.REFUSE, rank, 0, cell, 0, group, seq, 0))
 
     def close_cell(self, cell: int) -> None:
         """On return, no rank will be told to go in this cell any more."""
-        self.vote(Request.CLOSE, 0, cell, 0, 0, 0)
+        self.vote(VoteRequest.CLOSE, 0, cell, 0, 0, 0)
 
     def _tell(self, request: bytes) -> None:
         with tolerate("reach the arbiter", OSError):

@@ -10,7 +10,7 @@ from threading import get_ident
 from typing import Any
 
 from allranks.errors import Refused
-from allranks.guard.protocol import Answer, Request
+from allranks.guard.protocol import Answer, VoteRequest
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.jax import jax_private
 from allranks.probes.jax.launches import settle
@@ -52,7 +52,9 @@ class Coordination:
         if voter and held:
             answer, began = Answer.REFUSED, time.monotonic()
             try:
-                answer = voter.vote(Request.BARRIER, len(members), recorder.cell, group, seq, 0, timeout_in_ms / 1000)
+                answer = voter.vote(
+                    VoteRequest.BARRIER, len(members), recorder.cell, group, seq, 0, timeout_in_ms / 1000
+                )
             finally:
                 settle(recorder, serial, Answer.GO if answer == Answer.RELEASED else answer)
                 self._occurrences[group] -= answer == Answer.REFUSED

@@ -11,7 +11,7 @@ import jax
 
 from allranks.arrays.leaves import plain_array
 from allranks.errors import Refused
-from allranks.guard.protocol import Answer, Request
+from allranks.guard.protocol import Answer, VoteRequest
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.jax import jax_private, programs
 from allranks.probes.jax.completions import Completions
@@ -88,7 +88,9 @@ class Launches:
             answer = Answer.REFUSED
             try:
                 patience = None if recorder.guarded else FIRST_CONTACT_SECONDS
-                answer = voter.vote(Request.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience)
+                answer = voter.vote(
+                    VoteRequest.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience
+                )
             finally:
                 settle(recorder, serial, answer)
             if answer == Answer.REFUSED:
