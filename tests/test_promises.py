@@ -6,7 +6,6 @@ from pathlib import Path
 
 import allranks
 from allranks import cli
-from allranks.diagnosis.findings import CAUSES
 from allranks.magics import grammar
 from allranks.report import as_json
 
@@ -39,7 +38,10 @@ def test_the_python_names():
         " ".join(REPORT.events.columns)
         == "rank kind state operation shape group position peer tag device file line start end"
     )
-    assert " ".join(CAUSES) == "absent order mismatch program compile blocked error crash cycle runtime values none"
+    assert (
+        " ".join(grammar.CAUSES)
+        == "absent order mismatch program compile blocked error crash cycle runtime values none"
+    )
 
 
 def test_the_magics():

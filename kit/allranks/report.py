@@ -45,13 +45,13 @@ class Report:
     def findings(self) -> list[Finding]:
         """The root first, then any that involve other ranks only. Empty where nothing was found."""
         return [
-            Finding(f.cause, list(f.culprits), _site(f.site), f.summary, f.position, finding_text(f))
+            Finding(f.cause.value, list(f.culprits), _site(f.site), f.summary, f.position, finding_text(f))
             for f in self._verdict.findings
         ]
 
     @property
     def cause(self) -> str:
-        return self._verdict.cause
+        return self._verdict.cause.value
 
     @property
     def culprits(self) -> list[int]:
@@ -71,17 +71,17 @@ class Report:
 
     @functools.cached_property
     def events(self) -> Any:
-        """A pandas DataFrame with a row a record."""
+        """A pandas DataFrame with one row per record."""
         from allranks.views.tables import events_frame
 
         return events_frame(self._cell)
 
     @functools.cached_property
     def shapes(self) -> Any:
-        """A pandas DataFrame with a row a collective and a column a group of ranks."""
+        """A pandas DataFrame with one row per collective and one column per group of ranks."""
         from allranks.views.tables import shapes_frame
 
-        return shapes_frame(self._cell)
+        return shapes_frame(self._verdict.evidence)
 
     def dashboard(self) -> Any:
         from allranks.views.dashboard import dashboard

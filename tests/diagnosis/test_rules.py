@@ -172,7 +172,7 @@ def test_the_same_ranks_at_barriers_of_different_names_are_a_mismatch():
 def test_a_hold_that_closes_a_circle_through_a_barrier_is_released_and_no_finding():
     verdict = diagnose(Job(2).launch([0], flags=Flag.RELEASABLE, **HELD).barrier([1], "go", **HELD).cell())
     assert verdict.cause == "none"
-    assert [call.rank for call in verdict.release] == [0]
+    assert [call.rank for call in verdict.evidence.graph.releasable] == [0]
 
 
 def test_an_asynchronous_launch_against_a_barrier_is_not_final():

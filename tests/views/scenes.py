@@ -4,7 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from allranks.diagnosis.findings import Finding, MergedStack, Side, Verdict, Waiting
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Cause, Side
+from allranks.diagnosis.findings import Finding, Verdict, Waiting
+from allranks.diagnosis.stacks import MergedStack
+from allranks.diagnosis.why import Reason, Value
 from allranks.trace.entries import Frame, Group
 from allranks.trace.records import Kind, State
 from tests.made_up import EPOCH, MILLISECOND, Job
@@ -50,5 +54,8 @@ def hostile():
     sides = tuple(Side((rank,), HOSTILE, HOSTILE, frame, (HOSTILE,)) for rank in job.all)
     stacks = (MergedStack((0,), HOSTILE, (frame, Frame(HOSTILE, 1))),)
     marks = dict.fromkeys(job.all, EPOCH + 2 * MILLISECOND)
-    finding = Finding("order", (0,), frame, HOSTILE, sides, (HOSTILE,), HOSTILE, stacks, marks=marks)
-    return cell, Verdict((finding,), (HOSTILE,), waiting=(Waiting((1,), (0,), HOSTILE, frame, 1.0),))
+    reason = Reason((0, 1), [Value(HOSTILE, {0: HOSTILE, 1: "1"})], frame)
+    facts = {"cause": Cause.ORDER, "culprits": (0,), "site": frame, "stacks": stacks, "marks": marks, "reason": reason}
+    finding = Finding(HOSTILE, sides, (HOSTILE,), HOSTILE, **facts)
+    waiting = Waiting((1,), (0,), HOSTILE, frame, 1.0, 1.0)
+    return cell, Verdict(Evidence(cell), (finding,), (HOSTILE,), waiting=(waiting,))

@@ -3,8 +3,12 @@ import re
 import subprocess
 import sys
 
-from allranks.diagnosis.findings import Finding, MergedStack, Side, Verdict
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Cause, Side
+from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.stacks import MergedStack
 from allranks.diagnosis.verdict import diagnose
+from allranks.diagnosis.why import Reason, Value
 from allranks.trace.entries import Frame
 from allranks.views.html import table_html, verdict_html
 from allranks.views.text import verdict_text
@@ -33,7 +37,9 @@ def test_only_the_culprits_row_is_highlighted():
 
 
 def test_a_healthy_cell_has_only_its_quiet_line_and_notes():
-    markup = verdict_html(Job(2).cell(), Verdict(notes=("rank 1 is slow",), collectives=3, compiles=1))
+    markup = verdict_html(
+        Job(2).cell(), Verdict(Evidence(Job(2).cell()), notes=("rank 1 is slow",), collectives=3, compiles=1)
+    )
     assert " ".join(words(markup)) == "no divergence: 2 ranks, 3 collectives, 1 compile note: rank 1 is slow"
 
 
@@ -48,7 +54,9 @@ def test_an_enormous_verdict_stays_small_and_says_what_it_leaves_out():
     frame = Frame(long, 1, long, long)
     sides = tuple(Side((rank,), long, long, frame, (long,) * 30) for rank in range(50))
     stacks = (MergedStack((0,), long, (frame,) * 50),) * 50
-    verdict = Verdict((Finding("order", (0,), frame, long, sides, (long,) * 50, long, stacks),) * 20, (long,) * 50)
+    reason = Reason((0, 1), [Value(long, {0: long, 1: "1"})] * 50, frame)
+    finding = Finding(long, sides, (long,) * 50, long, cause=Cause.ORDER, site=frame, stacks=stacks, reason=reason)
+    verdict = Verdict(Evidence(Job(2).cell()), (finding,) * 20, (long,) * 50)
     markup = verdict_html(Job(2).cell(), verdict)
     assert len(markup.encode()) < 50_000
     assert "and 19 more findings" in markup

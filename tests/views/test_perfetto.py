@@ -4,6 +4,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.entries import Operation
@@ -15,7 +16,7 @@ from tests.views.untraced import untraced_calls
 
 
 def events(cell, phase, verdict=None):
-    trace = json.loads(json.dumps(perfetto(cell, verdict or Verdict())))
+    trace = json.loads(json.dumps(perfetto(cell, verdict or Verdict(Evidence(cell)))))
     return [event for event in trace["traceEvents"] if event["ph"] == phase]
 
 

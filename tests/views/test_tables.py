@@ -1,9 +1,15 @@
 import pandas as pd
 
+from allranks.diagnosis.evidence import Evidence
 from allranks.trace.records import ANY, State
-from allranks.views.tables import events_frame, shapes_frame
+from allranks.views import tables
+from allranks.views.tables import events_frame
 from tests.made_up import Job
 from tests.views.scenes import extra_norm
+
+
+def shapes_frame(cell):
+    return tables.shapes_frame(Evidence(cell))
 
 
 def test_events_have_one_row_per_record_with_ids_looked_up():

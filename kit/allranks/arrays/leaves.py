@@ -21,8 +21,8 @@ _DEEPEST_OBJECT = 5
 _LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float, complex, type(None))
 _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
-# IPython's history, such as _, _i3, _3 and _oh, and Python's own names, such as __builtins__.
-_NOT_THE_USERS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|__\w+__")
+# IPython's history, such as _, _i3, _3 and Out, and Python's own names, such as __builtins__.
+NOT_THE_USERS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__")
 
 
 def user_variables(shell: Any) -> dict[str, object]:
@@ -30,7 +30,7 @@ def user_variables(shell: Any) -> dict[str, object]:
     variables = {}
     for name, value in list(shell.user_ns.items()):
         set_by_ipython = name in hidden and hidden[name] is value
-        if not (set_by_ipython or _NOT_THE_USERS.fullmatch(name)):
+        if not (set_by_ipython or NOT_THE_USERS.fullmatch(name)):
             variables[name] = value
     return variables
 

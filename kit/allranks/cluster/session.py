@@ -24,17 +24,21 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import tolerate
-from allranks.protocol.agent import HaltMpi, Interrupt, Sync
+from allranks.protocol.agent import HaltMpi, Interrupt, ReadVariables, Sync
 from allranks.protocol.engine import RunCell
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Begin
+from allranks.trace.entries import Aftermath, Begin
 from allranks.trace.records import Halt
+
+_READING_SECONDS = 2.0  # a rank that holds the GIL never answers
 
 
 @dataclass(frozen=True)
 class Job:
+    """A cell or a script, and how to run it."""
+
     source: str
     name: str
     ranks: str | Iterable[int] | None = None
@@ -45,6 +49,8 @@ class Job:
 
 
 class Session:
+    """Runs cells one after another, and turns each into a `Report`. The magics, the CLI and `Cluster` sit on top."""
+
     def __init__(self, options: Options, progress: Progress = lambda text: None) -> None:
         self.ranks = Ranks(options, progress)
         self.number = 0
@@ -123,15 +129,21 @@ class Session:
             supervisor.cut("finding")
         locations_matter = not replies or any(reply.locations_matter for reply in replies.values())
         self._health.record(cell, verdict.cause, locations_matter=locations_matter)
-        # The ranks of a script end with it, so their state is of no interest.
-        state = self._health.aftermath(cell) if (verdict.findings or cell.cut) and job.argv is None else ""
-        if verdict.findings and state:
-            first, *others = verdict.findings
-            first = dataclasses.replace(first, advice=f"{first.advice}\n{state}".strip())
-            verdict = dataclasses.replace(verdict, findings=(first, *others))
-        elif cell.cut and not verdict.findings:
-            verdict = dataclasses.replace(verdict, notes=(*verdict.notes, f"The cell was stopped. {state}".strip()))
+        if verdict.findings or cell.cut:
+            self._complete_the_verdict(cell, verdict)
+            cell, verdict = self.look(self.number)
         return Report(cell, verdict)
+
+    def _complete_the_verdict(self, cell: Cell, verdict: Verdict) -> None:
+        """Add what only live ranks can tell to the trace, so that a saved one gives the same verdict."""
+        agents = self.ranks.agents
+        if verdict.questions:
+            agents.order(self._futures, ReadVariables(self.number, verdict.questions), seconds=_READING_SECONDS)
+        # The ranks of a script end with it, so their state is of no interest.
+        aftermath = self._health.aftermath(cell) if self._job.argv is None else ""
+        if not verdict.findings:
+            aftermath = f"The cell was stopped. {aftermath}".strip()
+        agents.note(min(self._futures), Aftermath(self.number, aftermath))
 
     def _members(self, job: Job) -> list[int]:
         try:
@@ -162,7 +174,7 @@ class Session:
         agents.order(self.ranks.everyone, Sync())
         with agents.changed:
             saved = folder.save(agents.run, path)
-        with contextlib.suppress(OSError):
+        with tolerate("copy the long output", OSError):
             shutil.copytree(self.ranks.hub.scratch / "output", saved / "output")
         return saved
 

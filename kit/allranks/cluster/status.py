@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from allranks.cluster.session import Session
 from allranks.cluster.variables.variables import RankTable
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.stacks import merge_stacks
-from allranks.diagnosis.waits import Evidence
 from allranks.protocol.agent import Sync, TakeStacks
 from allranks.trace.entries import Death, Stack
 from allranks.trace.ranges import label
@@ -31,13 +31,13 @@ def _state(session: Session, evidence: Evidence, rank: int) -> str:
         return f"dead: {death.how}" if death.how else "dead"
     if rank in ranks.agents.silent:
         return "frozen or unreachable"
-    waits = (wait for wait in evidence.live_waits if wait.rank == rank and not wait.call.end and not wait.background)
+    waits = (wait for wait in evidence.graph.live if wait.rank == rank and not wait.call.end and not wait.background)
     if wait := next(waits, None):
         whom = f" for {label(wait.missing)}" if wait.missing else ""
         return f"waiting{whom} in {wait.call.describe()}" + (f" at {wait.call.frame}" if wait.call.frame else "")
     if rank in ranks.free:
         return "idle"
-    compiling = evidence.activities[rank].compiling if rank in evidence.activities else None
+    compiling = evidence.graph.activities[rank].compiling if rank in evidence.graph.activities else None
     return f"compiling {compiling.operation.name}" if compiling else "running"
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.entries import innermost_of_user
 from allranks.trace.records import Flag, Kind, State
 
 _LOST_PEER = re.compile(
@@ -31,59 +32,65 @@ class Activity:
 
     @property
     def calls(self) -> list[Call]:
-        return [*self.host, *([self.device] if self.device else []), *self.background]
+        return [*self.host, *filter(None, [self.device]), *self.background]
+
+    def add(self, call: Call) -> None:
+        launched = bool(call.flags & Flag.LAUNCH) and call.state in (State.ENTERED, State.PENDING)
+        if call.state == State.PENDING and not launched:
+            self.posted.append(call)
+        elif call.flags & Flag.BACKGROUND:
+            if call.kind not in (Kind.TRACE, Kind.COMPILE, Kind.PROGRAM):
+                self.background.append(call)
+        elif call.kind in (Kind.TRACE, Kind.COMPILE):
+            self.compiling = call
+        elif launched or call.flags & Flag.IN_PROGRAM:
+            self.inline |= launched and call.state == State.ENTERED
+            if call.kind == Kind.PROGRAM:
+                self.program = self.program or call
+            else:
+                self.device = self.device or call
+        else:
+            self.host.append(call)
+
+
+def activity(cell: Cell, seen: RankCell) -> Activity:
+    events, earlier = seen.events, seen.earlier
+    rows = np.flatnonzero((events["state"] != State.DONE) & (events["state"] != State.FAILED))
+    if len(rows) > 2 * _MOST_OPEN:
+        rows = np.concatenate([rows[:_MOST_OPEN], rows[-_MOST_OPEN:]])
+    now = Activity(inline=seen.returned is not None)
+    for call in (cell.call(seen.rank, events[row]) for row in rows):
+        if call.kind != Kind.MARK:
+            now.add(call)
+    for event in earlier[(earlier["kind"] == Kind.BARRIER) & (earlier["state"] == State.ENTERED)]:
+        if event["flags"] & Flag.BACKGROUND:  # this cell may be waiting for that thread
+            now.background.append(cell.call(seen.rank, event))
+    if seen.error and lost_its_peer(seen) and not now.calls:
+        # The call in which it gave up is still the place where it waited, though a `finally` may have made more.
+        waits = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.BARRIER, Kind.KEY))
+        recent = [cell.call(seen.rank, e) for e in events[waits & (events["flags"] & Flag.BACKGROUND == 0)][-20:]]
+        line = innermost_of_user(seen.error.frames)
+        now.host = [call for call in recent if call.state == State.FAILED and call.frame == line][-1:] or recent[-1:]
+    return now
 
 
 def lost_its_peer(seen: RankCell) -> bool:
-    """Whether the rank's error is only the echo of something on another rank."""
-    if not (error := seen.error):
+    """Whether the rank's error is only the effect of something on another rank."""
+    error = seen.error
+    if error is None:
         return False
     # JAX's C++ dispatch raises XLA's errors as ValueError.
     from_xla = error.type.endswith("RuntimeError") or (error.type == "ValueError" and _XLA_STATUS.match(error.message))
     return bool(from_xla and _LOST_PEER.search(error.message))
 
 
-def activity(cell: Cell, seen: RankCell) -> Activity:
+def seconds_without_progress(seen: RankCell) -> float:
+    """Since the rank last completed any communication. Polling does not count: a probe, or a key that is read again."""
     events = seen.events
-    states = events["state"]
-    rows = np.flatnonzero((states != State.DONE) & (states != State.FAILED))
-    if len(rows) > 2 * _MOST_OPEN:
-        rows = np.concatenate([rows[:_MOST_OPEN], rows[-_MOST_OPEN:]])
-    now = Activity(inline=seen.returned is not None)
-    for row in rows:
-        _place(now, cell.call(seen.rank, events[row]))
-    for event in seen.earlier[(seen.earlier["kind"] == Kind.BARRIER) & (seen.earlier["state"] == State.ENTERED)]:
-        if event["flags"] & Flag.BACKGROUND:  # this cell may be waiting for that thread
-            now.background.append(cell.call(seen.rank, event))
-    if lost_its_peer(seen) and not now.calls:
-        # It gave up in its last call, which is still the place where it waited.
-        waits = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.BARRIER, Kind.KEY))
-        last = np.flatnonzero(waits & (events["flags"] & Flag.BACKGROUND == 0))[-1:]
-        now.host = [cell.call(seen.rank, events[row]) for row in last]
-    return now
-
-
-def _place(now: Activity, call: Call) -> None:
-    launched = call.flags & Flag.LAUNCH and call.state in (State.ENTERED, State.PENDING)
-    if call.kind == Kind.MARK:
-        return
-    if call.state == State.PENDING and not launched:
-        now.posted.append(call)
-    elif call.flags & Flag.BACKGROUND:
-        if call.kind not in (Kind.TRACE, Kind.COMPILE, Kind.PROGRAM):
-            now.background.append(call)
-    elif call.kind in (Kind.TRACE, Kind.COMPILE):
-        now.compiling = call
-    elif launched or call.flags & Flag.IN_PROGRAM:
-        now.inline |= bool(launched) and call.state == State.ENTERED
-        if call.kind == Kind.PROGRAM:
-            now.program = now.program or call
-        else:
-            now.device = now.device or call
-    elif not now.host or now.host[0].state != State.REFUSED or _given_up_together(now.host[0], call):
-        now.host.append(call)
-
-
-def _given_up_together(first: Call, other: Call) -> bool:
-    """Calls that follow a refusal are its echo, but the requests of one wait all began before it."""
-    return other.start < first.end
+    done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
+    kinds = events["kind"]
+    ends = events["end"][done & np.isin(kinds, (Kind.COLLECTIVE, Kind.BARRIER, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED))]
+    keys = events[done & (kinds == Kind.KEY)]
+    first_reads = keys["end"][np.unique(keys["operation"], return_index=True)[1]]
+    last = int(max(ends.max(initial=0), first_reads.max(initial=0)))
+    return seen.seconds_since(last) if last else float("inf")

@@ -18,7 +18,7 @@ class Route(NamedTuple):
     target: int
 
 
-class Mail:
+class Messages:
     """MPI delivers the messages of one route and tag in order, so the nth send meets the nth receive."""
 
     def __init__(self, cell: Cell) -> None:
@@ -27,10 +27,13 @@ class Mail:
         self._received: dict[Route, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, seen in cell.ranks.items():
             self._sort(rank, seen.events)
-        self.unreceived = {route: calls for route in self._sent if (calls := self._unreceived(route))}
+        self.unreceived = [send for route in self._sent for send in self._unreceived(route)]
+        self._by_target: dict[int, list[Call]] = defaultdict(list)
+        for send in self.unreceived:
+            self._by_target[send.peer].append(send)
 
     def _sort(self, rank: int, events: np.ndarray) -> None:
-        rows = np.flatnonzero(events["kind"] - np.uint8(Kind.SEND) <= Kind.RECEIVE - Kind.SEND)
+        rows = np.flatnonzero((events["kind"] == Kind.SEND) | (events["kind"] == Kind.RECEIVE))
         if not len(rows):
             return
         columns = [events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "tag")]
@@ -66,17 +69,14 @@ class Mail:
             rows = []
         return [self._call(route.source, row) for row in rows[:1000]]
 
-    def waiting_for(self, receive: Call) -> list[Call]:
-        """The unreceived messages from the ranks that a receive listens to, whatever their tag."""
-        sources = receive.group.members if receive.peer == ANY else [receive.peer]
-        routes = (Route(receive.group_id, source, receive.rank) for source in sources)
-        return [send for route in routes for send in self.unreceived.get(route, ())]
+    def sent_to(self, rank: int) -> list[Call]:
+        """The messages that a rank has not received."""
+        return self._by_target.get(rank, [])
 
     def is_unreceived(self, send: Call) -> bool:
         route = Route(send.group_id, send.rank, send.peer)
-        unreceived = self.unreceived.get(route, ())
         unknown = not self._countable(route) or self._overwritten(route)
-        return unknown or any(other.serial == send.serial for other in unreceived)
+        return unknown or send in self.sent_to(send.peer)
 
     def misfits(self) -> Iterator[tuple[Call, Call]]:
         """Sends and receives that met, though the message is too long or of another type."""
@@ -95,5 +95,5 @@ class Mail:
 
 
 def accepts(receive: Call, send: Call) -> bool:
-    addressed = (receive.group_id, receive.rank) == (send.group_id, send.peer)
+    addressed = (receive.kind, receive.group_id, receive.rank) == (Kind.RECEIVE, send.group_id, send.peer)
     return addressed and receive.peer in (ANY, send.rank) and receive.tag in (ANY, send.tag)

@@ -7,25 +7,32 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis.rules.reordered import doubtful_orders
+from allranks.diagnosis import swaps
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Cause, sides_of
+from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
-from allranks.diagnosis.waits import Evidence
 from allranks.trace.cell import Call, Cell
-from allranks.trace.ranges import label
+from allranks.trace.ranges import alike, label
 from allranks.trace.records import Flag, Kind
 
 STRAGGLER_SECONDS = 2.0
 _MOST_OF_A_KIND = 3
 
 
-def notes(evidence: Evidence, cause: str) -> Iterator[str]:
+def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     cell = evidence.cell
     yield from cell.problems
-    yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause != "compile" else 0))
-    if cause == "none":
+    yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
+    if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
+        running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
+        lines = {seen.rank: current_line(seen) for seen in running if seen.rank not in evidence.graph.by_rank}
+        for ranks in alike(lines)[:_MOST_OF_A_KIND]:
+            yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
+    if cause is Cause.NONE:
         yield from _lone_recompiles(cell)
         yield from _other_locations(evidence)
-        yield from doubtful_orders(evidence)
+        yield from _other_orders(evidence)
         yield from _stragglers(evidence)
         for values in cell.values[:_MOST_OF_A_KIND]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
@@ -69,16 +76,31 @@ def _lone_recompiles(cell: Cell) -> Iterator[str]:
 
 
 def _other_locations(evidence: Evidence) -> Iterator[str]:
-    for lane in evidence.lanes.values():
-        position = lane.first_unequal("operation")
-        call = next(iter(lane.calls_at(position).values())) if position else None
+    for alignment in evidence.alignments.values():
+        position = alignment.first_unequal("operation")
+        call = next(iter(alignment.calls_at(position).values())) if position else None
         # A program that some ranks kept from a failed cell says nothing about the code as it is now.
-        if call and call.flags & Flag.LAUNCH and all(_has_compiled(evidence.cell, r, call) for r in lane.tracks):
+        if call and call.flags & Flag.LAUNCH and all(_has_compiled(evidence.cell, r, call) for r in alignment.tracks):
             yield (
                 f"The ranks compiled {call.operation.name} from different source lines (collective {position}). "
                 "That runs here, but hangs on CPUs with jax 0.12 and later."
             )
             return
+
+
+def _other_orders(evidence: Evidence) -> Iterator[str]:
+    for swap in filter(None, map(swaps.silent_swap, evidence.alignments.values())):
+        sides = sides_of(swap.calls)
+        names = " and ".join(side.name or str(side.frame) for side in sides[:2])
+        yield (
+            f"At collective {swap.position} ({sides[0].frame}), {names} meet, and the ranks use them in different "
+            "orders. That is right for shuffled data or for taking turns, and wrong for the layers of a model."
+        )
+    for swap in swaps.between_threads(evidence.cell):
+        yield (
+            f"Threads launch collectives in another order on each rank ({sides_of(swap.calls)[0].frame}). That runs "
+            "here, but hangs or mixes results on GPUs and before jax 0.12. Issue all collectives from one thread."
+        )
 
 
 def _has_compiled(cell: Cell, rank: int, launch: Call) -> bool:
@@ -92,7 +114,7 @@ def _stragglers(evidence: Evidence) -> Iterator[str]:
     longest = max((seen.seconds_since(seen.origin) for seen in evidence.cell.ranks.values()), default=0)
     if longest < STRAGGLER_SECONDS:
         return
-    seconds = waited_for(evidence.cell, evidence.lanes)
+    seconds = waited_for(evidence.cell, evidence.alignments)
     total = sum(seconds.values())
     for rank, spent in seconds.items():
         if spent >= max(STRAGGLER_SECONDS, longest / 4, 0.75 * total):

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from allranks.diagnosis.findings import MergedStack
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Frame, innermost_of_user
+
+
+@dataclass(frozen=True)
+class MergedStack:
+    """A Python stack that some ranks share."""
+
+    ranks: tuple[int, ...]
+    thread: str  # empty for the cell's own
+    frames: tuple[Frame, ...]  # innermost first
 
 
 def merge_stacks(cell: Cell, ranks: Iterable[int] | None = None) -> tuple[MergedStack, ...]:

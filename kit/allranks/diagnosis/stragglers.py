@@ -6,20 +6,20 @@ from collections import defaultdict
 
 import numpy as np
 
-from allranks.diagnosis.lanes import Lane
+from allranks.diagnosis.alignment import Alignment
 from allranks.trace.cell import Cell
 
 
-def waited_for(cell: Cell, lanes: dict[int, Lane]) -> dict[int, float]:
+def waited_for(cell: Cell, alignments: dict[int, Alignment]) -> dict[int, float]:
     """Seconds by rank. The last to arrive is the one that spends least time in a call, so no clocks are compared."""
     seconds: dict[int, float] = defaultdict(float)
-    for lane in lanes.values():
-        start, stop = lane.common_start, min(track.last for track in lane.tracks.values()) + 1
-        if len(lane.tracks) < 2 or stop <= start:
+    for alignment in alignments.values():
+        start, stop = alignment.common.start, alignment.common.stop
+        if len(alignment.tracks) < 2 or stop <= start:
             continue
         shortest = np.full(stop - start, np.inf)
         longest, last = np.zeros(stop - start), np.zeros(stop - start, int)
-        for rank, track in lane.tracks.items():
+        for rank, track in alignment.tracks.items():
             until = track.column("entered" if cell.guard else "end", start, stop)
             spent = (until - track.column("start", start, stop)) / 1e9  # negative while the call is open
             last[spent < shortest] = rank

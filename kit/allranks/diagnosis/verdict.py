@@ -1,116 +1,173 @@
-"""Apply the rules, and put the root before its echoes."""
+"""Try the rules in order of precedence, and list the root cause before whatever is independent of it."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from allranks.diagnosis.deadlock import closed_by_the_guard, knot
+from allranks.diagnosis import why
+from allranks.diagnosis.causes import (
+    absent,
+    blocked,
+    compile,
+    crash,
+    cycle,
+    error,
+    mismatch,
+    order,
+    program,
+    runtime,
+    values,
+)
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Cause, Explanation, Fault, first_frame
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
+from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.notes import notes
-from allranks.diagnosis.rules import absent, cycles, differing, failures, reordered, runtime, slips, stalls, values
-from allranks.diagnosis.waits import Evidence, Wait
+from allranks.diagnosis.pitfalls import well_known_reason
+from allranks.diagnosis.stacks import merge_stacks
 from allranks.trace.cell import Cell
-from allranks.trace.records import Kind
+from allranks.trace.records import Flag, Kind, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job
 
+F = TypeVar("F", bound=Fault)
+
+
+@dataclasses.dataclass
+class Rule(Generic[F]):
+    cause: Cause
+    find: Callable[[Evidence], Iterable[F]]
+    explain: Callable[[Evidence, F], Explanation]
+
+
+# Of two faults that share a rank, the earlier one here is the cause. Any that rests on waiting yields to all others.
+PRECEDENCE: list[Rule[Any]] = [
+    # Errors that lead to calls which differ
+    Rule(Cause.ERROR, error.nan_replays, error.explain_replay),
+    Rule(Cause.ERROR, error.before_cleanup, error.explain),
+    # Calls that differ, which often kill an innocent rank
+    Rule(Cause.COMPILE, compile.calls_while_tracing, compile.explain_call),
+    Rule(Cause.ORDER, order.moved_calls, order.explain),
+    Rule(Cause.ABSENT, absent.inserted_calls, absent.explain_call),
+    Rule(Cause.MISMATCH, mismatch.unequal_calls, mismatch.explain_call),
+    Rule(Cause.PROGRAM, program.replaced_calls, program.explain),
+    Rule(Cause.MISMATCH, mismatch.misfit_messages, mismatch.explain_message),
+    # Failures that nothing led to
+    Rule(Cause.ERROR, error.first_errors, error.explain),
+    Rule(Cause.CRASH, crash.first_deaths, crash.explain),
+    # Waits that cannot end
+    Rule(Cause.RUNTIME, runtime.frozen_ranks, runtime.explain_frozen),
+    Rule(Cause.ABSENT, absent.appended_calls, absent.explain_call),
+    Rule(Cause.MISMATCH, mismatch.misaddressed_messages, mismatch.explain_message),
+    Rule(Cause.ABSENT, absent.unanswered_messages, absent.explain_message),
+    Rule(Cause.CYCLE, cycle.circles, cycle.explain),
+    # Failures that count only if nothing above explains them
+    Rule(Cause.CRASH, crash.any_deaths, crash.explain),
+    Rule(Cause.ERROR, error.any_errors, error.explain),
+    # What a cell leaves behind
+    Rule(Cause.ABSENT, absent.unreceived_messages, absent.explain_message),
+    Rule(Cause.VALUES, values.unequal_copies, values.explain),
+    # Stalls
+    Rule(Cause.RUNTIME, runtime.untraced_calls, runtime.explain_untraced),
+    Rule(Cause.RUNTIME, runtime.entered_calls, runtime.explain_entered),
+    Rule(Cause.COMPILE, compile.long_compilations, compile.explain_stall),
+    Rule(Cause.BLOCKED, blocked.late_ranks, blocked.explain),
+    Rule(Cause.RUNTIME, runtime.logged_warnings, runtime.explain_warnings),
+]
+
 
 def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
-    """A wait that lasts `patience` seconds is a finding. By default that is the cell's own timeout."""
-    cell = failures.without_deaths_from_outside(cell)
+    """A stall that lasts `patience` seconds is a finding. By default that is the cell's own timeout."""
+    cell = crash.without_deaths_from_outside(_up_to_refusals(cell))
     evidence = Evidence(cell)
-    release = [] if cell.cut else closed_by_the_guard(knot(evidence, uncertain=True))
-    findings = _final(evidence, with_cycles=not release)
-    suspicion = None
-    if not findings and not release:
-        suspicion = runtime.frozen(evidence) or cycles.suspected(evidence) or stalls.longest(evidence)
-        if suspicion and (suspicion.waited or 0) >= _patience(cell, patience):
-            findings, suspicion = [suspicion], None
+    faults = [(rule, fault) for rule in PRECEDENCE for fault in rule.find(evidence)]
+    faults = list(_independent(sorted(faults, key=lambda pair: pair[1].waited is not None)))
+    limit = min(math.inf if patience is None else patience, cell.timeout or math.inf)
+    if cell.cut == "interrupt":
+        limit = INTERRUPT_PATIENCE
+    due = [(rule, fault) for rule, fault in faults if fault.waited is None or fault.waited >= limit]
+    suspects = [] if due else sorted(faults, key=lambda pair: -(pair[1].waited or 0))[:1]
+    if cell.cut in ("timeout", "log"):  # something did not end, however short its wait is in the trace
+        due, suspects = due or suspects, []
+    findings = [_finding(evidence, *pair) for pair in due]
+    remarks = list(notes(evidence, findings[0].cause if findings else Cause.NONE))
+    if findings and cell.aftermath:
+        findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
+    elif cell.aftermath:
+        remarks.append(cell.aftermath)
     counts = [np.bincount(seen.events["kind"], minlength=Kind.PROGRAM) for seen in cell.ranks.values()]
     return Verdict(
-        findings=tuple(slips.trace_back(evidence, finding) for finding in _independent(findings)),
-        notes=tuple(notes(evidence, findings[0].cause if findings else "none")),
-        suspicion=suspicion,
-        waiting=_waiting(evidence.live_waits),
-        release=tuple(wait.call for wait in release),
+        evidence=evidence,
+        findings=tuple(findings),
+        notes=tuple(remarks),
+        suspicion=_finding(evidence, *suspects[0]) if suspects else None,
+        waiting=tuple(_waiting(evidence.graph)),
+        questions=tuple({q: None for rule, fault in due for q in why.questions(evidence, rule.cause, fault)}),
         collectives=_collectives(evidence, counts),
         compiles=max((int(count[Kind.COMPILE]) for count in counts), default=0),
     )
 
 
-def _final(evidence: Evidence, *, with_cycles: bool) -> list[Finding]:
-    """The findings that no waiting can undo, in order of precedence."""
-    parted = [*differing.find(evidence), *reordered.find(evidence)]
-    missed = absent.collectives(evidence)
-    # In one group positions say what came first; a rank's own clock orders the groups that it is in.
-    first_in_group: dict[int, Finding] = {}
-    for finding in sorted([*parted, *missed], key=lambda finding: finding.position or 0):
-        first_in_group.setdefault(finding.group, finding)
-    firsts = _earliest_first(list(first_in_group.values()))
-    left = [*(finding for finding in firsts if any(finding is other for other in missed)), *absent.waits(evidence)]
-    circles = cycles.certain(evidence) if with_cycles else []
-    involved = frozenset(rank for finding in [*left, *circles] for rank in finding.marks)
-    roots, echoes = failures.find(evidence, involved)
-    return [
-        *failures.before_cleanup(evidence),
-        *(finding for finding in firsts if any(finding is other for other in parted)),
-        *differing.messages(evidence),
-        *roots,
-        *left,
-        *circles,
-        *echoes,
-        *absent.messages(evidence),
-        *values.find(evidence.cell),
-    ]
+def _up_to_refusals(cell: Cell) -> Cell:
+    """What a rank does after a refusal, as in a `finally`, is our doing and no evidence."""
+    ranks = dict(cell.ranks)
+    for rank, seen in cell.ranks.items():
+        events = seen.events
+        if len(refusals := events["end"][events["state"] == State.REFUSED]):
+            kept = (events["start"] <= refusals.min()) | (events["flags"] & Flag.BACKGROUND > 0)
+            ranks[rank] = dataclasses.replace(seen, events=events[kept])
+    return dataclasses.replace(cell, ranks=ranks)
 
 
-def _earliest_first(findings: list[Finding]) -> list[Finding]:
-    def preceded_by(finding: Finding) -> int:
-        return sum(any(other.marks.get(r, t) < t for r, t in finding.marks.items()) for other in findings)
-
-    return sorted(findings, key=preceded_by)
-
-
-def _independent(findings: list[Finding]) -> list[Finding]:
-    kept: list[Finding] = []
-    explained: frozenset[int] = frozenset()
-    for finding in findings:
-        if not kept or not finding.ranks & explained:
-            kept.append(finding)
-        explained |= finding.ranks
-    return kept
+def _independent(faults: list[tuple[Rule[F], F]]) -> Iterator[tuple[Rule[F], F]]:
+    explained: set[int] = set()
+    for rule, fault in faults:
+        if explained.isdisjoint(fault.ranks):
+            yield rule, fault
+        explained |= fault.ranks
 
 
-def _patience(cell: Cell, given: float | None) -> float:
-    if cell.cut:
-        return INTERRUPT_PATIENCE if cell.cut == "interrupt" else 0.0
-    return min((limit for limit in (cell.timeout, given) if limit is not None), default=float("inf"))
-
-
-def _waiting(waits: list[Wait]) -> tuple[Waiting, ...]:
-    shared: dict[object, list[Wait]] = defaultdict(list)
-    for wait in waits:
-        call = wait.call
-        shared[wait.missing, call.operation_id, call.site_id, call.group_id, call.peer, call.tag].append(wait)
-    return tuple(
-        Waiting(
-            ranks=tuple(sorted({wait.rank for wait in [first, *rest]})),
-            awaited=tuple(sorted(first.missing)),
-            what=first.call.describe(),
-            frame=first.call.frame,
-            seconds=first.seconds,
-        )
-        for first, *rest in shared.values()
+def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
+    cell, calls, words = evidence.cell, fault.calls, rule.explain(evidence, fault)
+    details = list(words.details)
+    if fault.waited is not None and rule.cause not in (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME):
+        details.append("Something unseen, such as a thread or a time limit, could still end this wait.")
+    advice = well_known_reason(cell, rule.cause, fault) or words.advice
+    return Finding(
+        **vars(dataclasses.replace(words, details=details, advice=advice)),
+        cause=rule.cause,
+        culprits=fault.culprits,
+        site=fault.site or first_frame(calls[rank] for rank in (*fault.culprits, *calls) if rank in calls),
+        group=fault.group,
+        position=fault.position,
+        waited=fault.waited,
+        marks={rank: call.start for rank, call in calls.items()},
+        stacks=() if fault.waited is None else merge_stacks(cell, fault.ranks),
+        reason=why.reason(evidence, rule.cause, fault),
     )
 
 
+def _waiting(graph: WaitGraph) -> Iterator[Waiting]:
+    shared = defaultdict(list)
+    for wait in graph.live:
+        call = wait.call
+        shared[wait.missing, call.operation_id, call.site_id, call.group_id, call.peer, call.tag].append(wait)
+    for waits in shared.values():
+        first, ranks = waits[0], tuple(sorted({wait.rank for wait in waits}))
+        awaited = tuple(sorted(first.missing.difference(ranks) or first.missing))
+        yield Waiting(ranks, awaited, first.call.describe(), first.call.frame, first.seconds, graph.stalled(first))
+
+
 def _collectives(evidence: Evidence, counts: list[np.ndarray]) -> int:
-    kinds = (Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER)
-    overwritten: dict[int, int] = defaultdict(int)
-    for lane in evidence.lanes.values():
-        for rank, track in lane.tracks.items():
-            overwritten[rank] += track.first - 1
-    totals = (sum(int(count[k]) for k in kinds) + overwritten[rank] for rank, count in zip(evidence.cell.ranks, counts))
-    return max(totals, default=0)
+    kinds = [Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER]
+    totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, counts)}
+    for alignment in evidence.alignments.values():
+        for rank, track in alignment.tracks.items():
+            totals[rank] += track.first - 1  # those that the ring has overwritten
+    return max(totals.values(), default=0)

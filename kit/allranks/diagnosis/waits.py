@@ -1,28 +1,29 @@
-"""Who waits for whom."""
+"""The edges of the wait-for graph: for each open call, the ranks that must act before it can end."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from allranks.diagnosis.activity import Activity, activity
-from allranks.diagnosis.lanes import align
-from allranks.diagnosis.messages import Mail, accepts
+from allranks.diagnosis.alignment import Alignment, locate
+from allranks.diagnosis.messages import Messages, accepts
 from allranks.trace.cell import Call, Cell
+from allranks.trace.entries import Site
 from allranks.trace.records import ANY, Flag, Kind, State
 
-BUFFERING_SECONDS = 2.0  # a send or a broadcast may return unanswered; after this long it evidently does not
+# A send or a broadcast may return unanswered, and a barrier may give up. After this long it evidently does not.
+SHORT_WAIT_SECONDS = 2.0
 
 
 @dataclass(eq=False)
 class Wait:
     call: Call
-    missing: frozenset[int]  # who must act first; empty where all have entered
-    seconds: float
-    either: bool = False  # any one of them is enough
+    seconds: float  # on the waiter's own clock
+    missing: frozenset[int] = frozenset()  # who must act first; empty where all have entered
+    either: bool = False  # any one of them is enough; the set may then hold the waiter, so that waiters can share it
     certain: bool = True  # nothing else can end it
 
     @property
@@ -34,27 +35,26 @@ class Wait:
         return bool(self.call.flags & Flag.BACKGROUND)
 
 
-class Evidence:
-    """A cell, with what several rules derive from it."""
+class Waits:
+    """What each rank is doing, and `all` open waits, the longest first. Those of dead ranks stand as at death."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.lanes = align(cell)
-        self.activities: dict[int, Activity] = {rank: activity(cell, seen) for rank, seen in cell.ranks.items()}
-        self._missing: dict[tuple[int, int, int], frozenset[int]] = {}
+    def __init__(self, cell: Cell, alignments: dict[int, Alignment]) -> None:
+        self.cell, self.alignments, self.messages = cell, alignments, Messages(cell)
+        self.activities = {rank: activity(cell, seen) for rank, seen in cell.ranks.items()}
+        over = {rank for rank, seen in cell.ranks.items() if seen.death or (seen.ended and not seen.stopped)}
+        self.gone = frozenset(over - cell.untraced | cell.idle)  # they will make no more calls, by their own doing
+        self._missing: dict[tuple[int, int, bool], frozenset[int]] = {}
+        self._present = functools.cache(lambda ranks: ranks - self.gone)
+        self._any_threads = functools.cache(self._uses_threads)
+        self.all = [self._wait(call) for now in self.activities.values() for call in now.calls]
+        # Where all have entered, the wait began when the last one did.
+        entered = [wait for wait in self.all if not wait.missing and wait.call.kind == Kind.COLLECTIVE]
+        latest = {(w.call.group_id, w.call.seq): w.seconds for w in sorted(entered, key=lambda w: -w.seconds)}
+        for wait in entered:
+            wait.seconds = latest[wait.call.group_id, wait.call.seq]
+        self.all.sort(key=lambda wait: -wait.seconds)
 
-    @functools.cached_property
-    def mail(self) -> Mail:
-        return Mail(self.cell)
-
-    @functools.cached_property
-    def gone(self) -> frozenset[int]:
-        """Ranks that will make no more calls in this cell, by their own doing."""
-        cell = self.cell
-        over = {r for r, seen in cell.ranks.items() if seen.death or (seen.ended and not seen.stopped)}
-        return frozenset(over - cell.untraced | cell.idle)
-
-    def left_cleanly(self, rank: int, call: Call) -> bool:
+    def has_finished(self, rank: int, call: Call) -> bool:
         """Whether a rank has ended its cell without an error, so that it can never answer `call`."""
         seen = self.cell.ranks.get(rank)
         if seen is None:
@@ -64,76 +64,58 @@ class Evidence:
         refused = any(own.state == State.REFUSED for own in self.activities[rank].calls)
         return bool(over) and not (seen.error or seen.stopped or seen.torn or refused)
 
-    def is_seconded(self, call: Call) -> bool:
-        """Whether another part of the same mesh ran this program at this position, in full agreement."""
-        others = (lane for lane in self.lanes.values() if not lane.members & call.group.members)
-        return bool(call.operation.program) and any(
-            [other.operation.program for other in lane.calls_at(call.seq).values()].count(call.operation.program)
-            == len(lane.members)
-            for lane in others
+    def has_completed_before(self, call: Call) -> bool:
+        """Whether a rank has already exchanged a message with the same peer on this line."""
+        events = self.cell.ranks[call.rank].events
+        same = (events["state"] == State.DONE) & (events["kind"] == call.kind)
+        sites = set(events["site"][same & ((events["peer"] == call.peer) | (call.peer == ANY))].tolist())
+        return call.frame is not None and any(
+            self.cell.tables.sites.get(key, Site()).frames[:1] == (call.frame,) for key in sites
         )
-
-    @functools.cached_property
-    def waits(self) -> list[Wait]:
-        """Every open wait, the longest first. Those of dead ranks are as they stood at death."""
-        waits = [self._wait(call) for now in self.activities.values() for call in now.calls]
-        # Where all have entered, the wait began when the last one did.
-        youngest: dict[tuple[int, int], float] = defaultdict(lambda: float("inf"))
-        entered = [wait for wait in waits if not wait.missing and wait.call.kind == Kind.COLLECTIVE]
-        for wait in entered:
-            key = wait.call.group_id, wait.call.seq
-            youngest[key] = min(youngest[key], wait.seconds)
-        for wait in entered:
-            wait.seconds = youngest[wait.call.group_id, wait.call.seq]
-        return sorted(waits, key=lambda wait: -wait.seconds)
-
-    @functools.cached_property
-    def live_waits(self) -> list[Wait]:
-        """Without the dead, and without background waits that may be answered in a later cell."""
-        ranks = self.cell.ranks
-        return [w for w in self.waits if not ranks[w.rank].death and not (w.background and ranks[w.rank].ended)]
 
     def _wait(self, call: Call) -> Wait:
         seconds = self.cell.ranks[call.rank].seconds_since(self._since(call))
-        wait = Wait(call, frozenset(), seconds, certain=not call.flags & Flag.BACKGROUND)
+        wait = Wait(call, seconds, certain=not call.flags & Flag.BACKGROUND)
         if call.kind in (Kind.SEND, Kind.RECEIVE):
             self._for_message(wait)
         elif call.kind == Kind.KEY:
-            wait.missing, wait.either, wait.certain = self._any_of(frozenset(range(self.cell.size)), call), True, False
-        elif call.kind != Kind.LOCAL:
+            self._for_any(wait, self.cell.everyone)
+            wait.certain = False
+        elif call.kind in (Kind.COLLECTIVE, Kind.BARRIER):
             self._for_members(wait)
         return wait
 
     def _since(self, call: Call) -> int:
-        events = self.cell.ranks[call.rank].events
+        seen = self.cell.ranks[call.rank]
+        events = seen.events
         if call.flags & Flag.BACKGROUND:  # it holds nothing up while the rank does other work
-            origin = self.cell.ranks[call.rank].origin
-            return int(max(events["start"].max(initial=origin), events["end"].max(initial=origin)))
+            return int(max(events["start"].max(initial=seen.origin), events["end"].max(initial=seen.origin)))
         if call.state == State.PENDING:  # it was queued until the launch before it completed
             return max(call.start, int(events["end"][events["flags"] & Flag.LAUNCH > 0].max(initial=0)))
         return max(call.start, call.entered)
 
-    def _any_of(self, ranks: frozenset[int], call: Call) -> frozenset[int]:
-        others = ranks - {call.rank}
-        return others - self.gone or others
+    def _for_any(self, wait: Wait, ranks: frozenset[int]) -> None:
+        present = self._present(ranks)
+        wait.either = True
+        wait.missing = ranks - {wait.rank} if present <= {wait.rank} else present
 
     def _for_message(self, wait: Wait) -> None:
         call = wait.call
-        threaded = any(self._uses_threads(rank) for rank in (call.group.members if call.peer == ANY else [call.peer]))
-        wait.certain &= not self.cell.is_blind(call.group_id) and not threaded
+        peers = call.group.members if call.peer == ANY else frozenset([call.peer])
+        wait.certain &= not self.cell.is_blind(call.group_id) and not self._any_threads(peers)
         if call.kind == Kind.SEND:
             now = self.activities.get(call.peer, Activity())
-            receives = (other for other in [*now.calls, *now.posted] if other.kind == Kind.RECEIVE)
-            if self.mail.is_unreceived(call) and not any(accepts(receive, call) for receive in receives):
-                wait.missing = frozenset([call.peer])
-            wait.certain &= wait.seconds >= BUFFERING_SECONDS
-        elif not any(accepts(call, send) for send in self.mail.waiting_for(call)):
-            wait.either = call.peer == ANY
-            wait.missing = self._any_of(call.group.members, call) if wait.either else frozenset([call.peer])
+            if self.messages.is_unreceived(call) and not any(accepts(c, call) for c in [*now.calls, *now.posted]):
+                wait.missing = peers
+            wait.certain &= wait.seconds >= SHORT_WAIT_SECONDS
+        elif not any(accepts(call, send) for send in self.messages.sent_to(call.rank)):
+            wait.missing = peers
+            if call.peer == ANY:
+                self._for_any(wait, peers)
 
-    def _uses_threads(self, rank: int) -> bool:
-        seen = self.cell.ranks.get(rank)
-        return seen is not None and bool((seen.events["flags"] & Flag.BACKGROUND).any())
+    def _uses_threads(self, ranks: frozenset[int]) -> bool:
+        traced = (self.cell.ranks[rank] for rank in ranks if rank in self.cell.ranks)
+        return any((seen.events["flags"] & Flag.BACKGROUND).any() for seen in traced)
 
     def _for_members(self, wait: Wait) -> None:
         call = wait.call
@@ -146,25 +128,25 @@ class Evidence:
         if call.peer >= 0 and call.state == State.ENTERED:  # a rooted MPI collective need not wait for all
             if call.peer in wait.missing:
                 wait.missing = frozenset([call.peer])
-            wait.certain &= wait.seconds >= BUFFERING_SECONDS
-        if call.kind == Kind.BARRIER:  # another thread may yet get to it
-            wait.certain &= not any(self.activities[r].background for r in wait.missing if r in self.activities)
+            wait.certain &= wait.seconds >= SHORT_WAIT_SECONDS
+        if call.kind == Kind.BARRIER and call.state != State.FAILED:
+            # Another thread may yet get to it, or its own limit may run out and the program go on.
+            threads = any(self.activities[rank].background for rank in wait.missing if rank in self.activities)
+            caught = any(locate(self.cell, frame).catches_errors() for frame in call.site.frames)
+            wait.certain &= not (threads or caught or 0 < call.count <= 1000 * SHORT_WAIT_SECONDS)
 
     def _has_reached(self, rank: int, call: Call) -> bool:
         seen = self.cell.ranks.get(rank)
         if seen is None:
             return False
         if call.kind == Kind.BARRIER or call.flags & Flag.BACKGROUND:
-            standing = seen.earlier["state"] != State.REFUSED
-            return any(
-                np.any((events["group"] == call.group_id) & (events["seq"] >= call.seq) & counts)
-                for events, counts in ((seen.events, True), (seen.earlier, standing))
-            )
-        lane = self.lanes.get(call.group_id)
-        if lane is None or lane.reached(rank) < call.seq:
+            parts = seen.events, seen.earlier[seen.earlier["state"] != State.REFUSED]
+            return any(np.any((events["group"] == call.group_id) & (events["seq"] >= call.seq)) for events in parts)
+        alignment = self.alignments.get(call.group_id)
+        if alignment is None or alignment.reached(rank) < call.seq:
             return False
         # A launch that is queued behind another has not got there yet.
-        ahead, track = self.activities[rank].device, lane.tracks[rank]
+        ahead = self.activities[rank].device
         if ahead and call.flags & Flag.LAUNCH and call.state in (State.ENTERED, State.PENDING):
-            return bool(np.all(track.column("serial", call.seq, call.seq + 1) <= ahead.serial))
+            return bool(np.all(alignment.tracks[rank].column("serial", call.seq, call.seq + 1) <= ahead.serial))
         return True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
-from allranks.diagnosis.rules.programs import other_settings
+from allranks.diagnosis.causes.program import other_settings
 from allranks.errors import AllranksError
 from allranks.report import Report, evidence_of
 from allranks.trace.ranges import alike, label

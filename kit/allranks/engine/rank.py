@@ -29,13 +29,14 @@ from allranks.errors import AllranksError, Refused
 from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
+from allranks.probes.callsite.readings import Readings
 from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine, variables
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
-from allranks.trace.entries import Return
+from allranks.trace.entries import Return, Variables
 
 _RANK_VARIABLES = ("SLURM_PROCID", "PMI_RANK", "PMIX_RANK")
 
@@ -85,6 +86,7 @@ class Rank:
         # Not at detaching: a cell or thread may still be writing then, and the numbers could go to the user's files.
         recorder = self._tracer.recorder
         weakref.finalize(recorder, _close, recorder.fds.values()).atexit = False
+        self._readings = Readings()
         self._digests = ReplicaDigests()
         self._failing: dict[str, object] = {}  # the local variables where the last cell failed
         self._gloo_ports: set[int] = set()
@@ -134,6 +136,8 @@ class Rank:
             devices = self._start_backend()
         tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
         tracer.install()
+        self._readings.install(patches)
+        tracer.sites.on_user_function = self._readings.watch
         if tracer.launches and request.runtime == "jax":
             tracer.launches.connected_anew(request.size)
         return devices
@@ -180,6 +184,10 @@ class Rank:
         match order:
             case agent.BreakConnections():
                 recovery.break_connections(self._gloo_ports)
+            case agent.ReadVariables():
+                recorder = self._tracer.recorder
+                readings = self._readings.read(order.questions, recorder.thread, self._shell.user_ns)
+                recorder.note(Variables(order.cell, tuple(readings)))
             case agent.Detach():
                 self.detach()
 
@@ -215,6 +223,7 @@ class Rank:
     def run_cell(self, request: engine.RunCell) -> engine.CellResult:
         tracer, number, name = self._tracer, request.begin.cell, request.begin.name
         self._failing = {}
+        self._readings.forget()
         if request.clear_caches:
             tracer.clear_caches()
         tracer.set_deep(request.deep)
@@ -225,6 +234,7 @@ class Rank:
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
             error = cells.run(self._shell, request.source, name, request.argv)
             self._failing = cells.failing_variables(error)
+            self._readings.cell_failed(error)
             ending = outcome(number, error)
             tracer.returned(ending)
             tracer.end()
@@ -309,6 +319,7 @@ class Rank:
             jax_private.salt_fingerprints(self._tracer.patches, request.salt)
         self._start_backend()
         self._failing = {}
+        self._readings.forget()
         move = recovery.Move()
         move.variables(self._shell.user_ns, list(leaves.user_variables(self._shell)))
         self._tracer.clear_caches()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from allranks.diagnosis.waits import Evidence
+from allranks.diagnosis.evidence import Evidence
 from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History
 from allranks.logs.events import TICK, Transcriber
 from allranks.logs.formats.calls import is_torn
@@ -46,14 +46,16 @@ def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
     cell = _cell(calls, numbering, pairing)
     evidence = Evidence(cell)
     notes = list(_on_the_start(calls, numbering, cut=cut or bool(pairing.unpaired)))
-    differs = any(lane.first_difference for lane in evidence.lanes.values())
-    if not differs and not calls.failures and evidence.waits:
+    differs = any(alignment.first_unequal_call for alignment in evidence.alignments.values())
+    if not differs and not calls.failures and evidence.graph.all:
         if reason := _why_no_hang_shows(evidence, numbering, pairing, files):
             notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}")
             cell = _cell(calls, numbering, pairing, without_open=True)
     elif not differs and not calls.failures:
         notes += _on_uneven_ends(numbering)
-    cell.problems = (*notes, *[_LIMITS] * bool(differs or Evidence(cell).waits))
+    if differs or Evidence(cell).graph.all:
+        notes.append(_LIMITS)
+    cell.problems = tuple(notes)
     return cell
 
 
@@ -105,8 +107,8 @@ def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairin
     )
     if behind := [rank for rank in evidence.cell.ranks if max(positions.get(rank, [0])) < met]:
         return f"the lines of {label(behind)} stop before a call that the others completed together with them"
-    unfinished = {wait.rank for wait in evidence.waits if wait.missing}
-    for wait in evidence.waits:
+    unfinished = {wait.rank for wait in evidence.graph.all if wait.missing}
+    for wait in evidence.graph.all:
         if wait.missing or wait.rank in unfinished:
             continue
         if wait.call.kind != Kind.COLLECTIVE:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from allranks.cluster.launch.options import LAUNCHERS, RUNTIMES
-from allranks.diagnosis.findings import CAUSES
+from allranks.diagnosis.faults import Cause
 from allranks.errors import AllranksError
+
+CAUSES = [cause.value for cause in Cause]
 
 
 class Parser(argparse.ArgumentParser):

@@ -30,7 +30,8 @@ def outcome(cell: int, error: BaseException | None) -> Return:
         return Return(cell, time_ns(), _describe(error))
     # The refused call may be the cleanup after an exception, which must not get lost.
     earlier = error.__context__
-    while earlier and _is_refusal(earlier):
+    # JAX replays a step with a NaN while it handles an error of its own, which the user never sees.
+    while earlier and (_is_refusal(earlier) or type(earlier).__name__ == "InternalFloatingPointError"):
         earlier = earlier.__context__
     return Return(cell, time_ns(), _describe(earlier) if earlier else None, stopped=True)
 

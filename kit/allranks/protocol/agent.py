@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from allranks.protocol.message import Message
 from allranks.trace.changes import Change
+from allranks.trace.entries import Question
 
 
 class AgentHello(Message, frozen=True):
@@ -67,6 +68,13 @@ class RankOrder(Order, frozen=True):
 
 class BreakConnections(RankOrder, frozen=True):
     """Shut gloo's sockets, so that a collective that hangs on them fails."""
+
+
+class ReadVariables(RankOrder, frozen=True):
+    """Write the answers to the trace, as a `Variables` entry."""
+
+    cell: int
+    questions: tuple[Question, ...]
 
 
 class Detach(RankOrder, frozen=True):

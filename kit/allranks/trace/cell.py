@@ -34,6 +34,7 @@ class RankCell:
     messages: tuple[entries.Message, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
     plans: tuple[entries.Plan, ...] = ()
+    variables: entries.Variables | None = None  # as read after a finding
     overwritten: bool = False  # the ring no longer holds the cell's first records
     torn: bool = False  # its last records are damaged, so that a missing call proves nothing
 
@@ -59,30 +60,34 @@ class Cell:
     idle: frozenset[int] = frozenset()  # left out by --ranks
     guard: bool = False
     timeout: float | None = None
-    cut: str = ""  # why the cell was stopped: finding, timeout or interrupt
+    cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
     aftermath: str = ""  # the state in which the cell left the ranks
 
     @functools.cached_property
+    def everyone(self) -> frozenset[int]:
+        return frozenset(range(self.size))
+
+    @property
+    def from_log(self) -> bool:
+        return self.cut == "log"
+
+    @functools.cached_property
     def untraced(self) -> frozenset[int]:
         """Ranks of which the trace cannot say how far they got."""
         whole = {rank for rank, seen in self.ranks.items() if not seen.torn}
-        return frozenset(range(self.size)) - whole - self.idle
+        return self.everyone - whole - self.idle
 
     def is_blind(self, group: int) -> bool:
         return entries.Blind(group, self.number) in self.tables.blind
 
-    def call(self, rank: int, event: Any) -> Call:
-        fields = dict(zip(records.FIELDS, event.item()))
-        fields["group_id"], fields["operation_id"], fields["site_id"] = ids = (
-            fields["group"],
-            fields["operation"],
-            fields["site"],
-        )
-        fields["group"] = self.tables.groups.get(ids[0]) or Group()
-        fields["operation"] = self.tables.operations.get(ids[1]) or Operation()
-        fields["site"] = self.tables.sites.get(ids[2]) or Site()
+    def call(self, rank: int, event: np.void) -> Call:
+        fields: dict[str, Any] = dict(zip(records.FIELDS, event.item()))
+        fields.update(group_id=fields["group"], operation_id=fields["operation"], site_id=fields["site"])
+        fields["group"] = self.tables.groups.get(fields["group_id"]) or Group()
+        fields["operation"] = self.tables.operations.get(fields["operation_id"]) or Operation()
+        fields["site"] = self.tables.sites.get(fields["site_id"]) or Site()
         return Call(rank=rank, **fields)
 
 

@@ -51,6 +51,9 @@ class Site(Entry, tag="site", frozen=True):
     label: str = ""  # the name given to sync_global_devices
     call: str = ""  # the mpi4jax operation
     shape: str = ""  # the operand of an MPI call, such as f32[3,4]
+    replays: tuple[
+        str, ...
+    ] = ()  # under jax_debug_nans: the errors for which JAX runs this call again, innermost first
 
 
 class Collective(Part, frozen=True):
@@ -111,6 +114,9 @@ class Identity(Entry, tag="identity", frozen=True):
     host: str = ""
     pid: int = 0
     run: str = ""
+
+
+PAIRING = "pairing"  # the setting that says whether launches meet by their "order" or by their "program"
 
 
 class Settings(Entry, tag="settings", frozen=True):
@@ -228,10 +234,35 @@ class Aftermath(Entry, tag="aftermath", frozen=True):
     text: str
 
 
+class Question(Part, frozen=True):
+    """Asks a rank for the values that a condition reads. Without an expression: for the function's scalars."""
+
+    file: str
+    function: str
+    line: Line = 0
+    expression: str = ""
+    is_iterable: bool = False  # that of a `for`, so that its length is what decides
+
+
+class Reading(Part, frozen=True):
+    """A rank's answer to a question, as text. What could not be read is left out."""
+
+    question: Question
+    line: Line = 0  # where the rank stands in that function; 0 once it has left
+    outcome: str = ""  # of the whole expression: True, False or a length
+    values: dict[str, str] = {}  # of the parts that the expression names
+    attributes: dict[str, str] = {}  # of the objects among those
+
+
+class Variables(Entry, tag="variables", frozen=True):
+    cell: CellNumber
+    readings: tuple[Reading, ...]
+
+
 TableEntry = Operation | Site | Group | Source | Blind
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | Condition | Death | Message | Values | Problem
-    | Aftermath
+    | Aftermath | Variables
 )  # fmt: skip
 
 

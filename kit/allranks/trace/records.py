@@ -34,7 +34,7 @@ FIELDS = {
     "chain": "Q",  # a running hash of the group's earlier signatures
     "operation": "Q",
     "site": "Q",
-    "count": "q",
+    "count": "q",  # MPI elements, or the time limit of a barrier in milliseconds
     "cell": "I",
     "peer": "i",  # the other rank, or the root
     "tag": "i",

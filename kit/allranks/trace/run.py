@@ -53,7 +53,7 @@ class RankFiles:
             self._current_cell = entry.cell
         self._entries[type(entry)].append(entry)
         self._cells[type(entry)].append(self._current_cell)
-        if isinstance(entry, Begin | Return | End | Cut | Aftermath):
+        if isinstance(entry, Begin | Return | End | Cut | Aftermath | entries.Variables):
             self._of_cell.setdefault((type(entry), entry.cell), entry)
 
     @property
@@ -205,6 +205,7 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
         messages=tuple(message for message in seen.all(entries.Message) if began <= message.time <= until),
         settings=settings,
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
+        variables=seen.of_cell(entries.Variables, number),
         overwritten=any(len(r.events) and r.events["serial"][0] > 1 and r.events["cell"][0] >= number for r in rings),
         torn=any(ring.torn for ring in rings) or records.STATUS not in seen.files or records.RINGS[0] not in seen.files,
     )

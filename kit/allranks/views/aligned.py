@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from allranks.diagnosis.alignment import Alignment
 from allranks.diagnosis.findings import Finding
-from allranks.diagnosis.lanes import Lane
 from allranks.trace.cell import Call
-from allranks.views.columns import Column, columns_of, lane_name, mix, shapes
+from allranks.views.columns import Column, columns_of, group_name, mix, shapes
 from allranks.views.folds import short_label
 from allranks.views.panels import Line, PanelTable, left_out
 from allranks.views.spans import call_key, status
@@ -22,12 +22,12 @@ _MAX_SHAPES = 30
 
 
 class Grid:
-    """A row a position, and a column for each set of ranks that made the same calls."""
+    """One row per position, and one column for each set of ranks that made the same calls."""
 
-    def __init__(self, lane: Lane, finding: Finding | None, divergence: int | None) -> None:
-        self.lane = lane
+    def __init__(self, alignment: Alignment, finding: Finding | None, divergence: int | None) -> None:
+        self.alignment = alignment
         culprits = frozenset(finding.culprits if finding else ())
-        every = columns_of(lane)
+        every = columns_of(alignment)
         # However many culprits differ, the commonest column stays, to compare them with.
         usual = max(every, key=lambda column: len(column.ranks))
         every.sort(key=lambda column: (column is not usual, culprits.isdisjoint(column.ranks), -len(column.ranks)))
@@ -87,15 +87,17 @@ class Grid:
         def call(column: Column) -> Call | None:
             index = int(self.positions[row]) - int(column.events["seq"][0]) if len(column.events) else -1
             inside = 0 <= index < len(column.events)
-            return self.lane.cell.call(column.ranks[0], column.events[index]) if inside else None
+            return self.alignment.cell.call(column.ranks[0], column.events[index]) if inside else None
 
         return [call(column) for column in self.columns]
 
     def _line(self, row: int, lead: list[str], cells: list[str], stretch: tuple[int, int]) -> Line:
         calls = list(filter(None, self._calls(row)))
-        look, sign = (
-            ("divergence", "▶") if row == self.divergence else ("differs", "≠") if self._differs[row] else ("", "")
-        )
+        look, sign = "", ""
+        if row == self.divergence:
+            look, sign = "divergence", "▶"
+        elif self._differs[row]:
+            look, sign = "differs", "≠"
         if not look and len(set(cells)) == 1:
             cells = cells[:1]
         keys = list(dict.fromkeys(map(call_key, calls)))
@@ -108,9 +110,9 @@ class Grid:
         return PanelTable(
             header=["", *lead, *(short_label(column.ranks, 40) for column in self.columns)],
             lines=lines,
-            caption=f"group {lane_name(self.lane)}",
+            caption=f"group {group_name(self.alignment)}",
             footer=", ".join(filter(None, [footer, self._hidden])),
-            lane=f"{self.lane.group:x}",
+            lane=f"{self.alignment.group:x}",
             columns=[column.ranks for column in self.columns],
         )
 

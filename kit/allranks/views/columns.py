@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from allranks.diagnosis.lanes import Lane
+from allranks.diagnosis.alignment import Alignment
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Events
 
-_TOLD_BY = ("signature", "element", "site", "count", "state")
+_COMPARED_FIELDS = ("signature", "element", "site", "count", "state")
 
 
 @dataclass
@@ -19,8 +18,8 @@ class Column:
     ranks: tuple[int, ...]
     events: Events  # of the first rank, at consecutive positions
 
-    def codes(self, names: tuple[str, ...] = _TOLD_BY) -> np.ndarray:
-        """A number a call, equal where these fields are, and never 0."""
+    def codes(self, names: tuple[str, ...] = _COMPARED_FIELDS) -> np.ndarray:
+        """Hash these fields, once per call. No hash is 0."""
         codes: np.ndarray = mix([self.events[name] for name in names]) | np.uint64(1 << 63)
         return codes
 
@@ -33,22 +32,21 @@ def mix(columns: list[np.ndarray]) -> np.ndarray:
     return mixed
 
 
-def columns_of(lane: Lane) -> list[Column]:
+def columns_of(alignment: Alignment) -> list[Column]:
     """Members that made no call have a column too."""
+    columns = []
+    for ranks in alignment.classes(_COMPARED_FIELDS):
+        track = alignment.tracks[ranks[0]]
+        columns.append(Column(tuple(ranks), track.events[track.rows]))
+    if silent := alignment.members - alignment.tracks.keys():
+        columns.append(Column(tuple(sorted(silent)), NO_EVENTS))
+    return sorted(columns, key=lambda column: column.ranks[0])
 
-    def key(rank: int) -> Hashable:
-        track = lane.tracks.get(rank)
-        return track and (track.first, *(hash(track.events[name][track.rows].tobytes()) for name in _TOLD_BY))
 
-    groups = ranges.alike({rank: key(rank) for rank in lane.members | lane.tracks.keys()})
-    tracks = [lane.tracks.get(ranks[0]) for ranks in groups]
-    return [Column(tuple(ranks), t.events[t.rows] if t else NO_EVENTS) for ranks, t in zip(groups, tracks)]
-
-
-def lane_name(lane: Lane) -> str:
-    group = lane.cell.tables.groups.get(lane.group)
+def group_name(alignment: Alignment) -> str:
+    group = alignment.cell.tables.groups.get(alignment.group)
     name = group.name if group and group.name != "world" else ""
-    return f"{name} ({ranges.spell(lane.members)})" if name else ranges.spell(lane.members)
+    return f"{name} ({ranges.spell(alignment.members)})" if name else ranges.spell(alignment.members)
 
 
 def shapes(call: Call) -> str:

@@ -30,7 +30,8 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters.update(clipped=clipped, label=label, telling=text.telling, counted=text.counted)
+templates.filters.update(clipped=clipped, label=label, counted=text.counted, worth_showing=text.frames_worth_showing)
+templates.filters.update(reason_heading=text.reason_heading, reason_rows=text.reason_rows)
 templates.globals.update(zip_longest=itertools.zip_longest)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis.findings import Verdict
-from allranks.diagnosis.lanes import align
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.stragglers import waited_for
 from allranks.trace.cell import Cell
@@ -23,7 +22,7 @@ from allranks.views.schema import ModelJson
 from allranks.views.spans import is_timed
 from allranks.views.timeline import Timeline
 
-_MAX_LANES = 4
+_MAX_GROUPS = 4
 
 
 class Model:
@@ -31,8 +30,8 @@ class Model:
         self.cell = cell
         self.verdict = verdict
         self.finding = verdict.findings[0] if verdict.findings else verdict.suspicion
-        self.lanes = align(cell)
-        self.waited_for = waited_for(cell, self.lanes) if is_timed(cell) else {}
+        self.alignments = verdict.evidence.alignments
+        self.waited_for = waited_for(cell, self.alignments) if is_timed(cell) else {}
         self.folds = fold(cell, self.finding, self.waited_for)
         self.timeline = Timeline(cell, self.finding, self.folds)
 
@@ -51,9 +50,11 @@ class Model:
         }
         frames = [line.frame for panel in tables.values() for table in panel for line in table.lines if line.frame]
         tables["source"] = panels.source_tables(self.cell, site, self._sides(), [*frames, *self._sites()])
-        if len(grids) < len(self.lanes):
+        if len(grids) < len(self.alignments):
             last = tables["collectives"][-1]
-            last.footer = ", ".join(filter(None, [last.footer, panels.left_out(len(self.lanes), len(grids), "group")]))
+            last.footer = ", ".join(
+                filter(None, [last.footer, panels.left_out(len(self.alignments), len(grids), "group")])
+            )
         shown = {rank: fold.shown for fold in self.folds for rank in fold.ranks}
         return {
             "name": clipped(self.cell.name, 80),
@@ -76,11 +77,14 @@ class Model:
         for mark in self.timeline.marks:
             if mark.call and mark.call.kind == Kind.COLLECTIVE:
                 parted.setdefault(mark.call.group_id, mark.call.seq)
-        lanes = sorted(
-            self.lanes.values(),
-            key=lambda lane: (lane.group not in parted, -sum(len(track.rows) for track in lane.tracks.values())),
+        alignments = sorted(
+            self.alignments.values(),
+            key=lambda alignment: (
+                alignment.group not in parted,
+                -sum(len(track.rows) for track in alignment.tracks.values()),
+            ),
         )
-        return [Grid(lane, self.finding, parted.get(lane.group)) for lane in lanes[:_MAX_LANES]]
+        return [Grid(alignment, self.finding, parted.get(alignment.group)) for alignment in alignments[:_MAX_GROUPS]]
 
     def _sides(self) -> dict[Frame, str]:
         """Which ranks stand on which line."""

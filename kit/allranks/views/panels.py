@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.findings import MergedStack, Waiting
+from allranks.diagnosis.findings import Waiting
+from allranks.diagnosis.stacks import MergedStack
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
@@ -22,7 +23,7 @@ from allranks.views.folds import Fold, short_label
 from allranks.views.html import clipped
 from allranks.views.schema import LineJson, TableJson
 from allranks.views.spans import call_key, duration, title
-from allranks.views.text import MAX_ROWS, counted, telling
+from allranks.views.text import MAX_ROWS, counted, frames_worth_showing
 from allranks.views.timeline import Row, Timeline
 
 _MAX_COMPILES = 30
@@ -112,7 +113,7 @@ def stack_tables(stacks: Sequence[MergedStack]) -> list[PanelTable]:
 
 def _stack_table(stack: MergedStack) -> PanelTable:
     lines = []
-    for frame in telling(stack.frames):
+    for frame in frames_worth_showing(stack.frames):
         look = "" if frame.user else "muted"
         lines.append(Line([str(frame), frame.function, frame.code.strip()], stack.ranks, frame, look=look))
     whose = short_label(stack.ranks, 60)

@@ -7,16 +7,16 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from allranks.diagnosis.lanes import align
+from allranks.diagnosis.evidence import Evidence
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
-from allranks.views.columns import columns_of, lane_name, mix, shapes
+from allranks.views.columns import columns_of, group_name, mix, shapes
 from allranks.views.spans import is_over, is_timed
 
 
 def events_frame(cell: Cell) -> pd.DataFrame:
-    """A row a record. Times are seconds since the rank began the cell; what does not apply is missing."""
+    """One row per record. Times are seconds since the rank began the cell; what does not apply is missing."""
     seen = list(cell.ranks.values())
     lengths = [len(rank.events) for rank in seen]
     # As bytes, since NumPy joins structured arrays field by field.
@@ -46,20 +46,22 @@ def events_frame(cell: Cell) -> pd.DataFrame:
     )
 
 
-def shapes_frame(cell: Cell) -> pd.DataFrame:
-    """A row a collective, by group and position, and a column for each set of ranks that agree throughout."""
+def shapes_frame(evidence: Evidence) -> pd.DataFrame:
+    """One row per collective, by group and position, and one column for each set of ranks that agree throughout."""
+    cell = evidence.cell
     parts: dict[int, dict[Hashable, pd.Series]] = {rank: {} for rank in range(cell.size)}
     names: list[str] = []
-    for lane in sorted(align(cell).values(), key=lambda lane: (sorted(lane.members), lane_name(lane), lane.group)):
-        name = lane_name(lane)
+    in_order = sorted(evidence.alignments.values(), key=lambda a: (sorted(a.members), group_name(a), a.group))
+    for alignment in in_order:
+        name = group_name(alignment)
         names.append(name if name not in names else f"{name} #{len(names) + 1}")
-        for column in columns_of(lane):
+        for column in columns_of(alignment):
             events = column.events
             if len(events):
                 calls, which = _distinct(cell, events, ("operation", "site", "count", "peer"))
                 texts = np.array([shapes(call) for call in calls], object)[which]
                 series = pd.Series(texts, pd.MultiIndex.from_product([names[-1:], events["seq"].astype(np.int64)]))
-                key = lane.group, int(events["seq"][0]), hash((events["signature"].tobytes(), *texts))
+                key = alignment.group, int(events["seq"][0]), hash((events["signature"].tobytes(), *texts))
                 for rank in parts.keys() & column.ranks:
                     parts[rank][key] = series
     groups = ranges.alike({rank: tuple(parts[rank]) for rank in cell.ranks})

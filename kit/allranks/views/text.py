@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
-from allranks.diagnosis.findings import Finding, MergedStack, Verdict
+from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.stacks import MergedStack
+from allranks.diagnosis.why import Reason
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import label, subject
+from allranks.trace.ranges import alike, label, subject
 
 MAX_ROWS = 12
+NOTICE_SECONDS = 2.0  # shorter waits are not worth a word
+_MAX_VERSIONS = 4
 _MAX_WIDTH = 400
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -52,6 +57,7 @@ def finding_text(finding: Finding) -> str:
         heading(finding),
         table(rows) + _rest(finding.sides, "group"),
         table(list(zip(*columns))),
+        _reason_text(finding.reason) if finding.reason else "",
         "\n".join(finding.details),
         stacks_text(finding.stacks),
         finding.advice,
@@ -59,17 +65,48 @@ def finding_text(finding: Finding) -> str:
     return printable("\n\n".join(filter(None, blocks)))
 
 
+def reason_heading(reason: Reason) -> str:
+    if reason.frame is None:
+        return "These variables differ:"
+    return f"They {'part' if reason.certain else 'may part'} at {reason.frame}  {reason.frame.code.strip()}"
+
+
+def reason_rows(reason: Reason) -> list[tuple[str, str]]:
+    """Each value's name, and what it is on which ranks."""
+    rows = []
+    for value in reason.values:
+        groups = alike(value.by_rank)
+        if len(groups) == 1 and len(groups[0]) == len(reason.ranks):
+            text = f"{value.by_rank[groups[0][0]]} on all"
+        else:
+            text = ", ".join(f"{value.by_rank[ranks[0]]} on {label(ranks)}" for ranks in groups[:_MAX_VERSIONS])
+        if len(groups) > _MAX_VERSIONS:
+            text += f", and {counted(len(groups) - _MAX_VERSIONS, 'more value')}"
+        if unread := set(reason.ranks) - value.by_rank.keys():
+            text += f"; not readable on {label(unread)}"
+        if value.moved_on:
+            text += f"  ({subject(value.moved_on, 'has', 'have')} moved on since)"
+        rows.append((value.name, text))
+    return rows
+
+
+def _reason_text(reason: Reason) -> str:
+    return textwrap.indent(f"{reason_heading(reason)}\n{table(reason_rows(reason))}", "  ")
+
+
 def stacks_text(stacks: Sequence[MergedStack]) -> str:
     lines = []
     for stack in stacks[:MAX_ROWS]:
         thread = f", thread {stack.thread}" if stack.thread else ""
         lines.append(f"Stack of {label(stack.ranks)}{thread}, innermost first:")
-        lines.append(table([[str(frame), frame.function, frame.code.strip()] for frame in telling(stack.frames)]))
+        lines.append(
+            table([[str(frame), frame.function, frame.code.strip()] for frame in frames_worth_showing(stack.frames)])
+        )
     return printable("\n".join(lines) + _rest(stacks, "stack"))
 
 
-def telling(frames: Sequence[Frame]) -> list[Frame]:
-    """The frames worth a line: the two innermost, the user's own, and each library call that the user made."""
+def frames_worth_showing(frames: Sequence[Frame]) -> list[Frame]:
+    """The two innermost, the user's own, and each library call that the user made."""
     callers = [*frames[1:], None]
     kept = [f for i, (f, caller) in enumerate(zip(frames, callers)) if i < 2 or f.user or (caller and caller.user)]
     return kept[:MAX_ROWS]
@@ -82,8 +119,13 @@ def notice_text(verdict: Verdict) -> str:
         whom = f" for {label(waiting.awaited)}" if waiting.awaited else ""
         where = f" at {waiting.frame}" if waiting.frame else ""
         who = subject(waiting.ranks, "has waited", "have waited")
-        lines.append(f"{who} {waiting.seconds:.0f} s{whom} in {waiting.what}{where}")
-    if finding := verdict.findings[0] if verdict.findings else verdict.suspicion:
+        line = f"{who} {waiting.seconds:.0f} s{whom} in {waiting.what}{where}"
+        if waiting.stalled < waiting.seconds / 2:
+            line += ". The others are making progress, so this does not count against the timeout."
+        if waiting.seconds >= 1 or verdict.findings:
+            lines.append(line)
+    finding = verdict.findings[0] if verdict.findings else verdict.suspicion
+    if finding and (finding.waited is None or finding.waited >= NOTICE_SECONDS):
         where = f" ({finding.site}  {finding.site.code.strip()})" if finding.site else ""
         lines.append(f"So far: {finding.summary}{where}")
     return printable("\n".join([*lines, "Still waiting. Interrupt ends the cell with the verdict so far."]))

@@ -9,7 +9,7 @@ import numpy as np
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.monitor import recovery
 from allranks.diagnosis.activity import lost_its_peer
-from allranks.diagnosis.waits import Evidence
+from allranks.diagnosis.evidence import Evidence
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Sync
 from allranks.trace.cell import Cell, RankCell
@@ -18,6 +18,8 @@ from allranks.trace.records import Kind, State
 
 
 class Health:
+    """Remembers failed cells, says whether the ranks can run another, and prepares them for it."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._failed_cells: list[int] = []  # since all ranks were last seen to be free
@@ -56,9 +58,11 @@ class Health:
     def _left_traffic(self, number: int) -> bool:
         """Whether a call or message of the cell is unanswered. Renewing strands posted receives, so only then."""
         evidence = Evidence(self._ranks.agents.cell(number, past_cut=True))
-        uneven = any(len(set(map(lane.reached, lane.members))) > 1 for lane in evidence.lanes.values())
+        uneven = any(
+            len(set(map(alignment.reached, alignment.members))) > 1 for alignment in evidence.alignments.values()
+        )
         unfinished = any((seen.events["state"] != State.DONE).any() for seen in evidence.cell.ranks.values())
-        return uneven or unfinished or bool(evidence.mail.unreceived)
+        return uneven or unfinished or bool(evidence.graph.messages.unreceived)
 
     def trouble(self, members: Iterable[int] | None = None) -> str:
         """Why a cell could not run on these ranks now; empty if it could."""
@@ -72,8 +76,10 @@ class Health:
         if self._failed_cells:
             ranks.agents.order(wanted, Sync())
             if stuck := recovery.stuck_ranks(ranks, self._failed_cells) & wanted:
-                mend = "`%ranks recover` to keep your variables, or " * (ranks.size > 1)
-                return f"{subject(stuck, 'is', 'are').capitalize()} still stuck: run {mend}`%ranks restart`."
+                remedy = "`%ranks restart`"
+                if ranks.size > 1:
+                    remedy = f"`%ranks recover` to keep your variables, or {remedy}"
+                return f"{subject(stuck, 'is', 'are').capitalize()} still stuck: run {remedy}."
         if self._disconnected and len(wanted) > 1:
             return "The ranks have lost their connections: run `%ranks recover` to keep your variables."
         return ""

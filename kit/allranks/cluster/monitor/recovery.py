@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import wait
 
 from allranks.cluster.control.ranks import Ranks
-from allranks.diagnosis.waits import Evidence
+from allranks.diagnosis.evidence import Evidence
 from allranks.errors import AllranksError
 from allranks.protocol import engine
 from allranks.protocol.agent import BreakConnections, Order, Sync
@@ -26,7 +26,7 @@ def _evidence(ranks: Ranks, cells: list[int]) -> list[Evidence]:
 def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
     """Live ranks that are still in one of these cells, or whose devices are."""
     busy = {rank for rank, future in ranks.running.items() if not future.done()}
-    activities = (item for evidence in _evidence(ranks, cells) for item in evidence.activities.items())
+    activities = (item for evidence in _evidence(ranks, cells) for item in evidence.graph.activities.items())
     on_device = {rank for rank, now in activities if now.device and now.device.state != State.REFUSED}
     return (busy | on_device) - ranks.agents.dead
 
@@ -60,7 +60,7 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
 
 def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
     # A rank that waits for gloo's first contact has no connection to break, and gives up after 30 s.
-    waits = [wait for evidence in _evidence(ranks, cells) for wait in evidence.live_waits]
+    waits = [wait for evidence in _evidence(ranks, cells) for wait in evidence.graph.live]
     deadline = time.monotonic() + (35 if any(w.call.flags & Flag.LAUNCH and w.call.group_id for w in waits) else 5)
     while True:
         ranks.agents.order(ranks.everyone, order)
@@ -80,12 +80,12 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
     """A blocking MPI collective cannot be cancelled. But the ranks that it waits for can make it, on dummy data."""
     for _ in range(8):
         [evidence] = _evidence(ranks, [cell])
-        hung = [w for w in evidence.live_waits if w.call.kind == Kind.COLLECTIVE and w.call.state == State.ENTERED]
+        hung = [w for w in evidence.graph.live if w.call.kind == Kind.COLLECTIVE and w.call.state == State.ENTERED]
         answerable = [w for w in hung if w.missing and set(ranks.free) >= w.call.group.members - {o.rank for o in hung}]
         if not answerable:
             return
         call = answerable[0].call
-        calls = evidence.lanes[call.group_id].calls_at(call.seq)
+        calls = evidence.alignments[call.group_id].calls_at(call.seq)
         if len({other.signature for other in calls.values()}) > 1:
             return
         absent = call.group.members - {rank for rank, other in calls.items() if other.state != State.REFUSED}
@@ -99,10 +99,11 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
 
 
 def _account(results: dict[int, engine.Moved]) -> str:
-    kept = max(result.kept for result in results.values())
-    lines = [f"The ranks are free. Python variables are kept, and up to {counted(kept, 'array')} a rank moved over."]
+    kept = counted(max(result.kept for result in results.values()), "array")
+    lines = [f"The ranks are free. Python variables are kept, and up to {kept} per rank were moved."]
     losses = {rank: tuple(result.lost.items()) for rank, result in results.items() if result.lost}
     for group in alike(losses):
         lines += [f"Lost on {label(group)}: {path}, since {why}." for path, why in losses[group[0]]]
-    lines += [] if losses else ["No array was lost."]
+    if not losses:
+        lines.append("No array was lost.")
     return "\n".join([*lines, "Functions will compile again. Arrays inside imported modules were not moved."])

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.output.screens import Screen
+from allranks.diagnosis.activity import seconds_without_progress
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.verdict import diagnose
-from allranks.diagnosis.waits import Evidence
 from allranks.protocol.agent import CutCell, HaltMpi, Interrupt, ReleaseMpi, Sync, TakeStacks
 from allranks.protocol.engine import CellResult
-from allranks.trace.cell import Cell
 from allranks.trace.entries import Cut, Return
 from allranks.trace.records import Flag, Halt, Kind, State
-from allranks.views.text import notice_text
+from allranks.views.text import NOTICE_SECONDS, notice_text
 
-NOTICE_SECONDS = 2.0
 # After a finding, ranks that are still on their way decide which side is the majority.
 GRACE_SECONDS = 3.0
 UNDECIDED_GRACE_SECONDS = 15.0
@@ -30,10 +32,13 @@ _DIAGNOSIS_SHARE = 0.1  # of one core, at most
 
 
 class Supervisor:
+    """Diagnoses one running cell whenever a rank sits in a call, and acts on the verdict and its wait-for graph."""
+
     def __init__(self, ranks: Ranks, number: int, futures: dict[int, Future[CellResult]], screen: Screen) -> None:
         self._ranks, self._agents, self._screen = ranks, ranks.agents, screen
         self.number, self._futures = number, futures
         self.interrupted = False  # set by a signal handler, or by another thread
+        self._failed_at: float | None = None  # when a rank was first seen to have raised or died
         self._wake = threading.Event()
         self._stacks_due = NOTICE_SECONDS / 2
         for future in futures.values():
@@ -63,38 +68,65 @@ class Supervisor:
         self._wake.wait(_TICK_SECONDS)
         self._wake.clear()
 
-    def _look(self) -> tuple[Cell, Verdict]:
-        cell = self._agents.cell(self.number)
-        return cell, diagnose(cell)
+    def _look(self) -> Verdict:
+        return diagnose(self._agents.cell(self.number))
+
+    def _graph_now(self) -> WaitGraph:
+        """With what the ranks did after the cut."""
+        return Evidence(self._agents.cell(self.number, past_cut=True)).graph
 
     def _watch(self) -> str:
+        """Returns the reason to stop the cell, or nothing once it has ended by itself."""
         notice, next_look = "", 0.0
         while self._unfinished():
             self._nap()
             if self.interrupted:
                 return "interrupt"
-            if not self._agents.stalled:
+            began = time.monotonic()
+            if self._failed_at is None and self._has_failed():
+                self._failed_at = began
+            if not self._agents.stalled and self._failed_at is None:
                 notice, self._stacks_due = "", NOTICE_SECONDS / 2
-            elif (began := time.monotonic()) >= next_look:
-                _, verdict = self._look()
+            elif began >= next_look:
+                verdict = self._look()
                 next_look = began + (time.monotonic() - began) / _DIAGNOSIS_SHARE
-                if _calls_for_a_stop(verdict):
-                    return "finding" if verdict.findings[0].waited is None else "timeout"
+                if reason := self._reason_to_stop(verdict):
+                    return reason
                 self._release(verdict)
                 notice = self._notice(verdict)
             self._screen.update(notice)
         return ""
 
+    def _has_failed(self) -> bool:
+        with self._agents.changed:
+            endings = [seen.of_cell(Return, self.number) for seen in self._agents.run.ranks.values()]
+        return any(ending and ending.error for ending in endings) or not self._agents.dead.isdisjoint(self._futures)
+
+    def _reason_to_stop(self, verdict: Verdict) -> str:
+        """After a failure the others may be saving their work, so they run on until they wait, or until the timeout."""
+        cell, graph = verdict.evidence.cell, verdict.evidence.graph
+        for finding in verdict.findings:
+            if not _is_failure(finding):
+                return "finding" if finding.waited is None else "timeout"
+            inside = any(not wait.missing and graph.stalled(wait) > NOTICE_SECONDS for wait in graph.live)
+            if inside or any(rank in graph.by_rank for rank in graph.waiting_for(finding.culprits)):
+                return "finding"
+        if verdict.findings and cell.timeout and self._failed_at:
+            quiet = (seconds_without_progress(cell.ranks[rank]) for rank in self._unfinished() & cell.ranks.keys())
+            if min([time.monotonic() - self._failed_at, *quiet]) > cell.timeout:
+                return "timeout"
+        return ""
+
     def _notice(self, verdict: Verdict) -> str:
-        suspected = verdict.suspicion.waited or 0 if verdict.suspicion else 0
-        waited = max([suspected, *(waiting.seconds for waiting in verdict.waiting)])
-        if waited >= self._stacks_due:
-            self._stacks_due = min(2 * waited, waited + 30)
+        waited = max((waiting.seconds for waiting in verdict.waiting), default=0.0)
+        stalled = verdict.suspicion.waited if verdict.suspicion else None
+        if stalled and stalled >= self._stacks_due:
+            self._stacks_due = min(2 * stalled, stalled + 30)
             self._agents.order(self._unfinished(), TakeStacks(), seconds=0)
-        return notice_text(verdict) if waited >= NOTICE_SECONDS else ""
+        return notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
 
     def _release(self, verdict: Verdict) -> None:
-        for call in verdict.release:
+        for call in verdict.evidence.graph.releasable:
             if call.flags & Flag.LAUNCH:
                 self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)
             else:
@@ -106,7 +138,7 @@ class Supervisor:
         if self._ranks.options.runtime == "mpi":
             # MPI ranks vote among themselves. Stop new votes, and let those that can succeed do so, first.
             self._agents.order(self._futures, HaltMpi(Halt.FREEZE))
-            self._until(lambda: not _is_voting(Evidence(self._agents.cell(self.number, past_cut=True))), 2.0)
+            self._until(lambda: not _is_voting(self._graph_now()), 2.0)
             self._agents.order(self._futures, HaltMpi(Halt.CANCEL))
 
     def _let_settle(self) -> None:
@@ -115,33 +147,30 @@ class Supervisor:
         deadline = began + GRACE_SECONDS
         while not self.interrupted:
             self._agents.order(self._futures, Sync())
-            cell, verdict = self._look()
-            evidence = Evidence(cell)
+            verdict = self._look()
+            graph, timeout = verdict.evidence.graph, verdict.evidence.cell.timeout or math.inf
             self._release(verdict)
             for finding in verdict.findings:
-                self._refuse(finding, evidence)
-            waiting = {w.rank for w in evidence.live_waits if w.seconds > _SETTLED_SECONDS and not w.background}
-            moving = self._unfinished() - self._agents.silent - (set() if verdict.release else waiting)
-            if any(now.compiling for rank, now in evidence.activities.items() if rank in moving):
-                longest = min(COMPILE_GRACE_SECONDS, cell.timeout or COMPILE_GRACE_SECONDS)
-                deadline = min(time.monotonic(), began + longest) + GRACE_SECONDS
-            if any(_could_turn(finding, moving) for finding in verdict.findings[:1]):
-                deadline = max(deadline, began + min(UNDECIDED_GRACE_SECONDS, cell.timeout or UNDECIDED_GRACE_SECONDS))
+                self._refuse(finding, graph)
+            moving = self._unfinished() - self._agents.silent
+            if not graph.releasable:
+                moving -= {wait.rank for wait in graph.live if wait.seconds > _SETTLED_SECONDS and not wait.background}
+            if any(now.compiling for rank, now in graph.activities.items() if rank in moving):
+                deadline = min(time.monotonic(), began + min(COMPILE_GRACE_SECONDS, timeout)) + GRACE_SECONDS
+            if verdict.findings and _could_change_the_majority(verdict.findings[0], moving):
+                deadline = max(deadline, began + min(UNDECIDED_GRACE_SECONDS, timeout))
             if not moving or time.monotonic() > deadline:
                 return
             self._screen.update(notice_text(verdict) if time.monotonic() > began + _SETTLED_SECONDS else "")
             self._nap()
 
-    def _refuse(self, finding: Finding, evidence: Evidence) -> None:
+    def _refuse(self, finding: Finding, graph: WaitGraph) -> None:
         """Only calls that can never succeed, so that no peer can have been told to go."""
-        failed = finding.cause in ("error", "crash")
-        for wait in evidence.live_waits:
+        for wait in graph.live:
             call = wait.call
-            if (
-                finding.marks.get(call.rank) != call.start
-                or call.state == State.REFUSED
-                or (failed and not wait.missing)
-            ):
+            if finding.marks.get(call.rank) != call.start or call.state == State.REFUSED:
+                continue
+            if finding.waited is not None or (_is_failure(finding) and not wait.missing):
                 continue
             if not (call.flags & Flag.LAUNCH or call.kind in (Kind.BARRIER, Kind.KEY)):
                 self._agents.order([call.rank], HaltMpi(Halt.CANCEL), seconds=0)
@@ -150,24 +179,24 @@ class Supervisor:
 
     def _can_still_end(self) -> bool:
         """Whether some unfinished rank is not stuck inside a real collective."""
-        inside = {
-            wait.rank
-            for wait in Evidence(self._agents.cell(self.number, past_cut=True)).live_waits
-            if wait.call.state in (State.ENTERED, State.PENDING) and not wait.background
-            if wait.call.kind not in (Kind.KEY, Kind.SEND, Kind.RECEIVE) and wait.seconds > _SETTLED_SECONDS
-            if wait.call.state == State.ENTERED or not self._agents.run.ranks[wait.rank].of_cell(Return, self.number)
-        }
-        return bool(self._unfinished() - inside - self._agents.silent)
+        graph, free = self._graph_now(), self._unfinished() - self._agents.silent
+        for wait in graph.live:
+            state, returned = wait.call.state, graph.cell.ranks[wait.rank].returned
+            inside = state == State.ENTERED or (state == State.PENDING and not returned)
+            can_give_up = wait.background or wait.call.kind in (Kind.KEY, Kind.SEND, Kind.RECEIVE)
+            if inside and not can_give_up and wait.seconds > _SETTLED_SECONDS:
+                free.discard(wait.rank)
+        return bool(free)
 
     def _stop(self, reason: str) -> None:
-        if reason != "finding":
-            suspect = next(filter(None, [*(verdict := self._look()[1]).findings, verdict.suspicion]), None)
-            native = reason == "timeout" and bool(suspect and suspect.cause == "runtime")
+        findings = self._look().findings
+        if reason != "finding" or any(finding.waited is not None for finding in findings):
+            native = reason == "timeout" and any(finding.cause is Cause.RUNTIME for finding in findings)
             self._agents.order(self._unfinished(), TakeStacks(native), seconds=12 if native else 3)
         self.cut(reason)
         self._halt()
         # A rank that was just told to go must enter: an interrupt now would leave its peers alone in there.
-        self._until(lambda: not _about_to_enter(self._agents.cell(self.number, past_cut=True), self._unfinished()), 1.0)
+        self._until(lambda: not _about_to_enter(self._graph_now(), self._unfinished()), 1.0)
         self._agents.order(self._unfinished(), Interrupt())
         self._until(lambda: not self._can_still_end(), 2.0)
 
@@ -180,38 +209,27 @@ class Supervisor:
             self._nap()
 
 
-def _calls_for_a_stop(verdict: Verdict) -> bool:
-    """A failed rank stops the others only once they wait for it: until then they may be saving their work."""
-    if not verdict.findings:
-        return False
-    finding = verdict.findings[0]
-    return finding.cause not in ("error", "crash") or any(
-        set(finding.culprits) & set(waiting.awaited) or (not waiting.awaited and waiting.seconds > NOTICE_SECONDS)
-        for waiting in verdict.waiting
-    )
+def _is_failure(finding: Finding) -> bool:
+    """Whether a rank raised or died, as opposed to ranks that differ or wait."""
+    return finding.cause in (Cause.ERROR, Cause.CRASH) and finding.position is None
 
 
-def _could_turn(finding: Finding, moving: set[int]) -> bool:
+def _could_change_the_majority(finding: Finding, moving: set[int]) -> bool:
     """Whether the ranks that are still on their way could change who the culprits are."""
     largest, second, *_ = sorted([0, 0, *(len(set(side.ranks) - moving) for side in finding.sides)], reverse=True)
     return bool(finding.position) and len(moving - finding.marks.keys()) >= max(1, largest - second)
 
 
-def _is_voting(evidence: Evidence) -> bool:
+def _is_voting(graph: WaitGraph) -> bool:
     """Whether all members have voted on some MPI collective, and one has yet to see the result."""
-    for wait in evidence.live_waits:
-        call = wait.call
-        lane = evidence.lanes.get(call.group_id) if call.state == State.HELD and not wait.missing else None
-        if lane and all(other.state != State.REFUSED for other in lane.calls_at(call.seq).values()):
+    held = {(w.call.group_id, w.call.seq) for w in graph.live if w.call.state == State.HELD and not w.missing}
+    votes = (graph.alignments[group].calls_at(position) for group, position in held if group in graph.alignments)
+    return any(all(call.state != State.REFUSED for call in calls.values()) for calls in votes)
+
+
+def _about_to_enter(graph: WaitGraph, ranks: set[int]) -> bool:
+    for wait in graph.live:
+        just_entered = wait.call.state == State.ENTERED and wait.seconds < _SETTLED_SECONDS
+        if wait.rank in ranks and (wait.call.state == State.HELD or just_entered):
             return True
     return False
-
-
-def _about_to_enter(cell: Cell, ranks: Iterable[int]) -> bool:
-    waits = Evidence(cell).live_waits
-    fresh = (
-        w
-        for w in waits
-        if w.call.state == State.HELD or (w.call.state == State.ENTERED and w.seconds < _SETTLED_SECONDS)
-    )
-    return any(wait.rank in set(ranks) for wait in fresh)

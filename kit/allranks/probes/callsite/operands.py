@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import linecache
-import re
 import sys
 from collections import ChainMap, deque
 from collections.abc import Sequence
@@ -12,9 +12,11 @@ from itertools import islice, pairwise
 from types import FrameType
 from typing import Any
 
+from allranks.arrays.leaves import NOT_THE_USERS
+from allranks.source.structure import position
+
 _BUDGET = 1500  # values looked at for one name
 _DEPTH = 6
-_HISTORY = frozenset(["In", "Out"])
 
 Path = tuple[Any, ...]
 
@@ -37,11 +39,11 @@ def name_of(operand: Any, frames: Sequence[FrameType]) -> str:
     scopes = _scopes(frames)
     for scope in scopes:
         names = [name for name, value in list(scope.items()) if value is operand and name.isidentifier()]
-        plain = next((name for name in names if not name.startswith("_")), plain)
+        plain = next((name for name in names if not NOT_THE_USERS.fullmatch(name)), plain)
     # Outermost first: `grads` says more than the `args` or `tree` of a helper.
     named = (item for scope in reversed(scopes) for item in list(scope.items()) if _is_container(item[1]))
     for name, value in {(name, id(value)): (name, value) for name, value in named}.values():
-        if name.isidentifier() and not name.startswith("_") and name not in _HISTORY:
+        if name.isidentifier() and not NOT_THE_USERS.fullmatch(name):
             queue.append(((name,), value))
     return _search(operand, queue) or plain
 
@@ -56,14 +58,16 @@ def leaf_being_mapped(stack: Sequence[FrameType]) -> Any:
 
 def leaf_in_line(frames: Sequence[FrameType]) -> str:
     """For `allreduce(2 * grads[name])`, whose operand is a temporary: the one array that the line takes by key."""
-    line = linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else ""
-    scope = ChainMap(*_scopes(frames))
-    picks = ((name, scope.get(name), scope.get(key)) for name, key in re.findall(r"\b(\w+)\[(\w+)\](?! *=[^=])", line))
-    names = {
-        f"{name}[{key!r}]"
-        for name, tree, key in picks
-        if type(key) is str and isinstance(tree, dict) and hasattr(tree.get(key), "shape")
-    }
+    if not frames:
+        return ""
+    text = "".join(linecache.getlines(frames[0].f_code.co_filename))
+    scope, names = ChainMap(*_scopes(frames)), set()
+    for node in position(text, frames[0].f_lineno).expressions():
+        match node:
+            case ast.Subscript(value=ast.Name(id=name), slice=ast.Name(id=index), ctx=ast.Load()):
+                tree, key = scope.get(name), scope.get(index)
+                if type(key) is str and isinstance(tree, dict) and hasattr(tree.get(key), "shape"):
+                    names.add(f"{name}[{key!r}]")
     return names.pop() if len(names) == 1 else ""
 
 

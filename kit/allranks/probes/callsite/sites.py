@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -12,7 +12,7 @@ from allranks.probes import frames
 from allranks.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
 from allranks.probes.recorder import Recorder
 
-_LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER = range(4)
+_LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
 # Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
 NAMED_CALLS = 256
 _DEPTH = 6  # of the user's frames
@@ -20,8 +20,11 @@ _MOST_CACHED = 20_000
 
 
 class Sites:
+    """Turns the current stack into the id of a `Site`, which it writes to the trace when it is new."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.on_user_function: Callable[[CodeType], None] = lambda code: None
         # By id, since hashing a code object is slow. The second dict keeps those ids from being reused.
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
@@ -34,6 +37,7 @@ class Sites:
         roles, label = self._roles, ""
         key: list[Any] = []
         own: list[FrameType] = []
+        replays: tuple[str, ...] = ()
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = id(frame.f_code)
@@ -45,14 +49,16 @@ class Sites:
                     key += code, frame.f_lasti
                 elif role == _NAMED_BARRIER:
                     label = str(variables(frame).get("name"))[:200]
+                elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
+                    key, own, replays = [], [], (*replays, _replayed_error(frame))
                 if role == _BOUNDARY or len(own) == _DEPTH:
                     break
             frame = frame.f_back
         names = tuple(name_of(operand, own) for operand in operands) if operands else ()
-        whole = (*key, label, names, shape)
+        whole = (*key, label, names, shape, replays)
         site = self._cache.get(whole)
         if site is None:
-            details = {"operands": names if any(names) else (), "label": label, "shape": shape}
+            details = {"operands": names if any(names) else (), "label": label, "shape": shape, "replays": replays}
             site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
         return site, label
 
@@ -72,9 +78,19 @@ class Sites:
             role = _BOUNDARY
         elif code.co_name == "sync_global_devices" and code.co_filename.endswith("multihost_utils.py"):
             role = _NAMED_BARRIER
+        elif code.co_name == "maybe_recursive_nan_check":
+            role = _NAN_REPLAY
+        elif role == _USER:
+            self.on_user_function(code)
         self._codes.append(code)
         self._roles[id(code)] = role
         return role
+
+
+def _replayed_error(frame: FrameType) -> str:
+    arguments = variables(frame)
+    kind, name = getattr(arguments.get("e"), "ty", "nan"), getattr(arguments.get("fun"), "__name__", "a function")
+    return f"invalid value ({kind}) in the result of {name}"
 
 
 def _places(stack: list[FrameType]) -> list[tuple[str, int, str]]:

@@ -23,6 +23,8 @@ _SLICE_MS = 500  # a native wait ignores Interrupt, so the cell's thread waits f
 
 
 class Coordination:
+    """Wraps the methods of the service's client. Barriers are matched by name and by how often it has occurred."""
+
     def __init__(self, recorder: Recorder, sites: Sites) -> None:
         self._recorder, self._sites = recorder, sites
         self._occurrences: Counter[int] = Counter()
@@ -46,9 +48,8 @@ class Coordination:
         self._occurrences[group] += 1
         seq, voter = self._occurrences[group], recorder.voter
         held = recorder.guarded and not flags & Flag.BACKGROUND
-        serial = self._record(
-            Kind.BARRIER, f"barrier {barrier_id!r}", State.HELD if voter and held else State.ENTERED, group, seq
-        )
+        state = State.HELD if voter and held else State.ENTERED
+        serial = self._record(Kind.BARRIER, f"barrier {barrier_id!r}", state, group, seq, timeout_in_ms)
         if voter and held:
             answer, began = Answer.REFUSED, time.monotonic()
             try:
@@ -71,11 +72,22 @@ class Coordination:
         sliced = self._recorder.voter and get_ident() == self._recorder.thread
         return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
 
-    def _record(self, kind: int, name: str, state: int, group: int = 0, seq: int = 0) -> int:
+    def _record(self, kind: int, name: str, state: int, group: int = 0, seq: int = 0, limit_ms: int = 0) -> int:
         recorder = self._recorder
         operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
         return recorder.ring.append(
-            kind, state, recorder.flags(), recorder.cell, operation, site, group, seq, group, 0, get_ident()
+            kind,
+            state,
+            recorder.flags(),
+            recorder.cell,
+            operation,
+            site,
+            group,
+            seq,
+            group,
+            0,
+            get_ident(),
+            min(int(limit_ms), 2**62),
         )
 
     def _inside(self, serial: int, call: Any, *arguments: Any) -> Any:

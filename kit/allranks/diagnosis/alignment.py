@@ -7,8 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allranks.source.structure import Position, position
 from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.entries import Frame, Site
+from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
+
+Place = tuple[tuple[str, int], ...]  # the file and first line of each statement on a stack
+
+
+def locate(cell: Cell, frame: Frame) -> Position:
+    return position(cell.tables.sources.get(frame.file, ""), frame.line)
+
+
+def place_of(cell: Cell, site: Site) -> Place:
+    return tuple((frame.file, locate(cell, frame).line) for frame in site.frames)
 
 
 @dataclass
@@ -23,14 +36,14 @@ class Track:
     def last(self) -> int:
         return self.first + len(self.rows) - 1
 
-    def column(self, name: str, start: int, stop: int) -> np.ndarray:
+    def column(self, name: str, start: int = 0, stop: int = 2**62) -> np.ndarray:
         """A field of the positions from `start` up to, but without, `stop`."""
         values: np.ndarray = self.events[name][self.rows[max(0, start - self.first) : max(0, stop - self.first)]]
         return values
 
 
 @dataclass
-class Lane:
+class Alignment:
     """The collectives of one group, which all its members must issue in one order."""
 
     cell: Cell
@@ -41,6 +54,12 @@ class Lane:
     def members(self) -> frozenset[int]:
         known = self.cell.tables.groups.get(self.group)
         return known.members if known else frozenset(self.tracks)
+
+    @functools.cached_property
+    def common(self) -> range:
+        """The positions of which every rank with a track has a record."""
+        tracks = self.tracks.values()
+        return range(max(track.first for track in tracks), min(track.last for track in tracks) + 1)
 
     def reached(self, rank: int) -> int:
         return self.tracks[rank].last if rank in self.tracks else 0
@@ -56,56 +75,54 @@ class Lane:
         track = self.tracks[rank]
         return [self.call(rank, p) for p in range(max(position, track.first), min(track.last + 1, position + limit))]
 
-    @functools.cached_property
-    def common_start(self) -> int:
-        """The first position that no ring has overwritten."""
-        return max(track.first for track in self.tracks.values())
+    def places(self, rank: int, start: int, stop: int) -> list[Place]:
+        ids = self.tracks[rank].column("site", start, stop).tolist()
+        known = {key: place_of(self.cell, self.cell.tables.sites.get(key, Site())) for key in set(ids)}
+        return [known[key] for key in ids]
+
+    def classes(self, fields: tuple[str, ...], start: int = 0, stop: int = 2**62) -> list[list[int]]:
+        """The ranks, grouped by whether these fields of their calls are equal throughout."""
+
+        def key(track: Track) -> tuple[int, ...]:
+            return max(start, track.first), *(hash(track.column(name, start, stop).tobytes()) for name in fields)
+
+        return alike(self.tracks, key)
 
     @functools.cached_property
-    def first_difference(self) -> int | None:
+    def first_unequal_call(self) -> int | None:
         """The first position at which two ranks ask for different things."""
-        differences = [self.first_unequal("signature"), self.first_unequal("element", wildcard=True)]
-        return min((position for position in differences if position is not None), default=None)
+        found = [self.first_unequal("signature"), self.first_unequal("element", wildcard=True)]
+        return min(filter(None, found), default=None)
 
     def first_unequal(self, name: str, *, wildcard: bool = False) -> int | None:
         """The first position at which a field differs between ranks. With `wildcard`, 0 equals anything."""
-        distinct: dict[tuple[int, bytes], np.ndarray] = {}
-        for track in self.tracks.values():
-            values = track.column(name, track.first, track.last + 1)
-            distinct.setdefault((track.first, values.tobytes()), values)
         found = []
         base, agreed = 0, np.zeros(0, np.uint64)  # the values seen so far, from position `base`
-        for (first, _), values in sorted(distinct.items(), key=lambda item: item[0][0]):
-            base, agreed = first, agreed[first - base :]
+        for track in sorted((self.tracks[ranks[0]] for ranks in self.classes((name,))), key=lambda t: t.first):
+            values = track.column(name)
+            base, agreed = track.first, agreed[track.first - base :]
             shared = min(len(agreed), len(values))
             unequal = agreed[:shared] != values[:shared]
             if wildcard:
                 unequal &= (agreed[:shared] != 0) & (values[:shared] != 0)
                 agreed[:shared] = np.where(agreed[:shared] == 0, values[:shared], agreed[:shared])
             if unequal.any():
-                found.append(first + int(unequal.argmax()))
+                found.append(base + int(unequal.argmax()))
             agreed = np.concatenate([agreed, values[shared:].astype(np.uint64)])
         return min(found, default=None)
 
 
-def align(cell: Cell) -> dict[int, Lane]:
-    lanes: dict[int, Lane] = {}
+def align(cell: Cell) -> dict[int, Alignment]:
+    """By group. Calls from other threads have no fixed place in the order, and are left out."""
+    alignments: dict[int, Alignment] = {}
     for rank, seen in cell.ranks.items():
         events = seen.events
         rows = np.flatnonzero((events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0))
-        if not len(rows):
-            continue
-        groups = events["group"][rows]
-        if (groups == groups[0]).all():
-            parts = [rows]
-        else:
-            order = np.argsort(groups, kind="stable")
-            parts = np.split(rows[order], np.flatnonzero(np.diff(groups[order])) + 1)
-        for part in parts:
+        rows = rows[np.argsort(events["group"][rows], kind="stable")]
+        for part in np.split(rows, np.flatnonzero(np.diff(events["group"][rows])) + 1) if len(rows) else ():
             group = int(events["group"][part[0]])
-            lane = lanes.get(group) or lanes.setdefault(group, Lane(cell, group, {}))
-            lane.tracks[rank] = _consecutive(events, part)
-    return lanes
+            alignments.setdefault(group, Alignment(cell, group, {})).tracks[rank] = _consecutive(events, part)
+    return alignments
 
 
 def _consecutive(events: Events, rows: np.ndarray) -> Track:

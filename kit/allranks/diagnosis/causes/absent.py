@@ -1,0 +1,163 @@
+"""`absent`: a call that some ranks make and others never do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from allranks.diagnosis.differences import Difference, Edit, unanswered
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
+from allranks.diagnosis.lines import earlier_slip
+from allranks.diagnosis.messages import accepts
+from allranks.trace.cell import Call
+from allranks.trace.ranges import alike, label, subject
+from allranks.trace.records import Flag, Kind, State
+
+_MEETINGS = (Kind.COLLECTIVE, Kind.BARRIER)
+
+
+def inserted_calls(evidence: Evidence) -> Iterator[Difference]:
+    return (_from_its_start(evidence, difference) for difference in evidence.edits(Edit.INSERT))
+
+
+def appended_calls(evidence: Evidence) -> Iterator[Difference]:
+    yield from (_from_its_start(evidence, difference) for difference in evidence.edits(Edit.APPEND))
+    for stuck in evidence.graph.abandoned:
+        call = stuck.waits[0].call
+        if call.kind in _MEETINGS:  # those that no alignment covers
+            waited = stuck.waited if call.kind == Kind.BARRIER else stuck.waits[0].seconds
+            yield replace(unanswered(evidence.graph, stuck.calls, stuck.others), waited=waited)
+
+
+def _from_its_start(evidence: Evidence, difference: Difference) -> Difference:
+    slip = _slip(evidence, difference)
+    return replace(difference, site=slip[0].frame) if slip else difference
+
+
+def _slip(evidence: Evidence, fault: Fault) -> tuple[Call, Call] | None:
+    alignment = evidence.alignments.get(fault.group)
+    if not (alignment and fault.position and fault.culprits and fault.culprits[0] in alignment.tracks):
+        return None
+    peers = alignment.tracks.keys() - set(fault.culprits)
+    return earlier_slip(alignment, (fault.culprits[0], min(peers)), fault.position) if peers else None
+
+
+def unanswered_messages(evidence: Evidence) -> Iterator[Fault]:
+    """Ranks wait in an exchange that their peers have left, for the end of the cell or for a collective."""
+    graph = evidence.graph
+    for stuck in [*graph.abandoned, *graph.deadlocks]:
+        staying = {rank: call for rank, call in stuck.calls.items() if call.kind not in _MEETINGS}
+        left = [rank for rank in stuck.others if graph.has_finished(rank, stuck.waits[0].call)]
+        if staying and stuck.others:
+            line = first_frame(staying.values())
+            staying |= {rank: call for rank, call in graph.waiting_for(staying).items() if line and call.frame == line}
+        elif staying and all(map(graph.has_completed_before, staying.values())):
+            left = sorted(stuck.calls.keys() - staying.keys())
+        if staying and left:
+            culprits = tuple(sorted(left if len(left) < len(staying) else staying))
+            site, calls = first_frame(staying.values()), {**stuck.calls, **staying}
+            yield Fault(culprits=culprits, calls=calls, others=left, site=site, waited=stuck.waited)
+
+
+def unreceived_messages(evidence: Evidence) -> Iterator[Fault]:
+    """Messages that nobody has asked for when all ranks have ended their cell."""
+    cell, graph = evidence.cell, evidence.graph
+    for send in graph.messages.unreceived if all(seen.ended for seen in cell.ranks.values()) else ():
+        if send.peer in cell.ranks and graph.has_finished(send.peer, send):
+            now, earlier = graph.activities[send.peer], cell.ranks[send.peer].earlier
+            posted = [cell.call(send.peer, event) for event in earlier[earlier["state"] == State.PENDING]]
+            if not any(accepts(receive, send) for receive in [*now.posted, *now.background, *posted]):
+                yield Fault(culprits=(send.rank,), calls={send.rank: send}, others=[send.peer])
+
+
+_EXTRA = (
+    "Every rank must take part in a collective, and reducing or gathering a sharded array is one. "
+    "Look for a condition that differs between ranks: compute on all, then print or save on one. "
+    "If it reads a clock or local data, let the ranks agree on the condition first."
+)
+_SKIPPED = (
+    "Every rank must make the same calls, as many times. Look for a branch, an early stop or a loop length "
+    "that depends on the rank or on its own data, and let all ranks agree on it first."
+)
+_EVEN = "No side has a majority. The one named makes the call that the other lacks; either may need the change."
+_REPEATED = (
+    "This line ran before. If an earlier pass was the one left out, the passes since have mixed different steps."
+)
+
+
+def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
+    culprits = difference.culprits
+    sides = sorted([*sides_of(difference.calls), *_sides_without(evidence, difference)], key=lambda side: side.ranks)
+    if not culprits:
+        names = " and ".join(map(label, difference.sides[:2]))
+        return Explanation(f"{names} issue different collectives, from different lines", sides, advice=_SKIPPED)
+    rest = {rank for side in difference.sides for rank in side}.difference(culprits)
+    is_extra = not difference.issuers or difference.issuers[0] in culprits
+    call = difference.calls[culprits[0] if is_extra else difference.issuers[0]]
+    noun = "a barrier" if call.kind == Kind.BARRIER or call.site.label else "a collective"
+    if is_extra:
+        summary = f"{subject(culprits, 'issues', 'issue')} {noun} that {subject(rest, 'does', 'do')} not"
+    else:
+        summary = f"{subject(culprits, 'never issues', 'never issue')} {noun} that {subject(rest, 'waits', 'wait')} in"
+    details = list(_history(evidence, difference, call))
+    if difference.tie:
+        details.append(_EVEN)
+    if evidence.cell.idle.intersection(difference.others):
+        advice = "This call needs ranks that --ranks left out. Run it on all."
+    elif is_extra and call.flags & Flag.LAUNCH and noun == "a collective" and _REPEATED not in details:
+        advice = _EXTRA
+    else:
+        advice = _SKIPPED
+    return Explanation(summary, sides, details, advice)
+
+
+def _history(evidence: Evidence, difference: Difference, call: Call) -> Iterator[str]:
+    if slip := _slip(evidence, difference):
+        extra, met = slip
+        yield (
+            f"It seems to begin at collective {extra.seq}. There rank {extra.rank} ran {extra.frame}, which "
+            f"rank {met.rank} never runs, and it paired with {met.frame or 'another call'}."
+        )
+    if difference.edit is Edit.INSERT:  # where both are in one helper, its callers are what differs
+        pair = difference.pair
+        callers = next((both for both in zip(*(each.site.frames for each in pair)) if both[0] != both[1]), ())
+        for each, frame in zip(pair, callers):
+            if frame != each.frame:
+                yield f"Rank {each.rank} came here from {frame}  {frame.code.strip()}"
+    elif difference.position and call.site_id:
+        before = evidence.alignments[difference.group].tracks[call.rank].column("site", call.seq - 1, call.seq)
+        if call.site_id in before:
+            yield _REPEATED
+
+
+def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
+    waiters = [rank for rank, call in fault.calls.items() if call.kind not in _MEETINGS]
+    verb, noun, answer = {
+        Kind.SEND: ("send", "a message", "receive"),
+        Kind.RECEIVE: ("wait", "for a message", "send"),
+        Kind.KEY: ("wait", "for a key", "set"),
+    }[fault.calls[waiters[0]].kind]
+    peers = subject(fault.others, f"never {answer}s", f"never {answer}")
+    return Explanation(
+        summary=f"{subject(waiters, f'{verb}s', verb)} {noun} that {peers}",
+        sides=[*sides_of(fault.calls), *_sides_without(evidence, fault)],
+        details=["The trace does not decide whether this call is one too many, or its answer is missing."],
+        advice="Each call needs its answer on the other rank, in the same cell. Compare the loops on both sides: they "
+        "must end in the same pass, so decide when to stop on a value that all ranks share.",
+    )
+
+
+def _sides_without(evidence: Evidence, fault: Fault) -> list[Side]:
+    cell, graph = evidence.cell, evidence.graph
+    states, elsewhere = {}, {}
+    for rank in set(fault.others) - fault.calls.keys():
+        if rank in cell.idle:
+            states[rank] = "not in --ranks"
+        elif graph.has_finished(rank, next(iter(fault.calls.values()))):
+            states[rank] = "ended without it"
+        elif rank in graph.by_rank:
+            elsewhere[rank] = graph.by_rank[rank][0].call
+        else:
+            states[rank] = "no trace" if rank in cell.untraced else "had not got here"
+    return [*(Side(tuple(ranks), states[ranks[0]]) for ranks in alike(states)), *sides_of(elsewhere)]

@@ -1,0 +1,119 @@
+"""`program`: collectives that look alike, in compiled programs that differ."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from allranks.diagnosis.differences import Difference, Edit
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import TIE, Explanation, sides_of
+from allranks.trace.cell import Call, Cell
+from allranks.trace.entries import Operation
+from allranks.trace.packing import unpack
+from allranks.trace.ranges import alike, label, subject
+from allranks.trace.records import Kind
+
+
+def replaced_calls(evidence: Evidence) -> list[Difference]:
+    """`mismatch` comes first, and takes those in which a collective differs."""
+    return evidence.edits(Edit.REPLACE)
+
+
+_SAME_VALUES = (
+    "All ranks must compile the same program. A Python value or NumPy array that the function reads is baked into "
+    "it: make that equal on all ranks, or pass what differs as a sharded argument."
+)
+_SAME_LINES = (
+    "The programs compute the same, but on CPUs jax 0.12 pairs collectives by a fingerprint that includes source "
+    "lines, so they would hang. Make the first call, or `.lower()`, from the same line on all ranks."
+)
+_SAME_MESH = "Build the mesh from the same list of devices, in one order, on all ranks."
+_MOST_SETTINGS = 6
+
+
+def explain(evidence: Evidence, difference: Difference) -> Explanation:
+    odd, usual = difference.pair
+    what, versions, advice = _first_difference(odd.operation, usual.operation)
+    details = ["The first difference:", *_by_side(difference, versions), *other_history(evidence.cell, difference)]
+    if difference.culprits:
+        summary = f"{subject(difference.culprits, 'runs', 'run')} another program: {what} differs"
+    else:
+        summary, details = f"the ranks run different programs: {what} differs", [TIE, *details]
+    return Explanation(summary, sides_of(difference.calls), details, advice)
+
+
+def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], str]:
+    if a.devices != b.devices:
+        return "the mesh order", [f"devices {list(each.devices[:32])}" for each in (a, b)], _SAME_MESH
+    if a.program == b.program:
+        places = _first_lines(a.locations, b.locations) or ["the same lines, but another column or order of calls"] * 2
+        return "a source location", places, _SAME_LINES
+    if arguments := _first_arguments(a, b):
+        return "an argument", arguments, "Pass arrays of the same shape, dtype and sharding on all ranks."
+    lines = _first_lines(a.text, b.text) or ["(beyond what the trace keeps)"] * 2
+    constants = [re.search(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$", line) for line in lines]
+    if all(constants):
+        return "a constant", [f"{match[1]} {match[2]}" for match in constants if match], _SAME_VALUES
+    return "an instruction", lines, _SAME_VALUES
+
+
+def _first_arguments(a: Operation, b: Operation) -> Sequence[str]:
+    pairs = zip_longest(a.arguments, b.arguments, fillvalue="no such argument")
+    return next(((x, y) for x, y in pairs if x.partition(": ")[2] != y.partition(": ")[2]), ())
+
+
+def _first_lines(*packed: str) -> list[str]:
+    ours, theirs = map(unpack, packed)
+    start = next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), None)
+    if start is None:
+        return []
+    ours, theirs = ours[start : start + 200], theirs[start : start + 200]
+    changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+    _, i, i_end, j, j_end = next(change for change in changes if change[0] != "equal")
+    return [lines[0].strip() if lines else "(nothing here)" for lines in (ours[i:i_end], theirs[j:j_end])]
+
+
+def _by_side(difference: Difference, versions: Sequence[str]) -> list[str]:
+    sides = {rank: side for side in difference.sides for rank in side}
+    return [f"  {label(sides[call.rank])}: {text}" for call, text in zip(difference.pair, versions)]
+
+
+def other_arguments(difference: Difference) -> list[str]:
+    arguments = _first_arguments(*(call.operation for call in difference.pair))
+    return ["The first argument that differs:", *_by_side(difference, arguments)] if arguments else []
+
+
+def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
+    """What else may have led to calls that differ, and who has yet to make one."""
+    reasons = {side[0]: _recompiled_before(cell, difference.calls[side[0]]) for side in difference.sides[:8]}
+    if len(set(reasons.values())) > 1:
+        yield from (f"Rank {rank} {reason}." for rank, reason in reasons.items() if reason)
+    yield from other_settings(cell, sorted(difference.calls))
+    if late := difference.pair[0].group.members - difference.calls.keys():
+        yield f"The trace shows no call of {label(late)} at this position."
+
+
+def _recompiled_before(cell: Cell, call: Call) -> str:
+    events = cell.ranks[call.rank].events
+    for event in events[events["start"] < call.start][:-200:-1]:
+        if event["kind"] == Kind.COLLECTIVE:
+            break
+        operation = cell.call(call.rank, event).operation
+        if operation.reason and (operation.user or operation.name.strip("_") == call.operation.name):
+            return f"compiled {operation.name} again: {operation.reason}"
+    return ""
+
+
+def other_settings(cell: Cell, ranks: Sequence[int]) -> list[str]:
+    """Versions, jax.config options and XLA flags that are not the same on all ranks."""
+    settings = {rank: cell.ranks[rank].settings for rank in ranks if cell.ranks[rank].settings}
+    distinct = alike(settings, lambda values: tuple(values.items()))
+    lines = []
+    for key in sorted({key for group in distinct for key in settings[group[0]]}) if len(distinct) > 1 else ():
+        values = {rank: own.get(key, "unset") for rank, own in settings.items()}
+        if len(groups := alike(values)) > 1:
+            lines.append(f"{key} is {'; '.join(f'{values[group[0]]} on {label(group)}' for group in groups[:4])}.")
+    return lines[:_MOST_SETTINGS]

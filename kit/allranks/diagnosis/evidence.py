@@ -1,0 +1,31 @@
+"""The two structures that every cause, the supervisor and the views read."""
+
+from __future__ import annotations
+
+import functools
+
+from allranks.diagnosis.alignment import align
+from allranks.diagnosis.differences import Difference, Edit, find_differences
+from allranks.diagnosis.graph import WaitGraph
+from allranks.trace.cell import Cell
+
+
+class Evidence:
+    """A cell, with the alignment of each group and the wait-for graph of all ranks."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.alignments = align(cell)
+        self.graph = WaitGraph(cell, self.alignments)
+
+    @functools.cached_property
+    def differences(self) -> list[Difference]:
+        return find_differences(self.graph)
+
+    @functools.cached_property
+    def parted(self) -> set[int]:
+        """The ranks that have made a call in which ranks differ. Whatever befalls them later may be its effect."""
+        return {rank for difference in self.differences if difference.waited is None for rank in difference.calls}
+
+    def edits(self, edit: Edit) -> list[Difference]:
+        return [difference for difference in self.differences if difference.edit is edit]

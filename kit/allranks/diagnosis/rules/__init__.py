@@ -1,1 +1,0 @@
-"""One module a rule. Each turns evidence into findings, and `verdict` ranks them."""

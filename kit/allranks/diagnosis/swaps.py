@@ -1,0 +1,161 @@
+"""Whether ranks make the same calls in another order."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from allranks.diagnosis.alignment import Alignment, locate, place_of
+from allranks.diagnosis.graph import WaitGraph
+from allranks.trace.cell import Call, Cell
+from allranks.trace.entries import PAIRING, Collective, Site
+from allranks.trace.ranges import alike
+from allranks.trace.records import Flag, Kind
+
+Key = Callable[[Call], Hashable]
+
+
+class Swap(NamedTuple):
+    calls: dict[int, Call]
+    key: Key  # what differs between them
+    may_be_meant: bool
+    position: int | None = None
+
+
+def is_swap(graph: WaitGraph, alignment: Alignment | None, a: Call, b: Call) -> bool:
+    """For two calls that differ: by what the ranks did next or, as the guard stops them, by what they planned."""
+    if alignment:
+        shorter, longer = sorted((a, b), key=lambda call: alignment.reached(call.rank))
+        stop = alignment.reached(shorter.rank) + 1
+        tracks = alignment.tracks[a.rank], alignment.tracks[b.rank]
+        ours, theirs = (list(zip(t.column("signature", a.seq, stop), t.column("element", a.seq, stop))) for t in tracks)
+        # In a loop, one skipped call also looks like a swap at first. But it leaves its rank a call short.
+        skipped = alignment.reached(longer.rank) >= stop and graph.has_finished(shorter.rank, shorter)
+        length = 0 if skipped else _permuted_length(ours, theirs)
+        if length and (ours[length : length + 1] == theirs[length : length + 1] or Counter(ours) == Counter(theirs)):
+            return True
+    for whole in (False, True):  # calls of equal size may have passed before the swap showed
+        plans = [list(map(_what, planned(graph.cell, call, whole=whole))) for call in (a, b)]
+        if plans[0] != plans[1] and Counter(plans[0]) == Counter(plans[1]):
+            return True
+    return False
+
+
+def planned(cell: Cell, call: Call, *, whole: bool = False) -> Sequence[Collective | Site]:
+    """The collectives of the program that a call launches, or those of the program that it is part of, from it on."""
+    if call.flags & Flag.LAUNCH:
+        return call.operation.collectives
+    ids = next((plan.sites for plan in reversed(cell.ranks[call.rank].plans) if call.site_id in plan.sites), ())
+    start = 0 if whole or not ids else ids.index(call.site_id)
+    return [cell.tables.sites[key] for key in ids[start:] if key in cell.tables.sites]
+
+
+def _what(step: Collective | Site) -> tuple[str, ...]:
+    return (step.kind, step.shape, step.reduction) if isinstance(step, Collective) else (step.call, step.shape)
+
+
+def _permuted_length(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> int:
+    """The length of the shortest beginning in which both hold the same items; 0 where there is none."""
+    balance: Counter[Hashable] = Counter()
+    for length, items in enumerate(zip(ours, theirs), 1):
+        for item, step in zip(items, (1, -1)):
+            balance[item] += step
+            if not balance[item]:
+                del balance[item]
+        if not balance:
+            return length
+    return 0
+
+
+def silent_swap(alignment: Alignment) -> Swap | None:
+    """Calls that match one by one, but whose lines or operands come in another order. Nothing fails: the sums mix."""
+    cell, start = alignment.cell, alignment.common.start
+    stop = min(alignment.common.stop, alignment.first_unequal_call or alignment.common.stop)
+    if start >= stop or not (cell.cut or all(seen.returned or seen.death for seen in cell.ranks.values())):
+        return None
+    usual, *others = classes = sorted(alignment.classes(("site",), start, stop), key=len, reverse=True)
+    keys: list[Key] = [
+        lambda call: place_of(cell, call.site)[:1],
+        lambda call: place_of(cell, call.site),
+        _operands,
+        lambda call: call.site.shape,
+    ]
+    for key in keys if others else ():
+        theirs = _steps(alignment, usual[0], key, start, stop)
+        firsts = (_first_swapped(_steps(alignment, ranks[0], key, start, stop), theirs, key) for ranks in others[:64])
+        index = min((index for indices in firsts for index in indices), default=None)
+        if index is not None:
+            calls = alignment.calls_at(start + index)
+            meant = _take_turns(alignment, calls, key, classes) or (key is _operands and _shuffle_data(cell, calls))
+            return Swap(calls, key, meant, start + index)
+    return None
+
+
+def _operands(call: Call) -> tuple[str, ...]:
+    return call.site.operands if any(call.site.operands) else ()
+
+
+def _steps(alignment: Alignment, rank: int, key: Key, start: int, stop: int) -> list[tuple[int, Hashable]]:
+    sites, signatures = (alignment.tracks[rank].column(name, start, stop).tolist() for name in ("site", "signature"))
+    examples = {site: position for position, site in enumerate(sites, start)}
+    keys = {site: key(alignment.call(rank, position)) for site, position in examples.items()}
+    return [(signature, keys[site]) for signature, site in zip(signatures, sites)]
+
+
+def _first_swapped(ours: list[tuple[int, Hashable]], theirs: list[tuple[int, Hashable]], key: Key) -> Iterator[int]:
+    # A line that only one side uses, such as a root's, is legal and says nothing about order.
+    shared = {step for step in set(ours) & set(theirs) if step[1]}
+    unequal = [index for index, (a, b) in enumerate(zip(ours, theirs)) if a != b]
+    apart = [index for index in unequal if ours[index] in shared and theirs[index] in shared]
+    if _permuted_length([ours[index] for index in apart], [theirs[index] for index in apart]):
+        yield apart[0]
+    for index in unequal if key is _operands else ():  # or within one launch
+        a, b = ours[index][1], theirs[index][1]
+        if isinstance(a, tuple) and isinstance(b, tuple) and all(a) and sorted(a) == sorted(b):
+            yield index
+
+
+def _take_turns(alignment: Alignment, calls: dict[int, Call], key: Key, classes: list[list[int]]) -> bool:
+    """A correct idiom: each rank in turn contributes its data, while the others pass zeros."""
+    call = next(iter(calls.values()))
+    versions = set(map(key, alignment.calls_from(call.rank, call.seq, len(calls))))
+    return len(classes) == len(calls) > 2 and len(versions) == len(alike(calls, key)) == 2
+
+
+def _shuffle_data(cell: Cell, calls: dict[int, Call]) -> bool:
+    """Another: each rank takes the items of a list in an order of its own, or picks its operand on the spot."""
+    call = next(iter(calls.values()))
+    nodes = locate(cell, call.frame).expressions() if call.frame else []
+    stores = (node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+    if any(isinstance(index, ast.Name) for index in stores):  # a result that is stored by key must be that key's
+        return False
+    if any(isinstance(node, ast.IfExp) for node in nodes) and not any("[" in name for name in call.site.operands):
+        return True
+    return len({re.sub(r"\[\d+\]", "[]", str(other.site.operands)) for other in calls.values()}) == 1
+
+
+def between_threads(cell: Cell) -> Iterator[Swap]:
+    """Collectives that several threads of a rank issue in one group, and that ranks come to in different orders."""
+    groups: dict[Hashable, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    for rank, seen in cell.ranks.items():
+        events = seen.events[np.flatnonzero(seen.events["flags"] & Flag.BACKGROUND)]
+        events = events[events["kind"] == Kind.COLLECTIVE]
+        if not seen.overwritten and len(np.unique(events["thread"])) > 1:
+            for call in (cell.call(rank, event) for event in events[:1000]):
+                groups[call.group.members if call.flags & Flag.LAUNCH else call.group_id][rank].append(call)
+
+    def key(call: Call) -> Hashable:
+        return call.signature, _operands(call)
+
+    for by_rank in groups.values():
+        rows = (dict(zip(by_rank, row)) for row in zip(*by_rank.values()))
+        calls = next((row for row in rows if len(alike(row, key)) > 1), None)
+        if calls and len({frozenset(Counter(map(key, own)).items()) for own in by_rank.values()}) == 1:
+            call = next(iter(calls.values()))
+            by_order = not call.flags & Flag.LAUNCH or cell.ranks[call.rank].settings.get(PAIRING) == "order"
+            yield Swap(calls, key, may_be_meant=not by_order and len(alike(calls, lambda call: call.signature)) > 1)

@@ -1,0 +1,84 @@
+"""The conditions that decide whether a line runs, and what may have been assigned since one was tested."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
+
+
+class Condition(NamedTuple):
+    """The test of an `if`, `while` or `match`, or what a `for` runs over."""
+
+    expression: ast.expr
+    is_iterable: bool = False
+    is_exit: bool = False  # it can end a loop or a pass of it, or return
+    arm: int = 0  # for a condition around the line: which of its bodies holds it, from 1
+
+
+def conditions(position: Position) -> Iterator[Condition]:
+    """Those around the line, outermost first, those within it, and those that may jump over it."""
+    for node, block in zip(position.statements, position.blocks[1:]):
+        arm = 1 + [id(each) for each in blocks(node)].index(id(block))
+        if isinstance(node, ast.For | ast.AsyncFor):
+            yield Condition(node.iter, is_iterable=True, is_exit=True, arm=arm)
+        elif isinstance(node, ast.If | ast.While):
+            yield Condition(node.test, is_exit=isinstance(node, ast.While), arm=arm)
+        elif isinstance(node, ast.Match):
+            yield Condition(node.subject, arm=arm)
+    for part in position.expressions():
+        if isinstance(part, ast.IfExp):
+            yield Condition(part.test)
+        elif isinstance(part, ast.BoolOp):
+            yield Condition(part.values[0])
+        elif isinstance(part, ast.comprehension):
+            yield Condition(part.iter, is_iterable=True)
+    for path in _paths_to_jumps(position.scope, []):
+        loops = [node for node in path if isinstance(node, LOOPS)]
+        if isinstance(path[-1], ast.Return | ast.Raise):
+            skips_it = path[-1].lineno < position.line or any(spans(loop, position.line) for loop in loops)
+        else:
+            skips_it = bool(loops) and spans(loops[-1], position.line)
+        if skips_it:
+            yield from (Condition(node.test, is_exit=True) for node in path if isinstance(node, ast.If))
+
+
+def _paths_to_jumps(node: ast.AST, path: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
+    for child in (statement for block in blocks(node) for statement in block):
+        if isinstance(child, ast.Break | ast.Continue | ast.Return | ast.Raise):
+            yield [*path, child]
+        elif not isinstance(child, SCOPES):
+            yield from _paths_to_jumps(child, [*path, child])
+
+
+def assigned_since(condition: Condition, at: Position, line: int | None) -> set[str]:
+    """The names and attributes assigned on the way from a condition, which is `at`, to a later or earlier `line`.
+
+    A line of 0 stands for the end of the function, and None for any number of further passes.
+    """
+    is_exit = condition.is_exit and line is not None
+    start, line = condition.expression.lineno, line or 2**31
+    loops = [node for node in at.statements if isinstance(node, LOOPS)]
+    lines = [range(start + 1, line)]
+    for loop in reversed(loops):
+        whole = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
+        if line in whole:
+            if line < start:  # the loop has come round
+                lines += [range(whole.start, line), range(start + 1, whole.stop)]
+            break
+        if is_exit and loop is loops[-1]:
+            lines = [range(whole.stop, line)]
+        else:
+            lines.append(whole)
+    stores = (node for node in ast.walk(at.scope) if isinstance(node, ast.Name | ast.Attribute))
+    return {ast.unparse(n) for n in stores if isinstance(n.ctx, ast.Store) and any(n.lineno in part for part in lines)}
+
+
+def names_in(expression: str) -> set[str]:
+    try:
+        nodes = ast.walk(ast.parse(expression, mode="eval"))
+    except (SyntaxError, ValueError):
+        return set()
+    return {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}

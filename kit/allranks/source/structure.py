@@ -1,0 +1,113 @@
+"""Find the statement at a line, and the statements around it."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+Block = list[ast.stmt]
+
+
+@functools.lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module:
+    """A file or a cell. One that is not Python has no statements."""
+    without_time = re.sub(r"(?m)^([ \t]*)%time +", r"\1", text)
+    without_magics = re.sub(r"(?m)^([ \t]*)(?:\w+ *= *)?[%!].*", r"\1pass", without_time)
+    for version in (text, without_magics):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse(version)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
+    return ast.Module([], [])
+
+
+def blocks(node: ast.AST) -> Iterator[Block]:
+    """The bodies of a compound statement, such as the two arms of an `if`."""
+    for name in ("body", "orelse", "finalbody"):
+        yield getattr(node, name, [])
+    for clause in [*getattr(node, "handlers", []), *getattr(node, "cases", [])]:
+        yield clause.body
+
+
+def spans(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+class Position:
+    """A line within its function. `statements` go from the outermost to the line's own; `blocks` hold each of them."""
+
+    def __init__(self, text: str, line: int) -> None:
+        self.scope: ast.AST = parse(text)
+        self.statements: list[ast.stmt] = []
+        self.blocks: list[Block] = []
+        node: ast.AST = parse(text)
+        while found := [(block, child) for block in blocks(node) for child in block if spans(child, line)]:
+            if isinstance(node, SCOPES):
+                self.scope, self.statements, self.blocks = node, [], []
+            block, node = found[0]
+            self.statements.append(found[0][1])
+            self.blocks.append(block)
+        # A statement may be spread over several lines. Its first stands for all.
+        self.line = self.statements[-1].lineno if self.statements else line
+
+    def around(self, *kinds: type[ast.stmt]) -> set[ast.stmt]:
+        return {node for node in self.statements if isinstance(node, kinds)}
+
+    def expressions(self) -> list[ast.AST]:
+        """All nodes of the line's own statement, outermost first and without its bodies."""
+        children = ast.iter_child_nodes(self.statements[-1]) if self.statements else ()
+        own = (child for child in children if not isinstance(child, ast.stmt | ast.excepthandler | ast.match_case))
+        return [node for child in own for node in ast.walk(child)]
+
+    def catches_errors(self) -> bool:
+        """Whether the function would go on after an exception from this line."""
+        for node, block in zip(self.statements, self.blocks[1:]):
+            if isinstance(node, ast.Try) and block is node.body:
+                if any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers):
+                    return True
+            elif isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
+                return True
+        return False
+
+
+position = functools.lru_cache(maxsize=4096)(Position)
+
+
+def arms(a: Position, b: Position) -> tuple[Block, Block] | None:
+    """Where two lines are alternatives, as in `if` and `else`, the arm that each is in."""
+    for depth, (x, y) in enumerate(zip(a.statements, b.statements)):
+        if x is y:
+            continue
+        ours, theirs = a.blocks[depth], b.blocks[depth]
+        if ours is not theirs:
+            return (ours, theirs) if depth and isinstance(a.statements[depth - 1], ast.If | ast.Match) else None
+        if a.line > b.line:
+            swapped = arms(b, a)
+            return swapped and (swapped[1], swapped[0])
+        if isinstance(x, ast.If) and isinstance(x.body[-1], ast.Return) and a.line >= x.body[0].lineno:
+            return x.body, ours[ours.index(x) + 1 :]  # what follows an early return is its `else`
+        return None
+    return None
+
+
+def comes_later(own: Position, own_arm: Block, other: Position, other_arm: Block, *, exactly: bool) -> bool:
+    """Whether an arm still makes the other line's call after its own, and as often as the other arm does."""
+    key: Callable[[ast.Call], str] = ast.dump if exactly else lambda call: ast.dump(call.func)
+    calls = (node for node in other.expressions() if isinstance(node, ast.Call))
+    wanted = next((key(call) for call in calls if not hasattr(builtins, ast.unparse(call.func))), None)
+
+    def calls_after(start: Position, arm: Block) -> Counter[str | None]:
+        end = start.statements[-1].end_lineno or start.line
+        nodes = (node for statement in arm for node in ast.walk(statement))
+        return Counter(key(node) for node in nodes if isinstance(node, ast.Call) and node.lineno > end)
+
+    return calls_after(own, own_arm)[wanted] > calls_after(other, other_arm)[wanted]
