@@ -6,6 +6,7 @@ import sys
 import time
 
 from tests import generated
+from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import Pool
 
 PARTS = [
@@ -26,6 +27,7 @@ def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
         if ranks is None or ranks.session.trouble():
             ranks = pool.get(size, runtime, setup=setup)
         report = ranks.run(program.source, guard=guard, timeout=20)
+        check_that_only_the_structure_counts(report)
         if fault := program.fault_in(report):
             yield f"{name}: {fault}\n{program.source}\n{report}"
 

@@ -4,6 +4,7 @@ import ast
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -87,12 +88,16 @@ class Pool:
 
 @dataclass(frozen=True)
 class Case:
-    """A file of tests/cases: a JSON header with the right verdict, and `# HERE` on the lines that `site` may name."""
+    """A program whose first line is a JSON header with the right verdict. `# HERE` marks where `site` may be.
+
+    The header's `says` and `never` are patterns that the verdict must and must not hold.
+    """
 
     path: Path
 
     def __getattr__(self, key):
-        header = json.loads(self.path.read_text().splitlines()[0].removeprefix("# case:"))
+        header = {"says": [], "never": [], "timeout": 120}
+        header |= json.loads(self.path.read_text().splitlines()[0].removeprefix("# case:"))
         if key not in header:
             raise AttributeError(key)
         return "none" if key == "cause" and header.get("faulty_from_jax", []) > JAX_VERSION else header[key]
@@ -109,11 +114,17 @@ class Case:
         return "\n" * end + "\n".join(line.removesuffix("  # HERE") for line in text.splitlines()[end:]) + "\n"
 
     def check(self, report):
-        assert report.cause == self.cause, str(report)
-        if report.cause != "none":
-            marked = [n for n, line in enumerate(self.path.read_text().splitlines(), 1) if line.endswith("# HERE")]
-            assert report.site and report.site.line in marked, str(report)
-            assert report.culprits == self.culprits, str(report)
+        assert (report.cause, report.culprits) == (self.cause, self.culprits if report.findings else []), str(report)
+        if report.findings:
+            assert report.site, str(report)
+            module = self.path.with_name(Path(report.site.file).name)
+            lines = (module if module.exists() else self.path).read_text().splitlines()
+            assert lines[report.site.line - 1].endswith("# HERE"), str(report)
+
+    def check_wording(self, report):
+        text = " ".join(str(report).split())
+        assert [pattern for pattern in self.says if not re.search(pattern, text, re.IGNORECASE)] == [], str(report)
+        assert [pattern for pattern in self.never if re.search(pattern, text, re.IGNORECASE)] == [], str(report)
 
 
 CASES = [Case(path) for path in sorted(Path(__file__).with_name("cases").glob("*.py"))]

@@ -5,36 +5,109 @@ import importlib.util
 import numpy as np
 import pytest
 
+import allranks
+from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import CASES
 
-# What a user would change after reading the verdict.
+AGREE, ON_ALL = "let all ranks agree on it first", "compute on all, then print or save on one"
+# For each faulty case: words of the verdict's advice, and the change that a user who follows them would make.
 CORRECTIONS = {
-    "barrier_name_differs": ("len(on_local_disk)", "2"),
-    "first_collective_on_one_rank": ("if rank == 0:", "if True:"),
-    "host_value_baked_into_program": ('{"rate": 0.5} if rank == 0 else {}', "{}"),
-    "loader_raises_on_one_rank": ("5 n/a", "5 6"),
-    "mesh_order_differs": ("-1 if jax.process_index() == 1 else 1", "1"),
-    "netket_observable_on_rank0_only": ("if jax.process_index() == 0:", "if True:"),
-    "operands_in_set_order": ("in names:", "in sorted(names):"),
-    "overlapping_submeshes_cycle": ("in pairs:", "in sorted(map(sorted, pairs)):"),
-    "padded_to_local_max_length": ("max(lengths)", "12"),
-    "params_seeded_per_rank": ("seed=rank", "seed=0"),
-    "prefetch_queue_starves": ("3 if rank == 1 else 5", "5"),
-    "rank0_only_checkpoint": ("if rank == 0:", "if True:"),
-    "rank0_prints_sharded_norm": ("rank == 0 and ", ""),
-    "stuck_while_tracing": ("3 if", "2 if"),
-    "uneven_data_loader": ("dataset[rank ::", "dataset[rank:9:"),
-    "warmup_on_one_rank_only": ("if jax.process_index() == 0:", "if True:"),
-    "early_stop_on_local_loss": ("local_loss < 0.01", "step == 6"),
-    "equal_size_leaves_swapped": ("if rank == 2:", "if False:"),
-    "gradient_leaves_reordered": ("if rank == 1:", "if False:"),
-    "recv_waits_for_wrong_tag": ("step + 1", "step"),
-    "reduction_op_differs": ('"max" if rank == 2 else "sum"', '"sum"'),
-    "retrace_runs_host_allreduce": ("comm.allreduce(terms.shape[0])", "12"),
-    "subcommunicator_cycle": ("pairs[rank], pairs[(rank - 1) % 3]", "pair for pair in pairs if pair"),
+    "barrier_name_differs": (
+        "values that are equal on all ranks",
+        ("len(on_local_disk)", "int(multihost_utils.broadcast_one_to_all(len(on_local_disk)))"),
+    ),
+    "checkpoint_folder_named_by_local_clock": (
+        "build it on rank 0 and broadcast it",
+        ("{now}", "{int(multihost_utils.broadcast_one_to_all(now))}"),
+    ),
+    "collectives_from_a_thread_pool": ("Issue all collectives from one thread", ("pool.map(", "map(")),
+    "debug_nans_hidden_by_a_mean": ("Fix this error first", ("/ mask.sum(-1)", "/ jnp.maximum(mask.sum(-1), 1)")),
+    "debug_nans_with_nan_on_one_host": ("the inputs of that rank", ("-1.0", "1.0")),
+    "early_stop_on_local_loss": (AGREE, ("local_loss < 0.01", "comm.allreduce(float(local_loss)) / 3 < 0.68")),
+    "empty_rank_skips_collective_write": ("Every rank must make the same calls", ("if particles.size:", "if True:")),
+    "equal_size_leaves_swapped": ("Do not let a branch choose it", ("if rank == 2:", "if False:")),
+    "evaluation_decided_by_local_clock": (
+        "agree on the condition first",
+        ("elapsed > every", "jax.experimental.multihost_utils.broadcast_one_to_all(elapsed) > every"),
+        ("import numpy as np", "import numpy as np, jax.experimental.multihost_utils"),
+    ),
+    "first_collective_on_one_rank": (
+        ON_ALL,
+        ("count_devices(jnp.ones(1))", "count"),
+        ("if rank == 0:", "count = count_devices(jnp.ones(1))\nif rank == 0:"),
+    ),
+    "gradient_leaves_reordered": ("one sorted order", ("in names}", "in sorted(names)}")),
+    "halo_loop_stops_on_local_residual": (
+        "decide when to stop on a value that all ranks share",
+        ("residual < 0.15", "mpi4jax.allreduce(residual, op=MPI.MAX, comm=comm) < 0.15"),
+    ),
+    "halo_receives_from_wrong_side": ("on opposite sides", ("source=right", "source=(rank - 1) % size")),
+    "host_value_baked_into_program": ("make that equal on all ranks", ('{"rate": 0.5} if rank == 0 else {}', "{}")),
+    "irecv_overruns_default_buffer": ("comm.irecv(bytearray(1 << 24)", ("irecv(", "irecv(bytearray(1 << 24), ")),
+    "loader_raises_on_one_rank": ("Fix this error first", ("5 n/a", "5 6")),
+    "mesh_order_differs": ("in one order, on all ranks", ("-1 if jax.process_index() == 1 else 1", "1")),
+    "netket_observable_on_rank0_only": (
+        ON_ALL,
+        ("state.expect(energy))", "final)"),
+        ("if jax.process_index() == 0:", "final = state.expect(energy)\nif jax.process_index() == 0:"),
+    ),
+    "operands_in_set_order": ("one sorted order", ("in names:", "in sorted(names):")),
+    "overlapping_submeshes_cycle": ("in one agreed order", ("in pairs:", "in sorted(map(sorted, pairs)):")),
+    "padded_to_local_max_length": ("Pad to a length that all agree on", ("max(lengths)", "12")),
+    "params_seeded_per_rank": ("Use the same seed", ("seed=rank", "seed=0")),
+    "prefetch_queue_starves": ("an empty queue", ("3 if rank == 1 else 5", "5")),
+    "rank0_only_checkpoint": (
+        ON_ALL,
+        ("if rank == 0:\n    whole", "whole"),
+        ("    np.save", "if rank == 0:\n    np.save"),
+    ),
+    "rank0_prints_sharded_norm": (
+        ON_ALL,
+        ("float(jnp.linalg.norm(x))", "norm"),
+        ("    if rank == 0", "    norm = float(jnp.linalg.norm(x))\n    if rank == 0"),
+    ),
+    "recv_waits_for_wrong_tag": ("Compute the tag in the same way", ("step + 1", "step")),
+    "reduce_op_differs_between_branches": ("the same reduction", ("MPI.SUM", "MPI.MAX")),
+    "reduction_op_differs": ("the same reduction", ('"max" if rank == 2 else "sum"', '"sum"')),
+    "retrace_runs_host_allreduce": (
+        "make it part of the program with mpi4jax",
+        ("comm.allreduce(terms.shape[0])", "mpi4jax.allreduce(terms.shape[0], op=MPI.SUM, comm=comm)"),
+    ),
+    "ring_receives_before_sending": (
+        "Use sendrecv",
+        ("recv(field[-1:], source=left,", "sendrecv(field[-1:], field[-1:], source=left, dest=right,"),
+        ("    mpi4jax.send(field[-1:], dest=right, comm=comm)\n", ""),
+    ),
+    "skipped_barrier_before_finally": ("Every rank must make the same calls", ("if rank > 0:", "if True:")),
+    "stuck_while_tracing": ("static arguments fixed", ("3 if", "2 if")),
+    "subcommunicator_cycle": (
+        "in one agreed order",
+        ("pairs[rank], pairs[(rank - 1) % 3]", "pair for pair in pairs if pair"),
+    ),
+    "uneven_data_loader": (AGREE, ("in my_batches:", "in my_batches[: len(dataset) // jax.process_count()]:")),
+    "warmup_on_one_rank_only": ("from the same line on all ranks", ("if jax.process_index() == 0:", "if True:")),
+    "while_loop_local_trip_count": (
+        "for example with pmax",
+        ("jnp.max(r) > 1.0", 'jax.lax.pmax(jnp.max(r), "data") > 1.0'),
+    ),
+    # These plant a fault of the machine or of the input, which no change to the program mends.
+    "error_beside_a_deadlock": ("Use sendrecv",),
+    "one_device_never_reaches_pmean": ("a host callback",),
+    "rank_freezes_inside_step": ("SIGCONT",),
+    "rank_killed_mid_run": ("dmesg",),
 }
 # For corrected cases that state no result of their own: an expression and its value.
 RESULTS = {
+    "debug_nans_hidden_by_a_mean": ("step", 4),
+    "debug_nans_with_nan_on_one_host": ("float(out.mean())", np.log(6) / 6),
+    "empty_rank_skips_collective_write": ("total", 200),
+    "evaluation_decided_by_local_clock": ("float(train(w).sum())", 6),
+    "halo_loop_stops_on_local_residual": ("sweep", 6),
+    "halo_receives_from_wrong_side": ("right", "(rank + 1) % 3"),
+    "reduce_op_differs_between_branches": ("top", "2 * (comm.rank == 0)"),
+    "ring_receives_before_sending": ("shift(jnp.full(4, rank))[0]", "left"),
+    "skipped_barrier_before_finally": ("jax.process_count()", 3),
+    "while_loop_local_trip_count": ("float(out.max() <= 1)", 1),
     "barrier_name_differs": ("number", 2),
     "first_collective_on_one_rank": ("float(np.asarray(count_devices(jnp.ones(1)))[0])", 3),
     "loader_raises_on_one_rank": ("float(jnp.mean(batch))", 7.5),
@@ -52,38 +125,47 @@ RESULTS = {
     "subcommunicator_cycle": ("float(value[0] > 2)", 1),
 }
 CHECK = "\nimport numpy as np\nif 'expected' in globals(): np.testing.assert_allclose(result, expected, rtol=1e-4)\n"
-ENDS_BY_TIMEOUT = {"runtime", "blocked"}
 
 
 def ends_the_cluster(case):
-    return case.name in ("rank_killed_mid_run", "rank_freezes_inside_step")
+    return case.name in ("rank_killed_mid_run", "rank_freezes_inside_step", "checkpoint_folder_named_by_local_clock")
 
 
 IN_ORDER = [
-    pytest.param(case, id=case.name, marks=[pytest.mark.slow] * ("netket" in case.needs))
+    pytest.param(case, id=case.name, marks=[pytest.mark.slow] * ("netket" in case.needs or "checkpoint_f" in case.name))
     for case in sorted(CASES, key=lambda case: (case.runtime, case.ranks, case.devices, ends_the_cluster(case)))
 ]
 
 
 @pytest.mark.parametrize("case", IN_ORDER)
-def test_a_case_gets_its_verdict_and_its_correction_then_runs(pool, case, tmp_path):
+def test_a_case_gets_its_verdict_and_following_the_advice_mends_it(pool, case, tmp_path):
     for package in case.needs:
         if not importlib.util.find_spec(package.partition("-")[0]):
             pytest.skip(f"{package} is not installed")
-    ranks = pool.get(case.ranks, case.runtime, case.devices, setup=f"import os; os.chdir({str(tmp_path)!r})")
-    waits = case.name == "stuck_while_tracing" or case.cause in ENDS_BY_TIMEOUT
-    if waits:  # compile what it can beforehand, so that a short timeout meets only the planted fault
-        ranks.healthy("import jax.numpy as jnp; jnp.ones(3).sum()")
-    report = ranks.run(case.source + (CHECK if case.cause == "none" else ""), timeout=3 if waits else 120)
+
+    def ranks():
+        # Import and compile what it can beforehand, so that a short timeout meets only the planted fault.
+        setup = f"import os; os.chdir({str(tmp_path)!r})\nimport jax.numpy as jnp; jnp.ones(3).sum()"
+        return pool.get(case.ranks, case.runtime, case.devices, setup=setup)
+
+    first = ranks()
+    report = first.run(case.source + (CHECK if case.cause == "none" else ""), timeout=case.timeout)
     case.check(report)
-    if ends_the_cluster(case) or case.name == "one_device_never_reaches_pmean":
+    case.check_wording(report)
+    check_that_only_the_structure_counts(report)
+    assert str(allranks.load(first.session.save(tmp_path / "trace"))) == str(report) or not report.findings
+    if case.cause == "none":
+        return
+    advice, *changes = CORRECTIONS[case.name]
+    assert advice in str(report)
+    is_stuck = case.cause == "runtime" or ends_the_cluster(case)
+    if is_stuck and case.name != "while_loop_local_trip_count":
         pool.close()
-    elif case.name in CORRECTIONS:
-        wrong, right = CORRECTIONS[case.name]
-        assert wrong in case.source
-        stated = (
-            "\nimport numpy as np\nresult, expected = {}, {}".format(*RESULTS[case.name])
-            if case.name in RESULTS
-            else ""
-        )
-        ranks.healthy(case.source.replace(wrong, right) + stated + "\nassert 'expected' in globals()" + CHECK)
+    source = case.source
+    for wrong, right in changes:
+        assert wrong in source
+        source = source.replace(wrong, right)
+    if case.name in RESULTS:
+        source += "\nimport numpy as np\nresult, expected = {}, {}".format(*RESULTS[case.name])
+    if changes:
+        (ranks() if is_stuck else first).healthy(source + "\nassert 'expected' in globals()" + CHECK)

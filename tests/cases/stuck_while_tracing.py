@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "compile", "culprits": [1]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "compile", "culprits": [1], "timeout": 3}
 """A static argument changes on rank 1 alone, and the new trace waits for a table that never loads."""
 import functools
 import threading

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.invariance import check_that_only_the_structure_counts
+
 REPLICATED = "make = lambda *v: jax.make_array_from_process_local_data(whole, np.array(v, 'f'))\n"
 PAIRS = (
     "grid = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ('d', 'm')), P('d', 'm'))\n"
@@ -89,6 +91,7 @@ MPI = {
 
 
 def said(report):
+    check_that_only_the_structure_counts(report)
     return report.cause, report.culprits, report.site and report.site.line
 
 

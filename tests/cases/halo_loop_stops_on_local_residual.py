@@ -1,0 +1,15 @@
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": ["mpi4jax"], "plain": "hang", "cause": "absent", "culprits": [1], "says": ["residual\\b.{0,60}0\\.125"], "never": ["use .?sendrecv"]}
+"""Rank 1 converges early on its own residual and goes on to the final sum. Its neighbours wait in the exchange."""
+import jax.numpy as jnp
+import mpi4jax
+from mpi4py import MPI
+
+comm = MPI.COMM_WORLD
+rank, size = comm.rank, comm.size
+u = jnp.ones(4)
+for sweep in range(10):
+    u = mpi4jax.sendrecv(u, u, source=(rank - 1) % size, dest=(rank + 1) % size, comm=comm)  # HERE
+    residual = 1 / (sweep + 1) / (2 if rank == 1 else 1)
+    if residual < 0.15:  # HERE
+        break  # HERE
+print(mpi4jax.allreduce(u.sum(), op=MPI.SUM, comm=comm))  # HERE
