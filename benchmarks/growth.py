@@ -11,12 +11,13 @@ from pathlib import Path
 import psutil
 
 from allranks.channel import LOOPBACK, connect
+from allranks.diagnosis import verdict
 from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.probes.hlo import hlo
 from benchmarks.diagnosis import diagnose
 from benchmarks.measuring import duration, interleave, report, timed
-from benchmarks.traces import write_ours
+from benchmarks.traces import chain_of_receives, write_ours
 from tests.ranks import Pool
 
 MPI_QUARTER = """
@@ -34,6 +35,8 @@ def main():
             "diagnosis",
             interleave({name: lambda p=path: timed(lambda: diagnose(p)) for name, path in paths.items()}, 5),
         )
+    chains = {f"{size:,} ranks": chain_of_receives(size) for size in (1024, 4096, 16_384)}
+    report("a chain of waiting ranks", interleave({name: follow(cell) for name, cell in chains.items()}, 5))
     report("reading HLO", interleave({"1,000 collectives": parser(1000), "10x": parser(10_000)}, 5))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     report("one decision of the arbiter", interleave({"102 ranks": ballot(102), "1,024 ranks": ballot(1024)}, 21))
@@ -47,6 +50,13 @@ def main():
         started = timed(lambda: ranks.append(pool.get(16)))
         verdict = ranks[0].run("x.sum()\nif rank != 11: x.max()")
         print(f"16 JAX ranks: up in {duration(started)}; {verdict.summary}")
+
+
+def follow(cell):
+    def run():
+        assert verdict.diagnose(cell).findings[0].culprits == (cell.size - 1,)
+
+    return lambda: timed(run)
 
 
 def parser(count):

@@ -1,5 +1,6 @@
-"""Large made-up traces on disk, in which one rank passes another shape near the end."""
+"""Large made-up traces for the diagnosis. In those on disk, one rank passes another shape near the end."""
 
+import dataclasses
 import pickle
 
 import numpy as np
@@ -37,6 +38,17 @@ def write_ours(path, size, length):
         files[records.CLOCK] = b"%d\n" % cell.ranks[0].now
         folder.write(path, rank, [Change(name, 0, data) for name, data in files.items()])
     return path
+
+
+def chain_of_receives(size):
+    """A cell in which each rank waits for a message from the next, and the last is in host code."""
+    cell = Job(2, timeout=1).receive(0, 1, members=range(size), state=State.ENTERED).cell(after=60)
+    waiting, last = cell.ranks.values()
+    ranks = {rank: dataclasses.replace(waiting, rank=rank, events=waiting.events.copy()) for rank in range(size - 1)}
+    for rank, seen in ranks.items():
+        seen.events["peer"] = rank + 1
+    ranks[size - 1] = dataclasses.replace(last, rank=size - 1)
+    return dataclasses.replace(cell, size=size, ranks=ranks)
 
 
 def write_flight_recorder(path, size, length):

@@ -49,6 +49,10 @@ class Ranks:
         self.submit(source, timeout=timeout, **options)
         return self.session.finish()
 
+    def run_script(self, path, **options):
+        self.session.start_cell(Job(path.read_text(), str(path), argv=[str(path)], **options), Silent())
+        return self.session.finish()
+
     def submit(self, source, **options):
         self.session.start_cell(Job(source, f"cell[{self.session.number + 1}]", **options), Silent())
 

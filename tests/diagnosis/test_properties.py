@@ -2,6 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allranks.diagnosis.verdict import diagnose
+from tests.invariance import HOUR, outcome, shifted
 from tests.made_up import Job
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -63,3 +64,15 @@ def test_renumbering_the_ranks_renumbers_the_culprits(example, data):
     after = diagnose(cell).findings[0]
     assert (after.cause, after.position, after.site) == (before.cause, before.position, before.site)
     assert set(after.culprits) == {number[rank] for rank in before.culprits}
+
+
+@seeded
+@given(planted(), st.data())
+def test_shifting_one_clock_by_an_hour_changes_nothing_whoever_dies_when(example, data):
+    size, program, change = example
+    job = job_of(size, program, data.draw(st.sampled_from([change, None])))
+    for rank, after in data.draw(st.dictionaries(st.integers(0, size - 1), st.integers(0, 9))).items():
+        job.set([rank], returned=None, ended=False).dies([rank], data.draw(st.sampled_from(["", "aborted"])), after)
+    cell = job.cell(10)
+    moved = shifted(cell, data.draw(st.integers(0, size - 1)), data.draw(st.sampled_from([HOUR, -HOUR])))
+    assert outcome(diagnose(moved)) == outcome(diagnose(cell))

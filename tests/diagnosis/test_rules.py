@@ -3,9 +3,10 @@ import dataclasses
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Condition, Frame, Stack, Thread, Values
-from allranks.trace.records import ANY, Flag, State
+from allranks.trace.entries import Condition, Frame, Operation, Stack, Thread, Values
+from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.views.text import verdict_text
+from tests.invariance import HOUR, outcome, shifted
 from tests.made_up import EPOCH, Job
 
 HELD, ENTERED, PENDING = ({"state": state} for state in (State.HELD, State.ENTERED, State.PENDING))
@@ -238,3 +239,102 @@ def test_replicas_that_differ_are_a_finding_unless_by_rounding(rounding, cause):
     verdict = diagnose(dataclasses.replace(Job(3).end().cell(), values=(values,)))
     assert verdict.cause == cause
     assert len(verdict.notes) == rounding
+
+
+def two_lines(source, ours, theirs):
+    job = Job(2)
+    job.tables.sources["train.py"] = source
+    return said(job.mpi([0], line=ours, **HELD).mpi([1], line=theirs, count=9, **HELD))[:2]
+
+
+@pytest.mark.parametrize(
+    ("source", "ours", "theirs", "expected"),
+    [
+        ("if root:\n c.Allreduce(a)\nelse:\n c.Allreduce(b)", 2, 4, ("mismatch", [])),
+        ("if root:\n c.Allreduce(a)\nelif last:\n pass\nelse:\n c.Allreduce(b)", 2, 6, ("mismatch", [])),
+        ("match rank:\n case 0: c.Allreduce(a)\n case _: c.Allreduce(b)", 2, 3, ("mismatch", [])),
+        ("def f():\n if root:\n  return c.Allreduce(a)\n return c.Allreduce(b)", 3, 4, ("mismatch", [])),
+        ("(c.Allreduce(a)\n if root else\n c.Allreduce(b))", 1, 3, ("mismatch", [])),
+        ("if root:\n c.Allreduce(a)\n c.Allreduce(b)\nelse:\n c.Allreduce(b)", 2, 5, ("absent", [0])),
+        ("if root:\n c.Allreduce(a)\nelse:\n c.Allreduce(n)\n c.Allreduce(b)", 2, 4, ("absent", [1])),
+        ("if root:\n c.Allreduce(a)\n c.Allreduce(b)\nelse:\n c.Allreduce(b)\n c.Allreduce(a)", 2, 5, ("order", [])),
+        ("if root:\n c.Allreduce(a)\nc.Allreduce(b)", 2, 3, ("absent", [0])),
+        ("%time y = 1\n!ls\nif root:\n c.Allreduce(a)\nelse:\n c.Allreduce(b)", 4, 6, ("mismatch", [])),
+    ],
+)
+def test_calls_in_two_arms_stand_for_each_other_unless_one_arm_has_more(source, ours, theirs, expected):
+    assert two_lines(source, ours, theirs) == expected
+
+
+def test_a_rank_inside_an_untraced_mpi_call_is_said_to_be_there_and_nobody_is_blamed():
+    job = Job(2, timeout=1).mpi([0], **ENTERED).add([1], Kind.UNTRACED, Operation("Win.Start"), line=5, **ENTERED)
+    assert said(job, after=0.5) == "none"
+    assert said(job, after=2) == ("runtime", [], 5)
+    assert diagnose(job.cell(2)).findings[0].summary == "rank 1 is inside MPI, in Win.Start"
+
+
+def test_an_error_and_a_stall_of_other_ranks_are_both_reported():
+    job = Job(3, timeout=1).raises([0]).receive(1, 2, **ENTERED)
+    assert [(f.cause, f.culprits) for f in diagnose(job.cell(2)).findings] == [("error", (0,)), ("blocked", (2,))]
+
+
+def test_two_separate_circles_are_both_reported_without_the_rank_that_waits_for_one():
+    job = Job(5)
+    for rank, peer in enumerate([1, 0, 3, 2, 0]):
+        job.receive(rank, peer, **ENTERED)
+    assert [sorted(finding.marks) for finding in diagnose(job.cell()).findings] == [[0, 1], [2, 3]]
+
+
+def test_a_long_chain_of_waits_leads_to_the_rank_at_its_end():
+    job = Job(2000, timeout=1)
+    for rank in range(1999):
+        job.receive(rank, rank + 1, **ENTERED)
+    assert said(job, after=2)[:2] == ("blocked", [1999])
+
+
+@pytest.mark.parametrize(("cores", "words"), [(0.9, "ranks 0-1 are still computing"), (0.0, "the network")])
+def test_ranks_that_compute_in_a_long_launch_are_not_sent_to_the_network(cores, words):
+    job = Job(2, timeout=1).launch([0, 1], **ENTERED)
+    job.set([0, 1], stack=Stack(EPOCH, cores=cores), settings={"backend": "cpu"})
+    text = verdict_text(job.cell(2), diagnose(job.cell(2)))
+    assert words in text
+    assert ("network" in text) == (not cores)
+
+
+def test_workers_that_wait_for_a_stop_message_blame_the_rank_that_left_the_exchange():
+    job = Job(3)
+    for worker in (1, 2):
+        job.send(0, worker).receive(worker, 0, line=4).receive(worker, 0, line=4, **ENTERED)
+    assert said(job.mpi([0], "Barrier", line=9, **HELD)) == ("absent", [0], 4)
+
+
+def test_a_message_on_another_communicator_is_a_mismatch():
+    job = Job(2).send(0, 1, group="rows").receive(1, 0, group="columns", **ENTERED).end([0])
+    assert diagnose(job.cell()).findings[0].summary == "rank 1 waits for a message on columns, but rank 0 sent it on rows"
+
+
+@pytest.mark.parametrize(
+    ("source", "limit_ms", "at_once"),
+    [
+        ("wait()", 60_000, True),
+        ("wait()", 500, False),
+        ("try: wait()\nexcept TimeoutError: pass", 60_000, False),
+        ("with contextlib.suppress(TimeoutError): wait()", 60_000, False),
+        ("try: wait()\nexcept TimeoutError: raise", 60_000, True),
+        ("try: wait()\nfinally: pass", 60_000, True),
+    ],
+)
+def test_a_barrier_whose_own_timeout_the_program_may_catch_is_given_time(source, limit_ms, at_once):
+    job = Job(3, timeout=5).barrier([1, 2], "roll call", count=limit_ms, **HELD).end([0])
+    job.tables.sources["train.py"] = source
+    assert (said(job) != "none") == at_once
+    assert said(job, after=6) == ("absent", [0], 1)
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_the_order_of_deaths_does_not_depend_on_the_clocks(hours):
+    killed_as_a_whole = Job(2).launch([0], **ENTERED).dies([0, 1], how="", after=60).cell(60)
+    one_then_another = Job(2).launch([0, 1]).dies([1], after=1).dies([0], after=30).cell(30)
+    for cell, expected in ((killed_as_a_whole, "blocked"), (one_then_another, "crash")):
+        for rank in cell.ranks:
+            assert outcome(diagnose(shifted(cell, rank, hours * HOUR))) == [(expected, (1,))]

@@ -16,6 +16,7 @@ _LOST_PEER = re.compile(
 )
 _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 _MOST_OPEN = 512
+_COMMUNICATES = np.isin(range(256), (Kind.COLLECTIVE, Kind.BARRIER, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED))  # by kind
 
 
 @dataclass
@@ -88,9 +89,8 @@ def seconds_without_progress(seen: RankCell) -> float:
     """Since the rank last completed any communication. Polling does not count: a probe, or a key that is read again."""
     events = seen.events
     done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
-    kinds = events["kind"]
-    ends = events["end"][done & np.isin(kinds, (Kind.COLLECTIVE, Kind.BARRIER, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED))]
-    keys = events[done & (kinds == Kind.KEY)]
-    first_reads = keys["end"][np.unique(keys["operation"], return_index=True)[1]]
-    last = int(max(ends.max(initial=0), first_reads.max(initial=0)))
+    last = int(events["end"][done & _COMMUNICATES[events["kind"]]].max(initial=0))
+    if len(keys := events[done & (events["kind"] == Kind.KEY)]):
+        first_reads = np.unique(keys["operation"], return_index=True)[1]
+        last = max(last, int(keys["end"][first_reads].max()))
     return seen.seconds_since(last) if last else float("inf")

@@ -143,10 +143,10 @@ def between_threads(cell: Cell) -> Iterator[Swap]:
     """Collectives that several threads of a rank issue in one group, and that ranks come to in different orders."""
     groups: dict[Hashable, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
     for rank, seen in cell.ranks.items():
-        events = seen.events[np.flatnonzero(seen.events["flags"] & Flag.BACKGROUND)]
-        events = events[events["kind"] == Kind.COLLECTIVE]
-        if not seen.overwritten and len(np.unique(events["thread"])) > 1:
-            for call in (cell.call(rank, event) for event in events[:1000]):
+        events = seen.events
+        rows = np.flatnonzero((events["flags"] & Flag.BACKGROUND > 0) & (events["kind"] == Kind.COLLECTIVE))[:1000]
+        if len(rows) and not seen.overwritten and np.ptp(events["thread"][rows]):
+            for call in (cell.call(rank, events[row]) for row in rows):
                 groups[call.group.members if call.flags & Flag.LAUNCH else call.group_id][rank].append(call)
 
     def key(call: Call) -> Hashable:

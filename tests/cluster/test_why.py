@@ -1,0 +1,147 @@
+"""The condition that sent ranks different ways, and the values that it read, on real ranks."""
+
+import sys
+
+import pytest
+
+import allranks
+
+SEES_RETURNS = sys.version_info >= (3, 12)
+
+
+def block(report):
+    """The block's lines, with single spaces and without the cell's name."""
+    paragraphs = (part for part in str(report).split("\n\n") if part.startswith(("  They ", "  These variables")))
+    lines = next(paragraphs, "").replace(f"{report.site.file}:", "line ").splitlines()
+    return [" ".join(line.split()) for line in lines]
+
+
+PROGRAMS = {
+    "an if": (
+        """
+for step in range(8):
+    x.sum()
+    elapsed, every = step * (7.75 if rank == 2 else 7.25), 30.0
+    if elapsed > every:
+        x.max()
+""",
+        ["They part at line 5 if elapsed > every:", "elapsed 29.0 on ranks 0-1, 31.0 on rank 2", "every 30.0 on all"],
+    ),
+    "a loop's range": (
+        """
+loader = list(range(100 - (rank == 1)))
+for index, batch in enumerate(loader):
+    x.sum()
+""",
+        ["They part at line 3 for index, batch in enumerate(loader):", "loader length 100 on ranks 0,2, length 99 on rank 1"],
+    ),
+    "a break on a device's value": (
+        """
+for step in range(5):
+    x.sum()
+    loss = jnp.float32(2.0 ** -(step + (rank == 0)))
+    if float(loss) < 0.1:
+        break
+""",
+        ["They part at line 5 if float(loss) < 0.1:", "loss 0.0625 on rank 0, 0.125 on ranks 1-2"],
+    ),
+    "a continue in a method, two frames above the call": (
+        """
+class Trainer:
+    def step(self):
+        x.sum()
+    def fit(self):
+        self.mode, self.counts = "skip", {"bad": int(rank == 1)}
+        for epoch in range(1):
+            if self.mode == "skip" and self.counts["bad"]:
+                continue
+            self.step()
+        x.max()
+Trainer().fit()
+""",
+        [
+            'They part at line 8 if self.mode == "skip" and self.counts["bad"]:',
+            "self.mode 'skip' on all",
+            "self.counts['bad'] 0 on ranks 0,2, 1 on rank 1",
+        ],
+    ),
+    "the inner of two conditions, where a side has moved on": (
+        """
+for step in range(8):
+    x.sum()
+    if step == 4:
+        if jax.process_index() == 0 and step:
+            x.max()
+""",
+        [
+            "They part at line 5 if jax.process_index() == 0 and step:",
+            "jax.process_index() 0 on rank 0, 1 on rank 1, 2 on rank 2",
+            "step 4 on rank 0, 5 on ranks 1-2 (ranks 1-2 have moved on since)",
+        ],
+    ),
+    "no condition, but a scalar": (
+        """
+secret, width = f"token {rank == 2}", 3 + (rank == 2)
+spread(np.ones(width)).reshape(3, -1).sum(0)
+""",
+        ["These variables differ:", "width 3 on ranks 0-1, 4 on rank 2"],
+    ),
+    "nothing that can be read": ("if globals()['rank'] == 1: x.sum()", []),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_verdict_says_why_and_so_does_its_saved_trace(pool, name, tmp_path):
+    source, expected = PROGRAMS[name]
+    ranks = pool.get(3)
+    report = ranks.run(source)
+    assert block(report) == expected, str(report)
+    assert all(line.split()[-1] in report._repr_html_() for line in expected[1:])
+    saved = ranks.session.save(tmp_path)
+    assert str(allranks.load(saved)) == str(report)
+    assert b"token " not in b"".join(path.read_bytes() for path in saved.glob("*/status.jsonl"))
+
+
+def test_a_rank_that_has_returned_from_its_function_is_read_as_it_was_then(pool):
+    report = pool.get(3).run("""
+def main():
+    batches = np.ones((4 - (rank == 2), 100), np.float32)
+    for batch in batches:
+        x.sum()
+main()
+""")
+    third = ", f32[3,100] on rank 2" if SEES_RETURNS else "; not readable on rank 2"
+    assert block(report)[1:] == [f"batches f32[4,100] on ranks 0-1{third}"], str(report)
+
+
+def test_reading_runs_none_of_the_users_code_and_keeps_nothing_alive(pool):
+    ranks = pool.get(3)
+    report = ranks.run("""
+import weakref
+touched = []
+class Loader:
+    def __init__(self, count): self.count, self.data = count, np.ones(1000)
+    def __iter__(self): return iter(range(self.count))
+    def __len__(self): touched.append("len")
+    def __repr__(self): touched.append("repr")
+    def __getattr__(self, name): touched.append(name)
+def warm_up():
+    global data
+    loader = Loader(1)
+    data = weakref.ref(loader.data)
+    x.sum()
+warm_up()
+freed = data() is None
+loader = Loader(2 + (rank > 0))
+for batch in loader:
+    x.sum()
+""")
+    assert block(report)[1:] == ["loader.count 2 on rank 0, 3 on ranks 1-2"], str(report)
+    assert ranks.pull("touched, freed") == ([], True)
+
+
+def test_a_rank_that_is_stuck_without_the_guard_is_read_too(pool):
+    ranks = pool.get(3)
+    ranks.healthy("total = jax.jit(jnp.sum)")
+    report = ranks.run("def report(due):\n    if due:\n        float(total(x))\nreport(rank == 1)", guard=False)
+    assert block(report) == ["They part at line 2 if due:", "due True on rank 1; not readable on ranks 0,2"]

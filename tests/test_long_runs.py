@@ -1,0 +1,115 @@
+"""Healthy programs that run for several times the timeout give no finding and no false notice."""
+
+import pytest
+
+import allranks
+from allranks.cluster.output.screens import Silent
+from allranks.cluster.session import Job
+from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when
+from tests.recording.jobs import recorded
+
+TIMEOUT = 1.5
+# Rank 0's clock decides for all, so that each program lasts four timeouts on any machine.
+JAX_LOOP = f"""
+big = spread(np.ones(200_000))
+step = jax.jit(lambda v: jnp.sin(v) + v.mean())
+donating = jax.jit(lambda v: jnp.sin(v) + v.mean(), donate_argnums=0)
+jax.block_until_ready([step(big), donating(step(big))])
+def passes():
+    began = time.monotonic()
+    while multihost_utils.broadcast_one_to_all(time.monotonic() - began < {4 * TIMEOUT}):
+        yield
+"""
+FARM = f"""
+began = time.monotonic()
+if rank == 0:
+    while time.monotonic() - began < {4 * TIMEOUT}:
+        comm.send("task", 1), comm.recv(source=MPI.ANY_SOURCE)
+    comm.send(None, 1)
+while rank == 1 and comm.recv(source=0):
+    time.sleep(0.2), comm.send("done", 0)
+"""
+PROGRAMS = {
+    "results kept": ("jax", JAX_LOOP + "for _ in passes(): kept = [step(big).block_until_ready() for _ in range(50)]"),
+    "results dropped": ("jax", JAX_LOOP + "for _ in passes():\n  for _ in range(200): step(big).block_until_ready()"),
+    "a deep queue of donations": ("jax", JAX_LOOP + "for _ in passes():\n  for _ in range(1500): big = donating(big)"),
+    "a worker thread": (
+        "jax",
+        JAX_LOOP + "def work():\n  for _ in passes(): [step(big).block_until_ready() for _ in range(50)]\n"
+        "worker = threading.Thread(target=work); worker.start(); worker.join(); x.sum()",
+    ),
+    "a rank that sits out a pair's work": (
+        "jax",
+        "pair = NamedSharding(Mesh(np.array(jax.devices()[:2]), 'd'), P('d'))\n"
+        "for _ in range(60 * (rank < 2)):\n"
+        "  time.sleep(0.1), float(jax.make_array_from_process_local_data(pair, np.ones(1, 'f')).sum())\nx.sum()",
+    ),
+    "an idle worker at a barrier": ("mpi", FARM + "comm.Barrier()"),
+    "an idle worker that waits for its stop message": (
+        "mpi",
+        FARM + "if rank == 0: comm.send(None, 2)\nif rank == 2: comm.recv(source=0)",
+    ),
+    "rings that wrap, beside an idle rank": (
+        "mpi",
+        f"""
+pair, began, going = comm.Split(rank // 2), time.monotonic(), np.ones(1)
+for step in range(10**9 * (rank < 2)):
+    going[0] = step < 70_000 or time.monotonic() - began < {4 * TIMEOUT}
+    pair.Bcast(going)
+    if not going[0]:
+        break
+comm.Barrier()
+""",
+    ),
+}
+QUICK = ("results dropped", "an idle worker at a barrier")
+EVERY = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in PROGRAMS]
+
+
+class Notices(Silent):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def update(self, notice):
+        self.seen.update(notice.splitlines()[:-1])
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_long_cell_runs_to_its_end(pool, name):
+    runtime, source = PROGRAMS[name]
+    session, notices = pool.get(3, runtime).session, Notices()
+    session.start_cell(Job(source, "long", timeout=TIMEOUT), notices)
+    report = session.finish()
+    assert report.cause == "none", str(report)
+    assert [line for line in notices.seen if "The others are making progress" not in line] == []
+    assert notices.seen or runtime == "jax"
+
+
+def test_interrupt_gives_a_verdict_on_ranks_that_make_progress(pool):
+    ranks = pool.get(3, "mpi")
+    ranks.submit(FARM.replace(str(4 * TIMEOUT), "600") + "comm.Barrier()", timeout=TIMEOUT)
+    report = interrupt_when(ranks, has_waited(ranks, 3))
+    assert report.cause == "blocked"
+    assert "communicating elsewhere while" in report.summary
+
+
+@pytest.mark.parametrize("poll", ["comm.Iprobe(0)", "request.Test()", "comm.Probe(0, tag=1)"])
+def test_polling_is_not_progress(pool, poll):
+    report = pool.get(3, "mpi").run(
+        "if rank == 0: comm.send('unread', 1, tag=1)\nif rank == 1: request = comm.Irecv(np.ones(1), 0, tag=2)\n"
+        f"while rank == 1: {poll}, time.sleep(0.01)\ncomm.Barrier()",
+        timeout=TIMEOUT,
+    )
+    assert (report.cause, report.culprits) == ("blocked", [1])
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in PROGRAMS])
+def test_abort_spares_a_long_recorded_job(pool, name, tmp_path):
+    pool.close()
+    runtime, source = PROGRAMS[name]
+    setup = {"jax": JAX_SETUP, "mpi": MPI_SETUP}[runtime]
+    with recorded(tmp_path, setup + source, 3, runtime, flags=["--timeout", TIMEOUT, "--abort"]) as jobs:
+        assert [job.wait(120) for job in jobs] == [0] * len(jobs), (tmp_path / "log").read_text()
+    assert "allranks:" not in (tmp_path / "log").read_text()
+    assert allranks.load(tmp_path / "trace").cause == "none"
