@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -144,3 +145,16 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+def interrupt_when(ranks, condition):
+    def press():
+        eventually(condition)
+        ranks.session.supervisor.interrupted = True
+
+    threading.Thread(target=press, daemon=True).start()
+    return ranks.session.finish()
+
+
+def has_waited(ranks, seconds):
+    return lambda: any(w.seconds > seconds for w in ranks.session.look(ranks.session.number)[1].waiting)

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import threading
 
 import pytest
 
@@ -12,22 +11,9 @@ from allranks import AllranksError
 from allranks.cluster import status
 from allranks.report import evidence_of
 from allranks.views.model import Model
-from tests.ranks import CASES, JAX_VERSION, eventually
+from tests.ranks import CASES, JAX_VERSION, eventually, has_waited, interrupt_when
 
 HEAVY = "heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); heavy(big).block_until_ready()\n"
-
-
-def interrupt_when(ranks, condition):
-    def press():
-        eventually(condition)
-        ranks.session.supervisor.interrupted = True
-
-    threading.Thread(target=press, daemon=True).start()
-    return ranks.session.finish()
-
-
-def has_waited(ranks, seconds):
-    return lambda: any(w.seconds > seconds for w in ranks.session.look(ranks.session.number)[1].waiting)
 
 
 def test_a_refusal_spares_donated_buffers_and_passes_except_exception(pool):

@@ -33,7 +33,10 @@ loader = list(range(100 - (rank == 1)))
 for index, batch in enumerate(loader):
     x.sum()
 """,
-        ["They part at line 3 for index, batch in enumerate(loader):", "loader length 100 on ranks 0,2, length 99 on rank 1"],
+        [
+            "They part at line 3 for index, batch in enumerate(loader):",
+            "loader length 100 on ranks 0,2, length 99 on rank 1",
+        ],
     ),
     "a break on a device's value": (
         """

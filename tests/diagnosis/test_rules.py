@@ -310,7 +310,9 @@ def test_workers_that_wait_for_a_stop_message_blame_the_rank_that_left_the_excha
 
 def test_a_message_on_another_communicator_is_a_mismatch():
     job = Job(2).send(0, 1, group="rows").receive(1, 0, group="columns", **ENTERED).end([0])
-    assert diagnose(job.cell()).findings[0].summary == "rank 1 waits for a message on columns, but rank 0 sent it on rows"
+    assert (
+        diagnose(job.cell()).findings[0].summary == "rank 1 waits for a message on columns, but rank 0 sent it on rows"
+    )
 
 
 @pytest.mark.parametrize(

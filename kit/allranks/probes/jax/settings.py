@@ -8,6 +8,7 @@ import platform
 import sys
 
 from allranks.probes.jax import jax_private
+from allranks.trace.entries import PAIRING
 
 # No other environment variable is ever stored: they hold secrets.
 ALLOWED_VARIABLES = (
@@ -35,4 +36,5 @@ def current() -> dict[str, str]:
         with contextlib.suppress(AttributeError, ImportError):  # a JAX whose private names have moved
             if jax_private.backend_is_up():
                 settings["backend"] = sys.modules["jax"].default_backend()
+                settings[PAIRING] = "program" if jax_private.pairs_by_source_location(settings["backend"]) else "order"
     return settings
