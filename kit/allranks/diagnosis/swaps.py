@@ -153,8 +153,8 @@ def between_threads(cell: Cell) -> Iterator[Swap]:
         return call.signature, _operands(call)
 
     for by_rank in groups.values():
-        rows = (dict(zip(by_rank, row)) for row in zip(*by_rank.values()))
-        calls = next((row for row in rows if len(alike(row, key)) > 1), None)
+        steps = (dict(zip(by_rank, step)) for step in zip(*by_rank.values()))
+        calls = next((step for step in steps if len(alike(step, key)) > 1), None)
         if calls and len({frozenset(Counter(map(key, own)).items()) for own in by_rank.values()}) == 1:
             call = next(iter(calls.values()))
             by_order = not call.flags & Flag.LAUNCH or cell.ranks[call.rank].settings.get(PAIRING) == "order"
