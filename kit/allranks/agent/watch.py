@@ -48,7 +48,9 @@ class _CpuMeter:
     def cores(self) -> float:
         """CPU seconds per second, over the last half second or so."""
         began, used_before = self._samples[0]
-        time.sleep(max(0, began + _SAMPLE_SECONDS - time.monotonic()))  # only if the agent has just started
+        missing = began + _SAMPLE_SECONDS - time.monotonic()
+        if missing > 0:  # the agent has only just started
+            time.sleep(missing)
         now, used = self._read()
         return round((used - used_before) / (now - began), 2)
 
@@ -109,7 +111,7 @@ class Watch:
         if self.dead or self._meter is None:
             return
         cores = None
-        with tolerate("measure the rank's CPU time", psutil.Error):
+        with tolerate("measure the rank's CPU time", psutil.Error, OSError):
             cores = self._meter.cores()
         threads = stacks.python_stacks(self.pid, self._dumps)
         functions: tuple[str, ...] = ()

@@ -41,7 +41,8 @@ class Ballots:
             reply(ticket, Answer.GO)
         elif request in (VoteRequest.RELEASE, VoteRequest.REFUSE):
             votes = self._open.get((cell, group, seq)) or self._open.get((-1, group, seq)) or {}
-            if (vote := votes.get(rank)) and vote.reply:
+            vote = votes.get(rank)
+            if vote and vote.reply:
                 vote.reply(vote.ticket, Answer.RELEASED if request == VoteRequest.RELEASE else Answer.REFUSED)
                 vote.reply = None
                 if request == VoteRequest.REFUSE:
