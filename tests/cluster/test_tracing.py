@@ -175,3 +175,12 @@ def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(pool, dispa
     report = ranks.run(f"for _ in range(3 if rank else 5): {step}\nif rank: time.sleep(60)", timeout=2, guard=False)
     assert (report.cause, report.culprits) == ("blocked", [1])
     assert [call.finished for call in calls(report)] == [True] * 3 + [False] * 2
+
+
+def test_a_function_that_is_replaced_keeps_its_docstring_and_signature(pool, dispatch):
+    pool.get(2, env=dispatch).healthy("""
+import inspect
+ours, original = jax.distributed.initialize, jax._src.distributed.initialize
+assert ours is not original and ours.__doc__ == original.__doc__
+assert (ours.__name__, inspect.signature(ours)) == (original.__name__, inspect.signature(original))
+""")

@@ -74,7 +74,7 @@ def initialize(patches: Patches, request: Join) -> None:
             cluster_detection_method="deactivate",
             heartbeat_timeout_seconds=NO_TIMER_SECONDS,
         )
-    patches.set(jax.distributed, "initialize", _already_initialized)
+    patches.wrap(jax.distributed, "initialize", _already_initialized)
 
 
 def _already_initialized(*args: object, **kwargs: object) -> None:

@@ -99,11 +99,9 @@ class Rank:
     def survey(self, request: engine.Survey) -> engine.EngineInfo:
         fixed = jax_private.process() if "jax" in sys.modules else None
         if request.runtime == "mpi":
-            from allranks.probes.mpi.probe import MpiProbe
-
-            self._tracer.mpi = MpiProbe(self._tracer, cancellable=True)
-            self._tracer.mpi.hook()
-            fixed = self._tracer.mpi.world()
+            mpi = self._tracer.load_mpi(cancellable=True)
+            mpi.hook()
+            fixed = mpi.world()
         address = route_to(request.notebook_host)
         return engine.EngineInfo(
             host=socket.gethostname(),

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 
 class Patches:
+    """All that we changed in other modules, so that an attached engine can be left as it was found."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
-    def set(self, owner: Any, name: str, value: Any) -> Any:
+    def set(self, owner: object, name: str, value: object) -> Any:
         """Returns what was there. Raises AttributeError if nothing was."""
         original = getattr(owner, name)
         setattr(owner, name, value)
         self.on_undo(lambda: setattr(owner, name, original))
         return original
+
+    def wrap(self, owner: object, name: str, function: Callable[..., object]) -> Any:
+        """Like `set`, but `function` takes on the name, docstring and signature of what it replaces."""
+        functools.update_wrapper(function, getattr(owner, name), updated=())
+        return self.set(owner, name, function)
 
     def on_undo(self, action: Callable[[], None]) -> None:
         self._undo.append(action)
@@ -29,7 +38,7 @@ class Patches:
             self._undo.pop()()
 
     def on_import(self, name: str, after: Callable[[], None], before: Callable[[], None] | None = None) -> None:
-        """Call `after` once the module has been imported, which may be now."""
+        """Call `after` once the module has been imported, which may be now, and `before` as its import begins."""
         if name in sys.modules:
             after()
             return
@@ -39,15 +48,19 @@ class Patches:
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """Finds nothing itself, but wraps the loader that the other finders choose for one module."""
+
     def __init__(self, name: str, before: Callable[[], None] | None, after: Callable[[], None]) -> None:
-        self._name, self._before, self._after = name, before, after
+        self._name, self.before, self.after = name, before, after
         self._searching = False
 
     def retire(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if fullname != self._name or self._searching:
             return None
         self._searching = True
@@ -63,19 +76,21 @@ class _Watcher(importlib.abc.MetaPathFinder):
 class _Loader(importlib.abc.Loader):
     """A spec may be looked up and never loaded, so the watcher acts, and retires, only here."""
 
-    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+    def __init__(self, loader: importlib.abc.Loader, watcher: _Watcher) -> None:
         self._loader, self._watcher = loader, watcher
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
-    def create_module(self, spec: ModuleSpec) -> Any:
-        if self._watcher._before:
-            self._watcher._before()
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        if self._watcher.before:
+            self._watcher.before()
         return self._loader.create_module(spec)
 
-    def exec_module(self, module: Any) -> None:
-        module.__spec__.loader = module.__loader__ = self._loader
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__:
+            module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._watcher.retire()
-        self._watcher._after()
+        self._watcher.after()

@@ -8,7 +8,7 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import time_ns
 from typing import Any
 
@@ -67,6 +67,17 @@ class Recorder:
         if self._is_new(digest(text)):
             self.note(Problem(text))
             print(f"allranks: {text}", file=sys.stderr)
+
+    def attempt(self, library: str, hook: Callable[[], None]) -> None:
+        """Hook a library. If that fails the program still runs, and every verdict says what is not traced."""
+        try:
+            hook()
+        except Exception as error:
+            version = getattr(sys.modules.get(library.lower()), "__version__", "")
+            self.problem(
+                f"{library} {version} could not be hooked, so its calls are NOT traced and no verdict covers them: "
+                f"{error}"
+            )
 
     def operation(self, operation: Operation) -> int:
         return self._intern(operation)

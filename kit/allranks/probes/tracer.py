@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Tracer:
-    """Nothing here imports JAX: a script must be free to configure it first."""
+    """Owns a rank's recorder and probes. A notebook's engine and `allranks record` each have one.
+
+    Creating it imports neither JAX nor NumPy: a script must be free to configure them first.
+    """
 
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -36,10 +39,11 @@ class Tracer:
         self.mpi: MpiProbe | None = None
         self._markers: Markers | None = None
         self._deep = False
+        self._after_lowering: list[Callable[[], None]] = [self._note_settings]
         self._settings: dict[str, str] = {}
 
     def install(self) -> None:
-        self.patches.on_import("jax", lambda: self.attempt("JAX", self._hook_jax))
+        self.patches.on_import("jax", lambda: self.recorder.attempt("JAX", self._hook_jax))
 
     def remove(self) -> None:
         self.set_deep(False)
@@ -49,16 +53,12 @@ class Tracer:
             self.launches.completions.close()
             jax_private.forget_dispatch()
 
-    def attempt(self, library: str, hook: Callable[[], None]) -> None:
-        """The program must run even where we cannot trace it, but never with a clean bill of health."""
-        try:
-            hook()
-        except Exception as error:
-            version = getattr(sys.modules.get(library.lower()), "__version__", "")
-            self.recorder.problem(
-                f"{library} {version} could not be hooked, so its calls are NOT traced and no verdict covers them: "
-                f"{error}"
-            )
+    def load_mpi(self, *, cancellable: bool) -> MpiProbe:
+        """Load the shim, before mpi4py.MPI is imported. Call the probe's `hook` after that import."""
+        from allranks.probes.mpi.probe import MpiProbe
+
+        self.mpi = MpiProbe(self.recorder, self.sites, self.patches, self._after_lowering, cancellable=cancellable)
+        return self.mpi
 
     def _hook_jax(self) -> None:
         from allranks.probes.jax import fast_path
@@ -67,14 +67,14 @@ class Tracer:
         from allranks.probes.jax.launches import Launches
 
         jax_private.hide_from_source_locations(frames.PACKAGE)
-        launches, compiles = Launches(self.recorder, self.sites), Compiles(self.recorder, self.sites)
+        launches = Launches(self.recorder, self.sites)
+        compiles = Compiles(self.recorder, self.sites, self._after_lowering)
         # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
         keep_fast = (0, 7) <= jax_private.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
         fast_path.install(self.patches, launches, keep_fast=keep_fast)
         launches.install(self.patches)
         compiles.install(self.patches)
         Coordination(self.recorder, self.sites).install(self.patches)
-        compiles.after_lowering.append(self._note_settings)
         self.launches, self.compiles = launches, compiles
 
     def set_deep(self, deep: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -128,14 +129,12 @@ def _identify_through_jax(tracer: Tracer) -> None:
     def hook() -> None:
         jax_private.after_initialize(tracer.patches, identify)
 
-    tracer.patches.on_import("jax", lambda: tracer.attempt("JAX", hook))
+    tracer.patches.on_import("jax", lambda: tracer.recorder.attempt("JAX", hook))
 
 
 def _identify_through_mpi(tracer: Tracer) -> None:
     def load() -> None:
-        from allranks.probes.mpi.probe import MpiProbe
-
-        tracer.mpi = MpiProbe(tracer, cancellable=False)
+        tracer.load_mpi(cancellable=False)
 
     def identify() -> None:
         world = sys.modules["mpi4py.MPI"].COMM_WORLD
@@ -149,16 +148,17 @@ def _identify_through_mpi(tracer: Tracer) -> None:
     def hook() -> None:
         mpi = sys.modules["mpi4py.MPI"]
         if tracer.mpi:
-            tracer.attempt("mpi4py", tracer.mpi.hook)
+            tracer.recorder.attempt("mpi4py", tracer.mpi.hook)
         if mpi.Is_initialized():
             identify()
         for name in ("Init", "Init_thread"):
             setattr(mpi, name, _followed_by(getattr(mpi, name), identify))
 
-    tracer.patches.on_import("mpi4py.MPI", hook, before=lambda: tracer.attempt("mpi4py", load))
+    tracer.patches.on_import("mpi4py.MPI", hook, before=lambda: tracer.recorder.attempt("mpi4py", load))
 
 
 def _followed_by(function: Callable[..., object], action: Callable[[], None]) -> Callable[..., object]:
+    @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         action()

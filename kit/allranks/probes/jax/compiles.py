@@ -34,11 +34,11 @@ Signature = dict[str, tuple[str, str]]  # by argument: its shape or static value
 
 
 class Compiles:
-    def __init__(self, recorder: Recorder, sites: Sites) -> None:
+    def __init__(self, recorder: Recorder, sites: Sites, after_lowering: list[Callable[[], None]]) -> None:
         self._recorder, self._sites = recorder, sites
         self._open: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by thread: serial, and if Python runs
         self._last: weakref.WeakKeyDictionary[Any, tuple[Signature, str]] = weakref.WeakKeyDictionary()
-        self.after_lowering: list[Callable[[], None]] = []
+        self._after_lowering = after_lowering
 
     def install(self, patches: Patches) -> None:
         jax.monitoring.register_scalar_listener(self._started)
@@ -74,7 +74,7 @@ class Compiles:
             self._recorder.ring.advance(self._open[thread].pop()[0], State.DONE)
             self._note_tracing(thread)
             if event.endswith("module_duration"):
-                for action in self.after_lowering:
+                for action in self._after_lowering:
                     action()
 
     def _note_tracing(self, thread: int) -> None:

@@ -1,6 +1,7 @@
 """Every private JAX name that allranks uses, and every difference between JAX versions.
 
-JAX is imported inside the functions, since the coordinator's process needs only jaxlib.
+JAX and NumPy are imported inside the functions: a recorded script must be free to configure them first, and the
+coordinator's process needs only jaxlib.
 """
 
 from __future__ import annotations
@@ -12,8 +13,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from allranks.probes.callsite.operands import variables
 from allranks.probes.patching import Patches
@@ -124,7 +123,7 @@ def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tu
     def call(owner: Any, *arguments: Any) -> Any:
         return launch(Executable(owner, id(owner.xla_executable)), original, arguments)
 
-    original = patches.set(_private("interpreters.pxla").ExecuteReplicated, "__call__", call)
+    original = patches.wrap(_private("interpreters.pxla").ExecuteReplicated, "__call__", call)
 
 
 class Dispatch(NamedTuple):
@@ -151,9 +150,9 @@ def hook_cpp_dispatch(
     def pmap_data(**fields: Any) -> Any:
         return None if is_traced(id(fields["xla_executable"])) else original_for_pmap(**fields)
 
-    original = patches.set(_private("interpreters.pxla"), "MeshExecutableFastpathData", fastpath_data)
+    original = patches.wrap(_private("interpreters.pxla"), "MeshExecutableFastpathData", fastpath_data)
     if hasattr(_private("api"), "_PmapFastpathData"):
-        original_for_pmap = patches.set(_private("api"), "_PmapFastpathData", pmap_data)
+        original_for_pmap = patches.wrap(_private("api"), "_PmapFastpathData", pmap_data)
 
 
 class Tripwire:
@@ -182,7 +181,7 @@ def hook_tripwires(patches: Patches) -> None:
         layouts[0].trip(argument)
         return placed
 
-    original = patches.set(_private("interpreters.pxla"), "shard_args", shard_args)
+    original = patches.wrap(_private("interpreters.pxla"), "shard_args", shard_args)
 
 
 def dispatch_tree(value: Any) -> Any:
@@ -235,6 +234,8 @@ def compile_follower(like: Any) -> Callable[[Any], list[Any]]:
 
 
 def _compile_follower_of(shard: Any) -> Any:
+    import numpy as np
+
     mlir, xla = _private("interpreters.mlir"), _private("lib").xla_client
     [device] = shard.devices()
     with mlir.make_ir_context(), mlir.ir.Location.unknown():
@@ -308,7 +309,7 @@ def after_initialize(patches: Patches, action: Callable[[], None]) -> None:
         original(*args, **kwargs)
         action()
 
-    original = patches.set(_private("distributed").State, "initialize", initialize)
+    original = patches.wrap(_private("distributed").State, "initialize", initialize)
 
 
 def start_coordinator(address: str, size: int, heartbeat_seconds: int) -> Any:
@@ -326,7 +327,7 @@ def bind_gloo(patches: Patches, address: str) -> None:
     def make(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "hostname": address})
 
-    original = patches.set(_native(), "make_gloo_tcp_collectives", make)
+    original = patches.wrap(_native(), "make_gloo_tcp_collectives", make)
 
 
 def forget_rendezvous() -> None:
@@ -354,7 +355,7 @@ def salt_fingerprints(patches: Patches, salt: str) -> None:
             attributes[name] = ir.DictAttr.get({"allranks_salt": ir.StringAttr.get(salt), **given})
         return original(backend, module, *args, **kwargs)
 
-    original = patches.set(_private("compiler"), "compile_or_get_cached", compile_salted)
+    original = patches.wrap(_private("compiler"), "compile_or_get_cached", compile_salted)
 
 
 def ambient_mesh() -> Any:

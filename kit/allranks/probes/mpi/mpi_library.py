@@ -28,11 +28,10 @@ def build_shim() -> Path:
     if importlib.util.find_spec("mpi4py") is None:
         raise AllranksError("MPI ranks need mpi4py, which is not installed. Install allranks with its mpi extra.")
     named = os.environ.get("MPICC")
-    wrapper = (
-        shutil.which(named)
-        if named
-        else shutil.which("mpicc", path=sysconfig.get_path("scripts")) or shutil.which("mpicc")
-    )
+    if named:
+        wrapper = shutil.which(named)
+    else:  # an MPI from PyPI lies beside this Python, which need not be on PATH
+        wrapper = shutil.which("mpicc", path=sysconfig.get_path("scripts")) or shutil.which("mpicc")
     if wrapper is None:
         raise AllranksError(
             f"Tracing MPI needs {named or 'mpicc'}, which is not on PATH. Load your cluster's MPI module, "
@@ -51,6 +50,7 @@ def load_shim() -> ctypes.CDLL:
         )
     shim = ctypes.CDLL(str(build_shim()), ctypes.RTLD_GLOBAL)
     for name, (arguments, result) in _SIGNATURES.items():
-        if function := getattr(shim, name, None):
+        function = getattr(shim, name, None)  # allranks_wrap needs XLA's headers
+        if function:
             function.argtypes, function.restype = arguments, result
     return shim

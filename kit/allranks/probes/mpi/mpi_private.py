@@ -23,21 +23,32 @@ OPERATIONS = (
 )  # fmt: skip
 _REDUCTIONS = ("SUM", "MAX", "MIN", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MAXLOC", "MINLOC")
 
+# The user's frames as (file, line, function), and the name of the operand.
+TracedCall = tuple[list[tuple[str, int, str]], str]
+SiteMaker = Callable[[TracedCall | None, str, object], int]
+Method = Callable[..., object]
 
-def reduction_name(op: Any) -> str:
-    return next((name for name in _REDUCTIONS if op is getattr(sys.modules["mpi4py.MPI"], name)), "custom")
+
+def reduction_name(op: object) -> str:
+    for name in _REDUCTIONS:
+        if op is getattr(sys.modules["mpi4py.MPI"], name):
+            return name
+    return "custom"
 
 
-def replace_method(patches: Patches, cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
+def replace_method(patches: Patches, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
     """mpi4py's types refuse setattr, and objects such as COMM_WORLD exist before any subclass could."""
     table = gc.get_referents(cls.__dict__)[0]
 
-    def put(method: Any) -> None:
+    def put(method: object) -> None:
         table[name] = method
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
     original = table[name]
-    put(wrap(original))
+    if isinstance(original, classmethod):
+        put(classmethod(wrap(original.__func__)))
+    else:
+        put(wrap(original))
     patches.on_undo(lambda: put(original))
 
 
@@ -49,8 +60,8 @@ def creates_default_communicator(caller: FrameType) -> bool:
 def hook_mpi4jax(
     patches: Patches,
     wrap_handler: Callable[[int, int], int],
-    on_trace: Callable[[Any], Any],
-    on_lowering: Callable[[Any, str, Any], int],
+    on_trace: Callable[[object], TracedCall],
+    on_lowering: SiteMaker,
 ) -> None:
     """`on_trace(operand)` describes a call as it is traced; `on_lowering(that, operation, type)` gives its site."""
     import jax
@@ -58,21 +69,21 @@ def hook_mpi4jax(
     utils = importlib.import_module("mpi4jax._src.utils")
     targets = importlib.import_module("mpi4jax._src.xla_bridge").mpi_xla_bridge_cpu.ffi_targets
 
-    def remember(wrapper: Any, wrapped: Any) -> None:
+    def remember(wrapper: Any, wrapped: object) -> None:
         # The communicator's wrapper is a parameter of the primitive, so it survives grad, vmap and scan.
         initialise(wrapper, wrapped)
         if hasattr(wrapped, "Get_rank"):
             arguments = variables(sys._getframe(2))
             wrapper.allranks = on_trace(arguments.get("x", arguments.get("sendbuf")))
 
-    initialise = patches.set(utils.HashableMPIType, "__init__", remember)
+    initialise = patches.wrap(utils.HashableMPIType, "__init__", remember)
     for index, name in enumerate(OPERATIONS):
         trampoline = ctypes.CFUNCTYPE(None)(wrap_handler(index, _address_in(targets[f"mpi_{name}"])))
         jax.ffi.register_ffi_target(f"allranks_mpi_{name}_ffi", jax.ffi.pycapsule(trampoline), platform="cpu")
         _redirect_lowering(patches, name, on_lowering)
 
 
-def _redirect_lowering(patches: Patches, name: str, on_lowering: Callable[[Any, str, Any], int]) -> None:
+def _redirect_lowering(patches: Patches, name: str, on_lowering: SiteMaker) -> None:
     mlir = importlib.import_module("jax.interpreters.mlir")
     module = importlib.import_module(f"mpi4jax._src.collective_ops.{name}")
     primitive, plain_rule = getattr(module, f"mpi_{name}_p"), getattr(module, f"mpi_{name}_xla_encode_cpu")
@@ -81,8 +92,11 @@ def _redirect_lowering(patches: Patches, name: str, on_lowering: Callable[[Any, 
     def rule(context: Any, *operands: Any, **parameters: Any) -> Any:
         # A scatter's root passes more than the others, but all get a result of the same shape.
         types = context.avals_out if name == "scatter" else context.avals_in
-        words = [name.capitalize(), reduction_name(parameters["op"].wrapped) if "op" in parameters else ""]
-        call = " ".join(filter(None, [*words, f"root {parameters['root']}" if "root" in parameters else ""]))
+        call = name.capitalize()
+        if "op" in parameters:
+            call += f" {reduction_name(parameters['op'].wrapped)}"
+        if "root" in parameters:
+            call += f" root {parameters['root']}"
         current.call = getattr(parameters["comm"], "allranks", None), call, next(iter(types), None)
         try:
             return plain_rule(context, *operands, **parameters)
@@ -92,15 +106,16 @@ def _redirect_lowering(patches: Patches, name: str, on_lowering: Callable[[Any, 
     def ffi_lowering(target: str, **options: Any) -> Any:
         if not getattr(current, "call", None):  # a GPU's rule
             return plain_lowering(target, **options)
-        lower, site = plain_lowering(f"allranks_{target}", **options), np.int64(on_lowering(*current.call))
+        lower = plain_lowering(f"allranks_{target}", **options)
+        site = np.int64(on_lowering(*current.call))
         return lambda *arguments, **attributes: lower(*arguments, **attributes, zz_site=site)
 
-    plain_lowering = patches.set(module, "ffi_lowering", ffi_lowering)
+    plain_lowering = patches.wrap(module, "ffi_lowering", ffi_lowering)
     mlir.register_lowering(primitive, rule, platform="cpu")
     patches.on_undo(lambda: mlir.register_lowering(primitive, plain_rule, platform="cpu"))
 
 
-def _address_in(capsule: Any) -> int:
+def _address_in(capsule: object) -> int:
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -3,18 +3,22 @@
 #include "mpi_describe.h"
 
 typedef struct Comm {
-  uint64_t id, children;
+  uint64_t id;
+  uint64_t children, opened;             /* how many communicators, and other objects, were made from it */
   uint64_t seq, chain, *sent, *received; /* of `cell`; the last two by peer */
   uint64_t background_seq;
   uint32_t cell;
+  uint32_t blind;         /* the last cell in which it carried untraced messages */
+  unsigned trace;         /* the last trace that it was described in */
   int size, rank, *world; /* each member's rank in the world */
-  int described, has_context;
-  int persistent; /* it has persistent requests */
-  uint32_t blind; /* the last cell in which it carried untraced messages */
+  int users;              /* the program's handle, and the files, windows and persistent requests on it */
+  int has_context;
+  int unlabelled; /* Idup made it, so it could not take our attribute yet */
   char name[40];
-  MPI_Comm user;   /* the handle that the program holds */
+  MPI_Comm user;   /* the handle that the program holds, until it frees it */
   MPI_Comm live;   /* where its traffic goes: the same, until a stopped cell retires it */
   MPI_Comm shadow; /* where the guard votes */
+  MPI_Request shadow_made;
   struct Comm *next;
 } Comm;
 
@@ -24,12 +28,22 @@ static int cancellable; /* a notebook's rank: it polls instead of blocking, and 
 static int context_key, renewing;
 static MPI_Comm pristine; /* a world on which nothing ever hangs */
 
+static Comm *label_at_first_use(MPI_Comm handle) {
+  pthread_mutex_lock(&lock);
+  Comm *comm = comms;
+  while (comm && !(comm->unlabelled && comm->user == handle)) comm = comm->next;
+  pthread_mutex_unlock(&lock);
+  if (comm) PMPI_Comm_set_attr(handle, comm_key, comm), comm->unlabelled = 0;
+  return comm;
+}
+
 /* NULL for communicators that are not traced, such as intercommunicators. */
 static Comm *comm_of(MPI_Comm handle) {
+  if (comm_key == MPI_KEYVAL_INVALID || handle == MPI_COMM_NULL) return NULL;
   Comm *comm;
   int found = 0;
-  if (comm_key != MPI_KEYVAL_INVALID && handle != MPI_COMM_NULL) PMPI_Comm_get_attr(handle, comm_key, &comm, &found);
-  return found ? comm : NULL;
+  PMPI_Comm_get_attr(handle, comm_key, &comm, &found);
+  return found ? comm : label_at_first_use(handle);
 }
 
 static MPI_Comm live(MPI_Comm handle) {
@@ -45,54 +59,106 @@ static Comm *comm_by_id(uint64_t id) {
   return comm;
 }
 
-static void adopt(MPI_Comm handle, uint64_t lineage, const char *name) {
-  Comm *comm = calloc(1, sizeof *comm);
-  MPI_Group own, world;
-  PMPI_Comm_size(handle, &comm->size), PMPI_Comm_rank(handle, &comm->rank);
-  PMPI_Comm_group(handle, &own), PMPI_Comm_group(MPI_COMM_WORLD, &world);
-  int *ranks = malloc(comm->size * sizeof(int));
-  for (int i = 0; i < comm->size; i++) ranks[i] = i;
-  comm->world = malloc(comm->size * sizeof(int));
-  PMPI_Group_translate_ranks(own, comm->size, ranks, world, comm->world);
-  PMPI_Group_free(&own), PMPI_Group_free(&world), free(ranks);
-  comm->id = lineage;
-  for (int i = 0; i < comm->size; i++) comm->id = mix(comm->id, comm->world[i]);
-  while (comm_by_id(comm->id)) comm->id = mix(comm->id, 1);
-  comm->sent = calloc(2 * comm->size, sizeof(uint64_t));
-  comm->received = comm->sent + comm->size;
+static Comm *new_comm(uint64_t id, int size, int rank, const int *world, const char *name) {
+  Comm *comm = malloc(sizeof *comm);
+  *comm = (Comm){.id = id, .size = size, .rank = rank, .users = 1, .shadow_made = MPI_REQUEST_NULL};
+  comm->world = memcpy(malloc(size * sizeof(int)), world, size * sizeof(int));
+  comm->sent = calloc(2 * size, sizeof(uint64_t));
+  comm->received = comm->sent + size;
   snprintf(comm->name, sizeof comm->name, "%s", name);
+  return comm;
+}
+
+static void delete_comm(Comm *comm) {
+  if (comm) free(comm->world), free(comm->sent), free(comm);
+}
+
+/* A sequence of its own among the same ranks, for collectives that they may start in any order with the others. */
+static Comm *new_sequence(Comm *comm, uint64_t number) {
+  return new_comm(mix(mix_text(comm->id, "sequence"), number), comm->size, comm->rank, comm->world, comm->name);
+}
+
+/* Lists `handle`, which has the same members as `like`. */
+static Comm *enlist(MPI_Comm handle, MPI_Comm like, uint64_t lineage, const char *name) {
+  int size, rank;
+  MPI_Group own, world;
+  PMPI_Comm_size(like, &size), PMPI_Comm_rank(like, &rank);
+  PMPI_Comm_group(like, &own), PMPI_Comm_group(MPI_COMM_WORLD, &world);
+  int *ranks = malloc(2 * size * sizeof(int)), *in_world = ranks + size;
+  for (int i = 0; i < size; i++) ranks[i] = i;
+  PMPI_Group_translate_ranks(own, size, ranks, world, in_world);
+  PMPI_Group_free(&own), PMPI_Group_free(&world);
+  uint64_t id = lineage;
+  for (int i = 0; i < size; i++) id = mix(id, in_world[i]);
+  while (comm_by_id(id)) id = mix(id, 1);
+  Comm *comm = new_comm(id, size, rank, in_world, name);
+  free(ranks);
   comm->user = comm->live = handle;
-  if (cancellable) PMPI_Comm_dup(handle, &comm->shadow);
-  PMPI_Comm_set_attr(handle, comm_key, comm);
+  comm->unlabelled = 1;
   pthread_mutex_lock(&lock);
   Comm **last = &comms;
   while (*last) last = &(*last)->next;
   *last = comm;
   pthread_mutex_unlock(&lock);
+  return comm;
 }
 
-static void adopt_child(MPI_Comm parent_handle, MPI_Comm child) {
+/* Start to trace a new communicator. Collective over its members. */
+static void adopt(MPI_Comm handle, uint64_t lineage, const char *name) {
+  Comm *comm = enlist(handle, handle, lineage, name);
+  if (cancellable) PMPI_Comm_dup(handle, &comm->shadow);
+  label_at_first_use(handle);
+}
+
+typedef struct {
+  uint64_t lineage;
+  char name[64];
+} Child;
+
+static Child next_child(Comm *parent) {
+  Child child = {mix(parent->id, ++parent->children)};
+  int top = parent->user == MPI_COMM_WORLD;
+  snprintf(child.name, sizeof child.name, "%s%c%d", top ? "comm" : parent->name, top ? ' ' : '.', (int)parent->children);
+  return child;
+}
+
+static void adopt_child(MPI_Comm parent_handle, MPI_Comm made) {
   Comm *parent = comm_of(parent_handle);
   if (!parent) return;
-  char name[64];
-  int top = parent_handle == MPI_COMM_WORLD;
-  snprintf(name, sizeof name, "%s%c%d", top ? "comm" : parent->name, top ? ' ' : '.', (int)++parent->children);
-  if (child != MPI_COMM_NULL) adopt(child, mix(parent->id, parent->children), name);
+  Child child = next_child(parent);
+  if (made != MPI_COMM_NULL) adopt(made, child.lineage, child.name);
 }
 
-static void forget(Comm *comm) {
+/* The same without waiting, for a copy that Idup has only begun to make. */
+static void adopt_unfinished_copy(MPI_Comm parent_handle, MPI_Comm made) {
+  Comm *parent = comm_of(parent_handle);
+  if (!parent) return;
+  Child child = next_child(parent);
+  Comm *comm = enlist(made, parent_handle, child.lineage, child.name);
+  if (cancellable) PMPI_Comm_idup(parent->shadow, &comm->shadow, &comm->shadow_made);
+}
+
+static Comm *retain(Comm *comm) {
+  if (comm) __atomic_add_fetch(&comm->users, 1, __ATOMIC_RELAXED);
+  return comm;
+}
+
+static void release(Comm *comm) {
+  if (!comm || __atomic_sub_fetch(&comm->users, 1, __ATOMIC_ACQ_REL)) return;
   pthread_mutex_lock(&lock);
   Comm **link = &comms;
   while (*link != comm) link = &(*link)->next;
   *link = comm->next;
   pthread_mutex_unlock(&lock);
-  if (cancellable) PMPI_Comm_free(&comm->shadow);
-  free(comm->world), free(comm->sent), free(comm);
+  int made = 0;
+  if (cancellable) PMPI_Test(&comm->shadow_made, &made, MPI_STATUS_IGNORE);
+  if (made) PMPI_Comm_free(&comm->shadow);
+  if (made || !cancellable) delete_comm(comm); /* otherwise MPI has yet to write the shadow's handle into it */
 }
 
 /* Ready a communicator for a record: describe it once, and start its counts again in each cell. */
 static void prepare(Comm *comm, uint32_t cell) {
-  if (!comm->described) {
+  if (comm->trace != trace) {
     char *ranks = malloc(12 * comm->size + 1), *end = ranks;
     for (int first = 0, last; first < comm->size; first = last + 1) {
       for (last = first; last + 1 < comm->size && comm->world[last + 1] == comm->world[last] + 1;) last++;
@@ -101,39 +167,13 @@ static void prepare(Comm *comm, uint32_t cell) {
     write_entry("{\"entry\":\"group\",\"id\":%llu,\"ranks\":\"%s\",\"name\":\"%s\"}\n", (unsigned long long)comm->id,
                 ranks + 1, comm->name);
     free(ranks);
-    comm->described = 1;
+    comm->trace = trace;
+    comm->blind = comm->background_seq = 0;
+    comm->cell = ~cell;
   }
   if (comm->cell != cell) {
     comm->cell = cell;
     comm->seq = comm->chain = 0;
     memset(comm->sent, 0, 2 * comm->size * sizeof(uint64_t));
   }
-}
-
-int allranks_communicators(uint64_t *ids, int room) {
-  int count = 0;
-  for (Comm *comm = comms; comm && count < room; comm = comm->next) {
-    prepare(comm, comm->cell);
-    ids[count++] = comm->id;
-  }
-  return count;
-}
-
-intptr_t allranks_handle(uint64_t id) { return (intptr_t)comm_by_id(id)->user; }
-
-/* Collective over the members. The old communicators are never freed: MPI would reuse their contexts, and with
- * them the stale messages. */
-void allranks_renew(uint64_t id) {
-  Comm *comm = comm_by_id(id);
-  if (!comm) return;
-  /* mpi4py reduces objects on a hidden communicator, with a count of tags that the ranks may no longer share. */
-  renewing = 1;
-  if (comm->has_context) PMPI_Comm_delete_attr(comm->user, context_key);
-  renewing = comm->has_context = 0;
-  MPI_Group group;
-  PMPI_Comm_group(comm->user, &group);
-  PMPI_Comm_create_group(pristine, group, 0, &comm->live);
-  PMPI_Comm_set_errhandler(comm->live, MPI_ERRORS_RETURN);
-  PMPI_Comm_dup(comm->live, &comm->shadow);
-  PMPI_Group_free(&group);
 }

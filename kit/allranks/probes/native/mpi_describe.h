@@ -1,5 +1,6 @@
 /* Turn MPI's handles into names and ids that are equal on all ranks, and write them to the trace's tables. */
 #pragma once
+#include <ctype.h>
 #include <mpi.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -10,7 +11,12 @@
 
 #include "ring.h"
 
+#define NO_TYPE MPI_DATATYPE_NULL
+#define NO_OP MPI_OP_NULL
+#define UNWRAP(...) __VA_ARGS__
+
 static int tables = -1;
+static unsigned trace; /* counts the traces written: an engine may be attached to again */
 static uint64_t written[1024]; /* operations that the tables hold */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for all lists of the shim */
 
@@ -36,11 +42,22 @@ static void write_entry(const char *format, ...) {
   free(line);
 }
 
+/* File_write_all is File.Write_all, as in mpi4py. */
+static void spell(const char *name, char *spelled, size_t room) {
+  snprintf(spelled, room, "%s", name);
+  if (strncmp(name, "File_", 5) && strncmp(name, "Win_", 4)) return;
+  char *separator = strchr(spelled, '_');
+  separator[0] = '.';
+  separator[1] = toupper(separator[1]);
+}
+
 static uint64_t operation_id(const char *name, const char *dtype, const char *reduction) {
   uint64_t id = mix_text(mix_text(mix_text(1, name), dtype), reduction);
   if (written[(id >> 1) % 1024] != id) {
+    char spelled[64];
+    spell(name, spelled, sizeof spelled);
     write_entry("{\"entry\":\"operation\",\"id\":%llu,\"name\":\"%s\",\"dtype\":\"%s\",\"reduction\":\"%s\"}\n",
-                (unsigned long long)id, name, dtype, reduction);
+                (unsigned long long)id, spelled, dtype, reduction);
     written[(id >> 1) % 1024] = id;
   }
   return id;
@@ -50,7 +67,7 @@ static const char *reduction_name(MPI_Op op) {
 #define NAMED(NAME) if (op == MPI_##NAME) return #NAME;
   NAMED(SUM) NAMED(MAX) NAMED(MIN) NAMED(PROD) NAMED(LAND) NAMED(LOR) NAMED(LXOR)
   NAMED(BAND) NAMED(BOR) NAMED(BXOR) NAMED(MAXLOC) NAMED(MINLOC)
-  return op == MPI_OP_NULL ? "" : "custom";
+  return op == NO_OP ? "" : "custom";
 }
 
 /* MPI compares the basic elements of datatypes, not their layout. Bytes and mixed types match anything. */
@@ -82,19 +99,32 @@ static Element named_element(MPI_Datatype type) {
   return element;
 }
 
+/* How a datatype was made: its combiner, and the numbers of that combiner's arguments. */
+#if MPI_VERSION >= 4
+typedef struct { MPI_Count integers, addresses, counts, parts; int combiner; } Envelope;
+#else
+typedef struct { int integers, addresses, counts, parts, combiner; } Envelope;
+#endif
+
+static Envelope envelope_of(MPI_Datatype type) {
+  Envelope made = {0};
+#if MPI_VERSION >= 4
+  PMPI_Type_get_envelope_c(type, &made.integers, &made.addresses, &made.counts, &made.parts, &made.combiner);
+#else
+  PMPI_Type_get_envelope(type, &made.integers, &made.addresses, &made.parts, &made.combiner);
+#endif
+  return made;
+}
+
+static int is_derived(MPI_Datatype type) { return type != NO_TYPE && envelope_of(type).combiner != MPI_COMBINER_NAMED; }
+
 static Element element_of(MPI_Datatype type) {
   static __thread MPI_Datatype last_type;
   static __thread Element last;
   if (last.size && type == last_type) return last;
-  int combiner;
-#if MPI_VERSION >= 4
-  MPI_Count integers, addresses, counts, parts;
-  PMPI_Type_get_envelope_c(type, &integers, &addresses, &counts, &parts, &combiner);
-#else
-  int integers, addresses, counts = 0, parts;
-  PMPI_Type_get_envelope(type, &integers, &addresses, &parts, &combiner);
-#endif
-  if (combiner == MPI_COMBINER_NAMED) return last_type = type, last = named_element(type);
+  Envelope made = envelope_of(type);
+  if (made.combiner == MPI_COMBINER_NAMED) return last_type = type, last = named_element(type);
+  int64_t integers = made.integers, addresses = made.addresses, counts = made.counts, parts = made.parts;
   MPI_Datatype *inner = malloc((parts + 1) * sizeof *inner);
   int64_t *unused = malloc((integers + addresses + counts + 1) * sizeof *unused);
 #if MPI_VERSION >= 4

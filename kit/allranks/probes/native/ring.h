@@ -3,7 +3,7 @@
 #include <stdint.h>
 #include <time.h>
 
-enum { COLLECTIVE = 1, SEND = 5, RECEIVE = 6, MARK = 9 };
+enum { COLLECTIVE = 1, SEND = 5, RECEIVE = 6, MARK = 9, UNTRACED = 11 };
 enum { HELD = 1, ENTERED, PENDING, DONE, FAILED, REFUSED };
 enum { BACKGROUND = 1, TRACING = 2, IN_PROGRAM = 8, RELEASABLE = 16, RELEASED = 32, EITHER = 64, PEEK = 128 };
 enum { FREEZE = 1, CANCEL, LOOKING };

@@ -1,0 +1,46 @@
+"""Give each call of mpi4jax the user's line, which its compiled program then passes to the shim."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+
+from allranks.arrays.spelling import shape_of
+from allranks.probes.callsite.sites import Sites
+from allranks.probes.mpi import mpi_private
+from allranks.probes.mpi.mpi_private import TracedCall
+from allranks.probes.patching import Patches
+from allranks.probes.recorder import Recorder
+from allranks.trace.entries import Plan
+
+
+class _Lowering(threading.local):
+    def __init__(self) -> None:
+        self.sites: list[int] = []
+
+
+class Mpi4jaxCalls:
+    """Makes a site for each call as it is lowered, and notes each program's plan: its calls in order."""
+
+    def __init__(self, shim: ctypes.CDLL, recorder: Recorder, sites: Sites) -> None:
+        self._shim, self._recorder, self._sites = shim, recorder, sites
+        self._lowering = _Lowering()
+        self._plans: set[Plan] = set()
+
+    def install(self, patches: Patches) -> None:
+        mpi_private.hook_mpi4jax(patches, self._shim.allranks_wrap, self._sites.traced, self._site_of)
+
+    def note_plan(self) -> None:
+        """Call when this thread has lowered a program."""
+        plan = Plan(tuple(self._lowering.sites))
+        self._lowering.sites.clear()
+        if len(plan.sites) > 1 and plan not in self._plans:
+            self._plans.add(plan)
+            self._recorder.note(plan)
+
+    def _site_of(self, traced: TracedCall | None, call: str, operand: object) -> int:
+        places, name = traced or ([], "")
+        shape = shape_of(operand) if hasattr(operand, "dtype") else ""
+        site = self._recorder.site_of(places, operands=(name,) if name else (), call=call, shape=shape)
+        self._lowering.sites.append(site)
+        return site

@@ -1,0 +1,114 @@
+/* Collectives that move data, each in its blocking, non-blocking and persistent form. */
+#pragma once
+#include "mpi_persistent.h"
+
+/* CALL is a `Collective` without its name. The lists of parameters and arguments end with a comma. */
+#define BLOCKING_FORM(NAME, S, CALL, PARAMETERS, ...)                                              \
+  int MPI_##NAME##S(UNWRAP PARAMETERS MPI_Comm handle) {                                           \
+    Comm *comm = traced(handle);                                                                   \
+    uint64_t serial;                                                                               \
+    int code = enter_on(handle, comm, (Collective){#NAME, UNWRAP CALL}, &serial);                  \
+    return leave(serial, code ? code : PMPI_##NAME##S(__VA_ARGS__ comm ? comm->live : live(handle))); \
+  }
+
+#define NONBLOCKING_FORM(NAME, S, CALL, PARAMETERS, ...)                                           \
+  int MPI_##NAME##S(UNWRAP PARAMETERS MPI_Comm handle, MPI_Request *request) {                     \
+    Comm *comm = traced(handle);                                                                   \
+    Collective call = {#NAME, UNWRAP CALL};                                                        \
+    call.style = NONBLOCKING;                                                                      \
+    uint64_t serial;                                                                               \
+    int code = enter(comm, call, &serial);                                                         \
+    return track(serial, code ? code : PMPI_##NAME##S(__VA_ARGS__ live(handle), request), request); \
+  }
+
+#if MPI_VERSION >= 4
+#define PERSISTENT_FORM(NAME, S, CALL, PARAMETERS, ...)                                                \
+  int MPI_##NAME##_init##S(UNWRAP PARAMETERS MPI_Comm handle, MPI_Info info, MPI_Request *request) {   \
+    Comm *comm = comm_of(handle);                                                                      \
+    Collective call = {#NAME "_init", UNWRAP CALL};                                                    \
+    call.style = ANY_MAY_LEAVE;                                                                        \
+    uint64_t serial;                                                                                   \
+    int code = enter_on(handle, comm, call, &serial);                                                  \
+    if (!code) code = PMPI_##NAME##_init##S(__VA_ARGS__ live(handle), info, request);                  \
+    if (!code) keep_collective(*request, handle, "persistent " #NAME, call);                           \
+    return leave(serial, code);                                                                        \
+  }
+#else
+#define PERSISTENT_FORM(...)
+#endif
+
+#define FORMS(NAME, I_NAME, S, CALL, PARAMETERS, ...)     \
+  BLOCKING_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__)   \
+  NONBLOCKING_FORM(I_NAME, S, CALL, PARAMETERS, __VA_ARGS__) \
+  PERSISTENT_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__)
+
+#define AT_ROOT(A, B) (comm && comm->rank == root ? A : B)
+#define ANY_SIZES(STYLE, ROOT) (STYLE, -1, NO_TYPE, "", ROOT)
+
+static int64_t total(Comm *comm, const void *counts, size_t width) {
+  int64_t sum = 0;
+  for (int i = 0; comm && i < comm->size; i++) sum += width == sizeof(int) ? ((int *)counts)[i] : ((int64_t *)counts)[i];
+  return sum;
+}
+
+/* One macro for each list of parameters that several collectives share. */
+#define REDUCING(NAME, I_NAME, S, N, STYLE)                          \
+  FORMS(NAME, I_NAME, S, (STYLE, n, type, reduction_name(op), NOBODY), \
+        (const void *in, void *out, N n, MPI_Datatype type, MPI_Op op, ), in, out, n, type, op, )
+#define ROOTED(NAME, I_NAME, S, N, STYLE, COUNT, TYPE)                                           \
+  FORMS(NAME, I_NAME, S, (STYLE, COUNT, TYPE, "", root),                                         \
+        (const void *in, N n, MPI_Datatype from, void *out, N m, MPI_Datatype to, int root, ),   \
+        in, n, from, out, m, to, root, )
+#define EVEN(NAME, I_NAME, S, N, CALL)                                                                \
+  FORMS(NAME, I_NAME, S, CALL, (const void *in, N n, MPI_Datatype from, void *out, N m, MPI_Datatype to, ), \
+        in, n, from, out, m, to, )
+#define UNEVEN_GATHER(NAME, I_NAME, S, N, D, CALL)                                                        \
+  FORMS(NAME, I_NAME, S, CALL,                                                                            \
+        (const void *in, N n, MPI_Datatype from, void *out, const N ms[], const D at[], MPI_Datatype to, ), \
+        in, n, from, out, ms, at, to, )
+#define UNEVEN_EXCHANGE(NAME, I_NAME, S, N, D, TYPES)                                                     \
+  FORMS(NAME, I_NAME, S, ANY_SIZES(ANY_MAY_LEAVE, NOBODY),                                                \
+        (const void *in, const N ns[], const D at[], TYPES from, void *out, const N ms[], const D into[], \
+         TYPES to, ), in, ns, at, from, out, ms, into, to, )
+
+#define COLLECTIVES(S, N, D)                                                                                    \
+  REDUCING(Allreduce, Iallreduce, S, N, AWAITS_ALL)                                                             \
+  REDUCING(Scan, Iscan, S, N, ANY_MAY_LEAVE)                                                                    \
+  REDUCING(Exscan, Iexscan, S, N, ANY_MAY_LEAVE)                                                                \
+  REDUCING(Reduce_scatter_block, Ireduce_scatter_block, S, N, AWAITS_ALL)                                       \
+  ROOTED(Gather, Igather, S, N, OTHERS_MAY_LEAVE, AT_ROOT(m, n), AT_ROOT(to, from))                             \
+  ROOTED(Scatter, Iscatter, S, N, ROOT_MAY_LEAVE, AT_ROOT(n, m), AT_ROOT(from, to))                             \
+  EVEN(Allgather, Iallgather, S, N, (AWAITS_ALL, m, to, "", NOBODY))                                            \
+  EVEN(Alltoall, Ialltoall, S, N, (AWAITS_ALL, m, to, "", NOBODY))                                              \
+  UNEVEN_GATHER(Allgatherv, Iallgatherv, S, N, D, (AWAITS_ALL, total(comm, ms, sizeof(N)), to, "", NOBODY))     \
+  UNEVEN_EXCHANGE(Alltoallv, Ialltoallv, S, N, D, MPI_Datatype)                                                 \
+  UNEVEN_EXCHANGE(Alltoallw, Ialltoallw, S, N, D, const MPI_Datatype *)                                         \
+  FORMS(Bcast, Ibcast, S, (ROOT_MAY_LEAVE, n, type, "", root), (void *data, N n, MPI_Datatype type, int root, ), \
+        data, n, type, root, )                                                                                  \
+  FORMS(Reduce, Ireduce, S, (OTHERS_MAY_LEAVE, n, type, reduction_name(op), root),                              \
+        (const void *in, void *out, N n, MPI_Datatype type, MPI_Op op, int root, ), in, out, n, type, op, root, ) \
+  FORMS(Reduce_scatter, Ireduce_scatter, S,                                                                     \
+        (AWAITS_ALL, total(comm, ns, sizeof(N)), type, reduction_name(op), NOBODY),                             \
+        (const void *in, void *out, const N ns[], MPI_Datatype type, MPI_Op op, ), in, out, ns, type, op, )     \
+  FORMS(Gatherv, Igatherv, S, ANY_SIZES(OTHERS_MAY_LEAVE, root),                                                \
+        (const void *in, N n, MPI_Datatype from, void *out, const N ms[], const D at[], MPI_Datatype to, int root, ), \
+        in, n, from, out, ms, at, to, root, )                                                                   \
+  FORMS(Scatterv, Iscatterv, S, ANY_SIZES(ROOT_MAY_LEAVE, root),                                                \
+        (const void *in, const N ns[], const D at[], MPI_Datatype from, void *out, N m, MPI_Datatype to, int root, ), \
+        in, ns, at, from, out, m, to, root, )
+
+/* Only neighbours must agree on sizes, and only they wait for each other. */
+#define NEIGHBOUR_COLLECTIVES(S, N, D)                                                                \
+  EVEN(Neighbor_allgather, Ineighbor_allgather, S, N, ANY_SIZES(ANY_MAY_LEAVE, NOBODY))               \
+  EVEN(Neighbor_alltoall, Ineighbor_alltoall, S, N, ANY_SIZES(ANY_MAY_LEAVE, NOBODY))                 \
+  UNEVEN_GATHER(Neighbor_allgatherv, Ineighbor_allgatherv, S, N, D, ANY_SIZES(ANY_MAY_LEAVE, NOBODY)) \
+  UNEVEN_EXCHANGE(Neighbor_alltoallv, Ineighbor_alltoallv, S, N, D, MPI_Datatype)                     \
+  UNEVEN_EXCHANGE(Neighbor_alltoallw, Ineighbor_alltoallw, S, N, MPI_Aint, const MPI_Datatype *)
+
+FORMS(Barrier, Ibarrier, , ANY_SIZES(AWAITS_ALL, NOBODY), (), )
+COLLECTIVES(, int, int)
+NEIGHBOUR_COLLECTIVES(, int, int)
+#if MPI_VERSION >= 4
+COLLECTIVES(_c, MPI_Count, MPI_Aint)
+NEIGHBOUR_COLLECTIVES(_c, MPI_Count, MPI_Aint)
+#endif

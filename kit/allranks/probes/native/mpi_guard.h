@@ -1,0 +1,106 @@
+/* Record a collective, and hold it until all members agree on it. */
+#pragma once
+#include "mpi_calls.h"
+
+typedef struct Vote {
+  int64_t maxima[4];
+  MPI_Request request;
+  struct Vote *next;
+} Vote;
+
+static Vote *unanswered; /* of calls that were let through early */
+
+/* That of a communicator from Idup may still be in the making. */
+static int await_shadow(Comm *comm) {
+  int code = MPI_SUCCESS, done;
+  if (comm->shadow_made == MPI_REQUEST_NULL) return code;
+  POLL(code, done, PMPI_Test(&comm->shadow_made, &done, MPI_STATUS_IGNORE));
+  return code;
+}
+
+/* The maximum of x and of ~x over all members tells each of them whether all have the same x. */
+static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element) {
+  if (ring->halt && context.depth == OUTER) return refusal;
+  int code = await_shadow(comm), done = 0;
+  if (code) return code;
+  Vote *vote = malloc(sizeof *vote);
+  *vote = (Vote){{signature, ~signature, element, element ? ~element : INT64_MIN}};
+  PMPI_Iallreduce(MPI_IN_PLACE, vote->maxima, 4, MPI_INT64_T, MPI_MAX, comm->shadow, &vote->request);
+  POLL(code, (done || (context.released |= serial && ring->release == serial)),
+       PMPI_Test(&vote->request, &done, MPI_STATUS_IGNORE));
+  if (code) return code; /* a collective cannot be withdrawn, so the vote's memory must stay */
+  if (!done) {
+    pthread_mutex_lock(&lock);
+    vote->next = unanswered, unanswered = vote;
+    pthread_mutex_unlock(&lock);
+    return MPI_SUCCESS;
+  }
+  int64_t *maxima = vote->maxima;
+  code = maxima[0] == ~maxima[1] && (!maxima[2] || maxima[2] == ~maxima[3]) ? MPI_SUCCESS : refusal;
+  free(vote);
+  return code;
+}
+
+/* Peers may need this rank to carry its early votes to their end. */
+void allranks_finish_votes(void) {
+  for (int code = 0, done; unanswered; unanswered = unanswered->next)
+    if (!code) POLL(code, done, PMPI_Test(&unanswered->request, &done, MPI_STATUS_IGNORE));
+}
+
+/* Who may return before the others have arrived. probes/mpi/mpi4py_calls.py has the same numbers. */
+enum { AWAITS_ALL, ROOT_MAY_LEAVE, OTHERS_MAY_LEAVE, ANY_MAY_LEAVE, NONBLOCKING };
+
+/* What all members must agree on. */
+typedef struct {
+  const char *name;
+  int style;
+  int64_t count;
+  MPI_Datatype type;
+  const char *reduction;
+  int root;
+  uint64_t identity; /* if set, it is compared in place of the name */
+} Collective;
+
+#define SIZELESS(NAME, STYLE) ((Collective){NAME, STYLE, -1, NO_TYPE, "", NOBODY})
+
+/* Returns 0 if the call may go ahead. */
+static int enter(Comm *comm, Collective call, uint64_t *serial) {
+  *serial = 0;
+  if (!comm || !recording()) return MPI_SUCCESS;
+  if (ring->halt == LOOKING) return refusal;
+  int background = context.flags & BACKGROUND;
+  int held = ring->guard && cancellable && call.style != NONBLOCKING && !background;
+  if (context.depth == INNER) return held ? agree(comm, 0, 1, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
+  Record record = describe(comm, COLLECTIVE, call.name, call.count, call.type, call.reduction);
+  record.state = held ? HELD : ENTERED;
+  record.peer = world_rank(comm, call.root);
+  record.signature = mix(record.signature, call.identity ? call.identity : mix_text(1, call.name));
+  /* A call made while tracing must not pair with an ordinary one that happens to look the same. */
+  record.signature = mix(mix(record.signature, call.root), context.flags & TRACING);
+  record.seq = background ? ++comm->background_seq : ++comm->seq;
+  record.chain = comm->chain;
+  if (!background) comm->chain = comm->chain * 0x100000001B3ULL + record.signature;
+  if (call.style == ANY_MAY_LEAVE || call.style == (comm->rank == call.root ? ROOT_MAY_LEAVE : OTHERS_MAY_LEAVE))
+    record.flags |= RELEASABLE;
+  *serial = ring_append(ring, record);
+  context.released = 0;
+  if (!held) return UNLESS_CANCELLED(MPI_SUCCESS);
+  int code = agree(comm, *serial, mix(record.signature, record.seq), record.element);
+  if (context.released) ring_find(ring, *serial)->flags |= RELEASED;
+  if (!code) ring_advance(ring, *serial, ENTERED);
+  return code;
+}
+
+/* The same for a blocking call on a communicator that may be untraced. `comm` is `traced(handle)`. */
+static int enter_on(MPI_Comm handle, Comm *comm, Collective call, uint64_t *serial) {
+  if (comm) return enter(comm, call, serial);
+  *serial = untraced_on(handle, call.name);
+  return MPI_SUCCESS;
+}
+
+static int leave(uint64_t serial, int code) {
+  /* An unguarded call that returns after the verdict may have been answered with dummy data. */
+  if (!code && serial && cancelled() && !ring->guard) code = refusal;
+  conclude(serial, code);
+  return report(code);
+}

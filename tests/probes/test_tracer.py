@@ -1,0 +1,11 @@
+"""The tracer of a process that has yet to run the user's code."""
+
+import subprocess
+import sys
+
+
+def test_a_recorded_script_is_the_first_to_import_jax_and_mpi4py():
+    code = "import sys, allranks.recording.rank as rank; rank.Tracer().install(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "allranks.probes.tracer" in modules
+    assert not {"jax", "mpi4py"} & set(modules)
