@@ -82,6 +82,31 @@ for step in range(8):
             "step 4 on rank 0, 5 on ranks 1-2 (ranks 1-2 have moved on since)",
         ],
     ),
+    "an arm that assigns to what its condition reads": (
+        """
+best = 1.0
+for epoch in range(2):
+    x.sum()
+    loss = 0.5 + (rank == 2)
+    if loss < best:
+        best = loss
+        x.max()
+""",
+        [
+            "They part at line 6 if loss < best:",
+            "loss 0.5 on ranks 0-1, 1.5 on rank 2",
+            "best 0.5 on ranks 0-1, 1.0 on rank 2 (ranks 0-1 have moved on since)",
+        ],
+    ),
+    "a loop inside a condition that all have passed": (
+        """
+count = 3 - (rank == 1)
+if os.getcwd():
+    for _ in iter(range(count)):
+        x.sum()
+""",
+        ["They may part at line 4 for _ in iter(range(count)):", "count 3 on ranks 0,2, 2 on rank 1"],
+    ),
     "no condition, but a scalar": (
         """
 secret, width = f"token {rank == 2}", 3 + (rank == 2)

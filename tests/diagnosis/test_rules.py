@@ -254,6 +254,8 @@ def two_lines(source, ours, theirs):
         ("if root:\n c.Allreduce(a)\nelif last:\n pass\nelse:\n c.Allreduce(b)", 2, 6, ("mismatch", [])),
         ("match rank:\n case 0: c.Allreduce(a)\n case _: c.Allreduce(b)", 2, 3, ("mismatch", [])),
         ("def f():\n if root:\n  return c.Allreduce(a)\n return c.Allreduce(b)", 3, 4, ("mismatch", [])),
+        ("if rank == 0:\n c.Allreduce(a)\nif rank > 0:\n c.Allreduce(b)", 2, 4, ("mismatch", [])),
+        ("if rank == 0:\n c.Allreduce(a)\nif step > 0:\n c.Allreduce(b)", 2, 4, ("absent", [0])),
         ("(c.Allreduce(a)\n if root else\n c.Allreduce(b))", 1, 3, ("mismatch", [])),
         ("if root:\n c.Allreduce(a)\n c.Allreduce(b)\nelse:\n c.Allreduce(b)", 2, 5, ("absent", [0])),
         ("if root:\n c.Allreduce(a)\nelse:\n c.Allreduce(n)\n c.Allreduce(b)", 2, 4, ("absent", [1])),

@@ -108,7 +108,7 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         notes=tuple(remarks),
         suspicion=_finding(evidence, *suspects[0]) if suspects else None,
         waiting=tuple(_waiting(evidence.graph)),
-        questions=tuple({q: None for rule, fault in due for q in why.questions(evidence, rule.cause, fault)}),
+        questions=tuple({q: None for rule, fault in due for q in why.questions(cell, rule.cause, fault)}),
         collectives=_collectives(evidence, counts),
         compiles=max((int(count[Kind.COMPILE]) for count in counts), default=0),
     )
@@ -149,7 +149,7 @@ def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
         waited=fault.waited,
         marks={rank: call.start for rank, call in calls.items()},
         stacks=() if fault.waited is None else merge_stacks(cell, fault.ranks),
-        reason=why.reason(evidence, rule.cause, fault),
+        reason=why.reason(cell, rule.cause, fault),
     )
 
 

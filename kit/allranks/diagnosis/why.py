@@ -9,11 +9,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from allranks.diagnosis.alignment import locate, place_of
-from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Fault
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
 from allranks.trace.cell import Cell
@@ -27,13 +28,13 @@ _MOST_QUESTIONS = 40
 _MOST_VALUES = 6
 
 
-@dataclass(frozen=True)
+@dataclass
 class Value:
     """A variable, or another part of a condition, on the ranks that could read it."""
 
     name: str
     by_rank: Mapping[int, str]
-    moved_on: tuple[int, ...] = ()  # ranks that may have assigned to it since the condition
+    moved_on: Sequence[int] = ()  # ranks that may have assigned to it since the condition
 
     @property
     def differs(self) -> bool:
@@ -52,125 +53,145 @@ class Reason:
 class _Candidate:
     condition: Condition
     frame: Frame
-    arms: dict[int, int] = field(default_factory=dict)  # for each stack that it bears on, `Condition.arm`
+    arms: dict[int, range] = field(default_factory=dict)  # for each stack that it bears on, `Condition.arm`
 
 
-def questions(evidence: Evidence, cause: Cause, fault: Fault) -> list[Question]:
-    if cause not in _CAUSES:
+class _Fit(NamedTuple):
+    """How well a condition explains the sides. The fields stand in order of weight."""
+
+    certain: bool
+    decides_as_read: bool  # it comes out differently on the two sides, from values that are still current
+    decides: bool
+    exit_taken: bool  # it guards a jump, and holds on one side
+    values_differ: bool
+    between_the_lines: bool  # it bears on the line of one side, and not on that of another
+
+
+def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
+    if not _have_parted(cause, fault):
         return []
-    frames = (frame for stack in _stacks(evidence.cell, fault) for frame in stack)
-    scopes = dict.fromkeys(Question(frame.file, frame.function) for frame in frames)
-    return [*_candidates(evidence.cell, fault), *scopes]
+    sides = _Sides(cell, fault)
+    scopes = {Question(frame.file, frame.function): None for stack in sides.stacks for frame in stack}
+    return [*sides.candidates(), *scopes]
 
 
-def reason(evidence: Evidence, cause: Cause, fault: Fault) -> Reason | None:
-    cell = evidence.cell
+def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
     ranks = tuple(rank for rank in sorted(fault.ranks) if rank in cell.ranks)
-    answers: dict[Question, dict[int, Reading]] = {}
-    for rank in ranks if cause in _CAUSES else ():
+    answers: dict[Question, dict[int, Reading]] = defaultdict(dict)
+    for rank in ranks if _have_parted(cause, fault) else ():
         variables = cell.ranks[rank].variables
         for reading in variables.readings if variables else ():
-            answers.setdefault(reading.question, {})[rank] = reading
+            answers[reading.question][rank] = reading
     if not answers:
         return None
-    odd = _odd_side(cell, fault)
-    found: list[tuple[tuple[bool, ...], int, Frame, list[Value]]] = []
-    for question, candidate in _candidates(cell, fault).items():
-        if weighed := _weigh(cell, fault, odd, candidate, answers.get(question, {})):
-            found.append((weighed[0], len(found), candidate.frame, weighed[1]))
-    scalars = _differing_scalars(answers, odd, fault)
-    if not found:
-        return Reason(ranks, scalars) if scalars else None
-    (certain, *_), _, frame, values = max(found, key=lambda each: each[:2])
+    sides, best, frame = _Sides(cell, fault), None, None
+    values: list[Value] = []
+    for question, candidate in sides.candidates().items():
+        read = sides.values(candidate, answers[question])
+        fit = sides.fit(candidate, answers[question], read)
+        if fit and (best is None or fit >= best):  # of equals, the innermost
+            best, frame, values = fit, candidate.frame, read
     if not any(value.differs for value in values):
-        values += [value for value in scalars if value.name not in {shown.name for shown in values}]
-    return Reason(ranks, values[:_MOST_VALUES], frame, certain) if values else None
+        shown = {value.name for value in values}
+        values += [value for value in sides.differing_scalars(answers) if value.name not in shown]
+    return Reason(ranks, values[:_MOST_VALUES], frame, bool(best and best.certain)) if values else None
 
 
-def _stacks(cell: Cell, fault: Fault) -> list[tuple[Frame, ...]]:
-    """Where the sides stand. One that has ended its cell has an empty stack."""
-    groups = alike(fault.calls, lambda call: place_of(cell, call.site))[:_MOST_STACKS]
-    stacks = [fault.calls[ranks[0]].site.frames for ranks in groups]
-    if fault.site and all(fault.site not in stack for stack in stacks):  # the divergence began earlier
-        stacks.append((fault.site,))
-    return stacks if fault.calls.keys() >= fault.ranks else [*stacks, ()]
+def _have_parted(cause: Cause, fault: Fault) -> bool:
+    return cause in _CAUSES and not (cause is Cause.COMPILE and fault.waited is not None)
 
 
-def _candidates(cell: Cell, fault: Fault) -> dict[Question, _Candidate]:
-    found: dict[Question, _Candidate] = {}
-    for index, stack in enumerate(_stacks(cell, fault)):
-        for frame in reversed(stack):
-            if frame.function.startswith("<") and frame.function != "<module>":
-                continue  # a lambda or a comprehension, which has no statements of its own
-            lines = cell.tables.sources.get(frame.file, "").split("\n")
-            for condition in conditions(locate(cell, frame)):
-                line, text = condition.expression.lineno, ast.unparse(condition.expression)
-                question = Question(frame.file, frame.function, line, text, condition.is_iterable)
-                where = Frame(frame.file, line, frame.function, "".join(lines[line - 1 : line]).rstrip()[:300])
-                found.setdefault(question, _Candidate(condition, where)).arms.setdefault(index, condition.arm)
-    return dict(list(found.items())[:_MOST_QUESTIONS])
+class _Sides:
+    """Where the ranks of a fault stand, and which of them are the `odd` ones."""
 
+    def __init__(self, cell: Cell, fault: Fault) -> None:
+        self.cell, self.fault = cell, fault
+        groups = alike(fault.calls, lambda call: (place_of(cell, call.site), call.signature))
+        self.odd = set(fault.culprits or sorted(groups, key=len)[0])
+        self.stacks = list({fault.calls[ranks[0]].site.frames: None for ranks in groups[:_MOST_STACKS]})
+        if fault.site and all(fault.site not in stack for stack in self.stacks):  # the divergence began earlier
+            self.stacks.append((fault.site,))
+        if fault.ranks - fault.calls.keys():  # some have ended their cell
+            self.stacks.append(())
 
-def _odd_side(cell: Cell, fault: Fault) -> set[int]:
-    if fault.culprits:
-        return set(fault.culprits)
-    sides = alike(fault.calls, lambda call: (place_of(cell, call.site), call.signature))
-    return set(sorted(sides, key=len)[0] if sides else ())
+    def candidates(self) -> dict[Question, _Candidate]:
+        found: dict[Question, _Candidate] = {}
+        for index, stack in enumerate(self.stacks):
+            for frame in reversed(stack):
+                if frame.function.startswith("<") and frame.function != "<module>":
+                    continue  # a lambda or a comprehension, which has no statements of its own
+                lines = self.cell.tables.sources.get(frame.file, "").split("\n")
+                for condition in conditions(locate(self.cell, frame)):
+                    line, text = condition.expression.lineno, ast.unparse(condition.expression)
+                    question = Question(frame.file, frame.function, line, text, condition.is_iterable)
+                    where = Frame(frame.file, line, frame.function, "".join(lines[line - 1 : line]).rstrip()[:300])
+                    found.setdefault(question, _Candidate(condition, where)).arms.setdefault(index, condition.arm)
+        return dict(list(found.items())[:_MOST_QUESTIONS])
 
+    def fit(self, candidate: _Candidate, readings: dict[int, Reading], values: list[Value]) -> _Fit | None:
+        """None for a condition that cannot be the one."""
+        is_exit = candidate.condition.is_exit
+        between = len({candidate.arms.get(index) for index in range(len(self.stacks))}) > 1
+        if not is_exit and self._all_came_from(candidate):
+            between = False
+        differ = any(value.differs for value in values)
+        stale = any(value.differs and value.moved_on for value in values)
+        ours, theirs = self._split({rank: reading.outcome for rank, reading in readings.items() if reading.outcome})
+        if ours & theirs and not (between and stale):
+            return None
+        decides = bool(ours and theirs) and ours.isdisjoint(theirs)
+        taken = is_exit and not candidate.condition.arm and "True" in ours ^ theirs
+        if not (decides or between or (len(self.stacks) > 1 and (differ or taken))):
+            return None
+        one_side_is_inside = between and not is_exit and any(candidate.arms.values())
+        return _Fit(decides or one_side_is_inside, decides and not stale, decides, taken, differ, between)
 
-def _weigh(
-    cell: Cell, fault: Fault, odd: set[int], candidate: _Candidate, readings: dict[int, Reading]
-) -> tuple[tuple[bool, ...], list[Value]] | None:
-    """How well a condition explains the sides, starting with whether for certain, and its values."""
-    stacks = _stacks(cell, fault)
-    arms = {candidate.arms.get(index) for index in range(len(stacks))}
-    in_the_code = len(arms) > 1  # it stands between the sides' lines
-    values = list(_values(cell, fault, candidate, readings))
-    differ = any(value.differs for value in values)
-    stale = any(value.differs and value.moved_on for value in values)
-    ours = {reading.outcome for rank, reading in readings.items() if rank in odd} - {""}
-    theirs = {reading.outcome for rank, reading in readings.items() if rank not in odd} - {""}
-    decides = bool(ours and theirs) and ours.isdisjoint(theirs)
-    if ours & theirs and not (in_the_code and stale):
-        return None
-    taken = candidate.condition.is_exit and "True" in ours ^ theirs
-    if not (decides or in_the_code or (len(stacks) > 1 and (differ or taken))):
-        return None
-    encloses_one_side = in_the_code and not candidate.condition.is_exit and any(candidate.arms.values())
-    return (decides or encloses_one_side, decides and not stale, decides, taken, differ, in_the_code), values
+    def _all_came_from(self, candidate: _Candidate) -> bool:
+        """Whether every rank made its last completed call in the arm that only some are still in."""
+        for rank in self.fault.ranks & self.cell.ranks.keys():
+            events = self.cell.ranks[rank].events
+            done = events[(events["state"] == State.DONE) & (events["group"] != 0)]
+            frames = self.cell.call(rank, done[-1]).site.frames if len(done) else ()
+            if not any(f.file == candidate.frame.file and f.line in candidate.condition.arm for f in frames):
+                return False
+        return True
 
+    def values(self, candidate: _Candidate, readings: dict[int, Reading]) -> list[Value]:
+        at = locate(self.cell, candidate.frame)
+        since = functools.cache(lambda line: assigned_since(candidate.condition, at, line))
+        assigned = {rank: since(None if self._ran_ahead(rank) else each.line) for rank, each in readings.items()}
+        named = _by_name({rank: reading.values for rank, reading in readings.items()})
+        inside = _by_name({rank: reading.attributes for rank, reading in readings.items()})
+        values = [*named, *(value for value in inside if value.differs)]
+        for value in values:
+            names = names_in(value.name)
+            value.moved_on = [rank for rank in value.by_rank if names & assigned[rank]]
+        return values
 
-def _values(cell: Cell, fault: Fault, candidate: _Candidate, readings: dict[int, Reading]) -> Iterator[Value]:
-    since = functools.cache(functools.partial(assigned_since, candidate.condition, locate(cell, candidate.frame)))
-    assigned = {rank: since(None if _ran_ahead(cell, fault, rank) else each.line) for rank, each in readings.items()}
-    named = _by_name({rank: reading.values for rank, reading in readings.items()})
-    inside = _by_name({rank: reading.attributes for rank, reading in readings.items()})
-    for value in [*named, *(value for value in inside if value.differs)]:
-        names = names_in(value.name)
-        yield Value(value.name, value.by_rank, tuple(r for r in value.by_rank if names & assigned[r]))
+    def differing_scalars(self, answers: dict[Question, dict[int, Reading]]) -> list[Value]:
+        """Those that divide the ranks as the fault does. A rank's own number says nothing."""
+        found: dict[str, Value] = {}
+        for readings in (readings for question, readings in answers.items() if not question.expression):
+            for value in _by_name({rank: reading.values for rank, reading in readings.items()}):
+                ours, theirs = self._split(value.by_rank)
+                is_the_rank = all(text == str(rank) for rank, text in value.by_rank.items())
+                if ours and len(theirs) == 1 and ours.isdisjoint(theirs) and not is_the_rank:
+                    value.moved_on = list(filter(self._ran_ahead, value.by_rank))
+                    found.setdefault(value.name, value)
+        return list(found.values())
 
+    def _split(self, texts: Mapping[int, str]) -> tuple[set[str], set[str]]:
+        """Those of the odd ranks, and those of the rest."""
+        return {texts[rank] for rank in texts.keys() & self.odd}, {texts[rank] for rank in texts.keys() - self.odd}
 
-def _ran_ahead(cell: Cell, fault: Fault, rank: int) -> bool:
-    """Whether the host had gone on past its call, as it does without the guard and with mpi4jax."""
-    if rank not in fault.calls:
-        return not cell.ranks[rank].returned
-    events = cell.ranks[rank].events
-    queued = (events["kind"] == Kind.PROGRAM) & (events["state"] != State.DONE)
-    later = (events["kind"] == Kind.COLLECTIVE) & (events["start"] > fault.calls[rank].start)
-    return bool(later.any() or queued.sum() > 1)
-
-
-def _differing_scalars(answers: dict[Question, dict[int, Reading]], odd: set[int], fault: Fault) -> list[Value]:
-    """Those that divide the ranks as the fault does. A rank's own number says nothing."""
-    found: dict[str, Value] = {}
-    for question, readings in answers.items():
-        for value in [] if question.expression else _by_name({r: each.values for r, each in readings.items()}):
-            ours = {text for rank, text in value.by_rank.items() if rank in odd}
-            theirs = {text for rank, text in value.by_rank.items() if rank not in odd}
-            divides = ours and ours.isdisjoint(theirs) and (len(theirs) == 1 or not fault.culprits)
-            if divides and value.differs and any(text != str(rank) for rank, text in value.by_rank.items()):
-                found.setdefault(value.name, value)
-    return list(found.values())[:_MOST_VALUES]
+    def _ran_ahead(self, rank: int) -> bool:
+        """Whether the host had gone on past its call, as it does without the guard and with mpi4jax."""
+        call, seen = self.fault.calls.get(rank), self.cell.ranks[rank]
+        if call is None:
+            return not seen.returned
+        queued = (seen.events["kind"] == Kind.PROGRAM) & (seen.events["state"] != State.DONE)
+        later = (seen.events["kind"] == Kind.COLLECTIVE) & (seen.events["start"] > call.start)
+        return bool(call.state == State.DONE or later.any() or queued.sum() > 1)
 
 
 def _by_name(values: Mapping[int, Mapping[str, str]]) -> list[Value]:

@@ -15,13 +15,13 @@ class Condition(NamedTuple):
     expression: ast.expr
     is_iterable: bool = False
     is_exit: bool = False  # it can end a loop or a pass of it, or return
-    arm: int = 0  # for a condition around the line: which of its bodies holds it, from 1
+    arm: range = range(0)  # for a condition around the line: the lines of the body that holds it
 
 
 def conditions(position: Position) -> Iterator[Condition]:
     """Those around the line, outermost first, those within it, and those that may jump over it."""
     for node, block in zip(position.statements, position.blocks[1:]):
-        arm = 1 + [id(each) for each in blocks(node)].index(id(block))
+        arm = range(block[0].lineno, (block[-1].end_lineno or 0) + 1)
         if isinstance(node, ast.For | ast.AsyncFor):
             yield Condition(node.iter, is_iterable=True, is_exit=True, arm=arm)
         elif isinstance(node, ast.If | ast.While):
@@ -37,7 +37,7 @@ def conditions(position: Position) -> Iterator[Condition]:
             yield Condition(part.iter, is_iterable=True)
     for path in _paths_to_jumps(position.scope, []):
         loops = [node for node in path if isinstance(node, LOOPS)]
-        if isinstance(path[-1], ast.Return | ast.Raise):
+        if isinstance(path[-1], ast.Return):
             skips_it = path[-1].lineno < position.line or any(spans(loop, position.line) for loop in loops)
         else:
             skips_it = bool(loops) and spans(loops[-1], position.line)
@@ -47,7 +47,7 @@ def conditions(position: Position) -> Iterator[Condition]:
 
 def _paths_to_jumps(node: ast.AST, path: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
     for child in (statement for block in blocks(node) for statement in block):
-        if isinstance(child, ast.Break | ast.Continue | ast.Return | ast.Raise):
+        if isinstance(child, ast.Break | ast.Continue | ast.Return):
             yield [*path, child]
         elif not isinstance(child, SCOPES):
             yield from _paths_to_jumps(child, [*path, child])
@@ -58,7 +58,7 @@ def assigned_since(condition: Condition, at: Position, line: int | None) -> set[
 
     A line of 0 stands for the end of the function, and None for any number of further passes.
     """
-    is_exit = condition.is_exit and line is not None
+    ran_on = line is None
     start, line = condition.expression.lineno, line or 2**31
     loops = [node for node in at.statements if isinstance(node, LOOPS)]
     lines = [range(start + 1, line)]
@@ -68,11 +68,13 @@ def assigned_since(condition: Condition, at: Position, line: int | None) -> set[
             if line < start:  # the loop has come round
                 lines += [range(whole.start, line), range(start + 1, whole.stop)]
             break
-        if is_exit and loop is loops[-1]:
+        if condition.is_exit and not ran_on and loop is loops[-1]:
             lines = [range(whole.stop, line)]
         else:
             lines.append(whole)
-    stores = (node for node in ast.walk(at.scope) if isinstance(node, ast.Name | ast.Attribute))
+    stores = [node for node in ast.walk(at.scope) if isinstance(node, ast.Name | ast.Attribute)]
+    if line not in condition.arm and not condition.is_exit and not ran_on:  # or it would have made the call in that arm
+        stores = [node for node in stores if node.lineno not in condition.arm]
     return {ast.unparse(n) for n in stores if isinstance(n.ctx, ast.Store) and any(n.lineno in part for part in lines)}
 
 

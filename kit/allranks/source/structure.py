@@ -95,8 +95,19 @@ def arms(a: Position, b: Position) -> tuple[Block, Block] | None:
             return swapped and (swapped[1], swapped[0])
         if isinstance(x, ast.If) and isinstance(x.body[-1], ast.Return) and a.line >= x.body[0].lineno:
             return x.body, ours[ours.index(x) + 1 :]  # what follows an early return is its `else`
+        if isinstance(x, ast.If) and isinstance(y, ast.If) and _exclude_each_other(x.test, y.test):
+            return x.body, y.body
         return None
     return None
+
+
+def _exclude_each_other(a: ast.expr, b: ast.expr) -> bool:
+    """As `rank == 0` excludes `rank != 0`, `rank > 0` and `rank == 1`."""
+    match a, b:
+        case ast.Compare(x, [ast.Eq()], [ast.Constant(value)]), ast.Compare(y, [operator], [ast.Constant(other)]):
+            excludes = (ast.NotEq, ast.Gt, ast.Lt) if value == other else (ast.Eq,)
+            return ast.dump(x) == ast.dump(y) and isinstance(operator, excludes)
+    return False
 
 
 def comes_later(own: Position, own_arm: Block, other: Position, other_arm: Block, *, exactly: bool) -> bool:

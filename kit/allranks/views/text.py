@@ -109,7 +109,7 @@ def frames_worth_showing(frames: Sequence[Frame]) -> list[Frame]:
     """The two innermost, the user's own, and each library call that the user made."""
     callers = [*frames[1:], None]
     kept = [f for i, (f, caller) in enumerate(zip(frames, callers)) if i < 2 or f.user or (caller and caller.user)]
-    return kept[:MAX_ROWS]
+    return list(dict.fromkeys(kept))[:MAX_ROWS]  # a recursion shows once
 
 
 def notice_text(verdict: Verdict) -> str:

@@ -6,6 +6,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, sides_of
 from allranks.diagnosis.graph import Deadlock
 from allranks.diagnosis.waits import Wait
+from allranks.trace.cell import Call
 from allranks.trace.ranges import label, subject
 from allranks.trace.records import Kind
 
@@ -19,13 +20,12 @@ def circles(evidence: Evidence) -> list[Deadlock]:
 def explain(evidence: Evidence, deadlock: Deadlock) -> Explanation:
     calls = deadlock.calls.values()
     messages = [call for call in calls if call.kind in (Kind.SEND, Kind.RECEIVE)]
-    sending = {(send.rank, send.frame) for send in evidence.graph.messages.unreceived}
     if not messages:
         advice = "Where groups overlap, all ranks must go through them in one agreed order, such as by lowest member."
     elif len(messages) < len(calls):
         advice = "A rank in a collective can neither send nor receive. Put both ends of each message on the same side "
         advice += "of the collective, and check that no send is left out."
-    elif any(call.kind == Kind.RECEIVE and (call.rank, call.frame) in sending for call in messages):
+    elif any(_is_sendrecv(evidence, call) for call in messages[:_LONGEST_SHOWN]):
         advice = "All ranks must take their neighbours in the same order, each receiving from the one that sends to it."
     elif any(call.operation.name.startswith("I") for call in messages):
         advice = "Start all of a rank's sends and receives before it waits for any of them."
@@ -33,6 +33,13 @@ def explain(evidence: Evidence, deadlock: Deadlock) -> Explanation:
         advice = "Use sendrecv or non-blocking calls, or let even ranks send first while odd ranks receive."
     summary = subject(deadlock.calls, "waits for itself", "wait for each other in a circle")
     return Explanation(summary, sides_of(deadlock.calls), _spell_out(deadlock.waits), advice)
+
+
+def _is_sendrecv(evidence: Evidence, call: Call) -> bool:
+    """mpi4py's form for objects shows as a send and a receive from one line."""
+    events = evidence.cell.ranks[call.rank].events
+    kinds = set(events["kind"][events["site"] == call.site_id].tolist()) if call.frame else set()
+    return call.operation.name.startswith("Sendrecv") or kinds >= {Kind.SEND, Kind.RECEIVE}
 
 
 def _spell_out(waits: list[Wait]) -> list[str]:

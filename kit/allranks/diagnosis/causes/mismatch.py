@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 
 from allranks.diagnosis.causes.program import other_arguments, other_history
 from allranks.diagnosis.differences import Difference, Edit
@@ -14,6 +16,12 @@ from allranks.diagnosis.messages import accepts
 from allranks.trace.cell import Call
 from allranks.trace.ranges import subject
 from allranks.trace.records import ANY, Flag, Kind
+
+
+@dataclass(kw_only=True)
+class WrongMessage(Fault):
+    send: Call
+    receive: Call
 
 
 def unequal_calls(evidence: Evidence) -> list[Difference]:
@@ -48,21 +56,23 @@ def _differing_field(a: Call, b: Call) -> tuple[str, int]:
     return next((name for name in differs if differs[name]), "shape"), 0
 
 
-def misfit_messages(evidence: Evidence) -> Iterator[Fault]:
+def misfit_messages(evidence: Evidence) -> Iterator[WrongMessage]:
     for send, receive in evidence.graph.messages.misfits():
-        yield Fault(calls={receive.rank: receive, send.rank: send})
+        yield WrongMessage(send=send, receive=receive, calls={receive.rank: receive, send.rank: send})
 
 
-def misaddressed_messages(evidence: Evidence) -> Iterator[Fault]:
+def misaddressed_messages(evidence: Evidence) -> Iterator[WrongMessage]:
     """A receive that can never end, beside a message that was evidently meant for it."""
     graph = evidence.graph
     senders = {send.rank for send in graph.messages.unreceived}
     for stuck in [*graph.abandoned, *graph.deadlocks]:
         receives = (wait.call for wait in stuck.waits if wait.call.kind == Kind.RECEIVE)
         pairs = ((receive, send) for receive in receives for send in _meant_for(graph, receive, senders))
-        if pair := next(pairs, None):
-            calls = {call.rank: call for call in pair}
-            yield Fault(calls=calls | {**stuck.calls, **calls}, others=stuck.others, waited=stuck.waited)
+        for receive, send in islice(pairs, 1):
+            calls = {send.rank: send, **stuck.calls}
+            yield WrongMessage(
+                send=send, receive=receive, calls=calls, others=stuck.others, site=receive.frame, waited=stuck.waited
+            )
 
 
 def _meant_for(graph: WaitGraph, receive: Call, senders: set[int]) -> Iterator[Call]:
@@ -104,8 +114,8 @@ def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
     return Explanation(summary, sides_of(difference.calls, collective), details, _ADVICE.get(field, general))
 
 
-def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
-    receive, send, *_ = *fault.calls.values(), *fault.calls.values()
+def explain_message(evidence: Evidence, fault: WrongMessage) -> Explanation:
+    receive, send = fault.receive, fault.send
     waits, sent = f"rank {receive.rank} waits for", f"rank {send.rank} sent"
     if accepts(receive, send):
         misfit = "is of another type" if send.element != receive.element else "is too long"
@@ -127,4 +137,4 @@ def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
         advice = "A receive takes only messages with its own tag. Compute the tag in the same way on both sides."
     strays = [each for each in evidence.graph.messages.unreceived if each.rank == receive.peer != send.rank]
     details = [f"Rank {each.rank} sends its message to rank {each.peer} instead." for each in strays[:1]]
-    return Explanation(summary, sides_of(fault.calls), details, advice)
+    return Explanation(summary, [*sides_of({send.rank: send}), *sides_of({receive.rank: receive})], details, advice)
