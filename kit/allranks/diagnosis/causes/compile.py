@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from allranks.diagnosis.causes.blocked import holding_up, sides_of_stall
+from allranks.diagnosis.causes.program import recompiled_before
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
 from allranks.trace.ranges import alike, label, subject
@@ -41,7 +42,10 @@ _SHARED_AUTOTUNING = (
 def explain_call(evidence: Evidence, fault: Fault) -> Explanation:
     who, others = subject(fault.culprits, "communicates", "communicate"), fault.ranks.difference(fault.culprits)
     summary = f"{who} while tracing a function, and {subject(others, 'does', 'do')} not"
-    return Explanation(summary, sides_of(fault.calls), advice=_IN_TRACE)
+    reason = recompiled_before(evidence.cell, fault.calls[fault.culprits[0]])
+    return Explanation(
+        summary, sides_of(fault.calls), [f"Rank {fault.culprits[0]} {reason}."] if reason else [], _IN_TRACE
+    )
 
 
 def explain_stall(evidence: Evidence, fault: Fault) -> Explanation:

@@ -88,7 +88,7 @@ def other_arguments(difference: Difference) -> list[str]:
 
 def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
     """What else may have led to calls that differ, and who has yet to make one."""
-    reasons = {side[0]: _recompiled_before(cell, difference.calls[side[0]]) for side in difference.sides[:8]}
+    reasons = {side[0]: recompiled_before(cell, difference.calls[side[0]]) for side in difference.sides[:8]}
     if len(set(reasons.values())) > 1:
         yield from (f"Rank {rank} {reason}." for rank, reason in reasons.items() if reason)
     yield from other_settings(cell, sorted(difference.calls))
@@ -96,7 +96,7 @@ def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
         yield f"The trace shows no call of {label(late)} at this position."
 
 
-def _recompiled_before(cell: Cell, call: Call) -> str:
+def recompiled_before(cell: Cell, call: Call) -> str:
     events = cell.ranks[call.rank].events
     for event in events[events["start"] < call.start][:-200:-1]:
         if event["kind"] == Kind.COLLECTIVE:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import math
 import sys
 import time
 import traceback
@@ -30,6 +31,7 @@ _BUILTINS = {
 _MOST_SCALARS = 200
 _MONITORING_TOOL = 4  # 0, 1, 2 and 5 are those of debuggers, coverage, profilers and optimisers
 _TIME_SHARE = 0.005  # of a rank's time, at most, goes into copying one function's variables
+_SAVED_UP_SECONDS = 10.0  # of which that share may be spent at once
 
 
 class Scope(NamedTuple):
@@ -70,12 +72,13 @@ class Readings:
     def _on_return(self, code: CodeType, offset: int, result: object) -> None:
         began, key = time.monotonic(), (code.co_filename, code.co_name)
         self._returned.pop(key, None)
-        if began >= self._next_copy.get(code, 0):
+        due = max(self._next_copy.get(code, -math.inf), began - _SAVED_UP_SECONDS)
+        if began >= due:
             with tolerate(f"copy the variables of {code.co_name}", Exception):
                 frame = sys._getframe(1)
                 copies = {name: stand_in(value) for name, value in variables(frame).items()}
                 self._returned[key] = Scope(0, copies, frame.f_globals)
-            self._next_copy[code] = began + (time.monotonic() - began) / _TIME_SHARE
+            self._next_copy[code] = due + (time.monotonic() - began) / _TIME_SHARE
 
     def forget(self) -> None:
         self._failed, self._returned, self._next_copy = {}, {}, {}
