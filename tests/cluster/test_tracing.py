@@ -184,3 +184,10 @@ ours, original = jax.distributed.initialize, jax._src.distributed.initialize
 assert ours is not original and ours.__doc__ == original.__doc__
 assert (ours.__name__, inspect.signature(ours)) == (original.__name__, inspect.signature(original))
 """)
+
+
+def test_a_donating_loop_on_several_devices_per_rank_is_no_hang(pool):
+    ranks = pool.get(2, devices=2)
+    ranks.healthy(f"length = 4000{SLOW}")
+    seen = calls(ranks.healthy("for _ in range(30): w = donating(w)", timeout=1))
+    assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30

@@ -1,49 +1,18 @@
-"""The watcher of launches, on one device of this process."""
+"""The watcher of launches, on one device."""
 
-import threading
+import subprocess
+import sys
 
-import jax
-import jax.numpy as jnp
-
-from allranks.probes.jax.completions import Completions
-from allranks.probes.jax.witnesses import Witnesses
-from allranks.trace.records import Flag, Kind, State
-from allranks.trace.rings import read_ring
-from allranks.trace.writer import Ring
-from tests.ranks import eventually
+import pytest
 
 
-def long_launch():
-    """The sum makes XLA think it costly enough to run outside the caller's thread."""
-    program = jax.jit(lambda x: jax.lax.fori_loop(0, 10_000, lambda i, x: jnp.sin(x), x) + x.sum())
-    return program(jnp.ones(20_000))
-
-
-def follow(completions, ring, result):
-    witnesses = Witnesses()
-    witnesses.choose({0: result.shape})
-    completions.add(ring.append(Kind.LOCAL, State.ENTERED, Flag.LAUNCH, 1, 0, 0), result, witnesses)
-
-
-def states(ring):
-    return read_ring(ring.memory).events["state"].tolist()
-
-
-def test_an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept():
-    ring, ready = Ring(8), jnp.ones(3).block_until_ready()
-    completions = Completions(ring)
-    follow(completions, ring, long_launch())
-    follow(completions, ring, ready)
-    eventually(lambda: states(ring) == [State.PENDING, State.DONE])
-    assert not [array for array in jax.live_arrays() if array.shape == (20_000,)]
-    eventually(lambda: states(ring) == [State.DONE, State.DONE])
-    completions.close()
-
-
-def test_closing_ends_the_thread_even_while_a_launch_runs():
-    ring, before = Ring(8), set(threading.enumerate())
-    completions = Completions(ring)
-    [thread] = set(threading.enumerate()) - before
-    follow(completions, ring, long_launch())
-    completions.close()
-    assert not thread.is_alive()
+@pytest.mark.parametrize(
+    "check",
+    [
+        "an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept",
+        "closing_ends_the_thread_even_while_a_launch_runs",
+    ],
+)
+def test_completions(check, pytestconfig):
+    command = [sys.executable, "-m", "tests.probes.completion_checks", check]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from allranks.errors import AllranksError
-from allranks.probes.hlo.hlo_markers import Mark, with_markers
+from allranks.probes.hlo.hlo_markers import MarkerLabel, with_markers
 from allranks.probes.jax import deep
 from allranks.probes.recorder import Recorder
 
@@ -102,7 +102,7 @@ def test_where_it_cannot_work_it_says_what_to_do(monkeypatch, version, env, word
 
 def rewritten(*lines):
     text = "HloModule m\n\nENTRY %main () -> f32[] {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
-    return with_markers(text, lambda _: Mark(1, 2, None))
+    return with_markers(text, lambda _: MarkerLabel(1, 2, None))
 
 
 def test_all_operands_and_results_of_a_collective_pass_through_its_markers():

@@ -15,7 +15,18 @@ from typing import Any
 from allranks.guard.voter import Voter
 from allranks.probes import frames
 from allranks.trace import ranges, records
-from allranks.trace.entries import Begin, Frame, Group, Identity, Operation, Problem, Site, Source
+from allranks.trace.entries import (
+    Begin,
+    Frame,
+    Group,
+    Identity,
+    Operation,
+    Problem,
+    Site,
+    Source,
+    StatusEntry,
+    TableEntry,
+)
 from allranks.trace.records import Flag, digest
 from allranks.trace.writer import Journal, Ring
 
@@ -24,6 +35,11 @@ _MOST_IDS = 200_000
 
 
 class Recorder:
+    """Holds a rank's rings and journals, and the state of the cell that all probes share.
+
+    Records refer to operations, groups and sites by id. Each of those is written to the tables when first used.
+    """
+
     def __init__(self) -> None:
         self.rings = {name: Ring() for name in records.RINGS}
         self.ring = self.rings[records.RINGS[0]]
@@ -42,7 +58,7 @@ class Recorder:
         rings = {name: ring.fd for name, ring in self.rings.items()}
         return {**rings, records.TABLES: self.tables.fd, records.STATUS: self.status.fd}
 
-    def note(self, entry: Any) -> None:
+    def note(self, entry: StatusEntry) -> None:
         self.status.add(entry)
 
     def identify(self, rank: int, size: int, run: str = "") -> None:
@@ -60,7 +76,10 @@ class Recorder:
     def flags(self) -> int:
         """How a call from the current thread is to be marked."""
         thread = threading.get_ident()
-        return (0 if thread == self.thread else Flag.BACKGROUND) | (Flag.TRACING if thread in self.tracing else 0)
+        flags = 0 if thread == self.thread else Flag.BACKGROUND
+        if thread in self.tracing:
+            flags |= Flag.TRACING
+        return flags
 
     def problem(self, text: str) -> None:
         """Say, once, what the trace will lack."""
@@ -99,7 +118,7 @@ class Recorder:
         if self._is_new(digest(file, id(lines) if lines else 0)) and 0 < sum(map(len, lines)) <= _LARGEST_SOURCE:
             self.tables.add(Source(file, "".join(lines)))
 
-    def _intern(self, entry: Any) -> int:
+    def _intern(self, entry: TableEntry) -> int:
         key = digest(entry)
         if self._is_new(key):
             self.tables.add(entry, id=key)

@@ -46,6 +46,7 @@ class Tracer:
         self.patches.on_import("jax", lambda: self.recorder.attempt("JAX", self._hook_jax))
 
     def remove(self) -> None:
+        """Take out all hooks, so that an attached engine runs on as it did before."""
         self.set_deep(False)
         self.patches.undo()
         self.recorder.guarded = False
@@ -95,7 +96,8 @@ class Tracer:
     def looking(self) -> Iterator[None]:
         """Refuse whatever would communicate, while the user inspects this rank."""
         control = self.recorder.rings["mpi.ring"].memory
-        halted, control[HALT_AT], self.recorder.looking = control[HALT_AT], Halt.LOOKING, True
+        halted = control[HALT_AT]
+        control[HALT_AT], self.recorder.looking = Halt.LOOKING, True
         try:
             yield
         finally:
@@ -124,6 +126,7 @@ class Tracer:
     def _note_settings(self) -> None:
         """Options matter when a program is compiled, and a cell may have just changed them."""
         now = settings.current()
-        if changed := {name: value for name, value in now.items() if self._settings.get(name) != value}:
+        changed = {name: value for name, value in now.items() if self._settings.get(name) != value}
+        if changed:
             self.recorder.note(Settings(changed))
         self._settings = now

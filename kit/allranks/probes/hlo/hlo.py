@@ -23,6 +23,8 @@ _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "pr
 
 @dataclass(frozen=True)
 class Instruction:
+    """One collective, once for each chain of calls that leads to it."""
+
     name: str
     kind: str
     shape: str  # of the result, without layout
@@ -54,6 +56,8 @@ def locations(text: str) -> list[str]:
 
 
 class _Walk:
+    """Goes through a module in schedule order, into every computation that leads to a collective."""
+
     def __init__(self, module: Module, device_count: int) -> None:
         self.module, self.device_count = module, device_count
         self.visits = 0
@@ -91,7 +95,8 @@ class _Walk:
             kind, module = _kind(line), self.module
             groups = hlo_groups.groups(kind, line.attributes, module.replicas, module.partitions, self.device_count)
             reducers = line.names("to_apply")
-            self.described[line.row] = kind, _result(line), self._reduction(reducers[0]) if reducers else "", groups
+            reduction = self._reduction(reducers[0]) if reducers else ""
+            self.described[line.row] = kind, _result(line), reduction, groups
         return self.described[line.row]
 
     def _reduction(self, computation: str) -> str:
@@ -114,15 +119,19 @@ def _result(line: Line) -> str:
     if line.opcode in ("send", "recv"):
         return next(iter(elements(shape)), shape)
     # A start gives its operands, then its result. Only that of an all-reduce gives the result alone.
-    if line.opcode.endswith("-start") and line.opcode != "all-reduce-start" and len(parts := elements(shape)) > 1:
-        return parts[1]
+    if line.opcode.endswith("-start") and line.opcode != "all-reduce-start":
+        parts = elements(shape)
+        if len(parts) > 1:
+            return parts[1]
     return shape
 
 
 def _callees(line: Line) -> list[tuple[str, str]]:
     if line.opcode == "while":
         steps = re.search(r'"known_trip_count":\{"n":"([0-9]{1,19})"', line.rest)
-        loop = f"a loop of {steps[1]} step{'' if steps[1] == '1' else 's'}" if steps else "a loop"
+        loop = "a loop"
+        if steps:
+            loop += " of 1 step" if steps[1] == "1" else f" of {steps[1]} steps"
         conditions = [(name, f"in the condition of {loop}") for name in line.names("condition")]
         return conditions + [(name, f"in {loop}") for name in line.names("body")]
     if line.opcode == "conditional":

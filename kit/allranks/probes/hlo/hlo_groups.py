@@ -21,6 +21,8 @@ _MAY_BE_GLOBAL = ("all-reduce", "all-gather", "reduce-scatter")
 def groups(kind: str, attributes: str, replicas: int, partitions: int, device_count: int) -> Groups:
     """Positions in the device assignment, which lists the partitions of one replica after another."""
     everyone = (tuple(range(device_count)),)
+    # The text numbers `count` members, `stride` devices apart. A member stands for the devices at the offsets
+    # `within`, and all groups are repeated at the offsets `copies`.
     if replicas * partitions != device_count or "use_global_device_ids=true" in attributes:
         count, stride, within, copies = device_count, 1, range(1), range(1)
     elif ", channel_id=" not in attributes:
@@ -41,7 +43,8 @@ def groups(kind: str, attributes: str, replicas: int, partitions: int, device_co
 
 
 def _read(attributes: str, count: int) -> list[list[int]]:
-    start = match.end() if (match := _SPELLING.search(attributes)) else len(attributes)
+    key = _SPELLING.search(attributes)
+    start = key.end() if key else len(attributes)
     if match := _LISTED.match(attributes, start):
         spelled = [_numbers(group) for group in re.findall(r"\{([^}]*)\}", match[1])]
         spelled = list(filter(None, spelled)) or [list(range(count))]
@@ -50,7 +53,8 @@ def _read(attributes: str, count: int) -> list[list[int]]:
     elif match := _MESH.match(attributes, start):
         spelled = _along_axes(match[1], match[5], count)
         ids = _iota(_numbers(match[2]), _numbers(match[3]), count) if match[2] else _numbers(match[4])
-        spelled = [[ids[member] for member in group] for group in spelled] if ids else spelled
+        if ids:
+            spelled = [[ids[member] for member in group] for group in spelled]
     else:
         raise ValueError("unknown spelling")
     if sum(map(len, spelled)) > 2 * count or any(member >= count for group in spelled for member in group):

@@ -25,13 +25,15 @@ _MINUS_ZERO = re.compile(r"(?<=[ ({])-0(?=[ ,)}])")
 _METADATA = re.compile(r', metadata=\{(?:[^"{}]|"(?:[^"\\]|\\.)*+"|\{[^{}]*\})*+\}')
 
 
-class Mark(NamedTuple):
+class MarkerLabel(NamedTuple):
+    """The ids that a collective's markers write into the trace, and the user's line that it keeps."""
+
     operation: int
     site: int
     frame: Frame | None
 
 
-def with_markers(text: str, identify: Callable[[hlo.Instruction], Mark]) -> str | None:
+def with_markers(text: str, identify: Callable[[hlo.Instruction], MarkerLabel]) -> str | None:
     """None for a module without collectives. Raises ValueError where the result might not compute the same."""
     module = Module(text)
     found = {line.row: instruction for line, instruction in hlo.collectives_of(module, module.partitions)}
@@ -46,8 +48,8 @@ def with_markers(text: str, identify: Callable[[hlo.Instruction], Mark]) -> str 
             # XLA renumbers the frames of a rewritten module but keeps its old table, which would give wrong lines.
             rows[line.row] = _FRAME_ID.sub("", rows[line.row])
             if line.opcode == "constant":  # the parser takes -0 for an integer, and loses its sign
-                literal, mark, rest = rows[line.row].partition(", metadata={")
-                rows[line.row] = _MINUS_ZERO.sub("-0.0", literal) + mark + rest
+                literal, separator, rest = rows[line.row].partition(", metadata={")
+                rows[line.row] = _MINUS_ZERO.sub("-0.0", literal) + separator + rest
             if line.row in found:
                 rows[line.row] = _between_markers(line, shapes, identify(found[line.row]))
     return "\n".join(rows)
@@ -55,38 +57,47 @@ def with_markers(text: str, identify: Callable[[hlo.Instruction], Mark]) -> str 
 
 def constants(text: str) -> list[str]:
     """All literals, to check that XLA's parser has read them back as they were."""
-    lines = (line for each in Module(text).computations.values() for line in each if line.opcode == "constant")
-    return sorted(re.split(r"\), [a-z_]+=", line.rest, maxsplit=1)[0].rstrip(")") for line in lines)
+    literals = []
+    for lines in Module(text).computations.values():
+        for line in lines:
+            if line.opcode == "constant":
+                literals.append(re.split(r"\), [a-z_]+=", line.rest, maxsplit=1)[0].rstrip(")"))
+    return sorted(literals)
 
 
-def _between_markers(line: Line, shapes: dict[str, str], mark: Mark) -> str:
+def _between_markers(line: Line, shapes: dict[str, str], label: MarkerLabel) -> str:
     if line.opcode not in hlo.KINDS:
         raise ValueError(f"its {line.opcode} is asynchronous")
     arguments, _, attributes = line.rest.partition(")")
-    attributes = _METADATA.sub("", attributes) + _located_at(mark.frame)
+    attributes = _METADATA.sub("", attributes) + _located_at(label.frame)
     operands = [(name, shapes.get(name, "")) for name in re.findall(r"%([\w.-]+)", arguments)]
-    ids = f"operation = {mark.operation} : i64, site = {mark.site} : i64"
+    ids = f"operation = {label.operation} : i64, site = {label.site} : i64"
     # The last instruction takes over the name, so that all users of the collective come after it.
-    stem, result = f"{line.name}.marked", f"{'ROOT ' * line.root}%{line.name} = {line.shape}"
+    stem, result = f"{line.name}.marked", f"%{line.name} = {line.shape}"
+    if line.root:
+        result = f"ROOT {result}"
     rows = [f"%{stem}.device = u32[] partition-id()"]
     *passed, ticket = _marker(rows, ENTER, f"{stem}.enter", operands, f"{stem}.device", ids)
     rows.append(f"%{stem} = {line.shape} {line.opcode}({_listed(passed)}){attributes}")
     members = elements(line.shape)
     results = _unpack(rows, stem, members) if members else [stem]
     *passed, _ = _marker(rows, LEAVE, f"{stem}.leave", list(zip(results, members or [line.shape])), ticket, ids)
-    rows.append(
-        f"{result} tuple({_listed(passed)})" if members else f"{result} get-tuple-element(%{stem}.leave), index=0"
-    )
+    if members:
+        rows.append(f"{result} tuple({_listed(passed)})")
+    else:
+        rows.append(f"{result} get-tuple-element(%{stem}.leave), index=0")
     return "\n".join(f"  {row}" for row in rows)
 
 
 def _located_at(frame: Frame | None) -> str:
     if frame is None:
         return ""
-    file, function = (
-        "".join(f"\\{b:03o}" for b in text.encode(errors="replace")) for text in (frame.file, frame.function)
-    )
+    file, function = _escaped(frame.file), _escaped(frame.function)
     return f', metadata={{op_type="{FUNCTION_MARK}{function}" source_file="{file}" source_line={frame.line}}}'
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in text.encode(errors="replace"))
 
 
 def _marker(rows: list[str], target: str, name: str, data: list[tuple[str, str]], extra: str, ids: str) -> list[str]:
@@ -115,5 +126,7 @@ def _size_in_bytes(shape: str) -> int:
     if not array or not (array[2] or array[1] == "pred") or "T(" in shape:
         raise ValueError(f"it has a collective over {shape or 'an unknown operand'}")
     # A type of under 8 bits takes a whole byte, unless its layout packs it.
-    bits = int(packed[1]) if (packed := _PACKED.search(shape)) else max(8, int(array[2] or 8))
-    return -(-bits * math.prod(int(length) for length in array[3].split(",") if length) // 8)
+    packed = _PACKED.search(shape)
+    bits = int(packed[1]) if packed else max(8, int(array[2] or 8))
+    count = math.prod(int(length) for length in array[3].split(",") if length)
+    return (bits * count + 7) // 8

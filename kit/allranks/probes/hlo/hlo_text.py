@@ -42,6 +42,8 @@ class Line(NamedTuple):
 
 
 class Module:
+    """An HLO module's text, split into computations and their instructions."""
+
     def __init__(self, text: str) -> None:
         self.rows = text.split("\n")
         self.entry = ""
@@ -63,7 +65,8 @@ class Module:
                 table[int(match[1])] = match[2]
             elif match := _COMPUTATION.match(row):
                 lines = self.computations[match[2]] = []
-                self.entry = match[2] if match[1] else self.entry
+                if match[1]:
+                    self.entry = match[2]
         self.replicas = number(self.rows[0], "replica_count") or 1
         self.partitions = number(self.rows[0], "num_partitions") or 1
         # XLA prints each parent's id one too high. The first frame has no parent, so it shows by how much.
@@ -71,7 +74,8 @@ class Module:
 
     def frames(self, line: Line) -> tuple[Location, ...]:
         """Innermost first."""
-        if start := number(line.rest, "stack_frame_id"):
+        start = number(line.rest, "stack_frame_id")
+        if start:
             if start not in self._stacks:
                 self._stacks[start] = self._stack(start)
             if self._stacks[start]:
@@ -79,14 +83,20 @@ class Module:
         return _inline_location(line)
 
     def locations(self) -> list[Location]:
-        listed = [location for key in self._tables["FileLocations"] if (location := self._location(key))]
-        return listed or [at for lines in self.computations.values() for line in lines for at in _inline_location(line)]
+        """All that the module names: in its tables or, where it has none, in its instructions."""
+        listed = list(filter(None, map(self._location, self._tables["FileLocations"])))
+        if not listed:
+            for lines in self.computations.values():
+                for line in lines:
+                    listed += _inline_location(line)
+        return listed
 
     def _stack(self, frame: int) -> tuple[Location, ...]:
         stack = []
         for _ in range(MAX_FRAMES):
             key, parent = self._frame(frame)
-            if location := self._location(key):
+            location = self._location(key)
+            if location:
                 stack.append(location)
             if not 0 < parent - self._excess < frame:
                 break

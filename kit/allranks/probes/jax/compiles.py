@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
 
 import jax
 
 from allranks.arrays.spelling import shape_of, sharding_of
+from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.jax import jax_private
@@ -34,10 +33,12 @@ Signature = dict[str, tuple[str, str]]  # by argument: its shape or static value
 
 
 class Compiles:
+    """Listens to JAX's monitoring events, and compares each jitted function's arguments with its previous ones."""
+
     def __init__(self, recorder: Recorder, sites: Sites, after_lowering: list[Callable[[], None]]) -> None:
         self._recorder, self._sites = recorder, sites
-        self._open: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by thread: serial, and if Python runs
-        self._last: weakref.WeakKeyDictionary[Any, tuple[Signature, str]] = weakref.WeakKeyDictionary()
+        self._open: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by thread: serial, and whether it traces
+        self._last: weakref.WeakKeyDictionary[object, tuple[Signature, str]] = weakref.WeakKeyDictionary()
         self._after_lowering = after_lowering
 
     def install(self, patches: Patches) -> None:
@@ -48,27 +49,24 @@ class Compiles:
     def forget(self) -> None:
         self._last.clear()
 
-    def _started(self, event: str, value: float, **details: Any) -> None:
-        if kind := _KINDS.get(event.rpartition("/")[2]):
-            recorder, thread = self._recorder, get_ident()
-            name = re.sub(r"^(?:jit|pmap)\((.*)\)$", r"\1", str(details.get("fun_name", "?")))
-            operation = Operation(name)
-            with contextlib.suppress(Exception):  # a reason is a courtesy, and runs the user's own __repr__
-                operation = self._explain(name)
-            flags = recorder.flags() & Flag.BACKGROUND
-            serial = recorder.ring.append(
-                kind,
-                State.ENTERED,
-                flags,
-                recorder.cell,
-                recorder.operation(operation),
-                self._sites.here()[0],
-                thread=thread,
-            )
-            self._open[thread].append((serial, event.endswith("trace_duration")))
-            self._note_tracing(thread)
+    def _started(self, event: str, value: float, **details: object) -> None:
+        kind = _KINDS.get(event.rpartition("/")[2])
+        if not kind:
+            return
+        recorder, thread = self._recorder, get_ident()
+        name = re.sub(r"^(?:jit|pmap)\((.*)\)$", r"\1", str(details.get("fun_name", "?")))
+        operation = Operation(name)
+        with tolerate("say why a function is compiled", Exception):  # it runs the user's own __repr__
+            operation = self._explain(name)
+        flags = recorder.flags() & Flag.BACKGROUND
+        site = self._sites.here()[0]
+        serial = recorder.ring.append(
+            kind, State.ENTERED, flags, recorder.cell, recorder.operation(operation), site, thread=thread
+        )
+        self._open[thread].append((serial, event.endswith("trace_duration")))
+        self._note_tracing(thread)
 
-    def _ended(self, event: str, start: float, end: float, **details: Any) -> None:
+    def _ended(self, event: str, start: float, end: float, **details: object) -> None:
         thread = get_ident()
         if event.rpartition("/")[2] in _KINDS and self._open[thread]:
             self._recorder.ring.advance(self._open[thread].pop()[0], State.DONE)
@@ -119,7 +117,7 @@ def _changes(before: Signature, now: Signature) -> str:
     for name in {**before, **now}:
         old, new = before.get(name, ("absent", "")), now.get(name, ("absent", ""))
         if old != new:
-            part = int(old[0] == new[0])
+            part = 1 if old[0] == new[0] else 0  # the sharding is shown only where the shape stayed
             changes.append(f"{name} was {old[part]} and is now {new[part]}")
     more = f"; and {len(changes) - _MOST_CHANGES} more" if len(changes) > _MOST_CHANGES else ""
     return "; ".join(changes[:_MOST_CHANGES]) + more

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 import re
 import sys
-from typing import Any
 
 from allranks.errors import AllranksError
 from allranks.probes import frames
 from allranks.probes.hlo import hlo, hlo_markers
-from allranks.probes.hlo.hlo_markers import Mark
+from allranks.probes.hlo.hlo_markers import MarkerLabel
 from allranks.probes.jax import jax_private
 from allranks.probes.native import build
 from allranks.probes.patching import Patches
@@ -25,17 +25,21 @@ _PASS = "allranks"
 
 
 class Markers:
+    """While it is on, a compiler pass puts each collective between two calls that write to the deep ring."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._library: Any = None
         self._patches: Patches | None = None  # set while it is on
         self._hooked = False
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return _load()
 
     def switch(self, on: bool) -> None:
         """Affects the programs compiled from now on. Neither imports JAX nor starts its backend."""
         if on and not self._patches:
             _check_that_it_can_work()
-            self._library = self._library or _load()
             memory = self._recorder.rings["deep.ring"].memory
             self._library.allranks_mark_into(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
             self._patches, self._hooked = Patches(), False
@@ -49,7 +53,7 @@ class Markers:
         """Registering a pass starts the backend, after which a script could no longer set up its devices."""
         monitoring = sys.modules["jax"].monitoring
 
-        def started(event: str, value: float, **details: Any) -> None:
+        def started(event: str, value: float, **details: object) -> None:
             if event.endswith("backend_compile_duration") and self._patches and not self._hooked:
                 self._hooked = True
                 self._hook(self._patches)
@@ -86,7 +90,7 @@ class Markers:
         try:
             text = jax_private.parse_hlo(serialized)
             name = text[:200].partition(",")[0].removeprefix("HloModule ").removeprefix("jit_")
-            marked = hlo_markers.with_markers(text, self._mark)
+            marked = hlo_markers.with_markers(text, self._label)
             if marked is None:
                 return None
             result = jax_private.serialize_hlo(marked)
@@ -97,7 +101,7 @@ class Markers:
             self._recorder.problem(f"--deep left {name} without markers: {str(error)[:300]}")
             return None
 
-    def _mark(self, instruction: hlo.Instruction) -> Mark:
+    def _label(self, instruction: hlo.Instruction) -> MarkerLabel:
         # Without a frame, so that its id is the same on ranks that reach it from different lines.
         collective = Collective(
             instruction.kind, instruction.shape[:200], instruction.reduction, "", instruction.context
@@ -105,7 +109,7 @@ class Markers:
         operation = self._recorder.operation(Operation(instruction.name, (collective,)))
         site = self._recorder.site_of(instruction.frames)
         self._library.allranks_forget(operation, site)
-        return Mark(operation, site, innermost_of_user(frames.describe(instruction.frames)))
+        return MarkerLabel(operation, site, innermost_of_user(frames.describe(instruction.frames)))
 
 
 def _check_that_it_can_work() -> None:
@@ -113,11 +117,13 @@ def _check_that_it_can_work() -> None:
     if tuple(map(int, re.findall(r"[0-9]+", installed)[:3])) < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         raise AllranksError(f"--deep needs jax {oldest} or later, and this is {installed}. Upgrade, or leave it out.")
-    if jax := sys.modules.get("jax"):
+    jax = sys.modules.get("jax")
+    if jax:
         platforms = jax.default_backend() if jax_private.backend_is_up() else jax.config.jax_platforms
     else:
         platforms = os.environ.get("JAX_PLATFORMS")
-    if (platform := (platforms or "cpu").partition(",")[0]) != "cpu":
+    platform = (platforms or "cpu").partition(",")[0]
+    if platform != "cpu":
         raise AllranksError(_only_on_cpu(platform))
 
 

@@ -7,47 +7,54 @@ is wrong, just before the launch, and it rebuilds custom pytree nodes among the 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from threading import get_ident
-from typing import Any
 
 import jax
 
 from allranks.probes.jax import jax_private
-from allranks.probes.jax.jax_private import Dispatch, Tripwire
+from allranks.probes.jax.jax_private import Dispatch, LayoutHook
 from allranks.probes.jax.launches import NAMED_OPERANDS, Launches
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 
 
 class _Hooks:
-    """The callbacks of one entry in the dispatch cache."""
+    """The callbacks of one entry in the dispatch cache.
+
+    That of the last argument records the launch. Those of earlier arguments only collect them, to be named.
+    """
 
     def __init__(self, launches: Launches, program: Program, dispatch: Dispatch) -> None:
         self._launches, self._program, self._tree = launches, program, dispatch.output_tree
         shapes = {position: result.shape for position, result in enumerate(dispatch.output_types)}
         self._watched = program.witnesses.choose(shapes)
-        self._few = len(dispatch.layouts) <= NAMED_OPERANDS
-        self._operands: dict[int, list[Any]] = {}  # by thread: the arguments before the last
+        self._names_operands = len(dispatch.layouts) <= NAMED_OPERANDS
+        self._operands: dict[int, list[object]] = {}  # by thread: the arguments before the last
 
-    def layouts(self, count: int) -> list[Tripwire | None]:
-        earlier = [Tripwire(functools.partial(self._earlier, i)) if self._few else None for i in range(count - 1)]
-        return [*earlier, Tripwire(self._last)]
+    def layouts(self, count: int) -> list[LayoutHook | None]:
+        earlier: list[LayoutHook | None] = [None] * (count - 1)
+        if self._names_operands:
+            earlier = [LayoutHook(functools.partial(self._earlier, index)) for index in range(count - 1)]
+        return [*earlier, LayoutHook(self._last)]
 
-    def _earlier(self, index: int, argument: Any) -> None:
+    def _earlier(self, index: int, argument: object) -> None:
         if self._launches.wants_names(self._program):
             self._operands.setdefault(get_ident(), [])[index:] = [argument]
 
-    def _last(self, argument: Any) -> None:
+    def _last(self, argument: object) -> None:
         earlier = self._operands.pop(get_ident(), ()) if self._operands else ()
-        named = self._few and self._launches.wants_names(self._program)
+        named = self._names_operands and self._launches.wants_names(self._program)
         self._launches.before(self._program, (*earlier, argument) if named else ())
 
-    def finish(self, results: Any) -> Any:
+    def finish(self, results: Sequence[object]) -> object:
         self._launches.after(self._program, results[self._watched])
         return self._tree.unflatten(results)
 
 
 class _Results:
+    """A pytree node around all results. Rebuilding it calls `_Hooks.finish`."""
+
     def __init__(self, hooks: _Hooks, count: int) -> None:
         self.hooks, self.leaves = hooks, [0] * count
 
@@ -66,6 +73,6 @@ def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
         return Dispatch(tree, dispatch.output_types, hooks.layouts(len(dispatch.layouts)))
 
     if keep_fast:
-        jax_private.hook_tripwires(patches)
+        jax_private.hook_layouts(patches)
     jax_private.hook_cpp_dispatch(patches, lambda key: launches.programs.get(key, True) is not None, rewrite)
     jax_private.forget_dispatch()

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from allranks.probes.callsite.operands import variables
@@ -145,7 +146,9 @@ def hook_cpp_dispatch(
             return data
         dispatch = Dispatch(data.out_pytree_def, data.out_avals, data.in_device_local_layouts)
         new = rewrite(id(data.xla_executable), dispatch)
-        return new and data._replace(out_pytree_def=new.output_tree, in_device_local_layouts=new.layouts)
+        if new is None:
+            return None
+        return data._replace(out_pytree_def=new.output_tree, in_device_local_layouts=new.layouts)
 
     def pmap_data(**fields: Any) -> Any:
         return None if is_traced(id(fields["xla_executable"])) else original_for_pmap(**fields)
@@ -155,30 +158,32 @@ def hook_cpp_dispatch(
         original_for_pmap = patches.wrap(_private("api"), "_PmapFastpathData", pmap_data)
 
 
-class Tripwire:
+class LayoutHook:
     """A stand-in for an argument's layout. No array has it, so C++ dispatch hands the argument to Python."""
 
     foreign_layout: Any = None
 
-    def __init__(self, trip: Callable[[Any], None]) -> None:
-        self.trip = trip
+    def __init__(self, callback: Callable[[object], None]) -> None:
+        self.callback = callback
 
     def _to_xla_layout(self, dtype: Any) -> Any:
         return self.foreign_layout
 
 
-def hook_tripwires(patches: Patches) -> None:
+def hook_layouts(patches: Patches) -> None:
     array_type = _private("array").ArrayImpl
-    Tripwire.foreign_layout = _private("lib").xla_client.Layout(tuple(range(33)))
+    LayoutHook.foreign_layout = _private("lib").xla_client.Layout(tuple(range(33)))
 
     def shard_args(shardings: Any, layouts: Any, copies: Any, arguments: Any, *rest: Any, **options: Any) -> Any:
-        if len(layouts) != 1 or type(layouts[0]) is not Tripwire:
+        if len(layouts) != 1 or type(layouts[0]) is not LayoutHook:
             return original(shardings, layouts, copies, arguments, *rest, **options)
         argument = arguments[0]
         # C++ would pass a committed array as it is.
-        ready = type(argument) is array_type and argument._committed
-        placed = arguments if ready else original(shardings, [None], copies, arguments, *rest, **options)
-        layouts[0].trip(argument)
+        if type(argument) is array_type and argument._committed:
+            placed = arguments
+        else:
+            placed = original(shardings, [None], copies, arguments, *rest, **options)
+        layouts[0].callback(argument)
         return placed
 
     original = patches.wrap(_private("interpreters.pxla"), "shard_args", shard_args)
@@ -262,7 +267,7 @@ class JitCall(NamedTuple):
 
 
 def jit_call_in_progress() -> JitCall | None:
-    for frame in _frames(sys._getframe(1), limit=40):
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 40):
         if frame.f_code.co_name in ("cache_miss", "jit_trace") and frame.f_code.co_filename.endswith("pjit.py"):
             names = variables(frame)
             jitted = names.get("jit_func")
@@ -271,13 +276,7 @@ def jit_call_in_progress() -> JitCall | None:
     return None
 
 
-def _frames(frame: FrameType | None, limit: int) -> Iterator[FrameType]:
-    while frame and (limit := limit - 1):
-        yield frame
-        frame = frame.f_back
-
-
-def unregister_listeners(start: Any, end: Any) -> None:
+def unregister_listeners(start: object, end: object) -> None:
     monitoring = _private("monitoring")
     monitoring._scalar_listeners.remove(start)
     monitoring._event_time_span_listeners.remove(end)

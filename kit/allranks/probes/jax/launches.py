@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any
 
 import jax
 
@@ -26,13 +25,21 @@ from allranks.trace.records import Flag, Kind, State, digest, extend
 FIRST_CONTACT_SECONDS = 60
 NAMED_OPERANDS = 3  # operands get swapped in programs that take one leaf at a time, not a whole model
 
+Results = Sequence[object]
+
 
 class Launches:
+    """Both of JAX's dispatch paths call `before` and `after` around each launch of a program that communicates.
+
+    `before` gives the launch its place in its group's sequence, records it, and holds it until the guard answers.
+    `after` hands it to `Completions`.
+    """
+
     def __init__(self, recorder: Recorder, sites: Sites) -> None:
         self.recorder, self._sites = recorder, sites
         self.completions = Completions(recorder.ring)
         self.programs: dict[int, Program | None] = {}
-        self._lanes: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
+        self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
         self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
         self._connected: set[int] = set()  # groups that have met
         self._entered: dict[int, int] = {}  # by thread: the record of the launch in progress
@@ -46,11 +53,12 @@ class Launches:
         self._occurrences.clear()
 
     def begin_cell(self) -> None:
-        self._lanes.clear()
+        self._sequences.clear()
 
     def abandon(self) -> None:
         """Close the record of a launch that raised: C++ dispatch does not tell us."""
-        if serial := self._entered.pop(get_ident(), 0):
+        serial = self._entered.pop(get_ident(), 0)
+        if serial:
             self.recorder.ring.advance(serial, State.FAILED)
 
     def wants_names(self, program: Program) -> bool:
@@ -58,14 +66,16 @@ class Launches:
             program.named_in_cell, program.names_left = self.recorder.cell, NAMED_CALLS
         return program.names_left > 0 and program.kind == Kind.COLLECTIVE
 
-    def before(self, program: Program, operands: Sequence[Any]) -> None:
+    def before(self, program: Program, operands: Sequence[object]) -> None:
         recorder, thread = self.recorder, get_ident()
         if thread in self._entered:
             self.abandon()
         if operands:
             program.names_left -= 1
         site, label = self._sites.here(operands)
-        flags = Flag.LAUNCH if thread == recorder.thread and not recorder.tracing else Flag.LAUNCH | recorder.flags()
+        flags = Flag.LAUNCH
+        if thread != recorder.thread or recorder.tracing:  # the test saves a call on every launch
+            flags |= recorder.flags()
         group, seq, chain = program.group, 0, 0
         signature = digest(program.signature, label) if label else program.signature
         if recorder.looking and not flags & Flag.BACKGROUND and program.kind != Kind.LOCAL:
@@ -74,14 +84,15 @@ class Launches:
             group = recorder.group(program.ranks, f"a thread's {signature:x}"[:16])
             seq = self._occurrences[group] = self._occurrences.get(group, 0) + 1
         elif group:
-            seq, chain = self._lanes.get(group, (0, 0))
+            seq, chain = self._sequences.get(group, (0, 0))
             seq += 1
-            self._lanes[group] = seq, extend(chain, signature)
+            self._sequences[group] = seq, extend(chain, signature)
         held = recorder.guarded or (program.over_gloo and group not in self._connected)
         voter = recorder.voter if held and group and not flags & Flag.BACKGROUND else None
-        state, flags = (State.HELD, flags | Flag.RELEASABLE) if voter else (State.ENTERED, flags)
-        ring = recorder.ring
-        serial = ring.append(
+        state = State.ENTERED
+        if voter:
+            state, flags = State.HELD, flags | Flag.RELEASABLE
+        serial = recorder.ring.append(
             program.kind, state, flags, recorder.cell, program.operation, site, group, seq, signature, chain, thread
         )
         if voter:
@@ -98,13 +109,13 @@ class Launches:
             self._connected.add(group)
         self._entered[thread] = serial
 
-    def after(self, program: Program, result: Any) -> None:
+    def after(self, program: Program, result: object) -> None:
         """The launch has been queued. `result` is the one that `program.witnesses` chose, or None if it has none."""
         serial = self._entered.pop(get_ident(), 0)
         if serial:
             self.completions.add(serial, result, program.witnesses)
 
-    def _launch(self, executable: Executable, call: Any, arguments: tuple[Any, ...]) -> Any:
+    def _launch(self, executable: Executable, call: Callable[..., Results], arguments: tuple[object, ...]) -> Results:
         program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
         if program is None:
             return call(executable.owner, *arguments)
@@ -129,7 +140,7 @@ class Launches:
         return program
 
 
-def _result_to_watch(executable: Executable, program: Program, results: Sequence[Any]) -> Any:
+def _result_to_watch(executable: Executable, program: Program, results: Results) -> object:
     arrays = [plain_array(result) for result in results]
     shapes = {position: array.shape for position, array in enumerate(arrays) if isinstance(array, jax.Array)}
     if shapes:

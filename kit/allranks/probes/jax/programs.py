@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from allranks.probes import frames
 from allranks.probes.hlo import hlo
+from allranks.probes.hlo.hlo_groups import Groups
 from allranks.probes.jax import jax_private
 from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.witnesses import Witnesses
@@ -25,6 +25,8 @@ _MOST_LISTED = 2000
 
 @dataclass(slots=True)
 class Program:
+    """What the record of each launch says about a program, and how its end is seen."""
+
     kind: int
     operation: int
     witnesses: Witnesses
@@ -53,8 +55,9 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         return None
     owners = [device.process_index for device in devices]
     meetings = {groups: _meetings(groups, owners) for groups in {instruction.groups for instruction in instructions}}
-    members = _connected(devices[0].client.process_index(), {m for each in meetings.values() for m in each})
-    operation = _operation(executable, text, instructions, meetings, devices)
+    members = _connected(devices[0].client.process_index(), set().union(*meetings.values()))
+    spelled = {groups: " | ".join(map(ranges.spell, sorted(sets, key=sorted))) for groups, sets in meetings.items()}
+    operation = _operation(executable, text, instructions, spelled, tuple(device.id for device in devices))
     if len(members) == 1:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
     located = jax_private.pairs_by_source_location(devices[0].platform)
@@ -70,7 +73,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
     )
 
 
-def _meetings(groups: tuple[tuple[int, ...], ...], owners: list[int]) -> set[frozenset[int]]:
+def _meetings(groups: Groups, owners: list[int]) -> set[frozenset[int]]:
     """The sets of ranks that meet, for groups given as positions in the device assignment."""
     return {frozenset(owners[position] for position in group if position < len(owners)) for group in groups}
 
@@ -78,18 +81,22 @@ def _meetings(groups: tuple[tuple[int, ...], ...], owners: list[int]) -> set[fro
 def _connected(rank: int, meetings: set[frozenset[int]]) -> set[int]:
     """The ranks that this one depends on. Other parts of the same mesh may run the program at their own pace."""
     members = {rank}
-    while joined := [meeting for meeting in meetings if meeting & members]:
+    while True:
+        joined = [meeting for meeting in meetings if meeting & members]
+        if not joined:
+            return members
         members.update(*joined)
         meetings = meetings.difference(joined)
-    return members
 
 
 def _operation(
-    executable: Executable, text: str, instructions: list[hlo.Instruction], meetings: Any, devices: list[Any]
+    executable: Executable,
+    text: str,
+    instructions: list[hlo.Instruction],
+    spelled: dict[Groups, str],
+    ids: tuple[int, ...],
 ) -> Operation:
     lines = executable.canonical_lines()
-    ids = tuple(device.id for device in devices)
-    spelled = {groups: " | ".join(map(ranges.spell, sorted(sets, key=sorted))) for groups, sets in meetings.items()}
     collectives = tuple(
         Collective(
             i.kind,
@@ -102,7 +109,7 @@ def _operation(
         for i in instructions[:_MOST_LISTED]
     )
     return Operation(
-        name=_telling_name(executable.name, collectives[0].frame),
+        name=_readable_name(executable.name, collectives[0].frame),
         collectives=collectives,
         program=digest(hashlib.blake2b("\n".join(lines).encode()).digest(), ids),
         arguments=_arguments(text),
@@ -112,9 +119,11 @@ def _operation(
     )
 
 
-def _telling_name(name: str, frame: Frame | None) -> str:
+def _readable_name(name: str, frame: Frame | None) -> str:
     """pmap calls every program `_fun`, and JAX's own functions have a leading underscore."""
-    return frame.function.rpartition(".")[2] if name == "_fun" and frame and frame.function else name.strip("_") or name
+    if name == "_fun" and frame and frame.function:
+        return frame.function.rpartition(".")[2]
+    return name.strip("_") or name
 
 
 def _arguments(text: str) -> tuple[str, ...]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import sys
 
+from allranks.log import tolerate
 from allranks.probes.jax import jax_private
 from allranks.trace.entries import PAIRING
 
@@ -22,19 +22,24 @@ _LEFT_OUT = ("visible_devices", "mtls", "address", "_dir", "_file", "_to", "_tar
 
 def current() -> dict[str, str]:
     settings = {"python": platform.python_version()}
-    settings |= {
-        name: str(version) for name in _PACKAGES if (version := getattr(sys.modules.get(name), "__version__", ""))
-    }
+    for name in _PACKAGES:
+        version = getattr(sys.modules.get(name), "__version__", "")
+        if version:
+            settings[name] = str(version)
     settings |= {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ}
-    if config := getattr(sys.modules.get("jax"), "config", None):
-        options = config.values.items()
-        settings |= {
-            name: str(value)
-            for name, value in options
-            if isinstance(value, int | float | str | None) and not name.endswith(_LEFT_OUT) and "mtls" not in name
-        }
-        with contextlib.suppress(AttributeError, ImportError):  # a JAX whose private names have moved
-            if jax_private.backend_is_up():
-                settings["backend"] = sys.modules["jax"].default_backend()
-                settings[PAIRING] = "program" if jax_private.pairs_by_source_location(settings["backend"]) else "order"
+    if hasattr(sys.modules.get("jax"), "config"):
+        settings |= _jax_options()
     return settings
+
+
+def _jax_options() -> dict[str, str]:
+    jax = sys.modules["jax"]
+    options = {}
+    for name, value in jax.config.values.items():
+        if isinstance(value, int | float | str | None) and not name.endswith(_LEFT_OUT) and "mtls" not in name:
+            options[name] = str(value)
+    with tolerate("read JAX's backend", AttributeError, ImportError):  # a JAX whose private names have moved
+        if jax_private.backend_is_up():
+            options["backend"] = jax.default_backend()
+            options[PAIRING] = "program" if jax_private.pairs_by_source_location(options["backend"]) else "order"
+    return options

@@ -16,11 +16,13 @@ from allranks.cache import cache_folder
 from allranks.errors import AllranksError
 
 SOURCES = Path(__file__).parent
+_FFI_HEADER = "xla/ffi/api/c_api.h"
 
 
 def c_compiler(purpose: str) -> str:
     for name in (os.environ.get("CC"), "cc", "gcc", "clang"):
-        if name and (found := shutil.which(name)):
+        found = name and shutil.which(name)
+        if found:
             return found
     raise AllranksError(f"{purpose} needs a C compiler, and none is on PATH. Install gcc or clang, or set CC.")
 
@@ -28,14 +30,18 @@ def c_compiler(purpose: str) -> str:
 def xla_headers() -> Path | None:
     """The folder of XLA's FFI headers, found without importing jaxlib."""
     spec = importlib.util.find_spec("jaxlib")
-    folder = Path(spec.origin).parent / "include" if spec and spec.origin else None
-    return folder if folder and (folder / "xla/ffi/api/c_api.h").exists() else None
+    if not spec or not spec.origin:
+        return None
+    folder = Path(spec.origin).parent / "include"
+    return folder if (folder / _FFI_HEADER).exists() else None
 
 
 def build(source: str, compiler: str, flags: Sequence[str] = (), identity: str = "") -> Path:
     """The shared library for `source`. `identity` names whatever else it depends on, such as the MPI library."""
     headers = xla_headers()
-    inputs = [SOURCES / source, *sorted(SOURCES.glob("*.h")), *([headers / "xla/ffi/api/c_api.h"] if headers else [])]
+    inputs = [SOURCES / source, *sorted(SOURCES.glob("*.h"))]
+    if headers:
+        inputs.append(headers / _FFI_HEADER)
     recipe = repr([compiler, flags, identity, platform.machine(), platform.libc_ver()]).encode()
     key = hashlib.sha256(b"".join([recipe, *(path.read_bytes() for path in inputs)])).hexdigest()[:16]
     library = cache_folder() / f"{Path(source).stem}-{key}.so"

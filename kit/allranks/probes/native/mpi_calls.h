@@ -63,13 +63,14 @@ static void conclude(uint64_t serial, int code) {
 
 static uint32_t this_thread(void) { return (uintptr_t)pthread_self() >> 12; }
 
-static Record new_record(int kind) {
+static inline Record new_record(int kind) {
   return (Record){.kind = kind, .state = ENTERED, .site = context.site, .flags = context.flags,
                   .thread = this_thread(), .peer = NOBODY, .device = NOBODY};
 }
 
 /* A count below 0 stands for sizes that may differ between ranks. The signature covers size and reduction. */
-static Record describe(Comm *comm, int kind, const char *name, int64_t count, MPI_Datatype type, const char *reduction) {
+static inline Record describe(Comm *comm, int kind, const char *name, int64_t count, MPI_Datatype type,
+                              const char *reduction) {
   Record record = new_record(kind);
   Element element = {"", 0, 1};
   MPI_Count size = 0;

@@ -1,0 +1,54 @@
+"""Checks of the watcher of launches. test_completions.py runs each in a process of its own, which may import JAX."""
+
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+
+from allranks.probes.jax.completions import Completions
+from allranks.probes.jax.witnesses import Witnesses
+from allranks.trace.records import Flag, Kind, State
+from allranks.trace.rings import read_ring
+from allranks.trace.writer import Ring
+from tests.ranks import eventually
+
+
+def long_launch():
+    """The sum makes XLA think it costly enough to run outside the caller's thread."""
+    program = jax.jit(lambda x: jax.lax.fori_loop(0, 10_000, lambda i, x: jnp.sin(x), x) + x.sum())
+    return program(jnp.ones(20_000))
+
+
+def follow(completions, ring, result):
+    witnesses = Witnesses()
+    witnesses.choose({0: result.shape})
+    completions.add(ring.append(Kind.LOCAL, State.ENTERED, Flag.LAUNCH, 1, 0, 0), result, witnesses)
+
+
+def states(ring):
+    return read_ring(ring.memory).events["state"].tolist()
+
+
+def an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept():
+    ring, ready = Ring(8), jnp.ones(3).block_until_ready()
+    completions = Completions(ring)
+    follow(completions, ring, long_launch())
+    follow(completions, ring, ready)
+    eventually(lambda: states(ring) == [State.PENDING, State.DONE])
+    assert not [array for array in jax.live_arrays() if array.shape == (20_000,)]
+    eventually(lambda: states(ring) == [State.DONE, State.DONE])
+    completions.close()
+
+
+def closing_ends_the_thread_even_while_a_launch_runs():
+    ring, before = Ring(8), set(threading.enumerate())
+    completions = Completions(ring)
+    [thread] = set(threading.enumerate()) - before
+    follow(completions, ring, long_launch())
+    completions.close()
+    assert not thread.is_alive()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
