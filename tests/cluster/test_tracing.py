@@ -191,3 +191,9 @@ def test_a_donating_loop_on_several_devices_per_rank_is_no_hang(pool):
     ranks.healthy(f"length = 4000{SLOW}")
     seen = calls(ranks.healthy("for _ in range(30): w = donating(w)", timeout=1))
     assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30
+
+
+def test_the_methods_of_the_coordination_client_keep_their_names_and_docstrings(pool, dispatch):
+    name, docstring = pool.get(2, env=dispatch).pull("client.wait_at_barrier.__name__, client.wait_at_barrier.__doc__")
+    assert name == "wait_at_barrier"
+    assert "barrier_id" in docstring

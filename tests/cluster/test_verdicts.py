@@ -46,6 +46,12 @@ JAX = {
         "try:\n    1 / (rank - 2)\n    x.sum()\nfinally:\n    multihost_utils.sync_global_devices('cleanup')",
         ("error", [2], 2),
     ),
+    "one program on two arrays, from a thread pool": (
+        "from concurrent.futures import ThreadPoolExecutor\narrays, total = {'a': x + 1, 'b': x + 2}, jax.jit(jnp.sum)\n"
+        "def metric(k): return time.sleep((k == 'a') == (rank == 1)), float(total(arrays[k]))\n"
+        "total(x), list(ThreadPoolExecutor(2).map(metric, arrays))",
+        ("order", [1], 3),
+    ),
     "an error inside Cython": (
         "np.random.default_rng().choice(3, 1 if rank else 9, False)\nx.sum()",
         ("error", [0], 1),
@@ -86,6 +92,40 @@ MPI = {
         "for step in range(3): comm.allreduce(float(f(jnp.ones(7 if step == rank == 1 else 5))))",
         ("compile", [1], 2),
     ),
+    "another root in the function of each role": (
+        "def lead(): comm.Bcast(np.ones(4), root=0)\ndef follow(): comm.Bcast(np.ones(4), root=1)\n"
+        "follow() if rank else lead()",
+        ("mismatch", [0], 1),
+    ),
+    "a call skipped inside a with": (
+        "class File:\n  def __enter__(self): pass\n  def __exit__(self, *_): comm.Barrier()\n"
+        "with File():\n  if rank: comm.allreduce(1)",
+        ("absent", [0], 5),
+    ),
+    "a halo of objects from the wrong side, without wrapping round": (
+        "right = rank + 1 if rank < 2 else MPI.PROC_NULL\ncomm.sendrecv(rank, dest=right, source=right)\ncomm.Barrier()",
+        ("mismatch", [], 2),
+    ),
+    "a non-blocking halo loop that one rank leaves early": (
+        "for step in range(4 - 2 * (rank == 0)):\n  peers = [r for r in (rank - 1, rank + 1) if 0 <= r < size]\n"
+        "  MPI.Request.Waitall([f(np.ones(4), r) for r in peers for f in (comm.Irecv, comm.Isend)])\ncomm.gather(1)",
+        ("absent", [0], 3),
+    ),
+    "a neighbour collective that a third rank joins only after a message": (
+        "pair = comm.Create_dist_graph_adjacent(*[[[1], [0], []][rank]] * 2)\nif rank == 2: comm.recv(source=0)\n"
+        "pair.neighbor_allgather(rank)\nif rank == 0: comm.send(1, 2)",
+        ("none", [], None),
+    ),
+    "a window that nobody starts": (
+        "win = MPI.Win.Allocate(8, comm=comm)\nif rank == 0:\n  win.Post(comm.group.Incl([1]))\n  win.Wait()\n"
+        "comm.Barrier()",
+        ("runtime", [], 4),
+    ),
+    "an error beside a stall": (
+        "if rank == 0: raise ValueError\nif rank == 1: comm.recv(source=2)\nif rank == 2: time.sleep(600)",
+        ("error", [0], 1),
+    ),
+    "an error beside a rank that never ends": ("1 / rank\nif rank == 2: time.sleep(600)", ("error", [0], 1)),
     "objects that cannot be added": ("comm.allreduce(np.ones(3 + (rank == 2)))", ("error", [0], 1)),
 }
 
@@ -112,7 +152,7 @@ def test_a_corrected_cell_on_some_ranks_runs(pool):
 @pytest.mark.parametrize("name", MPI)
 def test_an_mpi_program_gets_its_verdict_and_the_ranks_go_on(pool, name):
     ranks = pool.get(3, "mpi")
-    report = ranks.run(MPI[name][0])
+    report = ranks.run(MPI[name][0], timeout=3 if name.startswith(("a window", "an error")) else 60)
     assert said(report) == MPI[name][1], str(report)
     ranks.healthy("assert comm.allreduce(1) == 3")
 

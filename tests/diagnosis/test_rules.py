@@ -268,6 +268,12 @@ def test_calls_in_two_arms_stand_for_each_other_unless_one_arm_has_more(source, 
     assert two_lines(source, ours, theirs) == expected
 
 
+def test_the_site_of_a_skipped_call_is_that_call_and_not_the_culprits_next():
+    job = Job(3)
+    job.tables.sources["train.py"] = "if particles:\n write()\ntotal()"
+    assert said(job.mpi([0, 1], "Write_all", line=2, **HELD).mpi([2], line=3, **HELD)) == ("absent", [2], 2)
+
+
 def test_a_rank_inside_an_untraced_mpi_call_is_said_to_be_there_and_nobody_is_blamed():
     job = Job(2, timeout=1).mpi([0], **ENTERED).add([1], Kind.UNTRACED, Operation("Win.Start"), line=5, **ENTERED)
     assert said(job, after=0.5) == "none"

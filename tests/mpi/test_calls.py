@@ -175,3 +175,14 @@ def test_mpi_imported_too_early_is_refused_with_its_remedy(tmp_path, monkeypatch
     result = allranks("run", tmp_path / "sitecustomize.py", "--runtime", "mpi", "-n", 1)
     assert result.returncode == 2
     assert "mpi4py.MPI was imported before allranks could load its shim" in result.stderr
+
+
+def test_an_engine_that_is_detached_while_the_guard_holds_it_goes_on(pool):
+    ranks = pool.get(3, "mpi")
+    ranks.submit(
+        "import allranks.engine.rank\nif rank == 0: threading.Timer(0.3, allranks.engine.rank._current.detach).start()\n"
+        "time.sleep(2 * bool(rank))\ncomm.Barrier()"
+    )
+    eventually(lambda: ranks.session.ranks.agents.dead or ranks.session.ranks.running[0].done())
+    assert not ranks.session.ranks.agents.dead
+    pool.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 import sys
 import types
 from collections.abc import Collection, Mapping
@@ -14,6 +13,7 @@ import numpy as np
 from allranks.log import tolerate
 from allranks.protocol.engine import Index
 from allranks.protocol.variables import Leaves
+from allranks.source.names import NOT_THE_USERS
 
 MOST_NODES = 50_000  # per variable
 _DEEPEST = 12
@@ -21,8 +21,6 @@ _DEEPEST_OBJECT = 5
 _LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float, complex, type(None))
 _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
-# IPython's history, such as _, _i3, _3 and Out, and Python's own names, such as __builtins__.
-NOT_THE_USERS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__")
 
 
 def user_variables(shell: Any) -> dict[str, object]:

@@ -153,7 +153,7 @@ def _compare(graph: WaitGraph, calls: Mapping[int, Call], alignment: Alignment |
             found.edit = Edit.INSERT
             if extra and len(found.sides) == 2:
                 found.issuers = next(side for side in found.sides if extra[0].rank in side)
-                found.culprits = found.culprits or tuple(found.issuers)
+                found.culprits, found.site = found.culprits or tuple(found.issuers), extra[0].frame
         elif extra:
             found.edit = Edit.MOVE
     return found

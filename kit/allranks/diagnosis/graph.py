@@ -73,8 +73,12 @@ class WaitGraph(Waits):
         """Held calls that might return early, where it is the guard's hold that closes a circle."""
         circles = [] if self.cell.cut else self._circles(certain=False, hosts_blocked=False)
         mixed = [waits for waits in circles if any(wait.call.kind != Kind.COLLECTIVE for wait in waits)]
-        calls = (wait.call for waits in mixed for wait in waits)
-        return [call for call in calls if call.state == State.HELD and call.flags & Flag.RELEASABLE]
+        calls = [wait.call for waits in mixed for wait in waits]
+        # One that was let through and still waits needs those that are held at the same call, such as its neighbours.
+        entered = {(call.group_id, call.seq) for call in calls if call.flags & Flag.RELEASED}
+        peers = [w.call for w in self.live if (w.call.group_id, w.call.seq) in entered]
+        held = {call.rank: call for call in [*calls, *peers] if call.state == State.HELD}
+        return [call for call in held.values() if call.flags & Flag.RELEASABLE]
 
     @functools.cached_property
     def deadlocks(self) -> list[Deadlock]:

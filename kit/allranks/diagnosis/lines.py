@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from allranks.diagnosis.alignment import Alignment, locate, place_of
-from allranks.source.structure import LOOPS, arms, comes_later
+from allranks.source.structure import LOOPS, Position, arms, comes_later
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import Flag
 
@@ -25,6 +25,9 @@ def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> li
     if depth is None or frames[depth][0].file != frames[depth][1].file:
         return None
     x, y = stacks[depth]
+    same_mpi_call = a.operation.name == b.operation.name and not a.flags & Flag.LAUNCH
+    if x.scope is not y.scope:  # one statement has called a different function on each side
+        return [] if same_mpi_call else None
     if both := arms(x, y):
         for exactly in (True, False):
             later = (
@@ -33,11 +36,14 @@ def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> li
             )
             if any(later):
                 return [call for call, is_extra in zip((a, b), later) if is_extra]
-        same_mpi_call = a.operation.name == b.operation.name and not a.flags & Flag.LAUNCH
         if same_mpi_call or len(a.site.frames) == len(b.site.frames) == depth + 1:
             return []
 
-    (first, early), (second, late) = sorted([(a, x), (b, y)], key=lambda pair: pair[1].line)
+    def order(pair: tuple[Call, Position]) -> tuple[bool, int]:
+        # A rank that leaves a `with` is shown at its first line.
+        return "__exit__" in [frame.function for frame in pair[0].site.frames[: -depth - 1]], pair[1].line
+
+    (first, early), (second, late) = sorted([(a, x), (b, y)], key=order)
     # The side at the later line has passed the earlier one without its call, unless a loop has come round.
     in_a_loop = any(outer.around(*LOOPS) for outer, _ in stacks[:depth]) or early.around(*LOOPS) & late.around(*LOOPS)
     if not in_a_loop or _is_new(alignment, first):

@@ -125,7 +125,8 @@ class Waits:
             # Blame a rank without a trace only where no other is missing.
             self._missing[key] = missing - self.cell.untraced or missing
         wait.missing = self._missing[key]
-        if call.peer >= 0 and call.state == State.ENTERED:  # a rooted MPI collective need not wait for all
+        may_leave_early = call.peer >= 0 or (call.flags & Flag.RELEASABLE and not call.flags & Flag.LAUNCH)
+        if may_leave_early and call.state == State.ENTERED:  # a rooted or neighbour collective need not wait for all
             if call.peer in wait.missing:
                 wait.missing = frozenset([call.peer])
             wait.certain &= wait.seconds >= SHORT_WAIT_SECONDS

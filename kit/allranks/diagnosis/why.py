@@ -91,7 +91,8 @@ def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
         fit = sides.fit(candidate, answers[question], read)
         if fit and (best is None or fit >= best):  # of equals, the innermost
             best, frame, values = fit, candidate.frame, read
-    if not any(value.differs for value in values):
+    # The two ends of a message differ as a matter of course, so scalars say nothing there without a culprit.
+    if not any(value.differs for value in values) and (fault.culprits or not sides.messages):
         shown = {value.name for value in values}
         values += [value for value in sides.differing_scalars(answers) if value.name not in shown]
     return Reason(ranks, values[:_MOST_VALUES], frame, bool(best and best.certain)) if values else None
@@ -108,6 +109,7 @@ class _Sides:
         self.cell, self.fault = cell, fault
         groups = alike(fault.calls, lambda call: (place_of(cell, call.site), call.signature))
         self.odd = set(fault.culprits or sorted(groups, key=len)[0])
+        self.messages = any(call.kind in (Kind.SEND, Kind.RECEIVE) for call in fault.calls.values())
         self.stacks = list({fault.calls[ranks[0]].site.frames: None for ranks in groups[:_MOST_STACKS]})
         if fault.site and all(fault.site not in stack for stack in self.stacks):  # the divergence began earlier
             self.stacks.append((fault.site,))
@@ -132,8 +134,13 @@ class _Sides:
         """None for a condition that cannot be the one."""
         is_exit = candidate.condition.is_exit
         between = len({candidate.arms.get(index) for index in range(len(self.stacks))}) > 1
-        if not is_exit and self._all_came_from(candidate):
-            between = False
+        if candidate.condition.arm and not is_exit:
+            came_from_it = [
+                self._last_call_was_in(candidate, rank) for rank in self.fault.ranks & self.cell.ranks.keys()
+            ]
+            if self.messages and any(came_from_it):  # it gives ranks their roles in an exchange, as it should
+                return None
+            between &= not all(came_from_it)
         differ = any(value.differs for value in values)
         stale = any(value.differs and value.moved_on for value in values)
         ours, theirs = self._split({rank: reading.outcome for rank, reading in readings.items() if reading.outcome})
@@ -146,15 +153,12 @@ class _Sides:
         one_side_is_inside = between and not is_exit and any(candidate.arms.values())
         return _Fit(decides or one_side_is_inside, decides and not stale, decides, taken, differ, between)
 
-    def _all_came_from(self, candidate: _Candidate) -> bool:
-        """Whether every rank made its last completed call in the arm that only some are still in."""
-        for rank in self.fault.ranks & self.cell.ranks.keys():
-            events = self.cell.ranks[rank].events
-            done = events[(events["state"] == State.DONE) & (events["group"] != 0)]
-            frames = self.cell.call(rank, done[-1]).site.frames if len(done) else ()
-            if not any(f.file == candidate.frame.file and f.line in candidate.condition.arm for f in frames):
-                return False
-        return True
+    def _last_call_was_in(self, candidate: _Candidate, rank: int) -> bool:
+        """Whether a rank completed its last call in the arm of a condition."""
+        events = self.cell.ranks[rank].events
+        done = events[(events["state"] == State.DONE) & (events["group"] != 0)]
+        frames = self.cell.call(rank, done[-1]).site.frames if len(done) else ()
+        return any(frame.file == candidate.frame.file and frame.line in candidate.condition.arm for frame in frames)
 
     def values(self, candidate: _Candidate, readings: dict[int, Reading]) -> list[Value]:
         at = locate(self.cell, candidate.frame)

@@ -17,7 +17,7 @@ def calls_while_tracing(evidence: Evidence) -> Iterator[Fault]:
     for each in evidence.differences:
         tracing = tuple(rank for rank, call in sorted(each.calls.items()) if call.flags & Flag.TRACING)
         if tracing and (len(tracing) < len(each.calls) or tracing == each.culprits == each.issuers):
-            yield replace(each, culprits=tracing)
+            yield replace(each, culprits=tracing, site=None)
 
 
 def long_compilations(evidence: Evidence) -> Iterator[Fault]:

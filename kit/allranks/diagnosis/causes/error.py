@@ -21,7 +21,7 @@ def nan_replays(evidence: Evidence) -> Iterator[Fault]:
         deepest = max(depths.values())
         if deepest > min(depths.values()):
             culprits = tuple(rank for rank in sorted(depths) if depths[rank] == deepest)
-            yield replace(each, culprits=culprits)
+            yield replace(each, culprits=culprits, site=None)
 
 
 def before_cleanup(evidence: Evidence) -> Iterator[Fault]:

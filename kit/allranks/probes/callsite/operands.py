@@ -12,7 +12,7 @@ from itertools import islice, pairwise
 from types import FrameType
 from typing import Any
 
-from allranks.arrays.leaves import NOT_THE_USERS
+from allranks.source.names import NOT_THE_USERS
 from allranks.source.structure import position
 
 _BUDGET = 1500  # values looked at for one name

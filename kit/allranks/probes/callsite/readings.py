@@ -14,12 +14,12 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from allranks.arrays.leaves import NOT_THE_USERS
 from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.callsite.standins import StandIn, scalars, stand_in, text_of
 from allranks.probes.patching import Patches
+from allranks.source.names import NOT_THE_USERS
 from allranks.trace.entries import Question, Reading
 
 _BUILTINS = {

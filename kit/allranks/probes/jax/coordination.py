@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -37,7 +37,7 @@ class Coordination:
             "blocking_key_value_get_bytes": self._get,
         }
         for name, wrapper in wrappers.items():
-            patches.set(client, name, functools.partialmethod(_call_through, wrapper, getattr(client, name)))
+            patches.wrap(client, name, _through(wrapper, getattr(client, name)))
 
     def _barrier(
         self, wait: Any, barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
@@ -100,8 +100,13 @@ class Coordination:
         return result
 
 
-def _call_through(client: Any, wrapper: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    return wrapper(functools.partial(method, client), *args, **kwargs)
+def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> Callable[..., object]:
+    """A method that calls `wrapper` with the original, bound to its client."""
+
+    def call(client: object, /, *args: object, **kwargs: object) -> object:
+        return wrapper(functools.partial(method, client), *args, **kwargs)
+
+    return call
 
 
 def _in_slices(get: Any, key: str, timeout_in_ms: int) -> Any:

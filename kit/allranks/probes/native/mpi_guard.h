@@ -18,6 +18,12 @@ static int await_shadow(Comm *comm) {
   return code;
 }
 
+/* An engine that is detached while it is held goes on as it would without us. */
+static int is_released(uint64_t serial) {
+  Ring *current = ring;
+  return !current || (serial && current->release == serial);
+}
+
 /* The maximum of x and of ~x over all members tells each of them whether all have the same x. */
 static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element) {
   if (ring->halt && context.depth == OUTER) return refusal;
@@ -26,7 +32,7 @@ static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element
   Vote *vote = malloc(sizeof *vote);
   *vote = (Vote){{signature, ~signature, element, element ? ~element : INT64_MIN}};
   PMPI_Iallreduce(MPI_IN_PLACE, vote->maxima, 4, MPI_INT64_T, MPI_MAX, comm->shadow, &vote->request);
-  POLL(code, (done || (context.released |= serial && ring->release == serial)),
+  POLL(code, (done || (context.released |= is_released(serial))),
        PMPI_Test(&vote->request, &done, MPI_STATUS_IGNORE));
   if (code) return code; /* a collective cannot be withdrawn, so the vote's memory must stay */
   if (!done) {
@@ -86,8 +92,9 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   context.released = 0;
   if (!held) return UNLESS_CANCELLED(MPI_SUCCESS);
   int code = agree(comm, *serial, mix(record.signature, record.seq), record.element);
-  if (context.released) ring_find(ring, *serial)->flags |= RELEASED;
-  if (!code) ring_advance(ring, *serial, ENTERED);
+  Record *held_record = record_of(*serial);
+  if (held_record && context.released) held_record->flags |= RELEASED;
+  if (held_record && !code) ring_advance(ring, *serial, ENTERED);
   return code;
 }
 
