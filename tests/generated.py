@@ -68,7 +68,7 @@ class Program:
             return f"line {self.line} is not shown"
         if self.position and finding.position not in (None, self.position):
             return f"position {finding.position}, wanted {self.position}"
-        if self.rank not in finding.ranks:
+        if not any(self.rank in side.ranks for side in finding.sides):
             return f"rank {self.rank} is not shown"
         # Between two ranks, or in a circle, nothing says which one departs.
         undecided = report.cause == "cycle" or (len(self.members) == 2 and report.cause != "error")

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.diagnosis import findings as diagnosed
 from allranks.diagnosis.verdict import diagnose
@@ -15,6 +15,9 @@ from allranks.trace import folder
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
 from allranks.views.text import finding_text, quiet_line, verdict_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Whoever asks about a running job suspects a hang, and need not sit out the job's own timeout.
 PATIENCE = 5.0
@@ -70,20 +73,20 @@ class Report:
         return list(self._verdict.notes)
 
     @functools.cached_property
-    def events(self) -> Any:
+    def events(self) -> pd.DataFrame:
         """A pandas DataFrame with one row per record."""
         from allranks.views.tables import events_frame
 
         return events_frame(self._cell)
 
     @functools.cached_property
-    def shapes(self) -> Any:
+    def shapes(self) -> pd.DataFrame:
         """A pandas DataFrame with one row per collective and one column per group of ranks."""
         from allranks.views.tables import shapes_frame
 
         return shapes_frame(self._verdict.evidence)
 
-    def dashboard(self) -> Any:
+    def dashboard(self) -> object:
         from allranks.views.dashboard import dashboard
 
         number = self._cell.number
@@ -104,8 +107,8 @@ def _site(frame: Frame | None) -> Site | None:
     return Site(frame.file, frame.line) if frame else None
 
 
-def as_json(report: Report) -> dict[str, Any]:
-    def site(site: Site | None) -> dict[str, Any] | None:
+def as_json(report: Report) -> dict[str, object]:
+    def site(site: Site | None) -> dict[str, object] | None:
         return site._asdict() if site else None
 
     return {

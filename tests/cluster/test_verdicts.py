@@ -47,7 +47,7 @@ JAX = {
         ("error", [2], 2),
     ),
     "one program on two arrays, from a thread pool": (
-        "from concurrent.futures import ThreadPoolExecutor\narrays, total = {'a': x + 1, 'b': x + 2}, jax.jit(jnp.sum)\n"
+        "from concurrent.futures import ThreadPoolExecutor\narrays, total = {'a': x + 1, 'b': +x}, jax.jit(jnp.sum)\n"
         "def metric(k): return time.sleep((k == 'a') == (rank == 1)), float(total(arrays[k]))\n"
         "total(x), list(ThreadPoolExecutor(2).map(metric, arrays))",
         ("order", [1], 3),
@@ -103,7 +103,7 @@ MPI = {
         ("absent", [0], 5),
     ),
     "a halo of objects from the wrong side, without wrapping round": (
-        "right = rank + 1 if rank < 2 else MPI.PROC_NULL\ncomm.sendrecv(rank, dest=right, source=right)\ncomm.Barrier()",
+        "right = rank + 1 if rank < 2 else MPI.PROC_NULL\ncomm.sendrecv(0, dest=right, source=right)\ncomm.Barrier()",
         ("mismatch", [], 2),
     ),
     "a non-blocking halo loop that one rank leaves early": (

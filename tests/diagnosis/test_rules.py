@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Condition, Frame, Operation, Stack, Thread, Values
+from allranks.trace.entries import Frame, Operation, ProcessState, Stack, Thread, Values
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.views.text import verdict_text
 from tests.invariance import HOUR, outcome, shifted
@@ -130,7 +130,7 @@ def test_a_launch_that_all_entered_is_runtime_and_blames_those_still_inside():
 
 
 def test_an_unreachable_host_is_named():
-    job = Job(2, timeout=1).launch([0], **HELD).set([1], condition=Condition(EPOCH, "unreachable"))
+    job = Job(2, timeout=1).launch([0], **HELD).set([1], condition=ProcessState(EPOCH, "unreachable"))
     assert diagnose(job.cell(2)).findings[0].summary == "rank 1 cannot be reached on host host"
 
 

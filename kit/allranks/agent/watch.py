@@ -20,7 +20,7 @@ from allranks.probes.frames import register_source
 from allranks.protocol.rank import RankExited, WatchMe
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
-from allranks.trace.entries import Condition, Death, Message, Stack
+from allranks.trace.entries import Death, Message, ProcessState, Stack
 from allranks.trace.writer import Journal
 from allranks.trace.xla_messages import is_runtime_message
 
@@ -84,7 +84,7 @@ class Watch:
             return True
         if self.stopped != (state == psutil.STATUS_STOPPED):
             self.stopped = not self.stopped
-            self.status.add(Condition(time.time_ns(), "stopped" if self.stopped else "running"))
+            self.status.add(ProcessState(time.time_ns(), "stopped" if self.stopped else "running"))
             return True
         return False
 

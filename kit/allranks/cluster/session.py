@@ -8,11 +8,10 @@ import math
 import shutil
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from allranks.cluster.control.ranks import Progress, Ranks
 from allranks.cluster.launch.options import Options
@@ -183,7 +182,7 @@ class Session:
 
 
 @contextlib.contextmanager
-def _on_sigint(handler: Any) -> Iterator[None]:
+def _on_sigint(handler: Callable[..., object] | signal.Handlers) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

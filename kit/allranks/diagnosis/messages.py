@@ -18,7 +18,7 @@ class Route(NamedTuple):
     target: int
 
 
-class Messages:
+class PairedMessages:
     """MPI delivers the messages of one route and tag in order, so the nth send meets the nth receive."""
 
     def __init__(self, cell: Cell) -> None:

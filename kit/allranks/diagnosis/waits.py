@@ -9,7 +9,7 @@ import numpy as np
 
 from allranks.diagnosis.activity import Activity, activity
 from allranks.diagnosis.alignment import Alignment, locate
-from allranks.diagnosis.messages import Messages, accepts
+from allranks.diagnosis.messages import PairedMessages, accepts
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Site
 from allranks.trace.records import ANY, Flag, Kind, State
@@ -39,7 +39,7 @@ class Waits:
     """What each rank is doing, and `all` open waits, the longest first. Those of dead ranks stand as at death."""
 
     def __init__(self, cell: Cell, alignments: dict[int, Alignment]) -> None:
-        self.cell, self.alignments, self.messages = cell, alignments, Messages(cell)
+        self.cell, self.alignments, self.messages = cell, alignments, PairedMessages(cell)
         self.activities = {rank: activity(cell, seen) for rank, seen in cell.ranks.items()}
         over = {rank for rank, seen in cell.ranks.items() if seen.death or (seen.ended and not seen.stopped)}
         self.gone = frozenset(over - cell.untraced | cell.idle)  # they will make no more calls, by their own doing

@@ -29,7 +29,7 @@ class RankCell:
     returned: entries.Return | None = None
     ended: bool = False  # its asynchronous work is over too
     death: entries.Death | None = None
-    condition: entries.Condition | None = None  # set while it is stopped or unreachable
+    condition: entries.ProcessState | None = None  # set while it is stopped or unreachable
     stack: entries.Stack | None = None
     messages: tuple[entries.Message, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)

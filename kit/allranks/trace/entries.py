@@ -186,7 +186,9 @@ class Stack(Entry, tag="stack", frozen=True):
     cores: float | None = None  # the CPU time that the process was using, per second
 
 
-class Condition(Entry, tag="condition", frozen=True):
+class ProcessState(Entry, tag="condition", frozen=True):
+    """The process was stopped, could not be reached, or runs again."""
+
     time: Time
     state: str  # running, stopped or unreachable
 
@@ -261,7 +263,7 @@ class Variables(Entry, tag="variables", frozen=True):
 
 TableEntry = Operation | Site | Group | Source | Blind
 StatusEntry = (
-    Identity | Settings | Plan | Begin | Return | End | Cut | Stack | Condition | Death | Message | Values | Problem
+    Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables
 )  # fmt: skip
 

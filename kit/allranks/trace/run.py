@@ -183,7 +183,7 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
 
     rings = [read_ring(seen.files[name]) for name in records.RINGS if name in seen.files]
     events, earlier = _split_by_cell([ring.events for ring in rings], number)
-    death, condition, stack = latest(entries.Death), latest(entries.Condition), latest(entries.Stack)
+    death, condition, stack = latest(entries.Death), latest(entries.ProcessState), latest(entries.Stack)
     if stack and not cut and len(events) and stack.time < events["start"][-1]:
         stack = None  # the rank has moved on since
     now = cut.time if cut else end.time if end else death.time if death else seen.clock

@@ -17,7 +17,7 @@ from allranks.protocol.agent import AgentHello, Order, Update
 from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.changes import Change
-from allranks.trace.entries import Condition, Death, Entry
+from allranks.trace.entries import Death, Entry, ProcessState
 from allranks.trace.run import Run
 from allranks.trace.writer import encode
 
@@ -79,7 +79,7 @@ class Agents:
         """Ranks that are frozen or unreachable, and so cannot answer."""
         with self.changed:
             self._check_silence()
-            conditions = {rank: seen.last(Condition) for rank, seen in self.run.ranks.items()}
+            conditions = {rank: seen.last(ProcessState) for rank, seen in self.run.ranks.items()}
         return {rank for rank, condition in conditions.items() if condition and condition.state != "running"}
 
     @property
@@ -132,7 +132,7 @@ class Agents:
                 self.run.apply(rank, update.changes)
                 link.clock = self.run.ranks[rank].clock
             if link.unreachable:
-                self.note(rank, Condition(link.clock, "running"))
+                self.note(rank, ProcessState(link.clock, "running"))
             link.heard_at, link.stalled, link.unreachable = time.monotonic(), update.stalled, False
             if update.answers:
                 link.answered.add(update.answers)
@@ -143,6 +143,6 @@ class Agents:
             # Unread data means that it is this process that was held up, not the agent.
             if link.silence > UNREACHABLE_SECONDS and not link.closed and not link.channel.has_data():
                 if not link.unreachable:
-                    self.note(rank, Condition(link.clock, "unreachable"))
+                    self.note(rank, ProcessState(link.clock, "unreachable"))
                 link.unreachable = True
                 self.run.apply(rank, [Change(records.CLOCK, 0, b"%d\n" % link.estimated_clock)])

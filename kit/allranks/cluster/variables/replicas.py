@@ -12,6 +12,7 @@ import numpy as np
 from allranks.cluster.control.ranks import Ranks
 from allranks.protocol.engine import ReplicaChanges, ShardKey
 from allranks.protocol.variables import GetShard
+from allranks.source.structure import parse
 from allranks.trace.entries import Frame, Problem, Values
 from allranks.trace.ranges import alike, spell
 
@@ -69,13 +70,7 @@ class ReplicaCheck:
 
     def _last_assignment(self, variable: str) -> Frame | None:
         for name, source in reversed(self._cells):
-            # IPython's own lines are not Python, and assign no arrays.
-            python = re.sub(r"(?m)^(\s*)%time +", r"\1", source)
-            python = re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", python)
-            try:
-                lines = list(_assignments(ast.parse(python), variable, top_level=True))
-            except SyntaxError:
-                continue
+            lines = list(_assignments(parse(source), variable, top_level=True))
             if lines:
                 return Frame(name, max(lines), "<module>", source.split("\n")[max(lines) - 1].rstrip())
         return None

@@ -31,7 +31,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def name_of(operand: Any, frames: Sequence[FrameType]) -> str:
+def name_of(operand: object, frames: Sequence[FrameType]) -> str:
     """Its place in a container if it has one, else its outermost plain name, else nothing."""
     if not hasattr(operand, "shape"):
         return ""
@@ -48,7 +48,7 @@ def name_of(operand: Any, frames: Sequence[FrameType]) -> str:
     return _search(operand, queue) or plain
 
 
-def leaf_being_mapped(stack: Sequence[FrameType]) -> Any:
+def leaf_being_mapped(stack: Sequence[FrameType]) -> object:
     """The leaf that the innermost tree_map on the stack has reached."""
     for inner, outer in pairwise(stack):
         if outer.f_code.co_name == "tree_map" and inner.f_code.co_name == "<genexpr>":
@@ -76,12 +76,12 @@ def _scopes(frames: Sequence[FrameType]) -> list[dict[str, Any]]:
     return [*map(variables, frames), *(frame.f_globals for frame in frames[:1])]
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     kind = type(value)
     return issubclass(kind, (dict, list, tuple)) or "__dataclass_fields__" in kind.__dict__
 
 
-def _search(operand: Any, queue: deque[tuple[Path, Any]]) -> str:
+def _search(operand: object, queue: deque[tuple[Path, Any]]) -> str:
     budget = _BUDGET
     while queue and budget > 0:
         path, container = queue.popleft()

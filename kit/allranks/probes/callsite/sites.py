@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any
 
 from allranks.probes import frames
 from allranks.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
@@ -28,14 +27,14 @@ class Sites:
         # By id, since hashing a code object is slow. The second dict keeps those ids from being reused.
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
-        self._cache: dict[tuple[Any, ...], int] = {}
+        self._cache: dict[tuple[object, ...], int] = {}
 
-    def here(self, operands: Sequence[Any] = (), shape: str = "") -> tuple[int, str]:
+    def here(self, operands: Sequence[object] = (), shape: str = "") -> tuple[int, str]:
         """The id of the current site, and the name of the sync_global_devices that it lies in."""
         if len(self._cache) > _MOST_CACHED or len(self._codes) > _MOST_CACHED:
             self._cache, self._roles, self._codes = {}, {}, []
         roles, label = self._roles, ""
-        key: list[Any] = []
+        key: list[int] = []
         own: list[FrameType] = []
         replays: tuple[str, ...] = ()
         frame: FrameType | None = sys._getframe(1)
@@ -62,7 +61,7 @@ class Sites:
             site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
         return site, label
 
-    def traced(self, operand: Any) -> tuple[list[tuple[str, int, str]], str]:
+    def traced(self, operand: object) -> tuple[list[tuple[str, int, str]], str]:
         """The user's frames and the operand's name, for a call that is only being traced."""
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         files = [frame.f_code.co_filename for frame in stack]

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any
 
 from allranks.errors import Refused
 from allranks.guard.protocol import Answer, VoteRequest
@@ -31,7 +30,7 @@ class Coordination:
 
     def install(self, patches: Patches) -> None:
         client = jax_private.client_class()
-        wrappers = {
+        wrappers: dict[str, Callable[..., object]] = {
             "wait_at_barrier": self._barrier,
             "blocking_key_value_get": self._get,
             "blocking_key_value_get_bytes": self._get,
@@ -40,7 +39,7 @@ class Coordination:
             patches.wrap(client, name, _through(wrapper, getattr(client, name)))
 
     def _barrier(
-        self, wait: Any, barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
+        self, wait: Callable[..., object], barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
     ) -> None:
         recorder, flags = self._recorder, self._recorder.flags()
         members = set(process_ids or range((jax_private.process() or (0, 1))[1]))
@@ -67,7 +66,7 @@ class Coordination:
             voter.announce(len(members), group, seq)
         self._inside(serial, wait, barrier_id, timeout_in_ms, process_ids)
 
-    def _get(self, get: Any, key: str, timeout_in_ms: int) -> Any:
+    def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
         serial = self._record(Kind.KEY, f"wait for key {key!r}", State.ENTERED)
         sliced = self._recorder.voter and get_ident() == self._recorder.thread
         return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
@@ -90,7 +89,7 @@ class Coordination:
             min(int(limit_ms), 2**62),
         )
 
-    def _inside(self, serial: int, call: Any, *arguments: Any) -> Any:
+    def _inside(self, serial: int, call: Callable[..., object], *arguments: object) -> object:
         state = State.FAILED
         try:
             result = call(*arguments)
@@ -109,7 +108,7 @@ def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> C
     return call
 
 
-def _in_slices(get: Any, key: str, timeout_in_ms: int) -> Any:
+def _in_slices(get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
     deadline = time.monotonic() + timeout_in_ms / 1000
     while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
         try:
