@@ -107,6 +107,25 @@ if os.getcwd():
 """,
         ["They may part at line 4 for _ in iter(range(count)):", "count 3 on ranks 0,2, 2 on rank 1"],
     ),
+    "a later continue that has nothing to do with it": (
+        """
+for step in range(2):
+    width = 3 + (rank == 0)
+    spread(np.ones(width)).reshape(3, -1).sum(0)
+    if rank != 0:
+        continue
+""",
+        ["These variables differ:", "width 4 on rank 0, 3 on ranks 1-2"],
+    ),
+    "a list that the loop empties": (
+        """
+queue = [(2, 3)] * (2 + (rank > 0))
+while queue:
+    queue.pop()
+    x.sum()
+""",
+        ["They may part at line 3 while queue:", "queue length 0 on all (ranks 1-2 have moved on since)"],
+    ),
     "no condition, but a scalar": (
         """
 secret, width = f"token {rank == 2}", 3 + (rank == 2)

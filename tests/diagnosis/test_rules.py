@@ -256,6 +256,8 @@ def two_lines(source, ours, theirs):
         ("def f():\n if root:\n  return c.Allreduce(a)\n return c.Allreduce(b)", 3, 4, ("mismatch", [])),
         ("if rank == 0:\n c.Allreduce(a)\nif rank > 0:\n c.Allreduce(b)", 2, 4, ("mismatch", [])),
         ("if rank == 0:\n c.Allreduce(a)\nif step > 0:\n c.Allreduce(b)", 2, 4, ("absent", [0])),
+        ("def f():\n if r and c.Allreduce(a): return 1\n c.Allreduce(b)", 2, 3, ("absent", [0])),
+        (f"if {'+'.join('1' * 400)}:\n c.Allreduce(a)\nc.Allreduce(b)", 2, 3, ("absent", [0])),
         ("(c.Allreduce(a)\n if root else\n c.Allreduce(b))", 1, 3, ("mismatch", [])),
         ("if root:\n c.Allreduce(a)\n c.Allreduce(b)\nelse:\n c.Allreduce(b)", 2, 5, ("absent", [0])),
         ("if root:\n c.Allreduce(a)\nelse:\n c.Allreduce(n)\n c.Allreduce(b)", 2, 4, ("absent", [1])),
@@ -328,9 +330,11 @@ def test_a_message_on_another_communicator_is_a_mismatch():
     [
         ("wait()", 60_000, True),
         ("wait()", 500, False),
-        ("try: wait()\nexcept TimeoutError: pass", 60_000, False),
-        ("with contextlib.suppress(TimeoutError): wait()", 60_000, False),
-        ("try: wait()\nexcept TimeoutError: raise", 60_000, True),
+        ("try: wait()\nexcept RuntimeError: pass", 60_000, False),
+        ("with contextlib.suppress(RuntimeError): wait()", 60_000, False),
+        ("try: wait()\nexcept RuntimeError: raise", 60_000, True),
+        ("try: wait()\nexcept KeyboardInterrupt: save()", 60_000, True),
+        ("try: wait()\nexcept (KeyError, errors.JaxRuntimeError): pass", 60_000, False),
         ("try: wait()\nfinally: pass", 60_000, True),
     ],
 )
@@ -348,3 +352,24 @@ def test_the_order_of_deaths_does_not_depend_on_the_clocks(hours):
     for cell, expected in ((killed_as_a_whole, "blocked"), (one_then_another, "crash")):
         for rank in cell.ranks:
             assert outcome(diagnose(shifted(cell, rank, hours * HOUR))) == [(expected, (1,))]
+
+
+def test_a_message_that_may_be_in_flight_closes_no_circle_at_once_when_rings_have_wrapped():
+    job = Job(2).mpi([0, 1]).receive(0, 1, **ENTERED).send(1, 0, **PENDING).mpi([1], **ENTERED)
+    assert said(job.set([0, 1], overwritten=True), after=0.3) == "none"
+    assert said(job, after=3)[0] == "cycle"
+
+
+def test_an_untraced_call_hides_no_stall_of_other_ranks():
+    job = Job(3, timeout=1).receive(0, 1, **ENTERED).add([2], Kind.UNTRACED, Operation("Win.Lock"), **ENTERED)
+    assert [finding.cause for finding in diagnose(job.cell(2)).findings] == ["runtime", "blocked"]
+
+
+def test_an_error_is_shown_beside_a_disagreement_of_those_that_wait_for_it():
+    job = Job(3).raises([0]).barrier([1], "a", **ENTERED).barrier([2], "b", **ENTERED)
+    assert [finding.cause for finding in diagnose(job.cell()).findings] == ["mismatch", "error"]
+
+
+def test_ranks_that_one_early_rank_leaves_in_different_groups_are_on_one_side():
+    job = Job(3).launch([2], line=4, **HELD).launch([1], members=[0, 1], **HELD).end([0])
+    assert {finding.culprits for finding in diagnose(job.cell()).findings} == {(0,)}

@@ -9,14 +9,14 @@ import numpy as np
 
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import innermost_of_user
-from allranks.trace.records import Flag, Kind, State
+from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
 
 _LOST_PEER = re.compile(
     r"Gloo|gloo/|Connection (closed|reset) by peer|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|NCCL operation"
 )
 _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 _MOST_OPEN = 512
-_COMMUNICATES = np.isin(range(256), (Kind.COLLECTIVE, Kind.BARRIER, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED))  # by kind
+_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
 
 
 @dataclass
@@ -90,7 +90,4 @@ def seconds_without_progress(seen: RankCell) -> float:
     events = seen.events
     done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
     last = int(events["end"][done & _COMMUNICATES[events["kind"]]].max(initial=0))
-    if len(keys := events[done & (events["kind"] == Kind.KEY)]):
-        first_reads = np.unique(keys["operation"], return_index=True)[1]
-        last = max(last, int(keys["end"][first_reads].max()))
     return seen.seconds_since(last) if last else float("inf")

@@ -118,8 +118,10 @@ def align(cell: Cell) -> dict[int, Alignment]:
     for rank, seen in cell.ranks.items():
         events = seen.events
         rows = np.flatnonzero((events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0))
+        if not len(rows):
+            continue
         rows = rows[np.argsort(events["group"][rows], kind="stable")]
-        for part in np.split(rows, np.flatnonzero(np.diff(events["group"][rows])) + 1) if len(rows) else ():
+        for part in np.split(rows, np.flatnonzero(np.diff(events["group"][rows])) + 1):
             group = int(events["group"][part[0]])
             alignments.setdefault(group, Alignment(cell, group, {})).tracks[rank] = _consecutive(events, part)
     return alignments

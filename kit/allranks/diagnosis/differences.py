@@ -119,9 +119,13 @@ def _between(
 def unanswered(graph: WaitGraph, calls: Mapping[int, Call], others: Sequence[int]) -> Difference:
     """`calls` are made at a position that `others` have not reached, and some of those never will."""
     first, issuers = next(iter(calls.values())), tuple(sorted(calls))
-    without = tuple(rank for rank in others if graph.waits_for_a_peer(rank) or graph.has_finished(rank, first))
-    tie = len(calls) == len(without) and not _another_group_ran(graph, first)
-    culprits = issuers if tie or len(calls) < len(without) else without
+    ended = {rank for rank in others if graph.has_finished(rank, first)}
+    # A rank that waits elsewhere for those that have ended is let down by them too. Any other is on their side.
+    let_down = graph.waiting_for(ended).keys()
+    without = tuple(r for r in others if r in ended or (r not in let_down and graph.waits_for_a_peer(r)))
+    lead = len(calls.keys() | let_down) - len(without)
+    tie = lead == 0 and not _another_group_ran(graph, first)
+    culprits = issuers if tie or lead < 0 else without
     return Difference(
         edit=Edit.APPEND,
         calls=calls,
@@ -161,9 +165,5 @@ def _compare(graph: WaitGraph, calls: Mapping[int, Call], alignment: Alignment |
 
 def _another_group_ran(graph: WaitGraph, call: Call) -> bool:
     """Whether another part of the same mesh ran this program at this position, in full agreement."""
-    for alignment in graph.alignments.values() if call.operation.program else ():
-        if alignment.members.isdisjoint(call.group.members):
-            programs = [other.operation.program for other in alignment.calls_at(call.seq).values()]
-            if programs.count(call.operation.program) == len(alignment.members):
-                return True
-    return False
+    groups = graph.groups_by_program(call.seq).get(call.operation.program, []) if call.operation.program else []
+    return any(members.isdisjoint(call.group.members) for members in groups)

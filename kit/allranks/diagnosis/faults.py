@@ -42,6 +42,19 @@ class Fault:
     def ranks(self) -> set[int]:
         return {*self.culprits, *self.calls, *self.others}
 
+    @property
+    def own_ranks(self) -> set[int]:
+        """If an earlier fault involves one of these, this one is taken for its effect."""
+        return self.ranks
+
+
+class Failure(Fault):
+    """The `others` raised or died of their own accord. That stands, whatever else is wrong with those that wait."""
+
+    @property
+    def own_ranks(self) -> set[int]:
+        return set(self.others)
+
 
 @dataclass(frozen=True)
 class Side:

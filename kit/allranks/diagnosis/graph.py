@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from allranks.diagnosis.activity import seconds_without_progress
@@ -57,6 +57,11 @@ class WaitGraph(Waits):
                 awaited[rank].append(waits)
         return dict(awaited)
 
+    @functools.cached_property
+    def involved(self) -> set[int]:
+        """The ranks that wait, or are waited for."""
+        return self.by_rank.keys() | self._by_awaited.keys()
+
     def waiting_for(self, ranks: Collection[int]) -> dict[int, Call]:
         """The calls in which other ranks wait for any of these."""
         lists = {id(waits): waits for rank in ranks for waits in self._by_awaited.get(rank, [])}
@@ -83,38 +88,35 @@ class WaitGraph(Waits):
     @functools.cached_property
     def deadlocks(self) -> list[Deadlock]:
         """The certain ones, then those that something unseen could still end."""
+        if self.releasable:
+            return []
         found = []
-        for certain in () if self.releasable else (True, False):
-            for waits in self._circles(certain=certain, hosts_blocked=not certain):
-                calls = {w.rank: w.call for w in sorted(waits, key=lambda wait: (wait.rank, -wait.call.start))}
-                waited = None if certain else max(map(self.stalled, waits))
-                found.append(Deadlock(waits=waits, calls=calls, waited=waited))
+        for certain in (True, False):
+            found += [self._deadlock(waits, certain) for waits in self._circles(certain, hosts_blocked=not certain)]
         return found
 
     @functools.cached_property
     def abandoned(self) -> list[Deadlock]:
         """Waits for ranks that have ended their cell, grouped by what they wait for."""
-        hopeless: dict[tuple[frozenset[int], bool, int], bool] = {}
+        examples = {(w.missing, w.either, w.call.flags & Flag.LAUNCH): w for w in self.live}
+        hopeless = {key for key, wait in examples.items() if self._is_hopeless(wait)}
         groups = defaultdict(list)
         for wait in self.live:
             alternatives = self.by_rank[wait.rank] if wait.call.flags & Flag.EITHER else [wait]
-            for each in alternatives:
-                key = each.missing, each.either, each.call.flags & Flag.LAUNCH
-                if key not in hopeless:
-                    finished = [self.has_finished(rank, each.call) for rank in each.missing]
-                    hopeless[key] = any(finished) and (all(finished) or not each.either)
-                if not hopeless[key]:
-                    break
-            else:
+            if all((w.missing, w.either, w.call.flags & Flag.LAUNCH) in hopeless for w in alternatives):
                 groups[wait.missing, wait.call.group_id, wait.call.kind, wait.certain].append(wait)
-        found = []
-        for (missing, _, _, certain), waits in groups.items():
-            calls = {wait.rank: wait.call for wait in sorted(waits, key=lambda wait: wait.rank)}
-            waited = None if certain else self.stalled(waits[0])
-            found.append(Deadlock(waits=waits, calls=calls, others=sorted(missing), waited=waited))
-        return found
+        return [self._deadlock(waits, waits[0].certain, sorted(waits[0].missing)) for waits in groups.values()]
 
-    def _circles(self, *, certain: bool, hosts_blocked: bool) -> list[list[Wait]]:
+    def _is_hopeless(self, wait: Wait) -> bool:
+        finished = [self.has_finished(rank, wait.call) for rank in wait.missing]
+        return any(finished) and (all(finished) or not wait.either)
+
+    def _deadlock(self, waits: list[Wait], certain: bool, others: Sequence[int] = ()) -> Deadlock:
+        calls = {wait.rank: wait.call for wait in sorted(waits, key=lambda wait: (wait.rank, -wait.call.start))}
+        waited = None if certain else max(map(self.stalled, waits))
+        return Deadlock(waits=waits, calls=calls, others=others, waited=waited)
+
+    def _circles(self, certain: bool, *, hosts_blocked: bool) -> list[list[Wait]]:
         """The strongly connected components with no way out. Ranks that merely wait for one are left out."""
         stuck = self._stuck([w for w in self.live if w.missing and (w.certain or not certain)], hosts_blocked)
         if not stuck:
@@ -148,10 +150,11 @@ class WaitGraph(Waits):
         unchecked = list(awaited_in)
         while unchecked:
             rank = unchecked.pop()
-            can_answer = self._can_answer(rank, [w for w in self.by_rank.get(rank, []) if w in needs], hosts_blocked)
+            stuck = [wait for wait in self.by_rank.get(rank, []) if wait in needs]
+            answers_hosts, answers_devices = self._can_answer(rank, stuck, hosts_blocked)
             for need in awaited_in[rank]:
                 _, either, on_device = need
-                if can_answer[on_device] and need in waiters:
+                if need in waiters and (answers_devices if on_device else answers_hosts):
                     blockers[need].discard(rank)
                     if either or not blockers[need]:
                         for wait in waiters.pop(need):
@@ -181,7 +184,7 @@ class WaitGraph(Waits):
         """For how much of a wait nobody that it depends on has communicated. Only that counts against a timeout."""
         if wait.call.kind == Kind.UNTRACED:  # it may depend on anyone
             return min(wait.seconds, self._progress[0][0] if self._progress else math.inf)
-        return min(wait.seconds, self._quiet.get(wait.missing, math.inf))
+        return min(wait.seconds, self._quiet.get(wait.missing, math.inf)) if wait.missing else wait.seconds
 
     @functools.cached_property
     def _progress(self) -> list[tuple[float, int]]:
@@ -192,7 +195,7 @@ class WaitGraph(Waits):
     def _quiet(self) -> dict[frozenset[int], float]:
         """For each awaited set, the seconds since any rank that it leads to made progress."""
         quiet: dict[frozenset[int], float] = {}
-        for seconds, start in self._progress if self._by_awaited else ():
+        for seconds, start in self._progress:
             reached = [start]
             while reached:
                 for waits in self._by_awaited.get(reached.pop(), []):
@@ -204,24 +207,29 @@ class WaitGraph(Waits):
     @functools.cached_property
     def stalls(self) -> list[Stall]:
         """The longest first. After Interrupt a wait counts whole, whatever its peers were doing."""
+        if self.releasable:
+            return []
         length = (lambda wait: wait.seconds) if self.cell.cut == "interrupt" else self.stalled
         found = []
         visited: set[int] = set()
-        for first in [] if self.releasable else sorted(self.live, key=length, reverse=True):
+        for first in sorted(self.live, key=length, reverse=True):
             if first.rank not in visited:
                 found.append(self._follow(first, visited))
                 found[-1].waited = length(first)
         return found
 
     def _follow(self, first: Wait, visited: set[int]) -> Stall:
-        waits, roots, followed = [first], [], set()
+        waits, roots = [first], []
+        followed: set[frozenset[int]] = set()
         visited.add(first.rank)
         for wait in waits:
-            for rank in () if wait.missing in followed else wait.missing - visited:
+            if wait.missing in followed:
+                continue
+            followed.add(wait.missing)
+            for rank in wait.missing - visited:
                 visited.add(rank)
                 onward = [own for own in self.by_rank.get(rank, []) if own.missing and not own.background]
                 waits += onward
                 if not onward:
                     roots.append(rank)
-            followed.add(wait.missing)
         return Stall(waits=waits, culprits=tuple(sorted(roots)), others=[wait.rank for wait in waits])

@@ -11,6 +11,8 @@ import numpy as np
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import ANY, Flag, Kind, State
 
+_MOST_UNRECEIVED = 1000  # per route
+
 
 class Route(NamedTuple):
     group: int
@@ -23,11 +25,13 @@ class PairedMessages:
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
+        self._any_overwritten = any(seen.overwritten for seen in cell.ranks.values())
         self._sent: dict[Route, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # rows, by tag
         self._received: dict[Route, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, seen in cell.ranks.items():
             self._sort(rank, seen.events)
         self.unreceived = [send for route in self._sent for send in self._unreceived(route)]
+        self._unreceived_ids = {(send.rank, send.serial) for send in self.unreceived}
         self._by_target: dict[int, list[Call]] = defaultdict(list)
         for send in self.unreceived:
             self._by_target[send.peer].append(send)
@@ -67,16 +71,20 @@ class PairedMessages:
             rows = sorted(row for rows in sent.values() for row in rows if numbers[row] > taken)
         else:
             rows = []
-        return [self._call(route.source, row) for row in rows[:1000]]
+        return [self._call(route.source, row) for row in rows[:_MOST_UNRECEIVED]]
 
     def sent_to(self, rank: int) -> list[Call]:
         """The messages that a rank has not received."""
         return self._by_target.get(rank, [])
 
+    def may_have_missed_one(self, rank: int) -> bool:
+        """Whether a message may be on its way to a rank, though `sent_to` does not show it."""
+        return self._any_overwritten or len(self.sent_to(rank)) >= _MOST_UNRECEIVED
+
     def is_unreceived(self, send: Call) -> bool:
         route = Route(send.group_id, send.rank, send.peer)
         unknown = not self._countable(route) or self._overwritten(route)
-        return unknown or send in self.sent_to(send.peer)
+        return unknown or (send.rank, send.serial) in self._unreceived_ids
 
     def misfits(self) -> Iterator[tuple[Call, Call]]:
         """Sends and receives that met, though the message is too long or of another type."""

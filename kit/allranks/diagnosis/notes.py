@@ -26,8 +26,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
         running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
-        involved = set(evidence.graph.by_rank).union(*{wait.missing for wait in evidence.graph.live})
-        lines = {seen.rank: current_line(seen) for seen in running if seen.rank not in involved}
+        lines = {seen.rank: current_line(seen) for seen in running if seen.rank not in evidence.graph.involved}
         for ranks in alike(lines)[:_MOST_OF_A_KIND]:
             yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
     if cause is Cause.NONE:

@@ -79,13 +79,15 @@ def silent_swap(alignment: Alignment) -> Swap | None:
     if start >= stop or not (cell.cut or all(seen.returned or seen.death for seen in cell.ranks.values())):
         return None
     usual, *others = classes = sorted(alignment.classes(("site",), start, stop), key=len, reverse=True)
+    if not others:
+        return None
     keys: list[Key] = [
         lambda call: place_of(cell, call.site)[:1],
         lambda call: place_of(cell, call.site),
         _operands,
         lambda call: call.site.shape,
     ]
-    for key in keys if others else ():
+    for key in keys:
         theirs = _steps(alignment, usual[0], key, start, stop)
         firsts = (_first_swapped(_steps(alignment, ranks[0], key, start, stop), theirs, key) for ranks in others[:64])
         index = min((index for indices in firsts for index in indices), default=None)

@@ -128,7 +128,7 @@ def _up_to_refusals(cell: Cell) -> Cell:
 def _independent(faults: list[tuple[Rule[F], F]]) -> Iterator[tuple[Rule[F], F]]:
     explained: set[int] = set()
     for rule, fault in faults:
-        if explained.isdisjoint(fault.ranks):
+        if explained.isdisjoint(fault.own_ranks):
             yield rule, fault
         explained |= fault.ranks
 

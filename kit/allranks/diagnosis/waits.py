@@ -45,6 +45,7 @@ class Waits:
         self.gone = frozenset(over - cell.untraced | cell.idle)  # they will make no more calls, by their own doing
         self._missing: dict[tuple[int, int, bool], frozenset[int]] = {}
         self._present = functools.cache(lambda ranks: ranks - self.gone)
+        self.groups_by_program = functools.cache(self._groups_by_program)
         self._any_threads = functools.cache(self._uses_threads)
         self.all = [self._wait(call) for now in self.activities.values() for call in now.calls]
         # Where all have entered, the wait began when the last one did.
@@ -72,6 +73,15 @@ class Waits:
         return call.frame is not None and any(
             self.cell.tables.sites.get(key, Site()).frames[:1] == (call.frame,) for key in sites
         )
+
+    def _groups_by_program(self, position: int) -> dict[int, list[frozenset[int]]]:
+        """The groups whose members all launched one program at this position."""
+        groups: dict[int, list[frozenset[int]]] = {}
+        for alignment in self.alignments.values():
+            programs = [call.operation.program for call in alignment.calls_at(position).values()]
+            if len(programs) == len(alignment.members) and len(set(programs)) == 1:
+                groups.setdefault(programs[0], []).append(alignment.members)
+        return groups
 
     def _wait(self, call: Call) -> Wait:
         seconds = self.cell.ranks[call.rank].seconds_since(self._since(call))
@@ -110,6 +120,7 @@ class Waits:
             wait.certain &= wait.seconds >= SHORT_WAIT_SECONDS
         elif not any(accepts(call, send) for send in self.messages.sent_to(call.rank)):
             wait.missing = peers
+            wait.certain &= wait.seconds >= SHORT_WAIT_SECONDS or not self.messages.may_have_missed_one(call.rank)
             if call.peer == ANY:
                 self._for_any(wait, peers)
 

@@ -41,8 +41,10 @@ class Value:
         return len(set(self.by_rank.values())) > 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reason:
+    """What the verdict shows. It is `certain` if no other condition fits as well."""
+
     ranks: tuple[int, ...]
     values: list[Value]
     frame: Frame | None = None  # of the condition; without one, `values` are the scalars that differ
@@ -59,9 +61,9 @@ class _Candidate:
 class _Fit(NamedTuple):
     """How well a condition explains the sides. The fields stand in order of weight."""
 
-    certain: bool
     decides_as_read: bool  # it comes out differently on the two sides, from values that are still current
     decides: bool
+    encloses_one_side: bool
     exit_taken: bool  # it guards a jump, and holds on one side
     values_differ: bool
     between_the_lines: bool  # it bears on the line of one side, and not on that of another
@@ -71,7 +73,7 @@ def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
     if not _have_parted(cause, fault):
         return []
     sides = _Sides(cell, fault)
-    scopes = {Question(frame.file, frame.function): None for stack in sides.stacks for frame in stack}
+    scopes = {Question(frame.file, frame.function, frame.line): None for stack in sides.stacks for frame in stack}
     return [*sides.candidates(), *scopes]
 
 
@@ -84,18 +86,23 @@ def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
             answers[reading.question][rank] = reading
     if not answers:
         return None
-    sides, best, frame = _Sides(cell, fault), None, None
-    values: list[Value] = []
+    sides, fitting = _Sides(cell, fault), []
     for question, candidate in sides.candidates().items():
-        read = sides.values(candidate, answers[question])
-        fit = sides.fit(candidate, answers[question], read)
-        if fit and (best is None or fit >= best):  # of equals, the innermost
-            best, frame, values = fit, candidate.frame, read
+        values = sides.values(candidate, answers[question])
+        if fit := sides.fit(candidate, answers[question], values):
+            fitting.append((fit, Reason(ranks, values, candidate.frame)))
+    found = Reason(ranks, [])
+    if fitting:
+        best, found = max(reversed(fitting), key=lambda pair: pair[0])  # of equals, the innermost
+        rivals = [fit for fit, _ in fitting if fit.decides_as_read or not best.decides_as_read]
+        found.certain = len(rivals) == 1 and len(sides.stacks) > 1 and (best.decides or best.encloses_one_side)
+    says_enough = found.certain and any(value.differs for value in found.values)
     # The two ends of a message differ as a matter of course, so scalars say nothing there without a culprit.
-    if not any(value.differs for value in values) and (fault.culprits or not sides.messages):
-        shown = {value.name for value in values}
-        values += [value for value in sides.differing_scalars(answers) if value.name not in shown]
-    return Reason(ranks, values[:_MOST_VALUES], frame, bool(best and best.certain)) if values else None
+    if not says_enough and (fault.culprits or not sides.messages):
+        shown = {value.name for value in found.values}
+        found.values += [value for value in sides.differing_scalars(answers) if value.name not in shown]
+    del found.values[_MOST_VALUES:]
+    return found if found.values else None
 
 
 def _have_parted(cause: Cause, fault: Fault) -> bool:
@@ -133,6 +140,8 @@ class _Sides:
     def fit(self, candidate: _Candidate, readings: dict[int, Reading], values: list[Value]) -> _Fit | None:
         """None for a condition that cannot be the one."""
         is_exit = candidate.condition.is_exit
+        if len(self.stacks) == 1 and (is_exit or candidate.condition.arm):  # all took the same way to one line
+            return None
         between = len({candidate.arms.get(index) for index in range(len(self.stacks))}) > 1
         if candidate.condition.arm and not is_exit:
             came_from_it = [
@@ -150,8 +159,8 @@ class _Sides:
         taken = is_exit and not candidate.condition.arm and "True" in ours ^ theirs
         if not (decides or between or (len(self.stacks) > 1 and (differ or taken))):
             return None
-        one_side_is_inside = between and not is_exit and any(candidate.arms.values())
-        return _Fit(decides or one_side_is_inside, decides and not stale, decides, taken, differ, between)
+        encloses = between and not is_exit and any(candidate.arms.values())
+        return _Fit(decides and not stale, decides, encloses, taken, differ, between)
 
     def _last_call_was_in(self, candidate: _Candidate, rank: int) -> bool:
         """Whether a rank completed its last call in the arm of a condition."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
 
+_MUTATORS = ("add", "append", "clear", "extend", "pop", "popleft", "remove", "update")
+
 
 class Condition(NamedTuple):
     """The test of an `if`, `while` or `match`, or what a `for` runs over."""
@@ -41,6 +43,7 @@ def conditions(position: Position) -> Iterator[Condition]:
             skips_it = path[-1].lineno < position.line or any(spans(loop, position.line) for loop in loops)
         else:
             skips_it = bool(loops) and spans(loops[-1], position.line)
+            skips_it &= isinstance(path[-1], ast.Break) or path[-1].lineno < position.line
         if skips_it:
             yield from (Condition(node.test, is_exit=True) for node in path if isinstance(node, ast.If))
 
@@ -72,10 +75,21 @@ def assigned_since(condition: Condition, at: Position, line: int | None) -> set[
             lines = [range(whole.stop, line)]
         else:
             lines.append(whole)
-    stores = [node for node in ast.walk(at.scope) if isinstance(node, ast.Name | ast.Attribute)]
+    stores = list(_stores(at.scope))
     if line not in condition.arm and not condition.is_exit and not ran_on:  # or it would have made the call in that arm
         stores = [node for node in stores if node.lineno not in condition.arm]
-    return {ast.unparse(n) for n in stores if isinstance(n.ctx, ast.Store) and any(n.lineno in part for part in lines)}
+    return {ast.unparse(node) for node in stores if any(node.lineno in part for part in lines)}
+
+
+def _stores(scope: ast.AST) -> Iterator[ast.expr]:
+    for node in ast.walk(scope):
+        match node:
+            case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+                yield node
+            case ast.Subscript(ctx=ast.Store()):
+                yield node.value
+            case ast.Attribute() if node.attr in _MUTATORS:
+                yield node.value
 
 
 def names_in(expression: str) -> set[str]:

@@ -12,21 +12,27 @@ from collections.abc import Callable, Iterator
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DEEPEST = 150
 
 Block = list[ast.stmt]
 
 
 @functools.lru_cache(maxsize=64)
 def parse(text: str) -> ast.Module:
-    """A file or a cell. One that is not Python has no statements."""
+    """A file or a cell. One that is not Python, or too deeply nested to unparse, has no statements."""
     without_time = re.sub(r"(?m)^([ \t]*)%time +", r"\1", text)
     without_magics = re.sub(r"(?m)^([ \t]*)(?:\w+ *= *)?[%!].*", r"\1pass", without_time)
     for version in (text, without_magics):
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.parse(version)
+                tree = ast.parse(version)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             continue
+        level: list[ast.AST] = [tree]
+        for _ in range(_DEEPEST):
+            level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
+            return tree
     return ast.Module([], [])
 
 
@@ -42,6 +48,10 @@ def spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
+def _calls(node: ast.AST) -> list[ast.Call]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
 class Position:
     """A line within its function. `statements` go from the outermost to the line's own; `blocks` hold each of them."""
 
@@ -51,6 +61,8 @@ class Position:
         self.blocks: list[Block] = []
         node: ast.AST = parse(text)
         while found := [(block, child) for block in blocks(node) for child in block if spans(child, line)]:
+            if self.statements and self.statements[-1].lineno == line and not _calls(found[0][1]):
+                break  # in `if total(x): break`, it is the test that communicates
             if isinstance(node, SCOPES):
                 self.scope, self.statements, self.blocks = node, [], []
             block, node = found[0]
@@ -69,14 +81,22 @@ class Position:
         return [node for child in own for node in ast.walk(child)]
 
     def catches_errors(self) -> bool:
-        """Whether the function would go on after an exception from this line."""
+        """Whether the function would go on after a RuntimeError from this line."""
         for node, block in zip(self.statements, self.blocks[1:]):
             if isinstance(node, ast.Try) and block is node.body:
-                if any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers):
+                if any(map(_swallows_runtime_errors, node.handlers)):
                     return True
             elif isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
                 return True
         return False
+
+
+def _swallows_runtime_errors(handler: ast.ExceptHandler) -> bool:
+    named = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    # A name that is no built-in exception may be JAX's own.
+    kinds = (getattr(builtins, node.id, None) if isinstance(node, ast.Name) else None for node in named)
+    catches = any(not isinstance(kind, type) or issubclass(RuntimeError, kind) for kind in kinds)
+    return catches and not isinstance(handler.body[-1], ast.Raise)
 
 
 position = functools.lru_cache(maxsize=4096)(Position)
@@ -93,7 +113,7 @@ def arms(a: Position, b: Position) -> tuple[Block, Block] | None:
         if a.line > b.line:
             swapped = arms(b, a)
             return swapped and (swapped[1], swapped[0])
-        if isinstance(x, ast.If) and isinstance(x.body[-1], ast.Return) and a.line >= x.body[0].lineno:
+        if isinstance(x, ast.If) and isinstance(x.body[-1], ast.Return) and len(a.statements) > depth + 1:
             return x.body, ours[ours.index(x) + 1 :]  # what follows an early return is its `else`
         if isinstance(x, ast.If) and isinstance(y, ast.If) and _exclude_each_other(x.test, y.test):
             return x.body, y.body
@@ -118,7 +138,6 @@ def comes_later(own: Position, own_arm: Block, other: Position, other_arm: Block
 
     def calls_after(start: Position, arm: Block) -> Counter[str | None]:
         end = start.statements[-1].end_lineno or start.line
-        nodes = (node for statement in arm for node in ast.walk(statement))
-        return Counter(key(node) for node in nodes if isinstance(node, ast.Call) and node.lineno > end)
+        return Counter(key(call) for statement in arm for call in _calls(statement) if call.lineno > end)
 
     return calls_after(own, own_arm)[wanted] > calls_after(other, other_arm)[wanted]

@@ -95,7 +95,7 @@ class Flag:
     RELEASABLE = 16  # may return before its peers arrive, so holding it can close a circle
     RELEASED = 32  # let through the guard early
     EITHER = 64  # one of several requests, of which one is enough
-    PEEK = 128  # a probe, which leaves the message where it is
+    PEEK = 128  # a probe, which leaves the message where it is, or a key that is read again
     INFERRED = 256  # its completion was deduced, not seen
 
 

@@ -108,8 +108,8 @@ class Supervisor:
         for finding in verdict.findings:
             if not _is_failure(finding):
                 return "finding" if finding.waited is None else "timeout"
-            inside = any(not wait.missing and graph.stalled(wait) > NOTICE_SECONDS for wait in graph.live)
-            if inside or any(rank in graph.by_rank for rank in graph.waiting_for(finding.culprits)):
+            held_up = (wait for rank in finding.marks for wait in graph.by_rank.get(rank, []))
+            if any(wait.missing or graph.stalled(wait) > NOTICE_SECONDS for wait in held_up):
                 return "finding"
         if verdict.findings and cell.timeout and self._failed_at:
             quiet = (seconds_without_progress(cell.ranks[rank]) for rank in self._unfinished() & cell.ranks.keys())

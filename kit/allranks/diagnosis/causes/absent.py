@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sid
 from allranks.diagnosis.lines import earlier_slip
 from allranks.diagnosis.messages import accepts
 from allranks.trace.cell import Call
-from allranks.trace.ranges import alike, label, subject
+from allranks.trace.ranges import alike, subject
 from allranks.trace.records import Flag, Kind, State
 
 _MEETINGS = (Kind.COLLECTIVE, Kind.BARRIER)
@@ -46,24 +46,30 @@ def _slip(evidence: Evidence, fault: Fault) -> tuple[Call, Call] | None:
 def unanswered_messages(evidence: Evidence) -> Iterator[Fault]:
     """Ranks wait in an exchange that their peers have left, for the end of the cell or for a collective."""
     graph = evidence.graph
-    for stuck in [*graph.abandoned, *graph.deadlocks]:
+    for stuck in graph.abandoned:
+        call = stuck.waits[0].call
+        if call.kind not in _MEETINGS:
+            behind = {r: c for r, c in graph.waiting_for(stuck.calls).items() if c.frame and c.frame == call.frame}
+            ended = [rank for rank in stuck.others if graph.has_finished(rank, call)]
+            yield _left_behind(stuck, {**stuck.calls, **behind}, ended)
+    for stuck in graph.deadlocks:
         staying = {rank: call for rank, call in stuck.calls.items() if call.kind not in _MEETINGS}
-        left = [rank for rank in stuck.others if graph.has_finished(rank, stuck.waits[0].call)]
-        if staying and stuck.others:
-            line = first_frame(staying.values())
-            staying |= {rank: call for rank, call in graph.waiting_for(staying).items() if line and call.frame == line}
-        elif staying and all(map(graph.has_completed_before, staying.values())):
-            left = sorted(stuck.calls.keys() - staying.keys())
-        if staying and left:
-            culprits = tuple(sorted(left if len(left) < len(staying) else staying))
-            site, calls = first_frame(staying.values()), {**stuck.calls, **staying}
-            yield Fault(culprits=culprits, calls=calls, others=left, site=site, waited=stuck.waited)
+        if 0 < len(staying) < len(stuck.calls) and all(map(graph.has_completed_before, staying.values())):
+            yield _left_behind(stuck, staying, sorted(stuck.calls.keys() - staying.keys()))
+
+
+def _left_behind(stuck: Fault, staying: dict[int, Call], left: list[int]) -> Fault:
+    culprits = tuple(sorted(left if len(left) < len(staying) else staying))
+    site, calls = first_frame(staying.values()), {**stuck.calls, **staying}
+    return Fault(culprits=culprits, calls=calls, others=left, site=site, waited=stuck.waited)
 
 
 def unreceived_messages(evidence: Evidence) -> Iterator[Fault]:
     """Messages that nobody has asked for when all ranks have ended their cell."""
     cell, graph = evidence.cell, evidence.graph
-    for send in graph.messages.unreceived if all(seen.ended for seen in cell.ranks.values()) else ():
+    if not all(seen.ended for seen in cell.ranks.values()):
+        return
+    for send in graph.messages.unreceived:
         if send.peer in cell.ranks and graph.has_finished(send.peer, send):
             now, earlier = graph.activities[send.peer], cell.ranks[send.peer].earlier
             posted = [cell.call(send.peer, event) for event in earlier[earlier["state"] == State.PENDING]]
@@ -90,8 +96,7 @@ def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
     culprits = difference.culprits
     sides = sorted([*sides_of(difference.calls), *_sides_without(evidence, difference)], key=lambda side: side.ranks)
     if not culprits:
-        names = " and ".join(map(label, difference.sides[:2]))
-        return Explanation(f"{names} issue different collectives, from different lines", sides, advice=_SKIPPED)
+        return Explanation("the ranks issue different collectives, from different lines", sides, advice=_SKIPPED)
     rest = {rank for side in difference.sides for rank in side}.difference(culprits)
     is_extra = not difference.issuers or difference.issuers[0] in culprits
     call = difference.calls[culprits[0] if is_extra else difference.issuers[0]]
@@ -105,7 +110,12 @@ def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
         details.append(_EVEN)
     if evidence.cell.idle.intersection(difference.others):
         advice = "This call needs ranks that --ranks left out. Run it on all."
-    elif is_extra and call.flags & Flag.LAUNCH and noun == "a collective" and _REPEATED not in details:
+    elif (
+        is_extra
+        and call.flags & Flag.LAUNCH
+        and noun == "a collective"
+        and not _ran_just_before(evidence, difference, call)
+    ):
         advice = _EXTRA
     else:
         advice = _SKIPPED
@@ -125,10 +135,16 @@ def _history(evidence: Evidence, difference: Difference, call: Call) -> Iterator
         for each, frame in zip(pair, callers):
             if frame != each.frame:
                 yield f"Rank {each.rank} came here from {frame}  {frame.code.strip()}"
-    elif difference.position and call.site_id:
-        before = evidence.alignments[difference.group].tracks[call.rank].column("site", call.seq - 1, call.seq)
-        if call.site_id in before:
-            yield _REPEATED
+    elif _ran_just_before(evidence, difference, call):
+        yield _REPEATED
+
+
+def _ran_just_before(evidence: Evidence, difference: Difference, call: Call) -> bool:
+    if difference.edit is Edit.INSERT or not (difference.position and call.site_id):
+        return False
+    return call.site_id in evidence.alignments[difference.group].tracks[call.rank].column(
+        "site", call.seq - 1, call.seq
+    )
 
 
 def explain_message(evidence: Evidence, fault: Fault) -> Explanation:

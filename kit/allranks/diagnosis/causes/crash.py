@@ -10,11 +10,12 @@ from collections.abc import Collection, Iterator
 
 from allranks.diagnosis.alignment import align
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
+from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, first_frame, sides_of
 from allranks.diagnosis.waits import Waits
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import innermost_of_user
 from allranks.trace.ranges import alike, label
+from allranks.trace.records import Kind
 
 _TOGETHER_SECONDS = 2.0
 _HUNG_SECONDS = 5.0
@@ -40,14 +41,14 @@ def without_deaths_from_outside(cell: Cell) -> Cell:
 def first_deaths(evidence: Evidence) -> Iterator[Fault]:
     """Of ranks that neither waited for a peer nor had already parted from one."""
     explained = evidence.parted | {wait.rank for wait in evidence.graph.all if wait.missing}
-    return _fault(evidence, [rank for rank in evidence.cell.ranks if rank not in explained])
+    return _fault(evidence, [rank for rank in evidence.cell.ranks if rank not in explained], Failure)
 
 
 def any_deaths(evidence: Evidence) -> Iterator[Fault]:
-    return _fault(evidence, evidence.cell.ranks)
+    return _fault(evidence, evidence.cell.ranks, Fault)
 
 
-def _fault(evidence: Evidence, candidates: Collection[int]) -> Iterator[Fault]:
+def _fault(evidence: Evidence, candidates: Collection[int], kind: type[Fault]) -> Iterator[Fault]:
     ranks = evidence.cell.ranks
     deaths = {r: death for r in candidates if (death := ranks[r].death) and (ranks[r].stopped or not ranks[r].error)}
     if not deaths:
@@ -60,13 +61,15 @@ def _fault(evidence: Evidence, candidates: Collection[int]) -> Iterator[Fault]:
     waiters, dead = held_up_by(evidence, culprits), set(culprits)
     own_calls = (wait.call for wait in evidence.graph.all if wait.rank in dead)
     site = innermost_of_user(deaths[culprits[0]].frames) or first_frame(own_calls)
-    yield Fault(culprits=tuple(culprits), calls=waiters, site=site)
+    yield kind(culprits=tuple(culprits), calls=waiters, others=culprits, site=site)
 
 
 def held_up_by(evidence: Evidence, failed: Collection[int]) -> dict[int, Call]:
-    """The calls of those that wait for the failed ranks, or are in a call that all have entered."""
-    entered = {wait.rank: wait.call for wait in reversed(evidence.graph.all) if not wait.missing}
-    return {rank: entered[rank] for rank in entered.keys() - set(failed)} | evidence.graph.waiting_for(failed)
+    """The calls of those that wait for the failed ranks, or are in a call that they entered together."""
+    gone, graph = set(failed), evidence.graph
+    entered = (wait.call for wait in reversed(graph.all) if not wait.missing and wait.rank not in gone)
+    shared = {c.rank: c for c in entered if c.kind == Kind.UNTRACED or not gone.isdisjoint(c.group.members)}
+    return shared | graph.waiting_for(failed)
 
 
 _ADVICE = (

@@ -48,7 +48,8 @@ def _spell_out(waits: list[Wait]) -> list[str]:
     rank = min(by_rank)
     while rank not in path:
         awaited = (other for other in by_rank[rank].missing if other in by_rank and other != rank)
-        path[rank] = rank = min(awaited, default=rank)
+        path[rank] = min(awaited, default=rank)
+        rank = path[rank]
     circle = list(path)[list(path).index(rank) :]
     lines = []
     for member in circle[:_LONGEST_SHOWN]:

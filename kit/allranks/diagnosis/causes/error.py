@@ -9,7 +9,7 @@ from dataclasses import replace
 from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.causes.crash import first_deaths, held_up_by, seconds_to_failure
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
+from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, sides_of
 from allranks.trace.entries import Error, Frame, innermost_of_user
 from allranks.trace.ranges import alike, label, subject
 
@@ -36,7 +36,7 @@ def first_errors(evidence: Evidence) -> Iterator[Fault]:
     own = [rank for rank in _raised(evidence) if rank not in evidence.parted and not lost_its_peer(ranks[rank])]
     failed = [*own, *(rank for fault in first_deaths(evidence) for rank in fault.culprits)] if own else []
     first = min(failed, key=lambda rank: seconds_to_failure(ranks[rank]), default=None)
-    return _fault(evidence, own if first in own else [])
+    return _fault(evidence, own if first in own else [], Failure)
 
 
 def any_errors(evidence: Evidence) -> Iterator[Fault]:
@@ -58,12 +58,12 @@ def _kind(error: Error) -> tuple[str, str, Frame | None]:
     return f"raised {error.type}", "", innermost_of_user(error.frames)
 
 
-def _fault(evidence: Evidence, ranks: list[int]) -> Iterator[Fault]:
+def _fault(evidence: Evidence, ranks: list[int], kind: type[Fault] = Fault) -> Iterator[Fault]:
     if errors := _errors(evidence, ranks):
         cell = evidence.cell
         everywhere = len(alike(errors, _kind)) == 1 and len(ranks) == len(cell.ranks) and not cell.untraced
         site = innermost_of_user(errors[ranks[0]].frames)
-        yield Fault(
+        yield kind(
             culprits=() if everywhere else tuple(ranks), calls=held_up_by(evidence, ranks), others=ranks, site=site
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from allranks.diagnosis.devices import stuck_devices
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
+from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
 from allranks.trace.cell import Cell
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
@@ -29,9 +29,10 @@ def untraced_calls(evidence: Evidence) -> Iterator[Fault]:
     """Whom such a call waits for is unknown, so nobody is blamed."""
     graph = evidence.graph
     if inside := [wait for wait in graph.live if wait.call.kind == Kind.UNTRACED]:
-        calls = {wait.rank: wait.call for wait in [*reversed(graph.live), *inside]}
-        site, waited = first_frame(wait.call for wait in inside), max(map(graph.stalled, inside))
-        yield Fault(calls=calls, others=list(evidence.cell.ranks), site=site, waited=waited)
+        calls = {wait.rank: wait.call for wait in inside}
+        calls |= graph.waiting_for(calls)
+        unoccupied = [rank for rank in evidence.cell.ranks if rank not in graph.involved]
+        yield Fault(calls=calls, others=unoccupied, waited=max(map(graph.stalled, inside)))
 
 
 def entered_calls(evidence: Evidence) -> Iterator[Fault]:

@@ -17,7 +17,9 @@ _ADVICE = (
 
 
 def unequal_copies(evidence: Evidence) -> Iterator[Fault]:
-    for first in [] if evidence.cell.idle else _differing(evidence.cell)[:1]:
+    differing = _differing(evidence.cell)
+    if differing and not evidence.cell.idle:
+        first = differing[0]
         sides = [sorted(ranges.parse(side)) for side in first.sides]
         yield Fault(culprits=minority(sides), others=[rank for side in sides for rank in side], site=first.frame)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import math
 import sys
 import time
@@ -22,9 +21,11 @@ from allranks.probes.patching import Patches
 from allranks.source.names import NOT_THE_USERS
 from allranks.trace.entries import Question, Reading
 
-_BUILTINS = {
-    **{name: getattr(builtins, name) for name in "abs all any bool float int len max min range round sum".split()},  # noqa: SIM905
-    # A loop's length is all that is asked of these.
+_BUILTINS: dict[str, object] = {
+    each.__name__: each for each in (abs, all, any, bool, float, int, len, max, min, range, round)
+}
+# All that is asked of a loop is its length, which these keep.
+_AROUND_ITERABLES: dict[str, object] = {
     **dict.fromkeys(("enumerate", "list", "reversed", "sorted"), lambda items, *args, **kwargs: items),
     "zip": lambda *lists, **kwargs: min(lists, key=len),
 }
@@ -42,7 +43,7 @@ class Scope(NamedTuple):
     module: Mapping[str, object]
 
 
-Scopes = dict[tuple[str, str], Scope]  # by file and function
+Scopes = dict[CodeType, Scope]
 
 
 class Readings:
@@ -70,14 +71,14 @@ class Readings:
             self._monitoring.set_local_events(_MONITORING_TOOL, code, self._monitoring.events.PY_RETURN)
 
     def _on_return(self, code: CodeType, offset: int, result: object) -> None:
-        began, key = time.monotonic(), (code.co_filename, code.co_name)
-        self._returned.pop(key, None)
+        began = time.monotonic()
+        self._returned.pop(code, None)
         due = max(self._next_copy.get(code, -math.inf), began - _SAVED_UP_SECONDS)
         if began >= due:
             with tolerate(f"copy the variables of {code.co_name}", Exception):
                 frame = sys._getframe(1)
                 copies = {name: stand_in(value) for name, value in variables(frame).items()}
-                self._returned[key] = Scope(0, copies, frame.f_globals)
+                self._returned[code] = Scope(0, copies, frame.f_globals)
             self._next_copy[code] = due + (time.monotonic() - began) / _TIME_SHARE
 
     def forget(self) -> None:
@@ -92,7 +93,7 @@ class Readings:
         stack = list(traceback.walk_stack(innermost)) if innermost else []
         scopes = self._returned | self._failed | _scopes(reversed(stack))
         for question in questions:
-            scope = scopes.get((question.file, question.function))
+            scope = next((scope for code, scope in scopes.items() if _holds(code, question)), None)
             if scope is None and question.function == "<module>":
                 scope = Scope(0, namespace, namespace)
             if scope:
@@ -100,10 +101,17 @@ class Readings:
                     yield _condition(question, scope) if question.expression else _all_scalars(question, scope)
 
 
+def _holds(code: CodeType, question: Question) -> bool:
+    if (code.co_filename, code.co_name) != (question.file, question.function):
+        return False
+    lines = [line for _, _, line in code.co_lines() if line]
+    return code.co_name == "<module>" or min(lines) <= question.line <= max(lines)
+
+
 def _scopes(stack: Iterable[tuple[FrameType, int]]) -> Scopes:
     """Outermost first, so that the innermost call of a function counts."""
     own = ((frame, line) for frame, line in stack if frames.is_users(frame.f_code.co_filename))
-    return {(f.f_code.co_filename, f.f_code.co_name): Scope(line or 0, variables(f), f.f_globals) for f, line in own}
+    return {f.f_code: Scope(line or 0, variables(f), f.f_globals) for f, line in own}
 
 
 def _all_scalars(question: Question, scope: Scope) -> Reading:
@@ -116,13 +124,15 @@ def _condition(question: Question, scope: Scope) -> Reading:
     tree = ast.parse(question.expression, mode="eval").body
     known = ChainMap(dict(scope.local), dict(scope.module))
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    copies = {name: stand_in(known[name]) for name in names if name in known}
+    by_id = {id(known[name]): stand_in(known[name]) for name in names if name in known}  # so that `is` holds
+    copies = {name: by_id[id(known[name])] for name in names if name in known}
+    functions = _BUILTINS | _AROUND_ITERABLES if question.is_iterable else _BUILTINS
     values: dict[str, str] = {}
     attributes: dict[str, str] = {}
 
     def evaluate(source: str) -> object:
         try:
-            return eval(source, {"__builtins__": _BUILTINS, **copies})
+            return eval(source, {"__builtins__": functions, **copies})
         except Exception:  # it needs more than a stand-in can give
             return StandIn({})
 

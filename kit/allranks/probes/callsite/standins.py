@@ -6,10 +6,13 @@ device. They keep no large object alive. Whatever they cannot answer raises an e
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from functools import partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,51 +21,75 @@ from allranks.arrays.leaves import is_jax_array
 from allranks.arrays.spelling import shape_of
 from allranks.probes import frames
 
-_PLAIN = (type(None), bool, int, float, complex, str, range)
+_PLAIN = {id(kind) for kind in (type(None), bool, float, complex, range)}  # by id, since a class may define ==
 _COLLECTIONS = (list, tuple, set, frozenset, dict, deque, bytes)
 _DEPTH = 3
 _MOST_ITEMS = 32
-_LONGEST_STRING = 60
+_LONGEST_KEPT = 1000  # characters of a string, or bits of an integer
+_LONGEST_SHOWN = 60
 
 
 class StandIn:
     """Stands for an object of which only some attributes, and perhaps the length, are known."""
 
-    __slots__ = ("__dict__", "_length", "_text")
+    __slots__ = ("__dict__", "known_length_", "known_text_")
 
     def __init__(self, attributes: Mapping[str, object], length: int | None = None, text: str = "") -> None:
         vars(self).update(attributes)
-        self._length, self._text = length, text
+        self.known_length_, self.known_text_ = length, text
 
     def __len__(self) -> int:
-        if self._length is None:
+        if self.known_length_ is None:
             raise TypeError("the length is unknown")
-        return self._length
+        return self.known_length_
 
     def __eq__(self, other: object) -> NoReturn:
         raise TypeError("the value is unknown")
 
 
+class _Communicator:
+    """Asks MPI only when a condition does, and never after MPI_Finalize, when that would abort the process."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+
+    def _ask(self, getter: str) -> int:
+        mpi = sys.modules["mpi4py.MPI"]
+        if mpi.Is_finalized() or not mpi.Is_initialized() or not self._comm:
+            raise ValueError("the communicator is gone")
+        return int(getattr(self._comm, getter)())
+
+    Get_rank, Get_size = partialmethod(_ask, "Get_rank"), partialmethod(_ask, "Get_size")
+    rank, size = property(lambda self: self.Get_rank()), property(lambda self: self.Get_size())
+
+
 def stand_in(value: Any, depth: int = _DEPTH) -> object:
     # By type, since isinstance would ask a proxy for its __class__.
     kind = type(value)
-    if kind in _PLAIN or kind is StandIn:
+    if id(kind) in _PLAIN or kind is StandIn or kind is _Communicator:
         return value
+    if kind is int:
+        return value if value.bit_length() <= _LONGEST_KEPT else StandIn({})
+    if kind is str:
+        return value if len(value) <= _LONGEST_KEPT else StandIn({}, len(value))
     if kind is np.ndarray or issubclass(kind, np.generic) or (kind.__name__ == "ArrayImpl" and is_jax_array(value)):
         return _array(value)
-    if base := next((base for base in _COLLECTIONS if issubclass(kind, base)), None):
-        return _collection(value, base, depth)
+    for base in _COLLECTIONS:
+        if issubclass(kind, base) and kind.__len__ is base.__len__ and not hasattr(kind, "__bool__"):
+            return _collection(value, base, depth)
     if kind is types.ModuleType and value.__name__ == "jax":
         return StandIn({"process_index": value.process_index, "process_count": value.process_count})
-    if kind.__module__ == "mpi4py.MPI" and hasattr(kind, "Get_rank") and value:
-        rank, size = value.Get_rank(), value.Get_size()
-        return StandIn({"rank": rank, "size": size, "Get_rank": lambda: rank, "Get_size": lambda: size})
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
+    if kind.__module__ == "mpi4py.MPI" and hasattr(kind, "Get_rank"):
+        return _Communicator(value)
+    return _object(value, depth)
+
+
+def _object(value: object, depth: int) -> StandIn:
+    getter = inspect.getattr_static(value, "__dict__", None)
+    if not depth or not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
         return StandIn({})
-    is_library = kind is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>")
-    if not depth or is_library or issubclass(kind, type):
+    attributes = getter.__get__(value)
+    if type(value) is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
         return StandIn({})
     public = [(name, item) for name, item in list(attributes.items()) if not name.startswith("__")]
     return StandIn({name: stand_in(item, depth - 1) for name, item in public[: 2 * _MOST_ITEMS]})
@@ -70,40 +97,43 @@ def stand_in(value: Any, depth: int = _DEPTH) -> object:
 
 def _array(array: Any) -> object:
     if isinstance(array, np.ndarray | np.generic):
-        if array.size <= _MOST_ITEMS and not array.dtype.hasobject:
+        # Records and texts may hold anything. JAX's own small floats have the kind of records.
+        is_number = array.dtype.kind in "biufc" or array.dtype.type.__module__.startswith("ml_dtypes")
+        if array.size <= _MOST_ITEMS and is_number:
             return array.copy()
     elif array.size == 1 and not array.is_deleted() and array.is_ready():
-        try:
+        with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
             return np.array(array.addressable_data(0))
-        except (RuntimeError, ValueError, IndexError):  # its computation failed, or it is on another rank
-            pass
     attributes = {"shape": array.shape, "size": array.size, "ndim": array.ndim}
-    return StandIn(attributes, array.shape[0], shape_of(array)) if array.ndim else StandIn(attributes)
+    return StandIn(attributes, array.shape[0], shape_of(array)) if array.ndim else StandIn({})
 
 
 def _collection(value: Any, base: Any, depth: int) -> object:
     length = base.__len__(value)
+    only_its_length = StandIn({}, length, f"length {length}")
     if not depth or length > _MOST_ITEMS or base in (deque, bytes):
-        return StandIn({}, length, f"length {length}")
-    if base is dict:
-        pairs = list(dict.items(value))
-        if all(type(key) in _PLAIN for key, _ in pairs):
-            return {key: stand_in(item, depth - 1) for key, item in pairs}
-        return StandIn({}, length, f"length {length}")
-    items = [stand_in(item, depth - 1) for item in islice(base.__iter__(value), length)]
-    fields = vars(type(value)).get("_fields")
-    return StandIn(dict(zip(fields, items)), length) if fields else items
+        return only_its_length
+    items = [stand_in(item, depth - 1) for item in base.__iter__(value)]
+    if fields := vars(type(value)).get("_fields"):  # a named tuple
+        return StandIn(dict(zip(fields, items)), length)
+    if base in (list, tuple):
+        return base(items)
+    if not all(isinstance(key, str | int) for key in items):
+        return only_its_length
+    return dict(zip(items, (stand_in(item, depth - 1) for item in dict.values(value)))) if base is dict else base(items)
 
 
 def text_of(value: object) -> str:
     """A number, boolean, string, length or shape. Empty for anything else."""
     if isinstance(value, StandIn):
-        return value._text
+        return value.known_text_
     if isinstance(value, np.ndarray | np.generic):
-        return str(value.flat[0]) if value.size == 1 and value.dtype.kind in "biufcV" else shape_of(value)
+        return str(value.flat[0]) if value.size == 1 else shape_of(value)
     if isinstance(value, str):
-        return repr(value) if len(value) <= _LONGEST_STRING else f"{value[:_LONGEST_STRING]!r}..."
-    if isinstance(value, list | tuple | dict):
+        return repr(value) if len(value) <= _LONGEST_SHOWN else f"{value[:_LONGEST_SHOWN]!r}..."
+    if isinstance(value, tuple) and len(value) <= 8 and all(type(item) is int for item in value):
+        return repr(value)  # most likely a shape
+    if isinstance(value, list | tuple | dict | set | frozenset):
         return f"length {len(value)}"
     return repr(value) if value is None or isinstance(value, int | float | complex) else ""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
 
@@ -27,6 +27,7 @@ class Coordination:
     def __init__(self, recorder: Recorder, sites: Sites) -> None:
         self._recorder, self._sites = recorder, sites
         self._occurrences: Counter[int] = Counter()
+        self._recent_keys: deque[str] = deque(maxlen=256)
 
     def install(self, patches: Patches) -> None:
         client = jax_private.client_class()
@@ -67,17 +68,21 @@ class Coordination:
         self._inside(serial, wait, barrier_id, timeout_in_ms, process_ids)
 
     def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
-        serial = self._record(Kind.KEY, f"wait for key {key!r}", State.ENTERED)
+        flags = Flag.PEEK if key in self._recent_keys else 0  # reading a key again is polling, and no progress
+        self._recent_keys.append(key)
+        serial = self._record(Kind.KEY, f"wait for key {key!r}", State.ENTERED, flags=flags)
         sliced = self._recorder.voter and get_ident() == self._recorder.thread
         return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
 
-    def _record(self, kind: int, name: str, state: int, group: int = 0, seq: int = 0, limit_ms: int = 0) -> int:
+    def _record(
+        self, kind: int, name: str, state: int, group: int = 0, seq: int = 0, limit_ms: int = 0, flags: int = 0
+    ) -> int:
         recorder = self._recorder
         operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
         return recorder.ring.append(
             kind,
             state,
-            recorder.flags(),
+            recorder.flags() | flags,
             recorder.cell,
             operation,
             site,
