@@ -77,7 +77,7 @@ for step in range(8):
             x.max()
 """,
         [
-            "They part at line 5 if jax.process_index() == 0 and step:",
+            "They may part at line 5 if jax.process_index() == 0 and step:",
             "jax.process_index() 0 on rank 0, 1 on rank 1, 2 on rank 2",
             "step 4 on rank 0, 5 on ranks 1-2 (ranks 1-2 have moved on since)",
         ],

@@ -28,6 +28,7 @@ VARIABLES = {
     "point": collections.namedtuple("Point", "x y")(1, 2),
     "never": Never([1]),
     "row": np.array([("alice", "hunter2")], "U9,U9")[0],
+    "a_class": Never,
     "huge": 10**5000,
 }
 

@@ -151,7 +151,7 @@ class _Sides:
                 return None
             between &= not all(came_from_it)
         differ = any(value.differs for value in values)
-        stale = any(value.differs and value.moved_on for value in values)
+        stale = any(value.moved_on for value in values)
         ours, theirs = self._split({rank: reading.outcome for rank, reading in readings.items() if reading.outcome})
         if ours & theirs and not (between and stale):
             return None
@@ -160,7 +160,9 @@ class _Sides:
         if not (decides or between or (len(self.stacks) > 1 and (differ or taken))):
             return None
         encloses = between and not is_exit and any(candidate.arms.values())
-        return _Fit(decides and not stale, decides, encloses, taken, differ, between)
+        # Loops of unequal length may still have been left by a jump, so they never outweigh one.
+        as_read = decides and not stale and not candidate.condition.is_iterable
+        return _Fit(as_read, decides, encloses, taken, differ, between)
 
     def _last_call_was_in(self, candidate: _Candidate, rank: int) -> bool:
         """Whether a rank completed its last call in the arm of a condition."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from allranks.arrays.leaves import is_jax_array
 from allranks.arrays.spelling import shape_of
+from allranks.log import tolerate
 from allranks.probes import frames
 
 _PLAIN = {id(kind) for kind in (type(None), bool, float, complex, range)}  # by id, since a class may define ==
@@ -63,7 +64,13 @@ class _Communicator:
     rank, size = property(lambda self: self.Get_rank()), property(lambda self: self.Get_size())
 
 
-def stand_in(value: Any, depth: int = _DEPTH) -> object:
+def stand_in(value: object, depth: int = _DEPTH) -> object:
+    with tolerate("copy a variable", Exception):  # one odd value must not cost the others
+        return _copy(value, depth)
+    return StandIn({})
+
+
+def _copy(value: Any, depth: int) -> object:
     # By type, since isinstance would ask a proxy for its __class__.
     kind = type(value)
     if id(kind) in _PLAIN or kind is StandIn or kind is _Communicator:
@@ -85,8 +92,10 @@ def stand_in(value: Any, depth: int = _DEPTH) -> object:
 
 
 def _object(value: object, depth: int) -> StandIn:
+    if not depth or issubclass(type(value), type):
+        return StandIn({})
     getter = inspect.getattr_static(value, "__dict__", None)
-    if not depth or not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
+    if not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
         return StandIn({})
     attributes = getter.__get__(value)
     if type(value) is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
