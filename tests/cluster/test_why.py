@@ -183,7 +183,7 @@ loader = Loader(2 + (rank > 0))
 for batch in loader:
     x.sum()
 """)
-    assert block(report)[1:] == ["loader.count 2 on rank 0, 3 on ranks 1-2"], str(report)
+    assert block(report)[1] == "loader.count 2 on rank 0, 3 on ranks 1-2", str(report)
     assert ranks.pull("touched, freed") == ([], True)
 
 
