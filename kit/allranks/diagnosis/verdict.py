@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -41,9 +41,16 @@ F = TypeVar("F", bound=Fault)
 
 @dataclasses.dataclass
 class Rule(Generic[F]):
+    """One way in which a cause shows. Each rule has a type of fault of its own, hence the `Any` below."""
+
     cause: Cause
     find: Callable[[Evidence], Iterable[F]]
     explain: Callable[[Evidence, F], Explanation]
+
+
+class Match(NamedTuple):
+    rule: Rule[Any]
+    fault: Fault
 
 
 # Of two faults that share a rank, the earlier one here is the cause. Any that rests on waiting yields to all others.
@@ -86,16 +93,8 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     """A stall that lasts `patience` seconds is a finding. By default that is the cell's own timeout."""
     cell = crash.without_deaths_from_outside(_up_to_refusals(cell))
     evidence = Evidence(cell)
-    faults = [(rule, fault) for rule in PRECEDENCE for fault in rule.find(evidence)]
-    faults = list(_independent(sorted(faults, key=lambda pair: pair[1].waited is not None)))
-    limit = min(math.inf if patience is None else patience, cell.timeout or math.inf)
-    if cell.cut == "interrupt":
-        limit = INTERRUPT_PATIENCE
-    due = [(rule, fault) for rule, fault in faults if fault.waited is None or fault.waited >= limit]
-    suspects = [] if due else sorted(faults, key=lambda pair: -(pair[1].waited or 0))[:1]
-    if cell.cut in ("timeout", "log"):  # something did not end, however short its wait is in the trace
-        due, suspects = due or suspects, []
-    findings = [_finding(evidence, *pair) for pair in due]
+    due, suspect = _choose(evidence, patience)
+    findings = [_finding(evidence, *match) for match in due]
     remarks = list(notes(evidence, findings[0].cause if findings else Cause.NONE))
     if findings and cell.aftermath:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
@@ -106,12 +105,29 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         evidence=evidence,
         findings=tuple(findings),
         notes=tuple(remarks),
-        suspicion=_finding(evidence, *suspects[0]) if suspects else None,
+        suspicion=_finding(evidence, *suspect) if suspect else None,
         waiting=tuple(_waiting(evidence.graph)),
         questions=tuple({q: None for rule, fault in due for q in why.questions(cell, rule.cause, fault)}),
         collectives=_collectives(evidence, counts),
         compiles=max((int(count[Kind.COMPILE]) for count in counts), default=0),
     )
+
+
+def _choose(evidence: Evidence, patience: float | None) -> tuple[list[Match], Match | None]:
+    """The faults that are findings now or, without any, the stall that has lasted longest."""
+    cell = evidence.cell
+    matches = [Match(rule, fault) for rule in PRECEDENCE for fault in rule.find(evidence)]
+    matches = list(_independent(sorted(matches, key=lambda match: match.fault.waited is not None)))
+    limit = min(patience or math.inf, cell.timeout or math.inf)
+    if cell.cut == "interrupt":
+        limit = INTERRUPT_PATIENCE
+    due = [match for match in matches if match.fault.waited is None or match.fault.waited >= limit]
+    if due or not matches:
+        return due, None
+    longest = max(matches, key=lambda match: match.fault.waited or 0)
+    if cell.cut == "timeout" or cell.from_log:  # something did not end, however short its wait is in the trace
+        return [longest], None
+    return [], longest
 
 
 def _up_to_refusals(cell: Cell) -> Cell:
@@ -125,12 +141,12 @@ def _up_to_refusals(cell: Cell) -> Cell:
     return dataclasses.replace(cell, ranks=ranks)
 
 
-def _independent(faults: list[tuple[Rule[F], F]]) -> Iterator[tuple[Rule[F], F]]:
+def _independent(matches: list[Match]) -> Iterator[Match]:
     explained: set[int] = set()
-    for rule, fault in faults:
-        if explained.isdisjoint(fault.own_ranks):
-            yield rule, fault
-        explained |= fault.ranks
+    for match in matches:
+        if explained.isdisjoint(match.fault.own_ranks):
+            yield match
+        explained |= match.fault.ranks
 
 
 def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
