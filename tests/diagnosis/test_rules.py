@@ -373,3 +373,10 @@ def test_an_error_is_shown_beside_a_disagreement_of_those_that_wait_for_it():
 def test_ranks_that_one_early_rank_leaves_in_different_groups_are_on_one_side():
     job = Job(3).launch([2], line=4, **HELD).launch([1], members=[0, 1], **HELD).end([0])
     assert {finding.culprits for finding in diagnose(job.cell()).findings} == {(0,)}
+
+
+def test_a_loop_that_only_the_trace_shows_puts_the_site_on_the_new_call():
+    job = Job(3)
+    job.tables.sources["train.py"] = "def step():\n forward()\n backward()\n log()"
+    job.mpi(job.all, count=1, line=2).mpi(job.all, count=2, line=3)
+    assert said(job.mpi([0, 1], count=1, line=2, **HELD).mpi([2], count=3, line=4, **HELD)) == ("absent", [2], 4)

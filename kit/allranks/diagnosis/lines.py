@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 
 from allranks.diagnosis.alignment import Alignment, locate, place_of
 from allranks.source.structure import LOOPS, Position, arms, comes_later
@@ -46,7 +47,7 @@ def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> li
     (first, early), (second, late) = sorted([(a, x), (b, y)], key=order)
     # The side at the later line has passed the earlier one without its call, unless a loop has come round.
     in_a_loop = any(outer.around(*LOOPS) for outer, _ in stacks[:depth]) or early.around(*LOOPS) & late.around(*LOOPS)
-    if not in_a_loop or _is_new(alignment, first):
+    if not (in_a_loop or _has_come_round(alignment, first)) or _is_new(alignment, first):
         return [first]
     conditions = len(early.around(ast.If)) - len(late.around(ast.If))
     if conditions:
@@ -65,6 +66,14 @@ def _goes_on_with(alignment: Alignment, call: Call, other: Call) -> bool:
 
 def _is_new(alignment: Alignment | None, call: Call) -> bool:
     return alignment is not None and place_of(alignment.cell, call.site) not in alignment.places(call.rank, 1, call.seq)
+
+
+def _has_come_round(alignment: Alignment | None, call: Call) -> bool:
+    """Whether a rank is back at a line after others. That shows a loop which is in a library, and not in the source."""
+    if alignment is None:
+        return False
+    *earlier, here = (place for place, _ in itertools.groupby(alignment.places(call.rank, 1, call.seq + 1)))
+    return here in earlier
 
 
 def earlier_slip(alignment: Alignment, ranks: tuple[int, int], position: int) -> tuple[Call, Call] | None:
