@@ -2,7 +2,6 @@
 
 import pytest
 
-from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.views.page import page
 from tests.views.browser import Board, Tab
@@ -41,7 +40,8 @@ def hostile_board(chromium, tmp_path):
 
 @pytest.fixture
 def untraced_board(chromium, tmp_path):
-    yield from opened(chromium, tmp_path, untraced_calls(after=0), Verdict())
+    cell = untraced_calls(after=0)
+    yield from opened(chromium, tmp_path, cell, diagnose(cell))
 
 
 def test_it_opens_with_the_culprit_and_its_call_highlighted(board):
