@@ -95,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
     record.add_argument("--abort", action="store_true", help="end the job after the verdict on a hang")
     record.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
     record.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
-    report.add_argument("paths", type=Path, nargs="+", metavar="PATH")
+    report.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a trace folder, or logs; - is stdin")
     for sub in (demo, run, report):
         sub.add_argument("--json", metavar="FILE", help="write the verdict as JSON; - is stdout")
         html = "write the dashboard as one offline page"

@@ -136,7 +136,7 @@ def load(path: str | os.PathLike[str]) -> Report:
 def load_all(paths: list[Path]) -> Report:
     if len(paths) == 1 and paths[0].name == folder.MANIFEST:
         paths = [paths[0].parent]
-    if len(paths) == 1 and not paths[0].is_file():
+    if len(paths) == 1 and _may_be_trace(paths[0]):
         run = folder.load(paths[0])
         cell = run.cell(run.most_telling_cell())
         return Report(cell, diagnose(cell, PATIENCE))
@@ -146,3 +146,8 @@ def load_all(paths: list[Path]) -> Report:
 
     cell = read_logs(paths)
     return Report(cell, diagnose(cell))
+
+
+def _may_be_trace(path: Path) -> bool:
+    """A pipe holds a log, and so does `-`, which is standard input."""
+    return str(path) != "-" and (path.is_dir() or not path.exists())

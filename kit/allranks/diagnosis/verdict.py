@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from allranks.diagnosis.causes import (
     crash,
     cycle,
     error,
+    logged,
     mismatch,
     order,
     program,
@@ -55,6 +57,8 @@ class Match(NamedTuple):
 
 # Of two faults that share a rank, the earlier one here is the cause. Any that rests on waiting yields to all others.
 PRECEDENCE: list[Rule[Any]] = [
+    # What a log says in words
+    *(Rule(cause, functools.partial(logged.failures, cause), logged.explain) for cause in Cause),
     # Errors that lead to calls which differ
     Rule(Cause.ERROR, error.nan_replays, error.explain_replay),
     Rule(Cause.ERROR, error.before_cleanup, error.explain),
@@ -85,7 +89,6 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.RUNTIME, runtime.entered_calls, runtime.explain_entered),
     Rule(Cause.COMPILE, compile.long_compilations, compile.explain_stall),
     Rule(Cause.BLOCKED, blocked.late_ranks, blocked.explain),
-    Rule(Cause.RUNTIME, runtime.logged_warnings, runtime.explain_warnings),
 ]
 
 

@@ -19,6 +19,8 @@ MAX_CALLS = 131_072  # of all ranks together
 SYNCHRONISING = ("Allreduce", "Allgather", "Alltoall", "Barrier")
 COLLECTIVES = (*SYNCHRONISING, "Bcast", "Gather", "Scatter", "Reduce", "Scan")
 
+Place = tuple[int, int, str]  # a line's file, number and text; a plain tuple, since millions are made
+
 
 class Transfer(NamedTuple):
     """One direction of a point-to-point call. A Sendrecv has two."""
@@ -50,6 +52,7 @@ class LoggedCall:
     signature: CallSignature
     id: str
     start: int  # 0 if the first line is lost
+    line: Place  # of its first record
     end: int = 0  # 0 without a "done" line
     code: int = 0  # MPI's error code
     expects_done_line: bool = True  # old versions of mpi4jax write one line per call
@@ -83,7 +86,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.ranks: dict[int, History] = {}
-        self.failures: dict[int, tuple[str, int]] = {}  # by rank: the MPI function and its error code
+        self.failures: dict[int, tuple[str, int, Place]] = {}  # by rank: the MPI function and its error code
         self.records = 0  # the number read so far
         self.trimmed = False
 

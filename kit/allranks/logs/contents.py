@@ -3,36 +3,57 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from allranks.logs.calls import Calls
-from allranks.trace.xla_messages import Messages
+from allranks.logs.failures import Failure
+from allranks.logs.lines import Line
+from allranks.logs.progress import Progress
+from allranks.trace.xla_messages import Messages, is_withdrawal
 
-_MAX_WRITERS = 256
-_MAX_MESSAGES_PER_WRITER = 64
+_MAX_FAILURES = 32_768
+_MAX_WRITERS = 1024
+_MAX_WARNINGS_PER_WRITER = 64
 
 
-class Writer(NamedTuple):
-    """The process that wrote a line, as far as the log tells."""
+class Warnings:
+    """One writer's warnings that a thread may be stuck, which XLA withdraws once the wait ends."""
 
-    file: int
-    rank: int | None  # None unless the launcher labels the lines
+    def __init__(self) -> None:
+        self.messages = Messages()
+        self.standing: dict[str, Line] = {}  # by the message
+        self.last_withdrawal = ""
+
+    def add(self, line: Line) -> None:
+        self.messages.add(line.text)
+        if is_withdrawal(line.text):
+            self.last_withdrawal = line.text
+        del self.messages.standing[:-_MAX_WARNINGS_PER_WRITER]
+        known = {**self.standing, line.text: line}
+        self.standing = {text: known[text] for text in self.messages.standing}
 
 
 @dataclass
 class LogContents:
-    """The MPI calls and the runtime's messages of one job. Files are known by their index."""
+    """The MPI calls, failures and warnings of one job. Files are known by their index."""
 
     calls: Calls = field(default_factory=Calls)
-    messages: dict[Writer, Messages] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+    warnings: dict[tuple[int, str], Warnings] = field(default_factory=dict)  # by writer
+    progress: Progress = field(default_factory=Progress)
+    exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
     useful_files: set[int] = field(default_factory=set)  # those in which a format found something
 
-    def add_message(self, writer: Writer, line: str) -> None:
-        if writer not in self.messages:
-            if len(self.messages) >= _MAX_WRITERS:
-                return
-            self.messages[writer] = Messages()
-        messages = self.messages[writer]
-        messages.add(line)
-        del messages.standing[:-_MAX_MESSAGES_PER_WRITER]
-        self.useful_files.add(writer.file)
+    def add(self, failure: Failure) -> None:
+        self.useful_files.add(failure.line.file)
+        self.failures.append(failure)
+        if len(self.failures) > _MAX_FAILURES:
+            # The cause is near the start if all the rest is its echo, and near the end if the job went on.
+            del self.failures[_MAX_FAILURES // 4 : _MAX_FAILURES // 2]
+            self.exception_lines.clear()
+
+    def add_warning(self, line: Line) -> None:
+        self.useful_files.add(line.file)
+        if line.writer not in self.warnings and len(self.warnings) < _MAX_WRITERS:
+            self.warnings[line.writer] = Warnings()
+        if line.writer in self.warnings:
+            self.warnings[line.writer].add(line)

@@ -1,7 +1,8 @@
 """What the logged calls say about a job, and what they leave open.
 
-The diagnosis takes every open call for a wait that never ended. So where the log shows that it merely stops
-early, or where its calls cannot be compared, the open calls are told in a note and kept out of the records.
+The diagnosis takes every open call for a wait that never ended. But a healthy log that is cut off ends in open calls
+too. So unless the calls can never complete, or the log shows that the job went no further, the open calls are told in
+a note and kept out of the records.
 """
 
 from __future__ import annotations
@@ -9,7 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History
+from allranks.diagnosis.faults import Cause
+from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.verdict import diagnose
+from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History, Place
 from allranks.logs.events import TICK, Transcriber
 from allranks.logs.formats.calls import is_torn
 from allranks.logs.numbering import Numbering, number_collectives
@@ -20,14 +24,17 @@ from allranks.trace.entries import Error, Return
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Kind
 
-_LIMITS = (
+_MAX_BUFFERED_ITEMS = 16_384  # a larger send waits for its receiver, in the default settings of common MPIs
+
+LIMITS = (
     "A log shows only the calls of mpi4jax, without their communicators, and cannot tell whether a silent rank "
     "ended, died, compiles or waits in mpi4py. This verdict assumes one communicator, and that the job hung where "
     "the log ends. `allranks record` needs neither assumption."
 )
 
 
-def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
+def as_cell(calls: Calls, files: Sequence[LogFile], *, went_no_further: bool) -> Cell:
+    """`went_no_further` says that other lines of the log show how the job failed or was ended."""
     histories = calls.ranks
     _mark_failures(calls)
     numbering = number_collectives(histories)
@@ -44,23 +51,53 @@ def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
     _finish_one_line_calls(histories, numbering)
     pairing = pair(histories, cut=cut or calls.trimmed)
     cell = _cell(calls, numbering, pairing)
-    evidence = Evidence(cell)
     notes = list(_on_the_start(calls, numbering, cut=cut or bool(pairing.unpaired)))
+    verdict = diagnose(cell)
+    evidence = verdict.evidence
     differs = any(alignment.first_unequal_call for alignment in evidence.alignments.values())
     if not differs and not calls.failures and evidence.graph.all:
-        if reason := _why_no_hang_shows(evidence, numbering, pairing, files):
-            notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}")
+        reason = _why_no_hang_shows(evidence, numbering, pairing, files, cut=cut)
+        suspicion = ""
+        if not reason and not went_no_further and verdict.findings and not _can_never_complete(verdict, histories):
+            reason = "it stops without a sign that the job ended, like a copy of a running job's log"
+            suspicion = f" If the job did hang here, then {verdict.findings[0].summary}."
+        if reason:
+            notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}{suspicion}")
             cell = _cell(calls, numbering, pairing, without_open=True)
     elif not differs and not calls.failures:
         notes += _on_uneven_ends(numbering)
-    if differs or Evidence(cell).graph.all:
-        notes.append(_LIMITS)
     cell.problems = tuple(notes)
     return cell
 
 
+def deciding_lines(calls: Calls, finding: Finding) -> list[Place]:
+    """Return the line of one call from each side of a finding, and those of MPI's errors."""
+    lines = [line for _, _, line in calls.failures.values()][:1]
+    for side in finding.sides:
+        rank = side.ranks[0]
+        own = calls.ranks[rank].calls if rank in calls.ranks else []
+        marked = [call for call in own if (call.start or call.end) * TICK == finding.marks.get(rank)]
+        lines += [call.line for call in marked or own[-1:]]
+    return sorted(set(lines))
+
+
+def _can_never_complete(verdict: Verdict, histories: Mapping[int, History]) -> bool:
+    """Whether a rank waits for a wrong tag, or ranks wait in a circle that holds even if MPI buffers small messages."""
+    graph = verdict.evidence.graph
+    if verdict.cause is Cause.MISMATCH:
+        # A receive that has worked before has the right tag, and only takes buffered messages out of order.
+        for wait in graph.all:
+            *earlier, last = histories[wait.rank].calls
+            if wait.call.kind == Kind.RECEIVE and all(call.signature != last.signature for call in earlier):
+                return True
+    for deadlock in graph.deadlocks:
+        if all(wait.certain or wait.call.count > _MAX_BUFFERED_ITEMS for wait in deadlock.waits):
+            return True
+    return False
+
+
 def _mark_failures(calls: Calls) -> None:
-    for rank, (name, code) in calls.failures.items():
+    for rank, (name, code, _) in calls.failures.items():
         for call in calls.ranks[rank].calls[-1:]:
             if call.signature.name == name and not call.end:
                 call.code, call.finished = code, True
@@ -88,12 +125,14 @@ def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open:
         now = max((call.end or call.start for call in history.calls), default=0) * TICK
         seen = ranks[rank] = RankCell(rank, events, now, origin=int(events["start"].min(initial=now)))
         if rank in calls.failures:
-            name, code = calls.failures[rank]
+            name, code, _ = calls.failures[rank]
             seen.returned = Return(1, now, Error("MPI error", f"MPI_{name} returned error code {code}"))
     return Cell(1, "", size, ranks, transcriber.tables, cut="log")
 
 
-def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile]) -> str:
+def _why_no_hang_shows(
+    evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile], *, cut: bool
+) -> str:
     if any(file.damage or is_torn(file.last_line) for file in files):
         return "it breaks off in the middle of a line"
     if evidence.cell.size == 1:
@@ -107,6 +146,10 @@ def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairin
     )
     if behind := [rank for rank in evidence.cell.ranks if max(positions.get(rank, [0])) < met]:
         return f"the lines of {label(behind)} stop before a call that the others completed together with them"
+    awaited = {rank for wait in evidence.graph.all for rank in wait.missing}
+    unseen = awaited - evidence.cell.ranks.keys()
+    if cut and unseen and awaited - unseen - evidence.graph.by_rank.keys():
+        return f"its start is cut off, and {subject(unseen, 'has', 'have')} no line in the rest"
     unfinished = {wait.rank for wait in evidence.graph.all if wait.missing}
     for wait in evidence.graph.all:
         if wait.missing or wait.rank in unfinished:

@@ -1,27 +1,32 @@
 """Read a job's log files into a `Cell`, so that they are diagnosed and shown like a trace.
 
-Every format sees every piece of every file. `job.as_cell` then makes records of the calls that they found.
+Every format sees every piece of every file. `job.as_cell` then makes records of the calls that they found, and
+`first_cause` picks one of the failures. Where both have something to say, `_outranks` decides.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from allranks.errors import AllranksError
-from allranks.logs.calls import Calls
+from allranks.diagnosis.faults import Cause
+from allranks.diagnosis.findings import Finding
+from allranks.diagnosis.verdict import diagnose
+from allranks.logs import job, wording
 from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role, ranks_of
+from allranks.logs.first_cause import first_cause, standing
 from allranks.logs.formats import FORMATS
-from allranks.logs.job import as_cell
+from allranks.logs.formats.xla import standing_warnings
+from allranks.logs.lines import Piece
 from allranks.logs.text import LogFile
-from allranks.trace.cell import NO_EVENTS, Cell, RankCell
+from allranks.trace.cell import NO_EVENTS, Cell, LoggedFailure, RankCell
 from allranks.trace.entries import Message
-from allranks.trace.ranges import label
 
-_MAX_FILES_EXPLAINED = 3
-_MAX_FILES_NAMED = 5
+_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)
 
 
 def read_logs(paths: Sequence[Path]) -> Cell:
@@ -29,101 +34,102 @@ def read_logs(paths: Sequence[Path]) -> Cell:
     files = [LogFile(path) for path in sorted(set(paths), key=_natural_order)]
     contents = LogContents()
     for index, file in enumerate(files):
-        for text in file.pieces():
-            for log_format in FORMATS:
-                log_format.read(text, index, contents)
+        _read_file(file, index, contents, _rank_by_name(file) if len(files) > 1 else None)
     if not contents.useful_files:
-        raise _nothing_found(files)
+        raise wording.nothing_found(files)
 
-    cell = as_cell(contents.calls, files)
-    guessed_ranks = _add_messages(cell, contents)
-    notes = (
-        *cell.problems,
-        *_notes_on_messages(contents, guessed_ranks, len(files)),
-        *_notes_on_files(files, contents.useful_files),
-    )
-    name = files[0].path.name
+    found = [*contents.failures, *standing_warnings(contents)]
+    failures = standing(found, contents.progress)
+    went_no_further = any(failure.role < Role.WARNING for failure in failures)
+    cell = job.as_cell(contents.calls, files, went_no_further=went_no_further)
+    findings = diagnose(cell).findings
+    finding = findings[0] if findings else None
+    ranks = _ranks_seen(contents, found) | set(range(cell.size))
+
+    notes = list(cell.problems)
+    failure = first_cause(failures, ranks, contents.progress) if failures else None
+    if failure and _outranks(failure, finding):
+        failure = _with_silent_rank(failure, finding)
+        cell.logged_failure = _as_logged(failure, files)
+        notes += wording.notes_on_first_cause(failure, failures, files)
+        notes += wording.notes_on_caught(failure, found, contents, files)
+    else:
+        if finding:
+            lines = wording.quotation(job.deciding_lines(contents.calls, finding), files)
+            notes += [f"The deciding lines:\n{lines}", job.LIMITS]
+        notes += wording.notes_on_other_lines(failure, found, contents, files)
+    notes += wording.notes_on_files(files, contents.useful_files)
+
+    _add_ranks(cell, contents, ranks)
+    name = Path(files[0].name).name
     if len(files) > 1:
         name += f" and {len(files) - 1} more"
-    return dataclasses.replace(cell, name=name, size=max(cell.size, max(cell.ranks) + 1), problems=notes)
+    return replace(cell, name=name, size=max(ranks) + 1, problems=tuple(notes))
+
+
+def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | None) -> None:
+    number = 1
+    for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
+        piece = Piece(text, next_text, index, number, rank)
+        failures_before = len(contents.failures)
+        for log_format in FORMATS:
+            log_format.read(piece, contents)
+        if contents.failures or contents.warnings:
+            contents.progress.read(piece, whole=not next_text or len(contents.failures) != failures_before)
+        number += text.count("\n")
+
+
+def _rank_by_name(file: LogFile) -> int | None:
+    """Other numbers in a name may be those of jobs or hosts."""
+    match = _RANK_IN_NAME.search("/".join(file.path.parts[-2:]))
+    return min(ranks_of(match[1]), default=None) if match else None
+
+
+def _outranks(failure: Failure, finding: Finding | None) -> bool:
+    """Whether a failure that the log states comes before what its MPI calls show."""
+    if finding is None:
+        return failure.cause is not Cause.NONE
+    if finding.cause in (Cause.MISMATCH, Cause.ORDER) or failure.cause is Cause.MISMATCH:
+        return False
+    if failure.role is Role.LOSS:
+        return bool(failure.culprits) and finding.cause in (Cause.BLOCKED, Cause.RUNTIME)
+    return failure.role is Role.ORIGIN
+
+
+def _with_silent_rank(failure: Failure, finding: Finding | None) -> Failure:
+    """If all ranks but one wait in a call, then an exception without a label is that rank's."""
+    is_unlabelled_exception = failure.cause is Cause.ERROR and not failure.culprits and "{ranks}" in failure.summary
+    if is_unlabelled_exception and finding and finding.cause is Cause.BLOCKED and len(finding.culprits) == 1:
+        return replace(failure, culprits=frozenset(finding.culprits))
+    return failure
+
+
+def _as_logged(failure: Failure, files: Sequence[LogFile]) -> LoggedFailure:
+    culprits = tuple(sorted(failure.culprits))
+    return LoggedFailure(
+        failure.cause, failure.headline, culprits, failure.site, wording.quote(failure, files), failure.advice
+    )
+
+
+def _ranks_seen(contents: LogContents, failures: Sequence[Failure]) -> set[int]:
+    ranks = set(contents.progress.ranks)
+    for failure in failures:
+        ranks |= failure.culprits | ranks_of(failure.line.rank)
+    return ranks
+
+
+def _add_ranks(cell: Cell, contents: LogContents, ranks: set[int]) -> None:
+    """Give the views the ranks that wrote no MPI call, and each rank's standing warnings."""
+    if not cell.ranks:
+        cell.ranks = {rank: RankCell(rank, NO_EVENTS, now=0) for rank in sorted(ranks)}
+    for warnings in contents.warnings.values():
+        for line in warnings.standing.values():
+            if line.rank in cell.ranks:
+                seen = cell.ranks[line.rank]
+                seen.messages += (Message(seen.now, line.text),)
 
 
 def _natural_order(path: Path) -> str:
     """A sort key that puts `job.2.log` before `job.10.log`."""
     padded = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path))
     return padded + str(path)
-
-
-def _nothing_found(files: Sequence[LogFile]) -> AllranksError:
-    sentences = [_why_unusable(file) for file in files[:_MAX_FILES_EXPLAINED]]
-    if not files:
-        sentences.append("No log file was given.")
-    if len(files) > _MAX_FILES_EXPLAINED:
-        sentences.append("The other files hold nothing to read either.")
-    looked_for = ", for ".join(log_format.LOOKS_FOR for log_format in FORMATS)
-    sentences.append(f"Looked for {looked_for}.")
-    sentences.append("Set MPI4JAX_DEBUG=1 and keep both stdout and stderr, or run the job under `allranks record`.")
-    return AllranksError(" ".join(sentences))
-
-
-def _why_unusable(file: LogFile) -> str:
-    if file.damage:
-        return f"{file.path} is a damaged archive ({file.damage}): copy it again."
-    if file.empty:
-        return f"{file.path} is empty."
-    if file.binary:
-        return f"{file.path} is a binary file, not a text log or one packed with gzip, bzip2 or xz."
-    return f"There is nothing to read in {file.path}."
-
-
-def _add_messages(cell: Cell, contents: LogContents) -> set[int]:
-    """Give each rank the runtime's messages that were not withdrawn. Return the ranks that are only a guess."""
-    guessed_ranks = set()
-    for (file, rank), messages in contents.messages.items():
-        if rank is None:
-            rank, certain = _rank_of_file(file, contents.calls)
-            if messages.standing and not certain:
-                guessed_ranks.add(rank)
-        seen = cell.ranks.setdefault(rank, RankCell(rank, NO_EVENTS, now=0))
-        seen.messages += tuple(Message(seen.now, text) for text in messages.standing)
-    return guessed_ranks
-
-
-def _rank_of_file(file: int, calls: Calls) -> tuple[int, bool]:
-    """Return the rank under which to show a file's unlabelled lines, and whether it surely wrote them."""
-    ranks = [rank for rank, history in calls.ranks.items() if history.file == file]
-    if ranks:
-        return min(ranks), len(ranks) == 1
-    if calls.ranks:
-        return 0, False
-    return file, False
-
-
-def _notes_on_messages(contents: LogContents, guessed_ranks: set[int], file_count: int) -> list[str]:
-    notes = []
-    if guessed_ranks:
-        how = "as a stand-in"
-        if file_count > 1 and not contents.calls.ranks:
-            how = "taking the files in order of their names"
-        notes.append(
-            f"The log does not say which rank wrote XLA's lines. They are shown under {label(guessed_ranks)}, {how}."
-        )
-    withdrawn = sum(messages.withdrawn for messages in contents.messages.values())
-    if withdrawn:
-        warnings = "a warning" if withdrawn == 1 else f"{withdrawn:,} warnings"
-        notes.append(
-            f"XLA withdrew {warnings} that a thread may be stuck: that wait ended. "
-            "This does not show that the job is healthy, since XLA does not warn of most hangs."
-        )
-    return notes
-
-
-def _notes_on_files(files: Sequence[LogFile], useful_files: set[int]) -> list[str]:
-    notes = [f"{file.path.name} could be unpacked only in part: {file.damage}." for file in files if file.damage]
-    unused = [file.path.name for index, file in enumerate(files) if index not in useful_files]
-    if unused:
-        names = ", ".join(unused[:_MAX_FILES_NAMED])
-        if len(unused) > _MAX_FILES_NAMED:
-            names += " and others"
-        notes.append(f"There is no MPI call or XLA warning in {names}.")
-    return notes

@@ -50,6 +50,18 @@ class RankCell:
         return max(0.0, (self.now - time) / 1e9)
 
 
+@dataclass(frozen=True)
+class LoggedFailure:
+    """The first failure that a log tells of in words. Unlike an error or a death, it need not have a rank."""
+
+    cause: str
+    summary: str
+    culprits: tuple[int, ...]
+    site: Frame | None
+    quotation: str  # the deciding lines
+    advice: str
+
+
 @dataclass
 class Cell:
     number: int
@@ -64,6 +76,7 @@ class Cell:
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
     aftermath: str = ""  # the state in which the cell left the ranks
+    logged_failure: LoggedFailure | None = None
 
     @functools.cached_property
     def everyone(self) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""The lines that XLA and GPU libraries write to stderr when something is wrong below JAX.
+"""The lines that XLA, GPU libraries and the TPU runtime write to stderr when something is wrong below JAX.
 
 Agents pick these lines out of a rank's output, and the log reader out of a file. XLA withdraws its warning that a
 thread may be stuck once the wait ends, so only the messages that still stand count as evidence.
@@ -13,19 +13,9 @@ _WARNING = "may be stuck"
 _WITHDRAWAL = "hread is unstuck"  # "Thread is" or "This thread is"
 
 # Every runtime message holds one of these, so that a long log can be searched for them quickly.
-KEYWORDS = (
-    _WARNING,
-    _WITHDRAWAL,
-    "Termination timeout",
-    "CCL",
-    "nccl",
-    "CUDA",
-    "ROC",
-    "HIP",
-    "hipError",
-    "HSA_",
-    "GPU node",
-)
+WAIT_KEYWORDS = (_WARNING, _WITHDRAWAL, "Termination timeout", "failed to finish in")
+GPU_KEYWORDS = ("CUDA", "ROC", "HIP", "hipError", "HSA_", "GPU node")
+_KEYWORDS = (*WAIT_KEYWORDS, *GPU_KEYWORDS, "CCL", "nccl", "unexpected", "Megascale")
 
 _MESSAGE = re.compile(
     r"""
@@ -34,18 +24,23 @@ _MESSAGE = re.compile(
     | \bnccl(?:UnhandledCuda|System|Internal|Remote)Error | \bncclInvalid(?:Usage|Argument)
     | \b(?:CUDA|ROCM|HIP|HSA_STATUS)_ERROR | \bhipError[A-Z] | \b(?:CUDA|ROC[Mm]|HIP)\ (?:runtime\ )?(?:error|failure)\b
     | Memory\ access\ fault\ by\ GPU\ node | HW\ Exception\ by\ GPU\ node
+    | Halt\ is\ unexpected | halted\ unexpectedly | Megascale\ detects\ a\ hang | \.cc:.*failed\ to\ finish\ in\ [0-9]
     """,
     re.VERBOSE,
 )
-# Healthy jobs print these: on a host without a GPU, and where the allocator retries with less.
-_HARMLESS = re.compile(r"cuInit|hipInit|NO_DEVICE|NoDevice|failed to allocate .{0,80} from device|[NR]CCL INFO")
+# Healthy jobs print these: on a host without a GPU, where the allocator retries with less, and where NCCL falls back
+# to another network.
+_HARMLESS = re.compile(
+    r"cuInit|hipInit|NO_DEVICE|NoDevice|failed to allocate .{0,80} from device|[NR]CCL INFO"
+    r"|CCL WARN (?:NET/Plugin|Failed to open libibverbs|NET/IB : (?:No device|Unable to open)|NET/OFI .*initializ)"
+)
 _ID = re.compile(r"\[id=(-?[0-9]+)\]")
 _SUBJECT = re.compile(r"waiting for `([^`]*)`|(RendezvousKey\{[^{}]*\})")
 _THREAD = re.compile(r"\b[IWEF][0-9]{4} [0-9:.]+ +([0-9]+) ")
 
 
 def is_runtime_message(line: str) -> bool:
-    if not any(word in line for word in KEYWORDS):
+    if not any(word in line for word in _KEYWORDS):
         return False
     return bool(_MESSAGE.search(line)) and not _HARMLESS.search(line)
 

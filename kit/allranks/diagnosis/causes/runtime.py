@@ -60,13 +60,6 @@ def entered_calls(evidence: Evidence) -> Iterator[Fault]:
         yield fault
 
 
-def logged_warnings(evidence: Evidence) -> Iterator[Fault]:
-    """A log may hold nothing but XLA's own warnings."""
-    cell = evidence.cell
-    if cell.from_log and not evidence.graph.live and _from_below(cell, cell.ranks):
-        yield Fault(waited=0.0)
-
-
 _DATA_DEPENDENT = (
     "Look first for a while_loop or cond that holds a collective and whose condition differs between ranks. "
     "Reduce the condition over all ranks, for example with pmax."
@@ -143,11 +136,6 @@ def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
 def _is_computing(cell: Cell, rank: int) -> bool:
     seen = cell.ranks[rank]
     return seen.settings.get("backend") == "cpu" and seen.stack is not None and (seen.stack.cores or 0) >= _BUSY_CORES
-
-
-def explain_warnings(evidence: Evidence, fault: Fault) -> Explanation:
-    summary = "XLA or the GPU runtime reports a stuck collective or an error"
-    return Explanation(summary, details=_from_below(evidence.cell, evidence.cell.ranks), advice=_IF_COPIED + _DEEP)
 
 
 def _from_below(cell: Cell, ranks: Iterable[int]) -> list[str]:

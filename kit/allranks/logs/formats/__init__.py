@@ -1,4 +1,4 @@
-"""The kinds of log line that can be read, one module each.
+"""The kinds of log line that can be read, one module each. `endings` holds what the launchers have in common.
 
 To add a format, write a module with the two names that `Format` lists, and put it in `FORMATS`.
 """
@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Protocol
 
 from allranks.logs.contents import LogContents
-from allranks.logs.formats import calls, xla
+from allranks.logs.formats import calls, coordination, mpich, nccl, openmpi, python, slurm, tpu, xla
+from allranks.logs.lines import Piece
 
 
 class Format(Protocol):
@@ -16,8 +17,9 @@ class Format(Protocol):
 
     LOOKS_FOR: str  # completes "Looked for ...", in the error for a log that holds nothing of use
 
-    def read(self, text: str, file: int, contents: LogContents) -> None:
-        """Add what `text` holds to `contents`. Each file comes in order, in pieces of whole lines."""
+    def read(self, piece: Piece, contents: LogContents) -> None:
+        """Add what the piece holds to `contents`. The pieces of each file come in order."""
 
 
-FORMATS: tuple[Format, ...] = (calls, xla)
+# Where two formats read one line, the earlier one says more about it.
+FORMATS: tuple[Format, ...] = (coordination, tpu, nccl, mpich, openmpi, slurm, python, xla, calls)

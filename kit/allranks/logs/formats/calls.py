@@ -2,7 +2,7 @@
 
 Today a call is two records with one id: `r0 | Ab3dE6gH | MPI_Allreduce with 5 items`, and then
 `r0 | Ab3dE6gH | MPI_Allreduce done with code 0 (1e-04s)`. Older versions write START and DONE without an id, or
-only the first record.
+only the first record. On an accelerator, ` (GPU)` or ` (XPU)` follows the function's name.
 """
 
 from __future__ import annotations
@@ -10,14 +10,12 @@ from __future__ import annotations
 import functools
 import re
 
-from allranks.logs.calls import COLLECTIVES, MAX_RANKS, Calls, CallSignature, History, LoggedCall, Transfer
+from allranks.logs.calls import COLLECTIVES, MAX_RANKS, Calls, CallSignature, History, LoggedCall, Place, Transfer
 from allranks.logs.contents import LogContents
+from allranks.logs.lines import Piece
 from allranks.trace.records import ANY, NOBODY
 
-LOOKS_FOR = (
-    "the lines of MPI4JAX_DEBUG=1, such as `r0 | Ab3dE6gH | MPI_Allreduce with 5 items` or "
-    "`r0 | MPI_Allreduce START with 5 items`"
-)
+LOOKS_FOR = "the lines of MPI4JAX_DEBUG=1"
 
 _MAX_OVERLAP = 64  # how many calls may stand between a call's first record and its "done" record
 
@@ -35,6 +33,7 @@ _RECORD = re.compile(
     r"r(?P<rank>[0-9]{1,9}) \| "
     r"(?:(?P<id>[A-Za-z0-9]{4,16}) \| )?"
     rf"MPI_(?P<name>{'|'.join(COLLECTIVES)}|Sendrecv|Send|Recv)"
+    r"(?: \((?:GPU|XPU)\))?"
     rf"(?: (?P<stage>START|DONE|done with code {_N}|returned error code {_N}))?"
     rf"(?: (?P<arguments>{'|'.join(_ARGUMENTS)}))?"
 )
@@ -45,15 +44,17 @@ _RECORD_START = re.compile(r"r[0-9]+ \| (?:[A-Za-z0-9]{8} \||MPI_)|^r[0-9]+(?: \
 _DIRECTIONS = {"Send": [True], "Recv": [False], "Sendrecv": [False, True]}
 
 
-def read(text: str, file: int, contents: LogContents) -> None:
-    if "MPI_" not in text:
+def read(piece: Piece, contents: LogContents) -> None:
+    if " | MPI_" not in piece.text:
         return
-    records = _RECORD.findall(text)
-    if records:
-        contents.useful_files.add(file)
-    for rank, call_id, name, stage, arguments in records:
-        _add_record(contents.calls, file, int(rank), call_id, _signature(name, arguments), stage)
-    contents.calls.trim()
+    calls = contents.calls
+    records_before = calls.records
+    for number, text in enumerate(piece.text.split("\n"), piece.first_number):
+        for rank, call_id, name, stage, arguments in _RECORD.findall(text):
+            _add_record(calls, (piece.file, number, text), int(rank), call_id, _signature(name, arguments), stage)
+    if calls.records > records_before:
+        contents.useful_files.add(piece.file)
+    calls.trim()
 
 
 def is_torn(line: str) -> bool:
@@ -75,12 +76,13 @@ def is_torn(line: str) -> bool:
     return _signature(record["name"], record["arguments"] or "").items is None
 
 
-def _add_record(calls: Calls, file: int, rank: int, call_id: str, signature: CallSignature, stage: str) -> None:
+def _add_record(calls: Calls, line: Place, rank: int, call_id: str, signature: CallSignature, stage: str) -> None:
+    file = line[0]
     calls.records += 1
     history = calls.history(rank, file)
     if stage.startswith("returned"):
         # This goes to stderr, so another file is no sign of a second process.
-        calls.failures.setdefault(rank, (signature.name, _error_code(stage)))
+        calls.failures.setdefault(rank, (signature.name, _error_code(stage), line))
         return
     if history.file != file:
         history.file = file
@@ -88,12 +90,12 @@ def _add_record(calls: Calls, file: int, rank: int, call_id: str, signature: Cal
 
     open_call = _open_call(history, call_id)
     if stage not in ("", "START"):
-        call = open_call or _call_of_stray_end(history, call_id, signature)
+        call = open_call or _call_of_stray_end(history, call_id, signature, line)
         call.end = calls.records
         call.finished = True
         if stage not in ("DONE", "done with code 0"):
             call.code = _error_code(stage)
-            calls.failures.setdefault(rank, (signature.name, call.code))
+            calls.failures.setdefault(rank, (signature.name, call.code, line))
     elif open_call and call_id:
         # The same id again: a "done" line that was broken after the function's name.
         open_call.end = calls.records
@@ -101,7 +103,8 @@ def _add_record(calls: Calls, file: int, rank: int, call_id: str, signature: Cal
     else:
         if history.calls:
             history.calls[-1].finished = True
-        history.calls.append(LoggedCall(signature, call_id, calls.records, expects_done_line=bool(call_id or stage)))
+        has_two_lines = bool(call_id or stage)
+        history.calls.append(LoggedCall(signature, call_id, calls.records, line, expects_done_line=has_two_lines))
 
 
 def _error_code(stage: str) -> int:
@@ -118,7 +121,7 @@ def _open_call(history: History, call_id: str) -> LoggedCall | None:
     return None
 
 
-def _call_of_stray_end(history: History, call_id: str, signature: CallSignature) -> LoggedCall:
+def _call_of_stray_end(history: History, call_id: str, signature: CallSignature, line: Place) -> LoggedCall:
     """Find the call of a "done" record that does not follow its first record. If that is lost, add the call."""
     for call in reversed(history.calls[-_MAX_OVERLAP:]):
         if call.id == call_id and call.awaits_done_line:
@@ -128,7 +131,7 @@ def _call_of_stray_end(history: History, call_id: str, signature: CallSignature)
         history.calls[-1].finished = True
     else:
         history.cut = True
-    history.calls.append(LoggedCall(signature, call_id, start=0))
+    history.calls.append(LoggedCall(signature, call_id, 0, line))
     return history.calls[-1]
 
 

@@ -1,44 +1,82 @@
-"""XLA's warnings and the errors of GPU libraries, with the rank that wrote each if the launcher says so."""
+"""XLA's warnings that a thread may be stuck, its watchdogs and checks, and the errors of CUDA and ROCm."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
-from allranks.logs.calls import MAX_RANKS
-from allranks.logs.contents import LogContents, Writer
-from allranks.trace.xla_messages import KEYWORDS, is_runtime_message
+from allranks.diagnosis.faults import Cause
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role, ranks_of
+from allranks.logs.lines import Line, Piece
+from allranks.trace.ranges import label
+from allranks.trace.xla_messages import GPU_KEYWORDS, WAIT_KEYWORDS, is_runtime_message, is_withdrawal
 
-LOOKS_FOR = "XLA's rendezvous warnings (`... and may be stuck`) and for GPU runtime errors"
+LOOKS_FOR = "XLA's warnings (`... and may be stuck`) and GPU errors"
 
-_MAX_LENGTH = 4000
-
-# The labels of srun -l, MPICH's -prepend-rank, and Open MPI's --tag-output.
-_LABEL = re.compile(r" ?([0-9]{1,9}): |\[([0-9]{1,9})\] |\[[^\[\],]*,([0-9]{1,9})\](?:\[[^\]]*\])? ?<std\w+>: ?")
 # A message may start anywhere, since threads write into each other's lines and into progress bars.
 _MESSAGE_START = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
+_ONLY_A_WARNING = re.compile(r"^[IW](?:[0-9]{4})? |^WARNING|^INFO|Warning: ")
+_FAILED_CHECK = re.compile(r"\bF(?:[0-9]{4})? .*\] Check failed: (?!.*(?:oordination|DEADLINE_EXCEEDED))")
+_KEY = re.compile(r"RendezvousKey\{run_id=[^{}]*\}")
+_DEVICES = re.compile(r"global_devices=\[([0-9, ]{1,2000})\], num_local_participants=([0-9]{1,9})")
+_ORDINAL = re.compile(r"participant for device ordinal ([0-9]{1,9})")
+
+_WAIT_ADVICE = (
+    "Those that write this are waiting. Look at the device or process that does not: it may compile, load data, run "
+    "another program or have gone. `allranks record --deep` shows where each one is."
+)
+_IF_COPIED = " XLA withdraws this warning if the wait ends, so a log that was copied too early looks the same."
+_GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors in its host's dmesg."
 
 
-def read(text: str, file: int, contents: LogContents) -> None:
-    keywords = [word for word in KEYWORDS if word in text]
-    if not keywords:
-        return
-    for line in text.split("\n"):
-        if not any(word in line for word in keywords):
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ")):
+        if _FAILED_CHECK.search(line.text) and not is_runtime_message(line.text):
+            summary = "{ranks} failed a check in native code"
+            contents.add(Failure(Role.LOSS, Cause.CRASH, summary, [line], ranks_of(line.rank), own_doing=True))
+        for part in _MESSAGE_START.split(line.text):
+            message = line._replace(text=part.strip())
+            if is_runtime_message(message.text):
+                _add(message, contents)
+
+
+def _add(line: Line, contents: LogContents) -> None:
+    if "may be stuck" in line.text or is_withdrawal(line.text):
+        contents.add_warning(line)
+    elif any(keyword in line.text for keyword in WAIT_KEYWORDS):
+        summary = "XLA gave up waiting, and ended the process"
+        contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_WAIT_ADVICE))
+    elif "CCL" not in line.text:
+        summary = "the GPU runtime reports an error in {ranks}"
+        role = Role.WARNING if _ONLY_A_WARNING.search(line.text) else Role.LOSS
+        contents.add(Failure(role, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
+
+
+def standing_warnings(contents: LogContents) -> Iterator[Failure]:
+    """Yield a failure for each writer whose warnings XLA had not withdrawn when the log ended."""
+    for warnings in contents.warnings.values():
+        # A rendezvous ends for all of its threads, even if the log stops before each has said so.
+        ended = _KEY.findall(warnings.last_withdrawal)
+        lines = [line for line in warnings.standing.values() if not any(key in line.text for key in ended)]
+        if not lines:
             continue
-        rank, rest = _split_label(line)
-        for part in _MESSAGE_START.split(rest):
-            message = part[-_MAX_LENGTH:].strip()
-            if is_runtime_message(message):
-                contents.add_message(Writer(file, rank), message)
+        summary = "XLA reports a stuck collective"
+        if missing := _missing_devices(lines):
+            summary += f": {label(missing, 'device')} never arrived"
+        yield Failure(Role.ECHO, Cause.RUNTIME, summary, lines[:4], advice=_WAIT_ADVICE + _IF_COPIED)
 
 
-def _split_label(line: str) -> tuple[int | None, str]:
-    """Return the rank in the launcher's label, if there is one, and the rest of the line."""
-    label = _LABEL.match(line)
-    if not label:
-        return None, line
-    rank = int(label[1] or label[2] or label[3])
-    rest = line[label.end() :]
-    if rank >= MAX_RANKS:
-        return None, rest
-    return rank, rest
+def _missing_devices(lines: list[Line]) -> set[int]:
+    """Older versions name the waiting device. That is its global number only if one process has all the devices."""
+    devices = _DEVICES.search(lines[0].text)
+    key = _KEY.search(lines[0].text)
+    if not devices or not key:
+        return set()
+    members = {int(number[:9]) for number in re.findall("[0-9]+", devices[1])}
+    waiting = {int(number) for line in lines if key[0] in line.text for number in _ORDINAL.findall(line.text)}
+    if len(members) != int(devices[2]) or not waiting or not waiting <= members:
+        return set()
+    if 2 * len(waiting) < len(members):  # more likely, the other warnings are cut off
+        return set()
+    return members - waiting

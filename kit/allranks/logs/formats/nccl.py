@@ -1,0 +1,51 @@
+"""The warnings of NCCL and RCCL. The number in brackets on such a line is a GPU's, and not a rank."""
+
+from __future__ import annotations
+
+import re
+
+from allranks.diagnosis.faults import Cause
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.logs.lines import Line, Piece
+from allranks.trace.xla_messages import is_runtime_message
+
+LOOKS_FOR = "NCCL's warnings"
+
+_KEYWORDS = ("CCL WARN", "CCL op", "CCL err", "CCL Err", "CCL fail", "Error: nccl", "ncclInvalid", "ncclRemoteError")
+
+_WARNING = re.compile(r"(?:([\w.-]+):[0-9]+:[0-9]+ .*?)?[NR]CCL WARN (.*)")
+_PEER = re.compile(r"(?:by remote peer|from peer|[Cc]onnect to|recv from|send to) ([\w.:%-]+)<")
+_LOST = re.compile(r"remote (?:peer|process)|ncclRemoteError|Connection (?:closed|reset|refused)|Broken pipe")
+_LOCAL = re.compile(r"(?:Cuda|HIP) failure|Failed to CUDA|Duplicate GPU|shared memory segment|No space left")
+
+_PEER_ADVICE = (
+    "The writer of this line is innocent. Look at the output of the processes on the other side, and at that host's "
+    "dmesg. If none of them failed, suspect the network."
+)
+_ADVICE = "NCCL_DEBUG=INFO makes NCCL say more. `allranks doctor` tests whether collectives work at all."
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    if "CCL " not in piece.text and "nccl" not in piece.text:
+        return
+    if "CCL INFO" in piece.text:
+        contents.useful_files.add(piece.file)
+    for line in piece.lines_with(_KEYWORDS):
+        if is_runtime_message(line.text):
+            contents.add(_failure(line))
+
+
+def _failure(line: Line) -> Failure:
+    warning = _WARNING.search(line.text)
+    if peer := _PEER.search(line.text):
+        return Failure(Role.ECHO, Cause.RUNTIME, f"NCCL lost its connection to {peer[1]}", [line], advice=_PEER_ADVICE)
+    if _LOST.search(line.text):
+        return Failure(Role.ECHO, Cause.RUNTIME, "NCCL lost a peer", [line], advice=_PEER_ADVICE, vague=True)
+    if not warning:
+        return Failure(Role.ECHO, Cause.RUNTIME, "an operation of NCCL failed", [line], advice=_ADVICE, vague=True)
+    where = f" on {warning[1]}" if warning[1] else ""
+    if _LOCAL.search(warning[2]):
+        summary = f"NCCL failed in {{ranks}}{where}: {shortened(warning[2])}"
+        return Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _ADVICE)
+    return Failure(Role.WARNING, Cause.RUNTIME, f"NCCL warns{where}: {shortened(warning[2])}", [line], advice=_ADVICE)

@@ -1,0 +1,61 @@
+"""The aborts of Open MPI, and what its mpirun writes when a process fails."""
+
+from __future__ import annotations
+
+import re
+
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, first_match, ranks_of
+from allranks.logs.formats import endings
+from allranks.logs.lines import Line, Piece
+
+LOOKS_FOR = "Open MPI's aborts"
+
+_KEYWORDS = ("MPI_ABORT was", "*** An error occurred in", "MPI_ERR_TRUNCATE", " process rank ", "Process name: [")
+
+# The rank counts within the communicator. From version 5, a later line gives the one in the world.
+_ABORT = re.compile(r"MPI_ABORT was invoked on rank ([0-9]{1,9}) in communicator (MPI_COMM_WORLD)?")
+_PROCESS = re.compile(r"(?:Proc: |Process name: |reported by process )\[.*,([0-9]{1,9})\]")
+_FUNCTION = re.compile(r"An error occurred in (\w+)")
+_ERROR = re.compile(r"\*\*\* (MPI_ERR_\w+: .*)")
+_STATUS = re.compile(r"Exit code: ([0-9]{1,3})\b")
+_RANK = re.compile(r"(?:noticed that|has exited due to) process rank ([0-9]{1,9}) with PID")
+_SIGNAL = re.compile(r"\bsignal ([0-9]{1,3})\b")
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with(_KEYWORDS):
+        if failure := _failure(line, list(piece.following(line, 4))):
+            contents.add(failure)
+
+
+def _failure(line: Line, following: list[Line]) -> Failure | None:
+    process = first_match(_PROCESS, [line, *following[:2]])
+    ranks = ranks_of(process[0][1]) if process else frozenset()
+    lines = sorted({line, process[1]}) if process else [line]
+    if abort := _ABORT.search(line.text):
+        return endings.aborted(lines, ranks_of(abort[1]) if abort[2] else ranks)
+    if function := _FUNCTION.search(line.text):
+        return _fatal_error(function[1], lines, ranks, following)
+    if "MPI_ERR_TRUNCATE: " in line.text:
+        return endings.truncated([line])
+    if "Process name: [" in line.text and (status := first_match(_STATUS, following)):
+        return endings.exited([line, status[1]], ranks, int(status[0][1]))
+    rank = _RANK.search(line.text)
+    if not rank:
+        return None
+    if signal := first_match(_SIGNAL, [line, *following[:1]]):  # mpirun wraps its lines
+        return endings.signalled(sorted({line, signal[1]}), ranks_of(rank[1]), int(signal[0][1]))
+    if any("improperly" in each.text or "without calling" in each.text for each in [line, *following[:1]]):
+        return endings.left("{ranks} exited without calling MPI_Finalize", [line], ranks_of(rank[1]))
+    return None
+
+
+def _fatal_error(function: str, lines: list[Line], ranks: frozenset[int], following: list[Line]) -> Failure:
+    found = first_match(_ERROR, following)
+    if not found:
+        return endings.mpi_error(lines, ranks, function, "a fatal error")
+    error, line = found
+    if error[1].startswith("MPI_ERR_TRUNCATE"):
+        return endings.truncated([*lines, line])
+    return endings.mpi_error([*lines, line], ranks, function, error[1])

@@ -1,0 +1,156 @@
+"""Python's tracebacks and fatal errors. They name no rank: only a launcher's label does."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass, field
+
+from allranks.diagnosis.faults import Cause
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.logs.formats import endings
+from allranks.logs.lines import Line, Piece
+from allranks.trace.entries import Frame
+
+LOOKS_FOR = "Python's tracebacks"
+
+_HEADING = "Traceback (most recent call last):"
+_FATAL = "Fatal Python error: "
+_MAX_LINES = 1000
+_MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
+
+_FRAME = re.compile(r'File "([^"]+)", line ([0-9]{1,9})(?:, in (\S+))?')
+# Indentation is often lost, so only its name tells an exception from the lines around it.
+_EXCEPTION = re.compile(
+    r"((?:[\w<>]+\.)*(?:[A-Z_]\w*)?(?:Error|Exception|Interrupt|Exit|Warning)|\w+\.\w*error)(?::(.*))?"
+)
+_OTHER_EXCEPTION = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|(?:[A-Z][a-z]+){2,})(?::(.*))?")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|skipping|continuing)\b", re.IGNORECASE)
+_LIBRARY = re.compile(r"(?:site|dist)-packages|/lib/python[0-9]|^<|\.pyx$")
+_FROM_RUNTIME = re.compile(r"RuntimeError|ValueError|StackTrace|MPI\.Exception")
+_LOST_PEER = re.compile(
+    r"Gloo|gloo/|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|[NR]CCL |Barrier (?:timed out|failed)|heartbeat"
+    r"|incarnation|halted unexpectedly|^[A-Z_]+: .*(?:Connection (?:closed|reset)|Socket closed|failed to connect)"
+    r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
+)
+
+_ADVICE = "Fix this error first. What the other ranks wrote afterwards follows from it."
+_PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process that went silent or was killed before."
+
+
+@dataclass
+class _Traceback:
+    line: Line  # that of the exception
+    type: str
+    message: str
+    frames: list[tuple[Frame, Line]] = field(default_factory=list)  # outermost first
+    mixed: bool = False  # another process wrote its own traceback into it
+
+    @property
+    def is_echo(self) -> bool:
+        return bool(_FROM_RUNTIME.search(self.type) and _LOST_PEER.search(self.message))
+
+    @property
+    def reached_top(self) -> bool:
+        """A traceback begins where the exception was caught, so one that ends a program begins at the top."""
+        return not self.frames or self.frames[0][0].function in ("<module>", "_run_module_as_main", "")
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    taken = contents.exception_lines
+    for line in _starts(piece):
+        if _FATAL in line.text:
+            _add_fatal_error(line, contents)
+        elif (line.file, line.number) not in taken and (chain := _chain(piece, line, taken)):
+            contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
+
+
+def _starts(piece: Piece) -> list[Line]:
+    """A log whose start is cut off may begin inside a traceback."""
+    lines = piece.lines_with((_HEADING, _FATAL))
+    if piece.first_number == 1:
+        frames = [line for line in piece.lines_with(['File "']) if line.number <= 4 and _FRAME.match(line.text)]
+        if frames and not any(line < frames[0] for line in lines):
+            lines.insert(0, frames[0])
+    return lines
+
+
+def _add_fatal_error(line: Line, contents: LogContents) -> None:
+    for signal, name in endings.SIGNALS.items():
+        if _FATAL + name in line.text:
+            contents.add(endings.signalled([line], ranks_of(line.rank), signal))
+
+
+def _chain(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> list[_Traceback]:
+    """Read a traceback, and those of the exceptions that were raised while it was handled."""
+    chain = []
+    while traceback := _traceback(piece, start, taken):
+        chain.append(traceback)
+        taken.add((traceback.line.file, traceback.line.number))
+        link = None
+        for line in piece.following(traceback.line, 20):
+            if _HEADING in line.text:
+                break
+            link = link or any(words in line.text for words in _CHAINED)
+        else:
+            break
+        if not link:
+            break
+        start = line
+        taken.add((line.file, line.number))
+    return chain
+
+
+def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Traceback | None:
+    prefix = start.text.partition(_HEADING)[0].strip()  # a label that `lines` does not know
+    frames: list[tuple[Frame, Line]] = []
+    mixed = False
+    since_frame = 0
+    for line in itertools.chain([start], piece.following(start, _MAX_LINES)):
+        text = line.text.removeprefix(prefix).strip("| ")  # an exception group has a bar in its margin
+        since_frame += 1
+        if frame := _FRAME.search(line.text):
+            frames.append((Frame(frame[1], int(frame[2]), frame[3] or "", user=not _LIBRARY.search(frame[1])), line))
+            since_frame = 0
+        elif _HEADING in text:
+            mixed = mixed or line != start
+        elif since_frame > _MAX_STRAYS:
+            return None
+        elif (line.file, line.number) not in taken:
+            exception = _EXCEPTION.fullmatch(text)
+            if not exception and frames and since_frame > 1:  # the line after a frame is its code
+                exception = _OTHER_EXCEPTION.fullmatch(text)
+            if exception:
+                return _Traceback(line, exception[1], (exception[2] or "").strip(), frames, mixed)
+    return None
+
+
+def _was_caught(piece: Piece, start: Line, traceback: _Traceback) -> bool:
+    around = [piece.preceding(start), *piece.following(traceback.line, 1)]
+    if any(line and _GOES_ON.search(line.text) for line in around):
+        return True
+    return _HEADING in start.text and not traceback.reached_top
+
+
+def _failure(chain: list[_Traceback], *, caught: bool) -> Failure:
+    first, last = chain[0], chain[-1]
+    # A `finally` may wait for peers after an error of its own, and a handler may wrap the loss of a peer.
+    shown = first if first.is_echo or last.is_echo else last
+    name = shown.type.rpartition(".")[2]
+    what = shortened(f"{name}: {shown.message}".removesuffix(": "))
+    if last.type == "KeyboardInterrupt":
+        return Failure(Role.ENDING, Cause.NONE, "the job was interrupted", [last.line], ends_job=True)
+    if shown.is_echo:
+        cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
+        summary = f"a process lost its peers: {what}"
+        return Failure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)
+
+    ranks = ranks_of(shown.line.rank)
+    failure = Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught)
+    own_frames = [(frame, line) for frame, line in shown.frames if frame.user]
+    if own_frames and not shown.mixed:
+        failure.site, frame_line = own_frames[-1]
+        failure.lines.append(frame_line)
+    return failure

@@ -1,0 +1,82 @@
+"""What srun and slurmstepd write when tasks fail, or when Slurm ends a job."""
+
+from __future__ import annotations
+
+import re
+
+from allranks.diagnosis.faults import Cause
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role
+from allranks.logs.formats import endings
+from allranks.logs.lines import Line, Piece
+from allranks.trace import ranges
+
+LOOKS_FOR = "Slurm's kills"
+
+_KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom")
+
+_TASKS = re.compile(r"srun: error: \S+ tasks? ([0-9][0-9,-]*): (.*)")
+_STATUS = re.compile(r"Exited with exit code ([0-9]{1,3})")
+_MEMORY = re.compile(r"Detected [0-9]+ oom[-_]kill event|[Ee]xceeded (?:job |step )?memory limit.*killed")
+_NODE = re.compile(r"Node failure on (\S+)")
+# The host that this line names is the first of the job, and not one that failed.
+_CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?")
+_TERMINATING = re.compile(r"srun: .*(?:Terminating (?:StepId|job step)|Job step aborted|forcing job termination)")
+
+_MORE_MEMORY = "Ask for more with --mem, or load less on each rank. This is the host's memory, and not a GPU's."
+_OTHER_NODE = "The fault is the cluster's. Run the job again; `sacct -j JOB -o NodeList,State` shows its nodes."
+_REASONS = {
+    "TIME LIMIT": (
+        "Slurm ended the job at its time limit",
+        "The log does not show whether it hung or needed more time: compare the time of its last output. "
+        "`allranks record` reports a hang when it happens.",
+    ),
+    "PREEMPTION": ("Slurm preempted the job", "Nothing in the log points to the program. Run it again."),
+    "JOB REQUEUE": ("Slurm ended the job to requeue it", "`sacct --duplicates -j JOB` gives the reason."),
+}
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with(_KEYWORDS):
+        if "srun: " in line.text or "slurmstepd" in line.text:
+            contents.useful_files.add(line.file)
+        if failure := _failure(line):
+            contents.add(failure)
+
+
+def _failure(line: Line) -> Failure | None:
+    if tasks := _TASKS.search(line.text):
+        return _failure_of_tasks(line, tasks[1], tasks[2])
+    if _MEMORY.search(line.text):
+        return _out_of_memory(line, frozenset())
+    if node := _NODE.search(line.text):
+        return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE)
+    cancelled = _CANCELLED.search(line.text)
+    reason = cancelled[1] if cancelled else None
+    if reason == "NODE FAILURE":
+        return Failure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, ends_job=True, vague=True)
+    if reason in _REASONS:
+        summary, advice = _REASONS[reason]
+        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True)
+    if cancelled or _TERMINATING.search(line.text):
+        return Failure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
+    return None
+
+
+def _failure_of_tasks(line: Line, tasks: str, how: str) -> Failure | None:
+    try:
+        ranks = ranges.parse(tasks)
+    except ValueError:
+        return None
+    if how.startswith("Out Of Memory"):
+        return _out_of_memory(line, ranks)
+    if status := _STATUS.match(how):
+        return endings.exited([line], ranks, int(status[1]))
+    for signal, name in endings.SIGNALS.items():
+        if how.startswith(name):
+            return endings.signalled([line], ranks, signal)
+    return None
+
+
+def _out_of_memory(line: Line, ranks: frozenset[int]) -> Failure:
+    return Failure(Role.ORIGIN, Cause.CRASH, "{ranks} ran out of memory", [line], ranks, _MORE_MEMORY)

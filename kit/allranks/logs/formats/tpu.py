@@ -1,0 +1,47 @@
+"""The halts of TPU cores, and the hangs that Megascale detects between slices.
+
+A halt stops every worker of a slice, so the one that reports it is not named as the culprit.
+"""
+
+from __future__ import annotations
+
+import re
+
+from allranks.diagnosis.faults import Cause
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, Role, first_match, shortened
+from allranks.logs.lines import Line, Piece
+
+LOOKS_FOR = "TPU halts"
+
+_KEYWORDS = ("Halt is unexpected", "halted unexpectedly", "Megascale detects a hang", "unexpected peer shows up")
+
+_OTHER_PROGRAM = re.compile(r"unexpected peer shows up in the launch group|inconsistent (?:TPU programs|HLO)")
+_REASON = re.compile(r"Megascale detects a hang that is (?:likely )?caused (?:by )?(.*?)(?: on the following|\.|$)")
+_HOSTS = re.compile(r"Potential culprit workers|hosts? that have")
+
+_COMPARE = (
+    "Look for a jitted call that only some processes make, or for shapes, constants or flags that differ between "
+    "them. `allranks record` names the call."
+)
+_HALT_ADVICE = f"A likely reason is that the workers ran different programs. {_COMPARE} Otherwise suspect the chip."
+_HANG_ADVICE = "The digest that follows this line in the log lists the workers that Megascale suspects."
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with(_KEYWORDS):
+        contents.add(_failure(line, list(piece.following(line, 8))))
+
+
+def _failure(line: Line, following: list[Line]) -> Failure:
+    hosts = first_match(_HOSTS, following)
+    lines = [line, hosts[1]] if hosts else [line]
+    if found := first_match(_OTHER_PROGRAM, [line, *following[:3]]):
+        summary = "the TPU workers launched different programs"
+        return Failure(Role.ORIGIN, Cause.PROGRAM, summary, sorted({*lines, found[1]}), advice=_COMPARE)
+    if "Megascale" not in line.text:
+        return Failure(Role.LOSS, Cause.RUNTIME, "a TPU core halted", lines, advice=_HALT_ADVICE)
+    summary = "Megascale detects a hang between TPU slices"
+    if reason := _REASON.search(line.text):
+        summary += f", and suspects {shortened(reason[1])}"
+    return Failure(Role.LOSS, Cause.RUNTIME, summary, lines, advice=_HANG_ADVICE)

@@ -1,0 +1,115 @@
+"""The lines of a log, each with its number and with the rank that the launcher's label gives it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from allranks.trace.ranges import MAX_RANKS
+
+_MAX_LENGTH = 8000
+_MAX_LOOKAHEAD = 4000  # lines, of all writers
+
+_CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]{2}| UTC)?"
+_DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ]|(?:[A-Z][a-z]{2} ){1,2}[0-9]{1,2} "
+_TIME = rf"(?:{_DATE})?{_CLOCK}(?: 20[0-9]{{2}}(?![0-9:]))?|[0-9]{{10}}\.[0-9]+"
+_TIMESTAMP = rf"(?:\[(?:{_TIME}| ?[0-9]+\.[0-9]+)\]|{_TIME})(?::| [|-])? ?"
+_LABELS = (
+    r"(?:P0 |[A-Za-z][\w.-]*[0-9][\w.-]* )?([0-9]{1,6}):(?: |$)",  # srun -l, Flux, jsrun; PALS adds the host
+    r"\[(?:[Rr]ank ?)?([0-9]{1,6})\](?:<std\w+>)?(?:: ?| |$)",  # MPICH, Intel MPI, torchrun
+    r"\[[^\[\],]*,([0-9]{1,6})\](?:\[[^\]]*\])* ?<std\w+>: ?",  # Open MPI
+    # These tell writers apart, but hold no rank.
+    r"P[0-9]+ [0-9]+:(?: |$)",  # a later part of a heterogeneous Slurm job, which counts from 0 again
+    r"\[(?:pod/[^\]]+|default[0-9]+)\]:? ?",  # kubectl, torchrun
+    r"\([\w.]* ?pid=[0-9]+[^)]*\) ?",  # Ray
+    r"[\w.-]+[-_][0-9]+ \| ?",  # Docker Compose
+    r"[a-z][a-z_.-]*[0-9][a-z0-9_.-]*:(?: |$)",  # pdsh and clush, which give the host
+)
+_PREFIX = re.compile(rf" ?(?:{_TIMESTAMP})?(?P<label>{'|'.join(_LABELS)})? ?(?:{_TIMESTAMP})?")
+
+
+class Line(NamedTuple):
+    """One line. Lines sort in the order of the log."""
+
+    file: int  # the index of its file
+    number: int
+    label: str  # what the launcher put before it, to tell its writer from others
+    rank: int | None
+    text: str  # without label and timestamp
+    whole: str  # with them
+
+    @property
+    def writer(self) -> tuple[int, str]:
+        return self.file, self.label
+
+
+class Piece:
+    """Whole lines of one file, few enough to search at once. A message may go on in `next_text`."""
+
+    def __init__(self, text: str, next_text: str, file: int, first_number: int, rank: int | None = None) -> None:
+        self.text = text
+        self.file = file
+        self.first_number = first_number
+        self._next_text = next_text
+        self._rank = rank  # of lines without a label
+        self._parsed: dict[int, Line] = {}
+
+    def lines_with(self, keywords: Iterable[str]) -> list[Line]:
+        """Return the lines that hold any of the keywords. Most pieces have none, which is quick to see."""
+        starts = set()
+        for keyword in keywords:
+            start = self.text.find(keyword)
+            while start >= 0:
+                starts.add(start)
+                start = self.text.find(keyword, start + 1)
+        return self.lines_at(sorted(starts))
+
+    def lines_at(self, offsets: Iterable[int]) -> list[Line]:
+        """Return the lines in which these ascending offsets lie, each once."""
+        indices = {}
+        index = previous = 0
+        for offset in offsets:
+            index += self.text.count("\n", previous, offset)
+            previous = offset
+            indices[index] = self._line(index)
+        return list(indices.values())
+
+    def following(self, line: Line, limit: int) -> Iterator[Line]:
+        """Yield up to `limit` lines that the same writer wrote next."""
+        start = line.number - self.first_number + 1
+        stop = min(start + _MAX_LOOKAHEAD, len(self._texts))
+        return itertools.islice(self._same_writer(line, range(start, stop)), limit)
+
+    def preceding(self, line: Line) -> Line | None:
+        """Return the line that the same writer wrote before, if it is in this piece."""
+        index = line.number - self.first_number
+        return next(self._same_writer(line, reversed(range(max(0, index - _MAX_LOOKAHEAD), index))), None)
+
+    def _same_writer(self, line: Line, indices: Iterable[int]) -> Iterator[Line]:
+        texts = self._texts
+        for index in indices:
+            # The first test only saves the time to parse most lines.
+            if line.label in texts[index] and self._line(index).label == line.label:
+                yield self._line(index)
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        return (self.text + self._next_text).split("\n")
+
+    def _line(self, index: int) -> Line:
+        if index not in self._parsed:
+            self._parsed[index] = self._parse(self._texts[index], self.first_number + index)
+        return self._parsed[index]
+
+    def _parse(self, text: str, number: int) -> Line:
+        prefix = _PREFIX.match(text)
+        assert prefix  # all of its parts are optional
+        rest = text[prefix.end() :].strip()[-_MAX_LENGTH:]
+        digits = prefix[2] or prefix[3] or prefix[4]
+        label = (prefix["label"] or "").strip()
+        if digits and int(digits) < MAX_RANKS:
+            return Line(self.file, number, label, int(digits), rest, text)
+        return Line(self.file, number, label, self._rank, rest, text)
