@@ -15,36 +15,15 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.logs import calls, text
 from allranks.logs.reader import read_logs
+from tests.logs.conftest import outcome
 from tests.logs.simulation import allreduce, bcast, recv, send, simulate
 
 SAMPLES = Path(__file__).with_name("samples")
 HANG = (SAMPLES / "early_stop.log").read_text()
 RECORDS = re.findall(r"r\d \| \w{8} \| MPI_Allreduce (?:with \d+ items|done .*?\))", HANG)
+STOPPED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 ***"
 STUCK = (SAMPLES / "xla_stuck.log").read_text()
 WITHDRAWN = (SAMPLES / "xla_withdrawn.log").read_text()
-
-
-@pytest.fixture
-def read(tmp_path):
-    """Takes the contents of each file, as bytes, text or lines."""
-
-    def read(*contents):
-        paths = [tmp_path / f"job.{index}.log" for index in range(len(contents))]
-        for path, content in zip(paths, contents):
-            if isinstance(content, list):
-                content = "".join(f"{line}\n" for line in content)
-            if isinstance(content, str):
-                content = content.encode()
-            path.write_bytes(content)
-        return read_logs(paths)
-
-    return read
-
-
-def outcome(cell):
-    verdict = diagnose(cell)
-    culprits = verdict.findings[0].culprits if verdict.findings else ()
-    return verdict.cause, list(culprits)
 
 
 def described(cell, rank):
@@ -56,7 +35,7 @@ def noted(cell, words):
 
 
 def log_of(*programs, seed=0):
-    return [line for line, _ in simulate(programs, seed)]
+    return simulate(programs, seed)
 
 
 def by_rank(lines):
@@ -140,20 +119,20 @@ DISGUISES = {
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_a_log_in_any_form_gives_the_clean_result(read, disguise, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 301)
-    assert diagnose(read(disguise(RECORDS))).findings[0].sides == diagnose(read(HANG)).findings[0].sides
-    assert diagnose(read(disguise(RECORDS))).findings[0].position == 8
+    finding = diagnose(read(disguise(RECORDS), [STOPPED])).findings[0]
+    assert (finding.sides, finding.position) == (diagnose(read(HANG)).findings[0].sides, 8)
 
 
 def test_every_tail_of_a_hang_names_the_same_rank(read):
     for length in range(5, len(RECORDS)):
-        assert outcome(read(RECORDS[-length:])) == ("blocked", [1])
+        assert outcome(read([*RECORDS[-length:], STOPPED])) == ("blocked", [1])
     assert noted(read(RECORDS[-15:]), "The start of the log is cut off")
 
 
 def test_one_file_per_rank_gives_the_same_rank_wherever_each_begins(read):
     first, second, third = by_rank(RECORDS)
-    assert outcome(read(first, second, third)) == ("blocked", [1])
-    cell = read(first[-4:], second[-9:], third[-7:])
+    assert outcome(read(first, second, third, [STOPPED])) == ("blocked", [1])
+    cell = read(first[-4:], second[-9:], third[-7:], [STOPPED])
     assert outcome(cell) == ("blocked", [1])
     assert noted(cell, "which is an assumption")
 
@@ -168,13 +147,49 @@ def test_a_tail_shows_the_rank_whose_size_differs(read, seed):
     assert outcome(read(*(own[-12 - 3 * rank :] for rank, own in enumerate(by_rank(lines))))) == ("mismatch", [2])
 
 
-@pytest.mark.parametrize("ring", [False, True])
-def test_a_healthy_log_that_stops_while_a_call_can_complete_blames_nobody(read, ring):
-    steps = [[send((rank + 1) % 3), recv((rank - 1) % 3), allreduce(1)] if ring else STEP for rank in range(3)]
-    lines, could_be_hung = zip(*simulate([step * 5 for step in steps]))
-    for stop in range(40, len(lines)):
-        if not could_be_hung[stop - 1]:
-            assert outcome(read(list(lines[stop - 40 : stop]))) in [("none", []), ("runtime", [])]
+HEALTHY = {
+    "collectives": lambda rank: STEP,
+    "a ring and a sum": lambda rank: [send((rank + 1) % 3), recv((rank - 1) % 3), allreduce(1)],
+    "a ring": lambda rank: [send((rank + 1) % 3), recv((rank - 1) % 3)],
+    "broadcasts": lambda rank: [bcast(2), bcast(5, root=1), bcast(7)],
+}
+
+
+@pytest.mark.parametrize("step", HEALTHY.values(), ids=HEALTHY)
+def test_a_healthy_log_gives_no_alarm_wherever_it_is_cut(read, step):
+    lines = log_of(*(step(rank) * 4 for rank in range(3)))
+    for cut in range(1, len(lines)):
+        for part in (lines[:cut], lines[cut:], lines[max(0, cut - 20) : cut]):
+            assert outcome(read(part)) == ("none", [])
+
+
+@pytest.mark.parametrize("sample", ["healthy_ring", "rooted", "pipeline"])
+def test_a_real_healthy_log_gives_no_alarm_wherever_it_is_cut(read, sample):
+    lines = [line for line in (SAMPLES / f"{sample}.log").read_text().splitlines() if "MPI_" in line]
+    for cut in range(1, len(lines)):
+        assert outcome(read(lines[:cut])) == outcome(read(lines[cut:])) == ("none", [])
+
+
+@pytest.mark.parametrize("ending", ["^C", "Terminated", "=>> PBS: job killed: walltime 3605 exceeded limit 3600"])
+def test_open_calls_are_a_hang_only_if_the_log_shows_that_the_job_went_no_further(read, ending):
+    assert outcome(read([*RECORDS, ending])) == ("blocked", [1])
+    assert outcome(read(RECORDS)) == ("none", [])
+    assert noted(read(RECORDS), "If the job did hang here, then rank 1 has not reached")
+
+
+def test_sends_in_a_circle_are_a_deadlock_only_if_they_are_too_large_to_buffer(read):
+    def sends(items):
+        return [f"r{rank} | abcdefg{rank} | MPI_Send -> {1 - rank} (tag 0, {items} items)" for rank in (0, 1)]
+
+    assert outcome(read(sends(4))) == ("none", [])
+    assert outcome(read(sends(400_000))) == ("cycle", [])
+
+
+@pytest.mark.parametrize("device", ["GPU", "XPU"])
+def test_the_calls_of_an_accelerator_are_read_with_their_arguments(read, device):
+    cell = read(re.sub(r"(MPI_\w+)", rf"\1 ({device})", (SAMPLES / "wrong_tag.log").read_text()))
+    assert diagnose(cell).findings[0].summary == "rank 1 waits for tag 1, but rank 0 sent tag 0"
+    assert noted(cell, f"line 3 | r1 | USgNQ2Hp | MPI_Recv ({device}) <- 0")
 
 
 def test_a_call_that_others_completed_is_reported_as_undecided(read):
@@ -185,8 +200,8 @@ def test_a_call_that_others_completed_is_reported_as_undecided(read):
 
 def test_a_log_that_breaks_off_inside_a_line_blames_nobody(read):
     for stub in ("r1", "r1 | Ab3", "r1 | Ab3dE6gH | MPI_All", "r1 | Ab3dE6gH | MPI_Allreduce with 1"):
-        assert outcome(read("\n".join([*RECORDS, stub])))[1] == []
-    assert outcome(read("\n".join([*RECORDS, "r1 | converged"]))) == ("blocked", [1])
+        assert outcome(read("\n".join([*RECORDS, stub]), [STOPPED]))[1] == []
+    assert outcome(read("\n".join([*RECORDS, "r1 | converged"]), [STOPPED])) == ("blocked", [1])
 
 
 def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
@@ -199,8 +214,8 @@ def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
 def test_broadcasts_of_one_line_are_complete_once_all_ranks_have_written_them(read):
     both = [f"r{rank} | MPI_Bcast -> 0 with 2 items" for rank in (0, 1)]
     assert outcome(read(both * 2)) == ("none", [])
-    assert outcome(read([*both, both[1]])) == ("blocked", [0])
-    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34"])) == ("blocked", [1])
+    assert outcome(read([*both, both[1], STOPPED])) == ("blocked", [0])
+    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34", STOPPED])) == ("blocked", [1])
 
 
 def test_calls_on_several_communicators_are_not_compared(read):
@@ -229,18 +244,18 @@ def test_a_withdrawn_warning_is_a_note_that_does_not_vouch_for_the_job(read):
 def test_one_rank_does_not_withdraw_the_warning_of_another(read, form):
     warning, withdrawal = WITHDRAWN.splitlines()[2:4]
     cell = read([form.format(3) + warning, form.format(1) + warning, form.format(3) + withdrawal])
-    assert {rank: len(seen.messages) for rank, seen in cell.ranks.items()} == {1: 1, 3: 0}
+    assert [rank for rank, seen in cell.ranks.items() if seen.messages] == [1]
     assert outcome(cell) == ("runtime", [])
 
 
 def test_warnings_that_share_a_line_are_told_apart(read):
     assert outcome(read(WITHDRAWN.replace("\n", ""))) == ("none", [])
-    assert [message.text[0] for message in read(STUCK.replace("\n", "")).ranks[0].messages] == list("EEFF")
+    assert outcome(read(WITHDRAWN.replace("\n", "") + STUCK.splitlines()[1].replace("-1088", "-77"))) == ("runtime", [])
 
 
 def test_a_long_log_keeps_only_its_last_calls_and_still_counts_them_all(read, monkeypatch):
     monkeypatch.setattr(calls, "MAX_CALLS", 90)
-    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40))
+    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40), [STOPPED])
     assert [len(seen.events) for seen in cell.ranks.values()] == [30, 30, 30]
     assert outcome(cell) == ("blocked", [2])
     assert diagnose(cell).findings[0].position == 201
@@ -259,7 +274,7 @@ def test_a_cut_archive_is_read_as_far_as_it_goes(read):
         (b"", "is empty"),
         (b"\x7fELF\0\0\1", "binary file"),
         (b"\x1f\x8bnot an archive", "damaged archive"),
-        (b"epoch 1: loss 0.3\n", r"nothing to read.*MPI4JAX_DEBUG=1.*may be stuck"),
+        (b"epoch 1: loss 0.3\n", r"no trace, and holds no line.*Slurm.*may be stuck.*MPI4JAX_DEBUG=1"),
         (b"r99999 | MPI_Barrier\n", "at most 16384 ranks"),
     ],
 )
@@ -278,7 +293,7 @@ def test_a_missing_file_a_folder_and_too_much_input_say_so(read, tmp_path, monke
         read(HANG)
 
 
-LINES = [line for path in sorted(SAMPLES.iterdir()) for line in path.read_bytes().splitlines(keepends=True)]
+LINES = [line for path in sorted(SAMPLES.rglob("*.log")) for line in path.read_bytes().splitlines(keepends=True)]
 SCRAPS = [
     b"r7 | MPI_Recv",
     b" DONE",

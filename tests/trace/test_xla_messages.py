@@ -33,6 +33,10 @@ TIMEOUT = "F0102 06:31:01.5  7 rendezvous.cc:127] [id=7] Termination timeout for
         "Failed to launch ROCm kernel: HIP_ERROR_IllegalAddress",
         "rocdevice.cpp:2992: Callback: Queue aborting with error : HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
         "Memory access fault by GPU node-4 (Agent handle: 0x55) on address 0x7f",
+        "real_program_continuator.cc:1331] 0x1x0_TC0: *** Halt is unexpected, all pending programs will fail.",
+        "INTERNAL: Core halted unexpectedly: INTERNAL: Accelerator device halted prematurely",
+        "Megascale detects a hang but cannot determine the root cause.",
+        "F0102 06:31:01.5  7 hang_watchdog.cc:60] XLA GPU execution failed to finish in 5m",
     ],
 )
 def test_warnings_of_xla_and_errors_of_gpu_libraries_are_runtime_messages(line):
@@ -44,6 +48,7 @@ def test_warnings_of_xla_and_errors_of_gpu_libraries_are_runtime_messages(line):
     [
         "the optimiser may be stuck in a local minimum",
         "node1:12:34 [0] NCCL INFO Using network IB",
+        "node1:12:34 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]",
         "E cuda_driver.cc:266] failed call to cuInit: CUDA_ERROR_NO_DEVICE: no CUDA-capable device is detected",
         "I cuda_executor.cc:1] failed to allocate 59.3GiB (6 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY",
     ],

@@ -56,7 +56,7 @@ def as_cell(calls: Calls, files: Sequence[LogFile], *, went_no_further: bool) ->
     evidence = verdict.evidence
     differs = any(alignment.first_unequal_call for alignment in evidence.alignments.values())
     if not differs and not calls.failures and evidence.graph.all:
-        reason = _why_no_hang_shows(evidence, numbering, pairing, files, cut=cut)
+        reason = _why_no_hang_shows(evidence, numbering, pairing, files)
         suspicion = ""
         if not reason and not went_no_further and verdict.findings and not _can_never_complete(verdict, histories):
             reason = "it stops without a sign that the job ended, like a copy of a running job's log"
@@ -130,9 +130,7 @@ def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open:
     return Cell(1, "", size, ranks, transcriber.tables, cut="log")
 
 
-def _why_no_hang_shows(
-    evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile], *, cut: bool
-) -> str:
+def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile]) -> str:
     if any(file.damage or is_torn(file.last_line) for file in files):
         return "it breaks off in the middle of a line"
     if evidence.cell.size == 1:
@@ -146,10 +144,6 @@ def _why_no_hang_shows(
     )
     if behind := [rank for rank in evidence.cell.ranks if max(positions.get(rank, [0])) < met]:
         return f"the lines of {label(behind)} stop before a call that the others completed together with them"
-    awaited = {rank for wait in evidence.graph.all for rank in wait.missing}
-    unseen = awaited - evidence.cell.ranks.keys()
-    if cut and unseen and awaited - unseen - evidence.graph.by_rank.keys():
-        return f"its start is cut off, and {subject(unseen, 'has', 'have')} no line in the rest"
     unfinished = {wait.rank for wait in evidence.graph.all if wait.missing}
     for wait in evidence.graph.all:
         if wait.missing or wait.rank in unfinished:

@@ -42,6 +42,7 @@ class _Fit(NamedTuple):
     offset: int  # the index, in the reference, of the rank's first call
     agreeing: int
     differing: int  # only calls that both completed, since a difference in an open call is what we look for
+    open_differing: int  # the others that differ
     synchronising: int  # these must have overlapped in time
     not_overlapping: int  # synchronising, yet they do not overlap in the file
 
@@ -77,10 +78,11 @@ def number_collectives(histories: Mapping[int, History]) -> Numbering:
     reference_rank = max(ranks, key=lambda rank: len(ranks[rank].calls))
     reference = ranks[reference_rank]
     offsets = {reference_rank: 0}
+    cut = any(history.cut for history in histories.values())
     for rank, other in ranks.items():
         if rank == reference_rank:
             continue
-        fit, basis = _best_fit(reference, other)
+        fit, basis = _best_fit(reference, other, cut=cut)
         offsets[rank] = fit.offset
         if fit.offset != _offset_by_start(reference, other):
             numbering.shifted = True
@@ -96,9 +98,8 @@ def number_collectives(histories: Mapping[int, History]) -> Numbering:
     return numbering
 
 
-def _best_fit(reference: _Collectives, other: _Collectives) -> tuple[_Fit, str]:
+def _best_fit(reference: _Collectives, other: _Collectives, *, cut: bool) -> tuple[_Fit, str]:
     """Return the best fit, and the evidence that it rests on."""
-    cut = reference.history.cut or other.history.cut
     seems_whole = not cut and _is_possible(reference, other, _offset_by_start(reference, other))
     offsets = _candidate_offsets(reference, other, seems_whole)
     likeliest = _fit(reference, other, offsets[0])
@@ -113,12 +114,19 @@ def _best_fit(reference: _Collectives, other: _Collectives) -> tuple[_Fit, str]:
         if in_step:
             return min(in_step, key=lambda fit: (fit.differing, fit.not_overlapping)), _BY_LINES
     if likeliest.differing:
-        margin = 2 if seems_whole else 0
+        # One odd call among others that agree is more likely a fault than the sign of a cut.
+        margin = 2 if seems_whole and likeliest.agreeing and likeliest.differing == 1 else 0
         for fit in fits:
             if not fit.differing and fit.agreeing > likeliest.agreeing + margin:
                 return fit, _BY_CONTENT
     if seems_whole:
         return likeliest, _BY_STARTS
+    if likeliest.open_differing:
+        # Where the start is unknown, calls differ only if no offset makes them all agree.
+        for fit in fits:
+            agrees = fit.agreeing and not fit.differing and not fit.open_differing
+            if agrees and _is_possible(reference, other, fit.offset):
+                return fit, _BY_CONTENT
     return likeliest, _BY_ENDS
 
 
@@ -171,6 +179,7 @@ def _fit(reference: _Collectives, other: _Collectives, offset: int) -> _Fit:
         offset,
         agreeing=int(np.count_nonzero(agreeing)),
         differing=int(np.count_nonzero(~agreeing & both_done)),
+        open_differing=int(np.count_nonzero(~agreeing & ~both_done)),
         synchronising=int(np.count_nonzero(synchronising)),
         not_overlapping=int(np.count_nonzero(synchronising & disjoint)),
     )

@@ -44,6 +44,19 @@ def signalled(lines: list[Line], ranks: frozenset[int], signal: int) -> Failure:
     return replace(failure, advice=_NATIVE, own_doing=True)
 
 
+def interrupted(lines: list[Line]) -> Failure:
+    return Failure(Role.ENDING, Cause.NONE, "the job was interrupted", lines, ends_job=True)
+
+
+def out_of_time(lines: list[Line], scheduler: str) -> Failure:
+    advice = (
+        "The log does not show whether it hung or needed more time: look at when it last wrote something. "
+        "`allranks record` reports a hang when it happens."
+    )
+    summary = f"{scheduler} ended the job at its time limit"
+    return Failure(Role.ENDING, Cause.CRASH, summary, lines, advice=advice, ends_job=True)
+
+
 def exited(lines: list[Line], ranks: frozenset[int], status: int) -> Failure:
     if status - 128 in SIGNALS:  # a shell around the program reports a signal so
         return signalled(lines, ranks, status - 128)

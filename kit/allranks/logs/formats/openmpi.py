@@ -44,9 +44,11 @@ def _failure(line: Line, following: list[Line]) -> Failure | None:
     rank = _RANK.search(line.text)
     if not rank:
         return None
-    if signal := first_match(_SIGNAL, [line, *following[:1]]):  # mpirun wraps its lines
-        return endings.signalled(sorted({line, signal[1]}), ranks_of(rank[1]), int(signal[0][1]))
-    if any("improperly" in each.text or "without calling" in each.text for each in [line, *following[:1]]):
+    lines = [line, *following[:1]] if line.text[-1] != "." else [line]  # mpirun wraps its lines
+    sentence = " ".join(each.text for each in lines)
+    if signal := _SIGNAL.search(sentence):
+        return endings.signalled(lines, ranks_of(rank[1]), int(signal[1]))
+    if "improperly" in sentence or "without calling" in sentence:
         return endings.left("{ranks} exited without calling MPI_Finalize", [line], ranks_of(rank[1]))
     return None
 

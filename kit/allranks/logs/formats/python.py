@@ -141,7 +141,7 @@ def _failure(chain: list[_Traceback], *, caught: bool) -> Failure:
     name = shown.type.rpartition(".")[2]
     what = shortened(f"{name}: {shown.message}".removesuffix(": "))
     if last.type == "KeyboardInterrupt":
-        return Failure(Role.ENDING, Cause.NONE, "the job was interrupted", [last.line], ends_job=True)
+        return endings.interrupted([last.line])
     if shown.is_echo:
         cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
         summary = f"a process lost its peers: {what}"

@@ -26,11 +26,6 @@ _TERMINATING = re.compile(r"srun: .*(?:Terminating (?:StepId|job step)|Job step 
 _MORE_MEMORY = "Ask for more with --mem, or load less on each rank. This is the host's memory, and not a GPU's."
 _OTHER_NODE = "The fault is the cluster's. Run the job again; `sacct -j JOB -o NodeList,State` shows its nodes."
 _REASONS = {
-    "TIME LIMIT": (
-        "Slurm ended the job at its time limit",
-        "The log does not show whether it hung or needed more time: compare the time of its last output. "
-        "`allranks record` reports a hang when it happens.",
-    ),
     "PREEMPTION": ("Slurm preempted the job", "Nothing in the log points to the program. Run it again."),
     "JOB REQUEUE": ("Slurm ended the job to requeue it", "`sacct --duplicates -j JOB` gives the reason."),
 }
@@ -55,6 +50,8 @@ def _failure(line: Line) -> Failure | None:
     reason = cancelled[1] if cancelled else None
     if reason == "NODE FAILURE":
         return Failure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, ends_job=True, vague=True)
+    if reason == "TIME LIMIT":
+        return endings.out_of_time([line], "Slurm")
     if reason in _REASONS:
         summary, advice = _REASONS[reason]
         return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True)

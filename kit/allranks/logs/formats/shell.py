@@ -1,0 +1,40 @@
+"""What terminals, shells and other schedulers write when a job is stopped or dies.
+
+These lines matter most for a log that ends in open calls: they show that the job went no further.
+"""
+
+from __future__ import annotations
+
+import re
+
+from allranks.logs.contents import LogContents
+from allranks.logs.failures import Failure, ranks_of
+from allranks.logs.formats import endings
+from allranks.logs.lines import Line, Piece
+
+LOOKS_FOR = "the shell's reports of signals"
+
+_SIGNALS = {name: signal for signal, name in endings.SIGNALS.items()}
+_KEYWORDS = ("^C", "Ctrl-C", "PBS: job killed", "TERM_RUNLIMIT", "Terminated", "Killed", "(core dumped)")
+
+_INTERRUPTED = re.compile(r"^\^C|\^C$|Sending Ctrl-C to processes")
+_TIME_LIMIT = re.compile(r"PBS: job killed: walltime|^TERM_RUNLIMIT: ")
+# Bash writes the name alone at a prompt, and with the line and the command in a script.
+_NAME = "|".join(_SIGNALS)
+_SIGNAL = re.compile(rf"\S+ line [0-9]+: [0-9]+ ({_NAME}) .*|({_NAME})(?: \(core dumped\))?")
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with(_KEYWORDS):
+        if failure := _failure(line):
+            contents.add(failure)
+
+
+def _failure(line: Line) -> Failure | None:
+    if _INTERRUPTED.search(line.text):
+        return endings.interrupted([line])
+    if _TIME_LIMIT.search(line.text):
+        return endings.out_of_time([line], "the scheduler")
+    if signal := _SIGNAL.fullmatch(line.text):
+        return endings.signalled([line], ranks_of(line.rank), _SIGNALS[signal[1] or signal[2]])
+    return None

@@ -1,0 +1,313 @@
+"""The logs in samples/jobs are those of real jobs of three ranks, with paths replaced.
+
+They ran jax 0.10 or 0.12 on CPUs, or mpi4py, under Slurm 22.05, MPICH 5.0 or Open MPI 4.1. "bare" means without rank
+labels. The lines in this file are made up after the formats of their programs, which need hardware or older versions.
+"""
+
+import gzip
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from allranks.diagnosis.verdict import diagnose
+from allranks.logs import text
+from allranks.logs.reader import read_logs
+from allranks.views.text import verdict_text
+from tests.logs.conftest import outcome
+
+JOBS = Path(__file__).with_name("samples") / "jobs"
+REAL = {
+    "mpi4jax_raise": ("error", [1], "rank 1 raised ValueError: empty batch"),
+    "mpich_abort": ("error", [1], "called MPI_Abort"),
+    "mpich_all": ("error", [], "ranks 0-2 raised ModuleNotFoundError"),
+    "mpich_bare_all": ("error", [], "several processes raised ModuleNotFoundError"),
+    "mpich_bare_raise": ("error", [1], "raised KeyError"),
+    "mpich_jax_kill": ("crash", [], "signal 9"),
+    "mpich_jax_raise": ("error", [1], "raised FileNotFoundError"),
+    "mpich_pytruncate": ("mismatch", [], "from rank 0 and tag 7"),
+    "mpich_segv": ("crash", [], "Segmentation fault"),
+    "mpich_subabort": ("error", [2], "called MPI_Abort"),
+    "mpich_truncate": ("mismatch", [], "larger than the buffer"),
+    "openmpi_abort": ("error", [1], "called MPI_Abort"),
+    "openmpi_exit": ("error", [1], "exited with status 4"),
+    "openmpi_pytruncate": ("mismatch", [], "larger than the buffer"),
+    "openmpi_segv": ("crash", [1], "Segmentation fault"),
+    "openmpi_stamped_raise": ("error", [1], "raised KeyError"),
+    "openmpi_subabort": ("error", [], "called MPI_Abort"),  # its "rank 1" is rank 2 of the world
+    "openmpi_truncate": ("mismatch", [], "larger than the buffer"),
+    "slurm_bare_kill": ("crash", [1], "signal 9"),
+    "slurm_bare_raise0": ("error", [0], "raised FileNotFoundError"),
+    "slurm_barrier": ("blocked", [1], "the barrier 'checkpoint'"),
+    "slurm_fewer": ("absent", [], "not all processes joined"),
+    "slurm_freeze": ("crash", [1], "stopped sending heartbeats"),
+    "slurm_healthy": ("none", [], "shows no failure"),
+    "slurm_kill": ("crash", [1], "signal 9"),
+    "slurm_kill0": ("crash", [0], "signal 9"),
+    "slurm_kill_on_bad_exit": ("crash", [1], "signal 9"),
+    "slurm_late": ("blocked", [2], "the shutdown barrier"),
+    "slurm_raise": ("error", [1], "raised FileNotFoundError"),
+    "slurm_range": ("mismatch", [2], "joined with id 5"),
+    "slurm_skip": ("blocked", [], "rank 1 exited, and ranks 0,2 did not follow"),
+    "slurm_time_limit": ("crash", [], "time limit"),
+    "slurm_twice": ("mismatch", [], "the same id"),
+}
+
+
+def job(name):
+    return (JOBS / f"{name}.log").read_text()
+
+
+def said(cell):
+    return verdict_text(cell, diagnose(cell))
+
+
+def by(rank, lines):
+    return [f"{rank}: {line}" for line in lines]
+
+
+def traceback(exception="KeyError: 'lr'", function="<module>"):
+    frame = f'  File "/srv/proj/train.py", line 40, in {function}'
+    return ["Traceback (most recent call last):", frame, "    run(config)", exception]
+
+
+STEPS = [f"step {step}: loss 0.5" for step in range(10)]
+TASK = "/job:jax_worker/replica:0/task:"
+HEARTBEAT = f"E0102 03:04:05.6 7 coordination_service.cc:1170] UNAVAILABLE: Task {TASK}6 heartbeat timeout."
+LOST = traceback("ValueError: UNKNOWN: Gloo all-reduce failed: Connection closed by peer")
+STUCK = "E0102 03:04:05.6 7 rendezvous.cc:116] This thread has been waiting for `x` for 10 seconds and may be stuck."
+CANCELLED = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2025-01-02T03:04:05"
+OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed."
+NCCL_PEER = "n1:12:34 [3] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remote peer n2<42830>"
+NCCL_OTHER = "n1:12:34 [3] transport/net_ib.cc:100 NCCL WARN NET/IB : mlx5_0:1 Got async event : port error"
+HALT = traceback("jax.errors.JaxRuntimeError: INTERNAL: Core halted unexpectedly: scheckne:")
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_job_gets_its_first_cause_with_the_lines_quoted(name):
+    cause, culprits, words = REAL[name]
+    cell = read_logs([JOBS / f"{name}.log"])
+    assert outcome(cell) == (cause, culprits)
+    assert words in said(cell)
+    quoted = re.findall(r"^  line (\d+) \| (.{1,60})", said(cell), re.MULTILINE)
+    assert quoted or cause == "none"
+    for number, start in quoted:
+        assert " ".join(job(name).split("\n")[int(number) - 1].split()).startswith(start.strip())
+
+
+def relabelled(form):
+    return lambda log: re.sub(r"(?m)^(\d): ?", lambda label: form.format(label[1]), log)
+
+
+def before_each_line(prefix):
+    return lambda log: "".join(prefix + line for line in log.splitlines(keepends=True))
+
+
+FORMS = {
+    "padded": relabelled("  {}: "),
+    "heterogeneous": relabelled("P0 {}: "),
+    "PALS": relabelled("nid0017 {}: "),
+    "MPICH": relabelled("[{}] "),
+    "torchrun": relabelled("[rank{}]: "),
+    "Open MPI 4": relabelled("[1,{}]<stderr>:"),
+    "Open MPI 5": relabelled("[prterun-n1-77@1,{}]<stderr>: "),
+    "a time after the label": relabelled("{}: [2025-01-02 03:04:05] "),
+    "ts": before_each_line("Jan 02 03:04:05 "),
+    "ISO times": before_each_line("2025-01-02T03:04:05.123456Z "),
+    "colours": before_each_line("\x1b[0m\x1b[1;31m"),
+    "CRLF": lambda log: log.replace("\n", "\r\n"),
+    "progress bars": lambda log: log.replace("Traceback", "\r 10%|#  |\r 20%|## |Traceback"),
+    "gzip": lambda log: gzip.compress(log.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("name", ["slurm_raise", "slurm_barrier", "slurm_freeze"])
+def test_labels_times_and_line_ends_change_neither_the_verdict_nor_the_line_numbers(read, name, form, monkeypatch):
+    numbers = re.findall(r"line \d+ \|", said(read(job(name))))
+    monkeypatch.setattr(text, "BLOCK", 1500)
+    cell = read(form(job(name)))
+    assert outcome(cell) == REAL[name][:2]
+    assert re.findall(r"line \d+ \|", said(cell)) == numbers
+
+
+@pytest.mark.parametrize("name", ["slurm_raise", "slurm_barrier", "slurm_freeze", "slurm_bare_kill", "slurm_fewer"])
+def test_no_head_or_tail_of_a_log_blames_an_innocent_rank(read, name):
+    lines = job(name).splitlines()
+    for cut in range(len(lines)):
+        for part in (lines[:cut], lines[cut:]):
+            assert outcome(read(["srun: job 7 has been allocated resources", *part]))[1] in ([], REAL[name][1])
+
+
+MADE_UP = {
+    "an old barrier": (
+        by(1, ["DEADLINE_EXCEEDED: Barrier timed out. Barrier_id: a. Timed out task names:", f"{TASK}5", f"{TASK}2"]),
+        ("blocked", [2, 5], "barrier 'a'"),
+    ),
+    "a list within JSON": (
+        [json.dumps({"text": f"Barrier timed out. Barrier_id: a. Timed out task names:\n{TASK}5\n{TASK}12\n"})],
+        ("blocked", [5, 12], "barrier 'a'"),
+    ),
+    "a list that is cut short": (
+        [
+            "Barrier timed out. Id: [Init]Wait_for_all_tasks_to_register::0. This usually happens",
+            "# of tasks that reached the barrier: 5/8.",
+            f"The first task at the barrier: {TASK}0. Some timed out task names:",
+            f"{TASK}7",
+        ],
+        ("absent", [7], "lists only 1 of the 3"),
+    ),
+    "an old heartbeat": ([HEARTBEAT], ("crash", [6], "heartbeats")),
+    "a second incarnation": (
+        ["[0] E0102 [12511998579771279725] 1 unexpectedly tried to connect with a different incarnation."],
+        ("mismatch", [1], "second process"),
+    ),
+    "an old shutdown": (
+        ["Failed to disconnect from coordination service with status: DEADLINE_EXCEEDED: Deadline Exceeded"],
+        ("blocked", [], "waited at exit"),
+    ),
+    "memory, told last": (
+        [*by(0, LOST), f"{CANCELLED} ***", f"0: {OOM}", "srun: error: n2: task 3: Out Of Memory"],
+        ("crash", [3], "out of memory"),
+    ),
+    "memory without a rank": ([f"0: {OOM}"], ("crash", [], "out of memory")),
+    "memory and a kill": (["srun: error: n2: task 3: Killed", OOM], ("crash", [3], "out of memory")),
+    "a node": ([f"{CANCELLED} DUE TO NODE FAILURE ***", "srun: error: Node failure on n7"], ("crash", [], "node n7")),
+    "a wait until the time limit": ([STUCK, f"{CANCELLED} DUE TO TIME LIMIT ***"], ("runtime", [], "time limit")),
+    "an exception after the time limit": (
+        [f"{CANCELLED} DUE TO TIME LIMIT ***", *by(2, traceback("BrokenPipeError"))],
+        ("crash", [], "time limit"),
+    ),
+    "scancel": ([f"{CANCELLED} ***", "srun: error: n1: task 1: Killed"], ("none", [], "cancelled")),
+    "an abort that is shown after its effect": (
+        [f"{CANCELLED} ***", "application called MPI_Abort(MPI_COMM_WORLD, 1) - process 10"],
+        ("error", [10], "MPI_Abort"),
+    ),
+    "an exit after losing a peer": (
+        [*LOST, "srun: error: n1: task 0: Exited with exit code 1"],
+        ("runtime", [], "lost"),
+    ),
+    "an exception after its echo": ([*by(0, LOST), *by(2, traceback())], ("error", [2], "KeyError")),
+    "an exception without a label": (traceback(), ("error", [], "srun --label")),
+    "an exception in a later part of a job": (by("P1 0", traceback()), ("error", [], "P1 0: KeyError")),
+    "an exception with its start cut off": (by(2, traceback()[1:]), ("error", [2], "KeyError")),
+    "an exception with a name of its own": (by(2, traceback("data.NoShard: 7")), ("error", [2], "NoShard")),
+    "interleaved exceptions": (
+        [line for pair in zip(by(1, LOST), by(2, traceback())) for line in pair],
+        ("error", [2], "KeyError"),
+    ),
+    "messages that differ by rank": (
+        [*by(0, traceback("OSError: part 0")), *by(1, traceback("OSError: part 1"))],
+        ("error", [], "ranks 0-1 raised OSError"),
+    ),
+    "a wait in a finally": (
+        by(2, [*traceback(), "", "During handling of the above exception, another exception occurred:", "", *LOST]),
+        ("error", [2], "KeyError"),
+    ),
+    "a wrapped echo": (
+        by(2, [*LOST, "", "The above exception was the direct cause of the following exception:", "", *traceback()]),
+        ("runtime", [], "lost"),
+    ),
+    "steps that were buffered": (
+        [*traceback(), *STEPS, "srun: error: n1: task 2: Exited with exit code 1"],
+        ("error", [2], "KeyError"),
+    ),
+    "a handler that prints and exits": (
+        [*by(2, traceback(function="main")), "srun: error: n1: task 2: Exited with exit code 1"],
+        ("error", [2], "KeyError"),
+    ),
+    "a thread that dies": ([*by(2, traceback(function="run")), f"0: {STUCK}"], ("error", [2], "KeyError")),
+    "an exception that was survived": ([*by(2, traceback() + STEPS), HEARTBEAT], ("crash", [6], "heartbeats")),
+    "a failed check": (
+        ["F0102 03:04:05.6 7 shape.cc:12] Check failed: ok", "srun: error: n1: task 2: Aborted (core dumped)"],
+        ("crash", [2], "failed a check"),
+    ),
+    "a peer of NCCL": ([f"1: {NCCL_PEER}"], ("runtime", [], "connection to n2")),
+    "NCCL without memory": (
+        [f"1: {NCCL_PEER}", "5: n2:56:78 [1] include/alloc.h:178 NCCL WARN Cuda failure 'out of memory'"],
+        ("runtime", [5], "out of memory"),
+    ),
+    "a warning of NCCL and a death": ([f"1: {NCCL_OTHER}", HEARTBEAT], ("crash", [6], "heartbeats")),
+    "a GPU error": (["3: E0102 03:04:05.6 7 x.cc:1] CUDA_ERROR_ILLEGAL_ADDRESS"], ("runtime", [3], "GPU")),
+    "a halt": (by(1, HALT), ("runtime", [], "TPU core halted")),
+    "a halt with its reason": (
+        by(1, [*HALT, "***************", "An unexpected peer shows up in the launch group with a different launch id"]),
+        ("program", [], "different programs"),
+    ),
+    "Megascale": (
+        ["Megascale detects a hang that is likely caused by bad TPU chips on the following hosts."],
+        ("runtime", [], "suspects bad TPU chips"),
+    ),
+    "a device that never arrives": (
+        [
+            f"This thread has been waiting for 5000ms for and may be stuck: participant for device ordinal {device}, "
+            "RendezvousKey{run_id=RunId: 7, global_devices=[0,1,2], num_local_participants=3, op_id=8}"
+            for device in (0, 2)
+        ],
+        ("runtime", [], "device 1 never arrived"),
+    ),
+    "Open MPI 5": (
+        ["MPI_ABORT was invoked on rank 0 in communicator MPI COMM 3 SPLIT FROM 0", "  Proc: [[7,1],4]"],
+        ("error", [4], "MPI_Abort"),
+    ),
+    "a wrapped line of mpirun": (
+        ["prterun noticed that process rank 3 with PID 12 on node n1 exited on", "signal 11 (Segmentation fault)."],
+        ("crash", [3], "signal 11"),
+    ),
+    "the ranks that Intel MPI killed": (
+        ["=   BAD TERMINATION OF ONE", "=   RANK 0 PID 12 RUNNING AT n1", "=   KILLED BY SIGNAL: 9 (Killed)"],
+        ("crash", [], "signal 9"),
+    ),
+    "a wrong argument": (
+        ["Abort(6) on node 3 (rank 3 in comm 0): Fatal error in PMPI_Send: Invalid rank, error stack:"],
+        ("error", [3], "MPI_Send: Invalid rank"),
+    ),
+    "bash": (["/srv/job.sh: line 28:  8156 Killed    python train.py"], ("crash", [], "signal 9")),
+}
+
+
+@pytest.mark.parametrize(("lines", "expected"), MADE_UP.values(), ids=MADE_UP)
+def test_the_first_cause_is_named_and_not_its_echo(read, lines, expected):
+    cell = read(lines)
+    assert outcome(cell) == expected[:2]
+    assert expected[2] in said(cell)
+
+
+HARMLESS = {
+    "a logged exception": traceback(function="download"),
+    "an exception at the top that is tried again": ["WARNING download failed, retrying", *traceback()],
+    "a destructor": ["Exception ignored in: <function Loader.__del__ at 0x7f>", *traceback(function="__del__")],
+    "steps after an exception": traceback() + STEPS,
+    "steps after a warning of NCCL": [NCCL_OTHER, *STEPS],
+    "steps after preemption": [f"{CANCELLED} DUE TO PREEMPTION ***", *STEPS],
+    "NCCL's information": ["n1:12:34 [0] NCCL INFO Connection closed by localRank 0"],
+}
+
+
+@pytest.mark.parametrize("lines", HARMLESS.values(), ids=HARMLESS)
+def test_what_a_job_survives_is_no_finding(read, lines):
+    assert outcome(read(lines)) == outcome(read(by(1, lines))) == ("none", [])
+
+
+def test_a_file_is_a_ranks_only_if_its_name_says_rank(tmp_path):
+    for stem, culprits in (("rank_", [1]), ("host_", [])):
+        paths = [tmp_path / f"{stem}{number}.log" for number in (0, 1)]
+        paths[0].write_text("\n".join(LOST))
+        paths[1].write_text("\n".join(traceback()))
+        cell = read_logs(paths)
+        assert outcome(cell) == ("error", culprits)
+        assert f"{stem}1.log, line 4 | KeyError" in said(cell)
+
+
+@pytest.mark.parametrize("path", ["-", "/dev/stdin"])
+def test_a_log_can_come_through_a_pipe_and_be_shown_in_every_view(path, tmp_path):
+    command = [sys.executable, "-m", "allranks", "report", path, "--json", "-"]
+    command += ["--html", tmp_path / "page.html", "--perfetto", tmp_path / "trace.json"]
+    result = subprocess.run(command, input=gzip.compress(job("slurm_raise").encode()), capture_output=True)
+    assert result.returncode == 1, result.stderr
+    verdict = json.loads(result.stdout)
+    assert (verdict["culprits"], verdict["site"]) == ([1], {"file": "/srv/proj/train.py", "line": 18})
+    assert "raised FileNotFoundError" in (tmp_path / "page.html").read_text()
