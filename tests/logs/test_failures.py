@@ -283,6 +283,7 @@ HARMLESS = {
     "steps after an exception": traceback() + STEPS,
     "steps after a warning of NCCL": [NCCL_OTHER, *STEPS],
     "steps after preemption": [f"{CANCELLED} DUE TO PREEMPTION ***", *STEPS],
+    "a warning of the GPU runtime": ["W0102 03:04:05.6 7 x.cc:1] CUDA_ERROR_NOT_PERMITTED, using another allocator"],
     "NCCL's information": ["n1:12:34 [0] NCCL INFO Connection closed by localRank 0"],
 }
 

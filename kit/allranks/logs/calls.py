@@ -19,7 +19,7 @@ MAX_CALLS = 131_072  # of all ranks together
 SYNCHRONISING = ("Allreduce", "Allgather", "Alltoall", "Barrier")
 COLLECTIVES = (*SYNCHRONISING, "Bcast", "Gather", "Scatter", "Reduce", "Scan")
 
-Place = tuple[int, int, str]  # a line's file, number and text; a plain tuple, since millions are made
+Place = tuple[int, int, str]  # a record's file, line number and text; a plain tuple, since millions are made
 
 
 class Transfer(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import string
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Piece:
     def lines_with(self, keywords: Iterable[str]) -> list[Line]:
         """Return the lines that hold any of the keywords. Most pieces have none, which is quick to see."""
         starts = set()
-        for keyword in keywords:
+        for keyword in filter(self._characters.issuperset, keywords):
             start = self.text.find(keyword)
             while start >= 0:
                 starts.add(start)
@@ -94,6 +95,11 @@ class Piece:
             # The first test only saves the time to parse most lines.
             if line.label in texts[index] and self._line(index).label == line.label:
                 yield self._line(index)
+
+    @functools.cached_property
+    def _characters(self) -> set[str]:
+        """A search for one character is many times faster than one for a word, and rules out most keywords."""
+        return {character for character in string.printable if character in self.text}
 
     @functools.cached_property
     def _texts(self) -> list[str]:

@@ -12,7 +12,7 @@ from allranks.logs.lines import Line, Piece
 
 _MAX_KEPT = 8  # per writer
 _LONG_LOG = 200  # lines
-_SAMPLE = 4096  # characters at the end of a piece
+_SAMPLE = 2048  # characters at the end of a piece
 
 _STEP = re.compile(
     r"\b(?:step|epoch|iter|iteration|update|batch)[ =:#\['\"]{1,4}([0-9]+)\b"
@@ -37,7 +37,7 @@ class Progress:
         self.ranks: set[int] = set()
 
     def read(self, piece: Piece, *, whole: bool) -> None:
-        """Far from any failure, the last lines of a piece are enough to show that the job went on."""
+        """In the middle of a long log, the last lines of each piece are enough to show that the job went on."""
         start = 0 if whole else max(0, len(piece.text) - _SAMPLE)
         for line in piece.lines_at(word.start() for word in _WORD.finditer(piece.text, start)):
             step = _STEP.search(line.text)

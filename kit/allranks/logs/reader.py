@@ -22,7 +22,7 @@ from allranks.logs.first_cause import first_cause, standing
 from allranks.logs.formats import FORMATS
 from allranks.logs.formats.xla import standing_warnings
 from allranks.logs.lines import Piece
-from allranks.logs.text import LogFile
+from allranks.logs.text import BLOCK, LogFile
 from allranks.trace.cell import NO_EVENTS, Cell, LoggedFailure, RankCell
 from allranks.trace.entries import Message
 
@@ -71,11 +71,12 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
     number = 1
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
         piece = Piece(text, next_text, index, number, rank)
-        failures_before = len(contents.failures)
+        had_failures = bool(contents.failures)
         for log_format in FORMATS:
             log_format.read(piece, contents)
         if contents.failures or contents.warnings:
-            contents.progress.read(piece, whole=not next_text or len(contents.failures) != failures_before)
+            has_first_failure = bool(contents.failures) and not had_failures
+            contents.progress.read(piece, whole=has_first_failure or len(next_text) < BLOCK // 2)
         number += text.count("\n")
 
 

@@ -103,6 +103,8 @@ def notes_on_other_lines(
             f"XLA withdrew {warnings} that a thread may be stuck: that wait ended. "
             "This does not show that the job is healthy, since XLA does not warn of most hangs."
         )
+    elif first and not contents.calls.ranks:
+        notes.append("The log does not show whether the job had hung: most hangs write nothing.")
     elif not contents.calls.ranks:
         notes.append("The log shows no failure. That does not show that the job is healthy: most hangs write nothing.")
     return notes

@@ -49,9 +49,12 @@ def read(piece: Piece, contents: LogContents) -> None:
         return
     calls = contents.calls
     records_before = calls.records
-    for number, text in enumerate(piece.text.split("\n"), piece.first_number):
-        for rank, call_id, name, stage, arguments in _RECORD.findall(text):
-            _add_record(calls, (piece.file, number, text), int(rank), call_id, _signature(name, arguments), stage)
+    number, start = piece.first_number, 0
+    for record in _RECORD.finditer(piece.text):
+        number += piece.text.count("\n", start, record.start())
+        start = record.start()
+        rank, call_id, name, stage, arguments = record.groups("")
+        _add_record(calls, (piece.file, number, record[0]), int(rank), call_id, _signature(name, arguments), stage)
     if calls.records > records_before:
         contents.useful_files.add(piece.file)
     calls.trim()

@@ -28,7 +28,7 @@ _KEYWORDS = (
     "CoordinationService/",
 )
 # By these, a log without any failure is still known as that of a JAX job.
-_SIGNS_OF_JAX = ("oordination", "[Gloo] Rank", "JAX distributed", "jax._src", "external/xla")
+_SIGNS_OF_JAX = ("coordination_service", "[Gloo] Rank", "JAX distributed", ":jax._src.", "external/xla")
 _MAX_LISTED = 1024
 
 _OLD_NAME = r"/job:\w+/replica:[0-9]+/task:"
@@ -63,7 +63,7 @@ _PEER = (
 
 
 def read(piece: Piece, contents: LogContents) -> None:
-    if piece.file not in contents.useful_files and any(sign in piece.text for sign in _SIGNS_OF_JAX):
+    if piece.file not in contents.useful_files and piece.lines_with(_SIGNS_OF_JAX):
         contents.useful_files.add(piece.file)
     for line in piece.lines_with(_KEYWORDS):
         if failure := _named_tasks(piece, line):

@@ -47,10 +47,13 @@ def _add(line: Line, contents: LogContents) -> None:
     elif any(keyword in line.text for keyword in WAIT_KEYWORDS):
         summary = "XLA gave up waiting, and ended the process"
         contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_WAIT_ADVICE))
-    elif "CCL" not in line.text:
+    elif "CCL" in line.text:
+        return  # for the format of NCCL
+    elif _ONLY_A_WARNING.search(line.text):
+        contents.add(Failure(Role.WARNING, Cause.NONE, "the GPU runtime gave a warning", [line]))
+    else:
         summary = "the GPU runtime reports an error in {ranks}"
-        role = Role.WARNING if _ONLY_A_WARNING.search(line.text) else Role.LOSS
-        contents.add(Failure(role, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
+        contents.add(Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
 
 
 def standing_warnings(contents: LogContents) -> Iterator[Failure]:
