@@ -229,7 +229,11 @@ def _check_folder(folder: Path) -> None:
 
 
 def _present(report: Report, arguments: argparse.Namespace) -> int:
-    print(report, file=_text_stream(arguments), flush=True)
+    stream = _text_stream(arguments)
+    try:
+        print(report, file=stream, flush=True)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does; Python would try again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     _write_files(report, arguments)
     return FINDING if report.findings else NO_FINDING
 

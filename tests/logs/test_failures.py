@@ -312,3 +312,10 @@ def test_a_log_can_come_through_a_pipe_and_be_shown_in_every_view(path, tmp_path
     verdict = json.loads(result.stdout)
     assert (verdict["culprits"], verdict["site"]) == ([1], {"file": "/srv/proj/train.py", "line": 18})
     assert "raised FileNotFoundError" in (tmp_path / "page.html").read_text()
+
+
+def test_a_reader_that_closes_the_pipe_early_causes_no_error():
+    command = [sys.executable, "-m", "allranks", "report", JOBS / "slurm_raise.log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
