@@ -21,7 +21,7 @@ def recv(source):
 
 
 def simulate(programs, seed=0):
-    """Return the log's lines. Sends and broadcasts are buffered."""
+    """Return the log's lines, each with whether the job could be hung for good if the log ended there."""
     chance = random.Random(seed)
     ranks = range(len(programs))
     completed = [0 for _ in ranks]
@@ -29,15 +29,15 @@ def simulate(programs, seed=0):
     inside_call = set()
     in_transit = Counter()  # messages, by source and target
 
-    def can_finish(rank):
+    def can_finish(rank, buffered=True):
         call = programs[rank][completed[rank]]
         name, _, peer = call
         if name == "Recv":
             return in_transit[peer, rank] > 0
         if name == "Send":
-            return True
+            return buffered or not in_transit[rank, peer]
         position = len(collectives_entered[rank]) - 1
-        awaited = [peer] if name == "Bcast" else ranks
+        awaited = [peer] if name == "Bcast" and buffered else ranks
         return all(collectives_entered[other][position : position + 1] == [call] for other in awaited)
 
     def can_move(rank):
@@ -64,5 +64,6 @@ def simulate(programs, seed=0):
             elif name != "Recv":
                 collectives_entered[rank].append(call)
             line = f"{head} {arguments}"
-        lines.append(line)
+        could_be_hung = bool(inside_call) and not any(can_finish(other, buffered=False) for other in inside_call)
+        lines.append((line, could_be_hung))
     return lines

@@ -21,7 +21,6 @@ from tests.logs.simulation import allreduce, bcast, recv, send, simulate
 SAMPLES = Path(__file__).with_name("samples")
 HANG = (SAMPLES / "early_stop.log").read_text()
 RECORDS = re.findall(r"r\d \| \w{8} \| MPI_Allreduce (?:with \d+ items|done .*?\))", HANG)
-STOPPED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 ***"
 STUCK = (SAMPLES / "xla_stuck.log").read_text()
 WITHDRAWN = (SAMPLES / "xla_withdrawn.log").read_text()
 
@@ -35,7 +34,7 @@ def noted(cell, words):
 
 
 def log_of(*programs, seed=0):
-    return simulate(programs, seed)
+    return [line for line, _ in simulate(programs, seed)]
 
 
 def by_rank(lines):
@@ -119,20 +118,20 @@ DISGUISES = {
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_a_log_in_any_form_gives_the_clean_result(read, disguise, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 301)
-    finding = diagnose(read(disguise(RECORDS), [STOPPED])).findings[0]
+    finding = diagnose(read(disguise(RECORDS))).findings[0]
     assert (finding.sides, finding.position) == (diagnose(read(HANG)).findings[0].sides, 8)
 
 
 def test_every_tail_of_a_hang_names_the_same_rank(read):
     for length in range(5, len(RECORDS)):
-        assert outcome(read([*RECORDS[-length:], STOPPED])) == ("blocked", [1])
+        assert outcome(read(RECORDS[-length:])) == ("blocked", [1])
     assert noted(read(RECORDS[-15:]), "The start of the log is cut off")
 
 
 def test_one_file_per_rank_gives_the_same_rank_wherever_each_begins(read):
     first, second, third = by_rank(RECORDS)
-    assert outcome(read(first, second, third, [STOPPED])) == ("blocked", [1])
-    cell = read(first[-4:], second[-9:], third[-7:], [STOPPED])
+    assert outcome(read(first, second, third)) == ("blocked", [1])
+    cell = read(first[-4:], second[-9:], third[-7:])
     assert outcome(cell) == ("blocked", [1])
     assert noted(cell, "which is an assumption")
 
@@ -156,33 +155,32 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("step", HEALTHY.values(), ids=HEALTHY)
-def test_a_healthy_log_gives_no_alarm_wherever_it_is_cut(read, step):
+def test_no_tail_of_a_healthy_log_gives_an_alarm(read, step):
     lines = log_of(*(step(rank) * 4 for rank in range(3)))
-    for cut in range(1, len(lines)):
-        for part in (lines[:cut], lines[cut:], lines[max(0, cut - 20) : cut]):
-            assert outcome(read(part)) == ("none", [])
+    for cut in range(len(lines)):
+        assert outcome(read(lines[cut:])) == ("none", [])
 
 
 @pytest.mark.parametrize("sample", ["healthy_ring", "rooted", "pipeline"])
-def test_a_real_healthy_log_gives_no_alarm_wherever_it_is_cut(read, sample):
+def test_no_tail_of_a_real_healthy_log_gives_an_alarm(read, sample):
     lines = [line for line in (SAMPLES / f"{sample}.log").read_text().splitlines() if "MPI_" in line]
-    for cut in range(1, len(lines)):
-        assert outcome(read(lines[:cut])) == outcome(read(lines[cut:])) == ("none", [])
+    for cut in range(len(lines)):
+        assert outcome(read(lines[cut:])) == ("none", [])
 
 
-@pytest.mark.parametrize("ending", ["^C", "Terminated", "=>> PBS: job killed: walltime 3605 exceeded limit 3600"])
-def test_open_calls_are_a_hang_only_if_the_log_shows_that_the_job_went_no_further(read, ending):
-    assert outcome(read([*RECORDS, ending])) == ("blocked", [1])
-    assert outcome(read(RECORDS)) == ("none", [])
-    assert noted(read(RECORDS), "If the job did hang here, then rank 1 has not reached")
+@pytest.mark.parametrize("name", ["collectives", "a ring and a sum"])
+def test_a_healthy_log_that_stops_while_a_call_can_complete_blames_nobody(read, name):
+    lines, could_be_hung = zip(*simulate([HEALTHY[name](rank) * 5 for rank in range(3)]))
+    for stop in range(40, len(lines)):
+        if not could_be_hung[stop - 1]:
+            assert outcome(read(list(lines[stop - 40 : stop]))) in [("none", []), ("runtime", [])]
 
 
-def test_sends_in_a_circle_are_a_deadlock_only_if_they_are_too_large_to_buffer(read):
-    def sends(items):
-        return [f"r{rank} | abcdefg{rank} | MPI_Send -> {1 - rank} (tag 0, {items} items)" for rank in (0, 1)]
-
-    assert outcome(read(sends(4))) == ("none", [])
-    assert outcome(read(sends(400_000))) == ("cycle", [])
+@pytest.mark.parametrize("ending", ["", "^C", "Terminated", "=>> PBS: job killed: walltime 3605 exceeded limit 3600"])
+def test_open_calls_outrank_the_way_in_which_the_job_was_ended(read, ending):
+    cell = read([*RECORDS, ending])
+    assert outcome(cell) == ("blocked", [1])
+    assert noted(cell, "that the job hung where the log ends")
 
 
 @pytest.mark.parametrize("device", ["GPU", "XPU"])
@@ -200,8 +198,8 @@ def test_a_call_that_others_completed_is_reported_as_undecided(read):
 
 def test_a_log_that_breaks_off_inside_a_line_blames_nobody(read):
     for stub in ("r1", "r1 | Ab3", "r1 | Ab3dE6gH | MPI_All", "r1 | Ab3dE6gH | MPI_Allreduce with 1"):
-        assert outcome(read("\n".join([*RECORDS, stub]), [STOPPED]))[1] == []
-    assert outcome(read("\n".join([*RECORDS, "r1 | converged"]), [STOPPED])) == ("blocked", [1])
+        assert outcome(read("\n".join([*RECORDS, stub])))[1] == []
+    assert outcome(read("\n".join([*RECORDS, "r1 | converged"]))) == ("blocked", [1])
 
 
 def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
@@ -214,8 +212,8 @@ def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
 def test_broadcasts_of_one_line_are_complete_once_all_ranks_have_written_them(read):
     both = [f"r{rank} | MPI_Bcast -> 0 with 2 items" for rank in (0, 1)]
     assert outcome(read(both * 2)) == ("none", [])
-    assert outcome(read([*both, both[1], STOPPED])) == ("blocked", [0])
-    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34", STOPPED])) == ("blocked", [1])
+    assert outcome(read([*both, both[1]])) == ("blocked", [0])
+    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34"])) == ("blocked", [1])
 
 
 def test_calls_on_several_communicators_are_not_compared(read):
@@ -255,7 +253,7 @@ def test_warnings_that_share_a_line_are_told_apart(read):
 
 def test_a_long_log_keeps_only_its_last_calls_and_still_counts_them_all(read, monkeypatch):
     monkeypatch.setattr(calls, "MAX_CALLS", 90)
-    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40), [STOPPED])
+    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40))
     assert [len(seen.events) for seen in cell.ranks.values()] == [30, 30, 30]
     assert outcome(cell) == ("blocked", [2])
     assert diagnose(cell).findings[0].position == 201

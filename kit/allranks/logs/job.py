@@ -1,8 +1,7 @@
 """What the logged calls say about a job, and what they leave open.
 
-The diagnosis takes every open call for a wait that never ended. But a healthy log that is cut off ends in open calls
-too. So unless the calls can never complete, or the log shows that the job went no further, the open calls are told in
-a note and kept out of the records.
+The diagnosis takes every open call for a wait that never ended. So where the log shows that it merely stops
+early, or where its calls cannot be compared, the open calls are told in a note and kept out of the records.
 """
 
 from __future__ import annotations
@@ -10,9 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause
-from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.verdict import diagnose
+from allranks.diagnosis.findings import Finding
 from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History, Place
 from allranks.logs.events import TICK, Transcriber
 from allranks.logs.formats.calls import is_torn
@@ -24,8 +21,6 @@ from allranks.trace.entries import Error, Return
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Kind
 
-_MAX_BUFFERED_ITEMS = 16_384  # a larger send waits for its receiver, in the default settings of common MPIs
-
 LIMITS = (
     "A log shows only the calls of mpi4jax, without their communicators, and cannot tell whether a silent rank "
     "ended, died, compiles or waits in mpi4py. This verdict assumes one communicator, and that the job hung where "
@@ -33,8 +28,7 @@ LIMITS = (
 )
 
 
-def as_cell(calls: Calls, files: Sequence[LogFile], *, went_no_further: bool) -> Cell:
-    """`went_no_further` says that other lines of the log show how the job failed or was ended."""
+def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
     histories = calls.ranks
     _mark_failures(calls)
     numbering = number_collectives(histories)
@@ -52,17 +46,11 @@ def as_cell(calls: Calls, files: Sequence[LogFile], *, went_no_further: bool) ->
     pairing = pair(histories, cut=cut or calls.trimmed)
     cell = _cell(calls, numbering, pairing)
     notes = list(_on_the_start(calls, numbering, cut=cut or bool(pairing.unpaired)))
-    verdict = diagnose(cell)
-    evidence = verdict.evidence
+    evidence = Evidence(cell)
     differs = any(alignment.first_unequal_call for alignment in evidence.alignments.values())
     if not differs and not calls.failures and evidence.graph.all:
-        reason = _why_no_hang_shows(evidence, numbering, pairing, files)
-        suspicion = ""
-        if not reason and not went_no_further and verdict.findings and not _can_never_complete(verdict, histories):
-            reason = "it stops without a sign that the job ended, like a copy of a running job's log"
-            suspicion = f" If the job did hang here, then {verdict.findings[0].summary}."
-        if reason:
-            notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}{suspicion}")
+        if reason := _why_no_hang_shows(evidence, numbering, pairing, files):
+            notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}")
             cell = _cell(calls, numbering, pairing, without_open=True)
     elif not differs and not calls.failures:
         notes += _on_uneven_ends(numbering)
@@ -79,21 +67,6 @@ def deciding_lines(calls: Calls, finding: Finding) -> list[Place]:
         marked = [call for call in own if (call.start or call.end) * TICK == finding.marks.get(rank)]
         lines += [call.line for call in marked or own[-1:]]
     return sorted(set(lines))
-
-
-def _can_never_complete(verdict: Verdict, histories: Mapping[int, History]) -> bool:
-    """Whether a rank waits for a wrong tag, or ranks wait in a circle that holds even if MPI buffers small messages."""
-    graph = verdict.evidence.graph
-    if verdict.cause is Cause.MISMATCH:
-        # A receive that has worked before has the right tag, and only takes buffered messages out of order.
-        for wait in graph.all:
-            *earlier, last = histories[wait.rank].calls
-            if wait.call.kind == Kind.RECEIVE and all(call.signature != last.signature for call in earlier):
-                return True
-    for deadlock in graph.deadlocks:
-        if all(wait.certain or wait.call.count > _MAX_BUFFERED_ITEMS for wait in deadlock.waits):
-            return True
-    return False
 
 
 def _mark_failures(calls: Calls) -> None:

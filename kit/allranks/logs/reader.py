@@ -40,8 +40,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
 
     found = [*contents.failures, *standing_warnings(contents)]
     failures = standing(found, contents.progress)
-    went_no_further = any(failure.role < Role.WARNING for failure in failures)
-    cell = job.as_cell(contents.calls, files, went_no_further=went_no_further)
+    cell = job.as_cell(contents.calls, files)
     findings = diagnose(cell).findings
     finding = findings[0] if findings else None
     ranks = _ranks_seen(contents, found) | set(range(cell.size))
