@@ -380,3 +380,13 @@ def test_a_loop_that_only_the_trace_shows_puts_the_site_on_the_new_call():
     job.tables.sources["train.py"] = "def step():\n forward()\n backward()\n log()"
     job.mpi(job.all, count=1, line=2).mpi(job.all, count=2, line=3)
     assert said(job.mpi([0, 1], count=1, line=2, **HELD).mpi([2], count=3, line=4, **HELD)) == ("absent", [2], 4)
+
+
+def test_an_earlier_pass_of_a_loop_shows_which_call_was_skipped():
+    job = Job(3)
+    job.tables.sources["train.py"] = "for part in parts:\n count()\n write_if_any()\n close()"
+    for line in (2, 3, 4, 2):
+        job.mpi(job.all, count=line, line=line)
+    job.mpi([0, 1], count=3, line=3, **HELD).mpi([2], count=4, line=4, **HELD)
+    assert said(job) == ("absent", [2], 3)
+    assert diagnose(job.cell()).findings[0].summary.startswith("rank 2 never issues")

@@ -54,7 +54,9 @@ def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> li
         return [first if conditions > 0 else second]
     if early.around(*LOOPS) - late.around(*LOOPS):
         return [first]
-    return [second] if _is_new(alignment, second) else None
+    if _is_new(alignment, second):
+        return [second]
+    return [call for call, other in ((a, b), (b, a)) if _used_to_precede(alignment, call, other)][:1] or None
 
 
 def _goes_on_with(alignment: Alignment, call: Call, other: Call) -> bool:
@@ -74,6 +76,15 @@ def _has_come_round(alignment: Alignment | None, call: Call) -> bool:
         return False
     *earlier, here = (place for place, _ in itertools.groupby(alignment.places(call.rank, 1, call.seq + 1)))
     return here in earlier
+
+
+def _used_to_precede(alignment: Alignment | None, call: Call, other: Call) -> bool:
+    """Whether an earlier pass of a loop went from the last common call to `call`, and then to `other`."""
+    if alignment is None:
+        return False
+    places = alignment.places(call.rank, 1, call.seq + 1)
+    steps = [*places[-2:], place_of(alignment.cell, other.site)]
+    return any(places[index : index + 3] == steps for index in range(len(places) - 2))
 
 
 def earlier_slip(alignment: Alignment, ranks: tuple[int, int], position: int) -> tuple[Call, Call] | None:

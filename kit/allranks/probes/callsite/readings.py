@@ -30,6 +30,7 @@ _AROUND_ITERABLES: dict[str, object] = {
     "zip": lambda *lists, **kwargs: min(lists, key=len),
 }
 _MOST_SCALARS = 200
+_MOST_CHAINED_ERRORS = 8
 _MONITORING_TOOL = 4  # 0, 1, 2 and 5 are those of debuggers, coverage, profilers and optimisers
 _TIME_SHARE = 0.005  # of a rank's time, at most, goes into copying one function's variables
 _SAVED_UP_SECONDS = 10.0  # of which that share may be spent at once
@@ -85,7 +86,12 @@ class Readings:
         self._failed, self._returned, self._next_copy = {}, {}, {}
 
     def cell_failed(self, error: BaseException | None) -> None:
-        self._failed = _scopes(traceback.walk_tb(error.__traceback__ if error else None))
+        """A `with` or `finally` may have raised again, so that only an earlier traceback holds the call."""
+        self._failed = {}
+        for _ in range(_MOST_CHAINED_ERRORS):
+            if error is not None:
+                self._failed = _scopes(traceback.walk_tb(error.__traceback__)) | self._failed
+                error = error.__context__
 
     def read(self, questions: Iterable[Question], thread: int, namespace: Mapping[str, object]) -> Iterator[Reading]:
         """`thread` runs the cell, and may be stuck in it. `namespace` holds the cell's global variables."""
