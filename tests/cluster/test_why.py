@@ -126,6 +126,20 @@ while queue:
 """,
         ["They may part at line 3 while queue:", "queue length 0 on all (ranks 1-2 have moved on since)"],
     ),
+    "a function that is left through a finally which communicates too": (
+        """
+def write(count):
+    x.sum()
+    if count > 0:
+        x.max()
+    x.min()
+try:
+    write(2 * (rank < 2))
+finally:
+    x.sum()
+""",
+        ["They part at line 4 if count > 0:", "count 2 on ranks 0-1, 0 on rank 2"],
+    ),
     "no condition, but a scalar": (
         """
 secret, width = f"token {rank == 2}", 3 + (rank == 2)
