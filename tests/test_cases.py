@@ -139,7 +139,7 @@ IN_ORDER = [
 
 @pytest.mark.parametrize("case", IN_ORDER)
 def test_a_case_gets_its_verdict_and_following_the_advice_mends_it(pool, case, tmp_path):
-    for package in case.needs:
+    for package in case.needs + ["mpi4py"] * (case.runtime == "mpi"):
         if not importlib.util.find_spec(package.partition("-")[0]):
             pytest.skip(f"{package} is not installed")
 
