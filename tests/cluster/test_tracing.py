@@ -174,9 +174,9 @@ def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(pool, dispa
     ranks.healthy(f"length = 4000{SLOW}")
     report = ranks.run(f"for _ in range(3 if rank else 5): {step}\nif rank: time.sleep(60)", timeout=2, guard=False)
     assert (report.cause, report.culprits) == ("blocked", [1])
-    finished = [call.finished for call in calls(report)]
-    # In the oldest jax, a launch that donates blocks the host, which then never comes to the fifth.
-    assert finished in ([True] * 3 + [False] * 2, [True] * 3 + [False])
+    # In jax 0.7, a launch that donates blocks the host, which then never comes to the fifth.
+    unfinished = 1 if "donating" in step and JAX_VERSION < [0, 8] else 2
+    assert [call.finished for call in calls(report)] == [True] * 3 + [False] * unfinished
 
 
 def test_a_function_that_is_replaced_keeps_its_docstring_and_signature(pool, dispatch):
