@@ -75,9 +75,11 @@ class Hub:
 
     async def _start_cluster(self, options: Options) -> None:
         if options.runtime == "mpi":
-            from allranks.probes.mpi import mpi_library
+            from allranks.probes.mpi import mpi_library, shim_build
 
-            mpi_library.build_shim()  # once, and with any error before ranks start
+            # Once, and with any error before ranks start. They may have an MPI that this process cannot load.
+            with tolerate("build the shim ahead of the ranks", mpi_library.NoLibrary):
+                shim_build.build_shim(mpi_library.load_library())
         launch = self._launch = Launch(options, self._scratch)
         wanted = options.env.get("JAX_COORDINATOR_PORT") or os.environ.get("JAX_COORDINATOR_PORT") or "0"
         if not wanted.isdigit() or int(wanted) > 65535:

@@ -1,18 +1,16 @@
-"""Build the shim against the user's own MPI, and load it."""
+"""Find the MPI library that mpi4py uses, and load a shim that was built for it."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib.util
 import os
-import shutil
 import sys
-import sysconfig
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint64, c_void_p
 from pathlib import Path
 
 from allranks.errors import AllranksError
-from allranks.probes.native.build import build, c_compiler
+from allranks.probes.mpi.shim_build import build_shim
 
 _SIGNATURES = {
     "allranks_trace_into": ([c_void_p, c_int], None),
@@ -24,22 +22,12 @@ _SIGNATURES = {
 }
 
 
-def build_shim() -> Path:
-    if importlib.util.find_spec("mpi4py") is None:
-        raise AllranksError("MPI ranks need mpi4py, which is not installed. Install allranks with its mpi extra.")
-    named = os.environ.get("MPICC")
-    if named:
-        wrapper = shutil.which(named)
-    else:  # an MPI from PyPI lies beside this Python, which need not be on PATH
-        wrapper = shutil.which("mpicc", path=sysconfig.get_path("scripts")) or shutil.which("mpicc")
-    if wrapper is None:
-        raise AllranksError(
-            f"Tracing MPI needs {named or 'mpicc'}, which is not on PATH. Load your cluster's MPI module, "
-            "set MPICC, or on a laptop: pip install mpich."
-        )
-    c_compiler("Tracing MPI")  # mpicc is only a wrapper around one
-    real = Path(wrapper).resolve()
-    return build("mpi_shim.c", wrapper, identity=f"{real} {real.stat().st_mtime_ns}")
+class NoLibrary(AllranksError):
+    """mpi4py is installed, but finds no MPI in this process."""
+
+
+class _DlInfo(ctypes.Structure):
+    _fields_ = (("file", c_char_p), ("base", c_void_p), ("symbol", c_char_p), ("address", c_void_p))
 
 
 def load_shim() -> ctypes.CDLL:
@@ -48,9 +36,43 @@ def load_shim() -> ctypes.CDLL:
             "mpi4py.MPI was imported before allranks could load its shim, so MPI calls would go unseen. Remove the "
             "import from startup files. Engines to attach to must be started as `mpiexec python -m allranks.engine`."
         )
-    shim = ctypes.CDLL(str(build_shim()), ctypes.RTLD_GLOBAL)
+    shim = ctypes.CDLL(str(build_shim(load_library())), ctypes.RTLD_GLOBAL)
     for name, (arguments, result) in _SIGNATURES.items():
         function = getattr(shim, name, None)  # allranks_wrap needs XLA's headers
         if function:
             function.argtypes, function.restype = arguments, result
     return shim
+
+
+def load_library() -> Path:
+    """Load the MPI that importing mpi4py.MPI would load, without starting it. Returns its file.
+
+    Only the dynamic loader can say which that is, so we have it open mpi4py's extension, and look what came with it.
+    """
+    process, extension = ctypes.CDLL(None), _open_extension()
+    try:
+        scope = process if hasattr(process, "PMPI_Init") else extension  # a preloaded MPI comes first
+        found = _DlInfo()
+        if not (hasattr(scope, "PMPI_Init") and process.dladdr(scope.PMPI_Init, ctypes.byref(found))):
+            raise AllranksError("mpi4py's MPI has no profiling interface. Build mpi4py against a shared MPI library.")
+        library = Path(os.fsdecode(found.file)).resolve()
+        ctypes.CDLL(str(library))  # so that it stays
+    finally:
+        process.dlclose(c_void_p(extension._handle))  # its calls are bound anew at the import, and then to the shim
+    return library
+
+
+def _open_extension() -> ctypes.CDLL:
+    if importlib.util.find_spec("mpi4py") is None:
+        raise AllranksError("MPI ranks need mpi4py, which is not installed. Install allranks with its mpi extra.")
+    try:
+        spec = importlib.util.find_spec("mpi4py.MPI")  # a wheel looks for an MPI here, and picks its extension by that
+        if spec and spec.origin:
+            return ctypes.CDLL(spec.origin)
+        reason = "it has no extension for this MPI"
+    except (OSError, RuntimeError) as error:
+        reason = "; ".join(str(error).splitlines()[:2])
+    raise NoLibrary(
+        f"mpi4py cannot load an MPI library ({reason}). "
+        "Load your cluster's MPI module, or on a laptop: pip install mpich."
+    )

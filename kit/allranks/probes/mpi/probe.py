@@ -60,8 +60,8 @@ class MpiProbe:
         self._mpi = importlib.import_module("mpi4py.MPI")
         if self._mpi.Is_initialized() and not self._shim.allranks_refusal():
             raise AllranksError(
-                "MPI was initialised past the shim: it was imported too early, or mpi4py uses another MPI than mpicc. "
-                "Set MPICC to the compiler of mpi4py's MPI."
+                "MPI was initialised past the shim: something loaded or started it before mpi4py was imported. "
+                "Import mpi4py.MPI first, and take MPI and its profilers out of LD_PRELOAD."
             )
         ring = ctypes.addressof(ctypes.c_char.from_buffer(self._recorder.rings["mpi.ring"].memory))
         self._shim.allranks_trace_into(ring, self._recorder.tables.fd)

@@ -6,10 +6,11 @@ import hashlib
 import importlib.util
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from allranks.cache import cache_folder
@@ -36,24 +37,43 @@ def xla_headers() -> Path | None:
     return folder if (folder / _FFI_HEADER).exists() else None
 
 
-def build(source: str, compiler: str, flags: Sequence[str] = (), identity: str = "") -> Path:
-    """The shared library for `source`. `identity` names whatever else it depends on, such as the MPI library."""
+def build(source: str, compiler: str, flags: Sequence[str] = ()) -> Path:
+    """The shared library for `source`."""
+    return cached(source, [compiler, *flags], lambda out: compile_library([compiler], source, out, flags))
+
+
+def cached(source: str, identity: Sequence[object], make: Callable[[Path], None]) -> Path:
+    """The library that `make` writes, in a folder of its own. `identity` is what it depends on besides our files."""
     headers = xla_headers()
     inputs = [SOURCES / source, *sorted(SOURCES.glob("*.h"))]
     if headers:
         inputs.append(headers / _FFI_HEADER)
-    recipe = repr([compiler, flags, identity, platform.machine(), platform.libc_ver()]).encode()
+    recipe = repr([*identity, platform.machine(), platform.libc_ver()]).encode()
     key = hashlib.sha256(b"".join([recipe, *(path.read_bytes() for path in inputs)])).hexdigest()[:16]
     library = cache_folder() / f"{Path(source).stem}-{key}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            includes = ["-DWITH_XLA", f"-I{headers}"] if headers else []
-            command = [compiler, "-O2", "-shared", "-fPIC", *includes, str(SOURCES / source), *flags]
-            result = subprocess.run([*command, "-o", f"{scratch}/out.so"], capture_output=True, text=True, check=False)
-            if result.returncode:
-                raise AllranksError(
-                    f"{compiler} could not compile {source}. Check that it can build a C program here. It said:\n"
-                    + (result.stderr or result.stdout)[-1500:]
-                )
-            os.replace(f"{scratch}/out.so", library)  # several ranks may build at once
+            make(Path(scratch, "out.so"))
+            os.replace(Path(scratch, "out.so"), library)  # several ranks may build at once
     return library
+
+
+def compile_library(compiler: Sequence[str], source: str, out: Path, flags: Sequence[str]) -> None:
+    headers = xla_headers()
+    includes = ["-DWITH_XLA", f"-I{headers}"] if headers else []
+    run_compiler(compiler, SOURCES / source, ["-O2", "-shared", "-fPIC", *includes, *flags, "-o", str(out)])
+
+
+def run_compiler(compiler: Sequence[str], source: Path, flags: Sequence[str]) -> str:
+    """Returns what it prints."""
+    command = [*compiler, str(source), *flags]
+    try:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise AllranksError(f"{compiler[0]} cannot be started: {error.strerror}. Choose another compiler.") from None
+    if result.returncode:
+        raise AllranksError(
+            f"{shlex.join(compiler)} could not compile {source.name}. Check that it can build a C program here. "
+            f"It said:\n{(result.stderr or result.stdout)[-1500:]}"
+        )
+    return result.stdout

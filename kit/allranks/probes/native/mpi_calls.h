@@ -117,4 +117,4 @@ static uint64_t untraced_on(MPI_Comm handle, const char *name) {
 
 /* In these headers S is a function's suffix, N the type of its counts and D that of its displacements. */
 #define UNTRACED_CALL(NAME, S, PARAMETERS, ...) \
-  int MPI_##NAME##S PARAMETERS { return RECORD_AS_UNTRACED(#NAME, PMPI_##NAME##S(__VA_ARGS__)); }
+  IF_HAS(NAME##S)(int MPI_##NAME##S PARAMETERS { return RECORD_AS_UNTRACED(#NAME, PMPI_##NAME##S(__VA_ARGS__)); })

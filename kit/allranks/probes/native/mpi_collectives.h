@@ -21,7 +21,6 @@
     return track(serial, code ? code : PMPI_##NAME##S(__VA_ARGS__ live(handle), request), request); \
   }
 
-#if MPI_VERSION >= 4
 #define PERSISTENT_FORM(NAME, S, CALL, PARAMETERS, ...)                                                \
   int MPI_##NAME##_init##S(UNWRAP PARAMETERS MPI_Comm handle, MPI_Info info, MPI_Request *request) {   \
     Comm *comm = comm_of(handle);                                                                      \
@@ -33,14 +32,11 @@
     if (!code) keep_collective(*request, handle, "persistent " #NAME, call);                           \
     return leave(serial, code);                                                                        \
   }
-#else
-#define PERSISTENT_FORM(...)
-#endif
 
-#define FORMS(NAME, I_NAME, S, CALL, PARAMETERS, ...)     \
-  BLOCKING_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__)   \
-  NONBLOCKING_FORM(I_NAME, S, CALL, PARAMETERS, __VA_ARGS__) \
-  PERSISTENT_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__)
+#define FORMS(NAME, I_NAME, S, CALL, PARAMETERS, ...)                           \
+  IF_HAS(NAME##S)(BLOCKING_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__))        \
+  IF_HAS(I_NAME##S)(NONBLOCKING_FORM(I_NAME, S, CALL, PARAMETERS, __VA_ARGS__)) \
+  IF_HAS(NAME##_init##S)(PERSISTENT_FORM(NAME, S, CALL, PARAMETERS, __VA_ARGS__))
 
 #define AT_ROOT(A, B) (comm && comm->rank == root ? A : B)
 #define ANY_SIZES(STYLE, ROOT) (STYLE, -1, NO_TYPE, "", ROOT)
@@ -108,7 +104,5 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
 FORMS(Barrier, Ibarrier, , ANY_SIZES(AWAITS_ALL, NOBODY), (), )
 COLLECTIVES(, int, int)
 NEIGHBOUR_COLLECTIVES(, int, int)
-#if MPI_VERSION >= 4
 COLLECTIVES(_c, MPI_Count, MPI_Aint)
 NEIGHBOUR_COLLECTIVES(_c, MPI_Count, MPI_Aint)
-#endif

@@ -40,7 +40,7 @@ CREATES(Dist_graph_create_adjacent, "Create_dist_graph_adjacent",
   }
 
 BEGINS_COPY(Comm_idup, (), )
-#if MPI_VERSION >= 4
+#if HAS_Comm_idup_with_info
 BEGINS_COPY(Comm_idup_with_info, (MPI_Info info, ), info, )
 #endif
 
@@ -95,7 +95,6 @@ int MPI_Intercomm_merge(MPI_Comm comm, int high, MPI_Comm *made) {
 
 UNTRACED_CALL(Comm_join, , (int socket, MPI_Comm *made), socket, made)
 UNTRACED_CALL(Comm_set_info, , (MPI_Comm comm, MPI_Info info), comm, info)
-#if MPI_VERSION >= 4
 UNTRACED_CALL(Comm_create_from_group, ,
               (MPI_Group group, const char *tag, MPI_Info info, MPI_Errhandler handler, MPI_Comm *made),
               group, tag, info, handler, made)
@@ -103,7 +102,6 @@ UNTRACED_CALL(Intercomm_create_from_groups, ,
               (MPI_Group own, int leader, MPI_Group other, int remote, const char *tag, MPI_Info info,
                MPI_Errhandler handler, MPI_Comm *made), own, leader, other, remote, tag, info, handler, made)
 UNTRACED_CALL(Session_finalize, , (MPI_Session *session), session)
-#endif
 
 /* Files, windows and persistent requests may go on using a communicator that the program has freed. */
 static void disown(MPI_Comm handle) {

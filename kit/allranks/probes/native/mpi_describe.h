@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "mpi_optional.h"
 #include "ring.h"
 
 #define NO_TYPE MPI_DATATYPE_NULL
@@ -100,7 +101,7 @@ static Element named_element(MPI_Datatype type) {
 }
 
 /* How a datatype was made: its combiner, and the numbers of that combiner's arguments. */
-#if MPI_VERSION >= 4
+#if HAS_Type_get_contents_c
 typedef struct { MPI_Count integers, addresses, counts, parts; int combiner; } Envelope;
 #else
 typedef struct { int integers, addresses, counts, parts, combiner; } Envelope;
@@ -108,7 +109,7 @@ typedef struct { int integers, addresses, counts, parts, combiner; } Envelope;
 
 static Envelope envelope_of(MPI_Datatype type) {
   Envelope made = {0};
-#if MPI_VERSION >= 4
+#if HAS_Type_get_contents_c
   PMPI_Type_get_envelope_c(type, &made.integers, &made.addresses, &made.counts, &made.parts, &made.combiner);
 #else
   PMPI_Type_get_envelope(type, &made.integers, &made.addresses, &made.parts, &made.combiner);
@@ -127,7 +128,7 @@ static Element element_of(MPI_Datatype type) {
   int64_t integers = made.integers, addresses = made.addresses, counts = made.counts, parts = made.parts;
   MPI_Datatype *inner = malloc((parts + 1) * sizeof *inner);
   int64_t *unused = malloc((integers + addresses + counts + 1) * sizeof *unused);
-#if MPI_VERSION >= 4
+#if HAS_Type_get_contents_c
   PMPI_Type_get_contents_c(type, integers, addresses, counts, parts, (int *)unused, (MPI_Aint *)unused + integers,
                            (MPI_Count *)unused + integers + addresses, inner);
 #else

@@ -54,7 +54,7 @@ TRANSFERS(read, void *, , int)
 TRANSFERS(write, const void *, , int)
 ENDINGS(read, void *)
 ENDINGS(write, const void *)
-#if MPI_VERSION >= 4
+#if HAS_File_write_all_c
 TRANSFERS(read, void *, _c, MPI_Count)
 TRANSFERS(write, const void *, _c, MPI_Count)
 #endif

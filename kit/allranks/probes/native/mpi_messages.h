@@ -1,5 +1,7 @@
 /* Point-to-point messages. Sends are never held. */
 #pragma once
+#include <limits.h>
+
 #include "mpi_requests.h"
 
 /* The record of a send or receive that begins now, or 0 if it needs none. */
@@ -75,12 +77,14 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
   got = finish(receive, got, &receiving, status, RECEIVE);                                  \
   sent = finish(send, sent, &sending, MPI_STATUS_IGNORE, SEND);
 
-#define EXCHANGING_MESSAGES(S, N)                                                                               \
+#define SENDING_AND_RECEIVING(S, N)                                                                             \
   int MPI_Sendrecv##S(const void *in, N m, MPI_Datatype from, int target, int label, void *out, MESSAGE(N),     \
                       MPI_Status *status) {                                                                     \
     EXCHANGE("Sendrecv", S, PMPI_Isend##S(in, m, from, target, label, live(comm), &sending))                    \
     return report(got ? got : sent);                                                                            \
-  }                                                                                                             \
+  }
+
+#define REPLACING(S, N)                                                                                         \
   int MPI_Sendrecv_replace##S(void *out, N n, MPI_Datatype type, int target, int label, int peer, int tag,      \
                               MPI_Comm comm, MPI_Status *status) {                                              \
     N m = n, room, packed = 0;                                                                                  \
@@ -94,24 +98,52 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
     return report(got ? got : sent);                                                                            \
   }
 
-#define MESSAGES(S, N)                                     \
-  SENDING(Send, Isend, S, N) SENDING(Ssend, Issend, S, N)  \
+#define MESSAGES(S, N)                                      \
+  SENDING(Send, Isend, S, N) SENDING(Ssend, Issend, S, N)   \
   SENDING(Bsend, Ibsend, S, N) SENDING(Rsend, Irsend, S, N) \
-  RECEIVING(S, N) EXCHANGING_MESSAGES(S, N)                \
+  RECEIVING(S, N) SENDING_AND_RECEIVING(S, N)               \
   UNTRACED_CALL(Buffer_detach, S, (void *buffer, N *size), buffer, size)
 
 MESSAGES(, int)
-
-#if MPI_VERSION >= 4 /* mpi4py calls the large-count forms where they exist, and mpi4jax the plain ones */
-MESSAGES(_c, MPI_Count)
+REPLACING(, int)
 
 /* Tell the diagnosis that this cell's messages on a communicator cannot be counted. */
-static void blind(Comm *comm) {
-  if (comm->blind == ring->cell) return;
+static inline void blind(Comm *comm) {
+  if (!comm || comm->blind == ring->cell) return;
   comm->blind = ring->cell;
   write_entry("{\"entry\":\"blind\",\"group\":%llu,\"cell\":%u}\n", (unsigned long long)comm->id, comm->blind);
 }
 
+/* For a large-count form whose library lacks the parts that we would make it of. Most counts fit the plain form. */
+#define NARROWED(NAME, FITS, PARAMETERS, ...)                        \
+  IF_HAS(NAME##_c)(int MPI_##NAME##_c PARAMETERS {                   \
+    if (FITS) return MPI_##NAME(__VA_ARGS__);                        \
+    blind(traced(comm));                                             \
+    comm = live(comm);                                               \
+    return RECORD_AS_UNTRACED(#NAME, PMPI_##NAME##_c(__VA_ARGS__));  \
+  })
+#define NARROWED_SEND(NAME) \
+  NARROWED(NAME, n <= INT_MAX, (const void *data, MESSAGE(MPI_Count)), data, n, type, peer, tag, comm)
+
+#if HAS_Isend_c
+MESSAGES(_c, MPI_Count)
+#else
+NARROWED_SEND(Send) NARROWED_SEND(Ssend) NARROWED_SEND(Bsend) NARROWED_SEND(Rsend)
+NARROWED(Recv, n <= INT_MAX, (void *data, MESSAGE(MPI_Count), MPI_Status *status), data, n, type, peer, tag, comm, status)
+NARROWED(Sendrecv, m <= INT_MAX && n <= INT_MAX,
+         (const void *in, MPI_Count m, MPI_Datatype from, int target, int label, void *out, MESSAGE(MPI_Count),
+          MPI_Status *status), in, m, from, target, label, out, n, type, peer, tag, comm, status)
+#endif
+
+#if HAS_Isend_c && HAS_Pack_c
+REPLACING(_c, MPI_Count)
+#else
+NARROWED(Sendrecv_replace, n <= INT_MAX,
+         (void *data, MPI_Count n, MPI_Datatype type, int target, int label, int peer, int tag, MPI_Comm comm,
+          MPI_Status *status), data, n, type, target, label, peer, tag, comm, status)
+#endif
+
+#if HAS_Isendrecv
 /* The records of Isendrecv. Its status cannot be trusted to say what a wildcard matched. */
 static Handle post_exchange(const char *name, int64_t m, MPI_Datatype from, int target, int label, MESSAGE(int64_t)) {
   Comm *known = traced(comm);
@@ -140,12 +172,10 @@ NONBLOCKING_EXCHANGES(, int)
 NONBLOCKING_EXCHANGES(_c, MPI_Count)
 #endif
 
-#if MPI_VERSION > 4 || (MPI_VERSION == 4 && MPI_SUBVERSION >= 1)
 UNTRACED_CALL(Buffer_flush, , (void))
 UNTRACED_CALL(Comm_flush_buffer, , (MPI_Comm comm), comm)
 UNTRACED_CALL(Comm_detach_buffer, , (MPI_Comm comm, void *buffer, int *size), comm, buffer, size)
 UNTRACED_CALL(Comm_detach_buffer, _c, (MPI_Comm comm, void *buffer, MPI_Count *size), comm, buffer, size)
-#endif
 
 /* mpi4py's recv is a matched probe, which takes the message, and then a receive that cannot wait. */
 static int probe(int peer, int tag, MPI_Comm comm, MPI_Message *message, MPI_Status *status) {

@@ -49,7 +49,7 @@ static int init_message(Persistent message, MPI_Comm user, MPI_Request *request)
   PERSISTENT_MESSAGE(Recv, RECEIVE, void *, S, N)
 
 PERSISTENT_MESSAGES(, int)
-#if MPI_VERSION >= 4
+#if HAS_Send_init_c
 PERSISTENT_MESSAGES(_c, MPI_Count)
 #endif
 

@@ -12,7 +12,7 @@
         base, size, unit, info, live(comm), made)
 
 WINDOWS(, int)
-#if MPI_VERSION >= 4
+#if HAS_Win_create_c
 WINDOWS(_c, MPI_Aint)
 #endif
 OPENS(Win_create_dynamic, , (MPI_Info info, MPI_Comm comm, MPI_Win *made), info, live(comm), made)
