@@ -57,7 +57,7 @@ def test_the_commands():
     commands = cli.parser()._subparsers._group_actions[0].choices
     assert {name: flags(parser) for name, parser in commands.items()} == {
         "demo": "--html --json --perfetto --verbose",
-        "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout --verbose -n",
+        "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout --verbose -m -n",
         "record": "--abort --deep --out --timeout --verbose -m",
         "report": "--html --json --perfetto --verbose",
         "doctor": "--devices --timeout --verbose -n",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import io
 import json
 import math
 import os
 import sys
-import tokenize
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
@@ -75,10 +75,13 @@ def parser() -> argparse.ArgumentParser:
     report = command("report", _report, "diagnose a trace folder, of a running or ended job, or log files")
     doctor = command("doctor", _doctor, "check that collectives work here at all")
 
-    run.add_argument("script", type=Path)
+    program = run.add_mutually_exclusive_group(required=True)
+    program.add_argument("script", type=Path, nargs="?")
+    program.add_argument("-m", dest="module", help="run a module, as python -m does")
     for sub in (run, doctor):
         sub.add_argument("-n", type=int, default=2, help="the number of ranks (default: 2)")
-        sub.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
+    run.add_argument("--devices", type=int, metavar="D", help="devices per rank (default: as the script sets, or 1)")
+    doctor.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
     run.add_argument("--runtime", choices=("jax", "mpi"), default="jax", help="what connects the ranks (default: jax)")
     for sub, default in ((run, 60), (record, 300), (doctor, 20)):
         sub.add_argument(
@@ -135,23 +138,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from allranks.cluster.launch.options import Options
     from allranks.cluster.output.screens import Terminal
-    from allranks.cluster.session import Job, Session
+    from allranks.cluster.scripts import module_job, script_job
+    from allranks.cluster.session import Session
 
-    script = str(arguments.script)
-    try:
-        with tokenize.open(script) as file:
-            source = file.read()
-    except (OSError, SyntaxError, UnicodeError) as error:
-        raise AllranksError(
-            f"Cannot read {script}: {getattr(error, 'strerror', error)}. Give a Python script."
-        ) from None
+    if arguments.module is None:
+        job = script_job(str(arguments.script), arguments.script_arguments)
+    else:
+        job = module_job(arguments.module, arguments.script_arguments)
+    job = dataclasses.replace(job, timeout=arguments.timeout, guard=not arguments.no_guard, deep=arguments.deep)
     _check_destinations(arguments)
     if arguments.out:
         _check_folder(arguments.out)
-    session = Session(Options(arguments.n, arguments.runtime, arguments.devices))
+    session = Session(Options(arguments.n, arguments.runtime, arguments.devices, for_script=True))
     try:
-        argv = [script, *arguments.script_arguments]
-        job = Job(source, script, None, arguments.timeout, not arguments.no_guard, arguments.deep, argv)
         session.start_cell(job, Terminal(_text_stream(arguments)))
         report = session.finish()
         if arguments.out:

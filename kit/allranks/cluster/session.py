@@ -45,6 +45,7 @@ class Job:
     guard: bool = True
     deep: bool = False
     argv: list[str] | None = None  # set for a script
+    module: str = ""  # the script's name as a module, under -m
 
 
 class Session:
@@ -73,7 +74,7 @@ class Session:
         self._job, self._screen = job, screen
         some = ranges.spell(members) if len(members) < ranks.size else ""
         begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout)
-        request = RunCell(begin, job.source, job.argv, job.deep, clear_caches)
+        request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
         with _on_sigint(signal.SIG_IGN):
             ranks.output.direct_to(screen.open(ranks.marker, ranks.hub.scratch / "output" / f"cell-{self.number}"))
             self._futures = {rank: ranks.call_rank(rank, request) for rank in members}

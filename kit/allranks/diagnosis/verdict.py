@@ -186,6 +186,8 @@ def _waiting(graph: WaitGraph) -> Iterator[Waiting]:
 def _collectives(evidence: Evidence, counts: list[np.ndarray]) -> int:
     kinds = [Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER]
     totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, counts)}
+    for rank, seen in evidence.cell.ranks.items():
+        totals[rank] -= int(np.count_nonzero(seen.events["flags"] & Flag.ADDED))
     for alignment in evidence.alignments.values():
         for rank, track in alignment.tracks.items():
             totals[rank] += track.first - 1  # those that the ring has overwritten

@@ -63,8 +63,8 @@ def initialize(patches: Patches, request: Join) -> None:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         device_ids = None
         if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            first = request.gpu_slot * request.devices
-            device_ids = list(range(first, first + request.devices))
+            count = request.devices or 1
+            device_ids = list(range(request.gpu_slot * count, (request.gpu_slot + 1) * count))
         jax.distributed.initialize(
             coordinator_address=request.coordinator,
             coordinator_bind_address=request.coordinator,
@@ -97,12 +97,6 @@ def start_backend() -> str:
 
 def make_first_contact() -> None:
     """Gloo gives peers a fixed 30 s to show up for their first collective, so connect while all are here."""
-    import jax
-    import numpy as np
-
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
-        spread, whole = (jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes)) for axes in (["all"], []))
-        parts = jax.make_array_from_process_local_data(spread, np.zeros(jax.local_device_count(), np.float32))
-        with jax.set_mesh(mesh):  # in place of any that the user has set
-            jax.jit(lambda x: x, out_shardings=whole)(parts).block_until_ready()
+    backend = jax_private.default_backend()
+    if backend.platform == "cpu" and backend.device_count() > backend.local_device_count():
+        jax_private.all_reduce_unseen(backend.devices())

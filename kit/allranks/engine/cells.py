@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
+import importlib.util
 import inspect
 import os
 import signal
@@ -13,6 +14,7 @@ import threading
 import traceback
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from allranks.probes import frames
@@ -23,13 +25,15 @@ _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _CLEANUP_SECONDS = 0.2
 
 
-def run(shell: Any, source: str, name: str, argv: list[str] | None) -> BaseException | None:
-    """With `argv`, the source is a script: plain Python, whose last value is not shown."""
+def run(shell: Any, source: str, name: str, argv: list[str] | None, module: str) -> BaseException | None:
+    """With `argv`, the source is a script: plain Python, whose last value is not shown. It may be that of a module."""
     if argv is not None:
         sys.argv, shell.user_ns["__file__"] = argv, name
-        sys.path.insert(0, os.path.dirname(os.path.abspath(name)))
+        sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(name)))
 
     def cell() -> None:
+        if module:
+            _become_module(module, name, shell.user_ns)
         is_script = argv is not None
         python = source if is_script else _as_python(shell, source)
         tree = compile(python, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True)
@@ -50,6 +54,17 @@ def run(shell: Any, source: str, name: str, argv: list[str] | None) -> BaseExcep
         error = execute(cell)
     shell.events.trigger("post_execute")  # matplotlib shows its figures here
     return error
+
+
+def _become_module(module: str, file: str, namespace: dict[str, object]) -> None:
+    """Import the packages around it, and set what relative imports go by. Installed ones are the user's code too."""
+    depth = module.count(".")
+    frames.claim(f"{Path(file).parents[depth - 1]}{os.sep}" if depth else file)
+    package = module.rpartition(".")[0]
+    if package:
+        __import__(package)
+    spec = importlib.util.spec_from_file_location(module, file)
+    namespace.update(__spec__=spec, __package__=package, __loader__=spec and spec.loader)
 
 
 def _as_python(shell: Any, source: str) -> str:

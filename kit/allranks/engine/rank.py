@@ -24,6 +24,7 @@ from allranks.arrays import inspection, leaves
 from allranks.arrays.digests import ReplicaDigests
 from allranks.channel import CLOSED, LogForwarder, free_port, route_to
 from allranks.engine import bootstrap, cells, recovery
+from allranks.engine.late_start import LateStart
 from allranks.engine.streams import Streams, flush_output
 from allranks.errors import AllranksError, Refused
 from allranks.guard.voter import Voter
@@ -125,13 +126,16 @@ class Rank:
             if os.path.isdir(request.folder):
                 os.chdir(request.folder)
             bootstrap.unlink_shared_memory()
-        bootstrap.relax_timers()
         patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, request.notebook[0]))
         patches.on_import("jax", bootstrap.hide_the_engine)
-        devices = "MPI"
-        if request.runtime == "jax":
-            bootstrap.initialize(patches, request)
-            devices = self._start_backend()
+        devices = "MPI" if request.runtime == "mpi" else "not started"
+        if request.for_script:
+            LateStart(tracer, request).install()
+        else:
+            bootstrap.relax_timers()
+            if request.runtime == "jax":
+                bootstrap.initialize(patches, request)
+                devices = self._start_backend()
         tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
         tracer.install()
         self._readings.install(patches)
@@ -193,7 +197,7 @@ class Rank:
         before = recovery.listening_ports()
         devices = bootstrap.start_backend()
         self._gloo_ports = recovery.listening_ports() - before
-        self._tracer.recorder.cell, self._tracer.recorder.guarded = 0, False  # our own launch belongs to no cell
+        self._tracer.recorder.cell, self._tracer.recorder.guarded = 0, False  # what follows belongs to no cell
         bootstrap.make_first_contact()
         return devices
 
@@ -230,7 +234,7 @@ class Rank:
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
-            error = cells.run(self._shell, request.source, name, request.argv)
+            error = cells.run(self._shell, request.source, name, request.argv, request.module)
             self._failing = cells.failing_variables(error)
             self._readings.cell_failed(error)
             ending = outcome(number, error)

@@ -54,7 +54,8 @@ class Join(EngineRequest[str], frozen=True):
     rank: int
     size: int
     runtime: str
-    devices: int
+    devices: int | None
+    for_script: bool  # JAX starts only when the script comes to it
     gpu_slot: int  # its place among the ranks that see the same GPUs
     owned: bool  # started by allranks, and not attached
     key: str
@@ -100,6 +101,7 @@ class RunCell(EngineRequest[CellResult], frozen=True):
     begin: Begin  # the rank fills in the time
     source: str
     argv: list[str] | None  # set for a script
+    module: str  # the script's name as a module, under -m
     deep: bool
     clear_caches: bool
 

@@ -97,6 +97,7 @@ class Flag:
     EITHER = 64  # one of several requests, of which one is enough
     PEEK = 128  # a probe, which leaves the message where it is, or a key that is read again
     INFERRED = 256  # its completion was deduced, not seen
+    ADDED = 1 << 15  # a barrier that allranks adds, and so none of the program's collectives
 
 
 class Halt:

@@ -130,6 +130,7 @@ class Ranks:
                 size=self.size,
                 runtime=options.runtime,
                 devices=options.devices,
+                for_script=options.for_script,
                 gpu_slot=slots[gpus],
                 owned=options.attach is None,
                 key=self.hub.key,

@@ -116,7 +116,8 @@ class Launch:
 
     def _environment(self) -> dict[str, str]:
         options = self._options
-        ours = {"JAX_NUM_CPU_DEVICES": str(options.devices)} if options.devices > 1 else {}
-        if options.runtime == "jax":  # under MPI, a cell may still set JAX's variables before it imports JAX
+        ours = {"JAX_NUM_CPU_DEVICES": str(options.devices)} if options.devices not in (None, 1) else {}
+        # A script, or a cell under MPI, may still set JAX's variables before it imports JAX.
+        if options.runtime == "jax" and not options.for_script:
             ours["ALLRANKS_PRELOAD"] = "1"
         return ours | self._launcher.environment(on_loopback=self.bind == LOOPBACK)

@@ -20,17 +20,19 @@ class Options(Message, frozen=True):
 
     n: int = 2
     runtime: str = "jax"
-    devices: int = 1
+    devices: int | None = 1  # None leaves it to a script
     env: dict[str, str] = field(default_factory=dict)
     launcher: str | None = None
     profile: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     attach: str | None = None  # a profile or connection file of engines that already run
+    for_script: bool = False  # JAX is then neither imported nor started before the script does so
 
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or not 1 <= self.n <= MAX_LIVE_RANKS:
             raise AllranksError(f"The number of ranks must be from 1 to {MAX_LIVE_RANKS}, not {self.n!r}.")
-        if not isinstance(self.devices, int) or self.devices < 1:
+        left_open = self.for_script and self.devices is None
+        if not left_open and (not isinstance(self.devices, int) or self.devices < 1):
             raise AllranksError(f"The number of devices per rank must be 1 or more, not {self.devices!r}.")
         if self.runtime not in RUNTIMES:
             raise AllranksError(f"There is no runtime {self.runtime!r}. Choose {' or '.join(RUNTIMES)}.")

@@ -11,8 +11,10 @@ import importlib
 import itertools
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from allranks.probes.callsite.operands import variables
@@ -251,6 +253,34 @@ def _compile_follower_of(shard: Any) -> Any:
     return device.client.compile_and_load(_FOLLOWER.format(type=shard_type), xla.DeviceList((device,)), options)
 
 
+_ALL_REDUCE = """
+module @allranks_first_contact {
+  func.func @main() -> tensor<ui32> {
+    %id = stablehlo.replica_id : tensor<ui32>
+    %sum = "stablehlo.all_reduce"(%id) ({
+      ^bb0(%a: tensor<ui32>, %b: tensor<ui32>):
+        %c = stablehlo.add %a, %b : tensor<ui32>
+        stablehlo.return %c : tensor<ui32>
+    }) {replica_groups = dense<> : tensor<0x0xi64>} : (tensor<ui32>) -> tensor<ui32>
+    return %sum : tensor<ui32>
+  }
+}
+"""
+
+
+def all_reduce_unseen(devices: Sequence[Any]) -> None:
+    """It goes straight to XLA, so it leaves no record, and works under any options and while a function is traced."""
+    import numpy as np
+
+    xla = _private("lib").xla_client
+    options = xla.CompileOptions()
+    options.num_replicas = len(devices)
+    options.device_assignment = xla.DeviceAssignment.create(np.array([[device.id] for device in devices]))
+    executable = devices[0].client.compile_and_load(_ALL_REDUCE, xla.DeviceList(tuple(devices)), options)
+    for shard in executable.execute_sharded([]).disassemble_into_single_device_arrays()[0]:
+        shard.block_until_ready()
+
+
 def is_committed(array: Any) -> bool:
     return bool(array._committed)
 
@@ -301,6 +331,22 @@ def process() -> tuple[int, int] | None:
 
 def backend_is_up() -> bool:
     return bool(_private("xla_bridge").backends_are_initialized())
+
+
+def default_backend() -> Any:
+    """JAX's own functions for this must not be called while one of them starts the backend."""
+    return _private("xla_bridge")._default_backend
+
+
+def around_backend_start(patches: Patches, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """JAX starts its backends inside `context`. Other threads that need one wait until that has ended."""
+    lock = threading.RLock()
+
+    def backends() -> Any:
+        with lock, nullcontext() if backend_is_up() else context():
+            return original()
+
+    original = patches.wrap(_private("xla_bridge"), "backends", backends)
 
 
 def after_initialize(patches: Patches, action: Callable[[], None]) -> None:
