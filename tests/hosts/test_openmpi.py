@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,18 @@ def test_record_under_mpirun_logs_one_verdict_and_aborts_the_job(laptop):
     assert log.count("allranks: ranks 0-2 wait for each other in a circle") == 1
     report = json.loads(laptop.run("allranks", "report", "trace", "--json", "-", status=1))
     assert (report["cause"], report["site"]["line"]) == ("cycle", 5)
+
+
+def test_record_stays_on_open_mpi_and_traces_it_when_mpicc_is_that_of_mpich(laptop):
+    shutil.copytree(Path(sys.prefix, "include"), laptop.path("/run/mpich/include"))
+    for name in ("bin/mpicc", "lib/libmpi.so", "lib/libmpi.so.12"):
+        laptop.path(f"/run/mpich/{name}").parent.mkdir(exist_ok=True)
+        shutil.copy(Path(sys.prefix, name), laptop.path(f"/run/mpich/{name}"))
+    laptop.path("other.py").write_text(f"{PRELUDE}comm.Allreduce(np.ones(1), np.ones(1))\nprint(MPI.get_vendor())")
+    variables = "PATH=/run/mpich/bin:$PATH MPICC='mpicc -O1'"
+    job = f"{variables} mpirun --oversubscribe -n 2 {PYTHON} -m allranks record --out other other.py 2>&1"
+    assert laptop.run(*AS_NOBODY, "sh", "-c", job).count("Open MPI") == 2
+    assert "2 ranks, 1 collective" in laptop.run("allranks", "report", "other")
 
 
 def test_the_shim_sees_a_healthy_program_on_open_mpi(notebook):

@@ -13,6 +13,7 @@ import time
 from allranks.agent.watch import Watch
 from allranks.channel import CLOSED, Channel, LogForwarder, connect
 from allranks.log import logger, tolerate
+from allranks.probes import frames
 from allranks.protocol import agent
 from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
 from allranks.trace import records
@@ -97,6 +98,8 @@ class Relay:
             case agent.RankOrder() if not (watch.dead or watch.stopped):
                 self._rank_orders.put(order)
                 return
+            case agent.ClaimCode():
+                frames.claim(order.path)
             case agent.Interrupt():
                 watch.signal(signal.SIGINT)
             case agent.HaltMpi():

@@ -7,9 +7,11 @@ import os
 import sys
 import tokenize
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 from allranks.cluster.session import Job
 from allranks.errors import AllranksError
+from allranks.protocol.engine import Module
 
 
 def script_job(path: str, arguments: list[str]) -> Job:
@@ -37,7 +39,9 @@ def module_job(name: str, arguments: list[str]) -> Job:
         raise AllranksError(f"Cannot read {spec.origin}: {error}. Give a Python module.") from None
     if source is None or spec.origin is None:
         raise AllranksError(f"{name} has no Python source. Run a script that imports it.")
-    return Job(source, spec.origin, argv=[spec.origin, *arguments], module=name)
+    depth = name.count(".")
+    root = f"{Path(spec.origin).parents[depth - 1]}{os.sep}" if depth else spec.origin
+    return Job(source, spec.origin, argv=[spec.origin, *arguments], module=Module(name, root))
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -23,8 +23,8 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import tolerate
-from allranks.protocol.agent import HaltMpi, Interrupt, ReadVariables, Sync
-from allranks.protocol.engine import RunCell
+from allranks.protocol.agent import ClaimCode, HaltMpi, Interrupt, ReadVariables, Sync
+from allranks.protocol.engine import Module, RunCell
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -45,7 +45,7 @@ class Job:
     guard: bool = True
     deep: bool = False
     argv: list[str] | None = None  # set for a script
-    module: str = ""  # the script's name as a module, under -m
+    module: Module | None = None
 
 
 class Session:
@@ -75,6 +75,8 @@ class Session:
         some = ranges.spell(members) if len(members) < ranks.size else ""
         begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout)
         request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
+        if job.module:
+            ranks.agents.order(members, ClaimCode(job.module.root))
         with _on_sigint(signal.SIG_IGN):
             ranks.output.direct_to(screen.open(ranks.marker, ranks.hub.scratch / "output" / f"cell-{self.number}"))
             self._futures = {rank: ranks.call_rank(rank, request) for rank in members}

@@ -14,18 +14,18 @@ import threading
 import traceback
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
+from allranks.protocol.engine import Module
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _CLEANUP_SECONDS = 0.2
 
 
-def run(shell: Any, source: str, name: str, argv: list[str] | None, module: str) -> BaseException | None:
+def run(shell: Any, source: str, name: str, argv: list[str] | None, module: Module | None) -> BaseException | None:
     """With `argv`, the source is a script: plain Python, whose last value is not shown. It may be that of a module."""
     if argv is not None:
         sys.argv, shell.user_ns["__file__"] = argv, name
@@ -56,14 +56,13 @@ def run(shell: Any, source: str, name: str, argv: list[str] | None, module: str)
     return error
 
 
-def _become_module(module: str, file: str, namespace: dict[str, object]) -> None:
+def _become_module(module: Module, file: str, namespace: dict[str, object]) -> None:
     """Import the packages around it, and set what relative imports go by. Installed ones are the user's code too."""
-    depth = module.count(".")
-    frames.claim(f"{Path(file).parents[depth - 1]}{os.sep}" if depth else file)
-    package = module.rpartition(".")[0]
+    frames.claim(module.root)
+    package = module.name.rpartition(".")[0]
     if package:
         __import__(package)
-    spec = importlib.util.spec_from_file_location(module, file)
+    spec = importlib.util.spec_from_file_location(module.name, file)
     namespace.update(__spec__=spec, __package__=package, __loader__=spec and spec.loader)
 
 

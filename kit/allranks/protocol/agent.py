@@ -37,6 +37,12 @@ class TakeStacks(Order, frozen=True):
     native: bool = False  # also the C++ frames, which takes seconds
 
 
+class ClaimCode(Order, frozen=True):
+    """In stacks, count the code under this path as the user's own, even if it is installed."""
+
+    path: str
+
+
 class Interrupt(Order, frozen=True):
     """Send the rank SIGINT."""
 

@@ -97,11 +97,18 @@ class CellResult(Message, frozen=True):
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
 
 
+class Module(msgspec.Struct, frozen=True):
+    """What a script is under -m."""
+
+    name: str
+    root: str  # the folder of its outermost package, or else its file
+
+
 class RunCell(EngineRequest[CellResult], frozen=True):
     begin: Begin  # the rank fills in the time
     source: str
     argv: list[str] | None  # set for a script
-    module: str  # the script's name as a module, under -m
+    module: Module | None
     deep: bool
     clear_caches: bool
 

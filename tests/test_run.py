@@ -1,0 +1,116 @@
+"""`allranks run` lets a script set JAX up as `python` does, and runs modules."""
+
+import json
+import os
+
+import pytest
+
+from tests.ranks import allranks
+
+SETTINGS = """\
+import os
+os.environ.setdefault("XLA_FLAGS", f"--xla_force_host_platform_device_count={1 + 2}")
+os.environ["XLA_FLAGS"] += " --xla_cpu_enable_fast_math=false"
+os.environ.update(JAX_ENABLE_X64="1")
+"""
+TRAIN = """\
+import sys
+from . import settings
+import jax, numpy as np, psutil
+print("connected", jax.distributed.is_initialized())
+jax.jit(lambda x: x + jax.device_count())(1)  # the backend starts while a function is traced
+sockets = len(psutil.Process().net_connections("tcp"))
+rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("data",)), jax.P("data"))
+total = jax.make_array_from_process_local_data(rows, np.ones(3)).sum()
+print(__name__, __spec__.name, sys.argv[1:], sys.argv[0] == __file__, total, total.dtype)
+print("gloo had met", sockets == len(psutil.Process().net_connections("tcp")))
+"""
+# The ranks cannot ask JAX who they are without starting it.
+ONE_RANK = """\
+import contextlib, os, time
+first = False
+with contextlib.suppress(FileExistsError):
+    first = not os.mkdir("taken")
+"""
+
+
+def run(folder, files, *words, **variables):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    result = allranks("run", "--json", "-", *words, cwd=folder, env=os.environ | variables)
+    assert result.stdout, result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+def test_a_package_runs_with_its_arguments_and_with_what_its_helper_sets(tmp_path):
+    files = {"lab/__init__.py": "", "lab/settings.py": SETTINGS, "lab/__main__.py": TRAIN}
+    verdict, output = run(tmp_path, files, "-m", "lab", "--", "-m", "a b")
+    assert "[ranks 0-1] connected True" in output
+    assert "[ranks 0-1] __main__ lab.__main__ ['-m', 'a b'] True 6.0 float64" in output
+    assert "[ranks 0-1] gloo had met True" in output
+    assert (verdict["cause"], verdict["notes"]) == ("none", [])
+    assert "1 collective," in verdict["summary"]
+
+
+def test_an_installed_module_is_the_users_code_while_its_peers_wait_for_the_backend(tmp_path):
+    files = {
+        "site-packages/lab/__init__.py": "",
+        "site-packages/lab/data.py": f"{ONE_RANK}def load():\n    time.sleep(600 * first)\n",
+        "site-packages/lab/jobs/train.py": "import jax\nfrom ..data import load\nload()\njax.devices()\n",
+    }
+    path = os.pathsep.join([str(tmp_path / "site-packages"), os.environ.get("PYTHONPATH", "")])
+    verdict, output = run(tmp_path, files, "-m", "lab.jobs.train", "--timeout", 3, PYTHONPATH=path)
+    assert (verdict["cause"], len(verdict["culprits"])) == ("blocked", 1)
+    assert verdict["site"] == {"file": str(tmp_path / "site-packages/lab/data.py"), "line": 6}
+    assert "the start of JAX's backend  train.py:4" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        pytest.param([], 3, marks=pytest.mark.slow),
+        pytest.param(["--devices", 1], 1, marks=pytest.mark.exhaustive),
+        pytest.param(["--runtime", "mpi", "--devices", 2], 2, marks=pytest.mark.slow),
+        pytest.param(["--runtime", "mpi"], 3, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_script_chooses_the_number_of_devices_unless_the_command_does(tmp_path, words, count):
+    script = "import jax\njax.config.update('jax_num_cpu_devices', 3)\nprint('devices', jax.local_device_count())\n"
+    verdict, output = run(tmp_path, {"job.py": script}, "-n", 1, *words, "job.py")
+    assert verdict["cause"] == "none"
+    assert f"[rank 0] devices {count}" in output
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        pytest.param("assert not first\nimport jax", "error", marks=pytest.mark.slow),
+        pytest.param("if first: os._exit(3)\nimport jax", "crash", marks=pytest.mark.exhaustive),
+        pytest.param("import jax\nif first: jax.numpy.ones(1)", "absent", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_rank_that_parts_before_jax_has_started_is_the_one_finding(tmp_path, rest, cause):
+    verdict, _ = run(tmp_path, {"job.py": ONE_RANK + rest}, "job.py", "-n", 3)
+    assert [(finding["cause"], len(finding["culprits"])) for finding in verdict["findings"]] == [(cause, 1)]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "one of the arguments script -m is required"),
+        (["job.py", "-m", "job"], "not allowed with argument script"),
+        (["-m", "job.py"], "There is no module named job.py. Leave out the .py."),
+        (["-m", "lab.missing"], "There is no module named lab.missing"),
+        (["-m", ".job"], "There is no module named .job"),
+        (["-m", "lab"], "lab is a package without a __main__.py"),
+        (["-m", "sys"], "sys has no Python source"),
+    ],
+)
+def test_a_wrong_module_is_refused_without_running_any_of_it(tmp_path, words, message):
+    (tmp_path / "lab").mkdir()
+    for name in ("job.py", "lab/__init__.py"):
+        (tmp_path / name).write_text("print('ran')\n")
+    result = allranks("run", *words, cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
