@@ -14,6 +14,7 @@ from collections import deque
 import psutil
 
 from allranks.agent import stacks
+from allranks.agent.memory import MemoryKills
 from allranks.channel import CLOSED, Channel
 from allranks.log import tolerate
 from allranks.probes.frames import register_source
@@ -21,12 +22,12 @@ from allranks.protocol.rank import RankExited, WatchMe
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Death, Message, ProcessState, Stack
+from allranks.trace.last_words import is_fatal
 from allranks.trace.writer import Journal
 from allranks.trace.xla_messages import is_runtime_message
 
 _MOST_MESSAGES = 1000
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
-_RUNTIME_WORDS = re.compile(rb"(?i)rendezvous|stuck|cuda|nccl|rccl|rocm|hip|gloo")
 _SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
 
 
@@ -67,6 +68,7 @@ class Watch:
         self._faults, self._dumps = rank.faults, rank.dumps
         self._keeper = None if keeper is None else Channel.inherited(keeper)
         self._messages = 0
+        self._memory_kills = MemoryKills()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
         with tolerate("find the rank's process", psutil.Error):
@@ -82,6 +84,7 @@ class Watch:
             self.dead = True
             self.status.add(self._death())
             return True
+        self._memory_kills.sample()
         if self.stopped != (state == psutil.STATUS_STOPPED):
             self.stopped = not self.stopped
             self.status.add(ProcessState(time.time_ns(), "stopped" if self.stopped else "running"))
@@ -89,12 +92,17 @@ class Watch:
         return False
 
     def _state(self) -> str:
-        # The rank is our parent. Once it has died, we have another.
-        if self._process and self._meter and os.getppid() == self.pid:
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return psutil.STATUS_DEAD
+        except PermissionError:  # it has become another user's
+            return psutil.STATUS_RUNNING
+        if self._process and self._meter:
             with contextlib.suppress(psutil.Error):  # it has died just now
                 self._meter.sample()
                 return self._process.status()
-        return psutil.STATUS_DEAD
+        return psutil.STATUS_RUNNING
 
     def changes(self) -> list[Change]:
         changes = self.tail.changes()
@@ -119,17 +127,15 @@ class Watch:
             functions = stacks.native_stack(self.pid)
         self.status.add(Stack(time.time_ns(), threads, functions, cores))
 
-    def read_stderr(self, data: bytes) -> None:
-        """Keep the warnings of XLA and GPU libraries."""
-        if not _RUNTIME_WORDS.search(data):  # most of stderr is progress bars
-            return
-        for line in data.decode(errors="replace").splitlines():
-            if self._messages < _MOST_MESSAGES and is_runtime_message(line):
+    def read_stderr(self, data: bytes, *, shared: bool = False) -> None:
+        """Keep the warnings of XLA and GPU libraries, and the words with which a runtime ends a process."""
+        for line in data.decode(errors="replace").split("\n"):
+            if self._messages < _MOST_MESSAGES and (is_runtime_message(line) or is_fatal(line)):
                 self._messages += 1
-                self.status.add(Message(time.time_ns(), line.strip()[:600]))
+                self.status.add(Message(time.time_ns(), line.strip()[:600], shared))
 
     def signal(self, number: int) -> None:
-        if os.getppid() == self.pid:
+        if not self.dead:
             with tolerate("signal the rank", OSError):
                 os.kill(self.pid, number)
 
@@ -150,10 +156,10 @@ class Watch:
         if fatal and not how:
             how = fatal[1].lower()
         threads = stacks.parse_dump(fault)
-        return Death(now, how, threads[0].frames if threads else ())
+        return Death(now, how, threads[0].frames if threads else (), out_of_memory=self._memory_kills.is_recent())
 
     def _exit_status(self) -> str:
-        """Only a parent learns how a process ended. An engine of ours has one, the keeper, which tells us."""
+        """Only a parent learns how a process ended. Where that is a keeper of ours, it tells us."""
         if self._keeper and self._keeper.has_data(1.0):
             with tolerate("hear the exit status from the keeper", *CLOSED):
                 return _describe_exit(self._keeper.receive(RankExited).code)

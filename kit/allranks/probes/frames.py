@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable
 
 from allranks.trace.entries import Frame
@@ -47,3 +49,10 @@ def describe(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
         if not file.startswith(PACKAGE):
             frames.append(Frame(file, line, function, linecache.getline(file, line).rstrip()[:300], is_users(file)))
     return tuple(frames)
+
+
+def current() -> tuple[Frame, ...]:
+    """The user's frames of the calling thread, innermost first."""
+    stack = traceback.walk_stack(sys._getframe(1))
+    places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
+    return tuple(frame for frame in describe(places) if frame.user)

@@ -14,6 +14,7 @@ from typing import Any
 
 from allranks.guard.voter import Voter
 from allranks.probes import frames
+from allranks.probes.shadowing import standard_library
 from allranks.trace import ranges, records
 from allranks.trace.entries import (
     Begin,
@@ -43,7 +44,7 @@ class Recorder:
     def __init__(self) -> None:
         self.rings = {name: Ring() for name in records.RINGS}
         self.ring = self.rings[records.RINGS[0]]
-        self.tables, self.status = Journal(), Journal()
+        self.tables, self.status = Journal(on_loss=self._note_loss), Journal(on_loss=self._note_loss)
         self.identity: Identity | None = None
         self.cell = 0
         self.thread = threading.get_ident()  # the one that runs cells
@@ -60,6 +61,15 @@ class Recorder:
 
     def note(self, entry: StatusEntry) -> None:
         self.status.add(entry)
+
+    def _note_loss(self) -> None:
+        self.ring.memory[records.LOST_AT] = 1
+
+    def detach(self) -> None:
+        """For a forked child: what it does is not the rank's doing."""
+        self.tables.muted = self.status.muted = True
+        for ring in self.rings.values():
+            ring.detach()
 
     def identify(self, rank: int, size: int, run: str = "") -> None:
         if self.identity is None:
@@ -84,13 +94,14 @@ class Recorder:
     def problem(self, text: str) -> None:
         """Say, once, what the trace will lack."""
         if self._is_new(digest(text)):
-            self.note(Problem(text))
+            self.note(Problem(text, gap=True))
             print(f"allranks: {text}", file=sys.stderr)
 
     def attempt(self, library: str, hook: Callable[[], None]) -> None:
         """Hook a library. If that fails the program still runs, and every verdict says what is not traced."""
         try:
-            hook()
+            with standard_library():
+                hook()
         except Exception as error:
             version = getattr(sys.modules.get(library.lower()), "__version__", "")
             self.problem(

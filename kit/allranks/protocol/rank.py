@@ -1,12 +1,13 @@
 """Between a rank and its agent, over the agent's stdin.
 
 The rank sends `WatchMe`, then `StartRelay` or `StartRecording`. After that a notebook's rank receives
-`agent.RankOrder`s, and a recorded rank sends one `Flush` when it exits.
+`agent.RankOrder`s, and a recorded rank sends a `Flush` before it exits.
 """
 
 from __future__ import annotations
 
 from allranks.protocol.message import Message
+from allranks.trace.entries import Launcher
 
 Address = tuple[str, int]
 
@@ -46,10 +47,14 @@ class StartRecording(Message, frozen=True):
     timeout: float
     abort: bool
     fallback_run: str  # the run's name, if the process never joins a job
+    launch: str  # the same for all processes that were started together
+    launcher: Launcher | None
+    stderr: int | None  # the reading end of a pipe, whose contents the agent passes on to its own stderr
+    keeper: int | None
 
 
 class Flush(Message, frozen=True):
-    """The script is ending. Write the trace now, and answer with `Flushed`."""
+    """The process is about to end. Write the trace now, and answer with `Flushed`."""
 
 
 class Flushed(Message, frozen=True):

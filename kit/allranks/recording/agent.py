@@ -1,16 +1,12 @@
-"""The agent of a recorded rank: copies its trace to the shared folder, and prints a verdict when the job hangs."""
+"""The agent of a recorded rank: copies its trace to the shared folder, and has a quiet job judged."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import re
-import shutil
 import signal
-import socket
+import threading
 import time
-from pathlib import Path
 
 import msgspec
 
@@ -19,187 +15,254 @@ from allranks.channel import CLOSED, Channel
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.protocol.rank import Flush, Flushed, StartRecording, WatchMe
-from allranks.trace import folder, records
-from allranks.trace.changes import Change, Tail
-from allranks.trace.entries import Cut, Identity
-from allranks.trace.records import digest
+from allranks.recording.judge import Judge
+from allranks.recording.placement import Place, Placement
+from allranks.recording.stderr import ErrorOutput, tell_user
+from allranks.recording.store import Store
+from allranks.trace import folder, ranges, records
+from allranks.trace.changes import Change
+from allranks.trace.entries import JAX_INIT, MPI_INIT, Cut, End, Exit, Identity, Join, ProcessState, Stop
 
 TICK_SECONDS = 0.1
-FLUSH_SECONDS = 1.0  # what a SIGKILL of rank and agent together can lose
 FIRST_STACK_SECONDS = 3.0
-_PEERS_SECONDS = 1.5  # for the other agents to do the same
+_SUSPENDED_SECONDS = 1.0  # by which a tick must be late for the job to count as suspended
+_MILESTONES = (b'{"entry":"identity"', b'{"entry":"join"', b'{"entry":"exit"', b'{"entry":"end"')
+
+
+class Milestones:
+    """How far the rank has come, by its status journal."""
+
+    def __init__(self) -> None:
+        self.identity: Identity | None = None
+        self.joins: dict[str, Join] = {}
+        self.is_exiting = False
+        self.has_ended = False
+
+    def read(self, changes: list[Change]) -> bool:
+        """Returns whether it has come further."""
+        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
+        lines = [line for line in journal.splitlines() if line.startswith(_MILESTONES)]
+        for line in lines:
+            with tolerate("read a milestone", ValueError):
+                self._add(msgspec.convert(json.loads(line), Identity | Join | Exit | End))
+        return bool(lines)
+
+    def _add(self, entry: Identity | Join | Exit | End) -> None:
+        match entry:
+            case Identity():
+                self.identity = entry
+            case Join():
+                self.joins[entry.call] = entry
+            case Exit():
+                self.is_exiting = True
+            case End():
+                self.has_ended = True
+
+    @property
+    def is_joining(self) -> bool:
+        return any(join.state == "entered" for join in self.joins.values())
+
+    @property
+    def is_lone_world(self) -> bool:
+        join = self.joins.get(MPI_INIT)
+        return bool(join and join.size == 1 and join.launcher and join.launcher.is_mpi and not self.identity)
 
 
 class RecordingAgent:
-    """One loop that copies the trace. The agents of a job have no link, and cooperate through files in its folder."""
+    """The main thread copies the trace. Another takes stacks and judges, which may be slow."""
 
     def __init__(self, rank: Channel) -> None:
         self._rank = rank
         self._rank_has_hung_up = False
-        self._watch = Watch(rank.receive(WatchMe))
-        self._options = rank.receive(StartRecording)
-        self._identity: Identity | None = None
-        self._provisional = False
-        self._warned = False
-        self._active_at = time.monotonic()
-        self._stack_due = min(FIRST_STACK_SECONDS, self._options.timeout)
-        self._has_stack = self._has_verdict = False
-        self._diagnosis_due = 0.0
+        watched = rank.receive(WatchMe)
+        self._options = options = rank.receive(StartRecording)
+        self._watch = Watch(watched, options.keeper)
+        self._stderr = ErrorOutput(self._watch, options.stderr)
+        self._milestones = Milestones()
+        self._placement = Placement(options)
+        self._store = Store(self._watch.fds)
+        self._judge = Judge(self._store, options.timeout, options.abort)
+        self._is_starting = False  # in the start-up folder
+        self._is_waiting = False
+        self._active_at = self._marked_at = self._flushed_at = self._stack_at = time.monotonic()
         self._terminated_at = 0
-
-    @property
-    def _folder(self) -> Path:
-        assert self._identity
-        return Path(self._options.out, f"run-{self._identity.run}")
+        self._was_suspended = self._has_warned = self._has_noted_loss = False
 
     def run(self) -> None:
-        watch, flushed_at, progress = self._watch, 0.0, 0
         # The scheduler signals every process of the job. Evidence must outlast the rank.
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated_at", time.time_ns()))
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_was_suspended", True))
+        threading.Thread(target=self._watch_for_hangs, daemon=True).start()
+        watch, progress = self._watch, 0
         while not watch.dead:
             asked = self._wait_for_flush_request()
             if asked:  # the script ends by itself
                 self._terminated_at = 0
             before, progress = progress, watch.tail.progress()
-            just_paused = before == progress and self._active_at >= flushed_at
-            if before != progress:
+            changed = watch.check()
+            if changed or before != progress or self._was_suspended:
                 self._note_activity()
-            if watch.check() or asked or just_paused or time.monotonic() - flushed_at > FLUSH_SECONDS:
-                self._mark_cancellation()
+            if changed or asked or watch.tail.has_status() or time.monotonic() - self._flushed_at >= self._period:
                 self._flush(last=asked or watch.dead)
-                flushed_at = time.monotonic()
-                self._check_for_hang()
+                if self._options.abort and not watch.dead and (self._judge.ends_job or self._store.is_aborted()):
+                    self._abort()
             if asked:
                 with tolerate("answer the rank", *CLOSED):
                     self._rank.send(Flushed())
 
+    @property
+    def _period(self) -> float:
+        return records.flush_seconds(self._store.place.size if self._store.place else 1)
+
     def _wait_for_flush_request(self) -> bool:
         """Waits for one tick at most. Returns whether a request came."""
+        began, asked = time.time(), False
         if self._rank_has_hung_up:
             time.sleep(TICK_SECONDS)
         elif self._rank.has_data(TICK_SECONDS):
             try:
-                self._rank.receive(Flush)
-                return True
+                asked = bool(self._rank.receive(Flush))
             except CLOSED:
                 self._rank_has_hung_up = True
-        return False
+        if time.time() - began > _SUSPENDED_SECONDS:  # a frozen container, or a laptop's sleep, sends no signal
+            self._was_suspended = True
+        return asked
 
     def _note_activity(self) -> None:
-        self._active_at, self._has_stack, self._has_verdict = time.monotonic(), False, False
+        self._active_at, self._judge.has_verdict = time.monotonic(), False
 
-    def _mark_cancellation(self) -> None:
-        """A death after SIGTERM is no crash. The signal alone ends nothing: a job may go on to a checkpoint."""
-        if self._watch.dead and self._terminated_at:
-            before_peers_failed = time.time_ns() - int(_PEERS_SECONDS * 1e9)
-            self._watch.status.add(Cut(1, max(self._terminated_at, before_peers_failed), "interrupt"))
+    # Copying
 
-    def _flush(self, *, last: bool = False) -> None:
-        watch = self._watch
-        if self._identity is None or self._provisional:
-            self._identify(anyway=last or watch.tail.progress() > 0)
-        if self._identity is None:
-            return
-        changes = watch.changes()
-        if any(change.file in records.RINGS for change in changes):
+    def _flush(self, *, last: bool) -> None:
+        self._add_observations(last)
+        changes = self._watch.changes()
+        if self._milestones.read(changes) or any(change.file in records.RINGS for change in changes):
             self._note_activity()
-        self._write(changes)
-
-    def _write(self, changes: list[Change]) -> None:
-        assert self._identity
+        self._is_waiting = self._watch.tail.waiting() or self._milestones.is_joining
         try:
-            folder.create(self._folder, self._identity.size)
-            folder.write(self._folder, self._identity.rank, changes)
-        except OSError as error:
-            self._watch.tail = Tail(self._watch.fds)  # start over, in case there is room later
-            if not self._warned:
-                self._warned = True
-                _tell_user(
-                    f"allranks: cannot write the trace to {self._options.out}: {error.strerror}. The job goes on."
-                )
+            self._choose_place(last)
+        except (OSError, AllranksError) as error:
+            self._warn(getattr(error, "strerror", None) or str(error))
+        self._store.write(changes, last=last)
+        if self._store.error:
+            self._warn(self._store.error)
+        self._flushed_at = time.monotonic()
+        if self._marked_at < self._active_at and self._flushed_at - self._marked_at >= self._options.timeout / 4:
+            self._store.mark_progress()
+            self._marked_at = self._flushed_at
+        if self._watch.dead and self._note_job_formed_without_us():
+            self._store.write(self._watch.changes(), last=True)
 
-    def _identify(self, *, anyway: bool) -> None:
-        """A process that computes without joining a job is a run of its own, until it does join one."""
+    def _add_observations(self, last: bool) -> None:
         watch = self._watch
-        status = os.pread(watch.fds[records.STATUS], 1 << 22, 0)
-        found = re.search(rb'^\{"entry":"identity".*\}$', status, re.M)
-        if found:
-            if self._provisional:
-                shutil.rmtree(self._folder, ignore_errors=True)
-                watch.tail = Tail(watch.fds)
-            self._identity, self._provisional = msgspec.convert(json.loads(found[0]), Identity), False
-        elif anyway and self._identity is None:
-            self._identity = Identity(0, 1, 0, socket.gethostname(), watch.pid, self._options.fallback_run)
-            self._provisional = True
+        if self._was_suspended and not watch.stopped:
+            watch.status.add(ProcessState(time.time_ns(), "running"))
+        self._was_suspended = False
+        if not self._has_noted_loss and os.pread(watch.fds[records.RINGS[0]], 1, records.LOST_AT) != b"\0":
+            self._has_noted_loss = True
+            watch.status.add(Stop(time.time_ns(), "the process could no longer add to it"))
+        if last:
+            self._stderr.catch_up()
+        if watch.dead and not self._milestones.has_ended:
+            self._stderr.read_end_of_file()
+        # A death after SIGTERM is no crash. The signal alone ends nothing: a job may go on to a checkpoint.
+        if watch.dead and self._terminated_at:
+            before_peers_failed = time.time_ns() - int(1.5 * self._period * 1e9)
+            watch.status.add(Cut(1, max(self._terminated_at, before_peers_failed), "interrupt"))
 
-    def _check_for_hang(self) -> None:
-        timeout, watch = self._options.timeout, self._watch
-        quiet = time.monotonic() - self._active_at
-        if self._identity is None or watch.dead:
-            return
-        if quiet >= self._stack_due and not self._has_stack:
-            # The pause that earns a stack doubles, so that a job which pauses often soon pays for none.
-            self._has_stack, self._stack_due = self._stack_due >= timeout, min(2 * quiet, timeout)
-            watch.take_stacks(native=self._has_stack and watch.tail.waiting() and self._identity.rank < 2)
-            self._write(watch.changes())
-        if quiet >= timeout + _PEERS_SECONDS and not self._has_verdict:
-            # FileExistsError means that another agent has taken this turn, or has printed this verdict.
-            with tolerate("diagnose the hang", OSError), contextlib.suppress(FileExistsError):
-                self._diagnose(max(timeout / 2, 2.0))
-        if self._options.abort and (self._folder / "abort").exists():
-            self._abort()
+    def _choose_place(self, last: bool) -> None:
+        milestones, placement, store = self._milestones, self._placement, self._store
+        expected = self._expected_rank_and_size()
+        if milestones.identity:
+            self._is_starting = False
+            if store.place != placement.joined(milestones.identity):
+                store.move_to(placement.joined(milestones.identity))
+        elif self._is_starting and store.place and expected:
+            folder.create(store.place.folder, max(store.place.size, expected[1]))
+        elif expected:
+            if last or milestones.is_lone_world or placement.is_slow_to_join(expected[1]):
+                store.move_to(placement.starting(*expected))
+                self._is_starting = True
+        elif store.place is None and (last or milestones.joins or milestones.is_exiting or self._watch.tail.progress()):
+            store.move_to(placement.alone())
 
-    def _diagnose(self, period: float) -> None:
-        """Agents take turns to read the whole trace. One file per verdict keeps it from being printed twice."""
-        if time.monotonic() < self._diagnosis_due:
-            return
-        self._diagnosis_due = time.monotonic() + period
-        turn, waiting = int(time.time() / period), self._watch.tail.waiting()
-        # Only a waiting rank reports an unreadable trace. Agents tick in step, so another could win all of its turns.
-        (self._folder / f".turn-{turn}{'.waiting' if waiting else ''}").touch(0o600, exist_ok=False)
-        for old in self._folder.glob(".turn-*"):
-            if int(old.stem.removeprefix(".turn-")) < turn - 2:
-                old.unlink(missing_ok=True)
-        # NumPy is loaded only now: a healthy job never pays for it.
-        from allranks.diagnosis.verdict import diagnose
-        from allranks.views.text import verdict_text
+    def _expected_rank_and_size(self) -> tuple[int, int] | None:
+        """Of a process that has peers to meet."""
+        launcher, join = self._options.launcher, self._milestones.joins.get(JAX_INIT)
+        declared = min(join.size or 0, ranges.MAX_RANKS) if join else 0
+        if launcher:
+            return launcher.rank, max(launcher.size, declared)
+        if join and join.rank is not None and declared > 1 and 0 <= join.rank < ranges.MAX_RANKS:
+            return join.rank, declared
+        return None
 
-        try:
-            cell = folder.load(self._folder).cell(1)
-        except AllranksError as error:
-            if waiting:
-                self._announce("none", f"a rank has waited past the timeout, but there is no verdict. {error}")
-            return
-        verdict = diagnose(cell)
-        if verdict.findings:
-            first = verdict.findings[0]
-            hint = f"\n\nFor the timeline: allranks report {self._folder} --html report.html"
-            name = f"{digest(first.culprits, sorted(first.marks.items())):016x}"
-            self._announce(name, verdict_text(cell, verdict), hint)
+    def _note_job_formed_without_us(self) -> bool:
+        join, place = self._milestones.joins.get(JAX_INIT), self._store.place
+        if not (self._is_starting and join and place) or join.formed_size:
+            return False
+        with tolerate("look for the job of the others", OSError, AllranksError):
+            if size := self._placement.formed_size(join, place):
+                self._watch.status.add(msgspec.structs.replace(join, formed_size=size))
+                (place.folder / folder.MANIFEST).unlink(missing_ok=True)
+                folder.create(place.folder, place.size)  # as the newest run, which is the one that a report opens
+                return True
+        return False
 
-    def _announce(self, name: str, text: str, hint: str = "") -> None:
-        self._has_verdict = True
-        path = self._folder / f"verdict-{name}.txt"
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(text + "\n")
-        _tell_user(f"allranks: {text}{hint}")
-        if self._options.abort:
-            (self._folder / "abort").touch(0o600)
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            tell_user(f"cannot write the trace to {self._options.out}: {reason}. The job goes on.")
 
     def _abort(self) -> None:
         watch = self._watch
         watch.status.add(Cut(1, time.time_ns(), "timeout"))
-        self._flush()
-        for number, pause in ((signal.SIGTERM, _PEERS_SECONDS), (signal.SIGKILL, 1.0)):
-            time.sleep(pause)
+        self._flush(last=True)
+        for number, pause in ((signal.SIGTERM, 1.5 * self._period), (signal.SIGKILL, 1.0)):
+            time.sleep(pause)  # first for the other agents to get this far
+            watch.check()
             watch.signal(number)
+        self._flush(last=True)
 
+    # Judging
 
-def _tell_user(text: str) -> None:
-    with contextlib.suppress(OSError):  # the log would go to the same place
-        os.write(2, text.encode(errors="replace") + b"\n")
+    def _watch_for_hangs(self) -> None:
+        timeout, stack_due = self._options.timeout, FIRST_STACK_SECONDS
+        while True:
+            time.sleep(TICK_SECONDS)
+            place, now = self._store.place, time.monotonic()
+            if place is None or self._watch.stopped or self._was_suspended:
+                continue
+            quiet = now - self._active_at
+            # The pause that earns a stack doubles, so that a job which pauses often soon pays for none.
+            if min(stack_due, timeout) <= quiet and (quiet < timeout or self._lacks_stack(now)):
+                self._take_stack(place, is_overdue=quiet >= timeout)
+                stack_due = 2 * quiet
+            with tolerate("judge the job", Exception):
+                self._look(place, quiet)
+
+    def _lacks_stack(self, now: float) -> bool:
+        """One is due at the timeout, and again after each further one until there is a verdict."""
+        timeout = self._options.timeout
+        is_stale = now - self._stack_at >= max(timeout, FIRST_STACK_SECONDS) and not self._judge.has_verdict
+        return self._stack_at < self._active_at + timeout or is_stale
+
+    def _take_stack(self, place: Place, *, is_overdue: bool) -> None:
+        is_first = is_overdue and self._stack_at < self._active_at + self._options.timeout
+        self._stack_at = time.monotonic()
+        if is_first:
+            self._stderr.read_end_of_file()
+            self._note_job_formed_without_us()
+        self._watch.take_stacks(native=is_first and self._is_waiting and place.rank < 2)
+
+    def _look(self, place: Place, quiet: float) -> None:
+        if self._milestones.is_lone_world:
+            self._judge.look_for_lone_worlds(place)
+        elif self._is_starting and not self._milestones.is_joining:
+            return  # it may be one of several tasks that have nothing to do with each other
+        elif quiet >= self._options.timeout + 1.5 * self._period:
+            self._judge.look_for_hang(place, is_waiting=self._is_waiting)
 
 
 if __name__ == "__main__":

@@ -116,6 +116,53 @@ class Identity(Entry, tag="identity", frozen=True):
     run: str = ""
 
 
+class Launcher(Part, frozen=True):
+    """What the variables of mpiexec or srun say about a process."""
+
+    name: str
+    rank: int
+    size: int
+    is_mpi: bool = False  # it offers its processes a way to form one MPI world
+
+
+JAX_INIT, MPI_INIT = "jax.distributed.initialize", "MPI_Init"
+
+
+class Join(Entry, tag="join", frozen=True):
+    """A recorded process's call that connects it to the others. It is written again whenever more is known."""
+
+    time: Time  # when the call began
+    call: str  # JAX_INIT or MPI_INIT
+    frames: tuple[Frame, ...] = ()
+    host: str = ""
+    launcher: Launcher | None = None
+    rank: int | None = None  # as passed to JAX, or as MPI answered
+    size: int | None = None
+    coordinator: str = ""
+    limit: float | None = None  # the seconds after which the call gives up
+    state: str = "entered"  # or done, or failed
+    formed_size: int | None = None  # of a job that has formed at the same coordinator, without this process
+
+
+THREADS, HOOKS, JAX_SHUTDOWN, MPI_FINALIZE = "threads", "hooks", "jax.distributed.shutdown", "MPI_Finalize"
+
+
+class Exit(Entry, tag="exit", frozen=True):
+    """The step that a recorded process has reached on its way out."""
+
+    time: Time
+    step: str = ""  # THREADS, HOOKS, JAX_SHUTDOWN or MPI_FINALIZE; empty once it is back in the script
+    frames: tuple[Frame, ...] = ()
+    limit: float | None = None  # the seconds after which the step gives up
+
+
+class Stop(Entry, tag="stop", frozen=True):
+    """The trace ends here, though the process goes on."""
+
+    time: Time
+    reason: str
+
+
 PAIRING = "pairing"  # the setting that says whether launches meet by their "order" or by their "program"
 
 
@@ -145,6 +192,7 @@ class Begin(Entry, tag="begin", frozen=True):
     ranks: str = ""  # those that run the cell; empty for all
     guard: bool = False
     timeout: float | None = None
+    recorded: bool = False  # by `allranks record`
 
     def __post_init__(self) -> None:
         if self.ranks:
@@ -197,13 +245,16 @@ class Death(Entry, tag="death", frozen=True):
     time: Time
     how: str = ""
     frames: tuple[Frame, ...] = ()
+    by_call: bool = False  # the program ended itself, in the call at `frames`
+    out_of_memory: bool = False  # just then, the kernel killed a process of its control group for lack of memory
 
 
 class Message(Entry, tag="message", frozen=True):
-    """A warning or error that XLA or a GPU library wrote to stderr."""
+    """A warning or error that XLA, MPI or a GPU library wrote to stderr."""
 
     time: Time
     text: str
+    shared: bool = False  # read from a file to which other ranks may write too
 
 
 class Values(Entry, tag="values", frozen=True):
@@ -227,6 +278,7 @@ class Problem(Entry, tag="problem", frozen=True):
 
     text: str
     cell: CellNumber | None = None  # by default it holds for all later cells too
+    gap: bool = False  # a divergence may have gone unseen
 
 
 class Aftermath(Entry, tag="aftermath", frozen=True):
@@ -264,7 +316,7 @@ class Variables(Entry, tag="variables", frozen=True):
 TableEntry = Operation | Site | Group | Source | Blind
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
-    | Aftermath | Variables
+    | Aftermath | Variables | Join | Exit | Stop
 )  # fmt: skip
 
 

@@ -35,21 +35,25 @@ class _Manifest(NamedTuple):
 
 
 def create(folder: Path, size: int) -> None:
-    """Make the folder and its manifest. Several ranks may do this at once."""
+    """Make the folder and its manifest, for at least `size` ranks. Several ranks may do this at once."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not (folder / MANIFEST).exists():
+    if not (folder / MANIFEST).exists() or _read_manifest(folder).size < size:
         with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as scratch:
             json.dump({"format": records.FORMAT, "size": size, "created": time_ns()}, scratch)
         os.replace(scratch.name, folder / MANIFEST)
 
 
 def write(folder: Path, rank: int, changes: Iterable[Change]) -> None:
+    rank_folder = folder / f"rank-{rank}"
+    rank_folder.mkdir(mode=0o700, exist_ok=True)
+    update(rank_folder, changes)
+
+
+def update(rank_folder: Path, changes: Iterable[Change]) -> None:
     """Apply changes to a rank's files.
 
     Each file is written and closed at once. On NFS and Lustre, other hosts would not see writes to a memory map.
     """
-    rank_folder = folder / f"rank-{rank}"
-    rank_folder.mkdir(mode=0o700, exist_ok=True)
     by_file: dict[str, list[Change]] = {}
     for change in changes:
         by_file.setdefault(change.file, []).append(change)

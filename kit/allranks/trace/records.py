@@ -20,6 +20,7 @@ HEADER_SIZE = 64
 COUNT_AT = 24
 HALT_AT = 32
 GUARD_AT = 33
+LOST_AT = 34  # set once the rank could not add to a journal
 CELL_AT = 36
 RELEASE_AT = 40
 
@@ -103,6 +104,11 @@ class Halt:
     FREEZE = 1  # cast no new votes
     CANCEL = 2  # and give up all waits
     LOOKING = 3  # refuse every call unrecorded: the user is inspecting the rank
+
+
+def flush_seconds(ranks: int) -> float:
+    """How often each agent of a recorded job writes. A file server gets 2,000 flushes a second at most."""
+    return max(1.0, ranks / 2000)
 
 
 def digest(*parts: object) -> int:

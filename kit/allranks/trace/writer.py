@@ -10,9 +10,11 @@ import fcntl
 import json
 import mmap
 import os
+import resource
 import struct
 import tempfile
 import threading
+from collections.abc import Callable
 from time import time_ns
 
 import msgspec
@@ -40,6 +42,9 @@ class Ring:
     """The latest `capacity` records of one writer. A record is complete before the count says that it exists."""
 
     def __init__(self, capacity: int = records.CAPACITY) -> None:
+        largest_file, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if largest_file != resource.RLIM_INFINITY:  # `ulimit -f` holds for anonymous files too
+            capacity = max(1, min(capacity, (largest_file - HEADER_SIZE) // RECORD.size))
         self.fd = anonymous_file()
         os.ftruncate(self.fd, HEADER_SIZE + capacity * RECORD.size)
         self.memory = mmap.mmap(self.fd, 0)
@@ -87,18 +92,50 @@ class Ring:
             _FLAGS.pack_into(memory, at + _FLAGS_AT, _FLAGS.unpack_from(memory, at + _FLAGS_AT)[0] | flags)
         memory[at + _STATE] = state
 
+    def detach(self) -> None:
+        """Write to private memory from now on. C code may hold the old address, so that stays mapped."""
+        self._shared = self.memory
+        self.memory = mmap.mmap(-1, len(self.memory))
+        self._lock = threading.RLock()
+
 
 class Journal:
     """JSON lines, each added in one write, so that several processes may share the file."""
 
-    def __init__(self, fd: int | None = None) -> None:
+    def __init__(self, fd: int | None = None, on_loss: Callable[[], None] = lambda: None) -> None:
         self.fd = anonymous_file() if fd is None else fd
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        self.holder: int | None = None  # another process that has the file open, under the same number
+        self.muted = False
+        self._file = os.fstat(self.fd)
+        self._on_loss = on_loss
 
     def add(self, entry: Entry, *, id: int | None = None) -> None:
+        if not self.muted:
+            self.add_anyway(entry, id=id)
+
+    def add_anyway(self, entry: Entry, *, id: int | None = None) -> None:
+        line = encode(entry, id=id)
+        written = 0
         with tolerate("add to a journal", OSError):
-            if os.fstat(self.fd).st_size < JOURNAL_LIMIT:
-                os.write(self.fd, encode(entry, id=id))
+            if self._size() < JOURNAL_LIMIT:
+                written = os.write(self.fd, line)
+        if written < len(line):
+            self._on_loss()
+
+    def _size(self) -> int:
+        """A program may close descriptors that it did not open, and then reuse their numbers."""
+        try:
+            file = os.fstat(self.fd)
+        except OSError:
+            reopened = os.open(f"/proc/{self.holder}/fd/{self.fd}", os.O_WRONLY | os.O_APPEND)
+            if reopened != self.fd:
+                os.dup2(reopened, self.fd, inheritable=False)
+                os.close(reopened)
+            file = os.fstat(self.fd)
+        if not os.path.samestat(file, self._file):
+            raise OSError("the descriptor now belongs to a file of the program's")
+        return file.st_size
 
 
 def encode(entry: Entry, *, id: int | None = None) -> bytes:

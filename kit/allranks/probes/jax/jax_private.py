@@ -303,12 +303,19 @@ def backend_is_up() -> bool:
     return bool(_private("xla_bridge").backends_are_initialized())
 
 
-def after_initialize(patches: Patches, action: Callable[[], None]) -> None:
-    def initialize(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        action()
+def distributed_state_class() -> Any:
+    """Its `initialize` and `shutdown` do the work of the functions in jax.distributed."""
+    return _private("distributed").State
 
-    original = patches.wrap(_private("distributed").State, "initialize", initialize)
+
+def before_connecting(patches: Patches, action: Callable[[str, int, int], None]) -> None:
+    """Call `action` with the coordinator, rank and size that `initialize` was given, or has detected."""
+
+    def make_client(address: str, rank: int, *args: Any, **kwargs: Any) -> Any:
+        action(address, rank, _private("distributed").global_state.num_processes)
+        return original(address, rank, *args, **kwargs)
+
+    original = patches.wrap(_native(), "get_distributed_runtime_client", make_client)
 
 
 def start_coordinator(address: str, size: int, heartbeat_seconds: int) -> Any:

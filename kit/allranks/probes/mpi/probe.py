@@ -65,8 +65,8 @@ class MpiProbe:
             )
         ring = ctypes.addressof(ctypes.c_char.from_buffer(self._recorder.rings["mpi.ring"].memory))
         self._shim.allranks_trace_into(ring, self._recorder.tables.fd)
-        self._patches.on_undo(self._stop_tracing)
-        atexit.register(self._stop_tracing)  # C libraries close their files after Python has unmapped the ring
+        self._patches.on_undo(self.stop_tracing)
+        atexit.register(self.stop_tracing)  # C libraries close their files after Python has unmapped the ring
         self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._recorder, self._sites)
         self._mpi4py.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
@@ -94,8 +94,8 @@ class MpiProbe:
     def _hook_mpi4jax(self) -> None:
         self._recorder.attempt("mpi4jax", lambda: self._mpi4jax.install(self._patches))
 
-    def _stop_tracing(self) -> None:
-        atexit.unregister(self._stop_tracing)
+    def stop_tracing(self) -> None:
+        atexit.unregister(self.stop_tracing)
         self._shim.allranks_trace_into(None, -1)
 
     # After a stopped cell

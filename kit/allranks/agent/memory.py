@@ -1,0 +1,47 @@
+"""Notice when the kernel kills a process of this control group for lack of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections import deque
+from pathlib import Path
+
+_SAMPLE_SECONDS = 2.0  # a large process takes a moment to die after the kill is counted
+
+
+class MemoryKills:
+    """An agent is in the control group of its rank, where Linux counts such kills."""
+
+    def __init__(self) -> None:
+        self._file = _counter_file()
+        self._counts = deque([self._count()], maxlen=3)
+        self._sampled_at = time.monotonic()
+
+    def sample(self) -> None:
+        if time.monotonic() - self._sampled_at >= _SAMPLE_SECONDS:
+            self._counts.append(self._count())
+            self._sampled_at = time.monotonic()
+
+    def is_recent(self) -> bool:
+        """Whether there was one in the last few seconds."""
+        return self._count() > self._counts[0]
+
+    def _count(self) -> int:
+        with contextlib.suppress(OSError):
+            if self._file and (count := re.search(r"^oom_kill ([0-9]+)$", self._file.read_text(), re.M)):
+                return int(count[1])
+        return 0
+
+
+def _counter_file() -> Path | None:
+    """The file of the innermost group that accounts for memory, in version 1 or 2 of control groups."""
+    with contextlib.suppress(OSError):
+        groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        if "memory" in groups:
+            folder, name = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.oom_control"
+        else:
+            folder, name = Path("/sys/fs/cgroup" + groups.get("", "")), "memory.events"
+        return next((each / name for each in (folder, *folder.parents) if (each / name).exists()), None)
+    return None
