@@ -10,7 +10,7 @@ import math
 import os
 import sys
 import tokenize
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
@@ -242,22 +242,26 @@ def _write_files(report: Report, arguments: argparse.Namespace) -> None:
     from allranks.report import as_json, evidence_of
 
     if arguments.json:
-        _write(arguments.json, json.dumps(as_json(report), indent=2) + "\n")
+        _write(arguments.json, [json.dumps(as_json(report), indent=2), "\n"])
     if arguments.html:
         from allranks.views.page import page
 
-        _write(arguments.html, page(*evidence_of(report)))
+        _write(arguments.html, [page(*evidence_of(report))])
     if arguments.perfetto:
-        from allranks.views.perfetto import perfetto
+        from allranks.views.perfetto import Export
 
-        _write(arguments.perfetto, json.dumps(perfetto(*evidence_of(report))))
+        export = Export(*evidence_of(report))
+        _write(arguments.perfetto, export.text())
+        if export.left_out:
+            print(f"allranks: {arguments.perfetto} {export.left_out}", file=sys.stderr)
 
 
-def _write(name: str, text: str) -> None:
+def _write(name: str, pieces: Iterable[str]) -> None:
     try:
         if name == "-":
-            sys.stdout.write(text)
+            sys.stdout.writelines(pieces)
         else:
-            Path(name).write_text(text, encoding="utf-8", errors="replace")
+            with open(name, "w", encoding="utf-8", errors="replace") as file:
+                file.writelines(pieces)
     except OSError as error:
         raise AllranksError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None

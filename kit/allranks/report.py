@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.diagnosis import findings as diagnosed
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.trace import folder
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # Whoever asks about a running job suspects a hang, and need not sit out the job's own timeout.
 PATIENCE = 5.0
+_BYTES_PER_ROW = 600  # at the peak of building a table
 
 
 class Site(NamedTuple):
@@ -74,17 +76,32 @@ class Report:
 
     @functools.cached_property
     def events(self) -> pd.DataFrame:
-        """A pandas DataFrame with one row per record."""
+        """A pandas DataFrame with one row per record. Of a large trace, the records are read now."""
         from allranks.views.tables import events_frame
 
-        return events_frame(self._cell)
+        return events_frame(self._whole_cell())
 
     @functools.cached_property
     def shapes(self) -> pd.DataFrame:
         """A pandas DataFrame with one row per collective and one column per group of ranks."""
         from allranks.views.tables import shapes_frame
 
-        return shapes_frame(self._verdict.evidence)
+        return shapes_frame(Evidence(self._whole_cell()) if self._cell.read_whole else self._verdict.evidence)
+
+    def _whole_cell(self) -> Cell:
+        import psutil
+
+        cell = self._cell
+        if cell.read_whole is None:
+            return cell
+        count = sum(len(seen.events) + seen.unread for seen in cell.ranks.values())
+        needed, free = count * _BYTES_PER_ROW, psutil.virtual_memory().available
+        if needed > free:
+            raise AllranksError(
+                f"A table of all {count:,} records needs about {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB are "
+                f"free. Copy {folder.MANIFEST} and the ranks that matter to a folder of their own, and load that."
+            )
+        return cell.read_whole()
 
     def dashboard(self) -> object:
         from allranks.views.dashboard import dashboard

@@ -50,7 +50,7 @@ def test_the_mirror_of_a_ring_follows_wraps_and_changes_in_place():
         for serial in serials:
             ring.advance(serial, State.DONE)
         run.apply(0, tail.changes())
-        events, torn = read_ring(run.ranks[0].files["host.ring"])
+        events, torn, *_ = read_ring(run.ranks[0].files["host.ring"])
         assert events["serial"].tolist() == list(range(max(1, ring.count - 7), ring.count + 1))
         assert set(events["state"]) == {State.DONE}
         assert not torn

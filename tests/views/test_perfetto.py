@@ -9,14 +9,14 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.entries import Operation
 from allranks.trace.records import Kind
-from allranks.views.perfetto import perfetto
+from allranks.views.perfetto import Export
 from tests.made_up import EPOCH, Job
 from tests.views.scenes import extra_norm
 from tests.views.untraced import untraced_calls
 
 
 def events(cell, phase, verdict=None):
-    trace = json.loads(json.dumps(perfetto(cell, verdict or Verdict(Evidence(cell)))))
+    trace = json.loads("".join(Export(cell, verdict or Verdict(Evidence(cell))).text()))
     return [event for event in trace["traceEvents"] if event["ph"] == phase]
 
 

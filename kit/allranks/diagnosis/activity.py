@@ -9,14 +9,14 @@ import numpy as np
 
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import innermost_of_user
-from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.excerpt import is_progress
+from allranks.trace.records import Flag, Kind, State
 
 _LOST_PEER = re.compile(
     r"Gloo|gloo/|Connection (closed|reset) by peer|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|NCCL operation"
 )
 _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 _MOST_OPEN = 512
-_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
 
 
 @dataclass
@@ -86,8 +86,6 @@ def lost_its_peer(seen: RankCell) -> bool:
 
 
 def seconds_without_progress(seen: RankCell) -> float:
-    """Since the rank last completed any communication. Polling does not count: a probe, or a key that is read again."""
-    events = seen.events
-    done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
-    last = int(events["end"][done & _COMMUNICATES[events["kind"]]].max(initial=0))
+    """Since the rank last completed any communication."""
+    last = int(seen.events["end"][is_progress(seen.events)].max(initial=0))
     return seen.seconds_since(last) if last else float("inf")

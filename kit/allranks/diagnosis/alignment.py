@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from allranks.source.structure import Position, position
-from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import Frame, Site
 from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
@@ -31,10 +31,16 @@ class Track:
     events: Events
     rows: np.ndarray
     first: int
+    singles: np.ndarray  # rows of earlier positions, which were picked from records that are otherwise unread
 
     @property
     def last(self) -> int:
         return self.first + len(self.rows) - 1
+
+    def row_at(self, position: int) -> int | None:
+        if self.first <= position <= self.last:
+            return int(self.rows[position - self.first])
+        return next((int(row) for row in self.singles if self.events["seq"][row] == position), None)
 
     def column(self, name: str, start: int = 0, stop: int = 2**62) -> np.ndarray:
         """A field of the positions from `start` up to, but without, `stop`."""
@@ -69,7 +75,8 @@ class Alignment:
         return self.cell.call(rank, track.events[track.rows[position - track.first]])
 
     def calls_at(self, position: int) -> dict[int, Call]:
-        return {r: self.call(r, position) for r, track in self.tracks.items() if track.first <= position <= track.last}
+        rows = {rank: track.row_at(position) for rank, track in self.tracks.items()}
+        return {r: self.cell.call(r, self.tracks[r].events[row]) for r, row in rows.items() if row is not None}
 
     def calls_from(self, rank: int, position: int, limit: int) -> list[Call]:
         track = self.tracks[rank]
@@ -123,13 +130,13 @@ def align(cell: Cell) -> dict[int, Alignment]:
         rows = rows[np.argsort(events["group"][rows], kind="stable")]
         for part in np.split(rows, np.flatnonzero(np.diff(events["group"][rows])) + 1):
             group = int(events["group"][part[0]])
-            alignments.setdefault(group, Alignment(cell, group, {})).tracks[rank] = _consecutive(events, part)
+            alignments.setdefault(group, Alignment(cell, group, {})).tracks[rank] = _consecutive(seen, part)
     return alignments
 
 
-def _consecutive(events: Events, rows: np.ndarray) -> Track:
-    """Positions have no gaps, unless a record is damaged: then keep what follows the last gap."""
-    positions = events["seq"][rows]
+def _consecutive(seen: RankCell, rows: np.ndarray) -> Track:
+    """Positions have no gaps, unless a record is damaged or unread: then keep what follows the last gap."""
+    positions = seen.events["seq"][rows]
     gaps = np.flatnonzero(positions[1:] != positions[:-1] + np.uint64(1))
     start = int(gaps[-1]) + 1 if len(gaps) else 0
-    return Track(events, rows[start:], int(positions[start]))
+    return Track(seen.events, rows[start:], int(positions[start]), rows[: start if seen.unread else 0])

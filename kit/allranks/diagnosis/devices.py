@@ -43,7 +43,8 @@ def stuck_devices(cell: Cell, launches: Mapping[int, Call]) -> StuckDevices | No
     # Counts, not iterations, say who arrived: several launches of the program may be queued.
     visits = Counter(int(d) for own in marks.values() for d in own["device"][own["operation"] == first.operation_id])
     devices = set(range(len(launches[first.rank].operation.devices)))
-    if len(launches) < cell.size:  # devices without any mark may belong to ranks that are not compared here
+    # Devices without any mark may belong to ranks that are not compared here, or whose marks are lost.
+    if len(launches) < cell.size or cell.untraced:
         devices &= {int(device) for own in marks.values() for device in own["device"]}
     devices -= {mark.device for mark in stuck if mark.operation_id == first.operation_id}
     missing = sorted(device for device in devices if visits[device] < visits[first.device])

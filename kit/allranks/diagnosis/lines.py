@@ -92,7 +92,7 @@ def earlier_slip(alignment: Alignment, ranks: tuple[int, int], position: int) ->
 
     Returns such a call, from a line that the other rank never runs, and the call that it met.
     """
-    start = alignment.common.start
+    start = max(alignment.tracks[rank].first for rank in ranks)
     places = [alignment.places(rank, start, position + 1) for rank in ranks]
     shared = set(places[0]) & set(places[1])
     for index, pair in enumerate(list(zip(*places))[: position - start]):

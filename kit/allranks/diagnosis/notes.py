@@ -22,6 +22,7 @@ _MOST_OF_A_KIND = 3
 
 def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     cell = evidence.cell
+    yield from cell.gaps
     yield from cell.problems
     yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
@@ -70,7 +71,8 @@ def _lone_recompiles(cell: Cell) -> Iterator[str]:
             operation = cell.tables.operations[key]
             ranks_of[operation.name, operation.reason].add(rank)
             by_name[operation.name].add(rank)
-    lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if len(by_name[name]) < len(cell.ranks)]
+    read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
+    lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if read - by_name[name]]
     for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:_MOST_OF_A_KIND]:
         yield f"Only {label(ranks)} compiled {name} again: {why}."
 

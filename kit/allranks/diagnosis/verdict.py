@@ -161,7 +161,7 @@ def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
     return Finding(
         **vars(dataclasses.replace(words, details=details, advice=advice)),
         cause=rule.cause,
-        culprits=fault.culprits,
+        culprits=_blamed(cell, rule.cause, fault),
         site=fault.site or first_frame(calls[rank] for rank in (*fault.culprits, *calls) if rank in calls),
         group=fault.group,
         position=fault.position,
@@ -170,6 +170,13 @@ def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
         stacks=() if fault.waited is None else merge_stacks(cell, fault.ranks),
         reason=why.reason(cell, rule.cause, fault),
     )
+
+
+def _blamed(cell: Cell, cause: Cause, fault: Fault) -> tuple[int, ...]:
+    """That others wait for a rank whose trace is lost does not show that it is at fault."""
+    if cause is Cause.BLOCKED and not cell.from_log:
+        return tuple(rank for rank in fault.culprits if rank not in cell.untraced)
+    return fault.culprits
 
 
 def _waiting(graph: WaitGraph) -> Iterator[Waiting]:
@@ -188,5 +195,5 @@ def _collectives(evidence: Evidence, counts: list[np.ndarray]) -> int:
     totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, counts)}
     for alignment in evidence.alignments.values():
         for rank, track in alignment.tracks.items():
-            totals[rank] += track.first - 1  # those that the ring has overwritten
+            totals[rank] += track.first - 1 - len(track.singles)  # those that are overwritten or unread
     return max(totals.values(), default=0)

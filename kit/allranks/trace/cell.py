@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +36,10 @@ class RankCell:
     settings: dict[str, str] = field(default_factory=dict)
     plans: tuple[entries.Plan, ...] = ()
     variables: entries.Variables | None = None  # as read after a finding
-    overwritten: bool = False  # the ring no longer holds the cell's first records
+    overwritten: bool = False  # `events` lacks the cell's first records: the ring has lost them, or they are `unread`
+    unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`
     torn: bool = False  # its last records are damaged, so that a missing call proves nothing
+    damaged: bool = False  # some earlier ones are
 
     @property
     def error(self) -> entries.Error | None:
@@ -75,8 +78,10 @@ class Cell:
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()  # sentences about evidence that was lost
     aftermath: str = ""  # the state in which the cell left the ranks
     logged_failure: LoggedFailure | None = None
+    read_whole: Callable[[], Cell] | None = None  # set where some records are `unread`
 
     @functools.cached_property
     def everyone(self) -> frozenset[int]:

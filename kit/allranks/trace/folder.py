@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,13 +19,10 @@ from allranks.trace.changes import Change
 
 if TYPE_CHECKING:
     from allranks.trace.run import Run
+    from allranks.trace.stored import StoredRun
 
 MANIFEST = "trace.json"
 MAX_FILE_SIZE = 512 << 20
-MAX_TRACE_SIZE = 8 << 30
-
-# The order of reading matters while ranks still write: see `Tail.changes`.
-_FILES = (records.CLOCK, records.STATUS, *records.RINGS, records.TABLES)
 
 
 class _Manifest(NamedTuple):
@@ -67,24 +63,23 @@ def save(run: Run, path: Path) -> Path:
         if path.is_dir() and any(path.iterdir()):
             folder = Path(tempfile.mkdtemp(prefix="run-", dir=path))
         create(folder, run.size)
-        for rank, seen in run.ranks.items():
-            write(folder, rank, [Change(name, 0, bytes(data)) for name, data in seen.files.items()])
+        for rank in run.ranks:
+            write(folder, rank, run.files_of(rank))
     except OSError as error:
         raise AllranksError(f"Cannot write the trace to {path}: {error.strerror}. Choose another folder.") from None
     return folder
 
 
-def load(path: Path) -> Run:
-    """Load the run in `path`, or the newest if it holds several."""
-    from allranks.trace.run import Run  # imports NumPy, which an agent that only writes does not need
+def load(path: Path) -> StoredRun:
+    """Load the run in `path`, or the newest if it holds several. Its rings are read with each cell."""
+    from allranks.trace.stored import StoredRun  # imports NumPy, which an agent that only writes does not need
 
     try:
         manifests = _find_runs(path)
         folder = max(manifests, key=lambda folder: manifests[folder].created)
-        run = Run(manifests[folder].size)
+        run = StoredRun(folder, manifests[folder].size, MAX_FILE_SIZE)
         if len(manifests) > 1:
             run.problems.append(f"{path} holds {len(manifests)} runs. This is the newest, {folder.name}.")
-        _read_ranks(run, folder)
     except OSError as error:
         raise AllranksError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not run.cell_numbers():
@@ -122,31 +117,3 @@ def _check_format(folder: Path, version: int) -> None:
             f"The trace in {folder} has format {version}, and this allranks reads up to format {records.FORMAT}. "
             "Upgrade allranks."
         )
-
-
-def _read_ranks(run: Run, folder: Path) -> None:
-    sizes = _file_sizes(folder, run.size)
-    all_sizes = [size for files in sizes.values() for size in files.values()]
-    if max(all_sizes, default=0) > MAX_FILE_SIZE or sum(all_sizes) > MAX_TRACE_SIZE:
-        raise AllranksError(
-            f"The trace in {folder} is past the limits of {MAX_FILE_SIZE >> 20} MiB per file and "
-            f"{MAX_TRACE_SIZE >> 30} GiB in all. Copy {MANIFEST} and the ranks that matter to a folder of their own."
-        )
-    for rank, files in sizes.items():
-        changes = []
-        for name in _FILES:
-            if name in files:
-                with open(f"{folder}/rank-{rank}/{name}", "rb", buffering=0) as file:
-                    changes.append(Change(name, 0, file.readall()))
-        run.apply(rank, changes)
-
-
-def _file_sizes(folder: Path, rank_count: int) -> dict[int, dict[str, int]]:
-    """Return the sizes of a trace's files, by rank and name. Anything else in the folder is ignored."""
-    sizes = {}
-    for entry in os.scandir(folder):
-        match = re.fullmatch(r"rank-(0|[1-9][0-9]*)", entry.name)
-        if match and int(match[1]) < rank_count and entry.is_dir():
-            files = [file for file in os.scandir(entry) if file.name in _FILES and file.is_file()]
-            sizes[int(match[1])] = {file.name: file.stat().st_size for file in files}
-    return sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
@@ -22,6 +23,7 @@ def spell(ranks: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
+@functools.lru_cache(maxsize=64)  # each barrier has a group of its own, and most are of all ranks
 def parse(text: str) -> frozenset[int]:
     """Read ranks that are written as `0-2,5`. Anything else raises ValueError."""
     complaint = f"{text!r} is not a list of ranks such as 0,2-3"

@@ -1,54 +1,110 @@
-"""Read the bytes of a ring into a NumPy array of records. `records` has the layout.
+"""Read a ring, or a stretch of it, into a NumPy array of records. `records` has the layout.
 
 The bytes may come from a rank that is still writing, or from a damaged file, so every record is checked.
 """
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from allranks.log import tolerate
 from allranks.trace import records
 from allranks.trace.cell import EVENT, NO_EVENTS, Events
-from allranks.trace.records import HEADER, HEADER_SIZE, RECORD
+from allranks.trace.records import HEADER, HEADER_SIZE, RECORD, slot_at
 
 # NumPy copies structured records field by field; as opaque blocks they move many times faster.
 _BLOCK = np.dtype((np.void, RECORD.size))
 _MAX_COUNT = 2**62
 
+Fetch = Callable[[int, int], bytes | memoryview]  # by offset and length
+
 
 class Contents(NamedTuple):
-    events: Events  # oldest first, without gaps
+    events: Events  # oldest first
     torn: bool  # the newest records are missing or damaged
+    damaged: bool = False  # older ones are
+    unread: int = 0  # older records that the ring holds, and that were passed over
+
+
+class RingReader:
+    """Reads records by their serials. `fetch` gives the bytes of the ring, and `size` how many there are."""
+
+    def __init__(self, fetch: Fetch, size: Callable[[], int]) -> None:
+        self._fetch = fetch
+        self._capacity, self.count = _read_header(fetch(0, HEADER_SIZE))
+        # The size comes second: a writer adds records before it counts them.
+        self.serials = _stored_serials(self._capacity, self.count, max(0, size() - HEADER_SIZE) // RECORD.size)
+        self.torn = not self._capacity or self.serials.stop <= self.count
+        self.damaged = len(self.serials) < min(self.count, self._capacity)
+
+    @classmethod
+    def of_file(cls, path: str) -> RingReader:
+        """A file that cannot be read is a torn ring. None stays open, since a job may have too many."""
+
+        def fetch(offset: int, length: int) -> bytes:
+            with tolerate(f"read {path}", OSError), open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), length, offset)
+            return b""
+
+        def size() -> int:
+            with tolerate(f"measure {path}", OSError):
+                return os.stat(path).st_size
+            return 0
+
+        return cls(fetch, size)
+
+    def read(self, start: int, stop: int) -> Events:
+        """The last unbroken run of intact records from `start` up to, but without, `stop`."""
+        start, stop = max(start, self.serials.start), min(stop, self.serials.stop)
+        if start >= stop:
+            return NO_EVENTS
+        wrap = start + self._capacity - (start - 1) % self._capacity  # the next serial that lies in the first slot
+        events = self._slots(start, min(stop, wrap))
+        if wrap < stop:
+            events = join([events, self._slots(wrap, stop)])
+        intact = (events["serial"] == np.arange(start, stop, dtype=np.uint64)) & (events["kind"] > 0)
+        intact &= events["state"] > 0
+        if intact.all():
+            return events
+        self.torn |= stop > self.count and not intact[-1]
+        # A later serial is no damage: the rank has written on.
+        self.damaged |= bool((events["serial"][~intact] <= self.count).any())
+        return events[_last_run(intact)]
+
+    def whole(self) -> Contents:
+        return Contents(self.read(1, self.count + 1), self.torn, self.damaged)
+
+    def _slots(self, start: int, stop: int) -> Events:
+        length = (stop - start) * RECORD.size
+        data = self._fetch(slot_at(start, self._capacity), length)
+        return np.frombuffer(data if len(data) == length else bytes(data).ljust(length, b"\0"), EVENT)
 
 
 def read_ring(data: bytes | bytearray) -> Contents:
-    if len(data) < HEADER_SIZE:
-        return Contents(NO_EVENTS, torn=True)
-    magic, version, record_size, capacity, count = HEADER.unpack_from(data)
-    known_layout = (magic, version, record_size) == (records.MAGIC, records.FORMAT, RECORD.size)
-    if not known_layout or capacity == 0 or count >= _MAX_COUNT:
-        return Contents(NO_EVENTS, torn=True)
-
-    stored = min(count, capacity, (len(data) - HEADER_SIZE) // RECORD.size)
     # bytes() copies a mirror's bytearray, which keeps changing, but not a file's bytes.
-    events = np.frombuffer(bytes(data), EVENT, stored, HEADER_SIZE)
-    expected_serials = np.arange(1, stored + 1, dtype=np.uint64)
-    if count > capacity:
-        # The ring has wrapped around: the slots before `oldest` hold the current lap, and the rest the one before.
-        oldest = min(count % capacity, stored)
-        before_this_lap = count - count % capacity
-        expected_serials[:oldest] += np.uint64(before_this_lap)
-        expected_serials[oldest:] += np.uint64(before_this_lap - capacity)
-        expected_serials = np.roll(expected_serials, -oldest)
-        events = join([events[oldest:], events[:oldest]])
+    view = memoryview(bytes(data))
+    return RingReader(lambda offset, length: view[offset : offset + length], view.__len__).whole()
 
-    intact = (events["serial"] == expected_serials) & (events["kind"] > 0) & (events["state"] > 0)
-    if not intact.all():
-        events = events[_last_run(intact)]
-    newest = int(events["serial"][-1]) if len(events) else 0
-    return Contents(events, torn=newest != count)
+
+def _read_header(header: bytes | memoryview) -> tuple[int, int]:
+    """The capacity and the number of records ever written; both 0 where the header is damaged."""
+    if len(header) < HEADER_SIZE:
+        return 0, 0
+    magic, version, record_size, capacity, count = HEADER.unpack_from(header)
+    known_layout = (magic, version, record_size) == (records.MAGIC, records.FORMAT, RECORD.size)
+    return (capacity, count) if known_layout and capacity and count < _MAX_COUNT else (0, 0)
+
+
+def _stored_serials(capacity: int, count: int, slots: int) -> range:
+    """Of a file that is cut short, only the lap that begins in its first slot."""
+    if slots >= min(count, capacity):
+        return range(max(1, count - capacity + 1), count + 1)
+    first = count - (count - 1) % capacity
+    return range(first, min(first + slots, count + 1))
 
 
 def _last_run(mask: np.ndarray) -> slice:

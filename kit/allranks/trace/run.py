@@ -1,11 +1,11 @@
-"""A whole run: the files of all its ranks, fed in as they arrive or read from disk."""
+"""A whole run: the files of all its ranks, fed in as they arrive. `stored` reads them from disk instead."""
 
 from __future__ import annotations
 
 import bisect
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar, cast, get_args
 
 import msgspec
@@ -16,12 +16,13 @@ from allranks.trace.cell import NO_EVENTS, Cell, Events, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, Return, StatusEntry, TableEntry, Tables
 from allranks.trace.records import Flag, Kind, State
-from allranks.trace.rings import join, read_ring, select
+from allranks.trace.rings import Contents, join, read_ring, select
 
 T = TypeVar("T", bound=Entry)
 
 _DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 _TAGS = [kind.__struct_config__.tag for kind in get_args(TableEntry | StatusEntry)]
+_STATUS = msgspec.json.Decoder(StatusEntry)
 
 
 class RankFiles:
@@ -29,7 +30,7 @@ class RankFiles:
 
     def __init__(self) -> None:
         self.files: dict[str, bytes | bytearray] = {}
-        self.damaged = 0  # journal lines that could not be read
+        self.damaged: set[str] = set()  # the journals with lines that could not be read
         self._entries: dict[type, list[Entry]] = defaultdict(list)
         self._cells: dict[type, list[int]] = defaultdict(list)  # for each of those, the cell that had begun last
         self._current_cell = 0
@@ -70,6 +71,8 @@ class Run:
         self.problems: list[str] = []
         self._table_lines: set[bytes] = set()
         self._tables_are_shared = False
+        self._threads: dict[tuple[entries.Thread, ...], tuple[entries.Thread, ...]] = {}
+        self._settings: dict[bytes, entries.Settings] = {}
 
     def apply(self, rank: int, changes: Iterable[Change]) -> None:
         seen = self.ranks.get(rank) or self.ranks.setdefault(rank, RankFiles())
@@ -93,14 +96,32 @@ class Run:
         cuts = (cut.cell for seen in self.ranks.values() for cut in seen.all(Cut))
         return max(cuts, default=self.cell_numbers()[-1])
 
+    def files_of(self, rank: int) -> list[Change]:
+        """A rank's files, whole."""
+        return [Change(name, 0, bytes(data)) for name, data in self.ranks[rank].files.items()]
+
     def cell(self, number: int, *, past_cut: bool = False) -> Cell:
         """The cell as it stood at its verdict or, with `past_cut`, as it stands now."""
-        begin = self._first(Begin, number) or Begin(number, 0)
-        everyone = frozenset(range(self.size))
-        running = ranges.parse(begin.ranks) & everyone if begin.ranks else everyone
-        ranks = {
-            rank: _during(rank, self.ranks[rank], number, past_cut) for rank in sorted(running & self.ranks.keys())
-        }
+        ranks = {}
+        for rank in self._traced(number):
+            files = self.ranks[rank].files
+            rings = [read_ring(files[name]) for name in records.RINGS if name in files]
+            ranks[rank] = self._rank_cell(rank, rings, number, past_cut)
+            ranks[rank].torn |= records.STATUS not in files or records.RINGS[0] not in files
+        return self._assemble(number, ranks)
+
+    def _running(self, number: int) -> frozenset[int]:
+        begin, everyone = self._first(Begin, number), frozenset(range(self.size))
+        return ranges.parse(begin.ranks) & everyone if begin and begin.ranks else everyone
+
+    def _traced(self, number: int) -> list[int]:
+        return sorted(self._running(number) & self.ranks.keys())
+
+    def _rank_cell(self, rank: int, rings: list[Contents], number: int, past_cut: bool) -> RankCell:
+        return _during(rank, self.ranks[rank], rings, number, past_cut)
+
+    def _assemble(self, number: int, ranks: dict[int, RankCell]) -> Cell:
+        begin, running = self._first(Begin, number) or Begin(number, 0), self._running(number)
         cut, aftermath = self._first(Cut, number), self._first(Aftermath, number)
         self._tables_are_shared = True
         values = [entry for seen in self.ranks.values() for entry in seen.all(entries.Values) if entry.cell == number]
@@ -110,25 +131,30 @@ class Run:
             size=self.size,
             ranks=ranks,
             tables=self.tables,
-            idle=everyone - running,
+            idle=frozenset(range(self.size)) - running,
             guard=begin.guard,
             timeout=begin.timeout,
             cut=cut.reason if cut else "",
             values=tuple(values),
-            problems=tuple(self._problems(number, running, ranks)),
+            problems=tuple(self._problems(number)),
+            gaps=tuple(self._gaps(running, ranks)),
             aftermath=aftermath.text if aftermath else "",
         )
 
-    def _problems(self, number: int, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterable[str]:
+    def _problems(self, number: int) -> Iterator[str]:
         yield from self.problems
+        written = (problem for seen in self.ranks.values() for problem in seen.up_to_cell(entries.Problem, number))
+        yield from dict.fromkeys(problem.text for problem in written if problem.cell in (None, number))
+
+    def _gaps(self, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterator[str]:
         if missing := running - ranks.keys():
             yield f"The trace holds nothing of {ranges.label(missing)}."
         if torn := [rank for rank, seen in ranks.items() if seen.torn]:
             yield f"The last records of {ranges.label(torn)} are torn or missing."
+        if holed := [rank for rank, seen in ranks.items() if seen.damaged and not seen.torn]:
+            yield f"Some earlier records of {ranges.label(holed)} are damaged or missing."
         if damaged := [rank for rank in ranks if self.ranks[rank].damaged]:
-            yield f"Some journal lines of {ranges.label(damaged)} are damaged, and were skipped."
-        written = (problem for seen in self.ranks.values() for problem in seen.up_to_cell(entries.Problem, number))
-        yield from dict.fromkeys(problem.text for problem in written if problem.cell in (None, number))
+            yield f"Some journal lines of {ranges.label(damaged)} are damaged or missing, and were skipped."
 
     def _first(self, kind: type[T], cell: int) -> T | None:
         """An entry about a cell, from whichever rank has one."""
@@ -137,19 +163,26 @@ class Run:
 
     def _read_journal(self, seen: RankFiles, name: str, data: bytes) -> None:
         for line in data.splitlines():
-            if line in self._table_lines:  # all ranks write the same tables
-                continue
             try:
-                fields = json.loads(line.decode())
-                if fields["entry"] not in _TAGS:
-                    continue
-                if name == records.TABLES:
-                    self._add_to_tables(msgspec.convert(fields, TableEntry), int(fields.get("id", 0)))
+                if name == records.STATUS:
+                    if entry := self._status_entry(line):
+                        seen.add(entry)
+                elif line not in self._table_lines:  # all ranks write the same tables
+                    fields = json.loads(line.decode())
+                    if fields["entry"] in _TAGS:
+                        self._add_to_tables(msgspec.convert(fields, TableEntry), int(fields.get("id", 0)))
                     self._table_lines.add(line)
-                else:
-                    seen.add(msgspec.convert(fields, StatusEntry))
             except _DAMAGE:
-                seen.damaged += 1
+                seen.damaged.add(name)
+
+    def _status_entry(self, line: bytes) -> Entry | None:
+        """Settings and stacks are large, and the same on most ranks, so equal ones share their memory."""
+        entry = self._settings.get(line) or _decode_status(line)
+        if isinstance(entry, entries.Settings):
+            self._settings[line] = entry
+        elif isinstance(entry, entries.Stack):
+            return msgspec.structs.replace(entry, threads=self._threads.setdefault(entry.threads, entry.threads))
+        return entry
 
     def _add_to_tables(self, entry: TableEntry, key: int) -> None:
         if self._tables_are_shared:  # with a Cell, which another thread may be reading
@@ -167,7 +200,16 @@ class Run:
                 self.tables.blind.add(entry)
 
 
-def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell:
+def _decode_status(line: bytes) -> Entry | None:
+    """None for an entry of a later release."""
+    try:
+        return cast("Entry", _STATUS.decode(line))
+    except msgspec.DecodeError:  # the faster decoder also refuses the lone surrogates that users' text may hold
+        fields = json.loads(line.decode())
+        return cast("Entry", msgspec.convert(fields, StatusEntry)) if fields["entry"] in _TAGS else None
+
+
+def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past_cut: bool) -> RankCell:
     begin, cut, end = seen.of_cell(Begin, number), seen.of_cell(Cut, number), seen.of_cell(End, number)
     cut = None if past_cut else cut
     identity = seen.last(entries.Identity)
@@ -181,7 +223,6 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
     def latest(kind: type[T]) -> T | None:
         return next(filter(in_time, reversed(seen.all(kind))), None)
 
-    rings = [read_ring(seen.files[name]) for name in records.RINGS if name in seen.files]
     events, earlier = _split_by_cell([ring.events for ring in rings], number)
     death, condition, stack = latest(entries.Death), latest(entries.ProcessState), latest(entries.Stack)
     if stack and not cut and len(events) and stack.time < events["start"][-1]:
@@ -189,7 +230,7 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
     now = cut.time if cut else end.time if end else death.time if death else seen.clock
     settings: dict[str, str] = {}
     for update in seen.up_to_cell(entries.Settings, number):
-        settings |= update.values
+        settings = settings | update.values if settings else update.values
     return RankCell(
         rank=rank,
         events=_as_of(events, cut.time) if cut else events,
@@ -206,9 +247,16 @@ def _during(rank: int, seen: RankFiles, number: int, past_cut: bool) -> RankCell
         settings=settings,
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
         variables=seen.of_cell(entries.Variables, number),
-        overwritten=any(len(r.events) and r.events["serial"][0] > 1 and r.events["cell"][0] >= number for r in rings),
-        torn=any(ring.torn for ring in rings) or records.STATUS not in seen.files or records.RINGS[0] not in seen.files,
+        overwritten=any(ring.unread or _begins_inside(ring.events, number) for ring in rings),
+        unread=sum(ring.unread for ring in rings),
+        # A lost line may be the one that tells of the rank's end or death.
+        torn=any(ring.torn for ring in rings) or records.STATUS in seen.damaged,
+        damaged=any(ring.damaged for ring in rings),
     )
+
+
+def _begins_inside(events: Events, number: int) -> bool:
+    return bool(len(events) and events["serial"][0] > 1 and events["cell"][0] >= number)
 
 
 def _split_by_cell(rings: list[Events], number: int) -> tuple[Events, Events]:

@@ -33,7 +33,10 @@ class Grid:
         every.sort(key=lambda column: (column is not usual, culprits.isdisjoint(column.ranks), -len(column.ranks)))
         self.columns = sorted(every[:_MAX_COLUMNS], key=lambda column: column.ranks[0])
         self._hidden = left_out(len(every), _MAX_COLUMNS, "column")
-        self.positions = np.unique(np.concatenate([column.events["seq"] for column in self.columns]))
+        partly_read = (alignment.cell.ranks.get(column.shown) for column in self.columns)
+        if any(seen and seen.unread for seen in partly_read):
+            self._hidden = ", ".join(filter(None, [self._hidden, "— may be a call that was not read"]))
+        self.positions = np.unique(np.concatenate([column.field("seq") for column in self.columns]))
         found = np.flatnonzero(self.positions == (divergence or 0))
         self.divergence = int(found[0]) if divergence and len(found) else None  # a row
 
@@ -80,14 +83,15 @@ class Grid:
         """Each column's codes over all rows, with 0 where it has no call."""
         spread = [np.zeros(len(self.positions), np.uint64) for _ in self.columns]
         for codes, column in zip(spread, self.columns):
-            codes[np.searchsorted(self.positions, column.events["seq"])] = column.codes(*names)
+            codes[np.searchsorted(self.positions, column.field("seq"))] = column.codes(*names)
         return spread
 
     def _calls(self, row: int) -> list[Call | None]:
         def call(column: Column) -> Call | None:
-            index = int(self.positions[row]) - int(column.events["seq"][0]) if len(column.events) else -1
-            inside = 0 <= index < len(column.events)
-            return self.alignment.cell.call(column.ranks[0], column.events[index]) if inside else None
+            found = column.track.row_at(int(self.positions[row])) if column.track else None
+            if column.track is None or found is None:
+                return None
+            return self.alignment.cell.call(column.shown, column.track.events[found])
 
         return [call(column) for column in self.columns]
 

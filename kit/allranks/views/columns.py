@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment
+from allranks.diagnosis.alignment import Alignment, Track
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Events
+from allranks.trace.rings import select
 
 _COMPARED_FIELDS = ("signature", "element", "site", "count", "state")
 
@@ -16,11 +17,20 @@ _COMPARED_FIELDS = ("signature", "element", "site", "count", "state")
 @dataclass
 class Column:
     ranks: tuple[int, ...]
-    events: Events  # of the first rank, at consecutive positions
+    track: Track | None
+    shown: int  # the rank whose track that is
+
+    @property
+    def events(self) -> Events:
+        """At consecutive positions. They are copied on demand, since a view shows few of many columns."""
+        return select(self.track.events, self.track.rows) if self.track else NO_EVENTS
+
+    def field(self, name: str) -> np.ndarray:
+        return self.track.column(name) if self.track else NO_EVENTS[name]
 
     def codes(self, names: tuple[str, ...] = _COMPARED_FIELDS) -> np.ndarray:
         """Hash these fields, once per call. No hash is 0."""
-        codes: np.ndarray = mix([self.events[name] for name in names]) | np.uint64(1 << 63)
+        codes: np.ndarray = mix([self.field(name) for name in names]) | np.uint64(1 << 63)
         return codes
 
 
@@ -35,12 +45,21 @@ def mix(columns: list[np.ndarray]) -> np.ndarray:
 def columns_of(alignment: Alignment) -> list[Column]:
     """Members that made no call have a column too."""
     columns = []
-    for ranks in alignment.classes(_COMPARED_FIELDS):
-        track = alignment.tracks[ranks[0]]
-        columns.append(Column(tuple(ranks), track.events[track.rows]))
+    for ranks in _alike_in_tails(alignment) if alignment.cell.read_whole else alignment.classes(_COMPARED_FIELDS):
+        rank = min(ranks, key=lambda rank: alignment.tracks[rank].first)
+        columns.append(Column(tuple(ranks), alignment.tracks[rank], rank))
     if silent := alignment.members - alignment.tracks.keys():
-        columns.append(Column(tuple(sorted(silent)), NO_EVENTS))
+        columns.append(Column(tuple(sorted(silent)), None, min(silent)))
     return sorted(columns, key=lambda column: column.ranks[0])
+
+
+def _alike_in_tails(alignment: Alignment) -> list[list[int]]:
+    """Equal running hashes stand for the calls that were not read."""
+
+    def key(track: Track) -> tuple[bytes, ...]:
+        return tuple(track.column(name, track.last).tobytes() for name in ("seq", "chain", *_COMPARED_FIELDS))
+
+    return ranges.alike(alignment.tracks, key)
 
 
 def group_name(alignment: Alignment) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from allranks.trace.records import Kind
 
 MAX_FOLDS = 16
 _MAX_STRAGGLERS = 3
+_COMPARED_RECORDS = 32  # the last ones, where only the tails of rings were read
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,12 @@ class Fold:
     ranks: tuple[int, ...]
     culprit: bool
     mixed: bool = False  # these ranks are not alike, but there was no room for more rows
+    drawn: int | None = None  # by default the lowest
 
     @property
     def shown(self) -> int:
         """The rank whose records are drawn for all."""
-        return self.ranks[0]
+        return self.ranks[0] if self.drawn is None else self.drawn
 
 
 def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
@@ -48,15 +50,20 @@ def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -
         culprits = set(finding.culprits)
         sides = {rank: side.what for side in finding.sides for rank in side.ranks}
     stragglers = _stragglers(cell, waited_for)
+    # Ranks of which more was read are no different for that.
+    compared = _COMPARED_RECORDS if cell.read_whole else None
 
     def key(rank: int) -> Hashable:
         if rank not in cell.ranks:
             return rank in culprits, sides.get(rank), rank in cell.idle
         own_row = rank if rank in stragglers else None
-        return rank in culprits, sides.get(rank), own_row, _behaviour(cell, cell.ranks[rank])
+        return rank in culprits, sides.get(rank), own_row, _behaviour(cell, cell.ranks[rank], compared)
 
     def importance(ranks: list[int]) -> tuple[bool, bool, int]:
         return ranks[0] in stragglers, ranks[0] in sides, len(ranks)
+
+    def unread(rank: int) -> int:
+        return cell.ranks[rank].unread if rank in cell.ranks else 0
 
     groups = ranges.alike({rank: key(rank) for rank in range(cell.size)})
     groups.sort(key=importance, reverse=True)
@@ -64,7 +71,9 @@ def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -
     other_groups = [ranks for ranks in groups if ranks[0] not in culprits]
     folds = _limited_folds(culprit_groups, MAX_FOLDS // 2, culprit=True)
     folds += _limited_folds(other_groups, MAX_FOLDS - len(folds), culprit=False)
-    return sorted(folds, key=lambda fold: (fold.mixed, fold.shown))
+    if cell.read_whole:
+        folds = [replace(fold, drawn=min(fold.ranks, key=unread)) for fold in folds]
+    return sorted(folds, key=lambda fold: (fold.mixed, fold.ranks[0]))
 
 
 def _limited_folds(groups: list[list[int]], limit: int, *, culprit: bool) -> list[Fold]:
@@ -76,9 +85,9 @@ def _limited_folds(groups: list[list[int]], limit: int, *, culprit: bool) -> lis
     return [*folds[: limit - 1], Fold(tuple(rest), culprit, mixed=True)]
 
 
-def _behaviour(cell: Cell, seen: RankCell) -> Hashable:
+def _behaviour(cell: Cell, seen: RankCell, compared: int | None) -> Hashable:
     """Summarise a rank's calls and their outcomes. Times and peers are left out, since they differ on every rank."""
-    events = seen.events
+    events = seen.events[-compared:] if compared else seen.events
     kinds = events["kind"].copy()  # contiguous, and so faster to compare
     on_device = kinds == Kind.MARK
     on_host = ~on_device

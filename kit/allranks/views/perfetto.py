@@ -1,21 +1,28 @@
 """Export a cell in Chrome's trace-event format, which Perfetto opens.
 
-Each rank is a process, with one track per thread or device. Unlike the dashboard, this has every record of every rank.
+Each rank is a process, with one track per thread or device. Unlike the dashboard, this shows every rank.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, Required, TypedDict
+from typing import Required, TypedDict
+
+import numpy as np
 
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.records import KIND_NAMES, STATE_NAMES, Flag, Kind
+from allranks.trace.rings import select
 from allranks.views.html import clipped
-from allranks.views.spans import STYLES, WAIT, origins, spans_of, title
+from allranks.views.spans import STYLES, WAIT, is_over, origins, spans_of, title
 
 _MAX_SUMMARY = 4_000
+_MAX_RECORDS = 1_000_000  # about 250 MB, which a browser can still load
 
 
 class TraceEvent(TypedDict, total=False):
@@ -30,33 +37,84 @@ class TraceEvent(TypedDict, total=False):
     s: str  # an instant's scope
 
 
-class PerfettoTrace(TypedDict):
-    traceEvents: list[TraceEvent]
-    displayTimeUnit: str
-    otherData: dict[str, str]
+class Export:
+    """The file is made piece by piece, so that its size does not count against the memory."""
+
+    def __init__(self, cell: Cell, verdict: Verdict, max_records: int = _MAX_RECORDS) -> None:
+        self._cell, self._verdict = cell, verdict
+        self._rows = _choose_rows(cell, verdict, max_records)
+        shown = sum(len(rows) for rows in self._rows.values())
+        total = sum(len(seen.events) + seen.unread for seen in cell.ranks.values())
+        self.left_out = ""  # the end of a sentence about the file
+        if shown < total:
+            self.left_out = (
+                f"holds {shown:,} of {total:,} records: the last of each rank, its open calls, "
+                "and what was read around the divergence."
+            )
+
+    def text(self) -> Iterator[str]:
+        summaries = [clipped(finding.summary, _MAX_SUMMARY) for finding in self._verdict.findings]
+        about = {"cell": clipped(self._cell.name), "cause": self._verdict.cause, "summary": "; ".join(summaries)}
+        if self.left_out:
+            about["left out"] = f"This file {self.left_out}"
+        yield '{"traceEvents": ['
+        for number, event in enumerate(self._events()):
+            yield (",\n" if number else "\n") + json.dumps(event)
+        yield f'\n], "displayTimeUnit": "ms", "otherData": {json.dumps(about)}}}\n'
+
+    def _events(self) -> Iterator[TraceEvent]:
+        cell, origin_of = self._cell, origins(self._cell)
+        track_ids = itertools.count(cell.size + 1)  # past the ids of the processes
+        for rank, seen in cell.ranks.items():
+            yield {"ph": "M", "name": "process_name", "pid": _pid(rank), "args": {"name": f"rank {rank}"}}
+            yield {"ph": "M", "name": "process_sort_index", "pid": _pid(rank), "args": {"sort_index": rank}}
+            shown = dataclasses.replace(seen, events=select(seen.events, self._rows[rank]))
+            tracks = _Tracks(track_ids)
+            yield from _slices(cell, shown, origin_of[rank], tracks)
+            yield from tracks.name_events()
+            if omitted := len(seen.events) + seen.unread - len(shown.events):
+                yield _omission_flag(shown, omitted, origin_of[rank])
+        for finding in self._verdict.findings:
+            yield from _divergence_flags(cell, finding, origin_of)
 
 
-def perfetto(cell: Cell, verdict: Verdict) -> PerfettoTrace:
-    origin_of = origins(cell)
-    events: list[TraceEvent] = []
-    tracks = _Tracks(first_id=cell.size + 1)  # past the ids of the processes
-    for rank, seen in cell.ranks.items():
-        events.append({"ph": "M", "name": "process_name", "pid": _pid(rank), "args": {"name": f"rank {rank}"}})
-        events.append({"ph": "M", "name": "process_sort_index", "pid": _pid(rank), "args": {"sort_index": rank}})
-        events.extend(_slices(cell, seen, origin_of[rank], tracks))
-    for finding in verdict.findings:
-        events.extend(_divergence_flags(cell, finding, origin_of))
-    events.extend(tracks.name_events())
-    summaries = [clipped(finding.summary, _MAX_SUMMARY) for finding in verdict.findings]
-    about = {"cell": clipped(cell.name), "cause": verdict.cause, "summary": "; ".join(summaries)}
-    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
+def _choose_rows(cell: Cell, verdict: Verdict, limit: int) -> dict[int, np.ndarray]:
+    """By rank, the rows to export. Each rank has an equal share of what the shorter ones leave."""
+    marks = verdict.findings[0].marks if verdict.findings else {}
+    rows = {}
+    for done, seen in enumerate(sorted(cell.ranks.values(), key=lambda seen: len(seen.events))):
+        share, events = limit // (len(cell.ranks) - done), seen.events
+        chosen = np.arange(len(events), dtype=np.int32)
+        if len(events) > share:
+            distance = len(events) - chosen
+            for row in np.flatnonzero(events["start"] == marks.get(seen.rank, -1))[-1:]:
+                distance = np.minimum(distance, abs(chosen - row))
+            distance[~is_over(events["state"])] = 0
+            chosen = np.sort(chosen[np.argsort(distance, kind="stable")[:share]])
+        rows[seen.rank] = chosen
+        limit -= len(chosen)
+    return rows
+
+
+def _omission_flag(shown: RankCell, count: int, origin: int) -> TraceEvent:
+    """Perfetto does not show a file's own notes on its timeline."""
+    time = int(shown.events["start"].min(initial=shown.now))
+    return {
+        "ph": "i",
+        "s": "p",
+        "name": f"{count:,} records are left out",
+        "cat": "left out",
+        "pid": _pid(shown.rank),
+        "ts": max(0, time - origin) // 1_000,
+        "args": {"records": count},
+    }
 
 
 class _Tracks:
     """Assigns slices to tracks. Slices on one track must nest, so launches that overlap go on extra tracks."""
 
-    def __init__(self, first_id: int) -> None:
-        self._first_id = first_id
+    def __init__(self, new_ids: Iterator[int]) -> None:
+        self._new_ids = new_ids
         self._ids: dict[tuple[int, str, int], int] = {}  # by rank, name, and number among the tracks of that name
         self._open_ends: dict[tuple[int, str, int], list[int]] = defaultdict(list)  # the outermost slice's first
 
@@ -70,7 +128,9 @@ class _Tracks:
                 ends.pop()
             if not ends or end <= ends[-1]:
                 ends.append(end)
-                return self._ids.setdefault(track, self._first_id + len(self._ids))
+                if track not in self._ids:
+                    self._ids[track] = next(self._new_ids)
+                return self._ids[track]
             number += 1
 
     def name_events(self) -> Iterator[TraceEvent]:
@@ -84,20 +144,13 @@ def _pid(rank: int) -> int:
     return rank + 1
 
 
-class _Slice(NamedTuple):
-    """A span in whole microseconds, since the rounding errors of fractions would break the nesting."""
-
-    start: int
-    end: int
-    style: int
-    event: int
-
-
 def _slices(cell: Cell, seen: RankCell, origin: int, tracks: _Tracks) -> Iterator[TraceEvent]:
-    spans = spans_of(seen, origin).tolist()
-    slices = [_Slice(start // 1_000, end // 1_000, style, event) for start, end, style, event in spans]
-    slices.sort(key=lambda span: (span.start, -span.end))
-    for start, end, style, event in slices:
+    spans = spans_of(seen, origin)
+    # Whole microseconds, since the rounding errors of fractions would break the nesting.
+    spans["start"] //= 1_000
+    spans["end"] //= 1_000
+    for span in spans[np.lexsort((-spans["end"], spans["start"]))]:
+        start, end, style, event = span.item()
         call = cell.call(seen.rank, seen.events[event])
         name = title(call)
         if style == WAIT:

@@ -199,7 +199,9 @@ class Timeline:
             notes.append(f"these ranks differ; only rank {fold.shown} is drawn")
         elif len(fold.ranks) > 1:
             notes.append(f"times of rank {fold.shown}")
-        if row.seen.overwritten:
+        if row.seen.unread:
+            notes.append(f"{row.seen.unread:,} earlier records were not read")
+        elif row.seen.overwritten:
             notes.append("earlier records are overwritten")
         return "; ".join(notes)
 

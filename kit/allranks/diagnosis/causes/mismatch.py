@@ -99,8 +99,10 @@ _ADVICE = {
 
 def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
     if difference.edit is Edit.UNKNOWN:
+        unread = any(evidence.cell.ranks[call.rank].unread for call in difference.pair)
+        where = "were not read" if unread else "are overwritten"
         return Explanation(
-            f"the ranks disagreed before collective {difference.pair[0].seq}, in records that are overwritten",
+            f"the ranks disagreed before collective {difference.pair[0].seq}, in records that {where}",
             details=["Their running checksums differ. The trace no longer says where, or in what."],
             advice="Run it again in a notebook or with `allranks run`: the guard stops at the first disagreement.",
         )

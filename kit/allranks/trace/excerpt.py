@@ -1,0 +1,160 @@
+"""What has been read of one ring: its tail, and single records from further back."""
+
+from __future__ import annotations
+
+import bisect
+
+import numpy as np
+
+from allranks.trace.cell import NO_EVENTS, Events
+from allranks.trace.entries import Cut
+from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.rings import Contents, RingReader, join, select
+
+_NEAR = 32  # records on each side of a guess
+_MOST_OPEN = 32  # from each end of a block, since a program may leave all its requests open
+_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
+
+
+def is_open(events: Events) -> np.ndarray:
+    over = (events["state"] == State.DONE) | (events["state"] == State.FAILED)
+    found: np.ndarray = ~over & (events["kind"] != Kind.MARK)
+    return found
+
+
+def is_ordered(events: Events) -> np.ndarray:
+    """Which records are collectives with a fixed place in the order of their group."""
+    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0)
+    return found
+
+
+def is_meeting(events: Events) -> np.ndarray:
+    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) | (events["kind"] == Kind.BARRIER)
+    return found
+
+
+def is_progress(events: Events) -> np.ndarray:
+    """Which records are completed communication. Polling does not count: a probe, or a key that is read again."""
+    done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
+    found: np.ndarray = done & _COMMUNICATES[events["kind"]]
+    return found
+
+
+class Excerpt:
+    """The tail ends with the cell, or at its cut."""
+
+    def __init__(self, ring: RingReader, cell: int, cut: Cut | None, length: int) -> None:
+        self._ring, self._cell = ring, cell
+        self._first = ring.serials.start
+        self._stop = self._end_of(cell, cut.time if cut else 2**63)
+        self._start = self._searched = max(self._first, self._stop - length)
+        self._tail = ring.read(self._start, self._stop)
+        self._singles = NO_EVENTS
+        self._oldest_searched = self._tail[:1].copy()
+        self._cost = 0
+
+    @property
+    def skipped(self) -> int:
+        """The number of records before the tail, of any cell."""
+        return self._start - self._first
+
+    @property
+    def is_searched(self) -> bool:
+        return self._searched <= self._first
+
+    @property
+    def searched_since(self) -> int:
+        """The time from which on every record has been looked at."""
+        return 0 if self.is_searched else int(self._oldest_searched["start"].max(initial=0))
+
+    def contents(self) -> Contents:
+        events = join([self._singles, self._tail]) if len(self._singles) else self._tail
+        begins_before_the_cell = len(self._tail) and self._tail["cell"][0] < self._cell
+        unread = 0 if begins_before_the_cell else self.skipped - len(self._singles)
+        return Contents(events, self._ring.torn, self._ring.damaged, unread)
+
+    def holds(self, group: int) -> bool:
+        return group in self.contents().events["group"]
+
+    def take_cost(self) -> int:
+        """The number of records that searches have read, kept or not, since the last call."""
+        cost, self._cost = self._cost, 0
+        return cost
+
+    def read_whole(self) -> None:
+        if self.skipped:
+            self._start = self._searched = self._first
+            self._tail, self._singles = self._ring.read(self._first, self._stop), NO_EVENTS
+
+    def look_back(self, groups: set[int]) -> None:
+        """Search four times as far. Keep open calls, the latest progress, and the last call in each of `groups`."""
+        if self.is_searched:
+            return
+        start = max(self._first, self._searched - 3 * (self._stop - self._searched))
+        block = self._read(start, self._searched)
+        self._searched, self._oldest_searched = start, block[:1].copy()
+        meetings = np.flatnonzero(is_meeting(block) & np.isin(block["group"], np.array(list(groups), np.uint64)))[::-1]
+        lanes = block["group"][meetings] ^ is_ordered(block)[meetings]  # other threads count their calls apart
+        rows = [_open_rows(block), meetings[np.unique(lanes, return_index=True)[1]]]
+        if not is_progress(self.contents().events).any():
+            rows.append(np.flatnonzero(is_progress(block))[-1:])
+        self._keep(block, np.concatenate(rows))
+
+    def depths_of_open_calls(self) -> list[int]:
+        """How far from the end, roughly, this ring has open calls."""
+        depths = self._stop - self._tail["serial"][is_open(self._tail)].astype(np.int64)
+        return sorted(set((depths // _NEAR * _NEAR).tolist()))
+
+    def look_at(self, depth: int) -> None:
+        """Keep the open calls that lie about this far from the end."""
+        block = self._read(self._stop - depth - 2 * _NEAR, min(self._start, self._stop - depth + _NEAR))
+        self._keep(block, _open_rows(block))
+
+    def find(self, group: int, position: int, guess: int) -> int | None:
+        """Keep the collective at a position, and return its serial. The search begins at the serial `guess`."""
+        low, high, reach = self._first, self._start, _NEAR
+        middle = min(max(guess, low), high)
+        while low < high:
+            start, stop = max(low, middle - reach), min(high, middle + reach)
+            block = self._read(start, stop)
+            rows = np.flatnonzero(is_ordered(block) & (block["group"] == group) & (block["cell"] == self._cell))
+            positions = block["seq"][rows]
+            if len(found := rows[positions == position]):
+                self._keep(block, found[:1])
+                return int(block["serial"][found[0]])
+            if len(rows) and positions[0] > position:
+                high = start
+            elif len(rows) or (len(block) and block["cell"][-1] < self._cell):
+                low = stop
+            elif (start, stop) == (low, high):
+                break
+            else:  # the group is rarely used
+                reach *= 8
+            middle = (low + high) // 2
+        return None
+
+    def _read(self, start: int, stop: int) -> Events:
+        self._cost += max(0, stop - start)
+        return self._ring.read(start, stop)
+
+    def _keep(self, block: Events, rows: np.ndarray) -> None:
+        if len(rows):
+            singles = join([self._singles, select(block, rows)])
+            self._singles = select(singles, np.unique(singles["serial"], return_index=True)[1])
+
+    def _end_of(self, cell: int, time: int) -> int:
+        """The serial of the first record that belongs to a later cell, or began after `time`."""
+
+        def is_later(serial: int) -> bool:
+            record = self._ring.read(serial, serial + 1)
+            return bool(len(record)) and (int(record["cell"][0]), int(record["start"][0])) > (cell, time)
+
+        serials = self._ring.serials
+        if not serials or not is_later(serials[-1]):
+            return serials.stop
+        return serials.start + bisect.bisect_left(serials, True, key=is_later)
+
+
+def _open_rows(block: Events) -> np.ndarray:
+    rows = np.flatnonzero(is_open(block))
+    return np.concatenate([rows[:_MOST_OPEN], rows[-_MOST_OPEN:]])
