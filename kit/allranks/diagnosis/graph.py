@@ -98,11 +98,14 @@ class WaitGraph(Waits):
     @functools.cached_property
     def abandoned(self) -> list[Deadlock]:
         """Waits for ranks that have ended their cell, grouped by what they wait for."""
-        examples = {(w.missing, w.either, w.call.flags & Flag.LAUNCH): w for w in self.live}
+        # MPI may abort a rank as soon as the peer that it waits for has finalized.
+        aborted = [w for w in self.all if self.cell.recorded and self.cell.ranks[w.rank].death and not w.background]
+        waits = self.live + aborted
+        examples = {(w.missing, w.either, w.call.flags & Flag.LAUNCH): w for w in waits}
         hopeless = {key for key, wait in examples.items() if self._is_hopeless(wait)}
         groups = defaultdict(list)
-        for wait in self.live:
-            alternatives = self.by_rank[wait.rank] if wait.call.flags & Flag.EITHER else [wait]
+        for wait in waits:
+            alternatives = self.by_rank.get(wait.rank, [wait]) if wait.call.flags & Flag.EITHER else [wait]
             if all((w.missing, w.either, w.call.flags & Flag.LAUNCH) in hopeless for w in alternatives):
                 groups[wait.missing, wait.call.group_id, wait.call.kind, wait.certain].append(wait)
         return [self._deadlock(waits, waits[0].certain, sorted(waits[0].missing)) for waits in groups.values()]

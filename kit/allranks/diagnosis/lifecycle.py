@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from allranks.diagnosis.activity import lost_its_peer
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, MPI_FINALIZE, THREADS, Frame, Thread, innermost_of_user
+from allranks.trace.entries import HOOKS, THREADS, Frame, Thread, innermost_of_user
 
 TOGETHER_SECONDS = 2.0  # failures this close count as one event
 BUSY_CORES = 0.1
@@ -34,7 +34,7 @@ def meeting(seen: RankCell) -> Meeting | None:
         if (join.state == "entered" and not seen.returned) or (join.state == "failed" and lost_its_peer(seen)):
             frame = innermost_of_user(join.frames)
             return Meeting(join.call, frame, join.time, seen.seconds_since(join.time), join.limit, at_exit=False)
-    if step and step.step in (JAX_SHUTDOWN, MPI_FINALIZE):
+    if step and seen.is_in_last_barrier:
         frame = innermost_of_user(step.frames)
         return Meeting(step.step, frame, step.time, seen.seconds_since(step.time), step.limit, at_exit=True)
     return None

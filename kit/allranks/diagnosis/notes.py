@@ -8,12 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis import swaps
+from allranks.diagnosis.causes import shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, sides_of
+from allranks.diagnosis.lifecycle import meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.trace.cell import Call, Cell
-from allranks.trace.ranges import alike, label
+from allranks.trace.entries import Death
+from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 
 STRAGGLER_SECONDS = 2.0
@@ -31,6 +34,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         for ranks in alike(lines)[:_MOST_OF_A_KIND]:
             yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
     if cause is Cause.NONE:
+        yield from _start_and_exit(cell)
         yield from _lone_recompiles(cell)
         yield from _other_locations(evidence)
         yield from _other_orders(evidence)
@@ -38,6 +42,24 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         for values in cell.values[:_MOST_OF_A_KIND]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
+
+
+def _start_and_exit(cell: Cell) -> Iterator[str]:
+    if cell.unfinished:
+        yield (
+            f"The trace tells of no end of {label(cell.unfinished)}. Unless the job still runs, the rest is missing: "
+            "it was killed together with its agents, or the folder could no longer be written."
+        )
+    if starting := meetings(cell, at_exit=False):
+        yield f"{subject(starting, 'is', 'are').capitalize()} still in {next(iter(starting.values())).call}."
+    if late := shutdown.late_ranks(cell):
+        line = current_line(cell.ranks[late[0]])
+        yield f"The others wait at exit for {label(late)}" + (f", last seen at {line}." if line else ".")
+    if lone := startup.lone_worlds(cell):
+        yield f"MPI takes {label(lone)} for a world of one process, though the launcher started several."
+    ways = {rank: seen.exited.how for rank, seen in cell.ranks.items() if seen.exited and _is_fault(seen.exited)}
+    for ranks in alike(ways)[:_MOST_OF_A_KIND]:
+        yield f"After the script and its exit hooks had ended, {label(ranks)} died: {ways[ranks[0]]}."
 
 
 def _flagged(cell: Cell, flags: int) -> Iterator[str]:
@@ -59,6 +81,10 @@ def _flagged(cell: Cell, flags: int) -> Iterator[str]:
                 f"{what} runs while JAX traces a function, not when the function runs. "
                 "Warning: it will hang as soon as one rank recompiles alone. Move it out of the jitted function."
             )
+
+
+def _is_fault(death: Death) -> bool:
+    return death.how not in ("", "exited with status 0")
 
 
 def _lone_recompiles(cell: Cell) -> Iterator[str]:

@@ -24,12 +24,15 @@ from allranks.diagnosis.causes import (
     order,
     program,
     runtime,
+    shutdown,
+    startup,
     values,
 )
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Explanation, Fault, first_frame
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.graph import WaitGraph
+from allranks.diagnosis.lifecycle import without_failures_at_limit
 from allranks.diagnosis.notes import notes
 from allranks.diagnosis.pitfalls import well_known_reason
 from allranks.diagnosis.stacks import merge_stacks
@@ -59,6 +62,9 @@ class Match(NamedTuple):
 PRECEDENCE: list[Rule[Any]] = [
     # What a log says in words
     *(Rule(cause, functools.partial(logged.failures, cause), logged.explain) for cause in Cause),
+    # A job that cannot form
+    Rule(Cause.MISMATCH, startup.foreign_launchers, startup.explain_launcher),
+    Rule(Cause.MISMATCH, startup.unequal_arguments, startup.explain_arguments),
     # Errors that lead to calls which differ
     Rule(Cause.ERROR, error.nan_replays, error.explain_replay),
     Rule(Cause.ERROR, error.before_cleanup, error.explain),
@@ -71,6 +77,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.MISMATCH, mismatch.misfit_messages, mismatch.explain_message),
     # Failures that nothing led to
     Rule(Cause.ERROR, error.first_errors, error.explain),
+    Rule(Cause.CRASH, crash.vanished_ranks, crash.explain_vanished),
     Rule(Cause.CRASH, crash.first_deaths, crash.explain),
     # Waits that cannot end
     Rule(Cause.RUNTIME, runtime.frozen_ranks, runtime.explain_frozen),
@@ -78,6 +85,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.MISMATCH, mismatch.misaddressed_messages, mismatch.explain_message),
     Rule(Cause.ABSENT, absent.unanswered_messages, absent.explain_message),
     Rule(Cause.CYCLE, cycle.circles, cycle.explain),
+    Rule(Cause.ABSENT, startup.absent_processes, startup.explain_absent),
     # Failures that count only if nothing above explains them
     Rule(Cause.CRASH, crash.any_deaths, crash.explain),
     Rule(Cause.ERROR, error.any_errors, error.explain),
@@ -85,16 +93,21 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ABSENT, absent.unreceived_messages, absent.explain_message),
     Rule(Cause.VALUES, values.unequal_copies, values.explain),
     # Stalls
+    Rule(Cause.MISMATCH, startup.other_coordinators, startup.explain_arguments),
+    Rule(Cause.BLOCKED, startup.late_processes, startup.explain_late),
+    Rule(Cause.RUNTIME, startup.unconnected_processes, startup.explain_unconnected),
     Rule(Cause.RUNTIME, runtime.untraced_calls, runtime.explain_untraced),
     Rule(Cause.RUNTIME, runtime.entered_calls, runtime.explain_entered),
     Rule(Cause.COMPILE, compile.long_compilations, compile.explain_stall),
     Rule(Cause.BLOCKED, blocked.late_ranks, blocked.explain),
+    Rule(Cause.BLOCKED, shutdown.held_up_exits, shutdown.explain),
+    Rule(Cause.BLOCKED, shutdown.endless_exits, shutdown.explain),
 ]
 
 
 def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     """A stall that lasts `patience` seconds is a finding. By default that is the cell's own timeout."""
-    cell = crash.without_deaths_from_outside(_up_to_refusals(cell))
+    cell = crash.without_deaths_from_outside(without_failures_at_limit(_up_to_refusals(cell)))
     evidence = Evidence(cell)
     due, suspect = _choose(evidence, patience)
     findings = [_finding(evidence, *match) for match in due]

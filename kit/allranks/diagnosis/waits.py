@@ -61,9 +61,15 @@ class Waits:
         if seen is None:
             return rank in self.cell.idle
         # A launch is recorded before it is queued, but an MPI call only when its program reaches it.
-        over = seen.returned if call.flags & Flag.LAUNCH else seen.ended
+        is_answered_by_script = call.flags & Flag.LAUNCH and not self._is_made_at_exit(call)
+        over = (seen.returned if is_answered_by_script else seen.ended) or seen.is_in_last_barrier
         refused = any(own.state == State.REFUSED for own in self.activities[rank].calls)
         return bool(over) and not (seen.error or seen.stopped or seen.torn or refused)
+
+    def _is_made_at_exit(self, call: Call) -> bool:
+        """By an exit hook or a thread, which its peers may yet run too."""
+        returned = self.cell.ranks[call.rank].returned
+        return self.cell.recorded and returned is not None and call.start > returned.time
 
     def has_completed_before(self, call: Call) -> bool:
         """Whether a rank has already exchanged a message with the same peer on this line."""

@@ -21,7 +21,7 @@ _ATTEMPTS = 3
 
 
 class Judge:
-    """The agents of a job take turns to read the whole trace. One file per verdict keeps it from being printed twice."""
+    """A job's agents take turns to read the whole trace. One file per verdict keeps it from being printed twice."""
 
     def __init__(self, store: Store, timeout: float, abort: bool) -> None:
         self._store, self._timeout, self._abort = store, timeout, abort
@@ -65,7 +65,7 @@ class Judge:
         return True
 
     def _take_turn(self, place: Place, is_waiting: bool) -> bool:
-        """Only a waiting rank reports an unreadable trace. Agents tick in step, so another could win all of its turns."""
+        """Only a waiting rank reports an unreadable trace. Agents tick in step, so another could win every turn."""
         turn, suffix = int(time.time() / self._period), ".waiting" if is_waiting else ""
         if not self._store.claim(f".turn-{turn}{suffix}"):
             return False

@@ -62,7 +62,9 @@ def _script(name: str) -> Program:
     try:
         source = Path(path).read_bytes()
     except OSError as error:
-        raise AllranksError(f"Cannot read {name}: {error.strerror}. Give a Python script, or -m and a module.") from None
+        raise AllranksError(
+            f"Cannot read {name}: {error.strerror}. Give a Python script, or -m and a module."
+        ) from None
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,14 @@ class RankCell:
     unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`
     torn: bool = False  # its last records are damaged, so that a missing call proves nothing
     damaged: bool = False  # some earlier ones are
+    resumed: int = 0  # when it last went on after being suspended
+
+    # Only in a recorded job:
+    joins: Mapping[str, entries.Join] = field(default_factory=dict)  # by call
+    exit: entries.Exit | None = None
+    exited: entries.Death | None = None  # the end of a process that had ended its work, which is no `death`
+    stop: entries.Stop | None = None
+    seconds_behind: float = 0.0  # by which its trace stops before the others'
 
     @property
     def error(self) -> entries.Error | None:
@@ -49,8 +57,17 @@ class RankCell:
     def stopped(self) -> bool:
         return bool(self.returned and self.returned.stopped)
 
+    @property
+    def has_joined(self) -> bool:
+        return any(join.state == "done" and (join.size or 0) > 1 for join in self.joins.values())
+
+    @property
+    def is_in_last_barrier(self) -> bool:
+        return self.exit is not None and self.exit.step in (entries.JAX_SHUTDOWN, entries.MPI_FINALIZE)
+
     def seconds_since(self, time: int) -> float:
-        return max(0.0, (self.now - time) / 1e9)
+        """A suspension starts every wait anew."""
+        return max(0.0, (self.now - max(time, self.resumed)) / 1e9)
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,7 @@ class Cell:
     idle: frozenset[int] = frozenset()  # left out by --ranks
     guard: bool = False
     timeout: float | None = None
+    recorded: bool = False  # by `allranks record`
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
@@ -96,6 +114,12 @@ class Cell:
         """Ranks of which the trace cannot say how far they got."""
         whole = {rank for rank, seen in self.ranks.items() if not seen.torn}
         return self.everyone - whole - self.idle
+
+    @property
+    def unfinished(self) -> list[int]:
+        """The ranks of a recorded job whose trace tells of no end: they still run, or the rest of it is lost."""
+        ranks = self.ranks.items() if self.recorded and not self.cut else ()
+        return [rank for rank, seen in ranks if not (seen.ended or seen.death or seen.torn)]
 
     def is_blind(self, group: int) -> bool:
         return entries.Blind(group, self.number) in self.tables.blind

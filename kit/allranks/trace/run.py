@@ -11,7 +11,7 @@ from typing import TypeVar, cast, get_args
 import msgspec
 import numpy as np
 
-from allranks.trace import entries, ranges, records
+from allranks.trace import entries, ranges, recorded, records
 from allranks.trace.cell import NO_EVENTS, Cell, Events, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, Return, StatusEntry, TableEntry, Tables
@@ -124,6 +124,9 @@ class Run:
         begin, running = self._first(Begin, number) or Begin(number, 0), self._running(number)
         cut, aftermath = self._first(Cut, number), self._first(Aftermath, number)
         self._tables_are_shared = True
+        if begin.recorded:
+            recorded.mark_silent(ranks, self.size)
+        written = self._written_problems(number)
         values = [entry for seen in self.ranks.values() for entry in seen.all(entries.Values) if entry.cell == number]
         return Cell(
             number=number,
@@ -134,22 +137,24 @@ class Run:
             idle=frozenset(range(self.size)) - running,
             guard=begin.guard,
             timeout=begin.timeout,
+            recorded=begin.recorded,
             cut=cut.reason if cut else "",
             values=tuple(values),
-            problems=tuple(self._problems(number)),
-            gaps=tuple(self._gaps(running, ranks)),
+            problems=(*self.problems, *(text for text, is_gap in written if not is_gap)),
+            gaps=(*(text for text, is_gap in written if is_gap), *self._gaps(running, ranks)),
             aftermath=aftermath.text if aftermath else "",
         )
 
-    def _problems(self, number: int) -> Iterator[str]:
-        yield from self.problems
+    def _written_problems(self, number: int) -> list[tuple[str, bool]]:
+        """Each problem's text, once, and whether it is a gap."""
         written = (problem for seen in self.ranks.values() for problem in seen.up_to_cell(entries.Problem, number))
-        yield from dict.fromkeys(problem.text for problem in written if problem.cell in (None, number))
+        return list(dict.fromkeys((each.text, each.gap) for each in written if each.cell in (None, number)))
 
     def _gaps(self, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterator[str]:
         if missing := running - ranks.keys():
             yield f"The trace holds nothing of {ranges.label(missing)}."
-        if torn := [rank for rank, seen in ranks.items() if seen.torn]:
+        yield from recorded.gaps(ranks)
+        if torn := [rank for rank, seen in ranks.items() if seen.torn and not (seen.stop or seen.seconds_behind)]:
             yield f"The last records of {ranges.label(torn)} are torn or missing."
         if holed := [rank for rank, seen in ranks.items() if seen.damaged and not seen.torn]:
             yield f"Some earlier records of {ranges.label(holed)} are damaged or missing."
@@ -214,8 +219,10 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
     cut = None if past_cut else cut
     identity = seen.last(entries.Identity)
     began = begin.time if begin else seen.clock
-    # Later cells are no evidence for this one.
-    until = cut.time if cut else end.time if end else 2**63 - 1
+    is_recorded = bool(begin and begin.recorded)
+    # Later cells are no evidence for this one. A recorded process has none, and goes on to its exit.
+    last = cut or (None if is_recorded else end)
+    until = last.time if last else 2**63 - 1
 
     def in_time(entry: T | None) -> T | None:
         return entry if entry is not None and entry.time <= until else None  # type: ignore[attr-defined]
@@ -224,14 +231,15 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         return next(filter(in_time, reversed(seen.all(kind))), None)
 
     events, earlier = _split_by_cell([ring.events for ring in rings], number)
-    death, condition, stack = latest(entries.Death), latest(entries.ProcessState), latest(entries.Stack)
+    condition, stack = latest(entries.ProcessState), latest(entries.Stack)
+    death = next(filter(in_time, seen.all(entries.Death)), None)  # a rank may announce its own, and knows best
     if stack and not cut and len(events) and stack.time < events["start"][-1]:
         stack = None  # the rank has moved on since
-    now = cut.time if cut else end.time if end else death.time if death else seen.clock
+    now = last.time if last else death.time if death else seen.clock
     settings: dict[str, str] = {}
     for update in seen.up_to_cell(entries.Settings, number):
         settings = settings | update.values if settings else update.values
-    return RankCell(
+    rank_cell = RankCell(
         rank=rank,
         events=_as_of(events, cut.time) if cut else events,
         now=now,
@@ -252,7 +260,12 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         # A lost line may be the one that tells of the rank's end or death.
         torn=any(ring.torn for ring in rings) or records.STATUS in seen.damaged,
         damaged=any(ring.damaged for ring in rings),
+        resumed=condition.time if condition and condition.state == "running" else 0,
     )
+    if is_recorded:
+        joins = list(filter(in_time, seen.all(entries.Join)))
+        recorded.add_lifecycle(rank_cell, joins, latest(entries.Exit), latest(entries.Stop))
+    return rank_cell
 
 
 def _begins_inside(events: Events, number: int) -> bool:

@@ -33,7 +33,13 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
     if cell.from_log and not verdict.collectives:
         return "no finding in the log"
     counts = [(len(cell.ranks), "rank"), (verdict.collectives, "collective"), (verdict.compiles, "compile")]
-    return "no divergence: " + ", ".join(counted(*count) for count in counts)
+    if cell.gaps:
+        words = "no finding, but evidence is missing"
+    elif cell.unfinished:
+        words = "no finding so far"
+    else:
+        words = "no divergence"
+    return f"{words}: " + ", ".join(counted(*count) for count in counts)
 
 
 def heading(finding: Finding) -> str:

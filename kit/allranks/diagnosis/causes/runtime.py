@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from allranks.diagnosis.devices import stuck_devices
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
+from allranks.diagnosis.lifecycle import BUSY_CORES
 from allranks.trace.cell import Cell
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 from allranks.trace.xla_messages import standing
-
-_BUSY_CORES = 0.1
 
 
 def frozen_ranks(evidence: Evidence) -> Iterator[Fault]:
@@ -135,7 +134,7 @@ def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
 
 def _is_computing(cell: Cell, rank: int) -> bool:
     seen = cell.ranks[rank]
-    return seen.settings.get("backend") == "cpu" and seen.stack is not None and (seen.stack.cores or 0) >= _BUSY_CORES
+    return seen.settings.get("backend") == "cpu" and seen.stack is not None and (seen.stack.cores or 0) >= BUSY_CORES
 
 
 def _from_below(cell: Cell, ranks: Iterable[int]) -> list[str]:

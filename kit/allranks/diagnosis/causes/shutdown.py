@@ -62,7 +62,7 @@ def _line(seen: RankCell) -> Frame | None:
 _STEPS = {
     THREADS: (
         "waits for a thread at exit",
-        "Python waits for every thread that is no daemon. Stop it before the script ends, or start it with daemon=True.",
+        "Python waits for every thread that is no daemon. Stop it before the script ends, or pass daemon=True.",
     ),
     HOOKS: ("is in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."),
     "": ("is still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),

@@ -85,7 +85,7 @@ def explain_launcher(evidence: Evidence, fault: StartupFault) -> Explanation:
     if launcher.name == "srun":
         advice = "Give srun the protocol of mpi4py's MPI, such as --mpi=pmi2 or --mpi=pmix; `srun --mpi=list` has them."
     else:
-        advice = "Start the job with the mpiexec of the MPI that mpi4py uses: `python -m mpi4py --mpi-library` names it."
+        advice = "Use the mpiexec of the MPI that mpi4py loads: `python -m mpi4py --mpi-library` names it."
     if not launcher.is_mpi:
         details.append("If these tasks are meant to be independent, nothing is wrong.")
     summary = f"{launcher.name} started {launcher.size} processes, but each is rank 0 of 1 in an MPI world of its own"
@@ -205,11 +205,12 @@ def absent_processes(evidence: Evidence) -> Iterator[StartupFault]:
 
 def late_processes(evidence: Evidence) -> Iterator[StartupFault]:
     cell = evidence.cell
-    if joins := _waiting(cell):
-        if late := tuple(rank for rank, seen in _elsewhere(cell, joins).items() if not (seen.ended or seen.death)):
-            fault = _fault(cell, joins, late)
-            fault.site = current_line(cell.ranks[late[0]]) or fault.site
-            yield fault
+    joins = _waiting(cell)
+    elsewhere = _elsewhere(cell, joins) if joins else {}
+    if late := tuple(rank for rank, seen in elsewhere.items() if not (seen.ended or seen.death)):
+        fault = _fault(cell, joins, late)
+        fault.site = current_line(cell.ranks[late[0]]) or fault.site
+        yield fault
 
 
 def unconnected_processes(evidence: Evidence) -> Iterator[StartupFault]:
@@ -259,7 +260,10 @@ def explain_unconnected(evidence: Evidence, fault: StartupFault) -> Explanation:
     if first.call == MPI_INIT:
         advice = "Look below the program: at MPI's choice of network, a firewall, and the launcher's protocol."
     elif first.size is None or not first.coordinator:
-        details, advice = [], "JAX is still detecting the cluster. Pass coordinator_address, num_processes and process_id."
+        details, advice = (
+            [],
+            "JAX is still detecting the cluster. Pass coordinator_address, num_processes and process_id.",
+        )
     elif _LOOPBACK.match(first.coordinator) and len({join.host for join in joins.values()}) > 1:
         advice = f"The ranks are on several hosts, and {first.coordinator} is each one's own. Name that of process 0."
     else:
