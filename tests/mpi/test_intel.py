@@ -14,9 +14,12 @@ from tests.ranks import ALLRANKS
 pytestmark = pytest.mark.exhaustive
 
 UV = shutil.which("uv") or Path(__file__).parents[2] / ".tools/bin/uv"
+# Intel's launcher listens on all interfaces, so it gets a network that has only loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 PRELUDE = """\
-import numpy as np; from mpi4py import MPI; assert MPI.Get_library_version().startswith("Intel")
-comm = MPI.COMM_WORLD; rank = comm.rank; left, right = (rank - 1) % 3, (rank + 1) % 3; one, out = np.ones(4), np.zeros(4)
+import numpy as np; from mpi4py import MPI
+assert MPI.Get_library_version().startswith("Intel"); one, out = np.ones(4), np.zeros(4)
+comm = MPI.COMM_WORLD; rank = comm.rank; left, right = (rank - 1) % 3, (rank + 1) % 3
 """
 HEALTHY = """\
 comm.Allreduce(one, out); assert out[0] == 3
@@ -29,9 +32,9 @@ request = comm.Isend(one, right); comm.Recv(out, left); request.Wait()
 """
 JOBS = {
     "healthy": (HEALTHY, ("none", [], None)),
-    "mismatch": ("comm.Allreduce(one, out, MPI.MAX if rank == 2 else MPI.SUM)", ("mismatch", [2], 3)),
-    "absent": ("comm.Allreduce(one, out)\nif rank != 1: comm.Allreduce(one, out)", ("absent", [1], 4)),
-    "circle": ("comm.Recv(out, left)\ncomm.Send(one, right)", ("cycle", [], 3)),
+    "mismatch": ("comm.Allreduce(one, out, MPI.MAX if rank == 2 else MPI.SUM)", ("mismatch", [2], 4)),
+    "absent": ("comm.Allreduce(one, out)\nif rank != 1: comm.Allreduce(one, out)", ("absent", [1], 5)),
+    "circle": ("comm.Recv(out, left)\ncomm.Send(one, right)", ("cycle", [], 4)),
 }
 
 
@@ -51,7 +54,7 @@ def test_a_job_gets_its_verdict(intel, tmp_path, name):
     env = os.environ | {"MPI4PY_LIBMPI": f"{intel}/lib/libmpi.so.12", "I_MPI_ROOT": str(intel), "I_MPI_FABRICS": "shm"}
     launch = [intel / "bin/mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", "3"]
     record = [ALLRANKS, "record", "--out", "trace", "--timeout", "2", "--abort", "job.py"]
-    subprocess.run([*launch, *record], cwd=tmp_path, env=env, stdin=subprocess.DEVNULL, timeout=120)
+    subprocess.run([*ISOLATED, *launch, *record], cwd=tmp_path, env=env, stdin=subprocess.DEVNULL, timeout=60)
     report = allranks.load(tmp_path / "trace")
     assert (report.cause, report.culprits, report.site and report.site.line) == expected, str(report)
     if name == "healthy":

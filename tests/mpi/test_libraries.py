@@ -17,7 +17,8 @@ import numpy as np
 from mpi4py import MPI
 for _ in range(3):
     MPI.COMM_WORLD.Allreduce(np.ones(4), np.zeros(4))
-print(MPI.Get_library_version().split()[0], {line.split()[-1] for line in open("/proc/self/maps") if "/libmpi." in line})
+loaded = {line.split()[-1] for line in open("/proc/self/maps") if "/libmpi." in line}
+print(MPI.Get_library_version().split()[0], sorted(loaded))
 """
 HAS_OPEN_MPI = pytest.mark.skipif(not shutil.which("mpicc.openmpi"), reason="Open MPI is not installed")
 
@@ -54,12 +55,14 @@ def test_large_count_calls_are_seen_under_headers_that_claim_mpi_3_as_those_of_i
         f'#include "{PREFIX}/include/mpi.h"\n#undef MPI_VERSION\n#define MPI_VERSION 3\n'
     )
     # No other compiler works, so MPICC's arguments must be honoured.
-    report = record(tmp_path, MPICC=f"cc '-I{tmp_path}/old headers'", CC="false", MPICH_CC="false")
+    report = record(tmp_path, MPICC=f"cc '-I{tmp_path}/old headers' -I{PREFIX}/include", CC="false", MPICH_CC="false")
     assert "3 collectives" in report.summary
 
 
 def test_without_fitting_headers_the_job_runs_untraced_and_the_note_says_why(tmp_path):
-    [note, *_] = record(tmp_path, CC="false", MPICH_CC="false").notes
+    report = record(tmp_path, CC="false", MPICH_CC="false")
+    assert report.summary.startswith("no finding, but evidence is missing")
+    [note] = report.notes
     assert "NOT traced" in note
     assert f"needs the headers of {PREFIX}/lib/libmpi.so" in note
     assert "set MPICC to its mpicc" in note
