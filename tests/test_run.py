@@ -69,7 +69,7 @@ def test_an_installed_module_is_the_users_code_while_its_peers_wait_for_the_back
 @pytest.mark.parametrize(
     ("words", "count"),
     [
-        pytest.param([], 3, marks=pytest.mark.slow),
+        pytest.param([], 3, marks=pytest.mark.exhaustive),
         pytest.param(["--devices", 1], 1, marks=pytest.mark.exhaustive),
         pytest.param(["--runtime", "mpi", "--devices", 2], 2, marks=pytest.mark.slow),
         pytest.param(["--runtime", "mpi"], 3, marks=pytest.mark.exhaustive),
@@ -80,6 +80,17 @@ def test_the_script_chooses_the_number_of_devices_unless_the_command_does(tmp_pa
     verdict, output = run(tmp_path, {"job.py": script}, "-n", 1, *words, "job.py")
     assert verdict["cause"] == "none"
     assert f"[rank 0] devices {count}" in output
+
+
+@pytest.mark.slow
+def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
+    script = (
+        "import jax\njax.config.update('jax_num_cpu_devices', 2)\njax.distributed.initialize()\n"
+        "print('devices', jax.device_count())\njax.distributed.shutdown()\n"
+    )
+    verdict, output = run(tmp_path, {"job.py": script}, "job.py")
+    assert verdict["cause"] == "none"
+    assert "[ranks 0-1] devices 4" in output
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,14 @@ for _ in range(3):
 loaded = {line.split()[-1] for line in open("/proc/self/maps") if "/libmpi." in line}
 print(MPI.Get_library_version().split()[0], sorted(loaded))
 """
+LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
 HAS_OPEN_MPI = pytest.mark.skipif(not shutil.which("mpicc.openmpi"), reason="Open MPI is not installed")
 
 
 def record(folder, **variables):
     """The report on one rank, whose output must be that of plain Python."""
     (folder / "job.py").write_text(JOB)
-    env = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "FI_TCP_IFACE": "lo"} | variables
+    env = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")} | LOOPBACK | variables
     plain, recorded = (
         subprocess.run([*command, "job.py"], cwd=folder, env=env, stdout=subprocess.PIPE, text=True, check=True)
         for command in ([sys.executable], [ALLRANKS, "record", "--out", "trace"])
@@ -66,3 +67,24 @@ def test_without_fitting_headers_the_job_runs_untraced_and_the_note_says_why(tmp
     assert "NOT traced" in note
     assert f"needs the headers of {PREFIX}/lib/libmpi.so" in note
     assert "set MPICC to its mpicc" in note
+
+
+@pytest.mark.slow
+def test_a_rank_without_the_shim_is_not_taken_to_skip_the_calls(tmp_path):
+    (tmp_path / "job.py").write_text(JOB + "MPI.COMM_WORLD.Dup().allgather(1)\n")
+    rank = [ALLRANKS, "record", "--out", "trace", "job.py"]
+    without = ["env", f"XDG_CACHE_HOME={tmp_path}/cache", "CC=false", "MPICH_CC=false"]
+    launch = [PREFIX / "bin/mpiexec", "-iface", "lo", "-n", "1", *rank, ":", "-n", "1", *without, *rank]
+    subprocess.run(launch, cwd=tmp_path, env=os.environ | LOOPBACK, stdin=subprocess.DEVNULL, check=True, timeout=100)
+    report = allranks.load(tmp_path / "trace")
+    assert report.summary.startswith("no finding, but evidence is missing: 2 ranks"), str(report)
+
+
+@pytest.mark.slow
+def test_a_shim_that_cannot_be_loaded_leaves_the_job_untraced(tmp_path):
+    record(tmp_path)
+    [shim] = tmp_path.glob("cache/allranks/mpi_shim-*.so")
+    shim.write_bytes(b"")
+    [note] = record(tmp_path).notes
+    assert "NOT traced" in note
+    assert f"Delete {shim} to have it built again" in note

@@ -54,9 +54,7 @@ class LateStart:
         try:
             yield
         except RuntimeError as error:
-            error.add_note(
-                "Each rank needs a GPU of its own: start fewer ranks, or use the CPU with JAX_PLATFORMS=cpu."
-            )
+            error.add_note("If the ranks outnumber the GPUs, start fewer, or use the CPU with JAX_PLATFORMS=cpu.")
             raise
         bootstrap.make_first_contact()
         if self._tracer.launches:

@@ -129,13 +129,18 @@ class Startup:
         original = self._tracer.patches.wrap(mpi, name, init)
 
     def _identify_through_mpi(self) -> None:
-        world, probe = sys.modules["mpi4py.MPI"].COMM_WORLD, self._tracer.mpi
+        mpi, probe = sys.modules["mpi4py.MPI"], self._tracer.mpi
+        world = mpi.COMM_WORLD
         if world.size > 1:
             name = bytearray(self._new_run().encode())
+            all_trace = bytearray([bool(probe and probe.is_tracing)])
             # Every rank must take part, even one whose shim failed to load.
             with probe.unseen() if probe else contextlib.nullcontext():
                 world.Bcast(name)
+                world.Allreduce(mpi.IN_PLACE, all_trace, mpi.MIN)
             self._recorder.identify(world.rank, world.size, name.decode())
+            if probe and not all_trace[0]:  # a rank without the shim would seem to skip every call
+                probe.stop_tracing()
         self._update(rank=world.rank, size=world.size, state="done")
 
 

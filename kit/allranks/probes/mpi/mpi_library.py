@@ -36,7 +36,14 @@ def load_shim() -> ctypes.CDLL:
             "mpi4py.MPI was imported before allranks could load its shim, so MPI calls would go unseen. Remove the "
             "import from startup files. Engines to attach to must be started as `mpiexec python -m allranks.engine`."
         )
-    shim = ctypes.CDLL(str(build_shim(load_library())), ctypes.RTLD_GLOBAL)
+    file = build_shim(load_library())
+    try:
+        shim = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise AllranksError(
+            f"The MPI shim cannot be loaded ({error}). Delete {file} to have it built again, "
+            "or set XDG_CACHE_HOME to a folder that is not mounted noexec."
+        ) from None
     for name, (arguments, result) in _SIGNATURES.items():
         function = getattr(shim, name, None)  # allranks_wrap needs XLA's headers
         if function:

@@ -52,6 +52,7 @@ class MpiProbe:
         self._recorder, self._sites, self._patches = recorder, sites, patches
         self._shim = mpi_library.load_shim()
         self._shim.allranks_configure(cancellable)
+        self.is_tracing = False
         self._mpi4py: Mpi4pyCalls | None = None
         self._mpi4jax = Mpi4jaxCalls(self._shim, recorder, sites)
         after_lowering.append(self._mpi4jax.note_plan)
@@ -70,6 +71,7 @@ class MpiProbe:
         self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._recorder, self._sites)
         self._mpi4py.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
+        self.is_tracing = True
 
     def begin_cell(self) -> None:
         if self._mpi4py:
@@ -97,6 +99,7 @@ class MpiProbe:
     def stop_tracing(self) -> None:
         atexit.unregister(self.stop_tracing)
         self._shim.allranks_trace_into(None, -1)
+        self.is_tracing = False
 
     # After a stopped cell
 
