@@ -85,7 +85,7 @@ def test_a_shim_that_cannot_be_loaded_leaves_the_job_untraced(tmp_path):
     record(tmp_path)
     [shim] = tmp_path.glob("cache/allranks/mpi_shim-*.so")
     shim.write_bytes(b"")
-    shutil.rmtree(tmp_path / "trace")
-    [note] = record(tmp_path).notes
+    (tmp_path / "again").mkdir()
+    [note] = record(tmp_path / "again", XDG_CACHE_HOME=str(tmp_path / "cache")).notes
     assert "NOT traced" in note
     assert f"Delete {shim} to have it built again" in note
