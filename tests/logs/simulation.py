@@ -12,16 +12,20 @@ def bcast(items, root=0):
     return "Bcast", f"({items} items, root={root})", root
 
 
-def send(target, tag=0):
-    return "Send", f"-> {target} (tag {tag}, 4 items)", target
+def barrier():
+    return "Barrier", "", None
 
 
-def recv(source):
-    return "Recv", f"<- {source} (tag -1, 4 items)", source
+def send(target, tag=0, items=4):
+    return "Send", f"-> {target} (tag {tag}, {items} items)", target
+
+
+def recv(source, tag=-1, items=4):
+    return "Recv", f"<- {source} (tag {tag}, {items} items)", source
 
 
 def simulate(programs, seed=0):
-    """Return the log's lines, each with whether the job could be hung for good if the log ended there."""
+    """Return the log's lines. Sends and broadcasts are buffered."""
     chance = random.Random(seed)
     ranks = range(len(programs))
     completed = [0 for _ in ranks]
@@ -29,15 +33,15 @@ def simulate(programs, seed=0):
     inside_call = set()
     in_transit = Counter()  # messages, by source and target
 
-    def can_finish(rank, buffered=True):
+    def can_finish(rank):
         call = programs[rank][completed[rank]]
         name, _, peer = call
         if name == "Recv":
             return in_transit[peer, rank] > 0
         if name == "Send":
-            return buffered or not in_transit[rank, peer]
+            return True
         position = len(collectives_entered[rank]) - 1
-        awaited = [peer] if name == "Bcast" and buffered else ranks
+        awaited = [peer] if name == "Bcast" else ranks
         return all(collectives_entered[other][position : position + 1] == [call] for other in awaited)
 
     def can_move(rank):
@@ -63,7 +67,6 @@ def simulate(programs, seed=0):
                 in_transit[rank, peer] += 1
             elif name != "Recv":
                 collectives_entered[rank].append(call)
-            line = f"{head} {arguments}"
-        could_be_hung = bool(inside_call) and not any(can_finish(other, buffered=False) for other in inside_call)
-        lines.append((line, could_be_hung))
+            line = f"{head} {arguments}".strip()
+        lines.append(line)
     return lines

@@ -34,7 +34,7 @@ def noted(cell, words):
 
 
 def log_of(*programs, seed=0):
-    return [line for line, _ in simulate(programs, seed)]
+    return simulate(programs, seed)
 
 
 def by_rank(lines):

@@ -41,7 +41,7 @@ class CallSignature(NamedTuple):
 
     def __str__(self) -> str:
         if self.items:
-            return f"MPI_{self.name} of {self.items} items"
+            return f"MPI_{self.name} of {self.items} {'item' if self.items == 1 else 'items'}"
         return f"MPI_{self.name}"
 
 

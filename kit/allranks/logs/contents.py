@@ -18,7 +18,8 @@ _MAX_WARNINGS_PER_WRITER = 64
 class Warnings:
     """One writer's warnings that a thread may be stuck, which XLA withdraws once the wait ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int | None) -> None:
+        self.rank = rank
         self.messages = Messages()
         self.standing: dict[str, Line] = {}  # by the message
         self.last_withdrawal = ""
@@ -54,6 +55,6 @@ class LogContents:
     def add_warning(self, line: Line) -> None:
         self.useful_files.add(line.file)
         if line.writer not in self.warnings and len(self.warnings) < _MAX_WRITERS:
-            self.warnings[line.writer] = Warnings()
+            self.warnings[line.writer] = Warnings(line.rank)
         if line.writer in self.warnings:
             self.warnings[line.writer].add(line)

@@ -37,13 +37,14 @@ def first_cause(failures: Sequence[Failure], ranks: set[int], progress: Progress
     first = failures[0]
     same = [failure for failure in failures if is_same(failure, first)]
     others = [failure for failure in failures if not is_same(failure, first)]
-    culprits = first.culprits
+    named = set(first.culprits)
     lines = list(first.lines)
     for failure in same[1:]:
-        if not failure.culprits <= culprits and len(lines) < len(first.lines) + _MAX_SUPPORT:
+        if not failure.culprits <= named and len(lines) < len(first.lines) + _MAX_SUPPORT:
             lines.append(failure.line)
-        culprits |= failure.culprits
+        named |= failure.culprits
 
+    culprits = frozenset(named)
     if culprits:
         support = [other for other in others if other.role <= Role.LOSS and other.culprits == culprits][:1]
         lines += [other.line for other in support]

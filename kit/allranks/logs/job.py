@@ -1,25 +1,29 @@
 """What the logged calls say about a job, and what they leave open.
 
-The diagnosis takes every open call for a wait that never ended. So where the log shows that it merely stops
-early, or where its calls cannot be compared, the open calls are told in a note and kept out of the records.
+The diagnosis takes every open call for a wait that never ended. So where `hangs` finds that the log does not show
+this, or where its calls cannot be compared, the open calls are told in words and kept out of the records.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.findings import Finding
-from allranks.logs.calls import MAX_RANKS, SYNCHRONISING, Calls, History, Place
+from allranks.diagnosis.faults import Cause
+from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.verdict import diagnose
+from allranks.logs import hangs
+from allranks.logs.calls import MAX_RANKS, Calls, History, Place
 from allranks.logs.events import TICK, Transcriber
-from allranks.logs.formats.calls import is_torn
+from allranks.logs.failures import Failure
 from allranks.logs.numbering import Numbering, number_collectives
 from allranks.logs.pairing import Pairing, pair
 from allranks.logs.text import LogFile
+from allranks.logs.wording import quotation
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Error, Return
 from allranks.trace.ranges import alike, label, subject
-from allranks.trace.records import Kind
+
+_MAX_GROUPS = 3
 
 LIMITS = (
     "A log shows only the calls of mpi4jax, without their communicators, and cannot tell whether a silent rank "
@@ -28,31 +32,42 @@ LIMITS = (
 )
 
 
-def as_cell(calls: Calls, files: Sequence[LogFile]) -> Cell:
+def as_cell(calls: Calls, failures: Sequence[Failure], files: Sequence[LogFile]) -> Cell:
+    """`failures` are those that other lines of the log tell of, and that the job did not outlive."""
     histories = calls.ranks
+    has_ended = hangs.went_no_further(histories, failures)
     _mark_failures(calls)
-    numbering = number_collectives(histories)
+    numbering = number_collectives(histories, has_ended=has_ended)
     if shared := [rank for rank, history in histories.items() if history.shared]:
         numbering.doubt = f"several processes or threads write as {label(shared)}"
     if numbering.doubt:
         cell = _cell(calls, Numbering({}), Pairing())
         cell.problems = (
             f"The calls were not compared: {numbering.doubt}. That happens with sub-communicators, which a log does "
-            f"not name, and with the logs of several runs. `allranks record` tells them apart.{_inside(histories)}",
+            "not name, with the logs of several runs, and with files that were copied at different moments. "
+            f"`allranks record` tells them apart.{_inside(histories)}",
         )
+        cell.loose_end = "the calls in the log could not be compared"
         return cell
     cut = numbering.shifted or any(history.cut for history in histories.values())
     _finish_one_line_calls(histories, numbering)
     pairing = pair(histories, cut=cut or calls.trimmed)
     cell = _cell(calls, numbering, pairing)
     notes = list(_on_the_start(calls, numbering, cut=cut or bool(pairing.unpaired)))
-    evidence = Evidence(cell)
-    differs = any(alignment.first_unequal_call for alignment in evidence.alignments.values())
-    if not differs and not calls.failures and evidence.graph.all:
-        if reason := _why_no_hang_shows(evidence, numbering, pairing, files):
-            notes.append(f"The log does not show whether the job hung: {reason}.{_inside(histories)}")
+    verdict = diagnose(cell)
+    evidence = verdict.evidence
+    is_faulty = calls.failures or any(alignment.first_unequal_call for alignment in evidence.alignments.values())
+    if not is_faulty and evidence.graph.all:
+        doubt = ""
+        if sign := hangs.sign_of_a_cut(evidence, numbering, pairing, files):
+            doubt = f"The log does not show whether the job hung: {sign}."
+        elif not has_ended and not hangs.can_never_complete(evidence, histories, counted=pairing.counted):
+            doubt = _if_it_hung(calls, verdict.findings[0], files)
+        if doubt:
+            notes.insert(0, doubt)
             cell = _cell(calls, numbering, pairing, without_open=True)
-    elif not differs and not calls.failures:
+            cell.loose_end = f"the log ends while {_waits_in_words(verdict, histories)}"
+    elif not is_faulty:
         notes += _on_uneven_ends(numbering)
     cell.problems = tuple(notes)
     return cell
@@ -103,34 +118,35 @@ def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open:
     return Cell(1, "", size, ranks, transcriber.tables, cut="log")
 
 
-def _why_no_hang_shows(evidence: Evidence, numbering: Numbering, pairing: Pairing, files: Sequence[LogFile]) -> str:
-    if any(file.damage or is_torn(file.last_line) for file in files):
-        return "it breaks off in the middle of a line"
-    if evidence.cell.size == 1:
-        return "it holds the lines of one rank only"
-    if pairing.uncounted:
-        return "the files begin at different moments, so it is unknown which messages had been received"
-    positions = numbering.positions
-    met = max(
-        (at for own in positions.values() for at, c in own.items() if c.finished and c.signature.name in SYNCHRONISING),
-        default=0,
+def _waits_in_words(verdict: Verdict, histories: Mapping[int, History]) -> str:
+    """Such as `ranks 0,2 wait for rank 1 in MPI_Barrier`."""
+    calls = hangs.open_calls(histories)
+    awaited = {wait.rank: wait.missing for wait in verdict.evidence.graph.all if wait.missing}
+    groups = alike({rank: (str(call.signature), awaited.get(rank)) for rank, call in calls.items()})
+    parts = []
+    for ranks in groups[:_MAX_GROUPS]:
+        others = awaited.get(ranks[0], frozenset()).difference(ranks)
+        who = f"{subject(ranks, 'waits', 'wait')} for {label(others)}" if others else subject(ranks, "is", "are")
+        parts.append(f"{who} in {calls[ranks[0]].signature}")
+    return ", and ".join([*parts, "so on"] if len(groups) > _MAX_GROUPS else parts)
+
+
+def _if_it_hung(calls: Calls, finding: Finding, files: Sequence[LogFile]) -> str:
+    """Give the verdict that the log would have if the job stood where it ends."""
+    times = min(hangs.times_completed(calls.ranks[rank]) for rank in hangs.open_calls(calls.ranks))
+    routine = "Such a wait has ended before in this log. " if times else ""
+    advice = f" {finding.advice}" if finding.cause is not Cause.RUNTIME else ""
+    return (
+        "The log does not show whether the job hung: that of a healthy job may stop in the same way. "
+        f"{routine}If the job does stand there, the cause is `{finding.cause}`: {finding.summary}.{advice}\n"
+        f"{quotation(deciding_lines(calls, finding), files)}\n"
+        "A line that tells how the job ended, such as Slurm's or `^C`, would decide. Pass its stderr too."
     )
-    if behind := [rank for rank in evidence.cell.ranks if max(positions.get(rank, [0])) < met]:
-        return f"the lines of {label(behind)} stop before a call that the others completed together with them"
-    unfinished = {wait.rank for wait in evidence.graph.all if wait.missing}
-    for wait in evidence.graph.all:
-        if wait.missing or wait.rank in unfinished:
-            continue
-        if wait.call.kind != Kind.COLLECTIVE:
-            return f"it ends while a message of rank {wait.rank} is on its way"
-        if any(call.finished for own in positions.values() if (call := own.get(wait.call.seq))):
-            return f"it ends in a call that all ranks entered and some completed, and rank {wait.rank} may only be late"
-    return ""
 
 
 def _inside(histories: Mapping[int, History]) -> str:
-    waiting = {rank: call.signature for rank, h in histories.items() for call in h.calls[-1:] if not call.finished}
-    parts = [f"{subject(group, 'is', 'are')} in {waiting[group[0]]}" for group in alike(waiting, str)[:4]]
+    waiting = {rank: call.signature for rank, call in hangs.open_calls(histories).items()}
+    parts = [f"{subject(group, 'is', 'are')} in {waiting[group[0]]}" for group in alike(waiting, str)[:_MAX_GROUPS]]
     return f" At its end, {' and '.join(parts)}." if parts else ""
 
 

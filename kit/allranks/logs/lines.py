@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-import itertools
 import re
 import string
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from allranks.trace.ranges import MAX_RANKS
 
 _MAX_LENGTH = 8000
-_MAX_LOOKAHEAD = 4000  # lines, of all writers
 
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]{2}| UTC)?"
 _DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ]|(?:[A-Z][a-z]{2} ){1,2}[0-9]{1,2} "
@@ -80,21 +80,22 @@ class Piece:
 
     def following(self, line: Line, limit: int) -> Iterator[Line]:
         """Yield up to `limit` lines that the same writer wrote next."""
-        start = line.number - self.first_number + 1
-        stop = min(start + _MAX_LOOKAHEAD, len(self._texts))
-        return itertools.islice(self._same_writer(line, range(start, stop)), limit)
+        indices = self._indices_by_label[line.label]
+        start = bisect.bisect_right(indices, line.number - self.first_number)
+        return map(self._line, indices[start : start + limit])
 
     def preceding(self, line: Line) -> Line | None:
         """Return the line that the same writer wrote before, if it is in this piece."""
-        index = line.number - self.first_number
-        return next(self._same_writer(line, reversed(range(max(0, index - _MAX_LOOKAHEAD), index))), None)
+        indices = self._indices_by_label[line.label]
+        start = bisect.bisect_left(indices, line.number - self.first_number)
+        return self._line(indices[start - 1]) if start else None
 
-    def _same_writer(self, line: Line, indices: Iterable[int]) -> Iterator[Line]:
-        texts = self._texts
-        for index in indices:
-            # The first test only saves the time to parse most lines.
-            if line.label in texts[index] and self._line(index).label == line.label:
-                yield self._line(index)
+    @functools.cached_property
+    def _indices_by_label(self) -> dict[str, list[int]]:
+        indices = defaultdict(list)
+        for index, text in enumerate(self._texts):
+            indices[_label(_prefix(text))].append(index)
+        return indices
 
     @functools.cached_property
     def _characters(self) -> set[str]:
@@ -111,11 +112,20 @@ class Piece:
         return self._parsed[index]
 
     def _parse(self, text: str, number: int) -> Line:
-        prefix = _PREFIX.match(text)
-        assert prefix  # all of its parts are optional
+        prefix = _prefix(text)
         rest = text[prefix.end() :].strip()[-_MAX_LENGTH:]
         digits = prefix[2] or prefix[3] or prefix[4]
-        label = (prefix["label"] or "").strip()
+        label = _label(prefix)
         if digits and int(digits) < MAX_RANKS:
             return Line(self.file, number, label, int(digits), rest, text)
         return Line(self.file, number, label, self._rank, rest, text)
+
+
+def _prefix(text: str) -> re.Match[str]:
+    prefix = _PREFIX.match(text)
+    assert prefix  # all of its parts are optional
+    return prefix
+
+
+def _label(prefix: re.Match[str]) -> str:
+    return (prefix["label"] or "").strip()

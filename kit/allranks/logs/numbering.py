@@ -46,6 +46,10 @@ class _Fit(NamedTuple):
     synchronising: int  # these must have overlapped in time
     not_overlapping: int  # synchronising, yet they do not overlap in the file
 
+    @property
+    def is_clean(self) -> bool:
+        return self.agreeing > 0 and not self.differing and not self.open_differing
+
 
 class _Collectives:
     """One rank's collectives as NumPy columns, so that many offsets are quick to try."""
@@ -67,8 +71,11 @@ class _Collectives:
         self.last_synchronised = int(np.flatnonzero(self.done & self.synchronising).max(initial=-1))
 
 
-def number_collectives(histories: Mapping[int, History]) -> Numbering:
-    """Number the collectives of all ranks. A call whose arguments are lost also gets those of its peers."""
+def number_collectives(histories: Mapping[int, History], *, has_ended: bool) -> Numbering:
+    """Number the collectives of all ranks. A call whose arguments are lost also gets those of its peers.
+
+    Unless the job `has_ended`, each rank's lines may stop at another moment.
+    """
     ranks = {rank: _Collectives(history) for rank, history in sorted(histories.items())}
     ranks = {rank: collectives for rank, collectives in ranks.items() if collectives.calls}
     numbering = Numbering({})
@@ -95,6 +102,8 @@ def number_collectives(histories: Mapping[int, History]) -> Numbering:
     for rank, collectives in ranks.items():
         numbering.positions[rank] = dict(enumerate(collectives.calls, first_position + offsets[rank]))
     _restore_lost_arguments(numbering.positions)
+    if not numbering.doubt and _may_be_misaligned(numbering, ranks, has_ended=has_ended):
+        numbering.doubt = "the ranks' lines can be lined up in several ways"
     return numbering
 
 
@@ -107,12 +116,15 @@ def _best_fit(reference: _Collectives, other: _Collectives, *, cut: bool) -> tup
         return likeliest, _BY_STARTS
 
     fits = [_fit(reference, other, offset) for offset in offsets]
+    by_start = fits[offsets.index(_offset_by_start(reference, other))]
     if reference.history.file == other.history.file:
         # Launchers reorder some lines as they merge them, so a few pairs prove nothing against a whole log.
         needed = max(4 if seems_whole else 1, max(fit.synchronising for fit in fits) / 2)
         in_step = [fit for fit in fits if fit.synchronising >= needed and fit.not_overlapping <= fit.synchronising / 4]
         if in_step:
-            return min(in_step, key=lambda fit: (fit.differing, fit.not_overlapping)), _BY_LINES
+            best = min(in_step, key=lambda fit: (fit.differing, fit.not_overlapping, fit.open_differing))
+            # Output that comes in blocks is not in order.
+            return (by_start, _BY_STARTS) if not cut and by_start.is_clean and not best.is_clean else (best, _BY_LINES)
     if likeliest.differing:
         # One odd call among others that agree is more likely a fault than the sign of a cut.
         margin = 2 if seems_whole and likeliest.agreeing and likeliest.differing == 1 else 0
@@ -124,10 +136,41 @@ def _best_fit(reference: _Collectives, other: _Collectives, *, cut: bool) -> tup
     if likeliest.open_differing:
         # Where the start is unknown, calls differ only if no offset makes them all agree.
         for fit in fits:
-            agrees = fit.agreeing and not fit.differing and not fit.open_differing
-            if agrees and _is_possible(reference, other, fit.offset):
+            if fit.is_clean and _is_possible(reference, other, fit.offset):
                 return fit, _BY_CONTENT
     return likeliest, _BY_ENDS
+
+
+def _first_disagreement(positions: Mapping[int, Mapping[int, LoggedCall]]) -> tuple[int, int, int] | None:
+    """Return the first position at which calls differ, and two ranks that differ there."""
+    first_rank: dict[int, int] = {}  # by position
+    found = []
+    for rank, calls in positions.items():
+        for position, call in calls.items():
+            other = first_rank.setdefault(position, rank)
+            if call.signature != positions[other][position].signature:
+                found.append((position, other, rank))
+                break
+    return min(found, default=None)
+
+
+def _may_be_misaligned(numbering: Numbering, ranks: Mapping[int, _Collectives], *, has_ended: bool) -> bool:
+    """Whether the first calls that differ may do so only because an offset was guessed wrongly."""
+    disagreement = _first_disagreement(numbering.positions)
+    if not disagreement:
+        return False
+    position, one, other = disagreement
+    ours, theirs = numbering.positions[one], numbering.positions[other]
+    common = position - max(min(ours), min(theirs))  # the calls before it, on which the two agree
+    if numbering.basis not in (_BY_CONTENT, _BY_ENDS):
+        # Separate files only seem to begin together if their first calls differ, and yet went well.
+        went_well = all(call.end and not call.code for call in (ours[position], theirs[position]))
+        return not common and went_well and ranks[one].history.file != ranks[other].history.file
+    if has_ended or not common:
+        return not common
+    offsets = _candidate_offsets(ranks[one], ranks[other], seems_whole=False)
+    fits = (_fit(ranks[one], ranks[other], offset) for offset in offsets)
+    return any(fit.is_clean and 2 * fit.agreeing >= common for fit in fits)
 
 
 def _candidate_offsets(reference: _Collectives, other: _Collectives, seems_whole: bool) -> list[int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from allranks.logs.calls import SYNCHRONISING, History, LoggedCall, Transfer
 from allranks.trace.records import ANY
@@ -23,6 +23,7 @@ class Pairing:
 
     transfers: dict[LoggedCall, list[Transfer]] = field(default_factory=lambda: defaultdict(list))
     unpaired: int = 0  # completed receives whose send is not in the log
+    counted: bool = False  # counting began with the job, or at a synchronising call
     uncounted: bool = False  # a receive waits, and it is unknown whether its message was sent
 
 
@@ -32,12 +33,12 @@ def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
     if not cut:
         pairing = _pair_in_order(calls)
         if not pairing.unpaired:
-            return pairing
+            return replace(pairing, counted=True)
 
     # Messages rarely cross a synchronising call, so counting can begin again at the last one that all completed.
     starts = {rank: _last_synchronised(own) for rank, own in calls.items()}
     if None not in starts.values():
-        return _pair_in_order({rank: own[starts[rank] :] for rank, own in calls.items()})
+        return replace(_pair_in_order({rank: own[starts[rank] :] for rank, own in calls.items()}), counted=True)
     if len({history.file for history in histories.values()}) == 1:
         return _pair_in_order(calls, by_line=True)
     pairing = _pair_in_order(calls)

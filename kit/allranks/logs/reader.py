@@ -40,10 +40,11 @@ def read_logs(paths: Sequence[Path]) -> Cell:
 
     found = [*contents.failures, *standing_warnings(contents)]
     failures = standing(found, contents.progress)
-    cell = job.as_cell(contents.calls, files)
+    cell = job.as_cell(contents.calls, failures, files)
     findings = diagnose(cell).findings
     finding = findings[0] if findings else None
-    ranks = _ranks_seen(contents, found) | set(range(cell.size))
+    ranks = _ranks_seen(contents, found) | set(range(cell.size) if cell.ranks else ())
+    ranks = ranks or {0}  # the views need one
 
     notes = list(cell.problems)
     failure = first_cause(failures, ranks, contents.progress) if failures else None
@@ -57,6 +58,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
             lines = wording.quotation(job.deciding_lines(contents.calls, finding), files)
             notes += [f"The deciding lines:\n{lines}", job.LIMITS]
         notes += wording.notes_on_other_lines(failure, found, contents, files)
+        cell.loose_end = cell.loose_end or wording.loose_end(failure, found, contents)
     notes += wording.notes_on_files(files, contents.useful_files)
 
     _add_ranks(cell, contents, ranks)
@@ -92,7 +94,9 @@ def _outranks(failure: Failure, finding: Finding | None) -> bool:
     if finding.cause in (Cause.MISMATCH, Cause.ORDER) or failure.cause is Cause.MISMATCH:
         return False
     if failure.role is Role.LOSS:
-        return bool(failure.culprits) and finding.cause in (Cause.BLOCKED, Cause.RUNTIME)
+        # A rank that crashed by itself may be any one, so the silent rank is not to blame.
+        is_decisive = bool(failure.culprits) or (failure.own_doing and failure.cause is Cause.CRASH)
+        return is_decisive and finding.cause in (Cause.BLOCKED, Cause.RUNTIME)
     return failure.role is Role.ORIGIN
 
 
@@ -112,7 +116,7 @@ def _as_logged(failure: Failure, files: Sequence[LogFile]) -> LoggedFailure:
 
 
 def _ranks_seen(contents: LogContents, failures: Sequence[Failure]) -> set[int]:
-    ranks = set(contents.progress.ranks)
+    ranks = contents.progress.ranks | ranks_of(*(warnings.rank for warnings in contents.warnings.values()))
     for failure in failures:
         ranks |= failure.culprits | ranks_of(failure.line.rank)
     return ranks

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import bz2
 import codecs
 import gzip
 import io
 import lzma
 import re
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +22,7 @@ STDIN = Path("-")
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\(B")
 _SPACES = re.compile("[ \t\xa0]{2,}|[\t\xa0]")
+_STATEMENT = re.compile(r"^(?:import |from \S+ import |def |class |print\()", re.MULTILINE)
 _RECORD_START = re.compile(r"r[0-9]+ \| ")
 
 
@@ -31,6 +34,7 @@ class LogFile:
         self.name = "standard input" if path == STDIN else str(path)
         self.empty = True
         self.binary = False  # no error by itself: a log that several hosts write over NFS has runs of zeros
+        self.script = False  # Python source, which may quote errors and is not read
         self.damage = ""  # why an archive could not be unpacked to its end
         self.last_line = ""  # set only if no line break ends it
 
@@ -38,6 +42,7 @@ class LogFile:
         """Yield the text in pieces that end at line breaks, so that no record is split."""
         rest = ""
         line_break = ""
+        is_whole = True  # `rest` holds the whole file
         for block in self._decoded_blocks():
             if block.strip():
                 self.empty = False
@@ -49,7 +54,9 @@ class LogFile:
                 end = _end_of_piece(rest)
                 yield _plain(rest[:end])
                 rest = rest[end:]
-        rest = _plain(rest)
+                is_whole = False
+        self.script = is_whole and _is_script(rest)
+        rest = "" if self.script else _plain(rest)
         self.last_line = rest.rpartition("\n")[2].strip()
         yield rest
 
@@ -58,6 +65,9 @@ class LogFile:
         size = 0
         for block in self._blocks():
             if decoder is None:
+                if block.startswith(b"\x7fELF"):  # a library or a core dump holds the text of many errors
+                    self.binary, self.empty = True, False
+                    return
                 decoder = codecs.getincrementaldecoder(_encoding(block))("replace")
             size += len(block)
             if size > MAX_BYTES:
@@ -110,6 +120,17 @@ def _encoding(first_block: bytes) -> str:
     if first_block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-8-sig"
+
+
+def _is_script(text: str) -> bool:
+    if not _STATEMENT.search(text):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
 
 
 def _line_break(first_block: str) -> str:

@@ -57,6 +57,8 @@ def _why_unusable(file: LogFile) -> str:
         return f"{file.name} is a damaged archive ({file.damage}): copy it again."
     if file.empty:
         return f"{file.name} is empty."
+    if file.script:
+        return f"{file.name} is a Python script, not a log or a trace."
     if file.binary:
         return f"{file.name} is a binary file, not a text log or one packed with gzip, bzip2 or xz."
     return f"{file.name} is no trace, and holds no line that allranks knows."
@@ -79,11 +81,25 @@ def notes_on_caught(
     first: Failure, found: Sequence[Failure], contents: LogContents, files: Sequence[LogFile]
 ) -> list[str]:
     """Where the log gives no reason for a wait, an exception that only ended a thread may be it."""
-    for failure in reversed(found) if first.role > Role.LOSS else ():
+    if first.role > Role.LOSS and (caught := _last_caught(found, contents)):
+        return [f"This exception was caught or ended a thread, and may be the reason:\n{quote(caught, files)}"]
+    return []
+
+
+def loose_end(first: Failure | None, found: Sequence[Failure], contents: LogContents) -> str:
+    """Complete "no finding, but ...", where the last thing that the log tells of may or may not be the job's end."""
+    if _last_caught(found, contents):
+        return "the log ends after an exception that the program may have caught"
+    return first.headline if first else ""
+
+
+def _last_caught(found: Sequence[Failure], contents: LogContents) -> Failure | None:
+    """Return an exception that the program printed, and that no step follows."""
+    for failure in reversed(found):
         is_own = failure.caught and failure.role is Role.ORIGIN
         if is_own and not contents.progress.steps_after(failure.line, of_any_writer=True):
-            return [f"This exception was caught or ended a thread, and may be the reason:\n{quote(failure, files)}"]
-    return []
+            return failure
+    return None
 
 
 def notes_on_other_lines(

@@ -77,6 +77,7 @@ class Cell:
     problems: tuple[str, ...] = ()
     aftermath: str = ""  # the state in which the cell left the ranks
     logged_failure: LoggedFailure | None = None
+    loose_end: str = ""  # what a log without a finding leaves open, such as a wait at its end
 
     @functools.cached_property
     def everyone(self) -> frozenset[int]:

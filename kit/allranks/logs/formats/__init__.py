@@ -8,7 +8,20 @@ from __future__ import annotations
 from typing import Protocol
 
 from allranks.logs.contents import LogContents
-from allranks.logs.formats import calls, coordination, mpich, nccl, openmpi, python, shell, slurm, tpu, xla
+from allranks.logs.formats import (
+    calls,
+    coordination,
+    handlers,
+    mpich,
+    nccl,
+    openmpi,
+    pals,
+    python,
+    shell,
+    slurm,
+    tpu,
+    xla,
+)
 from allranks.logs.lines import Piece
 
 
@@ -22,4 +35,17 @@ class Format(Protocol):
 
 
 # Where two formats read one line, the earlier one says more about it.
-FORMATS: tuple[Format, ...] = (coordination, tpu, nccl, mpich, openmpi, slurm, shell, python, xla, calls)
+FORMATS: tuple[Format, ...] = (
+    coordination,
+    tpu,
+    nccl,
+    mpich,
+    openmpi,
+    slurm,
+    pals,
+    shell,
+    handlers,
+    python,
+    xla,
+    calls,
+)

@@ -28,7 +28,15 @@ _KEYWORDS = (
     "CoordinationService/",
 )
 # By these, a log without any failure is still known as that of a JAX job.
-_SIGNS_OF_JAX = ("coordination_service", "[Gloo] Rank", "JAX distributed", ":jax._src.", "external/xla")
+_SIGNS_OF_JAX = (
+    "coordination_service",
+    "/tensorflow.CoordinationService/",
+    "[Gloo] Rank",
+    "JAX distributed",
+    ":jax._src.",
+    "external/xla",
+    "external/tsl",
+)
 _MAX_LISTED = 1024
 
 _OLD_NAME = r"/job:\w+/replica:[0-9]+/task:"
@@ -103,8 +111,8 @@ def _barrier(piece: Piece, line: Line, name: str) -> Failure:
         ranks, listed = _task_list(piece, absent[1], absent[0].end())
         lines = sorted({line, *listed})
     place, cause, advice = f"the barrier {name!r}" if name else "a barrier", Cause.BLOCKED, _LOOK_AT_THEM
-    is_shutdown = name.startswith("Shutdown")
-    if "Wait_for_all_tasks_to_register" in name:
+    is_shutdown = name.startswith(("Shutdown", "PjRT_Client_Shutdown"))
+    if "Wait_for_all_tasks_to_register" in name or name == "PjRT_Client_Connect":
         place, cause, advice = "jax.distributed.initialize", Cause.ABSENT, _AT_START
     elif is_shutdown:
         place, advice = "the shutdown barrier", _AT_EXIT

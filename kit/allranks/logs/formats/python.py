@@ -17,6 +17,7 @@ LOOKS_FOR = "Python's tracebacks"
 
 _HEADING = "Traceback (most recent call last):"
 _FATAL = "Fatal Python error: "
+_HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
 _MAX_LINES = 1000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
 
@@ -129,6 +130,8 @@ def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Trace
 
 def _was_caught(piece: Piece, start: Line, traceback: _Traceback) -> bool:
     around = [piece.preceding(start), *piece.following(traceback.line, 1)]
+    if around[0] and _HYDRA in around[0].text:
+        return False
     if any(line and _GOES_ON.search(line.text) for line in around):
         return True
     return _HEADING in start.text and not traceback.reached_top

@@ -1,4 +1,4 @@
-"""The halts of TPU cores, and the hangs that Megascale detects between slices.
+"""The halts of TPU cores, the hangs that Megascale detects between slices, and a slice that waits for its hosts.
 
 A halt stops every worker of a slice, so the one that reports it is not named as the culprit.
 """
@@ -15,6 +15,7 @@ from allranks.logs.lines import Line, Piece
 LOOKS_FOR = "TPU halts"
 
 _KEYWORDS = ("Halt is unexpected", "halted unexpectedly", "Megascale detects a hang", "unexpected peer shows up")
+_SLOW_START = "TPU backend initialization is taking more than"
 
 _OTHER_PROGRAM = re.compile(r"unexpected peer shows up in the launch group|inconsistent (?:TPU programs|HLO)")
 _REASON = re.compile(r"Megascale detects a hang that is (?:likely )?caused (?:by )?(.*?)(?: on the following|\.|$)")
@@ -31,6 +32,9 @@ _HANG_ADVICE = "The digest that follows this line in the log lists the workers t
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with(_KEYWORDS):
         contents.add(_failure(line, list(piece.following(line, 8))))
+    for line in piece.lines_with([_SLOW_START]):
+        summary = "the TPU backend was slow to start, as it is when the program does not run on every host of the slice"
+        contents.add(Failure(Role.WARNING, Cause.NONE, summary, [line]))
 
 
 def _failure(line: Line, following: list[Line]) -> Failure:
