@@ -1,7 +1,8 @@
 """The logs in samples/jobs are those of real jobs of three ranks, with paths replaced.
 
 They ran jax 0.10 or 0.12 on CPUs, or mpi4py, under Slurm 22.05, MPICH 5.0 or Open MPI 4.1. "bare" means without rank
-labels. The lines in this file are made up after the formats of their programs, which need hardware or older versions.
+labels. The lines in this file and in samples/written are made up after the formats of their programs, which need
+hardware or older versions.
 """
 
 import gzip
@@ -96,6 +97,47 @@ def test_a_real_job_gets_its_first_cause_with_the_lines_quoted(name):
     assert quoted or cause == "none"
     for number, start in quoted:
         assert " ".join(job(name).split("\n")[int(number) - 1].split()).startswith(start.strip())
+
+
+WRITTEN = {
+    "bus_error": ("crash", [130], "Bus error"),
+    "cray_abort": ("error", [5], "called MPI_Abort"),
+    "cray_network": ("runtime", [], "MPI_Allreduce failed"),
+    "exception_alone": ("error", [1], "exited with status 1"),
+    "healthy_nccl": ("none", [], "shows no failure"),
+    "healthy_with_socket_closed": ("none", [], "shows no failure"),
+    "incarnation": ("mismatch", [11], "a second process"),
+    "intel_termination": ("crash", [2], "signal 11"),
+    "key_timed_out": ("blocked", [], "waited in vain for a key"),
+    "memory_then_cancelled": ("crash", [6], "out of memory"),
+    "nccl_in_exception": ("runtime", [], "NCCL failed"),
+    "old_barrier_unordered": ("blocked", [2, 5], "'share_run_name'"),
+    "old_connect": ("absent", [1, 2, 3], "jax.distributed.initialize"),
+    "old_memory_limit": ("crash", [], "out of memory"),
+    "old_shutdown": ("blocked", [], "waited at exit"),
+    "openmpi5_exit": ("error", [3], "exited with status 1"),
+    "openmpi5_tagged": ("error", [1], "KeyError"),
+    "openmpi_left_early": ("error", [2], "without calling MPI_Finalize"),
+    "openmpi_packed_rank": ("error", [], "invalid rank"),
+    "openmpi_wrapped": ("crash", [], "rank 3 died of signal 6"),  # a tail, and JAX aborts the innocent too
+    "pals_signal": ("crash", [9], "signal 11"),
+    "rank_prefix": ("error", [2], "IndexError"),
+    "ray_prefix": ("none", [], "ends after an exception that the program may have caught"),
+    "registration_deadline": ("absent", [], "not all processes joined"),
+    "registration_without_list": ("absent", [], "jax.distributed.initialize"),
+    "tpu_one_host_started": ("none", [], "does not run on every host"),
+    "tpu_segv": ("crash", [], "signal 11"),
+    "traceback_without_heading": ("mismatch", [], "larger than the buffer"),
+    "ucx_segv": ("crash", [], "signal 11"),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_an_excerpt_as_people_paste_it_gets_its_first_cause(name):
+    cause, culprits, words = WRITTEN[name]
+    cell = read_logs([JOBS.with_name("written") / f"{name}.log"])
+    assert outcome(cell) == (cause, culprits)
+    assert words in said(cell)
 
 
 def relabelled(form):
@@ -264,6 +306,15 @@ MADE_UP = {
     "a wrong argument": (
         ["Abort(6) on node 3 (rank 3 in comm 0): Fatal error in PMPI_Send: Invalid rank, error stack:"],
         ("error", [3], "MPI_Send: Invalid rank"),
+    ),
+    "PALS": (
+        ["n1.example: rank 4 exited with code 1", "n1.example: rank 5 died from signal 15"],
+        ("error", [4], "status 1"),
+    ),
+    "a handler of Open MPI": (["[1,2]<stderr>:[n1:12] Signal: Bus error (7)"], ("crash", [2], "Bus error")),
+    "Hydra": (
+        by(2, ["Error executing job with overrides: []", *traceback(function="main")]),
+        ("error", [2], "KeyError"),
     ),
     "bash": (["/srv/job.sh: line 28:  8156 Killed    python train.py"], ("crash", [], "signal 9")),
 }

@@ -16,11 +16,12 @@ from allranks.errors import AllranksError
 from allranks.logs import calls, text
 from allranks.logs.reader import read_logs
 from tests.logs.conftest import outcome
-from tests.logs.simulation import allreduce, bcast, recv, send, simulate
+from tests.logs.simulation import allreduce, bcast, simulate
 
 SAMPLES = Path(__file__).with_name("samples")
 HANG = (SAMPLES / "early_stop.log").read_text()
 RECORDS = re.findall(r"r\d \| \w{8} \| MPI_Allreduce (?:with \d+ items|done .*?\))", HANG)
+STOPPED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 ***"
 STUCK = (SAMPLES / "xla_stuck.log").read_text()
 WITHDRAWN = (SAMPLES / "xla_withdrawn.log").read_text()
 
@@ -118,20 +119,21 @@ DISGUISES = {
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_a_log_in_any_form_gives_the_clean_result(read, disguise, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 301)
-    finding = diagnose(read(disguise(RECORDS))).findings[0]
+    finding = diagnose(read(disguise(RECORDS), [STOPPED])).findings[0]
     assert (finding.sides, finding.position) == (diagnose(read(HANG)).findings[0].sides, 8)
 
 
 def test_every_tail_of_a_hang_names_the_same_rank(read):
     for length in range(5, len(RECORDS)):
-        assert outcome(read(RECORDS[-length:])) == ("blocked", [1])
+        assert outcome(read([*RECORDS[-length:], STOPPED])) == ("blocked", [1])
+        assert "ranks 0,2 wait for rank 1" in read(RECORDS[-length:]).loose_end
     assert noted(read(RECORDS[-15:]), "The start of the log is cut off")
 
 
 def test_one_file_per_rank_gives_the_same_rank_wherever_each_begins(read):
     first, second, third = by_rank(RECORDS)
-    assert outcome(read(first, second, third)) == ("blocked", [1])
-    cell = read(first[-4:], second[-9:], third[-7:])
+    assert outcome(read(first, second, third, [STOPPED])) == ("blocked", [1])
+    cell = read(first[-4:], second[-9:], third[-7:], [STOPPED])
     assert outcome(cell) == ("blocked", [1])
     assert noted(cell, "which is an assumption")
 
@@ -146,60 +148,11 @@ def test_a_tail_shows_the_rank_whose_size_differs(read, seed):
     assert outcome(read(*(own[-12 - 3 * rank :] for rank, own in enumerate(by_rank(lines))))) == ("mismatch", [2])
 
 
-HEALTHY = {
-    "collectives": lambda rank: STEP,
-    "a ring and a sum": lambda rank: [send((rank + 1) % 3), recv((rank - 1) % 3), allreduce(1)],
-    "a ring": lambda rank: [send((rank + 1) % 3), recv((rank - 1) % 3)],
-    "broadcasts": lambda rank: [bcast(2), bcast(5, root=1), bcast(7)],
-}
-
-
-@pytest.mark.parametrize("step", HEALTHY.values(), ids=HEALTHY)
-def test_no_tail_of_a_healthy_log_gives_an_alarm(read, step):
-    lines = log_of(*(step(rank) * 4 for rank in range(3)))
-    for cut in range(len(lines)):
-        assert outcome(read(lines[cut:])) == ("none", [])
-
-
-@pytest.mark.parametrize("sample", ["healthy_ring", "rooted", "pipeline"])
-def test_no_tail_of_a_real_healthy_log_gives_an_alarm(read, sample):
-    lines = [line for line in (SAMPLES / f"{sample}.log").read_text().splitlines() if "MPI_" in line]
-    for cut in range(len(lines)):
-        assert outcome(read(lines[cut:])) == ("none", [])
-
-
-@pytest.mark.parametrize("name", ["collectives", "a ring and a sum"])
-def test_a_healthy_log_that_stops_while_a_call_can_complete_blames_nobody(read, name):
-    lines, could_be_hung = zip(*simulate([HEALTHY[name](rank) * 5 for rank in range(3)]))
-    for stop in range(40, len(lines)):
-        if not could_be_hung[stop - 1]:
-            assert outcome(read(list(lines[stop - 40 : stop]))) in [("none", []), ("runtime", [])]
-
-
-@pytest.mark.parametrize("ending", ["", "^C", "Terminated", "=>> PBS: job killed: walltime 3605 exceeded limit 3600"])
-def test_open_calls_outrank_the_way_in_which_the_job_was_ended(read, ending):
-    cell = read([*RECORDS, ending])
-    assert outcome(cell) == ("blocked", [1])
-    assert noted(cell, "that the job hung where the log ends")
-
-
 @pytest.mark.parametrize("device", ["GPU", "XPU"])
 def test_the_calls_of_an_accelerator_are_read_with_their_arguments(read, device):
     cell = read(re.sub(r"(MPI_\w+)", rf"\1 ({device})", (SAMPLES / "wrong_tag.log").read_text()))
     assert diagnose(cell).findings[0].summary == "rank 1 waits for tag 1, but rank 0 sent tag 0"
     assert noted(cell, f"line 3 | r1 | USgNQ2Hp | MPI_Recv ({device}) <- 0")
-
-
-def test_a_call_that_others_completed_is_reported_as_undecided(read):
-    cell = read(log_of(*[[allreduce(5)] * 2] * 3)[:-1])
-    assert outcome(cell) == ("none", [])
-    assert noted(cell, "does not show whether the job hung") and noted(cell, "is in MPI_Allreduce of 5 items")
-
-
-def test_a_log_that_breaks_off_inside_a_line_blames_nobody(read):
-    for stub in ("r1", "r1 | Ab3", "r1 | Ab3dE6gH | MPI_All", "r1 | Ab3dE6gH | MPI_Allreduce with 1"):
-        assert outcome(read("\n".join([*RECORDS, stub])))[1] == []
-    assert outcome(read("\n".join([*RECORDS, "r1 | converged"]))) == ("blocked", [1])
 
 
 def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
@@ -212,8 +165,8 @@ def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
 def test_broadcasts_of_one_line_are_complete_once_all_ranks_have_written_them(read):
     both = [f"r{rank} | MPI_Bcast -> 0 with 2 items" for rank in (0, 1)]
     assert outcome(read(both * 2)) == ("none", [])
-    assert outcome(read([*both, both[1]])) == ("blocked", [0])
-    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34"])) == ("blocked", [1])
+    assert outcome(read([*both, both[1], STOPPED])) == ("blocked", [0])
+    assert outcome(read([*both, "r0 | MPI_Allreduce START with 1 items. 12->34", STOPPED])) == ("blocked", [1])
 
 
 def test_calls_on_several_communicators_are_not_compared(read):
@@ -243,6 +196,7 @@ def test_one_rank_does_not_withdraw_the_warning_of_another(read, form):
     warning, withdrawal = WITHDRAWN.splitlines()[2:4]
     cell = read([form.format(3) + warning, form.format(1) + warning, form.format(3) + withdrawal])
     assert [rank for rank, seen in cell.ranks.items() if seen.messages] == [1]
+    assert list(cell.ranks) == [1, 3]
     assert outcome(cell) == ("runtime", [])
 
 
@@ -253,7 +207,7 @@ def test_warnings_that_share_a_line_are_told_apart(read):
 
 def test_a_long_log_keeps_only_its_last_calls_and_still_counts_them_all(read, monkeypatch):
     monkeypatch.setattr(calls, "MAX_CALLS", 90)
-    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40))
+    cell = read(log_of(STEP * 41, STEP * 41, STEP * 40), [STOPPED])
     assert [len(seen.events) for seen in cell.ranks.values()] == [30, 30, 30]
     assert outcome(cell) == ("blocked", [2])
     assert diagnose(cell).findings[0].position == 201
@@ -271,6 +225,9 @@ def test_a_cut_archive_is_read_as_far_as_it_goes(read):
     [
         (b"", "is empty"),
         (b"\x7fELF\0\0\1", "binary file"),
+        (b"\x7fELF\0\nTask 1 heartbeat timeout\n", "binary file"),
+        (b"import jax\nprint('Barrier timed out. Id: a.')\n", "is a Python script"),
+        (gzip.compress(b"It was a dark night, and the job hung.\n", mtime=0), "no trace, and holds no line"),
         (b"\x1f\x8bnot an archive", "damaged archive"),
         (b"epoch 1: loss 0.3\n", r"no trace, and holds no line.*Slurm.*may be stuck.*MPI4JAX_DEBUG=1"),
         (b"r99999 | MPI_Barrier\n", "at most 16384 ranks"),

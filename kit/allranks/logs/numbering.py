@@ -170,7 +170,7 @@ def _may_be_misaligned(numbering: Numbering, ranks: Mapping[int, _Collectives], 
         return not common
     offsets = _candidate_offsets(ranks[one], ranks[other], seems_whole=False)
     fits = (_fit(ranks[one], ranks[other], offset) for offset in offsets)
-    return any(fit.is_clean and 2 * fit.agreeing >= common for fit in fits)
+    return any(fit.is_clean and 2 * fit.agreeing > common for fit in fits)
 
 
 def _candidate_offsets(reference: _Collectives, other: _Collectives, seems_whole: bool) -> list[int]:

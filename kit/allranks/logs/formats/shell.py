@@ -15,9 +15,18 @@ from allranks.logs.lines import Line, Piece
 LOOKS_FOR = "the shell's reports of signals"
 
 _SIGNALS = {name: signal for signal, name in endings.SIGNALS.items()}
-_KEYWORDS = ("^C", "Ctrl-C", "PBS: job killed", "TERM_RUNLIMIT", "Terminated", "Killed", "(core dumped)")
+_KEYWORDS = (
+    "^C",
+    "Ctrl-C",
+    " in progress",
+    "PBS: job killed",
+    "TERM_RUNLIMIT",
+    "Terminated",
+    "Killed",
+    "(core dumped)",
+)
 
-_INTERRUPTED = re.compile(r"^\^C|\^C$|Sending Ctrl-C to processes")
+_INTERRUPTED = re.compile(r"^\^C|\^C$|Sending Ctrl-C to processes|[Aa]bort is (?:already )?in progress")
 _TIME_LIMIT = re.compile(r"PBS: job killed: walltime|^TERM_RUNLIMIT: ")
 # Bash writes the name alone at a prompt, and with the line and the command in a script.
 _NAME = "|".join(_SIGNALS)
