@@ -166,11 +166,15 @@ def _may_be_misaligned(numbering: Numbering, ranks: Mapping[int, _Collectives], 
         # Separate files only seem to begin together if their first calls differ, and yet went well.
         went_well = all(call.end and not call.code for call in (ours[position], theirs[position]))
         return not common and went_well and ranks[one].history.file != ranks[other].history.file
-    if has_ended or not common:
-        return not common
+    if not common:
+        calls = {rank: numbering.positions[rank][position] for rank in (one, other)}
+        return any(call.finished or call is ranks[rank].history.calls[0] for rank, call in calls.items())
+    if has_ended:
+        return False
     offsets = _candidate_offsets(ranks[one], ranks[other], seems_whole=False)
     fits = (_fit(ranks[one], ranks[other], offset) for offset in offsets)
-    return any(fit.is_clean and 2 * fit.agreeing > common for fit in fits)
+    needed = max(min(2, common), common / 2)  # one pair may agree only because a call's arguments are lost
+    return any(fit.is_clean and fit.agreeing >= needed for fit in fits)
 
 
 def _candidate_offsets(reference: _Collectives, other: _Collectives, seems_whole: bool) -> list[int]:

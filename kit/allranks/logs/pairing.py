@@ -42,6 +42,7 @@ def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
     if len({history.file for history in histories.values()}) == 1:
         return _pair_in_order(calls, by_line=True)
     pairing = _pair_in_order(calls)
+    _drop_routine_messages(pairing, calls)
     pairing.uncounted = _any_open_receive_fits_a_send(calls)
     return pairing
 
@@ -52,6 +53,18 @@ def _last_synchronised(calls: list[LoggedCall]) -> int | None:
         if calls[index].finished and calls[index].signature.name in SYNCHRONISING:
             return index
     return None
+
+
+def _drop_routine_messages(pairing: Pairing, calls: Mapping[int, list[LoggedCall]]) -> None:
+    """Where messages cannot be counted, a send that is left over on a route that works is no sign of a fault."""
+    completed = [(rank, call) for rank, own in calls.items() for call in own if call.finished and not call.code]
+
+    def route(rank: int, transfer: Transfer) -> tuple[int, int, int]:
+        return (rank, transfer.peer, transfer.tag) if transfer.sends else (transfer.peer, rank, transfer.tag)
+
+    working = {route(rank, each) for rank, call in completed for each in pairing.transfers[call] if not each.sends}
+    for rank, call in completed:
+        pairing.transfers[call] = [each for each in pairing.transfers[call] if route(rank, each) not in working]
 
 
 def _any_open_receive_fits_a_send(calls: Mapping[int, list[LoggedCall]]) -> bool:
