@@ -59,31 +59,27 @@ def went_no_further(histories: Mapping[int, History], failures: Iterable[Failure
 
 
 def can_never_complete(evidence: Evidence, histories: Mapping[int, History], *, counted: bool) -> bool:
-    """Whether ranks wait in a circle that holds even where MPI buffers messages.
-
-    Unless all messages are `counted`, a receive's own may be in the part that is cut off.
-    """
-    for deadlock in evidence.graph.deadlocks:
-        is_routine = all(times_completed(histories[wait.rank]) for wait in deadlock.waits)
-        if (counted or not is_routine) and all(_must_wait(wait, histories[wait.rank]) for wait in deadlock.waits):
-            return True
-    return False
+    """Whether ranks wait in a circle that holds even where MPI buffers messages."""
+    circles = (deadlock.waits for deadlock in evidence.graph.deadlocks)
+    return any(all(_must_wait(wait, histories[wait.rank], counted) for wait in waits) for waits in circles)
 
 
-def times_completed(history: History) -> int:
-    """How often a rank has completed a call like its last one."""
+def is_routine(history: History) -> bool:
+    """Whether a rank has already completed a call like its last one."""
     *earlier, last = history.calls
-    return sum(call.signature == last.signature for call in earlier)
+    return any(call.signature == last.signature for call in earlier)
 
 
 def open_calls(histories: Mapping[int, History]) -> dict[int, LoggedCall]:
     return {rank: call for rank, history in histories.items() for call in history.calls[-1:] if not call.finished}
 
 
-def _must_wait(wait: Wait, history: History) -> bool:
+def _must_wait(wait: Wait, history: History, counted: bool) -> bool:
     call = wait.call
+    if call.kind == Kind.RECEIVE:  # unless all messages are counted, its own may be in the part that is cut off
+        return counted or not is_routine(history)
     if call.kind == Kind.SEND:
-        return call.count > _MAX_BUFFERED_ITEMS and not times_completed(history)
+        return call.count > _MAX_BUFFERED_ITEMS and not is_routine(history)
     if call.operation.name in ("Bcast", "Scatter"):
         return call.peer in wait.missing
     if call.operation.name in ("Gather", "Reduce"):

@@ -133,8 +133,8 @@ def _waits_in_words(verdict: Verdict, histories: Mapping[int, History]) -> str:
 
 def _if_it_hung(calls: Calls, finding: Finding, files: Sequence[LogFile]) -> str:
     """Give the verdict that the log would have if the job stood where it ends."""
-    times = min(hangs.times_completed(calls.ranks[rank]) for rank in hangs.open_calls(calls.ranks))
-    routine = "Such a wait has ended before in this log. " if times else ""
+    is_routine = all(hangs.is_routine(calls.ranks[rank]) for rank in hangs.open_calls(calls.ranks))
+    routine = "Such a wait has ended before in this log. " if is_routine else ""
     advice = f" {finding.advice}" if finding.cause is not Cause.RUNTIME else ""
     return (
         "The log does not show whether the job hung: that of a healthy job may stop in the same way. "
