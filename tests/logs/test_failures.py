@@ -103,7 +103,7 @@ WRITTEN = {
     "bus_error": ("crash", [130], "Bus error"),
     "cray_abort": ("error", [5], "called MPI_Abort"),
     "cray_network": ("runtime", [], "MPI_Allreduce failed"),
-    "exception_alone": ("error", [1], "exited with status 1"),
+    "exception_alone": ("error", [1], "rank 1 raised ValueError"),
     "healthy_nccl": ("none", [], "shows no failure"),
     "healthy_with_socket_closed": ("none", [], "shows no failure"),
     "incarnation": ("mismatch", [11], "a second process"),

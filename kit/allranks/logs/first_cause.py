@@ -53,7 +53,7 @@ def first_cause(failures: Sequence[Failure], ranks: set[int], progress: Progress
         lines += witness.lines
     merged = replace(first, culprits=culprits, lines=sorted(set(lines)))
     is_everywhere = len(culprits) > 1 and len(culprits) > max(ranks)
-    if is_everywhere and (first.cause is Cause.ERROR or first.may_echo):
+    if is_everywhere and (first.cause in (Cause.ERROR, Cause.RUNTIME) or first.may_echo):
         return _without_blame(merged)
     if first.may_echo and first.cause is Cause.CRASH and not progress.ran_before(first.line):
         return _without_blame(merged)  # the last lines of a failed JAX job are the aborts of the innocent

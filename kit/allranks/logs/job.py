@@ -114,7 +114,8 @@ def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open:
         seen = ranks[rank] = RankCell(rank, events, now, origin=int(events["start"].min(initial=now)))
         if rank in calls.failures:
             name, code, _ = calls.failures[rank]
-            seen.returned = Return(1, now, Error("MPI error", f"MPI_{name} returned error code {code}"))
+            message = f"MPI_{name} returned error code {code}"
+            seen.returned = Return(1, now, Error("MPI error", message, traceback=message))
     return Cell(1, "", size, ranks, transcriber.tables, cut="log")
 
 

@@ -90,6 +90,16 @@ class Piece:
         start = bisect.bisect_left(indices, line.number - self.first_number)
         return self._line(indices[start - 1]) if start else None
 
+    def last_of(self, rank: int, before: Line) -> Line | None:
+        """Return the last line with any text that the rank wrote before another line, if it is in this piece."""
+        indices = self._indices_by_rank.get(rank, [])
+        end = bisect.bisect_left(indices, before.number - self.first_number)
+        return next((line for line in map(self._line, reversed(indices[:end])) if line.text), None)
+
+    @functools.cached_property
+    def _indices_by_rank(self) -> dict[int | None, list[int]]:
+        return {self._line(indices[0]).rank: indices for label, indices in self._indices_by_label.items() if label}
+
     @functools.cached_property
     def _indices_by_label(self) -> dict[str, list[int]]:
         indices = defaultdict(list)

@@ -72,13 +72,22 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
     number = 1
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
         piece = Piece(text, next_text, index, number, rank)
-        had_failures = bool(contents.failures)
+        known = len(contents.failures)
         for log_format in FORMATS:
             log_format.read(piece, contents)
+        for failure in contents.failures[known:]:
+            _add_last_words(failure, piece)
         if contents.failures or contents.warnings:
-            has_first_failure = bool(contents.failures) and not had_failures
+            has_first_failure = bool(contents.failures) and not known
             contents.progress.read(piece, whole=has_first_failure or len(next_text) < BLOCK // 2)
         number += text.count("\n")
+
+
+def _add_last_words(failure: Failure, piece: Piece) -> None:
+    """A launcher says only that a rank has gone. The rank's own last line often says why, in words of any kind."""
+    is_launchers = failure.role is Role.LOSS and failure.culprits and not failure.line.label
+    if is_launchers and (last := piece.last_of(min(failure.culprits), before=failure.line)):
+        failure.lines.append(last)
 
 
 def _rank_by_name(file: LogFile) -> int | None:
@@ -91,8 +100,10 @@ def _outranks(failure: Failure, finding: Finding | None) -> bool:
     """Whether a failure that the log states comes before what its MPI calls show."""
     if finding is None:
         return failure.cause is not Cause.NONE
-    if finding.cause in (Cause.MISMATCH, Cause.ORDER) or failure.cause is Cause.MISMATCH:
+    if finding.cause in (Cause.MISMATCH, Cause.ORDER):
         return False
+    if failure.cause is Cause.MISMATCH:  # the rank whose call failed only received the message
+        return finding.cause is Cause.ERROR
     if failure.role is Role.LOSS:
         # A rank that crashed by itself may be any one, so the silent rank is not to blame.
         is_decisive = bool(failure.culprits) or (failure.own_doing and failure.cause is Cause.CRASH)

@@ -11,6 +11,7 @@ from allranks.logs.contents import LogContents
 from allranks.logs.formats import (
     calls,
     coordination,
+    gloo,
     handlers,
     mpich,
     nccl,
@@ -20,6 +21,7 @@ from allranks.logs.formats import (
     shell,
     slurm,
     tpu,
+    ucx,
     xla,
 )
 from allranks.logs.lines import Piece
@@ -39,6 +41,8 @@ FORMATS: tuple[Format, ...] = (
     coordination,
     tpu,
     nccl,
+    gloo,
+    ucx,
     mpich,
     openmpi,
     slurm,

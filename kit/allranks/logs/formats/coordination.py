@@ -26,6 +26,9 @@ _KEYWORDS = (
     "distributed JAX controller",
     "GetKeyValue() timed out",
     "CoordinationService/",
+    "agent is set to ERROR",
+    "Failed to add port to server",
+    "SIGTERM caught at",
 )
 # By these, a log without any failure is still known as that of a JAX job.
 _SIGNS_OF_JAX = (
@@ -51,8 +54,12 @@ _FIRST = re.compile(rf"first task at the barrier: {_TASK}")
 _HEARTBEAT = re.compile(rf"Task {_TASK} heartbeat timeout")
 _INCARNATION = re.compile(rf"(?<![0-9]){_TASK} unexpectedly tried to connect with a different incarnation")
 _UNEXPECTED = re.compile(rf"Unexpected task registered with task(?:_name)?={_TASK}")
+_TOPOLOGY = re.compile(r"timed out with key: \S*local_topology[:/](?:\w+[:/])?([0-9]{1,9})\b")
 _FAILED_REGISTRATION = re.compile(r"(?:RPC: |while calling )/\S*CoordinationService/RegisterTask")
-_FAILED_REQUEST = re.compile(r"^RPC: /\S*CoordinationService/(?:PollForError|Heartbeat|ShutdownTask)")
+_GIVES_UP = re.compile(
+    r"Terminating process because|agent is set to ERROR"
+    r"|^RPC: /\S*CoordinationService/(?:PollForError|Heartbeat|ShutdownTask)"
+)
 
 _LOOK_AT_THEM = "The reason is not in these lines. Look at the last output of the missing ranks."
 _DEAD = "It was killed, crashed or froze, or its host left the network. Look at its last output, and at sacct or dmesg."
@@ -65,6 +72,7 @@ _AT_EXIT = (
     "All processes must exit within the shutdown timeout of each other. Look for work that only some do at the end, "
     "such as saving, and for ranks that leave a loop early."
 )
+_PORT = "Another program holds it, perhaps an earlier run of this job. End that one, or choose another port."
 _PEER = (
     "This only follows from a failure elsewhere. Pass the logs of the other processes too, above all that of rank 0."
 )
@@ -74,7 +82,7 @@ def read(piece: Piece, contents: LogContents) -> None:
     if piece.file not in contents.useful_files and piece.lines_with(_SIGNS_OF_JAX):
         contents.useful_files.add(piece.file)
     for line in piece.lines_with(_KEYWORDS):
-        if failure := _named_tasks(piece, line):
+        if failure := _named_tasks(piece, line) or _own_trouble(piece, line):
             contents.add(failure)
         if echo := _echo(piece, line):
             contents.add(echo)
@@ -93,6 +101,9 @@ def _named_tasks(piece: Piece, line: Line) -> Failure | None:
     if incarnation := _INCARNATION.search(line.text):
         summary = "a second process joined as {ranks}"
         return Failure(Role.LOSS, Cause.MISMATCH, summary, [line], ranks_of(incarnation[1]), _TWICE)
+    if silent_backends := _TOPOLOGY.findall(line.text):
+        summary = "{ranks} did not start JAX's backend in time"
+        return Failure(Role.LOSS, Cause.BLOCKED, summary, [line], ranks_of(*silent_backends), _LOOK_AT_THEM)
     if "request from a newer incarnation" in line.text:
         return Failure(Role.LOSS, Cause.MISMATCH, "two processes joined with the same id", [line], advice=_TWICE)
     if unexpected := _UNEXPECTED.search(line.text):
@@ -100,6 +111,17 @@ def _named_tasks(piece: Piece, line: Line) -> Failure | None:
         ranks = ranks_of(unexpected[1] if line.rank is None else line.rank)
         return Failure(Role.ORIGIN, Cause.MISMATCH, summary, [line], ranks, _AT_START)
     return None
+
+
+def _own_trouble(piece: Piece, line: Line) -> Failure | None:
+    if "SIGTERM caught at" in line.text:  # JAX takes it for a notice of preemption, and goes on
+        return Failure(Role.ENDING, Cause.NONE, "the job got SIGTERM, as it does when it is preempted", [line])
+    if "Failed to add port to server" not in line.text:
+        return None
+    if any("profiler" in later.text for later in piece.following(line, 2)):  # a job runs well without that server
+        return None
+    summary = "{ranks} could not open the coordinator's port"
+    return Failure(Role.ORIGIN, Cause.ERROR, summary, [line], ranks_of(line.rank), _PORT)
 
 
 def _barrier(piece: Piece, line: Line, name: str) -> Failure:
@@ -172,7 +194,7 @@ def _echo(piece: Piece, line: Line) -> Failure | None:
     if "GetKeyValue() timed out" in text:
         summary = "a process waited in vain for a key that another should have set"
         return Failure(Role.ECHO, Cause.BLOCKED, summary, [line], advice=_PEER)
-    if "Terminating process because" not in text and not _FAILED_REQUEST.search(text):
+    if not _GIVES_UP.search(text):
         return None
     if "Failed to send RPC to coordination service" in text or "failed to connect to all addresses" in text:
         summary = "the coordinator, which runs in rank 0, has gone or cannot be reached"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
-from allranks.logs.failures import Failure, Role
+from allranks.logs.failures import Failure, Role, shortened
 from allranks.logs.lines import Line
 
 # As on Linux, wherever the log is read.
@@ -24,6 +24,15 @@ SIGNALS = {
 _REQUESTS = (1, 2, 15)
 _ABORT, _KILL = 6, 9
 
+PEER_OR_NETWORK = (
+    "The writer of this line is innocent. Look at the output of the processes on the other side, and at that host's "
+    "dmesg. If none of them failed, suspect the network."
+)
+_MORE_MEMORY = "Ask for more, in Slurm with --mem, or load less on each rank. This is the host's memory, not a GPU's."
+_NO_MPI = (
+    "Check that the launcher belongs to the MPI library that the program loads. Under Slurm, `srun --mpi=list` shows "
+    "the choices, such as --mpi=pmix. MPI also fails so if another process ended before it joined."
+)
 _LOOK_BEFORE = "Look at what it wrote last. If that is not in this file, pass the job's stderr too."
 _KILLED = (
     "Something outside the process killed it: a user, the scheduler, or the kernel for lack of memory. "
@@ -57,6 +66,19 @@ def out_of_time(lines: list[Line], scheduler: str) -> Failure:
     return Failure(Role.ENDING, Cause.CRASH, summary, lines, advice=advice, ends_job=True)
 
 
+def out_of_memory(lines: list[Line], ranks: frozenset[int] = frozenset()) -> Failure:
+    return Failure(Role.ORIGIN, Cause.CRASH, "{ranks} ran out of memory", lines, ranks, _MORE_MEMORY)
+
+
+def not_started(lines: list[Line], reason: str) -> Failure:
+    advice = "The program never ran. Check the launcher's command, and the resources that the job asks for."
+    return Failure(Role.ORIGIN, Cause.ERROR, f"the job could not start: {shortened(reason)}", lines, advice=advice)
+
+
+def mpi_not_started(lines: list[Line]) -> Failure:
+    return Failure(Role.LOSS, Cause.ERROR, "MPI could not start", lines, advice=_NO_MPI)
+
+
 def exited(lines: list[Line], ranks: frozenset[int], status: int) -> Failure:
     if status - 128 in SIGNALS:  # a shell around the program reports a signal so
         return signalled(lines, ranks, status - 128)
@@ -69,6 +91,8 @@ def aborted(lines: list[Line], ranks: frozenset[int]) -> Failure:
 
 def mpi_error(lines: list[Line], ranks: frozenset[int], function: str, error: str) -> Failure:
     """An error for which MPI ended the job. A wrong argument is the caller's own; all else may be a peer's doing."""
+    if function.startswith("MPI_Init"):
+        return mpi_not_started(lines)
     if "invalid" in error.lower():
         advice = "Check the arguments of that call."
         return Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} failed in {function}: {error}", lines, ranks, advice)

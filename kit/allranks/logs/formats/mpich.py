@@ -12,7 +12,7 @@ from allranks.logs.lines import Line, Piece
 
 LOOKS_FOR = "MPICH's aborts"
 
-_KEYWORDS = ("Abort(", "Fatal error in ", " truncated", "BAD TERMINATION")
+_KEYWORDS = ("Abort(", "Fatal error in ", " truncated", "BAD TERMINATION", "execvp error on file")
 _KILL = 9
 _LIKELY_SIGNALS = (_KILL, 11, 15)
 
@@ -35,6 +35,8 @@ def read(piece: Piece, contents: LogContents) -> None:
 def _failure(piece: Piece, line: Line) -> Failure | None:
     if "BAD TERMINATION OF" in line.text:
         return _bad_termination(list(piece.following(line, 16)))
+    if "execvp error on file" in line.text:
+        return endings.not_started([line], line.text[line.text.index("execvp error") :])
     if _TRUNCATED.search(line.text):
         sizes = first_match(_TRUNCATED, piece.following(line, 6))
         return endings.truncated([line, sizes[1]] if sizes else [line])

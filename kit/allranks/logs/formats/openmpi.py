@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import re
 
+from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
-from allranks.logs.failures import Failure, first_match, ranks_of
+from allranks.logs.failures import Failure, Role, first_match, ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
 LOOKS_FOR = "Open MPI's aborts"
 
 _KEYWORDS = ("MPI_ABORT was", "*** An error occurred in", "MPI_ERR_TRUNCATE", " process rank ", "Process name: [")
+_LOST_DAEMON = "RTE has lost communication with"  # ORTE, and from version 5 PRTE
+_LOST_PEER = "peer process has unexpectedly disconnected"
+_NO_PMI = "OMPI was not built with SLURM"
+_REFUSALS = {
+    "There are not enough slots available": "it asks for more processes than there are slots",
+    "was unable to launch the specified application": "mpirun cannot run the program",
+    "was unable to find the specified executable": "mpirun cannot find the program",
+    "RTE was unable to reliably start one or more daemons": "mpirun cannot start its daemons on all hosts",
+}
 
 # The rank counts within the communicator. From version 5, a later line gives the one in the world.
 _ABORT = re.compile(r"MPI_ABORT was invoked on rank ([0-9]{1,9}) in communicator (MPI_COMM_WORLD)?")
@@ -20,6 +30,7 @@ _FUNCTION = re.compile(r"An error occurred in (\w+)")
 _ERROR = re.compile(r"\*\*\* (MPI_ERR_\w+: .*)")
 _STATUS = re.compile(r"Exit code: ([0-9]{1,3})\b")
 _RANK = re.compile(r"(?:noticed that|has exited due to) process rank ([0-9]{1,9}) with PID")
+_REMOTE_HOST = re.compile(r"^(?:Remote daemon ?: .* on node|hostname:|Peer host:) (\S+)")
 _SIGNAL = re.compile(r"\bsignal ([0-9]{1,3})\b")
 
 
@@ -27,6 +38,24 @@ def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with(_KEYWORDS):
         if failure := _failure(line, list(piece.following(line, 4))):
             contents.add(failure)
+    for line in piece.lines_with((_LOST_DAEMON, _LOST_PEER)):
+        contents.add(_lost_host(line, list(piece.following(line, 16))))
+    for line in piece.lines_with([_NO_PMI]):
+        contents.add(endings.mpi_not_started([line]))
+    for words, reason in _REFUSALS.items():
+        for line in piece.lines_with([words]):
+            contents.add(endings.not_started([line], reason))
+
+
+def _lost_host(line: Line, following: list[Line]) -> Failure:
+    found = first_match(_REMOTE_HOST, following)
+    host, lines = (found[0][1], [line, found[1]]) if found else ("another host", [line])
+    if _LOST_PEER in line.text:
+        return Failure(
+            Role.ECHO, Cause.RUNTIME, f"Open MPI lost a peer on {host}", lines, advice=endings.PEER_OR_NETWORK
+        )
+    advice = "That host failed, ran out of memory or left the network. Look at its dmesg."
+    return Failure(Role.LOSS, Cause.CRASH, f"mpirun lost its daemon on {host}", lines, advice=advice)
 
 
 def _failure(line: Line, following: list[Line]) -> Failure | None:

@@ -15,13 +15,16 @@ from allranks.trace.entries import Frame
 
 LOOKS_FOR = "Python's tracebacks"
 
-_HEADING = "Traceback (most recent call last):"
+_HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it
 _FATAL = "Fatal Python error: "
 _HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
+_ALONE = ("Error: ", "Exception: ")
+_NO_SCRIPT = re.compile(r"\S*python[0-9.]*: (can't open file .*|No module named .*)")
 _MAX_LINES = 1000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
 
 _FRAME = re.compile(r'File "([^"]+)", line ([0-9]{1,9})(?:, in (\S+))?')
+_RICH_FRAME = re.compile(r"^│ (\S+\.py):([0-9]{1,9}) in ([^\s│]+)?")
 # Indentation is often lost, so only its name tells an exception from the lines around it.
 _EXCEPTION = re.compile(
     r"((?:[\w<>]+\.)*(?:[A-Z_]\w*)?(?:Error|Exception|Interrupt|Exit|Warning)|\w+\.\w*error)(?::(.*))?"
@@ -29,13 +32,30 @@ _EXCEPTION = re.compile(
 _OTHER_EXCEPTION = re.compile(r"((?:[\w<>]+\.)+_?[A-Z]\w+|(?:[A-Z][a-z]+){2,})(?::(.*))?")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|skipping|continuing)\b", re.IGNORECASE)
+_OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECASE)
+# Python prints the first kind without a traceback, and people paste the second without one.
+_FATAL_ALONE = re.compile(r"^(?:Syntax|Indentation|Tab)Error$|\.(?:Xla|Jax)RuntimeError$")
 _LIBRARY = re.compile(r"(?:site|dist)-packages|/lib/python[0-9]|^<|\.pyx$")
 _FROM_RUNTIME = re.compile(r"RuntimeError|ValueError|StackTrace|MPI\.Exception")
 _LOST_PEER = re.compile(
     r"Gloo|gloo/|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|[NR]CCL |Barrier (?:timed out|failed)|heartbeat"
     r"|incarnation|halted unexpectedly|^[A-Z_]+: .*(?:Connection (?:closed|reset)|Socket closed|failed to connect)"
+    r"|GetKeyValue\(\) timed out|SLICE_FAILURE_"
     r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
 )
+# JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
+_DISAGREEMENTS = {
+    "sync_global_devices name mismatch": (
+        Cause.MISMATCH,
+        "the ranks called sync_global_devices with different names",
+        "They are at different barriers, or the name holds a value of each rank's own. `allranks record` shows which.",
+    ),
+    "passed to device_put is not the same on each process": (
+        Cause.VALUES,
+        "the ranks passed different values to device_put",
+        "Give all ranks the same value, or join their parts with jax.make_array_from_process_local_data.",
+    ),
+}
 
 _ADVICE = "Fix this error first. What the other ranks wrote afterwards follows from it."
 _PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process that went silent or was killed before."
@@ -66,6 +86,14 @@ def read(piece: Piece, contents: LogContents) -> None:
             _add_fatal_error(line, contents)
         elif (line.file, line.number) not in taken and (chain := _chain(piece, line, taken)):
             contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
+    for line in piece.lines_with(_ALONE):
+        exception = _EXCEPTION.fullmatch(line.text)
+        if exception and exception[1] != "Error" and (line.file, line.number) not in taken:
+            alone = _Traceback(line, exception[1], _message(piece, line, exception))
+            contents.add(_failure([alone], caught=not _FATAL_ALONE.search(alone.type)))
+    for line in piece.lines_with((": can't open file ", ": No module named ")):
+        if no_script := _NO_SCRIPT.fullmatch(line.text):
+            contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
 
 
 def _starts(piece: Piece) -> list[Line]:
@@ -106,13 +134,15 @@ def _chain(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> list[_Trac
 
 def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Traceback | None:
     prefix = start.text.partition(_HEADING)[0].strip()  # a label that `lines` does not know
+    if _EXCEPTION.fullmatch(prefix):  # IPython's heading
+        prefix = ""
     frames: list[tuple[Frame, Line]] = []
     mixed = False
     since_frame = 0
     for line in itertools.chain([start], piece.following(start, _MAX_LINES)):
         text = line.text.removeprefix(prefix).strip("| ")  # an exception group has a bar in its margin
         since_frame += 1
-        if frame := _FRAME.search(line.text):
+        if frame := _FRAME.search(line.text) or _RICH_FRAME.match(line.text):
             frames.append((Frame(frame[1], int(frame[2]), frame[3] or "", user=not _LIBRARY.search(frame[1])), line))
             since_frame = 0
         elif _HEADING in text:
@@ -124,15 +154,27 @@ def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Trace
             if not exception and frames and since_frame > 1:  # the line after a frame is its code
                 exception = _OTHER_EXCEPTION.fullmatch(text)
             if exception:
-                return _Traceback(line, exception[1], (exception[2] or "").strip(), frames, mixed)
+                return _Traceback(line, exception[1], _message(piece, line, exception), frames, mixed)
     return None
 
 
+def _message(piece: Piece, line: Line, exception: re.Match[str]) -> str:
+    """A message that ends in a colon goes on in the next line."""
+    message = (exception[2] or "").strip()
+    if message.endswith(":"):
+        return " ".join([message, *(later.text for later in piece.following(line, 1))]).strip()
+    return message
+
+
 def _was_caught(piece: Piece, start: Line, traceback: _Traceback) -> bool:
-    around = [piece.preceding(start), *piece.following(traceback.line, 1)]
-    if around[0] and _HYDRA in around[0].text:
+    before = piece.preceding(start)
+    if before and _HYDRA in before.text:
         return False
-    if any(line and _GOES_ON.search(line.text) for line in around):
+    # Many a harmless warning ends in "falling back", so the line before must speak of a failure too.
+    if before and _GOES_ON.search(before.text) and _OF_A_FAILURE.search(before.text):
+        return True
+    after = next(piece.following(traceback.line, 1), None)
+    if after and _GOES_ON.search(after.text) and "exit status" not in after.text:  # gcloud goes on, the worker does not
         return True
     return _HEADING in start.text and not traceback.reached_top
 
@@ -152,6 +194,9 @@ def _failure(chain: list[_Traceback], *, caught: bool) -> Failure:
 
     ranks = ranks_of(shown.line.rank)
     failure = Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught)
+    for words, (cause, summary, advice) in _DISAGREEMENTS.items():
+        if words in shown.message:
+            failure = Failure(Role.ORIGIN, cause, summary, [shown.line], advice=advice, caught=caught)
     own_frames = [(frame, line) for frame, line in shown.frames if frame.user]
     if own_frames and not shown.mixed:
         failure.site, frame_line = own_frames[-1]

@@ -1,4 +1,4 @@
-"""What terminals, shells and other schedulers write when a job is stopped or dies.
+"""What terminals, shells, the kernel and other schedulers write when a job is stopped or dies.
 
 These lines matter most for a log that ends in open calls: they show that the job went no further.
 """
@@ -21,6 +21,7 @@ _KEYWORDS = (
     " in progress",
     "PBS: job killed",
     "TERM_RUNLIMIT",
+    "TERM_MEMLIMIT",
     "Terminated",
     "Killed",
     "(core dumped)",
@@ -28,6 +29,7 @@ _KEYWORDS = (
 
 _INTERRUPTED = re.compile(r"^\^C|\^C$|Sending Ctrl-C to processes|[Aa]bort is (?:already )?in progress")
 _TIME_LIMIT = re.compile(r"PBS: job killed: walltime|^TERM_RUNLIMIT: ")
+_MEMORY = re.compile(r"PBS: job killed: [pv]?mem |^TERM_MEMLIMIT: |[Oo]ut of memory: Killed process [0-9]")
 # Bash writes the name alone at a prompt, and with the line and the command in a script.
 _NAME = "|".join(_SIGNALS)
 _SIGNAL = re.compile(rf"\S+ line [0-9]+: [0-9]+ ({_NAME}) .*|({_NAME})(?: \(core dumped\))?")
@@ -44,6 +46,8 @@ def _failure(line: Line) -> Failure | None:
         return endings.interrupted([line])
     if _TIME_LIMIT.search(line.text):
         return endings.out_of_time([line], "the scheduler")
+    if _MEMORY.search(line.text):
+        return endings.out_of_memory([line])
     if signal := _SIGNAL.fullmatch(line.text):
         return endings.signalled([line], ranks_of(line.rank), _SIGNALS[signal[1] or signal[2]])
     return None

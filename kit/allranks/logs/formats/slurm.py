@@ -6,14 +6,14 @@ import re
 
 from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
-from allranks.logs.failures import Failure, Role
+from allranks.logs.failures import Failure, Role, first_match
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 from allranks.trace import ranges
 
 LOOKS_FOR = "Slurm's kills"
 
-_KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom")
+_KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom", "execve(")
 
 _TASKS = re.compile(r"srun: error: \S+ tasks? ([0-9][0-9,-]*): (.*)")
 _STATUS = re.compile(r"Exited with exit code ([0-9]{1,3})")
@@ -21,9 +21,13 @@ _MEMORY = re.compile(r"Detected [0-9]+ oom[-_]kill event|[Ee]xceeded (?:job |ste
 _NODE = re.compile(r"Node failure on (\S+)")
 # The host that this line names is the first of the job, and not one that failed.
 _CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?")
+_NOT_STARTED = re.compile(
+    r"srun: error: (?:Unable to (?:create step for job \S+|allocate resources:)|Task launch for \S+ failed on node \S+"
+    r"|Application launch failed:) (?!Job/step already complet)(.*)|error: (execve\(\): .*)"
+)
+_STILL_RUNNING = re.compile(r"srun: .*tasks? ([0-9][0-9,-]*): running")
 _TERMINATING = re.compile(r"srun: .*(?:Terminating (?:StepId|job step)|Job step aborted|forcing job termination)")
 
-_MORE_MEMORY = "Ask for more with --mem, or load less on each rank. This is the host's memory, and not a GPU's."
 _OTHER_NODE = "The fault is the cluster's. Run the job again; `sacct -j JOB -o NodeList,State` shows its nodes."
 _REASONS = {
     "PREEMPTION": ("Slurm preempted the job", "Nothing in the log points to the program. Run it again."),
@@ -35,15 +39,19 @@ def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with(_KEYWORDS):
         if "srun: " in line.text or "slurmstepd" in line.text:
             contents.useful_files.add(line.file)
-        if failure := _failure(line):
+        if failure := _failure(piece, line):
             contents.add(failure)
 
 
-def _failure(line: Line) -> Failure | None:
+def _failure(piece: Piece, line: Line) -> Failure | None:
     if tasks := _TASKS.search(line.text):
         return _failure_of_tasks(line, tasks[1], tasks[2])
     if _MEMORY.search(line.text):
-        return _out_of_memory(line, frozenset())
+        return endings.out_of_memory([line])
+    if refusal := _NOT_STARTED.search(line.text):
+        return endings.not_started([line], refusal[1] or refusal[2])
+    if "srun: First task exited" in line.text:
+        return _uneven_exit(line, list(piece.following(line, 4)))
     if node := _NODE.search(line.text):
         return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE)
     cancelled = _CANCELLED.search(line.text)
@@ -60,20 +68,24 @@ def _failure(line: Line) -> Failure | None:
     return None
 
 
+def _uneven_exit(line: Line, following: list[Line]) -> Failure:
+    """With --wait, srun ends the tasks that outlast the first one. Either side may be at fault."""
+    summary = "srun ended the job, since some ranks had exited and others had not"
+    advice = "Look for work that only some ranks do at the end, and for ranks that leave a loop early."
+    running = first_match(_STILL_RUNNING, following)
+    return Failure(Role.ECHO, Cause.BLOCKED, summary, [line, running[1]] if running else [line], advice=advice)
+
+
 def _failure_of_tasks(line: Line, tasks: str, how: str) -> Failure | None:
     try:
         ranks = ranges.parse(tasks)
     except ValueError:
         return None
     if how.startswith("Out Of Memory"):
-        return _out_of_memory(line, ranks)
+        return endings.out_of_memory([line], ranks)
     if status := _STATUS.match(how):
         return endings.exited([line], ranks, int(status[1]))
     for signal, name in endings.SIGNALS.items():
         if how.startswith(name):
             return endings.signalled([line], ranks, signal)
     return None
-
-
-def _out_of_memory(line: Line, ranks: frozenset[int]) -> Failure:
-    return Failure(Role.ORIGIN, Cause.CRASH, "{ranks} ran out of memory", [line], ranks, _MORE_MEMORY)

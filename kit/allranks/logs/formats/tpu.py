@@ -1,4 +1,4 @@
-"""The halts of TPU cores, the hangs that Megascale detects between slices, and a slice that waits for its hosts.
+"""The halts of TPU cores, slices that fail or wait for their hosts, and the hangs that Megascale detects.
 
 A halt stops every worker of a slice, so the one that reports it is not named as the culprit.
 """
@@ -6,10 +6,12 @@ A halt stops every worker of a slice, so the one that reports it is not named as
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role, first_match, shortened
+from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
 LOOKS_FOR = "TPU halts"
@@ -19,6 +21,8 @@ _SLOW_START = "TPU backend initialization is taking more than"
 
 _OTHER_PROGRAM = re.compile(r"unexpected peer shows up in the launch group|inconsistent (?:TPU programs|HLO)")
 _REASON = re.compile(r"Megascale detects a hang that is (?:likely )?caused (?:by )?(.*?)(?: on the following|\.|$)")
+_SLICE_FAILURE = re.compile(r"(?:Detected failure|TPUworker process is detected:) (SLICE_FAILURE_\w+)")
+_WORKER_EXIT = re.compile(r"Command execution on worker ([0-9]+) failed with exit status ([0-9]{1,3})")  # gcloud
 _HOSTS = re.compile(r"Potential culprit workers|hosts? that have")
 
 _COMPARE = (
@@ -26,6 +30,10 @@ _COMPARE = (
     "them. `allranks record` names the call."
 )
 _HALT_ADVICE = f"A likely reason is that the workers ran different programs. {_COMPARE} Otherwise suspect the chip."
+_SLICE_ADVICE = (
+    "Every worker of a slice stops when one process or chip fails. Look for the worker that failed first, in the "
+    "output of the others and in their /tmp/tpu_logs."
+)
 _HANG_ADVICE = "The digest that follows this line in the log lists the workers that Megascale suspects."
 
 
@@ -35,6 +43,14 @@ def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with([_SLOW_START]):
         summary = "the TPU backend was slow to start, as it is when the program does not run on every host of the slice"
         contents.add(Failure(Role.WARNING, Cause.NONE, summary, [line]))
+    for line in piece.lines_with(("SLICE_FAILURE_", "Command execution on worker")):
+        if reason := _SLICE_FAILURE.search(line.text):
+            summary = f"the TPU slice failed: {reason[1]}"
+            contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_SLICE_ADVICE))
+        elif worker := _WORKER_EXIT.search(line.text):
+            # A worker's number need not be its process_id.
+            ending = endings.exited([line], frozenset(), int(worker[2]))
+            contents.add(replace(ending, summary=ending.summary.replace("{ranks}", f"TPU worker {worker[1]}")))
 
 
 def _failure(line: Line, following: list[Line]) -> Failure:

@@ -17,7 +17,7 @@ LOOKS_FOR = "XLA's warnings (`... and may be stuck`) and GPU errors"
 # A message may start anywhere, since threads write into each other's lines and into progress bars.
 _MESSAGE_START = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
 _ONLY_A_WARNING = re.compile(r"^[IW](?:[0-9]{4})? |^WARNING|^INFO|Warning: ")
-_FAILED_CHECK = re.compile(r"\bF(?:[0-9]{4})? .*\] Check failed: (?!.*(?:oordination|DEADLINE_EXCEEDED))")
+_FAILED_CHECK = re.compile(r"\bF(?:[0-9]{4})? .*\] (?:Check failed|Non-OK-status): (?!.*(?:oordination|DEADLINE_))")
 _KEY = re.compile(r"RendezvousKey\{run_id=[^{}]*\}")
 _DEVICES = re.compile(r"global_devices=\[([0-9, ]{1,2000})\], num_local_participants=([0-9]{1,9})")
 _ORDINAL = re.compile(r"participant for device ordinal ([0-9]{1,9})")
@@ -31,7 +31,7 @@ _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors 
 
 
 def read(piece: Piece, contents: LogContents) -> None:
-    for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ")):
+    for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ", "] Non-OK-status: ")):
         if _FAILED_CHECK.search(line.text) and not is_runtime_message(line.text):
             summary = "{ranks} failed a check in native code"
             contents.add(Failure(Role.LOSS, Cause.CRASH, summary, [line], ranks_of(line.rank), own_doing=True))
