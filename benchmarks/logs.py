@@ -1,6 +1,7 @@
 """The time and memory that large logs take, and how often a healthy log that is cut gives an alarm."""
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -8,9 +9,10 @@ from pathlib import Path
 
 from allranks.report import load_all
 from benchmarks.measuring import duration
-from tests.logs.cuts import CUTS, cut_logs
+from tests.logs.cuts import CUTS, REAL_HEALTHY, cut_logs
 
 SEEDS = 100
+SAMPLES = Path(__file__).parents[1] / "tests/logs/samples"
 
 
 def main():
@@ -24,9 +26,22 @@ def main():
             with path.open("w") as file:
                 file.writelines(lines)
             print(f"{name}, {path.stat().st_size / 1e6:,.0f} MB: {cost(path, verdict)}", flush=True)
-        for name, cut in CUTS.items():
-            alarms = [is_alarm(files, Path(scratch)) for _, _, files in cut_logs(cut, SEEDS)]
-            print(f"false alarms, {name}: {sum(alarms)} of {len(alarms)}", flush=True)
+        false_alarms(Path(scratch))
+
+
+def false_alarms(folder):
+    for name, cut in CUTS.items():
+        simulated = [is_alarm(files, folder) for _, _, files in cut_logs(cut, SEEDS)]
+        real = [is_alarm(files, folder) for files in cut_real_logs(cut)]
+        counts = f"{sum(real)} of {len(real)} real, {sum(simulated)} of {len(simulated)} simulated"
+        print(f"false alarms, {name}: {counts}", flush=True)
+
+
+def cut_real_logs(cut):
+    for sample in REAL_HEALTHY:
+        lines = [line for line in (SAMPLES / sample).read_text().splitlines() if "MPI_" in line]
+        for seed in range(SEEDS):
+            yield cut(lines, random.Random(seed))
 
 
 def cost(path, verdict):

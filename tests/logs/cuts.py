@@ -4,6 +4,8 @@ import random
 
 from tests.logs.simulation import allreduce, barrier, bcast, recv, send, simulate
 
+REAL_HEALTHY = ("healthy_training.log", "healthy_ring.log", "rooted.log", "pipeline.log", "every_call.log")
+
 
 def ring(rank, size):
     return [send((rank + 1) % size), recv((rank - 1) % size)]

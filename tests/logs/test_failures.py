@@ -2,7 +2,7 @@
 
 They ran jax 0.10 or 0.12 on CPUs, or mpi4py, under Slurm 22.05, MPICH 5.0 or Open MPI 4.1. "bare" means without rank
 labels. The lines in this file and in samples/written are made up after the formats of their programs, which need
-hardware or older versions.
+hardware or older versions. Their verdicts are model-labelled.
 """
 
 import gzip
@@ -84,6 +84,10 @@ CANCELLED = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2025-01-02T03:04
 OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed."
 NCCL_PEER = "n1:12:34 [3] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remote peer n2<42830>"
 NCCL_OTHER = "n1:12:34 [3] transport/net_ib.cc:100 NCCL WARN NET/IB : mlx5_0:1 Got async event : port error"
+NO_NCCL = "jax.errors.JaxRuntimeError: NCCL operation ncclGetUniqueId(&id) failed: Unable to load NCCL library."
+NO_PORT = "E0102 03:04:05.6 7 add_port.cc:83] Failed to add port to server: No address added out of total 1 resolved"
+EXIT = "srun: error: n1: task 2: Exited with exit code"
+THROWN = "terminate called after throwing an instance of"
 HALT = traceback("jax.errors.JaxRuntimeError: INTERNAL: Core halted unexpectedly: scheckne:")
 
 
@@ -159,6 +163,7 @@ FORMS = {
     "a time after the label": relabelled("{}: [2025-01-02 03:04:05] "),
     "ts": before_each_line("Jan 02 03:04:05 "),
     "ISO times": before_each_line("2025-01-02T03:04:05.123456Z "),
+    "quoted": before_each_line("> "),
     "colours": before_each_line("\x1b[0m\x1b[1;31m"),
     "CRLF": lambda log: log.replace("\n", "\r\n"),
     "progress bars": lambda log: log.replace("Traceback", "\r 10%|#  |\r 20%|## |Traceback"),
@@ -317,6 +322,94 @@ MADE_UP = {
         ("error", [2], "KeyError"),
     ),
     "bash": (["/srv/job.sh: line 28:  8156 Killed    python train.py"], ("crash", [], "signal 9")),
+    "a rank's last words": (
+        ["2: the licence server is down", "2:", "0: step 3", f"{EXIT} 7"],
+        ("error", [2], "line 1 | 2: the licence server is down"),
+    ),
+    "an exception that is logged without its traceback": (
+        ["2: OSError: no shard 2", f"{EXIT} 1"],
+        ("error", [2], "raised OSError"),
+    ),
+    "a message of several lines": (
+        ["jax.errors.JaxRuntimeError: INTERNAL: Launch failed:", "  CUDA error:", "  CUDA_ERROR_ILLEGAL_ADDRESS"],
+        ("error", [], "Launch failed: CUDA error: CUDA_ERROR_ILLEGAL_ADDRESS"),
+    ),
+    "a syntax error": ([*STEPS, '  File "a.py", line 9', "SyntaxError: invalid syntax"], ("error", [], "SyntaxError")),
+    "the traceback of rich": (
+        ["╭── Traceback (most recent call last) ──╮", "│ /srv/a.py:12 in <module> │", "╰──╯", "KeyError: 'lr'"],
+        ("error", [], "a.py:12"),
+    ),
+    "the traceback of IPython": (
+        ["KeyError    Traceback (most recent call last)", "Cell In[3], line 2", "----> 2 d['lr']", "KeyError: 'lr'"],
+        ("error", [], "KeyError"),
+    ),
+    "an exception after a harmless warning": (
+        ["WARNING: No GPU found, falling back to CPU.", *traceback()],
+        ("error", [], "KeyError"),
+    ),
+    "an exception under gcloud": (
+        [*traceback(), "##### Command execution on worker 2 failed with exit status 1. Continuing."],
+        ("error", [], "KeyError"),
+    ),
+    "a worker of gcloud": (
+        ["##### Command execution on worker 2 failed with exit status 139. Continuing."],
+        ("crash", [], "TPU worker 2 died of signal 11"),
+    ),
+    "device_put of different values": (
+        by(1, traceback("AssertionError: <class 'int'> passed to device_put is not the same on each process.")),
+        ("values", [], "different values"),
+    ),
+    "a backend that does not start": (
+        by(0, traceback("RuntimeError: Error 1: GetKeyValue() timed out with key: cuda:local_topology/cuda/2 and")),
+        ("blocked", [2], "backend"),
+    ),
+    "a port in use": (
+        [f"2: {NO_PORT}", "srun: error: n1: task 2: Segmentation fault"],
+        ("error", [2], "the coordinator's port"),
+    ),
+    "an old agent": (["Coordination agent is set to ERROR: UNAVAILABLE: x"], ("crash", [], "another one failed")),
+    "a notice of preemption": (["notifier.cc:89] SIGTERM caught at 2025-01-02"], ("none", [], "preempted")),
+    "no step": (["srun: error: Unable to create step for job 7: Bad gres"], ("error", [], "not start: Bad gres")),
+    "no launch": (
+        ["srun: error: Application launch failed: Invalid job credential", "srun: Job step aborted"],
+        ("error", [], "could not start"),
+    ),
+    "no program": (["slurmstepd: error: execve(): pyton: No such file", f"{EXIT} 2"], ("error", [2], "pyton")),
+    "no program for Hydra": (["[proxy:0@n1] execvp error on file pyton (No such file)"], ("error", [], "pyton")),
+    "no script": (["python3: can't open file 'a.py': [Errno 2]", f"{EXIT} 2"], ("error", [2], "not start")),
+    "no slots": (["There are not enough slots available in the system"], ("error", [], "slots")),
+    "no MPI": (["*** An error occurred in MPI_Init_thread", f"{EXIT} 1"], ("error", [2], "--mpi=pmix")),
+    "srun --wait": (
+        ["srun: First task exited 60s ago", "srun: StepId=7.0 task 1: running", "srun: Terminating StepId=7.0"],
+        ("blocked", [], "task 1: running"),
+    ),
+    "a daemon of mpirun": (
+        ["PRTE has lost communication with a remote daemon.", "", "  Remote daemon: [prterun@0,1] on node n7"],
+        ("crash", [], "daemon on n7"),
+    ),
+    "a peer of Open MPI": (
+        ["An MPI communication peer process has unexpectedly disconnected.", "Local host: n1", "Peer host: n7"],
+        ("runtime", [], "peer on n7"),
+    ),
+    "a proxy of Hydra": (["[mpiexec@n1] control_cb (cb.c:2): assert (!closed) failed"], ("runtime", [], "mpiexec")),
+    "an assertion of MPICH": (["[3] Assertion failed in file a.c at line 7: ok"], ("crash", [3], "failed a check")),
+    "an abort after UCX lost a peer": (
+        ["1: [n1:7] Transport retry count exceeded on mlx5_0:1/IB", "srun: error: n1: task 1: Aborted"],
+        ("runtime", [], "UCX"),
+    ),
+    "a peer of Gloo": (by(1, [f"{THROWN} 'gloo::IoException'", "  what(): Read error"]), ("runtime", [], "Gloo")),
+    "an exception of C++": (by(1, [f"{THROWN} 'std::out_of_range'", "  what(): at"]), ("crash", [1], "what(): at")),
+    "bad_alloc": (by(1, [f"{THROWN} 'std::bad_alloc'"]), ("crash", [1], "out of memory")),
+    "the kernel": (["[123.4] Out of memory: Killed process 42 (python)"], ("crash", [], "out of memory")),
+    "a slice": (["client.cc:3] Detected failure SLICE_FAILURE_INIT_ERROR in session 7"], ("runtime", [], "slice")),
+    "NCCL is missing on one rank": (
+        [*by(0, LOST), *by(1, traceback(NO_NCCL))],
+        ("runtime", [1], "Unable to load NCCL"),
+    ),
+    "NCCL is missing on all": (
+        [*by(0, traceback(NO_NCCL)), *by(1, traceback(NO_NCCL))],
+        ("runtime", [], "failed in ranks 0-1"),
+    ),
 }
 
 
@@ -335,6 +428,9 @@ HARMLESS = {
     "steps after a warning of NCCL": [NCCL_OTHER, *STEPS],
     "steps after preemption": [f"{CANCELLED} DUE TO PREEMPTION ***", *STEPS],
     "a warning of the GPU runtime": ["W0102 03:04:05.6 7 x.cc:1] CUDA_ERROR_NOT_PERMITTED, using another allocator"],
+    "an exception that is only logged": ["TimeoutError: the download took too long"],
+    "a profiler without a port": ["[Gloo] Rank 0 is connected", NO_PORT, "profiler_server.cc:4] Unable to bind"],
+    "a step after the job's end": ["srun: error: Unable to create step for job 7: Job/step already completing"],
     "NCCL's information": ["n1:12:34 [0] NCCL INFO Connection closed by localRank 0"],
 }
 

@@ -7,7 +7,7 @@ import pytest
 from allranks.diagnosis.verdict import diagnose
 from allranks.views.text import verdict_text
 from tests.logs.conftest import outcome
-from tests.logs.cuts import CUTS, STEPS, by_rank, cut_logs
+from tests.logs.cuts import CUTS, REAL_HEALTHY, STEPS, by_rank, cut_logs
 from tests.logs.simulation import allreduce, barrier, bcast, recv, simulate
 from tests.logs.test_reader import RECORDS, SAMPLES, STOPPED, noted
 
@@ -17,9 +17,9 @@ def test_a_healthy_log_gives_no_alarm_however_it_is_cut(read, cut):
     assert [(name, seed) for name, seed, files in cut_logs(cut, 5) if outcome(read(*files)) != ("none", [])] == []
 
 
-@pytest.mark.parametrize("sample", ["healthy_ring", "rooted", "pipeline", "every_call"])
+@pytest.mark.parametrize("sample", REAL_HEALTHY)
 def test_a_real_healthy_log_gives_no_alarm_wherever_it_is_cut(read, sample):
-    lines = [line for line in (SAMPLES / f"{sample}.log").read_text().splitlines() if "MPI_" in line]
+    lines = [line for line in (SAMPLES / sample).read_text().splitlines() if "MPI_" in line]
     for cut in range(1, len(lines)):
         assert outcome(read(lines[:cut])) == outcome(read(lines[cut:])) == ("none", [])
 

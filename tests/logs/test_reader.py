@@ -180,9 +180,14 @@ def test_calls_on_several_communicators_are_not_compared(read):
 
 def test_an_mpi_error_on_stderr_names_its_rank(read):
     out = [f"r{rank} | abcdefg{rank} | MPI_Allreduce with 5 items" for rank in (0, 1)]
-    cell = read(out, ["r1 | MPI_Allreduce returned error code 15: b'MPI_ERR_TRUNCATE' - aborting"])
+    cell = read(out, ["r1 | MPI_Allreduce returned error code 15: b'MPI_ERR_OP' - aborting"])
     assert outcome(cell) == ("error", [1])
     assert "error code 15" in diagnose(cell).findings[0].summary
+
+
+def test_the_receiver_of_a_truncated_message_is_not_blamed(read):
+    cell = read(["r1 | MPI_Allreduce returned error code 15: b'MPI_ERR_TRUNCATE: message truncated' - aborting"])
+    assert outcome(cell) == ("mismatch", [])
 
 
 def test_a_withdrawn_warning_is_a_note_that_does_not_vouch_for_the_job(read):
@@ -229,7 +234,7 @@ def test_a_cut_archive_is_read_as_far_as_it_goes(read):
         (b"import jax\nprint('Barrier timed out. Id: a.')\n", "is a Python script"),
         (gzip.compress(b"It was a dark night, and the job hung.\n", mtime=0), "no trace, and holds no line"),
         (b"\x1f\x8bnot an archive", "damaged archive"),
-        (b"epoch 1: loss 0.3\n", r"no trace, and holds no line.*Slurm.*may be stuck.*MPI4JAX_DEBUG=1"),
+        (b"epoch 1: loss 0.3\n", r"no trace, and holds no line.*Slurm.*XLA.*MPI4JAX_DEBUG=1"),
         (b"r99999 | MPI_Barrier\n", "at most 16384 ranks"),
     ],
 )

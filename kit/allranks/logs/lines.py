@@ -29,7 +29,8 @@ _LABELS = (
     r"[\w.-]+[-_][0-9]+ \| ?",  # Docker Compose
     r"[a-z][a-z_.-]*[0-9][a-z0-9_.-]*:(?: |$)",  # pdsh and clush, which give the host
 )
-_PREFIX = re.compile(rf" ?(?:{_TIMESTAMP})?(?P<label>{'|'.join(_LABELS)})? ?(?:{_TIMESTAMP})?")
+_QUOTED = r"(?:> ?)*"  # as in a mail or a ticket
+_PREFIX = re.compile(rf" ?{_QUOTED}(?:{_TIMESTAMP})?(?P<label>{'|'.join(_LABELS)})? ?(?:{_TIMESTAMP})?")
 
 
 class Line(NamedTuple):

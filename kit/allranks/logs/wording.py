@@ -46,8 +46,9 @@ def nothing_found(files: Sequence[LogFile]) -> AllranksError:
         sentences.append("No log file was given.")
     if len(files) > _MAX_FILES_EXPLAINED:
         sentences.append("The other files hold nothing to read either.")
-    looked_for = ", ".join(log_format.LOOKS_FOR for log_format in FORMATS)
-    sentences.append(f"Looked for {looked_for}.")
+    if any(not (file.damage or file.empty or file.script or file.binary) for file in files):
+        sources = ", ".join(log_format.SOURCE for log_format in FORMATS)
+        sentences.append(f"It reads the errors and warnings of {sources}.")
     sentences.append("Pass both the stdout and the stderr of the job, or run it under `allranks record`.")
     return AllranksError(" ".join(sentences))
 

@@ -30,7 +30,7 @@ from allranks.logs.lines import Piece
 class Format(Protocol):
     """What the reader needs from a format's module."""
 
-    LOOKS_FOR: str  # completes "Looked for ...", in the error for a log that holds nothing of use
+    SOURCE: str  # who writes these lines, for the error about a file that holds none of them
 
     def read(self, piece: Piece, contents: LogContents) -> None:
         """Add what the piece holds to `contents`. The pieces of each file come in order."""

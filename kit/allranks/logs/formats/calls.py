@@ -15,7 +15,7 @@ from allranks.logs.contents import LogContents
 from allranks.logs.lines import Piece
 from allranks.trace.records import ANY, NOBODY
 
-LOOKS_FOR = "the lines of MPI4JAX_DEBUG=1"
+SOURCE = "mpi4jax (MPI4JAX_DEBUG=1)"
 
 _MAX_OVERLAP = 64  # how many calls may stand between a call's first record and its "done" record
 

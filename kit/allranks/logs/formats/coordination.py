@@ -14,7 +14,7 @@ from allranks.logs.failures import Failure, Role, first_match, ranks_of
 from allranks.logs.lines import Line, Piece
 from allranks.trace.ranges import label
 
-LOOKS_FOR = "the errors of JAX's coordination service"
+SOURCE = "JAX"
 
 _KEYWORDS = (
     "Barrier timed out",

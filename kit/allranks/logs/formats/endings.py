@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
-from allranks.logs.failures import Failure, Role, shortened
+from allranks.logs.failures import Failure, Role, ranks_of, shortened
 from allranks.logs.lines import Line
 
 # As on Linux, wherever the log is read.
@@ -51,6 +51,11 @@ def signalled(lines: list[Line], ranks: frozenset[int], signal: int) -> Failure:
     if signal == _ABORT:  # JAX aborts every process that loses a peer
         return replace(failure, advice=_LOOK_BEFORE, may_echo=True)
     return replace(failure, advice=_NATIVE, own_doing=True)
+
+
+def failed_check(line: Line) -> Failure:
+    summary = "{ranks} failed a check in native code"
+    return Failure(Role.LOSS, Cause.CRASH, summary, [line], ranks_of(line.rank), own_doing=True)
 
 
 def interrupted(lines: list[Line]) -> Failure:

@@ -8,7 +8,7 @@ from allranks.logs.failures import Failure, Role
 from allranks.logs.formats import endings
 from allranks.logs.lines import Piece
 
-LOOKS_FOR = "Gloo's errors"
+SOURCE = "Gloo"
 
 _TOO_LARGE = "op.preamble.length <= op.nbytes"
 _UNCAUGHT = "instance of 'gloo::IoException'"

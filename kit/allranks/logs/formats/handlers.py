@@ -10,7 +10,7 @@ from allranks.logs.failures import Failure, Role, ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
-LOOKS_FOR = "native backtraces"
+SOURCE = "native crashes"
 
 _KEYWORDS = ("] Caught signal ", "] Signal: ", "*** SIG")
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
-from allranks.logs.failures import Failure, first_match, ranks_of
+from allranks.logs.failures import Failure, Role, first_match, ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
-LOOKS_FOR = "MPICH's aborts"
+SOURCE = "MPICH"
 
-_KEYWORDS = ("Abort(", "Fatal error in ", " truncated", "BAD TERMINATION", "execvp error on file")
+_NO_PROGRAM = "execvp error on file"
+_ASSERTION = "Assertion failed in file "
+_LOST_PROXY = "assert (!closed) failed"
+_KEYWORDS = ("Abort(", "Fatal error in ", " truncated", "BAD TERMINATION", _NO_PROGRAM, _ASSERTION, _LOST_PROXY)
 _KILL = 9
 _LIKELY_SIGNALS = (_KILL, 11, 15)
 
@@ -35,8 +39,13 @@ def read(piece: Piece, contents: LogContents) -> None:
 def _failure(piece: Piece, line: Line) -> Failure | None:
     if "BAD TERMINATION OF" in line.text:
         return _bad_termination(list(piece.following(line, 16)))
-    if "execvp error on file" in line.text:
-        return endings.not_started([line], line.text[line.text.index("execvp error") :])
+    if _NO_PROGRAM in line.text:
+        return endings.not_started([line], line.text[line.text.index(_NO_PROGRAM) :])
+    if _ASSERTION in line.text:
+        return endings.failed_check(line)
+    if _LOST_PROXY in line.text:
+        summary = "mpiexec lost its connection to a host"
+        return Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=endings.PEER_OR_NETWORK, vague=True)
     if _TRUNCATED.search(line.text):
         sizes = first_match(_TRUNCATED, piece.following(line, 6))
         return endings.truncated([line, sizes[1]] if sizes else [line])

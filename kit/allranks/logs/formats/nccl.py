@@ -11,7 +11,7 @@ from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 from allranks.trace.xla_messages import is_runtime_message
 
-LOOKS_FOR = "NCCL's warnings"
+SOURCE = "NCCL"
 
 _KEYWORDS = ("CCL WARN", "CCL op", "CCL err", "CCL Err", "CCL fail", "Error: nccl", "ncclInvalid", "ncclRemoteError")
 

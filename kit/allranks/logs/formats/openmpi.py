@@ -10,7 +10,7 @@ from allranks.logs.failures import Failure, Role, first_match, ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
-LOOKS_FOR = "Open MPI's aborts"
+SOURCE = "Open MPI"
 
 _KEYWORDS = ("MPI_ABORT was", "*** An error occurred in", "MPI_ERR_TRUNCATE", " process rank ", "Process name: [")
 _LOST_DAEMON = "RTE has lost communication with"  # ORTE, and from version 5 PRTE

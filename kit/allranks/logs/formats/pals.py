@@ -9,7 +9,7 @@ from allranks.logs.failures import ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Piece
 
-LOOKS_FOR = "the failures that PALS reports"
+SOURCE = "PALS"
 
 _ENDED = re.compile(r"(?:\S+: )?rank ([0-9]{1,9}) (died from signal|exited with code) ([1-9][0-9]{0,2})\b")
 

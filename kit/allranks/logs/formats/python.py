@@ -13,7 +13,7 @@ from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 from allranks.trace.entries import Frame
 
-LOOKS_FOR = "Python's tracebacks"
+SOURCE = "Python"
 
 _HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it
 _FATAL = "Fatal Python error: "
@@ -161,8 +161,10 @@ def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Trace
 def _message(piece: Piece, line: Line, exception: re.Match[str]) -> str:
     """A message that ends in a colon goes on in the next line."""
     message = (exception[2] or "").strip()
-    if message.endswith(":"):
-        return " ".join([message, *(later.text for later in piece.following(line, 1))]).strip()
+    for later in piece.following(line, 3) if message.endswith(":") else ():
+        message = f"{message} {later.text}".strip()
+        if not later.text.endswith(":"):
+            break
     return message
 
 

@@ -12,7 +12,7 @@ from allranks.logs.failures import Failure, ranks_of
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
-LOOKS_FOR = "the shell's reports of signals"
+SOURCE = "the shell"
 
 _SIGNALS = {name: signal for signal, name in endings.SIGNALS.items()}
 _KEYWORDS = (

@@ -11,7 +11,7 @@ from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 from allranks.trace import ranges
 
-LOOKS_FOR = "Slurm's kills"
+SOURCE = "Slurm"
 
 _KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom", "execve(")
 

@@ -14,7 +14,7 @@ from allranks.logs.failures import Failure, Role, first_match, shortened
 from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 
-LOOKS_FOR = "TPU halts"
+SOURCE = "TPUs"
 
 _KEYWORDS = ("Halt is unexpected", "halted unexpectedly", "Megascale detects a hang", "unexpected peer shows up")
 _SLOW_START = "TPU backend initialization is taking more than"

@@ -10,7 +10,7 @@ from allranks.logs.failures import Failure, Role
 from allranks.logs.formats import endings
 from allranks.logs.lines import Piece
 
-LOOKS_FOR = "UCX's lost connections"
+SOURCE = "UCX"
 
 _LOST = re.compile(r"Transport retry count exceeded|UCX ERROR .*(?:Endpoint timeout|Connection reset|is unreachable)")
 

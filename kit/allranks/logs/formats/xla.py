@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role, ranks_of
+from allranks.logs.formats import endings
 from allranks.logs.lines import Line, Piece
 from allranks.trace.ranges import label
 from allranks.trace.xla_messages import GPU_KEYWORDS, WAIT_KEYWORDS, is_runtime_message, is_withdrawal
 
-LOOKS_FOR = "XLA's warnings (`... and may be stuck`) and GPU errors"
+SOURCE = "XLA"
 
 # A message may start anywhere, since threads write into each other's lines and into progress bars.
 _MESSAGE_START = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
@@ -33,8 +34,7 @@ _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors 
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ", "] Non-OK-status: ")):
         if _FAILED_CHECK.search(line.text) and not is_runtime_message(line.text):
-            summary = "{ranks} failed a check in native code"
-            contents.add(Failure(Role.LOSS, Cause.CRASH, summary, [line], ranks_of(line.rank), own_doing=True))
+            contents.add(endings.failed_check(line))
         for part in _MESSAGE_START.split(line.text):
             message = line._replace(text=part.strip())
             if is_runtime_message(message.text):
