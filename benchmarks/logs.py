@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,9 @@ def false_alarms(folder):
 
 def cut_real_logs(cut):
     for sample in REAL_HEALTHY:
-        lines = [line for line in (SAMPLES / sample).read_text().splitlines() if "MPI_" in line]
+        # Ranks write into each other's lines, and the cuts need one record to a line.
+        text = re.sub(r"(?=r[0-9] \| )", "\n", (SAMPLES / sample).read_text())
+        lines = [line for line in text.splitlines() if "MPI_" in line]
         for seed in range(SEEDS):
             yield cut(lines, random.Random(seed))
 

@@ -24,6 +24,12 @@ def test_a_real_healthy_log_gives_no_alarm_wherever_it_is_cut(read, sample):
         assert outcome(read(lines[:cut])) == outcome(read(lines[cut:])) == ("none", [])
 
 
+def test_a_window_in_which_one_rank_lags_gives_no_alarm(read):
+    lines = [line for line in (SAMPLES / "healthy_training.log").read_text().splitlines() if "MPI_" in line]
+    start = next(index for index, line in enumerate(lines) if "t7GzU27T | MPI_Allreduce done" in line)
+    assert outcome(read(lines[start : start + 22])) == ("none", [])
+
+
 # What ranks 0, 1 and 2 do after some healthy steps, whether the job is then cancelled, and the verdict.
 FAULTS = {
     "another size": ([[allreduce(5)], [allreduce(5)], [allreduce(6)]], False, ("mismatch", [2])),

@@ -163,9 +163,10 @@ def _may_be_misaligned(numbering: Numbering, ranks: Mapping[int, _Collectives], 
     ours, theirs = numbering.positions[one], numbering.positions[other]
     common = position - max(min(ours), min(theirs))  # the calls before it, on which the two agree
     if numbering.basis not in (_BY_CONTENT, _BY_ENDS):
-        # Separate files only seem to begin together if their first calls differ, and yet went well.
+        # Where the start is unknown, first calls that differ and yet went well only seem to belong together.
+        is_start_unknown = numbering.shifted or ranks[one].history.file != ranks[other].history.file
         went_well = all(call.end and not call.code for call in (ours[position], theirs[position]))
-        return not common and went_well and ranks[one].history.file != ranks[other].history.file
+        return not common and went_well and is_start_unknown
     if not common:
         calls = {rank: numbering.positions[rank][position] for rank in (one, other)}
         return any(call.finished or call is ranks[rank].history.calls[0] for rank, call in calls.items())

@@ -19,7 +19,7 @@ _HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon 
 _FATAL = "Fatal Python error: "
 _HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
 _ALONE = ("Error: ", "Exception: ")
-_NO_SCRIPT = re.compile(r"\S*python[0-9.]*: (can't open file .*|No module named .*)")
+_NO_SCRIPT = re.compile(r"\bpython[0-9.]*: (can't open file .*|No module named .*)")
 _MAX_LINES = 1000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
 
@@ -92,7 +92,7 @@ def read(piece: Piece, contents: LogContents) -> None:
             alone = _Traceback(line, exception[1], _message(piece, line, exception))
             contents.add(_failure([alone], caught=not _FATAL_ALONE.search(alone.type)))
     for line in piece.lines_with((": can't open file ", ": No module named ")):
-        if no_script := _NO_SCRIPT.fullmatch(line.text):
+        if no_script := _NO_SCRIPT.search(line.whole):  # `python3:` looks like the label of a host
             contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
 
 
