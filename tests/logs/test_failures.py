@@ -334,6 +334,8 @@ MADE_UP = {
         ["jax.errors.JaxRuntimeError: INTERNAL: Launch failed:", "  CUDA error:", "  CUDA_ERROR_ILLEGAL_ADDRESS"],
         ("error", [], "Launch failed: CUDA error: CUDA_ERROR_ILLEGAL_ADDRESS"),
     ),
+    "a broken collective that a handler prints": (by(1, traceback(LOST[-1], "main")), ("runtime", [], "lost")),
+    "a handler that prints and stays": (by(1, traceback(function="main")), ("none", [], "caught: rank 1 raised Key")),
     "a syntax error": ([*STEPS, '  File "a.py", line 9', "SyntaxError: invalid syntax"], ("error", [], "SyntaxError")),
     "the traceback of rich": (
         ["╭── Traceback (most recent call last) ──╮", "│ /srv/a.py:12 in <module> │", "╰──╯", "KeyError: 'lr'"],
@@ -358,6 +360,14 @@ MADE_UP = {
     "device_put of different values": (
         by(1, traceback("AssertionError: <class 'int'> passed to device_put is not the same on each process.")),
         ("values", [], "different values"),
+    ),
+    "barriers of different names": (
+        by(0, traceback("AssertionError: sync_global_devices name mismatch ('save')", "main")),
+        ("mismatch", [], "different names"),
+    ),
+    "a message that is too large for Gloo": (
+        [f"{THROWN} 'gloo::EnforceNotMet'", "  what(): [pair.cc:4] op.preamble.length <= op.nbytes. 64 vs 32"],
+        ("mismatch", [], "64 vs 32"),
     ),
     "a backend that does not start": (
         by(0, traceback("RuntimeError: Error 1: GetKeyValue() timed out with key: cuda:local_topology/cuda/2 and")),

@@ -20,6 +20,7 @@ from allranks.trace.ranges import label
 from allranks.trace.records import Kind
 
 _MAX_BUFFERED_ITEMS = 16_384  # a larger send waits for its receiver, in the default settings of common MPIs
+_MIN_HISTORY = 4  # calls; after fewer, any call may seem new
 _STRAY_CALLS = 2  # launchers merge stdout and stderr out of order
 
 
@@ -74,10 +75,14 @@ def open_calls(histories: Mapping[int, History]) -> dict[int, LoggedCall]:
     return {rank: call for rank, history in histories.items() for call in history.calls[-1:] if not call.finished}
 
 
+def _is_new(history: History) -> bool:
+    return len(history.calls) > _MIN_HISTORY and not is_routine(history)
+
+
 def _must_wait(wait: Wait, history: History, counted: bool) -> bool:
     call = wait.call
     if call.kind == Kind.RECEIVE:  # unless all messages are counted, its own may be in the part that is cut off
-        return counted or not is_routine(history)
+        return counted or _is_new(history)
     if call.kind == Kind.SEND:
         return call.count > _MAX_BUFFERED_ITEMS and not is_routine(history)
     if call.operation.name in ("Bcast", "Scatter"):

@@ -16,6 +16,7 @@ import numpy as np
 from allranks.logs.calls import COLLECTIVES, SYNCHRONISING, CallSignature, History, LoggedCall
 
 _MAX_END_DISTANCE = 64  # how many calls apart two ranks' logs may end
+_MIN_PAIRS = 4  # launchers reorder some lines as they merge them, so fewer overlapping calls prove little
 _NEVER = 2**62
 
 # These complete "The ranks were lined up by ...".
@@ -118,8 +119,7 @@ def _best_fit(reference: _Collectives, other: _Collectives, *, cut: bool) -> tup
     fits = [_fit(reference, other, offset) for offset in offsets]
     by_start = fits[offsets.index(_offset_by_start(reference, other))]
     if reference.history.file == other.history.file:
-        # Launchers reorder some lines as they merge them, so a few pairs prove nothing against a whole log.
-        needed = max(4 if seems_whole else 1, max(fit.synchronising for fit in fits) / 2)
+        needed = max(_MIN_PAIRS if seems_whole else 1, max(fit.synchronising for fit in fits) / 2)
         in_step = [fit for fit in fits if fit.synchronising >= needed and fit.not_overlapping <= fit.synchronising / 4]
         if in_step:
             best = min(in_step, key=lambda fit: (fit.differing, fit.not_overlapping, fit.open_differing))
@@ -162,11 +162,12 @@ def _may_be_misaligned(numbering: Numbering, ranks: Mapping[int, _Collectives], 
     position, one, other = disagreement
     ours, theirs = numbering.positions[one], numbering.positions[other]
     common = position - max(min(ours), min(theirs))  # the calls before it, on which the two agree
-    if numbering.basis not in (_BY_CONTENT, _BY_ENDS):
+    went_well = [bool(call.end) and not call.code for call in (ours[position], theirs[position])]
+    is_by_few_lines = numbering.basis == _BY_LINES and common < _MIN_PAIRS and any(went_well) and not has_ended
+    if numbering.basis not in (_BY_CONTENT, _BY_ENDS) and not is_by_few_lines:
         # Where the start is unknown, first calls that differ and yet went well only seem to belong together.
         is_start_unknown = numbering.shifted or ranks[one].history.file != ranks[other].history.file
-        went_well = all(call.end and not call.code for call in (ours[position], theirs[position]))
-        return not common and went_well and is_start_unknown
+        return not common and all(went_well) and is_start_unknown
     if not common:
         calls = {rank: numbering.positions[rank][position] for rank in (one, other)}
         return any(call.finished or call is ranks[rank].history.calls[0] for rank, call in calls.items())

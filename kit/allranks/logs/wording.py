@@ -89,8 +89,8 @@ def notes_on_caught(
 
 def loose_end(first: Failure | None, found: Sequence[Failure], contents: LogContents) -> str:
     """Complete "no finding, but ...", where the last thing that the log tells of may or may not be the job's end."""
-    if _last_caught(found, contents):
-        return "the log ends after an exception that the program may have caught"
+    if caught := _last_caught(found, contents):
+        return f"the log ends after an exception that the program may have caught: {caught.headline}"
     return first.headline if first else ""
 
 

@@ -43,6 +43,7 @@ _LOST_PEER = re.compile(
     r"|GetKeyValue\(\) timed out|SLICE_FAILURE_"
     r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
 )
+_BROKEN_COLLECTIVE = re.compile(r"Gloo|[NR]CCL ")  # a program may catch this, but cannot go on as it was
 # JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
 _DISAGREEMENTS = {
     "sync_global_devices name mismatch": (
@@ -192,13 +193,14 @@ def _failure(chain: list[_Traceback], *, caught: bool) -> Failure:
     if shown.is_echo:
         cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
         summary = f"a process lost its peers: {what}"
+        caught = caught and not _BROKEN_COLLECTIVE.search(shown.message)
         return Failure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)
 
     ranks = ranks_of(shown.line.rank)
     failure = Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught)
     for words, (cause, summary, advice) in _DISAGREEMENTS.items():
         if words in shown.message:
-            failure = Failure(Role.ORIGIN, cause, summary, [shown.line], advice=advice, caught=caught)
+            failure = Failure(Role.ORIGIN, cause, summary, [shown.line], advice=advice)
     own_frames = [(frame, line) for frame, line in shown.frames if frame.user]
     if own_frames and not shown.mixed:
         failure.site, frame_line = own_frames[-1]
