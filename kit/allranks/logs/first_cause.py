@@ -37,13 +37,14 @@ def first_cause(failures: Sequence[Failure], ranks: set[int], progress: Progress
     first = failures[0]
     same = [failure for failure in failures if is_same(failure, first)]
     others = [failure for failure in failures if not is_same(failure, first)]
-    culprits = first.culprits
+    named = set(first.culprits)
     lines = list(first.lines)
     for failure in same[1:]:
-        if not failure.culprits <= culprits and len(lines) < len(first.lines) + _MAX_SUPPORT:
+        if not failure.culprits <= named and len(lines) < len(first.lines) + _MAX_SUPPORT:
             lines.append(failure.line)
-        culprits |= failure.culprits
+        named |= failure.culprits
 
+    culprits = frozenset(named)
     if culprits:
         support = [other for other in others if other.role <= Role.LOSS and other.culprits == culprits][:1]
         lines += [other.line for other in support]
@@ -52,7 +53,7 @@ def first_cause(failures: Sequence[Failure], ranks: set[int], progress: Progress
         lines += witness.lines
     merged = replace(first, culprits=culprits, lines=sorted(set(lines)))
     is_everywhere = len(culprits) > 1 and len(culprits) > max(ranks)
-    if is_everywhere and (first.cause is Cause.ERROR or first.may_echo):
+    if is_everywhere and (first.cause in (Cause.ERROR, Cause.RUNTIME) or first.may_echo):
         return _without_blame(merged)
     if first.may_echo and first.cause is Cause.CRASH and not progress.ran_before(first.line):
         return _without_blame(merged)  # the last lines of a failed JAX job are the aborts of the innocent

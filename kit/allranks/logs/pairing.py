@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from allranks.logs.calls import SYNCHRONISING, History, LoggedCall, Transfer
 from allranks.trace.records import ANY
@@ -23,6 +23,7 @@ class Pairing:
 
     transfers: dict[LoggedCall, list[Transfer]] = field(default_factory=lambda: defaultdict(list))
     unpaired: int = 0  # completed receives whose send is not in the log
+    counted: bool = False  # counting began with the job, or at a synchronising call
     uncounted: bool = False  # a receive waits, and it is unknown whether its message was sent
 
 
@@ -32,15 +33,16 @@ def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
     if not cut:
         pairing = _pair_in_order(calls)
         if not pairing.unpaired:
-            return pairing
+            return replace(pairing, counted=True)
 
     # Messages rarely cross a synchronising call, so counting can begin again at the last one that all completed.
     starts = {rank: _last_synchronised(own) for rank, own in calls.items()}
     if None not in starts.values():
-        return _pair_in_order({rank: own[starts[rank] :] for rank, own in calls.items()})
+        return replace(_pair_in_order({rank: own[starts[rank] :] for rank, own in calls.items()}), counted=True)
     if len({history.file for history in histories.values()}) == 1:
         return _pair_in_order(calls, by_line=True)
     pairing = _pair_in_order(calls)
+    _drop_routine_messages(pairing, calls)
     pairing.uncounted = _any_open_receive_fits_a_send(calls)
     return pairing
 
@@ -51,6 +53,18 @@ def _last_synchronised(calls: list[LoggedCall]) -> int | None:
         if calls[index].finished and calls[index].signature.name in SYNCHRONISING:
             return index
     return None
+
+
+def _drop_routine_messages(pairing: Pairing, calls: Mapping[int, list[LoggedCall]]) -> None:
+    """Where messages cannot be counted, a send that is left over on a route that works is no sign of a fault."""
+    completed = [(rank, call) for rank, own in calls.items() for call in own if call.finished and not call.code]
+
+    def route(rank: int, transfer: Transfer) -> tuple[int, int, int]:
+        return (rank, transfer.peer, transfer.tag) if transfer.sends else (transfer.peer, rank, transfer.tag)
+
+    working = {route(rank, each) for rank, call in completed for each in pairing.transfers[call] if not each.sends}
+    for rank, call in completed:
+        pairing.transfers[call] = [each for each in pairing.transfers[call] if route(rank, each) not in working]
 
 
 def _any_open_receive_fits_a_send(calls: Mapping[int, list[LoggedCall]]) -> bool:

@@ -40,10 +40,11 @@ def read_logs(paths: Sequence[Path]) -> Cell:
 
     found = [*contents.failures, *standing_warnings(contents)]
     failures = standing(found, contents.progress)
-    cell = job.as_cell(contents.calls, files)
+    cell = job.as_cell(contents.calls, failures, files)
     findings = diagnose(cell).findings
     finding = findings[0] if findings else None
-    ranks = _ranks_seen(contents, found) | set(range(cell.size))
+    ranks = _ranks_seen(contents, found) | set(range(cell.size) if cell.ranks else ())
+    ranks = ranks or {0}  # the views need one
 
     notes = list(cell.problems)
     failure = first_cause(failures, ranks, contents.progress) if failures else None
@@ -57,6 +58,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
             lines = wording.quotation(job.deciding_lines(contents.calls, finding), files)
             notes += [f"The deciding lines:\n{lines}", job.LIMITS]
         notes += wording.notes_on_other_lines(failure, found, contents, files)
+        cell.loose_end = cell.loose_end or wording.loose_end(failure, found, contents)
     notes += wording.notes_on_files(files, contents.useful_files)
 
     _add_ranks(cell, contents, ranks)
@@ -70,13 +72,22 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
     number = 1
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
         piece = Piece(text, next_text, index, number, rank)
-        had_failures = bool(contents.failures)
+        known = len(contents.failures)
         for log_format in FORMATS:
             log_format.read(piece, contents)
+        for failure in contents.failures[known:]:
+            _add_last_words(failure, piece)
         if contents.failures or contents.warnings:
-            has_first_failure = bool(contents.failures) and not had_failures
+            has_first_failure = bool(contents.failures) and not known
             contents.progress.read(piece, whole=has_first_failure or len(next_text) < BLOCK // 2)
         number += text.count("\n")
+
+
+def _add_last_words(failure: Failure, piece: Piece) -> None:
+    """A launcher says only that a rank has gone. The rank's own last line often says why, in words of any kind."""
+    is_launchers = failure.role is Role.LOSS and failure.culprits and not failure.line.label
+    if is_launchers and (last := piece.last_of(min(failure.culprits), before=failure.line)):
+        failure.lines.append(last)
 
 
 def _rank_by_name(file: LogFile) -> int | None:
@@ -89,10 +100,14 @@ def _outranks(failure: Failure, finding: Finding | None) -> bool:
     """Whether a failure that the log states comes before what its MPI calls show."""
     if finding is None:
         return failure.cause is not Cause.NONE
-    if finding.cause in (Cause.MISMATCH, Cause.ORDER) or failure.cause is Cause.MISMATCH:
+    if finding.cause in (Cause.MISMATCH, Cause.ORDER):
         return False
+    if failure.cause is Cause.MISMATCH:  # the rank whose call failed only received the message
+        return finding.cause is Cause.ERROR
     if failure.role is Role.LOSS:
-        return bool(failure.culprits) and finding.cause in (Cause.BLOCKED, Cause.RUNTIME)
+        # A rank that crashed by itself may be any one, so the silent rank is not to blame.
+        is_decisive = bool(failure.culprits) or (failure.own_doing and failure.cause is Cause.CRASH)
+        return is_decisive and finding.cause in (Cause.BLOCKED, Cause.RUNTIME)
     return failure.role is Role.ORIGIN
 
 
@@ -112,7 +127,7 @@ def _as_logged(failure: Failure, files: Sequence[LogFile]) -> LoggedFailure:
 
 
 def _ranks_seen(contents: LogContents, failures: Sequence[Failure]) -> set[int]:
-    ranks = set(contents.progress.ranks)
+    ranks = contents.progress.ranks | ranks_of(*(warnings.rank for warnings in contents.warnings.values()))
     for failure in failures:
         ranks |= failure.culprits | ranks_of(failure.line.rank)
     return ranks

@@ -100,6 +100,7 @@ class Cell:
     aftermath: str = ""  # the state in which the cell left the ranks
     logged_failure: LoggedFailure | None = None
     read_whole: Callable[[], Cell] | None = None  # set where some records are `unread`
+    loose_end: str = ""  # what a log without a finding leaves open, such as a wait at its end
 
     @functools.cached_property
     def everyone(self) -> frozenset[int]:

@@ -8,18 +8,48 @@ from __future__ import annotations
 from typing import Protocol
 
 from allranks.logs.contents import LogContents
-from allranks.logs.formats import calls, coordination, mpich, nccl, openmpi, python, shell, slurm, tpu, xla
+from allranks.logs.formats import (
+    calls,
+    coordination,
+    gloo,
+    handlers,
+    mpich,
+    nccl,
+    openmpi,
+    pals,
+    python,
+    shell,
+    slurm,
+    tpu,
+    ucx,
+    xla,
+)
 from allranks.logs.lines import Piece
 
 
 class Format(Protocol):
     """What the reader needs from a format's module."""
 
-    LOOKS_FOR: str  # completes "Looked for ...", in the error for a log that holds nothing of use
+    SOURCE: str  # who writes these lines, for the error about a file that holds none of them
 
     def read(self, piece: Piece, contents: LogContents) -> None:
         """Add what the piece holds to `contents`. The pieces of each file come in order."""
 
 
 # Where two formats read one line, the earlier one says more about it.
-FORMATS: tuple[Format, ...] = (coordination, tpu, nccl, mpich, openmpi, slurm, shell, python, xla, calls)
+FORMATS: tuple[Format, ...] = (
+    coordination,
+    tpu,
+    nccl,
+    gloo,
+    ucx,
+    mpich,
+    openmpi,
+    slurm,
+    pals,
+    shell,
+    handlers,
+    python,
+    xla,
+    calls,
+)
