@@ -35,6 +35,7 @@ def simulate(seed, fault):
     if fault == "running":  # each rank's files were copied at another moment
         for rows in player.job.rows.values():
             del rows[len(rows) - dice.randrange(len(rows) // 2) :]
+            rows[-1].update(dice.choice([{}, {"state": State.ENTERED, "end": 0}]))
         return player.job.set(range(size), returned=None, ended=False).cell()
     return player.job.cell(after=60)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import innermost_of_user
-from allranks.trace.excerpt import is_progress
+from allranks.trace.masks import is_progress
 from allranks.trace.records import Flag, Kind, State
 
 _LOST_PEER = re.compile(

@@ -8,46 +8,22 @@ import numpy as np
 
 from allranks.trace.cell import NO_EVENTS, Events
 from allranks.trace.entries import Cut
-from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.masks import is_meeting, is_open, is_ordered, is_progress
 from allranks.trace.rings import Contents, RingReader, join, select
 
 _NEAR = 32  # records on each side of a guess
 _MOST_OPEN = 32  # from each end of a block, since a program may leave all its requests open
-_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
-
-
-def is_open(events: Events) -> np.ndarray:
-    over = (events["state"] == State.DONE) | (events["state"] == State.FAILED)
-    found: np.ndarray = ~over & (events["kind"] != Kind.MARK)
-    return found
-
-
-def is_ordered(events: Events) -> np.ndarray:
-    """Which records are collectives with a fixed place in the order of their group."""
-    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0)
-    return found
-
-
-def is_meeting(events: Events) -> np.ndarray:
-    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) | (events["kind"] == Kind.BARRIER)
-    return found
-
-
-def is_progress(events: Events) -> np.ndarray:
-    """Which records are completed communication. Polling does not count: a probe, or a key that is read again."""
-    done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
-    found: np.ndarray = done & _COMMUNICATES[events["kind"]]
-    return found
 
 
 class Excerpt:
-    """The tail ends with the cell, or at its cut."""
+    """The tail has up to `length` records, and ends with the cell or at its cut. Records are counted by serial."""
 
     def __init__(self, ring: RingReader, cell: int, cut: Cut | None, length: int) -> None:
         self._ring, self._cell = ring, cell
-        self._first = ring.serials.start
+        self._first = ring.serials.start  # the oldest that the ring holds
         self._stop = self._end_of(cell, cut.time if cut else 2**63)
-        self._start = self._searched = max(self._first, self._stop - length)
+        self._start = max(self._first, self._stop - length)  # of the tail
+        self._searched = self._start  # all from here on have been looked at
         self._tail = ring.read(self._start, self._stop)
         self._singles = NO_EVENTS
         self._oldest_searched = self._tail[:1].copy()
@@ -74,7 +50,8 @@ class Excerpt:
         return Contents(events, self._ring.torn, self._ring.damaged, unread)
 
     def holds(self, group: int) -> bool:
-        return group in self.contents().events["group"]
+        events = self.contents().events
+        return group in events["group"][is_ordered(events)]
 
     def take_cost(self) -> int:
         """The number of records that searches have read, kept or not, since the last call."""
@@ -82,9 +59,13 @@ class Excerpt:
         return cost
 
     def read_whole(self) -> None:
-        if self.skipped:
-            self._start = self._searched = self._first
-            self._tail, self._singles = self._ring.read(self._first, self._stop), NO_EVENTS
+        """The tail stays as it was read, since a running rank may have overwritten it by now."""
+        older = self._ring.read(self._first, self._start)
+        is_unbroken = len(older) and older["serial"][-1] + 1 in self._tail["serial"][:1]
+        if is_unbroken or not len(self._tail):
+            self._tail = join([older, self._tail])
+        self._start = self._searched = self._first
+        self._singles = NO_EVENTS
 
     def look_back(self, groups: set[int]) -> None:
         """Search four times as far. Keep open calls, the latest progress, and the last call in each of `groups`."""
@@ -124,7 +105,7 @@ class Excerpt:
                 return int(block["serial"][found[0]])
             if len(rows) and positions[0] > position:
                 high = start
-            elif len(rows) or (len(block) and block["cell"][-1] < self._cell):
+            elif len(rows) or not len(block) or block["cell"][-1] < self._cell:  # too early, or overwritten by now
                 low = stop
             elif (start, stop) == (low, high):
                 break

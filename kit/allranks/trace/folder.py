@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from allranks.errors import AllranksError
 from allranks.trace import ranges, records
 from allranks.trace.changes import Change
+from allranks.trace.disk import Disk
 
 if TYPE_CHECKING:
     from allranks.trace.run import Run
@@ -79,13 +80,14 @@ def load(path: Path) -> StoredRun:
     from allranks.trace.stored import StoredRun  # imports NumPy, which an agent that only writes does not need
 
     try:
-        manifests = _find_runs(path)
+        manifests = Disk().retry(lambda: _find_runs(path))
         folder = max(manifests, key=lambda folder: manifests[folder].created)
         run = StoredRun(folder, manifests[folder].size, MAX_FILE_SIZE)
         if len(manifests) > 1:
             run.problems.append(f"{path} holds {len(manifests)} runs. This is the newest, {folder.name}.")
     except OSError as error:
-        raise AllranksError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+        remedy = "Check its permissions." if isinstance(error, PermissionError) else "Try again, or copy the trace."
+        raise AllranksError(f"Cannot read {error.filename or path}: {error.strerror}. {remedy}") from None
     if not run.cell_numbers():
         raise AllranksError(f"The trace in {folder} holds no rank that ran any code. Was it copied whole?")
     return run

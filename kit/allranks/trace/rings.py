@@ -5,13 +5,11 @@ The bytes may come from a rank that is still writing, or from a damaged file, so
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from allranks.log import tolerate
 from allranks.trace import records
 from allranks.trace.cell import EVENT, NO_EVENTS, Events
 from allranks.trace.records import HEADER, HEADER_SIZE, RECORD, slot_at
@@ -40,22 +38,6 @@ class RingReader:
         self.serials = _stored_serials(self._capacity, self.count, max(0, size() - HEADER_SIZE) // RECORD.size)
         self.torn = not self._capacity or self.serials.stop <= self.count
         self.damaged = len(self.serials) < min(self.count, self._capacity)
-
-    @classmethod
-    def of_file(cls, path: str) -> RingReader:
-        """A file that cannot be read is a torn ring. None stays open, since a job may have too many."""
-
-        def fetch(offset: int, length: int) -> bytes:
-            with tolerate(f"read {path}", OSError), open(path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), length, offset)
-            return b""
-
-        def size() -> int:
-            with tolerate(f"measure {path}", OSError):
-                return os.stat(path).st_size
-            return 0
-
-        return cls(fetch, size)
 
     def read(self, start: int, stop: int) -> Events:
         """The last unbroken run of intact records from `start` up to, but without, `stop`."""

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.trace import ranges
-from allranks.trace.cell import Cell, RankCell
+from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.changes import Change
+from allranks.trace.disk import Disk
 from allranks.trace.entries import Begin, Cut
 from allranks.trace.excerpt import Excerpt
-from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES, Flag, Kind, State
+from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, RINGS, STATUS, TABLES, Flag, Kind, State
 from allranks.trace.rings import RingReader
 from allranks.trace.run import RankFiles, Run
 from allranks.trace.tails import Budget, Tails
@@ -27,88 +29,121 @@ _MPI_OPERATION = b'","dtype":"'  # only the MPI shim writes this field, and it d
 
 
 class StoredRun(Run):
-    """Files are read in the order of `_FILES`, which matters while ranks still write: see `Tail.changes`."""
+    """A rank's files are read in the order of `_FILES`, which matters while it still writes: see `Tail.changes`."""
 
     def __init__(self, folder: Path, size: int, max_file_size: int) -> None:
         super().__init__(size)
         self.budget = Budget()
         self._folder = folder
-        self._sizes = _file_sizes(folder, size)
-        self._called_mpi: set[int] = set()
-        self._unreadable: dict[tuple[int, str], OSError] = {}
+        self._disk = Disk()
+        self._sizes = _file_sizes(self._disk, folder, size)
+        self._called_mpi: dict[int, bool] = {}  # for each rank whose tables were read
+        self._stand_ins: dict[Hashable, int] = {}  # by `_likeness`, a rank whose tables were read
         if any(size > max_file_size for files in self._sizes.values() for size in files.values()):
             raise AllranksError(
                 f"The trace in {folder} is past the limits of {max_file_size >> 20} MiB per file. "
                 "No rank writes so much: remove that file, or record the job anew."
             )
-        for rank in self._sizes:
-            seen = self.ranks[rank] = RankFiles()
-            seen.files[CLOCK] = self._read(rank, CLOCK)
-            self._read_journal(seen, STATUS, self._read(rank, STATUS))
-        if self._unreadable and not self.cell_numbers():
-            raise next(iter(self._unreadable.values()))
+        with contextlib.closing(self._disk):
+            for rank in self._sizes:
+                seen = self.ranks[rank] = RankFiles()
+                seen.files[CLOCK] = self._read(rank, CLOCK)
+                self._read_journal(seen, STATUS, self._read(rank, STATUS))
+        if self._disk.failures and not self.cell_numbers():
+            raise next(iter(self._disk.failures.values()))
 
     def files_of(self, rank: int) -> list[Change]:
-        return [Change(name, 0, self._read(rank, name)) for name in self._sizes[rank]]
+        with contextlib.closing(self._disk):
+            return [Change(name, 0, self._read(rank, name)) for name in self._sizes[rank]]
 
-    def cell(self, number: int, *, past_cut: bool = False, whole: bool = False) -> Cell:
-        """With `whole`, every record is read, however many there are."""
-        rings = {rank: self._rings(rank) for rank in self._traced(number)}
-        self._read_tables()
-        if whole or sum(len(ring.serials) for own in rings.values() for ring in own.values()) <= self.budget.whole:
-            ranks = {
-                rank: self._rank_cell(rank, [ring.whole() for ring in own.values()], number, past_cut)
-                for rank, own in rings.items()
-            }
-            return self._checked_cell(number, ranks)
+    def cell(self, number: int, *, past_cut: bool = False) -> Cell:
+        sizes = [size for files in self._sizes.values() for name, size in files.items() if name in RINGS]
+        with contextlib.closing(self._disk):
+            if sum(sizes) <= self.budget.whole * RECORD.size:
+                return self._whole_cell(number, past_cut)
+            length = self.budget.tail_length(rings=sum(size > HEADER_SIZE for size in sizes))
+            return self._cell_from_tails(number, past_cut, length)
 
-        tails = self._tails(rings, number, past_cut)
-        cell = self._checked_cell(number, tails.ranks)
-        cell.problems += tails.notes()
-        for rank in tails.unknown:  # after the gaps were listed, since nothing is lost
-            cell.ranks[rank].torn = True
-        if any(seen.unread for seen in cell.ranks.values()):
-            cell.read_whole = functools.partial(self.cell, number, past_cut=past_cut, whole=True)
-        return cell
+    def _whole_cell(self, number: int, past_cut: bool) -> Cell:
+        ranks = {}
+        few_tables = sum(files.get(TABLES, 0) for files in self._sizes.values()) <= self.budget.table_bytes
+        for rank in self._traced(number):
+            rings = [ring.whole() for _, ring in self._rings(rank)]
+            ranks[rank] = self._rank_cell(rank, rings, number, past_cut)
+            if few_tables or self._needs_its_tables(ranks[rank]):
+                self._read_tables(rank)
+        return self._checked_cell(number, ranks)
 
-    def _tails(self, rings: dict[int, dict[str, RingReader]], number: int, past_cut: bool) -> Tails:
-        length = self.budget.tail_length(sum(bool(ring.count) for own in rings.values() for ring in own.values()))
+    def _cell_from_tails(self, number: int, past_cut: bool, length: int) -> Cell:
         excerpts = {}
-        for rank, own in rings.items():
+        for rank in self._traced(number):
             cut = None if past_cut else self.ranks[rank].of_cell(Cut, number)
-            excerpts[rank] = {name: Excerpt(ring, number, cut, length) for name, ring in own.items()}
+            excerpts[rank] = {name: Excerpt(ring, number, cut, length) for name, ring in self._rings(rank)}
 
         def rank_cell(rank: int) -> RankCell:
-            return self._rank_cell(rank, [each.contents() for each in excerpts[rank].values()], number, past_cut)
+            seen = self._rank_cell(rank, [each.contents() for each in excerpts[rank].values()], number, past_cut)
+            if rank not in self._called_mpi and (not seen.unread or self._needs_its_tables(seen)):
+                self._read_tables(rank)
+            return seen
 
-        return Tails(excerpts, rank_cell, self.tables, self.budget)
+        self._called_mpi.clear()  # a running job may have added to its tables since another cell was read
+        self._stand_ins.clear()
+        tails = Tails(excerpts, rank_cell, lambda group: self.tables.groups.get(group), self.budget)
+        tails.read()
+        cell = self._checked_cell(number, tails.ranks)
+        cell.problems += tails.notes()
+        cell.gaps += tails.gaps()
+        for rank in tails.misleading:  # only now, or it would be listed as damaged
+            cell.ranks[rank].torn = True
+        if any(seen.unread for seen in cell.ranks.values()):
+            cell.read_whole = functools.partial(self._read_again, number, past_cut)
+        return cell
 
-    def _rings(self, rank: int) -> dict[str, RingReader]:
-        return {name: RingReader.of_file(self._path(rank, name)) for name in RINGS if name in self._sizes[rank]}
+    def _read_again(self, number: int, past_cut: bool) -> Cell:
+        """The user may ask long after the verdict. A table that silently lacks a ring would mislead."""
+        failed_before = set(self._disk.failures)
+        with contextlib.closing(self._disk):
+            cell = self._whole_cell(number, past_cut)
+        if errors := [self._disk.failures.pop(path) for path in sorted(self._disk.failures.keys() - failed_before)]:
+            raise AllranksError(
+                f"Cannot read {errors[0].filename}: {errors[0].strerror}. "
+                "The records of a large trace are read on demand, so its folder must stay in place."
+            )
+        return cell
 
-    def _read_tables(self) -> None:
-        previous = None
-        for rank, seen in self.ranks.items():
-            data = self._read(rank, TABLES)
-            if data != previous:  # most ranks write the same
-                self._read_journal(seen, TABLES, data)
-                called_mpi = _MPI_OPERATION in data
-                previous = None if TABLES in seen.damaged else data
-            if called_mpi:
-                self._called_mpi.add(rank)
+    def _rings(self, rank: int) -> Iterator[tuple[str, RingReader]]:
+        """One at a time, so that a ring's records are read right after its header, and with the same `open`."""
+        for name in RINGS:
+            if name in self._sizes[rank]:
+                path = self._path(rank, name)
+                fetch, size = functools.partial(self._disk.read, path), functools.partial(self._disk.size, path)
+                yield name, RingReader(fetch, size)
 
     def _path(self, rank: int, name: str) -> str:
         return f"{self._folder}/rank-{rank}/{name}"
 
     def _read(self, rank: int, name: str) -> bytes:
-        if name not in self._sizes[rank]:
-            return b""
-        try:
-            with open(self._path(rank, name), "rb", buffering=0) as file:
-                return file.readall()
-        except OSError as error:
-            self._unreadable[rank, name] = error
-            return b""
+        return self._disk.read_all(self._path(rank, name)) if name in self._sizes[rank] else b""
+
+    # Tables hold sources and programs. They can be megabytes, and most ranks write the same.
+
+    def _needs_its_tables(self, seen: RankCell) -> bool:
+        return self._likeness(seen.rank) not in self._stand_ins or self._has_unknown_ids(seen.events)
+
+    def _likeness(self, rank: int) -> Hashable:
+        return self._sizes[rank].get(TABLES), frozenset(self._sizes[rank])
+
+    def _has_unknown_ids(self, events: Events) -> bool:
+        tables = self.tables
+        known = {"operation": tables.operations.keys(), "site": tables.sites.keys(), "group": tables.groups.keys()}
+        return any(key and key not in ids for name, ids in known.items() for key in set(events[name].tolist()))
+
+    def _read_tables(self, rank: int) -> None:
+        data = self._read(rank, TABLES)
+        self._read_journal(self.ranks[rank], TABLES, data)
+        self._called_mpi[rank] = _MPI_OPERATION in data
+        if data and TABLES not in self.ranks[rank].damaged:
+            self._stand_ins.setdefault(self._likeness(rank), rank)
 
     # Files that are lost
 
@@ -117,33 +152,34 @@ class StoredRun(Run):
         lost = defaultdict(list)
         for rank, seen in ranks.items():
             for name in self._lost_files(seen, anywhere):
-                lost[name].append(rank)
+                lost[name, "is missing or cut short"].append(rank)
+            for name in self._sizes[rank] if self._disk.failures else ():
+                if error := self._disk.failures.get(self._path(rank, name)):
+                    lost[name, f"could not be read: {error.strerror}"].append(rank)
         cell = self._assemble(number, ranks)
-        for name, whose in lost.items():
-            cell.gaps += (f"The file {name} of {ranges.label(whose)} is missing, cut short or unreadable.",)
+        for (name, fate), whose in lost.items():
+            cell.gaps += (f"The file {name} of {ranges.label(whose)} {fate}.",)
             for rank in whose:
                 ranks[rank].torn |= name not in (TABLES, CLOCK)
         return cell
 
     def _lost_files(self, seen: RankCell, anywhere: set[str]) -> Iterator[str]:
         """Only a ring that has records is written, so its absence counts only if something else speaks of them."""
-        rank, events = seen.rank, seen.events
-        files, present = self.ranks[rank], self._sizes[rank]
-        has_tables = bool(present.get(TABLES)) and (rank, TABLES) not in self._unreadable
-        if not files.clock:
-            yield CLOCK
-        if not files.all(Begin) and (len(events) or not present.get(STATUS) or (rank, STATUS) in self._unreadable):
-            yield STATUS
-        if _HOST_RING not in present:
-            yield _HOST_RING
-        if _MPI_RING not in present:
-            tables_are_lost = TABLES in files.damaged or (not has_tables and (TABLES in present or len(events)))
-            if rank in self._called_mpi or (tables_are_lost and _MPI_RING in anywhere):
-                yield _MPI_RING
-        if _DEEP_RING not in present and _DEEP_RING in anywhere and _has_completed_a_launch(seen):
-            yield _DEEP_RING
-        if len(events) and not (has_tables and self.tables.operations.keys() >= set(events["operation"][-8:].tolist())):
-            yield TABLES
+        rank, has_records = seen.rank, len(seen.events) > 0
+        files, sizes = self.ranks[rank], self._sizes[rank]
+        last_operations = set(seen.events["operation"][-8:].tolist())
+        lacks_tables = has_records and not (sizes.get(TABLES) and self.tables.operations.keys() >= last_operations)
+        called_mpi = self._called_mpi[rank if rank in self._called_mpi else self._stand_ins[self._likeness(rank)]]
+        tables_cannot_tell = lacks_tables or TABLES in files.damaged or sizes.get(TABLES) == 0
+        is_lost = {
+            CLOCK: not files.clock,
+            STATUS: not files.all(Begin) and (has_records or not sizes.get(STATUS)),
+            _HOST_RING: _HOST_RING not in sizes,
+            _MPI_RING: _MPI_RING not in sizes and (called_mpi or (tables_cannot_tell and _MPI_RING in anywhere)),
+            _DEEP_RING: _DEEP_RING not in sizes and _DEEP_RING in anywhere and _has_completed_a_launch(seen),
+            TABLES: lacks_tables,
+        }
+        return (name for name in _FILES if is_lost[name] and self._path(rank, name) not in self._disk.failures)
 
 
 def _has_completed_a_launch(seen: RankCell) -> bool:
@@ -152,13 +188,17 @@ def _has_completed_a_launch(seen: RankCell) -> bool:
     return bool((events["state"][launches] == State.DONE).any())
 
 
-def _file_sizes(folder: Path, rank_count: int) -> dict[int, dict[str, int]]:
+def _file_sizes(disk: Disk, folder: Path, rank_count: int) -> dict[int, dict[str, int]]:
     """Return the sizes of a trace's files, by rank and name. Anything else in the folder is ignored."""
     sizes: dict[int, dict[str, int]] = {}
-    for entry in os.scandir(folder):
-        match = re.fullmatch(r"rank-(0|[1-9][0-9]*)", entry.name)
-        if match and int(match[1]) < rank_count and entry.is_dir():
-            with tolerate(f"list {entry.path}", OSError):
-                files = [file for file in os.scandir(entry) if file.name in _FILES and file.is_file()]
-                sizes[int(match[1])] = {file.name: file.stat().st_size for file in files}
+    for name in disk.retry(lambda: os.listdir(folder)):
+        match = re.fullmatch(r"rank-(0|[1-9][0-9]*)", name)
+        if match and int(match[1]) < rank_count:
+            with tolerate(f"list {name}", OSError):  # the verdict then says that the rank is missing
+                sizes[int(match[1])] = disk.retry(functools.partial(_sizes_in, f"{folder}/{name}"))
     return dict(sorted(sizes.items()))
+
+
+def _sizes_in(rank_folder: str) -> dict[str, int]:
+    with os.scandir(rank_folder) as files:
+        return {file.name: file.stat().st_size for file in files if file.name in _FILES and file.is_file()}

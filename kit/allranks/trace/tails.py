@@ -7,6 +7,9 @@ Every ring's tail is read. The rest is read only where a verdict may rest on it:
 3. Other rings are searched backwards for what their tails lack: an open call, or the last call in a group.
 4. Where running hashes differ, one rank of each side is read whole. That shows the position at which they parted, and
    the record at that position is then fetched from all others.
+5. A tie within a group is broken by the other groups of its mesh, so the same position is fetched from some of those.
+
+Each step has a budget. Ranks that it leaves in doubt are named as a gap in the evidence.
 """
 
 from __future__ import annotations
@@ -21,8 +24,9 @@ import numpy as np
 
 from allranks.trace import ranges, records
 from allranks.trace.cell import Events, RankCell
-from allranks.trace.entries import Tables
-from allranks.trace.excerpt import Excerpt, is_meeting, is_open, is_ordered, is_progress
+from allranks.trace.entries import Group
+from allranks.trace.excerpt import Excerpt
+from allranks.trace.masks import is_meeting, is_open, is_ordered, is_progress
 from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
 
 T = TypeVar("T")
@@ -30,6 +34,7 @@ T = TypeVar("T")
 _DEEP_RING = records.RINGS[2]
 _MOST_SIDES = 8
 _MOST_DEPTHS = 8
+_MOST_IDLE = 32  # of one kind of rank, so many are searched to the end for a call that they might still be in
 _COMPARED = ("seq", "chain", "signature", "element")
 
 
@@ -37,6 +42,7 @@ _COMPARED = ("seq", "chain", "signature", "element")
 class Budget:
     """In records, of 120 bytes each."""
 
+    table_bytes: int = 256 << 20  # of more, those are passed over that seem to repeat another rank's
     whole: int = 9_000_000  # a trace up to this size is read whole
     tails: int = 1 << 21  # for all rings together
     shortest_tail: int = 32
@@ -48,37 +54,61 @@ class Budget:
         return min(max(self.tails // max(rings, 1), self.shortest_tail), self.longest_tail)
 
 
+class _Wanted(NamedTuple):
+    """What a verdict may need to know of a rank."""
+
+    groups: set[int]  # its last call in each
+    open_calls: set[tuple[int, ...]]  # those that ranks of its kind are in
+    progress: bool  # when it last communicated, and the launch at the head of its devices' queue
+    any_call: bool  # whether it is in some call, however long ago that began
+
+    def absent_groups(self, seen: RankCell) -> set[int]:
+        return self.groups.difference(seen.events["group"][is_meeting(seen.events)].tolist())
+
+    def is_in(self, seen: RankCell, since: int) -> bool:
+        """All records from the time `since` on have been looked at."""
+        if self.absent_groups(seen) or self.open_calls - _open_calls(seen.events):
+            return False
+        if seen.ended:
+            return True
+        if self.progress and _goes_further_back(seen.events, since):
+            return False
+        return not self.any_call or _is_busy(seen.events)
+
+
 class Tails:
-    """Reads when it is created. `rank_cell` gives a rank as far as its `excerpts` go."""
+    """`rank_cell` gives a rank as far as its `excerpts` go, and `group` looks an id up in the tables."""
 
     def __init__(
         self,
         excerpts: Mapping[int, Mapping[str, Excerpt]],
         rank_cell: Callable[[int], RankCell],
-        tables: Tables,
+        group: Callable[[int], Group | None],
         budget: Budget,
     ) -> None:
-        self._excerpts, self._rank_cell, self._tables = excerpts, rank_cell, tables
+        self._excerpts, self._rank_cell, self._group, self._budget = excerpts, rank_cell, group, budget
         self.ranks: dict[int, RankCell] = {}
-        self.unknown: set[int] = set()  # ranks of which what was read would mislead as to how far they got
+        self.misleading: set[int] = set()  # ranks that would seem to stand where they do not
         self._unsettled: set[int] = set()  # those of which more was needed than the budget allows
         self._last: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank: the last position that was read
         self._complete: set[int] = set()  # the ranks of which every record of the cell is known
         self._room, self._search = budget.ranks, budget.search
         self._spare = budget.ranks // 4  # kept for the last step
-        for rank in excerpts:
-            self._update(rank)
 
+    def read(self) -> None:
+        for rank in self._excerpts:
+            self._update(rank)
         recent = set(self._last)
         kinds = _usual_then_rarest(self.ranks, _ending)
         self._read_whole((kind[0] for kind in kinds), spare=2 * self._spare)
         rarest_first = [*kinds[1:], *kinds[:1]]
         self._read_whole(self._ends_of_messages(rarest_first), self._spare)
         self._look_back(rarest_first, recent)
-        self._search = budget.search
+        self._search = self._budget.search
+        partings = []
         for group in list(self._last):
-            self._meet_the_slowest(group)
-            self._trace_back(group)
+            partings += [(group, self._trace_back(group)), (group, self._slowest(group))]
+        self._ask_other_groups([(group, position) for group, position in partings if position is not None])
 
     def notes(self) -> tuple[str, ...]:
         unread = sum(seen.unread for seen in self.ranks.values())
@@ -90,16 +120,18 @@ class Tails:
             "earlier ones where ranks differ. Of the rest, running hashes cover the collectives of groups that are "
             "still in use, but not their element types, lines or times, nor any messages."
         )
-        if unsettled := [rank for rank in self._unsettled if self.ranks[rank].unread]:
-            return note, f"Earlier records of {ranges.label(unsettled)} were not read, and could change this verdict."
         return (note,)
+
+    def gaps(self) -> tuple[str, ...]:
+        if ranks := [rank for rank in self._unsettled | self.misleading if self.ranks[rank].unread]:
+            return (f"Earlier records of {ranges.label(ranks)} were not read, and could change this verdict.",)
+        return ()
 
     def _update(self, rank: int) -> None:
         seen = self.ranks[rank] = self._rank_cell(rank)
         rows = np.flatnonzero(is_ordered(seen.events))
-        for group, position in dict(
-            zip(seen.events["group"][rows].tolist(), seen.events["seq"][rows].tolist())
-        ).items():
+        last = dict(zip(seen.events["group"][rows].tolist(), seen.events["seq"][rows].tolist()))
+        for group, position in last.items():
             self._last[group][rank] = position
         if not seen.overwritten:
             self._complete.add(rank)
@@ -116,8 +148,8 @@ class Tails:
                 self._update(rank)
 
     def _members(self, group: int) -> frozenset[int]:
-        known = self._tables.groups.get(group)
-        return known.members if known else frozenset(self._last.get(group, ()))
+        known = self._group(group)
+        return (known.members if known else frozenset()).union(self._last.get(group, ()))
 
     def _slowest(self, group: int) -> int | None:
         """The position of the member that is furthest behind, if any is."""
@@ -167,13 +199,14 @@ class Tails:
             example = self.ranks[kind[0]].events
             expected = _open_calls(example)
             depths = {name: each.depths_of_open_calls() for name, each in self._excerpts[kind[0]].items()}
-            for rank in kind:
+            for number, rank in enumerate(kind):
                 if expected - _open_calls(self.ranks[rank].events):
                     self._look_at(rank, depths)
-                if not self._settle(rank, groups_of[rank], expected, anyone_waits):
+                wanted = _Wanted(groups_of[rank], expected, anyone_waits, anyone_waits and number < _MOST_IDLE)
+                if not self._settle(rank, wanted):
                     self._unsettled.add(rank)
                     if _is_busy(example) and not _is_busy(self.ranks[rank].events):
-                        self.unknown.add(rank)
+                        self.misleading.add(rank)
 
     def _look_at(self, rank: int, depths: Mapping[str, list[int]]) -> None:
         """Ranks of one kind mostly have their open calls in the same places."""
@@ -182,24 +215,20 @@ class Tails:
                 excerpt.look_at(depth)
         self._update(rank)
 
-    def _settle(self, rank: int, groups: set[int], expected: set[tuple[int, ...]], anyone_waits: bool) -> bool:
-        """Search backwards until nothing is in doubt. Returns whether the budget sufficed."""
+    def _settle(self, rank: int, wanted: _Wanted) -> bool:
+        """Search backwards until nothing that is wanted is in doubt. Returns whether the budget sufficed."""
         excerpts = [each for name, each in self._excerpts[rank].items() if name != _DEEP_RING]
-        while True:
-            seen = self.ranks[rank]
-            absent = groups.difference(seen.events["group"][is_meeting(seen.events)].tolist())
-            if all(excerpt.is_searched for excerpt in excerpts):
-                if absent:  # only a whole rank shows the diagnosis that it never made a call
-                    self._read_whole([rank], self._spare)
-                return True
-            since = max(excerpt.searched_since for excerpt in excerpts)
-            if not (absent or expected - _open_calls(seen.events) or (anyone_waits and _is_unexplained(seen, since))):
+        while not all(excerpt.is_searched for excerpt in excerpts):
+            if wanted.is_in(self.ranks[rank], since=max(excerpt.searched_since for excerpt in excerpts)):
                 return True
             if self._search <= 0:
                 return False
             for excerpt in excerpts:
-                excerpt.look_back(absent)
+                excerpt.look_back(wanted.absent_groups(self.ranks[rank]))
             self._spend(rank)
+        if wanted.absent_groups(self.ranks[rank]):  # only a whole rank shows the diagnosis that it never made a call
+            self._read_whole([rank], self._spare)
+        return True
 
     def _spend(self, rank: int) -> None:
         self._search -= sum(excerpt.take_cost() for excerpt in self._excerpts[rank].values())
@@ -213,12 +242,14 @@ class Tails:
         if slowest is not None:
             known = set(last)
             self._read_whole([max(sorted(last), key=last.__getitem__)], self._spare)
-            for position in filter(None, (slowest, slowest + 1)):
-                self._fetch(group, position)
+            self._fetch(group, slowest)
+            self._fetch(group, slowest + 1)
             # One fetched record would pass for a rank's last.
-            self.unknown.update(rank for rank in last.keys() - known if self.ranks[rank].unread)
+            self.misleading.update(rank for rank in last.keys() - known if self.ranks[rank].unread)
 
-    def _trace_back(self, group: int) -> None:
+    def _trace_back(self, group: int) -> int | None:
+        """Return the first position at which the members are known to differ."""
+        self._meet_the_slowest(group)
         known = None
         while (position := self._first_difference(group)) and position != known:
             known = position
@@ -226,6 +257,20 @@ class Tails:
             examples = [side[0] for side in sides[:_MOST_SIDES]]
             self._read_whole(examples)
             self._unsettled.update(examples[:2])  # this counts only for those that found no room
+        return known
+
+    def _ask_other_groups(self, partings: list[tuple[int, int]]) -> None:
+        """Ranks part at a position where they differ, or right after the one at which the slowest stands."""
+        members = {group: self._members(group) for group in self._last}
+        for group, position in partings[: 2 * _MOST_SIDES]:
+            ours = members[group]
+            others = (
+                other for other, theirs in members.items() if len(theirs) == len(ours) and theirs.isdisjoint(ours)
+            )
+            for other in itertools.islice(others, _MOST_SIDES):
+                if self._last[other].keys() >= members[other]:
+                    self._fetch(other, position)
+                    self._fetch(other, position + 1)
 
     def _first_difference(self, group: int) -> int | None:
         """The first position at which two of the records that were read differ."""
@@ -241,13 +286,15 @@ class Tails:
 
     def _fetch(self, group: int, position: int) -> dict[int, tuple[int, ...]]:
         """Read each member's call at a position, and return what is compared of it."""
+        if not position:
+            return {}
         last = self._last[group]
-        members = sorted(
-            rank for rank in self.ranks.keys() & self._members(group) if last.get(rank, position) >= position
-        )
+        traced = (rank for rank in self._members(group) if rank in self.ranks)
+        members = sorted(rank for rank in traced if last.get(rank, position) >= position)
         calls = {rank: _call_at(self.ranks[rank].events, group, position) for rank in members}
         guess = next((call.serial for call in calls.values() if call), 0)
-        ring = next(name for name, each in self._excerpts[next(iter(last))].items() if each.holds(group))
+        rings = (name for rank in last for name, each in self._excerpts[rank].items() if each.holds(group))
+        ring = next(rings, "")
         for rank in members:
             if calls[rank] or not self.ranks[rank].unread or ring not in self._excerpts[rank]:
                 continue
@@ -288,14 +335,12 @@ def _is_busy(events: Events) -> bool:
     return bool((is_open(events) & ~posted & (events["flags"] & Flag.BACKGROUND == 0)).any())
 
 
-def _is_unexplained(seen: RankCell, since: int) -> bool:
-    """Whether the records from `since` on leave open what a rank is in, or when it last communicated."""
-    events = seen.events
-    if seen.ended:
-        return False
+def _goes_further_back(events: Events, since: int) -> bool:
+    """Whether the devices' queue begins before the time `since`, or the rank has not communicated after it."""
     launches = np.flatnonzero((events["flags"] & Flag.LAUNCH > 0) & (events["start"] >= since))
-    queue_goes_further = len(launches) and events["state"][launches[0]] == State.PENDING
-    return bool(queue_goes_further or not _is_busy(events) or events["end"][is_progress(events)].max(initial=0) < since)
+    if len(launches) and events["state"][launches[0]] == State.PENDING:
+        return True
+    return bool(events["end"][is_progress(events)].max(initial=0) < since)
 
 
 def _columns(events: Events, group: int) -> np.ndarray:

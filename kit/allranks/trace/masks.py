@@ -1,0 +1,34 @@
+"""Masks that pick a sort of record from an array of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from allranks.trace.cell import Events
+from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+
+_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
+
+
+def is_open(events: Events) -> np.ndarray:
+    over = (events["state"] == State.DONE) | (events["state"] == State.FAILED)
+    found: np.ndarray = ~over & (events["kind"] != Kind.MARK)
+    return found
+
+
+def is_ordered(events: Events) -> np.ndarray:
+    """Which records are collectives with a fixed place in the order of their group."""
+    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0)
+    return found
+
+
+def is_meeting(events: Events) -> np.ndarray:
+    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) | (events["kind"] == Kind.BARRIER)
+    return found
+
+
+def is_progress(events: Events) -> np.ndarray:
+    """Which records are completed communication. Polling does not count: a probe, or a key that is read again."""
+    done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)
+    found: np.ndarray = done & _COMMUNICATES[events["kind"]]
+    return found
