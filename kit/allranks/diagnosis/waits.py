@@ -142,6 +142,7 @@ class Waits:
             # Blame a rank without a trace only where no other is missing.
             self._missing[key] = missing - self.cell.untraced or missing
         wait.missing = self._missing[key]
+        wait.certain &= next(iter(wait.missing), None) not in self.cell.untraced  # all of them are, or none
         may_leave_early = call.peer >= 0 or (call.flags & Flag.RELEASABLE and not call.flags & Flag.LAUNCH)
         if may_leave_early and call.state == State.ENTERED:  # a rooted or neighbour collective need not wait for all
             if call.peer in wait.missing:

@@ -68,18 +68,17 @@ class Excerpt:
         self._singles = NO_EVENTS
 
     def look_back(self, groups: set[int]) -> None:
-        """Search four times as far. Keep open calls, the latest progress, and the last call in each of `groups`."""
-        if self.is_searched:
-            return
-        start = max(self._first, self._searched - 3 * (self._stop - self._searched))
-        block = self._read(start, self._searched)
-        self._searched, self._oldest_searched = start, block[:1].copy()
-        meetings = np.flatnonzero(is_meeting(block) & np.isin(block["group"], np.array(list(groups), np.uint64)))[::-1]
-        lanes = block["group"][meetings] ^ is_ordered(block)[meetings]  # other threads count their calls apart
-        rows = [_open_rows(block), meetings[np.unique(lanes, return_index=True)[1]]]
-        if not is_progress(self.contents().events).any():
-            rows.append(np.flatnonzero(is_progress(block))[-1:])
-        self._keep(block, np.concatenate(rows))
+        """Search four times as far, for the last call in each of `groups`."""
+        self._search(self._searched - 3 * (self._stop - self._searched), groups)
+
+    def sweep(self, depth: int) -> None:
+        """Search about this far from the end, for the last call in any group."""
+        self._search(self._stop - depth - _NEAR, None)
+
+    def depths_of_last_calls(self) -> dict[int, int]:
+        """For each group in the tail, how far from the end its last call lies."""
+        rows = np.flatnonzero(is_meeting(self._tail))
+        return dict(zip(self._tail["group"][rows].tolist(), (len(self._tail) - rows).tolist()))
 
     def depths_of_open_calls(self) -> list[int]:
         """How far from the end, roughly, this ring has open calls."""
@@ -113,6 +112,23 @@ class Excerpt:
                 reach *= 8
             middle = (low + high) // 2
         return None
+
+    def _search(self, start: int, groups: set[int] | None) -> None:
+        """Besides the last call in each group, keep open calls and the latest progress."""
+        start = max(self._first, start)
+        if start >= self._searched:
+            return
+        block = self._read(start, self._searched)
+        self._searched, self._oldest_searched = start, block[:1].copy()
+        wanted = is_meeting(block)
+        if groups is not None:
+            wanted &= np.isin(block["group"], np.array(list(groups), np.uint64))
+        newest_first = np.flatnonzero(wanted)[::-1]
+        lanes = block["group"][newest_first] ^ is_ordered(block)[newest_first]  # other threads count their calls apart
+        rows = [_open_rows(block), newest_first[np.unique(lanes, return_index=True)[1]]]
+        if not is_progress(self.contents().events).any():
+            rows.append(np.flatnonzero(is_progress(block))[-1:])
+        self._keep(block, np.concatenate(rows))
 
     def _read(self, start: int, stop: int) -> Events:
         self._cost += max(0, stop - start)

@@ -2,7 +2,8 @@
 
 Every ring's tail is read. The rest is read only where a verdict may rest on it:
 
-1. One rank of each kind is read whole, since the diagnosis asks one rank of each side for its history.
+1. Ranks that end alike are of one kind. One of each kind is read whole, since the diagnosis asks one rank of each
+   side for its history.
 2. So are both ends of the messages that are waited for, or whose counts differ.
 3. Other rings are searched backwards for what their tails lack: an open call, or the last call in a group.
 4. Where running hashes differ, one rank of each side is read whole. That shows the position at which they parted, and
@@ -28,13 +29,15 @@ from allranks.trace.entries import Group
 from allranks.trace.excerpt import Excerpt
 from allranks.trace.masks import is_meeting, is_open, is_ordered, is_progress
 from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.routes import Routes
 
 T = TypeVar("T")
 
 _DEEP_RING = records.RINGS[2]
 _MOST_SIDES = 8
 _MOST_DEPTHS = 8
-_MOST_IDLE = 32  # of one kind of rank, so many are searched to the end for a call that they might still be in
+_MOST_GROUPS = 32
+_SAMPLES = 16
 _COMPARED = ("seq", "chain", "signature", "element")
 
 
@@ -48,6 +51,7 @@ class Budget:
     shortest_tail: int = 32
     longest_tail: int = 4096
     ranks: int = 48 * records.CAPACITY  # for the ranks that are read whole
+    sweep: int = 1 << 23  # looked at and dropped, for groups that are rarely used
     search: int = 1024 * records.CAPACITY  # looked at and dropped, in each of steps 3 and 4
 
     def tail_length(self, rings: int) -> int:
@@ -91,18 +95,22 @@ class Tails:
         self.misleading: set[int] = set()  # ranks that would seem to stand where they do not
         self._unsettled: set[int] = set()  # those of which more was needed than the budget allows
         self._last: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank: the last position that was read
+        self._never: dict[int, set[int]] = {}  # by rank: the groups in which its kind has made no call
         self._complete: set[int] = set()  # the ranks of which every record of the cell is known
         self._room, self._search = budget.ranks, budget.search
-        self._spare = budget.ranks // 4  # kept for the last step
 
     def read(self) -> None:
+        if not self._excerpts:
+            return
         for rank in self._excerpts:
             self._update(rank)
         recent = set(self._last)
         kinds = _usual_then_rarest(self.ranks, _ending)
-        self._read_whole((kind[0] for kind in kinds), spare=2 * self._spare)
+        self._read_whole((kind[0] for kind in kinds), spare=0.6)
         rarest_first = [*kinds[1:], *kinds[:1]]
-        self._read_whole(self._ends_of_messages(rarest_first), self._spare)
+        self._read_ends_of_messages(itertools.chain(*rarest_first))
+        self._sweep(kinds[0][0], recent)
+        self._search = self._budget.search
         self._look_back(rarest_first, recent)
         self._search = self._budget.search
         partings = []
@@ -136,12 +144,12 @@ class Tails:
         if not seen.overwritten:
             self._complete.add(rank)
 
-    def _read_whole(self, ranks: Iterable[int], spare: int = 0) -> None:
-        """As many as fit, leaving `spare` records of room for later steps."""
+    def _read_whole(self, ranks: Iterable[int], spare: float = 0.0) -> None:
+        """As many as fit, leaving a `spare` share of the budget to later steps."""
         for rank in ranks:
             excerpts = self._excerpts[rank].values()
             size = sum(excerpt.skipped for excerpt in excerpts)
-            if 0 < size <= self._room - spare:
+            if 0 < size <= self._room - spare * self._budget.ranks:
                 self._room -= size
                 for excerpt in excerpts:
                     excerpt.read_whole()
@@ -157,30 +165,25 @@ class Tails:
         position = min(last.values()) if (self._members(group) & self._complete) <= last.keys() else 0
         return position if position < max(last.values()) else None
 
-    # Messages
-
-    def _ends_of_messages(self, kinds: list[list[int]]) -> list[int]:
-        """First for calls that have not succeeded, then for counts that differ, then for one rank as a sample."""
-        waiting: list[int] = []
-        counts: dict[int, dict[tuple[int, int, int], int]] = {Kind.SEND: {}, Kind.RECEIVE: {}}
-        for rank in itertools.chain(*kinds):
-            events = self.ranks[rank].events
-            rows = np.flatnonzero((events["kind"] == Kind.SEND) | (events["kind"] == Kind.RECEIVE))
-            columns = (events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "seq"))
-            for kind, state, flags, group, peer, number in zip(*columns):
-                if state != State.DONE:
-                    waiting += [rank, peer]
-                elif not flags & Flag.PEEK:
-                    route = (group, rank, peer) if kind == Kind.SEND else (group, peer, rank)
-                    counts[kind][route] = max(number, counts[kind].get(route, 0))
-        sent, received = counts[Kind.SEND], counts[Kind.RECEIVE]
-        unequal = [route for route in sent if sent[route] > received.get(route, 0)]
-        unequal.sort(key=lambda route: route not in received)  # its last receive may merely lie before the tail
-        sample = [route for route in received if route[2] == kinds[-1][0]][:_MOST_SIDES]
-        ends = [*waiting, *(rank for route in (*unequal, *sample) for rank in route[1:])]
-        return [rank for rank in dict.fromkeys(ends) if rank in self.ranks]
+    def _read_ends_of_messages(self, ranks: Iterable[int]) -> None:
+        routes = Routes(self.ranks[rank] for rank in ranks)
+        self._read_whole((rank for rank in routes.ends() if rank in self.ranks), spare=0.35)
+        self._unsettled |= routes.uncounted() & self.ranks.keys()
 
     # What a tail lacks
+
+    def _sweep(self, example: int, recent: set[int]) -> None:
+        """Get the running hashes of the groups that no tail shows, if the example says that they are within reach."""
+        reach = self._budget.sweep // len(self.ranks)
+        for name, excerpt in self._excerpts[example].items():
+            depths = excerpt.depths_of_last_calls()
+            near = {group: depth for group, depth in depths.items() if depth <= reach}
+            rare = [depth for group, depth in near.items() if group not in recent and group in self._last]
+            if rare and len(near) <= _MOST_GROUPS:
+                for rank, excerpts in self._excerpts.items():
+                    if name in excerpts:
+                        excerpts[name].sweep(max(rare))
+                        self._spend(rank)
 
     def _look_back(self, kinds: list[list[int]], recent: set[int]) -> None:
         """`recent` are the groups that have a collective in some tail."""
@@ -190,23 +193,35 @@ class Tails:
             open_calls = seen.events[is_open(seen.events)]
             anyone_waits = anyone_waits or bool(np.isin(open_calls["kind"], WAITING_KINDS).any())
             groups.update(open_calls["group"][is_meeting(open_calls)].tolist())
-        groups_of = defaultdict(set)
+        groups_of: dict[int, set[int]] = defaultdict(set)
         for group in groups:
             for rank in self._members(group):
                 groups_of[rank].add(group)
-
         for kind in kinds:
-            example = self.ranks[kind[0]].events
-            expected = _open_calls(example)
-            depths = {name: each.depths_of_open_calls() for name, each in self._excerpts[kind[0]].items()}
-            for number, rank in enumerate(kind):
-                if expected - _open_calls(self.ranks[rank].events):
-                    self._look_at(rank, depths)
-                wanted = _Wanted(groups_of[rank], expected, anyone_waits, anyone_waits and number < _MOST_IDLE)
-                if not self._settle(rank, wanted):
-                    self._unsettled.add(rank)
-                    if _is_busy(example) and not _is_busy(self.ranks[rank].events):
-                        self.misleading.add(rank)
+            self._look_back_in_kind(kind, groups_of, anyone_waits)
+
+    def _look_back_in_kind(self, kind: list[int], groups_of: Mapping[int, set[int]], anyone_waits: bool) -> None:
+        """To prove that a call was never made takes a whole ring. So a few samples prove it for their kind."""
+        example = self.ranks[kind[0]].events
+        expected = _open_calls(example)
+        depths = {name: each.depths_of_open_calls() for name, each in self._excerpts[kind[0]].items()}
+        never: set[int] = set()
+        for number, rank in enumerate(kind):
+            if expected - _open_calls(self.ranks[rank].events):
+                self._look_at(rank, depths)
+            if number < _SAMPLES:
+                wanted = _Wanted(groups_of[rank], expected, progress=anyone_waits, any_call=anyone_waits)
+            else:
+                wanted = _Wanted(groups_of[rank] - never, expected, progress=anyone_waits, any_call=False)
+            is_settled = self._settle(rank, wanted)
+            seen = self.ranks[rank]
+            if is_settled:
+                never |= wanted.absent_groups(seen)
+                self._never[rank] = never
+            elif wanted.absent_groups(seen) or (_is_busy(example) and not _is_busy(seen.events)):
+                self.misleading.add(rank)
+            else:
+                self._unsettled.add(rank)
 
     def _look_at(self, rank: int, depths: Mapping[str, list[int]]) -> None:
         """Ranks of one kind mostly have their open calls in the same places."""
@@ -227,7 +242,7 @@ class Tails:
                 excerpt.look_back(wanted.absent_groups(self.ranks[rank]))
             self._spend(rank)
         if wanted.absent_groups(self.ranks[rank]):  # only a whole rank shows the diagnosis that it never made a call
-            self._read_whole([rank], self._spare)
+            self._read_whole([rank], spare=0.25)
         return True
 
     def _spend(self, rank: int) -> None:
@@ -241,7 +256,7 @@ class Tails:
         slowest, last = self._slowest(group), self._last[group]
         if slowest is not None:
             known = set(last)
-            self._read_whole([max(sorted(last), key=last.__getitem__)], self._spare)
+            self._read_whole([max(sorted(last), key=last.__getitem__)], spare=0.25)
             self._fetch(group, slowest)
             self._fetch(group, slowest + 1)
             # One fetched record would pass for a rank's last.
@@ -250,13 +265,18 @@ class Tails:
     def _trace_back(self, group: int) -> int | None:
         """Return the first position at which the members are known to differ."""
         self._meet_the_slowest(group)
-        known = None
+        known, needed = None, []
         while (position := self._first_difference(group)) and position != known:
             known = position
-            sides = _usual_then_rarest(self._fetch(group, position), lambda call: call)
-            examples = [side[0] for side in sides[:_MOST_SIDES]]
-            self._read_whole(examples)
-            self._unsettled.update(examples[:2])  # this counts only for those that found no room
+            calls = self._fetch(group, position)
+            sides = _usual_then_rarest(calls, lambda call: call.chain)
+            parted_earlier = len(sides) > 1
+            if not parted_earlier:
+                sides = _usual_then_rarest(calls, lambda call: (call.signature, call.element))
+            examples = [min(side, key=lambda rank: self.ranks[rank].unread) for side in sides]
+            self._read_whole(examples[:_MOST_SIDES])
+            needed = examples if parted_earlier else examples[:2]
+        self._unsettled.update(needed)  # this counts only for those that were not read whole
         return known
 
     def _ask_other_groups(self, partings: list[tuple[int, int]]) -> None:
@@ -284,8 +304,8 @@ class Tails:
         found = positions[1:][differs & (positions[1:] == positions[:-1])]
         return int(found[0]) if len(found) else None
 
-    def _fetch(self, group: int, position: int) -> dict[int, tuple[int, ...]]:
-        """Read each member's call at a position, and return what is compared of it."""
+    def _fetch(self, group: int, position: int) -> dict[int, _Found]:
+        """Read each member's call at a position."""
         if not position:
             return {}
         last = self._last[group]
@@ -298,13 +318,15 @@ class Tails:
         for rank in members:
             if calls[rank] or not self.ranks[rank].unread or ring not in self._excerpts[rank]:
                 continue
+            if rank not in last and group in self._never.get(rank, ()):
+                continue
             if self._search <= 0:
                 self._unsettled.add(rank)
                 continue
             guess = self._excerpts[rank][ring].find(group, position, guess) or guess
             self._spend(rank)
             calls[rank] = _call_at(self.ranks[rank].events, group, position)
-        return {rank: call.compared for rank, call in calls.items() if call}
+        return {rank: call for rank, call in calls.items() if call}
 
 
 def _usual_then_rarest(values: Mapping[int, T], key: Callable[[T], Hashable]) -> list[list[int]]:
@@ -350,10 +372,12 @@ def _columns(events: Events, group: int) -> np.ndarray:
 
 class _Found(NamedTuple):
     serial: int
-    compared: tuple[int, ...]
+    chain: int
+    signature: int
+    element: int
 
 
 def _call_at(events: Events, group: int, position: int) -> _Found | None:
     for row in np.flatnonzero((events["seq"] == position) & (events["group"] == group) & is_ordered(events)):
-        return _Found(int(events["serial"][row]), tuple(int(events[name][row]) for name in _COMPARED))
+        return _Found(*(int(events[name][row]) for name in _Found._fields))
     return None
