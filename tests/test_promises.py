@@ -60,6 +60,7 @@ def test_the_commands():
         "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout --verbose -n",
         "record": "--abort --deep --out --timeout --verbose -m",
         "report": "--html --json --perfetto --verbose",
+        "peek": "--html --job --json --verbose",
         "doctor": "--devices --timeout --verbose -n",
     }
 

@@ -73,6 +73,7 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", _run, "run a script as one cell on fresh local ranks; its own arguments follow --")
     record = command("record", _record, "trace one rank of a job that srun or mpirun started")
     report = command("report", _report, "diagnose a trace folder, of a running or ended job, or log files")
+    peek = command("peek", _peek, "diagnose a job that hangs now and was never recorded, from its stacks")
     doctor = command("doctor", _doctor, "check that collectives work here at all")
 
     run.add_argument("script", type=Path)
@@ -96,13 +97,17 @@ def parser() -> argparse.ArgumentParser:
     record.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
     record.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
     report.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a trace folder, or logs; - is stdin")
-    for sub in (demo, run, report):
+    peek.add_argument("pids", type=int, nargs="*", metavar="PID", help="a rank, or a launcher such as mpiexec")
+    peek.add_argument("--job", metavar="ID", help="a running Slurm job or step, on all of its nodes")
+    for sub in (demo, run, report, peek):
         sub.add_argument("--json", metavar="FILE", help="write the verdict as JSON; - is stdout")
         html = "write the dashboard as one offline page"
         if sub is demo:
             html += " (default: %(default)s)"
         sub.add_argument("--html", type=_file, metavar="FILE", help=html)
+    for sub in (demo, run, report):
         sub.add_argument("--perfetto", type=_file, metavar="FILE", help="write a trace that ui.perfetto.dev opens")
+    peek.set_defaults(perfetto=None)
     demo.set_defaults(html="allranks-demo.html")
     return top
 
@@ -172,6 +177,15 @@ def _report(arguments: argparse.Namespace) -> int:
 
     _check_destinations(arguments)
     return _present(load_all(arguments.paths), arguments)
+
+
+def _peek(arguments: argparse.Namespace) -> int:
+    from allranks.peek.command import peek
+
+    if bool(arguments.pids) == (arguments.job is not None):
+        raise AllranksError("peek needs either process ids or --job. See `allranks peek --help`.")
+    _check_destinations(arguments)
+    return _present(peek(arguments.pids, arguments.job), arguments)
 
 
 def _record(arguments: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sysconfig
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from allranks.agent.spawn import STACK_SIGNAL
@@ -36,13 +37,31 @@ def python_stacks(pid: int, dumps: int) -> tuple[Thread, ...]:
 def native_stack(pid: int) -> tuple[str, ...]:
     """The functions of the communication layer that a thread is in, innermost first."""
     for thread in _py_spy(pid, "--native", seconds=_NATIVE_SECONDS):
-        names = [re.sub(r"[<(].*", "", frame["name"]) for frame in thread["frames"] if not frame["line"]]
-        communicating = [name for name in names if _COMMUNICATION.search(name)]
-        if communicating:
-            # Further out there is only XLA's executor, for which py-spy guesses the nearest exported name.
-            thunk = next((i for i, name in enumerate(communicating) if "Thunk::" in name), 5)
-            return tuple(dict.fromkeys(communicating[: thunk + 1]))[-6:]
+        if functions := communication_layer(frame["name"] for frame in thread["frames"] if not frame["line"]):
+            return functions
     return ()
+
+
+def communication_layer(functions: Iterable[str]) -> tuple[str, ...]:
+    """The few of a native stack's functions that say how it communicates."""
+    names = [re.sub(r"[<(].*", "", function) for function in functions]
+    communicating = [name for name in names if _COMMUNICATION.search(name)]
+    # Further out there is only XLA's executor, for which py-spy guesses the nearest exported name.
+    thunk = next((i for i, name in enumerate(communicating) if "Thunk::" in name), 5)
+    return tuple(dict.fromkeys(communicating[: thunk + 1]))[-6:]
+
+
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+
+
+def dump(pid: int, *flags: str, seconds: float) -> list[dict[str, Any]]:
+    """The threads as py-spy gives them. If it fails, the SubprocessError has its words."""
+    command = [find_py_spy() or "py-spy", "dump", "--json", *flags, "--pid", str(pid)]
+    result = subprocess.run(command, capture_output=True, timeout=seconds)
+    if result.returncode:
+        raise subprocess.SubprocessError(result.stderr.decode(errors="replace").strip())
+    return list(json.loads(result.stdout))
 
 
 def parse_dump(text: str) -> tuple[Thread, ...]:
@@ -59,15 +78,8 @@ def _thread(name: str, places: list[tuple[str, int, str]]) -> Thread:
 
 
 def _py_spy(pid: int, mode: str, seconds: float) -> list[dict[str, Any]]:
-    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
-    if not program:
-        return []
-    command = [program, "dump", "--json", mode, "--pid", str(pid)]
     with tolerate("read stacks with py-spy", OSError, ValueError, subprocess.SubprocessError):
-        result = subprocess.run(command, capture_output=True, timeout=seconds)
-        if result.returncode:
-            raise subprocess.SubprocessError(result.stderr.decode(errors="replace").strip())
-        return list(json.loads(result.stdout))
+        return dump(pid, mode, seconds=seconds)
     return []
 
 

@@ -30,6 +30,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def quiet_line(cell: Cell, verdict: Verdict) -> str:
+    if cell.cut == "peek":
+        return f"no finding in the stacks of {counted(len(cell.ranks), 'rank')}"
     if cell.from_log and not verdict.collectives:
         return "no finding in the log"
     counts = [(len(cell.ranks), "rank"), (verdict.collectives, "collective"), (verdict.compiles, "compile")]

@@ -1,0 +1,78 @@
+"""What was seen of a process from outside. It travels as JSON from the nodes of a Slurm job."""
+
+from __future__ import annotations
+
+import enum
+
+import msgspec
+
+from allranks.trace.entries import Frame, Thread, innermost_of_user
+
+
+class Stage(enum.IntEnum):
+    """How far a process has come towards being a rank."""
+
+    PYTHON = 0
+    IMPORTED = 1  # it has loaded JAX
+    JOINED = 2  # it has loaded MPI, or called jax.distributed.initialize
+
+
+class Process(msgspec.Struct, frozen=True):
+    pid: int
+    host: str = ""
+    started: float = 0
+    stage: Stage = Stage.JOINED
+    has_mpi: bool = False
+    program: str = ""  # its script or module
+    variables: dict[str, str] = {}  # those of its environment that a launcher sets
+    given: int | None = None  # its position among the PIDs, if the user named it
+
+
+class Doing(enum.Enum):
+    HOST = "host"
+    COMPILING = "compiling"
+    POLLING = "polling"  # an MPI test or probe, which returns without a peer
+    COMPUTING = "computing"  # a compiled program that keeps the CPU busy
+    DEVICE = "device"  # waits for a compiled program, which may or may not communicate
+    COLLECTIVE = "collective"
+    MESSAGE = "message"
+    STARTING = "starting"
+    EXITING = "exiting"
+
+    @property
+    def is_wait(self) -> bool:
+        return self not in (Doing.HOST, Doing.COMPILING, Doing.POLLING, Doing.COMPUTING)
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a thread is."""
+
+    doing: Doing
+    what: str
+    frames: tuple[Frame, ...] = ()  # innermost first
+    native: tuple[str, ...] = ()  # the functions of the communication layer
+    tracing: bool = False  # it is inside a function that JAX traces
+    guessed: bool = False  # only the native stack could tell, and that was unreadable
+
+    @property
+    def line(self) -> Frame | None:
+        return innermost_of_user(self.frames)
+
+
+class Sighting(msgspec.Struct, frozen=True):
+    """One process, over the time that it was watched."""
+
+    process: Process
+    seconds: float
+    place: Place | None = None  # where it mostly was; None if no stack could be read
+    failure: str = ""  # why not
+    passed: frozenset[Doing] = frozenset()  # all that it was seen doing
+    moved: bool = False
+    may_loop: bool = False  # it ran, in a loop that would look the same in every pass
+    busy: bool = False  # it used the CPU, and not merely to poll
+    stopped: bool = False
+    ended: bool = False
+    size: int | None = None  # as given to jax.distributed.initialize, while it is in there
+    threads: tuple[Thread, ...] = ()
+    sources: dict[str, str] = {}
+    edited: tuple[str, ...] = ()  # the files among `sources` that are newer than the process

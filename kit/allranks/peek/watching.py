@@ -1,0 +1,271 @@
+"""Sample the stacks of this host's ranks for a few seconds, and sum up what each did."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import time
+import tokenize
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from allranks.agent.stacks import dump
+from allranks.log import tolerate
+from allranks.peek import access, motion, places
+from allranks.peek.sightings import Doing, Place, Process, Sighting
+from allranks.probes.frames import is_users
+from allranks.trace.entries import Frame, Thread
+
+SECONDS = 10.0  # a rank that does not move is watched for this long
+_SHORTEST = 2.0
+_INTERVAL = 0.1
+_DUMP_SECONDS = 20
+_BUSY_CORES = 0.05
+_MAX_NATIVE_STACKS = 16
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
+_RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
+_AWAITS_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/")
+
+Location = tuple[str, int, str]  # file, line and function
+Dump = list[dict[str, Any]]  # py-spy's threads
+
+
+def watch(processes: Sequence[Process], seconds: float) -> list[Sighting]:
+    """Ends early once all ranks have moved. Only a host on which one has not is paused for its native stacks."""
+    access.require_py_spy()
+    for process in processes:
+        access.require_access(process.pid)
+    watches = [_Watch(process) for process in processes]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_Watch.sample, watches))
+        began = time.monotonic()
+        while (elapsed := time.monotonic() - began) < seconds:
+            if elapsed > _SHORTEST and all(each.ended or each.has_moved for each in watches):
+                return [each.sighting({}, seconds=elapsed) for each in watches]
+            time.sleep(_INTERVAL)
+            list(pool.map(_Watch.sample, watches))
+
+        alike = defaultdict(list)
+        for each in watches:
+            if each.tracks and not (each.ended or each.stopped):  # unwinding may thaw a stopped process
+                alike[each.has_moved, each.usual_stacks].append(each)
+        groups = sorted(alike.values(), key=len, reverse=True)[:_MAX_NATIVE_STACKS]
+        natives = pool.map(lambda group: group[0].native_stacks(), groups)
+        shared = {each: native for group, native in zip(groups, natives) for each in group}
+        return list(pool.map(lambda each: each.sighting(shared.get(each, {}), seconds=elapsed), watches))
+
+
+@dataclass
+class _Track:
+    """One thread through the samples."""
+
+    name: str
+    main: bool
+    stacks: Counter[tuple[Location, ...]] = field(default_factory=Counter)
+    variables: set[int] = field(default_factory=set)  # a hash for each state of its locals
+    ran: bool = False
+    ran_python: bool = False
+
+    @property
+    def moved(self) -> bool:
+        return self.ran_python or len(self.stacks) > 1 or len(self.variables) > 1
+
+    @property
+    def usual_stack(self) -> tuple[Location, ...]:
+        return self.stacks.most_common(1)[0][0]
+
+
+class _Watch:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.tracks: dict[int, _Track] = {}  # of the threads in the latest sample, by their ids
+        self.ended = False
+        self.stopped = True  # in every sample
+        self._failure = ""
+        self._size: int | None = None
+        self._cpu: list[tuple[float, float]] = []
+        self._data: list[motion.Mapping] = []
+        self._checksum: int | None = None
+        self._switches: dict[int, int | None] = {}
+        self._sources: dict[str, str] = {}
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.tracks) and all(track.moved for track in self._leading_tracks())
+
+    @property
+    def usual_stacks(self) -> frozenset[tuple[Location, ...]]:
+        return frozenset(track.usual_stack for track in self._leading_tracks())
+
+    def sample(self) -> None:
+        pid = self.process.pid
+        try:
+            process = psutil.Process(pid)
+            status = process.status()
+            self.ended |= status == psutil.STATUS_ZOMBIE
+            self.stopped &= status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            self._cpu.append((time.monotonic(), sum(process.cpu_times()[:2])))
+            if not self.ended:
+                self._add(dump(pid, "--nonblocking", "--locals", seconds=_DUMP_SECONDS))
+                self._compare_memory()
+        except psutil.NoSuchProcess:
+            self.ended = True
+        except (OSError, ValueError, subprocess.SubprocessError) as error:  # as when a stack changes while it is read
+            self._failure = str(error).partition("\n")[0].removeprefix("Error: ")
+            if "Permission Denied" in self._failure:
+                raise access.forbidden(pid) from None
+            if self.tracks and self._has_left_python():
+                self.tracks = {tid: _Track(t.name, t.main, t.stacks, ran_python=True) for tid, t in self.tracks.items()}
+
+    def _has_left_python(self) -> bool:
+        return "Failed to find a python interpreter" in self._failure
+
+    def _add(self, threads: Dump) -> None:
+        tracks = {}
+        for thread in filter(lambda thread: thread["frames"], threads):
+            tid = thread["os_thread_id"] or thread["thread_id"]
+            is_main = tid == self.process.pid or thread["thread_name"] == "MainThread" or len(threads) == 1
+            track = tracks[tid] = self.tracks.get(tid) or _Track(thread["thread_name"] or "", is_main)
+            track.stacks[_locations(thread["frames"])] += 1
+            track.variables.add(_hash_of_locals(thread["frames"]))
+            self._size = self._size or _declared_size(thread["frames"][0])
+        self.tracks = tracks or self.tracks
+
+    def _compare_memory(self) -> None:
+        """A change in the interpreter's data shows that a thread ran Python, if no other ran at all."""
+        pid = self.process.pid
+        self._data = self._data or motion.interpreter_data(pid)
+        before = {tid: motion.switches(pid, tid) for tid in self.tracks}
+        checksum = motion.checksum(pid, self._data)
+        after = {tid: motion.switches(pid, tid) for tid in self.tracks}
+        if self._switches.keys() == after.keys():
+            ran = [self.tracks[tid] for tid, count in after.items() if count is None or count != self._switches[tid]]
+            for track in ran:
+                track.ran = True
+                track.ran_python |= len(ran) == 1 and checksum != self._checksum
+        self._checksum, self._switches = checksum, before
+
+    def _leading_tracks(self) -> list[_Track]:
+        """The main thread or, while that only waits for others that run the user's code, those."""
+        tracks = list(self.tracks.values())
+        main = next((track for track in tracks if track.main), tracks[-1])
+        inner = [f"{file}:{function}" for file, _, function in main.usual_stack[:3]]
+        if main.moved or not any(map(_AWAITS_A_THREAD.search, inner)):
+            return [main]
+        return [t for t in tracks if t is not main and "futures/thread.py" not in t.usual_stack[0][0]] or [main]
+
+    def native_stacks(self) -> dict[tuple[Location, ...], list[str]]:
+        """By Python stack, the native functions inside its innermost frame. py-spy often fails to unwind JAX."""
+        found = {}
+        with tolerate("read a native stack", OSError, ValueError, subprocess.SubprocessError):
+            for thread in dump(self.process.pid, "--native", seconds=_DUMP_SECONDS):
+                frames = thread["frames"]
+                python = [frame for frame in frames if not frame["module"] and frame["filename"] != "?"]
+                inner = frames[: frames.index(python[0])] if python else []
+                found[_locations(python)] = [_native_name(frame) for frame in inner] or ["Python"]
+        return found
+
+    def sighting(self, natives: dict[tuple[Location, ...], list[str]], seconds: float) -> Sighting:
+        seen = Sighting(self.process, seconds, stopped=self.stopped and not self.ended, ended=self.ended)
+        if not self.tracks:
+            # mpi4py calls MPI_Finalize when the interpreter is already gone.
+            if self.process.has_mpi and (self._has_left_python() or not self._failure):
+                return replace(seen, place=places.IN_MPI_FINALIZE)
+            return replace(seen, failure=self._failure or "it runs no Python code")
+
+        def place_of(stack: tuple[Location, ...]) -> Place:
+            frames = self._frames(stack)
+            return places.place_of(frames, natives.get(stack, ()), self._sources, has_mpi=self.process.has_mpi)
+
+        options = [(track, place_of(track.usual_stack)) for track in self._leading_tracks()]
+        track, place = max(options, key=lambda option: (option[1].doing.is_wait, option[0].moved))
+        passed = {place_of(stack).doing for stack in [*track.stacks, *(natives if track.moved else ())]}
+        busy = self._cores() >= _BUSY_CORES
+        if busy and place.doing is Doing.DEVICE and not track.moved:
+            busy = not motion.only_polls(self.process.pid)
+            place = replace(place, doing=Doing.COMPUTING, what="runs a compiled program") if busy else place
+        threads = tuple(Thread(t.name, t.main, self._frames(t.usual_stack)) for t in self.tracks.values())
+        files = {frame.file for thread in threads for frame in thread.frames if frame.user}
+        return replace(
+            seen,
+            place=place,
+            passed=frozenset(passed),
+            moved=track.moved,
+            may_loop=track.ran and places.may_loop_unseen(place.frames, self._sources),
+            busy=busy and not place.doing.is_wait,
+            size=self._size,
+            threads=threads,
+            sources={file: self._sources[file] for file in files},
+            edited=tuple(filter(self._is_edited, sorted(files))),
+        )
+
+    def _cores(self) -> float:
+        (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
+        return (used - used_before) / (end - start) if end > start else 0
+
+    def _frames(self, stack: Sequence[Location]) -> tuple[Frame, ...]:
+        files = {file for file, _, _ in stack if not _STANDARD_LIBRARY.search(file)}
+        # A program that is installed as a package has no file outside site-packages.
+        own = set(filter(is_users, files)) or {file for file in files if not _RUNTIME.search(file)}
+        own |= {file for file, _, _ in stack[-1:] if file in ("<string>", "<stdin>")}
+        frames = []
+        for file, line, function in stack:
+            code = "".join(self._source(file).split("\n")[line - 1 : line])
+            frames.append(Frame(file, line, function, code.rstrip()[:300], file in own))
+        return tuple(frames)
+
+    def _path(self, file: str) -> str:
+        """A file as the process sees it, which may be in a container."""
+        return f"/proc/{self.process.pid}/{'root' if os.path.isabs(file) else 'cwd'}/{file}"
+
+    def _source(self, file: str) -> str:
+        if file not in self._sources:
+            self._sources[file] = _read_source(self._path(file))
+        return self._sources[file]
+
+    def _is_edited(self, file: str) -> bool:
+        # A process's start is known only to a second or so.
+        return os.path.isfile(self._path(file)) and os.path.getmtime(self._path(file)) > self.process.started + 2
+
+
+def _read_source(path: str) -> str:
+    with tolerate("read a source file", OSError, SyntaxError, UnicodeError):
+        if os.path.isfile(path):  # reading a pipe would take the job's input
+            with tokenize.open(path) as source:
+                return source.read()
+    return ""
+
+
+def _locations(frames: Dump) -> tuple[Location, ...]:
+    """Some versions of py-spy put the class before a method's name."""
+    return tuple((frame["filename"], frame["line"], frame["name"].rpartition(".")[2]) for frame in frames)
+
+
+def _native_name(frame: dict[str, Any]) -> str:
+    """The function or, for a bare address, its library."""
+    return str(os.path.basename(frame["filename"]) if frame["name"].startswith("0x") else frame["name"])
+
+
+def _hash_of_locals(frames: Dump) -> int:
+    """What a list or another container holds does not count, since other threads may change that."""
+    variables = [variable for frame in frames for variable in frame["locals"] or ()]
+    return hash(tuple((each["addr"], _is_number(each["repr"]) and each["repr"]) for each in variables))
+
+
+def _is_number(text: str | None) -> bool:
+    return bool(text and text.lstrip("-")[:1].isdigit())
+
+
+def _declared_size(frame: dict[str, Any]) -> int | None:
+    if frame["filename"].endswith("/jax/_src/distributed.py"):
+        for variable in frame["locals"] or ():
+            if variable["name"] == "num_processes" and (variable["repr"] or "").isdecimal():
+                return int(variable["repr"])
+    return None

@@ -1,0 +1,319 @@
+"""peek on real jobs. The line that a verdict must name is marked `# here`."""
+
+import time
+from typing import NamedTuple
+
+import pytest
+
+from allranks.peek import watching
+from allranks.peek.command import peek
+from tests.peek import jobs
+
+
+class Case(NamedTuple):
+    runtime: str
+    body: str
+    cause: str = "none"
+    culprits: tuple[int, ...] = ()
+    says: str = ""
+    size: int = 2
+    devices: int = 1
+
+
+CASES = {
+    # JAX
+    "jax: an empty queue": Case(
+        "jax",
+        """
+        if rank == 1:
+            queue.Queue().get()  # here
+        float(total(x))
+        """,
+        "blocked", [1], "in all-reduce",
+    ),
+    "jax: a sleep, with several devices": Case(
+        "jax",
+        """
+        if rank == 0:
+            time.sleep(1000)  # here
+        float(total(x))
+        """,
+        "blocked", [0], devices=2,
+    ),
+    "jax: a lock, while the peer is in its first call": Case(
+        "jax",
+        """
+        fresh = jax.jit(lambda x: (2 * x).sum()).lower(x).compile()
+        lock = threading.Lock()
+        lock.acquire()
+        ready()
+        if rank == 0:
+            lock.acquire()  # here
+        fresh(x)
+        """,
+        "blocked", [0],
+    ),
+    "jax: polling for a file before a barrier": Case(
+        "jax",
+        """
+        multihost_utils.sync_global_devices("warm")
+        ready()
+        while rank == 1 and not os.path.exists("never"):
+            time.sleep(0.05)  # here
+        multihost_utils.sync_global_devices("saved")
+        """,
+        "blocked", [1],
+    ),
+    "jax: the coordinator's barrier": Case(
+        "jax",
+        """
+        if rank == 1:
+            threading.Event().wait()  # here
+        jax._src.distributed.global_state.client.wait_at_barrier("saved", 1000_000)
+        """,
+        "blocked", [1], "JAX's coordinator",
+    ),
+    "jax: tracing": Case(
+        "jax",
+        """
+        def unrolled(y):
+            for _ in range(10**8): y = jnp.sin(y)  # here
+        if rank == 1:
+            jax.jit(unrolled)(1.0)
+        float(total(x))
+        """,
+        "compile", [1],
+    ),
+    "jax: compiling": Case(
+        "jax",
+        """
+        def unrolled(y):
+            for i in range(3000):
+                y = jnp.sort(jnp.sin(y) @ y + i)
+            return y
+        lowered = jax.jit(unrolled).lower(np.ones((8, 8))) if rank == 1 else None
+        ready()
+        while rank == 1:
+            lowered.compile()  # here
+        float(total(x))
+        """,
+        "compile", [1], "compiling",
+    ),
+    "jax: an extra collective": Case(
+        "jax",
+        """
+        gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+        np.asarray(gather(x))
+        ready()
+        if rank == 0:
+            print(np.asarray(gather(x)))  # here
+        float(total(x))
+        """,
+        "absent", [0], "different lines", size=3,
+    ),
+    "jax: a rank ends early": Case(
+        "jax",
+        """
+        for step in range(3 if rank == 1 else 4):
+            float(total(x))  # here
+        """,
+        "absent", [1], "shutdown barrier", size=3,
+    ),
+    "jax: two programs from one line": Case(
+        "jax",
+        """
+        gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+        np.asarray(gather(x))
+        ready()
+        np.asarray([gather, total][rank](x))  # here
+        """,
+        "runtime", says="all ranks wait at the same line",
+    ),
+    "jax: a program that never ends on one rank": Case(
+        "jax",
+        """
+        spin = jax.jit(lambda y: jax.lax.while_loop(lambda y: y[0, 0] > 0, lambda y: y @ y / 200, y))
+        spin(np.zeros((200, 200))).block_until_ready()
+        ready()
+        if rank == 1:
+            spin(np.ones((200, 200))).block_until_ready()  # here
+        float(total(x))
+        """,
+        "runtime", [1], "still computing",
+    ),
+    "jax: a rank that never initialises": Case(
+        "start",
+        """
+        if rank == 1:
+            time.sleep(1000)  # here
+        initialize(size)
+        """,
+        "blocked", [1], "in jax.distributed.initialize",
+    ),
+    "jax: fewer processes than declared": Case(
+        "start", "initialize(3)", "runtime", says="The job declares 3 processes, and peek saw 2."
+    ),
+    "jax: healthy, in collectives": Case("jax", "while True:\n    total(x).block_until_ready()"),
+    "jax: healthy, with unequal load": Case(
+        "jax", "for step in itertools.count():\n    work(0.5 * rank)\n    float(total(x))", says="The ranks move"
+    ),
+    "jax: all in a long program": Case(
+        "jax",
+        """
+        spin = jax.jit(lambda y: jax.lax.while_loop(lambda y: y[0, 0] > 0, lambda y: y @ y / 200, y))
+        spin(np.zeros((200, 200))).block_until_ready()
+        ready()
+        float(spin(np.ones((200, 200)))[0, 0])
+        """,
+        says="cannot tell",
+    ),
+    # mpi4py
+    "mpi: an empty queue, beside a worker process and a busy thread": Case(
+        "mpi",
+        """
+        def tick():
+            for i in itertools.count():
+                time.sleep(0.01)
+        multiprocessing.get_context("fork").Process(target=tick, daemon=True).start()
+        threading.Thread(target=tick, daemon=True).start()
+        ready()
+        while True:
+            if rank == 2:
+                queue.Queue().get()  # here
+            comm.Allreduce(a, b)
+        """,
+        "blocked", [2], "in MPI_Allreduce", size=3,
+    ),
+    "mpi: a loop that never ends": Case(
+        "mpi", "while rank == 0: a += 1  # here\ncomm.allgather(rank)", "blocked", [0], "It uses the CPU"
+    ),
+    "mpi: blocked in a thread that the main one joins": Case(
+        "mpi",
+        """
+        def train():
+            if rank == 1:
+                time.sleep(1000)  # here
+            comm.Barrier()
+        concurrent.futures.ThreadPoolExecutor().submit(train).result()
+        """,
+        "blocked", [1],
+    ),
+    "mpi: blocked while the others exit": Case(
+        "mpi", "if rank == 1:\n    queue.Queue().get()  # here", "blocked", [1], "MPI_Finalize"
+    ),
+    "mpi: a skipped barrier": Case(
+        "mpi",
+        """
+        if rank != 1:
+            comm.Barrier()  # here
+        comm.Allreduce(a, b)
+        """,
+        "absent", [1], "different lines", size=3,
+    ),
+    "mpi: a rank ends early": Case(
+        "mpi", "if rank == 0:\n    comm.allreduce(1)  # here", "absent", [0], "rank 1 has ended without it"
+    ),
+    "mpi: one collective on two communicators": Case(
+        "mpi",
+        """
+        comms = [comm.Dup(), comm.Dup()]
+        for step in range(9):
+            comms[rank].Allreduce(a, b)  # here
+        """,
+        "runtime", says="cannot tell slow from stuck",
+    ),
+    "mpi: all receive first": Case("mpi", "comm.recv(source=1 - rank)  # here", "runtime", says="sendrecv"),
+    "mpi: healthy, in large collectives": Case(
+        "mpi", "a, b = np.ones((2, 2**22))\nfor step in range(10**9):\n    comm.Allreduce(a, b)", says="The ranks move"
+    ),
+    "mpi: healthy, in large collectives in a function": Case(
+        "mpi",
+        """
+        def main(a, b):
+            for step in range(10**9):
+                comm.Allreduce(a, b)
+        main(*np.ones((2, 2**22)))
+        """,
+        says="The ranks move",
+    ),
+    "mpi: healthy, in a loop that keeps no count": Case(
+        "mpi", "a, b = np.ones((2, 2**22))\nwhile True:\n    comm.Allreduce(a, b)"
+    ),
+    "mpi: healthy, with unequal load": Case("mpi", "while True:\n    time.sleep(0.5 * rank)\n    comm.Barrier()"),
+    "mpi: healthy, with an idle worker": Case(
+        "mpi",
+        """
+        while rank < 2:
+            comm.sendrecv(rank, 1 - rank, source=1 - rank)
+            time.sleep(0.1 * rank)
+        comm.Barrier()
+        """,
+        says="cannot tell an idle rank from a stuck one", size=3,
+    ),
+    "mpi: healthy, with a long task": Case(
+        "mpi", "comm.send(work(1000), 0) if rank else comm.recv()", says="cannot tell slow from stuck"
+    ),
+    "mpi: nobody waits": Case("mpi", "time.sleep(1000)", says="No rank stayed in a wait for another"),
+    # mpi4jax
+    "mpi4jax: an empty queue": Case(
+        "mpi4jax",
+        """
+        if rank == 1:
+            queue.Queue().get()  # here
+        float(step(x)[0, 0])
+        """,
+        "blocked", [1],
+    ),
+    "mpi4jax: all receive first": Case(
+        "mpi4jax",
+        """
+        receive = jax.jit(lambda x: mpi4jax.recv(x @ x, source=1 - rank)).lower(x).compile()
+        ready()
+        receive(x).block_until_ready()  # here
+        """,
+        "runtime",
+    ),
+    "mpi4jax: a host call while tracing": Case(
+        "mpi4jax",
+        """
+        def scaled(x):
+            return x / comm.allreduce(1)  # here
+        if rank == 1:
+            jax.jit(scaled)(x)
+        float(step(x)[0, 0])
+        """,
+        "compile", [1], "communicates while tracing",
+    ),
+    "mpi4jax: healthy": Case("mpi4jax", "while True:\n    x = step(x).block_until_ready()"),
+}  # fmt: skip
+SAMPLE = {
+    "jax: tracing",
+    "jax: fewer processes than declared",
+    "mpi: an empty queue, beside a worker process and a busy thread",
+    "mpi: a rank ends early",
+    "mpi: one collective on two communicators",
+    "mpi: healthy, in large collectives",
+    "mpi: healthy, in a loop that keeps no count",
+    "mpi: healthy, with an idle worker",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.exhaustive) for name in CASES]
+)
+def test_a_job_gets_its_verdict(name, tmp_path, monkeypatch):
+    case = CASES[name]
+    monkeypatch.setattr(watching, "SECONDS", 2.5 if "unequal load" in name else 1.0)
+    source = jobs.write(tmp_path, case.runtime, case.body)
+    commands = jobs.commands(case.runtime, case.size)
+    with jobs.running(tmp_path, commands, case.size, JAX_NUM_CPU_DEVICES=str(case.devices)) as pids:
+        time.sleep(0.3)
+        report = peek(pids, None)
+        if report.cause == "none" != case.cause:  # on a loaded machine, a rank may still have been on its way
+            report = peek(pids, None)
+    print(report)
+    assert (report.cause, report.culprits) == (case.cause, list(case.culprits))
+    assert case.says in str(report)
+    assert "peek has no history" in report.notes[-1]
+    if "# here" in source:
+        assert report.site == (str(tmp_path / "job.py"), source.partition("# here")[0].count("\n") + 1)
