@@ -30,6 +30,7 @@ ip link set lo up
 mount -t tmpfs tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
 mkdir -m 755 {HOME}
+test -z "$2" || mount --bind "$2" {HOME}
 mkdir -m 1777 {TEMP}
 printf '127.0.0.1 localhost\\n%s %s\\n' "$1" "$0" > /run/hosts
 sed 's|:/root:|:{HOME}:|' /etc/passwd > /run/passwd
@@ -47,14 +48,15 @@ def require(*programs: str) -> None:
 
 
 class Host(contextlib.AbstractContextManager):
-    def __init__(self, name: str, resolves_to: str = "127.0.1.1") -> None:
-        """By default its own name means loopback to it, as on Debian and Ubuntu."""
+    def __init__(self, name: str, resolves_to: str = "127.0.1.1", home: Path | None = None) -> None:
+        """By default its own name means loopback to it, as on Debian and Ubuntu. Hosts may share a `home`."""
         require("unshare", "nsenter", "ip")
         self.name = name
         self._daemons: list[subprocess.Popen] = []
         unshare = ["unshare", "--net", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._holder = subprocess.Popen([*unshare, "sh", "-c", _BOOT, name, resolves_to], env=ENVIRONMENT, **pipes)
+        boot = ["sh", "-c", _BOOT, name, resolves_to, home or ""]
+        self._holder = subprocess.Popen([*unshare, *boot], env=ENVIRONMENT, **pipes)
         assert self._holder.stdout.readline() == b"up\n"
         self.pid = psutil.Process(self._holder.pid).children()[0].pid
 
@@ -100,6 +102,15 @@ class Host(contextlib.AbstractContextManager):
         self._holder.communicate()
         for daemon in self._daemons:
             daemon.wait()
+
+
+def connect(addresses: dict[Host, str]) -> None:
+    """Lay a cable between two hosts."""
+    first, second = addresses
+    cable = f"ip link add name eth0 netns {first.pid} type veth peer name eth0 netns {second.pid}"
+    subprocess.run(["unshare", "--net", *cable.split()], env=ENVIRONMENT, check=True)
+    for host, address in addresses.items():
+        host.run("sh", "-ec", f"ip addr add {address}/24 dev eth0; ip link set eth0 up")
 
 
 def _pid_namespace(pid: int) -> str | None:

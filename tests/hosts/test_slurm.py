@@ -1,16 +1,17 @@
-"""`record` and `--launcher slurm` on a real Slurm of one node."""
+"""`record`, `peek` and `--launcher slurm` on a real Slurm of two nodes that share their home folder."""
 
 import json
 import re
+import shutil
 
 import pytest
 
-from tests.hosts.host import HOME, Host, require
+from tests.hosts.host import HOME, Host, connect, require
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, until
 
 pytestmark = pytest.mark.hosts
 
-ADDRESS = "192.0.2.1"
+ADDRESSES = {"node": "192.0.2.1", "other": "192.0.2.2"}
 CONFIG = """
 ClusterName=tests
 SlurmctldHost=node
@@ -27,9 +28,10 @@ MailProg=/bin/true
 KillWait=2
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
-NodeName=node CPUs=8
+NodeName=node,other CPUs=8
 PartitionName=main Nodes=node Default=YES
 PartitionName=debug Nodes=node
+PartitionName=both Nodes=node,other
 """
 
 TRAIN = """\
@@ -38,7 +40,7 @@ import jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 rank, size, job = (int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "NTASKS", "JOB_ID"))
-jax.distributed.initialize(f"127.0.0.1:{20000 + job}", size, rank, [0], cluster_detection_method="deactivate")
+jax.distributed.initialize(f"192.0.2.1:{20000 + job}", size, rank, [0], cluster_detection_method="deactivate")
 rows = NamedSharding(Mesh(np.array(jax.devices()), "rows"), P("rows"))
 x = jax.make_array_from_process_local_data(rows, np.full(1, rank + 1.0))
 total = jax.jit(lambda x: x.sum())
@@ -58,31 +60,37 @@ SKIPPED = ("absent", [0], 19)
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def slurm(tmp_path_factory):
     require("munged", "mungekey", "slurmctld", "slurmd", "sbatch")
-    with Host("node", resolves_to=ADDRESS) as host:
-        # Slurm looks up no name on a host that has loopback alone.
-        host.run(
-            "sh", "-ec", f"ip link add name eth0 type veth; ip addr add {ADDRESS}/24 dev eth0; ip link set eth0 up"
-        )
-        host.run("sh", "-ec", "mkdir -p /run/munge /run/slurm/state; mount -t tmpfs tmpfs /etc/slurm")
-        host.path("/etc/slurm/slurm.conf").write_text(CONFIG)
-        host.path("train.py").write_text(TRAIN)
-        host.run("mungekey", "--keyfile=/run/munge/key")
-        host.serve("munged", "--foreground", "--key-file=/run/munge/key", "--seed-file=/run/munge/seed")
-        until(host.path("/run/munge/munge.socket.2").exists)
-        host.serve("slurmctld", "-D")
-        host.await_port(6817)
-        host.serve("slurmd", "-D")
-        until(lambda: host.run("sinfo", "--noheader", "--format=%t").split() == ["idle"])
-        yield host
+    home = tmp_path_factory.mktemp("home")
+    (home / "train.py").write_text(TRAIN)
+    with Host("node", ADDRESSES["node"], home) as node, Host("other", ADDRESSES["other"], home) as other:
+        connect({host: ADDRESSES[host.name] for host in (node, other)})
+        for host, peer in ((node, other), (other, node)):
+            with host.path("/run/hosts").open("a") as names:
+                print(ADDRESSES[peer.name], peer.name, file=names)
+            host.run("sh", "-ec", "mkdir -p /run/munge /run/slurm/state; mount -t tmpfs tmpfs /etc/slurm")
+            host.path("/etc/slurm/slurm.conf").write_text(CONFIG)
+        node.run("mungekey", "--keyfile=/run/munge/key")
+        shutil.copy(node.path("/run/munge/key"), other.path("/run/munge/key"))
+        for host in (node, other):
+            host.serve("munged", "--foreground", "--key-file=/run/munge/key", "--seed-file=/run/munge/seed")
+            until(host.path("/run/munge/munge.socket.2").exists)
+        node.serve("slurmctld", "-D")
+        node.await_port(6817)
+        for host in (node, other):
+            host.serve("slurmd", "-D")
+        until(lambda: set(node.run("sinfo", "--noheader", "--format=%t").split()) == {"idle"})
+        yield node, other
 
 
 @pytest.fixture
 def node(slurm):
-    yield slurm
-    slurm.run("scancel", "--user=root")
-    until(lambda: not queue(slurm))
+    """The first node, which is also where jobs are submitted. Only the partition `both` has the other."""
+    node, _ = slurm
+    yield node
+    node.run("scancel", "--user=root")
+    until(lambda: not queue(node))
 
 
 def queue(node, fields="%i"):
@@ -214,3 +222,46 @@ def test_a_job_that_is_refused_or_dies_at_once_is_explained_in_slurms_words(node
     assert died.startswith("AllranksError: The ranks ended while they started.")
     assert "/no/python: No such file or directory" in died
     assert node.litter() == []
+
+
+def submit_to_both_nodes(node, script):
+    job = node.run("sbatch", "--parsable", "--partition=both", "--nodes=2", "--ntasks=2", f"--wrap={script}").strip()
+    log = node.path(f"slurm-{job}.out")
+    return job, lambda: log.read_text() if log.exists() else ""
+
+
+def peek(node, *arguments, status=1):
+    found = json.loads(node.run("allranks", "peek", *arguments, "--json", "-", status=status))
+    print(found)
+    return found
+
+
+def test_peek_finds_a_blocked_rank_on_another_node_and_leaves_the_job_running(node):
+    job, log = submit_to_both_nodes(node, "srun python train.py starve")
+    until(lambda: log().count("total") == 4)
+    found = peek(node, "--job", job)
+    assert (found["cause"], found["culprits"], found["site"]["line"]) == STARVED
+    assert len(found["notes"]) == 1  # that it has no history: no node or rank is missing
+    assert queue(node, "%T") == "RUNNING"
+    assert log() == "total 3.0\n" * 4
+
+
+def test_peek_follows_the_pid_of_srun_to_both_nodes(node):
+    script = "from mpi4py.MPI import COMM_WORLD as comm\nfor step in range(10**9):\n    comm.Barrier()\n"
+    node.path("loop.py").write_text(script + "    if step == 0: print('ready', flush=True)\n")
+    _, log = submit_to_both_nodes(node, "srun --mpi=pmi2 python loop.py & echo $! > srun.pid; wait")
+    until(lambda: log().count("ready") == 2)
+    found = peek(node, node.path("srun.pid").read_text().strip(), status=0)
+    assert found["summary"] == "no finding in the stacks of 2 ranks"
+
+
+def test_peek_says_why_a_job_has_no_stacks(node):
+    def error(job):
+        return node.run("sh", "-c", f"allranks peek --job {job} 2>&1", status=2)
+
+    held = node.run("sbatch", "--parsable", "--hold", "--wrap=true").strip()
+    assert f"Slurm job {held} is pending" in error(held)
+    assert "Slurm has no job 999. If it has ended, try `allranks report slurm-999.out`." in error(999)
+    job, log = submit_to_both_nodes(node, "echo ready; sleep 1000")
+    until(log)
+    assert f"No Python program runs in Slurm job {job} now." in error(job)

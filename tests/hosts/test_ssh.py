@@ -2,13 +2,12 @@
 
 import re
 import shutil
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.hosts.host import ENVIRONMENT, TEMP, Host, require
+from tests.hosts.host import TEMP, Host, connect, require
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, until
 
 pytestmark = pytest.mark.hosts
@@ -44,10 +43,8 @@ def hosts():
     [faketime] = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
     clocks = {"alder": "", "birch": f"LD_PRELOAD={faketime} FAKETIME=+{HOURS_AHEAD}h FAKETIME_DONT_FAKE_MONOTONIC=1"}
     with Host("alder") as alder, Host("birch") as birch:
-        cable = f"ip link add name eth0 netns {alder.pid} type veth peer name eth0 netns {birch.pid}"
-        subprocess.run(["unshare", "--net", *cable.split()], env=ENVIRONMENT, check=True)
+        connect({host: ADDRESSES[host.name] for host in (alder, birch)})
         for host in (alder, birch):
-            host.run("sh", "-ec", f"ip addr add {ADDRESSES[host.name]}/24 dev eth0; ip link set eth0 up")
             host.run("mkdir", "/run/ssh", "/run/sshd")
         # One throwaway key serves the user and both hosts. birch does not know alder's name.
         alder.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/run/ssh/key")

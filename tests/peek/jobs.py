@@ -12,8 +12,9 @@ from tests.ranks import eventually
 from tests.recording.jobs import kill
 
 IMPORTS = """\
-import concurrent.futures, itertools, multiprocessing, os, queue, signal, subprocess, sys, threading, time
+import concurrent.futures, ctypes, itertools, multiprocessing, os, queue, signal, subprocess, sys, threading, time
 import numpy as np
+ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # PR_SET_PTRACER_ANY, for hosts with Yama
 def ready():
     open(f"ready-{rank}", "w").close()
 def work(seconds):
@@ -36,7 +37,8 @@ def initialize(size):
 JAX = """\
 initialize(size)
 mesh = Mesh(np.array(jax.devices()), "rows")
-x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("rows")), np.full(jax.local_device_count(), rank + 1.0))
+rows = NamedSharding(mesh, P("rows"))
+x = jax.make_array_from_process_local_data(rows, np.full(jax.local_device_count(), rank + 1.0))
 total, peak = jax.jit(lambda x: x.sum()), jax.jit(lambda x: x.max())
 float(total(x)), float(peak(x))
 """

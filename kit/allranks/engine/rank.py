@@ -36,9 +36,8 @@ from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine, variables
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
+from allranks.rank_variables import LAUNCHERS
 from allranks.trace.entries import Return, Variables
-
-_RANK_VARIABLES = ("SLURM_PROCID", "PMI_RANK", "PMIX_RANK")
 
 # Each takes the rank, and a request of the type under which it is filed.
 _handlers: dict[type, Callable[[Rank, Any], object]] = {}
@@ -107,7 +106,7 @@ class Rank:
             host=socket.gethostname(),
             pid=os.getpid(),
             fixed=fixed,
-            launcher_rank=next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0),
+            launcher_rank=next((int(os.environ[each.rank]) for each in LAUNCHERS if each.rank in os.environ), 0),
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES", "")),
             address=address,
             free_port=free_port(address),

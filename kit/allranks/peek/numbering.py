@@ -1,4 +1,4 @@
-"""Give the processes their ranks: from the launcher's variables, or else by their order."""
+"""Give the processes their ranks: from the launcher's variables, the ids that they give JAX, or else their order."""
 
 from __future__ import annotations
 
@@ -7,20 +7,11 @@ from dataclasses import dataclass
 
 from allranks.errors import AllranksError
 from allranks.peek.sightings import Doing, Process, Sighting, Stage
+from allranks.rank_variables import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, RankVariables
 from allranks.trace.ranges import MAX_RANKS
 
-# The variable for a rank, and that for the job's size. Slurm comes last, since other launchers run inside it.
-_SIZE_VARIABLES = {
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-    "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
-    "PALS_RANKID": "PMI_SIZE",
-    "JAX_PROCESS_ID": "JAX_NUM_PROCESSES",
-    "RANK": "WORLD_SIZE",
-    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
-}
+_VARIABLES = (*LAUNCHERS, *CONVENTIONS)
 _STEP = "SLURM_STEP_ID"
-_ONE_PER_PROCESS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _MAX_LISTED = 16
 
 
@@ -40,47 +31,52 @@ class Job:
 
 
 def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    names = {_STEP, *_SIZE_VARIABLES, *_SIZE_VARIABLES.values()}
+    names = {_STEP, *(each.rank for each in _VARIABLES), *(each.size for each in _VARIABLES)}
     values = {name: environment.get(name, "") for name in names}
-    variables = {name: value for name, value in values.items() if value.isdecimal() and int(value) <= MAX_RANKS}
-    if _STEP not in variables:  # a batch script and all that it starts are task 0
-        variables.pop("SLURM_PROCID", None)
-    return variables
+    return {name: value for name, value in values.items() if value.isdecimal() and int(value) <= MAX_RANKS}
 
 
 def claims(process: Process) -> set[tuple[str, str]]:
     """The variables that give it a rank, with their values."""
-    return {(name, value) for name, value in process.variables.items() if name in _SIZE_VARIABLES}
+    return {(each.rank, process.variables[each.rank]) for each in _VARIABLES if each.rank in process.variables}
 
 
 def number(sightings: Sequence[Sighting]) -> Job:
     stage = max(seen.process.stage for seen in sightings)
     surest = [seen.process for seen in sightings if seen.process.stage == stage]
     steps = {process.variables.get(_STEP) for process in surest}
-    if len(steps) > 1:
-        names = ", ".join(sorted(filter(None, steps)))
+    named_steps = sorted(filter(None, steps))  # Open MPI starts the ranks of its own node outside any step
+    if len(named_steps) > 1:
+        names = ", ".join(named_steps)
         raise AllranksError(f"The ranks belong to several Slurm steps ({names}). Choose one with --job JOB.STEP.")
-    for name in _SIZE_VARIABLES:
-        values = [process.variables.get(name) for process in surest]
+    for variables in _VARIABLES:
+        values = [process.variables.get(variables.rank) for process in surest]
         if None in values:
             continue
         if len(set(values)) == len(values):
-            return _by_variable([seen for seen in sightings if seen.process.variables.get(_STEP) in steps], name)
-        if name in _ONE_PER_PROCESS and not any(_STEP in process.variables for process in surest):
+            return _by_variable([seen for seen in sightings if seen.process.variables.get(_STEP) in steps], variables)
+        if variables in (OPEN_MPI, PMI) and not any(_STEP in process.variables for process in surest):
             raise AllranksError(
-                f"Several processes have the same {name}, so they belong to several jobs. Give the PID of one launcher."
+                f"Several processes have the same {variables.rank}, so they belong to several jobs. Give the PID of "
+                "one launcher."
             )
-    return _by_order(_without_bystanders(sightings, stage))
+    candidates = _without_bystanders(sightings, stage)
+    by_id = {seen.start.rank: seen for seen in candidates if seen.start}
+    return _job(by_id) if len(by_id) == len(candidates) else _by_order(candidates)
 
 
-def _by_variable(sightings: Sequence[Sighting], name: str) -> Job:
+def _job(ranks: Mapping[int, Sighting], launched: int = 0, numbering: str = "") -> Job:
+    declared = [seen.start.size for seen in ranks.values() if seen.start]
+    return Job(dict(sorted(ranks.items())), max(max(ranks) + 1, launched, *declared), numbering)
+
+
+def _by_variable(sightings: Sequence[Sighting], variables: RankVariables) -> Job:
     ranks: dict[int, Sighting] = {}
     # A wrapper script may start a monitor beside each rank, with the same variables.
     for seen in sorted(sightings, key=lambda seen: -seen.process.stage):
-        if name in seen.process.variables:
-            ranks.setdefault(int(seen.process.variables[name]), seen)
-    declared = [seen.size or int(seen.process.variables.get(_SIZE_VARIABLES[name], 0)) for seen in ranks.values()]
-    return Job(dict(sorted(ranks.items())), max(max(ranks) + 1, *declared))
+        if variables.rank in seen.process.variables:
+            ranks.setdefault(int(seen.process.variables[variables.rank]), seen)
+    return _job(ranks, launched=max(int(seen.process.variables.get(variables.size, 0)) for seen in ranks.values()))
 
 
 def _without_bystanders(sightings: Sequence[Sighting], stage: Stage) -> list[Sighting]:
@@ -110,5 +106,4 @@ def _by_order(sightings: Sequence[Sighting]) -> Job:
         f"No launcher's variable tells the processes apart, so they are numbered {how}, which need not be the "
         f"program's: {listed}{', and so on' if len(names) > _MAX_LISTED else ''}."
     )
-    size = max(len(ordered), *(seen.size or 0 for seen in ordered))
-    return Job(dict(enumerate(ordered)), size, numbering)
+    return _job(dict(enumerate(ordered)), numbering=numbering)

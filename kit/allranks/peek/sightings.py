@@ -59,6 +59,14 @@ class Place(msgspec.Struct, frozen=True):
         return innermost_of_user(self.frames)
 
 
+class Start(msgspec.Struct, frozen=True):
+    """The arguments of a call of jax.distributed.initialize that has not returned."""
+
+    coordinator: str
+    size: int
+    rank: int
+
+
 class Sighting(msgspec.Struct, frozen=True):
     """One process, over the time that it was watched."""
 
@@ -72,7 +80,7 @@ class Sighting(msgspec.Struct, frozen=True):
     busy: bool = False  # it used the CPU, and not merely to poll
     stopped: bool = False
     ended: bool = False
-    size: int | None = None  # as given to jax.distributed.initialize, while it is in there
+    start: Start | None = None
     threads: tuple[Thread, ...] = ()
     sources: dict[str, str] = {}
     edited: tuple[str, ...] = ()  # the files among `sources` that are newer than the process

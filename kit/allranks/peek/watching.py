@@ -19,9 +19,10 @@ from msgspec.structs import replace
 from allranks.agent.stacks import dump
 from allranks.log import tolerate
 from allranks.peek import access, motion, places
-from allranks.peek.sightings import Doing, Place, Process, Sighting
+from allranks.peek.sightings import Doing, Place, Process, Sighting, Start
 from allranks.probes.frames import is_users
 from allranks.trace.entries import Frame, Thread
+from allranks.trace.ranges import MAX_RANKS
 
 SECONDS = 10.0  # a rank that does not move is watched for this long
 _SHORTEST = 2.0
@@ -89,7 +90,7 @@ class _Watch:
         self.ended = False
         self.stopped = True  # in every sample
         self._failure = ""
-        self._size: int | None = None
+        self._start: Start | None = None
         self._cpu: list[tuple[float, float]] = []
         self._data: list[motion.Mapping] = []
         self._checksum: int | None = None
@@ -135,7 +136,7 @@ class _Watch:
             track = tracks[tid] = self.tracks.get(tid) or _Track(thread["thread_name"] or "", is_main)
             track.stacks[_locations(thread["frames"])] += 1
             track.variables.add(_hash_of_locals(thread["frames"]))
-            self._size = self._size or _declared_size(thread["frames"][0])
+            self._start = self._start or _start(thread["frames"][0])
         self.tracks = tracks or self.tracks
 
     def _compare_memory(self) -> None:
@@ -200,7 +201,7 @@ class _Watch:
             moved=track.moved,
             may_loop=track.ran and places.may_loop_unseen(place.frames, self._sources),
             busy=busy and not place.doing.is_wait,
-            size=self._size,
+            start=self._start,
             threads=threads,
             sources={file: self._sources[file] for file in files},
             edited=tuple(filter(self._is_edited, sorted(files))),
@@ -263,9 +264,11 @@ def _is_number(text: str | None) -> bool:
     return bool(text and text.lstrip("-")[:1].isdigit())
 
 
-def _declared_size(frame: dict[str, Any]) -> int | None:
-    if frame["filename"].endswith("/jax/_src/distributed.py"):
-        for variable in frame["locals"] or ():
-            if variable["name"] == "num_processes" and (variable["repr"] or "").isdecimal():
-                return int(variable["repr"])
+def _start(frame: dict[str, Any]) -> Start | None:
+    if not frame["filename"].endswith("/jax/_src/distributed.py"):
+        return None
+    values = {variable["name"]: variable["repr"] or "" for variable in frame["locals"] or ()}
+    size, rank = values.get("num_processes", ""), values.get("process_id", "")
+    if size.isdecimal() and rank.isdecimal() and int(rank) < int(size) <= MAX_RANKS:
+        return Start(values.get("coordinator_address", "").strip('"'), int(size), int(rank))
     return None

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from allranks.diagnosis.faults import Explanation, Side, minority
 from allranks.peek.numbering import Job
-from allranks.peek.sightings import Doing, Place, Sighting
+from allranks.peek.sightings import Doing, Place, Sighting, Stage
 from allranks.trace.ranges import alike, label, subject
 from allranks.views.text import MAX_ROWS, table
 
@@ -118,7 +118,7 @@ def same_place(job: Job, ranks: Collection[int]) -> Explanation:
             "The calls may differ in shape, root or program, or be in different passes of a loop: "
             f"{_RECORD} tells. If they agree, look below, at the network or the driver, with `allranks doctor`."
         )
-    details = [_slow_or_stuck(job), *_native_stacks(job)]
+    details = [*_starts(job), _slow_or_stuck(job), *_native_stacks(job)]
     return Explanation(summary, _sides(job), details, advice)
 
 
@@ -168,6 +168,8 @@ def overview(job: Job) -> str:
 def notes_on_evidence(job: Job, *, everywhere: bool) -> Iterator[str]:
     if job.numbering:
         yield job.numbering
+    if all(seen.process.stage is Stage.PYTHON for seen in job.ranks.values()):
+        yield "No process that was seen has loaded JAX or MPI, so these may not be the job's ranks."
     if job.unseen and not everywhere:
         yield (
             f"Only {len(job.ranks)} of {job.size} ranks were seen. The others have ended, never started, run on "
@@ -201,6 +203,17 @@ def _sides(job: Job) -> list[Side]:
     rows = {rank: (describe(seen), "", _place(seen).line) for rank, seen in job.ranks.items()}
     sides = [Side(tuple(ranks), *rows[ranks[0]]) for ranks in sorted(alike(rows), key=len)]
     return [*sides, Side(tuple(sorted(job.unseen)), "not found")] if job.unseen else sides
+
+
+def _starts(job: Job) -> Iterator[str]:
+    """What the ranks passed to jax.distributed.initialize."""
+    starts = {rank: seen.start for rank, seen in job.ranks.items() if seen.start}
+    for ranks in alike(starts, lambda start: (start.coordinator, start.size))[:MAX_ROWS]:
+        start, who = starts[ranks[0]], subject(ranks, "expects", "expect").capitalize()
+        yield f"{who} {start.size} processes, and the coordinator at {start.coordinator}."
+    for ranks in alike(starts, lambda start: start.rank)[:MAX_ROWS]:
+        if len(ranks) > 1:
+            yield f"{label(ranks).capitalize()} claim the same process_id, {starts[ranks[0]].rank}."
 
 
 def _native_stacks(job: Job) -> list[str]:

@@ -7,25 +7,20 @@ import os
 import sys
 import time
 
+from allranks.rank_variables import LAUNCHERS, PMI, PMIX, SRUN
 from allranks.trace.entries import Launcher
 from allranks.trace.records import digest
 
-# The variables for rank and size. An mpiexec inside a Slurm job inherits Slurm's, so those come last.
-_LAUNCHERS = {
-    "Open MPI's launcher": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "a PMI launcher, such as MPICH's mpiexec,": ("PMI_RANK", "PMI_SIZE"),
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-}
 _LAUNCH_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE")
 
 
 def find_launcher() -> Launcher | None:
     """Return the launcher that started this process as one of several."""
-    for name, variables in _LAUNCHERS.items():
+    for variables in LAUNCHERS:
         with contextlib.suppress(KeyError, ValueError):
-            rank, size = (int(os.environ[variable]) for variable in variables)
-            is_mpi = name != "srun" or "PMIX_RANK" in os.environ
-            return Launcher(name, rank, size, is_mpi) if 0 <= rank < size and size > 1 else None
+            rank, size = int(os.environ[variables.rank]), int(os.environ[variables.size])
+            is_mpi = variables != SRUN or PMIX.rank in os.environ
+            return Launcher(variables.launcher, rank, size, is_mpi) if 0 <= rank < size and size > 1 else None
     return None
 
 
@@ -43,7 +38,7 @@ def new_run_name() -> str:
 
 def _hydra_port() -> str:
     """MPICH's and Intel's mpiexec set no id, but each host's proxy is told the port of the one mpiexec."""
-    if "PMI_RANK" not in os.environ:
+    if PMI.rank not in os.environ:
         return ""
     import psutil
 

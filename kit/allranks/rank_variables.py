@@ -1,0 +1,27 @@
+"""The environment variables in which launchers tell a process its rank."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class RankVariables(NamedTuple):
+    launcher: str  # as a verdict calls it
+    rank: str
+    size: str
+
+
+OPEN_MPI = RankVariables("Open MPI's launcher", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+PMI = RankVariables("a PMI launcher, such as MPICH's mpiexec,", "PMI_RANK", "PMI_SIZE")
+SRUN = RankVariables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+PMIX = RankVariables("a PMIx launcher", "PMIX_RANK", "")
+PALS = RankVariables("PALS", "PALS_RANKID", "")
+
+# Other launchers run inside Slurm jobs and pass on Slurm's variables, so those come last.
+LAUNCHERS = (OPEN_MPI, PMI, PMIX, PALS, SRUN)
+
+# People's own scripts set these. They tell ranks apart, but are no proof of how many were started.
+CONVENTIONS = (
+    RankVariables("a script", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
+    RankVariables("a script", "RANK", "WORLD_SIZE"),
+)
