@@ -66,7 +66,7 @@ MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-iface", "lo"]
 def write(folder, runtime, body):
     """A body that needs time to get to its place calls `ready()` itself."""
     body = textwrap.dedent(body).lstrip("\n")
-    source = PRELUDES[runtime] + ("" if "ready()" in body else "ready()\n") + body
+    source = PRELUDES[runtime] + ("" if "ready()" in body.split("\n") else "ready()\n") + body
     (folder / "job.py").write_text(source)
     return source
 

@@ -157,6 +157,29 @@ CASES = {
     "jax: healthy, with unequal load": Case(
         "jax", "for step in itertools.count():\n    work(0.5 * rank)\n    float(total(x))", says="The ranks move"
     ),
+    "jax: healthy, with unequal load and a prefetching thread": Case(
+        "jax",
+        """
+        batches = queue.Queue(1)
+        threading.Thread(target=lambda: [batches.put(i) for i in itertools.count()], daemon=True).start()
+        for step in iter(batches.get, None):
+            time.sleep(0.5 * rank)
+            total(x).block_until_ready()
+        """,
+    ),
+    "jax: an empty queue, beside loader processes, while the peer awaits its devices": Case(
+        "jax",
+        """
+        loaders = [multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000], daemon=True).start()]
+        loaders += [subprocess.Popen([sys.executable, "-c", "import jax, time; time.sleep(1000)"])]
+        ready()
+        for step in range(9):
+            if rank == 1:
+                queue.Queue().get()  # here
+            total(x).block_until_ready()
+        """,
+        "blocked", [1], "rank 1 stays in host code while rank 0 waits", devices=2,
+    ),
     "jax: all in a long program": Case(
         "jax",
         """
@@ -240,6 +263,16 @@ CASES = {
         "mpi", "a, b = np.ones((2, 2**22))\nwhile True:\n    comm.Allreduce(a, b)"
     ),
     "mpi: healthy, with unequal load": Case("mpi", "while True:\n    time.sleep(0.5 * rank)\n    comm.Barrier()"),
+    "mpi: healthy, with unequal load and a prefetching thread": Case(
+        "mpi",
+        """
+        batches = queue.Queue(1)
+        threading.Thread(target=lambda: [batches.put(i) for i in itertools.count()], daemon=True).start()
+        for step in iter(batches.get, None):
+            time.sleep(0.5 * rank)
+            comm.Allreduce(a, b)
+        """,
+    ),
     "mpi: healthy, with an idle worker": Case(
         "mpi",
         """

@@ -104,13 +104,18 @@ def _methods(frame: Frame, sources: Mapping[str, str]) -> list[str]:
     return [node.func.attr for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
 
 
-def may_loop_unseen(frames: Sequence[Frame], sources: Mapping[str, str]) -> bool:
-    """Whether the innermost loop around a place is a `while` that assigns nothing else, so that no pass would show."""
+def may_loop_unseen(frames: Sequence[Frame], sources: Mapping[str, str], has_busy_threads: bool) -> bool:
+    """Whether no pass of the innermost loop around a place would show.
+
+    That is so for a `while` that assigns nothing else. And py-spy reads no global variables, so a loop outside any
+    function shows only in the interpreter's own data, which other threads change too.
+    """
     for frame in frames:
         statements = position(sources.get(frame.file, ""), frame.line).statements if frame.user else []
         for loop in reversed(statements):
             if isinstance(loop, LOOPS):
-                return isinstance(loop, ast.While) and _stores(loop) == _stores(statements[-1])
+                keeps_no_count = isinstance(loop, ast.While) and _stores(loop) == _stores(statements[-1])
+                return keeps_no_count or (has_busy_threads and frame.function == "<module>")
     return False
 
 

@@ -76,6 +76,7 @@ class Sighting(msgspec.Struct, frozen=True):
     failure: str = ""  # why not
     passed: frozenset[Doing] = frozenset()  # all that it was seen doing
     moved: bool = False
+    ran: bool = False  # its thread woke up or spun, which a stuck one may do too
     may_loop: bool = False  # it ran, in a loop that would look the same in every pass
     busy: bool = False  # it used the CPU, and not merely to poll
     stopped: bool = False

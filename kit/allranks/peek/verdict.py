@@ -60,7 +60,7 @@ def _doubt(job: Job, waiting: Collection[int], others: Collection[int]) -> str:
         signs |= {Doing.DEVICE, Doing.POLLING}
     if communicating := [rank for rank, passed in moving.items() if passed & signs]:
         return wording.others_communicate(job, waiting, communicating)
-    if not others and all(job.ranks[rank].may_loop for rank in waiting):
+    if all(job.ranks[rank].may_loop for rank in waiting) and all(job.ranks[rank].ran for rank in others):
         return wording.may_loop(waiting)
     kinds = {place.doing for rank in waiting if (place := job.ranks[rank].place)}
     is_working = [job.ranks[rank].busy and job.ranks[rank].passed != {Doing.COMPILING} for rank in others]

@@ -7,7 +7,7 @@ import re
 import subprocess
 import time
 import tokenize
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -29,13 +29,15 @@ _SHORTEST = 2.0
 _INTERVAL = 0.1
 _DUMP_SECONDS = 20
 _BUSY_CORES = 0.05
-_MAX_NATIVE_STACKS = 16
+_NATIVE_SECONDS = 20  # for all ranks of a host
+_NATIVE_READERS = 4  # each loads the symbols of XLA, and under Slurm that counts against the memory of the job
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
 _RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 _AWAITS_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/")
 
 Location = tuple[str, int, str]  # file, line and function
 Dump = list[dict[str, Any]]  # py-spy's threads
+Natives = dict[tuple[Location, ...], list[str]]  # by Python stack, the native functions inside its innermost frame
 
 
 def watch(processes: Sequence[Process], seconds: float) -> list[Sighting]:
@@ -53,14 +55,18 @@ def watch(processes: Sequence[Process], seconds: float) -> list[Sighting]:
             time.sleep(_INTERVAL)
             list(pool.map(_Watch.sample, watches))
 
-        alike = defaultdict(list)
-        for each in watches:
-            if each.tracks and not (each.ended or each.stopped):  # unwinding may thaw a stopped process
-                alike[each.has_moved, each.usual_stacks].append(each)
-        groups = sorted(alike.values(), key=len, reverse=True)[:_MAX_NATIVE_STACKS]
-        natives = pool.map(lambda group: group[0].native_stacks(), groups)
-        shared = {each: native for group, native in zip(groups, natives) for each in group}
-        return list(pool.map(lambda each: each.sighting(shared.get(each, {}), seconds=elapsed), watches))
+    deadline = time.monotonic() + _NATIVE_SECONDS
+    with ThreadPoolExecutor(_NATIVE_READERS) as pool:
+        list(pool.map(lambda each: time.monotonic() < deadline and each.read_native_stacks(), _variety_first(watches)))
+    of_peers = {stack: native for each in watches for stack, native in each.natives.items()}
+    return [each.sighting(of_peers, seconds=elapsed) for each in watches]
+
+
+def _variety_first(watches: Sequence[_Watch]) -> list[_Watch]:
+    """One rank from each place, and then the rest, for which there may be no time."""
+    readable = [each for each in watches if each.tracks and not (each.ended or each.stopped)]
+    first = {each.usual_stacks: each for each in readable}.values()
+    return list(dict.fromkeys([*first, *readable]))
 
 
 @dataclass
@@ -73,6 +79,7 @@ class _Track:
     variables: set[int] = field(default_factory=set)  # a hash for each state of its locals
     ran: bool = False
     ran_python: bool = False
+    ran_among_others: int = 0  # how often Python ran, on this thread or on another
 
     @property
     def moved(self) -> bool:
@@ -87,6 +94,7 @@ class _Watch:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.tracks: dict[int, _Track] = {}  # of the threads in the latest sample, by their ids
+        self.natives: Natives = {}
         self.ended = False
         self.stopped = True  # in every sample
         self._failure = ""
@@ -150,7 +158,10 @@ class _Watch:
             ran = [self.tracks[tid] for tid, count in after.items() if count is None or count != self._switches[tid]]
             for track in ran:
                 track.ran = True
-                track.ran_python |= len(ran) == 1 and checksum != self._checksum
+                if checksum != self._checksum and len(ran) == 1:
+                    track.ran_python = True
+                elif checksum != self._checksum:
+                    track.ran_among_others += 1
         self._checksum, self._switches = checksum, before
 
     def _leading_tracks(self) -> list[_Track]:
@@ -162,18 +173,17 @@ class _Watch:
             return [main]
         return [t for t in tracks if t is not main and "futures/thread.py" not in t.usual_stack[0][0]] or [main]
 
-    def native_stacks(self) -> dict[tuple[Location, ...], list[str]]:
-        """By Python stack, the native functions inside its innermost frame. py-spy often fails to unwind JAX."""
-        found = {}
+    def read_native_stacks(self) -> None:
+        """This pauses the process, and py-spy may fail to unwind it."""
         with tolerate("read a native stack", OSError, ValueError, subprocess.SubprocessError):
             for thread in dump(self.process.pid, "--native", seconds=_DUMP_SECONDS):
                 frames = thread["frames"]
                 python = [frame for frame in frames if not frame["module"] and frame["filename"] != "?"]
                 inner = frames[: frames.index(python[0])] if python else []
-                found[_locations(python)] = [_native_name(frame) for frame in inner] or ["Python"]
-        return found
+                self.natives[_locations(python)] = [_native_name(frame) for frame in inner] or ["Python"]
 
-    def sighting(self, natives: dict[tuple[Location, ...], list[str]], seconds: float) -> Sighting:
+    def sighting(self, of_peers: Natives, seconds: float) -> Sighting:
+        """`of_peers` stands in where the process's own native stack was not read."""
         seen = Sighting(self.process, seconds, stopped=self.stopped and not self.ended, ended=self.ended)
         if not self.tracks:
             # mpi4py calls MPI_Finalize when the interpreter is already gone.
@@ -182,12 +192,15 @@ class _Watch:
             return replace(seen, failure=self._failure or "it runs no Python code")
 
         def place_of(stack: tuple[Location, ...]) -> Place:
-            frames = self._frames(stack)
-            return places.place_of(frames, natives.get(stack, ()), self._sources, has_mpi=self.process.has_mpi)
+            native = self.natives.get(stack) or of_peers.get(stack, ())
+            place = places.place_of(self._frames(stack), native, self._sources, has_mpi=self.process.has_mpi)
+            if stack not in self.natives and place.native:
+                return replace(place, what=f"probably {place.what}", native=())
+            return place
 
         options = [(track, place_of(track.usual_stack)) for track in self._leading_tracks()]
         track, place = max(options, key=lambda option: (option[1].doing.is_wait, option[0].moved))
-        passed = {place_of(stack).doing for stack in [*track.stacks, *(natives if track.moved else ())]}
+        passed = {place_of(stack).doing for stack in [*track.stacks, *(self.natives if track.moved else ())]}
         busy = self._cores() >= _BUSY_CORES
         if busy and place.doing is Doing.DEVICE and not track.moved:
             busy = not motion.only_polls(self.process.pid)
@@ -199,7 +212,9 @@ class _Watch:
             place=place,
             passed=frozenset(passed),
             moved=track.moved,
-            may_loop=track.ran and places.may_loop_unseen(place.frames, self._sources),
+            ran=track.ran,
+            # Once is no pattern: a progress bar's monitor wakes that often.
+            may_loop=track.ran and places.may_loop_unseen(place.frames, self._sources, track.ran_among_others > 1),
             busy=busy and not place.doing.is_wait,
             start=self._start,
             threads=threads,

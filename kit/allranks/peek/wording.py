@@ -37,14 +37,11 @@ def compiling(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Exp
 
 def blocked(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Explanation:
     summary = f"{subject(ranks, 'stays', 'stay')} in host code while {subject(waiting, 'waits', 'wait')}"
-    details = [_slow_or_stuck(job)]
-    if guessed := [rank for rank in ranks if _place(job.ranks[rank]).guessed and not job.ranks[rank].moved]:
-        details.append(f"The native stack of {label(guessed)} is unreadable, so that line may be a call of JAX or MPI.")
     if all(job.ranks[rank].busy for rank in ranks):
         advice = "It uses the CPU, so this is a long computation or a loop that never ends."
     else:
         advice = "Its stack shows what holds it, such as an empty queue, a lock or a file."
-    return Explanation(summary, _sides(job), details, f"{advice} {_AGAIN}")
+    return Explanation(summary, _sides(job), [_slow_or_stuck(job)], f"{advice} {_AGAIN}")
 
 
 def computing(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Explanation:
@@ -152,8 +149,8 @@ def others_work(job: Job, waiting: Collection[int], others: Collection[int]) -> 
 
 def may_loop(waiting: Collection[int]) -> str:
     return (
-        f"{subject(waiting, 'was', 'were').capitalize()} in the same call in every sample, in a loop that keeps no "
-        "count. Stacks cannot tell whether that is one call that is stuck, or many that complete."
+        f"{subject(waiting, 'was', 'were').capitalize()} in the same call in every sample, in a loop whose passes "
+        "cannot be counted from outside. Stacks cannot tell whether that is one call that is stuck, or many that complete."
     )
 
 
@@ -178,6 +175,8 @@ def notes_on_evidence(job: Job, *, everywhere: bool) -> Iterator[str]:
     failures = {rank: seen.failure for rank, seen in job.ranks.items() if seen.failure and not seen.ended}
     for ranks in alike(failures)[:MAX_ROWS]:
         yield f"py-spy cannot read {label(ranks)}: {failures[ranks[0]]}."
+    if guessed := [rank for rank, seen in job.ranks.items() if _place(seen).guessed and not seen.moved]:
+        yield f"The native stack of {label(guessed)} was not read, so the line shown may be a call of JAX or MPI."
     if edited := sorted({file for seen in job.ranks.values() for file in seen.edited}):
         yield f"{', '.join(edited)} changed after the job started, so the code shown may not be the code that runs."
     yield (
@@ -198,6 +197,8 @@ def _sides(job: Job) -> list[Side]:
     def describe(seen: Sighting) -> str:
         if seen.stopped or seen.ended:
             return "stopped" if seen.stopped else "ended"
+        if seen.moved and _place(seen).guessed:
+            return "moving"
         return f"moving, mostly {_place(seen).what}" if seen.moved else _place(seen).what
 
     rows = {rank: (describe(seen), "", _place(seen).line) for rank, seen in job.ranks.items()}
