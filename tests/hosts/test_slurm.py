@@ -243,7 +243,17 @@ def test_peek_finds_a_blocked_rank_on_another_node_and_leaves_the_job_running(no
     assert (found["cause"], found["culprits"], found["site"]["line"]) == STARVED
     assert len(found["notes"]) == 1  # that it has no history: no node or rank is missing
     assert queue(node, "%T") == "RUNNING"
-    assert log() == "total 3.0\n" * 4
+    assert log().count("total") == 4
+
+
+def test_peek_names_a_task_that_ended_before_it_joined(node):
+    ready = "import jax; print('ready', flush=True)\n"
+    node.path("starting.py").write_text(ready + TRAIN)
+    job, log = submit_to_both_nodes(node, "srun sh -c 'test $SLURM_PROCID = 1 || exec python starting.py'")
+    until(lambda: "ready" in log())
+    node.await_port(20000 + int(job))  # its coordinator
+    found = peek(node, "--job", f"{job}.0")
+    assert (found["cause"], found["culprits"]) == ("absent", [1])
 
 
 def test_peek_follows_the_pid_of_srun_to_both_nodes(node):

@@ -61,6 +61,28 @@ def test_a_launcher_and_a_list_of_all_processes_give_one_verdict_and_the_job_goe
         assert psutil.Process(launcher).wait(60) == 0
 
 
+@pytest.mark.slow
+def test_a_python_launcher_is_no_rank_and_nor_are_the_ranks_loaders(peek, tmp_path):
+    body = """
+    subprocess.Popen([sys.executable, "-c", "import jax, time; time.sleep(1000)"])
+    ready()
+    if rank == 0:
+        queue.Queue().get()
+    float(total(x))
+    """
+    jobs.write(tmp_path, "jax", body)
+    launch = f"""\
+import jax, os, subprocess
+commands = {jobs.commands("jax", 2)}
+ranks = [subprocess.Popen(commands[rank], env=os.environ | dict(RANK=str(rank))) for rank in (1, 0)]
+ranks[0].wait()
+"""
+    with jobs.running(tmp_path, [[sys.executable, "-c", launch]], 2) as [launcher]:
+        status, text, _ = peek(launcher)
+    assert status == 1
+    assert text.startswith("rank 0 stays in host code while rank 1 waits  (blocked)")
+
+
 def test_a_stopped_rank_is_named_and_stays_stopped(peek, tmp_path):
     jobs.write(tmp_path, "mpi", "ready()\nif rank == 1:\n    signal.raise_signal(signal.SIGSTOP)\ncomm.Barrier()")
     with jobs.running(tmp_path, jobs.commands("mpi", 2), 2) as [launcher]:

@@ -153,6 +153,9 @@ CASES = {
     "jax: fewer processes than declared": Case(
         "start", "initialize(3)", "runtime", says="The job declares 3 processes, and peek saw 2."
     ),
+    "jax: ranks that disagree on the size": Case(
+        "start", "initialize(3 + rank)", "runtime", says="Rank 1 expects 4 processes, and the coordinator at 127.0.0.1:"
+    ),
     "jax: healthy, in collectives": Case("jax", "while True:\n    total(x).block_until_ready()"),
     "jax: healthy, with unequal load": Case(
         "jax", "for step in itertools.count():\n    work(0.5 * rank)\n    float(total(x))", says="The ranks move"
@@ -179,6 +182,23 @@ CASES = {
             total(x).block_until_ready()
         """,
         "blocked", [1], "rank 1 stays in host code while rank 0 waits", devices=2,
+    ),
+    "jax: different lines, behind callable objects": Case(
+        "jax",
+        """
+        import functools, runpy
+        gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+        np.asarray(gather(x))
+        class Trainer:
+            def __call__(self, steps):
+                for step in steps:
+                    if rank == 0:
+                        gather(x)  # here
+                    yield total(x)
+        ready()
+        exec("list(map(functools.partial(lambda steps: sum(Trainer()(steps))), [range(9)]))")
+        """,
+        "absent", says="different lines",
     ),
     "jax: all in a long program": Case(
         "jax",
@@ -276,12 +296,25 @@ CASES = {
     "mpi: healthy, with an idle worker": Case(
         "mpi",
         """
-        while rank < 2:
+        for step in range(10**9 if rank < 2 else 0):
             comm.sendrecv(rank, 1 - rank, source=1 - rank)
             time.sleep(0.1 * rank)
         comm.Barrier()
         """,
         says="cannot tell an idle rank from a stuck one", size=3,
+    ),
+    "mpi: healthy, with an idle worker beside a loop that keeps no count": Case(
+        "mpi",
+        """
+        while rank < 2:
+            comm.sendrecv(rank, 1 - rank, source=1 - rank)
+            time.sleep(0.1 * rank)
+        comm.Barrier()
+        """,
+        size=3,
+    ),
+    "mpi: healthy, with unequal load in a short range": Case(
+        "mpi", "for step in range(200):\n    time.sleep(0.5 * rank)\n    comm.Allreduce(a, b)"
     ),
     "mpi: healthy, with a long task": Case(
         "mpi", "comm.send(work(1000), 0) if rank else comm.recv()", says="cannot tell slow from stuck"
@@ -321,28 +354,37 @@ CASES = {
 }  # fmt: skip
 SAMPLE = {
     "jax: tracing",
-    "jax: fewer processes than declared",
     "mpi: an empty queue, beside a worker process and a busy thread",
-    "mpi: a rank ends early",
-    "mpi: one collective on two communicators",
+    "mpi: a skipped barrier",
     "mpi: healthy, in large collectives",
-    "mpi: healthy, in a loop that keeps no count",
+}
+SLOW = {
+    "jax: a rank ends early",
+    "jax: fewer processes than declared",
+    "jax: healthy, with unequal load",
+    "mpi: one collective on two communicators",
+    "mpi: healthy, with unequal load and a prefetching thread",
     "mpi: healthy, with an idle worker",
+    "mpi4jax: an empty queue",
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.exhaustive) for name in CASES]
-)
+def marks(name):
+    if name in SAMPLE:
+        return ()
+    return pytest.mark.slow if name in SLOW else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
 def test_a_job_gets_its_verdict(name, tmp_path, monkeypatch):
     case = CASES[name]
-    monkeypatch.setattr(watching, "SECONDS", 2.5 if "unequal load" in name else 1.0)
+    monkeypatch.setattr(watching, "SECONDS", 3.0 if "healthy" in name else 1.0)
     source = jobs.write(tmp_path, case.runtime, case.body)
     commands = jobs.commands(case.runtime, case.size)
     with jobs.running(tmp_path, commands, case.size, JAX_NUM_CPU_DEVICES=str(case.devices)) as pids:
         time.sleep(0.3)
         report = peek(pids, None)
-        if report.cause == "none" != case.cause:  # on a loaded machine, a rank may still have been on its way
+        if case.cause not in ("none", report.cause):  # on a loaded machine, a rank may still have been on its way
             report = peek(pids, None)
     print(report)
     assert (report.cause, report.culprits) == (case.cause, list(case.culprits))

@@ -53,6 +53,10 @@ def judge(job: Job, cell: Cell, *, everywhere: bool) -> Outcome:
 
 def _doubt(job: Job, waiting: Collection[int], others: Collection[int]) -> str:
     """Why a healthy job could look like this one."""
+    looping = [rank for rank in waiting if job.ranks[rank].may_loop]
+    has_partner = len(looping) + len(others) + len(job.unseen) > 1
+    if looping and has_partner and all(job.ranks[rank].ran for rank in others):
+        return wording.may_loop(looping)
     moving = {rank: job.ranks[rank].passed for rank in others if job.ranks[rank].moved}
     # Whether a compiled program communicates is not seen, but it cannot do so alone.
     signs = {Doing.COLLECTIVE, Doing.MESSAGE, Doing.STARTING, Doing.EXITING}
@@ -60,8 +64,6 @@ def _doubt(job: Job, waiting: Collection[int], others: Collection[int]) -> str:
         signs |= {Doing.DEVICE, Doing.POLLING}
     if communicating := [rank for rank, passed in moving.items() if passed & signs]:
         return wording.others_communicate(job, waiting, communicating)
-    if all(job.ranks[rank].may_loop for rank in waiting) and all(job.ranks[rank].ran for rank in others):
-        return wording.may_loop(waiting)
     kinds = {place.doing for rank in waiting if (place := job.ranks[rank].place)}
     is_working = [job.ranks[rank].busy and job.ranks[rank].passed != {Doing.COMPILING} for rank in others]
     if others and all(is_working) and kinds <= {Doing.MESSAGE, Doing.EXITING}:
@@ -87,7 +89,7 @@ def _all_wait(job: Job, cell: Cell, places: dict[int, Place]) -> Finding:
     # The call to look at is the one that some ranks may pass over: that behind the most conditions.
     ranked = sorted(inside, key=lambda side: (-_conditions(cell, places[side[0]]), side[0] not in culprits))
     site = places[ranked[0][0]].line
-    return _finding(cell, places, Cause.ABSENT, culprits, wording.different_places(job, sides), site)
+    return _finding(cell, places, Cause.ABSENT, culprits, wording.different_places(job, sides, culprits), site)
 
 
 def _conditions(cell: Cell, place: Place) -> int:

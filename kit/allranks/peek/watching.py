@@ -30,7 +30,10 @@ _INTERVAL = 0.1
 _DUMP_SECONDS = 20
 _BUSY_CORES = 0.05
 _NATIVE_SECONDS = 20  # for all ranks of a host
-_NATIVE_READERS = 4  # each loads the symbols of XLA, and under Slurm that counts against the memory of the job
+_NATIVE_ATTEMPTS = 3
+_NATIVE_READERS = 2  # each loads the symbols of XLA, and under Slurm that counts against the memory of the job
+_LIBC = re.compile(r"/lib(c|pthread)[.-]|vdso|^$")
+_SLEEPS = re.compile(r"sleep|poll|select")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
 _RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 _AWAITS_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/")
@@ -130,8 +133,8 @@ class _Watch:
             self._failure = str(error).partition("\n")[0].removeprefix("Error: ")
             if "Permission Denied" in self._failure:
                 raise access.forbidden(pid) from None
-            if self.tracks and self._has_left_python():
-                self.tracks = {tid: _Track(t.name, t.main, t.stacks, ran_python=True) for tid, t in self.tracks.items()}
+            for track in self.tracks.values():
+                track.ran_python |= self._has_left_python()
 
     def _has_left_python(self) -> bool:
         return "Failed to find a python interpreter" in self._failure
@@ -139,7 +142,7 @@ class _Watch:
     def _add(self, threads: Dump) -> None:
         tracks = {}
         for thread in filter(lambda thread: thread["frames"], threads):
-            tid = thread["os_thread_id"] or thread["thread_id"]
+            tid = _thread_id(thread)
             is_main = tid == self.process.pid or thread["thread_name"] == "MainThread" or len(threads) == 1
             track = tracks[tid] = self.tracks.get(tid) or _Track(thread["thread_name"] or "", is_main)
             track.stacks[_locations(thread["frames"])] += 1
@@ -174,13 +177,23 @@ class _Watch:
         return [t for t in tracks if t is not main and "futures/thread.py" not in t.usual_stack[0][0]] or [main]
 
     def read_native_stacks(self) -> None:
-        """This pauses the process, and py-spy may fail to unwind it."""
+        """This pauses the process. py-spy may fail to unwind it, or stop short in a thread that was running."""
         with tolerate("read a native stack", OSError, ValueError, subprocess.SubprocessError):
-            for thread in dump(self.process.pid, "--native", seconds=_DUMP_SECONDS):
-                frames = thread["frames"]
-                python = [frame for frame in frames if not frame["module"] and frame["filename"] != "?"]
-                inner = frames[: frames.index(python[0])] if python else []
-                self.natives[_locations(python)] = [_native_name(frame) for frame in inner] or ["Python"]
+            for _ in range(_NATIVE_ATTEMPTS):
+                for thread in dump(self.process.pid, "--native", seconds=_DUMP_SECONDS):
+                    self._add_native(thread)
+                if all(track.moved or track.usual_stack in self.natives for track in self._leading_tracks()):
+                    return
+
+    def _add_native(self, thread: dict[str, Any]) -> None:
+        frames = thread["frames"]
+        python = [frame for frame in frames if not frame["module"] and frame["filename"] != "?"]
+        inner = frames[: frames.index(python[0])] if python else []
+        track = self.tracks.get(_thread_id(thread))
+        only_libc = inner and all(_LIBC.search(frame["module"] or "") for frame in inner)
+        may_be_cut = only_libc and not any(_SLEEPS.search(frame["name"]) for frame in inner)
+        if track and not (track.ran and may_be_cut):
+            self.natives[_locations(python)] = [_native_name(frame) for frame in inner] or ["Python"]
 
     def sighting(self, of_peers: Natives, seconds: float) -> Sighting:
         """`of_peers` stands in where the process's own native stack was not read."""
@@ -192,7 +205,7 @@ class _Watch:
             return replace(seen, failure=self._failure or "it runs no Python code")
 
         def place_of(stack: tuple[Location, ...]) -> Place:
-            native = self.natives.get(stack) or of_peers.get(stack, ())
+            native = self.natives.get(stack) or of_peers.get(stack, [])
             place = places.place_of(self._frames(stack), native, self._sources, has_mpi=self.process.has_mpi)
             if stack not in self.natives and place.native:
                 return replace(place, what=f"probably {place.what}", native=())
@@ -257,6 +270,10 @@ def _read_source(path: str) -> str:
             with tokenize.open(path) as source:
                 return source.read()
     return ""
+
+
+def _thread_id(thread: dict[str, Any]) -> int:
+    return int(thread["os_thread_id"] or thread["thread_id"])
 
 
 def _locations(frames: Dump) -> tuple[Location, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from allranks.diagnosis.faults import Explanation, Side, minority
+from allranks.diagnosis.faults import Explanation, Side
 from allranks.peek.numbering import Job
 from allranks.peek.sightings import Doing, Place, Sighting, Stage
 from allranks.trace.ranges import alike, label, subject
@@ -68,7 +68,7 @@ def communicates_while_tracing(job: Job, ranks: Collection[int]) -> Explanation:
     )
 
 
-def different_places(job: Job, sides: Sequence[Sequence[int]]) -> Explanation:
+def different_places(job: Job, sides: Sequence[Sequence[int]], culprits: Collection[int]) -> Explanation:
     ended = [rank for rank, seen in job.ranks.items() if _place(seen).doing is Doing.EXITING]
     inside = [side for side in sides if side[0] not in ended]
     if len(inside) == 1:
@@ -78,7 +78,7 @@ def different_places(job: Job, sides: Sequence[Sequence[int]]) -> Explanation:
     else:
         summary = "the ranks wait at different lines"
     details = ["Stacks do not show the calls' arguments or order. The ranks may have parted earlier than here."]
-    if not minority(sides):
+    if not culprits:
         details.append("No side has a majority, so the stacks do not decide which one is wrong.")
     if any(_place(seen).doing is Doing.DEVICE for seen in job.ranks.values()):
         details.append("JAX runs ahead of its devices, so ranks at different lines may also wait for one long program.")
@@ -150,7 +150,7 @@ def others_work(job: Job, waiting: Collection[int], others: Collection[int]) -> 
 def may_loop(waiting: Collection[int]) -> str:
     return (
         f"{subject(waiting, 'was', 'were').capitalize()} in the same call in every sample, in a loop whose passes "
-        "cannot be counted from outside. Stacks cannot tell whether that is one call that is stuck, or many that complete."
+        "cannot be counted from outside. That may be one call that is stuck, or many that complete."
     )
 
 
