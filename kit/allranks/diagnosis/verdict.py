@@ -168,7 +168,7 @@ def _independent(matches: list[Match]) -> Iterator[Match]:
 def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
     cell, calls, words = evidence.cell, fault.calls, rule.explain(evidence, fault)
     details = list(words.details)
-    if fault.waited is not None and rule.cause not in (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME):
+    if calls and fault.waited is not None and rule.cause not in (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME):
         details.append("Something unseen, such as a thread or a time limit, could still end this wait.")
     advice = well_known_reason(cell, rule.cause, fault) or words.advice
     return Finding(

@@ -106,7 +106,8 @@ def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
 
 
 def _have_parted(cause: Cause, fault: Fault) -> bool:
-    return cause in _CAUSES and not (cause is Cause.COMPILE and fault.waited is not None)
+    is_slow_compilation = cause is Cause.COMPILE and fault.waited is not None
+    return cause in _CAUSES and bool(fault.calls) and not is_slow_compilation
 
 
 class _Sides:

@@ -92,9 +92,8 @@ class Ending:
 
     def _hook_jax(self) -> None:
         def shutdown(state: Any) -> None:
-            with (
-                self._inside(JAX_SHUTDOWN, self._startup.shutdown_seconds) if state.client else contextlib.nullcontext()
-            ):
+            barrier = self._inside(JAX_SHUTDOWN, self._startup.shutdown_seconds)
+            with barrier if state.client else contextlib.nullcontext():
                 original(state)
 
         original = self._tracer.patches.wrap(jax_private.distributed_state_class(), "shutdown", shutdown)

@@ -62,9 +62,8 @@ def _script(name: str) -> Program:
     try:
         source = Path(path).read_bytes()
     except OSError as error:
-        raise AllranksError(
-            f"Cannot read {name}: {error.strerror}. Give a Python script, or -m and a module."
-        ) from None
+        remedy = "Give a Python script, or -m and a module."
+        raise AllranksError(f"Cannot read {name}: {error.strerror}. {remedy}") from None
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
 

@@ -260,10 +260,8 @@ def explain_unconnected(evidence: Evidence, fault: StartupFault) -> Explanation:
     if first.call == MPI_INIT:
         advice = "Look below the program: at MPI's choice of network, a firewall, and the launcher's protocol."
     elif first.size is None or not first.coordinator:
-        details, advice = (
-            [],
-            "JAX is still detecting the cluster. Pass coordinator_address, num_processes and process_id.",
-        )
+        details = []
+        advice = "JAX is still detecting the cluster. Pass coordinator_address, num_processes and process_id."
     elif _LOOPBACK.match(first.coordinator) and len({join.host for join in joins.values()}) > 1:
         advice = f"The ranks are on several hosts, and {first.coordinator} is each one's own. Name that of process 0."
     else:
