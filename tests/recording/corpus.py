@@ -34,10 +34,14 @@ CORPUS = {
     "main_as_module": Program(SHOW_MAIN, (*AS_MODULE, "--abort")),
     "main_of_package": Program("", ("-m", "kit"), {"kit/__init__.py": "", "kit/__main__.py": "print(__spec__.name)"}),
     "main_of_folder": Program("", ("app",), {"app/__main__.py": "import sys\nprint(sys.argv, sys.path[0], __file__)"}),
-    "symbolic_link": Program("import sys\nprint(sys.path[0], __file__)", ("bin/x",), before="mkdir bin; ln -s ../job.py bin/x"),
+    "symbolic_link": Program(
+        "import sys\nprint(sys.path[0], __file__)", ("bin/x",), before="mkdir bin; ln -s ../job.py bin/x"
+    ),
     "builtins": Program("__builtins__.print('hello')"),
     "safe_path": Program(
-        "import sys, helper\nprint(sys.path[0])", files={"lib/helper.py": ""}, before="export PYTHONSAFEPATH=1 PYTHONPATH=lib:$PYTHONPATH"
+        "import sys, helper\nprint(sys.path[0])",
+        files={"lib/helper.py": ""},
+        before="export PYTHONSAFEPATH=1 PYTHONPATH=lib:$PYTHONPATH",
     ),
     "own_modules_named_like_the_standard_library's": Program(
         f"print([getattr(__import__(name), 'OURS', False) for name in {SHADOWING}])",
