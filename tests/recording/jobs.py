@@ -20,14 +20,26 @@ INITIALIZE = (
 )
 
 
-@contextlib.contextmanager
+def record(*flags):
+    return [ALLRANKS, "record", "--out", "trace", *map(str, flags), "job.py"]
+
+
+def mpiexec(size):
+    return [str(Path(sys.executable).with_name("mpiexec")), "-iface", "lo", "-n", str(size)]
+
+
 def recorded(folder, source, size, runtime="jax", devices=1, flags=()):
-    """Yields the launched processes. The trace goes to folder/trace, and all output to folder/log."""
+    """A job whose trace goes to folder/trace."""
     (folder / "job.py").write_text(INITIALIZE + source if runtime == "jax" else source)
-    record = [ALLRANKS, "record", "--out", "trace", *map(str, flags), "job.py"]
+    if runtime == "mpi":
+        return launched(folder, [mpiexec(size) + record(*flags)], devices)
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
-    mpiexec = [str(Path(sys.executable).with_name("mpiexec")), "-iface", "lo", "-n", str(size)]
-    commands = [[*record, address, str(size), str(r)] for r in range(size)] if runtime == "jax" else [mpiexec + record]
+    return launched(folder, [[*record(*flags), address, str(size), str(rank)] for rank in range(size)], devices)
+
+
+@contextlib.contextmanager
+def launched(folder, commands, devices=1):
+    """Yields the processes. All their output goes to folder/log."""
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "FI_TCP_IFACE": "lo"}
     with open(folder / "log", "ab") as log:
         jobs = [

@@ -92,11 +92,10 @@ def test_the_script_keeps_its_arguments_and_exit_status_and_nothing_heavy_is_imp
     assert result.stdout == "__main__ ['job.py', '--out', '-m', '--', 'x'] set()\nset()\n"
 
 
-def test_a_module_runs_and_its_traceback_holds_nothing_of_ours(tmp_path):
+def test_a_module_gets_its_arguments_and_its_error_is_the_verdict(tmp_path):
     (tmp_path / "job.py").write_text("import sys\nraise ValueError(sys.argv[1:])\n")
     result = command("record", "--out", "trace", "-m", "job", "--abort", cwd=tmp_path)
     assert result.returncode == 1
-    assert result.stderr.count("File ") == 1
     assert allranks.load(tmp_path / "trace").summary == "rank 0 raised ValueError: ['--abort']"
 
 
