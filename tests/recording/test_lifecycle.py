@@ -165,12 +165,13 @@ FAULTY = {
             MPI.COMM_WORLD.send("job", 1, tag=9)
             MPI.COMM_WORLD.send("ping", 1)
             MPI.COMM_WORLD.recv(source=1)
-            MPI.COMM_WORLD.recv(source=1)
+            MPI.COMM_WORLD.recv(source=1)  # HERE
         else:
             MPI.COMM_WORLD.send(MPI.COMM_WORLD.recv(source=0, tag=0), 0)
         """,
         "absent",
-        [1],
+        [0],
+        "a message that rank 1 never sends",
         header=MPI,
     ),
 }
@@ -194,7 +195,7 @@ HEALTHY = {
     "os_exit_after_the_work": Job("initialize()\njax.distributed.shutdown()\nos._exit(0)", "none", timeout=12),
 }
 
-SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "collective_in_all_exit_hooks"}
+SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
 SLOW = {"one_id_twice", "other_coordinator_by_hand", "launcher_of_another_mpi", "tasks_that_are_independent"}
 
 
