@@ -55,7 +55,7 @@ FAULTY = {
     "fewer_processes": Job("initialize(size=3)", "absent", [2], "the launcher started 2"),
     "fewer_processes_by_hand": Job("initialize(size=3)", "absent", [2], "never joins", by_hand=True),
     "fewer_processes_until_jax_gives_up": Job(
-        "initialize(size=3, initialization_timeout=6)", "absent", [2], "its own time limit", timeout=300
+        "initialize(size=3, initialization_timeout=6)", "absent", [2], "fatal errors. DEADLINE_EXCEEDED", timeout=300
     ),
     "larger_size_on_rank_0": Job("initialize(size=2 if rank else 3)", "mismatch", [0], "different num_processes"),
     "smaller_size_on_rank_0": Job(
@@ -121,7 +121,7 @@ FAULTY = {
         "initialize()\nthreading.Thread(target=lambda: threading.Event().wait()).start()  # HERE",
         "blocked",
         [0, 1],
-        "waits for a thread",
+        "joining a thread",
     ),
     "work_that_outlasts_the_shutdown_barrier": Job(
         "initialize(shutdown_timeout_seconds=6)\nwhile rank: pass  # HERE",

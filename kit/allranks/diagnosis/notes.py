@@ -11,7 +11,7 @@ from allranks.diagnosis import swaps
 from allranks.diagnosis.causes import shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, sides_of
-from allranks.diagnosis.lifecycle import meetings
+from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.trace.cell import Call, Cell
@@ -30,7 +30,8 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
         running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
-        lines = {seen.rank: current_line(seen) for seen in running if seen.rank not in evidence.graph.involved}
+        in_host_code = (seen for seen in running if seen.rank not in evidence.graph.involved and not meeting(seen))
+        lines = {seen.rank: current_line(seen) for seen in in_host_code}
         for ranks in alike(lines)[:_MOST_OF_A_KIND]:
             yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
     if cause is Cause.NONE:

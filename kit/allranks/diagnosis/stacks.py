@@ -25,7 +25,7 @@ def merge_stacks(cell: Cell, ranks: Iterable[int] | None = None) -> tuple[Merged
         stack = cell.ranks[rank].stack
         for thread in stack.threads if stack else ():
             if thread.frames and (thread.main or innermost_of_user(thread.frames)):
-                name = "" if thread.main else thread.name or "without a name"
+                name = "" if thread.main or thread.name == "MainThread" else thread.name or "without a name"
                 shared.setdefault((thread.main, thread.frames), (name, set()))[1].add(rank)
     merged = [MergedStack(tuple(sorted(members)), name, frames) for (_, frames), (name, members) in shared.items()]
     return tuple(sorted(merged, key=lambda stack: (bool(stack.thread), len(stack.ranks), stack.ranks)))

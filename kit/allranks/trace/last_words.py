@@ -18,6 +18,12 @@ _ECHO = re.compile(
     r"|Barrier timed out|heartbeat timeout|stopped sending heartbeats"
 )
 _MEMORY = re.compile(r"bad_alloc|[Oo]ut of memory|OUT_OF_MEMORY|Cannot allocate memory")
+_BOILERPLATE = re.compile(r"^F[0-9]{4} .*?\] |(?<=detected fatal errors\.) This most likely .* absl::Status:")
+
+
+def shorten(line: str) -> str:
+    """Without the time, the process id and JAX's general advice, so that the lines of several ranks fold."""
+    return _BOILERPLATE.sub("", line)
 
 
 def is_fatal(line: str) -> bool:

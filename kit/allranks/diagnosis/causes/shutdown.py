@@ -61,11 +61,11 @@ def _line(seen: RankCell) -> Frame | None:
 
 _STEPS = {
     THREADS: (
-        "waits for a thread at exit",
+        "joining a thread at exit",
         "Python waits for every thread that is no daemon. Stop it before the script ends, or pass daemon=True.",
     ),
-    HOOKS: ("is in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."),
-    "": ("is still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),
+    HOOKS: ("in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."),
+    "": ("still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),
 }
 _LIMIT = (
     " JAX ends all processes if they do not exit within {limit:.0f} s of each other: for long work at the end, "

@@ -15,6 +15,7 @@ from allranks.diagnosis.lifecycle import meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
+from allranks.trace.last_words import shorten
 from allranks.trace.ranges import MAX_RANKS, alike, label, subject
 
 _MOVES_DATA = re.compile("reduce|bcast|gather|scatter|alltoall|barrier|send|recv|scan", re.IGNORECASE)
@@ -52,7 +53,7 @@ def _sides(joins: Mapping[int, Join], describe: Callable[[Join], str]) -> list[S
 
 
 def _last_words(cell: Cell) -> list[str]:
-    said = {rank: seen.messages[0].text for rank, seen in cell.ranks.items() if seen.messages}
+    said = {rank: shorten(seen.messages[0].text) for rank, seen in cell.ranks.items() if seen.messages}
     return [f"In the error output of {label(ranks)}: {said[ranks[0]]}" for ranks in alike(said)[:2]]
 
 
