@@ -30,7 +30,10 @@ def test_the_python_names():
     assert (
         parameters(allranks.Cluster) == "n=2 runtime='jax' devices=1 env=None launcher=None profile=None settings=None"
     )
-    assert parameters(allranks.Cluster.run) == "self code ranks=None timeout=None guard=True deep=False"
+    assert (
+        parameters(allranks.Cluster.run)
+        == "self code ranks=None timeout=None guard=True deep=False values=True nans=False"
+    )
     assert public(allranks.Report) == "cause culprits dashboard events findings notes shapes site summary"
     assert " ".join(dataclasses.asdict(REPORT.findings[0])) == "cause culprits site summary position text"
     assert REPORT.site._fields == ("file", "line")
@@ -40,12 +43,12 @@ def test_the_python_names():
     )
     assert (
         " ".join(grammar.CAUSES)
-        == "absent order mismatch program compile blocked error crash cycle runtime values none"
+        == "absent order mismatch program compile blocked error crash cycle runtime values nan none"
     )
 
 
 def test_the_magics():
-    assert flags(grammar.CELL) == "--background --deep --expect --no-guard --out --ranks --timeout"
+    assert flags(grammar.CELL) == "--background --deep --expect --nans --no-guard --no-values --out --ranks --timeout"
     assert flags(grammar.START) == "--devices --env --launcher --profile --runtime --set"
     assert " ".join(sorted(grammar.COMMANDS)) == (
         "attach compare doctor pull push recover restart save shapes show stacks start status stop"
@@ -57,8 +60,9 @@ def test_the_commands():
     commands = cli.parser()._subparsers._group_actions[0].choices
     assert {name: flags(parser) for name, parser in commands.items()} == {
         "demo": "--html --json --perfetto --verbose",
-        "run": "--deep --devices --html --json --no-guard --out --perfetto --runtime --timeout --verbose -m -n",
-        "record": "--abort --deep --out --timeout --verbose -m",
+        "run": "--deep --devices --html --json --nans --no-guard --no-values --out --perfetto --runtime --timeout "
+        "--verbose -m -n",
+        "record": "--abort --deep --no-values --out --timeout --verbose -m",
         "report": "--html --json --perfetto --verbose",
         "peek": "--html --job --json --verbose",
         "doctor": "--devices --timeout --verbose -n",

@@ -93,7 +93,9 @@ def parser() -> argparse.ArgumentParser:
             help=f"how long a rank may wait (default: {default})",
         )
     run.add_argument("--no-guard", action="store_true", help="let ranks enter collectives that they disagree on")
+    run.add_argument("--nans", action="store_true", help="stop at the first new NaN or infinity, and find its origin")
     for sub in (run, record):
+        sub.add_argument("--no-values", action="store_true", help="do not compare the data that ranks must agree on")
         sub.add_argument("--deep", action="store_true", help="mark each collective inside programs (CPU only)")
         sub.add_argument("--out", type=Path, metavar="DIR", required=sub is record, help="where to store the trace")
     record.add_argument("--abort", action="store_true", help="end the job after the verdict on a hang")
@@ -151,6 +153,7 @@ def _run(arguments: argparse.Namespace) -> int:
     else:
         job = module_job(arguments.module, arguments.script_arguments)
     job = dataclasses.replace(job, timeout=arguments.timeout, guard=not arguments.no_guard, deep=arguments.deep)
+    job = dataclasses.replace(job, values=not arguments.no_values, nans=arguments.nans)
     _check_destinations(arguments)
     if arguments.out:
         _check_folder(arguments.out)
@@ -196,7 +199,9 @@ def _record(arguments: argparse.Namespace) -> int:
     if not argv:
         raise AllranksError("record needs a script, or -m and a module. See `allranks record --help`.")
     options = {"timeout": arguments.timeout, "abort": arguments.abort, "deep": arguments.deep}
-    return record(argv, is_module=arguments.module is not None, out=arguments.out, **options)
+    return record(
+        argv, is_module=arguments.module is not None, out=arguments.out, values=not arguments.no_values, **options
+    )
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -44,10 +44,13 @@ class Cluster:
         timeout: float | None = None,
         guard: bool = True,
         deep: bool = False,
+        values: bool = True,
+        nans: bool = False,
     ) -> Report:
         """Run `code` as one cell, print its output, and return the verdict. A finding raises nothing."""
         session = self._live()
-        session.start_cell(Job(code, f"cell[{session.number + 1}]", ranks, timeout, guard, deep), default_screen())
+        job = Job(code, f"cell[{session.number + 1}]", ranks, timeout, guard, deep, values, nans)
+        session.start_cell(job, default_screen())
         report = session.finish()
         if session.interrupted:
             raise KeyboardInterrupt(str(report))

@@ -44,6 +44,8 @@ class Job:
     timeout: float | None = None
     guard: bool = True
     deep: bool = False
+    values: bool = True
+    nans: bool = False
     argv: list[str] | None = None  # set for a script
     module: Module | None = None
 
@@ -73,7 +75,7 @@ class Session:
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job, self._screen = job, screen
         some = ranges.spell(members) if len(members) < ranks.size else ""
-        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout)
+        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, no_values=not job.values, nans=job.nans)
         request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
         if job.module:
             ranks.agents.order(members, ClaimCode(job.module.root))

@@ -25,6 +25,7 @@ class Cause(enum.StrEnum):
     CYCLE = "cycle"
     RUNTIME = "runtime"
     VALUES = "values"
+    NAN = "nan"
     NONE = "none"
 
 

@@ -42,7 +42,8 @@ class Commands:
         session = self._live()
         name = f"In[{len(self._shell.history_manager.input_hist_raw) - 1}]"
         # The magic's own line counts, so that line numbers are those of the editor.
-        job = Job("\n" + source, name, flags.ranks, flags.timeout, not flags.no_guard, flags.deep)
+        checks = {"guard": not flags.no_guard, "deep": flags.deep, "values": not flags.no_values, "nans": flags.nans}
+        job = Job("\n" + source, name, flags.ranks, flags.timeout, **checks)
         if flags.background:
             screen = Background()
             session.start_cell(job, screen)

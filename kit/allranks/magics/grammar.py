@@ -47,6 +47,8 @@ CELL.add_argument("--expect", choices=CAUSES, metavar="CAUSE", help=f"pass only 
 CELL.add_argument("--out", metavar="NAME", help="store the Report in this notebook variable")
 CELL.add_argument("--no-guard", action="store_true", help="let ranks enter collectives that they disagree on")
 CELL.add_argument("--deep", action="store_true", help="mark each collective inside programs (CPU; compiles again)")
+CELL.add_argument("--no-values", action="store_true", help="do not compare the data that ranks must agree on")
+CELL.add_argument("--nans", action="store_true", help="stop at the first new NaN or infinity, and find where it arose")
 CELL.add_argument("--background", action="store_true", help="return at once; watch with %%ranks status, stacks or show")
 
 START = Parser(prog="%ranks start")

@@ -20,7 +20,9 @@ from allranks.recording.startup import Startup
 from allranks.trace.entries import Begin, Problem
 
 
-def record(argv: list[str], *, is_module: bool, out: Path, timeout: float, abort: bool, deep: bool) -> int:
+def record(
+    argv: list[str], *, is_module: bool, out: Path, timeout: float, abort: bool, deep: bool, values: bool
+) -> int:
     program = prepare(argv, is_module=is_module)
     recording = None
     try:
@@ -29,7 +31,8 @@ def record(argv: list[str], *, is_module: bool, out: Path, timeout: float, abort
     except (OSError, ValueError) as error:
         print(f"allranks: cannot record this process, which runs without a trace: {error}", file=sys.stderr)
     if recording:
-        recording.begin(os.path.basename(argv[0]), timeout, deep)
+        name = os.path.basename(argv[0])
+        recording.begin(Begin(1, time.time_ns(), name, timeout=timeout, recorded=True, no_values=not values), deep)
     failure = execute(program)
     if recording:
         recording.ending.script_returned(failure)
@@ -51,13 +54,13 @@ class _Recording:
         self.ending = Ending(self._tracer, self._agent, self._startup)
         self._is_fork = False
 
-    def begin(self, name: str, timeout: float, deep: bool) -> None:
+    def begin(self, entry: Begin, deep: bool) -> None:
         self._tracer.install()
         self._startup.install()
         self.ending.install()
         self._tracer.set_deep(deep)
         os.register_at_fork(after_in_child=self._after_fork)
-        self._tracer.begin(Begin(1, time.time_ns(), name, timeout=timeout, recorded=True))
+        self._tracer.begin(entry)
 
     def _before_joining(self) -> None:
         if not self._is_fork:

@@ -193,6 +193,8 @@ class Begin(Entry, tag="begin", frozen=True):
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`
+    no_values: bool = False
+    nans: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks:
