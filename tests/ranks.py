@@ -16,7 +16,7 @@ from pathlib import Path
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
-from allranks.cluster.variables import variables
+from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
@@ -63,7 +63,7 @@ class Ranks:
         return report
 
     def pull(self, expression):
-        return variables.pull(self.session.ranks, expression)
+        return transfer.pull(self.session.ranks, expression)
 
 
 class Pool:

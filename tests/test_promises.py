@@ -51,7 +51,7 @@ def test_the_magics():
     assert flags(grammar.CELL) == "--background --deep --expect --nans --no-guard --no-values --out --ranks --timeout"
     assert flags(grammar.START) == "--devices --env --launcher --profile --runtime --set"
     assert " ".join(sorted(grammar.COMMANDS)) == (
-        "attach compare doctor pull push recover restart save shapes show stacks start status stop"
+        "attach compare doctor pull push recover restart save shapes show stacks start status stop sync"
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from allranks import AllranksError, load
 from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.variables import variables
+from allranks.cluster.variables import tables, transfer
 from allranks.doctor import examination
 
 REPLICATED = (
@@ -24,14 +24,14 @@ import dataclasses
 State = dataclasses.make_dataclass("State", ["params", "batch"])
 state = State({"w": x}, np.ones((2, 4 + (rank == 2)), "f"))
 """)
-    table = variables.shapes(ranks.session.ranks, "state")
+    table = tables.shapes(ranks.session.ranks, "state")
     assert table.rows == [
         ["state.batch", "0-1", "[2,4]", "[2,4]", "f32", "on the host"],
         ["state.batch", "2", "[2,5]", "[2,5]", "f32", "on the host"],
         ["state.params['w']", "0-2", "[6]", "[2]", "f32", "sharded P('data') over ranks 0-2"],
     ]
     assert table.marked == range(2)
-    assert {row[0] for row in variables.shapes(ranks.session.ranks, "").rows} == {
+    assert {row[0] for row in tables.shapes(ranks.session.ranks, "").rows} == {
         "x",
         "state.batch",
         "state.params['w']",
@@ -49,9 +49,9 @@ layer = nnx.Linear(2, 5, rngs=nnx.Rngs(0))
 sampler = nk.sampler.MetropolisLocal(nk.hilbert.Spin(0.5, N=4), n_chains=6)
 state = nk.vqs.MCState(sampler, nk.models.RBM(alpha=2), n_samples=12, seed=0, sampler_seed=1)
 """)
-    rows = {name: variables.shapes(ranks.session.ranks, name).rows for name in ("layer", "state")}
+    rows = {name: tables.shapes(ranks.session.ranks, name).rows for name in ("layer", "state")}
     assert [row[2] for row in rows["layer"] if "kernel" in row[0]] == ["[2,5]"]
-    assert variables.compare(ranks.session.ranks, "layer", 0, 0).marked == range(0)
+    assert tables.compare(ranks.session.ranks, "layer", 0, 0).marked == range(0)
     assert ranks.pull("layer.kernel").shape == (2, 5)
     assert "[4,8]" in [row[2] for row in rows["state"] if "kernel" in row[0]]
     pool.close()  # NetKet changes JAX's options for good
@@ -62,19 +62,19 @@ def test_compare_groups_ranks_by_value_within_a_tolerance(pool):
     ranks.healthy(
         "tree = {'same': np.array([np.nan, np.inf, 2.0]), 'near': np.array([1.0, 3 + 0.001 * (rank == 1)]), 'x': x}"
     )
-    exact = variables.compare(ranks.session.ranks, "tree", 0, 0)
+    exact = tables.compare(ranks.session.ranks, "tree", 0, 0)
     assert exact.rows[:3] == [
         ["tree['near']", "0,2", "f64[2]", "1", "3", "2", "0", "0", ""],
         ["tree['near']", "1", "f64[2]", "1", "3.001", "2.0005", "0", "0", "0.001"],
         ["tree['same']", "0-2", "f64[3]", "2", "2", "2", "1", "1", ""],
     ]
     assert exact.marked == range(2)
-    assert variables.compare(ranks.session.ranks, "tree", 0, 0.01).marked == range(0)
+    assert tables.compare(ranks.session.ranks, "tree", 0, 0.01).marked == range(0)
 
 
 def test_pull_assembles_and_push_sends(pool):
     ranks = pool.get(3)
-    variables.push(ranks.session.ranks, "scale", np.float32(10))
+    transfer.push(ranks.session.ranks, "scale", np.float32(10))
     ranks.healthy("tree = {'y': (x * scale).astype(jnp.bfloat16), 'rank': rank}")
     pulled = ranks.pull("tree")
     assert pulled["y"].tolist() == [10, 10, 20, 20, 30, 30]
@@ -120,7 +120,7 @@ def test_a_name_with_underscores_is_checked_like_any_other(pool, name):
     ranks = pool.get(3)
     report = ranks.run(REPLICATED + f"{name} = replicated([rank // 2])")
     assert (report.cause, report.culprits, report.site.line) == ("values", [2], 2)
-    assert {row[0] for row in variables.shapes(ranks.session.ranks, "").rows} == {"x", name}
+    assert {row[0] for row in tables.shapes(ranks.session.ranks, "").rows} == {"x", name}
 
 
 def test_a_table_of_numbers_hides_no_array_behind_it(pool):
@@ -136,7 +136,7 @@ def test_a_variable_too_large_to_search_is_named_in_the_trace_and_hides_no_other
     assert (report.cause, report.culprits) == ("values", [2])
     [note] = report.notes
     assert "too many parts in maze" in note
-    assert "maze has too many parts" in variables.shapes(ranks.session.ranks, "").caption
+    assert "maze has too many parts" in tables.shapes(ranks.session.ranks, "").caption
     assert ranks.healthy("del maze").notes == []
     assert load(ranks.session.save(tmp_path)).notes == [note]
 
@@ -204,3 +204,90 @@ jax.lax.psum = lambda v, axis: sound(stall(v) if v.dtype == "float64" else v, ax
     text = examination.examine(ranks.session, 1.5).text
     pool.close()
     assert "after 5 that passed: all-reduce of 16 float64 per device, over 2 devices.\nIt hangs" in text
+
+
+WHOLE_VALUES = """
+import collections, dataclasses, datetime, enum, pathlib, random
+import pandas as pd
+State = dataclasses.make_dataclass("State", ["w", "step"])
+Slots = dataclasses.make_dataclass("Slots", ["step"], slots=True)
+Pair = collections.namedtuple("Pair", "w step")
+Mode = enum.Enum("Mode", "train test")
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Static:
+    w: object
+    step: int = dataclasses.field(metadata={"static": True})
+class Private:
+    def __init__(self, step): self._step = step
+def in_the_middle(items, n):
+    items[len(items) // 2] = type(items[0])(n)
+    return items
+def values(n):
+    return {
+        "strings": np.array(in_the_middle(["a"] * 2000, n)),
+        "table": pd.DataFrame({"a": in_the_middle([7] * 1000, n), "b": "text"}),
+        "long_list": in_the_middle([7] * 60000, n),
+        "many_lists": [[7] for _ in range(30)] + [[n]],
+        "long_text": "a" * 100 + str(n) + "a" * 100,
+        "set": {*"abcdefgh", n},
+        "masked": np.ma.array([1, 2], mask=[n, 0]),
+        "objects": np.array([{"a": n}, None]),
+        "dataclass": State(x, n), "slots": Slots(n), "namedtuple": Pair(x, n), "static": Static(x, n),
+        "private": Private(n), "enum": Mode(n + 1), "generator": random.Random(n), "numpy": np.random.default_rng(n),
+        "closure": lambda: n, "deque": collections.deque([n]), "date": datetime.date(2000, 1, 1 + n),
+        "kind": [list, tuple][n]([1]), "path": pathlib.Path(str(n)), "counter": collections.Counter(a=n),
+        "tuple_keys": {(1, 2): n}, "scalar": np.float32(n),
+    }
+same, other = values(0), values(int(rank == 1))
+"""
+
+
+def test_compare_sees_a_difference_anywhere_in_a_value_and_none_in_equal_ones(pool):
+    ranks = pool.get(3)
+    ranks.healthy(WHOLE_VALUES)
+    equal, differing = (tables.compare(ranks.session.ranks, name, 0, 0) for name in ("same", "other"))
+    assert (equal.marked, equal.unknown) == (range(0), range(0)), equal.rows[:5]
+    rows = [differing.rows[index] for index in differing.marked]
+    assert {row[0].split("'")[1] for row in rows} == set(ranks.pull("list(other)"))
+    assert {row[1] for row in rows} == {"0,2", "1"}
+    assert "same['dataclass'].step" in [row[0] for row in equal.rows]
+
+
+def test_compare_covers_what_is_past_its_budget_and_says_what_it_cannot_compare(pool):
+    ranks = pool.get(3)
+    ranks.healthy(
+        "from allranks.arrays import leaves\nlimit, leaves.MOST_NODES = leaves.MOST_NODES, 10\n"
+        "rows, lock = [[7]] * 30 + [[rank // 2]], threading.Lock()"
+    )
+    table = tables.compare(ranks.session.ranks, "rows, lock", 0, 0)
+    ranks.healthy("leaves.MOST_NODES = limit")
+    assert [table.rows[index][:2] for index in table.marked] == [["the rest of rows", "0-1"], ["the rest of rows", "2"]]
+    assert [table.rows[index][:3] for index in table.unknown] == [
+        ["lock", "0-2", "not compared: cannot pickle '_thread.lock' object"]
+    ]
+
+
+def test_compare_asks_each_rank_twice_however_many_leaves_differ(pool, monkeypatch):
+    ranks = pool.get(3)
+    ranks.healthy("numbers = [i + rank for i in range(1000)]")
+    asked, call_rank = [], ranks.session.ranks.call_rank
+    monkeypatch.setattr(ranks.session.ranks, "call_rank", lambda *args: asked.append(args[0]) or call_rank(*args))
+    assert len(tables.compare(ranks.session.ranks, "numbers", 0, 0).marked) == 3000
+    assert sorted(asked) == [0, 0, 1, 1, 2, 2]
+
+
+def test_pull_keeps_the_type_of_a_value_or_fails(pool):
+    ranks = pool.get(3)
+    ranks.healthy(WHOLE_VALUES)
+    kinds = ranks.pull("{name: type(value).__name__ for name, value in same.items()}")
+    same = ranks.pull("same")
+    assert {name: type(value).__name__ for name, value in same.items()} == kinds
+    assert (same["dataclass"].w.tolist(), same["dataclass"].step) == ([1, 1, 2, 2, 3, 3], 0)
+    assert {rank: table.a[500] for rank, table in ranks.pull("other['table']").items()} == {0: 0, 1: 1, 2: 0}
+    assert ranks.pull("other['namedtuple']")[1].w.shape == (6,)
+    with pytest.raises(AllranksError, match="lock cannot be sent"):
+        ranks.pull("threading.Lock()")
+    with pytest.raises(AllranksError, match="Mesh needs JAX"):
+        ranks.pull("mesh")
+    assert "jax" not in sys.modules

@@ -38,7 +38,7 @@ class ReplicaDigests:
 
     def changes(self, variables: Mapping[str, object], *, read: bool) -> ReplicaChanges:
         """What a failed cell left may never become ready, so without `read` it waits for a cell that succeeds."""
-        found = walk(variables, arrays_only=True)
+        found = walk(variables, "arrays")
         arrays = _by_deepest_path({path: leaf for path, leaf in found.by_path.items() if _is_copied(leaf)})
         changed = [path for path, array in arrays.items() if path not in self._seen or self._seen[path]() is not array]
         gone = self._seen.keys() - arrays.keys()

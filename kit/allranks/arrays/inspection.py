@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import re
-from collections.abc import Mapping
+import reprlib
 from typing import Any
 
 import numpy as np
 
+from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.digests import fingerprint
-from allranks.arrays.leaves import is_array, is_jax_array, plain_array, portable, shards, walk
+from allranks.arrays.leaves import Shell, is_array, is_jax_array, is_long_row, is_sharded, local_values, shards
 from allranks.arrays.spelling import shape_of, sharding_of
-from allranks.errors import AllranksError
-from allranks.protocol.variables import Container, GlobalArray, Layout, LocalValue, Piece, Statistics, Summary
+from allranks.protocol.variables import Layout, State, Statistics, Summary
 
-_PLAIN_TYPES = (bool, int, float, complex, str, bytes, type(None))
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 60
 
 
 def layout_of(leaf: Any) -> Layout:
@@ -30,31 +31,58 @@ def layout_of(leaf: Any) -> Layout:
     return Layout(f"[{shape}", f"[{','.join(map(str, local))}]", dtype, sharding)
 
 
-def local_values(leaf: object) -> np.ndarray:
-    """What this rank holds of a leaf: its only shard, or all its shards end to end."""
-    parts = [portable(data) for data in shards(leaf).values()]
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate([part.ravel() for part in parts])
-
-
-def summarise(leaf: Any) -> Summary:
+def summarise(path: str, leaf: Any) -> Summary:
     if is_jax_array(leaf) and leaf.is_deleted():
-        return Summary("deleted", "donated or deleted")
-    if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
-        return _summarise_text(leaf)
+        return Summary(None, "donated or deleted")
+    is_minor = isinstance(leaf, Shell) or ("._" in path and not is_array(leaf))
+    data = _numbers(leaf)
+    if data is None:
+        return _summarise_object(leaf, is_minor)
+    shown = shape_of(leaf) if is_array(leaf) else _name(leaf)
+    if is_sharded(leaf):
+        own = tuple(sorted(shards(leaf)))
+        return Summary(fingerprint(data), f"{shown}, own shard", _statistics(data), own, data.nbytes)
+    return Summary(fingerprint(data), shown, _statistics(data), size=data.nbytes, is_minor=is_minor)
+
+
+def _numbers(leaf: Any) -> np.ndarray | None:
+    """None where an array of numbers would not hold all of the leaf."""
+    is_numeric = is_array(leaf) or isinstance(leaf, int | float | complex)
+    is_numeric |= is_long_row(leaf) and len(set(map(type, leaf))) == 1
+    if not is_numeric or isinstance(leaf, np.ma.MaskedArray):
+        return None
     data = local_values(leaf)
-    if data.dtype.kind not in "biufc":
-        return _summarise_text(leaf)
-    shown = shape_of(leaf) if is_array(leaf) else type(leaf).__name__
-    if is_jax_array(leaf) and not leaf.is_fully_addressable and not leaf.is_fully_replicated:
-        return Summary(fingerprint(data), f"{shown}, own shard", _statistics(data), tuple(sorted(shards(leaf))))
-    return Summary(fingerprint(data), shown, _statistics(data))
+    return data if data.dtype.kind in "biufc" else None
 
 
-def _summarise_text(leaf: object) -> Summary:
-    text = re.sub(r" at 0x[0-9a-f]+", "", repr(leaf))  # addresses differ from rank to rank
-    return Summary(hashlib.sha1(text.encode(errors="surrogatepass")).hexdigest(), text[:60])
+def _summarise_object(leaf: object, is_minor: bool) -> Summary:
+    try:
+        content = content_of(leaf)
+    except IncomparableError as error:
+        return Summary(None, f"not compared: {_without_addresses(str(error))}"[:80])
+    if content.has_shards:
+        return Summary(None, "not compared: it holds a sharded array")
+    return Summary(content.digest, _name(leaf) if _is_large(leaf) else _text(leaf), is_minor=is_minor)
+
+
+def _is_large(leaf: object) -> bool:
+    return isinstance(leaf, Shell) or is_long_row(leaf) or hasattr(leaf, "shape")
+
+
+def _name(leaf: Any) -> str:
+    if isinstance(leaf, Shell):
+        return leaf.kind.__name__
+    if is_long_row(leaf):
+        return f"{type(leaf).__name__} of {len(leaf)}"
+    return f"{type(leaf).__name__} {list(leaf.shape)}" if hasattr(leaf, "shape") else type(leaf).__name__
+
+
+def _text(leaf: object) -> str:
+    return _without_addresses(_brief.repr(leaf))
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def _statistics(data: np.ndarray) -> Statistics:
@@ -66,28 +94,17 @@ def _statistics(data: np.ndarray) -> Statistics:
     return Statistics(float(finite.min()), float(finite.max()), float(finite.mean()), nans, infinities)
 
 
-def piece_of(value: Any) -> Piece:
-    """This rank's piece of a value. An object of another class becomes a dict of its arrays, or else its repr."""
-    if is_jax_array(value) and not value.is_fully_addressable:
-        own = {index: portable(data) for index, data in shards(value).items()}
-        return GlobalArray(plain_array(value).shape, own)
-    if is_array(value):
-        return LocalValue(portable(np.asarray(plain_array(value))))
-    if isinstance(value, Mapping):
-        return Container(dict, {_plain_key(key): piece_of(item) for key, item in value.items()})
-    if type(value) in (list, tuple):
-        return Container(type(value), {position: piece_of(item) for position, item in enumerate(value)})
-    if type(value) in _PLAIN_TYPES:
-        return LocalValue(value)
-    arrays = walk({"": value}, arrays_only=True)
-    if arrays.cut_short:
-        raise AllranksError(f"This {type(value).__name__} has too many parts to pull at once. Name one of them.")
-    if not arrays.by_path:
-        return LocalValue(repr(value))
-    if list(arrays.by_path) == [".value"]:  # a box around one array, such as a Flax variable
-        return piece_of(arrays.by_path[".value"])
-    return Container(dict, {path.removeprefix("."): piece_of(array) for path, array in arrays.by_path.items()})
-
-
-def _plain_key(key: object) -> str | int:
-    return key if isinstance(key, str | int) else repr(key)
+def state_of(variable: Any, most_bytes: float) -> State:
+    try:
+        digest, has_shards = content_of(variable, most_bytes=most_bytes)
+    except IncomparableError:
+        return State(None)
+    shown = ""
+    if type(variable) in (list, tuple, dict, set):
+        shown = f"length {len(variable)}"
+    elif type(variable) in (bool, int, type(None)):
+        shown = _text(variable)
+    elif isinstance(variable, float) or (is_array(variable) and not variable.shape):
+        with contextlib.suppress(TypeError, ValueError):  # a string, or a random key
+            shown = f"{local_values(variable).item():.6g}"
+    return State(digest, shown, has_shards, is_array(variable))

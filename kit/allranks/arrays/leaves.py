@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
+import enum
 import sys
 import types
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +21,8 @@ MOST_NODES = 50_000  # per variable
 _DEEPEST = 12
 _DEEPEST_OBJECT = 5
 _LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float, complex, type(None))
+SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, *SCALARS)
 _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
 
 
@@ -42,6 +45,11 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) or is_jax_array(value)
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether other ranks hold parts of it that this one lacks."""
+    return is_jax_array(value) and not (value.is_fully_addressable or value.is_fully_replicated)
+
+
 def plain_array(value: Any) -> Any:
     """The array of numbers behind an array of random keys, without launching anything."""
     return getattr(value, "_base_array", value)
@@ -57,6 +65,13 @@ def named_parts(expression: str, value: Any) -> dict[str, object]:
     return {expression: value}
 
 
+class Shell(NamedTuple):
+    """What is left of a container or an object without the parts that have paths of their own."""
+
+    kind: type
+    rest: object
+
+
 class _Node(NamedTuple):
     path: str  # below the variable
     value: object
@@ -64,10 +79,21 @@ class _Node(NamedTuple):
     objects: int  # how many of those parents are plain objects
 
 
-def walk(variables: Mapping[str, object], *, arrays_only: bool) -> Leaves[object]:
+class _Parts(NamedTuple):
+    steps: list[tuple[str, object]]  # each part with its step in a path
+    are_attributes: bool = False
+    rest: object = None
+
+
+class _WithoutSlots:
+    pass
+
+
+def walk(variables: Mapping[str, object], wanted: Literal["arrays", "public", "everything"]) -> Leaves[object]:
     """Each leaf with its path. Pytrees are followed, and the attributes of plain objects a few levels deep.
 
-    Each variable has a budget of its own, so that a large one cannot hide the others.
+    Each variable has a budget of its own, so that a large one cannot hide the others. "everything" leaves nothing out:
+    it adds a `Shell` for each inner node, and one leaf for all that is past the budget.
     """
     found: Leaves[object] = Leaves({}, [])
     for name, variable in variables.items():
@@ -76,13 +102,17 @@ def walk(variables: Mapping[str, object], *, arrays_only: bool) -> Leaves[object
             if not stack:
                 break
             node = stack.pop()
-            children = _children(node, arrays_only)
-            if children is not None:
-                stack.extend(reversed(children))
-            elif is_array(node.value) or not (arrays_only or _is_internal(node)):
+            parts = _parts(node, arrays_only=wanted == "arrays")
+            if parts.steps:
+                stack.extend(reversed(_children(node, parts)))
+            if wanted == "everything":
+                found.by_path[name + node.path] = Shell(type(node.value), parts.rest) if parts.steps else node.value
+            elif is_array(node.value) or (wanted == "public" and not (parts.steps or _is_internal(node))):
                 found.by_path[name + node.path] = node.value
         if stack:
             found.cut_short.append(name)
+            if wanted == "everything":
+                found.by_path[f"the rest of {name}"] = {node.path: node.value for node in stack}
     return found
 
 
@@ -91,41 +121,50 @@ def _is_internal(node: _Node) -> bool:
     return node.objects > 0 or "._" in node.path
 
 
-def _children(node: _Node, arrays_only: bool) -> list[_Node] | None:
-    """None for a leaf."""
-    if is_array(node.value) or isinstance(node.value, _OPAQUE) or len(node.lineage) > _DEEPEST:
-        return None
-    parts: list[tuple[str, object]] = []
-    is_object = False
-    with tolerate(f"look inside a {type(node.value).__name__}", Exception):  # flattening runs the user's own code
-        parts, is_object = _parts(node.value, arrays_only)
-    objects = node.objects + 1 if is_object else node.objects
-    if not parts or objects > _DEEPEST_OBJECT:
-        return None
+def _children(node: _Node, parts: _Parts) -> list[_Node]:
+    objects = node.objects + parts.are_attributes
     return [
         _Node(node.path + step, part, (*node.lineage, id(part)), objects)
-        for step, part in parts
+        for step, part in parts.steps
         if id(part) not in node.lineage
     ]
 
 
-def _parts(value: Any, arrays_only: bool) -> tuple[list[tuple[str, object]], bool]:
-    """Each part with its step in a path, and whether the parts are a plain object's attributes."""
+def _parts(node: _Node, *, arrays_only: bool) -> _Parts:
+    """A leaf has none."""
+    if not (is_array(node.value) or isinstance(node.value, _OPAQUE) or len(node.lineage) > _DEEPEST):
+        with tolerate(f"look inside a {type(node.value).__name__}", Exception):  # flattening runs the user's own code
+            parts = _take_apart(node.value, arrays_only)
+            if node.objects + parts.are_attributes <= _DEEPEST_OBJECT:
+                return parts
+    return _Parts([])
+
+
+def _take_apart(value: Any, arrays_only: bool) -> _Parts:
     if isinstance(value, dict):
         if arrays_only and _holds_no_arrays(value.values()):
-            return [], False
-        return [(f"[{key!r}]", item) for key, item in value.items()], False
+            return _Parts([])
+        return _Parts([(f"[{key!r}]", item) for key, item in value.items()], rest=getattr(value, "__dict__", None))
     if type(value) in (list, tuple):
-        if arrays_only and _holds_no_arrays(value):
-            return [], False
-        return [(f"[{position}]", item) for position, item in enumerate(value)], False
+        if (arrays_only and _holds_no_arrays(value)) or is_long_row(value):
+            return _Parts([])
+        return _Parts([(f"[{position}]", item) for position, item in enumerate(value)])
     jax = sys.modules.get("jax")
     if jax and not jax.tree_util.all_leaves([value]):
-        pairs = jax.tree_util.tree_leaves_with_path(value, is_leaf=lambda part: part is not value)
-        return [(jax.tree_util.keystr(path), part) for path, part in pairs], False
-    if type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES or not hasattr(value, "__dict__"):
-        return [], False
-    return [(f".{name}", attribute) for name, attribute in vars(value).items()], True
+        pairs, tree = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda part: part is not value)
+        return _Parts([(jax.tree_util.keystr(path), part) for path, part in pairs], rest=tree.node_data())
+    if type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:
+        return _Parts([])
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        return _Parts([(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)], True)
+    attributes = [(f".{name}", attribute) for name, attribute in getattr(value, "__dict__", {}).items()]
+    has_more = type(value).__basicsize__ > _WithoutSlots.__basicsize__  # slots, or a base class in C
+    return _Parts(attributes, True, value if has_more else None)
+
+
+def is_long_row(value: Any) -> bool:
+    """A long list of numbers or strings is one leaf, like an array."""
+    return type(value) in (list, tuple) and len(value) > _LONGEST_CONTAINER and SCALARS.issuperset(map(type, value))
 
 
 def _holds_no_arrays(items: Collection[object]) -> bool:
@@ -149,6 +188,14 @@ def shards(array: Any) -> dict[Index, np.ndarray]:
         if firsts.setdefault(index, data) is data or data.tobytes() != firsts[index].tobytes():
             found[index] = data
     return found
+
+
+def local_values(leaf: object) -> np.ndarray:
+    """What this rank holds of a leaf: its only shard, or all its shards end to end."""
+    parts = [portable(data) for data in shards(leaf).values()]
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([part.ravel() for part in parts])
 
 
 def portable(data: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import math
 import shutil
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +18,14 @@ from allranks.cluster.launch.options import Options
 from allranks.cluster.monitor.health import Health
 from allranks.cluster.monitor.supervisor import Supervisor
 from allranks.cluster.output.screens import Screen
-from allranks.cluster.variables.replicas import ReplicaCheck, unchecked
+from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
+from allranks.cluster.variables.skew import find_skew
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.protocol.agent import ClaimCode, HaltMpi, Interrupt, ReadVariables, Sync
-from allranks.protocol.engine import Module, RunCell
+from allranks.protocol.engine import CellResult, Module, RunCell
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -58,6 +59,7 @@ class Session:
         self.number = 0
         self.supervisor: Supervisor | None = None  # of the cell that is running
         self.interrupted = False
+        self.out_of_step: list[str] = []  # the variables that the last verdict listed
         self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
         self._texts: dict[str, int] = {}  # by cell name
@@ -133,21 +135,36 @@ class Session:
             supervisor.cut("finding")
         locations_matter = not replies or any(reply.locations_matter for reply in replies.values())
         self._health.record(cell, verdict.cause, locations_matter=locations_matter)
+        self.out_of_step = []
         if verdict.findings or cell.cut:
-            self._complete_the_verdict(cell, verdict)
+            self._complete_the_verdict(cell, verdict, replies)
             cell, verdict = self.look(self.number)
         return Report(cell, verdict)
 
-    def _complete_the_verdict(self, cell: Cell, verdict: Verdict) -> None:
+    def _complete_the_verdict(self, cell: Cell, verdict: Verdict, replies: Mapping[int, CellResult]) -> None:
         """Add what only live ranks can tell to the trace, so that a saved one gives the same verdict."""
         agents = self.ranks.agents
         if verdict.questions:
             agents.order(self._futures, ReadVariables(self.number, verdict.questions), seconds=_READING_SECONDS)
         # The ranks of a script end with it, so their state is of no interest.
-        aftermath = self._health.aftermath(cell) if self._job.argv is None else ""
+        aftermath = self._aftermath(cell, replies) if self._job.argv is None else ""
         if not verdict.findings:
             aftermath = f"The cell was stopped. {aftermath}".strip()
         agents.note(min(self._futures), Aftermath(self.number, aftermath))
+
+    def _aftermath(self, cell: Cell, replies: Mapping[int, CellResult]) -> str:
+        """The last sentences of a verdict: the state in which the ranks were left."""
+        self.out_of_step = list(dict.fromkeys(variable_of(values.path) for values in cell.values))
+        if trouble := self.trouble():
+            return trouble
+        was_refused = self._health.was_refused(cell)
+        with tolerate("find the variables that are out of step", AllranksError):
+            if skew := find_skew(self.ranks, cell, {rank: reply.stopped_at for rank, reply in replies.items()}):
+                self.out_of_step += skew.names
+                return f"It was stopped before launch. {skew.text}" if was_refused else skew.text
+        if was_refused:
+            return "It was stopped before launch: all ranks and their variables are intact."
+        return "All ranks and their variables are intact." if cell.cut else ""
 
     def _members(self, job: Job) -> list[int]:
         try:

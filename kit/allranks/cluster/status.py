@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from allranks.cluster.session import Session
-from allranks.cluster.variables.variables import RankTable
+from allranks.cluster.variables.tables import RankTable
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.protocol.agent import Sync, TakeStacks

@@ -20,6 +20,7 @@ from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
 from allranks.protocol.engine import Module
+from allranks.trace.entries import Frame
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _CLEANUP_SECONDS = 0.2
@@ -115,3 +116,10 @@ def failing_variables(error: BaseException | None) -> dict[str, object]:
         if frames.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
             found |= variables(frame)
     return found
+
+
+def failing_frames(error: BaseException | None) -> tuple[Frame, ...]:
+    """The user's frames that an error passed through, outermost first."""
+    stack = traceback.walk_tb(error.__traceback__ if error else None)
+    places = (Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack)
+    return tuple(frame for frame in places if frames.is_users(frame.file))

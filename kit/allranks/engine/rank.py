@@ -13,14 +13,14 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from time import time_ns
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from IPython import get_ipython
 
 from allranks.agent.spawn import AgentProcess
-from allranks.arrays import inspection, leaves
+from allranks.arrays import copies, inspection, leaves, pieces
 from allranks.arrays.digests import ReplicaDigests
 from allranks.channel import CLOSED, LogForwarder, free_port, route_to
 from allranks.engine import bootstrap, cells, recovery
@@ -38,7 +38,7 @@ from allranks.protocol import agent, engine, variables
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
 from allranks.rank_variables import LAUNCHERS
-from allranks.trace.entries import Return, Variables
+from allranks.trace.entries import Frame, Return, Variables
 
 # Each takes the rank, and a request of the type under which it is filed.
 _handlers: dict[type, Callable[[Rank, Any], object]] = {}
@@ -89,6 +89,7 @@ class Rank:
         self._readings = Readings()
         self._digests = ReplicaDigests()
         self._failing: dict[str, object] = {}  # the local variables where the last cell failed
+        self._stopped_at: tuple[Frame, ...] = ()
         self._gloo_ports: set[int] = set()
         self._detaching = threading.Lock()
         self._detached = False
@@ -223,7 +224,7 @@ class Rank:
     @answers(engine.RunCell)
     def run_cell(self, request: engine.RunCell) -> engine.CellResult:
         tracer, number, name = self._tracer, request.begin.cell, request.begin.name
-        self._failing = {}
+        self._failing, self._stopped_at = {}, ()
         self._readings.forget()
         if request.clear_caches:
             tracer.clear_caches()
@@ -234,7 +235,7 @@ class Rank:
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
             error = cells.run(self._shell, request.source, name, request.argv, request.module)
-            self._failing = cells.failing_variables(error)
+            self._failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
             self._readings.cell_failed(error)
             ending = outcome(number, error)
             tracer.returned(ending)
@@ -249,19 +250,19 @@ class Rank:
         flush_output()
         process = jax_private.process() if "jax" in sys.modules else None
         if process is None or process[1] == 1:
-            return engine.CellResult(self._digests.changes({}, read=succeeded), locations_matter=False)
+            return engine.CellResult(self._digests.changes({}, read=succeeded), False, self._stopped_at)
         locations_matter = False
         if jax_private.backend_is_up():
             locations_matter = jax_private.pairs_by_source_location(sys.modules["jax"].default_backend())
         changes = self._digests.changes(leaves.user_variables(self._shell), read=succeeded)
-        return engine.CellResult(changes, locations_matter)
+        return engine.CellResult(changes, locations_matter, self._stopped_at)
 
     # Looking at variables
 
-    def _leaves(self, expression: str) -> variables.Leaves[object]:
+    def _leaves(self, expression: str, wanted: Literal["public", "everything"] = "public") -> variables.Leaves[object]:
         if not expression:
-            return leaves.walk(leaves.user_variables(self._shell) | self._failing, arrays_only=True)
-        return leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), arrays_only=False)
+            return leaves.walk(leaves.user_variables(self._shell) | self._failing, "arrays")
+        return leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), wanted)
 
     def _evaluate(self, expression: str) -> object:
         try:
@@ -282,13 +283,14 @@ class Rank:
 
     @answers(variables.GetSummaries)
     def summaries(self, request: variables.GetSummaries) -> variables.Leaves[variables.Summary]:
-        found = self._leaves(request.expression)
-        summaries = {path: inspection.summarise(leaf) for path, leaf in found.by_path.items()}
+        found = self._leaves(request.expression, "everything")
+        summaries = {path: inspection.summarise(path, leaf) for path, leaf in found.by_path.items()}
         return variables.Leaves(summaries, found.cut_short)
 
     @answers(variables.GetLocalValues)
-    def local_values(self, request: variables.GetLocalValues) -> np.ndarray:
-        return inspection.local_values(self._leaves(request.expression).by_path[request.path])
+    def local_values(self, request: variables.GetLocalValues) -> variables.Leaves[np.ndarray]:
+        found = self._leaves(request.expression, "everything").by_path
+        return variables.Leaves({path: leaves.local_values(found[path]) for path in request.paths}, [])
 
     @answers(variables.GetShard)
     def shard(self, request: variables.GetShard) -> np.ndarray:
@@ -297,11 +299,29 @@ class Rank:
 
     @answers(variables.GetPiece)
     def piece(self, request: variables.GetPiece) -> variables.Piece:
-        return inspection.piece_of(self._evaluate(request.expression))
+        return pieces.piece_of(self._evaluate(request.expression))
 
     @answers(variables.Assign)
     def assign(self, request: variables.Assign) -> None:
         self._shell.user_ns[request.name] = request.value
+
+    @answers(variables.GetStates)
+    def states(self, request: variables.GetStates) -> variables.Leaves[variables.State]:
+        namespace = self._shell.user_ns
+        with self._tracer.looking():
+            known = (name for name in request.names if name in namespace)
+            return variables.Leaves(
+                {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}, []
+            )
+
+    @answers(variables.Pack)
+    def pack(self, request: variables.Pack) -> bytes:
+        return copies.pack(request.name, self._shell.user_ns[request.name])
+
+    @answers(variables.Unpack)
+    def unpack(self, request: variables.Unpack) -> None:
+        namespace = self._shell.user_ns
+        namespace[request.name] = copies.unpack(request.name, request.packed, namespace.get(request.name))
 
     # Recovery
 

@@ -13,9 +13,10 @@ from allranks.cluster import status
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import Background, default_screen
 from allranks.cluster.session import Job, Session
-from allranks.cluster.variables import variables
+from allranks.cluster.variables import tables, transfer
+from allranks.cluster.variables.sync import sync
 from allranks.errors import AllranksError, Divergence
-from allranks.magics.grammar import ATTACH, CELL, COMMANDS, DOCTOR, SAVE, START, Parser
+from allranks.magics.grammar import ATTACH, CELL, COMMANDS, DOCTOR, SAVE, START, SYNC, Parser
 from allranks.report import Report
 from allranks.views import text
 from allranks.views.html import table_html
@@ -157,7 +158,7 @@ class Commands:
         )
 
     def shapes(self, rest: str) -> None:
-        _show(variables.shapes(self._live().ranks, rest))
+        _show(tables.shapes(self._live().ranks, rest))
 
     def compare(self, rest: str) -> None:
         # The expression is Python, so it must not go through a shell's quoting.
@@ -166,15 +167,22 @@ class Commands:
             tolerances = {"rtol": 0.0, "atol": 0.0} | {name: float(value) for name, value in re.findall(pattern, rest)}
         except ValueError:
             raise AllranksError("--rtol and --atol take a number, such as 1e-6.") from None
-        _show(variables.compare(self._live().ranks, re.sub(pattern, "", rest).strip(), **tolerances))
+        _show(tables.compare(self._live().ranks, re.sub(pattern, "", rest).strip(), **tolerances))
 
     def pull(self, rest: str) -> object:
-        return variables.pull(self._live().ranks, rest)
+        return transfer.pull(self._live().ranks, rest, lambda remark: print(text.printable(remark)))
 
     def push(self, rest: str) -> None:
         if rest not in self._shell.user_ns:
             raise AllranksError(f"The notebook has no variable {rest!r}. Give one name, defined in an ordinary cell.")
-        print(variables.push(self._live().ranks, rest, self._shell.user_ns[rest]))
+        print(transfer.push(self._live().ranks, rest, self._shell.user_ns[rest]))
+
+    def sync(self, rest: str) -> None:
+        flags, session = SYNC.read(rest), self._live()
+        names = flags.names or session.out_of_step
+        if not names:
+            raise AllranksError("The last cell's verdict listed no variables. Name them: `%ranks sync step seen`.")
+        print(text.printable(sync(session.ranks, names, flags.source)))
 
     def save(self, rest: str) -> None:
         print(f"trace saved in {self._live().save(SAVE.read(rest).folder.expanduser())}")
@@ -200,10 +208,10 @@ def _failure(report: Report, expected: str | None, interrupted: bool) -> Allrank
     return None
 
 
-def _show(table: variables.RankTable) -> None:
+def _show(table: tables.RankTable) -> None:
     rows = table.rows[:_MOST_ROWS]
     if rows:
-        marks = ["!" if index in table.marked else "" for index in range(len(rows))]
+        marks = ["!" if index in table.marked else "?" if index in table.unknown else "" for index in range(len(rows))]
         plain = text.table([["", *table.header], *([mark, *row] for mark, row in zip(marks, rows))])
         display({"text/plain": plain, "text/html": table_html(table.header, rows, table.marked)}, raw=True)
     if len(rows) < len(table.rows):

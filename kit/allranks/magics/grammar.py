@@ -69,6 +69,9 @@ ATTACH.add_argument("target", nargs="?", default="")
 ATTACH.add_argument("--runtime", choices=RUNTIMES, default="jax")
 SAVE = Parser(prog="%ranks save")
 SAVE.add_argument("folder", type=Path)
+SYNC = Parser(prog="%ranks sync")
+SYNC.add_argument("names", nargs="*")
+SYNC.add_argument("--from", dest="source", type=int, default=0)
 DOCTOR = Parser(prog="%ranks doctor")
 DOCTOR.add_argument("--timeout", type=float, default=20)
 
@@ -82,6 +85,7 @@ COMMANDS = {
     "compare": "EXPR [--rtol R] [--atol A]: the ranks grouped by value, leaf by leaf",
     "pull": "EXPR: a value from the ranks, with global arrays assembled as NumPy",
     "push": "NAME: send a notebook variable to the ranks",
+    "sync": "[NAME...] [--from RANK]: give all ranks one rank's host values, by default of those in the verdict",
     "save": "DIR: store the trace, for `allranks report` and `allranks.load`",
     "doctor": "[--timeout S]: check that collectives work on these ranks (JAX ranks only)",
     "recover": ": end a background cell, and free ranks that are stuck, keeping their variables",

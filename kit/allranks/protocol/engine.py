@@ -11,7 +11,7 @@ import msgspec
 
 from allranks.protocol.message import Message
 from allranks.protocol.rank import Address
-from allranks.trace.entries import Begin
+from allranks.trace.entries import Begin, Frame
 
 Reply = TypeVar("Reply")
 
@@ -95,6 +95,7 @@ class ReplicaChanges(msgspec.Struct, frozen=True):
 class CellResult(Message, frozen=True):
     replicas: ReplicaChanges
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
+    stopped_at: tuple[Frame, ...]  # the user's frames, outermost first; none if the cell ran to its end
 
 
 class Module(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The notebook's requests about a rank's variables: `%ranks shapes`, `compare`, `pull` and `push`.
+"""The notebook's requests about a rank's variables: `%ranks shapes`, `compare`, `pull`, `push` and `sync`.
 
 A leaf is an array or other value inside a variable, and a path such as params['w'] names it. Replies hold NumPy's own
 types only, so that the notebook can read them without JAX or the user's classes.
@@ -6,6 +6,7 @@ types only, so that the notebook can read them without JAX or the user's classes
 
 from __future__ import annotations
 
+import math
 from typing import Generic, TypeVar
 
 import msgspec
@@ -44,21 +45,23 @@ class Statistics(msgspec.Struct, frozen=True):
 class Summary(msgspec.Struct, frozen=True):
     """All that travels of a leaf, unless ranks differ."""
 
-    digest: str
+    digest: str | None  # None if it cannot be compared
     shown: str
     statistics: Statistics | None = None  # of numbers only
     shards: tuple[Index, ...] = ()  # which parts of a sharded array this rank holds
+    size: int = 0  # of its numbers, in bytes
+    is_minor: bool = False  # not worth a row while all ranks agree on it
 
 
 class GetSummaries(EngineRequest[Leaves[Summary]], frozen=True):
     expression: str
 
 
-class GetLocalValues(EngineRequest[np.ndarray], frozen=True):
-    """All that the rank holds of one leaf of the expression."""
+class GetLocalValues(EngineRequest[Leaves[np.ndarray]], frozen=True):
+    """All that the rank holds of some leaves of the expression."""
 
     expression: str
-    path: str
+    paths: list[str]
 
 
 class GetShard(EngineRequest[np.ndarray], frozen=True):
@@ -79,10 +82,15 @@ class GlobalArray(msgspec.Struct, frozen=True):
 
 class Container(msgspec.Struct, frozen=True):
     kind: type  # dict, list or tuple
-    items: dict[str | int, Piece]  # by key or position
+    items: dict[object, Piece]  # by key or position
 
 
-Piece = LocalValue | GlobalArray | Container
+class Pickled(msgspec.Struct, frozen=True):
+    data: bytes
+    arrays: list[Piece]  # the pickle refers to them by position
+
+
+Piece = LocalValue | GlobalArray | Container | Pickled
 
 
 class GetPiece(EngineRequest[Piece], frozen=True):
@@ -94,3 +102,28 @@ class GetPiece(EngineRequest[Piece], frozen=True):
 class Assign(EngineRequest[None], frozen=True):
     name: str
     value: object
+
+
+class State(msgspec.Struct, frozen=True):
+    """Enough of a variable to tell whether ranks agree on it."""
+
+    digest: str | None  # None if it cannot be compared
+    shown: str = ""  # a number, or a length
+    has_shards: bool = False
+    is_array: bool = False
+
+
+class GetStates(EngineRequest[Leaves[State]], frozen=True):
+    """Of those of these global variables that the rank has."""
+
+    names: list[str]
+    most_bytes: float = math.inf
+
+
+class Pack(EngineRequest[bytes], frozen=True):
+    name: str
+
+
+class Unpack(EngineRequest[None], frozen=True):
+    name: str
+    packed: bytes

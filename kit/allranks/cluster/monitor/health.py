@@ -84,15 +84,10 @@ class Health:
             return "The ranks have lost their connections: run `%ranks recover` to keep your variables."
         return ""
 
-    def aftermath(self, cell: Cell) -> str:
-        """The last sentence of a verdict: the state in which the ranks were left."""
-        if trouble := self.trouble():
-            return trouble
+    def was_refused(self, cell: Cell) -> bool:
         # MPI ranks refuse a call by themselves, and may all have ended before the cell could be cut.
         ranks = self._ranks.agents.cell(cell.number, past_cut=True).ranks.values()
-        if cell.guard and any((seen.events["state"] == State.REFUSED).any() for seen in ranks):
-            return "It was stopped before launch: all ranks and their variables are intact."
-        return "All ranks and their variables are intact." if cell.cut else ""
+        return cell.guard and any((seen.events["state"] == State.REFUSED).any() for seen in ranks)
 
     def recover(self) -> str:
         if not self.trouble():

@@ -65,7 +65,7 @@ class ReplicaCheck:
             samples=tuple(_sample(copy) for copy in copies),
             difference=f"the largest difference is {largest:.3g}",
             rounding=all(_is_rounding(first, other, shard.shape) for other in others),
-            frame=self._last_assignment(re.split(r"[.\[]", path)[0]),
+            frame=self._last_assignment(variable_of(path)),
         )
 
     def _last_assignment(self, variable: str) -> Frame | None:
@@ -74,6 +74,10 @@ class ReplicaCheck:
             if lines:
                 return Frame(name, max(lines), "<module>", source.split("\n")[max(lines) - 1].rstrip())
         return None
+
+
+def variable_of(path: str) -> str:
+    return re.split(r"[.\[]", path)[0]
 
 
 def unchecked(cell: int, changes: Collection[ReplicaChanges]) -> Iterator[Problem]:

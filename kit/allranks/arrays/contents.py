@@ -1,0 +1,110 @@
+"""A digest of any Python value as a whole. Equal values get the same one in every process."""
+
+from __future__ import annotations
+
+import copyreg
+import hashlib
+import math
+import re
+import sys
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allranks.arrays.digests import fingerprint
+from allranks.arrays.leaves import SCALARS, is_jax_array, is_sharded, local_values
+
+
+class IncomparableError(Exception):
+    """Says which part of a value cannot be read."""
+
+
+class Content(NamedTuple):
+    digest: str
+    has_shards: bool  # it holds a sharded array, of which only the shape counts
+
+
+def content_of(value: object, *, most_bytes: float = math.inf) -> Content:
+    reader = _Reader(most_bytes)
+    try:
+        return Content(reader.digest(value), reader.has_shards)
+    except IncomparableError:
+        raise
+    except Exception as error:  # taking a value apart runs its own code
+        raise IncomparableError(str(error).partition("\n")[0] or type(error).__name__) from None
+
+
+class _Reader:
+    """Takes values apart as pickle does. Pickle's own bytes depend on the order of sets and on what is shared."""
+
+    def __init__(self, most_bytes: float) -> None:
+        self.has_shards = False
+        self._bytes_left = most_bytes
+        self._known: dict[int, tuple[object, str]] = {}  # holds each value, so that its id is not used again
+
+    def digest(self, value: object) -> str:
+        if type(value) in SCALARS:
+            return _hash(repr(value))
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "itself"
+            self._known[id(value)] = value, _hash(repr((type(value).__qualname__, self._describe(value))))
+        return self._known[id(value)][1]
+
+    def _describe(self, value: Any) -> object:
+        kind = type(value)
+        if kind is np.ndarray or is_jax_array(value):
+            return self._array(value)
+        if kind in (list, tuple):
+            return value if SCALARS.issuperset(map(type, value)) else list(map(self.digest, value))
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.digest, value))
+        if kind in (dict, types.MappingProxyType):
+            return sorted(map(self.digest, value.items()))
+        if isinstance(value, type | types.ModuleType):
+            return getattr(value, "__module__", ""), value.__name__
+        if _is_placement(value):
+            return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+        return self.digest(_parts(value))
+
+    def _array(self, array: Any) -> object:
+        if is_sharded(array):
+            self.has_shards = True
+            return array.shape, str(array.dtype)
+        self._bytes_left -= array.size * array.dtype.itemsize
+        if self._bytes_left < 0:
+            raise IncomparableError("it is too large")
+        data = local_values(array)
+        # The bytes of a record include its padding, and those of an object are its address.
+        is_plain = data.dtype.kind in "biufcSUmM"
+        return fingerprint(data) if is_plain else (data.shape, str(data.dtype), self.digest(data.tolist()))
+
+
+def _parts(value: Any) -> object:
+    if isinstance(value, types.FunctionType):
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, closure
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    pandas = sys.modules.get("pandas")  # equal tables may keep their columns in different blocks
+    if pandas and isinstance(value, pandas.DataFrame):
+        return value.columns, value.index, [column for _, column in value.items()]
+    if pandas and isinstance(value, pandas.Series | pandas.Index):
+        index = value.index if isinstance(value, pandas.Series) else value.names[:]
+        return value.name, str(value.dtype), value.to_numpy(), index
+    reduce = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced
+    maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    return maker, arguments, state, list(items or ()), dict(pairs or ())
+
+
+def _is_placement(value: object) -> bool:
+    """Devices cannot be pickled, but these are spelled in full."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Device | jax.sharding.Sharding | jax.sharding.Mesh)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha1(text.encode(errors="surrogatepass")).hexdigest()[:16]

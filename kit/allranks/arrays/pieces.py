@@ -1,0 +1,100 @@
+"""Cut a rank's piece out of a value, for `%ranks pull`. The notebook must be able to read it without JAX."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from allranks.arrays.leaves import SCALARS, is_array, is_jax_array, plain_array, portable, shards, walk
+from allranks.errors import AllranksError
+from allranks.protocol.variables import Container, GlobalArray, LocalValue, Pickled, Piece
+
+
+class _NeedsJaxError(Exception):
+    pass
+
+
+def piece_of(value: Any) -> Piece:
+    if is_jax_array(value) and not value.is_fully_addressable:
+        own = {index: portable(data) for index, data in shards(value).items()}
+        return GlobalArray(plain_array(value).shape, own)
+    if type(value) in SCALARS:
+        return LocalValue(value)
+    if _is_numbers(value):
+        data = portable(np.asarray(plain_array(value)))
+        return LocalValue(data[()] if isinstance(value, np.generic) else data)
+    if type(value) is dict and SCALARS.issuperset(map(type, value)):
+        return Container(dict, {key: piece_of(item) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return Container(type(value), {position: piece_of(item) for position, item in enumerate(value)})
+    try:
+        return _pickled(value)
+    except _NeedsJaxError:
+        return _as_dict(value)
+    except Exception as error:  # pickling runs the value's own code
+        raise AllranksError(f"This {type(value).__name__} cannot be sent: {error}. Pull a part of it.") from None
+
+
+def _is_numbers(value: Any) -> bool:
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    return is_jax_array(value) or (is_numpy and not value.dtype.hasobject)
+
+
+def _pickled(value: object) -> Pickled:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return Pickled(file.getvalue(), pickler.arrays)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sets JAX's arrays aside. A class from a cell goes along with its instances."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.arrays: list[Piece] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if is_jax_array(value) or (is_array(value) and value.dtype.type.__module__.startswith("ml_dtypes")):
+            self.arrays.append(piece_of(value))
+            return len(self.arrays) - 1
+        module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+        if isinstance(module, str) and _imports_jax(module.partition(".")[0]):
+            raise _NeedsJaxError
+        return None
+
+
+@functools.cache
+def _imports_jax(package: str) -> bool:
+    if package in ("jax", "jaxlib", "__main__"):
+        return package != "__main__"
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    imported = (each for module in modules for each in list(getattr(module, "__dict__", {}).values()))
+    return any(type(each) is types.ModuleType and each.__name__.partition(".")[0] == "jax" for each in imported)
+
+
+def _as_dict(value: Any) -> Piece:
+    """An object of Flax, Optax or the like becomes a dict of its arrays and numbers."""
+    if isinstance(value, Mapping):
+        keys = (key if type(key) in SCALARS else repr(key) for key in value)
+        return Container(dict, dict(zip(keys, map(piece_of, value.values()))))
+    name, arrays = type(value).__name__, walk({"": value}, "arrays")
+    if arrays.cut_short:
+        raise AllranksError(f"This {name} has too many parts to pull at once. Name one of them.")
+    if list(arrays.by_path) == [".value"]:  # a box around one array, such as a Flax variable
+        return piece_of(arrays.by_path[".value"])
+    leaves = walk({"": value}, "everything").by_path
+    scalars = {path: leaf for path, leaf in leaves.items() if type(leaf) in SCALARS and "._" not in path}
+    if not (arrays.by_path or scalars):
+        raise AllranksError(
+            f"This {name} needs JAX, which the notebook does not import. Pull a part of it, or its repr."
+        )
+    parts = arrays.by_path | scalars
+    return Container(dict, {path.removeprefix("."): piece_of(part) for path, part in parts.items()})

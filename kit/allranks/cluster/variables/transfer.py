@@ -1,0 +1,126 @@
+"""Move values between the ranks and the notebook: `%ranks pull` and `push`."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from allranks.arrays.contents import IncomparableError, content_of
+from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.variables.asking import ask, free_ranks
+from allranks.cluster.variables.replicas import largest_difference
+from allranks.errors import AllranksError
+from allranks.protocol.engine import Index
+from allranks.protocol.variables import Assign, Container, GetPiece, GlobalArray, LocalValue, Pickled, Piece
+from allranks.trace.ranges import alike, label
+
+P = TypeVar("P", bound=Piece)
+
+
+def pull(ranks: Ranks, expression: str, tell: Callable[[str], None] = print) -> Any:
+    """Global arrays are assembled. Any other value comes once if all ranks agree, and else as a dict by rank."""
+    answers, remarks = ask(ranks, GetPiece(expression))
+    for remark in remarks:
+        tell(remark)
+    return _assemble({rank: piece for rank, piece in answers.items() if piece is not None}, expression)
+
+
+def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
+    if len({_outline(piece) for piece in pieces.values()}) > 1:
+        return {rank: _assemble({rank: piece}, path) for rank, piece in pieces.items()}
+    first = next(iter(pieces.values()))
+    if isinstance(first, LocalValue):
+        return _once_if_equal({rank: piece.value for rank, piece in _of_kind(pieces, LocalValue).items()})
+    if isinstance(first, Pickled):
+        return _once_if_equal(_unpickled(_of_kind(pieces, Pickled), path))
+    if isinstance(first, GlobalArray):
+        return _whole_array(list(_of_kind(pieces, GlobalArray).values()), path)
+    containers = _of_kind(pieces, Container)
+    items = {}
+    for key in first.items:
+        items[key] = _assemble({rank: own.items[key] for rank, own in containers.items()}, f"{path}[{key!r}]")
+    return items if first.kind is dict else first.kind(items.values())
+
+
+def _of_kind(pieces: Mapping[int, Piece], kind: type[P]) -> dict[int, P]:
+    return {rank: piece for rank, piece in pieces.items() if isinstance(piece, kind)}
+
+
+def _outline(piece: Piece) -> object:
+    """Pieces fit together if their outlines are equal."""
+    if isinstance(piece, Container):
+        return piece.kind, tuple(piece.items)
+    if isinstance(piece, GlobalArray):
+        return GlobalArray, piece.shape
+    if isinstance(piece, Pickled):
+        return Pickled, tuple(map(_outline, piece.arrays))
+    return LocalValue
+
+
+def _once_if_equal(values: Mapping[int, object]) -> object:
+    try:
+        are_equal = len(alike(values, content_of)) == 1
+    except IncomparableError:
+        are_equal = len(values) == 1
+    return next(iter(values.values())) if are_equal else values
+
+
+def _unpickled(pieces: Mapping[int, Pickled], path: str) -> dict[int, object]:
+    """Each rank's object, around its own local arrays and the whole global ones."""
+    columns = zip(*(piece.arrays for piece in pieces.values()))
+    global_arrays = {
+        position: _assemble(dict(zip(pieces, column)), f"an array in {path}")
+        for position, column in enumerate(columns)
+        if isinstance(column[0], GlobalArray)
+    }
+    objects = {}
+    for rank, piece in pieces.items():
+        arrays = [own.value if isinstance(own, LocalValue) else global_arrays[i] for i, own in enumerate(piece.arrays)]
+        try:
+            objects[rank] = _Unpickler(piece.data, arrays).load()
+        except Exception as error:  # unpickling runs the value's own code
+            remedy = "Install its package here, or pull a part of it."
+            raise AllranksError(f"The notebook cannot rebuild {path}: {error}. {remedy}") from None
+    return objects
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, arrays: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._arrays = arrays
+
+    def persistent_load(self, position: int) -> object:
+        return self._arrays[position]
+
+
+def _whole_array(pieces: list[GlobalArray], path: str) -> np.ndarray:
+    known: dict[Index, np.ndarray] = {}
+    for piece in pieces:
+        for index, data in piece.shards.items():
+            if largest_difference(known.setdefault(index, data), data):
+                raise AllranksError(
+                    f"The ranks hold different copies of {path}, so there is no one array to give. "
+                    "See `%ranks compare`, or pull the array's .addressable_data(0) to get each rank's."
+                )
+    shape = pieces[0].shape
+    if not known or sum(data.size for data in known.values()) < np.prod(shape):
+        raise AllranksError(
+            f"Part of {path} is on ranks that cannot answer. Pull its .addressable_data(0) to get the other shards."
+        )
+    whole = np.empty(shape, next(iter(known.values())).dtype)
+    for index, data in known.items():
+        whole[tuple(slice(*bounds) for bounds in index)] = data
+    return whole
+
+
+def push(ranks: Ranks, name: str, value: object) -> str:
+    free = free_ranks(ranks)
+    try:
+        ranks.call(Assign(name, value), free)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise AllranksError(f"{name} cannot be sent: {error}. Create it in an %%allranks cell instead.") from None
+    return f"sent {name} to {label(free)}"

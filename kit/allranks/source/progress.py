@@ -1,0 +1,95 @@
+"""What a function runs on its way from one line to another, and which variables that changes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
+
+END = 2**31
+
+
+class Way(NamedTuple):
+    statements: set[ast.stmt]  # those that may have run
+    loop: ast.stmt | None  # of which a further pass has begun
+
+
+def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Way:
+    """From the statement at `start`, or the top, up to but without the one at `stop`, or to the end."""
+    first, last = start.line if start else 0, stop.line if stop else END
+    shared_loops = [
+        node for node in (start.statements if start else ()) if isinstance(node, LOOPS) and spans(node, last)
+    ]
+    loop = shared_loops[-1] if shared_loops and last <= first else None
+    if loop:
+        lines = [range(first, (loop.end_lineno or first) + 1), range(loop.lineno, last)]
+    else:
+        lines = [range(first, last)]
+    return Way({node for node in statements(scope) if any(node.lineno in part for part in lines)}, loop)
+
+
+def statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """All that are inside a statement or scope, without those of inner functions and classes."""
+    for child in (statement for block in blocks(node) for statement in block):
+        yield child
+        if not isinstance(child, SCOPES):
+            yield from statements(child)
+
+
+def arms_around(position: Position) -> Iterator[list[ast.stmt]]:
+    """The arms of `if` and `match` that a line is in."""
+    for node, block in zip(position.statements, position.blocks[1:]):
+        if isinstance(node, ast.If | ast.Match):
+            yield block
+
+
+def changed_globals(scope: ast.AST, run: Iterable[ast.stmt], module: ast.AST) -> set[str]:
+    """The global names that these statements of a scope assign to or change in place, also in a function they call."""
+    functions = {node.name: node for node in statements(module) if isinstance(node, ast.FunctionDef)}
+    names: set[str] = set()
+    for statement in run:
+        names |= _changed_by(statement, scope)
+        for node in _own_nodes(statement):
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in functions:
+                called = functions[node.func.id]
+                names.update(*(_changed_by(inner, called) for inner in statements(called)))
+    return names
+
+
+def _changed_by(statement: ast.stmt, scope: ast.AST) -> set[str]:
+    declared = {name for node in statements(scope) if isinstance(node, ast.Global) for name in node.names}
+    changed: list[ast.expr] = []
+    for node in _own_nodes(statement):
+        match node:
+            case ast.Name(ctx=ast.Store()) if isinstance(scope, ast.Module) or node.id in declared:
+                changed.append(node)
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                changed.append(node)
+            case ast.Call(func=ast.Name(id="next"), args=[iterator, *_]):
+                changed.append(iterator)
+            case ast.Call(func=ast.Attribute(value=owner)):  # a method may change its object
+                changed.append(owner)
+    return {name for name in map(_variable, changed) if name}
+
+
+def assigned_names(run: Iterable[ast.stmt]) -> set[str]:
+    """Those that the statements bind anew."""
+    nodes = (node for statement in run for node in _own_nodes(statement))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _variable(node: ast.expr) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Those of a statement without its bodies. A comprehension's variables are its own."""
+    for child in ast.iter_child_nodes(node):
+        is_own_variable = isinstance(node, ast.comprehension) and child is node.target
+        if not (is_own_variable or isinstance(child, ast.stmt | ast.Lambda)):
+            yield child
+            yield from _own_nodes(child)
