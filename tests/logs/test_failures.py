@@ -88,6 +88,10 @@ NO_NCCL = "jax.errors.JaxRuntimeError: NCCL operation ncclGetUniqueId(&id) faile
 NO_PORT = "E0102 03:04:05.6 7 add_port.cc:83] Failed to add port to server: No address added out of total 1 resolved"
 EXIT = "srun: error: n1: task 2: Exited with exit code"
 THROWN = "terminate called after throwing an instance of"
+NO_PLUGIN = "ERROR:jax._src.xla_bridge:477: Jax plugin configuration error: Exception when calling initialize()"
+PMIX = "slurmstepd: error: mpi/pmix_v4: _errhandler: n1 [0]: client.c:2: Error handler invoked: status = -61"
+GPU_ERROR = "E0102 03:04:05.6 7 x.cc:1] CUDA_ERROR_NOT_PERMITTED"
+NO_DEVICE_MEMORY = "E0102 03:04:05.6 7 client.cc:2] Execution of replica 0 failed: RESOURCE_EXHAUSTED: Out of memory"
 HALT = traceback("jax.errors.JaxRuntimeError: INTERNAL: Core halted unexpectedly: scheckne:")
 
 
@@ -420,6 +424,71 @@ MADE_UP = {
         [*by(0, traceback(NO_NCCL)), *by(1, traceback(NO_NCCL))],
         ("runtime", [], "failed in ranks 0-1"),
     ),
+    "any exception after a peer's death": (
+        ["srun: error: n1: task 3: Killed", *by(0, traceback("EOFError: no reply"))],
+        ("crash", [3], "also shows that rank 0 raised EOFError"),
+    ),
+    "an exception that is shown after its own rank's silence": (
+        [HEARTBEAT, *by(6, traceback())],
+        ("error", [6], "KeyError"),
+    ),
+    "an exception without a label after a silence": ([HEARTBEAT, *traceback()], ("error", [], "KeyError")),
+    "a barrier under another type": (
+        by(0, [*traceback("TimeoutError: Barrier timed out. Id: save. Timed out task names:"), f"{TASK}2"]),
+        ("blocked", [2], "barrier 'save'"),
+    ),
+    "NCCL under another type": (
+        [*by(2, traceback("comm.BackendError: ncclAllReduce failed: remote error")), f"{EXIT} 1"],
+        ("runtime", [], "ncclAllReduce"),
+    ),
+    "an error that only mentions heartbeats": (
+        by(1, traceback("ValueError: heartbeat_timeout_seconds must be positive")),
+        ("error", [1], "must be positive"),
+    ),
+    "a host without a digit before the label": (
+        [*by("big.site.example 1", LOST), "big.site.example: rank 1 exited with code 1"],
+        ("runtime", [], "lost"),
+    ),
+    "a GPU's number at the start of a line": (["[5] alloc.h:1 NCCL WARN Cuda failure 'x'"], ("runtime", [], "NCCL")),
+    "a logger before each line": (
+        [*by(2, [f"ERROR 01-02 03:04:0{at} [run.py:7] {line}" for at, line in enumerate(traceback())]), f"{EXIT} 1"],
+        ("error", [2], "raised KeyError"),
+    ),
+    "an exit after a plugin that did not load": (
+        [*by(2, [NO_PLUGIN, *traceback("RuntimeError: no GPU", "discover")]), f"{EXIT} 1"],
+        ("error", [2], "rank 2 exited with status 1"),
+    ),
+    "a daemon of mpirun as a task of srun": (
+        ["srun: error: n2: task 1: Out Of Memory", "ORTE has lost communication with a remote daemon."],
+        ("crash", [], "out of memory"),
+    ),
+    "a proxy of Hydra as a task of srun": (
+        [*traceback(), f"{EXIT} 7", "[proxy:0@n1] main (pmip.c:1): demux engine error waiting for event"],
+        ("error", [], "KeyError"),
+    ),
+    "torchrun": (
+        ["api.py:8] failed (exitcode: -11) local_rank: 1 (pid: 7)", *traceback("errors.ChildFailedError:")],
+        ("crash", [], "signal 11"),
+    ),
+    "PMIx": ([f"0: {PMIX}", f"{CANCELLED} ***"], ("crash", [], "without finalizing MPI")),
+    "an exception after PMIx": ([f"0: {PMIX}", f"{CANCELLED} ***", *by(2, traceback())], ("error", [2], "KeyError")),
+    "a call after Open MPI's end": (
+        ["[1,2]<stderr>:*** The MPI_Bcast() function was called after MPI_FINALIZE was invoked."],
+        ("error", [2], "after MPI_Finalize"),
+    ),
+    "a call before MPICH's start": (
+        ["[1] Attempting to use an MPI routine before initializing MPICH"],
+        ("error", [1], "before MPI_Init"),
+    ),
+    "device memory": ([f"2: {NO_DEVICE_MEMORY}", f"{EXIT} 1"], ("error", [2], "out of device memory")),
+    "a GPU error after a warning": (
+        ["W0102 03:04:05.6 7 x.cc:1] Slow compilation.", "CUDA error: an illegal memory access"],
+        ("runtime", [], "GPU"),
+    ),
+    "a GPU error before the buffered steps of a peer": (
+        [f"2: {GPU_ERROR}", *by(0, STEPS), "srun: error: n1: task 2: Aborted"],
+        ("runtime", [2], "GPU"),
+    ),
 }
 
 
@@ -441,6 +510,11 @@ HARMLESS = {
     "an exception that is only logged": ["TimeoutError: the download took too long"],
     "a profiler without a port": ["[Gloo] Rank 0 is connected", NO_PORT, "profiler_server.cc:4] Unable to bind"],
     "a step after the job's end": ["srun: error: Unable to create step for job 7: Job/step already completing"],
+    "a wrapped warning": ["W0102 03:04:05.6 7 x.cc:1] cannot use", "device 1, since a call", "gave CUDA_ERROR_UNKNOWN"],
+    "a batch that was too large": [NO_DEVICE_MEMORY],
+    "an error of XLA that is only logged": ["ERROR 01-02 03:04:05 [run.py:7] jax.errors.JaxRuntimeError: INTERNAL: x"],
+    "the steps of Keras": [NCCL_OTHER, *(f"{step}/90 [==>...] - ETA: 2s" for step in range(5))],
+    "a requeued job": [f"{CANCELLED} DUE TO PREEMPTION ***", "srun: error: n1: task 2: Killed", *STEPS],
     "NCCL's information": ["n1:12:34 [0] NCCL INFO Connection closed by localRank 0"],
 }
 
@@ -448,6 +522,13 @@ HARMLESS = {
 @pytest.mark.parametrize("lines", HARMLESS.values(), ids=HARMLESS)
 def test_what_a_job_survives_is_no_finding(read, lines):
     assert outcome(read(lines)) == outcome(read(by(1, lines))) == ("none", [])
+
+
+@pytest.mark.parametrize("line", [NCCL_OTHER, STUCK, GPU_ERROR])
+@pytest.mark.parametrize(("writer", "stepper"), [("3: ", "0: "), ("[1,0]<stderr>:", "[1,0]<stdout>:")])
+def test_the_steps_of_any_rank_show_that_the_job_outlived_a_line_of_the_runtime(read, line, writer, stepper):
+    assert outcome(read([writer + line]))[0] == "runtime"
+    assert outcome(read([writer + line, *(stepper + step for step in STEPS)])) == ("none", [])
 
 
 def test_a_file_is_a_ranks_only_if_its_name_says_rank(tmp_path):

@@ -43,6 +43,7 @@ class LogContents:
     progress: Progress = field(default_factory=Progress)
     exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
     useful_files: set[int] = field(default_factory=set)  # those in which a format found something
+    has_mpirun: bool = False  # or another launcher that may itself run under srun
 
     def add(self, failure: Failure) -> None:
         self.useful_files.add(failure.line.file)

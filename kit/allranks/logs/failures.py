@@ -46,6 +46,11 @@ class Failure:
         return self.lines[0]
 
     @property
+    def is_exception(self) -> bool:
+        """Whether this is an error of the program's own, such as an exception or a wrong argument to MPI."""
+        return self.role is Role.ORIGIN and self.cause is Cause.ERROR
+
+    @property
     def headline(self) -> str:
         return self.summary.replace("{ranks}", label(self.culprits) if self.culprits else "a process")
 

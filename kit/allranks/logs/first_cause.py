@@ -25,6 +25,9 @@ def standing(failures: Iterable[Failure], progress: Progress) -> list[Failure]:
     ordered = _before_the_end(_not_survived(_without_echoed_losses(ordered), progress))
     certain = [failure for failure in ordered if not failure.caught]
     certain.sort(key=lambda failure: (failure.role, failure.cause is Cause.NONE, failure.vague))
+    if certain and (death := _death_before(certain[0], certain)):
+        certain.remove(death)
+        certain.insert(0, death)
     if not certain or certain[0].role not in (Role.LOSS, Role.ECHO):
         return certain
     waiters = {failure.line.rank for failure in certain if failure.role is Role.ECHO}
@@ -67,26 +70,61 @@ def _without_blame(failure: Failure) -> Failure:
 
 
 def _not_survived(failures: list[Failure], progress: Progress) -> list[Failure]:
-    """Leave out what the job outlived. The more certain it is that the job failed, the more steps that takes."""
+    """Leave out what the job outlived. This goes backwards, since a later failure confirms an earlier one."""
+    first_endings = {failure.line.file: failure for failure in reversed(failures) if failure.ends_job}
     kept: list[Failure] = []
-    failed_later = False
+    failed_later: set[int | None] = set()  # None for a process without a rank
     leavers: set[int] = set()  # those that leave later, for no reason seen so far
     for failure in reversed(failures):
-        line = failure.line
-        steps = progress.steps_after(line, of_any_writer=not line.label or failure.ends_job)
-        # Without labels, one more step may be that of a peer which has yet to notice.
-        allowed = _STRAY_STEPS if failed_later or failure.role is Role.ENDING else int(not line.label)
-        is_exception = failure.role is Role.ORIGIN and failure.cause is Cause.ERROR and not failure.caught
-        if is_exception and leavers & (failure.culprits or leavers):
+        if failure.is_exception and not failure.caught and leavers & (failure.culprits or leavers):
             # Any number of steps may follow it, since Python writes out a buffered stdout when it exits.
             leavers -= failure.culprits or set(leavers)
-        elif steps > allowed and not _is_beyond_recovery(failure):
+        elif _was_outlived(failure, progress, failed_later, first_endings.get(failure.line.file)):
             continue
         kept.append(failure)
         if not failure.caught and failure.role < Role.ENDING:
-            failed_later = True
+            failed_later.update(failure.culprits or [failure.line.rank])
             leavers |= _leavers(failure)
     return kept[::-1]
+
+
+def _was_outlived(failure: Failure, progress: Progress, failed_later: set[int | None], ending: Failure | None) -> bool:
+    """The more certain it is that the job failed, the more steps it takes to show that it went on."""
+    line = failure.line
+    job_went_on = progress.steps_after(line, of_any_writer=True) > _STRAY_STEPS
+    if ending and ending.line < line and _follows_from(failure, ending) and job_went_on:
+        return True  # the job was requeued
+    if _is_beyond_recovery(failure):
+        return False
+    # Often only one rank prints its steps, and it would soon stand still if another's runtime had failed.
+    is_of_runtime = failure.cause is Cause.RUNTIME or failure.role is Role.WARNING
+    if is_of_runtime and job_went_on and line.rank not in failed_later:
+        return True
+    steps = progress.steps_after(line, of_any_writer=not line.label or failure.ends_job)
+    if failed_later or failure.role is Role.ENDING:
+        return steps > _STRAY_STEPS
+    # Without labels, one more step may be that of a peer which has yet to notice.
+    return steps > (0 if line.label else 1)
+
+
+def _death_before(exception: Failure, failures: Sequence[Failure]) -> Failure | None:
+    """Return the death of another process before an exception. Losing a peer can raise an exception of any type."""
+    if not exception.is_exception:
+        return None
+    deaths = [
+        failure
+        for failure in failures
+        if (failure.role, failure.cause) == (Role.LOSS, Cause.CRASH) and not failure.may_echo and not failure.vague
+    ]
+    if any(death.culprits & exception.culprits for death in deaths):
+        return None
+    for death in deaths:
+        is_earlier = death.line.file == exception.line.file and death.line.number < exception.line.number
+        # Without ranks, the silent or killed process may be the one that raised, with its lines shown late.
+        is_another = death.own_doing or bool(death.culprits and exception.culprits)
+        if is_earlier and is_another:
+            return death
+    return None
 
 
 def _is_beyond_recovery(failure: Failure) -> bool:
@@ -159,7 +197,7 @@ def _witness(failure: Failure, count: int, others: Sequence[Failure]) -> Failure
     losses = [other for other in others if other.role is Role.LOSS]
     if failure.cause is Cause.CRASH:
         return next((loss for loss in losses if loss.cause is Cause.CRASH and loss.culprits), None)
-    exceptions = count + sum(other.role is Role.ORIGIN and other.cause is Cause.ERROR for other in others)
+    exceptions = count + sum(other.is_exception for other in others)
     leavers = {rank for loss in losses for rank in _leavers(loss)}
     if failure.cause is Cause.ERROR and exceptions == 1 and len(leavers) == 1:
         return next(loss for loss in losses if _leavers(loss))

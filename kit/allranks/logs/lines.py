@@ -18,8 +18,9 @@ _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]
 _DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ]|(?:[A-Z][a-z]{2} ){1,2}[0-9]{1,2} "
 _TIME = rf"(?:{_DATE})?{_CLOCK}(?: 20[0-9]{{2}}(?![0-9:]))?|[0-9]{{10}}\.[0-9]+"
 _TIMESTAMP = rf"(?:\[(?:{_TIME}| ?[0-9]+\.[0-9]+)\]|{_TIME})(?::| [|-])? ?"
+_HOST = r"[a-z][\w.-]*[0-9][\w.-]*|[a-z-]+(?:\.[a-z-]+){2,}"  # unlike a word, it has a digit or a domain
 _LABELS = (
-    r"(?:P0 |[a-z][\w.-]*[0-9][\w.-]* )?([0-9]{1,6}):(?: |$)",  # srun -l, Flux, jsrun; PALS adds the host
+    rf"(?:P0 |(?:{_HOST}) )?([0-9]{{1,6}}):(?: |$)",  # srun -l, Flux, jsrun; PALS adds the host
     r"\[(?:[Rr]ank ?)?([0-9]{1,6})\](?:<std\w+>)?(?:: ?| |$)",  # MPICH, Intel MPI, torchrun
     r"\[[^\[\],]*,([0-9]{1,6})\](?:\[[^\]]*\])* ?<std\w+>: ?",  # Open MPI
     # These tell writers apart, but hold no rank.

@@ -17,11 +17,12 @@ _SAMPLE = 2048  # characters at the end of a piece
 _STEP = re.compile(
     r"\b(?:step|epoch|iter|iteration|update|batch)[ =:#\['\"]{1,4}([0-9]+)\b"
     r"|\| ?([0-9]+)/[0-9]+ \["  # tqdm
+    r"|^([0-9]+)/[0-9]+ [\[━]"  # Keras
     r"|\bloss[ =:'\"]{1,4}(-?[0-9.]+)"
     r"|^(?:(?:training|run|all) )?(?:is )?(?:finished|done|completed?)\b",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"tep|TEP|poch|POCH|[Ii]ter|pdate|atch|[0-9] \[|inished|[Dd]one|omplete|oss")
+_WORD = re.compile(r"tep|TEP|poch|POCH|[Ii]ter|pdate|atch|[0-9] [\[━]|inished|[Dd]one|omplete|oss")
 # Lines that speak of a step without being one. Weights & Biases sums up a run that has crashed, too.
 _NO_STEP = re.compile(r"^wandb:|srun:|slurmstepd|File \"|error|exception|fail|raise|range\(", re.IGNORECASE)
 _FINISHED = "finished"
@@ -42,7 +43,7 @@ class Progress:
         for line in piece.lines_at(word.start() for word in _WORD.finditer(piece.text, start)):
             step = _STEP.search(line.text)
             if step and not _NO_STEP.search(line.text):
-                self._add(line, step[1] or step[2] or step[3] or _FINISHED)
+                self._add(line, step[step.lastindex] if step.lastindex else _FINISHED)
 
     def _add(self, line: Line, step: str) -> None:
         self._first_lines.setdefault(line.file, line.number)

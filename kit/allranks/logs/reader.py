@@ -20,6 +20,7 @@ from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role, ranks_of
 from allranks.logs.first_cause import first_cause, standing
 from allranks.logs.formats import FORMATS
+from allranks.logs.formats.slurm import without_blame_on_daemons
 from allranks.logs.formats.xla import standing_warnings
 from allranks.logs.lines import Piece
 from allranks.logs.text import BLOCK, LogFile
@@ -38,7 +39,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
     if not contents.useful_files:
         raise wording.nothing_found(files)
 
-    found = [*contents.failures, *standing_warnings(contents)]
+    found = [*without_blame_on_daemons(contents), *standing_warnings(contents)]
     failures = standing(found, contents.progress)
     cell = job.as_cell(contents.calls, failures, files)
     findings = diagnose(cell).findings

@@ -84,6 +84,12 @@ def mpi_not_started(lines: list[Line]) -> Failure:
     return Failure(Role.LOSS, Cause.ERROR, "MPI could not start", lines, advice=_NO_MPI)
 
 
+def mpi_not_running(line: Line) -> Failure:
+    summary = "{ranks} called MPI before MPI_Init or after MPI_Finalize"
+    advice = "Look for MPI calls in destructors, exit hooks or threads, and for work of JAX that is pending at exit."
+    return Failure(Role.ORIGIN, Cause.ERROR, summary, [line], ranks_of(line.rank), advice)
+
+
 def exited(lines: list[Line], ranks: frozenset[int], status: int) -> Failure:
     if status - 128 in SIGNALS:  # a shell around the program reports a signal so
         return signalled(lines, ranks, status - 128)

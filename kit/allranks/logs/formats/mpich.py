@@ -16,7 +16,18 @@ SOURCE = "MPICH"
 _NO_PROGRAM = "execvp error on file"
 _ASSERTION = "Assertion failed in file "
 _LOST_PROXY = "assert (!closed) failed"
-_KEYWORDS = ("Abort(", "Fatal error in ", " truncated", "BAD TERMINATION", _NO_PROGRAM, _ASSERTION, _LOST_PROXY)
+_NOT_RUNNING = "Attempting to use an MPI routine"
+_KEYWORDS = (
+    "Abort(",
+    "Fatal error in ",
+    " truncated",
+    "BAD TERMINATION",
+    _NO_PROGRAM,
+    _ASSERTION,
+    _LOST_PROXY,
+    _NOT_RUNNING,
+)
+_SIGNS_OF_MPIEXEC = ("BAD TERMINATION OF", "[proxy:", "[mpiexec@")
 _KILL = 9
 _LIKELY_SIGNALS = (_KILL, 11, 15)
 
@@ -31,6 +42,8 @@ _SIGNAL = re.compile(r"EXIT STRING: .*\(signal ([0-9]{1,3})\)")
 
 
 def read(piece: Piece, contents: LogContents) -> None:
+    if piece.lines_with(_SIGNS_OF_MPIEXEC):
+        contents.has_mpirun = True
     for line in piece.lines_with(_KEYWORDS):
         if failure := _failure(piece, line):
             contents.add(failure)
@@ -43,6 +56,8 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
         return endings.not_started([line], line.text[line.text.index(_NO_PROGRAM) :])
     if _ASSERTION in line.text:
         return endings.failed_check(line)
+    if _NOT_RUNNING in line.text:
+        return endings.mpi_not_running(line)
     if _LOST_PROXY in line.text:
         summary = "mpiexec lost its connection to a host"
         return Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=endings.PEER_OR_NETWORK, vague=True)

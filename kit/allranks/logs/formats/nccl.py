@@ -46,6 +46,8 @@ def _failure(line: Line) -> Failure:
     warning = _WARNING.search(line.text)
     if not warning:
         return _failed_operation(line)
+    if not warning[1] and line.label.startswith("[") and "<" not in line.label:
+        line = line._replace(rank=None)  # the host is cut off, and so the GPU's number looks like a label
     where = f" on {warning[1]}" if warning[1] else ""
     if _LOCAL.search(warning[2]):
         summary = f"NCCL failed in {{ranks}}{where}: {shortened(warning[2])}"

@@ -16,6 +16,8 @@ _KEYWORDS = ("MPI_ABORT was", "*** An error occurred in", "MPI_ERR_TRUNCATE", " 
 _LOST_DAEMON = "RTE has lost communication with"  # ORTE, and from version 5 PRTE
 _LOST_PEER = "peer process has unexpectedly disconnected"
 _NO_PMI = "OMPI was not built with SLURM"
+_NOT_RUNNING = ("function was called after MPI_FINALIZE", "function was called before MPI_INIT")
+_SIGNS_OF_MPIRUN = (_LOST_DAEMON, "noticed that process rank", "due to process rank", "Process name: [")
 _REFUSALS = {
     "There are not enough slots available": "it asks for more processes than there are slots",
     "was unable to launch the specified application": "mpirun cannot run the program",
@@ -35,6 +37,10 @@ _SIGNAL = re.compile(r"\bsignal ([0-9]{1,3})\b")
 
 
 def read(piece: Piece, contents: LogContents) -> None:
+    if piece.lines_with(_SIGNS_OF_MPIRUN):
+        contents.has_mpirun = True
+    for line in piece.lines_with(_NOT_RUNNING):
+        contents.add(endings.mpi_not_running(line))
     for line in piece.lines_with(_KEYWORDS):
         if failure := _failure(line, list(piece.following(line, 4))):
             contents.add(failure)

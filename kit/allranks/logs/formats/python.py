@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
@@ -18,11 +18,13 @@ SOURCE = "Python"
 _HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it
 _FATAL = "Fatal Python error: "
 _HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
+_NEVER_FATAL = ("Jax plugin configuration error", "Exception ignored ", "--- Logging error ---")
 _ALONE = ("Error: ", "Exception: ")
 _NO_SCRIPT = re.compile(r"\bpython[0-9.]*: (can't open file .*|No module named .*)")
 _MAX_LINES = 1000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
 
+_LOGGER = re.compile(r"^(?:ERROR|CRITICAL|E[0-9]{4}) [^\]]*\] ")  # some put this before each line of a traceback
 _FRAME = re.compile(r'File "([^"]+)", line ([0-9]{1,9})(?:, in (\S+))?')
 _RICH_FRAME = re.compile(r"^│ (\S+\.py):([0-9]{1,9}) in ([^\s│]+)?")
 # Indentation is often lost, so only its name tells an exception from the lines around it.
@@ -36,13 +38,19 @@ _OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECAS
 # Python prints the first kind without a traceback, and people paste the second without one.
 _FATAL_ALONE = re.compile(r"^(?:Syntax|Indentation|Tab)Error$|\.(?:Xla|Jax)RuntimeError$")
 _LIBRARY = re.compile(r"(?:site|dist)-packages|/lib/python[0-9]|^<|\.pyx$")
-_FROM_RUNTIME = re.compile(r"RuntimeError|ValueError|StackTrace|MPI\.Exception")
+# Libraries wrap these messages in exceptions of their own, so they count under any type.
 _LOST_PEER = re.compile(
-    r"Gloo|gloo/|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|[NR]CCL |Barrier (?:timed out|failed)|heartbeat"
-    r"|incarnation|halted unexpectedly|^[A-Z_]+: .*(?:Connection (?:closed|reset)|Socket closed|failed to connect)"
-    r"|GetKeyValue\(\) timed out|SLICE_FAILURE_"
+    r"Gloo .*failed|gloo/|[NR]CCL (?:operation|communicator|[Ee]rror|fail)|\bnccl\w+ failed"
+    r"|Barrier (?:timed out|failed)|heartbeat timeout|sending heartbeats|(?:different|newer) incarnation"
+    r"|GetKeyValue\(\) timed out|halted unexpectedly|SLICE_FAILURE_"
     r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
 )
+# A download may fail in these words too, so they count only under the types that JAX raises.
+_NO_ANSWER = re.compile(
+    r"DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice"
+    r"|^[A-Z_]+: .*(?:Gloo|Connection (?:closed|reset|refused|timed out)|Socket closed|failed to connect)"
+)
+_FROM_JAX = re.compile(r"RuntimeError|ValueError|StackTrace")
 _BROKEN_COLLECTIVE = re.compile(r"Gloo|[NR]CCL ")  # a program may catch this, but cannot go on as it was
 # JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
 _DISAGREEMENTS = {
@@ -72,7 +80,9 @@ class _Traceback:
 
     @property
     def is_echo(self) -> bool:
-        return bool(_FROM_RUNTIME.search(self.type) and _LOST_PEER.search(self.message))
+        return bool(
+            _LOST_PEER.search(self.message) or (_FROM_JAX.search(self.type) and _NO_ANSWER.search(self.message))
+        )
 
     @property
     def reached_top(self) -> bool:
@@ -86,12 +96,17 @@ def read(piece: Piece, contents: LogContents) -> None:
         if _FATAL in line.text:
             _add_fatal_error(line, contents)
         elif (line.file, line.number) not in taken and (chain := _chain(piece, line, taken)):
-            contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
+            before = piece.preceding(line)
+            if before and any(words in before.text for words in _NEVER_FATAL):
+                contents.useful_files.add(line.file)
+            else:
+                contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
     for line in piece.lines_with(_ALONE):
-        exception = _EXCEPTION.fullmatch(line.text)
+        exception = _EXCEPTION.fullmatch(_LOGGER.sub("", line.text))
         if exception and exception[1] != "Error" and (line.file, line.number) not in taken:
             alone = _Traceback(line, exception[1], _message(piece, line, exception))
-            contents.add(_failure([alone], caught=not _FATAL_ALONE.search(alone.type)))
+            is_fatal = _FATAL_ALONE.search(alone.type) and not _LOGGER.match(line.text)
+            contents.add(_failure([alone], caught=not is_fatal))
     for line in piece.lines_with((": can't open file ", ": No module named ")):
         if no_script := _NO_SCRIPT.search(line.whole):  # `python3:` looks like the label of a host
             contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
@@ -134,14 +149,14 @@ def _chain(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> list[_Trac
 
 
 def _traceback(piece: Piece, start: Line, taken: set[tuple[int, int]]) -> _Traceback | None:
-    prefix = start.text.partition(_HEADING)[0].strip()  # a label that `lines` does not know
+    prefix = _LOGGER.sub("", start.text).partition(_HEADING)[0].strip()  # a label that `lines` does not know
     if _EXCEPTION.fullmatch(prefix):  # IPython's heading
         prefix = ""
     frames: list[tuple[Frame, Line]] = []
     mixed = False
     since_frame = 0
     for line in itertools.chain([start], piece.following(start, _MAX_LINES)):
-        text = line.text.removeprefix(prefix).strip("| ")  # an exception group has a bar in its margin
+        text = _LOGGER.sub("", line.text).removeprefix(prefix).strip("| ")  # an exception group has a margin
         since_frame += 1
         if frame := _FRAME.search(line.text) or _RICH_FRAME.match(line.text):
             frames.append((Frame(frame[1], int(frame[2]), frame[3] or "", user=not _LIBRARY.search(frame[1])), line))
@@ -190,6 +205,8 @@ def _failure(chain: list[_Traceback], *, caught: bool) -> Failure:
     what = shortened(f"{name}: {shown.message}".removesuffix(": "))
     if last.type == "KeyboardInterrupt":
         return endings.interrupted([last.line])
+    if name == "ChildFailedError":  # torchrun's own, after the line that says how the process ended
+        return replace(endings.left("a process under torchrun failed", [shown.line], frozenset()), vague=True)
     if shown.is_echo:
         cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
         summary = f"a process lost its peers: {what}"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
 from allranks.logs.contents import LogContents
@@ -13,7 +15,7 @@ from allranks.trace import ranges
 
 SOURCE = "Slurm"
 
-_KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom", "execve(")
+_KEYWORDS = ("srun: ", "slurmstepd", " CANCELLED AT ", " oom", "execve(", "_errhandler")
 
 _TASKS = re.compile(r"srun: error: \S+ tasks? ([0-9][0-9,-]*): (.*)")
 _STATUS = re.compile(r"Exited with exit code ([0-9]{1,3})")
@@ -25,10 +27,12 @@ _NOT_STARTED = re.compile(
     r"srun: error: (?:Unable to (?:create step for job \S+|allocate resources:)|Task launch for \S+ failed on node \S+"
     r"|Application launch failed:) (?!Job/step already complet)(.*)|error: (execve\(\): .*)"
 )
+_PMIX_ERROR = re.compile(r"mpi/pmix.*Error handler invoked: status = -(?:25|61)\b")  # a lost connection
 _STILL_RUNNING = re.compile(r"srun: .*tasks? ([0-9][0-9,-]*): running")
 _TERMINATING = re.compile(r"srun: .*(?:Terminating (?:StepId|job step)|Job step aborted|forcing job termination)")
 
 _OTHER_NODE = "The fault is the cluster's. Run the job again; `sacct -j JOB -o NodeList,State` shows its nodes."
+_LEFT_PMIX = "It crashed, was killed or exited early. Look for an error before this line, and at sacct."
 _REASONS = {
     "PREEMPTION": ("Slurm preempted the job", "Nothing in the log points to the program. Run it again."),
     "JOB REQUEUE": ("Slurm ended the job to requeue it", "`sacct --duplicates -j JOB` gives the reason."),
@@ -43,6 +47,15 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(failure)
 
 
+def without_blame_on_daemons(contents: LogContents) -> Iterator[Failure]:
+    """Yield all failures. Where mpirun starts the ranks, the tasks of srun are its daemons, one to a host."""
+    for failure in contents.failures:
+        if contents.has_mpirun and _TASKS.search(failure.line.text):
+            yield replace(failure, culprits=frozenset(), lines=[failure.line], vague=True)
+        else:
+            yield failure
+
+
 def _failure(piece: Piece, line: Line) -> Failure | None:
     if tasks := _TASKS.search(line.text):
         return _failure_of_tasks(line, tasks[1], tasks[2])
@@ -54,6 +67,10 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
         return _uneven_exit(line, list(piece.following(line, 4)))
     if node := _NODE.search(line.text):
         return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE)
+    if _PMIX_ERROR.search(line.text):
+        # Its source may be any of the processes that the end of the job took down.
+        summary = "Slurm ended the job, since a process left without finalizing MPI"
+        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=_LEFT_PMIX, vague=True)
     cancelled = _CANCELLED.search(line.text)
     reason = cancelled[1] if cancelled else None
     if reason == "NODE FAILURE":

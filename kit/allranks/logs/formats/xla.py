@@ -18,6 +18,9 @@ SOURCE = "XLA"
 # A message may start anywhere, since threads write into each other's lines and into progress bars.
 _MESSAGE_START = re.compile(r"(?=[IWEF][0-9]{4} [0-9]{2}:[0-9]{2}:|[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}: [IWEF] )")
 _ONLY_A_WARNING = re.compile(r"^[IW](?:[0-9]{4})? |^WARNING|^INFO|Warning: ")
+_SEVERITY = re.compile(r"([IWEF])(?:[0-9]{4})? ")
+_MAX_WRAPS = 3
+_NO_MEMORY = re.compile(r"Execution of replica [0-9]+ failed: (?:RESOURCE_EXHAUSTED|Resource exhausted)")
 _FAILED_CHECK = re.compile(r"\bF(?:[0-9]{4})? .*\] (?:Check failed|Non-OK-status): (?!.*(?:oordination|DEADLINE_))")
 _KEY = re.compile(r"RendezvousKey\{run_id=[^{}]*\}")
 _DEVICES = re.compile(r"global_devices=\[([0-9, ]{1,2000})\], num_local_participants=([0-9]{1,9})")
@@ -28,6 +31,7 @@ _WAIT_ADVICE = (
     "another program or have gone. `allranks record --deep` shows where each one is."
 )
 _IF_COPIED = " XLA withdraws this warning if the wait ends, so a log that was copied too early looks the same."
+_LESS_MEMORY = "Use a smaller batch or shard more, and check that no two processes share a device."
 _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors in its host's dmesg."
 
 
@@ -38,10 +42,17 @@ def read(piece: Piece, contents: LogContents) -> None:
         for part in _MESSAGE_START.split(line.text):
             message = line._replace(text=part.strip())
             if is_runtime_message(message.text):
-                _add(message, contents)
+                _add(piece, message, contents)
+    for line in piece.lines_with(["Execution of replica "]):
+        if _NO_MEMORY.search(line.text):
+            # XLA logs this and then raises it, and a program that searches for its batch size catches it.
+            summary = "{ranks} ran out of device memory"
+            contents.add(
+                Failure(Role.ORIGIN, Cause.ERROR, summary, [line], ranks_of(line.rank), _LESS_MEMORY, caught=True)
+            )
 
 
-def _add(line: Line, contents: LogContents) -> None:
+def _add(piece: Piece, line: Line, contents: LogContents) -> None:
     if "may be stuck" in line.text or is_withdrawal(line.text):
         contents.add_warning(line)
     elif any(keyword in line.text for keyword in WAIT_KEYWORDS):
@@ -49,11 +60,23 @@ def _add(line: Line, contents: LogContents) -> None:
         contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_WAIT_ADVICE))
     elif "CCL" in line.text:
         return  # for the format of NCCL
-    elif _ONLY_A_WARNING.search(line.text):
+    elif _ONLY_A_WARNING.search(line.text) or _continues_a_warning(piece, line):
         contents.add(Failure(Role.WARNING, Cause.NONE, "the GPU runtime gave a warning", [line]))
     else:
         summary = "the GPU runtime reports an error in {ranks}"
         contents.add(Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
+
+
+def _continues_a_warning(piece: Piece, line: Line) -> bool:
+    """Whether the line is a later part of a warning that has several lines, or that a terminal has wrapped."""
+    for _ in range(_MAX_WRAPS):
+        before = None if _SEVERITY.match(line.text) else piece.preceding(line)
+        if not before or not before.text or before.text.endswith("."):
+            return False
+        if severity := _SEVERITY.match(before.text):
+            return severity[1] == "W"
+        line = before
+    return False
 
 
 def standing_warnings(contents: LogContents) -> Iterator[Failure]:
