@@ -466,6 +466,19 @@ MADE_UP = {
         [*traceback(), f"{EXIT} 7", "[proxy:0@n1] main (pmip.c:1): demux engine error waiting for event"],
         ("error", [], "KeyError"),
     ),
+    "an exit after a lost peer that a handler prints": (
+        [*by(2, traceback("mpi4py.MPI.Exception: Other MPI error", "main")), f"{EXIT} 1"],
+        ("runtime", [], "Other MPI error"),
+    ),
+    "a death long after a wait that ended": (
+        [*by(2, [STUCK, *STEPS]), "srun: error: n1: task 2: Killed"],
+        ("crash", [2], "signal 9"),
+    ),
+    "a daemon that does not start": (["A PRTE daemon has unexpectedly failed after launch"], ("error", [], "start")),
+    "a lost peer in an exit hook": (
+        [*by(2, ["Exception ignored in atexit callback", *traceback(LOST[-1], "shutdown")]), f"{EXIT} 1"],
+        ("runtime", [], "lost"),
+    ),
     "torchrun": (
         ["api.py:8] failed (exitcode: -11) local_rank: 1 (pid: 7)", *traceback("errors.ChildFailedError:")],
         ("crash", [], "signal 11"),

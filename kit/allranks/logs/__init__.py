@@ -1,6 +1,6 @@
 """Read the logs that users already have into the same `Cell` as a trace. See docs/logs.md.
 
 `reader` is the entry point. It takes plain text from `text`, in which the `formats` find MPI calls and failures.
-`job` turns the calls into records, with the help of `numbering`, `pairing` and `events`. `first_cause` tells the
-failure that came first from its echoes.
+`job` turns the calls into records, with the help of `numbering`, `pairing` and `events`. `precedence` tells the
+failure that came first from its echoes, and `first_cause` finds its culprits.
 """

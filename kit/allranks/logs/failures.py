@@ -1,4 +1,4 @@
-"""A failure as a log tells of it. The formats find failures, and `first_cause` picks the one to report."""
+"""A failure as a log tells of it. The formats find failures, and `precedence` picks the one to report."""
 
 from __future__ import annotations
 
@@ -49,6 +49,15 @@ class Failure:
     def is_exception(self) -> bool:
         """Whether this is an error of the program's own, such as an exception or a wrong argument to MPI."""
         return self.role is Role.ORIGIN and self.cause is Cause.ERROR
+
+    @property
+    def leavers(self) -> frozenset[int]:
+        """The ranks that, by this failure, left their program of their own accord."""
+        if self.leaver is not None:
+            return frozenset([self.leaver])
+        if self.role is Role.LOSS and self.cause is Cause.ERROR:
+            return self.culprits
+        return frozenset()
 
     @property
     def headline(self) -> str:

@@ -1,7 +1,7 @@
 """Read a job's log files into a `Cell`, so that they are diagnosed and shown like a trace.
 
 Every format sees every piece of every file. `job.as_cell` then makes records of the calls that they found, and
-`first_cause` picks one of the failures. Where both have something to say, `_outranks` decides.
+`precedence` picks one of the failures. Where both have something to say, `_outranks` decides.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.logs import job, wording
 from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role, ranks_of
-from allranks.logs.first_cause import first_cause, standing
+from allranks.logs.first_cause import first_cause
 from allranks.logs.formats import FORMATS
 from allranks.logs.formats.slurm import without_blame_on_daemons
 from allranks.logs.formats.xla import standing_warnings
 from allranks.logs.lines import Piece
+from allranks.logs.precedence import standing
 from allranks.logs.text import BLOCK, LogFile
 from allranks.trace.cell import NO_EVENTS, Cell, LoggedFailure, RankCell
 from allranks.trace.entries import Message

@@ -1,5 +1,6 @@
-"""The kinds of log line that can be read, one module each. `endings` holds what the launchers have in common.
+"""The kinds of log line that can be read, one module each.
 
+Two modules are no formats: `endings` holds what the launchers have in common, and `tracebacks` parses for `python`.
 To add a format, write a module with the two names that `Format` lists, and put it in `FORMATS`.
 """
 

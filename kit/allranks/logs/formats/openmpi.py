@@ -22,6 +22,7 @@ _REFUSALS = {
     "There are not enough slots available": "it asks for more processes than there are slots",
     "was unable to launch the specified application": "mpirun cannot run the program",
     "was unable to find the specified executable": "mpirun cannot find the program",
+    "RTE daemon has unexpectedly failed after launch": "a daemon of mpirun failed before it reported back",
     "RTE was unable to reliably start one or more daemons": "mpirun cannot start its daemons on all hosts",
 }
 
