@@ -5,6 +5,7 @@ The folder holds a manifest, and a `rank-N` folder with the files of each rank.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import tempfile
@@ -95,8 +96,12 @@ def load(path: Path) -> StoredRun:
 
 def _find_runs(path: Path) -> dict[Path, _Manifest]:
     """Return the manifest of each run in `path`, by the run's folder. There is at least one."""
-    candidates = [path / MANIFEST, *path.glob(f"run-*/{MANIFEST}")]
-    manifests = {file.parent: _read_manifest(file.parent) for file in candidates if file.is_file()}
+    manifests = {path: _read_manifest(path)} if (path / MANIFEST).is_file() else {}
+    # `glob` would hide a failed read, and an older run could then pass for the newest.
+    for name in os.listdir(path) if path.is_dir() else ():
+        if name.startswith("run-"):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                manifests[path / name] = _read_manifest(path / name)
     if manifests:
         return manifests
     remedy = "Give the folder that --out or `%ranks save` wrote."
