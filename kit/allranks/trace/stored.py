@@ -16,15 +16,18 @@ from allranks.trace import ranges
 from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.disk import Disk
-from allranks.trace.entries import Begin, Cut
-from allranks.trace.excerpt import Excerpt
-from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, RINGS, STATUS, TABLES, Flag, Kind, State
+from allranks.trace.entries import Cut
+from allranks.trace.losses import lost_files
+from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, RINGS, STATUS, TABLES
 from allranks.trace.rings import RingReader
 from allranks.trace.run import RankFiles, Run
-from allranks.trace.tails import Budget, Tails
+from allranks.trace.tails import steps
+from allranks.trace.tails.budget import Budget
+from allranks.trace.tails.excerpt import Excerpt
+from allranks.trace.tails.partial import PartialCell
 
-_HOST_RING, _MPI_RING, _DEEP_RING = RINGS
 _FILES = (CLOCK, STATUS, *RINGS, TABLES)
+_MOST_TABLE_BYTES = 256 << 20  # past this, tables that seem to repeat another rank's are passed over
 _MPI_OPERATION = b'","dtype":"'  # only the MPI shim writes this field, and it does so before its first record
 
 
@@ -34,7 +37,7 @@ class StoredRun(Run):
     def __init__(self, folder: Path, size: int, max_file_size: int) -> None:
         super().__init__(size)
         self.budget = Budget()
-        self._folder = folder
+        self._folder = folder.absolute()  # records may be read after the user has changed directory
         self._disk = Disk()
         self._sizes = _file_sizes(self._disk, folder, size)
         self._called_mpi: dict[int, bool] = {}  # for each rank whose tables were read
@@ -59,14 +62,14 @@ class StoredRun(Run):
     def cell(self, number: int, *, past_cut: bool = False) -> Cell:
         sizes = [size for files in self._sizes.values() for name, size in files.items() if name in RINGS]
         with contextlib.closing(self._disk):
-            if sum(sizes) <= self.budget.whole * RECORD.size:
+            if sum(sizes) <= self.budget.whole_trace * RECORD.size:
                 return self._whole_cell(number, past_cut)
             length = self.budget.tail_length(rings=sum(size > HEADER_SIZE for size in sizes))
             return self._cell_from_tails(number, past_cut, length)
 
     def _whole_cell(self, number: int, past_cut: bool) -> Cell:
         ranks = {}
-        few_tables = sum(files.get(TABLES, 0) for files in self._sizes.values()) <= self.budget.table_bytes
+        few_tables = sum(files.get(TABLES, 0) for files in self._sizes.values()) <= _MOST_TABLE_BYTES
         for rank in self._traced(number):
             rings = [ring.whole() for _, ring in self._rings(rank)]
             ranks[rank] = self._rank_cell(rank, rings, number, past_cut)
@@ -88,13 +91,10 @@ class StoredRun(Run):
 
         self._called_mpi.clear()  # a running job may have added to its tables since another cell was read
         self._stand_ins.clear()
-        tails = Tails(excerpts, rank_cell, lambda group: self.tables.groups.get(group), self.budget)
-        tails.read()
-        cell = self._checked_cell(number, tails.ranks)
-        cell.problems += tails.notes()
-        cell.gaps += tails.gaps()
-        for rank in tails.misleading:  # only now, or it would be listed as damaged
-            cell.ranks[rank].torn = True
+        partial = PartialCell(excerpts, rank_cell, lambda group: self.tables.groups.get(group), self.budget)
+        steps.read_further(partial)
+        cell = self._checked_cell(number, partial.ranks)
+        steps.say_what_is_unread(partial, cell)
         if any(seen.unread for seen in cell.ranks.values()):
             cell.read_whole = functools.partial(self._read_again, number, past_cut)
         return cell
@@ -145,17 +145,17 @@ class StoredRun(Run):
         if data and TABLES not in self.ranks[rank].damaged:
             self._stand_ins.setdefault(self._likeness(rank), rank)
 
+    def _has_called_mpi(self, rank: int) -> bool:
+        return self._called_mpi[rank if rank in self._called_mpi else self._stand_ins[self._likeness(rank)]]
+
     # Files that are lost
 
     def _checked_cell(self, number: int, ranks: dict[int, RankCell]) -> Cell:
-        anywhere = {name for files in self._sizes.values() for name in files}
+        on_any_rank = {name for files in self._sizes.values() for name in files}
         lost = defaultdict(list)
         for rank, seen in ranks.items():
-            for name in self._lost_files(seen, anywhere):
-                lost[name, "is missing or cut short"].append(rank)
-            for name in self._sizes[rank] if self._disk.failures else ():
-                if error := self._disk.failures.get(self._path(rank, name)):
-                    lost[name, f"could not be read: {error.strerror}"].append(rank)
+            for name, fate in self._losses(seen, on_any_rank).items():
+                lost[name, fate].append(rank)
         cell = self._assemble(number, ranks)
         for (name, fate), whose in lost.items():
             cell.gaps += (f"The file {name} of {ranges.label(whose)} {fate}.",)
@@ -163,29 +163,18 @@ class StoredRun(Run):
                 ranks[rank].torn |= name not in (TABLES, CLOCK)
         return cell
 
-    def _lost_files(self, seen: RankCell, anywhere: set[str]) -> Iterator[str]:
-        """Only a ring that has records is written, so its absence counts only if something else speaks of them."""
-        rank, has_records = seen.rank, len(seen.events) > 0
-        files, sizes = self.ranks[rank], self._sizes[rank]
-        last_operations = set(seen.events["operation"][-8:].tolist())
-        lacks_tables = has_records and not (sizes.get(TABLES) and self.tables.operations.keys() >= last_operations)
-        called_mpi = self._called_mpi[rank if rank in self._called_mpi else self._stand_ins[self._likeness(rank)]]
-        tables_cannot_tell = lacks_tables or TABLES in files.damaged or sizes.get(TABLES) == 0
-        is_lost = {
-            CLOCK: not files.clock,
-            STATUS: not files.all(Begin) and (has_records or not sizes.get(STATUS)),
-            _HOST_RING: _HOST_RING not in sizes,
-            _MPI_RING: _MPI_RING not in sizes and (called_mpi or (tables_cannot_tell and _MPI_RING in anywhere)),
-            _DEEP_RING: _DEEP_RING not in sizes and _DEEP_RING in anywhere and _has_completed_a_launch(seen),
-            TABLES: lacks_tables,
-        }
-        return (name for name in _FILES if is_lost[name] and self._path(rank, name) not in self._disk.failures)
-
-
-def _has_completed_a_launch(seen: RankCell) -> bool:
-    events = seen.events
-    launches = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.LAUNCH > 0)
-    return bool((events["state"][launches] == State.DONE).any())
+    def _losses(self, seen: RankCell, on_any_rank: set[str]) -> dict[str, str]:
+        """What became of each lost file, by its name."""
+        rank, sizes = seen.rank, self._sizes[seen.rank]
+        called_mpi = self._has_called_mpi(rank)
+        names = lost_files(
+            seen, self.ranks[rank], self.tables, sizes=sizes, on_any_rank=on_any_rank, called_mpi=called_mpi
+        )
+        fates = dict.fromkeys(names, "is missing or cut short")
+        for name in sizes:
+            if error := self._disk.failures.get(self._path(rank, name)):
+                fates[name] = f"could not be read: {error.strerror}"
+        return fates
 
 
 def _file_sizes(disk: Disk, folder: Path, rank_count: int) -> dict[int, dict[str, int]]:

@@ -39,6 +39,8 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
     counts = [(len(cell.ranks), "rank"), (verdict.collectives, "collective"), (verdict.compiles, "compile")]
     if cell.gaps:
         words = "no finding, but evidence is missing"
+    elif cell.read_whole:
+        words = "no finding in the records that were read"
     elif cell.unfinished:
         words = "no finding so far"
     else:

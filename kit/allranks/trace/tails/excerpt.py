@@ -67,11 +67,11 @@ class Excerpt:
         self._start = self._searched = self._first
         self._singles = NO_EVENTS
 
-    def look_back(self, groups: set[int]) -> None:
+    def search_further(self, groups: set[int]) -> None:
         """Search four times as far, for the last call in each of `groups`."""
         self._search(self._searched - 3 * (self._stop - self._searched), groups)
 
-    def sweep(self, depth: int) -> None:
+    def search_to(self, depth: int) -> None:
         """Search about this far from the end, for the last call in any group."""
         self._search(self._stop - depth - _NEAR, None)
 

@@ -1,0 +1,136 @@
+"""Follow running hashes that differ back to the position at which the ranks parted.
+
+One rank of each side is read whole, which shows the position. The record there is then fetched from all others.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from allranks.trace.cell import Events
+from allranks.trace.masks import is_ordered
+from allranks.trace.tails.partial import PartialCell, usual_then_rarest
+
+_COMPARED = ("seq", "chain", "signature", "element")
+_MOST_SIDES = 8
+_MOST_PARTINGS = 16
+_MOST_OTHER_GROUPS = 8
+
+
+class _Collective(NamedTuple):
+    serial: int
+    chain: int
+    signature: int
+    element: int
+
+
+def find_partings(partial: PartialCell) -> None:
+    """Ranks part at a position where they differ, or right after the one at which the slowest stands."""
+    partings = []
+    for group in list(partial.last_positions):
+        _make_tails_overlap(partial, group)
+        for position in (_trace_back(partial, group), partial.slowest_position(group)):
+            if position is not None:
+                partings.append((group, position))
+    _fetch_from_other_groups(partial, partings[:_MOST_PARTINGS])
+
+
+def _make_tails_overlap(partial: PartialCell, group: int) -> None:
+    """Read all ranks where the slowest stands, and the fastest whole."""
+    slowest, last = partial.slowest_position(group), partial.last_positions[group]
+    if slowest is None:
+        return
+    known = set(last)
+    partial.read_whole([max(sorted(last), key=last.__getitem__)], reserve=0.25)
+    _fetch(partial, group, slowest)
+    _fetch(partial, group, slowest + 1)
+    # One fetched record would pass for a rank's last.
+    partial.misleading.update(rank for rank in last.keys() - known if partial.ranks[rank].unread)
+
+
+def _trace_back(partial: PartialCell, group: int) -> int | None:
+    """Return the first position at which the members are known to differ."""
+    known, needed = None, []
+    while (position := _first_difference(partial, group)) and position != known:
+        known = position
+        calls = _fetch(partial, group, position)
+        sides = usual_then_rarest(calls, lambda call: call.chain)
+        parted_earlier = len(sides) > 1
+        if not parted_earlier:
+            sides = usual_then_rarest(calls, lambda call: (call.signature, call.element))
+        examples = [min(side, key=lambda rank: partial.ranks[rank].unread) for side in sides]
+        partial.read_whole(examples[:_MOST_SIDES])
+        needed = examples if parted_earlier else examples[:2]
+    partial.in_doubt.update(rank for rank in needed if partial.ranks[rank].unread)
+    return known
+
+
+def _fetch_from_other_groups(partial: PartialCell, partings: list[tuple[int, int]]) -> None:
+    """The diagnosis breaks a tie within a group by what the other groups of its mesh did at that position."""
+    members = {group: partial.members(group) for group in partial.last_positions}
+    for group, position in partings:
+        ours = members[group]
+        others = (other for other, theirs in members.items() if len(theirs) == len(ours) and theirs.isdisjoint(ours))
+        for other in itertools.islice(others, _MOST_OTHER_GROUPS):
+            if partial.last_positions[other].keys() >= members[other]:
+                _fetch(partial, other, position)
+                _fetch(partial, other, position + 1)
+
+
+def _first_difference(partial: PartialCell, group: int) -> int | None:
+    """The first position at which two of the records that were read differ."""
+    distinct = {_compared_fields(partial.ranks[rank].events, group) for rank in partial.last_positions[group]}
+    if len(distinct) < 2:
+        return None
+    calls = np.frombuffer(b"".join(distinct), np.uint64).reshape(-1, len(_COMPARED))
+    positions, _, _, elements = calls.T
+    positions, chains, signatures, elements = calls[np.lexsort((elements, positions))].T
+    differs = (chains[1:] != chains[:-1]) | (signatures[1:] != signatures[:-1])
+    differs |= (elements[1:] != elements[:-1]) & (elements[:-1] != 0)  # 0 matches any, and is sorted first
+    found = positions[1:][differs & (positions[1:] == positions[:-1])]
+    return int(found[0]) if len(found) else None
+
+
+def _fetch(partial: PartialCell, group: int, position: int) -> dict[int, _Collective]:
+    """Read each member's call at a position."""
+    if not position:
+        return {}
+    last = partial.last_positions[group]
+    traced = (rank for rank in partial.members(group) if rank in partial.ranks)
+    members = sorted(rank for rank in traced if last.get(rank, position) >= position)
+    calls = {rank: _call_at(partial.ranks[rank].events, group, position) for rank in members}
+    guess = next((call.serial for call in calls.values() if call), 0)  # ranks mostly have it in the same place
+    ring = _ring_of(partial, group)
+    for rank in members:
+        if calls[rank] or not partial.ranks[rank].unread or ring not in partial.excerpts[rank]:
+            continue
+        if rank not in last and group in partial.unused_groups.get(rank, ()):
+            continue
+        if partial.search_left <= 0:
+            partial.in_doubt.add(rank)
+            continue
+        guess = partial.excerpts[rank][ring].find(group, position, guess) or guess
+        partial.update(rank)
+        calls[rank] = _call_at(partial.ranks[rank].events, group, position)
+    return {rank: call for rank, call in calls.items() if call}
+
+
+def _ring_of(partial: PartialCell, group: int) -> str:
+    for rank in partial.last_positions[group]:
+        for ring, excerpt in partial.excerpts[rank].items():
+            if excerpt.holds(group):
+                return ring
+    return ""
+
+
+def _compared_fields(events: Events, group: int) -> bytes:
+    rows = np.flatnonzero(is_ordered(events) & (events["group"] == group))
+    return np.stack([events[name][rows] for name in _COMPARED], axis=1).tobytes()
+
+
+def _call_at(events: Events, group: int, position: int) -> _Collective | None:
+    rows = np.flatnonzero((events["seq"] == position) & (events["group"] == group) & is_ordered(events))
+    return _Collective(*(int(events[name][rows[0]]) for name in _Collective._fields)) if len(rows) else None

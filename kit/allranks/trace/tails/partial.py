@@ -1,0 +1,83 @@
+"""A cell as far as it has been read: the state that all steps share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from allranks.trace import ranges
+from allranks.trace.cell import RankCell
+from allranks.trace.entries import Group
+from allranks.trace.masks import is_ordered
+from allranks.trace.tails.budget import Budget
+from allranks.trace.tails.excerpt import Excerpt
+
+T = TypeVar("T")
+
+
+class PartialCell:
+    """`rank_cell` builds a rank from its `excerpts` as they stand, and `group` looks an id up in the tables."""
+
+    def __init__(
+        self,
+        excerpts: Mapping[int, Mapping[str, Excerpt]],
+        rank_cell: Callable[[int], RankCell],
+        group: Callable[[int], Group | None],
+        budget: Budget,
+    ) -> None:
+        self.excerpts = excerpts  # by rank and ring
+        self.budget = budget
+        self.ranks: dict[int, RankCell] = {}
+        self.last_positions: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank
+        self.unused_groups: dict[int, set[int]] = {}  # by rank: those in which it is taken to have made no call
+        self.in_doubt: set[int] = set()  # ranks of which more was needed than the budget allows
+        self.misleading: set[int] = set()  # worse: they would seem to stand where they do not
+        self.search_left = budget.search
+        self._whole_ranks_left = budget.whole_ranks
+        self._complete: set[int] = set()  # ranks of which every record of the cell is known
+        self._rank_cell, self._group = rank_cell, group
+        for rank in excerpts:
+            self.update(rank)
+
+    def update(self, rank: int) -> None:
+        """Take in what a rank's excerpts have read, and charge it to the search."""
+        self.search_left -= sum(excerpt.take_cost() for excerpt in self.excerpts[rank].values())
+        seen = self.ranks[rank] = self._rank_cell(rank)
+        rows = np.flatnonzero(is_ordered(seen.events))
+        last = dict(zip(seen.events["group"][rows].tolist(), seen.events["seq"][rows].tolist()))
+        for group, position in last.items():
+            self.last_positions[group][rank] = position
+        if not seen.overwritten:
+            self._complete.add(rank)
+
+    def read_whole(self, ranks: Iterable[int], reserve: float = 0.0) -> None:
+        """Read as many as fit. `reserve` is the share of the budget to leave to later steps."""
+        for rank in ranks:
+            excerpts = self.excerpts[rank].values()
+            size = sum(excerpt.skipped for excerpt in excerpts)
+            if 0 < size <= self._whole_ranks_left - reserve * self.budget.whole_ranks:
+                self._whole_ranks_left -= size
+                for excerpt in excerpts:
+                    excerpt.read_whole()
+                self.update(rank)
+
+    def members(self, group: int) -> frozenset[int]:
+        known = self._group(group)
+        return (known.members if known else frozenset()).union(self.last_positions.get(group, ()))
+
+    def slowest_position(self, group: int) -> int | None:
+        """The position of the member that is furthest behind, if any is."""
+        last = self.last_positions[group]
+        never_called = (self.members(group) & self._complete) - last.keys()
+        position = 0 if never_called else min(last.values())
+        return position if position < max(last.values()) else None
+
+
+def usual_then_rarest(values: Mapping[int, T], key: Callable[[T], Hashable]) -> list[list[int]]:
+    """Group ranks by a key. The budget may not cover all groups, and a verdict compares the odd with the usual."""
+    groups = ranges.alike(values, key)
+    usual = max(groups, key=len, default=None)
+    return sorted(groups, key=lambda ranks: (ranks is not usual, len(ranks)))
