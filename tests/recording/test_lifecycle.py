@@ -55,7 +55,7 @@ FAULTY = {
     "fewer_processes": Job("initialize(size=3)", "absent", [2], "the launcher started 2"),
     "fewer_processes_by_hand": Job("initialize(size=3)", "absent", [2], "never joins", by_hand=True),
     "fewer_processes_until_jax_gives_up": Job(
-        "initialize(size=3, initialization_timeout=6)", "absent", [2], "its own time limit", timeout=300
+        "initialize(size=3, initialization_timeout=6)", "absent", [2], "fatal errors. DEADLINE_EXCEEDED", timeout=300
     ),
     "larger_size_on_rank_0": Job("initialize(size=2 if rank else 3)", "mismatch", [0], "different num_processes"),
     "smaller_size_on_rank_0": Job(
@@ -121,7 +121,7 @@ FAULTY = {
         "initialize()\nthreading.Thread(target=lambda: threading.Event().wait()).start()  # HERE",
         "blocked",
         [0, 1],
-        "waits for a thread",
+        "joining a thread",
     ),
     "work_that_outlasts_the_shutdown_barrier": Job(
         "initialize(shutdown_timeout_seconds=6)\nwhile rank: pass  # HERE",
@@ -165,12 +165,13 @@ FAULTY = {
             MPI.COMM_WORLD.send("job", 1, tag=9)
             MPI.COMM_WORLD.send("ping", 1)
             MPI.COMM_WORLD.recv(source=1)
-            MPI.COMM_WORLD.recv(source=1)
+            MPI.COMM_WORLD.recv(source=1)  # HERE
         else:
             MPI.COMM_WORLD.send(MPI.COMM_WORLD.recv(source=0, tag=0), 0)
         """,
         "absent",
-        [1],
+        [0],
+        "a message that rank 1 never sends",
         header=MPI,
     ),
 }
@@ -194,7 +195,7 @@ HEALTHY = {
     "os_exit_after_the_work": Job("initialize()\njax.distributed.shutdown()\nos._exit(0)", "none", timeout=12),
 }
 
-SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "collective_in_all_exit_hooks"}
+SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
 SLOW = {"one_id_twice", "other_coordinator_by_hand", "launcher_of_another_mpi", "tasks_that_are_independent"}
 
 
