@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 MAX_RANKS = 65_536
+_MOST_LISTED = 32  # ranks or ranges; a column of a large mesh would fill the screen
 
 T = TypeVar("T")
 
@@ -40,12 +41,15 @@ def parse(text: str) -> frozenset[int]:
     return frozenset(ranks)
 
 
-def label(ranks: Iterable[int], noun: str = "rank") -> str:
-    """Write ranks with their noun: `rank 0`, `ranks 1-2`."""
+def label(ranks: Iterable[int], noun: str = "rank", *, in_full: bool = False) -> str:
+    """Write ranks with their noun: `rank 0`, `ranks 1-2`, or for a very long list `64 ranks (0,2,4,6,...,126)`."""
     members = set(ranks)
     if len(members) != 1:
         noun += "s"
-    return f"{noun} {spell(members)}"
+    parts = spell(members).split(",")
+    if in_full or len(parts) <= _MOST_LISTED:
+        return f"{noun} {','.join(parts)}"
+    return f"{len(members):,} {noun} ({','.join(parts[:4])},...,{parts[-1]})"
 
 
 def subject(ranks: Iterable[int], singular: str, plural: str) -> str:

@@ -36,7 +36,7 @@ class Fold:
 
 def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
     """Such as `ranks 0-2`, or `512 ranks: 0,2,…` if the full label is wider than `width`."""
-    label = ranges.label(ranks)
+    label = ranges.label(ranks, in_full=True)
     if len(label) <= width:
         return label
     return f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"

@@ -65,9 +65,10 @@ def shapes_frame(evidence: Evidence) -> pd.DataFrame:
                 for rank in parts.keys() & column.ranks:
                     parts[rank][key] = series
     groups = ranges.alike({rank: tuple(parts[rank]) for rank in cell.ranks})
-    called = {ranges.label(ranks): pd.concat(parts[ranks[0]].values()) for ranks in groups if parts[ranks[0]]}
+    lowest = {ranges.label(ranks, in_full=True): ranks[0] for ranks in groups}
+    called = {heading: pd.concat(parts[rank].values()) for heading, rank in lowest.items() if parts[rank]}
     frame = pd.DataFrame(called, index=None if called else pd.MultiIndex.from_arrays([[], []]))
-    return frame.reindex(columns=map(ranges.label, groups)).rename_axis(["group", "position"]).sort_index()
+    return frame.reindex(columns=list(lowest)).rename_axis(["group", "position"]).sort_index()
 
 
 def _distinct(cell: Cell, events: Events, fields: tuple[str, ...]) -> tuple[list[Call], np.ndarray]:
