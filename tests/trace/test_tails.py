@@ -82,7 +82,9 @@ def test_a_trace_that_was_read_in_part_is_never_declared_free_of_divergence(larg
 
 def test_the_views_say_what_was_not_read(large):
     report = allranks.load(large(long_job().end().cell()))
-    assert "512 of its 8,000 records were read" in page(*evidence_of(report))
+    html = page(*evidence_of(report))
+    assert "512 of its 8,000 records were read" in html
+    assert "counting only the records that were read" in html
     export = Export(*evidence_of(report))
     assert "holds 512 of 8,000 records" in export.left_out
     assert "".join(export.text()).count("192 records are left out") == 39

@@ -58,3 +58,16 @@ def test_slices_on_one_track_nest_however_the_records_overlap(times):
     for first, second in itertools.permutations(slices, 2):
         if first["tid"] == second["tid"]:
             assert not first["ts"] < second["ts"] < first["ts"] + first["dur"] < second["ts"] + second["dur"]
+
+
+def test_a_file_past_the_limit_keeps_the_divergence_and_the_last_calls_and_says_so():
+    job = Job(3)
+    for step in range(1, 101):
+        job.mpi([0, 1]).mpi([2], count=9 if step == 30 else 4)
+    cell = job.end().cell()
+    export = Export(cell, diagnose(cell), max_records=12)
+    trace = json.loads("".join(export.text()))
+    own = [event for event in trace["traceEvents"] if event["pid"] == 3]
+    assert [event["args"]["position"] for event in own if event["ph"] == "X"] == [29, 30, 31, 100]
+    assert "96 records are left out" in [event["name"] for event in own]
+    assert trace["otherData"]["left out"].startswith("This file holds 12 of 300 records")

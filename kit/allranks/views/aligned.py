@@ -32,10 +32,10 @@ class Grid:
         usual = max(every, key=lambda column: len(column.ranks))
         every.sort(key=lambda column: (column is not usual, culprits.isdisjoint(column.ranks), -len(column.ranks)))
         self.columns = sorted(every[:_MAX_COLUMNS], key=lambda column: column.ranks[0])
-        self._hidden = left_out(len(every), _MAX_COLUMNS, "column")
-        partly_read = (alignment.cell.ranks.get(column.shown) for column in self.columns)
-        if any(seen and seen.unread for seen in partly_read):
-            self._hidden = ", ".join(filter(None, [self._hidden, "— may be a call that was not read"]))
+        self._omissions = [left_out(len(every), _MAX_COLUMNS, "column")]
+        shown = (alignment.cell.ranks.get(column.shown) for column in self.columns)
+        if any(seen and seen.unread for seen in shown):
+            self._omissions.append("— may be a call that was not read")
         self.positions = np.unique(np.concatenate([column.field("seq") for column in self.columns]))
         found = np.flatnonzero(self.positions == (divergence or 0))
         self.divergence = int(found[0]) if divergence and len(found) else None  # a row
@@ -115,7 +115,7 @@ class Grid:
             header=["", *lead, *(short_label(column.ranks, 40) for column in self.columns)],
             lines=lines,
             caption=f"group {group_name(self.alignment)}",
-            footer=", ".join(filter(None, [footer, self._hidden])),
+            footer=", ".join(filter(None, [footer, *self._omissions])),
             lane=f"{self.alignment.group:x}",
             columns=[column.ranks for column in self.columns],
         )

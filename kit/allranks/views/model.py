@@ -55,6 +55,9 @@ class Model:
             last.footer = ", ".join(
                 filter(None, [last.footer, panels.left_out(len(self.alignments), len(grids), "group")])
             )
+        if self.cell.read_whole:
+            for table in (*tables["shapes"], *tables["stragglers"], *tables["compiles"]):
+                table.footer = ", ".join(filter(None, [table.footer, "counting only the records that were read"]))
         shown = {rank: fold.shown for fold in self.folds for rank in fold.ranks}
         return {
             "name": clipped(self.cell.name, 80),
