@@ -32,16 +32,14 @@ FAULTS = {
 AGENT = """
 import sys
 from pathlib import Path
-from allranks.diagnosis.verdict import diagnose
-from allranks.trace import folder
+from allranks.recording import judge, placement
 from allranks.views.text import verdict_text
-cell = folder.load(Path(sys.argv[1])).cell(1)
-print(verdict_text(cell, diagnose(cell)))
+print(verdict_text(*judge._diagnose(placement.Place(Path(sys.argv[1]), 0, int(sys.argv[2])))))
 """
 
 
-def main(faults=FAULTS, views=True):
-    for fault in faults:
+def main():
+    for fault in FAULTS:
         with tempfile.TemporaryDirectory() as scratch:
             trace, result = write(Path(scratch), fault), Path(scratch, "verdict.json")
             report = ["-m", "allranks", "report", trace, "--json", result]
@@ -52,12 +50,13 @@ def main(faults=FAULTS, views=True):
             assert (finding["cause"], finding["position"]) == FAULTS[fault], text
             assert finding["culprits"] == [CULPRIT], text
             assert "could change" not in text, text
-            agents_text, agents_seconds, agents_peak = measure("the agent", ["-c", AGENT, trace])
+            agents_text, agents_seconds, agents_peak = measure("the agent", ["-c", AGENT, trace, str(SIZE)])
             assert agents_text == text
             assert max(seconds, agents_seconds) < GOAL_SECONDS
             assert max(peak, agents_peak) < GOAL_BYTES
-            for flag in ("--html", "--perfetto") if views else ():
-                assert measure(f"with {flag}", [*report, flag, Path(scratch, "view")])[2] < 2 * peak
+            views = ["--html", Path(scratch, "page.html"), "--perfetto", Path(scratch, "perfetto.json")]
+            _, _, views_peak = measure("with --html and --perfetto", [*report, *views])
+            assert views_peak < 2 * peak
 
 
 def measure(title, arguments):
