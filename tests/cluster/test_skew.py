@@ -44,7 +44,8 @@ def test_the_verdict_names_the_ranks_that_are_ahead_and_sync_mends_their_host_va
         ("done = False\nif rank == 0:\n    x.sum()\ndone = True", "ranks 1-2 are ahead, at the end", ["done"]),
         ("n = 0\nx.sum()\n1 / rank\nn += 1\nx.max()", "on different lines", ["n"]),
         (
-            "n = 0\nwhile True:\n    n += 1\n    if n % 5 == 0:\n        x.sum()\n    if n == 7 and rank:\n        x.max()",
+            "n = 0\nwhile True:\n    n += 1\n    if n % 5 == 0:\n        x.sum()\n"
+            "    if n == 7 and rank:\n        x.max()",
             "rank 0 is ahead",
             ["n"],
         ),

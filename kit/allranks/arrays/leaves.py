@@ -21,7 +21,7 @@ MOST_NODES = 50_000  # per variable
 _DEEPEST = 12
 _DEEPEST_OBJECT = 5
 _LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
-SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+SCALARS: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, *SCALARS)
 _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
 

@@ -93,8 +93,6 @@ def _as_dict(value: Any) -> Piece:
     leaves = walk({"": value}, "everything").by_path
     scalars = {path: leaf for path, leaf in leaves.items() if type(leaf) in SCALARS and "._" not in path}
     if not (arrays.by_path or scalars):
-        raise AllranksError(
-            f"This {name} needs JAX, which the notebook does not import. Pull a part of it, or its repr."
-        )
+        raise AllranksError(f"This {name} needs JAX, which the notebook does not import. Pull a part, or its repr.")
     parts = arrays.by_path | scalars
     return Container(dict, {path.removeprefix("."): piece_of(part) for path, part in parts.items()})

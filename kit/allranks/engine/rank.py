@@ -310,9 +310,8 @@ class Rank:
         namespace = self._shell.user_ns
         with self._tracer.looking():
             known = (name for name in request.names if name in namespace)
-            return variables.Leaves(
-                {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}, []
-            )
+            states = {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}
+        return variables.Leaves(states, [])
 
     @answers(variables.Pack)
     def pack(self, request: variables.Pack) -> bytes:

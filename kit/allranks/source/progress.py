@@ -19,14 +19,12 @@ class Way(NamedTuple):
 def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Way:
     """From the statement at `start`, or the top, up to but without the one at `stop`, or to the end."""
     first, last = start.line if start else 0, stop.line if stop else END
-    shared_loops = [
-        node for node in (start.statements if start else ()) if isinstance(node, LOOPS) and spans(node, last)
-    ]
-    loop = shared_loops[-1] if shared_loops and last <= first else None
-    if loop:
+    around = start.statements if start else ()
+    shared_loops = [node for node in around if isinstance(node, LOOPS) and spans(node, last)]
+    lines, loop = [range(first, last)], None
+    if shared_loops and last <= first:
+        loop = shared_loops[-1]
         lines = [range(first, (loop.end_lineno or first) + 1), range(loop.lineno, last)]
-    else:
-        lines = [range(first, last)]
     return Way({node for node in statements(scope) if any(node.lineno in part for part in lines)}, loop)
 
 

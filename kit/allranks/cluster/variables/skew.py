@@ -14,6 +14,7 @@ from allranks.cluster.control.ranks import Ranks
 from allranks.diagnosis.alignment import locate
 from allranks.protocol.variables import GetStates, State
 from allranks.source import progress
+from allranks.source.names import NOT_THE_USERS
 from allranks.source.structure import LOOPS, Position, parse
 from allranks.trace import records
 from allranks.trace.cell import Cell
@@ -59,6 +60,7 @@ def find_skew(ranks: Ranks, cell: Cell, stacks: Mapping[int, Stack]) -> Skew | N
         side.run -= set(_arms_of_others(side, sides))
     uneven = set.union(*(side.run for side in sides)) - set.intersection(*(side.run for side in sides))
     candidates = progress.changed_globals(scope, uneven | _uncounted_passes(start, sides), module)
+    candidates = {name for name in candidates if not NOT_THE_USERS.fullmatch(name)}
     if not candidates:
         return None
     answers = ranks.call(GetStates(sorted(candidates), _MOST_BYTES), stacks, seconds=_SECONDS)
@@ -91,7 +93,7 @@ def _last_common_line(cell: Cell, within: Frame) -> Position | None:
         frames = cell.call(rank, made[-1]).site.frames if len(made) else ()
         found.add(next((f for f in frames if (f.file, f.function) == (within.file, within.function)), None))
     frame = found.pop() if len(found) == 1 else None
-    return frame and locate(cell, frame)
+    return locate(cell, frame) if frame else None
 
 
 def _arms_of_others(side: _Side, sides: Sequence[_Side]) -> Iterator[ast.stmt]:

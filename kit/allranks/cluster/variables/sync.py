@@ -47,6 +47,6 @@ def _sync_variable(ranks: Ranks, name: str, source: int, states: Mapping[int, St
         else:
             yield f"{name}: {subject(same, 'now has', 'now have')} the value of rank {source}"
     if wanted.has_shards:
-        yield f"{name}: the shards of a sharded array cannot be mended, since only their rank has them. Create it again."
+        yield f"{name}: the shards of a sharded array cannot be mended, as only their rank has them. Create it again."
     elif not targets:
         yield f"{name}: already equal on all ranks"

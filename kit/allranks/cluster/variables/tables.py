@@ -80,7 +80,8 @@ def compare(ranks: Ranks, expression: str, rtol: float, atol: float) -> RankTabl
         data = _fetch(ranks, expression, batch)
         for copies in batch:
             _merge_close(copies, data[copies.path], rtol, atol)
-    blocks, minor = [], []
+    blocks: list[_Block] = []
+    minor: list[_Block] = []
     for path, leaf in leaves.items():
         versions = [version for copies in leaf for version in copies.versions]
         summaries = [version.summary for version in versions]
