@@ -33,7 +33,7 @@ def test_a_connection_without_the_key_casts_no_vote():
     with pytest.raises(AuthenticationError):
         Voter(address, "wrong")
     with socket.create_connection(address) as stranger:
-        stranger.sendall(REQUEST.pack(VoteRequest.CLOSE, 0, 0, 1, 1, 0, 0, 0))
+        stranger.sendall(REQUEST.pack(VoteRequest.CLOSE, 0, 0, 1, 1, 0, 0, 0, 0, 0))
         voters = [Voter(address, "right", rank) for rank in range(2)]
         with ThreadPoolExecutor() as threads:
             assert set(threads.map(lambda voter: voter.vote(VoteRequest.LAUNCH, 2, 1, 7, 1, 5), voters)) == {Answer.GO}

@@ -16,7 +16,7 @@ from allranks.arrays.spelling import shape_of
 from allranks.log import tolerate
 from allranks.protocol.engine import ReplicaChanges, ShardKey
 
-CHECKED_BYTES = 256 << 20  # of replicated arrays, at the end of one cell
+CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
 CHECKED_ARRAYS = 5000
 
 
@@ -39,7 +39,7 @@ class ReplicaDigests:
     def changes(self, variables: Mapping[str, object], *, read: bool) -> ReplicaChanges:
         """What a failed cell left may never become ready, so without `read` it waits for a cell that succeeds."""
         found = walk(variables, "arrays")
-        arrays = _by_deepest_path({path: leaf for path, leaf in found.by_path.items() if _is_copied(leaf)})
+        arrays = _by_deepest_path({path: leaf for path, leaf in found.by_path.items() if is_copied(leaf)})
         changed = [path for path, array in arrays.items() if path not in self._seen or self._seen[path]() is not array]
         gone = self._seen.keys() - arrays.keys()
         digests: dict[str, dict[ShardKey, str]] = {path: {} for path in [*gone, *changed]}
@@ -74,7 +74,8 @@ def _depth(path: str) -> int:
     return len(re.findall(r"[.\[]", path))
 
 
-def _is_copied(leaf: Any) -> bool:
+def is_copied(leaf: Any) -> bool:
+    """Whether it is a global array of which several devices hold the same part."""
     if not is_jax_array(leaf) or leaf.is_fully_addressable or leaf.is_deleted() or not leaf.size:
         return False
     distinct_shards = leaf.size // max(1, int(np.prod(leaf.sharding.shard_shape(leaf.shape))))

@@ -18,6 +18,7 @@ from allranks.cluster.launch.options import Options
 from allranks.cluster.monitor.health import Health
 from allranks.cluster.monitor.supervisor import Supervisor
 from allranks.cluster.output.screens import Screen
+from allranks.cluster.variables.inputs import fetch_refused_input
 from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
 from allranks.cluster.variables.skew import find_skew
 from allranks.diagnosis.findings import Verdict
@@ -29,7 +30,7 @@ from allranks.protocol.engine import CellResult, Module, RunCell
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Aftermath, Begin
+from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
@@ -144,6 +145,9 @@ class Session:
     def _complete_the_verdict(self, cell: Cell, verdict: Verdict, replies: Mapping[int, CellResult]) -> None:
         """Add what only live ranks can tell to the trace, so that a saved one gives the same verdict."""
         agents = self.ranks.agents
+        with tolerate("fetch the input that differs", AllranksError):
+            if values := fetch_refused_input(self.ranks, verdict.evidence):
+                agents.note(min(self._futures), values)
         if verdict.questions:
             agents.order(self._futures, ReadVariables(self.number, verdict.questions), seconds=_READING_SECONDS)
         # The ranks of a script end with it, so their state is of no interest.
@@ -154,7 +158,7 @@ class Session:
 
     def _aftermath(self, cell: Cell, replies: Mapping[int, CellResult]) -> str:
         """The last sentences of a verdict: the state in which the ranks were left."""
-        self.out_of_step = list(dict.fromkeys(variable_of(values.path) for values in cell.values))
+        self.out_of_step = list(dict.fromkeys(variable_of(values.path) for values in cell.values_found(Found.AT_END)))
         if trouble := self.trouble():
             return trouble
         was_refused = self._health.was_refused(cell)

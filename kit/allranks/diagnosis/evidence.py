@@ -6,6 +6,7 @@ import functools
 
 from allranks.diagnosis.alignment import align
 from allranks.diagnosis.differences import Difference, Edit, find_differences
+from allranks.diagnosis.digests import Comparison, unequal_digests
 from allranks.diagnosis.graph import WaitGraph
 from allranks.trace.cell import Cell
 
@@ -21,6 +22,10 @@ class Evidence:
     @functools.cached_property
     def differences(self) -> list[Difference]:
         return find_differences(self.graph)
+
+    @functools.cached_property
+    def unequal_digests(self) -> list[Comparison]:
+        return list(unequal_digests(self.cell))
 
     @functools.cached_property
     def parted(self) -> set[int]:

@@ -97,3 +97,7 @@ def minority(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 def first_frame(calls: Iterable[Call]) -> Frame | None:
     return next((call.frame for call in calls if call.frame), None)
+
+
+def sentence(words: str) -> str:
+    return f"{words[:1].upper()}{words[1:]}."

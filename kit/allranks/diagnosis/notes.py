@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis import swaps
-from allranks.diagnosis.causes import shutdown, startup
+from allranks.diagnosis.causes import inputs, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, sides_of
 from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Death
+from allranks.trace.entries import Death, Found
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 
@@ -27,6 +27,8 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     cell = evidence.cell
     yield from cell.gaps
     yield from cell.problems
+    if cell.no_values:
+        yield "Values were not compared between ranks, because of --no-values."
     yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
         running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
@@ -40,7 +42,8 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         yield from _other_locations(evidence)
         yield from _other_orders(evidence)
         yield from _stragglers(evidence)
-        for values in cell.values[:_MOST_OF_A_KIND]:
+        yield from inputs.notes(evidence)
+        for values in cell.values_found(Found.AT_END)[:_MOST_OF_A_KIND]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
 

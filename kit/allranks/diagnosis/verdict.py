@@ -19,6 +19,7 @@ from allranks.diagnosis.causes import (
     crash,
     cycle,
     error,
+    inputs,
     logged,
     mismatch,
     order,
@@ -68,6 +69,8 @@ PRECEDENCE: list[Rule[Any]] = [
     # Errors that lead to calls which differ
     Rule(Cause.ERROR, error.nan_replays, error.explain_replay),
     Rule(Cause.ERROR, error.before_cleanup, error.explain),
+    # Values that differ, after which ranks may go different ways
+    Rule(Cause.VALUES, inputs.in_step, inputs.explain),
     # Calls that differ, which often kill an innocent rank
     Rule(Cause.COMPILE, compile.calls_while_tracing, compile.explain_call),
     Rule(Cause.ORDER, order.moved_calls, order.explain),
@@ -75,6 +78,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.MISMATCH, mismatch.unequal_calls, mismatch.explain_call),
     Rule(Cause.PROGRAM, program.replaced_calls, program.explain),
     Rule(Cause.MISMATCH, mismatch.misfit_messages, mismatch.explain_message),
+    Rule(Cause.VALUES, values.failed_assertions, values.explain_assertion),
     # Failures that nothing led to
     Rule(Cause.ERROR, error.first_errors, error.explain),
     Rule(Cause.CRASH, crash.vanished_ranks, crash.explain_vanished),
@@ -91,6 +95,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ERROR, error.any_errors, error.explain),
     # What a cell leaves behind
     Rule(Cause.ABSENT, absent.unreceived_messages, absent.explain_message),
+    Rule(Cause.VALUES, inputs.out_of_step, inputs.explain),
     Rule(Cause.VALUES, values.unequal_copies, values.explain),
     # Stalls
     Rule(Cause.MISMATCH, startup.other_coordinators, startup.explain_arguments),

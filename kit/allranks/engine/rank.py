@@ -31,7 +31,6 @@ from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.readings import Readings
-from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine, variables
@@ -237,24 +236,23 @@ class Rank:
             error = cells.run(self._shell, request.source, name, request.argv, request.module)
             self._failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
             self._readings.cell_failed(error)
-            ending = outcome(number, error)
-            tracer.returned(ending)
+            ending = tracer.returned(error)
             tracer.end()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            return self._after_cell(succeeded=error is None)
+            return self._after_cell(compare=error is None and not request.begin.no_values)
         if ending is None:
             tracer.recorder.note(Return(number, time_ns(), stopped=True))
-        return self._after_cell(succeeded=False)
+        return self._after_cell(compare=False)
 
-    def _after_cell(self, *, succeeded: bool) -> engine.CellResult:
+    def _after_cell(self, *, compare: bool) -> engine.CellResult:
         flush_output()
         process = jax_private.process() if "jax" in sys.modules else None
         if process is None or process[1] == 1:
-            return engine.CellResult(self._digests.changes({}, read=succeeded), False, self._stopped_at)
+            return engine.CellResult(self._digests.changes({}, read=compare), False, self._stopped_at)
         locations_matter = False
         if jax_private.backend_is_up():
             locations_matter = jax_private.pairs_by_source_location(sys.modules["jax"].default_backend())
-        changes = self._digests.changes(leaves.user_variables(self._shell), read=succeeded)
+        changes = self._digests.changes(leaves.user_variables(self._shell), read=compare)
         return engine.CellResult(changes, locations_matter, self._stopped_at)
 
     # Looking at variables
@@ -296,6 +294,11 @@ class Rank:
     def shard(self, request: variables.GetShard) -> np.ndarray:
         array = self._leaves("").by_path[request.path]
         return leaves.portable(leaves.shards(array)[request.index])
+
+    @answers(variables.GetRefusedInput)
+    def refused_input(self, request: variables.GetRefusedInput) -> np.ndarray | None:
+        launches = self._tracer.launches
+        return launches.values.refused_input(request.position, request.index, request.shard) if launches else None
 
     @answers(variables.GetPiece)
     def piece(self, request: variables.GetPiece) -> variables.Piece:

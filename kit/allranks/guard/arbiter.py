@@ -1,7 +1,7 @@
 """Decides, once for a whole group, whether its ranks enter a collective.
 
-It says go when all members have asked for the same thing. Otherwise they stay held until the diagnosis
-closes the cell. One thread takes all decisions, so no rank can enter while another is refused.
+It says go when all members have asked for the same thing. Otherwise they stay held until the diagnosis closes the
+cell, or accepts values that differ only by rounding. One thread takes all decisions, so no rank can enter while another is refused.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ Reply = Callable[[int, int], None]  # ticket, answer
 @dataclass(slots=True)
 class _Vote:
     signature: int
+    values: list[int]
     ticket: int
     reply: Reply | None  # None once the rank no longer waits
 
@@ -35,10 +36,12 @@ class Ballots:
         self._closed_cell = -1
 
     def handle(self, message: tuple[int, ...], reply: Reply) -> None:
-        request, rank, members, cell, ticket, group, seq, signature = message
+        request, rank, members, cell, ticket, group, seq, signature, *values = message
         if request == VoteRequest.CLOSE:
             self._close(cell)
             reply(ticket, Answer.GO)
+        elif request == VoteRequest.ACCEPT:
+            _answer_all(self._open.pop((cell, group, seq), {}), Answer.GO)
         elif request in (VoteRequest.RELEASE, VoteRequest.REFUSE):
             votes = self._open.get((cell, group, seq)) or self._open.get((-1, group, seq)) or {}
             vote = votes.get(rank)
@@ -52,11 +55,12 @@ class Ballots:
         else:
             key = (cell if request == VoteRequest.LAUNCH else -1, group, seq)
             votes = self._open.setdefault(key, {})
-            votes[rank] = _Vote(signature, ticket, None if request == VoteRequest.ANNOUNCE else reply)
+            votes[rank] = _Vote(signature, values, ticket, None if request == VoteRequest.ANNOUNCE else reply)
             if len(votes) == members and all(vote.signature == signature for vote in votes.values()):
-                for vote in self._open.pop(key).values():
-                    if vote.reply:
-                        vote.reply(vote.ticket, Answer.GO)
+                if _values_differ(votes):
+                    _answer_all(votes, Answer.UNEQUAL)
+                else:
+                    _answer_all(self._open.pop(key), Answer.GO)
 
     def _close(self, cell: int) -> None:
         self._closed_cell = cell
@@ -67,6 +71,18 @@ class Ballots:
                     del votes[rank]
             if not votes or key[0] >= 0:
                 del self._open[key]
+
+
+def _values_differ(votes: dict[int, _Vote]) -> bool:
+    """Once a rank has been let through early, the others must follow it."""
+    digests = zip(*(vote.values for vote in votes.values()))
+    return any(len(set(each) - {0}) > 1 for each in digests) and all(vote.reply for vote in votes.values())
+
+
+def _answer_all(votes: dict[int, _Vote], answer: int) -> None:
+    for vote in votes.values():
+        if vote.reply:
+            vote.reply(vote.ticket, answer)
 
 
 class _Peer:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import struct
 
-# request, rank, members, cell, ticket, group, seq, signature
-REQUEST = struct.Struct("<BIIIQQQQ")
+# request, rank, members, cell, ticket, group, seq, signature, and the two `ValueDigests`
+REQUEST = struct.Struct("<BIIIQQQQQQ")
 # ticket, answer
 REPLY = struct.Struct("<QB")
+
+# Of the inputs that must be equal: those from the host, and those on the devices. 0 matches any.
+ValueDigests = tuple[int, int]
+NO_VALUES = (0, 0)
 
 
 class VoteRequest:
@@ -17,9 +21,11 @@ class VoteRequest:
     RELEASE = 4  # let `rank` through early; its vote stands
     REFUSE = 5  # refuse the vote that `rank` is waiting on
     CLOSE = 6  # refuse every open and later vote of `cell`
+    ACCEPT = 7  # let all go, though their values differ
 
 
 class Answer:
     GO = 1
     RELEASED = 2
     REFUSED = 3
+    UNEQUAL = 4  # the values differ; another answer follows

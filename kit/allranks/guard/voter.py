@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import socket
+from collections.abc import Callable
 
 from allranks.channel import connect
-from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
+from allranks.guard.protocol import NO_VALUES, REPLY, REQUEST, Answer, ValueDigests, VoteRequest
 from allranks.log import logger, tolerate
 from allranks.protocol.rank import Address
 
@@ -20,12 +21,23 @@ class Voter:
         self._tickets = itertools.count(1)
 
     def vote(
-        self, request: int, members: int, cell: int, group: int, seq: int, signature: int, patience: float | None = None
+        self,
+        request: int,
+        members: int,
+        cell: int,
+        group: int,
+        seq: int,
+        signature: int,
+        patience: float | None = None,
+        values: ValueDigests = NO_VALUES,
+        on_unequal: Callable[[], None] = lambda: None,
     ) -> int:
         """Wait, interruptibly, for the answer. After `patience` seconds, ask to be released."""
         ticket = next(self._tickets)
         try:
-            self._socket.sendall(REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature))
+            self._socket.sendall(
+                REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature, *values)
+            )
             while True:
                 if patience is not None and not self._channel.has_data(patience):
                     self.release(self._rank, cell, group, seq)
@@ -34,28 +46,34 @@ class Voter:
                 if len(reply) < REPLY.size:
                     return Answer.RELEASED
                 answered, answer = REPLY.unpack(reply)
-                if answered == ticket:  # others answer waits that were interrupted
+                if answered != ticket:  # it answers a wait that was interrupted
+                    continue
+                if answer != Answer.UNEQUAL:
                     return int(answer)
+                on_unequal()
         except OSError:
             logger.debug("could not vote", exc_info=True)
             return Answer.RELEASED  # without an arbiter, the program runs as it would without us
 
     def announce(self, members: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(VoteRequest.ANNOUNCE, self._rank, members, 0, 0, group, seq, 0))
+        self._tell(VoteRequest.ANNOUNCE, self._rank, 0, group, seq, members)
 
     def release(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(VoteRequest.RELEASE, rank, 0, cell, 0, group, seq, 0))
+        self._tell(VoteRequest.RELEASE, rank, cell, group, seq)
 
     def refuse(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(REQUEST.pack(VoteRequest.REFUSE, rank, 0, cell, 0, group, seq, 0))
+        self._tell(VoteRequest.REFUSE, rank, cell, group, seq)
+
+    def accept(self, cell: int, group: int, seq: int) -> None:
+        self._tell(VoteRequest.ACCEPT, 0, cell, group, seq)
 
     def close_cell(self, cell: int) -> None:
         """On return, no rank will be told to go in this cell any more."""
         self.vote(VoteRequest.CLOSE, 0, cell, 0, 0, 0)
 
-    def _tell(self, request: bytes) -> None:
+    def _tell(self, request: int, rank: int, cell: int, group: int, seq: int, members: int = 0) -> None:
         with tolerate("reach the arbiter", OSError):
-            self._socket.sendall(request)
+            self._socket.sendall(REQUEST.pack(request, rank, members, cell, 0, group, seq, 0, *NO_VALUES))
 
     def close(self) -> None:
         self._channel.hang_up()  # releases a thread that waits for an answer

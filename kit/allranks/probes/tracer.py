@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from allranks.probes import frames
 from allranks.probes.callsite.sites import Sites
+from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private, settings
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
@@ -76,6 +77,7 @@ class Tracer:
         launches.install(self.patches)
         compiles.install(self.patches)
         Coordination(self.recorder, self.sites).install(self.patches)
+        launches.begin_cell()  # a script imports JAX after it has begun
         self.launches, self.compiles = launches, compiles
 
     def set_deep(self, deep: bool) -> None:
@@ -110,15 +112,17 @@ class Tracer:
         if self.mpi:
             self.mpi.begin_cell()
 
-    def returned(self, entry: Return) -> None:
+    def returned(self, error: BaseException | None) -> Return:
         if self.launches:
-            self.launches.abandon()
+            self.launches.returned(error)
+        entry = outcome(self.recorder.cell, error)
         self.recorder.note(entry)
+        return entry
 
     def end(self) -> None:
         """A cell is over when its asynchronous work is. Interrupt ends the wait."""
         if self.launches:
-            self.launches.completions.drain()
+            self.launches.end_cell()
         if self.mpi:
             self.mpi.end_cell()
         self.recorder.note(End(self.recorder.cell, time_ns()))

@@ -69,6 +69,12 @@ class GetShard(EngineRequest[np.ndarray], frozen=True):
     index: Index
 
 
+class GetRefusedInput(EngineRequest[np.ndarray | None], frozen=True):
+    position: int
+    index: int
+    shard: str
+
+
 class LocalValue(msgspec.Struct, frozen=True):
     """A value that the rank holds whole."""
 

@@ -46,7 +46,7 @@ class Ending:
     def script_returned(self, error: BaseException | None) -> None:
         if not self._is_rank():
             return
-        self._tracer.returned(outcome(1, error))
+        self._tracer.returned(error)
         self._reach(THREADS)
         atexit.register(self._reach, HOOKS)
         # Plain Python would not wait for a launch that hangs, and an exit hook may join every thread that it can see.

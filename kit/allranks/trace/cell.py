@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,7 @@ class RankCell:
     messages: tuple[entries.Message, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
     plans: tuple[entries.Plan, ...] = ()
+    digests: Sequence[entries.Digests] = ()
     variables: entries.Variables | None = None  # as read after a finding
     overwritten: bool = False  # `events` lacks the cell's first records: the ring has lost them, or they are `unread`
     unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`
@@ -93,6 +94,7 @@ class Cell:
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`
+    no_values: bool = False
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
@@ -121,6 +123,9 @@ class Cell:
         """The ranks of a recorded job whose trace tells of no end: they still run, or the rest of it is lost."""
         ranks = self.ranks.items() if self.recorded and not self.cut else ()
         return [rank for rank, seen in ranks if not (seen.ended or seen.death or seen.torn)]
+
+    def values_found(self, where: str) -> list[entries.Values]:
+        return [values for values in self.values if values.found == where]
 
     def is_blind(self, group: int) -> bool:
         return entries.Blind(group, self.number) in self.tables.blind

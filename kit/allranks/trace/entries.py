@@ -259,6 +259,14 @@ class Message(Entry, tag="message", frozen=True):
     shared: bool = False  # read from a file to which other ranks may write too
 
 
+class Found:
+    """Where unequal values were found."""
+
+    AT_END = ""  # among the variables, when the cell had ended
+    AT_LAUNCH = "launch"  # fetched after a refusal, to add to what `Digests` say
+    BY_JAX = "jax"  # its own equality check raised
+
+
 class Values(Entry, tag="values", frozen=True):
     """An array that JAX takes for replicated, and whose copies differ."""
 
@@ -269,10 +277,47 @@ class Values(Entry, tag="values", frozen=True):
     difference: str
     rounding: bool = False
     frame: Frame | None = None
+    found: str = Found.AT_END
 
     def __post_init__(self) -> None:
         for side in self.sides:
             ranges.parse(side)
+
+
+class Role:
+    INPUT = "input"
+    KEY = "key"  # an input that is a random key
+    RESULT = "result"
+    SHARD = "shard"  # all that one rank holds of a sharded input which came from the hosts
+
+
+class Digest(Part, frozen=True):
+    """Stands for an array, or for a shard of one."""
+
+    shape: str
+    value: str  # a hash, or else the elements themselves
+    index: int = 0  # among the inputs that the program uses, or among its results
+    shard: str = ""  # its bounds; empty for the whole array
+    is_shown: bool = False
+    # Of floats. Two versions differ by rounding if no pair of sums is further apart than its slack.
+    sums: tuple[float, ...] = ()
+    slacks: tuple[float, ...] = ()
+    size: int = 0  # the number of elements in each sum, where there are several
+
+
+class Digests(Entry, tag="digests", frozen=True):
+    """Of what one launch takes for the same on all ranks. A launch may have several such entries."""
+
+    cell: CellNumber
+    group: int
+    position: int
+    signature: int
+    operation: int
+    site: int
+    number: int  # among the launches of this program in this cell, from 1
+    role: str = Role.INPUT
+    digests: tuple[Digest, ...] = ()
+    is_disputed: bool = False  # the guard found the ranks' digests unequal, and this rank's are all written
 
 
 class Problem(Entry, tag="problem", frozen=True):
@@ -318,7 +363,7 @@ class Variables(Entry, tag="variables", frozen=True):
 TableEntry = Operation | Site | Group | Source | Blind
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
-    | Aftermath | Variables | Join | Exit | Stop
+    | Aftermath | Variables | Join | Exit | Stop | Digests
 )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 MAX_RANKS = 65_536
@@ -65,3 +65,8 @@ def alike(values: Mapping[int, T], key: Callable[[T], Hashable] = lambda value: 
     for rank in sorted(values):
         groups.setdefault(key(values[rank]), []).append(rank)
     return list(groups.values())
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -49,6 +49,10 @@ class RankFiles:
         """The entries that were written before any later cell began."""
         return self.all(kind)[: bisect.bisect_right(self._cells.get(kind, []), cell)]
 
+    def during_cell(self, kind: type[T], cell: int) -> list[T]:
+        cells = self._cells.get(kind, [])
+        return self.all(kind)[bisect.bisect_left(cells, cell) : bisect.bisect_right(cells, cell)]
+
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Begin):
             self._current_cell = entry.cell
@@ -72,7 +76,7 @@ class Run:
         self._table_lines: set[bytes] = set()
         self._tables_are_shared = False
         self._threads: dict[tuple[entries.Thread, ...], tuple[entries.Thread, ...]] = {}
-        self._settings: dict[bytes, entries.Settings] = {}
+        self._shared: dict[bytes, Entry] = {}
 
     def apply(self, rank: int, changes: Iterable[Change]) -> None:
         seen = self.ranks.get(rank) or self.ranks.setdefault(rank, RankFiles())
@@ -138,6 +142,7 @@ class Run:
             guard=begin.guard,
             timeout=begin.timeout,
             recorded=begin.recorded,
+            no_values=begin.no_values,
             cut=cut.reason if cut else "",
             values=tuple(values),
             problems=(*self.problems, *(text for text, is_gap in written if not is_gap)),
@@ -181,10 +186,10 @@ class Run:
                 seen.damaged.add(name)
 
     def _status_entry(self, line: bytes) -> Entry | None:
-        """Settings and stacks are large, and the same on most ranks, so equal ones share their memory."""
-        entry = self._settings.get(line) or _decode_status(line)
-        if isinstance(entry, entries.Settings):
-            self._settings[line] = entry
+        """Settings, digests and stacks are large, and the same on most ranks, so equal ones share their memory."""
+        entry = self._shared.get(line) or _decode_status(line)
+        if isinstance(entry, entries.Settings | entries.Digests):
+            self._shared[line] = entry
         elif isinstance(entry, entries.Stack):
             return msgspec.structs.replace(entry, threads=self._threads.setdefault(entry.threads, entry.threads))
         return entry
@@ -254,6 +259,7 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         messages=tuple(message for message in seen.all(entries.Message) if began <= message.time <= until),
         settings=settings,
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
+        digests=seen.during_cell(entries.Digests, number),
         variables=seen.of_cell(entries.Variables, number),
         overwritten=any(ring.unread or _begins_inside(ring.events, number) for ring in rings),
         unread=sum(ring.unread for ring in rings),

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.output.screens import Screen
 from allranks.diagnosis.activity import seconds_without_progress
+from allranks.diagnosis.digests import settled_disputes
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
@@ -126,6 +127,9 @@ class Supervisor:
         return notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
 
     def _release(self, verdict: Verdict) -> None:
+        faulty = {(finding.group, finding.position) for finding in verdict.findings}
+        for group, position in set(settled_disputes(verdict.evidence.cell)) - faulty:
+            self._ranks.arbiter.accept(self.number, group, position)
         for call in verdict.evidence.graph.releasable:
             if call.flags & Flag.LAUNCH:
                 self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)

@@ -7,18 +7,17 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
+from msgspec.structs import replace
 
+from allranks.arrays import gaps
 from allranks.cluster.control.ranks import Ranks
 from allranks.protocol.engine import ReplicaChanges, ShardKey
 from allranks.protocol.variables import GetShard
 from allranks.source.structure import parse
 from allranks.trace.entries import Frame, Problem, Values
-from allranks.trace.ranges import alike, spell
+from allranks.trace.ranges import alike, listed
 
 _MOST_FETCHED = 20
-_MOST_NAMED = 5
-_ROUNDING_STEPS = 16
 
 
 class ReplicaCheck:
@@ -54,19 +53,11 @@ class ReplicaCheck:
         return found
 
     def _explain(self, cell: int, path: str, shard: ShardKey, groups: list[list[int]]) -> Values:
-        leaders = [group[0] for group in groups[:8]]
+        leaders = [group[0] for group in groups[: gaps.MOST_SAMPLED]]
         copies = list(self._ranks.call(GetShard(path, shard.index), leaders).values())
-        first, *others = copies
-        largest = max(largest_difference(first, other) for other in others)
-        return Values(
-            cell=cell,
-            path=path,
-            sides=tuple(map(spell, groups)),
-            samples=tuple(_sample(copy) for copy in copies),
-            difference=f"the largest difference is {largest:.3g}",
-            rounding=all(_is_rounding(first, other, shard.shape) for other in others),
-            frame=self._last_assignment(variable_of(path)),
-        )
+        rounding = all(gaps.is_rounding(copies[0], other, shard.shape) for other in copies[1:])
+        frame = self._last_assignment(variable_of(path))
+        return replace(gaps.describe(cell, path, groups, copies), rounding=rounding, frame=frame)
 
     def _last_assignment(self, variable: str) -> Frame | None:
         for name, source in reversed(self._cells):
@@ -88,11 +79,8 @@ def unchecked(cell: int, changes: Collection[ReplicaChanges]) -> Iterator[Proble
         yield Problem(text, cell)
     names = sorted({name for own in changes for name in own.cut_short})
     if names:
-        listed = ", ".join(names[:_MOST_NAMED])
-        if len(names) > _MOST_NAMED:
-            listed += f" and {len(names) - _MOST_NAMED} more"
         yield Problem(
-            f"There are too many parts in {listed} to search them all, so some replicated arrays there may not have "
+            f"There are too many parts in {listed(names)} to search them all, so some replicated arrays there may not have "
             "been compared between ranks. `%ranks compare` does that for a part that you name.",
             cell,
         )
@@ -112,31 +100,3 @@ def _assignments(node: ast.AST, variable: str, *, top_level: bool) -> Iterator[i
             yield node.lineno
     for child in ast.iter_child_nodes(node):
         yield from _assignments(child, variable, top_level=top_level)
-
-
-def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
-    """NaN equals NaN, and is infinitely far from any number."""
-    unequal = (a != b) & ~((a != a) & (b != b))
-    exact = object if a.dtype.kind in "iub" else np.result_type(a, b, np.float64)
-    with np.errstate(all="ignore"):
-        gaps = np.abs(a[unequal].astype(exact) - b[unequal].astype(exact)).astype(np.float64)
-    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
-
-
-def _is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
-    if a.dtype.kind not in "fc":
-        return False
-    # Half precision has so few digits that two steps are already a percent.
-    half_precision = {"bf16": 2**-6, "f16": 2**-9}
-    tolerance = half_precision.get(shape.partition("[")[0], _ROUNDING_STEPS * np.finfo(a.dtype).eps)
-    # An element near zero may come from cancellation, so it is measured against a typical one.
-    sizes = np.abs(a[np.isfinite(a)])
-    typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
-    return bool(np.allclose(a, b, rtol=tolerance, atol=tolerance * typical, equal_nan=True))
-
-
-def _sample(values: np.ndarray) -> str:
-    shown = ", ".join(f"{value:.6g}" for value in values.ravel()[:3].tolist())
-    if not values.ndim:
-        return shown
-    return f"[{shown}, ...]" if values.size > 3 else f"[{shown}]"

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from allranks.arrays.gaps import largest_difference
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.variables.asking import ask
-from allranks.cluster.variables.replicas import largest_difference
 from allranks.protocol.variables import GetLayouts, GetLocalValues, GetSummaries, Layout, Leaf, Leaves, Summary
 from allranks.trace.ranges import alike, spell
 

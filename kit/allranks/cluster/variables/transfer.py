@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from allranks.arrays.contents import IncomparableError, content_of
+from allranks.arrays.gaps import largest_difference
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.variables.asking import ask, free_ranks
-from allranks.cluster.variables.replicas import largest_difference
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Index
 from allranks.protocol.variables import Assign, Container, GetPiece, GlobalArray, LocalValue, Pickled, Piece

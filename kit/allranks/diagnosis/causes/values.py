@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority
+from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
 from allranks.trace import ranges
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Values
+from allranks.trace.entries import Found, Values, innermost_of_user
 
 _ADVICE = (
     "JAX never checks or repairs the copies of a replicated array. Use the same seed and the same host values on "
@@ -26,18 +26,40 @@ def unequal_copies(evidence: Evidence) -> Iterator[Fault]:
 
 def _differing(cell: Cell) -> list[Values]:
     """What was computed from a bad array differs too, and is assigned later."""
-    differing = [values for values in cell.values if not values.rounding]
+    differing = [values for values in cell.values_found(Found.AT_END) if not values.rounding]
     return sorted(differing, key=lambda v: (v.frame.file == cell.name, v.frame.line) if v.frame else (True, 2**31))
 
 
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
     first, *others = _differing(evidence.cell)
-    details = [f"{first.difference[:1].upper()}{first.difference[1:]}."]
+    details = [sentence(first.difference)]
     if not fault.culprits:
         details.append(TIE)
     if others:
-        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
-        details.append(f"These differ too: {', '.join(values.path for values in others[:5])}{more}.")
+        details.append(f"These differ too: {ranges.listed([values.path for values in others])}.")
     pairs = zip(map(ranges.parse, first.sides), first.samples)
     sides = [Side(tuple(sorted(ranks)), sample, first.path, first.frame) for ranks, sample in pairs]
     return Explanation(f"{first.path} is declared replicated, but differs between ranks", sides, details, _ADVICE)
+
+
+def failed_assertions(evidence: Evidence) -> Iterator[Fault]:
+    for values in evidence.cell.values_found(Found.BY_JAX)[:1]:
+        sides = [sorted(ranges.parse(side)) for side in values.sides]
+        errors = (seen.error for seen in evidence.cell.ranks.values() if seen.error)
+        site = next((innermost_of_user(error.frames) for error in errors), None)
+        yield Fault(culprits=minority(sides), others=[rank for side in sides for rank in side], site=site)
+
+
+def explain_assertion(evidence: Evidence, fault: Fault) -> Explanation:
+    values = evidence.cell.values_found(Found.BY_JAX)[0]
+    frames = (frame for seen in evidence.cell.ranks.values() if seen.error for frame in seen.error.frames)
+    call = "device_put" if any("device_put" in frame.function for frame in frames) else "assert_equal"
+    pairs = zip(map(ranges.parse, values.sides), values.samples)
+    sides = [Side(tuple(sorted(ranks)), sample, values.path, fault.site) for ranks, sample in pairs]
+    details = [sentence(values.difference), "JAX compared it, and raised an AssertionError on all ranks."]
+    advice = "Compute it from the same seed and host values on all ranks, and fill all of its elements."
+    if call == "device_put":
+        advice += " If it is each rank's own data, use jax.make_array_from_process_local_data."
+    part = f"{values.path} of " if values.path else ""
+    summary = f"{part}the value passed to {call} differs between ranks"
+    return Explanation(summary, sides, details if fault.culprits else [*details, TIE], advice)

@@ -22,33 +22,35 @@ from allranks.probes.patching import Patches
 class _Hooks:
     """The callbacks of one entry in the dispatch cache.
 
-    That of the last argument records the launch. Those of earlier arguments only collect them, to be named.
+    That of the last argument records the launch. Those of earlier ones only collect them, to be named or compared.
     """
 
     def __init__(self, launches: Launches, program: Program, dispatch: Dispatch) -> None:
         self._launches, self._program, self._tree = launches, program, dispatch.output_tree
         shapes = {position: result.shape for position, result in enumerate(dispatch.output_types)}
         self._watched = program.witnesses.choose(shapes)
+        self._last_index = len(dispatch.layouts) - 1
         self._names_operands = len(dispatch.layouts) <= NAMED_OPERANDS
-        self._operands: dict[int, list[object]] = {}  # by thread: the arguments before the last
+        self._inputs: dict[int, dict[int, object]] = {}  # by thread and index: the arguments before the last
 
-    def layouts(self, count: int) -> list[LayoutHook | None]:
-        earlier: list[LayoutHook | None] = [None] * (count - 1)
-        if self._names_operands:
-            earlier = [LayoutHook(functools.partial(self._earlier, index)) for index in range(count - 1)]
+    def layouts(self) -> list[LayoutHook | None]:
+        earlier: list[LayoutHook | None] = [None] * self._last_index
+        for index in range(self._last_index):
+            if self._names_operands or index in self._program.watched:
+                earlier[index] = LayoutHook(functools.partial(self._earlier, index))
         return [*earlier, LayoutHook(self._last)]
 
     def _earlier(self, index: int, argument: object) -> None:
-        if self._launches.wants_names(self._program):
-            self._operands.setdefault(get_ident(), [])[index:] = [argument]
+        self._inputs.setdefault(get_ident(), {})[index] = argument
 
     def _last(self, argument: object) -> None:
-        earlier = self._operands.pop(get_ident(), ()) if self._operands else ()
+        inputs = self._inputs.pop(get_ident(), {})
+        inputs[self._last_index] = argument
         named = self._names_operands and self._launches.wants_names(self._program)
-        self._launches.before(self._program, (*earlier, argument) if named else ())
+        self._launches.before(self._program, tuple(inputs.values()) if named else (), inputs)
 
     def finish(self, results: Sequence[object]) -> object:
-        self._launches.after(self._program, results[self._watched])
+        self._launches.after(self._program, results, results[self._watched])
         return self._tree.unflatten(results)
 
 
@@ -70,7 +72,7 @@ def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
             return None
         hooks = _Hooks(launches, program, dispatch)
         tree = jax_private.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
-        return Dispatch(tree, dispatch.output_types, hooks.layouts(len(dispatch.layouts)))
+        return Dispatch(tree, dispatch.output_types, hooks.layouts())
 
     if keep_fast:
         jax_private.hook_layouts(patches)

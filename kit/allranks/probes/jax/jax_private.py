@@ -281,6 +281,26 @@ def all_reduce_unseen(devices: Sequence[Any]) -> None:
         shard.block_until_ready()
 
 
+def launches_local_data() -> bool:
+    """Whether this thread is in pmap or multihost_utils, which pass each host's own data off as global arrays."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        is_old_pmap = module == "jax._src.api" and function == "cache_miss"
+        if is_old_pmap or module in ("jax._src.pmap", "jax.experimental.multihost_utils"):
+            return True
+    return False
+
+
+def failed_equality_check(error: BaseException) -> tuple[Any, Any] | None:
+    """If `multihost_utils.assert_equal` raised this on a user's values: this rank's tree, and that of all ranks."""
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [frame for frame in stack if frame.f_globals.get("__name__") == "jax.experimental.multihost_utils"]
+    if not isinstance(error, AssertionError) or [frame.f_code.co_name for frame in own] != ["assert_equal"]:
+        return None
+    variables = own[0].f_locals
+    return variables["in_tree"], variables["out" if "out" in variables else "expected"]
+
+
 def is_committed(array: Any) -> bool:
     return bool(array._committed)
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 
 import jax
 
 from allranks.arrays.leaves import plain_array
 from allranks.errors import Refused
-from allranks.guard.protocol import Answer, VoteRequest
+from allranks.guard.protocol import NO_VALUES, Answer, VoteRequest
+from allranks.log import tolerate
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.jax import jax_private, programs
 from allranks.probes.jax.completions import Completions
 from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.programs import Program
+from allranks.probes.jax.values import assertions
+from allranks.probes.jax.values.checks import ValueChecks
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.records import Flag, Kind, State, digest, extend
@@ -38,6 +41,7 @@ class Launches:
     def __init__(self, recorder: Recorder, sites: Sites) -> None:
         self.recorder, self._sites = recorder, sites
         self.completions = Completions(recorder.ring)
+        self.values = ValueChecks(recorder)
         self.programs: dict[int, Program | None] = {}
         self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
         self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
@@ -46,6 +50,7 @@ class Launches:
 
     def install(self, patches: Patches) -> None:
         jax_private.hook_python_dispatch(patches, self._launch)
+        self.values.host_data.install(patches)
 
     def connected_anew(self, size: int) -> None:
         """The backend is new, and only the group of all ranks has met on it."""
@@ -54,6 +59,18 @@ class Launches:
 
     def begin_cell(self) -> None:
         self._sequences.clear()
+        self.values.begin_cell()
+
+    def returned(self, error: BaseException | None) -> None:
+        self.abandon()
+        self.values.read_deferred(wait=False)
+        if error and self.recorder.checks_values:
+            with tolerate("explain JAX's equality check", Exception):
+                assertions.explain(error, self.recorder)
+
+    def end_cell(self) -> None:
+        self.completions.drain()
+        self.values.read_deferred(wait=True)
 
     def abandon(self) -> None:
         """Close the record of a launch that raised: C++ dispatch does not tell us."""
@@ -66,7 +83,7 @@ class Launches:
             program.named_in_cell, program.names_left = self.recorder.cell, NAMED_CALLS
         return program.names_left > 0 and program.kind == Kind.COLLECTIVE
 
-    def before(self, program: Program, operands: Sequence[object]) -> None:
+    def before(self, program: Program, operands: Sequence[object], inputs: Mapping[int, object]) -> None:
         recorder, thread = self.recorder, get_ident()
         if thread in self._entered:
             self.abandon()
@@ -87,6 +104,9 @@ class Launches:
             seq, chain = self._sequences.get(group, (0, 0))
             seq += 1
             self._sequences[group] = seq, extend(chain, signature)
+        values = NO_VALUES
+        if program.checks_values and flags == Flag.LAUNCH:
+            values = self.values.before(program, inputs, seq, site)
         held = recorder.guarded or (program.over_gloo and group not in self._connected)
         voter = recorder.voter if held and group and not flags & Flag.BACKGROUND else None
         state = State.ENTERED
@@ -99,9 +119,8 @@ class Launches:
             answer = Answer.REFUSED
             try:
                 patience = None if recorder.guarded else FIRST_CONTACT_SECONDS
-                answer = voter.vote(
-                    VoteRequest.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience
-                )
+                ballot = VoteRequest.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience
+                answer = voter.vote(*ballot, values, self.values.dispute)
             finally:
                 settle(recorder, serial, answer)
             if answer == Answer.REFUSED:
@@ -109,24 +128,30 @@ class Launches:
             self._connected.add(group)
         self._entered[thread] = serial
 
-    def after(self, program: Program, result: object) -> None:
-        """The launch has been queued. `result` is the one that `program.witnesses` chose, or None if it has none."""
-        serial = self._entered.pop(get_ident(), 0)
+    def after(self, program: Program, results: Results, watched: object) -> None:
+        """The launch has been queued. `watched` is the result that `program.witnesses` chose, or None."""
+        thread = get_ident()
+        serial = self._entered.pop(thread, 0)
         if serial:
-            self.completions.add(serial, result, program.witnesses)
+            self.completions.add(serial, watched, program.witnesses)
+            if thread == self.recorder.thread:
+                self.values.after(results)
 
     def _launch(self, executable: Executable, call: Callable[..., Results], arguments: tuple[object, ...]) -> Results:
         program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
         if program is None:
             return call(executable.owner, *arguments)
-        operands = executable.kept(arguments) if self.wants_names(program) else []
-        self.before(program, operands if len(operands) <= NAMED_OPERANDS else ())
+        inputs = executable.kept(arguments)
+        if program.checks_values:
+            self.values.choose_inputs(program, inputs)
+        is_named = self.wants_names(program) and len(inputs) <= NAMED_OPERANDS
+        self.before(program, inputs if is_named else (), dict(enumerate(inputs)))
         try:
             results = call(executable.owner, *arguments)
         except BaseException:
             self.abandon()
             raise
-        self.after(program, _result_to_watch(executable, program, results))
+        self.after(program, results, _result_to_watch(executable, program, results))
         return results
 
     def _learn(self, executable: Executable) -> Program | None:

@@ -34,6 +34,9 @@ class Program:
     ranks: frozenset[int] = frozenset()
     signature: int = 0
     over_gloo: bool = False
+    checks_values: bool = False
+    watched: frozenset[int] = frozenset()  # the inputs that are compared at every launch
+    has_large_inputs: bool = False  # others that must be equal on all ranks
     named_in_cell: int = -1
     names_left: int = 0  # launches in that cell whose operands will still be looked up
 
@@ -70,6 +73,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         ranks=frozenset(members),
         signature=signature,
         over_gloo=devices[0].platform == "cpu",
+        checks_values=not jax_private.launches_local_data(),
     )
 
 

@@ -1,0 +1,67 @@
+"""How far the copies of an array are apart, and whether rounding explains it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from allranks.trace.entries import Values
+from allranks.trace.ranges import spell
+
+MOST_SAMPLED = 8  # versions of one array
+_SAMPLE_LENGTH = 3
+_ROUNDING_STEPS = 16
+# Half precision has so few digits that two steps are already a percent.
+_HALF_PRECISION = {"bf16": 2**-6, "f16": 2**-9}
+
+
+def describe(cell: int, path: str, sides: Sequence[Sequence[int]], copies: Sequence[np.ndarray]) -> Values:
+    """`copies` has the version of each side, or of the first few."""
+    first, *others = copies
+    unequal = np.logical_or.reduce([_unequal(first, other) for other in others])
+    start, count = int(unequal.argmax()), int(unequal.sum())
+    difference = f"the largest difference is {max(largest_difference(first, other) for other in others):.3g}"
+    if count < first.size:
+        index = ",".join(map(str, np.unravel_index(start, first.shape)))
+        where = "differs, at" if count == 1 else "differ, the first at"
+        difference = f"{count:,} of {first.size:,} elements {where} [{index}]; {difference}"
+    samples = tuple(_sample(copy, start) for copy in copies)
+    return Values(cell, path, tuple(map(spell, sides)), samples, difference)
+
+
+def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
+    """NaN equals NaN, and is infinitely far from any number."""
+    unequal = _unequal(a, b)
+    exact = object if a.dtype.kind in "iub" else np.result_type(a, b, np.float64)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a[unequal].astype(exact) - b[unequal].astype(exact)).astype(np.float64)
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
+
+
+def tolerance(data: np.ndarray, shape: str) -> float:
+    """The relative error that counts as rounding. `shape`, such as bf16[4], has the type from before any widening."""
+    return _HALF_PRECISION.get(shape.partition("[")[0]) or _ROUNDING_STEPS * float(np.finfo(data.dtype).eps)
+
+
+def is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
+    if a.dtype.kind not in "fc":
+        return False
+    # An element near zero may come from cancellation, so it is measured against a typical one.
+    sizes = np.abs(a[np.isfinite(a)])
+    typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
+    error = tolerance(a, shape)
+    return bool(np.allclose(a, b, rtol=error, atol=error * typical, equal_nan=True))
+
+
+def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray((a != b) & ~((a != a) & (b != b)))
+
+
+def _sample(values: np.ndarray, start: int) -> str:
+    stop = start + _SAMPLE_LENGTH
+    shown = [str(v) if isinstance(v, int) else f"{v:.6g}" for v in values.ravel()[start:stop].tolist()]
+    if not values.ndim:
+        return shown[0]
+    before, after = ["..."] * (start > 0), ["..."] * (stop < values.size)
+    return f"[{', '.join(before + shown + after)}]"

@@ -1,0 +1,120 @@
+"""Compare the digests that ranks wrote at their launches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from allranks.trace.cell import Cell
+from allranks.trace.entries import Digest, Digests, Frame, Operation, Role, Site
+from allranks.trace.ranges import alike
+
+Holders = dict[Digest, list[int]]
+
+
+@dataclass
+class Comparison:
+    """One input or result of one launch, or a shard of it, as the ranks have it."""
+
+    cell: Cell
+    launch: Digests
+    versions: Holders  # the commonest first. Those that differ by rounding are one.
+    is_rounded: bool = False
+
+    @property
+    def sides(self) -> list[list[int]]:
+        return list(self.versions.values())
+
+    @property
+    def first(self) -> Digest:
+        return next(iter(self.versions))
+
+    @property
+    def operation(self) -> Operation:
+        return self.cell.tables.operations.get(self.launch.operation) or Operation()
+
+    @property
+    def frame(self) -> Frame | None:
+        return next(iter(self.cell.tables.sites.get(self.launch.site, Site()).frames), None)
+
+    @property
+    def name(self) -> str:
+        """Such as `params['kernel']`."""
+        index, arguments = self.first.index, self.operation.arguments
+        if self.launch.role == Role.RESULT:
+            return f"result {index}"
+        arguments = tuple(argument for argument in arguments if not argument.endswith(": token[] on each device"))
+        return arguments[index].rpartition(": ")[0] if 0 <= index < len(arguments) else f"input {index}"
+
+
+def unequal_digests(cell: Cell) -> Iterator[Comparison]:
+    """In the order of each group's launches, inputs before results. Of a group, none after the first real difference."""
+    parted: dict[int, int] = {}
+    for entries in _by_launch(cell, (Role.INPUT, Role.KEY, Role.RESULT)):
+        launch = next(iter(entries.values()))[0]
+        if launch.position > parted.get(launch.group, launch.position):
+            continue
+        classes = alike(entries, lambda own: tuple(map(id, own)))  # equal lines are one object
+        by_shard: dict[tuple[int, str], Holders] = defaultdict(lambda: defaultdict(list))
+        for ranks in classes if len(classes) > 1 else ():
+            for digest in (digest for entry in entries[ranks[0]] for digest in entry.digests):
+                by_shard[digest.index, digest.shard][digest] += ranks
+        for _, holders in sorted(by_shard.items()):
+            if len({digest.value for digest in holders}) > 1:
+                versions = _merge_close(holders)
+                if len(versions) > 1 and launch.role != Role.KEY:
+                    parted[launch.group] = launch.position
+                yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
+
+
+def identical_shards(cell: Cell) -> Iterator[Comparison]:
+    """Sharded inputs from the hosts, of which all ranks hold the same data as different parts."""
+    for entries in _by_launch(cell, (Role.SHARD,)):
+        launch = next(iter(entries.values()))[0]
+        group = cell.tables.groups.get(launch.group)
+        by_index: dict[int, dict[int, Digest]] = defaultdict(dict)
+        for rank, own in entries.items():
+            for digest in own[0].digests:
+                by_index[digest.index][rank] = digest
+        for digests in by_index.values():
+            values, shards = {d.value for d in digests.values()}, {d.shard for d in digests.values()}
+            if group and digests.keys() == group.members and len(values) == 1 and len(shards) > 1:
+                yield Comparison(cell, launch, {next(iter(digests.values())): sorted(digests)})
+
+
+def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:
+    """The group and position of the latest launch at which all members have written the digests that the guard holds."""
+    disputed = {rank: seen.digests[-1] for rank, seen in cell.ranks.items() if seen.digests}
+    disputed = {rank: entry for rank, entry in disputed.items() if entry.is_disputed}
+    for ranks in alike(disputed, lambda entry: (entry.group, entry.position)):
+        entry = disputed[ranks[0]]
+        group = cell.tables.groups.get(entry.group)
+        if group and group.members == set(ranks):
+            yield entry.group, entry.position
+
+
+def _by_launch(cell: Cell, roles: tuple[str, ...]) -> Iterator[Mapping[int, list[Digests]]]:
+    """For each launch and role, the entries of each rank. Only launches of one program stand for each other."""
+    found: dict[tuple[int, int, int, int], dict[int, list[Digests]]] = defaultdict(lambda: defaultdict(list))
+    for rank, seen in cell.ranks.items():
+        for entry in seen.digests:
+            if entry.digests and entry.role in roles:
+                found[entry.position, roles.index(entry.role), entry.group, entry.signature][rank].append(entry)
+    return (found[key] for key in sorted(found))
+
+
+def _merge_close(holders: Holders) -> Holders:
+    merged: Holders = {}
+    for digest in sorted(holders, key=lambda digest: -len(holders[digest])):
+        # Where every rank has a version of its own, comparing each with all would take too long.
+        known = next((other for other, _ in zip(merged, range(8)) if _is_close(digest, other)), digest)
+        merged.setdefault(known, []).extend(holders[digest])
+    return {digest: sorted(merged[digest]) for digest in sorted(merged, key=lambda digest: -len(merged[digest]))}
+
+
+def _is_close(a: Digest, b: Digest) -> bool:
+    if a.value == b.value:
+        return True
+    gaps = (abs(x - y) <= max(s, t) for x, y, s, t in zip(a.sums, b.sums, a.slacks, b.slacks))
+    return bool(a.sums and b.sums) and all(gaps)

@@ -1,0 +1,21 @@
+"""A dictionary whose keys are arrays. They cannot be hashed, and we must not keep them alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class ByArray(Generic[T]):
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[object], T]] = {}
+
+    def __setitem__(self, array: object, value: T) -> None:
+        key = id(array)
+        self._items[key] = weakref.ref(array, lambda _: self._items.pop(key, None)), value
+
+    def get(self, array: object) -> T | None:
+        item = self._items.get(id(array))
+        return item[1] if item else None

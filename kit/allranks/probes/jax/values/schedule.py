@@ -1,0 +1,23 @@
+"""Which launches of a program are checked. Each rank decides from the launch's number alone, so all decide alike."""
+
+from __future__ import annotations
+
+
+def is_thorough(number: int) -> bool:
+    """Whether all replicated inputs and the small results are read: at launches 1, 2, 32, 1,024 and so on."""
+    return number == 2 or (number.bit_count() == 1 and number.bit_length() % 5 == 1)
+
+
+def is_written(number: int, ranks: int) -> bool:
+    """Whether the digests of small inputs go into the trace. They thin out, so that it grows with the logarithm."""
+    doublings = ((number - 1) // written_in_full(ranks)).bit_length()
+    return not doublings or number % (4 << doublings) == 0
+
+
+def written_in_full(ranks: int) -> int:
+    return max(16, 4096 // ranks)
+
+
+def most_arrays(ranks: int) -> int:
+    """Of one launch, so that the digests of all ranks fit in a reader's memory."""
+    return max(16, 200_000 // ranks)
