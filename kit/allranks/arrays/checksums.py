@@ -62,7 +62,8 @@ def _finite(data: np.ndarray) -> np.ndarray:
     if finite.all():
         return numbers
     largest = float(np.abs(numbers[finite]).max(initial=0)) or 1.0
-    return np.nan_to_num(numbers, nan=2 * largest, posinf=3 * largest, neginf=-3 * largest)
+    np.nan_to_num(numbers, copy=False, nan=2 * largest, posinf=3 * largest, neginf=-3 * largest)
+    return numbers
 
 
 def _signed_sums(numbers: np.ndarray) -> tuple[float, ...]:

@@ -49,7 +49,7 @@ class Comparison:
 
 
 def unequal_digests(cell: Cell) -> Iterator[Comparison]:
-    """In the order of each group's launches, inputs before results. Of a group, none after the first real difference."""
+    """In the order of launches, inputs before results. Of each group, none after its first real difference."""
     parted: dict[int, int] = {}
     for entries in _by_launch(cell, (Role.INPUT, Role.KEY, Role.RESULT)):
         launch = next(iter(entries.values()))[0]
@@ -84,7 +84,7 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
 
 
 def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:
-    """The group and position of the latest launch at which all members have written the digests that the guard holds."""
+    """The group and position of each launch that the guard held for its values, once all have written them down."""
     disputed = {rank: seen.digests[-1] for rank, seen in cell.ranks.items() if seen.digests}
     disputed = {rank: entry for rank, entry in disputed.items() if entry.is_disputed}
     for ranks in alike(disputed, lambda entry: (entry.group, entry.position)):

@@ -1,7 +1,8 @@
 """Decides, once for a whole group, whether its ranks enter a collective.
 
 It says go when all members have asked for the same thing. Otherwise they stay held until the diagnosis closes the
-cell, or accepts values that differ only by rounding. One thread takes all decisions, so no rank can enter while another is refused.
+cell, or accepts values that differ only by rounding. One thread takes all decisions, so no rank can enter while
+another is refused.
 """
 
 from __future__ import annotations

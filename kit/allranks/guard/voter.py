@@ -35,9 +35,8 @@ class Voter:
         """Wait, interruptibly, for the answer. After `patience` seconds, ask to be released."""
         ticket = next(self._tickets)
         try:
-            self._socket.sendall(
-                REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature, *values)
-            )
+            message = REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature, *values)
+            self._socket.sendall(message)
             while True:
                 if patience is not None and not self._channel.has_data(patience):
                     self.release(self._rank, cell, group, seq)

@@ -127,9 +127,9 @@ class Supervisor:
         return notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
 
     def _release(self, verdict: Verdict) -> None:
-        faulty = {(finding.group, finding.position) for finding in verdict.findings}
-        for group, position in set(settled_disputes(verdict.evidence.cell)) - faulty:
-            self._ranks.arbiter.accept(self.number, group, position)
+        for group, position in settled_disputes(verdict.evidence.cell):
+            if all(finding.group != group for finding in verdict.findings):
+                self._ranks.arbiter.accept(self.number, group, position)
         for call in verdict.evidence.graph.releasable:
             if call.flags & Flag.LAUNCH:
                 self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)

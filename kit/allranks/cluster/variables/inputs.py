@@ -27,6 +27,5 @@ def fetch_refused_input(ranks: Ranks, evidence: Evidence) -> Values | None:
     copies = [copy for rank in leaders if (copy := answers[rank]) is not None]
     if len(copies) < len(leaders):
         return None
-    return replace(
-        gaps.describe(evidence.cell.number, comparison.name, comparison.sides, copies), found=Found.AT_LAUNCH
-    )
+    values = gaps.describe(evidence.cell.number, comparison.name, comparison.sides, copies)
+    return replace(values, found=Found.AT_LAUNCH)

@@ -80,8 +80,8 @@ def unchecked(cell: int, changes: Collection[ReplicaChanges]) -> Iterator[Proble
     names = sorted({name for own in changes for name in own.cut_short})
     if names:
         yield Problem(
-            f"There are too many parts in {listed(names)} to search them all, so some replicated arrays there may not have "
-            "been compared between ranks. `%ranks compare` does that for a part that you name.",
+            f"There are too many parts in {listed(names)} to search them all, so some replicated arrays there may not "
+            "have been compared between ranks. `%ranks compare` does that for a part that you name.",
             cell,
         )
 

@@ -116,10 +116,9 @@ def explain(evidence: Evidence, fault: UnequalValue) -> Explanation:
         keys = {each.name: None for each in _keys(evidence) if each.launch.position == launch.position}
         details += [f"The random key {listed(list(keys))} differs too, and is the likely reason."] if keys else []
         advice = _FOR_KEYS if keys else _FOR_RESULTS
-    subject = f"{name} of {function}" if launch.role == Role.RESULT else f"the argument {name} of {function}"
-    return Explanation(
-        f"{subject} must be the same on all ranks, but differs", sides, list(filter(None, details)), advice
-    )
+    what = name if launch.role == Role.RESULT else f"the argument {name}"
+    summary = f"{what} of {function} must be the same on all ranks, but differs"
+    return Explanation(summary, sides, list(filter(None, details)), advice)
 
 
 def _spell(digest: Digest) -> str:
@@ -144,9 +143,8 @@ def _since(evidence: Evidence, comparison: Comparison) -> str:
     previous = max((number for number in checked if number < launch.number), default=0)
     this = f"This is launch {launch.number:,} of {comparison.operation.name}"
     # The guard compares small inputs at every launch, and they are written down only when it finds them unequal.
-    if previous == launch.number - 1 or (
-        evidence.cell.guard and comparison.first.is_shown and launch.role == Role.INPUT
-    ):
+    is_guarded = evidence.cell.guard and comparison.first.is_shown and launch.role == Role.INPUT
+    if is_guarded or previous == launch.number - 1:
         return f"{this}, and the first at which it differs." if launch.number > 1 else ""
     return f"{this}. It was last compared at launch {previous:,}." if previous else f"{this}, where it was first read."
 

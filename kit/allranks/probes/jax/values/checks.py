@@ -116,7 +116,7 @@ class ValueChecks:
         return vote if votes else NO_VALUES
 
     def dispute(self) -> None:
-        """The guard holds the launch, since digests differ. The diagnosis decides whether that is more than rounding."""
+        """The guard holds the launch, since digests differ. The diagnosis decides if that is more than rounding."""
         check = self._current
         assert check
         self._disputes[check.program.signature] += 1
@@ -135,9 +135,8 @@ class ValueChecks:
         if not (check and check.is_thorough):
             return
         # A key that comes out differs if the one that went in did.
-        small = [
-            i for i, each in enumerate(results) if size_of(each) <= SMALL and _has_copies(each) and not is_key(each)
-        ]
+        copied = (i for i, result in enumerate(results) if _has_copies(result) and not is_key(result))
+        small = [i for i in copied if size_of(results[i]) <= SMALL]
         found: Readings = []
         later: list[Shard] = []
         with tolerate("read the results of a launch", Exception), jax.transfer_guard("allow"):
