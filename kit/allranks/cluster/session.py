@@ -78,7 +78,8 @@ class Session:
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job, self._screen = job, screen
         some = ranges.spell(members) if len(members) < ranks.size else ""
-        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, no_values=not job.values, nans=job.nans)
+        options = {"is_script": job.argv is not None, "no_values": not job.values, "nans": job.nans}
+        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, **options)
         request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
         if job.module:
             ranks.agents.order(members, ClaimCode(job.module.root))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 from allranks.diagnosis.alignment import align
 from allranks.diagnosis.differences import Difference, Edit, find_differences
 from allranks.diagnosis.digests import Comparison, unequal_digests
 from allranks.diagnosis.graph import WaitGraph
-from allranks.trace.cell import Cell
+from allranks.trace.cell import Call, Cell
 
 
 class Evidence:
@@ -31,6 +32,11 @@ class Evidence:
     def parted(self) -> set[int]:
         """The ranks that have made a call in which ranks differ. Whatever befalls them later may be its effect."""
         return {rank for difference in self.differences if difference.waited is None for rank in difference.calls}
+
+    def follows_a_difference(self, calls: Mapping[int, Call]) -> bool:
+        """Whether one of these calls, by rank, is one in which ranks differ, or comes after such a call."""
+        differing = (call for difference in self.differences for call in difference.calls.values())
+        return any(call.rank in calls and call.start <= calls[call.rank].start for call in differing)
 
     def edits(self, edit: Edit) -> list[Difference]:
         return [difference for difference in self.differences if difference.edit is edit]

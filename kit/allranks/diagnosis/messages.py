@@ -86,20 +86,29 @@ class PairedMessages:
         unknown = not self._countable(route) or self._overwritten(route)
         return unknown or (send.rank, send.serial) in self._unreceived_ids
 
-    def misfits(self) -> Iterator[tuple[Call, Call]]:
-        """Sends and receives that met, though the message is too long or of another type."""
+    def _met(self) -> Iterator[tuple[Route, list[int], list[int]]]:
+        """The rows of sends, and those of the receives that took them, where the trace can tell."""
         for route, by_tag in self._received.items():
             if route not in self._sent or not self._countable(route) or self._overwritten(route):
                 continue
-            sender, receiver = self.cell.ranks[route.source].events, self.cell.ranks[route.target].events
             for tag, receives in by_tag.items():
                 sends = self._sent[route].get(tag, [])[: len(receives)]
-                if len(sends) < len(receives):
-                    continue  # one was sent in an earlier cell, so the pairs are unknown
-                ours, theirs = sender["element"][sends], receiver["element"][receives]
-                wrong = (ours != theirs) | (sender["count"][sends] > receiver["count"][receives])
-                for index in np.flatnonzero(wrong & (ours != 0) & (theirs != 0))[:1]:
-                    yield self._call(route.source, sends[index]), self._call(route.target, receives[index])
+                if len(sends) == len(receives):  # else one was sent in an earlier cell, so the pairs are unknown
+                    yield route, sends, receives
+
+    def pairs(self) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+        """The rank and row of each send, and of its receive."""
+        for route, sends, receives in self._met():
+            yield from (((route.source, send), (route.target, receive)) for send, receive in zip(sends, receives))
+
+    def misfits(self) -> Iterator[tuple[Call, Call]]:
+        """Sends and receives that met, though the message is too long or of another type."""
+        for route, sends, receives in self._met():
+            sender, receiver = self.cell.ranks[route.source].events, self.cell.ranks[route.target].events
+            ours, theirs = sender["element"][sends], receiver["element"][receives]
+            wrong = (ours != theirs) | (sender["count"][sends] > receiver["count"][receives])
+            for index in np.flatnonzero(wrong & (ours != 0) & (theirs != 0))[:1]:
+                yield self._call(route.source, sends[index]), self._call(route.target, receives[index])
 
 
 def accepts(receive: Call, send: Call) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis import swaps
-from allranks.diagnosis.causes import inputs, shutdown, startup
+from allranks.diagnosis import buffering, swaps
+from allranks.diagnosis.causes import inputs, requests, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, sides_of
 from allranks.diagnosis.lifecycle import meeting, meetings
@@ -43,6 +43,8 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         yield from _other_orders(evidence)
         yield from _stragglers(evidence)
         yield from inputs.notes(evidence)
+        yield from requests.notes(evidence)
+        yield from buffering.notes(evidence)
         for values in cell.values_found(Found.AT_END)[:_MOST_OF_A_KIND]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."

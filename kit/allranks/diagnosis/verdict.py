@@ -16,6 +16,7 @@ from allranks.diagnosis.causes import (
     absent,
     blocked,
     compile,
+    counts,
     crash,
     cycle,
     error,
@@ -24,6 +25,7 @@ from allranks.diagnosis.causes import (
     mismatch,
     order,
     program,
+    requests,
     runtime,
     shutdown,
     startup,
@@ -71,6 +73,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ERROR, error.before_cleanup, error.explain),
     # Values that differ, after which ranks may go different ways
     Rule(Cause.VALUES, inputs.in_step, inputs.explain),
+    Rule(Cause.MISMATCH, counts.unequal_counts, counts.explain),
     # Calls that differ, which often kill an innocent rank
     Rule(Cause.COMPILE, compile.calls_while_tracing, compile.explain_call),
     Rule(Cause.ORDER, order.moved_calls, order.explain),
@@ -78,6 +81,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.MISMATCH, mismatch.unequal_calls, mismatch.explain_call),
     Rule(Cause.PROGRAM, program.replaced_calls, program.explain),
     Rule(Cause.MISMATCH, mismatch.misfit_messages, mismatch.explain_message),
+    Rule(Cause.VALUES, requests.changed_buffers, requests.explain_buffer),
     Rule(Cause.VALUES, values.failed_assertions, values.explain_assertion),
     # Failures that nothing led to
     Rule(Cause.ERROR, error.first_errors, error.explain),
@@ -95,6 +99,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ERROR, error.any_errors, error.explain),
     # What a cell leaves behind
     Rule(Cause.ABSENT, absent.unreceived_messages, absent.explain_message),
+    Rule(Cause.ABSENT, requests.forgotten_requests, requests.explain_forgotten),
     Rule(Cause.VALUES, inputs.out_of_step, inputs.explain),
     Rule(Cause.VALUES, values.unequal_copies, values.explain),
     # Stalls
@@ -121,7 +126,7 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:
         remarks.append(cell.aftermath)
-    counts = [np.bincount(seen.events["kind"], minlength=Kind.PROGRAM) for seen in cell.ranks.values()]
+    by_kind = [np.bincount(seen.events["kind"], minlength=Kind.PROGRAM) for seen in cell.ranks.values()]
     return Verdict(
         evidence=evidence,
         findings=tuple(findings),
@@ -129,8 +134,8 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         suspicion=_finding(evidence, *suspect) if suspect else None,
         waiting=tuple(_waiting(evidence.graph)),
         questions=tuple({q: None for rule, fault in due for q in why.questions(cell, rule.cause, fault)}),
-        collectives=_collectives(evidence, counts),
-        compiles=max((int(count[Kind.COMPILE]) for count in counts), default=0),
+        collectives=_collectives(evidence, by_kind),
+        compiles=max((int(count[Kind.COMPILE]) for count in by_kind), default=0),
     )
 
 
@@ -208,9 +213,9 @@ def _waiting(graph: WaitGraph) -> Iterator[Waiting]:
         yield Waiting(ranks, awaited, first.call.describe(), first.call.frame, first.seconds, graph.stalled(first))
 
 
-def _collectives(evidence: Evidence, counts: list[np.ndarray]) -> int:
+def _collectives(evidence: Evidence, by_kind: list[np.ndarray]) -> int:
     kinds = [Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER]
-    totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, counts)}
+    totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, by_kind)}
     for rank, seen in evidence.cell.ranks.items():
         totals[rank] -= int(np.count_nonzero(seen.events["flags"] & Flag.ADDED))
     for alignment in evidence.alignments.values():

@@ -94,6 +94,7 @@ class Cell:
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`
+    is_whole_program: bool = False  # no other cell can follow
     no_values: bool = False
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
     values: tuple[entries.Values, ...] = ()

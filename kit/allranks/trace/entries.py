@@ -107,6 +107,18 @@ class Blind(Entry, tag="blind", frozen=True):
     cell: CellNumber
 
 
+class Counts(Entry, tag="counts", frozen=True):
+    """The bytes that a rank sends to each member in a collective such as Alltoallv, and expects from each."""
+
+    group: int
+    rank: int
+    balance: int  # as in the records of such calls
+    sent: dict[int, int] = {}  # by rank in the world; empty parts are left out
+    expected: dict[int, int] = {}
+    sent_type: str = ""
+    expected_type: str = ""
+
+
 class Identity(Entry, tag="identity", frozen=True):
     rank: int
     size: int
@@ -193,6 +205,7 @@ class Begin(Entry, tag="begin", frozen=True):
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`
+    is_script: bool = False  # under `allranks run`
     no_values: bool = False
     nans: bool = False
 
@@ -360,7 +373,7 @@ class Variables(Entry, tag="variables", frozen=True):
     readings: tuple[Reading, ...]
 
 
-TableEntry = Operation | Site | Group | Source | Blind
+TableEntry = Operation | Site | Group | Source | Blind | Counts
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables | Join | Exit | Stop | Digests
@@ -376,6 +389,7 @@ class Tables:
     groups: dict[int, Group] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     blind: set[Blind] = field(default_factory=set)
+    counts: dict[tuple[int, int, int], Counts] = field(default_factory=dict)  # by group, rank and balance
 
     def copy(self) -> Tables:
-        return Tables(dict(self.operations), dict(self.sites), dict(self.groups), dict(self.sources), set(self.blind))
+        return Tables(**{name: table.copy() for name, table in vars(self).items()})

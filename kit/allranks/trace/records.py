@@ -42,7 +42,7 @@ FIELDS = {
     "code": "i",
     "element": "I",  # a hash of an MPI element type; 0 matches any
     "thread": "I",
-    "device": "i",
+    "device": "i",  # of a MARK; an UNEVEN collective has the balance of its counts here
     "kind": "B",
     "state": "B",
     "flags": "H",
@@ -98,6 +98,9 @@ class Flag:
     EITHER = 64  # one of several requests, of which one is enough
     PEEK = 128  # a probe, which leaves the message where it is, or a key that is read again
     INFERRED = 256  # its completion was deduced, not seen
+    CHANGED = 512  # a send whose buffer changed before its request was complete
+    UNEVEN = 1024  # an MPI collective with a count for each member
+    TESTED = 2048  # a request that ended without a wait for it
     ADDED = 1 << 15  # a barrier that allranks adds, and so none of the program's collectives
 
 

@@ -142,6 +142,7 @@ class Run:
             guard=begin.guard,
             timeout=begin.timeout,
             recorded=begin.recorded,
+            is_whole_program=begin.recorded or begin.is_script,
             no_values=begin.no_values,
             cut=cut.reason if cut else "",
             values=tuple(values),
@@ -180,7 +181,9 @@ class Run:
                 elif line not in self._table_lines:  # all ranks write the same tables
                     fields = json.loads(line.decode())
                     if fields["entry"] in _TAGS:
-                        self._add_to_tables(msgspec.convert(fields, TableEntry), int(fields.get("id", 0)))
+                        self._add_to_tables(
+                            msgspec.convert(fields, TableEntry, str_keys=True), int(fields.get("id", 0))
+                        )
                     self._table_lines.add(line)
             except _DAMAGE:
                 seen.damaged.add(name)
@@ -208,6 +211,8 @@ class Run:
                 self.tables.sources[entry.file] = entry.text
             case entries.Blind():
                 self.tables.blind.add(entry)
+            case entries.Counts():
+                self.tables.counts[entry.group, entry.rank, entry.balance] = entry
 
 
 def _decode_status(line: bytes) -> Entry | None:

@@ -10,7 +10,6 @@ from allranks.diagnosis import lines
 from allranks.diagnosis.digests import Comparison, identical_shards
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
-from allranks.trace.cell import Call
 from allranks.trace.entries import Digest, Found, Role
 from allranks.trace.ranges import label, listed
 
@@ -55,7 +54,7 @@ def _faults(evidence: Evidence) -> Iterator[UnequalValue]:
             continue
         groups.add(group)
         calls = evidence.alignments[group].calls_at(position) if group in evidence.alignments else {}
-        if not _follows_a_difference(evidence, calls):
+        if not evidence.follows_a_difference(calls):
             yield UnequalValue(
                 comparison=comparison,
                 is_in_step=not _has_extra_call(evidence, comparison),
@@ -70,11 +69,6 @@ def _faults(evidence: Evidence) -> Iterator[UnequalValue]:
 
 def _differing(evidence: Evidence) -> list[Comparison]:
     return [each for each in evidence.unequal_digests if not each.is_rounded and each.launch.role != Role.KEY]
-
-
-def _follows_a_difference(evidence: Evidence, calls: dict[int, Call]) -> bool:
-    differing = (call for difference in evidence.differences for call in difference.calls.values())
-    return any(call.rank in calls and call.start <= calls[call.rank].start for call in differing)
 
 
 def _has_extra_call(evidence: Evidence, comparison: Comparison) -> bool:

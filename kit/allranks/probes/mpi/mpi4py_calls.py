@@ -101,7 +101,7 @@ class Mpi4pyCalls:
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
             site = self._site_with_data(args, is_buffer) if has_data and args else self._sites.here()[0]
-            set_context(site, flags)
+            set_context(site, flags, is_buffer)
             try:
                 return inner(owner, *args, **kwargs)
             except mpi.Exception as error:
@@ -109,7 +109,7 @@ class Mpi4pyCalls:
                     raise Refused(REFUSAL_TEXT) from None
                 raise
             finally:
-                set_context(0, 0)
+                set_context(0, 0, False)
 
         return call
 

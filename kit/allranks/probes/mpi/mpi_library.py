@@ -14,7 +14,8 @@ from allranks.probes.mpi.shim_build import build_shim
 
 _SIGNATURES = {
     "allranks_trace_into": ([c_void_p, c_int], None),
-    "allranks_at": ([c_uint64, c_int], None),
+    "allranks_at": ([c_uint64, c_int, c_int], None),
+    "allranks_check_buffers": ([c_int, ctypes.c_int64], None),
     "allranks_begin": ([c_ssize_t, c_char_p, c_char_p, c_int, c_int], c_int),
     "allranks_handle": ([c_uint64], c_ssize_t),
     "allranks_renew": ([c_uint64], None),

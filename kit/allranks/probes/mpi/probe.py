@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from allranks.arrays.digests import CHECKED_BYTES
 from allranks.errors import AllranksError
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.jax import jax_private
@@ -72,8 +73,10 @@ class MpiProbe:
         self._mpi4py.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
         self.is_tracing = True
+        self.begin_cell()  # a script imports mpi4py after it has begun
 
     def begin_cell(self) -> None:
+        self._shim.allranks_check_buffers(self._recorder.checks_values, CHECKED_BYTES)
         if self._mpi4py:
             self._mpi4py.begin_cell()
 

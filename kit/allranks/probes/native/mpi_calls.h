@@ -12,6 +12,7 @@ enum { OUTER, INNER, UNSEEN }; /* the parts of one pickle method are INNER; our 
 static __thread struct {
   uint64_t site, outer;
   int flags, depth, released, error;
+  int has_users_buffer; /* as opposed to one that a library has made, which it may free at any time */
 } context;
 
 static int recording(void) { return ring && context.depth != UNSEEN; }

@@ -40,12 +40,23 @@
 
 #define AT_ROOT(A, B) (comm && comm->rank == root ? A : B)
 #define ANY_SIZES(STYLE, ROOT) (STYLE, -1, NO_TYPE, "", ROOT)
+#define OWN_SIZES(STYLE, ROOT, ...) (STYLE, -1, NO_TYPE, "", ROOT, __VA_ARGS__)
 
 static int64_t total(Comm *comm, const void *counts, size_t width) {
   int64_t sum = 0;
-  for (int i = 0; comm && i < comm->size; i++) sum += width == sizeof(int) ? ((int *)counts)[i] : ((int64_t *)counts)[i];
+  for (int i = 0; comm && i < comm->size; i++) sum += count_at(counts, width, i);
   return sum;
 }
+
+/* What the collectives with a count for each member send and expect. Only the root's own arguments may be read. */
+#define COUNTS(N, SENT, EXPECTED, IS_IN_PLACE) .counts = &(Counts){SENT, EXPECTED, sizeof(N), IS_IN_PLACE}
+#define GATHERED(N)                                                                                  \
+  COUNTS(N, ONE_PART(n, from, root), AT_ROOT(PER_MEMBER(ms, to), NO_PARTS), AT_ROOT(in == MPI_IN_PLACE, 0))
+#define SCATTERED(N)                                                                                 \
+  COUNTS(N, AT_ROOT(PER_MEMBER(ns, from), NO_PARTS), ONE_PART(m, to, root), AT_ROOT(out == MPI_IN_PLACE, 0))
+#define GATHERED_BY_ALL(N)                                                                           \
+  COUNTS(N, in == MPI_IN_PLACE ? ONE_PART(comm ? ms[comm->rank] : 0, to, ANY) : ONE_PART(n, from, ANY), PER_MEMBER(ms, to), 0)
+#define EXCHANGED(N) COUNTS(N, in == MPI_IN_PLACE ? PER_MEMBER(ms, to) : PER_MEMBER(ns, from), PER_MEMBER(ms, to), 0)
 
 /* One macro for each list of parameters that several collectives share. */
 #define REDUCING(NAME, I_NAME, S, N, STYLE)                          \
@@ -62,8 +73,8 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
   FORMS(NAME, I_NAME, S, CALL,                                                                            \
         (const void *in, N n, MPI_Datatype from, void *out, const N ms[], const D at[], MPI_Datatype to, ), \
         in, n, from, out, ms, at, to, )
-#define UNEVEN_EXCHANGE(NAME, I_NAME, S, N, D, TYPES)                                                     \
-  FORMS(NAME, I_NAME, S, ANY_SIZES(ANY_MAY_LEAVE, NOBODY),                                                \
+#define UNEVEN_EXCHANGE(NAME, I_NAME, S, N, D, TYPES, CALL)                                               \
+  FORMS(NAME, I_NAME, S, CALL,                                                                            \
         (const void *in, const N ns[], const D at[], TYPES from, void *out, const N ms[], const D into[], \
          TYPES to, ), in, ns, at, from, out, ms, into, to, )
 
@@ -76,9 +87,10 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
   ROOTED(Scatter, Iscatter, S, N, ROOT_MAY_LEAVE, AT_ROOT(n, m), AT_ROOT(from, to))                             \
   EVEN(Allgather, Iallgather, S, N, (AWAITS_ALL, m, to, "", NOBODY))                                            \
   EVEN(Alltoall, Ialltoall, S, N, (AWAITS_ALL, m, to, "", NOBODY))                                              \
-  UNEVEN_GATHER(Allgatherv, Iallgatherv, S, N, D, (AWAITS_ALL, total(comm, ms, sizeof(N)), to, "", NOBODY))     \
-  UNEVEN_EXCHANGE(Alltoallv, Ialltoallv, S, N, D, MPI_Datatype)                                                 \
-  UNEVEN_EXCHANGE(Alltoallw, Ialltoallw, S, N, D, const MPI_Datatype *)                                         \
+  UNEVEN_GATHER(Allgatherv, Iallgatherv, S, N, D,                                                               \
+                (AWAITS_ALL, total(comm, ms, sizeof(N)), to, "", NOBODY, GATHERED_BY_ALL(N)))                   \
+  UNEVEN_EXCHANGE(Alltoallv, Ialltoallv, S, N, D, MPI_Datatype, OWN_SIZES(ANY_MAY_LEAVE, NOBODY, EXCHANGED(N))) \
+  UNEVEN_EXCHANGE(Alltoallw, Ialltoallw, S, N, D, const MPI_Datatype *, ANY_SIZES(ANY_MAY_LEAVE, NOBODY))       \
   FORMS(Bcast, Ibcast, S, (ROOT_MAY_LEAVE, n, type, "", root), (void *data, N n, MPI_Datatype type, int root, ), \
         data, n, type, root, )                                                                                  \
   FORMS(Reduce, Ireduce, S, (OTHERS_MAY_LEAVE, n, type, reduction_name(op), root),                              \
@@ -86,10 +98,10 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
   FORMS(Reduce_scatter, Ireduce_scatter, S,                                                                     \
         (AWAITS_ALL, total(comm, ns, sizeof(N)), type, reduction_name(op), NOBODY),                             \
         (const void *in, void *out, const N ns[], MPI_Datatype type, MPI_Op op, ), in, out, ns, type, op, )     \
-  FORMS(Gatherv, Igatherv, S, ANY_SIZES(OTHERS_MAY_LEAVE, root),                                                \
+  FORMS(Gatherv, Igatherv, S, OWN_SIZES(OTHERS_MAY_LEAVE, root, GATHERED(N)),                                   \
         (const void *in, N n, MPI_Datatype from, void *out, const N ms[], const D at[], MPI_Datatype to, int root, ), \
         in, n, from, out, ms, at, to, root, )                                                                   \
-  FORMS(Scatterv, Iscatterv, S, ANY_SIZES(ROOT_MAY_LEAVE, root),                                                \
+  FORMS(Scatterv, Iscatterv, S, OWN_SIZES(ROOT_MAY_LEAVE, root, SCATTERED(N)),                                  \
         (const void *in, const N ns[], const D at[], MPI_Datatype from, void *out, N m, MPI_Datatype to, int root, ), \
         in, ns, at, from, out, m, to, root, )
 
@@ -98,8 +110,10 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
   EVEN(Neighbor_allgather, Ineighbor_allgather, S, N, ANY_SIZES(ANY_MAY_LEAVE, NOBODY))               \
   EVEN(Neighbor_alltoall, Ineighbor_alltoall, S, N, ANY_SIZES(ANY_MAY_LEAVE, NOBODY))                 \
   UNEVEN_GATHER(Neighbor_allgatherv, Ineighbor_allgatherv, S, N, D, ANY_SIZES(ANY_MAY_LEAVE, NOBODY)) \
-  UNEVEN_EXCHANGE(Neighbor_alltoallv, Ineighbor_alltoallv, S, N, D, MPI_Datatype)                     \
-  UNEVEN_EXCHANGE(Neighbor_alltoallw, Ineighbor_alltoallw, S, N, MPI_Aint, const MPI_Datatype *)
+  UNEVEN_EXCHANGE(Neighbor_alltoallv, Ineighbor_alltoallv, S, N, D, MPI_Datatype,                     \
+                  ANY_SIZES(ANY_MAY_LEAVE, NOBODY))                                                   \
+  UNEVEN_EXCHANGE(Neighbor_alltoallw, Ineighbor_alltoallw, S, N, MPI_Aint, const MPI_Datatype *,      \
+                  ANY_SIZES(ANY_MAY_LEAVE, NOBODY))
 
 FORMS(Barrier, Ibarrier, , ANY_SIZES(AWAITS_ALL, NOBODY), (), )
 COLLECTIVES(, int, int)

@@ -1,9 +1,31 @@
 /* Record a collective, and hold it until all members agree on it. */
 #pragma once
-#include "mpi_calls.h"
+#include "mpi_counts.h"
+
+/* The maximum of x and of ~x over all members tells each of them whether all have the same x. */
+typedef struct {
+  int64_t maxima[4];
+  uint32_t balance; /* a sum; see mpi_counts.h */
+} Ballot;
+
+static MPI_Datatype ballot_type;
+static MPI_Op ballot_op;
+
+static void combine_ballots(void *theirs, void *ours, int *count, MPI_Datatype *type) {
+  for (Ballot *from = theirs, *into = ours; from < (Ballot *)theirs + *count; from++, into++) {
+    for (int i = 0; i < 4; i++)
+      if (from->maxima[i] > into->maxima[i]) into->maxima[i] = from->maxima[i];
+    into->balance += from->balance;
+  }
+}
+
+static void prepare_votes(void) {
+  PMPI_Type_contiguous(sizeof(Ballot), MPI_BYTE, &ballot_type), PMPI_Type_commit(&ballot_type);
+  PMPI_Op_create(combine_ballots, 1, &ballot_op);
+}
 
 typedef struct Vote {
-  int64_t maxima[4];
+  Ballot ballot;
   MPI_Request request;
   struct Vote *next;
 } Vote;
@@ -24,14 +46,13 @@ static int is_released(uint64_t serial) {
   return !current || (serial && current->release == serial);
 }
 
-/* The maximum of x and of ~x over all members tells each of them whether all have the same x. */
-static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element) {
+static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element, uint32_t balance) {
   if (ring->halt && context.depth == OUTER) return refusal;
   int code = await_shadow(comm), done = 0;
   if (code) return code;
   Vote *vote = malloc(sizeof *vote);
-  *vote = (Vote){{signature, ~signature, element, element ? ~element : INT64_MIN}};
-  PMPI_Iallreduce(MPI_IN_PLACE, vote->maxima, 4, MPI_INT64_T, MPI_MAX, comm->shadow, &vote->request);
+  *vote = (Vote){{{signature, ~signature, element, element ? ~element : INT64_MIN}, balance}};
+  PMPI_Iallreduce(MPI_IN_PLACE, &vote->ballot, 1, ballot_type, ballot_op, comm->shadow, &vote->request);
   POLL(code, (done || (context.released |= is_released(serial))),
        PMPI_Test(&vote->request, &done, MPI_STATUS_IGNORE));
   if (code) return code; /* a collective cannot be withdrawn, so the vote's memory must stay */
@@ -41,8 +62,9 @@ static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element
     pthread_mutex_unlock(&lock);
     return MPI_SUCCESS;
   }
-  int64_t *maxima = vote->maxima;
-  code = maxima[0] == ~maxima[1] && (!maxima[2] || maxima[2] == ~maxima[3]) ? MPI_SUCCESS : refusal;
+  int64_t *maxima = vote->ballot.maxima;
+  int is_equal = maxima[0] == ~maxima[1] && (!maxima[2] || maxima[2] == ~maxima[3]);
+  code = is_equal && !vote->ballot.balance ? MPI_SUCCESS : refusal;
   free(vote);
   return code;
 }
@@ -65,6 +87,7 @@ typedef struct {
   const char *reduction;
   int root;
   uint64_t identity; /* if set, it is compared in place of the name */
+  const Counts *counts; /* if each member has its own */
 } Collective;
 
 #define SIZELESS(NAME, STYLE) ((Collective){NAME, STYLE, -1, NO_TYPE, "", NOBODY})
@@ -76,7 +99,7 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   if (ring->halt == LOOKING) return refusal;
   int background = context.flags & BACKGROUND;
   int held = ring->guard && cancellable && call.style != NONBLOCKING && !background;
-  if (context.depth == INNER) return held ? agree(comm, 0, 1, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
+  if (context.depth == INNER) return held ? agree(comm, 0, 1, 0, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
   Record record = describe(comm, COLLECTIVE, call.name, call.count, call.type, call.reduction);
   record.state = held ? HELD : ENTERED;
   record.peer = world_rank(comm, call.root);
@@ -88,10 +111,13 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   if (!background) comm->chain = comm->chain * 0x100000001B3ULL + record.signature;
   if (call.style == ANY_MAY_LEAVE || call.style == (comm->rank == call.root ? ROOT_MAY_LEAVE : OTHERS_MAY_LEAVE))
     record.flags |= RELEASABLE;
+  uint32_t balance = call.counts ? balance_of(comm, call.counts) : 0;
+  if (call.counts) record.flags |= UNEVEN, record.device = balance, write_counts(comm, call.counts, balance, 0);
   *serial = ring_append(ring, record);
   context.released = 0;
   if (!held) return UNLESS_CANCELLED(MPI_SUCCESS);
-  int code = agree(comm, *serial, mix(record.signature, record.seq), record.element);
+  int code = agree(comm, *serial, mix(record.signature, record.seq), record.element, balance);
+  if (code == refusal && call.counts) write_counts(comm, call.counts, balance, 1);
   Record *held_record = record_of(*serial);
   if (held_record && context.released) held_record->flags |= RELEASED;
   if (held_record && !code) ring_advance(ring, *serial, ENTERED);

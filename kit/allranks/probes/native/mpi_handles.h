@@ -1,12 +1,14 @@
 /* What the shim keeps for each request, file and window, by its handle. */
 #pragma once
-#include "mpi_calls.h"
+#include "mpi_buffers.h"
 
 typedef struct Handle {
   uintptr_t key;
   int known;       /* 0 in the answer for a handle that is not in the table */
   unsigned trace;  /* that the serials belong to */
   uint64_t serial; /* a request's record */
+  Buffer buffer;   /* that it sends from */
+  int is_checked;  /* with all older entries of its key */
   struct {
     uint64_t send; /* its second record */
     int used, source, tag;
@@ -45,6 +47,19 @@ static Handle look_up(uintptr_t key, int remove) {
   pthread_mutex_unlock(&lock);
   if (handle.trace != trace) handle.serial = handle.exchange.send = 0;
   return handle;
+}
+
+/* When a request ends. Of several with one handle it may be any, and the program may now write to that one's buffer.
+ * So this is the last look at all of them. */
+static void check_buffers(uintptr_t key) {
+  pthread_mutex_lock(&lock);
+  for (Handle *entry = *bucket(key); entry; entry = entry->next) {
+    if (entry->key != key) continue;
+    if (entry->is_checked) break;
+    if (entry->trace == trace && has_changed(entry->buffer)) note_change(entry->serial);
+    entry->is_checked = 1;
+  }
+  pthread_mutex_unlock(&lock);
 }
 
 /* The entry for an object that all members of a communicator have just made together. It may outlive their handle. */

@@ -21,8 +21,10 @@ static uint64_t post_on(MPI_Comm handle, int kind, const char *name, int64_t cou
 }
 
 /* A message to MPI_PROC_NULL has no record, but a wait for it must not count as untraced. */
-static int track_message(uint64_t serial, int peer, int code, MPI_Request *request) {
-  return peer == MPI_PROC_NULL ? track_as((Handle){0}, code, request) : track(serial, code, request);
+static int track_message(uint64_t serial, Buffer buffer, int peer, int code, MPI_Request *request) {
+  if (!serial && peer != MPI_PROC_NULL) return code;
+  if (!code) check_reuse(buffer, serial, *request);
+  return track_as((Handle){.serial = serial, .buffer = buffer}, code, request);
 }
 
 /* The rest of a blocking call that was begun as a non-blocking one. */
@@ -45,8 +47,10 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
 #define NONBLOCKING_MESSAGE(NAME, KIND, DATA, S, N)                                           \
   int MPI_##NAME##S(DATA data, MESSAGE(N), MPI_Request *request) {                            \
     uint64_t serial = post(traced(comm), KIND, #NAME, n, type, peer, tag);                    \
+    int is_read_later = serial && KIND == SEND && strcmp(#NAME, "Ibsend");                    \
+    Buffer buffer = is_read_later ? watch_buffer(data, n, type) : (Buffer){0};                \
     int code = UNLESS_CANCELLED(PMPI_##NAME##S(data, n, type, peer, tag, live(comm), request)); \
-    return track_message(serial, peer, code, request);                                        \
+    return track_message(serial, buffer, peer, code, request);                                \
   }
 
 #define SENDING(NAME, I_NAME, S, N)                                                                \

@@ -23,7 +23,7 @@ static void keep_persistent(MPI_Request request, Handle handle, Persistent persi
 
 /* Ranks may start their persistent collectives in different orders, so each has a sequence of its own. */
 static inline void keep_collective(MPI_Request request, MPI_Comm user, const char *name, Collective call) {
-  call.name = name, call.style = NONBLOCKING;
+  call.name = name, call.style = NONBLOCKING, call.counts = NULL; /* those were compared when it was made */
   if (comm_of(user)) keep_persistent(request, made_on(user), (Persistent){COLLECTIVE, call});
 }
 
@@ -73,9 +73,10 @@ int MPI_Start(MPI_Request *request) {
     serial = post(handle.comm, p->kind, p->call.name, p->call.count, p->call.type, p->peer, p->tag);
     if (p->bound != handle.comm->live) code = rebind(handle, request), handle.serial = 0;
   }
+  Buffer buffer = serial && p->kind == SEND ? watch_buffer(p->data, p->call.count, p->call.type) : (Buffer){0};
   if (!code) code = UNLESS_CANCELLED(PMPI_Start(request));
   if (code) remember((uintptr_t)*request, handle);
-  handle.serial = serial;
+  handle.serial = serial, handle.buffer = buffer, handle.is_checked = 0;
   return track_as(handle, code, request);
 }
 
@@ -86,7 +87,9 @@ int MPI_Startall(int n, MPI_Request requests[]) {
 }
 
 int MPI_Request_free(MPI_Request *request) {
+  check_buffers((uintptr_t)*request);
   Handle handle = look_up((uintptr_t)*request, REMOVE);
+  note_no_wait(handle.serial);
   conclude(handle.serial, MPI_SUCCESS), conclude(handle.exchange.send, MPI_SUCCESS);
   if (handle.persistent && is_derived(handle.persistent->call.type)) PMPI_Type_free(&handle.persistent->call.type);
   free(handle.persistent), dispose(handle);

@@ -35,8 +35,16 @@ static int track(uint64_t serial, int code, MPI_Request *request) {
   return serial ? track_as((Handle){.serial = serial}, code, request) : code;
 }
 
+/* A wait has moved its requests' records on from PENDING. */
+static void note_no_wait(uint64_t serial) {
+  Record *record = record_of(serial);
+  if (record && record->state == PENDING) record->flags |= TESTED;
+}
+
 static void end_request(MPI_Request request, MPI_Status *status, int code) {
+  check_buffers((uintptr_t)request);
   Handle handle = look_up((uintptr_t)request, REMOVE);
+  note_no_wait(handle.serial);
   /* MPICH leaves the status of Isendrecv empty. */
   MPI_Status given = {.MPI_SOURCE = handle.exchange.source, .MPI_TAG = handle.exchange.tag};
   complete(handle.serial, handle.exchange.used ? &given : status, code);

@@ -22,7 +22,10 @@ void allranks_trace_into(Ring *target, int tables_fd) {
 }
 
 int allranks_refusal(void) { return refusal; } /* 0 until MPI has been initialised through us */
-void allranks_at(uint64_t site, int flags) { context.site = site, context.flags = flags; }
+void allranks_check_buffers(int wanted, int64_t budget) { checks_buffers = wanted, buffer_budget = budget; }
+void allranks_at(uint64_t site, int flags, int has_users_buffer) {
+  context.site = site, context.flags = flags, context.has_users_buffer = has_users_buffer;
+}
 void allranks_unseen(int unseen) { context.depth = unseen ? UNSEEN : OUTER; }
 
 /* A pickle method is one record, whatever calls mpi4py makes for it. */
@@ -47,7 +50,7 @@ static int started(int code) {
   PMPI_Add_error_code(class, &refusal);
   PMPI_Add_error_string(refusal, "allranks stopped this call");
   PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, MPI_COMM_NULL_DELETE_FN, &comm_key, NULL);
-  if (cancellable) PMPI_Comm_dup(MPI_COMM_WORLD, &pristine);
+  if (cancellable) PMPI_Comm_dup(MPI_COMM_WORLD, &pristine), prepare_votes();
   adopt(MPI_COMM_WORLD, 1, "world");
   return code;
 }

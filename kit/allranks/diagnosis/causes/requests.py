@@ -1,0 +1,92 @@
+"""Faults with MPI's requests: `values` for a send buffer that changed too early, and `absent` for a missing wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Explanation, Fault, sides_of
+from allranks.diagnosis.messages import accepts
+from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.ranges import label, subject
+from allranks.trace.records import Flag, Kind, State
+
+_MOST_PER_RANK = 64
+
+
+def changed_buffers(evidence: Evidence) -> Iterator[Fault]:
+    changed = _calls(evidence.cell, lambda events: events["flags"] & Flag.CHANGED > 0)
+    return _fault({rank: calls[0] for rank, calls in changed.items()})
+
+
+def explain_buffer(evidence: Evidence, fault: Fault) -> Explanation:
+    call = fault.calls[fault.culprits[0]]
+    name = f"the buffer {call.name}" if call.name else "the buffer"
+    return Explanation(
+        f"{label(fault.culprits)} changed {name} of {call.operation.name} before its request was complete",
+        sides_of(fault.calls),
+        ["MPI may read it at any time until then, so the receiver can get the new data. Small messages are often "
+         "copied at once, which hides this until they grow."],
+        "Keep the request, and call its Wait before you write to the buffer again. Or give each message a buffer "
+        "of its own, and wait for all with MPI.Request.Waitall.",
+    )  # fmt: skip
+
+
+def forgotten_requests(evidence: Evidence) -> Iterator[Fault]:
+    """In a notebook, a later cell may still wait for them."""
+    return _fault(_open_requests(evidence) if evidence.cell.is_whole_program else {})
+
+
+def explain_forgotten(evidence: Evidence, fault: Fault) -> Explanation:
+    name = fault.calls[fault.culprits[0]].operation.name
+    return Explanation(
+        f"{subject(fault.culprits, 'never waits', 'never wait')} for the request of {name}",
+        sides_of(fault.calls),
+        ["Until a Wait or Test completes it, MPI may still use its buffer, and the data may not have arrived."],
+        "Keep each request, and call its Wait, or MPI.Request.Waitall, before its buffer is used or freed.",
+    )
+
+
+def notes(evidence: Evidence) -> Iterator[str]:
+    """For a cell without a finding."""
+    if calls := _open_requests(evidence):
+        call = calls[min(calls)]
+        at = f" at {call.frame}" if call.frame else ""
+        yield (
+            f"{subject(calls, 'has', 'have').capitalize()} not waited for the request of {call.operation.name}{at}. "
+            "Until a later cell does, MPI may still use its buffer."
+        )
+
+
+def _open_requests(evidence: Evidence) -> dict[int, Call]:
+    """Each rank's first, once all have ended. A receive to which nothing was sent does no harm."""
+    cell, messages = evidence.cell, evidence.graph.messages
+    if cell.from_log or cell.cut in ("timeout", "interrupt"):
+        return {}
+    if not all(seen.ended and not (seen.error or seen.stopped or seen.torn) for seen in cell.ranks.values()):
+        return {}
+    found = {}
+    for rank, calls in _calls(cell, _is_open_request).items():
+        for call in calls:
+            if call.kind != Kind.RECEIVE or any(accepts(call, send) for send in messages.sent_to(rank)):
+                found.setdefault(rank, call)
+    return found
+
+
+def _is_open_request(events: Events) -> np.ndarray:
+    """Another thread may go on after the cell."""
+    is_own_mpi_call = events["flags"] & (Flag.LAUNCH | Flag.BACKGROUND) == 0
+    is_request = np.isin(events["kind"], (Kind.SEND, Kind.RECEIVE, Kind.COLLECTIVE))
+    return np.asarray(is_own_mpi_call & is_request & (events["state"] == State.PENDING))
+
+
+def _calls(cell: Cell, wanted: Callable[[Events], np.ndarray]) -> dict[int, list[Call]]:
+    events = {rank: seen.events[wanted(seen.events)][:_MOST_PER_RANK] for rank, seen in cell.ranks.items()}
+    return {rank: [cell.call(rank, event) for event in own] for rank, own in events.items() if len(own)}
+
+
+def _fault(calls: dict[int, Call]) -> Iterator[Fault]:
+    if calls:
+        yield Fault(culprits=tuple(sorted(calls)), calls=calls)
