@@ -181,9 +181,8 @@ class Run:
                 elif line not in self._table_lines:  # all ranks write the same tables
                     fields = json.loads(line.decode())
                     if fields["entry"] in _TAGS:
-                        self._add_to_tables(
-                            msgspec.convert(fields, TableEntry, str_keys=True), int(fields.get("id", 0))
-                        )
+                        table_entry = msgspec.convert(fields, TableEntry, str_keys=True)
+                        self._add_to_tables(table_entry, int(fields.get("id", 0)))
                     self._table_lines.add(line)
             except _DAMAGE:
                 seen.damaged.add(name)

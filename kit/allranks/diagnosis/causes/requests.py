@@ -67,7 +67,7 @@ def _open_requests(evidence: Evidence) -> dict[int, Call]:
         return {}
     if not all(seen.ended and not (seen.error or seen.stopped or seen.torn) for seen in cell.ranks.values()):
         return {}
-    found = {}
+    found: dict[int, Call] = {}
     for rank, calls in _calls(cell, _is_open_request).items():
         for call in calls:
             if call.kind != Kind.RECEIVE or any(accepts(call, send) for send in messages.sent_to(rank)):
