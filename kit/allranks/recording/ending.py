@@ -15,7 +15,6 @@ from typing import Any
 from allranks.probes import frames
 from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private
-from allranks.probes.mpi import mpi_private
 from allranks.probes.tracer import Tracer
 from allranks.recording.link import AgentLink
 from allranks.recording.startup import Startup
@@ -99,6 +98,8 @@ class Ending:
         original = self._tracer.patches.wrap(jax_private.distributed_state_class(), "shutdown", shutdown)
 
     def _hook_mpi(self) -> None:
+        from allranks.probes.mpi import mpi_private  # imports NumPy, which the script must be free to configure first
+
         def finalize() -> None:
             with self._inside(MPI_FINALIZE):
                 original()

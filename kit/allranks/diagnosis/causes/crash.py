@@ -50,7 +50,7 @@ def _has_hung(cell: Cell) -> bool:
     seconds += [stay.seconds for stay in meetings(cell, at_exit=False).values()]
     if any(looks_stuck(cell.ranks[rank]) for rank in late_ranks(cell)):
         seconds += [stay.seconds for stay in meetings(cell, at_exit=True).values()]
-    return max(seconds, default=0) >= _HUNG_SECONDS
+    return max(seconds, default=0) >= min(_HUNG_SECONDS, cell.timeout or _HUNG_SECONDS)
 
 
 def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:
