@@ -23,6 +23,7 @@ from allranks.diagnosis.causes import (
     inputs,
     logged,
     mismatch,
+    nan,
     order,
     program,
     requests,
@@ -73,6 +74,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ERROR, error.before_cleanup, error.explain),
     # Values that differ, after which ranks may go different ways
     Rule(Cause.VALUES, inputs.in_step, inputs.explain),
+    Rule(Cause.NAN, nan.first_nans, nan.explain),
     Rule(Cause.MISMATCH, counts.unequal_counts, counts.explain),
     # Calls that differ, which often kill an innocent rank
     Rule(Cause.COMPILE, compile.calls_while_tracing, compile.explain_call),

@@ -235,6 +235,8 @@ class Rank:
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
             error = cells.run(self._shell, request.source, name, request.argv, request.module)
             self._failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
+            if tracer.nans and tracer.nans.operands:
+                self._failing["nan_inputs"] = tracer.nans.operands
             self._readings.cell_failed(error)
             ending = tracer.returned(error)
             tracer.end()

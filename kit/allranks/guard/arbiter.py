@@ -7,18 +7,22 @@ another is refused.
 
 from __future__ import annotations
 
+import functools
+import operator
 import queue
 import selectors
 import socket
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from allranks.channel import Channel, Server
 from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.log import tolerate
 
-Reply = Callable[[int, int], None]  # ticket, answer
+
+class Reply(Protocol):
+    def __call__(self, ticket: int, answer: int, flags: int = 0, /) -> None: ...
 
 
 @dataclass(slots=True)
@@ -53,6 +57,13 @@ class Ballots:
                     del votes[rank]
         elif request != VoteRequest.ANNOUNCE and cell <= self._closed_cell:
             reply(ticket, Answer.REFUSED)
+        elif request == VoteRequest.UNION:
+            key = (cell, group, -seq)  # apart from the positions of launches
+            votes = self._open.setdefault(key, {})
+            votes[rank] = _Vote(signature, values, ticket, reply)
+            if len(votes) == members:
+                flags = functools.reduce(operator.or_, (vote.signature for vote in votes.values()))
+                _answer_all(self._open.pop(key), Answer.GO, flags)
         else:
             key = (cell if request == VoteRequest.LAUNCH else -1, group, seq)
             votes = self._open.setdefault(key, {})
@@ -80,19 +91,19 @@ def _values_differ(votes: dict[int, _Vote]) -> bool:
     return any(len(set(each) - {0}) > 1 for each in digests) and all(vote.reply for vote in votes.values())
 
 
-def _answer_all(votes: dict[int, _Vote], answer: int) -> None:
+def _answer_all(votes: dict[int, _Vote], answer: int, flags: int = 0) -> None:
     for vote in votes.values():
         if vote.reply:
-            vote.reply(vote.ticket, answer)
+            vote.reply(vote.ticket, answer, flags)
 
 
 class _Peer:
     def __init__(self, channel: Channel) -> None:
         self.channel, self.unread = channel, b""
 
-    def reply(self, ticket: int, answer: int) -> None:
+    def reply(self, ticket: int, answer: int, flags: int = 0) -> None:
         with tolerate("answer a vote", OSError):
-            self.channel.socket.send(REPLY.pack(ticket, answer))
+            self.channel.socket.send(REPLY.pack(ticket, answer, flags))
 
     def read(self) -> bytes | None:
         """The whole requests that have arrived; None once the peer has gone."""

@@ -6,8 +6,8 @@ import struct
 
 # request, rank, members, cell, ticket, group, seq, signature, and the two `ValueDigests`
 REQUEST = struct.Struct("<BIIIQQQQQQ")
-# ticket, answer
-REPLY = struct.Struct("<QB")
+# ticket, answer, and the flags of a UNION
+REPLY = struct.Struct("<QBQ")
 
 # Of the inputs that must be equal: those from the host, and those on the devices. 0 matches any.
 ValueDigests = tuple[int, int]
@@ -22,6 +22,7 @@ class VoteRequest:
     REFUSE = 5  # refuse the vote that `rank` is waiting on
     CLOSE = 6  # refuse every open and later vote of `cell`
     ACCEPT = 7  # let all go, though their values differ
+    UNION = 8  # wait for all, and learn the flags that any has set in place of a signature
 
 
 class Answer:

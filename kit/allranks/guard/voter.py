@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from allranks.channel import connect
 from allranks.guard.protocol import NO_VALUES, REPLY, REQUEST, Answer, ValueDigests, VoteRequest
@@ -19,6 +19,7 @@ class Voter:
         self._channel = connect(address, key)
         self._socket, self._rank = self._channel.socket, rank
         self._tickets = itertools.count(1)
+        self._flags = 0  # of the latest answer
 
     def vote(
         self,
@@ -44,7 +45,7 @@ class Voter:
                 reply = self._socket.recv(REPLY.size, socket.MSG_WAITALL)
                 if len(reply) < REPLY.size:
                     return Answer.RELEASED
-                answered, answer = REPLY.unpack(reply)
+                answered, answer, self._flags = REPLY.unpack(reply)
                 if answered != ticket:  # it answers a wait that was interrupted
                     continue
                 if answer != Answer.UNEQUAL:
@@ -53,6 +54,17 @@ class Voter:
         except OSError:
             logger.debug("could not vote", exc_info=True)
             return Answer.RELEASED  # without an arbiter, the program runs as it would without us
+
+    def union(self, members: int, cell: int, group: int, seq: int, flags: Sequence[bool]) -> list[bool] | None:
+        """For each flag, whether any member has set it. None once the cell has been stopped."""
+        found: list[bool] = []
+        for start in range(0, len(flags), 64):
+            part = flags[start : start + 64]
+            bits = sum(flag << index for index, flag in enumerate(part))
+            if self.vote(VoteRequest.UNION, members, cell, group, seq, bits) != Answer.GO:
+                return None
+            found += [bool(self._flags >> index & 1) for index in range(len(part))]
+        return found
 
     def announce(self, members: int, group: int, seq: int) -> None:
         self._tell(VoteRequest.ANNOUNCE, self._rank, 0, group, seq, members)

@@ -51,7 +51,8 @@ class Recorder:
         self.tracing: set[int] = set()  # threads in which JAX is tracing a function
         self.voter: Voter | None = None
         self.guarded = False
-        self.checks_values = True
+        self.checks_values, self.checks_nans = True, False
+        self.replaying = False  # a launch that gave a NaN
         self.looking = False  # the user is inspecting this rank, which must launch no collective
         self._known: set[int] = set()
 
@@ -79,7 +80,7 @@ class Recorder:
 
     def begin(self, entry: Begin) -> None:
         self.cell, self.guarded, self.thread = entry.cell, entry.guard, threading.get_ident()
-        self.checks_values = not entry.no_values
+        self.checks_values, self.checks_nans = not entry.no_values, entry.nans
         for ring in self.rings.values():
             ring.memory[records.HALT_AT], ring.memory[records.GUARD_AT] = 0, entry.guard
             struct.pack_into("<I", ring.memory, records.CELL_AT, entry.cell)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from allranks.probes.jax.compiles import Compiles
     from allranks.probes.jax.deep import Markers
     from allranks.probes.jax.launches import Launches
+    from allranks.probes.jax.nans.watch import NanWatch
     from allranks.probes.mpi.probe import MpiProbe
 
 
@@ -38,6 +39,7 @@ class Tracer:
         self.launches: Launches | None = None
         self.compiles: Compiles | None = None
         self.mpi: MpiProbe | None = None
+        self.nans: NanWatch | None = None
         self._markers: Markers | None = None
         self._deep = False
         self._after_lowering: list[Callable[[], None]] = [self._note_settings]
@@ -77,8 +79,19 @@ class Tracer:
         launches.install(self.patches)
         compiles.install(self.patches)
         Coordination(self.recorder, self.sites).install(self.patches)
-        launches.begin_cell()  # a script imports JAX after it has begun
         self.launches, self.compiles = launches, compiles
+        self._begin_jax()  # a script imports JAX after it has begun
+
+    def _begin_jax(self) -> None:
+        assert self.launches
+        self.launches.begin_cell()
+        if self.recorder.checks_nans and not self.nans:
+            from allranks.probes.jax.nans.watch import NanWatch
+
+            self.nans = NanWatch(self.launches)
+            self.nans.install(self.patches)
+        if self.nans:
+            self.nans.begin_cell()
 
     def set_deep(self, deep: bool) -> None:
         if deep != self._deep:
@@ -108,7 +121,7 @@ class Tracer:
     def begin(self, entry: Begin) -> None:
         self.recorder.begin(entry)
         if self.launches:
-            self.launches.begin_cell()
+            self._begin_jax()
         if self.mpi:
             self.mpi.begin_cell()
 

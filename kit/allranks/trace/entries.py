@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -333,6 +333,32 @@ class Digests(Entry, tag="digests", frozen=True):
     is_disputed: bool = False  # the guard found the ranks' digests unequal, and this rank's are all written
 
 
+class Nan(Entry, tag="nan", frozen=True):
+    """Under --nans: a launch whose results hold a new NaN or infinity, and what its replay found."""
+
+    REPLAYING: ClassVar[str] = "replaying"
+    MEANT: ClassVar[str] = "meant"  # the program asked for all of them, and goes on
+    DONE: ClassVar[str] = "done"
+
+    cell: CellNumber
+    time: Time
+    function: str
+    number: int  # among this function's launches in the cell, from 1
+    kind: str  # NaN or infinity
+    frames: tuple[Frame, ...] = ()  # of the launch
+    state: str = "done"
+    is_here: bool = False  # it arose in this rank's shards; where that is unknown, their results hold it
+    # Its source, if the replay found one: an argument, or an operation.
+    argument: str = ""
+    operation: str = ""
+    within: str = ""  # the function of JAX's that the operation is part of
+    origin: Frame | None = None
+    operands: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()  # of the enclosing loops
+    is_in_gradient: bool = False
+    obstacle: str = ""  # why the replay could not go on, or not enter the operation
+
+
 class Problem(Entry, tag="problem", frozen=True):
     """Something that the trace lacks, to be told with the verdict."""
 
@@ -376,7 +402,7 @@ class Variables(Entry, tag="variables", frozen=True):
 TableEntry = Operation | Site | Group | Source | Blind | Counts
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
-    | Aftermath | Variables | Join | Exit | Stop | Digests
+    | Aftermath | Variables | Join | Exit | Stop | Digests | Nan
 )  # fmt: skip
 
 

@@ -264,6 +264,7 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         settings=settings,
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
         digests=seen.during_cell(entries.Digests, number),
+        nan=next(reversed(seen.during_cell(entries.Nan, number)), None),
         variables=seen.of_cell(entries.Variables, number),
         overwritten=any(ring.unread or _begins_inside(ring.events, number) for ring in rings),
         unread=sum(ring.unread for ring in rings),

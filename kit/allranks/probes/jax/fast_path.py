@@ -65,10 +65,13 @@ jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.hoo
 
 
 def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
+    def is_traced(key: int) -> bool:
+        return launches.recorder.checks_nans or launches.programs.get(key, True) is not None
+
     def rewrite(key: int, dispatch: Dispatch) -> Dispatch | None:
         program = launches.programs.get(key)
         hookable = dispatch.layouts and dispatch.output_types and all(layout is None for layout in dispatch.layouts)
-        if not (keep_fast and program and hookable):
+        if not (keep_fast and program and hookable) or launches.recorder.checks_nans:
             return None
         hooks = _Hooks(launches, program, dispatch)
         tree = jax_private.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
@@ -76,5 +79,5 @@ def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
 
     if keep_fast:
         jax_private.hook_layouts(patches)
-    jax_private.hook_cpp_dispatch(patches, lambda key: launches.programs.get(key, True) is not None, rewrite)
+    jax_private.hook_cpp_dispatch(patches, is_traced, rewrite)
     jax_private.forget_dispatch()

@@ -228,29 +228,31 @@ module @allranks_follower {{
 def compile_follower(like: Any) -> Callable[[Any], list[Any]]:
     """Empty programs that take the local shards of an array like this one, and give an empty array for each.
 
-    They go straight to XLA, so that JAX's caches, logs and compilation events know nothing of them. Each device has
-    its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
+    Each device has its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
     """
-    executables = [_compile_follower_of(shard) for shard in local_handles(like)]
-
-    def follow(array: Any) -> list[Any]:
-        launches = [each.execute_sharded([shard]) for each, shard in zip(executables, local_handles(array))]
-        return [launch.disassemble_into_single_device_arrays()[0][0] for launch in launches]
-
-    return follow
+    programs = []
+    for shard in local_handles(like):
+        [device] = shard.devices()
+        programs.append(compile_unseen(_FOLLOWER.format(type=tensor_type(shard.shape, shard.dtype)), device))
+    return lambda array: [program([shard]) for program, shard in zip(programs, local_handles(array))]
 
 
-def _compile_follower_of(shard: Any) -> Any:
+def tensor_type(shape: tuple[int, ...], dtype: Any) -> str:
+    mlir = _private("interpreters.mlir")
+    with mlir.make_ir_context(), mlir.ir.Location.unknown():
+        return str(mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(dtype)))
+
+
+def compile_unseen(text: str, device: Any) -> Callable[[Sequence[Any]], Any]:
+    """A program of one device with one result. JAX's caches, logs and compilation events know nothing of it."""
     import numpy as np
 
-    mlir, xla = _private("interpreters.mlir"), _private("lib").xla_client
-    [device] = shard.devices()
-    with mlir.make_ir_context(), mlir.ir.Location.unknown():
-        shard_type = str(mlir.ir.RankedTensorType.get(shard.shape, mlir.dtype_to_ir_type(shard.dtype)))
+    xla = _private("lib").xla_client
     options = xla.CompileOptions()
     options.device_assignment = xla.DeviceAssignment.create(np.array([[device.id]]))
     options.env_option_overrides = [("xla_gpu_shard_autotuning", False)]  # other ranks may never compile it
-    return device.client.compile_and_load(_FOLLOWER.format(type=shard_type), xla.DeviceList((device,)), options)
+    executable = device.client.compile_and_load(text, xla.DeviceList((device,)), options)
+    return lambda arrays: executable.execute_sharded(arrays).disassemble_into_single_device_arrays()[0][0]
 
 
 _ALL_REDUCE = """
@@ -299,6 +301,10 @@ def failed_equality_check(error: BaseException) -> tuple[Any, Any] | None:
         return None
     variables = own[0].f_locals
     return variables["in_tree"], variables["out" if "out" in variables else "expected"]
+
+
+def processes_of(sharding: Any) -> set[int]:
+    return set(sharding._internal_device_list.process_indices)
 
 
 def is_committed(array: Any) -> bool:

@@ -42,6 +42,7 @@ class Launches:
         self.recorder, self._sites = recorder, sites
         self.completions = Completions(recorder.ring)
         self.values = ValueChecks(recorder)
+        self.on_python_launch: Callable[[Executable], None] = lambda executable: None
         self.programs: dict[int, Program | None] = {}
         self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
         self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
@@ -105,7 +106,7 @@ class Launches:
             seq += 1
             self._sequences[group] = seq, extend(chain, signature)
         values = NO_VALUES
-        if program.checks_values and flags == Flag.LAUNCH:
+        if program.checks_values and flags == Flag.LAUNCH and not recorder.replaying:
             values = self.values.before(program, inputs, seq, site)
         held = recorder.guarded or (program.over_gloo and group not in self._connected)
         voter = recorder.voter if held and group and not flags & Flag.BACKGROUND else None
@@ -138,6 +139,7 @@ class Launches:
                 self.values.after(results)
 
     def _launch(self, executable: Executable, call: Callable[..., Results], arguments: tuple[object, ...]) -> Results:
+        self.on_python_launch(executable)
         program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
         if program is None:
             return call(executable.owner, *arguments)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from allranks.arrays.leaves import is_jax_array
-from allranks.probes.jax.values.identity import ByArray
+from allranks.probes.jax.identity import ByArray
 from allranks.probes.patching import Patches
 
 _BUILDERS = ("make_array_from_process_local_data", "make_array_from_callback", "make_array_from_single_device_arrays")

@@ -15,7 +15,7 @@ from allranks.arrays.checksums import digest_of
 from allranks.arrays.digests import CHECKED_BYTES, fingerprint
 from allranks.arrays.leaves import is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of
-from allranks.probes.jax.values.identity import ByArray
+from allranks.probes.jax.identity import ByArray
 from allranks.trace.entries import Digest, Role
 
 SMALL = 1024  # elements; such an array is read whatever the budget

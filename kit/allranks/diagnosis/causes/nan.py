@@ -1,0 +1,97 @@
+"""`nan`: under --nans, a launch gave a new NaN or infinity. The ranks have replayed it, and say where that arose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.trace.entries import Frame, Nan
+from allranks.trace.ranges import alike, label
+
+_PULL = "In a notebook, `%ranks pull nan_inputs[0]` gives the first input of {what}, and so on."
+_IN_GRADIENT = (
+    "The function is finite here, but its derivative is not. A `where` after the operation does not help, since the "
+    "gradient multiplies the dropped branch by 0. Make the operand safe first, as in sqrt(where(x > 0, x, 1)), or add "
+    "a small constant to it."
+)
+_FORWARD = "Keep the operands within the operation's range, for instance with a small constant or a `where` before it."
+_ARGUMENT = "Look at the data, or at the host code that made it. Drop or replace its missing values before this call."
+_UNKNOWN = "Try the function on these inputs in a single process, with jax_debug_nans."
+
+
+@dataclass(kw_only=True)
+class NanFault(Fault):
+    entry: Nan
+
+
+def first_nans(evidence: Evidence) -> Iterator[NanFault]:
+    cell = evidence.cell
+    # A replay that is still under way may yet find that all was meant.
+    states = (Nan.DONE, Nan.REPLAYING) if cell.cut in ("timeout", "interrupt") else (Nan.DONE,)
+    entries = {rank: seen.nan for rank, seen in cell.ranks.items() if seen.nan and seen.nan.state in states}
+    if not entries:
+        return
+    groups = alike(entries, lambda entry: (entry.function, entry.number, entry.operation, entry.argument, entry.origin))
+    # Ranks that replay alone may have got their NaN from another, as an argument or in a message.
+    first = min(groups, key=lambda ranks: (not entries[ranks[0]].operation, entries[ranks[0]].number))
+    holders = [rank for rank in first if entries[rank].is_here]
+    entry = entries[(holders or first)[0]]
+    is_traced = bool(entry.operation or entry.argument) and not entry.obstacle
+    is_everywhere = len(holders) == len(cell.ranks) > 1
+    yield NanFault(
+        entry=entry,
+        culprits=tuple(holders) if is_traced and not is_everywhere else (),
+        others=list(cell.ranks),
+        site=entry.origin or _launch_line(entry),
+    )
+
+
+def _launch_line(entry: Nan) -> Frame | None:
+    return entry.frames[0] if entry.frames else None
+
+
+def explain(evidence: Evidence, fault: NanFault) -> Explanation:
+    entry = fault.entry
+    a_nan = "a NaN" if entry.kind == "NaN" else "an infinity"
+    ranks = fault.culprits or tuple(rank for rank, seen in evidence.cell.ranks.items() if seen.nan and seen.nan.is_here)
+    on = f"on {label(fault.culprits)}" if fault.culprits else "on all ranks"
+    line = _launch_line(entry)
+    launch = f"launch {entry.number:,} of {entry.function}"
+    details = [f"It reached the results in {launch}" + (f", at {line}  {line.code.strip()}" if line else ".")]
+    if entry.argument:
+        sides = [Side(ranks, f"{entry.argument}: {entry.operands[0]}", entry.function, line)]
+        summary = f"{entry.argument} brings {a_nan} into {entry.function}, {on}"
+        return Explanation(
+            summary, sides, [*details, "In a notebook, `%ranks pull nan_inputs[0]` gives it."], _ARGUMENT
+        )
+    if not entry.operation:
+        sides = [Side(ranks, f"{entry.kind} in the results", entry.function, line)]
+        details = [_why_unknown(entry), _PULL.format(what="the launch")]
+        return Explanation(f"{launch} gives {a_nan}, from an unknown operation", sides, details, _UNKNOWN)
+    operation = entry.operation
+    if entry.within not in ("", entry.operation):
+        operation += f" within {entry.within}"
+    sides = [Side(ranks, f"{entry.operation}({', '.join(entry.operands)})", entry.within, fault.site)]
+    if entry.passes:
+        details.insert(0, f"It arose in {', '.join(entry.passes)}.")
+    details += [_PULL.format(what=entry.operation)] if entry.operands else []
+    if entry.obstacle:
+        details.append(f"The replay could not enter it, so neither operation nor rank is known: {entry.obstacle}.")
+        return Explanation(f"{a_nan} arises somewhere in {operation}", sides, details, _UNKNOWN)
+    if entry.kind != "NaN":
+        details.insert(0, "An infinity often turns into a NaN a few operations later, as in 0 * inf.")
+    summary = f"{a_nan} arises {on}, in {operation}" + (", in the gradient" if entry.is_in_gradient else "")
+    return Explanation(summary, sides, details, _IN_GRADIENT if entry.is_in_gradient else _FORWARD)
+
+
+def _why_unknown(entry: Nan) -> str:
+    if entry.state == Nan.REPLAYING:
+        return "The cell was stopped during the replay. Run it again with a longer --timeout, and let it finish."
+    if entry.obstacle:
+        return f"The replay had to stop: {entry.obstacle}. Nothing that led there on this rank was NaN or infinite."
+    return (
+        "The replay could not reproduce it. XLA fuses and reorders operations, which changes how they round and "
+        "overflow; and a callback may have given another answer."
+    )

@@ -1,0 +1,196 @@
+"""Check the results of every jitted call, and replay the first that holds a new NaN or infinity."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from allranks.arrays.leaves import is_jax_array
+from allranks.arrays.spelling import shape_of
+from allranks.errors import Refused
+from allranks.probes import frames
+from allranks.probes.jax import jax_private, jaxpr_private
+from allranks.probes.jax.identity import ByArray
+from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.jaxpr_private import JitLaunch
+from allranks.probes.jax.launches import Launches
+from allranks.probes.jax.nans import census
+from allranks.probes.jax.nans.census import Census
+from allranks.probes.jax.nans.origins import Context, Origin, culprit
+from allranks.probes.jax.nans.replay import CannotRun, Replay, Union, is_jax_function
+from allranks.probes.jax.programs import Program
+from allranks.probes.patching import Patches
+from allranks.trace.entries import Nan, Problem
+from allranks.trace.records import Kind
+
+_PROGRESS_SECONDS = 2.0
+_UNCHECKED = (
+    "--nans does not see the results of {name}, which was compiled ahead of time or by an old pmap. A NaN from there "
+    "shows as an argument of a later launch."
+)
+
+
+class NanWatch:
+    def __init__(self, launches: Launches) -> None:
+        self._launches, self._recorder = launches, launches.recorder
+        self._is_on = False
+        self._is_inside = False  # a launch, or its replay
+        self._numbers: Counter[str] = Counter()  # of launches in this cell, by function
+        self._votes: Counter[int] = Counter()  # by group
+        self._tolerated: dict[int, Census] = {}  # by executable: the most that a replay has found to be meant
+        self._unchecked: set[int] = set()  # executables
+        self._meant: ByArray[bool] = ByArray()
+        self.operands: tuple[Any, ...] = ()  # of the operation at which the last cell stopped
+
+    def install(self, patches: Patches) -> None:
+        jaxpr_private.hook_jit(patches, self._launch, self._is_wanted)
+        self._launches.on_python_launch = self._note_unchecked
+
+    def begin_cell(self) -> None:
+        self.operands = ()
+        for each in (self._numbers, self._votes, self._tolerated, self._unchecked):
+            each.clear()
+        if self._is_on != self._recorder.checks_nans:
+            self._is_on = self._recorder.checks_nans
+            jax_private.forget_dispatch()  # only Python's dispatch shows us a call's jaxpr
+            census.forget()
+
+    def _is_wanted(self) -> bool:
+        recorder, thread = self._recorder, get_ident()
+        is_users = thread == recorder.thread and not (self._is_inside or recorder.looking or recorder.tracing)
+        return recorder.checks_nans and is_users
+
+    def _note_unchecked(self, executable: Executable) -> None:
+        if self._is_wanted() and executable.key not in self._unchecked:
+            self._unchecked.add(executable.key)
+            self._recorder.note(Problem(_UNCHECKED.format(name=executable.name), self._recorder.cell))
+
+    def _launch(self, launch: JitLaunch) -> None:
+        """The inputs must outlive the launch, so they are deleted afterwards instead of being donated."""
+        self._is_inside = True
+        try:
+            results, key = launch.run((False,) * len(launch.donated))
+            self._numbers[launch.name] += 1
+            if any(map(census.is_inexact, results)):
+                self._check(launch, results, key)
+        finally:
+            self._is_inside = False
+        for argument, is_donated in zip(launch.arguments, launch.donated):
+            if is_donated and is_jax_array(argument):
+                argument.delete()
+
+    def _check(self, launch: JitLaunch, results: Sequence[Any], key: int) -> None:
+        program = self._launches.programs.get(key)
+        peers = program if program and _spans_its_devices(program, results) else None
+        union = functools.partial(self._union, peers) if peers else list
+        found, tolerated = census.count_results(results), self._tolerated.get(key, Census())
+        has_nans, has_infinities = union([found.nans > tolerated.nans, found.infinities > tolerated.infinities])
+        if (has_nans or has_infinities) and not _only_uploads(launch):
+            self._investigate(launch, "NaN" if has_nans else "infinity", any(found), union, peers)
+            self._tolerated[key] = Census(*map(max, found, tolerated))
+        if key in self._tolerated:
+            for result in filter(is_jax_array, results):
+                self._meant[result] = True
+
+    def _investigate(self, launch: JitLaunch, kind: str, is_here: bool, union: Union, peers: Program | None) -> None:
+        """Returns only if all that is not finite was meant."""
+        recorder = self._recorder
+        entry = Nan(recorder.cell, time.time_ns(), launch.name, self._numbers[launch.name], kind, frames.current())
+        entry = replace(entry, is_here=is_here)
+        recorder.note(replace(entry, state=Nan.REPLAYING))
+        is_leader = not peers or recorder.identity is None or recorder.identity.rank == min(peers.ranks)
+        replay = Replay(union, _Progress(launch.name, kind) if is_leader else lambda step: None)
+        origin, obstacle = None, ""
+        try:
+            with self._replaying(is_alone=peers is None):
+                taints = [result.taint for result in replay.run(launch.jaxpr, *self._start(replay, launch))]
+            origin = culprit(taints)
+            if origin is None and any(taint.nan if kind == "NaN" else taint.infinity for taint in taints):
+                recorder.note(replace(entry, state=Nan.MEANT))
+                return
+        except CannotRun as error:
+            origin, obstacle = error.origin, str(error)
+        recorder.note(_with_origin(entry, origin) if origin else replace(entry, obstacle=obstacle))
+        self.operands = origin.operands if origin else launch.arguments
+        raise Refused(f"allranks stopped this call, since its results hold a {kind}")
+
+    def _start(self, replay: Replay, launch: JitLaunch) -> tuple[list[Any], Context]:
+        is_of_jax = is_jax_function(launch.jaxpr)
+        names = [*jaxpr_private.argument_names(launch.jaxpr), *[""] * len(launch.arguments)]
+        arguments = []
+        for index, (name, data) in enumerate(zip(names, launch.arguments)):
+            # As in jnp.where(valid, x, jnp.nan).
+            is_meant = bool(self._meant.get(data)) or (is_of_jax and not is_jax_array(data) and not np.ndim(data))
+            arguments.append(replay.argument(name or f"argument {index}", data, is_meant=is_meant))
+        return arguments, Context(function=launch.name.strip("_") if is_of_jax else "")
+
+    @contextlib.contextmanager
+    def _replaying(self, *, is_alone: bool) -> Iterator[None]:
+        self._recorder.looking, self._recorder.replaying = is_alone, True
+        try:
+            yield
+        finally:
+            self._recorder.looking = self._recorder.replaying = False
+
+    def _union(self, program: Program, flags: Sequence[bool]) -> list[bool]:
+        voter, group = self._recorder.voter, program.group
+        assert voter
+        self._votes[group] += 1
+        found = voter.union(len(program.ranks), self._recorder.cell, group, self._votes[group], flags)
+        if found is None:
+            raise Refused("allranks stopped this call")
+        return found
+
+
+class _Progress:
+    def __init__(self, name: str, kind: str) -> None:
+        self._name, self._due = name, time.monotonic() + _PROGRESS_SECONDS
+        if kind == "NaN":  # an infinity is mostly a mask, and not worth a word
+            print(f"allranks: the results of {name} hold a NaN. Replaying it to see why.", file=sys.stderr, flush=True)
+
+    def __call__(self, step: int) -> None:
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + _PROGRESS_SECONDS
+            print(f"allranks: replaying {self._name}, at operation {step:,}", file=sys.stderr, flush=True)
+
+
+def _spans_its_devices(program: Program, results: Sequence[Any]) -> bool:
+    """Other parts of the mesh need not run a program that does not communicate with them."""
+    array = next(filter(is_jax_array, results))
+    return program.kind == Kind.COLLECTIVE and program.ranks == jax_private.processes_of(array.sharding)
+
+
+def _only_uploads(launch: JitLaunch) -> bool:
+    """Such as jnp.asarray on data with missing values. Whoever computes on it is checked."""
+    is_from_host = not any(map(is_jax_array, launch.arguments)) and any(map(np.ndim, launch.arguments))
+    return is_from_host and launch.name in ("convert_element_type", "copy", "stage")
+
+
+def _with_origin(entry: Nan, origin: Origin) -> Nan:
+    places = frames.describe(place[:3] for place in origin.context.places)
+    return replace(
+        entry,
+        kind=origin.kind,
+        is_here=origin.is_here,
+        operation=origin.operation,
+        within=origin.context.function,
+        argument=origin.argument,
+        origin=places[0] if places else None,
+        passes=origin.context.passes,
+        is_in_gradient=origin.is_in_gradient,
+        operands=tuple(map(_describe, origin.operands[:4])),
+        obstacle=origin.obstacle,
+    )
+
+
+def _describe(operand: Any) -> str:
+    return shape_of(operand) + (" with an infinity" if census.count([operand]).infinities else "")
