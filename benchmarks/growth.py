@@ -75,7 +75,7 @@ def ballot(size):
         seq = next(positions)
         for rank, channel in enumerate(channels):
             channel.socket.sendall(REQUEST.pack(VoteRequest.LAUNCH, rank, size, 1, seq, 7, seq, 5, 0, 0))
-        assert all(c.socket.recv(REPLY.size, socket.MSG_WAITALL) == REPLY.pack(seq, Answer.GO) for c in channels)
+        assert all(c.socket.recv(REPLY.size, socket.MSG_WAITALL) == REPLY.pack(seq, Answer.GO, 0) for c in channels)
 
     return lambda: timed(vote)
 

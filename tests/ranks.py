@@ -101,7 +101,7 @@ class Case:
     path: Path
 
     def __getattr__(self, key):
-        header = {"says": [], "never": [], "timeout": 120}
+        header = {"says": [], "never": [], "timeout": 120, "nans": False}
         header |= json.loads(self.path.read_text().splitlines()[0].removeprefix("# case:"))
         if key not in header:
             raise AttributeError(key)

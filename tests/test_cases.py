@@ -12,6 +12,10 @@ from tests.ranks import CASES
 AGREE, ON_ALL = "let all ranks agree on it first", "compute on all, then print or save on one"
 # For each faulty case: words of the verdict's advice, and the change that a user who follows them would make.
 CORRECTIONS = {
+    "allgatherv_without_counts": (
+        "pass them as [buffer, counts]",
+        ("[everyone, MPI.DOUBLE]", "[everyone, comm.allgather(mine.size)]"),
+    ),
     "barrier_name_differs": (
         "values that are equal on all ranks",
         ("len(on_local_disk)", "int(multihost_utils.broadcast_one_to_all(len(on_local_disk)))"),
@@ -23,6 +27,7 @@ CORRECTIONS = {
     "collectives_from_a_thread_pool": ("Issue all collectives from one thread", ("pool.map(", "map(")),
     "debug_nans_hidden_by_a_mean": ("Fix this error first", ("/ mask.sum(-1)", "/ jnp.maximum(mask.sum(-1), 1)")),
     "debug_nans_with_nan_on_one_host": ("the inputs of that rank", ("-1.0", "1.0")),
+    "device_put_of_uninitialised_padding": ("fill all of its elements", ("= 77", "= 0")),
     "early_stop_on_local_loss": (AGREE, ("local_loss < 0.01", "comm.allreduce(float(local_loss)) / 3 < 0.68")),
     "empty_rank_skips_collective_write": ("Every rank must make the same calls", ("if particles.size:", "if True:")),
     "equal_size_leaves_swapped": ("Do not let a branch choose it", ("if rank == 2:", "if False:")),
@@ -44,17 +49,33 @@ CORRECTIONS = {
     "halo_receives_from_wrong_side": ("on opposite sides", ("source=right", "source=(rank - 1) % size")),
     "host_value_baked_into_program": ("make that equal on all ranks", ('{"rate": 0.5} if rank == 0 else {}', "{}")),
     "irecv_overruns_default_buffer": ("comm.irecv(bytearray(1 << 24)", ("irecv(", "irecv(bytearray(1 << 24), ")),
+    "isend_buffer_reused_without_wait": ("call its Wait", ("tag=3)\nelse", "tag=3).Wait()\nelse")),
+    "learning_rate_differs": ("same seed and host values", ("0.5 if rank == 2 else 0.25", "0.25")),
     "loader_raises_on_one_rank": ("Fix this error first", ("5 n/a", "5 6")),
+    "local_batch_passed_as_global": (
+        "make it a sharded array",
+        (
+            "np.full((4, 4), rank + 1, np.float32)",
+            "jax.make_array_from_process_local_data(rows, np.full((2, 4), rank + 1.0))",
+        ),
+        ("4.0 * (rank + 1)", "6.0"),
+    ),
     "mesh_order_differs": ("in one order, on all ranks", ("-1 if jax.process_index() == 1 else 1", "1")),
+    "nan_in_gradient_of_a_norm": ("add a small constant", ("axis=1))", "axis=1) + 1e-12)")),
     "netket_observable_on_rank0_only": (
         ON_ALL,
         ("state.expect(energy))", "final)"),
         ("if jax.process_index() == 0:", "final = state.expect(energy)\nif jax.process_index() == 0:"),
     ),
+    "one_rank_resumes_from_older_step": (
+        "broadcast_one_to_all",
+        ("max(saved_steps)", "int(multihost_utils.broadcast_one_to_all(max(saved_steps)))"),
+        ("import numpy as np", "import numpy as np; from jax.experimental import multihost_utils"),
+    ),
     "operands_in_set_order": ("one sorted order", ("in names:", "in sorted(names):")),
     "overlapping_submeshes_cycle": ("in one agreed order", ("in pairs:", "in sorted(map(sorted, pairs)):")),
     "padded_to_local_max_length": ("Pad to a length that all agree on", ("max(lengths)", "12")),
-    "params_seeded_per_rank": ("Use the same seed", ("seed=rank", "seed=0")),
+    "params_seeded_per_rank": ("the same seed", ("seed=rank", "seed=0")),
     "prefetch_queue_starves": ("an empty queue", ("3 if rank == 1 else 5", "5")),
     "rank0_only_checkpoint": (
         ON_ALL,
@@ -86,6 +107,7 @@ CORRECTIONS = {
     ),
     "uneven_data_loader": (AGREE, ("in my_batches:", "in my_batches[: len(dataset) // jax.process_count()]:")),
     "warmup_on_one_rank_only": ("from the same line on all ranks", ("if jax.process_index() == 0:", "if True:")),
+    "weights_seeded_per_rank_in_main": ("the same seed", ("initial(rank)", "initial(0)")),
     "while_loop_local_trip_count": (
         "for example with pmax",
         ("jnp.max(r) > 1.0", 'jax.lax.pmax(jnp.max(r), "data") > 1.0'),
@@ -98,6 +120,9 @@ CORRECTIONS = {
 }
 # For corrected cases that state no result of their own: an expression and its value.
 RESULTS = {
+    "device_put_of_uninitialised_padding": ("int(on_device.sum())", 14),
+    "isend_buffer_reused_without_wait": ("block.mean()", "rank or 2"),
+    "one_rank_resumes_from_older_step": ("first", 6),
     "debug_nans_hidden_by_a_mean": ("step", 4),
     "debug_nans_with_nan_on_one_host": ("float(out.mean())", np.log(6) / 6),
     "empty_rank_skips_collective_write": ("total", 200),
@@ -149,7 +174,7 @@ def test_a_case_gets_its_verdict_and_following_the_advice_mends_it(pool, case, t
         return pool.get(case.ranks, case.runtime, case.devices, setup=setup)
 
     first = ranks()
-    report = first.run(case.source + (CHECK if case.cause == "none" else ""), timeout=case.timeout)
+    report = first.run(case.source + (CHECK if case.cause == "none" else ""), timeout=case.timeout, nans=case.nans)
     case.check(report)
     case.check_wording(report)
     check_that_only_the_structure_counts(report)
@@ -168,4 +193,4 @@ def test_a_case_gets_its_verdict_and_following_the_advice_mends_it(pool, case, t
     if case.name in RESULTS:
         source += "\nimport numpy as np\nresult, expected = {}, {}".format(*RESULTS[case.name])
     if changes:
-        (ranks() if is_stuck else first).healthy(source + "\nassert 'expected' in globals()" + CHECK)
+        (ranks() if is_stuck else first).healthy(source + "\nassert 'expected' in globals()" + CHECK, nans=case.nans)

@@ -12,6 +12,10 @@ from allranks.guard.protocol import REQUEST, Answer, VoteRequest
 from allranks.guard.voter import Voter
 
 
+def noting(answers):
+    return lambda ticket, answer, flags=0: answers.update({ticket: answer})
+
+
 @settings(derandomize=True, database=None)
 @given(st.permutations([0, 1, 2, "close", "refuse"]), st.booleans())
 def test_in_any_order_of_events_all_ranks_go_or_none_does(events, agree):
@@ -20,12 +24,25 @@ def test_in_any_order_of_events_all_ranks_go_or_none_does(events, agree):
         request = {"close": VoteRequest.CLOSE, "refuse": VoteRequest.REFUSE}.get(event, VoteRequest.LAUNCH)
         rank = event if request == VoteRequest.LAUNCH else 0
         ticket = 9 if request == VoteRequest.CLOSE else rank
-        ballots.handle((request, rank, 3, 1, ticket, 7, 1, 5 if agree else rank), answers.__setitem__)
+        ballots.handle((request, rank, 3, 1, ticket, 7, 1, 5 if agree else rank, 0, 0), noting(answers))
     in_time = set(events[: events.index("close")]) >= {0, 1, 2}
     last_vote = max(events.index(rank) for rank in range(3))
     withdrawn = events.index(0) < events.index("refuse") < last_vote
     wanted = Answer.GO if agree and in_time and not withdrawn else Answer.REFUSED
     assert [answers[rank] for rank in range(3)] == [wanted] * 3
+
+
+@pytest.mark.parametrize(
+    ("values", "answer"),
+    [([(1, 2), (1, 2)], Answer.GO), ([(1, 2), (1, 0)], Answer.GO), ([(1, 2), (3, 0)], Answer.UNEQUAL)],
+)
+def test_ranks_whose_values_differ_are_held_until_that_is_accepted(values, answer):
+    ballots, answers = Ballots(), {}
+    for rank, own in enumerate(values):
+        ballots.handle((VoteRequest.LAUNCH, rank, 2, 1, rank, 7, 1, 5, *own), noting(answers))
+    assert answers == {0: answer, 1: answer}
+    ballots.handle((VoteRequest.ACCEPT, 0, 0, 1, 0, 7, 1, 0, 0, 0), noting(answers))
+    assert answers == {0: Answer.GO, 1: Answer.GO}
 
 
 def test_a_connection_without_the_key_casts_no_vote():

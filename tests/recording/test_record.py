@@ -12,13 +12,11 @@ from tests.ranks import allranks as command
 from tests.recording.jobs import has_ended, kill, recorded, report_so_far
 
 BY_NAME = {case.name: case for case in CASES}
-SAMPLE = ["rank_killed_mid_run", "healthy_pmap_pmean", "equal_size_leaves_swapped"]
-# The copies of a replicated array are compared only by a notebook or `allranks run`.
-BEYOND_A_TRACE = ["params_seeded_per_rank"]
+SAMPLE = ["rank_killed_mid_run", "healthy_pmap_pmean", "equal_size_leaves_swapped", "learning_rate_differs"]
 EVERY = [
     pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.exhaustive)
-    for name in BY_NAME
-    if name not in BEYOND_A_TRACE
+    for name, case in BY_NAME.items()
+    if not case.nans
 ]
 
 

@@ -108,12 +108,12 @@ def _merge_close(holders: Holders) -> Holders:
     merged: Holders = {}
     for digest in sorted(holders, key=lambda digest: -len(holders[digest])):
         # Where every rank has a version of its own, comparing each with all would take too long.
-        known = next((other for other, _ in zip(merged, range(8)) if _is_close(digest, other)), digest)
+        known = next((other for other, _ in zip(merged, range(8)) if is_close(digest, other)), digest)
         merged.setdefault(known, []).extend(holders[digest])
     return {digest: sorted(merged[digest]) for digest in sorted(merged, key=lambda digest: -len(merged[digest]))}
 
 
-def _is_close(a: Digest, b: Digest) -> bool:
+def is_close(a: Digest, b: Digest) -> bool:
     if a.value == b.value:
         return True
     gaps = (abs(x - y) <= max(s, t) for x, y, s, t in zip(a.sums, b.sums, a.slacks, b.slacks))

@@ -63,9 +63,8 @@ def explain(evidence: Evidence, fault: NanFault) -> Explanation:
     if entry.argument:
         sides = [Side(ranks, f"{entry.argument}: {entry.operands[0]}", entry.function, line)]
         summary = f"{entry.argument} brings {a_nan} into {entry.function}, {on}"
-        return Explanation(
-            summary, sides, [*details, "In a notebook, `%ranks pull nan_inputs[0]` gives it."], _ARGUMENT
-        )
+        details.append("In a notebook, `%ranks pull nan_inputs[0]` gives it.")
+        return Explanation(summary, sides, details, _ARGUMENT)
     if not entry.operation:
         sides = [Side(ranks, f"{entry.kind} in the results", entry.function, line)]
         details = [_why_unknown(entry), _PULL.format(what="the launch")]

@@ -1,4 +1,4 @@
-"""The private names that `--nans` needs to get at a launch's jaxpr and to run it, and how JAX versions differ in them."""
+"""The private names that `--nans` needs to get at a launch's jaxpr and to run it, in all versions of JAX."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     return len(list(constants)), len(list(carried))
 
 
-def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Any:
     """The equation's map around another body. Called outside `jit`, it runs that body operation by operation."""
     parameters = equation.params
     options = {name: parameters[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
@@ -95,7 +95,7 @@ def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Callabl
 
 def concrete(value: Any) -> Any:
     """Within such a body, the array that has each device's value along its first axis."""
-    return value.val if isinstance(value, jax.core.Tracer) else value  # type: ignore[attr-defined]
+    return value.val if isinstance(value, jax.core.Tracer) else value
 
 
 def stack_of(equation: Any) -> list[tuple[str, int, str, int]]:

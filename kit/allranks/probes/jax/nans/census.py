@@ -74,12 +74,8 @@ def _adder(sharding: Any, types: tuple[Type, ...]) -> Callable[[Sequence[Any]], 
     parts, arguments = [], []
     for index, (shape, dtype) in enumerate(types):
         wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype  # or the sum would soon overflow
-        names = {
-            "array": (shape, dtype),
-            "wide": (shape, wide),
-            "scalar": ((), wide),
-            "real": ((), np.finfo(wide).dtype),
-        }
+        real = np.finfo(wide).dtype
+        names = {"array": (shape, dtype), "wide": (shape, wide), "scalar": ((), wide), "real": ((), real)}
         spelled = {name: jax_private.tensor_type(*each) for name, each in names.items()}
         zero = "(0.0, 0.0)" if wide.kind == "c" else "0.0"
         parts.append(_PART.format(i=index, next=index + 1, zero=zero, axes=list(range(len(shape))), **spelled))

@@ -55,7 +55,7 @@ class Origin:
 
     @property
     def is_in_gradient(self) -> bool:
-        """JAX computes a derivative's factors beside the function itself. They alone skip the rest of the forward pass."""
+        """JAX computes a derivative's factors beside the function, but they skip the rest of the forward pass."""
         is_factor = "jvp(" in self.context.transforms and self.went_backward and not self.went_forward
         return self.context.is_backward or is_factor
 

@@ -165,7 +165,7 @@ class Replay:
         return [result.taint for result in self.run(branch, operands[1:], context)]
 
     def _shard_map(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
-        taints = []
+        taints: list[Taint] = []
 
         def body(*shards: Any) -> list[Any]:
             arguments = [Value(shard, operand.taint) for shard, operand in zip(shards, operands)]
@@ -177,7 +177,7 @@ class Replay:
         return taints
 
     def _passes(self, body: Any, context: Context) -> Callable[[list[Value], str], list[Value]]:
-        """Runs each pass of a loop whole. It is entered if its results are not finite, and no earlier pass was alike."""
+        """Runs each pass whole. It is entered if its results are not finite, and no earlier pass was alike."""
         whole = _jitted(body)
         known: dict[object, list[Taint]] = {}
 
@@ -227,7 +227,7 @@ def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:
     return taint
 
 
-def _jitted(jaxpr: Any) -> Callable[..., list[Any]]:
+def _jitted(jaxpr: Any) -> Any:
     return jax.jit(functools.partial(jaxpr_private.evaluate, jaxpr))
 
 

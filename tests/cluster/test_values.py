@@ -1,0 +1,163 @@
+"""Values that a launch takes for equal on all ranks."""
+
+import pytest
+
+from allranks.report import evidence_of
+
+SETUP = """
+everywhere = lambda data: jax.make_array_from_process_local_data(whole, np.asarray(data, np.float32))
+scale = jax.jit(lambda x, factor: (x * factor).sum())
+train = jax.jit(lambda params, x: jax.tree.map(lambda w: w - x.mean(), params), donate_argnums=0)
+model = lambda odd=0: {"bias": everywhere(np.zeros(64)), "kernel": everywhere(np.arange(4096) + odd)}
+"""
+
+
+@pytest.fixture
+def ranks(pool):
+    ranks = pool.get(3)
+    ranks.healthy(SETUP)
+    return ranks
+
+
+def words(report):
+    return " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("guard", [True, False])
+@pytest.mark.parametrize("make", ["float", "np.float32", "jnp.float32", "everywhere"])
+def test_a_scalar_is_named_at_the_first_launch_at_which_it_differs(ranks, make, guard):
+    loop = f"for step in range(9):\n    scale(x, {make}(0.5 if rank == 1 and step > 4 else 0.25)).block_until_ready()"
+    report = ranks.run(loop, guard=guard)
+    assert (report.cause, report.culprits, report.site.line) == ("values", [1], 2), str(report)
+    for expected in ("rank 1 factor = 0.5", "ranks 0,2 factor = 0.25", "launch 6 of lambda, and the first"):
+        assert expected in words(report)
+
+
+def test_the_guard_refuses_the_launch_and_the_verdict_says_which_elements_differ(ranks):
+    source = "params = model((np.arange(4096) == 70) * 3 * (rank == 2))\nparams = train(params, x)"
+    for _ in range(2):
+        report = ranks.run(source)
+        assert (report.cause, report.culprits) == ("values", [2]), str(report)
+        assert "params['kernel'] = [..., 73, 71, 72, ...]" in words(report)
+        assert "1 of 4,096 elements differs, at [70]; the largest difference is 3" in words(report)
+        assert ranks.pull("params['kernel'].is_deleted()") is False
+
+
+def test_the_guard_holds_launches_that_the_trace_no_longer_lists(ranks):
+    report = ranks.run("for step in range(1500): scale(x, step + (rank == 0 and step == 1402))")
+    assert (report.cause, report.culprits) == ("values", [0]), str(report)
+    assert ranks.pull("step") == 1402
+
+
+@pytest.mark.parametrize(
+    ("change", "launch"),
+    [
+        ("if step == 5: params = model(rank == 1)", 6),
+        ("params = jax.tree.map(lambda w: w * (0.5 if rank == 1 and step else 1.0), params)", 2),
+        ("params = jax.tree.map(lambda w: w * (0.5 if rank == 1 and step > 9 else 1.0), params)", 32),
+    ],
+)
+def test_weights_that_part_later_in_a_function_are_found(ranks, change, launch):
+    body = f"    for step in range(40):\n        {change}\n        params = train(params, x)"
+    report = ranks.run(f"def main(params):\n{body}\nmain(model())")
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
+    assert f"launch {launch} of" in words(report)
+
+
+def test_an_input_that_is_still_being_computed_is_read_later_and_can_be_donated(ranks):
+    report = ranks.run("""
+slow = jax.jit(lambda c: jax.lax.fori_loop(0, 3000, lambda _, w: jnp.sin(w), jnp.ones(9999)) + c, out_shardings=whole)
+def main(odd):
+    w = slow(odd)
+    was_ready = w.is_ready()
+    result = train(w, x)
+    return was_ready, w.is_deleted(), result.block_until_ready().size
+main(0.0)
+seen = main(float(rank == 2))
+""")
+    assert (report.cause, report.culprits) == ("values", [2]), str(report)
+    assert ranks.pull("seen") == (False, True, 9999)
+
+
+def test_ranks_that_share_a_shard_are_compared_on_it(pool):
+    report = pool.get(4).run("""
+grid = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), P("data"))
+def main():
+    batch = jax.make_array_from_process_local_data(grid, np.full((1, 3), 9.0 if rank == 3 else rank // 2), (2, 3))
+    return float(jax.jit(lambda batch: jax.lax.with_sharding_constraint(batch, NamedSharding(grid.mesh, P())))(batch)[0, 0])
+main()
+""")
+    assert report.cause == "values", str(report)
+    assert "batch" in report.summary
+
+
+def test_a_key_that_differs_is_a_note_until_a_replicated_result_depends_on_it(ranks):
+    dropout = """
+drop = jax.jit(lambda x, key: ((x * jax.random.bernoulli(key, 0.5, x.shape)).sum(), jax.random.split(key)[0]))
+for make in jax.random.key, jax.random.PRNGKey:
+    for step in range(3): drop(x, make(rank + step))
+"""
+    assert "The random key key" in ranks.healthy(dropout).notes[0]
+    report = ranks.run("jax.jit(lambda x, key: x.sum() + jax.random.normal(key))(x, jax.random.key(rank // 2)).ndim")
+    assert (report.cause, report.culprits) == ("values", [2]), str(report)
+    assert "The random key key differs too" in words(report)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "jax.jit(lambda x, unused: x.sum())(x, rank).ndim",
+        "scale(x, np.array([np.nan * (-1) ** rank, -0.0 * (-1) ** rank, np.inf] * 2, 'f')).ndim",
+        "scale(x, 0.1 if rank else 0.1 + 1e-12).ndim",
+        "jax.pmap(lambda a, b: jax.lax.psum(a * b, 'i'), 'i', in_axes=(0, None))(np.arange(2.0)[None], rank).ndim",
+        "multihost_utils.process_allgather(np.arange(4.0)), multihost_utils.broadcast_one_to_all(rank)",
+        "spread(np.zeros(4)).sum().ndim, spread(np.arange(4) + rank).sum().ndim",
+        "with jax.transfer_guard_device_to_host('disallow'): train(model(), x)",
+    ],
+)
+def test_what_may_differ_gets_no_finding_and_no_note(ranks, source):
+    assert ranks.healthy(source).notes == []
+
+
+def test_copies_that_differ_by_rounding_run_on_with_a_note(ranks):
+    report = ranks.healthy("""
+def main():
+    train(everywhere(np.linspace(-1, 1, 5000) * (1 + 2e-7 * rank)), x)
+    for step in range(20): scale(x, (1 + step) * (1 + 2e-7 * rank))
+main()
+""")
+    assert "no more than rounding" in words(report)
+
+
+def test_no_values_turns_the_checks_off_and_the_verdict_says_so(ranks):
+    report = ranks.healthy("w = everywhere(rank)\nscale(x, rank).ndim", values=False)
+    assert report.notes == ["Values were not compared between ranks, because of --no-values."]
+    assert not evidence_of(report)[0].ranks[0].digests
+
+
+def test_a_budget_that_is_used_up_is_a_note(ranks):
+    report = ranks.healthy("jax.jit(lambda x, big: x.sum() + big[0])(x, np.zeros(68_000_000, 'f')).ndim")
+    assert "budget" in words(report)
+
+
+def test_an_extra_call_outranks_the_step_numbers_that_it_shifts(ranks):
+    report = ranks.run("scale(x, 0)\nif rank == 0:\n    scale(x, 7)\nfor step in range(3):\n    scale(x, step)")
+    assert (report.cause, report.culprits) == ("absent", [0]), str(report)
+
+
+def test_jaxs_own_check_gets_its_ranks_and_elements(ranks):
+    report = ranks.run("multihost_utils.assert_equal({'a': np.ones(3), 'b': np.eye(3) * (1 + (rank == 0))})")
+    assert (report.cause, report.culprits) == ("values", [0]), str(report)
+    assert "['b'] of the value passed to assert_equal" in report.summary
+    assert "3 of 9 elements differ, the first at [0,0]" in words(report)
+    ranks.healthy("try: multihost_utils.assert_equal(rank)\nexcept AssertionError: pass")
+
+
+def test_the_trace_holds_no_element_of_a_larger_array_or_of_a_key(ranks, tmp_path):
+    ranks.healthy("""
+secret = 1234500 + 67
+jax.jit(lambda x, a, key: x.sum() + a.sum() + key.sum())(x, np.full(9, secret, 'f'), jax.random.PRNGKey(secret)).ndim
+""")
+    journal = (ranks.session.save(tmp_path) / "rank-0" / "status.jsonl").read_text().rpartition('"entry":"begin"')[2]
+    assert '"digests"' in journal
+    assert "1234567" not in journal
