@@ -70,9 +70,9 @@ class Traced(Suspendable):
         self.family = [p for p in self.family if not {"allranks.agent.relay", "allranks.engine"} & set(p.cmdline())]
         self.suspend()
 
-    def measure(self, expression, guard):
+    def measure(self, expression, **options):
         with self.running():
-            self.ranks.healthy(f"_result = {expression}", guard=guard)
+            self.ranks.healthy(f"_result = {expression}", **options)
             result = self.ranks.pull("_result")
             return result[0] if isinstance(result, dict) else result
 

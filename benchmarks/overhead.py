@@ -1,5 +1,6 @@
 """What tracing and the guard add to a launch."""
 
+import functools
 from contextlib import closing
 
 from benchmarks.jobs import Plain, Traced, variants
@@ -14,6 +15,7 @@ mesh = Mesh(np.array(jax.devices()), ("data",))
 rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
 rng = np.random.default_rng(0)
 place = lambda where, *shape: jax.make_array_from_process_local_data(where, rng.normal(size=shape).astype("f") / 8)
+rate = 0.01
 params = [(place(whole, 48, 48), place(whole, 48)) for _ in range(50)]
 batch, tiny, local = place(rows, 96, 48), place(rows, 1), jnp.ones(4)
 
@@ -23,13 +25,13 @@ def loss(params, x):
     return jnp.mean(x**2)
 
 @jax.jit
-def update(params, x):
+def update(params, x, rate):
     value, grads = jax.value_and_grad(loss)(params, x)
-    return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads), value
+    return jax.tree.map(lambda p, g: p - rate * g, params, grads), value
 
 def train():
     global params
-    params, value = update(params, batch)
+    params, value = update(params, batch, rate)
     value.block_until_ready()
 
 total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=mesh, in_specs=P("data"), out_specs=P()))
@@ -46,9 +48,12 @@ def mean_time(step, count, warm_up):
 
 train(), psum(), local_call()
 """
-# The warm-up of psum passes a cell's first launches, in which operands are also looked up by name.
+# The warm-ups pass a cell's first launches, at which all weights are compared and operands are looked up by name.
+TRAINING = {
+    "training step, 100 arrays and a scalar": "mean_time(train, 25, 2)",
+    "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
+}
 WORK = {
-    "training step, 100 arrays": "mean_time(train, 25, 2)",
     "smallest psum": "mean_time(psum, 500, 260)",
     "local jitted call": "mean_time(local_call, 10_000, 100)",
 }
@@ -56,5 +61,12 @@ WORK = {
 
 def main():
     with closing(Plain(WORKLOAD)) as plain, closing(Traced(WORKLOAD)) as traced:
+        for title, expression in TRAINING.items():
+            more = {
+                "traced, --no-values": functools.partial(traced.measure, expression, guard=False, values=False),
+                "with the guard, --no-values": functools.partial(traced.measure, expression, values=False),
+                "with the guard, --nans": functools.partial(traced.measure, expression, nans=True),
+            }
+            report(title, interleave(variants(plain, traced, expression) | more, 41))
         for title, expression in WORK.items():
             report(title, interleave(variants(plain, traced, expression), 41))

@@ -11,6 +11,10 @@ VARYING = {
     "05_netket_hang": {
         r"\d\d+ compiles": "MANY compiles",  # how many small programs NetKet needs is up to JAX
     },
+    "07_wrong_model": {
+        r"\d+ compiles?": "SOME compiles",
+        r"allranks: replaying update, at operation \d+\n": "",  # every two seconds
+    },
     "06_below_jax": {
         r"\b(python|jax|jaxlib) \d+\.\d+\.\w+": r"\1 VERSION",
         # Frames inside JAX and the standard library. Those of the cell are compared.
@@ -22,7 +26,7 @@ VARYING = {
         r"<div [^>]*>Native stack of [^<]*</div>\n": "",
     },
 }
-SLOW = ("05_netket_hang", "06_below_jax")
+SLOW = ("05_netket_hang", "06_below_jax", "07_wrong_model")
 
 
 def pytest_itemcollected(item):

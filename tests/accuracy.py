@@ -5,19 +5,18 @@ import os
 import sys
 import time
 
-from tests import generated
+from tests import generated, generated_values
 from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import Pool
 
-PARTS = [
-    *(
-        f"{runtime}-{kind}{mode}"
-        for runtime in ("jax", "mpi")
-        for kind in ("healthy", "faulty")
-        for mode in ("", "-no-guard")
-    ),
-    "matrix",
+RANDOM_PARTS = [
+    f"{runtime}-{kind}{mode}"
+    for runtime in ("jax", "mpi")
+    for kind in ("healthy", "faulty")
+    for mode in ("", "-no-guard")
 ]
+SILENT_PARTS = ["jax-silent", "mpi-silent"]
+PARTS = [*RANDOM_PARTS, *SILENT_PARTS, "matrix"]
 
 
 def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
@@ -26,7 +25,7 @@ def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
     for name, program in programs:
         if ranks is None or ranks.session.trouble():
             ranks = pool.get(size, runtime, setup=setup)
-        report = ranks.run(program.source, guard=guard, timeout=20)
+        report = ranks.run(program.source, guard=guard, timeout=20, nans=program.nans)
         check_that_only_the_structure_counts(report)
         if fault := program.fault_in(report):
             yield f"{name}: {fault}\n{program.source}\n{report}"
@@ -44,6 +43,15 @@ def random_part(pool, part, seeds):
         yield from wrong_verdicts(pool, programs, size=size, runtime=runtime, setup=setup, guard=not mode)
 
 
+def silent_part(pool, part, seeds):
+    runtime = part.partition("-")[0]
+    for size in sorted({generated.ranks_for(seed) for seed in seeds}):
+        own = (seed for seed in seeds if generated.ranks_for(seed) == size)
+        programs = [(f"seed {seed}", program) for seed in own for program in generated_values.twins(seed, runtime)]
+        setup = generated_values.SETUPS[runtime]
+        yield from wrong_verdicts(pool, programs, size=size, runtime=runtime, setup=setup, guard=True)
+
+
 def matrix_part(pool, entries):
     programs = [pair for name, faulty, twin in entries for pair in ((name, faulty), (f"twin of {name}", twin))]
     yield from wrong_verdicts(pool, programs, size=3, runtime="mpi", setup=generated.MATRIX_SETUP, guard=True)
@@ -58,9 +66,15 @@ def main():
     pool, failed, entries = Pool(), False, list(generated.matrix())
     try:
         for part in arguments.parts or PARTS:
-            began, total = time.monotonic(), 2 * len(entries) if part == "matrix" else arguments.seeds
+            began, total = time.monotonic(), arguments.seeds
+            if part == "matrix":
+                total, wrong = 2 * len(entries), matrix_part(pool, entries)
+            elif part in SILENT_PARTS:
+                total, wrong = total // 2 * 2, silent_part(pool, part, range(total // 2))
+            else:
+                wrong = random_part(pool, part, range(total))
             right = total
-            for text in matrix_part(pool, entries) if part == "matrix" else random_part(pool, part, range(total)):
+            for text in wrong:
                 print(text, end="\n\n", flush=True)
                 right, failed = right - 1, True
             print(f"{part}: {right} of {total} right, in {time.monotonic() - began:.0f} s", flush=True)

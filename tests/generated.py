@@ -56,6 +56,7 @@ class Program:
     members: tuple = ()
     line: int = 0
     position: int | None = None
+    nans: bool = False
 
     def fault_in(self, report):
         """What is wrong with a verdict on this program, or None."""

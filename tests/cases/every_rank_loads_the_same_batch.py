@@ -11,7 +11,7 @@ dataset = np.random.default_rng(5).uniform(size=(36, 8)).astype(np.float32)
 mean = jax.jit(jnp.mean)
 
 
-def loader(shard=0, shards=jax.process_count()):
+def loader(shard=0, shards=3):
     return np.split(dataset[shard::shards], 3)
 
 

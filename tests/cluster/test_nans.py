@@ -35,7 +35,8 @@ BODIES = {
         "a NaN arises on rank 1, in sub",
     ),
     "scan": (
-        "def body(y, i):\n    return y, jnp.log(jnp.where(i == 3, y, 1.0))\nreturn lax.scan(body, x, jnp.arange(5))[1].sum()",
+        "def body(y, i):\n    return y, jnp.log(jnp.where(i == 3, y, 1.0))\n"
+        "return lax.scan(body, x, jnp.arange(5))[1].sum()",
         "pass 3 of the scan",
     ),
     "while": (

@@ -107,7 +107,7 @@ def test_a_request_without_a_wait_is_a_finding_in_a_script_and_a_note_in_a_cell(
     ranks.healthy("if rank == 0: request.Wait()")
     report = script(ranks, tmp_path, source)
     assert (report.cause, report.culprits, report.site.line) == ("absent", [0], 1), str(report)
-    ranks.run("if rank == 0: request.Cancel() if 'Irecv' in %r else None" % source)
+    ranks.run("if rank == 0: request.Wait()")
 
 
 def test_a_receive_that_nothing_was_sent_to_may_stay_open(ranks, tmp_path):
@@ -121,7 +121,7 @@ def test_a_receive_that_nothing_was_sent_to_may_stay_open(ranks, tmp_path):
         ("comm.send(rank, right), comm.recv(source=left)", True),
         ("if rank == 0: comm.Send(room, 1)\ncomm.Barrier()\nif rank == 1: comm.Recv(room, 0)", True),
         (
-            "for tag in (1, 2)[:: 1 - 2 * rank]:\n    [comm.Send, comm.Recv, lambda *_: 0][rank](room, 1 - rank, tag)",
+            "for tag in [(1, 2), (2, 1), ()][rank]: [comm.Send, comm.Recv][rank](room, 1 - rank, tag)",
             True,
         ),
         ("comm.sendrecv(rank, right, source=left)", False),
