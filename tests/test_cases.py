@@ -54,10 +54,8 @@ CORRECTIONS = {
     "loader_raises_on_one_rank": ("Fix this error first", ("5 n/a", "5 6")),
     "local_batch_passed_as_global": (
         "make it a sharded array",
-        (
-            "np.full((4, 4), rank + 1, np.float32)",
-            "jax.make_array_from_process_local_data(rows, np.full((2, 4), rank + 1.0))",
-        ),
+        ("np.full((4, 4), rank + 1, np.float32)", "batch"),
+        ("for _ in", "batch = jax.make_array_from_process_local_data(rows, np.full((2, 4), rank + 1.0))\nfor _ in"),
         ("4.0 * (rank + 1)", "6.0"),
     ),
     "mesh_order_differs": ("in one order, on all ranks", ("-1 if jax.process_index() == 1 else 1", "1")),
