@@ -172,7 +172,7 @@ def test_a_case_gets_its_verdict_and_following_the_advice_mends_it(pool, case, t
         return pool.get(case.ranks, case.runtime, case.devices, setup=setup)
 
     first = ranks()
-    report = first.run(case.source + (CHECK if case.cause == "none" else ""), timeout=case.timeout, nans=case.nans)
+    report = first.run(case.source + (CHECK if case.plain == "ok" else ""), timeout=case.timeout, nans=case.nans)
     case.check(report)
     case.check_wording(report)
     check_that_only_the_structure_counts(report)

@@ -65,7 +65,7 @@ BODIES = {
     ),
     "custom_vjp": (
         "f = jax.custom_vjp(lambda y: y)\nf.defvjp(lambda y: (y, y), lambda y, g: (g * jnp.log(y),))\n"
-        "return jax.grad(lambda y: f(y).sum())(x).sum()",
+        "total = lambda y: f(y).sum()\nreturn jax.grad(total)(x).sum()",
         "in log, in the gradient",
     ),
 }
@@ -75,7 +75,8 @@ BODIES = {
 def test_the_operation_its_line_and_its_rank_are_named(ranks, name):
     body, expected = BODIES[name]
     report = ranks.run(launch(body), nans=True)
-    assert (report.cause, report.culprits, report.site.line) == ("nan", [1], body.count("\n") + 2), str(report)
+    assert (report.cause, report.culprits) == ("nan", [1]), str(report)
+    assert report.site.line == body.count("\n") + 2
     assert expected in words(report)
     assert not ranks.session.trouble()
 

@@ -83,7 +83,7 @@ def test_ranks_that_share_a_shard_are_compared_on_it(pool):
     report = pool.get(4).run("""
 grid = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), P("data"))
 def main():
-    batch = jax.make_array_from_process_local_data(grid, np.full((1, 3), 9.0 if rank == 3 else rank // 2), (2, 3))
+    batch = jax.make_array_from_process_local_data(grid, np.full((1, 3), 9.0 if rank == 3 else rank // 2 * 1.0), (2, 3))
     columns = NamedSharding(grid.mesh, P(None, "model"))
     jax.jit(lambda batch: jax.lax.with_sharding_constraint(jnp.tile(batch, 2), columns).sum())(batch)
 main()

@@ -1,6 +1,6 @@
 """Reduce an array to a `Digest`, from which a reader can tell equal copies, rounding and real differences apart.
 
-A hash shows that floats differ, but not by how much. So they also get a few sums with random signs. The gap between
+A hash shows that floats differ, but not by how much. So they also get a few sums with random weights. The gap between
 two arrays' sums is about the norm of their difference, wherever in the array that lies.
 """
 
@@ -35,7 +35,7 @@ def digest_of(data: np.ndarray, shape: str, *, is_secret: bool = False) -> Diges
     if not math.isfinite(norm):
         return Digest(shape, fingerprint(data))
     slack = _SPREAD * tolerance(data, shape) * norm
-    return Digest(shape, fingerprint(data), sums=_signed_sums(numbers), slacks=(slack,) * _SUMS, size=data.size)
+    return Digest(shape, fingerprint(data), sums=_weighted_sums(numbers), slacks=(slack,) * _SUMS, size=data.size)
 
 
 def _spelled_out(data: np.ndarray, shape: str) -> Digest:
@@ -66,15 +66,15 @@ def _finite(data: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _signed_sums(numbers: np.ndarray) -> tuple[float, ...]:
-    signs = _signs()
+def _weighted_sums(numbers: np.ndarray) -> tuple[float, ...]:
+    weights = _weights()
     if len(numbers) > _ROW:
         rows = np.pad(numbers, (0, -len(numbers) % _ROW)).reshape(-1, _ROW)
-        numbers = np.einsum("r,rc->c", np.resize(signs[_SUMS], len(rows)), rows)
-    return tuple(np.einsum("sc,c->s", signs[:_SUMS, : len(numbers)], numbers).tolist())
+        numbers = np.einsum("r,rc->c", np.resize(np.sign(weights[_SUMS]), len(rows)), rows)
+    return tuple(np.einsum("sc,c->s", weights[:_SUMS, : len(numbers)], numbers).tolist())
 
 
 @functools.cache
-def _signs() -> np.ndarray:
+def _weights() -> np.ndarray:
     """The old generator's stream is the same in all versions of NumPy."""
-    return np.random.RandomState(0).choice([-1.0, 1.0], (_SUMS + 1, _ROW))
+    return np.random.RandomState(0).normal(size=(_SUMS + 1, _ROW))

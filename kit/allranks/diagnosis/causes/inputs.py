@@ -120,7 +120,7 @@ def _spell(digest: Digest) -> str:
 
 
 def _estimate(comparison: Comparison) -> str:
-    """Each sum has random signs, so the gap between two is about the norm of the arrays' difference."""
+    """Each sum has random weights, so the gap between two is about the norm of the arrays' difference."""
     first, *others = comparison.versions
     gaps = [x - y for other in others[:_MOST_SIDES] for x, y in zip(first.sums, other.sums)]
     if first.is_shown or not gaps or first.size <= 0:

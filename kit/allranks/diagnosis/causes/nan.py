@@ -12,7 +12,7 @@ from allranks.trace.ranges import alike, label
 
 _PULL = "In a notebook, `%ranks pull nan_inputs[0]` gives the first input of {what}, and so on."
 _IN_GRADIENT = (
-    "The function is finite here, but its derivative is not. A `where` after the operation does not help, since the "
+    "The forward pass stays finite, but its gradient does not. A `where` after the operation does not help, since the "
     "gradient multiplies the dropped branch by 0. Make the operand safe first, as in sqrt(where(x > 0, x, 1)), or add "
     "a small constant to it."
 )

@@ -60,6 +60,10 @@ def source_file(jaxpr: Any) -> str:
     return str(opened(jaxpr)[0].debug_info.func_filename or "")
 
 
+def function_name(jaxpr: Any) -> str:
+    return str(opened(jaxpr)[0].debug_info.func_name)
+
+
 def called_jaxpr(equation: Any) -> Any:
     """None unless the equation merely calls a function."""
     if equation.primitive.name not in _CALLS:

@@ -29,7 +29,7 @@ class Context:
 
     @property
     def is_backward(self) -> bool:
-        return "transpose(" in self.transforms
+        return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
 
 
 @dataclass(eq=False)

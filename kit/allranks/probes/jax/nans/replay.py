@@ -75,7 +75,7 @@ class Replay:
         name = equation.primitive.name
         if (called := jaxpr_private.called_jaxpr(equation)) is not None:
             if not context.function and is_jax_function(called):
-                context = replace(context, function=equation.params.get("name", name).strip("_"))
+                context = replace(context, function=jaxpr_private.function_name(called).strip("_"))
             return self.run(called, operands, context)
         if name.startswith("debug_") and not equation.outvars:
             return []  # it has printed once already

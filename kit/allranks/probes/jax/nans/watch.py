@@ -135,6 +135,7 @@ class NanWatch:
 
     @contextlib.contextmanager
     def _replaying(self, *, is_alone: bool) -> Iterator[None]:
+        jax_private.forget_dispatch()  # or JAX would refuse the very operation that it is still dispatching
         self._recorder.looking, self._recorder.replaying = is_alone, True
         try:
             yield
