@@ -31,7 +31,7 @@ BODIES = {
         "in sqrt",
     ),
     "masked everywhere": (
-        "y = jnp.where(x[:, None] > 0, jnp.ones(2), -jnp.inf)\nz = jax.nn.softmax(y)\nreturn z.sum()",
+        "y = jnp.where(x[:, None] > 0, jnp.ones(2), -jnp.inf)\nz = y - y.max(1, keepdims=True)\nreturn z.sum()",
         "a NaN arises on rank 1, in sub",
     ),
     "scan": (
