@@ -72,6 +72,18 @@ def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path
 
 
 @pytest.mark.slow
+def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_path):
+    source = BY_NAME["learning_rate_differs"].source
+    source += "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nprint('went on')\n"
+    with recorded(tmp_path, source, 3, flags=["--timeout", 2, "--abort"]) as jobs:
+        eventually(lambda: "lr = 0.5" in (tmp_path / "log").read_text())
+        time.sleep(3)  # agents look for an order to abort once a second
+        (tmp_path / "go").touch()
+        assert [job.wait(100) for job in jobs] == [0, 0, 0]
+    assert (tmp_path / "log").read_text().count("went on") == 3
+
+
+@pytest.mark.slow
 def test_a_job_that_lingers_after_an_error_gets_its_verdict_and_is_ended(tmp_path):
     # Rank 1 then sits in JAX's shutdown barrier, where no collective is open.
     source = "\nimport time\n1 / 0 if jax.process_index() else time.sleep(600)\n"

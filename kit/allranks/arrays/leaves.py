@@ -45,6 +45,12 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) or is_jax_array(value)
 
 
+def is_host_data(value: object) -> bool:
+    """A number or a NumPy array, which JAX may have wrapped."""
+    is_wrapped = type(value).__module__ == "jax._src.literals"
+    return is_wrapped or isinstance(value, int | float | complex | np.ndarray | np.generic)
+
+
 def is_sharded(value: Any) -> bool:
     """Whether other ranks hold parts of it that this one lacks."""
     return is_jax_array(value) and not (value.is_fully_addressable or value.is_fully_replicated)

@@ -213,6 +213,7 @@ def _show(table: tables.RankTable) -> None:
     if rows:
         marks = ["!" if index in table.marked else "?" if index in table.unknown else "" for index in range(len(rows))]
         plain = text.table([["", *table.header], *([mark, *row] for mark, row in zip(marks, rows))])
+        rows = [[f"? {row[0]}", *row[1:]] if mark == "?" else row for mark, row in zip(marks, rows)]
         display({"text/plain": plain, "text/html": table_html(table.header, rows, table.marked)}, raw=True)
     if len(rows) < len(table.rows):
         print(f"{len(table.rows) - len(rows):,} more rows are left out; name a part to see them.")

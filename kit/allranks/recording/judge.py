@@ -89,15 +89,28 @@ class Judge:
         first = verdict.findings[0]
         name = f"{digest(first.culprits, sorted(first.marks.items())):016x}"
         hint = f"\n\nFor the timeline: allranks report {place.folder} --html report.html"
-        self._announce(name, verdict_text(cell, verdict), hint)
+        if _runs_on(cell, verdict):
+            self._tell(name, verdict_text(cell, verdict), hint)
+        else:
+            self._announce(name, verdict_text(cell, verdict), hint)
+
+    def _tell(self, name: str, text: str, hint: str) -> None:
+        if self._store.claim(f"verdict-{name}.txt", text + "\n"):
+            tell_user(text + hint)
 
     def _announce(self, name: str, text: str, hint: str = "") -> None:
         self.has_verdict = True
-        if self._store.claim(f"verdict-{name}.txt", text + "\n"):
-            tell_user(text + hint)
+        self._tell(name, text, hint)
         if self._abort:
             self._store.claim(ABORT)
             self.ends_job = True
+
+
+def _runs_on(cell: Cell, verdict: Verdict) -> bool:
+    """Wrong numbers are worth a word, but `--abort` is for a job that cannot go on."""
+    is_silent = verdict.cause == "values" or verdict.findings[0].position is not None
+    has_failed = any(seen.error or seen.death for seen in cell.ranks.values())
+    return is_silent and not (has_failed or verdict.waiting)
 
 
 def _diagnose(place: Place) -> tuple[Cell, Verdict]:

@@ -42,8 +42,11 @@ class Replay:
     def argument(self, name: str, data: Any, *, is_meant: bool) -> Value:
         """An infinity that comes in is taken for a mask."""
         [(found, own)] = self._survey([data])
-        nan = MEANT if is_meant else Origin(0, "NaN", own.nans > 0, argument=name, operands=(data,))
-        return Value(data, Taint(nan if found.nans else None, MEANT if found.infinities else None))
+        is_here = own.nans > 0 and not is_meant
+        nan = MEANT if found.nans else None
+        if nan and self._union([is_here])[0]:
+            nan = Origin(0, "NaN", is_here, argument=name, operands=(data,))
+        return Value(data, Taint(nan, MEANT if found.infinities else None))
 
     def run(self, jaxpr: Any, arguments: Sequence[Value], context: Context) -> list[Value]:
         body, constants = jaxpr_private.opened(jaxpr)

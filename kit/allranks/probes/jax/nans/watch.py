@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from allranks.arrays.leaves import is_jax_array
+from allranks.arrays.leaves import is_host_data, is_jax_array
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
 from allranks.probes import frames
@@ -124,6 +124,8 @@ class NanWatch:
         raise Refused(f"allranks stopped this call, since its results hold a {kind}")
 
     def _start(self, replay: Replay, launch: JitLaunch) -> tuple[list[Any], Context]:
+        if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
+            raise CannotRun("the launch may have changed its own arguments", [])
         is_of_jax = is_jax_function(launch.jaxpr)
         names = [*jaxpr_private.argument_names(launch.jaxpr), *[""] * len(launch.arguments)]
         arguments = []

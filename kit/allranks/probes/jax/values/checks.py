@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from allranks.arrays.digests import is_copied
-from allranks.arrays.leaves import is_jax_array, is_sharded, plain_array, portable
+from allranks.arrays.leaves import is_host_data, is_jax_array, is_sharded, plain_array, portable
 from allranks.guard.protocol import NO_VALUES, ValueDigests
 from allranks.log import tolerate
 from allranks.probes.jax import jax_private
@@ -222,8 +222,9 @@ def _has_copies(value: object) -> bool:
 
 def _is_shared(value: Any) -> bool:
     """JAX takes a value of one host for the same on all."""
-    is_global = is_jax_array(value) and not plain_array(value).is_fully_addressable
-    return _has_copies(value) if is_global else size_of(value) > 0
+    if is_jax_array(value) and not plain_array(value).is_fully_addressable:
+        return _has_copies(value)
+    return (is_jax_array(value) or is_host_data(value)) and size_of(value) > 0
 
 
 def _is_small(value: object) -> bool:
