@@ -50,7 +50,7 @@ train(), psum(), local_call()
 """
 # The warm-ups pass a cell's first launches, at which all weights are compared and operands are looked up by name.
 TRAINING = {
-    "training step, 100 arrays and a scalar": "mean_time(train, 25, 2)",
+    "training step, 100 arrays and a scalar": "mean_time(train, 25, 4)",
     "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
 }
 WORK = {

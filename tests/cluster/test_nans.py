@@ -85,15 +85,15 @@ def test_the_operation_its_line_and_its_rank_are_named(ranks, name):
 def test_the_ranks_stop_in_step_and_keep_their_donated_inputs(ranks, guard):
     source = """
 update = jax.jit(lambda w, shift: w + 0 * jnp.log(w + shift).mean(), donate_argnums=0)
-w = first = x + 0
+w = x + 0
 for step in range(5):
     w = update(w, 4.5 - step)
 """
     report = ranks.run(source, nans=True, guard=guard)
     assert "launch 4 of" in words(report)
-    assert ranks.pull("step, first.is_deleted(), w.is_deleted()") == (3, True, False)
+    assert ranks.pull("step, w.is_deleted()") == (3, False)
     np.testing.assert_array_equal(ranks.pull("nan_inputs[0]"), [2.5, 3.5, 2.5, -0.5, 2.5, 3.5])
-    ranks.healthy("assert float(w.sum()) == 5")
+    ranks.healthy("assert float(w.sum()) == 5\nupdate(w, 9.0)\nassert w.is_deleted()")
 
 
 def test_an_argument_that_brings_it_in_is_named(ranks):
@@ -146,6 +146,18 @@ def test_a_later_cell_without_the_flag_is_not_checked(ranks):
     assert ranks.run("f = jax.jit(lambda x: jnp.log(x).sum())\nf(x).ndim", nans=True).cause == "nan"
     ranks.healthy("assert np.isnan(f(x))")
     assert ranks.run("f(x).ndim", nans=True).cause == "nan"
+
+
+def test_a_call_that_jax_dispatches_from_its_cache_is_checked_whatever_options_were_set(ranks):
+    source = """
+f = jax.jit(lambda x, *, scale: {"y": jnp.log(x * scale)})
+for scale in (abs(x) / x, abs(x) / x, abs(x) / x, abs(x)):
+    with jax.debug_nans(False): pass
+    f(x, scale=scale)
+"""
+    report = ranks.run(source, nans=True)
+    assert (report.cause, report.culprits) == ("nan", [1]), str(report)
+    assert "launch 4 of" in words(report)
 
 
 def test_it_works_on_one_rank(pool):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 import warnings
 import weakref
@@ -24,7 +25,8 @@ def fingerprint(data: np.ndarray) -> str:
     """All NaNs count as equal, and so do the two zeros."""
     data = portable(data)
     if data.dtype.kind in "fc":
-        data = np.where(np.isnan(data), np.nan, data + 0).astype(data.dtype)
+        data = np.asarray(data + 0)
+        data[np.isnan(data)] = np.nan
     content = repr(data.tolist()).encode() if data.dtype.hasobject else np.ascontiguousarray(data).tobytes()
     return hashlib.sha1(repr((data.shape, data.dtype.str)).encode() + content).hexdigest()[:16]
 
@@ -78,8 +80,9 @@ def is_copied(leaf: Any) -> bool:
     """Whether it is a global array of which several devices hold the same part."""
     if not is_jax_array(leaf) or leaf.is_fully_addressable or leaf.is_deleted() or not leaf.size:
         return False
-    distinct_shards = leaf.size // max(1, int(np.prod(leaf.sharding.shard_shape(leaf.shape))))
-    return bool(distinct_shards < len(leaf.sharding.device_set) and leaf.sharding.addressable_devices)
+    sharding = leaf.sharding
+    distinct_shards = 1 if sharding.is_fully_replicated else leaf.size // math.prod(sharding.shard_shape(leaf.shape))
+    return bool(distinct_shards < len(sharding.device_set) and sharding.addressable_devices)
 
 
 def _digest_shards(array: Any) -> dict[ShardKey, str]:

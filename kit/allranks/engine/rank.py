@@ -339,6 +339,8 @@ class Rank:
         assert launches and recorder.identity
         launches.completions.abandon()
         launches.connected_anew(recorder.identity.size)
+        if self._tracer.nans:
+            self._tracer.nans.forget_backend()
         jax_private.drop_backends()
         if jax_private.pairs_by_source_location("cpu"):
             jax_private.salt_fingerprints(self._tracer.patches, request.salt)

@@ -237,6 +237,7 @@ def compile_follower(like: Any) -> Callable[[Any], list[Any]]:
     return lambda array: [program([shard]) for program, shard in zip(programs, local_handles(array))]
 
 
+@functools.cache
 def tensor_type(shape: tuple[int, ...], dtype: Any) -> str:
     mlir = _private("interpreters.mlir")
     with mlir.make_ir_context(), mlir.ir.Location.unknown():

@@ -4,42 +4,88 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from allranks.probes.patching import Patches
 
+_api: Any = importlib.import_module("jax._src.api")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
 
-class JitLaunch(NamedTuple):
+class JitCall(NamedTuple):
     """A call of a jitted function, once its arguments are flat and its trace is known."""
 
     jaxpr: Any
     arguments: tuple[Any, ...]
     name: str
-    donated: tuple[bool, ...]
-    run: Callable[[tuple[bool, ...]], tuple[Sequence[Any], int]]  # with these donations: results and `Executable.key`
 
 
-def hook_jit(patches: Patches, on_launch: Callable[[JitLaunch], None], is_wanted: Callable[[], bool]) -> None:
-    """`on_launch` must call `run` once."""
+class _Described(BaseException):
+    """Ends a call that was made only to learn its `JitCall`."""
 
-    def call(*arguments: Any, **parameters: Any) -> Any:
-        if not is_wanted():
-            return original(*arguments, **parameters)
-        outcomes = []
 
-        def run(donated: tuple[bool, ...]) -> tuple[Sequence[Any], int]:
-            outcomes.append(original(*arguments, **parameters | {"donated_invars": donated}))
-            results, compiled, *_ = outcomes[0]
-            return results, id(compiled.xla_executable)
+class JitHooks:
+    """Tells of the results of each jitted call, on both dispatch paths. Nothing is donated while `is_wanted()`.
 
-        on_launch(JitLaunch(parameters["jaxpr"], arguments, parameters["name"], parameters["donated_invars"], run))
-        return outcomes[0]
+    `on_results` also gets a function that describes the call, which on the C++ path takes a while.
+    """
 
-    original = patches.wrap(importlib.import_module("jax._src.pjit"), "_pjit_call_impl_python", call)
+    def __init__(
+        self, on_results: Callable[[str, Sequence[Any], Callable[[], JitCall]], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        self._on_results, self._is_wanted = on_results, is_wanted
+        self._only_describe = False
+        self._fast_path = Patches()
+        self.is_calling = False
+        self.fast_keys: set[int] = set()  # the executables that C++ dispatch may keep, by `Executable.key`
+
+    def install(self, patches: Patches) -> None:
+        def call(*arguments: Any, **parameters: Any) -> Any:
+            described = JitCall(parameters["jaxpr"], arguments, parameters["name"])
+            if self._only_describe:
+                raise _Described(described)
+            if not self._is_wanted():
+                return original(*arguments, **parameters)
+            self.is_calling = True
+            try:
+                outcome = original(*arguments, **parameters | {"donated_invars": (False,) * len(arguments)})
+            finally:
+                self.is_calling = False
+            results, compiled, *_ = outcome
+            if hasattr(_api, "_post_hook_state"):
+                self.fast_keys.add(id(compiled.xla_executable))
+            self._on_results(described.name, results, lambda: described)
+            return outcome
+
+        original = patches.wrap(importlib.import_module("jax._src.pjit"), "_pjit_call_impl_python", call)
+        patches.on_undo(self._fast_path.undo)
+
+    def watch_fast_path(self, wanted: bool) -> None:
+        """Through the hook of jax_debug_nans, for this thread. JAX must not reset it meanwhile."""
+        self._fast_path.undo()
+        self.fast_keys.clear()
+        if wanted and hasattr(_api, "_post_hook_state"):  # from 0.8 on
+            inert = SimpleNamespace(set_global=lambda hook: None, set_local=lambda hook: None)
+            state = self._fast_path.set(_api, "_post_hook_state", inert)
+            previous = state.swap_local(self._after_fast_call)
+            self._fast_path.on_undo(lambda: state.set_local(previous))
+
+    def _after_fast_call(self, function: Any, args: Any, kwargs: Any, output: Any) -> None:
+        def describe() -> JitCall:
+            self._only_describe = True
+            try:
+                function._cache_miss(*args, **kwargs)
+            except _Described as described:
+                return cast("JitCall", described.args[0])
+            finally:
+                self._only_describe = False
+            raise RuntimeError("JAX made the call again past our hook")
+
+        if self._is_wanted():
+            self._on_results(getattr(function, "__name__", "?"), jax.tree.leaves(output), describe)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

@@ -42,7 +42,10 @@ class Launches:
         self.recorder, self._sites = recorder, sites
         self.completions = Completions(recorder.ring)
         self.values = ValueChecks(recorder)
+        # For --nans: a hook on each launch from Python, and the executables that C++ dispatch must not keep.
         self.on_python_launch: Callable[[Executable], None] = lambda executable: None
+        self.needs_python: Callable[[int], bool] = lambda key: False
+        self._latest: tuple[Program, Results] | None = None  # under --nans, until `program_of` is asked
         self.programs: dict[int, Program | None] = {}
         self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
         self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
@@ -137,6 +140,12 @@ class Launches:
             self.completions.add(serial, watched, program.witnesses)
             if thread == self.recorder.thread:
                 self.values.after(results)
+                self._latest = (program, results) if self.recorder.checks_nans else None
+
+    def program_of(self, results: Results) -> Program | None:
+        """Under --nans: of the launch that has just given these results, unless it communicates nothing."""
+        latest, self._latest = self._latest, None
+        return latest[0] if latest and not set(map(id, latest[1])).isdisjoint(map(id, results)) else None
 
     def _launch(self, executable: Executable, call: Callable[..., Results], arguments: tuple[object, ...]) -> Results:
         self.on_python_launch(executable)

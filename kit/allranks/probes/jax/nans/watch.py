@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -21,7 +21,7 @@ from allranks.probes import frames
 from allranks.probes.jax import jax_private, jaxpr_private
 from allranks.probes.jax.identity import ByArray
 from allranks.probes.jax.jax_private import Executable
-from allranks.probes.jax.jaxpr_private import JitLaunch
+from allranks.probes.jax.jaxpr_private import JitCall, JitHooks
 from allranks.probes.jax.launches import Launches
 from allranks.probes.jax.nans import census
 from allranks.probes.jax.nans.census import Census
@@ -42,18 +42,19 @@ _UNCHECKED = (
 class NanWatch:
     def __init__(self, launches: Launches) -> None:
         self._launches, self._recorder = launches, launches.recorder
+        self._hooks = JitHooks(self._check, self._is_wanted)
         self._is_on = False
-        self._is_inside = False  # a launch, or its replay
         self._numbers: Counter[str] = Counter()  # of launches in this cell, by function
         self._votes: Counter[int] = Counter()  # by group
-        self._tolerated: dict[int, Census] = {}  # by executable: the most that a replay has found to be meant
+        self._tolerated: dict[object, Census] = {}  # by jaxpr: the most that a replay has found to be meant
         self._unchecked: set[int] = set()  # executables
         self._meant: ByArray[bool] = ByArray()
         self.operands: tuple[Any, ...] = ()  # of the operation at which the last cell stopped
 
     def install(self, patches: Patches) -> None:
-        jaxpr_private.hook_jit(patches, self._launch, self._is_wanted)
+        self._hooks.install(patches)
         self._launches.on_python_launch = self._note_unchecked
+        self._launches.needs_python = lambda key: self._is_on and key not in self._hooks.fast_keys
 
     def begin_cell(self) -> None:
         self.operands = ()
@@ -61,54 +62,51 @@ class NanWatch:
             each.clear()
         if self._is_on != self._recorder.checks_nans:
             self._is_on = self._recorder.checks_nans
-            jax_private.forget_dispatch()  # only Python's dispatch shows us a call's jaxpr
-            census.forget()
+            self._hooks.watch_fast_path(self._is_on)
+            jax_private.forget_dispatch()  # it has the executables that donate, or those that do not
+
+    def forget_backend(self) -> None:
+        self.begin_cell()
+        census.forget()
 
     def _is_wanted(self) -> bool:
-        recorder, thread = self._recorder, get_ident()
-        is_users = thread == recorder.thread and not (self._is_inside or recorder.looking or recorder.tracing)
-        return recorder.checks_nans and is_users
+        recorder = self._recorder
+        is_ours = recorder.replaying or recorder.looking or self._hooks.is_calling
+        return self._is_on and get_ident() == recorder.thread and not (is_ours or recorder.tracing)
 
     def _note_unchecked(self, executable: Executable) -> None:
         if self._is_wanted() and executable.key not in self._unchecked:
             self._unchecked.add(executable.key)
             self._recorder.note(Problem(_UNCHECKED.format(name=executable.name), self._recorder.cell))
 
-    def _launch(self, launch: JitLaunch) -> None:
-        """The inputs must outlive the launch, so they are deleted afterwards instead of being donated."""
-        self._is_inside = True
-        try:
-            results, key = launch.run((False,) * len(launch.donated))
-            self._numbers[launch.name] += 1
-            if any(map(census.is_inexact, results)):
-                self._check(launch, results, key)
-        finally:
-            self._is_inside = False
-        for argument, is_donated in zip(launch.arguments, launch.donated):
-            if is_donated and is_jax_array(argument):
-                argument.delete()
-
-    def _check(self, launch: JitLaunch, results: Sequence[Any], key: int) -> None:
-        program = self._launches.programs.get(key)
+    def _check(self, name: str, results: Sequence[Any], describe: Callable[[], JitCall]) -> None:
+        self._numbers[name] += 1
+        program = self._launches.program_of(results)
+        if not any(map(census.is_inexact, results)):
+            return
         peers = program if program and _spans_its_devices(program, results) else None
         union = functools.partial(self._union, peers) if peers else list
-        found, tolerated = census.count_results(results), self._tolerated.get(key, Census())
+        describe = functools.cache(describe)
+        found = census.count_results(results)
+        tolerated = self._tolerated.get(describe().jaxpr, Census()) if any(found) else Census()
         has_nans, has_infinities = union([found.nans > tolerated.nans, found.infinities > tolerated.infinities])
-        if (has_nans or has_infinities) and not _only_uploads(launch):
-            self._investigate(launch, "NaN" if has_nans else "infinity", any(found), union, peers)
-            self._tolerated[key] = Census(*map(max, found, tolerated))
-        if key in self._tolerated:
+        if has_nans or has_infinities:
+            if _only_uploads(describe()):
+                return
+            kind = "NaN" if has_nans else "infinity"
+            entry = Nan(self._recorder.cell, time.time_ns(), name, self._numbers[name], kind, frames.current())
+            self._investigate(describe(), replace(entry, is_here=any(found)), union, peers)
+            self._tolerated[describe().jaxpr] = Census(*map(max, found, tolerated))
+        if found.nans:
             for result in filter(is_jax_array, results):
                 self._meant[result] = True
 
-    def _investigate(self, launch: JitLaunch, kind: str, is_here: bool, union: Union, peers: Program | None) -> None:
+    def _investigate(self, launch: JitCall, entry: Nan, union: Union, peers: Program | None) -> None:
         """Returns only if all that is not finite was meant."""
-        recorder = self._recorder
-        entry = Nan(recorder.cell, time.time_ns(), launch.name, self._numbers[launch.name], kind, frames.current())
-        entry = replace(entry, is_here=is_here)
+        recorder, kind = self._recorder, entry.kind
         recorder.note(replace(entry, state=Nan.REPLAYING))
         is_leader = not peers or recorder.identity is None or recorder.identity.rank == min(peers.ranks)
-        replay = Replay(union, _Progress(launch.name, kind) if is_leader else lambda step: None)
+        replay = Replay(union, _Progress(entry.function, kind) if is_leader else lambda step: None)
         origin, obstacle = None, ""
         try:
             with self._replaying(is_alone=peers is None):
@@ -123,7 +121,7 @@ class NanWatch:
         self.operands = origin.operands if origin else launch.arguments
         raise Refused(f"allranks stopped this call, since its results hold a {kind}")
 
-    def _start(self, replay: Replay, launch: JitLaunch) -> tuple[list[Any], Context]:
+    def _start(self, replay: Replay, launch: JitCall) -> tuple[list[Any], Context]:
         if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
             raise CannotRun("the launch may have changed its own arguments", [])
         is_of_jax = is_jax_function(launch.jaxpr)
@@ -172,7 +170,7 @@ def _spans_its_devices(program: Program, results: Sequence[Any]) -> bool:
     return program.kind == Kind.COLLECTIVE and program.ranks == jax_private.processes_of(array.sharding)
 
 
-def _only_uploads(launch: JitLaunch) -> bool:
+def _only_uploads(launch: JitCall) -> bool:
     """Such as jnp.asarray on data with missing values. Whoever computes on it is checked."""
     is_from_host = not any(map(is_jax_array, launch.arguments)) and any(map(np.ndim, launch.arguments))
     return is_from_host and launch.name in ("convert_element_type", "copy", "stage")

@@ -6,6 +6,7 @@ launch takes JAX's Python path. We send the launches there that `schedule` calls
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ from allranks.trace.records import digest
 
 _TINY = 16  # elements of an array on the devices, such as a step count
 _MOST_WATCHED = 32  # inputs of one program
-_MOST_RESULTS = 16
+_MOST_RESULTS = 8
 _MOST_DISPUTES = 3  # of one program in a cell; each holds its ranks for a diagnosis
 _MOST_SURPRISES = 8  # in a cell
 
@@ -135,12 +136,12 @@ class ValueChecks:
         if not (check and check.is_thorough):
             return
         # A key that comes out differs if the one that went in did.
-        copied = (i for i, result in enumerate(results) if _has_copies(result) and not is_key(result))
-        small = [i for i in copied if size_of(results[i]) <= SMALL]
+        small = sorted((size, i) for i, size in enumerate(map(size_of, results)) if size <= SMALL)
+        wanted = (i for _, i in small if _has_copies(results[i]) and not is_key(results[i]))
         found: Readings = []
         later: list[Shard] = []
         with tolerate("read the results of a launch", Exception), jax.transfer_guard("allow"):
-            for index in sorted(small, key=lambda i: size_of(results[i]))[:_MOST_RESULTS]:
+            for index in itertools.islice(wanted, _MOST_RESULTS):
                 found += self._reader.read(results[index], index, Role.RESULT, later) or []
         self._write(check.entry, found)
         self._defer(check.entry, later)

@@ -103,7 +103,10 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
     """This rank's distinct shards of an array, or a host value in the type that the program gets."""
     if is_jax_array(value):
         value = plain_array(value)
-        by_bounds = {_bounds(shard.index, value.shape): shard.data for shard in value.addressable_shards}
+        if value.is_fully_replicated:
+            by_bounds = {"": value.addressable_data(0)}
+        else:
+            by_bounds = {_bounds(shard.index, value.shape): shard.data for shard in value.addressable_shards}
     else:
         value = np.asarray(value)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
