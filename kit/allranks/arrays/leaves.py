@@ -22,6 +22,7 @@ _DEEPEST = 12
 _DEEPEST_OBJECT = 5
 _LONGEST_CONTAINER = 2000  # a longer one is a data set and not a model, unless it starts with a JAX array
 SCALARS: frozenset[type] = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_HOST_DATA = (int, float, complex, np.ndarray, np.generic)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, *SCALARS)
 _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging")
 
@@ -47,8 +48,7 @@ def is_array(value: object) -> bool:
 
 def is_host_data(value: object) -> bool:
     """A number or a NumPy array, which JAX may have wrapped."""
-    is_wrapped = type(value).__module__ == "jax._src.literals"
-    return is_wrapped or isinstance(value, int | float | complex | np.ndarray | np.generic)
+    return isinstance(value, _HOST_DATA) or type(value).__module__ == "jax._src.literals"
 
 
 def is_sharded(value: Any) -> bool:

@@ -85,8 +85,7 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
 
 def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:
     """The group and position of each launch that the guard held for its values, once all have written them down."""
-    disputed = {rank: seen.digests[-1] for rank, seen in cell.ranks.items() if seen.digests}
-    disputed = {rank: entry for rank, entry in disputed.items() if entry.is_disputed}
+    disputed = {rank: entry for rank, seen in cell.ranks.items() for entry in seen.digests if entry.is_disputed}
     for ranks in alike(disputed, lambda entry: (entry.group, entry.position)):
         entry = disputed[ranks[0]]
         group = cell.tables.groups.get(entry.group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,9 @@ class Completions:
     end is then inferred, from a later launch of the same thread or from the devices having nothing left to compute.
     """
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, ring: Ring, chore: Callable[[], bool] = lambda: True) -> None:
+        """After `wake`, the thread also does `chore`, until that says that it is done."""
+        self._ring, self._chore = ring, chore
         self._pending: deque[_Launch] = deque()
         self._lock = threading.RLock()
         self._has_work = threading.Event()
@@ -63,6 +65,9 @@ class Completions:
         witness = [] if result is None else witnesses.make(result)
         with self._lock:
             self._pending.append(_Launch(serial, threading.get_ident(), witnesses, witness))
+        self.wake()
+
+    def wake(self) -> None:
         if not self._has_work.is_set():
             self._has_work.set()
 
@@ -119,7 +124,8 @@ class Completions:
             time.sleep(_POLL_SECONDS)
             self._has_work.clear()
             polls += 1
-            if not self._poll(search=polls % _POLLS_PER_SEARCH == 0):
+            is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+            if not (self._chore() and is_idle):
                 self._has_work.set()
 
 

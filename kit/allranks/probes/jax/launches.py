@@ -40,8 +40,8 @@ class Launches:
 
     def __init__(self, recorder: Recorder, sites: Sites) -> None:
         self.recorder, self._sites = recorder, sites
-        self.completions = Completions(recorder.ring)
-        self.values = ValueChecks(recorder)
+        self.completions = Completions(recorder.ring, lambda: self.values.backlog.work_off())
+        self.values: ValueChecks = ValueChecks(recorder, self.completions.wake)
         # For --nans: a hook on each launch from Python, and the executables that C++ dispatch must not keep.
         self.on_python_launch: Callable[[Executable], None] = lambda executable: None
         self.needs_python: Callable[[int], bool] = lambda key: False
@@ -67,14 +67,14 @@ class Launches:
 
     def returned(self, error: BaseException | None) -> None:
         self.abandon()
-        self.values.read_deferred(wait=False)
+        self.values.backlog.work_off()
         if error and self.recorder.checks_values:
             with tolerate("explain JAX's equality check", Exception):
                 assertions.explain(error, self.recorder)
 
     def end_cell(self) -> None:
         self.completions.drain()
-        self.values.read_deferred(wait=True)
+        self.values.backlog.work_off(wait=True)
 
     def abandon(self) -> None:
         """Close the record of a launch that raised: C++ dispatch does not tell us."""

@@ -35,7 +35,7 @@ class Program:
     signature: int = 0
     over_gloo: bool = False
     checks_values: bool = False
-    watched: frozenset[int] = frozenset()  # the inputs that are compared at every launch
+    watched: tuple[int, ...] = ()  # the inputs that are compared at every launch
     has_large_inputs: bool = False  # others that must be equal on all ranks
     named_in_cell: int = -1
     names_left: int = 0  # launches in that cell whose operands will still be looked up

@@ -52,18 +52,16 @@ class Reader:
     def begin_cell(self) -> None:
         self._budget, self._copied_bytes = CHECKED_BYTES, 0
 
-    def read(self, value: Any, index: int, role: str, later: list[Shard] | None) -> Readings | None:
-        """None if it cannot be read now. Copies of its shards are then added to `later`, if that is given."""
+    def read(self, value: Any, index: int, role: str, later: list[Shard]) -> Readings | None:
+        """None if it cannot be read now. Within the budget, copies of its shards are then added to `later`."""
         if (known := self._known.get(value)) is not None:
             return [(Role.KEY if is_key(value) else role, replace(each, index=index)) for each in known]
         is_on_device = is_jax_array(value)
         is_ready = not is_on_device or plain_array(value).is_ready()
-        if not is_ready and later is None:
-            return None
         shards = shards_of(value, index, role)
         if not self._afford(shards, needs_copy=not is_ready):
             return None
-        if later is not None and not is_ready:
+        if not is_ready:
             for shard in shards:
                 shard.data = jax.device_put(shard.data, may_alias=False)
             later += shards
@@ -119,7 +117,7 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
 def is_key(array: Any) -> bool:
     """Raw keys are plain arrays, of two or four words."""
     array = plain_array(array)
-    return bool(array.dtype == np.uint32) and array.shape[-1:] in ((2,), (4,))
+    return bool(getattr(array, "dtype", None) == np.uint32) and array.shape[-1:] in ((2,), (4,))
 
 
 def size_of(value: object) -> int:
