@@ -107,6 +107,7 @@ def serve() -> None:
 
     from allranks.report import as_json
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits "ignore"
     with open(os.dup(1), "w") as replies:
         os.dup2(2, 1)
         shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
