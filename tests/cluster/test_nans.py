@@ -160,6 +160,18 @@ for scale in (abs(x) / x, abs(x) / x, abs(x) / x, abs(x)):
     assert "launch 4 of" in words(report)
 
 
+def test_under_pmap_the_line_is_that_of_the_mapped_function(ranks):
+    source = "f = lambda y: lax.psum(jnp.log(y), 'i')\njax.pmap(f, 'i')(np.array([1.0 - 2 * (rank == 2)])).ndim"
+    report = ranks.run(source, nans=True)
+    assert (report.summary, report.site.line) == ("a NaN arises on rank 2, in log", 1)
+
+
+def test_a_function_of_jaxs_is_placed_at_this_call_and_not_at_its_first(ranks):
+    source = "jax.jit(lambda y: jax.nn.standardize(y, epsilon=0.0))(x)\n"
+    source += "jax.jit(lambda y: jax.nn.standardize(y - y, epsilon=0.0))(x).ndim"
+    assert ranks.run(source, nans=True).site.line == 2
+
+
 def test_it_works_on_one_rank(pool):
     report = pool.get(1).run("f = jax.jit(lambda y: jnp.var(y, ddof=1))\nf(jnp.ones(1)).ndim", nans=True)
     assert (report.cause, report.culprits, report.site.line) == ("nan", [0], 1), str(report)

@@ -18,14 +18,24 @@ class Context:
 
     places: tuple[Place, ...] = ()  # the user's frames, innermost first
     transforms: str = ""  # JAX's name stack, such as transpose(jvp(loss))
-    function: str = ""  # the outermost of JAX's own functions that it lies in
+    function: str = ""  # the outermost of JAX's own functions that it lies in, below the user's code
     passes: tuple[str, ...] = ()  # of the enclosing loops, outermost first
 
+    def inside(self, jaxpr: Any) -> Context:
+        if self.function or not is_jax_function(jaxpr):
+            return self
+        return replace(self, function=jaxpr_private.function_name(jaxpr))
+
     def of(self, equation: Any) -> Context:
-        """JAX's own functions keep the trace of their first call, whose frames say nothing about this one."""
-        own = () if self.function else tuple(p for p in jaxpr_private.stack_of(equation) if frames.is_users(p[0]))
+        stack = jaxpr_private.stack_of(equation)
+        if self.function:
+            # JAX's functions keep the trace of their first call. Only user code that they call back is news.
+            names = [name.rpartition(".")[2] for _, _, name, _ in stack]
+            stack = stack[: names.index(self.function)] if self.function in names else []
         transforms = f"{self.transforms}/{equation.source_info.name_stack}"
-        return replace(self, places=own or self.places, transforms=transforms)
+        if own := tuple(place for place in stack if frames.is_users(place[0])):
+            return replace(self, places=own, transforms=transforms, function="")
+        return replace(self, transforms=transforms)
 
     @property
     def is_backward(self) -> bool:
@@ -90,3 +100,8 @@ def merge(taints: Iterable[Taint]) -> Taint:
 def culprit(taints: Iterable[Taint]) -> Origin | None:
     origin = earliest(merge(taints))
     return None if origin is MEANT else origin
+
+
+def is_jax_function(jaxpr: Any) -> bool:
+    file = jaxpr_private.source_file(jaxpr)
+    return "/jax/" in file and not frames.is_users(file)

@@ -18,7 +18,6 @@ from jax.extend.core import Literal
 
 from allranks.arrays.leaves import local_values
 from allranks.errors import Refused
-from allranks.probes import frames
 from allranks.probes.jax import jaxpr_private
 from allranks.probes.jax.nans import census
 from allranks.probes.jax.nans.origins import CLEAN, MEANT, Context, Origin, Taint, Value, culprit, earliest, merge
@@ -71,15 +70,15 @@ class Replay:
     def _literal(self, data: Any, context: Context) -> Value:
         """JAX's own functions write a NaN where they have no answer, as for the variance of one number."""
         nans, infinities = census.count([data])
-        nan = Origin(self._step, "NaN", True, context.function, context=context) if context.function else MEANT
+        nan = (
+            Origin(self._step, "NaN", True, context.function.strip("_"), context=context) if context.function else MEANT
+        )
         return Value(data, Taint(nan if nans else None, MEANT if infinities else None))
 
     def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
         name = equation.primitive.name
         if (called := jaxpr_private.called_jaxpr(equation)) is not None:
-            if not context.function and is_jax_function(called):
-                context = replace(context, function=jaxpr_private.function_name(called).strip("_"))
-            return self.run(called, operands, context)
+            return self.run(called, operands, context.inside(called))
         if name.startswith("debug_") and not equation.outvars:
             return []  # it has printed once already
         self._step += 1
@@ -212,11 +211,6 @@ class Replay:
         if len(chosen) != 1:
             raise ValueError("its devices or batch elements take different ways")
         return int(chosen[0])
-
-
-def is_jax_function(jaxpr: Any) -> bool:
-    file = jaxpr_private.source_file(jaxpr)
-    return "/jax/" in file and not frames.is_users(file)
 
 
 def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:

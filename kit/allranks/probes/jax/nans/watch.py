@@ -25,8 +25,8 @@ from allranks.probes.jax.jaxpr_private import JitCall, JitHooks
 from allranks.probes.jax.launches import Launches
 from allranks.probes.jax.nans import census
 from allranks.probes.jax.nans.census import Census
-from allranks.probes.jax.nans.origins import Context, Origin, culprit
-from allranks.probes.jax.nans.replay import CannotRun, Replay, Union, is_jax_function
+from allranks.probes.jax.nans.origins import Context, Origin, culprit, is_jax_function
+from allranks.probes.jax.nans.replay import CannotRun, Replay, Union
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 from allranks.trace.entries import Nan, Problem
@@ -131,7 +131,7 @@ class NanWatch:
             # As in jnp.where(valid, x, jnp.nan).
             is_meant = bool(self._meant.get(data)) or (is_of_jax and not is_jax_array(data) and not np.ndim(data))
             arguments.append(replay.argument(name or f"argument {index}", data, is_meant=is_meant))
-        return arguments, Context(function=launch.name.strip("_") if is_of_jax else "")
+        return arguments, Context().inside(launch.jaxpr)
 
     @contextlib.contextmanager
     def _replaying(self, *, is_alone: bool) -> Iterator[None]:
@@ -183,7 +183,7 @@ def _with_origin(entry: Nan, origin: Origin) -> Nan:
         kind=origin.kind,
         is_here=origin.is_here,
         operation=origin.operation,
-        within=origin.context.function,
+        within=origin.context.function.strip("_"),
         argument=origin.argument,
         origin=places[0] if places else None,
         passes=origin.context.passes,
