@@ -127,7 +127,7 @@ class Case:
             assert lines[report.site.line - 1].endswith("# HERE"), str(report)
 
     def check_wording(self, report):
-        text = " ".join(str(report).split())
+        text = words(report)
         assert [pattern for pattern in self.says if not re.search(pattern, text, re.IGNORECASE)] == [], str(report)
         assert [pattern for pattern in self.never if re.search(pattern, text, re.IGNORECASE)] == [], str(report)
 
@@ -135,8 +135,12 @@ class Case:
 CASES = [Case(path) for path in sorted(Path(__file__).with_name("cases").glob("*.py"))]
 
 
-def allranks(*words, **options):
-    return subprocess.run([ALLRANKS, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
+def words(report):
+    return " ".join(str(report).split())
+
+
+def allranks(*arguments, **options):
+    return subprocess.run([ALLRANKS, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
 
 
 def eventually(condition, seconds=60):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.ranks import words
+
 SETUP = "x = spread([1.0, -2.0 if rank == 1 else 2.0])\nfrom jax import lax"
 
 
@@ -11,10 +13,6 @@ def ranks(pool):
     ranks = pool.get(3)
     ranks.healthy(SETUP)
     return ranks
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 def launch(body):
@@ -127,6 +125,7 @@ jax.jit(lambda: read() + 1)().ndim
     report = ranks.run(source, nans=True)
     assert (report.cause, report.site.line) == ("nan", 4), str(report)
     assert "io_callback acts on the world outside" in words(report)
+    assert "may be a mask" in ranks.healthy(source.replace("nan", "-inf"), nans=True).notes[0]
 
 
 def test_one_that_does_not_come_again_says_so(ranks):

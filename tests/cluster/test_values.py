@@ -3,6 +3,7 @@
 import pytest
 
 from allranks.report import evidence_of
+from tests.ranks import words
 
 SETUP = """
 everywhere = lambda data: jax.make_array_from_process_local_data(whole, np.asarray(data, np.float32))
@@ -17,10 +18,6 @@ def ranks(pool):
     ranks = pool.get(3)
     ranks.healthy(SETUP)
     return ranks
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 @pytest.mark.parametrize("guard", [True, False])

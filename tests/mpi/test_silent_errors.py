@@ -3,6 +3,7 @@
 import pytest
 
 from allranks.report import evidence_of
+from tests.ranks import words
 
 SETUP = "right, left, room = (rank + 1) % size, (rank - 1) % size, np.zeros(99)\nsizes = [1, 2, 3]"
 # In each, `odd` makes one count too small.
@@ -25,10 +26,6 @@ def ranks(pool):
     ranks = pool.get(3, "mpi")
     ranks.healthy(SETUP)
     return ranks
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 def script(ranks, tmp_path, source):

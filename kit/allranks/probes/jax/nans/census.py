@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from allranks.arrays.leaves import is_jax_array, portable, shards
+from allranks.log import tolerate
 from allranks.probes.jax import jax_private
 
 _PART = """
@@ -55,9 +56,11 @@ def count_results(results: Sequence[Any]) -> Census:
     for array in arrays:
         for shard in jax_private.local_handles(array):
             by_device[shard.sharding].append(shard)
-    sums = [_adder(sharding, tuple((s.shape, s.dtype) for s in own))(own) for sharding, own in by_device.items()]
-    with jax.transfer_guard("allow"):
-        return Census() if all(np.isfinite(np.asarray(each)) for each in sums) else count(arrays)
+    with tolerate("add up the results on their devices", Exception), jax.transfer_guard("allow"):
+        sums = [_adder(sharding, tuple((s.shape, s.dtype) for s in own))(own) for sharding, own in by_device.items()]
+        if all(np.isfinite(np.asarray(each)) for each in sums):
+            return Census()
+    return count(arrays)
 
 
 def is_inexact(value: Any) -> bool:

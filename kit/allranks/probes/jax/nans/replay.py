@@ -34,8 +34,8 @@ class CannotRun(Exception):
 
 
 class Replay:
-    def __init__(self, union: Union, on_step: Callable[[int], None]) -> None:
-        self._union, self._on_step = union, on_step
+    def __init__(self, union: Union, on_step: Callable[[int], None], *, is_alone: bool) -> None:
+        self._union, self._on_step, self._is_alone = union, on_step, is_alone
         self._step = 0
 
     def argument(self, name: str, data: Any, *, is_meant: bool) -> Value:
@@ -110,6 +110,8 @@ class Replay:
         try:
             return jaxpr_private.bind(equation, [operand.data for operand in operands])
         except Refused:
+            if not self._is_alone:  # the cell is being stopped
+                raise
             raise CannotRun(f"{name} by itself needs other ranks, which the launch did not", operands) from None
         except Exception as error:
             raise CannotRun(f"{name} does not run by itself: {_first_line(error)}", operands) from error

@@ -37,6 +37,7 @@ _UNCHECKED = (
     "--nans does not see the results of {name}, which was compiled ahead of time or by an old pmap. A NaN from there "
     "shows as an argument of a later launch."
 )
+_UNDECIDED = "The results of {name} hold an infinity, which may be a mask. The replay could not tell, since {obstacle}."
 
 
 class NanWatch:
@@ -102,11 +103,12 @@ class NanWatch:
                 self._meant[result] = True
 
     def _investigate(self, launch: JitCall, entry: Nan, union: Union, peers: Program | None) -> None:
-        """Returns only if all that is not finite was meant."""
+        """Returns only if all that is not finite was meant, or may have been."""
         recorder, kind = self._recorder, entry.kind
         recorder.note(replace(entry, state=Nan.REPLAYING))
         is_leader = not peers or recorder.identity is None or recorder.identity.rank == min(peers.ranks)
-        replay = Replay(union, _Progress(entry.function, kind) if is_leader else lambda step: None)
+        progress = _Progress(entry.function, kind) if is_leader else lambda step: None
+        replay = Replay(union, progress, is_alone=peers is None)
         origin, obstacle = None, ""
         try:
             with self._replaying(is_alone=peers is None):
@@ -117,6 +119,12 @@ class NanWatch:
                 return
         except CannotRun as error:
             origin, obstacle = error.origin, str(error)
+        except Exception as error:
+            obstacle = f"allranks itself failed with {error!r}"
+        if obstacle and not origin and kind != "NaN":
+            recorder.note(replace(entry, state=Nan.MEANT))
+            recorder.note(Problem(_UNDECIDED.format(name=entry.function, obstacle=obstacle), recorder.cell))
+            return
         recorder.note(_with_origin(entry, origin) if origin else replace(entry, obstacle=obstacle))
         self.operands = origin.operands if origin else launch.arguments
         raise Refused(f"allranks stopped this call, since its results hold a {kind}")
