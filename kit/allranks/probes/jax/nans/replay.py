@@ -70,9 +70,8 @@ class Replay:
     def _literal(self, data: Any, context: Context) -> Value:
         """JAX's own functions write a NaN where they have no answer, as for the variance of one number."""
         nans, infinities = census.count([data])
-        nan = (
-            Origin(self._step, "NaN", True, context.function.strip("_"), context=context) if context.function else MEANT
-        )
+        function = context.function.strip("_")
+        nan = Origin(self._step, "NaN", True, function, context=context) if function else MEANT
         return Value(data, Taint(nan if nans else None, MEANT if infinities else None))
 
     def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
