@@ -24,6 +24,7 @@ _POLLS = re.compile(
 )
 _SEIZE, _INTERRUPT, _DETACH, _WAIT_FOR_THREADS = 0x4206, 0x4207, 17, 0x40000000
 _PROBES = 12
+_PROBING_SECONDS = 1.5
 
 
 class Mapping(NamedTuple):
@@ -69,15 +70,19 @@ def only_polls(pid: int) -> bool:
 
     py-spy cannot tell, since it does not see XLA's threads, on which mpi4jax makes its calls.
     """
-    addresses = []
+    addresses: list[int] = []
+    hits, deadline = 0, time.monotonic() + _PROBING_SECONDS
     with tolerate("see where a process spends its time", OSError):
-        for _ in range(_PROBES):
+        # An MPI that naps between its polls is seldom caught running.
+        while hits < _PROBES and time.monotonic() < deadline:
             running = (tid for tid in map(int, os.listdir(f"/proc/{pid}/task")) if switches(pid, tid) is None)
-            addresses += [_instruction(pid, thread) for thread in itertools.islice(running, 4)]
-            time.sleep(0.02)
+            found = [_instruction(pid, thread) for thread in itertools.islice(running, 4)]
+            addresses += found
+            hits += bool(found)
+            time.sleep(0.02 if found else 0.001)
         polling = [each for each in mappings(pid) if _POLLS.search(each.file)]
         elsewhere = [at for at in addresses if not any(each.start <= at < each.end for each in polling)]
-        return 4 * len(elsewhere) < len(addresses)
+        return 4 * len(elsewhere) <= len(addresses)
     return False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from allranks.diagnosis.evidence import Evidence
@@ -43,20 +44,29 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
 
 
 def failed_assertions(evidence: Evidence) -> Iterator[Fault]:
-    for values in evidence.cell.values_found(Found.BY_JAX)[:1]:
-        sides = [sorted(ranges.parse(side)) for side in values.sides]
+    if versions := _asserted_versions(evidence.cell):
         errors = (seen.error for seen in evidence.cell.ranks.values() if seen.error)
         site = next((innermost_of_user(error.frames) for error in errors), None)
-        yield Fault(culprits=minority(sides), others=[rank for side in sides for rank in side], site=site)
+        yield Fault(culprits=minority(list(versions)), others=list(evidence.cell.ranks), site=site)
+
+
+def _asserted_versions(cell: Cell) -> dict[tuple[int, ...], str]:
+    """A sample for each side. Under JAX 0.7, only the ranks that differ from rank 0 raise, and each tells of itself."""
+    entries = cell.values_found(Found.BY_JAX)
+    odd = {}
+    for values in entries:
+        for side, sample in itertools.zip_longest(values.sides[1:], values.samples[1:], fillvalue="another value"):
+            odd[tuple(sorted(ranges.parse(side)))] = sample
+    usual = tuple(sorted(cell.everyone.difference(*odd)))
+    return {usual: entries[0].samples[0], **odd} if entries else {}
 
 
 def explain_assertion(evidence: Evidence, fault: Fault) -> Explanation:
     values = evidence.cell.values_found(Found.BY_JAX)[0]
     frames = (frame for seen in evidence.cell.ranks.values() if seen.error for frame in seen.error.frames)
     call = "device_put" if any("device_put" in frame.function for frame in frames) else "assert_equal"
-    pairs = zip(map(ranges.parse, values.sides), values.samples)
-    sides = [Side(tuple(sorted(ranks)), sample, values.path, fault.site) for ranks, sample in pairs]
-    details = [sentence(values.difference), "JAX compared it, and raised an AssertionError on all ranks."]
+    sides = [Side(*version, values.path, fault.site) for version in _asserted_versions(evidence.cell).items()]
+    details = [sentence(values.difference), "JAX compared it, and raised an AssertionError."]
     advice = "Compute it from the same seed and host values on all ranks, and fill all of its elements."
     if call == "device_put":
         advice += " If it is each rank's own data, use jax.make_array_from_process_local_data."

@@ -294,14 +294,16 @@ def launches_local_data() -> bool:
     return False
 
 
-def failed_equality_check(error: BaseException) -> tuple[Any, Any] | None:
-    """If `multihost_utils.assert_equal` raised this on a user's values: this rank's tree, and that of all ranks."""
+def failed_equality_check(error: BaseException) -> tuple[Any, Any, bool] | None:
+    """If `multihost_utils.assert_equal` raised this: this rank's tree, what it was compared with, and whether that has
+    the values of all ranks. JAX 0.7 compares with those of rank 0.
+    """
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     own = [frame for frame in stack if frame.f_globals.get("__name__") == "jax.experimental.multihost_utils"]
     if not isinstance(error, AssertionError) or [frame.f_code.co_name for frame in own] != ["assert_equal"]:
         return None
     variables = own[0].f_locals
-    return variables["in_tree"], variables["out" if "out" in variables else "expected"]
+    return variables["in_tree"], variables.get("out", variables.get("expected")), "out" in variables
 
 
 def processes_of(sharding: Any) -> set[int]:

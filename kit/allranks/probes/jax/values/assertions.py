@@ -21,16 +21,18 @@ _NANS = (
 
 
 def explain(error: BaseException, recorder: Recorder) -> None:
-    """JAX has gathered all ranks' values by then, so one rank can tell."""
     compared = jax_private.failed_equality_check(error)
-    if compared is None or jax.process_index():
+    if compared is None:
         return
-    own, gathered = compared
-    for (path, leaf), copies in zip(jax.tree_util.tree_leaves_with_path(own), jax.tree.leaves(gathered)):
-        if np.size(copies) != np.size(leaf) * jax.process_count():
+    own, gathered, has_all = compared
+    if has_all and jax.process_index():
+        return  # rank 0 tells
+    for (path, leaf), other in zip(jax.tree_util.tree_leaves_with_path(own), jax.tree.leaves(gathered)):
+        if np.size(other) != np.size(leaf) * (jax.process_count() if has_all else 1):
             continue
-        copies = portable(np.asarray(copies)).reshape(jax.process_count(), *np.shape(leaf))
-        sides = sorted(alike(dict(enumerate(map(fingerprint, copies)))), key=len, reverse=True)
+        copies = dict(enumerate(portable(np.asarray(other)).reshape(-1, *np.shape(leaf))))
+        copies.setdefault(jax.process_index(), portable(np.asarray(leaf)))
+        sides = sorted(alike(copies, fingerprint), key=len, reverse=True)
         if len(sides) > 1:
             versions = [np.asarray(copies[side[0]]) for side in sides[: gaps.MOST_SAMPLED]]
             values = gaps.describe(recorder.cell, jax.tree_util.keystr(path), sides, versions)
