@@ -7,7 +7,7 @@ from allranks.cluster.variables.tables import RankTable
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.protocol.agent import Sync, TakeStacks
-from allranks.trace.entries import Death, Stack
+from allranks.trace.entries import Death, Stack, at_line
 from allranks.trace.ranges import label
 from allranks.views.text import stacks_text
 
@@ -34,7 +34,7 @@ def _state(session: Session, evidence: Evidence, rank: int) -> str:
     waits = (wait for wait in evidence.graph.live if wait.rank == rank and not wait.call.end and not wait.background)
     if wait := next(waits, None):
         whom = f" for {label(wait.missing)}" if wait.missing else ""
-        return f"waiting{whom} in {wait.call.describe()}" + (f" at {wait.call.frame}" if wait.call.frame else "")
+        return f"waiting{whom} in {wait.call.describe()}{at_line(wait.call.frame)}"
     if rank in ranks.free:
         return "idle"
     compiling = evidence.graph.activities[rank].compiling if rank in evidence.graph.activities else None

@@ -14,6 +14,7 @@ import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.trace.cell import Call, Events
+from allranks.trace.entries import at_line
 from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Kind, State
 
@@ -33,9 +34,9 @@ class _Step(NamedTuple):
 def notes(evidence: Evidence) -> Iterator[str]:
     if sends := sends_that_need_a_buffer(evidence):
         call = sends[min(sends)]
-        at = f" at {call.frame}" if call.frame else ""
+        what = call.operation.name + at_line(call.frame)
         yield (
-            f"{call.operation.name}{at} returned on {label(sends)} only because MPI buffered the message: its "
+            f"{what} returned on {label(sends)} only because MPI buffered the message: its "
             "receiver waits for something else first. With larger messages this will hang. Post the receives first "
             "with Irecv, or use Sendrecv."
         )

@@ -36,7 +36,7 @@ class Comparison:
 
     @property
     def frame(self) -> Frame | None:
-        return next(iter(self.cell.tables.sites.get(self.launch.site, Site()).frames), None)
+        return self.cell.tables.sites.get(self.launch.site, Site()).frame
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Death, Found
+from allranks.trace.entries import Death, Found, at_line
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 
@@ -78,7 +78,7 @@ def _flagged(cell: Cell, flags: int) -> Iterator[str]:
             found[call.flags & Flag.RELEASED, call.site_id].append(call)
     for (released, _), calls in list(found.items())[:_MOST_OF_A_KIND]:
         call = calls[0]
-        what = call.describe() + (f" at {call.frame}" if call.frame else "")
+        what = call.describe() + at_line(call.frame)
         if released:
             who = label(call.rank for call in calls)
             yield f"The guard let {who} into {what} early, since a peer waited for it elsewhere."

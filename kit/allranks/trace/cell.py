@@ -173,7 +173,7 @@ class Call:
 
     @property
     def frame(self) -> Frame | None:
-        return self.site.frames[0] if self.site.frames else None
+        return self.site.frame
 
     @property
     def finished(self) -> bool:

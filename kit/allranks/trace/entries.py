@@ -39,6 +39,11 @@ class Frame(Part, frozen=True):
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
+def at_line(frame: Frame | None) -> str:
+    """Words to append, such as " at train.py:12"; none where the line is unknown."""
+    return f" at {frame}" if frame else ""
+
+
 def innermost_of_user(frames: tuple[Frame, ...]) -> Frame | None:
     return next((frame for frame in frames if frame.user), None)
 
@@ -54,6 +59,10 @@ class Site(Entry, tag="site", frozen=True):
     replays: tuple[
         str, ...
     ] = ()  # under jax_debug_nans: the errors for which JAX runs this call again, innermost first
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.frames[0] if self.frames else None
 
 
 class Collective(Part, frozen=True):

@@ -10,7 +10,7 @@ from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.stacks import MergedStack
 from allranks.diagnosis.why import Reason
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries import Frame, at_line
 from allranks.trace.ranges import alike, label, subject
 
 MAX_ROWS = 12
@@ -131,9 +131,8 @@ def notice_text(verdict: Verdict) -> str:
     lines = []
     for waiting in verdict.waiting[:MAX_ROWS]:
         whom = f" for {label(waiting.awaited)}" if waiting.awaited else ""
-        where = f" at {waiting.frame}" if waiting.frame else ""
         who = subject(waiting.ranks, "has waited", "have waited")
-        line = f"{who} {waiting.seconds:.0f} s{whom} in {waiting.what}{where}"
+        line = f"{who} {waiting.seconds:.0f} s{whom} in {waiting.what}{at_line(waiting.frame)}"
         if waiting.stalled < waiting.seconds / 2:
             line += ". The others are making progress, so this does not count against the timeout."
         if waiting.seconds >= 1 or verdict.findings:

@@ -10,7 +10,7 @@ from allranks.diagnosis import lines
 from allranks.diagnosis.digests import Comparison, identical_shards
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
-from allranks.trace.entries import Digest, Found, Role
+from allranks.trace.entries import Digest, Found, Role, at_line
 from allranks.trace.ranges import label, listed
 
 _MOST_SIDES = 8
@@ -169,5 +169,4 @@ def _first_of_each(comparisons: list[Comparison]) -> list[Comparison]:
 
 
 def _where(comparison: Comparison) -> str:
-    at = f" at {comparison.frame}" if comparison.frame else ""
-    return f"{comparison.name} (of {comparison.operation.name}{at})"
+    return f"{comparison.name} (of {comparison.operation.name}{at_line(comparison.frame)})"

@@ -10,6 +10,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
 from allranks.diagnosis.messages import accepts
 from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.entries import at_line
 from allranks.trace.ranges import label, subject
 from allranks.trace.records import Flag, Kind, State
 
@@ -53,9 +54,9 @@ def notes(evidence: Evidence) -> Iterator[str]:
     """For a cell without a finding."""
     if calls := _open_requests(evidence):
         call = calls[min(calls)]
-        at = f" at {call.frame}" if call.frame else ""
+        what = call.operation.name + at_line(call.frame)
         yield (
-            f"{subject(calls, 'has', 'have').capitalize()} not waited for the request of {call.operation.name}{at}. "
+            f"{subject(calls, 'has', 'have').capitalize()} not waited for the request of {what}. "
             "Until a later cell does, MPI may still use its buffer."
         )
 

@@ -215,28 +215,6 @@ def local_handles(array: Any) -> list[Any]:
     return [array._fully_replicated_shard()] if array.sharding.is_fully_replicated else list(array._arrays)
 
 
-_FOLLOWER = """
-module @allranks_follower {{
-  func.func @main(%result: {type}) -> tensor<0xi1> {{
-    %nothing = stablehlo.constant dense<> : tensor<0xi1>
-    return %nothing : tensor<0xi1>
-  }}
-}}
-"""
-
-
-def compile_follower(like: Any) -> Callable[[Any], list[Any]]:
-    """Empty programs that take the local shards of an array like this one, and give an empty array for each.
-
-    Each device has its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
-    """
-    programs = []
-    for shard in local_handles(like):
-        [device] = shard.devices()
-        programs.append(compile_unseen(_FOLLOWER.format(type=tensor_type(shard.shape, shard.dtype)), device))
-    return lambda array: [program([shard]) for program, shard in zip(programs, local_handles(array))]
-
-
 @functools.cache
 def tensor_type(shape: tuple[int, ...], dtype: Any) -> str:
     mlir = _private("interpreters.mlir")
@@ -302,8 +280,8 @@ def failed_equality_check(error: BaseException) -> tuple[Any, Any, bool] | None:
     own = [frame for frame in stack if frame.f_globals.get("__name__") == "jax.experimental.multihost_utils"]
     if not isinstance(error, AssertionError) or [frame.f_code.co_name for frame in own] != ["assert_equal"]:
         return None
-    variables = own[0].f_locals
-    return variables["in_tree"], variables.get("out", variables.get("expected")), "out" in variables
+    names = variables(own[0])
+    return names["in_tree"], names.get("out", names.get("expected")), "out" in names
 
 
 def processes_of(sharding: Any) -> set[int]:

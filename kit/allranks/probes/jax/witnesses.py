@@ -13,6 +13,14 @@ from allranks.log import tolerate
 from allranks.probes.jax import jax_private
 
 _SMALL_SIZE = 1024  # elements
+_FOLLOWER = """
+module @allranks_follower {{
+  func.func @main(%result: {type}) -> tensor<0xi1> {{
+    %nothing = stablehlo.constant dense<> : tensor<0xi1>
+    return %nothing : tensor<0xi1>
+  }}
+}}
+"""
 
 
 class Witnesses:
@@ -49,7 +57,20 @@ class Witnesses:
         if self._use_follower and self._can_follow:
             with tolerate("follow a launch with an empty program", Exception):
                 if self._follower is None:
-                    self._follower = jax_private.compile_follower(result)
+                    self._follower = _compile_follower(result)
                 return self._follower(result)
             self._can_follow = False
         return jax_private.local_handles(result)
+
+
+def _compile_follower(like: Any) -> Callable[[Any], list[Any]]:
+    """Empty programs that take the local shards of an array like this one, and give an empty array for each.
+
+    Each device has its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
+    """
+    programs = []
+    for shard in jax_private.local_handles(like):
+        [device] = shard.devices()
+        text = _FOLLOWER.format(type=jax_private.tensor_type(shard.shape, shard.dtype))
+        programs.append(jax_private.compile_unseen(text, device))
+    return lambda array: [program([shard]) for program, shard in zip(programs, jax_private.local_handles(array))]

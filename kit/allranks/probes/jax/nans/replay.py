@@ -129,7 +129,7 @@ class Replay:
         for case in (case for case in cases if case.taint != CLEAN):
             alone = [Value(each.data if each is case else jnp.zeros_like(each.data)) for each in cases]
             [(found, _)] = self._survey(self._bind(equation, [which, *alone]))
-            taints.append(Taint(*(origin if is_found else None for origin, is_found in zip(case.taint, found))))
+            taints.append(_only_found(case.taint, found))
         return taints
 
     # Operations with a body. They have run whole, and are entered only to learn the taints of their results.
@@ -204,7 +204,7 @@ class Replay:
         if stacked.taint == CLEAN:
             return Value(data)
         [(found, _)] = self._survey([data])
-        return Value(data, Taint(*(origin if is_found else None for origin, is_found in zip(stacked.taint, found))))
+        return Value(data, _only_found(stacked.taint, found))
 
     def _choice(self, index: Any, count: int) -> int:
         own = np.clip(local_values(jaxpr_private.concrete(index)).astype(int), 0, count - 1)
@@ -212,6 +212,11 @@ class Replay:
         if len(chosen) != 1:
             raise ValueError("its devices or batch elements take different ways")
         return int(chosen[0])
+
+
+def _only_found(taint: Taint, found: census.Census) -> Taint:
+    """The taint of a part of a value, which may lack the NaNs or the infinities of the whole."""
+    return Taint(taint.nan if found.nans else None, taint.infinity if found.infinities else None)
 
 
 def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from allranks.log import tolerate
-from allranks.probes.jax.values.reader import Readings, Shard, shards_of
+from allranks.probes.jax.values.reader import Readings, Shard, readings_of, shards_of
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Digests, Role
 
@@ -51,7 +51,7 @@ class Backlog:
                 launch, snapshots = self.snapshots.popleft()
                 with tolerate("digest the inputs of a launch", Exception):
                     shards = (shard for index, data in snapshots for shard in shards_of(data, index, Role.INPUT))
-                    self.write(launch, [(shard.role, shard.digest()) for shard in shards])
+                    self.write(launch, readings_of(shards))
             while self.copies and (wait or _are_ready(self.copies[0][1])):
                 launch, copies = self.copies.popleft()
                 with tolerate("read a copy of an array", Exception), jax.transfer_guard("allow"):

@@ -66,14 +66,14 @@ class Reader:
                 shard.data = jax.device_put(shard.data, may_alias=False)
             later += shards
             return None
-        found = [(shard.role, shard.digest()) for shard in shards]
+        found = readings_of(shards)
         if is_on_device:
             self._known[value] = [digest for _, digest in found]
         return found
 
     def read_copies(self, shards: list[Shard]) -> Readings:
         self._copied_bytes -= _bytes(shards)
-        return [(shard.role, shard.digest()) for shard in shards]
+        return readings_of(shards)
 
     def read_own_shards(self, array: Any, index: int) -> Readings:
         """One digest for all that this rank holds of a sharded array; none if that is constant, as zeros are."""
@@ -81,10 +81,11 @@ class Reader:
         if not plain_array(array).is_ready() or not self._afford(shards, needs_copy=False):
             return []
         data = np.concatenate([np.asarray(shard.data).ravel() for shard in shards])
-        if fingerprint(data) == fingerprint(np.full_like(data, data[0])):
+        value = fingerprint(data)
+        if value == fingerprint(np.full_like(data, data[0])):
             return []
         bounds = " ".join(shard.bounds for shard in shards)
-        return [(Role.SHARD, Digest(shape_of(array), fingerprint(data), index, bounds))]
+        return [(Role.SHARD, Digest(shape_of(array), value, index, bounds))]
 
     def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
         size = _bytes(shards)
@@ -95,6 +96,10 @@ class Reader:
         self._budget -= cost
         self._copied_bytes += size if needs_copy else 0
         return True
+
+
+def readings_of(shards: Iterable[Shard]) -> Readings:
+    return [(shard.role, shard.digest()) for shard in shards]
 
 
 def shards_of(value: Any, index: int, role: str) -> list[Shard]:
