@@ -4,11 +4,13 @@ VENV ?= .venv
 PINS ?= pins/dev.txt
 BIN := $(abspath $(VENV))/bin
 UV ?= $(or $(shell command -v uv),$(abspath .tools/bin/uv))
+CUDA ?= cuda13
 MPI4JAX := mpi4jax==0.9.1.post2
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lab lint test test-slow test-oldest test-hosts test-install accuracy bench tutorials pins
+.PHONY: setup demo lab lint test test-slow test-oldest test-compiled test-gpu test-hosts test-install
+.PHONY: accuracy bench tutorials pins
 
 setup: $(VENV)/.ready
 
@@ -48,6 +50,20 @@ test-oldest:
 	$(MAKE) setup VENV=.venv-oldest PINS=pins/oldest.txt MPI4JAX=
 	.venv-oldest/bin/pytest -m '' tests/test_cases.py tests/cluster/test_tracing.py
 
+# Compiles for GPUs that are not there, and for TPUs if libtpu has been added to the environment. Needs Linux and
+# Python 3.12 or later. It runs without a network, since libtpu would look for a cloud's metadata server.
+test-compiled:
+	$(MAKE) setup VENV=.venv-compiled PINS=pins/compiled.txt MPI4JAX=
+	unshare -rn env JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 TPU_WORKER_ID=0 \
+		TPU_WORKER_HOSTNAMES=localhost .venv-compiled/bin/pytest tests/compiled/checks.py
+
+# The JAX cases and the doctor on this machine's GPUs. Its own environment gets the pinned jax, with CUDA.
+test-gpu:
+	@nvidia-smi -L 2>/dev/null | grep '^GPU ' || { echo "test-gpu needs an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
+	$(MAKE) setup VENV=.venv-gpu MPI4JAX=
+	$(UV) pip install --quiet --python .venv-gpu/bin/python --constraint $(PINS) "jax[$(CUDA)]"
+	.venv-gpu/bin/pytest -m gpu --timeout 900 tests/gpu
+
 # Needs root, and the Debian packages that .ci/run installs.
 test-hosts: setup
 	$(BIN)/pytest -m hosts tests/hosts
@@ -72,3 +88,4 @@ COMPILE = $(UV) pip compile --quiet --python-version 3.11 --no-header --no-annot
 pins: | $(UV)
 	$(COMPILE) --universal --group dev -o pins/dev.txt
 	$(COMPILE) pins/oldest.in -o pins/oldest.txt
+	$(subst 3.11,3.12,$(COMPILE)) pins/compiled.in -o pins/compiled.txt

@@ -6,7 +6,7 @@ import pytest
 VARYING = {
     "01_first_hang": {
         # After a finding, the ranks must drop their compiled programs from JAX 0.12 on, and may keep them before.
-        r"(?<=8 collectives, )(1 compile|2 compiles)": "FEW compiles",
+        r"(?<=12 collectives, )(1 compile|2 compiles)": "FEW compiles",
     },
     "05_netket_hang": {
         r"\d\d+ compiles": "MANY compiles",  # how many small programs NetKet needs is up to JAX
@@ -14,6 +14,13 @@ VARYING = {
     "07_wrong_model": {
         r"\d+ compiles?": "SOME compiles",
         r"allranks: replaying update, at operation \d+\n": "",  # every two seconds
+    },
+    "08_needless_all_gather": {
+        # Before 0.12, XLA gives the all-gather the line that computes its operand, and not that of the call.
+        r"In\[2\]:\d+.*?(?=all-gather)": "SOME LINE ",
+        r"\(?[\d,]+\.\d m?s\)?": "TIME",
+        r"  +": "  ",  # and the column width that the times set
+        r"\d+ compiles?": "SOME compiles",
     },
     "06_below_jax": {
         r"\b(python|jax|jaxlib) \d+\.\d+\.\w+": r"\1 VERSION",

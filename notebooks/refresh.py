@@ -10,8 +10,6 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).resolve().parent
 LARGEST = 100_000  # bytes
-# JupyterLab prefers this to the picture beside it, and without the widget's state shows "model not found".
-WIDGET = "application/vnd.jupyter.widget-view+json"
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -24,8 +22,6 @@ def refresh(path: Path) -> None:
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         cell.metadata = {}
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET, None)
     text = nbformat.writes(notebook) + "\n"
     for place in (FOLDER.parent, sys.prefix, sys.base_prefix, tempfile.gettempdir(), Path.home()):
         if f"{place}{os.sep}" in text:

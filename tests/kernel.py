@@ -21,6 +21,21 @@ class Result:
         return "".join(c["text"] if "text" in c else c["data"].get("text/plain", "") for c in shown)
 
     @property
+    def outputs(self):
+        """The bundles that a front end shows after these messages, blank ones included. Prints are text/plain."""
+        outputs = []
+        for message in self.messages:
+            kind, content = message["msg_type"], message["content"]
+            name = content.get("transient", {}).get("display_id")
+            if kind == "stream":
+                outputs.append((None, {"text/plain": content["text"]}))
+            elif kind in ("display_data", "execute_result"):
+                outputs.append((name, content["data"]))
+            elif kind == "update_display_data":
+                outputs = [(other, content["data"] if other == name else data) for other, data in outputs]
+        return [data for _, data in outputs]
+
+    @property
     def error(self):
         return next((f"{error['ename']}: {error['evalue']}" for error in self.of("error")), None)
 
@@ -43,9 +58,15 @@ class Kernel:
         def keep(message):
             result.messages.append(message)
             if message["msg_type"] == "update_display_data":
-                on_update(message["content"]["data"]["text/plain"])
+                on_update(message["content"]["data"].get("text/plain", ""))
 
         self.client.execute_interactive(code, output_hook=keep, timeout=200, stop_on_error=False)
+        return result
+
+    def follow(self, result, until):
+        """Add the messages that come after a cell has returned, until the condition holds."""
+        while not until(result):
+            result.messages.append(self.client.get_iopub_msg(timeout=60))
         return result
 
     def close(self):

@@ -34,7 +34,7 @@ def test_the_python_names():
         parameters(allranks.Cluster.run)
         == "self code ranks=None timeout=None guard=True deep=False values=True nans=False"
     )
-    assert public(allranks.Report) == "cause culprits dashboard events findings notes shapes site summary"
+    assert public(allranks.Report) == "cause comms culprits dashboard events findings notes shapes site summary"
     assert " ".join(dataclasses.asdict(REPORT.findings[0])) == "cause culprits site summary position text"
     assert REPORT.site._fields == ("file", "line")
     assert (
@@ -49,9 +49,11 @@ def test_the_python_names():
 
 def test_the_magics():
     assert flags(grammar.CELL) == "--background --deep --expect --nans --no-guard --no-values --out --ranks --timeout"
+    assert flags(grammar.DEBUG) == "-c"
     assert flags(grammar.START) == "--devices --env --launcher --profile --runtime --set"
     assert " ".join(sorted(grammar.COMMANDS)) == (
-        "attach compare doctor pull push recover restart save shapes show stacks start status stop sync"
+        "attach auto comms compare debug doctor pull push recover restart save shapes show stacks start status stop "
+        "sync"
     )
 
 

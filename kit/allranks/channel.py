@@ -140,7 +140,18 @@ def connect(address: Address, key: str) -> Channel:
     return _authenticate(socket.create_connection(address, timeout=30), key, accepted=False)
 
 
+def require_ipv4(host: str, remedy: str = "Give a name or an address that has IPv4.") -> None:
+    """A name that cannot be resolved here passes, since other hosts or ssh may know it."""
+    try:
+        families = {found[0] for found in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return
+    if socket.AF_INET not in families:
+        raise AllranksError(f"{host} has only IPv6, and allranks connects its ranks over IPv4. {remedy}")
+
+
 def listen(host: str, port: int = 0) -> socket.socket:
+    require_ipv4(host)
     try:
         return socket.create_server((host, port), backlog=4096)
     except OSError as error:

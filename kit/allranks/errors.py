@@ -24,5 +24,16 @@ class Divergence(AllranksError):
         self.report = report
 
 
+class CellError(Divergence):
+    """All ranks raised the same error. They agree, so it is shown as an ordinary cell's: as one traceback."""
+
+    def __init__(self, message: str, report: Report | None = None, traceback: str = "") -> None:
+        super().__init__(message, report)
+        self._traceback = traceback
+
+    def _render_traceback_(self) -> list[str]:
+        return self._traceback.split("\n")
+
+
 class Refused(BaseException):
     """Raised in a rank whose call was stopped. Not an Exception, so that `except Exception` lets it pass."""

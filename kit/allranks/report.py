@@ -88,6 +88,13 @@ class Report:
 
         return shapes_frame(Evidence(self._whole_cell()) if self._cell.read_whole else self._verdict.evidence)
 
+    @functools.cached_property
+    def comms(self) -> pd.DataFrame:
+        """A pandas DataFrame of what was communicated: one row per collective or message, largest total first."""
+        from allranks.views.tables import comms_frame
+
+        return comms_frame(self._whole_cell())
+
     def _whole_cell(self) -> Cell:
         import psutil
 
@@ -107,7 +114,7 @@ class Report:
         from allranks.views.dashboard import dashboard
 
         number = self._cell.number
-        return dashboard(lambda: [number], lambda _: (self._cell, self._verdict), lambda _: False, number)
+        return dashboard(dict, lambda _: (self._cell, self._verdict), lambda _: False, number)
 
     def __str__(self) -> str:
         return verdict_text(self._cell, self._verdict)

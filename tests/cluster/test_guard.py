@@ -11,7 +11,7 @@ from allranks import AllranksError
 from allranks.cluster import status
 from allranks.report import evidence_of
 from allranks.views.model import Model
-from tests.ranks import CASES, JAX_VERSION, eventually, has_waited, interrupt_when
+from tests.ranks import CASES, JAX_VERSION, eventually, interrupt_when
 
 HEAVY = "heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); heavy(big).block_until_ready()\n"
 
@@ -86,9 +86,8 @@ except jax.errors.JaxRuntimeError as error:
 def test_interrupt_shows_the_verdict_so_far_and_frees_everyone(pool):
     ranks = pool.get(3)
     ranks.submit("x.sum()\nif rank == 1:\n    time.sleep(600)\nx.sum()")
-    report = interrupt_when(
-        ranks, lambda: has_waited(ranks, 1.2)() and ranks.session.look(ranks.session.number)[1].collectives > 1
-    )
+    look, number = ranks.session.look, ranks.session.number
+    report = interrupt_when(ranks, lambda: any(w.seconds > 1.2 and w.frame.line == 4 for w in look(number)[1].waiting))
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 3)
     assert "--no-guard" in str(report)
     ranks.healthy("assert x.sum() == 12")
@@ -152,6 +151,14 @@ def test_a_program_without_source_lines_runs_after_a_refusal_and_after_each_reco
         assert ranks.run(f"if rank == {rank}: {gather}", guard=guard).cause == "absent"
         ranks.session.recover()
         ranks.healthy(f"assert {gather}.sum() == 3 and jax.sharding.get_abstract_mesh().empty", timeout=20)
+
+
+def test_recover_frees_a_rank_that_waits_inside_the_dispatch_of_a_known_function(pool):
+    ranks = pool.get(3)
+    source = "step = jax.jit(lambda x: x - x.mean(0))\nx = step(x)\nif rank == 0: time.sleep(600)\nfloat(step(x).sum())"
+    assert ranks.run(source, guard=False, timeout=2).cause == "blocked"
+    assert ranks.session.recover().startswith("The ranks are free")
+    ranks.healthy("float(step(x).sum())")
 
 
 def test_a_function_runs_after_ranks_compiled_it_for_different_shapes(pool):
@@ -238,3 +245,22 @@ def test_a_runtime_verdict_quotes_the_warning_that_xla_wrote(pool):
     report = pool.get(1, "mpi", devices=4, env=warn_soon, setup="").run(case.source, timeout=3)
     assert re.search("Rank 0 wrote: .*may be stuck", str(report))
     pool.close()
+
+
+def test_the_guard_lets_in_programs_that_differ_only_in_what_the_compiler_chose(pool):
+    ranks = pool.get(3)
+    source = """
+from unittest import mock
+from allranks.probes.jax import agreement, jax_private
+# As on GPUs, where each rank's tuning may leave other instructions.
+real = jax_private.Executable.canonical_lines
+tuned = lambda self: real(self) + [f"algorithm {{rank}}"] * (self.owner is not None)
+with mock.patch.object(agreement, "TUNED_PLATFORMS", ("cpu",)):
+    with mock.patch.object(jax_private.Executable, "canonical_lines", tuned):
+        jax.jit(lambda x: (x * {factor}).sum())(x).block_until_ready()
+"""
+    [note] = ranks.healthy(source.format(factor="2")).notes
+    assert "to different instructions" in note
+    report = ranks.run(source.format(factor="(2 + (rank == 1))"))
+    assert (report.cause, report.culprits) == ("program", [1])
+    assert "a constant differs" in report.summary

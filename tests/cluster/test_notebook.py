@@ -81,10 +81,11 @@ def test_expect_passes_only_on_exactly_that_cause(kernel):
 
 
 def test_an_error_on_all_ranks_is_shown_once(kernel):
-    result = kernel.run("%%allranks\nbreakpoint()\ninput()")
-    assert result.text.count("Traceback") == 1
-    assert "breakpoint() cannot work on a rank" in result.text
-    assert "ranks 0-1 raised AllranksError: input() cannot work on a rank" in result.error
+    result = kernel.run("%%allranks\nprnt(1)")
+    shown = result.text + "\n".join(result.of("error")[0]["traceback"])
+    assert (shown.count("Traceback"), shown.count("NameError"), shown.count("ivergence")) == (1, 1, 0)
+    assert "ranks 0-1 raised AllranksError: input() cannot work on a rank" in kernel.run("%%allranks\ninput()").error
+    assert kernel.run("%%allranks\nif rank: prnt(1)").error.startswith("Divergence: rank 1 raised NameError")
 
 
 def test_the_live_notice_says_who_waits_and_interrupt_fails_the_cell(kernel):
@@ -107,7 +108,8 @@ def test_a_background_cell_can_be_watched_and_ended(kernel):
     assert re.search(r"Stack of rank 1.*\n.*time.sleep\(600\)", kernel.run("%ranks stacks").text)
     assert kernel.run("%ranks show").error is None
     assert "--background cell is still running" in kernel.run("%%allranks\npass").error
-    assert "No rank is stuck" in kernel.run("%ranks recover").text
+    assert kernel.run("%ranks recover").text.startswith("The background cell was ended")
+    assert "ended with this verdict" in kernel.run("%ranks status").text
     assert kernel.run("type(later).__name__").text == "'Report'"
 
 

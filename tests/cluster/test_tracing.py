@@ -100,7 +100,8 @@ def test_a_recompile_on_one_rank_names_the_argument_and_what_changed(pool, dispa
         "y = jax.device_put(x, whole)\ndef step(batch, power): return batch ** power\n"
         f"step = jax.jit(step, static_argnums=1)\nstep({first})\nif rank == 1: step({second})"
     )
-    assert report.notes == [f"Only rank 1 compiled step again: {reason}."]
+    assert report.notes[0] == f"Only rank 1 compiled step again: {reason}."
+    assert all("On GPUs that hangs" in note for note in report.notes[1:])
 
 
 def test_program_shows_the_constant_and_the_option_that_differ(pool, dispatch):

@@ -9,7 +9,7 @@ import pytest
 
 from allranks import AllranksError, load
 from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.variables import tables, transfer
+from allranks.cluster.variables import push, tables
 from allranks.doctor import examination
 
 REPLICATED = (
@@ -74,7 +74,7 @@ def test_compare_groups_ranks_by_value_within_a_tolerance(pool):
 
 def test_pull_assembles_and_push_sends(pool):
     ranks = pool.get(3)
-    transfer.push(ranks.session.ranks, "scale", np.float32(10))
+    push.push(ranks.session.ranks, ["scale"], {"scale": np.float32(10)})
     ranks.healthy("tree = {'y': (x * scale).astype(jnp.bfloat16), 'rank': rank}")
     pulled = ranks.pull("tree")
     assert pulled["y"].tolist() == [10, 10, 20, 20, 30, 30]

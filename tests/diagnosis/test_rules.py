@@ -25,7 +25,7 @@ def test_a_rank_that_ends_early_is_the_culprit_and_the_site_is_where_its_peers_w
 def test_on_a_tie_absent_names_the_rank_that_issues_the_call():
     job = Job(2).launch([1], line=7, **HELD).end([0])
     assert said(job) == ("absent", [1], 7)
-    assert "No side has a majority" in verdict_text(job.cell(), diagnose(job.cell()))
+    assert "Either side may need the change" in verdict_text(job.cell(), diagnose(job.cell()))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_wait_is_followed_through_other_groups_to_the_rank_that_compiles():
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_a_lone_compilation_is_put_down_to_shared_autotuning_only_on_gpus(backend):
     job = Job(2, timeout=1).launch([0], **HELD).compile([1], **ENTERED).set([0, 1], settings={"backend": backend})
-    assert ("--xla_gpu_shard_autotuning=false" in diagnose(job.cell(2)).findings[0].advice) == (backend == "gpu")
+    assert ("--xla_gpu_autotune_level=0" in diagnose(job.cell(2)).findings[0].advice) == (backend == "gpu")
 
 
 def test_a_launch_that_all_entered_is_runtime_and_blames_those_still_inside():

@@ -177,6 +177,7 @@ def test_abort_ends_a_hung_job_and_a_second_run_killed_outright_keeps_its_own_ev
 def test_a_notebook_runs_its_ranks_as_a_job_with_the_sites_options(node):
     with node.notebook() as notebook:
         options = "--set SlurmEngineSetLauncher.queue=debug --set 'SlurmEngineSetLauncher.options=--cpus-per-task=3'"
+        notebook.run("import os; os.environ.update(SBATCH_EXPORT='NONE', SLURM_EXPORT_ENV='NONE')")
         notebook.run(f"%ranks start 2 --launcher slurm {options}")
         assert queue(node, "%j %P %C %T") == "allranks debug 6 RUNNING"
         notebook.run(

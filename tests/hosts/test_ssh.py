@@ -78,6 +78,7 @@ def test_guard_stacks_and_interrupt_work_across_hosts_and_a_lost_host_is_named(h
 
         faulty = notebook.attempt(FAULTY)
         assert faulty.verdict == ("absent", [1], 3)
+        assert "[rank 1] 'birch'" in notebook.run('%ranks debug -c "p socket.gethostname()"').output
         assert "stopped before launch" in faulty.output
         assert "total 3.0" in notebook.run(FIXED).output
 

@@ -186,3 +186,25 @@ def test_an_engine_that_is_detached_while_the_guard_holds_it_goes_on(pool):
     eventually(lambda: ranks.session.ranks.agents.dead or ranks.session.ranks.running[0].done())
     assert not ranks.session.ranks.agents.dead
     pool.close()
+
+
+def test_comms_lists_collectives_and_messages_with_their_sizes(ranks):
+    report = ranks.healthy(f"""\
+a = np.ones((10, 3))
+for step in range(300): comm.Allreduce(MPI.IN_PLACE, a)
+comm.Allgather(a, np.empty((3, 10, 3)))
+if rank == 0: comm.Send(a[:5], 1)
+if rank == 1: comm.Recv(a, 0)
+comm.Alltoallv([np.ones(3), [1] * 3], [np.empty(3), [1] * 3])
+comm.bcast("an object")
+{JAX}jax.jit(lambda v: jax.lax.fori_loop(0, 7, lambda i, v: total(v), v))(jnp.ones(5)).block_until_ready();""")
+    assert report.comms[["line", "kind", "bytes", "calls", "ranks"]].fillna(-1).to_numpy().tolist() == [
+        [2, "Allreduce", 240, 300, "0-2"],
+        [3, "Allgather", 720, 1, "0-2"],
+        [9, "Allreduce", 20, 7, "0-2"],
+        [4, "Send", 120, 1, "0"],
+        [6, "Alltoallv", 24, 1, "0-2"],
+        [7, "bcast", -1, 1, "0-2"],
+        [5, "Recv", -1, 1, "1"],
+    ]
+    assert "3 ranks, 310 collectives, 1 message," in report.summary

@@ -154,6 +154,9 @@ def test_asynchronous_collectives_count_once_and_have_the_plain_shape():
         "%e = (f32[2], f32[2], u32[], u32[]) collective-permute-start(%x), channel_id=4, source_target_pairs={{0,1}}",
         "%f = (f32[2], u32[], token[]) send(%x, %t), frontend_attributes={_xla_send_recv_source_target_pairs={{0,1}}}",
         "%g = (f32[2], u32[], token[]) send(%x, %t), channel_id=6, is_host_transfer=true",
+        "%h = ((f32[8]{0}), f32[8]{0}) all-reduce-start(%x), channel_id=7, replica_groups={}",
+        "%i = ((f32[], s32[3]), (f32[], s32[3])) all-reduce-start(%x, %y), channel_id=8, replica_groups={}",
+        "%j = ((f32[4]), f32[4]) collective-reduce-start(%x), channel_id=9, replica_groups={}",
     )
     assert [(i.name, i.kind, i.shape) for i in collectives(text, 8)] == [
         ("a", "all-reduce", "(f32[], s32[3])"),
@@ -161,7 +164,16 @@ def test_asynchronous_collectives_count_once_and_have_the_plain_shape():
         ("d", "reduce-scatter", "(f32[1], s8[1])"),
         ("e", "collective-permute", "f32[2]"),
         ("f", "send", "f32[2]"),
+        ("h", "all-reduce", "f32[8]"),
+        ("i", "all-reduce", "(f32[], s32[3])"),
+        ("j", "collective-reduce", "f32[4]"),
     ]
+
+
+def test_a_reduction_to_one_device_is_a_collective():
+    text = module("%r = f32[] collective-reduce(%x), replica_groups=[4,2]<=[8], use_global_device_ids=true")
+    assert has_collectives(text)
+    assert [(i.kind, i.groups) for i in collectives(text, 8)] == [("collective-reduce", NEIGHBOURS)]
 
 
 def test_loops_branches_calls_fusions_and_async_wrappers_are_followed():

@@ -129,3 +129,18 @@ def test_a_trace_says_that_it_stops_where_the_process_replaced_itself(tmp_path):
     assert report.cause == "none"
     assert "no divergence" not in report.summary
     assert "replaced itself with" in str(report)
+
+
+def test_nccls_warning_is_found_in_a_file_of_stdout_alone(tmp_path):
+    warning = "alder:12:34 [0] enqueue.cc:1 NCCL WARN Cuda failure 700"
+    (tmp_path / "job.py").write_text(
+        MPI + WAIT_FOR_GO + f"print({warning!r}, 'Check failed: mine', sep='\\n', flush=True)\nos.abort()"
+    )
+    with launched(tmp_path, [["sh", "-c", 'exec "$@" > out', "sh", *record()]]) as [job]:
+        eventually(lambda: list(tmp_path.glob("trace/run-*/rank-0/clock*")))
+        (tmp_path / "go").touch()
+        job.wait(100)
+        eventually(lambda: has_ended(tmp_path))
+    text = " ".join(str(allranks.load(tmp_path / "trace")).split())
+    assert warning in text
+    assert "wrote: Check failed" not in text

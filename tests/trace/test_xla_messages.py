@@ -37,6 +37,7 @@ TIMEOUT = "F0102 06:31:01.5  7 rendezvous.cc:127] [id=7] Termination timeout for
         "INTERNAL: Core halted unexpectedly: INTERNAL: Accelerator device halted prematurely",
         "Megascale detects a hang but cannot determine the root cause.",
         "F0102 06:31:01.5  7 hang_watchdog.cc:60] XLA GPU execution failed to finish in 5m",
+        "E0102 06:31:01.5  7 a.cc:1] The following tasks are unhealthy (stopped sending heartbeats):",
     ],
 )
 def test_warnings_of_xla_and_errors_of_gpu_libraries_are_runtime_messages(line):

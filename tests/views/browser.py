@@ -57,6 +57,15 @@ class Board:
         rows = self.node.locator(f".ar-{panel} tr.ar-{look}").all()
         return [row.locator("td").all_text_contents() for row in rows]
 
+    def panel(self, name):
+        return self.node.locator(f".ar-{name}")
+
+    def selected_source(self):
+        return [line[1].strip() for line in self.lines("source", "selected")]
+
+    def selected_rows(self):
+        return [self.rows()[band["y0"]] for band in self.shapes("selected row")]
+
     def press(self, button):
         self.node.get_by_role("button", name=button, exact=True).click()
 
@@ -75,8 +84,17 @@ class Board:
         return self.node.locator(".ar-tip > div").all_text_contents()
 
     def drag(self, start, end):
-        mouse, target = self.node.page.mouse, self.point(0, end)
-        mouse.move(*self.point(0, start))
+        self._drag(self.point(0, start), self.point(0, end))
+
+    def pan(self, start, end):
+        """Drag the time axis. Both places are shares of its length."""
+        self.plot.scroll_into_view_if_needed()
+        area = self.plot.locator(".nsewdrag").bounding_box()
+        self._drag(*((area["x"] + share * area["width"], area["y"] + area["height"] + 10) for share in (start, end)))
+
+    def _drag(self, source, target):
+        mouse = self.node.page.mouse
+        mouse.move(*source)
         mouse.down()
         mouse.move(*target, steps=3)
         mouse.up()

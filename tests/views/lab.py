@@ -13,11 +13,8 @@ import nbformat
 
 from tests.views.browser import Board, Tab
 
-SETTINGS = {
-    "@jupyter-widgets/jupyterlab-manager/plugin": {"saveState": True},
-    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
-}
+# All else is as JupyterLab comes.
+SETTINGS = {"@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False}}
 OPTIONS = "--no-browser --allow-root --ip=127.0.0.1 --expose-app-in-browser --LabApp.extension_manager=readonly"
 NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
 
@@ -63,6 +60,9 @@ class Lab(Tab):
         self.folder = folder
         self.page.set_default_timeout(90_000)
         self.page.goto(address)
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self):
         self.page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
 
     def command(self, name, **arguments):
@@ -86,6 +86,20 @@ class Lab(Tab):
         node = self.run(code).locator(".allranks-dashboard[data-drawn]")
         node.wait_for()
         return Board(node)
+
+    @contextlib.contextmanager
+    def opened(self, name, *, kernel):
+        """Give the tab of another notebook in the folder, and close it afterwards."""
+        self.command("docmanager:open", path=name, kernelPreference={"shouldStart": kernel, "canStart": kernel})
+        try:
+            self.page.wait_for_function(f"{NOTEBOOK}.context.path === {name!r} && {NOTEBOOK}.context.isReady")
+            if kernel:
+                self.wait_for_kernel()
+            yield self.page.get_by_role("tabpanel", name=name)
+        finally:
+            self.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
+            self.page.evaluate(f"{NOTEBOOK}.dispose()")
+            self.command("docmanager:open", path="run.ipynb")
 
     def save(self):
         self.command("docmanager:save")

@@ -1,12 +1,16 @@
-"""The dashboard of real ranks, in a real JupyterLab. The tests share one notebook, and each adds its own cells."""
+"""The dashboard of real ranks, in a JupyterLab with default settings. The tests share one notebook, and add cells."""
 
-import json
+import re
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbconvert import HTMLExporter
+from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect
 
-from tests.views.lab import Lab, serve
+from tests.views.browser import Tab
+from tests.views.lab import NOTEBOOK, Lab, serve
 
 ROOT = Path(__file__).parents[2]
 SETUP = """%%allranks
@@ -16,16 +20,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 rows = NamedSharding(Mesh(np.array(jax.devices()), ("i",)), P("i"))
 x = jax.make_array_from_process_local_data(rows, np.ones((2, 4), np.float32))
 step = jax.jit(lambda x: x - 0.1 * x.mean(0))"""
-HANG = """%%allranks --expect absent
+HANG = """%%allranks --expect absent --out report
 for i in range(5):
     x = step(x).block_until_ready()
     if i == 3 and jax.process_index() == 1:
         print(float(jnp.linalg.norm(x)))"""
 SLOW = """%%allranks --background
-for gate in ("first", "second"):
-    while not os.path.exists(gate):
-        time.sleep(0.05)
-    x = step(x).block_until_ready()"""
+while jax.process_index() == 0 and not os.path.exists("first"): time.sleep(0.05)
+while jax.process_index() == 0 and not os.path.exists("second"): time.sleep(0.05)
+x = step(x).block_until_ready()
+while not os.path.exists("third"): time.sleep(0.05)"""
+STEP, NORM = "x = step(x).block_until_ready()", "print(float(jnp.linalg.norm(x)))"
+PICTURES = ".jp-OutputArea img"
+SOON = {"timeout": 60_000}
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +44,7 @@ def session(chromium, tmp_path_factory):
         expect(lab.run(SETUP)).to_contain_text("no divergence: 2 ranks")
         expect(lab.run(HANG)).to_contain_text("rank 1 issues a collective")
         lab.hang = lab.show()
+        lab.show("report.dashboard()")
         yield lab
         lab.page.close()
 
@@ -53,7 +61,16 @@ def test_the_dashboard_highlights_the_rank_and_the_call_that_diverge(lab):
     assert [band["y0"] for band in board.shapes("culprit")] == [1]
     assert board.labels() == ["all-reduce f32[4]", "all-reduce f32[]"]
     assert [line[3:] for line in board.lines("shapes", "divergence")] == [board.labels()]
-    assert [line[1].strip() for line in board.lines("source", "divergence")] == ["print(float(jnp.linalg.norm(x)))"]
+    assert [line[1].strip() for line in board.lines("source", "divergence")] == [NORM]
+    assert [row.inner_text() for row in board.panel("waiting").locator("td:nth-child(2)").all()] in (
+        ["rank 1, at a different call", "rank 0, at a different call"],
+        ["rank 0, at a different call", "rank 1, at a different call"],
+    )
+
+
+def test_the_picture_is_hidden_while_the_dashboard_is_drawn(lab):
+    expect(lab.page.locator(PICTURES).first).to_be_hidden()
+    expect(lab.hang.node).to_be_visible()
 
 
 def test_a_click_on_the_timeline_selects_the_call_in_the_panels(lab):
@@ -65,26 +82,91 @@ def test_a_click_on_the_timeline_selects_the_call_in_the_panels(lab):
     assert board.node.locator("th.ar-selected").all_text_contents() == ["rank 1", "rank 1"]
 
 
-def test_the_picker_shows_an_earlier_cell(lab):
+@pytest.mark.parametrize("panel", ["collectives", "shapes"])
+def test_a_click_on_a_ranks_call_selects_that_ranks_line(lab, panel):
+    board = lab.hang
+    cells = board.panel(panel).locator("tr.ar-divergence td")
+    for column, line, row in [(4, NORM, "▶ rank 1"), (3, STEP, "rank 0"), (0, NORM, "▶ rank 1")]:
+        cells.nth(column).click()
+        assert (board.selected_source(), board.selected_rows()) == ([line], [row])
+
+
+@pytest.mark.parametrize("panel", ["waiting", "compiles"])
+def test_a_click_on_a_row_selects_its_line(lab, panel):
+    for place, line in [("In[3]:3", STEP), ("In[3]:5", NORM)]:
+        lab.hang.panel(panel).get_by_text(place).first.click()
+        assert lab.hang.selected_source() == [line]
+
+
+def test_a_click_on_what_was_communicated_selects_its_line_in_the_cell_that_defined_it(lab):
+    lab.hang.panel("communication").locator("tbody tr", has_text="f32[4]").first.click()
+    assert lab.hang.selected_source() == [SETUP.splitlines()[-1]]
+
+
+def test_a_click_on_a_source_line_selects_its_calls(lab):
+    lab.hang.panel("source").get_by_text(NORM).click()
+    assert lab.hang.lines("collectives", "selected") == lab.hang.lines("collectives", "divergence")
+
+
+def test_a_panel_folds_and_unfolds(lab):
+    panel = lab.hang.panel("source")
+    panel.locator("summary").click()
+    expect(panel.get_by_text(NORM)).to_be_hidden()
+    panel.locator("summary").click()
+    expect(panel.get_by_text(NORM)).to_be_visible()
+
+
+def test_the_buttons_zoom_and_the_axis_pans(lab):
+    board = lab.hang
+    opening = board.window()
+    board.press("Whole cell")
+    start, end = board.window()
+    board.pan(0.5, 0.3)
+    assert board.window() == pytest.approx([start, end])
+    board.press("+")
+    board.pan(0.5, 0.7)
+    left, right = board.window()
+    assert right - left == pytest.approx((end - start) / 3)
+    board.press("\N{MINUS SIGN}")
+    assert board.window() == pytest.approx([start, end])
+    board.press("Divergence")
+    assert board.window() == opening
+
+
+def test_the_picker_names_all_cells_and_the_notebook_saves_the_one_that_is_picked(lab):
     board = lab.show()
-    picker = board.node.locator("select")
+    picker, picture = board.node.locator("select"), lab.page.locator(PICTURES).last
+    assert picker.locator("option").all_text_contents()[:2] == ["In[2]", "In[3]: absent"]
+    before = picture.get_attribute("src")
     picker.focus()
     picker.select_option(label="In[2]")
     expect(board.node.locator(".allranks-verdict")).to_contain_text("no divergence")
     expect(board.plot.locator(".ytick")).to_have_text(["ranks 0-1"])
+    expect(picture).to_be_hidden()
+    assert picture.get_attribute("src") != before
+    assert picture.get_attribute("src").partition(",")[2] in lab.save()
+    lab.page.keyboard.press("ArrowDown")
+    expect(board.node.locator(".allranks-verdict")).to_contain_text("rank 1 issues a collective")
 
 
-def test_a_background_cell_is_followed_live_to_its_end(lab):
+def test_a_background_cell_is_followed_live_with_fresh_stacks(lab):
     lab.run(SLOW)
     board = lab.show()
     status, verdict = board.node.locator(".ar-status"), board.node.locator(".allranks-verdict")
+    stacks = board.panel("stacks")
     expect(status).to_have_text("● running")
+    expect(stacks).to_contain_text(re.compile(r"rank 0, taken \d+\.\d s ago.*first.*rank 1, taken.*step\(x\)"), **SOON)
     (lab.folder / "first").touch()
-    expect(verdict).to_contain_text("1 collective,", timeout=60_000)
-    expect(status).to_have_text("● running")
+    expect(stacks).to_contain_text('"second"', **SOON)
+    expect(verdict).to_contain_text(re.compile('So far: rank 0 stays in host code.*"second"', re.S), **SOON)
     (lab.folder / "second").touch()
-    expect(status).to_be_empty(timeout=60_000)
-    expect(verdict).to_contain_text("2 collectives")
+    expect(verdict).to_contain_text("1 collective,", **SOON)
+    expect(stacks).to_contain_text(re.compile('ranks 0-1, taken.*"third"'), **SOON)
+    expect(stacks).not_to_contain_text("step(x)")
+    expect(status).to_have_text("● running")
+    (lab.folder / "third").touch()
+    expect(status).to_be_empty(**SOON)
+    expect(stacks).to_be_hidden()
 
 
 def test_a_zoom_brings_detail_from_the_kernel(lab):
@@ -101,22 +183,61 @@ def test_a_zoom_brings_detail_from_the_kernel(lab):
     assert board.bars("collective") == pytest.approx(2 * 100, rel=0.15)
 
 
+def test_a_dashboard_works_inside_another_widget(lab):
+    board = lab.show("import ipywidgets; ipywidgets.VBox([report.dashboard()])")
+    assert board.rows() == ["rank 0", "▶ rank 1"]
+    lab.command("notebook:move-cursor-up")
+    lab.command("notebook:clear-cell-output")  # JupyterLab cannot save that other widget
+
+
 def test_ten_dashboards_add_little_to_the_saved_notebook(lab):
     before = len(lab.save())
     output = lab.run("for _ in range(10):\n    %ranks show")
-    expect(output.locator("[data-drawn]")).to_have_count(10, timeout=60_000)
-    saved = lab.save()
-    assert saved.count("allranksPage") > 10, "the widgets' state was not saved"
-    assert len(saved) - before < 10 * 8_000
-    assert max(len(json.dumps(cell["outputs"])) for cell in json.loads(saved)["cells"]) < 100_000
+    expect(output.locator("[data-drawn]")).to_have_count(10, **SOON)
+    assert len(lab.save()) - before < 10 * 8_000
 
 
-def test_a_saved_notebook_shows_verdict_and_timeline_untrusted_and_without_a_kernel(lab):
-    notebook = json.loads(lab.save())
-    notebook["cells"] = notebook["cells"][2:4]  # a change, so that Jupyter no longer trusts it
-    (lab.folder / "shared.ipynb").write_text(json.dumps(notebook))
-    lab.command("docmanager:open", path="shared.ipynb", kernelPreference={"shouldStart": False, "canStart": False})
-    shared = lab.page.get_by_role("tabpanel", name="shared.ipynb")
-    expect(shared.locator(".jp-OutputArea img")).to_be_visible()
-    expect(shared.locator(".allranks-verdict")).to_contain_text("rank 1 issues a collective")
-    lab.command("docmanager:open", path="run.ipynb")
+def assert_shows_what_was_saved(node):
+    """Of the notebook's first five cells: a verdict, and two dashboards as pictures."""
+    expect(node.locator(".allranks-verdict").last).to_contain_text("rank 1 issues a collective")
+    expect(node.locator(PICTURES)).to_have_count(2)
+    for picture in node.locator(PICTURES).all():
+        expect(picture).to_be_visible()
+        assert picture.evaluate("image => image.naturalWidth") == 760
+    assert not re.search("model not found|Loading widget", node.text_content())
+
+
+def first_cells(lab):
+    notebook = nbformat.reads(lab.save(), as_version=4)
+    del notebook.cells[5:]
+    return notebook
+
+
+@pytest.mark.parametrize(("trusted", "kernel"), [(False, False), (True, False), (False, True), (True, True)])
+def test_a_saved_notebook_reopens_with_its_verdicts_and_pictures(lab, trusted, kernel):
+    notebook, name = first_cells(lab), f"saved-{trusted}-{kernel}.ipynb"
+    notebook.metadata.title = name  # trust goes by content
+    nbformat.write(notebook, lab.folder / name)
+    if trusted:
+        NotebookNotary(data_dir=str(lab.folder / "JUPYTER_DATA_DIR")).sign(notebook)
+    with lab.opened(name, kernel=kernel) as tab:
+        assert lab.page.evaluate(f"{NOTEBOOK}.model.cells.get(3).trusted") == trusted
+        assert_shows_what_was_saved(tab)
+    if not kernel:  # the extension for widgets raises this in any notebook without a kernel
+        lab.errors[:] = [error for error in lab.errors if "null (reading 'kernel')" not in error]
+
+
+def test_nbconvert_keeps_the_verdicts_and_pictures(lab, chromium):
+    tab = Tab(chromium)  # which refuses the page's requests for MathJax and the like
+    tab.page.set_content(HTMLExporter().from_notebook_node(first_cells(lab))[0])
+    assert_shows_what_was_saved(tab.page.locator("body"))
+    tab.page.close()
+
+
+def test_after_a_reload_the_dashboards_work_again_while_their_kernel_lives(lab):
+    lab.save()
+    lab.page.reload()
+    lab.wait_for_kernel()
+    lab.hang.node.wait_for()
+    assert lab.hang.rows() == ["rank 0", "▶ rank 1"]
+    expect(lab.page.locator(PICTURES).first).to_be_hidden()

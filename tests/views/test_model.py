@@ -1,8 +1,10 @@
 import json
 
+import pytest
+
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Frame, Operation, Stack, Thread
-from allranks.trace.records import Kind, State
+from allranks.trace.entries import Collective, Frame, Operation, Stack, Thread
+from allranks.trace.records import Flag, Kind, State
 from allranks.views.model import Model
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.views.scenes import extra_norm, training
@@ -71,6 +73,28 @@ def test_of_a_long_file_only_the_lines_near_calls_are_shown():
     assert numbers == [*map(str, range(95, 106)), "⋮", *map(str, range(895, 906))]
 
 
+def test_every_line_that_communicates_can_be_selected_in_a_long_file():
+    job = Job(2)
+    for line in range(30, 900, 30):
+        job.launch(job.all, line=line)
+    job.tables.sources["train.py"] = "pass\n" * 1_000
+    panels = model_of(job.end().cell())["panels"]
+    listed, shown = ({line.get("line") for line in panels[name][0]["lines"]} for name in ("communication", "source"))
+    assert len(listed) == 29
+    assert listed <= shown
+
+
+def test_a_flagged_gather_is_listed_however_many_larger_rows_there_are():
+    job = Job(2)
+    for line in range(1, 41):
+        job.launch(job.all, shape="f32[9000,1000]", line=line)
+    gather = Collective("all-gather", "f32[1000,1000]", whole=True)
+    job.add(job.all, Kind.COLLECTIVE, Operation("step", (gather,)), line=50, flags=Flag.LAUNCH)
+    (table,) = model_of(job.end().cell())["panels"]["communication"]
+    assert [line["line"] for line in table["lines"] if "look" in line] == [50]
+    assert table["footer"] == "and 11 more rows"
+
+
 def test_a_compile_with_a_reason_comes_first():
     assert cells(extra_norm(), "compiles") == [
         ["rank 1", "norm", "train.py:5", "500 µs", "x was f32[4], is f32[5]"],
@@ -90,6 +114,55 @@ def test_a_wait_that_may_yet_end_shows_the_suspicion_the_waiters_and_the_stack()
     assert "So far: " in model_of(cell)["verdict"]
     assert cells(cell, "waiting") == [["ranks 0-1", "rank 2", "all-reduce f32[4]", "train.py:1", "5.0 s"]]
     assert cells(cell, "stacks") == [["train.py:7", "load", "queue.get()"]]
+
+
+def test_a_stack_says_how_old_it_is_and_one_that_was_passed_shows_only_while_it_is_fresh():
+    stack = Stack(EPOCH, (Thread("MainThread", True, (Frame("train.py", 7, "load", "queue.get()"),)),))
+
+    def captions(after, live):
+        cell = Job(2).set([0], stack=stack).set([1], passed_stack=stack).cell(after=after)
+        return [table["caption"] for table in Model(cell, diagnose(cell), live=live).json()["panels"]["stacks"]]
+
+    assert captions(1, live=True) == ["ranks 0-1, taken 1.0 s ago, innermost first"]
+    assert captions(5, live=True) == ["rank 0, taken 5.0 s ago, innermost first"]
+    assert captions(1, live=False) == ["rank 0, taken 1.0 s before the trace ends, innermost first"]
+
+
+def awaited(job):
+    return {line[0]: line[1] for line in cells(job.cell(after=5), "waiting")}
+
+
+def test_ranks_at_different_calls_have_not_all_arrived():
+    job = Job(3).launch([0], state=State.HELD).launch([1], shape="f32[]", state=State.HELD)
+    assert awaited(job) == {
+        "rank 0": "rank 2; rank 1, at a different call",
+        "rank 1": "rank 2; rank 0, at a different call",
+    }
+    assert awaited(job.launch([2], state=State.HELD))["rank 1"] == "ranks 0,2, at a different call"
+    job = Job(2).mpi([0], state=State.ENTERED).mpi([1], dtype="i32", state=State.ENTERED)
+    assert awaited(job)["rank 0"] == "rank 1, at a different call"
+
+
+def test_only_ranks_in_one_call_have_all_arrived():
+    assert awaited(Job(2).launch([0, 1], state=State.ENTERED)) == {"ranks 0-1": "all have arrived"}
+    job = Job(2).add([0], Kind.UNTRACED, Operation("Win_fence"), state=State.ENTERED)
+    assert awaited(job) == {"rank 0": "the trace cannot say"}
+
+
+@pytest.mark.parametrize(
+    ("operands", "name"),
+    [(["x"], "step"), (["p[0]"], "step(p[0])"), (["p[0]", "p[1]"], "step(p[0]) | step(p[1])")],
+)
+def test_a_loop_stays_one_row_when_its_operands_are_no_longer_named(operands, name):
+    job = Job(2)
+    for number in range(600):
+        job.launch(job.all, operands=[operands[number % len(operands)]] if number < 256 else ())
+    cell = job.end().cell()
+    assert cells(cell, "collectives") == [["", "1-600", "x 600", f"all-reduce f32[4]  {name}  train.py:1"]]
+    assert cells(cell, "shapes") == [["", "1", "600", "all-reduce f32[4]"]]
+    model = model_of(cell)
+    keys = {call["key"] for call in model["timeline"]["layers"][0]["calls"]}
+    assert [*keys] == model["panels"]["collectives"][0]["lines"][0]["keys"]
 
 
 def test_the_stragglers_panel_says_how_long_the_others_waited():

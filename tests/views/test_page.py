@@ -74,6 +74,39 @@ def test_a_click_in_a_panel_selects_the_rank_and_the_line(board):
     assert [line[0] for line in board.lines("source", "selected")] == ["5"]
 
 
+def test_a_click_on_what_was_communicated_selects_its_line(board):
+    board.panel("communication").get_by_text("all-gather", exact=True).click()
+    assert board.selected_source() == ["x = solve(x)"]
+    assert [line[0] for line in board.lines("communication", "selected")] == ["train.py:4"]
+
+
+@pytest.mark.parametrize(("start", "end"), [(0.5, 0.3), (0.02, 0.22), (0.98, 0.78)])
+def test_a_drag_anywhere_on_the_axis_moves_the_window_and_keeps_its_width(board, start, end):
+    left, right = board.window()
+    board.pan(start, end)
+    shift = (start - end) * (right - left)
+    assert board.window() == pytest.approx([left + shift, right + shift], abs=(right - left) / 300)
+
+
+def test_a_drag_with_shift_pans_too(board):
+    left, right = board.window()
+    board.node.page.keyboard.down("Shift")
+    board.drag((left + right) / 2, left + (right - left) / 4)
+    board.node.page.keyboard.up("Shift")
+    assert board.window() == pytest.approx([left + (right - left) / 4, right + (right - left) / 4], abs=1e-4)
+
+
+def test_a_pan_stops_at_the_end_of_the_cell(board):
+    board.press("Whole cell")
+    _, end = board.window()
+    board.drag(50, 75)
+    left, right = board.window()
+    assert [left, right] == pytest.approx([50, 75], abs=0.2)
+    board.pan(0.9, 0.1)
+    after = board.window()
+    assert (after[1] - after[0], after[1]) == (pytest.approx(right - left), pytest.approx(end, abs=1))
+
+
 def test_zooming_separates_merged_spans_from_what_the_file_holds(board):
     board.press("Whole cell")
     assert board.bars("collective") == 2
@@ -90,7 +123,7 @@ def test_an_untraced_call_is_drawn_and_explained(untraced_board):
 
 def test_markup_and_escapes_stay_text_in_every_panel(hostile_board):
     board = hostile_board
-    for panel in ("top", "collectives", "source", "shapes", "stacks", "waiting", "compiles"):
+    for panel in ("top", "collectives", "source", "shapes", "stacks", "waiting", "communication", "compiles"):
         assert SPELLED[:70] in board.node.locator(f".ar-{panel}").text_content()
     assert board.labels() == [SPELLED[:59] + "…"] * 2
     assert board.hover(0, 0.0022)[0].startswith(SPELLED)

@@ -9,11 +9,13 @@ from allranks.trace.entries import Operation, Return
 from allranks.trace.records import Kind, State
 from allranks.views.folds import MAX_FOLDS
 from allranks.views.model import Model
-from allranks.views.picture import timeline_png
+from allranks.views.picture import draw
 from allranks.views.spans import STYLES
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.views.scenes import extra_norm, training
 from tests.views.untraced import untraced_calls
+
+TITLE = 26  # pixels above the picture's first row
 
 
 def timeline_of(cell):
@@ -133,15 +135,15 @@ def test_an_untraced_call_has_its_own_style_and_says_that_its_peers_are_unknown(
 
 def test_the_picture_draws_an_untraced_call_in_its_own_colour():
     cell = untraced_calls()
-    image = Image.open(io.BytesIO(timeline_png(cell, diagnose(cell)))).convert("RGB")
-    first_row = image.crop((0, 0, image.width, 42))
+    image = Image.open(io.BytesIO(draw(Model(cell, diagnose(cell))))).convert("RGB")
+    first_row = image.crop((0, TITLE, image.width, TITLE + 42))
     assert (0x8A, 0x9A, 0x2B) in [colour for _, colour in first_row.getcolors()]
 
 
 def test_the_picture_is_small_and_marks_the_culprits_row_alone():
     cell = training(64, 1_000)
-    png = timeline_png(cell, diagnose(cell))
+    png = draw(Model(cell, diagnose(cell)))
     image = Image.open(io.BytesIO(png)).convert("RGB")
-    red = {y // 42 for y in range(image.height) for x in range(image.width) if image.getpixel((x, y)) == (212, 38, 44)}
-    assert red == {1}
-    assert len(png) < 4_000
+    red = {y for y in range(image.height) for x in range(image.width) if image.getpixel((x, y)) == (212, 38, 44)}
+    assert {(y - TITLE) // 42 for y in red} == {1}
+    assert len(png) < 6_000

@@ -15,9 +15,11 @@ from allranks.channel import CLOSED, Channel, LogForwarder, connect
 from allranks.log import logger, tolerate
 from allranks.probes import frames
 from allranks.protocol import agent
+from allranks.protocol.message import Message
+from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
 from allranks.trace import records
-from allranks.trace.entries import Cut
+from allranks.trace.entries import Cut, ProcessState
 
 TICK_SECONDS = 0.04
 # A rank that keeps recording is not stuck, so its records can wait and travel in bulk.
@@ -73,10 +75,13 @@ class Relay:
         if self._start.remote_profile_to_delete:
             shutil.rmtree(self._start.remote_profile_to_delete, ignore_errors=True)
 
-    def _send(self, *, with_trace: bool, quiet: bool = True, answers: int = 0) -> bool:
+    def _send(
+        self, *, with_trace: bool, quiet: bool = True, answers: int = 0, debugger: DebuggerEvent | None = None
+    ) -> bool:
         """Send an update. Returns whether output arrives faster than we look."""
         with self._sending:
             stdout, stderr = _read_available(self._start.stdout), _read_available(self._start.stderr)
+            self._watch.read_stdout(stdout)
             self._watch.read_stderr(stderr)
             changes = []
             if with_trace:
@@ -85,7 +90,7 @@ class Relay:
                 self._waiting = quiet and self._watch.tail.waiting()
             if with_trace or stdout or stderr:
                 stalled = self._waiting or self._watch.stopped
-                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers))
+                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers, debugger))
             return len(stdout) + len(stderr) > _FLOOD_BYTES
 
     def _obey(self, order: agent.Order) -> None:
@@ -108,6 +113,8 @@ class Relay:
                 watch.set_control_word(records.RELEASE_AT, "<Q", order.serial)
             case agent.CutCell():
                 watch.status.add(Cut(order.cell, time.time_ns(), order.reason))
+            case agent.RestartWaits() if not watch.stopped:
+                watch.status.add(ProcessState(time.time_ns(), "running"))
         self._send(with_trace=True, answers=order.id)
 
     def _send_stacks(self, order: agent.TakeStacks) -> None:
@@ -125,8 +132,11 @@ class Relay:
     def _hear_the_rank(self) -> None:
         with contextlib.suppress(*CLOSED):
             while True:
-                done = self._rank.receive(OrderDone)
-                self._send(with_trace=True, answers=done.id)
+                message = self._rank.receive(Message)
+                if isinstance(message, OrderDone):
+                    self._send(with_trace=True, answers=message.id)
+                elif isinstance(message, DebuggerEvent):
+                    self._send(with_trace=True, debugger=message)
 
 
 def _read_available(fd: int) -> bytes:

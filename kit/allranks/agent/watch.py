@@ -28,6 +28,7 @@ from allranks.trace.xla_messages import is_runtime_message
 
 _MOST_MESSAGES = 1000
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
+_NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")
 _SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
 
 
@@ -133,6 +134,12 @@ class Watch:
             if self._messages < _MOST_MESSAGES and (is_runtime_message(line) or is_fatal(line)):
                 self._messages += 1
                 self.status.add(Message(time.time_ns(), line.strip()[:600], shared))
+
+    def read_stdout(self, data: bytes, *, shared: bool = False) -> None:
+        """NCCL warns there. All else is the program's own text, whatever it looks like."""
+        if b"CCL WARN" in data:
+            warnings = (_NCCL_WARNING.search(line) for line in data.split(b"\n") if b"CCL WARN" in line)
+            self.read_stderr(b"\n".join(warning[0] for warning in warnings if warning), shared=shared)
 
     def signal(self, number: int) -> None:
         if not self.dead:

@@ -21,7 +21,9 @@ _brief.maxstring = _brief.maxother = 60
 
 def layout_of(leaf: Any) -> Layout:
     if not is_array(leaf):
-        return Layout(dtype=type(leaf).__name__)
+        is_table = type(leaf).__module__.startswith("pandas") and isinstance(getattr(leaf, "shape", None), tuple)
+        size = f"[{','.join(map(str, leaf.shape))}]" if is_table else ""
+        return Layout(size, size, type(leaf).__name__)
     dtype, _, shape = shape_of(leaf).partition("[")
     local, sharding = leaf.shape, sharding_of(leaf)
     if is_jax_array(leaf):

@@ -6,6 +6,7 @@ import functools
 import re
 from typing import Any
 
+from allranks.arrays.owners import ranks_of
 from allranks.trace.ranges import label
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c"}
@@ -38,7 +39,7 @@ def sharding_of(value: Any) -> str:
 def _spell(sharding: Any) -> str:
     if len(sharding.device_set) == 1:
         return "on one device"
-    ranks = label(device.process_index for device in sharding.device_set)
+    ranks = label(ranks_of(sharding.device_set))
     where = "within one rank" if sharding.is_fully_addressable else f"over {ranks}"
     if sharding.is_fully_replicated:
         return f"replicated {where}"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import shutil
 import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 from allranks.cluster.control.ranks import Progress, Ranks
 from allranks.cluster.launch.options import Options
 from allranks.cluster.monitor.health import Health
+from allranks.cluster.monitor.sigint import on_sigint
 from allranks.cluster.monitor.supervisor import Supervisor
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.variables.inputs import fetch_refused_input
@@ -25,8 +25,8 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import tolerate
-from allranks.protocol.agent import ClaimCode, HaltMpi, Interrupt, ReadVariables, Sync
-from allranks.protocol.engine import CellResult, Module, RunCell
+from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
+from allranks.protocol.engine import CellResult, Module, RunCell, RunMagics
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -34,6 +34,7 @@ from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
+_STACK_SECONDS = 2.0  # between the stacks that a dashboard asks for
 
 
 @dataclass(frozen=True)
@@ -64,30 +65,56 @@ class Session:
         self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
         self._texts: dict[str, int] = {}  # by cell name
+        self._magics: dict[int, tuple[str, ...]] = {}  # the last that each rank ran
+        self._stacks_at = 0.0
 
     def start_cell(self, job: Job, screen: Screen) -> None:
         ranks, members = self.ranks, self._members(job)
         if job.timeout is not None and not 0 < job.timeout < math.inf:
             raise AllranksError(f"The timeout must be a positive number of seconds, not {job.timeout}.")
-        if self.supervisor:
-            raise AllranksError("A --background cell is still running. Wait for it, or end it with `%ranks recover`.")
+        self.require_no_cell()
         clear_caches = self._health.prepare(members)
         self.number += 1
         # A name must stand for one text, and a front end that keeps no history gives every cell the same.
         if self._texts.setdefault(job.name, hash(job.source)) != hash(job.source):
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
-        self._job, self._screen = job, screen
+        self._job = job
         some = ranges.spell(members) if len(members) < ranks.size else ""
         options = {"is_script": job.argv is not None, "no_values": not job.values, "nans": job.nans}
         begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, **options)
         request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
         if job.module:
             ranks.agents.order(members, ClaimCode(job.module.root))
-        with _on_sigint(signal.SIG_IGN):
-            ranks.output.direct_to(screen.open(ranks.marker, ranks.hub.scratch / "output" / f"cell-{self.number}"))
-            self._futures = {rank: ranks.call_rank(rank, request) for rank in members}
-            ranks.running |= self._futures
-            self.supervisor = Supervisor(ranks, self.number, self._futures, screen)
+        with on_sigint(signal.SIG_IGN):
+            self.show_output_on(screen)
+            self._futures = ranks.begin(request, members)
+            self.supervisor = Supervisor(ranks, self.number, self._futures, screen, self.flush_output)
+
+    def share_magics(self, lines: tuple[str, ...]) -> None:
+        """Run these line magics on the free ranks, unless they are the last that a rank has run."""
+        behind = [rank for rank in self.ranks.everyone if self._magics.get(rank, ()) != lines]
+        if behind and (able := set(self.ranks.free).intersection(behind)):
+            self.ranks.call(RunMagics(lines), able)
+            self._magics |= dict.fromkeys(able, lines)
+
+    def require_no_cell(self) -> None:
+        if self.supervisor:
+            raise AllranksError("A --background cell is still running. Wait for it, or end it with `%ranks recover`.")
+
+    def show_output_on(self, screen: Screen) -> None:
+        self._screen = screen
+        files = self.ranks.hub.scratch / "output" / f"cell-{self.number}"
+        self.ranks.output.direct_to(screen.open(self.ranks.marker, files))
+
+    def stop_showing_output(self) -> None:
+        self.ranks.output.direct_to(None)
+        self._screen.close()
+
+    def flush_output(self) -> None:
+        """Leave the output so far on the screen, so that a prompt can follow it."""
+        self.ranks.output.wait_until_delivered()
+        self._screen.close()
+        self.show_output_on(self._screen)
 
     def finish(self) -> Report:
         """Wait for the cell that was started. An Interrupt ends it, and sets `interrupted`."""
@@ -95,7 +122,7 @@ class Session:
         assert supervisor
         try:
             # A KeyboardInterrupt could strike halfway through stopping the ranks.
-            with _on_sigint(lambda *_: setattr(supervisor, "interrupted", True)):
+            with on_sigint(lambda *_: setattr(supervisor, "interrupted", True)):
                 try:
                     supervisor.supervise()
                     return self._conclude(supervisor)
@@ -105,8 +132,7 @@ class Session:
                     raise
         finally:
             self.interrupted, self.supervisor = supervisor.interrupted, None
-            self.ranks.output.direct_to(None)
-            self._screen.close()
+            self.stop_showing_output()
 
     def _abandon(self, supervisor: Supervisor) -> None:
         """Stop the ranks and record the cell as failed, without a diagnosis: that may be what has just raised."""
@@ -116,6 +142,7 @@ class Session:
         agents.order(futures, HaltMpi(Halt.FREEZE))
         wait(futures.values(), timeout=0.5)  # ranks that were just told to go must enter, or their peers would hang
         agents.order(futures, HaltMpi(Halt.CANCEL))
+        agents.order(futures, ClosePrompt(stops_cell=True), seconds=0)
         agents.order([rank for rank, future in futures.items() if not future.done()], Interrupt())
         wait(futures.values(), timeout=2)
         agents.order(futures, Sync())
@@ -189,7 +216,11 @@ class Session:
 
     def look_afresh(self, number: int) -> tuple[Cell, Verdict]:
         if self.is_running(number):
-            self.ranks.agents.order(self.ranks.everyone, Sync())
+            agents = self.ranks.agents
+            if time.monotonic() - self._stacks_at > _STACK_SECONDS:
+                self._stacks_at = time.monotonic()
+                agents.order(self._futures.keys() - self.ranks.free, TakeStacks(), seconds=_STACK_SECONDS)
+            agents.order(self.ranks.everyone, Sync())
         return self.look(number)
 
     def is_running(self, number: int) -> bool:
@@ -206,15 +237,3 @@ class Session:
 
     def stop(self) -> None:
         self.ranks.stop()
-
-
-@contextlib.contextmanager
-def _on_sigint(handler: Callable[..., object] | signal.Handlers) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)

@@ -10,7 +10,7 @@ from allranks.trace.cell import Call
 from allranks.trace.entries import Frame
 from allranks.trace.ranges import alike
 
-TIE = "No side has a majority, so the trace does not decide which one is wrong."
+TIE = "The trace does not decide which side is wrong: either may need the change."
 
 
 class Cause(enum.StrEnum):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Explanation
 from allranks.diagnosis.stacks import MergedStack
+from allranks.diagnosis.tally import Tally
 from allranks.diagnosis.why import Reason
 from allranks.trace.entries import Frame, Question
 
@@ -39,15 +40,13 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdict(Tally):
     evidence: Evidence
     findings: tuple[Finding, ...] = ()  # the root first, then any that involve other ranks only
     notes: tuple[str, ...] = ()
     suspicion: Finding | None = None  # what the verdict will be if the ranks keep waiting
     waiting: tuple[Waiting, ...] = ()
     questions: tuple[Question, ...] = ()  # what to read on live ranks, to say why they parted
-    collectives: int = 0  # on the rank that has most
-    compiles: int = 0
 
     @property
     def cause(self) -> Cause:

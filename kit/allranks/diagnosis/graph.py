@@ -32,6 +32,10 @@ class Stall(Fault):
     waits: list[Wait]  # the one that was followed comes first
 
 
+def _kinds(waits: list[Wait]) -> set[int]:
+    return {wait.call.kind for wait in waits}
+
+
 class WaitGraph(Waits):
     @functools.cached_property
     def live(self) -> list[Wait]:
@@ -77,7 +81,8 @@ class WaitGraph(Waits):
     def releasable(self) -> list[Call]:
         """Held calls that might return early, where it is the guard's hold that closes a circle."""
         circles = [] if self.cell.cut else self._circles(certain=False, hosts_blocked=False)
-        mixed = [waits for waits in circles if any(wait.call.kind != Kind.COLLECTIVE for wait in waits)]
+        # In a circle with a compilation, it is that which gives way: see `lone_compilations`.
+        mixed = [waits for waits in circles if _kinds(waits) != {Kind.COLLECTIVE} and Kind.COMPILE not in _kinds(waits)]
         calls = [wait.call for waits in mixed for wait in waits]
         # One that was let through and still waits needs those that are held at the same call, such as its neighbours.
         entered = {(call.group_id, call.seq) for call in calls if call.flags & Flag.RELEASED}
@@ -109,6 +114,15 @@ class WaitGraph(Waits):
             if all((w.missing, w.either, w.call.flags & Flag.LAUNCH) in hopeless for w in alternatives):
                 groups[wait.missing, wait.call.group_id, wait.call.kind, wait.certain].append(wait)
         return [self._deadlock(waits, waits[0].certain, sorted(waits[0].missing)) for waits in groups.values()]
+
+    @functools.cached_property
+    def lone_compilations(self) -> list[Wait]:
+        """Waits in a compilation for ranks that will not come to it, as far as the trace shows."""
+        if Kind.COMPILE not in _kinds(self.live):
+            return []
+        stuck = self._stuck([wait for wait in self.live if wait.missing], hosts_blocked=True)
+        compiling = (wait for wait in self.live if wait.call.kind == Kind.COMPILE)
+        return [wait for wait in compiling if wait in stuck or self._is_hopeless(wait)]
 
     def _is_hopeless(self, wait: Wait) -> bool:
         finished = [self.has_finished(rank, wait.call) for rank in wait.missing]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis import buffering, swaps
+from allranks.diagnosis import buffering, comms, recompiles, swaps
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, sides_of
@@ -27,6 +27,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     cell = evidence.cell
     yield from cell.gaps
     yield from cell.problems
+    yield from comms.unseen_calls(cell)
     if cell.no_values:
         yield "Values were not compared between ranks, because of --no-values."
     yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
@@ -38,7 +39,9 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
             yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
     if cause is Cause.NONE:
         yield from _start_and_exit(cell)
-        yield from _lone_recompiles(cell)
+        yield from recompiles.notes(cell)
+        yield from evidence.graph.compilations.notes()
+        yield from _other_tunings(evidence)
         yield from _other_locations(evidence)
         yield from _other_orders(evidence)
         yield from _stragglers(evidence)
@@ -93,26 +96,26 @@ def _is_fault(death: Death) -> bool:
     return death.how not in ("", "exited with status 0")
 
 
-def _lone_recompiles(cell: Cell) -> Iterator[str]:
-    again = [key for key, operation in cell.tables.operations.items() if operation.reason and operation.user]
-    ranks_of: dict[tuple[str, str], set[int]] = defaultdict(set)
-    by_name: dict[str, set[int]] = defaultdict(set)
-    for rank, seen in cell.ranks.items() if again else ():
-        compiled = seen.events["operation"][seen.events["kind"] == Kind.COMPILE]
-        for key in set(compiled.tolist()).intersection(again):
-            operation = cell.tables.operations[key]
-            ranks_of[operation.name, operation.reason].add(rank)
-            by_name[operation.name].add(rank)
-    read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
-    lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if read - by_name[name]]
-    for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:_MOST_OF_A_KIND]:
-        yield f"Only {label(ranks)} compiled {name} again: {why}."
+def _other_tunings(evidence: Evidence) -> Iterator[str]:
+    cell = evidence.cell
+    tuned = {key: operation for key, operation in cell.tables.operations.items() if operation.tuning}
+    versions: dict[int, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))  # by program and rank
+    for rank, seen in cell.ranks.items() if tuned else ():
+        for key in tuned.keys() & np.unique(seen.events["operation"]).tolist():
+            versions[tuned[key].program][rank].add(tuned[key].tuning)
+    uneven = {program for program, by_rank in versions.items() if len(set(map(frozenset, by_rank.values()))) > 1}
+    if names := sorted({operation.name for operation in tuned.values() if operation.program in uneven}):
+        yield (
+            f"The ranks compiled {', '.join(names[:_MOST_OF_A_KIND])} to different instructions, as happens when each "
+            "tunes alone. The collectives agree, so that runs, but results may differ between ranks by rounding."
+        )
 
 
 def _other_locations(evidence: Evidence) -> Iterator[str]:
     for alignment in evidence.alignments.values():
         position = alignment.first_unequal("operation")
-        call = next(iter(alignment.calls_at(position).values())) if position else None
+        calls = list(alignment.calls_at(position).values()) if position else []
+        call = calls[0] if len({each.operation.tuning for each in calls}) == 1 else None
         # A program that some ranks kept from a failed cell says nothing about the code as it is now.
         if call and call.flags & Flag.LAUNCH and all(_has_compiled(evidence.cell, r, call) for r in alignment.tracks):
             yield (

@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from allranks.diagnosis import why
 from allranks.diagnosis.causes import (
     absent,
@@ -40,8 +38,9 @@ from allranks.diagnosis.lifecycle import without_failures_at_limit
 from allranks.diagnosis.notes import notes
 from allranks.diagnosis.pitfalls import well_known_reason
 from allranks.diagnosis.stacks import merge_stacks
+from allranks.diagnosis.tally import tally
 from allranks.trace.cell import Cell
-from allranks.trace.records import Flag, Kind, State
+from allranks.trace.records import Flag, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job
 
@@ -91,6 +90,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.CRASH, crash.first_deaths, crash.explain),
     # Waits that cannot end
     Rule(Cause.RUNTIME, runtime.frozen_ranks, runtime.explain_frozen),
+    Rule(Cause.COMPILE, compile.lone_compilations, compile.explain_lone),
     Rule(Cause.ABSENT, absent.appended_calls, absent.explain_call),
     Rule(Cause.MISMATCH, mismatch.misaddressed_messages, mismatch.explain_message),
     Rule(Cause.ABSENT, absent.unanswered_messages, absent.explain_message),
@@ -128,7 +128,6 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:
         remarks.append(cell.aftermath)
-    by_kind = [np.bincount(seen.events["kind"], minlength=Kind.PROGRAM) for seen in cell.ranks.values()]
     return Verdict(
         evidence=evidence,
         findings=tuple(findings),
@@ -136,8 +135,7 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         suspicion=_finding(evidence, *suspect) if suspect else None,
         waiting=tuple(_waiting(evidence.graph)),
         questions=tuple({q: None for rule, fault in due for q in why.questions(cell, rule.cause, fault)}),
-        collectives=_collectives(evidence, by_kind),
-        compiles=max((int(count[Kind.COMPILE]) for count in by_kind), default=0),
+        **vars(tally(evidence)),
     )
 
 
@@ -213,14 +211,3 @@ def _waiting(graph: WaitGraph) -> Iterator[Waiting]:
         first, ranks = waits[0], tuple(sorted({wait.rank for wait in waits}))
         awaited = tuple(sorted(first.missing.difference(ranks) or first.missing))
         yield Waiting(ranks, awaited, first.call.describe(), first.call.frame, first.seconds, graph.stalled(first))
-
-
-def _collectives(evidence: Evidence, by_kind: list[np.ndarray]) -> int:
-    kinds = [Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER]
-    totals = {rank: int(count[kinds].sum()) for rank, count in zip(evidence.cell.ranks, by_kind)}
-    for rank, seen in evidence.cell.ranks.items():
-        totals[rank] -= int(np.count_nonzero(seen.events["flags"] & Flag.ADDED))
-    for alignment in evidence.alignments.values():
-        for rank, track in alignment.tracks.items():
-            totals[rank] += track.first - 1 - len(track.singles)  # those that are overwritten or unread
-    return max(totals.values(), default=0)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from allranks.diagnosis.activity import Activity, activity
 from allranks.diagnosis.alignment import Alignment, locate
+from allranks.diagnosis.compilations import Compilations
 from allranks.diagnosis.messages import PairedMessages, accepts
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Site
@@ -47,7 +49,9 @@ class Waits:
         self._present = functools.cache(lambda ranks: ranks - self.gone)
         self.groups_by_program = functools.cache(self._groups_by_program)
         self._any_threads = functools.cache(self._uses_threads)
+        self.compilations = Compilations(cell)
         self.all = [self._wait(call) for now in self.activities.values() for call in now.calls]
+        self.all += self._in_compilations()
         # Where all have entered, the wait began when the last one did.
         entered = [wait for wait in self.all if not wait.missing and wait.call.kind == Kind.COLLECTIVE]
         latest = {(w.call.group_id, w.call.seq): w.seconds for w in sorted(entered, key=lambda w: -w.seconds)}
@@ -80,6 +84,18 @@ class Waits:
             self.cell.tables.sites.get(key, Site()).frames[:1] == (call.frame,) for key in sites
         )
 
+    def at_other_calls(self, call: Call) -> list[int]:
+        """The members that reached the position of a collective with a different call. They are not `missing`."""
+        alignment = self.alignments.get(call.group_id)
+        if alignment is None or call.kind != Kind.COLLECTIVE:
+            return []
+
+        def differs(other: Call) -> bool:
+            types = {other.element, call.element} - {0}  # 0 fits any
+            return other.signature != call.signature or len(types) > 1
+
+        return sorted(rank for rank, other in alignment.calls_at(call.seq).items() if differs(other))
+
     def _groups_by_program(self, position: int) -> dict[int, list[frozenset[int]]]:
         """The groups whose members all launched one program at this position."""
         groups: dict[int, list[frozenset[int]]] = {}
@@ -100,6 +116,14 @@ class Waits:
         elif call.kind in (Kind.COLLECTIVE, Kind.BARRIER):
             self._for_members(wait)
         return wait
+
+    def _in_compilations(self) -> Iterator[Wait]:
+        """None of these is certain: XLA waits only if it has something to tune."""
+        for call in filter(None, (now.compiling for now in self.activities.values())):
+            if call.flags & Flag.SHARED and not call.flags & Flag.ALONE:
+                missing = self.compilations.missing(call.group.members, call.signature)
+                if missing:
+                    yield Wait(call, self.cell.ranks[call.rank].seconds_since(call.start), missing, certain=False)
 
     def _since(self, call: Call) -> int:
         seen = self.cell.ranks[call.rank]

@@ -61,16 +61,12 @@ def initialize(patches: Patches, request: Join) -> None:
         if request.owned:
             jax_private.use_external_coordinator(patches)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        device_ids = None
-        if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            count = request.devices or 1
-            device_ids = list(range(request.gpu_slot * count, (request.gpu_slot + 1) * count))
         jax.distributed.initialize(
             coordinator_address=request.coordinator,
             coordinator_bind_address=request.coordinator,
             num_processes=request.size,
             process_id=request.rank,
-            local_device_ids=device_ids,
+            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else request.gpus,
             cluster_detection_method="deactivate",
             heartbeat_timeout_seconds=NO_TIMER_SECONDS,
         )
@@ -92,7 +88,7 @@ def start_backend() -> str:
             "JAX could not set up this rank's devices. Each rank needs a GPU of its own: start fewer ranks, "
             f"or use the CPU with --env JAX_PLATFORMS=cpu. JAX said: {error}"
         ) from None
-    return f"{len(devices)} {devices[0].platform}"
+    return f"{len(devices)} {devices[0].platform.upper()} device{'s' if len(devices) > 1 else ''}"
 
 
 def make_first_contact() -> None:

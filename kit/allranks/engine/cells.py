@@ -13,48 +13,55 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from allranks.engine import ipython
 from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
-from allranks.protocol.engine import Module
+from allranks.protocol.engine import Module, RunCell
 from allranks.trace.entries import Frame
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _CLEANUP_SECONDS = 0.2
+_LAST_VALUE = "__last_value__"
 
 
-def run(shell: Any, source: str, name: str, argv: list[str] | None, module: Module | None) -> BaseException | None:
-    """With `argv`, the source is a script: plain Python, whose last value is not shown. It may be that of a module."""
-    if argv is not None:
-        sys.argv, shell.user_ns["__file__"] = argv, name
+def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseException | None:
+    """A request with `argv` is a script: plain Python, whose last value is not shown. It may be that of a module."""
+    source, name, module = request.source, request.begin.name, request.module
+    if request.argv is not None:
+        sys.argv, shell.user_ns["__file__"] = request.argv, name
         sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(name)))
 
-    def cell() -> None:
+    def script() -> None:
         if module:
             _become_module(module, name, shell.user_ns)
-        is_script = argv is not None
-        python = source if is_script else _as_python(shell, source)
-        tree = compile(python, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True)
-        ends_in_expression = tree.body and isinstance(tree.body[-1], ast.Expr)
-        if is_script or not ends_in_expression or source.rstrip().endswith(";"):
-            _evaluate(compile(tree, name, "exec", _FLAGS, True), shell.user_ns)
-            return
-        last = ast.Expression(tree.body.pop().value)
-        _evaluate(compile(tree, name, "exec", _FLAGS, True), shell.user_ns)
-        value = _evaluate(compile(last, name, "eval", _FLAGS, True), shell.user_ns)
-        if value is not None:
+        _evaluate(compile(source, name, "exec", _FLAGS, True), shell.user_ns)
+
+    def cell() -> None:
+        if source.lstrip().startswith("%%"):
+            value = ipython.run_cell_magic(shell, source, name)
+        else:
+            value = _last_value(ipython.as_python(shell, source), name, shell.user_ns)
+        if value is not None and not source.rstrip().endswith(";"):
             data, metadata = shell.display_formatter.format(value)
             if data:
                 shell.display_pub.publish(data, metadata)
 
-    shell.events.trigger("pre_execute")
-    with _outside_the_event_loop(), shell.builtin_trap:
-        error = execute(cell)
-    shell.events.trigger("post_execute")  # matplotlib shows its figures here
-    return error
+    with ipython.events(shell, source, after_reload), _outside_the_event_loop(), shell.builtin_trap:
+        return execute(cell if request.argv is None else script)
+
+
+def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:
+    """Run a cell as one piece of code, so that a debugger steps through it in one frame."""
+    tree = compile(python, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        assignment = ast.Assign([ast.Name(_LAST_VALUE, ast.Store())], last.value)
+        tree.body[-1] = ast.fix_missing_locations(ast.copy_location(assignment, last))
+    _evaluate(compile(tree, name, "exec", _FLAGS, True), namespace)
+    return namespace.pop(_LAST_VALUE, None)
 
 
 def _become_module(module: Module, file: str, namespace: dict[str, object]) -> None:
@@ -67,15 +74,10 @@ def _become_module(module: Module, file: str, namespace: dict[str, object]) -> N
     namespace.update(__spec__=spec, __package__=package, __loader__=spec and spec.loader)
 
 
-def _as_python(shell: Any, source: str) -> str:
-    # IPython drops leading blank lines, which would shift every line number.
-    blank = len(source[: len(source) - len(source.lstrip())].split("\n")) - 1
-    return "\n" * blank + str(shell.transform_cell(source))
-
-
-def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> object:
+def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> None:
     value = eval(code, namespace)
-    return asyncio.run(value) if code.co_flags & inspect.CO_COROUTINE else value
+    if code.co_flags & inspect.CO_COROUTINE:
+        asyncio.run(value)
 
 
 @contextlib.contextmanager

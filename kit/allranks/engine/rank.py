@@ -9,51 +9,38 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import time_ns
-from typing import Any, Literal
+from types import TracebackType
 
 import msgspec
-import numpy as np
 from IPython import get_ipython
 
 from allranks.agent.spawn import AgentProcess
-from allranks.arrays import copies, inspection, leaves, pieces
+from allranks.arrays import leaves
 from allranks.arrays.digests import ReplicaDigests
 from allranks.channel import CLOSED, LogForwarder, free_port, route_to
-from allranks.engine import bootstrap, cells, recovery
+from allranks.engine import bootstrap, cells, gpus, ipython, recovery
+from allranks.engine.debugger import Breakpoints
+from allranks.engine.inspector import Inspector
 from allranks.engine.late_start import LateStart
+from allranks.engine.requests import answers, method_for
 from allranks.engine.streams import Streams, flush_output
-from allranks.errors import AllranksError, Refused
+from allranks.errors import AllranksError
 from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.readings import Readings
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
-from allranks.protocol import agent, engine, variables
+from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
 from allranks.rank_variables import LAUNCHERS
 from allranks.trace.entries import Frame, Return, Variables
 
-# Each takes the rank, and a request of the type under which it is filed.
-_handlers: dict[type, Callable[[Rank, Any], object]] = {}
 _current: Rank | None = None
-
-
-def answers(
-    kind: type[EngineRequest[Reply]],
-) -> Callable[[Callable[[Rank, Any], Reply]], Callable[[Rank, Any], Reply]]:
-    """Marks the method of `Rank` that handles one kind of request. mypy checks the type of its reply."""
-
-    def register(method: Callable[[Rank, Any], Reply]) -> Callable[[Rank, Any], Reply]:
-        _handlers[kind] = method
-        return method
-
-    return register
 
 
 def handle(request: EngineRequest[Reply]) -> object:
@@ -66,8 +53,9 @@ def handle(request: EngineRequest[Reply]) -> object:
         _current.detach()  # an earlier attempt may have got no further than this
     if is_survey or _current is None:
         _current = Rank()
+    method = method_for(request)
     try:
-        return _handlers[type(request)](_current, request)
+        return method(_current if method in vars(Rank).values() else _current.inspector, request)
     except AllranksError as error:
         return engine.Failure(str(error))
     except Exception as error:
@@ -87,7 +75,9 @@ class Rank:
         weakref.finalize(recorder, _close, recorder.fds.values()).atexit = False
         self._readings = Readings()
         self._digests = ReplicaDigests()
-        self._failing: dict[str, object] = {}  # the local variables where the last cell failed
+        self.inspector = Inspector(self._shell, self._tracer)
+        self._breakpoints = Breakpoints(self._tracer)
+        self._failure: TracebackType | None = None  # of the last cell
         self._stopped_at: tuple[Frame, ...] = ()
         self._gloo_ports: set[int] = set()
         self._detaching = threading.Lock()
@@ -108,7 +98,7 @@ class Rank:
             pid=os.getpid(),
             fixed=fixed,
             launcher_rank=next((int(os.environ[each.rank]) for each in LAUNCHERS if each.rank in os.environ), 0),
-            gpus=os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("ROCR_VISIBLE_DEVICES", "")),
+            gpus=gpus.visible(),
             address=address,
             free_port=free_port(address),
         )
@@ -166,6 +156,8 @@ class Rank:
         process.channel.send(start)
         _close([engine_stderr, *passed])
         patches.on_undo(process.stop_dumping_stacks)
+        self._breakpoints.install(process.channel.send)
+        ipython.show_help_and_errors(patches, self._shell)
         patches.set(logger, "handlers", [LogForwarder(process.channel, f"rank {request.rank}")])
         threading.Thread(target=self._read_orders, args=(process,), name="allranks orders", daemon=True).start()
 
@@ -189,6 +181,10 @@ class Rank:
                 recorder = self._tracer.recorder
                 readings = self._readings.read(order.questions, recorder.thread, self._shell.user_ns)
                 recorder.note(Variables(order.cell, tuple(readings)))
+            case agent.CompileAlone() if self._tracer.rendezvous:
+                self._tracer.rendezvous.release(order.serial)
+            case agent.DebuggerOrder():
+                self._breakpoints.receive(order)
             case agent.Detach():
                 self.detach()
 
@@ -214,17 +210,16 @@ class Rank:
             if self._tracer.recorder.voter:
                 self._tracer.recorder.voter.close()
             # Without these references the trace's files are closed, as soon as no thread uses them any more.
-            del self._tracer
-            self._failing = {}
+            del self._tracer, self.inspector, self._breakpoints
+            self._failure = None
             gc.collect()
 
     # Cells
 
     @answers(engine.RunCell)
     def run_cell(self, request: engine.RunCell) -> engine.CellResult:
-        tracer, number, name = self._tracer, request.begin.cell, request.begin.name
-        self._failing, self._stopped_at = {}, ()
-        self._readings.forget()
+        tracer, name = self._tracer, request.begin.name
+        self._forget_failure()
         if request.clear_caches:
             tracer.clear_caches()
         tracer.set_deep(request.deep)
@@ -233,18 +228,27 @@ class Rank:
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
-            error = cells.run(self._shell, request.source, name, request.argv, request.module)
-            self._failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
-            if tracer.nans and tracer.nans.operands:
-                self._failing["nan_inputs"] = tracer.nans.operands
-            self._readings.cell_failed(error)
+            with self._breakpoints.enabled():
+                error = cells.run(self._shell, request, after_reload=tracer.clear_caches)
+            self._keep_failure(error)
             ending = tracer.returned(error)
             tracer.end()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             return self._after_cell(compare=error is None and not request.begin.no_values)
         if ending is None:
-            tracer.recorder.note(Return(number, time_ns(), stopped=True))
+            tracer.interrupted()
         return self._after_cell(compare=False)
+
+    def _keep_failure(self, error: BaseException | None) -> None:
+        self._failure = error.__traceback__ if error else None
+        self.inspector.failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
+        if self._tracer.nans and self._tracer.nans.operands:
+            self.inspector.failing["nan_inputs"] = self._tracer.nans.operands
+        self._readings.cell_failed(error)
+
+    def _forget_failure(self) -> None:
+        self._failure, self._stopped_at, self.inspector.failing = None, (), {}
+        self._readings.forget()
 
     def _after_cell(self, *, compare: bool) -> engine.CellResult:
         flush_output()
@@ -257,75 +261,20 @@ class Rank:
         changes = self._digests.changes(leaves.user_variables(self._shell), read=compare)
         return engine.CellResult(changes, locations_matter, self._stopped_at)
 
-    # Looking at variables
+    @answers(engine.RunMagics)
+    def run_magics(self, request: engine.RunMagics) -> None:
+        ipython.run_line_magics(self._shell, request.lines)
 
-    def _leaves(self, expression: str, wanted: Literal["public", "everything"] = "public") -> variables.Leaves[object]:
-        if not expression:
-            return leaves.walk(leaves.user_variables(self._shell) | self._failing, "arrays")
-        return leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), wanted)
+    @answers(engine.HasFailed)
+    def has_failed(self, request: engine.HasFailed) -> bool:
+        return bool(self._stopped_at) and self._tracer.recorder.cell == request.cell
 
-    def _evaluate(self, expression: str) -> object:
-        try:
-            with self._tracer.looking(), cells.interruptible():
-                return eval(expression, self._shell.user_ns | self._failing)
-        except Refused:
-            raise AllranksError(
-                "This expression needs a collective. Compute it in an %%allranks cell, then look."
-            ) from None
-        except (Exception, KeyboardInterrupt) as error:
-            raise AllranksError(traceback.format_exception_only(error)[-1].strip()) from None
-
-    @answers(variables.GetLayouts)
-    def layouts(self, request: variables.GetLayouts) -> variables.Leaves[variables.Layout]:
-        found = self._leaves(request.expression)
-        layouts = {path: inspection.layout_of(leaf) for path, leaf in found.by_path.items()}
-        return variables.Leaves(layouts, found.cut_short)
-
-    @answers(variables.GetSummaries)
-    def summaries(self, request: variables.GetSummaries) -> variables.Leaves[variables.Summary]:
-        found = self._leaves(request.expression, "everything")
-        summaries = {path: inspection.summarise(path, leaf) for path, leaf in found.by_path.items()}
-        return variables.Leaves(summaries, found.cut_short)
-
-    @answers(variables.GetLocalValues)
-    def local_values(self, request: variables.GetLocalValues) -> variables.Leaves[np.ndarray]:
-        found = self._leaves(request.expression, "everything").by_path
-        return variables.Leaves({path: leaves.local_values(found[path]) for path in request.paths}, [])
-
-    @answers(variables.GetShard)
-    def shard(self, request: variables.GetShard) -> np.ndarray:
-        array = self._leaves("").by_path[request.path]
-        return leaves.portable(leaves.shards(array)[request.index])
-
-    @answers(variables.GetRefusedInput)
-    def refused_input(self, request: variables.GetRefusedInput) -> np.ndarray | None:
-        launches = self._tracer.launches
-        return launches.values.refused_input(request.position, request.index, request.shard) if launches else None
-
-    @answers(variables.GetPiece)
-    def piece(self, request: variables.GetPiece) -> variables.Piece:
-        return pieces.piece_of(self._evaluate(request.expression))
-
-    @answers(variables.Assign)
-    def assign(self, request: variables.Assign) -> None:
-        self._shell.user_ns[request.name] = request.value
-
-    @answers(variables.GetStates)
-    def states(self, request: variables.GetStates) -> variables.Leaves[variables.State]:
-        namespace = self._shell.user_ns
-        with self._tracer.looking():
-            known = (name for name in request.names if name in namespace)
-            states = {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}
-        return variables.Leaves(states, [])
-
-    @answers(variables.Pack)
-    def pack(self, request: variables.Pack) -> bytes:
-        return copies.pack(request.name, self._shell.user_ns[request.name])
-
-    @answers(variables.Unpack)
-    def unpack(self, request: variables.Unpack) -> None:
-        namespace = self._shell.user_ns
-        namespace[request.name] = copies.unpack(request.name, request.packed, namespace.get(request.name))
+    @answers(engine.PostMortem)
+    def post_mortem(self, request: engine.PostMortem) -> None:
+        assert self._failure
+        with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
+            self._breakpoints.post_mortem(self._failure)
+        flush_output()
 
     # Recovery
 
@@ -345,8 +294,7 @@ class Rank:
         if jax_private.pairs_by_source_location("cpu"):
             jax_private.salt_fingerprints(self._tracer.patches, request.salt)
         self._start_backend()
-        self._failing = {}
-        self._readings.forget()
+        self._forget_failure()
         move = recovery.Move()
         move.variables(self._shell.user_ns, list(leaves.user_variables(self._shell)))
         self._tracer.clear_caches()

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import argparse
 import re
-import threading
 from typing import Any
 
 from IPython.display import display
 
-from allranks.cluster import status
+from allranks.cluster import post_mortem, status
 from allranks.cluster.launch.options import Options
-from allranks.cluster.output.screens import Background, default_screen
-from allranks.cluster.session import Job, Session
+from allranks.cluster.output.screens import default_screen
+from allranks.cluster.session import Session
 from allranks.cluster.variables import tables, transfer
+from allranks.cluster.variables.push import push
 from allranks.cluster.variables.sync import sync
-from allranks.errors import AllranksError, Divergence
-from allranks.magics.grammar import ATTACH, CELL, COMMANDS, DOCTOR, SAVE, START, SYNC, Parser
-from allranks.report import Report
+from allranks.errors import AllranksError
+from allranks.log import tolerate
+from allranks.magics import autoreload
+from allranks.magics.auto import AutoMode
+from allranks.magics.cells import Cells
+from allranks.magics.grammar import ATTACH, AUTO, CELL, COMMANDS, DEBUG, DOCTOR, PUSH, SAVE, SHOW, START, SYNC, Parser
+from allranks.report import PATIENCE, load
+from allranks.trace import folder
 from allranks.views import text
+from allranks.views.comms import comms_table
 from allranks.views.html import table_html
 
 _MOST_ROWS = 200
@@ -29,48 +34,27 @@ class Commands:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._options: Options | None = None
-        self._background: threading.Thread | None = None
+        self._cells = Cells(shell)
+        self.auto_mode = AutoMode(shell)
+        shell.events.register("post_run_cell", self._share_autoreload)
+
+    def _share_autoreload(self, result: object = None) -> None:
+        """At once, since autoreload misses the edits that are made before it is loaded."""
+        if self.session:
+            with tolerate("pass %autoreload on to the ranks", AllranksError):
+                self.session.share_magics(autoreload.magics_for_the_ranks(self._shell))
 
     def run_cell(self, line: str, source: str) -> None:
         flags = CELL.read(line)
         if flags.out and not flags.out.isidentifier():
             CELL.error(f"--out needs a variable name, not {flags.out!r}")
-        if self._session is None:
+        if self.session is None:
             print("No ranks are running, so two local ones are started. `%ranks start N` chooses otherwise.")
             self._start(Options())
-        session = self._live()
-        name = f"In[{len(self._shell.history_manager.input_hist_raw) - 1}]"
-        # The magic's own line counts, so that line numbers are those of the editor.
-        checks = {"guard": not flags.no_guard, "deep": flags.deep, "values": not flags.no_values, "nans": flags.nans}
-        job = Job("\n" + source, name, flags.ranks, flags.timeout, **checks)
-        if flags.background:
-            screen = Background()
-            session.start_cell(job, screen)
-            self._background = threading.Thread(target=self._finish_later, args=(session, flags, screen), daemon=True)
-            self._background.start()
-            return
-        session.start_cell(job, default_screen())
-        report = self._finish(session, flags)
-        display(report)
-        failure = _failure(report, flags.expect, session.interrupted)
-        if failure:
-            raise failure
-
-    def _finish(self, session: Session, flags: argparse.Namespace) -> Report:
-        report = session.finish()
-        if flags.out:
-            self._shell.user_ns[flags.out] = report
-        return report
-
-    def _finish_later(self, session: Session, flags: argparse.Namespace, screen: Background) -> None:
-        try:
-            report = self._finish(session, flags)
-            failure = _failure(report, flags.expect, False) if flags.expect else None
-            screen.conclude(report, str(failure or ""))
-        except AllranksError as error:
-            screen.conclude(None, str(error))
+        self._share_autoreload()
+        self._cells.run(self._live(), flags, source)
 
     def command(self, line: str) -> object:
         name, rest = (*line.strip().split(None, 1), "", "")[:2]
@@ -87,7 +71,7 @@ class Commands:
         options = Options(
             flags.n, flags.runtime, flags.devices, dict(flags.env), flags.launcher, flags.profile, dict(flags.set)
         )
-        if self._session and options == self._options and not self._session.trouble():
+        if self.session and options == self._options and not self.session.trouble():
             print("These ranks are running already, and keep their variables. `%ranks restart` gives fresh ones.")
             return
         self._start(options)
@@ -97,13 +81,13 @@ class Commands:
         self._start(Options(runtime=flags.runtime, attach=flags.target))
 
     def _start(self, options: Options) -> None:
-        if self._session:
+        if self.session:
             raise AllranksError("Ranks are running already. Use `%ranks restart`, or `%ranks stop` first.")
         with default_screen().progress() as progress:
-            self._session, self._options = Session(options, progress), options
-        devices = ", ".join(sorted(set(self._session.ranks.devices.values())))
+            self.session, self._options = Session(options, progress), options
+        devices = " or ".join(sorted(set(self.session.ranks.devices.values())))
         kind = "MPI" if options.runtime == "mpi" else f"jax.distributed, {devices} each"
-        print(f"{text.counted(self._session.ranks.size, 'rank')} ready ({kind})")
+        print(f"{text.counted(self.session.ranks.size, 'rank')} ready ({kind})")
 
     def stop(self, rest: str = "") -> None:
         self.shut_down()
@@ -113,8 +97,8 @@ class Commands:
             print("ranks stopped")
 
     def shut_down(self) -> None:
-        self._end_background()
-        session, self._session = self._session, None
+        self._cells.end_background(self.session)
+        session, self.session = self.session, None
         if session:
             session.stop()
 
@@ -129,33 +113,51 @@ class Commands:
         self._start(self._options)
 
     def recover(self, rest: str) -> None:
-        self._end_background()
-        print(text.printable(self._live().recover()))
+        session = self._live()
+        if self._cells.end_background(session):
+            print("The background cell was ended, and has its verdict so far.")
+            if not session.trouble():
+                print("No rank is stuck, and all keep their variables.")
+                return
+        print(text.printable(session.recover()))
 
-    def _end_background(self) -> None:
-        supervisor = self._session.supervisor if self._session else None
-        if self._background and supervisor:
-            supervisor.interrupted = True
-            self._background.join()
+    def auto(self, rest: str) -> None:
+        if mode := AUTO.read(rest).mode:
+            self.auto_mode.is_on = mode == "on"
+        if self.auto_mode.is_on:
+            print("Plain cells run on the ranks. Begin one with %%local to run it in the notebook's own kernel.")
+        else:
+            print("Plain cells run in the notebook's own kernel.")
 
     def status(self, rest: str) -> None:
-        if self._session:
-            _show(status.status(self._session))
-        else:
+        if self.session is None:
             print("No ranks are running. Run `%ranks start N`.")
+            return
+        _show(status.status(self.session))
+        if self._cells.background_report:  # its own cell cannot show it after the page has been reloaded
+            print("The last cell ran in the background, and ended with this verdict:")
+            display(self._cells.background_report)
+
+    def debug(self, rest: str) -> None:
+        post_mortem.debug(self._live(), default_screen(), DEBUG.read(rest).commands)
 
     def stacks(self, rest: str) -> None:
         print(status.stacks(self._live()))
 
     def show(self, rest: str) -> None:
-        from allranks.views.dashboard import dashboard
+        from allranks.views.dashboard import dashboard, dashboard_of_run
 
-        session = self._live()
-        if not session.number:
-            raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
-        display(
-            dashboard(lambda: range(1, session.number + 1), session.look_afresh, session.is_running, session.number)
-        )
+        if trace := SHOW.read(rest).folder:
+            path = trace.expanduser()
+            display(dashboard_of_run(folder.load(path), PATIENCE) if path.is_dir() else load(path).dashboard())
+            return
+        session = self._after_a_cell()
+        display(dashboard(session.ranks.agents.run.cell_names, session.look_afresh, session.is_running, session.number))
+
+    def comms(self, rest: str) -> None:
+        session = self._after_a_cell()
+        table = comms_table(session.look_afresh(session.number)[0])
+        _show(tables.RankTable(table.header, table.rows, table.marked, table.caption), "`Report.comms` has them all")
 
     def shapes(self, rest: str) -> None:
         _show(tables.shapes(self._live().ranks, rest))
@@ -173,9 +175,12 @@ class Commands:
         return transfer.pull(self._live().ranks, rest, lambda remark: print(text.printable(remark)))
 
     def push(self, rest: str) -> None:
-        if rest not in self._shell.user_ns:
-            raise AllranksError(f"The notebook has no variable {rest!r}. Give one name, defined in an ordinary cell.")
-        print(transfer.push(self._live().ranks, rest, self._shell.user_ns[rest]))
+        names = PUSH.read(rest.replace(",", " ")).names
+        print(push(self._live().ranks, names, self._shell.user_ns, self._cell_name))
+
+    def _cell_name(self, file: str) -> str | None:
+        label = self._shell.compile.format_code_name(file)
+        return str(label[1]) if label else None
 
     def sync(self, rest: str) -> None:
         flags, session = SYNC.read(rest), self._live()
@@ -193,22 +198,17 @@ class Commands:
         print(examine(self._live(), DOCTOR.read(rest).timeout).text)
 
     def _live(self) -> Session:
-        if self._session is None:
+        if self.session is None:
             raise AllranksError("No ranks are running. Run `%ranks start N`.")
-        return self._session
+        return self.session
+
+    def _after_a_cell(self) -> Session:
+        if not self._live().number:
+            raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
+        return self._live()
 
 
-def _failure(report: Report, expected: str | None, interrupted: bool) -> AllranksError | None:
-    if interrupted and not report.findings:
-        return AllranksError("The cell was interrupted.")
-    if expected and report.cause != expected:
-        return Divergence(f"expected {expected}, but found {report.cause}: {text.printable(report.summary)}", report)
-    if report.findings and (interrupted or not expected):
-        return Divergence(f"{text.printable(report.summary)} ({report.cause})", report)
-    return None
-
-
-def _show(table: tables.RankTable) -> None:
+def _show(table: tables.RankTable, for_more: str = "name a part to see them") -> None:
     rows = table.rows[:_MOST_ROWS]
     if rows:
         marks = ["!" if index in table.marked else "?" if index in table.unknown else "" for index in range(len(rows))]
@@ -216,6 +216,6 @@ def _show(table: tables.RankTable) -> None:
         rows = [[f"? {row[0]}", *row[1:]] if mark == "?" else row for mark, row in zip(marks, rows)]
         display({"text/plain": plain, "text/html": table_html(table.header, rows, table.marked)}, raw=True)
     if len(rows) < len(table.rows):
-        print(f"{len(table.rows) - len(rows):,} more rows are left out; name a part to see them.")
+        print(f"{len(table.rows) - len(rows):,} more rows are left out; {for_more}.")
     if table.caption:
         print(text.printable(table.caption))

@@ -24,6 +24,12 @@ class Parser(argparse.ArgumentParser):
         magic = self.prog.split()[0]
         raise AllranksError(f"{message}. See `{magic}?`.")
 
+    def next_words(self, words: list[str]) -> list[str]:
+        """What may follow these words: a flag's choices, or else the flags and the choices that need none."""
+        if words and (flag := self._option_string_actions.get(words[-1])) and flag.nargs != 0:
+            return list(flag.choices or ())
+        return [word for action in self._actions for word in action.option_strings or action.choices or ()]
+
     def read(self, line: str) -> argparse.Namespace:
         try:
             return self.parse_args(shlex.split(line, comments=True))
@@ -72,19 +78,30 @@ SAVE.add_argument("folder", type=Path)
 SYNC = Parser(prog="%ranks sync")
 SYNC.add_argument("names", nargs="*")
 SYNC.add_argument("--from", dest="source", type=int, default=0)
+PUSH = Parser(prog="%ranks push")
+PUSH.add_argument("names", nargs="+", metavar="NAME")
+SHOW = Parser(prog="%ranks show")
+SHOW.add_argument("folder", type=Path, nargs="?")
+AUTO = Parser(prog="%ranks auto")
+AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
+DEBUG = Parser(prog="%ranks debug")
+DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
 DOCTOR = Parser(prog="%ranks doctor")
 DOCTOR.add_argument("--timeout", type=float, default=20)
 
 COMMANDS = {
     "start": "[N] [options]: start N ranks; the options are listed below",
     "attach": "[PROFILE or FILE] [--runtime R]: use ipyparallel engines that already run",
+    "auto": "on|off: run every plain cell on the ranks, except under %%local",
     "status": ": what each rank is doing",
-    "show": ": the dashboard, for this and earlier cells",
+    "show": "[DIR]: the dashboard of this and earlier cells, or of a saved or recorded trace",
+    "comms": ": what the last cell communicated, largest first",
+    "debug": "[-c CMD]...: a prompt where the last cell failed or was refused; with -c, only those commands",
     "stacks": ": the Python stacks of busy ranks, merged",
     "shapes": "[EXPR]: shape, dtype and sharding of each leaf, or of all arrays",
     "compare": "EXPR [--rtol R] [--atol A]: the ranks grouped by value, leaf by leaf",
     "pull": "EXPR: a value from the ranks, with global arrays assembled as NumPy",
-    "push": "NAME: send a notebook variable to the ranks",
+    "push": "NAME...: send the notebook's variables, functions or classes to the ranks",
     "sync": "[NAME...] [--from RANK]: give all ranks one rank's host values, by default of those in the verdict",
     "save": "DIR: store the trace, for `allranks report` and `allranks.load`",
     "doctor": "[--timeout S]: check that collectives work on these ranks (JAX ranks only)",
@@ -92,3 +109,15 @@ COMMANDS = {
     "restart": ": new ranks with the same options; variables are lost",
     "stop": ": end the ranks, or leave attached ones running",
 }
+
+_PARSERS = {parser.prog: parser for parser in (CELL, START, ATTACH, SYNC, AUTO, DEBUG, DOCTOR)}
+
+
+def choices(magic: str, words: list[str]) -> list[str]:
+    """The words that may come next on a magic's line."""
+    if magic == "%ranks" and not words:
+        return list(COMMANDS)
+    if words[:1] == ["compare"]:
+        return ["--rtol", "--atol"]
+    parser = _PARSERS.get(magic) or _PARSERS.get(f"{magic} {words[0]}")
+    return parser.next_words(words) if parser else []

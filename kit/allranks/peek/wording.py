@@ -79,7 +79,7 @@ def different_places(job: Job, sides: Sequence[Sequence[int]], culprits: Collect
         summary = "the ranks wait at different lines"
     details = ["Stacks do not show the calls' arguments or order. The ranks may have parted earlier than here."]
     if not culprits:
-        details.append("No side has a majority, so the stacks do not decide which one is wrong.")
+        details.append("The stacks do not decide which side is wrong: either may need the change.")
     if any(_place(seen).doing is Doing.DEVICE for seen in job.ranks.values()):
         details.append("JAX runs ahead of its devices, so ranks at different lines may also wait for one long program.")
     if job.unseen:

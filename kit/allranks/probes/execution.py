@@ -26,17 +26,17 @@ def execute(code: Callable[[], object]) -> BaseException | None:
 def outcome(cell: int, error: BaseException | None) -> Return:
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return Return(cell, time_ns())
-    if not _is_refusal(error):
+    if not is_refusal(error):
         return Return(cell, time_ns(), _describe(error))
     # The refused call may be the cleanup after an exception, which must not get lost.
     earlier = error.__context__
     # JAX replays a step with a NaN while it handles an error of its own, which the user never sees.
-    while earlier and (_is_refusal(earlier) or type(earlier).__name__ == "InternalFloatingPointError"):
+    while earlier and (is_refusal(earlier) or type(earlier).__name__ == "InternalFloatingPointError"):
         earlier = earlier.__context__
     return Return(cell, time_ns(), _describe(earlier) if earlier else None, stopped=True)
 
 
-def _is_refusal(error: BaseException) -> bool:
+def is_refusal(error: BaseException) -> bool:
     """It also comes out as an error of MPI's or, inside a compiled program, of XLA's."""
     return isinstance(error, Refused) or (isinstance(error, RuntimeError | ValueError) and REFUSAL_TEXT in str(error))
 

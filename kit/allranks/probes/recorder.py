@@ -35,6 +35,14 @@ _LARGEST_SOURCE = 1 << 20
 _MOST_IDS = 200_000
 
 
+# Takes a collective's members and signature, and says whether it may go ahead.
+Permit = Callable[[frozenset[int], int], bool]
+
+
+def refuse_all(members: frozenset[int], signature: int) -> bool:
+    return False
+
+
 class Recorder:
     """Holds a rank's rings and journals, and the state of the cell that all probes share.
 
@@ -54,12 +62,18 @@ class Recorder:
         self.checks_values, self.checks_nans = True, False
         self.replaying = False  # a launch that gave a NaN
         self.looking = False  # the user is inspecting this rank, which must launch no collective
+        self.permit: Permit = refuse_all  # but for these
         self._known: set[int] = set()
 
     @property
     def fds(self) -> dict[str, int]:
         rings = {name: ring.fd for name, ring in self.rings.items()}
         return {**rings, records.TABLES: self.tables.fd, records.STATUS: self.status.fd}
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether the notebook has told the MPI shim to refuse the rest of the cell's calls."""
+        return bool(self.rings["mpi.ring"].memory[records.HALT_AT])
 
     def note(self, entry: StatusEntry) -> None:
         self.status.add(entry)

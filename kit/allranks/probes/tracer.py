@@ -14,15 +14,15 @@ from allranks.probes.callsite.sites import Sites
 from allranks.probes.execution import outcome
 from allranks.probes.jax import jax_private, settings
 from allranks.probes.patching import Patches
-from allranks.probes.recorder import Recorder
+from allranks.probes.recorder import Permit, Recorder, refuse_all
 from allranks.trace.entries import Begin, End, Return, Settings
-from allranks.trace.records import HALT_AT, Halt
 
 if TYPE_CHECKING:
     from allranks.probes.jax.compiles import Compiles
     from allranks.probes.jax.deep import Markers
     from allranks.probes.jax.launches import Launches
     from allranks.probes.jax.nans.watch import NanWatch
+    from allranks.probes.jax.rendezvous import Rendezvous
     from allranks.probes.mpi.probe import MpiProbe
 
 
@@ -38,6 +38,7 @@ class Tracer:
         self.patches = Patches()
         self.launches: Launches | None = None
         self.compiles: Compiles | None = None
+        self.rendezvous: Rendezvous | None = None
         self.mpi: MpiProbe | None = None
         self.nans: NanWatch | None = None
         self._markers: Markers | None = None
@@ -65,21 +66,26 @@ class Tracer:
         return self.mpi
 
     def _hook_jax(self) -> None:
-        from allranks.probes.jax import fast_path
+        from allranks.probes.jax import fast_path, lowered, processes
         from allranks.probes.jax.compiles import Compiles
         from allranks.probes.jax.coordination import Coordination
         from allranks.probes.jax.launches import Launches
+        from allranks.probes.jax.rendezvous import Rendezvous
 
         jax_private.hide_from_source_locations(frames.PACKAGE)
-        launches = Launches(self.recorder, self.sites)
         compiles = Compiles(self.recorder, self.sites, self._after_lowering)
+        rendezvous = Rendezvous(self.recorder, compiles.open_record)
+        launches = Launches(self.recorder, self.sites, rendezvous)
         # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
         keep_fast = (0, 7) <= jax_private.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
         fast_path.install(self.patches, launches, keep_fast=keep_fast)
+        processes.install(self.patches, self.recorder)
         launches.install(self.patches)
+        lowered.install(self.patches)
         compiles.install(self.patches)
+        rendezvous.install(self.patches)
         Coordination(self.recorder, self.sites).install(self.patches)
-        self.launches, self.compiles = launches, compiles
+        self.launches, self.compiles, self.rendezvous = launches, compiles, rendezvous
         self._begin_jax()  # a script imports JAX after it has begun
 
     def _begin_jax(self) -> None:
@@ -108,15 +114,19 @@ class Tracer:
             self.compiles.forget()
 
     @contextlib.contextmanager
-    def looking(self) -> Iterator[None]:
-        """Refuse whatever would communicate, while the user inspects this rank."""
-        control = self.recorder.rings["mpi.ring"].memory
-        halted = control[HALT_AT]
-        control[HALT_AT], self.recorder.looking = Halt.LOOKING, True
-        try:
-            yield
-        finally:
-            control[HALT_AT], self.recorder.looking = halted, False
+    def looking(self, permit: Permit = refuse_all) -> Iterator[None]:
+        """While the user inspects this rank, its thread communicates only as permitted, and leaves no records."""
+        recorder = self.recorder
+        with contextlib.ExitStack() as stack:
+            if self.mpi:
+                stack.enter_context(self.mpi.looking(permit))
+            if self.launches:
+                stack.enter_context(jax_private.separate_caches())
+            recorder.looking, recorder.permit = True, permit
+            try:
+                yield
+            finally:
+                recorder.looking, recorder.permit = False, refuse_all
 
     def begin(self, entry: Begin) -> None:
         self.recorder.begin(entry)
@@ -131,6 +141,12 @@ class Tracer:
         entry = outcome(self.recorder.cell, error)
         self.recorder.note(entry)
         return entry
+
+    def interrupted(self) -> None:
+        """In place of `returned`. An Interrupt that came during a native call may strike only after that has failed."""
+        if self.launches:
+            self.launches.abandon()
+        self.recorder.note(Return(self.recorder.cell, time_ns(), stopped=True))
 
     def end(self) -> None:
         """A cell is over when its asynchronous work is. Interrupt ends the wait."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from allranks.protocol.message import Message
+from allranks.protocol.prompt import DebuggerEvent
 from allranks.trace.changes import Change
 from allranks.trace.entries import Question
 
@@ -21,6 +22,7 @@ class Update(Message, frozen=True):
     changes: list[Change]
     stalled: bool  # the rank sits in a call that may wait for others, or is stopped
     answers: int  # the id of the order that has just been carried out, or 0
+    debugger: DebuggerEvent | None = None  # it follows all that the rank printed before
 
 
 class Order(Message, frozen=True, kw_only=True):
@@ -64,6 +66,10 @@ class CutCell(Order, frozen=True):
     reason: str
 
 
+class RestartWaits(Order, frozen=True):
+    """Count the rank's waits from now, since a peer was paused in the debugger until now."""
+
+
 class RankOrder(Order, frozen=True):
     """An order that the agent passes on, whole, to `Rank._obey`.
 
@@ -81,6 +87,32 @@ class ReadVariables(RankOrder, frozen=True):
 
     cell: int
     questions: tuple[Question, ...]
+
+
+class CompileAlone(RankOrder, frozen=True):
+    """The compilation with this record waits for ranks that cannot come to it."""
+
+    serial: int
+
+
+class DebuggerOrder(RankOrder, frozen=True):
+    """For `Console.receive`."""
+
+
+class DebugCommand(DebuggerOrder, frozen=True):
+    line: str
+
+
+class Decision(DebuggerOrder, frozen=True):
+    """On a `prompt.Proposal`."""
+
+    go: bool
+
+
+class ClosePrompt(DebuggerOrder, frozen=True):
+    """Leave the debugger, now and at every later breakpoint of this cell."""
+
+    stops_cell: bool
 
 
 class Detach(RankOrder, frozen=True):

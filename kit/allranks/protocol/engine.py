@@ -19,7 +19,7 @@ Index = tuple[tuple[int, int], ...]  # a shard's start and stop on each axis
 
 
 class EngineRequest(Message, Generic[Reply], frozen=True):
-    """Sent by `Ranks.call`. The method of `Rank` that is marked `@answers(TheRequest)` returns the `Reply`."""
+    """Sent by `Ranks.call`. The engine's method that is marked `@answers(TheRequest)` returns the `Reply`."""
 
 
 class Failure(Message, frozen=True):
@@ -31,6 +31,13 @@ class Failure(Message, frozen=True):
 # Becoming a rank
 
 
+class Gpus(msgspec.Struct, frozen=True):
+    """What a process sees of its host's GPUs."""
+
+    variables: tuple[tuple[str, str], ...]  # such as CUDA_VISIBLE_DEVICES, with their values
+    files: tuple[str, ...]  # the device files that it may use
+
+
 class EngineInfo(Message, frozen=True):
     """What the notebook needs in order to number the ranks and share out the GPUs."""
 
@@ -38,7 +45,7 @@ class EngineInfo(Message, frozen=True):
     pid: int
     fixed: tuple[int, int] | None  # the rank and size, if JAX or MPI has set them already
     launcher_rank: int  # from the launcher's environment variables, or 0
-    gpus: str  # those that are visible to it
+    gpus: Gpus
     address: str
     free_port: int  # for JAX's coordinator, in case this engine must run it
 
@@ -49,14 +56,14 @@ class Survey(EngineRequest[EngineInfo], frozen=True):
 
 
 class Join(EngineRequest[str], frozen=True):
-    """Become a rank. The reply describes its devices, such as "1 cpu"."""
+    """Become a rank. The reply describes its devices, such as "1 CPU device"."""
 
     rank: int
     size: int
     runtime: str
     devices: int | None
     for_script: bool  # JAX starts only when the script comes to it
-    gpu_slot: int  # its place among the ranks that see the same GPUs
+    gpus: tuple[int, ...]  # its share of those that it sees
     owned: bool  # started by allranks, and not attached
     key: str
     notebook: Address
@@ -112,6 +119,22 @@ class RunCell(EngineRequest[CellResult], frozen=True):
     module: Module | None
     deep: bool
     clear_caches: bool
+
+
+class RunMagics(EngineRequest[None], frozen=True):
+    """Line magics that bring the rank in line with the notebook."""
+
+    lines: tuple[str, ...]
+
+
+class HasFailed(EngineRequest[bool], frozen=True):
+    """Whether the rank holds the frames in which this cell failed or was refused."""
+
+    cell: int
+
+
+class PostMortem(EngineRequest[None], frozen=True):
+    """Run the debugger in those frames. The reply comes when it is left."""
 
 
 # Recovery

@@ -1,7 +1,7 @@
 """Between a rank and its agent, over the agent's stdin.
 
 The rank sends `WatchMe`, then `StartRelay` or `StartRecording`. After that a notebook's rank receives
-`agent.RankOrder`s, and a recorded rank sends a `Flush` before it exits.
+`agent.RankOrder`s and sends `prompt.DebuggerEvent`s, and a recorded rank sends a `Flush` before it exits.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The notebook's requests about a rank's variables: `%ranks shapes`, `compare`, `pull`, `push` and `sync`.
+"""The notebook's requests about a rank's variables: `%ranks shapes`, `compare`, `pull`, `push`, `sync` and Tab.
 
 A leaf is an array or other value inside a variable, and a path such as params['w'] names it. Replies hold NumPy's own
 types only, so that the notebook can read them without JAX or the user's classes.
@@ -106,8 +106,10 @@ class GetPiece(EngineRequest[Piece], frozen=True):
 
 
 class Assign(EngineRequest[None], frozen=True):
-    name: str
-    value: object
+    """The pickle of a dict of variables. Where it refers to a persistent id, that stands for a function's globals."""
+
+    pickled: bytes
+    sources: dict[str, str]  # of the notebook's cells in which its functions were defined
 
 
 class State(msgspec.Struct, frozen=True):
@@ -133,3 +135,22 @@ class Pack(EngineRequest[bytes], frozen=True):
 class Unpack(EngineRequest[None], frozen=True):
     name: str
     packed: bytes
+
+
+class Completion(msgspec.Struct, frozen=True):
+    start: int  # the text replaces the code from here on
+    text: str
+    type: str
+
+
+class Complete(EngineRequest[list[Completion]], frozen=True):
+    code: str  # up to the cursor
+    seconds: float  # after which the rank gives up
+
+
+class Describe(EngineRequest[dict[str, str]], frozen=True):
+    """IPython's help on a name, by MIME type."""
+
+    name: str
+    detail: int
+    seconds: float

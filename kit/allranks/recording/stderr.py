@@ -24,14 +24,40 @@ def _pass_on(data: bytes) -> None:
             data = data[os.write(2, data) :]
 
 
+class _LogFile:
+    """The file that a stream goes to. It stays empty if that is a pipe or a terminal."""
+
+    def __init__(self, path: str) -> None:
+        self._fd: int | None = None
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.stat(path).st_mode):
+                self._fd = os.open(path, os.O_RDONLY)  # now, since the path goes away with the rank
+        self._offset = 0 if self._fd is None else os.fstat(self._fd).st_size
+
+    def is_same(self, other: _LogFile) -> bool:
+        return self._fd is not None and other._fd is not None and os.path.sameopenfile(self._fd, other._fd)
+
+    def last_lines(self) -> bytes:
+        """Of those that were not returned before."""
+        if self._fd is None:
+            return b""
+        # NFS shows what other hosts have added only to a file that is opened anew.
+        with contextlib.suppress(OSError), open(f"/proc/self/fd/{self._fd}", "rb") as log:
+            start = log.seek(max(self._offset, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
+            lines = log.read(_TAIL_BYTES).rpartition(b"\n")[0]
+            self._offset = start + len(lines)
+            return lines
+        return b""
+
+
 class ErrorOutput:
-    """Reads the rank's stderr from `pipe`, if the rank has diverted it there, or from the file that it goes to."""
+    """Reads the rank's stderr from `pipe`, if the rank has diverted it there, and the files that its output goes to."""
 
     def __init__(self, watch: Watch, pipe: int | None) -> None:
         self._watch, self._pipe = watch, pipe
         self._reading = threading.Lock()
         self._partial_line = b""
-        self._file_offset = os.fstat(2).st_size
+        self._stderr_file, self._stdout_file = _LogFile("/proc/self/fd/2"), _LogFile(f"/proc/{watch.pid}/fd/1")
         if pipe is not None:
             os.set_blocking(pipe, False)
             # No daemon: the rank's children may write for longer than it lives.
@@ -43,14 +69,9 @@ class ErrorOutput:
 
     def read_end_of_file(self) -> None:
         """All ranks may write to one file, so each reads only its end, and only when something is wrong."""
-        file = os.fstat(2)
-        if stat.S_ISREG(file.st_mode):
-            start = max(self._file_offset, file.st_size - _TAIL_BYTES)
-            with contextlib.suppress(OSError), open("/proc/self/fd/2", "rb") as log:
-                log.seek(start)
-                lines = log.read(_TAIL_BYTES).rpartition(b"\n")[0]
-                self._file_offset = start + len(lines)
-                self._watch.read_stderr(lines, shared=True)
+        self._watch.read_stderr(self._stderr_file.last_lines(), shared=True)
+        if not self._stdout_file.is_same(self._stderr_file):
+            self._watch.read_stdout(self._stdout_file.last_lines(), shared=True)
 
     def _relay(self, pipe: int) -> None:
         readable = select.poll()

@@ -13,6 +13,7 @@ import numpy.typing as npt
 from allranks.trace import entries, records
 from allranks.trace.entries import Frame, Group, Operation, Site, Tables
 from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.shapes import brief
 
 EVENT = np.dtype([(name, "<" + code) for name, code in records.FIELDS.items()])
 Events = npt.NDArray[np.void]
@@ -31,7 +32,8 @@ class RankCell:
     ended: bool = False  # its asynchronous work is over too
     death: entries.Death | None = None
     condition: entries.ProcessState | None = None  # set while it is stopped or unreachable
-    stack: entries.Stack | None = None
+    stack: entries.Stack | None = None  # the latest, unless the rank is known to have moved on
+    passed_stack: entries.Stack | None = None  # the latest, if it has moved on but its code still runs
     messages: tuple[entries.Message, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
     plans: tuple[entries.Plan, ...] = ()
@@ -199,10 +201,12 @@ class Call:
         operation = self.operation
         if self.site.label:
             return f"barrier {self.site.label!r}"
+        if self.kind == Kind.COMPILE:
+            return f"the compilation of {operation.name}"
         if operation.collectives:
             shown = operation.collectives[min(collective, len(operation.collectives) - 1)]
             others = len(operation.collectives) - 1
-            words = [shown.kind, _brief(shown.shape), shown.reduction if shown.reduction != "sum" else ""]
+            words = [shown.kind, brief(shown.shape), shown.reduction if shown.reduction != "sum" else ""]
             return " ".join(filter(None, [*words, f"(+{others} more)" if others else ""]))
         words = [operation.name, self.shape, operation.reduction]
         if self.kind in (Kind.SEND, Kind.RECEIVE):
@@ -214,9 +218,3 @@ class Call:
         if self.kind != Kind.BARRIER and self.group.name not in ("", "world"):
             words.append(f"on {self.group.name}")
         return " ".join(filter(None, words))
-
-
-def _brief(shape: str) -> str:
-    """XLA combines the gradients of a whole model into one collective."""
-    arrays = shape.strip("()").split(", ")
-    return shape if len(arrays) <= 3 else f"({arrays[0]}, {arrays[1]} and {len(arrays) - 2} more)"

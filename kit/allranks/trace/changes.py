@@ -123,7 +123,8 @@ class Tail:
         """Whether, as of the last changes, the rank was inside a call that may wait for others."""
         for ring in self._rings:
             for record in ring.open_records.values():
-                if record[OFFSET["kind"]] in records.WAITING_KINDS:
+                flags = int.from_bytes(record[OFFSET["flags"] :], "little")
+                if record[OFFSET["kind"]] in records.WAITING_KINDS or flags & records.Flag.SHARED:
                     return True
         return False
 

@@ -65,6 +65,10 @@ class Site(Entry, tag="site", frozen=True):
         return self.frames[0] if self.frames else None
 
 
+PAIRWISE = ("collective-permute", "send", "recv")  # the kinds whose groups are pairs of a source and a target
+MOST_COLLECTIVES = 2000  # listed for one program
+
+
 class Collective(Part, frozen=True):
     """One collective instruction of a compiled program."""
 
@@ -72,8 +76,11 @@ class Collective(Part, frozen=True):
     shape: str = ""
     reduction: str = ""
     groups: str = ""  # the ranks that meet, such as "0-1 | 2-3"
-    context: str = ""  # enclosing loops and branches
-    frame: Frame | None = None
+    context: str = ""  # enclosing loops and branches, in words that `diagnosis.tally` reads
+    frame: Frame | None = None  # within the jitted function
+    axes: tuple[str, ...] = ()  # of the mesh; empty where unknown
+    whole: bool = False  # an all-gather whose result is a whole array, not a larger shard of one
+    kernel: str = ""  # the target of a custom call that communicates; how much, and with whom, is unknown
 
 
 class Operation(Entry, tag="operation", frozen=True):
@@ -90,6 +97,10 @@ class Operation(Entry, tag="operation", frozen=True):
     locations: str = ""  # the source locations compiled into it, packed likewise
     reason: str = ""  # why a function was traced or compiled again
     user: bool = False  # a function of the user's own
+    definition: Frame | None = None  # of a compiled function that the user wrote or called, unless it is JAX's own
+    is_new: bool = False  # this function object has not been compiled before
+    tuning: int = 0  # on GPUs, where `program` leaves out what tuning chose: a hash that includes it
+    unseen: tuple[str, ...] = ()  # the targets of a program's custom calls of which it is unknown if they communicate
 
 
 class Group(Entry, tag="group", dict=True, frozen=True):

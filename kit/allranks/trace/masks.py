@@ -27,6 +27,12 @@ def is_meeting(events: Events) -> np.ndarray:
     return found
 
 
+def is_joint_compilation(events: Events) -> np.ndarray:
+    """Which records are compilations of a program that spans ranks."""
+    found: np.ndarray = (events["kind"] == Kind.COMPILE) & (events["group"] != 0)
+    return found
+
+
 def is_progress(events: Events) -> np.ndarray:
     """Which records are completed communication. Polling does not count: a probe, or a key that is read again."""
     done = (events["state"] == State.DONE) & (events["flags"] & Flag.PEEK == 0)

@@ -63,7 +63,7 @@ class Kind:
     SEND = 5
     RECEIVE = 6
     TRACE = 7
-    COMPILE = 8
+    COMPILE = 8  # with a group and signature if the program spans ranks
     MARK = 9  # one collective inside a program, on one device (--deep)
     PROGRAM = 10  # a launch that holds mpi4jax calls, which have records of their own
     UNTRACED = 11  # an MPI call that may wait, though the trace cannot say for whom
@@ -101,13 +101,15 @@ class Flag:
     CHANGED = 512  # a send whose buffer changed before its request was complete
     UNEVEN = 1024  # an MPI collective with a count for each member
     TESTED = 2048  # a request that ended without a wait for it
+    SHARED = 4096  # a compilation in which XLA waits for the other members, if it has anything to tune
+    ALONE = 8192  # such a compilation, after it was told not to wait for them
+    CACHED = 16384  # a compilation of several ranks that the persistent cache answered
     ADDED = 1 << 15  # a barrier that allranks adds, and so none of the program's collectives
 
 
 class Halt:
     FREEZE = 1  # cast no new votes
     CANCEL = 2  # and give up all waits
-    LOOKING = 3  # refuse every call unrecorded: the user is inspecting the rank
 
 
 def flush_seconds(ranks: int) -> float:

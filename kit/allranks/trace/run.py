@@ -15,6 +15,7 @@ from allranks.trace import entries, ranges, recorded, records
 from allranks.trace.cell import NO_EVENTS, Cell, Events, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, Return, StatusEntry, TableEntry, Tables
+from allranks.trace.masks import is_joint_compilation
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.rings import Contents, join, read_ring, select
 
@@ -94,6 +95,11 @@ class Run:
 
     def cell_numbers(self) -> list[int]:
         return sorted({begin.cell for seen in self.ranks.values() for begin in seen.all(Begin)})
+
+    def cell_names(self) -> dict[int, str]:
+        """By number, in order."""
+        names = {begin.cell: begin.name for seen in self.ranks.values() for begin in seen.all(Begin)}
+        return dict(sorted(names.items()))
 
     def most_telling_cell(self) -> int:
         """The last cell that ended with a finding or was stopped, or else the last cell."""
@@ -242,15 +248,14 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
     events, earlier = _split_by_cell([ring.events for ring in rings], number)
     condition, stack = latest(entries.ProcessState), latest(entries.Stack)
     death = next(filter(in_time, seen.all(entries.Death)), None)  # a rank may announce its own, and knows best
-    if stack and not cut and len(events) and stack.time < events["start"][-1]:
-        stack = None  # the rank has moved on since
+    events = _as_of(events, cut.time) if cut else events
     now = last.time if last else death.time if death else seen.clock
     settings: dict[str, str] = {}
     for update in seen.up_to_cell(entries.Settings, number):
         settings = settings | update.values if settings else update.values
     rank_cell = RankCell(
         rank=rank,
-        events=_as_of(events, cut.time) if cut else events,
+        events=events,
         now=now,
         origin=max(began, identity.time if identity else 0),
         host=identity.host if identity else "",
@@ -259,7 +264,6 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         ended=in_time(end) is not None,
         death=death,
         condition=condition if condition and condition.state != "running" else None,
-        stack=stack if stack and stack.time >= began else None,
         messages=tuple(message for message in seen.all(entries.Message) if began <= message.time <= until),
         settings=settings,
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
@@ -273,10 +277,26 @@ def _during(rank: int, seen: RankFiles, rings: list[Contents], number: int, past
         damaged=any(ring.damaged for ring in rings),
         resumed=condition.time if condition and condition.state == "running" else 0,
     )
+    if stack and stack.time >= began:
+        _add_stack(rank_cell, stack, cut, in_time(end))
     if is_recorded:
         joins = list(filter(in_time, seen.all(entries.Join)))
         recorded.add_lifecycle(rank_cell, joins, latest(entries.Exit), latest(entries.Stop))
     return rank_cell
+
+
+def _add_stack(seen: RankCell, stack: entries.Stack, cut: Cut | None, end: End | None) -> None:
+    """A stack holds until the rank begins or completes a call, or comes to the end of its code."""
+    if any(stack.time < ending.time for ending in (seen.returned, end) if ending):
+        return
+    events = seen.events
+    completions = events["end"][events["state"] == State.DONE]
+    has_moved_on = stack.time < max(events["start"].max(initial=0), completions.max(initial=0))
+    # At a timeout or an interrupt, stacks are taken for the verdict, also of ranks that never pause.
+    if not has_moved_on or (cut and cut.reason != "finding"):
+        seen.stack = stack
+    else:
+        seen.passed_stack = stack
 
 
 def _begins_inside(events: Events, number: int) -> bool:
@@ -291,6 +311,7 @@ def _split_by_cell(rings: list[Events], number: int) -> tuple[Events, Events]:
         own.append(select(events, cells == number))
         if cells.min() < number:
             spanning = (events["kind"] == Kind.BARRIER) | (events["flags"] & Flag.BACKGROUND > 0)
+            spanning |= is_joint_compilation(events)
             spanning |= (events["kind"] == Kind.RECEIVE) & (events["state"] == State.PENDING)
             earlier.append(select(events, spanning & (cells < number)))
     own = list(filter(len, own))

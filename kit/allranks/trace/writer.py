@@ -89,8 +89,20 @@ class Ring:
         if state != records.State.PENDING:
             _WORD.pack_into(memory, at + (_ENTERED if state == records.State.ENTERED else _END), time_ns())
         if flags:
-            _FLAGS.pack_into(memory, at + _FLAGS_AT, _FLAGS.unpack_from(memory, at + _FLAGS_AT)[0] | flags)
+            self.add_flags(serial, flags)
         memory[at + _STATE] = state
+
+    def add_flags(self, serial: int, flags: int) -> None:
+        if self.count - serial < self.capacity:
+            at = records.slot_at(serial, self.capacity) + _FLAGS_AT
+            _FLAGS.pack_into(self.memory, at, _FLAGS.unpack_from(self.memory, at)[0] | flags)
+
+    def set_group(self, serial: int, group: int, signature: int) -> None:
+        """For a record that was appended before these were known. A reader goes by the group, so that comes last."""
+        if self.count - serial < self.capacity:
+            at = records.slot_at(serial, self.capacity)
+            _WORD.pack_into(self.memory, at + records.OFFSET["signature"], signature)
+            _WORD.pack_into(self.memory, at + records.OFFSET["group"], group)
 
     def detach(self) -> None:
         """Write to private memory from now on. C code may hold the old address, so that stays mapped."""

@@ -15,7 +15,7 @@ _WITHDRAWAL = "hread is unstuck"  # "Thread is" or "This thread is"
 # Every runtime message holds one of these, so that a long log can be searched for them quickly.
 WAIT_KEYWORDS = (_WARNING, _WITHDRAWAL, "Termination timeout", "failed to finish in")
 GPU_KEYWORDS = ("CUDA", "ROC", "HIP", "hipError", "HSA_", "GPU node")
-_KEYWORDS = (*WAIT_KEYWORDS, *GPU_KEYWORDS, "CCL", "nccl", "unexpected", "Megascale")
+_KEYWORDS = (*WAIT_KEYWORDS, *GPU_KEYWORDS, "CCL", "nccl", "unexpected", "Megascale", "are unhealthy")
 
 _MESSAGE = re.compile(
     r"""
@@ -25,6 +25,7 @@ _MESSAGE = re.compile(
     | \b(?:CUDA|ROCM|HIP|HSA_STATUS)_ERROR | \bhipError[A-Z] | \b(?:CUDA|ROC[Mm]|HIP)\ (?:runtime\ )?(?:error|failure)\b
     | Memory\ access\ fault\ by\ GPU\ node | HW\ Exception\ by\ GPU\ node
     | Halt\ is\ unexpected | halted\ unexpectedly | Megascale\ detects\ a\ hang | \.cc:.*failed\ to\ finish\ in\ [0-9]
+    | tasks\ are\ unhealthy
     """,
     re.VERBOSE,
 )

@@ -19,6 +19,7 @@ _MAX_COLUMNS = 5
 _MAX_PERIOD = 16
 _BEFORE, _AFTER = 24, 8  # rows around the divergence
 _MAX_SHAPES = 30
+_MAX_NAMES = 3  # of the operands in a row that stands for many calls
 
 
 class Grid:
@@ -27,6 +28,7 @@ class Grid:
     def __init__(self, alignment: Alignment, finding: Finding | None, divergence: int | None) -> None:
         self.alignment = alignment
         culprits = frozenset(finding.culprits if finding else ())
+        self._culprits = culprits
         every = columns_of(alignment)
         # However many culprits differ, the commonest column stays, to compare them with.
         usual = max(every, key=lambda column: len(column.ranks))
@@ -53,9 +55,10 @@ class Grid:
         for first, period, times in blocks:
             stretch = int(self.positions[first]), int(self.positions[first + period * times - 1])
             for row in range(first, first + period):
-                calls = self._calls(row)
+                positions = range(int(self.positions[row]), stretch[1] + 1, period)
+                accounts = [self._account(column, positions) for column in self.columns]
                 lead = [f"{stretch[0]}-{stretch[1]}", f"x {times:,}"] if times > 1 else [str(stretch[0]), ""]
-                line = self._line(row, lead if row == first else ["", ""], list(map(_account, calls)), stretch)
+                line = self._line(row, lead if row == first else ["", ""], accounts, stretch)
                 line.look = line.look or ("repeated" if times > 1 else "")
                 lines.append(line)
         if blocks and (earlier := blocks[0][0]):
@@ -87,16 +90,29 @@ class Grid:
         return spread
 
     def _calls(self, row: int) -> list[Call | None]:
-        def call(column: Column) -> Call | None:
-            found = column.track.row_at(int(self.positions[row])) if column.track else None
-            if column.track is None or found is None:
-                return None
-            return self.alignment.cell.call(column.shown, column.track.events[found])
+        return [self._call(column, int(self.positions[row])) for column in self.columns]
 
-        return [call(column) for column in self.columns]
+    def _call(self, column: Column, position: int) -> Call | None:
+        found = column.track.row_at(position) if column.track else None
+        if column.track is None or found is None:
+            return None
+        return self.alignment.cell.call(column.shown, column.track.events[found])
+
+    def _account(self, column: Column, positions: range) -> str:
+        """Describe a column's calls at these positions, which differ at most in their operands."""
+        call = self._call(column, positions[0])
+        if call is None or column.track is None:
+            return "—"
+        sites = column.track.column("site", positions.start, positions.stop)[:: positions.step]
+        firsts = np.sort(np.unique(sites, return_index=True)[1])
+        calls = filter(None, (self._call(column, positions[index]) for index in firsts.tolist()))
+        names = list(dict.fromkeys(each.name for each in calls if each.site.operands)) or [call.name]
+        if len(names) > _MAX_NAMES:
+            names[_MAX_NAMES:] = ["…"]
+        account = "  ".join(filter(None, [call.describe(), " | ".join(names), str(call.frame or "")]))
+        return f"{account}\n{status(call)}" if status(call) else account
 
     def _line(self, row: int, lead: list[str], cells: list[str], stretch: tuple[int, int]) -> Line:
-        calls = list(filter(None, self._calls(row)))
         look, sign = "", ""
         if row == self.divergence:
             look, sign = "divergence", "▶"
@@ -104,8 +120,19 @@ class Grid:
             look, sign = "differs", "≠"
         if not look and len(set(cells)) == 1:
             cells = cells[:1]
-        keys = list(dict.fromkeys(map(call_key, calls)))
-        return Line([sign, *lead, *cells], frame=calls[0].frame, keys=keys, positions=stretch, look=look)
+        calls = self._calls(row)
+        # A click beside the columns means the call to look at first: a culprit's, if one made any.
+        made = [(column, call) for column, call in zip(self.columns, calls) if call]
+        column, first = min(made, key=lambda pair: self._culprits.isdisjoint(pair[0].ranks))
+        return Line(
+            cells=[sign, *lead, *cells],
+            ranks=column.ranks if look else (),
+            frame=first.frame,
+            keys=list(dict.fromkeys(call_key(call) for call in (first, *filter(None, calls)))),
+            positions=stretch,
+            look=look,
+            calls=calls if len(cells) > 1 else (),
+        )
 
     def _remark(self, text: str) -> Line:
         return Line(["", "⋮", "", text], look="muted")
@@ -119,13 +146,6 @@ class Grid:
             lane=f"{self.alignment.group:x}",
             columns=[column.ranks for column in self.columns],
         )
-
-
-def _account(call: Call | None) -> str:
-    if call is None:
-        return "—"
-    account = "  ".join(filter(None, [call.describe(), call.name, str(call.frame or "")]))
-    return f"{account}\n{status(call)}" if status(call) else account
 
 
 def _last_blocks(codes: np.ndarray, stop: int, rows: int) -> list[tuple[int, int, int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +11,9 @@ import numpy as np
 from allranks.diagnosis.alignment import Alignment, Track
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Events
+from allranks.trace.entries import Site
 from allranks.trace.rings import select
+from allranks.views.spans import place_key
 
 _COMPARED_FIELDS = ("signature", "element", "site", "count", "state")
 
@@ -19,6 +23,7 @@ class Column:
     ranks: tuple[int, ...]
     track: Track | None
     shown: int  # the rank whose track that is
+    sites: Mapping[int, Site]
 
     @property
     def events(self) -> Events:
@@ -30,8 +35,14 @@ class Column:
 
     def codes(self, names: tuple[str, ...] = _COMPARED_FIELDS) -> np.ndarray:
         """Hash these fields, once per call. No hash is 0."""
-        codes: np.ndarray = mix([self.field(name) for name in names]) | np.uint64(1 << 63)
+        fields = [self._places if name == "site" else self.field(name) for name in names]
+        codes: np.ndarray = mix(fields) | np.uint64(1 << 63)
         return codes
+
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        ids, which = np.unique(self.field("site"), return_inverse=True)
+        return np.array([place_key(self.sites.get(key, Site())) for key in ids.tolist()], np.uint64)[which]
 
 
 def mix(columns: list[np.ndarray]) -> np.ndarray:
@@ -44,12 +55,12 @@ def mix(columns: list[np.ndarray]) -> np.ndarray:
 
 def columns_of(alignment: Alignment) -> list[Column]:
     """Members that made no call have a column too."""
-    columns = []
+    columns, sites = [], alignment.cell.tables.sites
     for ranks in _alike_in_tails(alignment) if alignment.cell.read_whole else alignment.classes(_COMPARED_FIELDS):
         rank = min(ranks, key=lambda rank: alignment.tracks[rank].first)
-        columns.append(Column(tuple(ranks), alignment.tracks[rank], rank))
+        columns.append(Column(tuple(ranks), alignment.tracks[rank], rank, sites))
     if silent := alignment.members - alignment.tracks.keys():
-        columns.append(Column(tuple(sorted(silent)), None, min(silent)))
+        columns.append(Column(tuple(sorted(silent)), None, min(silent), sites))
     return sorted(columns, key=lambda column: column.ranks[0])
 
 

@@ -1,23 +1,31 @@
-"""The dashboard as a notebook widget.
+"""The dashboard in a notebook.
 
-The widget's state is only a small loader, `static/widget.js`. The drawing code and the data travel as messages, which
-a notebook does not save.
+Its output is only a picture, since a saved widget reopens as an error message. A widget that is never displayed runs
+`static/widget.js`, which finds that picture on the page and draws the dashboard in its place. The drawing code and the
+data travel as messages, which a notebook does not save.
 """
 
 from __future__ import annotations
 
 import base64
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import anywidget
 import ipywidgets
+import traitlets
+from IPython import get_ipython
+from IPython.display import display, update_display
 
 from allranks.diagnosis.findings import Verdict
+from allranks.diagnosis.verdict import diagnose
 from allranks.log import logger
 from allranks.trace.cell import Cell
+from allranks.trace.run import Run
 from allranks.views.html import clipped
 from allranks.views.library import library, static
 from allranks.views.model import Model
@@ -29,55 +37,78 @@ _MAX_CELLS = 100
 
 
 def dashboard(
-    cells: Callable[[], Sequence[int]],
+    names: Callable[[], Mapping[int, str]],
     look: Callable[[int], tuple[Cell, Verdict]],
     running: Callable[[int], bool],
     selected: int,
 ) -> ipywidgets.Widget:
     """Make a dashboard that first shows the cell with the number `selected`.
 
-    `cells` lists the numbers that the picker offers, and `look` diagnoses one of them. While `running` says that the
-    cell still runs, `look` is also called from another thread.
+    `names` gives the cells that the picker offers, by number, and `look` diagnoses one of them. While `running` says
+    that the cell still runs, both are also called from another thread.
     """
-    return Dashboard(cells, look, running, selected)
+    return Dashboard(names, look, running, selected)
+
+
+def dashboard_of_run(run: Run, patience: float) -> ipywidgets.Widget:
+    """Make a dashboard of all cells of a stored trace. `patience` is as for `diagnose`."""
+
+    def look(number: int) -> tuple[Cell, Verdict]:
+        cell = run.cell(number)
+        return cell, diagnose(cell, patience)
+
+    return Dashboard(run.cell_names, look, lambda _: False, run.most_telling_cell())
 
 
 class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
     """The kernel's side of the dashboard: it answers the browser's requests, and keeps a running cell up to date."""
 
     _esm = static("widget.js")
+    _tag = traitlets.Unicode().tag(sync=True)  # by which the browser knows this dashboard's pictures
     _library_sent: ClassVar[bool] = False
 
     def __init__(
         self,
-        cells: Callable[[], Sequence[int]],
+        names: Callable[[], Mapping[int, str]],
         look: Callable[[int], tuple[Cell, Verdict]],
         running: Callable[[int], bool],
         selected: int,
     ) -> None:
-        self._cells = cells
+        self._names = names
         self._look = look
         self._running = running
         self._lock = threading.RLock()
-        self._names: dict[int, str] = {}
+        self._causes: dict[int, str] = {}  # of the cells that were diagnosed after their end; empty without a finding
+        self._pictured: tuple[int, bool] | None = None  # the cell in the notebook's picture, and whether it ran then
         self._got_request = False
         self._updating = False
         self._load(selected)
-        super().__init__()
+        super().__init__(_tag=uuid.uuid4().hex)
         self.on_msg(self._receive)
         self._start_updates()
 
     def __repr__(self) -> str:
         return "<allranks dashboard>"
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**options)
-        # The picture is for readers without widgets, such as a notebook rendered on a web site.
-        data["image/png"] = base64.b64encode(draw(self._model.timeline)).decode()
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        data = {"text/plain": repr(self), "image/png": base64.b64encode(draw(self._model, self._tag)).decode()}
+        if _runs_only_displayed_widgets():
+            return {**super()._repr_mimebundle_(**options)[0], **data}
+        return data
+
+    def _ipython_display_(self) -> None:
+        with self._lock:
+            self._pictured = self._selected, self._live
+            display(self._repr_mimebundle_(), raw=True, display_id=self._tag)
         timer = threading.Timer(_REQUEST_TIMEOUT, self._send_unless_requested)
         timer.daemon = True
         timer.start()
-        return data, metadata
+
+    def _update_picture(self) -> None:
+        """Let the notebook save the cell that the user has picked, and a running cell as it ended."""
+        if self._pictured not in (None, (self._selected, self._live)) and not _runs_only_displayed_widgets():
+            self._pictured = self._selected, self._live
+            update_display(self._repr_mimebundle_(), raw=True, display_id=self._tag)
 
     def _send_unless_requested(self) -> None:
         """A busy kernel, as under Run All, does not receive the browser's requests, but it can still send."""
@@ -112,16 +143,18 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
                 self._start_updates()
             case {"want": "detail", "start": float() | int() as start, "end": float() | int() as end}:
                 self.send({"detail": self._model.timeline.layer(start, end), "cell": self._selected})
-            case {"want": "names"}:
-                self._name_finished_cells()
+            case {"want": "causes"}:
+                self._diagnose_finished_cells()
                 self.send({"cells": self._choices()})
 
     def _load(self, number: int) -> None:
         # This comes before the diagnosis, so that the last update shows the cell as it ended.
         live = self._running(number)
-        self._model = Model(*self._look(number))
+        self._model = Model(*self._look(number), live=live)
         self._selected = number
         self._live = live
+        if not live:
+            self._causes[number] = _cause(self._model.verdict)
 
     def _start_updates(self) -> None:
         if self._live and not self._updating:
@@ -142,23 +175,34 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         self.send({"library": True}, [library().encode()])
 
     def _send_model(self) -> None:
+        if self._got_request:  # otherwise this may be a terminal, which would print the output again
+            self._update_picture()
         self.send({"model": self._model.json(), "cell": self._selected, "live": self._live, "cells": self._choices()})
 
-    def _name_finished_cells(self) -> None:
-        """Each name needs a diagnosis, so this is put off until the user points at the picker."""
-        for number in self._cells()[-_MAX_CELLS:]:
-            if number not in self._names and not self._running(number):
-                self._names[number] = _name(number, *self._look(number))
+    def _offered(self) -> dict[int, str]:
+        """Return the names of the cells in the picker, by number."""
+        latest = dict(list(self._names().items())[-_MAX_CELLS:])
+        return dict(sorted((latest | {self._selected: self._model.cell.name}).items()))
+
+    def _diagnose_finished_cells(self) -> None:
+        """This takes a while, so it is put off until the user points at the picker."""
+        for number in self._offered():
+            if number not in self._causes and not self._running(number):
+                self._causes[number] = _cause(self._look(number)[1])
 
     def _choices(self) -> list[tuple[int, str]]:
-        """Return the number and name of each cell in the picker."""
-        names = self._names | {self._selected: _name(self._selected, self._model.cell, self._model.verdict)}
-        numbers = sorted({*self._cells()[-_MAX_CELLS:], self._selected})
-        return [(number, names.get(number, f"cell {number}")) for number in numbers]
+        return [(number, _label(number, name, self._causes.get(number))) for number, name in self._offered().items()]
 
 
-def _name(number: int, cell: Cell, verdict: Verdict) -> str:
-    name = clipped(cell.name, 60) or f"cell {number}"
-    if verdict.findings:
-        return f"{name}: {verdict.cause}"
-    return name
+def _cause(verdict: Verdict) -> str:
+    return verdict.cause.value if verdict.findings else ""
+
+
+def _label(number: int, name: str, cause: str | None) -> str:
+    name = clipped(name, 60) or f"cell {number}"
+    return f"{name}: {cause}" if cause else name
+
+
+def _runs_only_displayed_widgets() -> bool:
+    """Whether the front end is VS Code or Colab, which load a widget only for an output that holds it."""
+    return "__vsc_ipynb_file__" in getattr(get_ipython(), "user_ns", ()) or "google.colab" in sys.modules

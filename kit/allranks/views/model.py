@@ -11,7 +11,7 @@ import numpy as np
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.stragglers import waited_for
-from allranks.trace.cell import Cell
+from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
 from allranks.views import panels
@@ -23,11 +23,13 @@ from allranks.views.spans import is_timed
 from allranks.views.timeline import Timeline
 
 _MAX_GROUPS = 4
+_FRESH_SECONDS = 2.0  # a running cell's stacks are taken anew about once a second
 
 
 class Model:
-    def __init__(self, cell: Cell, verdict: Verdict) -> None:
+    def __init__(self, cell: Cell, verdict: Verdict, *, live: bool = False) -> None:
         self.cell = cell
+        self.live = live  # the cell still runs
         self.verdict = verdict
         self.finding = verdict.findings[0] if verdict.findings else verdict.suspicion
         self.alignments = verdict.evidence.alignments
@@ -37,14 +39,14 @@ class Model:
 
     def json(self) -> ModelJson:
         grids = self._grids()
-        stacks = (self.finding and self.finding.stacks) or merge_stacks(self.cell)
         site = self.finding.site if self.finding else None
         tables = {
             "collectives": [grid.in_order() for grid in grids],
             "source": [],
             "shapes": [grid.by_shape() for grid in grids],
-            "stacks": panels.stack_tables(stacks),
-            "waiting": [panels.waiting_table(self.verdict.waiting, is_timed(self.cell))],
+            "stacks": self._stack_tables(),
+            "communication": [panels.communication_table(self.cell)],
+            "waiting": [panels.waiting_table(self.verdict)],
             "stragglers": [panels.straggler_table(self.waited_for)],
             "compiles": [panels.compile_table(self.timeline)],
         }
@@ -61,18 +63,25 @@ class Model:
         shown = {rank: fold.shown for fold in self.folds for rank in fold.ranks}
         return {
             "name": clipped(self.cell.name, 80),
-            "verdict": verdict_html(self.cell, self._headline()),
+            "verdict": verdict_html(self.cell, self.headline()),
             "timeline": self.timeline.json(),
             "panels": {name: [table.json(shown) for table in panel if table.lines] for name, panel in tables.items()},
         }
 
-    def _headline(self) -> Verdict:
+    def headline(self) -> Verdict:
         """The verdict without the stacks that have a panel, or else the suspicion so far."""
         if not self.finding:
             return self.verdict
         summary = self.finding.summary if self.verdict.findings else f"So far: {self.finding.summary}"
         first = dataclasses.replace(self.finding, summary=summary, stacks=())
         return dataclasses.replace(self.verdict, findings=(first, *self.verdict.findings[1:]))
+
+    def _stack_tables(self) -> list[panels.PanelTable]:
+        cell = self.cell
+        if self.live:
+            cell = dataclasses.replace(cell, ranks={rank: _with_fresh_stack(seen) for rank, seen in cell.ranks.items()})
+        of_finding = self.finding.stacks if self.finding and not self.live else ()
+        return panels.stack_tables(cell, of_finding or merge_stacks(cell), live=self.live)
 
     def _grids(self) -> list[Grid]:
         """The groups in which ranks part, then the busiest."""
@@ -102,3 +111,11 @@ class Model:
         for row in self.timeline.rows:
             for site in map(self.cell.tables.sites.get, np.unique(row.seen.events["site"]).tolist()):
                 yield from site.frames[:1] if site else ()
+
+
+def _with_fresh_stack(seen: RankCell) -> RankCell:
+    """A rank in a busy loop has moved on from any stack by the time it arrives, and would never show one."""
+    passed = seen.passed_stack
+    if passed and seen.now - passed.time <= _FRESH_SECONDS * 1e9:
+        return dataclasses.replace(seen, stack=passed)
+    return seen

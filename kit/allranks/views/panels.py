@@ -14,23 +14,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.findings import Waiting
+from allranks.diagnosis.findings import Verdict, Waiting
+from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.stacks import MergedStack
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
+from allranks.views.comms import comms_table
 from allranks.views.folds import Fold, short_label
 from allranks.views.html import clipped
-from allranks.views.schema import LineJson, TableJson
-from allranks.views.spans import call_key, duration, title
+from allranks.views.schema import LineJson, TableJson, TargetJson
+from allranks.views.spans import call_key, duration, is_timed, title
 from allranks.views.text import MAX_ROWS, counted, frames_worth_showing
 from allranks.views.timeline import Row, Timeline
 
 _MAX_COMPILES = 30
+_MAX_TRANSFERS = 30
 _MAX_STRAGGLERS = 6
-_MAX_FILES = 6
+_MAX_FILES = 12
 _MAX_SOURCE_LINES = 150
 _CONTEXT_LINES = 5
+_WHERE_NOBODY_IS_MISSING = {Kind.UNTRACED: "the trace cannot say", Kind.LOCAL: "its own devices"}
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Line:
     positions: tuple[int, int] | None = None  # of its first and last collective, in the table's group
     look: str = ""  # divergence, differs, repeated or muted
     share: float = 0.0  # from 0 to 1, drawn as a bar
+    calls: Sequence[Call | None] = ()  # those of the last cells, if a click on each selects its own
 
     def json(self, shown: Mapping[int, int]) -> LineJson:
         line: LineJson = {"cells": [clipped(text, 240) for text in self.cells]}
@@ -61,6 +66,8 @@ class Line:
         if self.frame:
             line["file"] = clipped(self.frame.file)
             line["line"] = self.frame.line
+        if self.calls:
+            line["targets"] = [_target(call) for call in self.calls]
         return line
 
 
@@ -82,11 +89,18 @@ class PanelTable:
         return {
             "header": list(self.header),
             "lines": [line.json(shown) for line in self.lines],
-            "caption": clipped(self.caption, 160),
+            "caption": clipped(self.caption, 1_000),
             "footer": self.footer,
             "lane": self.lane,
             "columns": columns,
         }
+
+
+def _target(call: Call | None) -> TargetJson:
+    target: TargetJson = {"key": call_key(call)} if call else {}
+    if call and call.frame:
+        target["file"], target["line"] = clipped(call.frame.file), call.frame.line
+    return target
 
 
 def _shown_ranks(ranks: Iterable[int], shown: Mapping[int, int]) -> list[int]:
@@ -104,36 +118,55 @@ def _place(frame: Frame | None) -> str:
     return str(frame) if frame else ""
 
 
-def stack_tables(stacks: Sequence[MergedStack]) -> list[PanelTable]:
-    tables = [_stack_table(stack) for stack in stacks[:MAX_ROWS]]
+def stack_tables(cell: Cell, stacks: Sequence[MergedStack], *, live: bool) -> list[PanelTable]:
+    tables = [_stack_table(stack, _age(cell, stack, live)) for stack in stacks[:MAX_ROWS]]
     if tables:
         tables[-1].footer = left_out(len(stacks), MAX_ROWS, "stack")
     return tables
 
 
-def _stack_table(stack: MergedStack) -> PanelTable:
+def _age(cell: Cell, stack: MergedStack, live: bool) -> str:
+    """Say when the oldest of the merged stacks was taken."""
+    ranks = [cell.ranks[rank] for rank in stack.ranks]
+    ages = [max(0, seen.now - seen.stack.time) / 1e9 for seen in ranks if seen.stack]
+    if not ages or cell.cut == "peek":  # which has no trace to count from
+        return ""
+    if live and not any(seen.death for seen in ranks):
+        return f"taken {max(ages):,.1f} s ago"
+    return f"taken {max(ages):,.1f} s before the trace ends"
+
+
+def _stack_table(stack: MergedStack, age: str) -> PanelTable:
     lines = []
     for frame in frames_worth_showing(stack.frames):
         look = "" if frame.user else "muted"
         lines.append(Line([str(frame), frame.function, frame.code.strip()], stack.ranks, frame, look=look))
-    whose = short_label(stack.ranks, 60)
-    if stack.thread:
-        whose += f", thread {stack.thread}"
-    return PanelTable([], lines, caption=f"{whose}, innermost first")
+    caption = [short_label(stack.ranks, 60), stack.thread and f"thread {stack.thread}", age, "innermost first"]
+    return PanelTable([], lines, caption=", ".join(filter(None, caption)))
 
 
-def waiting_table(waits: Sequence[Waiting], timed: bool) -> PanelTable:
+def waiting_table(verdict: Verdict) -> PanelTable:
+    waits, timed = verdict.waiting, is_timed(verdict.evidence.cell)
     header = ["who", "for whom", "in", "line"]
     if timed:
         header.append("so far")
     lines = []
     for wait in waits[:MAX_ROWS]:
-        whom = short_label(wait.awaited) if wait.awaited else "all have arrived"
-        cells = [short_label(wait.ranks), whom, wait.what, _place(wait.frame)]
+        cells = [short_label(wait.ranks), _awaited(verdict.evidence.graph, wait), wait.what, _place(wait.frame)]
         if timed:
             cells.append(duration(wait.seconds))
         lines.append(Line(cells, wait.ranks, wait.frame))
     return PanelTable(header, lines, footer=left_out(len(waits), MAX_ROWS, "group"))
+
+
+def _awaited(graph: WaitGraph, waiting: Waiting) -> str:
+    """Name the ranks that have yet to come, and those that came with another call."""
+    calls = (wait.call for wait in graph.by_rank.get(waiting.ranks[0], []))
+    call = next((call for call in calls if (call.describe(), call.frame) == (waiting.what, waiting.frame)), None)
+    parts = [short_label(waiting.awaited)] if waiting.awaited else []
+    if call and (others := tuple(rank for rank in graph.at_other_calls(call) if rank not in waiting.awaited)):
+        parts.append(f"{short_label(others)}, at a different call")
+    return "; ".join(parts) or _WHERE_NOBODY_IS_MISSING.get(call.kind if call else 0, "all have arrived")
 
 
 def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
@@ -145,6 +178,19 @@ def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
         seconds = waited_for[rank]
         lines.append(Line([f"rank {rank}", duration(seconds)], [rank], share=seconds / waited_for[late[0]]))
     return PanelTable(["rank", "others waited for it"], lines, footer=left_out(len(late), len(lines), "rank"))
+
+
+def communication_table(cell: Cell) -> PanelTable:
+    """What `%ranks comms` prints, without the code, which a click shows. Flagged rows are the last to be left out."""
+    table = comms_table(cell)
+    kept = [heading != "code" for heading in table.header]
+    by_interest = sorted(range(len(table.rows)), key=lambda index: index not in table.marked)
+    lines = []
+    for index in sorted(by_interest[:_MAX_TRANSFERS]):
+        look = "differs" if index in table.marked else ""
+        lines.append(Line(list(itertools.compress(table.rows[index], kept)), frame=table.frames[index], look=look))
+    header = list(itertools.compress(table.header, kept))
+    return PanelTable(header, lines, table.caption, left_out(len(table.rows), len(lines), "row"))
 
 
 class _CompileKey(NamedTuple):
@@ -259,7 +305,7 @@ def _excerpt(source: str, frames: Mapping[int, Frame]) -> dict[int, str]:
         code.update(enumerate(source.rstrip("\n").split("\n"), start=1))
     numbers = list(code)
     if len(code) > _MAX_SOURCE_LINES:
-        near: list[int] = []
+        near = list(frames)  # these come first, since a click in another panel may select any of them
         for line in frames:
             near.extend(range(line - _CONTEXT_LINES, line + _CONTEXT_LINES + 1))
         numbers = [number for number in dict.fromkeys(near) if number in code][:_MAX_SOURCE_LINES]

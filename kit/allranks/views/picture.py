@@ -1,25 +1,30 @@
-"""Draw the timeline as a small PNG, which a saved notebook shows where the widget cannot run."""
+"""Draw the verdict's first line and the timeline as a small PNG, which is what a notebook saves of a dashboard."""
 
 from __future__ import annotations
 
 import io
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from allranks.diagnosis.findings import Verdict
-from allranks.trace.cell import Cell
+from allranks.views.html import clipped
 from allranks.views.model import Model
 from allranks.views.spans import STYLES, is_timed
-from allranks.views.timeline import Highlight, Row, Timeline
+from allranks.views.text import heading, quiet_line
+from allranks.views.timeline import Highlight, Row
 
 # In pixels.
 _WIDTH = 760
 _LEFT_MARGIN = 124
 _RIGHT_MARGIN = 14
+_TITLE_LINE_HEIGHT = 16
 _ROW_HEIGHT = 42
 _FOOTER_HEIGHT = 46
+
+_TITLE_WIDTH = 115  # characters
+_COLOURS = 96
 
 _TEXT_COLOUR = "#333333"
 _AXIS_COLOUR = "#cccccc"
@@ -47,14 +52,11 @@ _LOOKS = {
 }
 
 
-def timeline_png(cell: Cell, verdict: Verdict) -> bytes:
-    return draw(Model(cell, verdict).timeline)
-
-
-def draw(timeline: Timeline) -> bytes:
-    """Return a PNG of the window on which the timeline opens."""
+def draw(model: Model, tag: str = "") -> bytes:
+    """Return a PNG of the window on which the timeline opens. `tag` is not drawn, but is among its first bytes."""
+    timeline = model.timeline
     start, end = timeline.opening
-    canvas = _Canvas(start, end, len(timeline.rows))
+    canvas = _Canvas(_title(model), start, end, len(timeline.rows))
     for index, row in enumerate(timeline.rows):
         canvas.row(index, row)
     spans = sorted(timeline.layer(start, end)["spans"], key=lambda span: span.style)
@@ -64,20 +66,30 @@ def draw(timeline: Timeline) -> bytes:
         canvas.highlight(highlight)
     canvas.axis(with_times=is_timed(timeline.cell))
     canvas.legend([STYLES[style] for style in sorted({span.style for span in spans})])
-    return canvas.png()
+    return canvas.png(tag)
+
+
+def _title(model: Model) -> list[str]:
+    """The lines above the timeline. The picture of a loaded trace has no verdict beside it."""
+    verdict = model.headline()
+    summary = heading(verdict.findings[0]) if verdict.findings else quiet_line(model.cell, verdict)
+    name = f"{model.cell.name}, while it ran" if model.live else model.cell.name
+    return textwrap.wrap(clipped(f"{name}: {summary}" if name else summary), _TITLE_WIDTH, max_lines=3)
 
 
 class _Canvas:
     """An image of the time from `start` to `end`, with a method to draw each of its parts."""
 
-    def __init__(self, start: float, end: float, row_count: int) -> None:
+    def __init__(self, title: Sequence[str], start: float, end: float, row_count: int) -> None:
         self._start = start
         self._end = end
-        self._bottom = _ROW_HEIGHT * row_count
-        # A palette, and text without smoothing, keep the file to a few kilobytes.
-        self._image = Image.new("P", (_WIDTH, self._bottom + _FOOTER_HEIGHT), "white")
+        self._top = _TITLE_LINE_HEIGHT * len(title) + 10
+        self._bottom = self._top + _ROW_HEIGHT * row_count
+        self._image = Image.new("RGB", (_WIDTH, self._bottom + _FOOTER_HEIGHT), "white")
         self._pen = ImageDraw.Draw(self._image)
         self._pen.font = ImageFont.load_default(12)
+        for index, line in enumerate(title):
+            self._pen.text((8, 4 + _TITLE_LINE_HEIGHT * index), line, _TEXT_COLOUR)
 
     def x(self, time: float) -> int:
         fraction = (time - self._start) / (self._end - self._start)
@@ -86,13 +98,14 @@ class _Canvas:
 
     def y(self, row: int) -> int:
         """Bars are below the middle of their row, to leave room for the text of a highlight."""
-        return _ROW_HEIGHT * row + 28
+        return self._top + _ROW_HEIGHT * row + 28
 
     def row(self, index: int, row: Row) -> None:
         colour = _TEXT_COLOUR
         if row.culprit:
             colour = _CULPRIT_COLOUR
-            self._pen.rectangle((0, _ROW_HEIGHT * index, _WIDTH, _ROW_HEIGHT * (index + 1)), _CULPRIT_BACKGROUND)
+            top = self._top + _ROW_HEIGHT * index
+            self._pen.rectangle((0, top, _WIDTH, top + _ROW_HEIGHT), _CULPRIT_BACKGROUND)
         self._pen.text((_LEFT_MARGIN - 8, self.y(index)), row.label, colour, anchor="rm")
 
     def bar(self, style: str, left: int, right: int, middle: int) -> None:
@@ -129,9 +142,11 @@ class _Canvas:
             self._pen.text((left + 20, middle), style, _TEXT_COLOUR, anchor="lm")
             left += width
 
-    def png(self) -> bytes:
-        file = io.BytesIO()
-        self._image.save(file, "PNG", optimize=True)
+    def png(self, tag: str) -> bytes:
+        file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+        info.add_text("allranks", tag)
+        # A palette keeps the file to a few kilobytes.
+        self._image.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE).save(file, "PNG", optimize=True, pnginfo=info)
         return file.getvalue()
 
 

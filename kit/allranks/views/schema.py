@@ -70,6 +70,14 @@ class TimelineJson(TypedDict):
     layers: list[LayerJson]  # the first covers the whole cell
 
 
+class TargetJson(TypedDict, total=False):
+    """What a click selects. It is empty where a rank made no call."""
+
+    key: str
+    file: str
+    line: int
+
+
 class LineJson(TypedDict, total=False):
     """A `panels.Line` without its empty fields."""
 
@@ -81,6 +89,7 @@ class LineJson(TypedDict, total=False):
     share: float
     file: str
     line: int
+    targets: list[TargetJson]  # of the last cells, if each is a call of its own
 
 
 class TableJson(TypedDict):

@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.records import Kind, State
+from allranks.trace.entries import Site
+from allranks.trace.records import Kind, State, digest
 
 # In the order of drawing: a style whose spans may enclose others comes first.
 STYLES = ("trace", "compile", "local", "collective", "message", "untraced", "open", "stopped", "wait")
@@ -97,9 +98,12 @@ def status(call: Call) -> str:
 
 def call_key(call: Call) -> str:
     """Return a short id that is equal for the same call on any rank. It links a span to the rows of the panels."""
-    operation = call.signature or call.operation_id
-    mixed = operation ^ (call.site_id * 3)
-    return f"{mixed:x}"[-10:]
+    return f"{digest(call.signature or call.operation_id, place_key(call.site)):x}"[-10:]
+
+
+def place_key(site: Site) -> int:
+    """Return an id for a site without its operands' names, since only the first calls of a loop record those."""
+    return digest(site.frame, site.label, site.shape)
 
 
 def duration(seconds: float) -> str:

@@ -7,12 +7,19 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from allranks.diagnosis import comms
 from allranks.diagnosis.evidence import Evidence
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
 from allranks.views.columns import columns_of, group_name, mix, shapes
 from allranks.views.spans import is_over, is_timed
+
+_COMMS_TYPES = {
+    "file": "object", "line": "Int64", "code": "object", "kind": "object", "reduction": "object", "axes": "object",
+    "shape": "object", "bytes": "Int64", "calls": "int64", "total": "Int64", "waited": "float64", "program": "object",
+    "program_waited": "float64", "ranks": "object", "flagged": "bool", "note": "object",
+}  # fmt: skip
 
 
 def events_frame(cell: Cell) -> pd.DataFrame:
@@ -69,6 +76,34 @@ def shapes_frame(evidence: Evidence) -> pd.DataFrame:
     called = {heading: pd.concat(parts[rank].values()) for heading, rank in lowest.items() if parts[rank]}
     frame = pd.DataFrame(called, index=None if called else pd.MultiIndex.from_arrays([[], []]))
     return frame.reindex(columns=list(lowest)).rename_axis(["group", "position"]).sort_index()
+
+
+def comms_frame(cell: Cell) -> pd.DataFrame:
+    """One row per collective or message, largest total first. `attrs["caveats"]` says what the rows lack."""
+    records = [
+        {
+            "file": row.frame.file if row.frame else None,
+            "line": row.frame.line if row.frame else None,
+            "code": row.frame.code.strip() if row.frame else None,
+            "kind": row.kind,
+            "reduction": row.reduction,
+            "axes": ", ".join(row.axes),
+            "shape": row.shape,
+            "bytes": row.bytes,
+            "calls": row.calls,
+            "total": row.total,
+            "waited": None if row.shares_wait else row.waited,
+            "program": row.program,
+            "program_waited": row.waited if row.program else None,
+            "ranks": ranges.spell(row.ranks),
+            "flagged": row.flagged,
+            "note": row.note,
+        }
+        for row in comms.rows(cell)
+    ]
+    frame = pd.DataFrame(records, columns=list(_COMMS_TYPES), dtype=object).astype(_COMMS_TYPES)
+    frame.attrs["caveats"] = list(comms.caveats(cell))
+    return frame
 
 
 def _distinct(cell: Cell, events: Events, fields: tuple[str, ...]) -> tuple[list[Call], np.ndarray]:

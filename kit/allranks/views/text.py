@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.stacks import MergedStack
@@ -34,9 +34,8 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
         return f"no finding, but {cell.loose_end}"
     if cell.cut == "peek":
         return f"no finding in the stacks of {counted(len(cell.ranks), 'rank')}"
-    if cell.from_log and not verdict.collectives:
+    if cell.from_log and not (verdict.collectives or verdict.messages):
         return "no finding in the log"
-    counts = [(len(cell.ranks), "rank"), (verdict.collectives, "collective"), (verdict.compiles, "compile")]
     if cell.gaps:
         words = "no finding, but evidence is missing"
     elif cell.read_whole:
@@ -45,7 +44,23 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
         words = "no finding so far"
     else:
         words = "no divergence"
-    return f"{words}: " + ", ".join(counted(*count) for count in counts)
+    counts = [counted(len(cell.ranks), "rank"), *_communication(cell, verdict), counted(verdict.compiles, "compile")]
+    return f"{words}: {', '.join(counts)}"
+
+
+def _communication(cell: Cell, verdict: Verdict) -> Iterator[str]:
+    """Of a large trace, the line already says that only some records were read."""
+    bound = "at least " if not cell.read_whole and any(seen.overwritten for seen in cell.ranks.values()) else ""
+    remarks = {
+        f"and {verdict.local_collectives:,} within a rank": verdict.local_collectives,
+        "a loop of unknown length counts once": verdict.has_open_loops,
+        "every branch counts": verdict.has_branches,
+    }
+    aside = "; ".join(remark for remark, holds in remarks.items() if holds)
+    if verdict.collectives or aside or not verdict.messages:
+        yield bound + counted(verdict.collectives, "collective") + (f" ({aside})" if aside else "")
+    if verdict.messages:
+        yield bound + counted(verdict.messages, "message")
 
 
 def heading(finding: Finding) -> str:
@@ -126,7 +141,7 @@ def frames_worth_showing(frames: Sequence[Frame]) -> list[Frame]:
     return list(dict.fromkeys(kept))[:MAX_ROWS]  # a recursion shows once
 
 
-def notice_text(verdict: Verdict) -> str:
+def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
     """Who waits for whom and why, while the cell still runs."""
     lines = []
     for waiting in verdict.waiting[:MAX_ROWS]:
@@ -141,7 +156,7 @@ def notice_text(verdict: Verdict) -> str:
     if finding and (finding.waited is None or finding.waited >= NOTICE_SECONDS):
         where = f" ({finding.site}  {finding.site.code.strip()})" if finding.site else ""
         lines.append(f"So far: {finding.summary}{where}")
-    return printable("\n".join([*lines, "Still waiting. Interrupt ends the cell with the verdict so far."]))
+    return printable("\n".join([*lines, f"Still waiting. {way_out} ends the cell with the verdict so far."]))
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:

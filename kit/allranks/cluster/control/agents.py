@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import msgspec
 from allranks.channel import CLOSED, Channel, Server
 from allranks.log import tolerate
 from allranks.protocol.agent import AgentHello, Order, Update
+from allranks.protocol.prompt import DebuggerEvent
 from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.changes import Change
@@ -50,6 +52,7 @@ class Agents:
     def __init__(self, size: int, host: str, key: str, on_output: Callable[[int, bytes, bytes], None]) -> None:
         self.run = Run(size)
         self.changed = threading.Condition()  # guards `run`
+        self.debugger_events: queue.SimpleQueue[tuple[int, DebuggerEvent]] = queue.SimpleQueue()
         self._links: dict[int, _Link] = {}
         self._on_output = on_output
         self._order_ids = itertools.count(1)
@@ -137,6 +140,8 @@ class Agents:
             if update.answers:
                 link.answered.add(update.answers)
                 self.changed.notify_all()
+        if update.debugger:
+            self.debugger_events.put((rank, update.debugger))
 
     def _check_silence(self) -> None:
         for rank, link in self._links.items():

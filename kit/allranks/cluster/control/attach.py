@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from allranks.channel import EVERYWHERE, route_to
+from allranks.channel import EVERYWHERE, require_ipv4, route_to
 from allranks.errors import AllranksError
 from allranks.protocol.hub import Controller
 
@@ -26,6 +26,8 @@ def find_controller(target: str) -> Controller:
         raise AllranksError(f"{path} is not a controller's client file. Give its ipcontroller-client.json.")
     transport, _, interface = str(connection["interface"]).partition("://")
     host = connection["location"] if interface in ("*", EVERYWHERE) else interface
+    if transport == "tcp":
+        require_ipv4(host, "Start the controller with an IPv4 address as its --ip and --location.")
     if transport == "tcp" and not connection.get("ssh"):
         _check_controller_is_reachable(host, connection["registration"], path)
     return _with_our_address(connection, host, interface)

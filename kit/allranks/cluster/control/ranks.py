@@ -8,21 +8,22 @@ import math
 import os
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any
 
 from allranks.channel import EVERYWHERE, LOOPBACK
 from allranks.cluster.control.agents import Agents
 from allranks.cluster.control.attach import find_controller
 from allranks.cluster.control.engines import Engines
+from allranks.cluster.control.gpus import share_out
 from allranks.cluster.launch.hub_handle import HubHandle
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.router import OutputRouter
 from allranks.errors import AllranksError
 from allranks.guard.voter import Voter
 from allranks.log import logger
-from allranks.protocol.engine import CellResult, EngineInfo, EngineRequest, Join, Leave, Reply, Survey
+from allranks.protocol.engine import EngineInfo, EngineRequest, Join, Leave, Reply, Survey
 from allranks.protocol.hub import Controller
 from allranks.protocol.version import VERSION, require_same
 from allranks.trace.ranges import label, subject
@@ -38,7 +39,7 @@ class Ranks:
     def __init__(self, options: Options, progress: Progress) -> None:
         self.options = options
         self.marker = f"\x1e{secrets.token_hex(8)}"  # begins a display in a rank's stdout
-        self.running: dict[int, Future[CellResult]] = {}  # each rank's latest cell
+        self.running: dict[int, Future[Any]] = {}  # each rank's latest cell, or other request that may take long
         self._cleanup = contextlib.ExitStack()
         self.output = OutputRouter()
         self._cleanup.callback(self.output.close)
@@ -121,17 +122,16 @@ class Ranks:
 
     def _join(self, controller: Controller, arbiter_port: int) -> None:
         options, first = self.options, self.surveys[0]
-        slots: Counter[tuple[str, str]] = Counter()
+        shares = share_out([(survey.host, survey.gpus) for survey in self.surveys.values()], options.devices or 1)
         futures = {}
-        for rank, survey in self.surveys.items():
-            gpus = survey.host, survey.gpus  # ranks that see the same GPUs share them out
+        for rank, gpus in enumerate(shares):
             request = Join(
                 rank=rank,
                 size=self.size,
                 runtime=options.runtime,
                 devices=options.devices,
                 for_script=options.for_script,
-                gpu_slot=slots[gpus],
+                gpus=gpus,
                 owned=options.attach is None,
                 key=self.hub.key,
                 notebook=(controller.address, self.agents.server.port),
@@ -144,7 +144,6 @@ class Ranks:
                 verbose=not logger.disabled,
             )
             futures[rank] = self.call_rank(rank, request)
-            slots[gpus] += 1
         self.devices = self.gather(futures)
 
     def _wait_for_agents(self, controller: Controller) -> None:
@@ -176,6 +175,14 @@ class Ranks:
 
     def call_rank(self, rank: int, request: EngineRequest[Reply]) -> Future[Reply]:
         return self._engines.call_engine(self._ids[rank], request)
+
+    def begin(self, request: EngineRequest[Reply], ranks: Iterable[int]) -> dict[int, Future[Reply]]:
+        """Send a request that may take long. Until they reply, these ranks are not `free`."""
+        while not self.agents.debugger_events.empty():  # left over from a cell that was stopped
+            self.agents.debugger_events.get()
+        futures = {rank: self.call_rank(rank, request) for rank in ranks}
+        self.running |= futures
+        return futures
 
     def call(
         self, request: EngineRequest[Reply], ranks: Iterable[int] | None = None, *, seconds: float = math.inf

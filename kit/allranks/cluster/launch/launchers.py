@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import shlex
 import shutil
@@ -15,16 +16,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 from ipyparallel.cluster import launcher as ipp
 from traitlets import import_item
 
-from allranks.channel import route_to
+from allranks.channel import require_ipv4, route_to
 from allranks.cluster.launch.options import Options
+from allranks.engine import gpus
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 
 _SQUEUE_SECONDS = 2.0  # a site's Slurm controller serves all of its users
 _SSH_AT_ONCE = 8  # by default, sshd turns logins away when ten are under way
+_OVER_SSH = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_SLURM_EXPORT = ("SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
+_GPU_TRANSPORTS = {"nvidiactl": "cuda", "kfd": "rocm"}  # UCX's names, by the file of their driver
+_WITHOUT_IPV4 = (
+    "If the hosts can reach this one over IPv4, give that address with --set Cluster.controller_location=ADDRESS. "
+    "Otherwise use `allranks record`, which needs no network."
+)
 
 
 class Launcher:
@@ -49,7 +59,11 @@ class Launcher:
 
     def address(self) -> str:
         """The name or address by which the engines' hosts know this one."""
-        return socket.gethostname()
+        name = socket.gethostname()
+        if _has_only_ipv6():
+            raise AllranksError(f"{name} has only IPv6, and allranks connects its ranks over IPv4. {_WITHOUT_IPV4}")
+        require_ipv4(name, _WITHOUT_IPV4)
+        return name
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         return {}
@@ -82,7 +96,7 @@ class Mpi(Launcher):
         if not on_loopback:
             return {}
         # MPI's own sockets stay on loopback, and ranks that outnumber the cores yield instead of spinning.
-        ours = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "OMPI_MCA_btl": "^tcp"}
+        ours = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl": "^tcp"} | _local_ucx()
         ours |= {"HYDRA_IFACE": "lo", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
         ours |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -116,8 +130,17 @@ class Slurm(Batch):
         # ipyparallel's own template ignores `options`, which is the place for --gpus-per-task and the like.
         extra = "#SBATCH {options}\n" if self.engines.options else ""
         self.engines.default_template = (
-            f"#!/bin/sh\n#SBATCH --export=ALL\n#SBATCH --job-name=allranks\n{extra}srun {{program_and_args}}\n"
+            f"#!/bin/sh\n#SBATCH --job-name=allranks\n{extra}srun --export=ALL {{program_and_args}}\n"
         )
+        self._export_variables()
+
+    def _export_variables(self) -> None:
+        """The engines learn from a variable where to connect. Only the user's own --export may say otherwise."""
+        engines = self.engines
+        for name in _SLURM_EXPORT:  # a site's defaults, or those of the notebook's own job, which beat any template
+            os.environ.pop(name, None)
+        if not (engines.batch_template or engines.batch_template_file or "--export" in engines.options):
+            engines.submit_command = [*engines.submit_command, "--export=ALL"]
 
     def has_failed(self) -> bool:
         if time.monotonic() - self._asked_at < _SQUEUE_SECONDS or not shutil.which("squeue"):
@@ -150,16 +173,18 @@ class Ssh(Launcher):
 
     def address(self) -> str:
         # Other hosts may not know a workstation's name, and the workstation may take it to mean loopback.
-        for host in self.engines.engines:
+        for login in self.engines.engines:
+            host = login.rpartition("@")[2].partition(":")[0]
+            require_ipv4(host, _WITHOUT_IPV4)
             with tolerate(f"find a route to {host}", OSError):
-                address = route_to(host.rpartition("@")[2].partition(":")[0])
+                address = route_to(host)
                 if not address.startswith("127."):
                     return address
         return super().address()
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         """ssh passes on no variables by itself."""
-        return {name: os.environ[name] for name in ("JAX_PLATFORMS", "XLA_FLAGS") if name in os.environ}
+        return {name: os.environ[name] for name in _OVER_SSH if name in os.environ}
 
     def start(self) -> None:
         logins, pool = self._logins, ThreadPoolExecutor(_SSH_AT_ONCE)
@@ -201,6 +226,20 @@ class Ssh(Launcher):
             thread.start()
         for thread in threads:
             thread.join()
+
+
+def _local_ucx() -> dict[str, str]:
+    """Without a transport for GPUs, UCX takes their memory for the host's, and a GPU-aware MPI crashes."""
+    for_gpus = [name for file, name in _GPU_TRANSPORTS.items() if (gpus.DEVICES / file).exists()]
+    quiet = {"UCX_WARN_INVALID_CONFIG": "n"} if for_gpus else {}  # this UCX may have been built without them
+    return {} if "UCX_TLS" in os.environ else {"UCX_TLS": ",".join(["self", "sm", *for_gpus])} | quiet
+
+
+def _has_only_ipv6() -> bool:
+    """By its interfaces, since a host's own name often stands for loopback."""
+    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    addresses = (ipaddress.ip_address(e.address) for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
+    return {address.version for address in addresses if not (address.is_loopback or address.is_link_local)} == {6}
 
 
 def _ssh(engine: Any) -> list[str]:

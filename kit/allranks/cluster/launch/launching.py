@@ -12,7 +12,7 @@ from typing import Any
 
 import ipyparallel
 
-from allranks.channel import EVERYWHERE, LOOPBACK, free_port
+from allranks.channel import EVERYWHERE, LOOPBACK, free_port, require_ipv4
 from allranks.cluster.launch.launchers import Ssh, launcher_for
 from allranks.cluster.launch.options import Options
 from allranks.cluster.launch.site import configuration
@@ -48,6 +48,7 @@ class Launch:
         self.uses_ssh = isinstance(self._launcher, Ssh)
         self.bind = self._choose_bind()
         self.address = self._choose_address()
+        require_ipv4(self.address)
 
     def _choose_bind(self) -> str:
         """The address on which the controller and our own servers listen."""

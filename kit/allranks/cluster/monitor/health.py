@@ -77,7 +77,7 @@ class Health:
             ranks.agents.order(wanted, Sync())
             if stuck := recovery.stuck_ranks(ranks, self._failed_cells) & wanted:
                 remedy = "`%ranks restart`"
-                if ranks.size > 1:
+                if ranks.size > 1 and recovery.is_possible(ranks):
                     remedy = f"`%ranks recover` to keep your variables, or {remedy}"
                 return f"{subject(stuck, 'is', 'are').capitalize()} still stuck: run {remedy}."
         if self._disconnected and len(wanted) > 1:

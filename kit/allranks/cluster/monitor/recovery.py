@@ -40,6 +40,11 @@ def renew_communicators(ranks: Ranks) -> None:
     ranks.call(engine.RenewCommunicators(whole), seconds=60)
 
 
+def is_possible(ranks: Ranks) -> bool:
+    """MPI's calls wait on the host, wherever their data is."""
+    return ranks.options.runtime == "mpi" or all("CPU" in devices for devices in ranks.devices.values())
+
+
 def recover(ranks: Ranks, cells: list[int]) -> str:
     """Returns what was kept and what was lost."""
     if gone := ranks.agents.dead | ranks.agents.silent:
@@ -50,8 +55,11 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
         _await_freedom(ranks, cells, Sync())
         renew_communicators(ranks)
         return "The ranks are free, with all their variables. The hung call failed, so its result was never assigned."
-    if any("cpu" not in devices for devices in ranks.devices.values()):
-        raise AllranksError(f"Cannot recover: only collectives on CPUs can be broken off. {_RESTART}")
+    if not is_possible(ranks):
+        raise AllranksError(
+            "Cannot recover: a collective is freed by breaking gloo's connections, and GPUs and TPUs do not use those. "
+            f"{_RESTART}"
+        )
     _await_freedom(ranks, cells, BreakConnections())
     ranks.call(engine.ForgetRendezvous(), [0])
     salt = secrets.token_hex(8)

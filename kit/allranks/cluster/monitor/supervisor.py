@@ -9,7 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from allranks.cluster.control.ranks import Ranks
-from allranks.cluster.output.screens import Screen
+from allranks.cluster.monitor.debuggers import Debuggers
+from allranks.cluster.monitor.prompt import Prompt, Quit
+from allranks.cluster.output.screens import Background, Screen
 from allranks.diagnosis.activity import seconds_without_progress
 from allranks.diagnosis.digests import settled_disputes
 from allranks.diagnosis.evidence import Evidence
@@ -17,7 +19,18 @@ from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.verdict import diagnose
-from allranks.protocol.agent import CutCell, HaltMpi, Interrupt, ReleaseMpi, Sync, TakeStacks
+from allranks.diagnosis.waits import Wait
+from allranks.protocol.agent import (
+    ClosePrompt,
+    CompileAlone,
+    CutCell,
+    HaltMpi,
+    Interrupt,
+    ReleaseMpi,
+    RestartWaits,
+    Sync,
+    TakeStacks,
+)
 from allranks.protocol.engine import CellResult
 from allranks.trace.entries import Cut, Return
 from allranks.trace.records import Flag, Halt, Kind, State
@@ -28,27 +41,40 @@ GRACE_SECONDS = 3.0
 UNDECIDED_GRACE_SECONDS = 15.0
 COMPILE_GRACE_SECONDS = 60.0
 _SETTLED_SECONDS = 0.2
+_ALONE_SECONDS = 0.3  # a small program with nothing to tune is ready by then, and need not be compiled twice
 _TICK_SECONDS = 0.03
+_STACK_SECONDS = 3.0  # between the stacks that are taken during a wait
+_STACK_SHARE = 0.02  # or this share of a very long wait, since they all stay in the trace
 _DIAGNOSIS_SHARE = 0.1  # of one core, at most
 
 
 class Supervisor:
     """Diagnoses one running cell whenever a rank sits in a call, and acts on the verdict and its wait-for graph."""
 
-    def __init__(self, ranks: Ranks, number: int, futures: dict[int, Future[CellResult]], screen: Screen) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        number: int,
+        futures: dict[int, Future[CellResult]],
+        screen: Screen,
+        flush: Callable[[], None],
+    ) -> None:
         self._ranks, self._agents, self._screen = ranks, ranks.agents, screen
         self.number, self._futures = number, futures
         self.interrupted = False  # set by a signal handler, or by another thread
         self._failed_at: float | None = None  # when a rank was first seen to have raised or died
         self._wake = threading.Event()
         self._stacks_due = NOTICE_SECONDS / 2
+        self._debuggers = Debuggers(ranks, number, futures)
+        self._prompt = Prompt(self._debuggers, screen, flush)
         for future in futures.values():
             future.add_done_callback(lambda _: self._wake.set())
 
     def supervise(self) -> None:
         """Returns when the cell is over, or has been stopped and cut."""
         reason = self._watch()
-        if reason == "finding":
+        if reason == "finding" and not self._debuggers.are_active:
+            self._agents.order(self._unfinished(), ClosePrompt(stops_cell=False), seconds=0)
             self._let_settle()
         if reason:
             self._stop(reason)
@@ -63,7 +89,7 @@ class Supervisor:
                     self._agents.note(rank, Cut(self.number, seen.clock + 10**9, reason))
 
     def _unfinished(self) -> set[int]:
-        return {rank for rank, future in self._futures.items() if not future.done()} - self._agents.dead
+        return self._debuggers.unfinished
 
     def _nap(self) -> None:
         self._wake.wait(_TICK_SECONDS)
@@ -78,9 +104,11 @@ class Supervisor:
 
     def _watch(self) -> str:
         """Returns the reason to stop the cell, or nothing once it has ended by itself."""
-        notice, next_look = "", 0.0
+        notice, next_look, cost = "", 0.0, 0.0
         while self._unfinished():
             self._nap()
+            if self._debuggers.are_active and (reason := self._attend_the_prompt()):
+                return reason
             if self.interrupted:
                 return "interrupt"
             began = time.monotonic()
@@ -90,7 +118,8 @@ class Supervisor:
                 notice, self._stacks_due = "", NOTICE_SECONDS / 2
             elif began >= next_look:
                 verdict = self._look()
-                next_look = began + (time.monotonic() - began) / _DIAGNOSIS_SHARE
+                last_cost, cost = cost, time.monotonic() - began
+                next_look = began + min(last_cost, cost) / _DIAGNOSIS_SHARE  # one slow look may have been an import
                 if reason := self._reason_to_stop(verdict):
                     return reason
                 self._release(verdict)
@@ -98,10 +127,27 @@ class Supervisor:
             self._screen.update(notice)
         return ""
 
+    def _attend_the_prompt(self) -> str:
+        """Nothing is diagnosed while a rank is paused, and its peers' waits start anew afterwards."""
+        try:
+            self._prompt.run(lambda: self.interrupted or self._has_died())
+        except Quit:
+            self.interrupted = True
+        except EOFError:
+            self._screen.say("There is no standard input for a prompt, so this cell goes on past its breakpoints.\n")
+            self._agents.order(self._futures, ClosePrompt(stops_cell=False))
+            self._debuggers.forget()
+        self._agents.order(self._futures, RestartWaits())
+        self._failed_at = None
+        return "finding" if self._has_died() else ""
+
+    def _has_died(self) -> bool:
+        return not self._agents.dead.isdisjoint(self._futures)
+
     def _has_failed(self) -> bool:
         with self._agents.changed:
             endings = [seen.of_cell(Return, self.number) for seen in self._agents.run.ranks.values()]
-        return any(ending and ending.error for ending in endings) or not self._agents.dead.isdisjoint(self._futures)
+        return any(ending and ending.error for ending in endings) or self._has_died()
 
     def _reason_to_stop(self, verdict: Verdict) -> str:
         """After a failure the others may be saving their work, so they run on until they wait, or until the timeout."""
@@ -122,14 +168,20 @@ class Supervisor:
         waited = max((waiting.seconds for waiting in verdict.waiting), default=0.0)
         stalled = verdict.suspicion.waited if verdict.suspicion else None
         if stalled and stalled >= self._stacks_due:
-            self._stacks_due = min(2 * stalled, stalled + 30)
+            self._stacks_due = stalled + min(stalled, max(_STACK_SECONDS, stalled * _STACK_SHARE))
             self._agents.order(self._unfinished(), TakeStacks(), seconds=0)
-        return notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
+        return self._notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
+
+    def _notice_text(self, verdict: Verdict) -> str:
+        return notice_text(verdict, "`%ranks recover`" if isinstance(self._screen, Background) else "Interrupt")
 
     def _release(self, verdict: Verdict) -> None:
         for group, position in settled_disputes(verdict.evidence.cell):
             if all(finding.group != group for finding in verdict.findings):
                 self._ranks.arbiter.accept(self.number, group, position)
+        for wait in _may_go_alone(verdict.evidence.graph):
+            if wait.seconds > _ALONE_SECONDS:
+                self._agents.order([wait.rank], CompileAlone(wait.call.serial))
         for call in verdict.evidence.graph.releasable:
             if call.flags & Flag.LAUNCH:
                 self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)
@@ -158,14 +210,15 @@ class Supervisor:
                 self._refuse(finding, graph)
             moving = self._unfinished() - self._agents.silent
             if not graph.releasable:
-                moving -= {wait.rank for wait in graph.live if wait.seconds > _SETTLED_SECONDS and not wait.background}
+                in_calls = (wait for wait in graph.live if not (wait.background or wait in _may_go_alone(graph)))
+                moving -= {wait.rank for wait in in_calls if wait.seconds > _SETTLED_SECONDS}
             if any(now.compiling for rank, now in graph.activities.items() if rank in moving):
                 deadline = min(time.monotonic(), began + min(COMPILE_GRACE_SECONDS, timeout)) + GRACE_SECONDS
             if verdict.findings and _could_change_the_majority(verdict.findings[0], moving):
                 deadline = max(deadline, began + min(UNDECIDED_GRACE_SECONDS, timeout))
             if not moving or time.monotonic() > deadline:
                 return
-            self._screen.update(notice_text(verdict) if time.monotonic() > began + _SETTLED_SECONDS else "")
+            self._screen.update(self._notice_text(verdict) if time.monotonic() > began + _SETTLED_SECONDS else "")
             self._nap()
 
     def _refuse(self, finding: Finding, graph: WaitGraph) -> None:
@@ -187,7 +240,7 @@ class Supervisor:
         for wait in graph.live:
             state, returned = wait.call.state, graph.cell.ranks[wait.rank].returned
             inside = state == State.ENTERED or (state == State.PENDING and not returned)
-            can_give_up = wait.background or wait.call.kind in (Kind.KEY, Kind.SEND, Kind.RECEIVE)
+            can_give_up = wait.background or wait.call.kind in (Kind.KEY, Kind.SEND, Kind.RECEIVE, Kind.COMPILE)
             if inside and not can_give_up and wait.seconds > _SETTLED_SECONDS:
                 free.discard(wait.rank)
         return bool(free)
@@ -197,11 +250,14 @@ class Supervisor:
         if reason != "finding" or any(finding.waited is not None for finding in findings):
             native = reason == "timeout" and any(finding.cause is Cause.RUNTIME for finding in findings)
             self._agents.order(self._unfinished(), TakeStacks(native), seconds=12 if native else 3)
+        if self._debuggers.are_active:  # it is no fault of a rank's that it was paused
+            self._agents.order(self._futures, RestartWaits())
         self.cut(reason)
         self._halt()
         # A rank that was just told to go must enter: an interrupt now would leave its peers alone in there.
         self._until(lambda: not _about_to_enter(self._graph_now(), self._unfinished()), 1.0)
-        self._agents.order(self._unfinished(), Interrupt())
+        self._agents.order(self._unfinished(), ClosePrompt(stops_cell=True), seconds=0)
+        self._agents.order(self._unfinished() - self._debuggers.paused, Interrupt())
         self._until(lambda: not self._can_still_end(), 2.0)
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> None:
@@ -211,6 +267,11 @@ class Supervisor:
             if condition() or time.monotonic() > deadline:
                 return
             self._nap()
+
+
+def _may_go_alone(graph: WaitGraph) -> list[Wait]:
+    """Without the guard, a rank that went on from its compilation would hang in its launch instead."""
+    return graph.lone_compilations if graph.cell.guard else []
 
 
 def _is_failure(finding: Finding) -> bool:

@@ -38,6 +38,9 @@ class OutputRouter:
         """On return, all that was added earlier has been delivered. None stands for no cell."""
         self._run_and_wait(functools.partial(self._switch, output))
 
+    def wait_until_delivered(self) -> None:
+        self._run_and_wait(lambda: None)
+
     def recent_stderr(self) -> str:
         """The end of what the ranks wrote to stderr since the last cell."""
         chunks: list[bytes] = []

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import html
 import itertools
+import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from allranks.cluster.output.output import Folded, Output
+from allranks.cluster.output.cursor import lines_of
+from allranks.cluster.output.folding import Folded, Part, as_text, with_label
+from allranks.cluster.output.limits import MOST_CHARACTERS
+from allranks.cluster.output.markup import Bundle, as_bundle, left_for_the_end
+from allranks.cluster.output.output import Output
+from allranks.cluster.output.reloads import STILL_RUNNING, StandIn
 from allranks.log import tolerate
 from allranks.report import Report
 from allranks.trace.ranges import label
 from allranks.views.text import printable
 
-_MOST_CHARACTERS = 40_000  # of one cell's text in a notebook
+_BLANK: Bundle = {"text/plain": ""}
+_QUIET_SECONDS = 0.5  # after a pause: a step that is quicker than this needs no display to redraw
 
 
-def _line(folded: Folded | str) -> str:
-    """A string is a remark of our own, which has no ranks."""
-    if isinstance(folded, str):
-        return folded
-    text = folded.item.text
-    if folded.item.stream == "display":
-        text = str(folded.bundle["data"].get("text/plain", "(a display)"))
-    return "".join(f"[{label(folded.ranks)}] {printable(line)}\n" for line in text.split("\n"))
+def labelled(ranks: Iterable[int], text: str) -> str:
+    """Text from these ranks, safe to print, with its colours, and with their label before each line."""
+    return with_label(ranks, lines_of(text))
 
 
 def _write(file: TextIO, text: str) -> None:
@@ -46,6 +49,7 @@ class Terminal:
 
     def __init__(self, stdout: TextIO | None = None) -> None:
         self._stdout = stdout
+        self._files: Path | None = None
         self._printed_at = self._noticed_at = 0.0
 
     @contextlib.contextmanager
@@ -53,7 +57,10 @@ class Terminal:
         yield functools.cache(lambda step: print(step, file=sys.stderr))
 
     def open(self, marker: str, files: Path) -> Output:
-        self._output, self._printed_at = Output(marker, None, self._print), time.monotonic()
+        """With the same `files` again, the cell goes on after a pause."""
+        if files != self._files:
+            self._files, self._output = files, Output(marker, None, self._print)
+        self._printed_at = time.monotonic()
         return self._output
 
     def update(self, notice: str) -> None:
@@ -66,12 +73,27 @@ class Terminal:
             _write(sys.stderr, notice + "\n")
 
     def close(self) -> None:
-        self._print(self._output.folded())
+        self._output.drain(unfinished=True)
+
+    def say(self, text: str) -> None:
+        _write(self._stdout or sys.stdout, text)
+
+    def ask(self, prompt: str) -> str:
+        """A line from the user. Raises EOFError where nobody can give one."""
+        try:
+            with contextlib.redirect_stdout(self._stdout or sys.stdout):
+                line = input(prompt)
+        except (EOFError, OSError, RuntimeError, ValueError) as error:  # stdin may also be closed, or pytest's
+            self.say("\n")
+            raise EOFError from error
+        if not sys.stdin.isatty():  # a terminal has shown it already
+            self.say(f"{printable(line)}\n")
+        return line
 
     def _print(self, batch: list[Folded]) -> None:
         for to_stderr, lines in itertools.groupby(batch, lambda folded: folded.item.stream == "stderr"):
             file = sys.stderr if to_stderr else self._stdout or sys.stdout
-            _write(file, "".join(map(_line, lines)))
+            _write(file, as_text(lines))
 
 
 class Silent(Terminal):
@@ -85,119 +107,153 @@ class Silent(Terminal):
 
 
 class Notebook:
-    """Redraws one bounded display while the cell runs, and leaves ordinary outputs when it ends."""
+    """Redraws one bounded display while the cell runs, and leaves ordinary outputs when it ends or pauses."""
 
     def __init__(self) -> None:
+        self._files: Path | None = None
         self._handle: Any = None
-        self._shown, self._shown_at, self._pause = "", 0.0, 0.1
+        self._blank = self._shown = _BLANK
+        self._drawn: object = None  # what the last drawing depended on
+        self._due = 0.0
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:
-        self._reserve()
+        self._reserve(_BLANK)
         try:
-            yield lambda step: self._show(f"{step} ...")
+            yield lambda step: self._show({"text/plain": f"{step} ..."})
         finally:
-            self._show("")
+            self._release()
 
-    def _reserve(self) -> None:
+    def _reserve(self, blank: Bundle) -> None:
         """It starts and ends empty, so that what a saved notebook holds does not depend on timing."""
-        from IPython.display import display
+        self._handle, self._blank, self._shown = _display(blank, display_id=True), blank, _BLANK
 
-        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+    def _release(self) -> None:
+        if self._shown != _BLANK:
+            self._handle.update(self._blank, raw=True)
+        self._handle, self._shown, self._drawn = None, _BLANK, None
 
     def open(self, marker: str, files: Path) -> Output:
-        self._reserve()
-        self._output = Output(marker, files)
+        """With the same `files` again, the cell goes on after a pause."""
+        if files == self._files:
+            self._due = time.monotonic() + _QUIET_SECONDS
+        else:
+            self._files, self._output = files, Output(marker, files)
+            self._begin()
         return self._output
 
+    def _begin(self) -> None:
+        self._reserve(_BLANK)
+
     def update(self, notice: str) -> None:
-        if time.monotonic() - self._shown_at >= self._pause:
-            text = self._text() + notice
-            # Each update sends the whole text again, so a long one is redrawn less often.
-            self._shown_at, self._pause = time.monotonic(), 0.1 + len(text) / 20_000
-            self._show(text)
+        state = (self._output.updated_at, notice)
+        if state == self._drawn or time.monotonic() < self._due:
+            return
+        self._drawn, bundle = state, as_bundle([*self._parts(), notice])
+        self._show(bundle)
+        # Each update sends everything again, so a large one is redrawn less often.
+        seconds = min(len(bundle["text/plain"]), MOST_CHARACTERS) / 20_000 + len(bundle.get("text/html", "")) / 1e6
+        self._due = time.monotonic() + 0.1 + seconds
 
     def close(self) -> None:
-        from IPython.display import display
-
-        self._show("")
-        for stream, group in itertools.groupby(self._bounded(), _destination):
+        self._release()
+        for stream, group in itertools.groupby(self._output.take(), _destination):
             if stream != "display":
-                file = sys.stderr if stream == "stderr" else sys.stdout
-                _write(file, "".join(map(_line, group)))
+                _write(sys.stderr if stream == "stderr" else sys.stdout, as_text(group))
                 continue
-            for folded in group:
-                assert not isinstance(folded, str)
-                print(f"[{label(folded.ranks)}]", flush=True)
-                display(folded.bundle["data"], metadata=folded.bundle.get("metadata"), raw=True)
+            for part in group:
+                assert isinstance(part, Folded)
+                print(f"[{label(part.ranks)}]", flush=True)
+                _display(**json.loads(part.item.bundle))
 
-    def _text(self) -> str:
-        return "".join(map(_line, self._bounded()))
+    def say(self, text: str) -> None:
+        _write(sys.stdout, text)
 
-    def _bounded(self) -> Iterator[Folded | str]:
-        """Many ranks may each stay within their own bounds, and still be too much together."""
-        items = self._output.folded()
-        sizes = [0 if _destination(folded) == "display" else len(_line(folded)) for folded in items]
-        shortened = sum(sizes) > _MOST_CHARACTERS
-        if shortened:
-            head = _how_many_fit(sizes, _MOST_CHARACTERS // 2)
-            tail = _how_many_fit(reversed(sizes), _MOST_CHARACTERS // 2)
-            yield from items[:head]
-            yield "...\n"
-            yield from items[max(head, len(items) - tail) :]
-        else:
-            yield from items
-        if shortened or self._output.incomplete:
-            yield self._output.whereabouts() + "\n"
+    def ask(self, prompt: str) -> str:
+        try:
+            return input(prompt)
+        except NotImplementedError as error:  # the front end has no input box, as under nbval
+            raise EOFError from error
 
-    def _show(self, text: str) -> None:
-        if text != self._shown and self._handle:
-            self._shown = text
-            self._handle.update({"text/plain": text.rstrip("\n")}, raw=True)
+    def _parts(self) -> list[Part]:
+        return self._output.parts()
+
+    def _show(self, bundle: Bundle) -> None:
+        if bundle == self._shown:
+            return
+        if self._handle is None:
+            self._reserve({})  # after a pause. Without any data it takes no room, and nbval does not count it.
+        self._shown = bundle
+        self._handle.update(bundle, raw=True)
 
 
 class Background(Notebook):
-    """The cell that started it is over, so everything must go into the one display that it left."""
+    """The cell that started it is over, so everything goes into the displays that it left: output, then verdict."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said = ""
+        self._in_notebook = _in_notebook()  # a terminal can redraw nothing, so it gets everything at the end
+        self._cell = contextvars.copy_context()  # tells the kernel to which cell a new display belongs
+
+    def _begin(self) -> None:
+        if self._in_notebook:
+            self._reserve(_BLANK)
+            self._verdict = _display(STILL_RUNNING, display_id=True)
+            self._stand_in = StandIn()
+
+    def update(self, notice: str) -> None:
+        if self._in_notebook:
+            super().update(notice)
 
     def close(self) -> None:
-        self._show(self._text())
+        if self._in_notebook:
+            self._show(as_bundle(self._parts()))
+
+    def say(self, text: str) -> None:
+        self._said, self._drawn = (self._said + text)[-MOST_CHARACTERS:], None
+
+    def ask(self, prompt: str) -> str:
+        raise EOFError
+
+    def _parts(self) -> list[Part]:
+        return [*super()._parts(), self._said]
 
     def conclude(self, report: Report | None, remark: str) -> None:
-        parts = "".join(_markup(folded) for folded in [*self._bounded(), remark])
-        bundle = {
-            "text/plain": "\n".join(filter(None, [self._text().rstrip(), remark, str(report or "")])),
-            "text/html": f"<pre>{parts}</pre>{report._repr_html_() if report else ''}",
-        }
-        if self._handle:
-            self._handle.update(bundle, raw=True)
+        parts = self._parts()
+        text = "\n".join(filter(None, [remark, str(report or "")]))
+        if not self._in_notebook:
+            _write(sys.stdout, f"{as_text(parts)}{text}\n")
+            return
+        markup = (f"<pre>{html.escape(remark)}</pre>" if remark else "") + (report._repr_html_() if report else "")
+        output, verdict = as_bundle(parts), {"text/plain": text, "text/html": markup}
+        self._show(output)
+        self._verdict.update(verdict, raw=True)
+        late = []
+        for part in left_for_the_end(parts):
+            late += [{"data": {"text/plain": f"[{label(part.ranks)}]"}}, json.loads(part.item.bundle)]
+        self._stand_in.fill([output, verdict, *(each["data"] for each in late)])
+        for each in late:
+            self._cell.run(_display, **each)
 
 
-def _markup(folded: Folded | str) -> str:
-    if isinstance(folded, str):
-        return html.escape(folded)
-    markup = html.escape(_line(folded))
-    if folded.item.stream == "display" and "image/png" in folded.bundle["data"]:
-        picture = html.escape(folded.bundle["data"]["image/png"])
-        markup += f'<img src="data:image/png;base64,{picture}">\n'
-    return markup
+def _display(data: Bundle, **options: Any) -> Any:
+    from IPython.display import display
+
+    return display(data, raw=True, **options)
 
 
-def _destination(folded: Folded | str) -> str:
-    if isinstance(folded, str) or folded.item.stream == "note":
-        return "stdout"
-    plain = folded.item.stream == "display" and folded.bundle["data"].keys() <= {"text/plain"}
-    return "stdout" if plain else folded.item.stream
+def _destination(part: Part) -> str:
+    return "stdout" if isinstance(part, str) else part.item.stream
 
 
-def _how_many_fit(sizes: Iterable[int], budget: int) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda total: total <= budget, itertools.accumulate(sizes)))
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
 
 
 Screen = Terminal | Notebook
 
 
 def default_screen() -> Screen:
-    ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        return Notebook()
-    return Terminal()
+    return Notebook() if _in_notebook() else Terminal()

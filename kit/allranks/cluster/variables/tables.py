@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class RankTable(NamedTuple):
 
     header: list[str]
     rows: list[list[str]]
-    marked: range  # the rows in which ranks differ, which come first
+    marked: Collection[int]  # the rows to look at, such as those in which ranks differ
     caption: str = ""
     unknown: range = range(0)  # the rows that could not be compared, which come next
 

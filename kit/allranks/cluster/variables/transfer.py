@@ -1,4 +1,4 @@
-"""Move values between the ranks and the notebook: `%ranks pull` and `push`."""
+"""`%ranks pull`: put the ranks' pieces of a value together in the notebook."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import numpy as np
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.gaps import largest_difference
 from allranks.cluster.control.ranks import Ranks
-from allranks.cluster.variables.asking import ask, free_ranks
+from allranks.cluster.variables.asking import ask
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Index
-from allranks.protocol.variables import Assign, Container, GetPiece, GlobalArray, LocalValue, Pickled, Piece
-from allranks.trace.ranges import alike, label
+from allranks.protocol.variables import Container, GetPiece, GlobalArray, LocalValue, Pickled, Piece
+from allranks.trace.ranges import alike
 
 P = TypeVar("P", bound=Piece)
 
@@ -115,12 +115,3 @@ def _whole_array(pieces: list[GlobalArray], path: str) -> np.ndarray:
     for index, data in known.items():
         whole[tuple(slice(*bounds) for bounds in index)] = data
     return whole
-
-
-def push(ranks: Ranks, name: str, value: object) -> str:
-    free = free_ranks(ranks)
-    try:
-        ranks.call(Assign(name, value), free)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise AllranksError(f"{name} cannot be sent: {error}. Create it in an %%allranks cell instead.") from None
-    return f"sent {name} to {label(free)}"

@@ -86,7 +86,7 @@ _SKIPPED = (
     "Every rank must make the same calls, as many times. Look for a branch, an early stop or a loop length "
     "that depends on the rank or on its own data, and let all ranks agree on it first."
 )
-_EVEN = "No side has a majority. The one named makes the call that the other lacks; either may need the change."
+_EVEN = "Either side may need the change."
 _REPEATED = (
     "This line ran before. If an earlier pass was the one left out, the passes since have mixed different steps."
 )

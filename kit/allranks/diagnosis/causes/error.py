@@ -77,6 +77,8 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
         if len(messages := alike({rank: errors[rank].message for rank in ranks})) > 1:
             details += [f"The message on {label(same)}: {_first_words(errors[same[0]])}" for same in messages[:4]]
     sides = [*(Side(tuple(ranks), *_kind(errors[ranks[0]])) for ranks in kinds), *sides_of(fault.calls)]
+    if len(sides) == 1 and not fault.culprits and first.traceback:  # all ranks agree, and the traceback has the line
+        sides = []
     advice = "The other ranks cannot go on without it. Fix this error first." if fault.calls else ""
     return Explanation(f"{label(errors)} raised {headline}", sides, details, advice)
 

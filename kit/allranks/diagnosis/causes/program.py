@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
+from allranks.diagnosis.compilations import CACHE_ADVICE
 from allranks.diagnosis.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
@@ -30,12 +31,23 @@ _SAME_LINES = (
     "The programs compute the same, but on CPUs jax 0.12 pairs collectives by a fingerprint that includes source "
     "lines, so they would hang. Make the first call, or `.lower()`, from the same line on all ranks."
 )
+_CACHED_FINGERPRINT = (
+    "The programs compute the same, but on CPUs jax 0.12 pairs collectives by a fingerprint, and a program from the "
+    "cache has another than one that was just compiled. So they would hang."
+)
 _SAME_MESH = "Build the mesh from the same list of devices, in one order, on all ranks."
+_SAME_ORDER = (
+    "The ranks gave XLA the same program, and it scheduled the collectives differently. Use the same compiler flags on "
+    "all ranks, and let them share their tuning, or turn it off with XLA_FLAGS=--xla_gpu_autotune_level=0."
+)
 _MOST_SETTINGS = 6
 
 
 def explain(evidence: Evidence, difference: Difference) -> Explanation:
     odd, usual = difference.pair
+    cached = [evidence.graph.compilations.is_from_the_cache(call) for call in (odd, usual)]
+    if odd.operation.program == usual.operation.program and cached[0] != cached[1]:
+        return _explain_cache(difference, odd if cached[0] else usual)
     what, versions, advice = _first_difference(odd.operation, usual.operation)
     details = ["The first difference:", *_by_side(difference, versions), *other_history(evidence.cell, difference)]
     if difference.culprits:
@@ -43,6 +55,12 @@ def explain(evidence: Evidence, difference: Difference) -> Explanation:
     else:
         summary, details = f"the ranks run different programs: {what} differs", [TIE, *details]
     return Explanation(summary, sides_of(difference.calls), details, advice)
+
+
+def _explain_cache(difference: Difference, cached: Call) -> Explanation:
+    [ranks] = (side for side in difference.sides if cached.rank in side)
+    summary = f"only {label(ranks)} took {cached.operation.name} from the persistent cache"
+    return Explanation(summary, sides_of(difference.calls), [_CACHED_FINGERPRINT], CACHE_ADVICE)
 
 
 def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], str]:
@@ -54,6 +72,8 @@ def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], s
     if arguments := _first_arguments(a, b):
         return "an argument", arguments, "Pass arrays of the same shape, dtype and sharding on all ranks."
     lines = _first_lines(a.text, b.text) or ["(beyond what the trace keeps)"] * 2
+    if all(line.startswith("collective ") for line in lines):
+        return "the order of its collectives", lines, _SAME_ORDER
     constants = [re.search(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$", line) for line in lines]
     if all(constants):
         return "a constant", [f"{match[1]} {match[2]}" for match in constants if match], _SAME_VALUES

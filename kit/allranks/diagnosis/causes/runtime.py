@@ -71,7 +71,7 @@ _HELD_UP = (
     "Look at what the missing device runs before this collective: a host callback, a long computation, "
     "or a loop or branch that it leaves at another point. If there is none, suspect its driver."
 )
-_DEEP = " --deep shows which collective each device is in."
+_DEEP = " On CPUs, --deep shows which collective each device is in."
 
 
 def explain_frozen(evidence: Evidence, fault: Fault) -> Explanation:

@@ -28,7 +28,7 @@ _ORDINAL = re.compile(r"participant for device ordinal ([0-9]{1,9})")
 
 _WAIT_ADVICE = (
     "Those that write this are waiting. Look at the device or process that does not: it may compile, load data, run "
-    "another program or have gone. `allranks record --deep` shows where each one is."
+    "another program or have gone. On CPUs, `allranks record --deep` shows where each one is."
 )
 _IF_COPIED = " XLA withdraws this warning if the wait ends, so a log that was copied too early looks the same."
 _LESS_MEMORY = "Use a smaller batch or shard more, and check that no two processes share a device."

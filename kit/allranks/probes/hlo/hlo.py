@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from allranks.probes.hlo import hlo_groups
-from allranks.probes.hlo.hlo_text import Line, Location, Module, elements, without_layout
+from allranks.probes.hlo import hlo_calls, hlo_groups
+from allranks.probes.hlo.hlo_neighbours import Neighbours
+from allranks.probes.hlo.hlo_text import Line, Location, Module, elements, number, without_layout
 
 KINDS = (
     "all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter", "collective-permute",
-    "collective-broadcast",
+    "collective-broadcast", "collective-reduce",
 )  # fmt: skip
 MAX_DEPTH = 100
 MAX_VISITS = 200_000  # a computation may be called from many places, so a short text can unfold without bound
 
 _OPCODE = re.compile(rf"({'|'.join(KINDS)})(?:-start)?")
 _PAIRED = "_xla_send_recv_source_target_pairs"  # marks a send or recv between devices, not with the host
+# Between TPU slices, a collective is a send to the host and a recv, which has the result and stands for both.
+_BETWEEN_SLICES = "_xla_megascale_transfer_type"
+_TRANSFER = re.compile(rf'{_BETWEEN_SLICES}="(\w+)"')
+_TRANSFER_REDUCTION = re.compile(r'_xla_megascale_reduce_operation="(\w+)"')
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "product", "and": "and", "or": "or"}
 
 
@@ -30,24 +35,33 @@ class Instruction:
     shape: str  # of the result, without layout
     reduction: str
     groups: hlo_groups.Groups  # positions in the device assignment; source and target for a permute
-    context: str  # the enclosing loops and branches, innermost first
-    frames: tuple[Location, ...]  # innermost first
+    context: str = ""  # the enclosing loops and branches, innermost first
+    frames: tuple[Location, ...] = ()  # innermost first
+    channel: int = 0
+    is_opaque: bool = False  # the text does not say which devices meet, so `groups` has them all
+    kernel: str = ""  # the target of a custom call
+    code: bytes = b""  # of that kernel
 
 
 def has_collectives(text: str) -> bool:
     """A quick test that never misses one. A name that quotes an instruction can fool it."""
-    return _PAIRED in text or any(f" {kind}(" in text or f" {kind}-start(" in text for kind in KINDS if kind in text)
+    if _PAIRED in text or _BETWEEN_SLICES in text or hlo_calls.has_kernels(text):
+        return True
+    return any(f" {kind}(" in text or f" {kind}-start(" in text for kind in KINDS if kind in text)
 
 
-def collectives(text: str, device_count: int) -> list[Instruction]:
-    """In schedule order. Raises ValueError for text that is not a module."""
-    return [instruction for _, instruction in collectives_of(Module(text), device_count)]
+def collectives(text: str, device_count: int, slices: Sequence[int] = ()) -> list[Instruction]:
+    """In schedule order. Raises ValueError for text that is not a module.
+
+    `slices` has the TPU slice of each device. By default, one slice follows another.
+    """
+    return [instruction for _, instruction in collectives_of(Module(text), device_count, slices)]
 
 
-def collectives_of(module: Module, device_count: int) -> list[tuple[Line, Instruction]]:
+def collectives_of(module: Module, device_count: int, slices: Sequence[int] = ()) -> list[tuple[Line, Instruction]]:
     if not module.entry:
         raise ValueError("the HLO text has no ENTRY computation")
-    return list(_Walk(module, device_count).through(module.entry, ()))
+    return list(_Walk(module, slices or [0] * device_count).through(module.entry, ()))
 
 
 def locations(text: str) -> list[str]:
@@ -58,12 +72,13 @@ def locations(text: str) -> list[str]:
 class _Walk:
     """Goes through a module in schedule order, into every computation that leads to a collective."""
 
-    def __init__(self, module: Module, device_count: int) -> None:
-        self.module, self.device_count = module, device_count
+    def __init__(self, module: Module, slices: Sequence[int]) -> None:
+        self.module, self.slices = module, slices
         self.visits = 0
         self.steps: dict[str, list[tuple[Line, str, str]]] = {}
         self.reductions: dict[str, str] = {}
-        self.described: dict[int, tuple[str, str, str, hlo_groups.Groups]] = {}
+        self.neighbours: dict[str, Neighbours] = {}
+        self.described: dict[int, Instruction] = {}
 
     def through(self, computation: str, context: tuple[str, ...]) -> Iterator[tuple[Line, Instruction]]:
         for line, callee, words in self._steps(computation, len(context)):
@@ -73,8 +88,9 @@ class _Walk:
             if callee:
                 yield from self.through(callee, (words, *context))
             else:
-                where = ", ".join(filter(None, context))
-                yield line, Instruction(line.name, *self._describe(line), where, self.module.frames(line))
+                if line.row not in self.described:
+                    self.described[line.row] = self._describe(line, computation)
+                yield line, replace(self.described[line.row], context=", ".join(filter(None, context)))
 
     def _steps(self, computation: str, depth: int) -> list[tuple[Line, str, str]]:
         """Its collectives, and the calls that lead to any, each with its callee and the words for it."""
@@ -90,14 +106,38 @@ class _Walk:
             self.steps[computation] = steps
         return self.steps[computation]
 
-    def _describe(self, line: Line) -> tuple[str, str, str, hlo_groups.Groups]:
-        if line.row not in self.described:
-            kind, module = _kind(line), self.module
-            groups = hlo_groups.groups(kind, line.attributes, module.replicas, module.partitions, self.device_count)
-            reducers = line.names("to_apply")
-            reduction = self._reduction(reducers[0]) if reducers else ""
-            self.described[line.row] = kind, _result(line), reduction, groups
-        return self.described[line.row]
+    def _describe(self, line: Line, computation: str) -> Instruction:
+        kind, reduction = _kind(line), ""
+        if reducers := line.names("to_apply"):
+            reduction = self._reduction(reducers[0])
+        elif match := _TRANSFER_REDUCTION.search(line.attributes):
+            reduction = match[1].lower()
+        kernel = hlo_calls.target(line)
+        is_opaque = bool(kernel) or _BETWEEN_SLICES in line.attributes
+        return Instruction(
+            line.name,
+            kind,
+            _result(line),
+            reduction,
+            (tuple(range(len(self.slices))),) if is_opaque else self._groups(kind, line.attributes),
+            frames=self.module.frames(line) or self._frames_nearby(line, computation),
+            channel=number(line.attributes, "channel_id"),
+            is_opaque=is_opaque,
+            kernel=kernel,
+            code=hlo_calls.kernel_code(line) if kernel else b"",
+        )
+
+    def _groups(self, kind: str, attributes: str) -> hlo_groups.Groups:
+        replicas, partitions, device_count = self.module.replicas, self.module.partitions, len(self.slices)
+        if replicas == 1 < partitions < device_count and device_count % partitions == 0:
+            return hlo_groups.in_each_slice(kind, attributes, partitions, self.slices)
+        return hlo_groups.groups(kind, attributes, replicas, partitions, device_count)
+
+    def _frames_nearby(self, line: Line, computation: str) -> tuple[Location, ...]:
+        if computation not in self.neighbours:
+            self.neighbours[computation] = Neighbours(self.module, computation)
+        neighbours = self.neighbours[computation]
+        return neighbours.frames_of_operand(line) if line.names("to_apply") else neighbours.frames_of_user(line)
 
     def _reduction(self, computation: str) -> str:
         if computation not in self.reductions:
@@ -111,6 +151,10 @@ class _Walk:
 def _kind(line: Line) -> str:
     if match := _OPCODE.fullmatch(line.opcode):
         return match[1]
+    if hlo_calls.communicates(line):
+        return line.opcode
+    if line.opcode == "recv" and (match := _TRANSFER.search(line.attributes)):
+        return "collective-permute" if match[1] == "ONE_TO_ONE" else match[1].lower().replace("_", "-")
     return line.opcode if line.opcode in ("send", "recv") and _PAIRED in line.rest else ""
 
 
@@ -118,8 +162,9 @@ def _result(line: Line) -> str:
     shape = without_layout(line.shape)
     if line.opcode in ("send", "recv"):
         return next(iter(elements(shape)), shape)
-    # A start gives its operands, then its result. Only that of an all-reduce gives the result alone.
-    if line.opcode.endswith("-start") and line.opcode != "all-reduce-start":
+    # A start gives its operands, then its result. That of an all-reduce gives the result alone, unless XLA has wrapped
+    # it like any other instruction, in which case the operands are a tuple.
+    if line.opcode.endswith("-start") and (line.opcode != "all-reduce-start" or shape.startswith("((")):
         parts = elements(shape)
         if len(parts) > 1:
             return parts[1]

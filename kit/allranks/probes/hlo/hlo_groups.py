@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections.abc import Sequence
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -15,7 +16,7 @@ _COMPACT = re.compile(rf"\[[0-9]+,([0-9]+)\]<={_IOTA}")
 _MESH = re.compile(rf"mesh\[([^\]]*)\](?:,? device_ids=\((?:{_IOTA}|([0-9, ]+))\))? \{{([^}}]*)\}}")
 _AXIS = re.compile(r"('[^']*'|[\w-]+)(?:=([0-9]+)|:\(([0-9]+)\)([0-9]+))?")
 # The other collectives have no `use_global_device_ids`, and with a channel they count partitions.
-_MAY_BE_GLOBAL = ("all-reduce", "all-gather", "reduce-scatter")
+_MAY_BE_GLOBAL = ("all-reduce", "all-gather", "reduce-scatter", "collective-reduce")
 
 
 def groups(kind: str, attributes: str, replicas: int, partitions: int, device_count: int) -> Groups:
@@ -40,6 +41,13 @@ def groups(kind: str, attributes: str, replicas: int, partitions: int, device_co
         for copy in copies
         for group in spelled
     )
+
+
+def in_each_slice(kind: str, attributes: str, partitions: int, slices: Sequence[int]) -> Groups:
+    """A program for several TPU slices describes one of them, and all run it. `slices` has the slice of each device."""
+    order = sorted(range(len(slices)), key=slices.__getitem__)
+    within = groups(kind, attributes, 1, partitions, partitions)
+    return tuple(tuple(own[member] for member in group) for own in _chunks(order, partitions) for group in within)
 
 
 def _read(attributes: str, count: int) -> list[list[int]]:

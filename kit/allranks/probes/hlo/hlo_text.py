@@ -13,6 +13,7 @@ FUNCTION_MARK = "in function "  # metadata has no field for a function, so --dee
 _HEAD = re.compile(r" +(ROOT )?%?([\w.-]+) = ")
 _OPCODE = re.compile(r" ([a-z][a-z-]*)\(")
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) [({]")
+_CONTINUED = re.compile(r'["}\]].')  # Pallas puts JSON of several lines among an instruction's attributes
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 _ROW = re.compile(r"([0-9]{1,9}) (.*)")
 _SOURCE = re.compile(r'source_file="((?:[^"\\]|\\.)*+)" source_line=([0-9]{1,9})')
@@ -59,6 +60,8 @@ class Module:
                 if call := _OPCODE.search(row, head.end()):
                     shape = row[head.end() : call.start()]
                     lines.append(Line(index, bool(head[1]), head[2], shape, call[1], row[call.end() :]))
+            elif lines and _CONTINUED.match(row):
+                lines[-1] = lines[-1]._replace(rest=lines[-1].rest + row)
             elif row in _TABLES:
                 table = self._tables[row]
             elif match := _ROW.match(row):

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import os
 import re
+import sys
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from threading import get_ident
+from types import CodeType
+from typing import Any
 
 import jax
 
-from allranks.arrays.spelling import shape_of, sharding_of
 from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.jax import jax_private
-from allranks.probes.jax.jax_private import JitCall
+from allranks.probes.jax.signatures import Signature
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
-from allranks.trace.entries import Operation
+from allranks.trace.entries import Frame, Operation
 from allranks.trace.records import Flag, Kind, State
 
 _KINDS = {
@@ -27,9 +32,7 @@ _KINDS = {
     "jaxpr_to_mlir_module_duration": Kind.TRACE,
     "backend_compile_duration": Kind.COMPILE,
 }
-_MOST_CHANGES = 3
-
-Signature = dict[str, tuple[str, str]]  # by argument: its shape or static value, and its sharding
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 class Compiles:
@@ -38,7 +41,8 @@ class Compiles:
     def __init__(self, recorder: Recorder, sites: Sites, after_lowering: list[Callable[[], None]]) -> None:
         self._recorder, self._sites = recorder, sites
         self._open: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by thread: serial, and whether it traces
-        self._last: weakref.WeakKeyDictionary[object, tuple[Signature, str]] = weakref.WeakKeyDictionary()
+        # By function: its latest arguments, why it is being compiled, and whether for the first time.
+        self._last: weakref.WeakKeyDictionary[object, tuple[Signature, str, bool]] = weakref.WeakKeyDictionary()
         self._after_lowering = after_lowering
 
     def install(self, patches: Patches) -> None:
@@ -46,18 +50,23 @@ class Compiles:
         jax.monitoring.register_event_time_span_listener(self._ended)
         patches.on_undo(lambda: jax_private.unregister_listeners(self._started, self._ended))
 
+    def open_record(self) -> int:
+        """The serial of what this thread is compiling, or 0."""
+        stages = self._open[get_ident()]
+        return stages[-1][0] if stages and not self._is_inspection() else 0
+
     def forget(self) -> None:
         self._last.clear()
 
     def _started(self, event: str, value: float, **details: object) -> None:
         kind = _KINDS.get(event.rpartition("/")[2])
-        if not kind:
+        if not kind or self._is_inspection():
             return
         recorder, thread = self._recorder, get_ident()
         name = re.sub(r"^(?:jit|pmap)\((.*)\)$", r"\1", str(details.get("fun_name", "?")))
         operation = Operation(name)
         with tolerate("say why a function is compiled", Exception):  # it runs the user's own __repr__
-            operation = self._explain(name)
+            operation = self._explain(name, kind)
         flags = recorder.flags() & Flag.BACKGROUND
         site = self._sites.here()[0]
         serial = recorder.ring.append(
@@ -68,12 +77,17 @@ class Compiles:
 
     def _ended(self, event: str, start: float, end: float, **details: object) -> None:
         thread = get_ident()
-        if event.rpartition("/")[2] in _KINDS and self._open[thread]:
+        if event.rpartition("/")[2] in _KINDS and self._open[thread] and not self._is_inspection():
             self._recorder.ring.advance(self._open[thread].pop()[0], State.DONE)
             self._note_tracing(thread)
             if event.endswith("module_duration"):
                 for action in self._after_lowering:
                     action()
+
+    def _is_inspection(self) -> bool:
+        """What the user compiles at the prompt is no part of the cell."""
+        recorder = self._recorder
+        return recorder.looking and not recorder.replaying and get_ident() == recorder.thread
 
     def _note_tracing(self, thread: int) -> None:
         if any(tracing for _, tracing in self._open[thread]):
@@ -81,43 +95,32 @@ class Compiles:
         else:
             self._recorder.tracing.discard(thread)
 
-    def _explain(self, name: str) -> Operation:
+    def _explain(self, name: str, kind: int) -> Operation:
         call = jax_private.jit_call_in_progress()
         if call is None:
             return Operation(name)
-        now = _signature(call)
-        before, reason = self._last.get(call.function, (now, ""))
-        if now != before:  # otherwise this is the next stage of the same compilation
-            reason = _changes(before, now)
-        self._last[call.function] = now, reason
-        code = getattr(inspect.unwrap(getattr(call.function, "func", call.function)), "__code__", None)
-        return Operation(name, reason=reason, user=bool(code and frames.is_users(code.co_filename)))
+        now = Signature.of(call)
+        before, reason, is_new = self._last.get(call.function, (now, "", True))
+        reason = now.changes_since(before) or reason  # without any, this is the next stage of the same compilation
+        is_last_stage = kind == Kind.COMPILE
+        self._last[call.function] = (now, "", False) if is_last_stage else (now, reason, is_new)
+        code = code_of(call.function)
+        is_users = bool(code and frames.is_users(code.co_filename))
+        definition = None
+        if code and not code.co_filename.startswith(_JAX) and (is_users or _is_called_by_user()):
+            definition = Frame(code.co_filename, code.co_firstlineno, code.co_name, user=is_users)
+        name = code.co_name if code and name == "_fun" else name  # pmap calls every program so
+        return Operation(name, reason=reason, user=is_users, definition=definition, is_new=is_new)
 
 
-def _signature(call: JitCall) -> Signature:
-    try:
-        parameters = inspect.signature(call.function).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    except (TypeError, ValueError):
-        names = []
-    names += [f"args[{index}]" for index in range(len(names), len(call.args))]
-    static = {*call.static_names, *(names[index] for index in call.static_positions if index < len(call.args))}
-    signature: Signature = {}
-    for name, value in [*zip(names, call.args), *call.kwargs.items()]:
-        if name in static:
-            signature[f"static argument {name}"] = repr(value)[:80], ""
-            continue
-        for path, leaf in jax.tree_util.tree_leaves_with_path(value):
-            signature[f"argument {name}{jax.tree_util.keystr(path)}"] = shape_of(leaf), sharding_of(leaf)
-    return signature
+def code_of(function: Any) -> CodeType | None:
+    """Of the function that lies under partials and decorators, or of a callable object."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
-def _changes(before: Signature, now: Signature) -> str:
-    changes = []
-    for name in {**before, **now}:
-        old, new = before.get(name, ("absent", "")), now.get(name, ("absent", ""))
-        if old != new:
-            part = 1 if old[0] == new[0] else 0  # the sharding is shown only where the shape stayed
-            changes.append(f"{name} was {old[part]} and is now {new[part]}")
-    more = f"; and {len(changes) - _MOST_CHANGES} more" if len(changes) > _MOST_CHANGES else ""
-    return "; ".join(changes[:_MOST_CHANGES]) + more
+def _is_called_by_user() -> bool:
+    """As in `jax.jit(model.apply)(x)`. What a library compiles for its own use is beyond the user's reach."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = itertools.dropwhile(lambda file: not file.endswith("pjit.py"), files)
+    return frames.is_users(next((file for file in callers if not file.startswith((_JAX, frames.PACKAGE))), "<none>"))

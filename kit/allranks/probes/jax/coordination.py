@@ -43,6 +43,8 @@ class Coordination:
         self, wait: Callable[..., object], barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
     ) -> None:
         recorder, flags = self._recorder, self._recorder.flags()
+        if recorder.looking and not flags & Flag.BACKGROUND:
+            raise Refused("a barrier cannot be entered while the rank is inspected")
         members = set(process_ids or range((jax_private.process() or (0, 1))[1]))
         group = recorder.group(members, str(barrier_id))
         self._occurrences[group] += 1

@@ -113,10 +113,6 @@ class Markers:
 
 
 def _check_that_it_can_work() -> None:
-    installed = importlib.metadata.version("jaxlib")
-    if tuple(map(int, re.findall(r"[0-9]+", installed)[:3])) < OLDEST_JAX:
-        oldest = ".".join(map(str, OLDEST_JAX))
-        raise AllranksError(f"--deep needs jax {oldest} or later, and this is {installed}. Upgrade, or leave it out.")
     jax = sys.modules.get("jax")
     if jax:
         platforms = jax.default_backend() if jax_private.backend_is_up() else jax.config.jax_platforms
@@ -125,10 +121,17 @@ def _check_that_it_can_work() -> None:
     platform = (platforms or "cpu").partition(",")[0]
     if platform != "cpu":
         raise AllranksError(_only_on_cpu(platform))
+    installed = importlib.metadata.version("jaxlib")
+    if tuple(map(int, re.findall(r"[0-9]+", installed)[:3])) < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        raise AllranksError(f"--deep needs jax {oldest} or later, and this is {installed}. Upgrade, or leave it out.")
 
 
 def _only_on_cpu(platform: str) -> str:
-    return f"--deep works on CPU devices only, and JAX uses {platform} here. Set JAX_PLATFORMS=cpu, or leave it out."
+    return (
+        "--deep works on CPU devices only: its markers run on the host, which only queues an accelerator's work. "
+        f"JAX uses {platform} here. Set JAX_PLATFORMS=cpu, or leave it out."
+    )
 
 
 def _load() -> ctypes.CDLL:

@@ -66,12 +66,12 @@ jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.hoo
 
 def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
     def is_traced(key: int) -> bool:
-        return launches.needs_python(key) or launches.programs.get(key, True) is not None
+        return launches.stays_in_python(key) or launches.programs.get(key, True) is not None
 
     def rewrite(key: int, dispatch: Dispatch) -> Dispatch | None:
         program = launches.programs.get(key)
         hookable = dispatch.layouts and dispatch.output_types and all(layout is None for layout in dispatch.layouts)
-        if not (keep_fast and program and hookable) or launches.needs_python(key):
+        if not (keep_fast and program and hookable) or launches.stays_in_python(key):
             return None
         hooks = _Hooks(launches, program, dispatch)
         tree = jax_private.dispatch_tree(_Results(hooks, len(dispatch.output_types)))

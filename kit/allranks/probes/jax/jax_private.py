@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import itertools
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import Any, NamedTuple
 
 from allranks.probes.callsite.operands import variables
@@ -50,6 +52,17 @@ def hide_from_source_locations(folder: str) -> None:
     _private("source_info_util").register_exclusion(folder)
 
 
+@contextmanager
+def separate_caches() -> Iterator[None]:
+    """What is compiled meanwhile has no source lines, and no other code finds it in JAX's caches.
+
+    Otherwise a rank that the user has inspected would go on with programs that do not pair with its peers'.
+    """
+    part_of_every_cache_key = _private("xla_metadata").set_xla_metadata(allranks="looking")
+    with part_of_every_cache_key, _private("config").traceback_in_locations_limit(0):
+        yield
+
+
 # Launches
 
 
@@ -81,6 +94,13 @@ class Executable(NamedTuple):
         shardings = [*owner.in_handler.in_shardings, *owner.out_handler.out_shardings]
         return list(shardings[0]._device_assignment if shardings else owner.xla_executable.local_devices())
 
+    def argument_shardings(self) -> list[Any]:
+        return list(self.owner.in_handler.in_shardings)
+
+    def results(self) -> list[tuple[Any, Any]]:
+        """The sharding and the abstract value of each."""
+        return list(zip(self.owner.out_handler.out_shardings, self.owner.out_handler.out_avals))
+
     def text(self) -> str:
         return str(self._module().to_string())
 
@@ -98,6 +118,10 @@ class Executable(NamedTuple):
 
     def kept(self, arguments: Sequence[Any]) -> list[Any]:
         return [argument for index, argument in enumerate(arguments) if index in self.owner.kept_var_idx]
+
+    def replace(self, compiled: Any) -> None:
+        """Launch another compilation of the same program from now on. Only Python dispatch takes notice."""
+        self.owner.xla_executable = compiled
 
     def _module(self) -> Any:
         return self.owner.xla_executable.hlo_modules()[0]
@@ -284,10 +308,6 @@ def failed_equality_check(error: BaseException) -> tuple[Any, Any, bool] | None:
     return names["in_tree"], names.get("out", names.get("expected")), "out" in names
 
 
-def processes_of(sharding: Any) -> set[int]:
-    return set(sharding._internal_device_list.process_indices)
-
-
 def is_committed(array: Any) -> bool:
     return bool(array._committed)
 
@@ -309,7 +329,20 @@ def jit_call_in_progress() -> JitCall | None:
             names = variables(frame)
             jitted = names.get("jit_func")
             function, info = (jitted._fun, jitted._jit_info) if jitted else (names["fun"], names["jit_info"])
-            return JitCall(function, names["args"], names["kwargs"], info.static_argnums, info.static_argnames)
+            call = JitCall(function, names["args"], names["kwargs"], info.static_argnums, info.static_argnames)
+            return _pmap_call(frame) or call if getattr(function, "__name__", "") == "_fun" else call
+    return None
+
+
+def _pmap_call(inner: FrameType) -> JitCall | None:
+    """pmap jits a wrapper of its own, called `_fun`, around the user's function."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inner), 10):
+        if frame.f_code.co_name == "wrapped" and frame.f_globals.get("__name__") == "jax._src.pmap":
+            names = variables(frame)
+            if "infer_params" in names:
+                given = inspect.getclosurevars(names["infer_params"]).nonlocals
+                function, static = given["wrapped_fun"].f, given["static_broadcasted_tuple"]
+                return JitCall(function, names["args"], names["kwargs"], static, ())
     return None
 
 
@@ -354,6 +387,19 @@ def around_backend_start(patches: Patches, context: Callable[[], AbstractContext
             return original()
 
     original = patches.wrap(_private("xla_bridge"), "backends", backends)
+
+
+def for_each_backend(patches: Patches, action: Callable[[Any], None]) -> None:
+    """Call `action` with the backends that are up, and with each later one before the next starts."""
+
+    def start(platform: str) -> Any:
+        backend = original(platform)
+        action(backend)
+        return backend
+
+    original = patches.wrap(_private("xla_bridge"), "_init_backend", start)
+    for backend in list(_private("xla_bridge")._backends.values()):
+        action(backend)
 
 
 def distributed_state_class() -> Any:

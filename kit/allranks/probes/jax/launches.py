@@ -13,10 +13,12 @@ from allranks.errors import Refused
 from allranks.guard.protocol import NO_VALUES, Answer, VoteRequest
 from allranks.log import tolerate
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
+from allranks.probes.execution import REFUSAL_TEXT
 from allranks.probes.jax import jax_private, programs
 from allranks.probes.jax.completions import Completions
 from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.programs import Program
+from allranks.probes.jax.rendezvous import Rendezvous
 from allranks.probes.jax.values import assertions
 from allranks.probes.jax.values.checks import ValueChecks
 from allranks.probes.patching import Patches
@@ -38,11 +40,11 @@ class Launches:
     `after` hands it to `Completions`.
     """
 
-    def __init__(self, recorder: Recorder, sites: Sites) -> None:
-        self.recorder, self._sites = recorder, sites
+    def __init__(self, recorder: Recorder, sites: Sites, rendezvous: Rendezvous) -> None:
+        self.recorder, self._sites, self._rendezvous = recorder, sites, rendezvous
         self.completions = Completions(recorder.ring, lambda: self.values.backlog.work_off())
         self.values: ValueChecks = ValueChecks(recorder, self.completions.wake)
-        # For --nans: a hook on each launch from Python, and the executables that C++ dispatch must not keep.
+        # For --nans: a hook on each launch from Python, and the executables that must take that path.
         self.on_python_launch: Callable[[Executable], None] = lambda executable: None
         self.needs_python: Callable[[int], bool] = lambda key: False
         self._latest: tuple[Program, Results] | None = None  # under --nans, until `program_of` is asked
@@ -82,6 +84,10 @@ class Launches:
         if serial:
             self.recorder.ring.advance(serial, State.FAILED)
 
+    def stays_in_python(self, key: int) -> bool:
+        """Whether C++ dispatch must not keep this executable."""
+        return self.needs_python(key) or key in self._rendezvous.substitutes
+
     def wants_names(self, program: Program) -> bool:
         if program.named_in_cell != self.recorder.cell:
             program.named_in_cell, program.names_left = self.recorder.cell, NAMED_CALLS
@@ -100,7 +106,8 @@ class Launches:
         group, seq, chain = program.group, 0, 0
         signature = digest(program.signature, label) if label else program.signature
         if recorder.looking and not flags & Flag.BACKGROUND and program.kind != Kind.LOCAL:
-            raise Refused("this rank is being inspected")
+            self._ask_permission(program, signature)
+            return
         if group and flags & Flag.BACKGROUND:
             group = recorder.group(program.ranks, f"a thread's {signature:x}"[:16])
             seq = self._occurrences[group] = self._occurrences.get(group, 0) + 1
@@ -132,6 +139,16 @@ class Launches:
             self._connected.add(group)
         self._entered[thread] = serial
 
+    def _ask_permission(self, program: Program, signature: int) -> None:
+        recorder, members = self.recorder, program.ranks
+        if program.kind == Kind.PROGRAM:  # its mpi4jax calls may need any rank, and fail in a cell that was stopped
+            members = frozenset(range(recorder.identity.size if recorder.identity else 0))
+            signature = program.operation
+            if recorder.is_halted:
+                raise Refused("mpi4jax cannot run in a cell that was stopped")
+        if not recorder.permit(members, signature):
+            raise Refused(REFUSAL_TEXT)
+
     def after(self, program: Program, results: Results, watched: object) -> None:
         """The launch has been queued. `watched` is the result that `program.witnesses` chose, or None."""
         thread = get_ident()
@@ -151,6 +168,7 @@ class Launches:
         self.on_python_launch(executable)
         program = self.programs[executable.key] if executable.key in self.programs else self._learn(executable)
         if program is None:
+            self._rendezvous.prefer_the_real_one(executable, peers_have_it=False)
             return call(executable.owner, *arguments)
         inputs = executable.kept(arguments)
         if program.checks_values:
@@ -158,6 +176,7 @@ class Launches:
         is_named = self.wants_names(program) and len(inputs) <= NAMED_OPERANDS
         self.before(program, inputs if is_named else (), dict(enumerate(inputs)))
         try:
+            self._rendezvous.prefer_the_real_one(executable, peers_have_it=program.kind == Kind.COLLECTIVE)
             results = call(executable.owner, *arguments)
         except BaseException:
             self.abandon()

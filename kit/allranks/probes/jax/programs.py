@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import dataclass
+from typing import Any
 
+from allranks.arrays.owners import ranks_of
+from allranks.log import tolerate
 from allranks.probes import frames
-from allranks.probes.hlo import hlo
+from allranks.probes.hlo import hlo, hlo_calls
 from allranks.probes.hlo.hlo_groups import Groups
 from allranks.probes.jax import jax_private
+from allranks.probes.jax.agreement import agreement_on, hash_of
+from allranks.probes.jax.compiles import code_of
 from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.meshes import Shardings
 from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
-from allranks.trace.entries import Collective, Frame, Operation, innermost_of_user
+from allranks.trace.entries import MOST_COLLECTIVES, Collective, Frame, Operation, innermost_of_user
 from allranks.trace.packing import pack
 from allranks.trace.records import Kind, digest
+from allranks.trace.shapes import arrays_in
 
-_MPI_CALL = re.compile(r'custom_call_target="(?:allranks_)?mpi_\w+_ffi"')
+_MPI_CALL = re.compile(f'custom_call_target="{hlo_calls.MPI_TARGET}"')
 _PARAMETER = re.compile(r'^\s+(?:ROOT )?%?(\S+) = (\w+\[[^\]]*\])\S* parameter\((\d+)\)(?:.*op_name="([^"]*)")?', re.M)
-_MOST_LISTED = 2000
+_MOST_ARGUMENTS = 2000
+_WRAPPERS = ("_fun", "_unnamed_function")  # the programs of pmap, and of shard_map outside jit
 
 
 @dataclass(slots=True)
@@ -42,25 +49,29 @@ class Program:
 
 
 def describe(executable: Executable, recorder: Recorder) -> Program | None:
-    """None for a program that communicates nothing."""
+    """None for a program that is known to communicate nothing."""
     devices = executable.devices()
     if len(devices) == 1 and not executable.has_ordered_effects:
         return None
     text = executable.text()
-    witnesses = Witnesses(executable.aliased_results(text))
+    witnesses = _witnesses(executable, text)
     if len(devices) == 1:
         if not _MPI_CALL.search(text):
             return None
         return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name)), witnesses)
-    found = hlo.collectives(text, len(devices)) if hlo.has_collectives(text) else []
+    owners = ranks_of(devices)
+    unseen = hlo_calls.unknown_targets(text) if len(set(owners)) > 1 else ()
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    found = hlo.collectives(text, len(devices), slices) if hlo.has_collectives(text) else []
     instructions = [instruction for instruction in found if any(len(set(group)) > 1 for group in instruction.groups)]
     if not instructions:
-        return None
-    owners = [device.process_index for device in devices]
+        if not unseen:
+            return None
+        return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name, unseen=unseen)), witnesses)
     meetings = {groups: _meetings(groups, owners) for groups in {instruction.groups for instruction in instructions}}
-    members = _connected(devices[0].client.process_index(), set().union(*meetings.values()))
+    members = _connected(_own_rank(devices), set().union(*meetings.values()))
     spelled = {groups: " | ".join(map(ranges.spell, sorted(sets, key=sorted))) for groups, sets in meetings.items()}
-    operation = _operation(executable, text, instructions, spelled, tuple(device.id for device in devices))
+    operation = _operation(executable, text, instructions, spelled, unseen)
     if len(members) == 1:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
     located = jax_private.pairs_by_source_location(devices[0].platform)
@@ -75,6 +86,17 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         over_gloo=devices[0].platform == "cpu",
         checks_values=not jax_private.launches_local_data(),
     )
+
+
+def _witnesses(executable: Executable, text: str) -> Witnesses:
+    with tolerate("find a program's donated results", AttributeError):  # they only guide the choice of a witness
+        return Witnesses(executable.aliased_results(text))
+    return Witnesses()
+
+
+def _own_rank(devices: list[Any]) -> int:
+    own = [device for device in devices if device.process_index == device.client.process_index()]
+    return ranks_of(own)[0] if own else -1
 
 
 def _meetings(groups: Groups, owners: list[int]) -> set[frozenset[int]]:
@@ -98,9 +120,14 @@ def _operation(
     text: str,
     instructions: list[hlo.Instruction],
     spelled: dict[Groups, str],
-    ids: tuple[int, ...],
+    unseen: tuple[str, ...],
 ) -> Operation:
-    lines = executable.canonical_lines()
+    devices = executable.devices()
+    ids = tuple(device.id for device in devices)
+    lines, tuning = agreement_on(executable, devices[0].platform, instructions)
+    parameters = _parameters(text)
+    shardings = _shardings(executable, parameters, len(ids))
+    library_function = _library_function(executable)
     collectives = tuple(
         Collective(
             i.kind,
@@ -108,18 +135,23 @@ def _operation(
             i.reduction,
             spelled[i.groups],
             i.context,
-            innermost_of_user(frames.describe(i.frames)),
+            _own_frame(i, library_function),
+            shardings.axes_of(i),
+            shardings.gathers_whole(i),
+            i.kernel,
         )
-        for i in instructions[:_MOST_LISTED]
+        for i in instructions[:MOST_COLLECTIVES]
     )
     return Operation(
         name=_readable_name(executable.name, collectives[0].frame),
         collectives=collectives,
-        program=digest(hashlib.blake2b("\n".join(lines).encode()).digest(), ids),
-        arguments=_arguments(text),
+        program=hash_of(lines, ids),
+        arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
         text=pack(lines),
         locations=pack(hlo.locations(text)),
+        tuning=tuning,
+        unseen=unseen,
     )
 
 
@@ -130,8 +162,37 @@ def _readable_name(name: str, frame: Frame | None) -> str:
     return name.strip("_") or name
 
 
-def _arguments(text: str) -> tuple[str, ...]:
+def _parameters(text: str) -> list[tuple[str, str]]:
     """The entry computation's parameters, with the shape that each has on one device."""
     found = sorted(_PARAMETER.findall(text[text.find("\nENTRY ") :]), key=lambda match: int(match[2]))
-    named = ((given.replace("\\", "") or name, shape) for name, shape, _, given in found[:_MOST_LISTED])
-    return tuple(f"{name}: {shape} on each device" for name, shape in named)
+    return [(given.replace("\\", "") or name, shape) for name, shape, _, given in found]
+
+
+def _shardings(executable: Executable, parameters: list[tuple[str, str]], device_count: int) -> Shardings:
+    shardings = Shardings(device_count)
+    with tolerate("read a program's shardings", Exception):  # the launches are traced without axes then
+        for sharding, value in executable.results():
+            shardings.add_result(sharding, getattr(value, "shape", ()))
+        # From the end, since the tokens of effects come first.
+        for sharding, (_, shape) in zip(reversed(executable.argument_shardings()), reversed(parameters)):
+            shardings.add_argument(sharding, arrays_in(shape)[0][1])
+    return shardings
+
+
+def _library_function(executable: Executable) -> str:
+    """The program's name, if the function that is being launched is a library's."""
+    code = None
+    with tolerate("find a program's function", Exception):  # it may be any object of the user's
+        call = jax_private.jit_call_in_progress()
+        code = code_of(call.function) if call and executable.name not in _WRAPPERS else None
+    return executable.name if code and not frames.is_users(code.co_filename) else ""
+
+
+def _own_frame(instruction: hlo.Instruction, library_function: str) -> Frame | None:
+    """A function such as `jnp.sum` keeps the line of its first call, which is wrong for all other calls.
+
+    A library may also jit a wrapper that it names after the user's function, whose lines are right.
+    """
+    stack = frames.describe(instruction.frames)
+    names = {frame.function.rpartition(".")[2].strip("_<>") for frame in stack if frame.user}
+    return innermost_of_user(stack) if not library_function or library_function.strip("_") in names else None

@@ -13,7 +13,7 @@ from allranks.trace.entries import PAIRING
 # No other environment variable is ever stored: they hold secrets.
 ALLOWED_VARIABLES = (
     "XLA_FLAGS", "JAX_PLATFORMS", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "PYTHONHASHSEED",
-    "NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "MPI4JAX_USE_CUDA_MPI",
+    "NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "MPI4JAX_USE_CUDA_MPI", "LIBTPU_INIT_ARGS",
 )  # fmt: skip
 _PACKAGES = ("jax", "jaxlib", "numpy", "mpi4py", "mpi4jax", "netket", "flax")
 # These differ between healthy ranks, or may hold addresses and paths.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import importlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -16,11 +17,12 @@ import numpy as np
 from allranks.probes.callsite.operands import variables
 from allranks.probes.patching import Patches
 
-# In the order of the shim's trampolines.
+# The shim has a trampoline for each operation on each platform.
 OPERATIONS = (
     "allgather", "allreduce", "alltoall", "barrier", "bcast", "gather", "recv", "reduce", "scan", "scatter", "send",
     "sendrecv",
 )  # fmt: skip
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "xpu": "SYCL"}  # as JAX's lowering names them, and as XLA's handlers do
 _REDUCTIONS = ("SUM", "MAX", "MIN", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MAXLOC", "MINLOC")
 
 # The user's frames as (file, line, function), and the name of the operand.
@@ -67,7 +69,8 @@ def hook_mpi4jax(
     import jax
 
     utils = importlib.import_module("mpi4jax._src.utils")
-    targets = importlib.import_module("mpi4jax._src.xla_bridge").mpi_xla_bridge_cpu.ffi_targets
+    bridge = importlib.import_module("mpi4jax._src.xla_bridge")
+    built = {platform: getattr(bridge, f"mpi_xla_bridge_{platform}", None) for platform in _PLATFORMS}
 
     def remember(wrapper: Any, wrapped: object) -> None:
         # The communicator's wrapper is a parameter of the primitive, so it survives grad, vmap and scan.
@@ -77,16 +80,16 @@ def hook_mpi4jax(
             wrapper.allranks = on_trace(arguments.get("x", arguments.get("sendbuf")))
 
     initialise = patches.wrap(utils.HashableMPIType, "__init__", remember)
-    for index, name in enumerate(OPERATIONS):
-        trampoline = ctypes.CFUNCTYPE(None)(wrap_handler(index, _address_in(targets[f"mpi_{name}"])))
-        jax.ffi.register_ffi_target(f"allranks_mpi_{name}_ffi", jax.ffi.pycapsule(trampoline), platform="cpu")
-        _redirect_lowering(patches, name, on_lowering)
+    for index, (platform, name) in enumerate(itertools.product(_PLATFORMS, OPERATIONS)):
+        if handler := getattr(built[platform], "ffi_targets", {}).get(f"mpi_{name}"):
+            trampoline = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(wrap_handler(index, _address_in(handler))))
+            jax.ffi.register_ffi_target(f"allranks_mpi_{name}_ffi", trampoline, platform=_PLATFORMS[platform])
+            _redirect_lowering(patches, name, platform, on_lowering)
 
 
-def _redirect_lowering(patches: Patches, name: str, on_lowering: SiteMaker) -> None:
-    mlir = importlib.import_module("jax.interpreters.mlir")
+def _redirect_lowering(patches: Patches, name: str, platform: str, on_lowering: SiteMaker) -> None:
     module = importlib.import_module(f"mpi4jax._src.collective_ops.{name}")
-    primitive, plain_rule = getattr(module, f"mpi_{name}_p"), getattr(module, f"mpi_{name}_xla_encode_cpu")
+    primitive, plain_rule = getattr(module, f"mpi_{name}_p"), getattr(module, f"mpi_{name}_xla_encode_{platform}")
     current = threading.local()
 
     def rule(context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -104,15 +107,15 @@ def _redirect_lowering(patches: Patches, name: str, on_lowering: SiteMaker) -> N
             current.call = None
 
     def ffi_lowering(target: str, **options: Any) -> Any:
-        if not getattr(current, "call", None):  # a GPU's rule
+        if not getattr(current, "call", None):  # another platform's rule
             return plain_lowering(target, **options)
         lower = plain_lowering(f"allranks_{target}", **options)
         site = np.int64(on_lowering(*current.call))
         return lambda *arguments, **attributes: lower(*arguments, **attributes, zz_site=site)
 
     plain_lowering = patches.wrap(module, "ffi_lowering", ffi_lowering)
-    mlir.register_lowering(primitive, rule, platform="cpu")
-    patches.on_undo(lambda: mlir.register_lowering(primitive, plain_rule, platform="cpu"))
+    module.register_lowering(primitive, rule, platform=platform)  # unlike JAX's, it passes over a missing plugin
+    patches.on_undo(lambda: module.register_lowering(primitive, plain_rule, platform=platform))
 
 
 def _address_in(capsule: object) -> int:

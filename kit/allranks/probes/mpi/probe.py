@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +20,10 @@ from allranks.probes.mpi import mpi_library
 from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls
 from allranks.probes.mpi.mpi4py_calls import Mpi4pyCalls
 from allranks.probes.patching import Patches
-from allranks.probes.recorder import Recorder
+from allranks.probes.recorder import Permit, Recorder
 
 _MOST_COMMUNICATORS = 8192
+_PERMIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
 # The collectives that can be replayed, with their buffers: of the recorded size, or with a part for each member.
 _REPLAYED = {
     "Barrier": (),
@@ -95,6 +97,20 @@ class MpiProbe:
             yield
         finally:
             self._shim.allranks_unseen(False)
+
+    @contextlib.contextmanager
+    def looking(self, permit: Permit) -> Iterator[None]:
+        def ask(members: Any, size: int, signature: int) -> bool:
+            with contextlib.suppress(KeyboardInterrupt):  # after an exception, ctypes returns an arbitrary value
+                return permit(frozenset(members[:size]), signature)
+            return False
+
+        callback = _PERMIT(ask)  # it must outlive the calls
+        self._shim.allranks_look(callback)
+        try:
+            yield
+        finally:
+            self._shim.allranks_look(None)
 
     def _hook_mpi4jax(self) -> None:
         self._recorder.attempt("mpi4jax", lambda: self._mpi4jax.install(self._patches))

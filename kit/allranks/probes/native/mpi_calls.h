@@ -9,7 +9,11 @@ static int refusal; /* our MPI error code */
 
 enum { OUTER, INNER, UNSEEN }; /* the parts of one pickle method are INNER; our own calls are UNSEEN */
 
+/* Takes a collective's members and signature, and says whether it may go ahead. */
+typedef int Permit(const int *members, int size, uint64_t signature);
+
 static __thread struct {
+  Permit *looking; /* set while the user inspects the rank: calls are refused unless permitted, and not recorded */
   uint64_t site, outer;
   int flags, depth, released, error;
   int has_users_buffer; /* as opposed to one that a library has made, which it may free at any time */
@@ -19,7 +23,8 @@ static int recording(void) { return ring && context.depth != UNSEEN; }
 
 static Comm *traced(MPI_Comm handle) { return recording() ? comm_of(handle) : NULL; }
 
-static int cancelled(void) { return recording() && ring->halt >= CANCEL; }
+/* While looking, the parts of a pickle method are reached only once it has been permitted. */
+static int cancelled(void) { return recording() && (context.looking ? context.depth != INNER : ring->halt >= CANCEL); }
 
 #define UNLESS_CANCELLED(CALL) (cancelled() ? refusal : CALL)
 
@@ -90,7 +95,7 @@ static int world_rank(Comm *comm, int rank) { return rank >= 0 && rank < comm->s
 /* Calls that may wait, though we cannot say for whom. They are never held or refused. */
 
 static uint64_t untraced(const char *name, int flags) {
-  if (!ring || context.depth != OUTER || ring->halt == LOOKING) return 0;
+  if (!ring || context.depth != OUTER || context.looking) return 0;
   Record record = new_record(UNTRACED);
   record.flags |= flags;
   record.operation = operation_id(name, "", "");

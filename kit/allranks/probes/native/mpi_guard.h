@@ -92,11 +92,19 @@ typedef struct {
 
 #define SIZELESS(NAME, STYLE) ((Collective){NAME, STYLE, -1, NO_TYPE, "", NOBODY})
 
+static int is_permitted(Comm *comm, Collective call) {
+  if (context.depth == INNER) return 1;
+  if (call.style == NONBLOCKING || call.counts) return 0; /* the wait would be refused; counts are not compared */
+  Record record = describe(comm, COLLECTIVE, call.name, call.count, call.type, call.reduction);
+  uint64_t signature = mix(mix_text(record.signature, call.name), call.root);
+  return context.looking(comm->world, comm->size, mix(signature, comm->id));
+}
+
 /* Returns 0 if the call may go ahead. */
 static int enter(Comm *comm, Collective call, uint64_t *serial) {
   *serial = 0;
   if (!comm || !recording()) return MPI_SUCCESS;
-  if (ring->halt == LOOKING) return refusal;
+  if (context.looking) return is_permitted(comm, call) ? MPI_SUCCESS : refusal;
   int background = context.flags & BACKGROUND;
   int held = ring->guard && cancellable && call.style != NONBLOCKING && !background;
   if (context.depth == INNER) return held ? agree(comm, 0, 1, 0, 0) : UNLESS_CANCELLED(MPI_SUCCESS);

@@ -6,7 +6,7 @@
 
 /* The record of a send or receive that begins now, or 0 if it needs none. */
 static uint64_t post(Comm *comm, int kind, const char *name, int64_t count, MPI_Datatype type, int peer, int tag) {
-  if (!comm || !ring || context.depth != OUTER || peer == MPI_PROC_NULL || ring->halt == LOOKING) return 0;
+  if (!comm || !ring || context.depth != OUTER || peer == MPI_PROC_NULL || context.looking) return 0;
   Record record = describe(comm, kind, name, count, type, "");
   record.peer = peer == MPI_ANY_SOURCE ? ANY : world_rank(comm, peer);
   record.tag = tag == MPI_ANY_TAG ? ANY : tag;

@@ -3,7 +3,7 @@
 #include "mpi_calls.h"
 #include "xla/ffi/api/c_api.h"
 
-static XLA_FFI_Handler *handlers[12];
+static XLA_FFI_Handler *handlers[3 * 12]; /* for each platform, one for each operation */
 
 /* probes/mpi/mpi_private.py adds the site as an attribute whose name sorts last, and the handler must not see it. */
 static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
@@ -14,6 +14,7 @@ static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
   context.site = *(uint64_t *)((XLA_FFI_Scalar *)own.attrs.attrs[--own.attrs.size])->value;
   context.flags = IN_PROGRAM;
   context.error = 0;
+  context.looking = NULL; /* the program was launched before, or was permitted as a whole */
   XLA_FFI_Error *error = handlers[index](&own);
   frame->future = own.future;
   int code = context.error, length;
@@ -25,7 +26,10 @@ static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
   return frame->api->XLA_FFI_Error_Create(&arguments);
 }
 
-#define EACH(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11)
+#define EACH(DO)                                                                      \
+  DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11)           \
+  DO(12) DO(13) DO(14) DO(15) DO(16) DO(17) DO(18) DO(19) DO(20) DO(21) DO(22) DO(23) \
+  DO(24) DO(25) DO(26) DO(27) DO(28) DO(29) DO(30) DO(31) DO(32) DO(33) DO(34) DO(35)
 #define DEFINE(N) static XLA_FFI_Error *trampoline_##N(XLA_FFI_CallFrame *frame) { return trampoline(N, frame); }
 #define LIST(N) trampoline_##N,
 EACH(DEFINE)

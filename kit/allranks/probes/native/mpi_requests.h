@@ -113,7 +113,7 @@ static void close_batch(Batch batch, int done, int finished, int *indices, int c
   if (!cancellable) code = WAIT;                                             \
   else POLL(code, done, TEST);                                               \
   close_batch(batch, done, FINISHED, INDICES, code);                         \
-  if (code == refusal) mark(batch, REFUSED, FLAGS);                          \
+  if (code == refusal && !context.looking) mark(batch, REFUSED, FLAGS);      \
   else mark(batch, PENDING, 0);                                              \
   conclude(serial, code);                                                    \
   return code;

@@ -26,6 +26,7 @@ void allranks_check_buffers(int wanted, int64_t budget) { checks_buffers = wante
 void allranks_at(uint64_t site, int flags, int has_users_buffer) {
   context.site = site, context.flags = flags, context.has_users_buffer = has_users_buffer;
 }
+void allranks_look(Permit *permit) { context.looking = permit; }
 void allranks_unseen(int unseen) { context.depth = unseen ? UNSEEN : OUTER; }
 
 /* A pickle method is one record, whatever calls mpi4py makes for it. */

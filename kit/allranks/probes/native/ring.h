@@ -7,7 +7,7 @@ enum { COLLECTIVE = 1, SEND = 5, RECEIVE = 6, MARK = 9, UNTRACED = 11 };
 enum { HELD = 1, ENTERED, PENDING, DONE, FAILED, REFUSED };
 enum { BACKGROUND = 1, TRACING = 2, IN_PROGRAM = 8, RELEASABLE = 16, RELEASED = 32, EITHER = 64, PEEK = 128 };
 enum { CHANGED = 512, UNEVEN = 1024, TESTED = 2048 };
-enum { FREEZE = 1, CANCEL, LOOKING };
+enum { FREEZE = 1, CANCEL };
 enum { NOBODY = -1, ANY = -2 };
 
 typedef struct {

@@ -5,15 +5,19 @@ const TITLES = {
   collectives: "Collectives, side by side",
   source: "Source",
   stacks: "Stacks",
+  communication: "Communication",
   shapes: "Shapes",
   waiting: "Who waits for whom",
   stragglers: "Stragglers",
   compiles: "Compiles",
 };
 
+const isAtLine = (selection, { file, line }) => Boolean(file) && file === selection.file && line === selection.line;
+
 function isSelected(selection, panel, table, line) {
   if (line === selection.origin) return true;
-  if (panel === "source") return Boolean(line.file) && line.file === selection.file && line.line === selection.line;
+  if (panel === "source" || panel === "communication") return isAtLine(selection, line);
+  if (selection.panel === "source") return [line, ...(line.targets ?? [])].some((each) => isAtLine(selection, each));
   if (line.positions) {
     const [first, last] = line.positions;
     const inside = table.lane === selection.lane && first <= selection.position && selection.position <= last;
@@ -22,6 +26,15 @@ function isSelected(selection, panel, table, line) {
   const ofRank = Boolean(line.ranks?.includes(selection.rank));
   if (line.keys && selection.key) return ofRank && line.keys.includes(selection.key);
   return ofRank;
+}
+
+// A cell that holds the call of some ranks selects that call. Any other cell selects the row as a whole.
+function selectionOf(table, line, column) {
+  const row = { origin: line, lane: table.lane, position: line.positions?.[0] };
+  const ranks = line.cells.length === table.columns.length ? table.columns[column] : null;
+  const own = ranks?.length && line.targets?.at(column - line.cells.length);
+  if (own) return { ...row, ...own, rank: ranks[0] };
+  return { ...row, key: line.keys?.[0], file: line.file, line: line.line, rank: ranks?.[0] ?? line.ranks?.[0] };
 }
 
 class Panel {
@@ -48,10 +61,7 @@ class Panel {
       if (line.cells.length < heads.length) node.lastChild.colSpan = heads.length - line.cells.length + 1;
       if (line.share) node.lastChild.append(Object.assign(element("meter"), { value: line.share }));
       node.onclick = ({ target }) => {
-        const columnRanks = target.colSpan === 1 ? table.columns[target.cellIndex] : null;
-        const ranks = line.ranks ?? columnRanks;
-        const call = { lane: table.lane, key: line.keys?.[0], position: line.positions?.[0] };
-        this.onSelect({ origin: line, file: line.file, line: line.line, rank: ranks?.[0], ...call });
+        this.onSelect({ panel: this.name, ...selectionOf(table, line, target.closest("td")?.cellIndex) });
       };
       this.rows.push({ node, table, line });
       return node;
@@ -87,8 +97,13 @@ class Dashboard {
     this.selection = {};
     this.picker = ask ? element("select", "ar-picker") : element("b");
     this.picker.title = "Cell";
-    this.picker.onchange = () => ask({ want: "cell", cell: Number(this.picker.value) });
-    this.picker.onpointerenter = this.picker.onfocus = () => ask?.({ want: "names" });
+    this.picker.dataset.lmSuppressShortcuts = true; // or JupyterLab would take the arrow keys
+    this.picker.onchange = () => {
+      this.picked = Number(this.picker.value);
+      this.status.textContent = "waiting for the kernel";
+      ask({ want: "cell", cell: this.picked });
+    };
+    this.picker.onpointerenter = this.picker.onfocus = () => ask?.({ want: "causes" });
     this.status = element("span", "ar-status");
     this.verdict = element("div");
     const select = (selection) => this.select(selection);
@@ -105,6 +120,12 @@ class Dashboard {
   }
 
   receive({ model, cell, live, cells, detail, error }) {
+    if (model && (this.picked ?? cell) !== cell) return; // an update of the cell that the user has just left
+    if (this.picked !== undefined && (model || error)) {
+      this.picked = undefined;
+      // The kernel has replaced the picture, and so moved the dashboard, which takes the focus from it.
+      if (document.activeElement === document.body) this.picker.focus({ preventScroll: true });
+    }
     if (model) this.show(model, cell, live);
     if (cells) this.fillPicker(cells);
     if (detail && cell === this.cell) this.timeline.refine(detail);
@@ -124,7 +145,7 @@ class Dashboard {
       panel.select(this.selection);
     }
     await this.timeline.show(model.timeline, sameCell);
-    if (!sameCell || !this.diverged) {
+    if (!sameCell || !this.diverged || !live) {
       for (const panel of this.panels) panel.reveal(".ar-divergence");
     }
     this.diverged = model.timeline.marks.length > 0;
@@ -138,7 +159,8 @@ class Dashboard {
       const option = this.picker.options[index];
       if (option.value !== String(value) || option.text !== text) Object.assign(option, { value, text });
     });
-    if (this.picker.value !== String(this.cell)) this.picker.value = this.cell;
+    const chosen = String(this.picked ?? this.cell);
+    if (this.picker.value !== chosen) this.picker.value = chosen;
   }
 
   select(selection) {

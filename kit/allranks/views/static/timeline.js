@@ -20,6 +20,8 @@ const GREY = "#8c8c8c";
 const ROW_HEIGHT = 46;
 const MIDDLE = 0.65; // where the spans are in their row; the label of a highlight goes above them
 const MAX_DRAWN_SPANS = 6000;
+const PADDING = 1 / 80; // of the window, on each side of it
+const MIN_WINDOW = 1e-6; // seconds
 
 function element(tag, className = "", ...children) {
   const node = document.createElement(tag);
@@ -30,6 +32,8 @@ function element(tag, className = "", ...children) {
 
 // plotly reads its labels as a kind of HTML.
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
 function duration(seconds) {
   if (seconds >= 1) return `${seconds.toFixed(2)} s`;
@@ -52,7 +56,11 @@ class Timeline {
       button("+", "Zoom in", () => this.scale(1 / 3)),
       button("−", "Zoom out", () => this.scale(3)),
     ];
-    this.node = element("div", "ar-timeline", this.plot, element("div", "ar-tools", ...tools, this.hint), this.tip);
+    // This covers plotly's own handles on the axis, which stretch it when they are dragged near an end.
+    this.axis = Object.assign(element("div", "ar-axis"), { title: "Drag to pan" });
+    this.axis.onpointerdown = (event) => this.pan(event);
+    const toolbar = element("div", "ar-tools", ...tools, this.hint);
+    this.node = element("div", "ar-timeline", this.plot, this.axis, toolbar, this.tip);
     this.plot.onmousemove = (event) => this.hover(event);
     this.plot.onmouseleave = () => this.tip.replaceChildren();
     this.plot.onclick = (event) => {
@@ -76,12 +84,29 @@ class Timeline {
   zoom(chosen) {
     this.chosen = chosen;
     const [start, end] = chosen ?? this.data.opening;
-    this.window = [Math.max(0, start), Math.min(this.data.extent, end)];
-    if (!(this.window[1] - this.window[0] > 1e-9)) this.window = [0, this.data.extent];
+    // At an end of the cell the window stops, and keeps its width.
+    const width = clamp(end - start, MIN_WINDOW, this.data.extent);
+    const left = clamp(start, 0, this.data.extent - width);
+    this.window = [left, Math.min(left + width, this.data.extent)];
     const drawn = this.draw();
     const coarse = this.layer.grain && this.layer.end - this.layer.start > 1.2 * (this.window[1] - this.window[0]);
-    if (coarse) this.ask?.({ want: "detail", start: this.window[0], end: this.window[1] });
+    if (coarse && !this.axis.onpointermove) this.ask?.({ want: "detail", start: this.window[0], end: this.window[1] });
     return drawn;
+  }
+
+  pan({ button, clientX: from, pointerId }) {
+    if (button) return;
+    const [start, end] = this.window;
+    const follow = ({ clientX }) => {
+      const shift = (from - clientX) * this.pixel;
+      if (shift || this.window[0] !== start) this.zoom([start + shift, end + shift]);
+    };
+    this.axis.setPointerCapture(pointerId);
+    this.axis.onpointermove = follow;
+    this.axis.onlostpointercapture = () => {
+      this.axis.onpointermove = null;
+      this.zoom(this.chosen); // now with detail
+    };
   }
 
   scale(factor) {
@@ -122,7 +147,7 @@ class Timeline {
   }
 
   hintText() {
-    const sentences = ["Drag to zoom, click to select."];
+    const sentences = ["Drag to zoom, drag the axis to pan, click to select."];
     if (this.spans.some((span) => span.count > 1)) sentences.push("Dense spans are merged.");
     if (!this.data.timed) sentences.push("A log gives the order, but no times.");
     return sentences.join(" ");
@@ -137,8 +162,9 @@ class Timeline {
     this.hint.textContent = this.hintText();
     this.width = this.plot.clientWidth;
     this.margin = { l: 28 + 7 * Math.max(...rows.map((row) => row.label.length)), r: 12, t: 30, b: 24 };
+    this.axis.style.cssText = `height: ${this.margin.b}px; margin: -${this.margin.b}px 0 0 ${this.margin.l}px`;
     const [start, end] = this.window;
-    this.range = [start - (end - start) / 80, end + (end - start) / 80];
+    this.range = [start - (end - start) * PADDING, end + (end - start) * PADDING];
     this.pixel = (this.range[1] - this.range[0]) / Math.max(100, this.width - this.margin.l - this.margin.r);
     const traces = styles.map((style) => this.trace(style)).filter((trace) => trace.x.length);
     // The legend draws all fills equally high, so a line stands in for the thin spans of waits.
@@ -147,7 +173,11 @@ class Timeline {
     const options = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
     await Plotly.react(this.plot, traces, this.layout(), options);
     this.plot.removeAllListeners("plotly_relayout");
-    this.plot.on("plotly_relayout", () => this.zoom([...this.plot.layout.xaxis.range]));
+    this.plot.on("plotly_relayout", () => {
+      const [left, right] = this.plot.layout.xaxis.range;
+      const padding = ((right - left) * PADDING) / (1 + 2 * PADDING);
+      this.zoom([left + padding, right - padding]);
+    });
   }
 
   trace(style) {
@@ -209,7 +239,8 @@ class Timeline {
       hovermode: false, dragmode: "zoom", showlegend: true,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", ...still },
       xaxis: {
-        range: [...this.range], visible: timed, ticksuffix: " s", exponentformat: "none", gridcolor, zeroline: false,
+        range: [...this.range], showticklabels: timed, ticksuffix: " s", exponentformat: "none",
+        showgrid: timed, gridcolor, zeroline: false, showline: true, linecolor: GREY,
       },
       yaxis: {
         range: [rows.length, 0], fixedrange: true, showgrid: false, zeroline: false, ticklabelstandoff: 6,

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from allranks.arrays.leaves import is_host_data, is_jax_array
+from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
 from allranks.probes import frames
@@ -96,13 +97,15 @@ class NanWatch:
                 return
             kind = "NaN" if has_nans else "infinity"
             entry = Nan(self._recorder.cell, time.time_ns(), name, self._numbers[name], kind, frames.current())
-            self._investigate(describe(), replace(entry, is_here=any(found)), union, peers)
+            self._investigate(describe(), results, replace(entry, is_here=any(found)), union, peers)
             self._tolerated[describe().jaxpr] = Census(*map(max, found, tolerated))
         if found.nans:
             for result in filter(is_jax_array, results):
                 self._meant[result] = True
 
-    def _investigate(self, launch: JitCall, entry: Nan, union: Union, peers: Program | None) -> None:
+    def _investigate(
+        self, launch: JitCall, results: Sequence[Any], entry: Nan, union: Union, peers: Program | None
+    ) -> None:
         """Returns only if all that is not finite was meant, or may have been."""
         recorder, kind = self._recorder, entry.kind
         recorder.note(replace(entry, state=Nan.REPLAYING))
@@ -175,7 +178,7 @@ class _Progress:
 def _spans_its_devices(program: Program, results: Sequence[Any]) -> bool:
     """Other parts of the mesh need not run a program that does not communicate with them."""
     array = next(filter(is_jax_array, results))
-    return program.kind == Kind.COLLECTIVE and program.ranks == jax_private.processes_of(array.sharding)
+    return program.kind == Kind.COLLECTIVE and program.ranks == set(ranks_of(array.sharding.device_set))
 
 
 def _only_uploads(launch: JitCall) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from allranks.arrays import gaps
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import portable
+from allranks.arrays.owners import ranks_of
 from allranks.probes.jax import jax_private
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Found, Problem
@@ -27,11 +28,13 @@ def explain(error: BaseException, recorder: Recorder) -> None:
     own, gathered, has_all = compared
     if has_all and jax.process_index():
         return  # rank 0 tells
+    ranks = dict(zip((device.process_index for device in jax.devices()), ranks_of(jax.devices())))
     for (path, leaf), other in zip(jax.tree_util.tree_leaves_with_path(own), jax.tree.leaves(gathered)):
         if np.size(other) != np.size(leaf) * (jax.process_count() if has_all else 1):
             continue
         copies = dict(enumerate(portable(np.asarray(other)).reshape(-1, *np.shape(leaf))))
         copies.setdefault(jax.process_index(), portable(np.asarray(leaf)))
+        copies = dict(sorted((ranks[index], copy) for index, copy in copies.items()))
         sides = sorted(alike(copies, fingerprint), key=len, reverse=True)
         if len(sides) > 1:
             versions = [np.asarray(copies[side[0]]) for side in sides[: gaps.MOST_SAMPLED]]

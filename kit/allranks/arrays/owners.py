@@ -1,0 +1,17 @@
+"""The ranks that hold devices. A `process_index` need not be a rank: a TPU slice numbers its processes itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+# By platform, for backends of several processes: gives the ranks of process indices. The probes fill it in.
+translations: dict[str, Callable[[list[int]], list[int]]] = {}
+
+
+def ranks_of(devices: Iterable[Any]) -> list[int]:
+    """The rank of each of these devices of one backend. It waits for no other rank."""
+    devices = list(devices)
+    translate = translations.get(devices[0].platform) if devices else None
+    indices = [device.process_index for device in devices]
+    return translate(indices) if translate else indices

@@ -1,0 +1,87 @@
+"""Notes on functions that are compiled again and again, or again on some ranks only."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.entries import Frame, at_line
+from allranks.trace.ranges import label
+from allranks.trace.records import Kind
+
+MANY = 5  # compilations of one function in a cell; a last short batch or a few buckets make fewer
+_MOST_NOTES = 3
+_CONTROL_FLOW = ("scan", "while", "cond")  # JAX's own, but outside jit they compile the user's body
+
+
+class _Function(NamedTuple):
+    name: str
+    place: Frame | None  # tells apart those of one name, such as lambdas
+
+
+def notes(cell: Cell) -> Iterator[str]:
+    repeated: dict[_Function, dict[int, list[Call]]] = defaultdict(dict)
+    for rank, seen in cell.ranks.items():
+        for function, compiles in _compiles(cell, seen).items():
+            if len(compiles) >= MANY:
+                repeated[function][rank] = compiles
+    longest = {function: max(by_rank.values(), key=len) for function, by_rank in repeated.items()}
+    for function in sorted(longest, key=lambda function: -len(longest[function]))[:_MOST_NOTES]:
+        compiles, ranks = longest[function], repeated[function].keys()
+        who = "JAX" if ranks == cell.ranks.keys() else label(ranks).capitalize()
+        bound = "up to " if any(len(own) < len(compiles) for own in repeated[function].values()) else ""
+        yield f"{who} compiled {function.name} {bound}{len(compiles):,} times{_explanation(compiles)}"
+    yield from _lone_recompiles(cell, {function.name for function in repeated})
+
+
+def _compiles(cell: Cell, seen: RankCell) -> dict[_Function, list[Call]]:
+    """Those that the user can do something about."""
+    found = defaultdict(list)
+    for event in seen.events[seen.events["kind"] == Kind.COMPILE]:
+        operation = cell.tables.operations.get(int(event["operation"]))
+        if operation is None:
+            continue
+        # Older traces have no `definition`. There only a reason shows that it is the same function.
+        if operation.definition or (operation.user and operation.reason):
+            found[_Function(operation.name, operation.definition)].append(cell.call(seen.rank, event))
+        elif operation.name in _CONTROL_FLOW and (call := cell.call(seen.rank, event)).frame:
+            found[_Function(operation.name, call.frame)].append(call)
+    return found
+
+
+def _explanation(compiles: list[Call]) -> str:
+    """The latest example of the most frequent reason, and its remedy."""
+    causes = ["new" if call.operation.is_new else call.operation.reason.partition(" was ")[0] for call in compiles]
+    cause = Counter(causes[1:]).most_common(1)[0][0]
+    call = dict(zip(causes, compiles))[cause]
+    where, reason = at_line(call.frame), call.operation.reason
+    if not (call.operation.definition or call.operation.user):
+        return f"{where}. Outside jit, it is compiled for each new body function and each new shape. Put it under jit."
+    if call.operation.is_new:
+        return (
+            f"{where}, because it is a new function each time. "
+            "Define it once, outside the loop, and pass what varies as an argument."
+        )
+    if not reason:
+        return f"{where}, though its arguments look the same. JAX_EXPLAIN_CACHE_MISSES=1 makes JAX say why."
+    if reason.startswith("static"):
+        return f"{where}: {reason}. Each new static value is compiled anew: keep to a few, or make it an ordinary one."
+    return f"{where}: {reason}. Each new shape, dtype or sharding is compiled anew: keep to a few, as by padding."
+
+
+def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:
+    again = [key for key, operation in cell.tables.operations.items() if operation.reason and operation.user]
+    ranks_of: dict[tuple[str, str], set[int]] = defaultdict(set)
+    by_name: dict[str, set[int]] = defaultdict(set)
+    for rank, seen in cell.ranks.items() if again else ():
+        compiled = seen.events["operation"][seen.events["kind"] == Kind.COMPILE]
+        for key in set(compiled.tolist()).intersection(again):
+            operation = cell.tables.operations[key]
+            ranks_of[operation.name, operation.reason].add(rank)
+            by_name[operation.name].add(rank)
+    read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
+    lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if read - by_name[name] and name not in noted]
+    for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:_MOST_NOTES]:
+        yield f"Only {label(ranks)} compiled {name} again: {why}."

@@ -1,0 +1,142 @@
+"""Count what a cell communicated. A launch stands for all collectives of its program, as often as its loops say."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from allranks.diagnosis.evidence import Evidence
+from allranks.log import tolerate
+from allranks.trace import ranges
+from allranks.trace.cell import Cell, Events
+from allranks.trace.entries import Group, Operation
+from allranks.trace.records import Flag, Kind, State
+
+_LOOP = re.compile(r"in (the condition of )?a loop(?: of ([0-9]{1,19}) step)?")
+# Indexed by a record's kind, and by its state.
+_COMMUNICATES = np.isin(np.arange(256), (Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER, Kind.SEND, Kind.RECEIVE))
+_HAS_BEGUN = np.isin(np.arange(256), (State.ENTERED, State.PENDING, State.DONE))
+
+
+class Repeats(NamedTuple):
+    """How often a launch runs one of its collectives."""
+
+    times: int  # a loop of unknown length counts once, and a branch as taken
+    in_open_loop: bool  # whose trip count is unknown
+    in_branch: bool
+
+
+class Meetings(NamedTuple):
+    """Who takes part in one collective of a program."""
+
+    ranks: frozenset[int]
+    joined: frozenset[int]  # those that meet another rank; the others' devices meet only each other
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    collectives: int = 0  # between ranks, on the rank that has most
+    local_collectives: int = 0  # among one rank's own devices, likewise
+    messages: int = 0  # sent by all ranks together
+    compiles: int = 0  # on the rank that has most
+    has_open_loops: bool = False  # around some of those collectives, as in `Repeats`
+    has_branches: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def repeats(context: str) -> Repeats:
+    """`context` is a `Collective`'s. A loop's condition runs once more than its body."""
+    loops = _LOOP.findall(context)
+    times = 1
+    for is_condition, steps in loops:
+        times *= int(steps) + bool(is_condition) if steps else 1
+    return Repeats(times, any(not steps for _, steps in loops), "in branch" in context)
+
+
+@functools.lru_cache(maxsize=1024)
+def meetings(groups: str) -> Meetings | None:
+    """`groups` is a `Collective`'s. None where the trace does not say."""
+    with tolerate("read a collective's groups", ValueError):
+        sets = [ranges.parse(group) for group in groups.split("|")]
+        return Meetings(frozenset().union(*sets), frozenset().union(*(ranks for ranks in sets if len(ranks) > 1)))
+    return None
+
+
+def takes_part(rank: int, groups: str) -> bool:
+    known = meetings(groups)
+    return known is None or rank in known.ranks
+
+
+def stays_within(rank: int, groups: str) -> bool:
+    known = meetings(groups)
+    return known is not None and rank not in known.joined
+
+
+def is_alone(cell: Cell, group: Group) -> bool:
+    """Whether a communicator has one of several ranks to itself."""
+    return 1 == len(group.members) < cell.size
+
+
+def communicating(events: Events) -> npt.NDArray[np.bool_]:
+    """The program's own calls that have begun to move data. One that is held, was refused or failed has not."""
+    begun = _COMMUNICATES[events["kind"]] & _HAS_BEGUN[events["state"]]
+    mask: npt.NDArray[np.bool_] = begun & (events["flags"] & (Flag.ADDED | Flag.PEEK) == 0)
+    return mask
+
+
+def tally(evidence: Evidence) -> Tally:
+    cell = evidence.cell
+    operations: dict[int, Operation] = {}
+    per_call: dict[int, Counter[str]] = {}
+    between, within = _lost_positions(evidence), Counter[int]()
+    alone = np.array([key for key, group in cell.tables.groups.items() if is_alone(cell, group)], np.uint64)
+    messages = compiles = 0
+    for rank, seen in cell.ranks.items():
+        kinds, begun = seen.events["kind"], communicating(seen.events)
+        messages += int(np.count_nonzero(begun & (kinds == Kind.SEND)))
+        compiles = max(compiles, int(np.count_nonzero(kinds == Kind.COMPILE)))
+        is_collective = begun & (kinds != Kind.SEND) & (kinds != Kind.RECEIVE)
+        if len(alone):
+            is_local = is_collective & np.isin(seen.events["group"], alone)
+            within[rank] += int(np.count_nonzero(is_local))
+            is_collective &= ~is_local
+        keys, counts = np.unique(seen.events["operation"][is_collective], return_counts=True)
+        for key, calls in zip(keys.tolist(), counts.tolist()):
+            if key not in operations:
+                operations[key] = cell.tables.operations.get(key, Operation())
+                per_call[key] = _by_groups(operations[key])
+            for groups, times in per_call[key].items():
+                if takes_part(rank, groups):
+                    (within if stays_within(rank, groups) else between)[rank] += calls * times
+    repeated = {repeats(each.context) for operation in operations.values() for each in operation.collectives}
+    return Tally(
+        collectives=max(between.values(), default=0),
+        local_collectives=max(within.values(), default=0),
+        messages=messages,
+        compiles=compiles,
+        has_open_loops=any(each.in_open_loop for each in repeated),
+        has_branches=any(each.in_branch for each in repeated),
+    )
+
+
+def _by_groups(operation: Operation) -> Counter[str]:
+    """The number of collectives in one call, by their groups. An MPI call or a barrier is one."""
+    times: Counter[str] = Counter()
+    for collective in operation.collectives:
+        times[collective.groups] += repeats(collective.context).times
+    return times or Counter({"": 1})
+
+
+def _lost_positions(evidence: Evidence) -> Counter[int]:
+    """By rank: the calls whose records are overwritten or unread. Each held a collective at least."""
+    lost: Counter[int] = Counter()
+    for alignment in evidence.alignments.values():
+        for rank, track in alignment.tracks.items():
+            lost[rank] += track.first - 1 - len(track.singles)
+    return lost

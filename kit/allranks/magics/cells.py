@@ -1,0 +1,99 @@
+"""`%%allranks`: run one cell, in the foreground or the background, and say how it ended."""
+
+from __future__ import annotations
+
+import argparse
+import threading
+from typing import Any
+
+from IPython.display import display
+
+from allranks.cluster.output.screens import Background, default_screen
+from allranks.cluster.session import Job, Session
+from allranks.errors import AllranksError, CellError, Divergence
+from allranks.report import Report, evidence_of
+from allranks.views.text import printable
+
+_INTERRUPTED = "The cell was interrupted."
+
+
+class Cells:
+    """The notebook's side of a cell: its name and line numbers, and the thread that waits for a background one."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._typed = ""  # the whole of the cell that the notebook is running
+        self._background: threading.Thread | None = None
+        self.background_report: Report | None = None  # if the last cell ran in the background, and has ended
+        shell.events.register("pre_run_cell", self._note_cell)
+
+    def _note_cell(self, cell: Any) -> None:
+        self._typed = cell.raw_cell or ""
+
+    def run(self, session: Session, flags: argparse.Namespace, source: str) -> None:
+        job = Job(
+            source="\n" * self._lines_above(source) + source,
+            name=f"In[{len(self._shell.history_manager.input_hist_raw) - 1}]",
+            ranks=flags.ranks,
+            timeout=flags.timeout,
+            guard=not flags.no_guard,
+            deep=flags.deep,
+            values=not flags.no_values,
+            nans=flags.nans,
+        )
+        screen = Background() if flags.background else default_screen()
+        session.start_cell(job, screen)
+        self.background_report = None
+        if isinstance(screen, Background):
+            self._background = threading.Thread(target=self._finish_later, args=(session, flags, screen), daemon=True)
+            self._background.start()
+            return
+        report = self._finish(session, flags)
+        failure = _failure(report, flags.expect, session.interrupted)
+        if not isinstance(failure, CellError):
+            display(report)
+        if failure:
+            raise failure
+
+    def _lines_above(self, source: str) -> int:
+        """Line numbers are the editor's. Above the code stand this magic and perhaps others, or in auto mode none."""
+        above, found, _ = self._typed.rpartition(source.rstrip() or source)
+        return above.count("\n") if found else 1
+
+    def _finish(self, session: Session, flags: argparse.Namespace) -> Report:
+        report = session.finish()
+        if flags.out:
+            self._shell.user_ns[flags.out] = report
+        return report
+
+    def _finish_later(self, session: Session, flags: argparse.Namespace, screen: Background) -> None:
+        try:
+            report = self.background_report = self._finish(session, flags)
+            failure = _failure(report, flags.expect, False) if flags.expect else None
+            screen.conclude(report, _INTERRUPTED if session.interrupted else str(failure or ""))
+        except AllranksError as error:
+            screen.conclude(None, str(error))
+
+    def end_background(self, session: Session | None) -> bool:
+        """Returns whether a cell was still running."""
+        supervisor = session.supervisor if session else None
+        if not (self._background and supervisor):
+            return False
+        supervisor.interrupted = True
+        self._background.join()
+        return True
+
+
+def _failure(report: Report, expected: str | None, interrupted: bool) -> AllranksError | None:
+    summary = printable(report.summary)
+    if interrupted and not report.findings:
+        return AllranksError(_INTERRUPTED)
+    if expected and report.cause != expected:
+        return Divergence(f"expected {expected}, but found {report.cause}: {summary}", report)
+    if not report.findings or (expected and not interrupted):
+        return None
+    [first, *others] = evidence_of(report)[1].findings
+    if report.cause == "error" and not (first.sides or others):  # the ranks agree, if only on an error
+        parts = [*first.details, first.advice, *(f"note: {note}" for note in report.notes)]
+        return CellError(summary, report, printable("\n".join(filter(None, parts))))
+    return Divergence(f"{summary} ({report.cause})", report)

@@ -1,0 +1,59 @@
+"""What must be the same in the ranks' copies of a program."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from allranks.probes.hlo.hlo import Instruction
+from allranks.probes.jax import lowered
+from allranks.probes.jax.jax_private import Executable
+from allranks.trace.records import digest
+
+TUNED_PLATFORMS = ("gpu", "cuda", "rocm")  # whose compiler chooses among algorithms by timing them
+
+_SCRATCH = re.compile(r"(?<=, [us]8\[)[0-9]+(?=\]\{0\}\))")  # the last result of a call to cuDNN or cuBLAS
+
+
+class Agreement(NamedTuple):
+    lines: list[str]  # on which the ranks must agree
+    tuning: int = 0  # a hash of the compiled instructions, where ranks may differ in those
+
+
+def agreement_on(executable: Executable, platform: str, collectives: Sequence[Instruction]) -> Agreement:
+    """Ranks that tune alone get different instructions, which fit together if their collectives are in one order."""
+    compiled, kernels = executable.canonical_lines(), _kernels(collectives)
+    if platform not in TUNED_PLATFORMS:
+        return Agreement(compiled + kernels)
+    if source := lowered.program_lines(executable):
+        return Agreement(source + kernels + _schedule(collectives), hash_of(compiled))
+    return Agreement([_SCRATCH.sub("", line) for line in compiled] + kernels, hash_of(compiled))
+
+
+def hash_of(lines: Sequence[str], *more: object) -> int:
+    return digest(hashlib.blake2b("\n".join(lines).encode()).digest(), *more)
+
+
+def _kernels(collectives: Sequence[Instruction]) -> list[str]:
+    """Their code says where the data goes, and is not among the instructions."""
+    codes = dict.fromkeys(each.code for each in collectives if each.code)
+    return [line for code in codes for line in lowered.kernel_text(code).splitlines()]
+
+
+def _schedule(collectives: Sequence[Instruction]) -> list[str]:
+    """Collectives that look alike are numbered by the order of their source lines. Tuning changes their names."""
+    looks = [
+        f"{each.kind} {each.shape} {each.reduction} on channel {each.channel}, "
+        f"groups #{digest(each.groups):x} {each.context}"
+        for each in collectives
+    ]
+    places = defaultdict(set)
+    for look, each in zip(looks, collectives):
+        places[look].add(each.frames[:1])
+    return [
+        f"collective {position}: {look} (number {sorted(places[look]).index(each.frames[:1]) + 1} in the source)"
+        for position, (look, each) in enumerate(zip(looks, collectives), 1)
+    ]

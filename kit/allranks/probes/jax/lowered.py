@@ -1,0 +1,62 @@
+"""Programs and kernels as JAX handed them to the compiler. Like `jax_private`, this uses private names of JAX."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from typing import Any
+
+from allranks.log import tolerate
+from allranks.probes.jax.jax_private import Executable
+from allranks.probes.patching import Patches
+
+_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # StableHLO, by what was compiled from it
+
+
+def install(patches: Patches) -> None:
+    """An executable does not know its source, so that is kept for as long as the executable lives."""
+
+    def from_hlo(name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(name, module, *args, **kwargs)
+        with tolerate("keep a lowered program", TypeError):
+            _modules[compiled] = module
+        return compiled
+
+    pxla = importlib.import_module("jax._src.interpreters.pxla")
+    original = patches.wrap(pxla.UnloadedMeshExecutable, "from_hlo", from_hlo)
+    patches.on_undo(_modules.clear)
+
+
+def program_lines(executable: Executable) -> list[str]:
+    """Its instructions before compilation, without names and source locations. Empty if it was deserialised."""
+    wanted = executable.owner.xla_executable
+    with tolerate("read a lowered program", Exception):
+        for reference in _modules.keyrefs():
+            compiled = reference()
+            if compiled is not None and compiled.xla_executable is wanted:
+                return _canonical_lines(_modules[compiled])
+    return []
+
+
+def kernel_text(code: bytes) -> str:
+    """A kernel's MLIR, without the source locations, which may differ between ranks. Empty if unreadable."""
+    with tolerate("read a kernel", Exception):
+        mlir = importlib.import_module("jax._src.interpreters.mlir")
+        with mlir.make_ir_context() as context:
+            context.allow_unregistered_dialects = True
+            libraries = importlib.import_module("jax._src.lib")
+            libraries.tpu.register_dialect(context)
+            libraries.mosaic_gpu_dialect.register_dialect(context)
+            return str(mlir.ir.Module.parse(code).operation.get_asm(enable_debug_info=False))
+    return ""
+
+
+def _canonical_lines(module: Any) -> list[str]:
+    bytecode = importlib.import_module("jax._src.interpreters.mlir").module_to_bytecode(module)
+    computation = importlib.import_module("jaxlib._jax").mlir.mlir_module_to_xla_computation(bytecode)
+
+    class Unoptimised(Executable):
+        def _module(self) -> Any:
+            return computation.get_hlo_module()
+
+    return Unoptimised(None, 0).canonical_lines()

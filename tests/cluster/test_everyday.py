@@ -1,0 +1,221 @@
+"""What makes a cell on the ranks feel like a local one, in a real kernel."""
+
+import os
+import re
+import time
+
+import pytest
+
+from tests.kernel import Kernel
+from tests.ranks import JAX_SETUP
+
+HEADER = "%%allranks\n"
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(folder := tmp_path_factory.mktemp("everyday"))
+    kernel.folder, kernel.started = folder, kernel.run("%ranks start 2 --devices 2")
+    kernel.run(HEADER + JAX_SETUP + "step = jax.jit(lambda a: a - a.mean())")
+    yield kernel
+    kernel.close()
+
+
+def completed(kernel, code):
+    """What the cell's last line becomes with each completion."""
+    reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+    return [(code[: reply["cursor_start"]] + match).rpartition("\n")[2] for match in reply["matches"]]
+
+
+def help_on(kernel, code):
+    return kernel.client.inspect(code, reply=True, timeout=60)["content"]["data"].get("text/plain", "")
+
+
+def test_the_start_counts_devices_and_not_cores(kernel):
+    assert kernel.started.text == "2 ranks ready (jax.distributed, 2 CPU devices each)\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (HEADER + "y = jnp.linsp", "y = jnp.linspace"),
+        ("%%time\n%%allranks --ranks 1\nfor i in [1]:\n    print(x.sharding.spe", "    print(x.sharding.spec"),
+        ("%ranks pull row", "%ranks pull rows"),
+        ("value = %ranks pull x.addressable_da", "value = %ranks pull x.addressable_data"),
+        ("%ranks reco", "%ranks recover"),
+        ("%ranks auto of", "%ranks auto off"),
+        ("%ranks start 2 --runtime m", "%ranks start 2 --runtime mpi"),
+        ("%ranks compare x --rt", "%ranks compare x --rtol"),
+        ("%%allranks --no-g", "%%allranks --no-guard"),
+        ("%%allranks --expect abs", "%%allranks --expect absent"),
+    ],
+)
+def test_tab_completes(kernel, code, expected):
+    assert completed(kernel, code) == [expected]
+
+
+def test_the_names_of_the_notebook_and_of_the_ranks_stay_apart(kernel):
+    kernel.run("sprocket = {'key': 1}")
+    kernel.run(HEADER + "table = {'weights': 1}")
+    assert completed(kernel, "spr") == ["sprocket"]
+    assert completed(kernel, "%ranks push spr") == ["%ranks push sprocket"]
+    assert completed(kernel, HEADER + "spr") == ["spread"]
+    assert completed(kernel, HEADER + "table['we") == ["table['weights"]
+    assert help_on(kernel, "jnp.sum(") == ""
+
+
+def test_help_comes_from_a_rank(kernel):
+    assert "Sum of the elements" in help_on(kernel, HEADER + "jnp.sum(")
+    assert "Sum of the elements" in kernel.run(HEADER + "jnp.sum?").text
+
+
+def test_a_keystroke_launches_no_collective_and_waits_for_no_busy_rank(kernel):
+    kernel.run(HEADER + "class Model:\n    loss = property(lambda self: float(x.max()))\nmodel = Model()")
+    completed(kernel, HEADER + "model.loss.")
+    help_on(kernel, HEADER + "model.loss")
+    assert kernel.run(HEADER + "model.loss").text.startswith("[ranks 0-1] 2.0\nno divergence")
+    kernel.run("%%allranks --background --ranks 0\ntime.sleep(600)")
+    assert completed(kernel, HEADER + "spr") == ["spread"]
+    assert completed(kernel, "%%allranks --ranks 0\nspr") == ["spr"]
+    kernel.run("%ranks recover")
+
+
+def test_a_background_cell_names_its_own_way_out(kernel):
+    result = kernel.run("%%allranks --background\nif rank: time.sleep(600)\nx.sum()")
+    kernel.follow(result, lambda result: "Still waiting" in str(result.outputs))
+    assert "`%ranks recover` ends the cell" in str(result.outputs)
+    kernel.run("%ranks recover")
+
+
+@pytest.mark.parametrize(
+    "above",
+    ["%%allranks\n%%time\n", "%%time\n%%allranks\n", "\n%%allranks\n", "%%allranks\n%%timeit -n 1 -r 1\n"],
+)
+def test_line_numbers_are_the_editors_under_other_magics(kernel, above):
+    result = kernel.run(f"{above}\nstep(x)\nif rank == 0: print(float(jnp.prod(x)))")
+    assert re.search(r"In\[\d+\]:5  if rank == 0: print", result.text), result.text
+    assert "ran before" not in result.text
+
+
+def test_time_prints_its_times_and_keeps_the_value(kernel):
+    text = kernel.run(HEADER + "%%time\ny = step(x)\n%time y = step(y)\ny.shape").text
+    assert "Wall time" in text
+    assert "[ranks 0-1] (4,)\nno divergence" in text
+
+
+@pytest.mark.parametrize("magic", ["%%time", "%%capture"])
+def test_an_error_under_a_magic_fails_the_cell(kernel, magic):
+    [error] = kernel.run(f"{HEADER}{magic}\n1 / 0").of("error")
+    assert re.search(r'"In\[\d+\]", line 3.*ZeroDivisionError', " ".join(error["traceback"]))
+
+
+@pytest.mark.parametrize("where", ["", HEADER])
+def test_autoreload_reaches_the_ranks(kernel, where):
+    name = f"edited{len(where)}"
+    module = kernel.folder / f"{name}.py"
+    module.write_text("def f(x, rank):\n    return 'old'\n")
+    kernel.run(where + "%load_ext autoreload\n%autoreload 2")
+    assert "old" in kernel.run(f"{HEADER}from {name} import f\nf(x, rank)").text
+    module.write_text("def f(x, rank):\n    print('new')\n    if rank:\n        x.min()\n")
+    os.utime(module, (time.time() + 5,) * 2)
+    text = kernel.run(HEADER + "f(x, rank)").text
+    assert "[ranks 0-1] new" in text
+    assert f"{name}.py:4  x.min()" in text
+    kernel.run(where + "%autoreload 0")
+    module.write_text("def f(x, rank):\n    print('newer')\n")
+    os.utime(module, (time.time() + 10,) * 2)
+    assert "[ranks 0-1] new\n" in kernel.run(HEADER + "f(x, 0)").text
+
+
+def test_autoreload_sees_the_first_edit_and_reaches_jitted_functions(kernel):
+    module, code = kernel.folder / "jitted.py", "import jax\ndef f(): return {0}\n@jax.jit\ndef g(): return {0}\n"
+    module.write_text(code.format(1))
+    kernel.run(HEADER + "import jitted\nf = jax.jit(jitted.f)\nf(), jitted.g()")
+    kernel.run("%load_ext autoreload\n%autoreload 2")
+    module.write_text(code.format(2))
+    os.utime(module, (time.time() + 5,) * 2)
+    text = kernel.run(HEADER + "int(f()), int(jitted.g())").text
+    kernel.run("%autoreload 0")
+    assert text.startswith("[ranks 0-1] (2, 2)")
+
+
+def test_auto_mode_sends_plain_cells_to_the_ranks(kernel):
+    kernel.run("%ranks auto on")
+    try:
+        assert kernel.run("print(rank)").text.startswith("[rank 0] 0\n[rank 1] 1\n")
+        assert re.search(r"In\[\d+\]:2  if rank: x.max", kernel.run("# a comment\nif rank: x.max()").text)
+        assert "[ranks 0-1] 2" in kernel.run("%time print(size)").text
+        assert kernel.run("%%local\nhere = 5\nhere").text == "5"
+        assert kernel.run("%%local\n%%time\nhere").text.endswith("5")
+        assert "line 3" in str(kernel.run("%%local\npass\n1 / 0").of("error")[0]["traceback"])
+        assert kernel.run("pulled = %ranks pull size\npulled + here").text == "7"
+        assert kernel.run("!echo once").text.strip() == "once"
+        assert completed(kernel, "jnp.linsp") == ["jnp.linspace"]
+        reply = kernel.client.execute("hidden = here", silent=True, reply=True, timeout=60)
+        assert reply["content"]["status"] == "ok"
+    finally:
+        kernel.run("%ranks auto off")
+    assert kernel.run("hidden").text == "5"
+
+
+def test_push_sends_several_names_functions_and_classes(kernel):
+    kernel.run(
+        "import dataclasses, math\nscale = 3\n@dataclasses.dataclass\nclass Config:\n    lr: float\n"
+        "config = Config(0.5)\ndef g(): return 'old'"
+    )
+    assert kernel.run("%ranks push g, Config config  # all three").text == "sent g, Config, config to ranks 0-1\n"
+    kernel.run("def g():\n    if rank: x.max()\ndef h(): return math.floor(scale * 1.5) + rank")
+    kernel.run(HEADER + "scale = 100")
+    kernel.run("%ranks push g h")
+    value = kernel.run("%ranks pull h(), scale, isinstance(config, Config), config.lr").text
+    assert value == "({0: 4, 1: 5}, 100, True, 0.5)"
+    assert re.search(r"In\[\d+\]:2  if rank: x.max\(\)", kernel.run(HEADER + "g()").text)
+
+
+def test_pushed_functions_follow_the_names_that_were_pushed(kernel):
+    kernel.run("lr = 1\ndef inner(): return 1\ndef outer(): return inner(), lr, eval('size')\n%ranks push outer lr")
+    kernel.run("def inner(): return 2\n%ranks push inner")
+    assert kernel.run(HEADER + "lr = 3\nouter()").text.startswith("[ranks 0-1] (2, 3, 2)")
+
+
+def test_the_request_in_progress_is_none_of_the_users_variables(kernel):
+    code = "from allranks.arrays.leaves import user_variables\n"
+    code += "[sum(name.endswith('_kwargs') for name in names) for names in (dir(), user_variables(get_ipython()))]"
+    assert kernel.run(HEADER + code).text.startswith("[ranks 0-1] [1, 0]")
+
+
+def test_shapes_gives_that_of_a_data_frame(kernel):
+    kernel.run(HEADER + "import pandas as pd\ndf = pd.DataFrame({'a': np.zeros(100)})")
+    assert "[100,1]" in kernel.run("%ranks shapes df").text
+
+
+def test_push_says_what_cannot_travel(kernel):
+    kernel.run("import sys, threading, types\nlock = threading.Lock()")
+    assert "lock cannot be sent" in kernel.run("%ranks push lock").error
+    kernel.run("m = sys.modules['only_here'] = types.ModuleType('only_here')\nm.__file__ = 'only_here.py'")
+    assert "No module named 'only_here'. Install" in kernel.run("%ranks push m").error
+
+
+def test_reloading_the_extension_keeps_the_ranks(kernel):
+    assert kernel.run("%reload_ext allranks").error is None
+    assert kernel.run("%ranks pull size").text == "2"
+
+
+def test_comms_lists_the_last_cell(kernel):
+    kernel.run(HEADER + "for i in range(3): y = step(x)")
+    assert re.search(r"all-reduce +data +f32\[\] +4 B +3 +12 B", kernel.run("%ranks comms").text)
+
+
+def test_show_opens_a_saved_trace_and_says_what_is_none(kernel):
+    kernel.run("%ranks save 'my trace'")
+    assert any("image/png" in output for output in kernel.run("%ranks show 'my trace'").outputs)
+    assert "nowhere" in kernel.run("%ranks show nowhere").error
+
+
+def test_without_an_input_box_a_breakpoint_is_passed_and_commands_still_run(kernel):
+    kernel.client.allow_stdin = False
+    result = kernel.run(HEADER + "breakpoint()\nprint('on')\nraise ValueError(rank)")
+    assert "no standard input" in result.text
+    assert "[ranks 0-1] on" in result.text
+    assert "no standard input" in kernel.run("%ranks debug").text
+    assert "[rank 1] {1: 2}" in kernel.run('%ranks debug -c "p {rank: size}"').text

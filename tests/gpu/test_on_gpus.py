@@ -1,0 +1,44 @@
+"""The JAX cases and the doctor, on this machine's GPUs: `make test-gpu`."""
+
+import importlib.util
+
+import pytest
+
+from allranks.doctor.examination import examine
+from tests.ranks import CASES
+from tests.test_cases import CHECK, CORRECTIONS
+
+pytestmark = pytest.mark.gpu
+
+LONE_COMPILATIONS = ("rank0_prints_sharded_norm", "padded_to_local_max_length")
+ONLY_ON_CPUS = ("warmup_on_one_rank_only",)  # gloo alone pairs programs by their source lines
+JAX_CASES = sorted(
+    (case for case in CASES if case.runtime == "jax" and case.name not in ONLY_ON_CPUS),
+    key=lambda case: (case.ranks, case.devices),
+)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name in LONE_COMPILATIONS], ids=lambda case: case.name)
+def test_a_lone_compilation_gets_its_verdict_without_a_timeout_and_the_ranks_go_on(on_gpus, case):
+    ranks = on_gpus(case.ranks)
+    case.check(ranks.run(case.source, timeout=None))
+    source = case.source
+    for wrong, right in CORRECTIONS[case.name][1:]:
+        source = source.replace(wrong, right)
+    ranks.healthy(source, timeout=200)
+
+
+def test_the_doctor_finds_the_collectives_working(on_gpus):
+    result = examine(on_gpus(2).session, 120)
+    assert result.healthy, result.text
+
+
+@pytest.mark.parametrize("case", JAX_CASES, ids=lambda case: case.name)
+def test_a_case_gets_its_verdict(on_gpus, case):
+    for package in case.needs:
+        if not importlib.util.find_spec(package.partition("-")[0]):
+            pytest.skip(f"{package} is not installed")
+    # Tuning takes its time, so a short timeout would meet that before the planted fault.
+    timeout = max(case.timeout, 30) if case.cause != "none" else 200
+    source = case.source + (CHECK if case.plain == "ok" else "")
+    case.check(on_gpus(case.ranks, case.devices).run(source, timeout=timeout, nans=case.nans))
