@@ -7,7 +7,7 @@ from benchmarks.jobs import Plain, Traced, variants
 from benchmarks.measuring import interleave, report
 
 WORKLOAD = """
-import statistics, time
+import threading, time
 import jax, jax.numpy as jnp, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
@@ -38,35 +38,37 @@ total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=mesh, in_s
 double = jax.jit(lambda x: 2 * x)
 psum, local_call = lambda: total(tiny).block_until_ready(), lambda: double(local)
 
-def mean_time(step, count, warm_up):
+def mean_time(step, count, warm_up, clock=time.perf_counter):
     for _ in range(warm_up):
         step()
-    began = time.perf_counter()
+    began = clock()
     for _ in range(count):
         step()
-    return (time.perf_counter() - began) / count
+    return (clock() - began) / count
+
+def python_cpu():
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate()]
+    return sum(map(time.clock_gettime, clocks))
 
 train(), psum(), local_call()
 """
-# The warm-ups pass a cell's first launches, at which all weights are compared and operands are looked up by name.
-TRAINING = {
-    "training step, 100 arrays and a scalar": "mean_time(train, 25, 4)",
-    "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
-}
+# A step's warm-up passes a cell's first launches, at which all weights are compared.
+STEP = "mean_time(train, 25, 4)"
 WORK = {
-    "smallest psum": "mean_time(psum, 500, 260)",
+    "training step, 100 arrays and a scalar": STEP,
+    "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
+    "CPU time of Python's threads in a step": "mean_time(train, 25, 4, python_cpu)",
+    "smallest psum": "mean_time(psum, 500, 40)",
     "local jitted call": "mean_time(local_call, 10_000, 100)",
 }
 
 
 def main():
-    with closing(Plain(WORKLOAD)) as plain, closing(Traced(WORKLOAD)) as traced:
-        for title, expression in TRAINING.items():
-            more = {
-                "traced, --no-values": functools.partial(traced.measure, expression, guard=False, values=False),
-                "with the guard, --no-values": functools.partial(traced.measure, expression, values=False),
-                "with the guard, --nans": functools.partial(traced.measure, expression, nans=True),
-            }
-            report(title, interleave(variants(plain, traced, expression) | more, 41))
+    with closing(Plain(WORKLOAD)) as plain, closing(Plain(WORKLOAD)) as control, closing(Traced(WORKLOAD)) as traced:
         for title, expression in WORK.items():
-            report(title, interleave(variants(plain, traced, expression), 41))
+            ways = variants(plain, traced, expression)
+            ways["plain again, as a control"] = functools.partial(control.measure, expression)
+            if expression == STEP:
+                ways["traced, --no-values"] = functools.partial(traced.measure, STEP, guard=False, values=False)
+                ways["with the guard, --nans"] = functools.partial(traced.measure, STEP, nans=True)
+            report(title, interleave(ways, 41))

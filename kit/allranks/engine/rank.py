@@ -125,7 +125,7 @@ class Rank:
             if request.runtime == "jax":
                 bootstrap.initialize(patches, request)
                 devices = self._start_backend()
-        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
+        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank, request.board)
         tracer.install()
         self._readings.install(patches)
         tracer.sites.on_user_function = self._readings.watch

@@ -68,6 +68,7 @@ class Join(EngineRequest[str], frozen=True):
     key: str
     notebook: Address
     arbiter: Address
+    board: str  # the guard's shared memory, or nothing
     coordinator: str
     display_marker: str
     folder: str

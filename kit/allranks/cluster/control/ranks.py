@@ -21,6 +21,7 @@ from allranks.cluster.launch.hub_handle import HubHandle
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.router import OutputRouter
 from allranks.errors import AllranksError
+from allranks.guard.board import new_board
 from allranks.guard.voter import Voter
 from allranks.log import logger
 from allranks.protocol.engine import EngineInfo, EngineRequest, Join, Leave, Reply, Survey
@@ -63,10 +64,11 @@ class Ranks:
         progress("connecting the ranks")
         self._check_versions()
         self._number(self.call(Survey(self.options.runtime, controller.address)))
-        self._join(controller, arbiter_port)
+        board = self._make_board(controller)
+        self._join(controller, arbiter_port, board)
         self._wait_for_agents(controller)
         arbiter_host = LOOPBACK if controller.bind == EVERYWHERE else controller.bind
-        self.arbiter = Voter((arbiter_host, arbiter_port), self.hub.key)
+        self.arbiter = Voter((arbiter_host, arbiter_port), self.hub.key, board=board)
         self._cleanup.callback(self.arbiter.close)
         if self.options.attach is not None:
             self._cleanup.callback(self._leave)
@@ -120,7 +122,13 @@ class Ranks:
         self._ids = {rank: self._ids[index] for rank, index in enumerate(order)}
         self.surveys = {rank: surveys[index] for rank, index in enumerate(order)}
 
-    def _join(self, controller: Controller, arbiter_port: int) -> None:
+    def _make_board(self, controller: Controller) -> str:
+        """Returns its path, or nothing unless we started the ranks on this host."""
+        if self.options.attach is not None or controller.uses_ssh or controller.address != LOOPBACK:
+            return ""
+        return self._cleanup.enter_context(new_board(self.size))
+
+    def _join(self, controller: Controller, arbiter_port: int, board: str) -> None:
         options, first = self.options, self.surveys[0]
         shares = share_out([(survey.host, survey.gpus) for survey in self.surveys.values()], options.devices or 1)
         futures = {}
@@ -136,6 +144,7 @@ class Ranks:
                 key=self.hub.key,
                 notebook=(controller.address, self.agents.server.port),
                 arbiter=(controller.address, arbiter_port),
+                board=board,
                 # Attached engines outlive us, so there rank 0 runs the coordinator, as in plain JAX.
                 coordinator=controller.coordinator or f"{first.address}:{first.free_port}",
                 display_marker=self.marker,

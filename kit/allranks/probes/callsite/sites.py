@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
 
 from allranks.probes import frames
@@ -14,6 +14,7 @@ from allranks.probes.recorder import Recorder
 _LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
 # Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
 NAMED_CALLS = 256
+_SAME_NAMES = 8  # a loop that passes the same variables this often has no operands to swap
 _DEPTH = 6  # of the user's frames
 _MOST_CACHED = 20_000
 
@@ -28,12 +29,21 @@ class Sites:
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
         self._cache: dict[tuple[object, ...], int] = {}
+        self._by_stack: dict[Hashable, int] = {}  # sites without names
+        self._streaks: dict[Hashable, tuple[tuple[str, ...], int]] = {}  # by stack: the last names, and how often
 
-    def here(self, operands: Sequence[object] = (), shape: str = "") -> tuple[int, str]:
-        """The id of the current site, and the name of the sync_global_devices that it lies in."""
-        if len(self._cache) > _MOST_CACHED or len(self._codes) > _MOST_CACHED:
-            self._cache, self._roles, self._codes = {}, {}, []
-        roles, label = self._roles, ""
+    def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
+        """The id of the current site, and the name of the sync_global_devices that it lies in.
+
+        `stack` saves the walk through the frames next time. It must stand for the code and instruction of each.
+        """
+        if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
+            operands = ()
+        if not operands and (site := self._by_stack.get(stack)):
+            return site, ""
+        if max(len(self._cache), len(self._codes), len(self._by_stack), len(self._streaks)) > _MOST_CACHED:
+            self._cache, self._roles, self._codes, self._by_stack, self._streaks = {}, {}, [], {}, {}
+        roles, label, in_barrier = self._roles, "", False
         key: list[int] = []
         own: list[FrameType] = []
         replays: tuple[str, ...] = ()
@@ -47,7 +57,7 @@ class Sites:
                     own.append(frame)
                     key += code, frame.f_lasti
                 elif role == _NAMED_BARRIER:
-                    label = str(variables(frame).get("name"))[:200]
+                    label, in_barrier = str(variables(frame).get("name"))[:200], True
                 elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
                     key, own, replays = [], [], (*replays, _replayed_error(frame))
                 if role == _BOUNDARY or len(own) == _DEPTH:
@@ -59,7 +69,17 @@ class Sites:
         if site is None:
             details = {"operands": names if any(names) else (), "label": label, "shape": shape, "replays": replays}
             site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
+        if stack is not None and not (in_barrier or replays):  # those depend on variables too
+            self._remember(stack, site, names)
         return site, label
+
+    def _remember(self, stack: Hashable, site: int, names: tuple[str, ...]) -> None:
+        if not names:
+            self._by_stack[stack] = site
+            return
+        last, count = self._streaks.get(stack, ((), 0))
+        are_variables = all(name.isidentifier() for name in names if name)  # a container has other leaves to come
+        self._streaks[stack] = names, count + 1 if names == last and are_variables else 1
 
     def traced(self, operand: object) -> tuple[list[tuple[str, int, str]], str]:
         """The user's frames and the operand's name, for a call that is only being traced."""

@@ -121,8 +121,8 @@ class Completions:
         polls = 0
         while not self._closed:
             self._has_work.wait()
+            self._has_work.clear()  # before the sleep, so that launches meanwhile have no thread to wake
             time.sleep(_POLL_SECONDS)
-            self._has_work.clear()
             polls += 1
             is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
             if not (self._chore() and is_idle):

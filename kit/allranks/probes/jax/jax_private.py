@@ -14,7 +14,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
@@ -222,6 +222,12 @@ def dispatch_tree(value: Any) -> Any:
 def forget_dispatch() -> None:
     """Make every jitted function ask Python once more how to launch. Nothing is compiled again."""
     _native().PjitFunctionCache.clear_all()
+
+
+def stack_reader() -> Callable[[], Hashable]:
+    """It gives the code and instruction of every frame as one key, in C. None while JAX keeps no tracebacks."""
+    reader: Callable[[], Hashable] = _native().Traceback.get_traceback
+    return reader
 
 
 def effect_tokens() -> list[Any]:

@@ -10,7 +10,8 @@ import jax
 
 from allranks.arrays.leaves import plain_array
 from allranks.errors import Refused
-from allranks.guard.protocol import NO_VALUES, Answer, VoteRequest
+from allranks.guard.protocol import NO_VALUES, Answer, Ballot, ValueDigests, VoteRequest
+from allranks.guard.voter import Voter
 from allranks.log import tolerate
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.execution import REFUSAL_TEXT
@@ -42,6 +43,7 @@ class Launches:
 
     def __init__(self, recorder: Recorder, sites: Sites, rendezvous: Rendezvous) -> None:
         self.recorder, self._sites, self._rendezvous = recorder, sites, rendezvous
+        self._current_stack = jax_private.stack_reader()
         self.completions = Completions(recorder.ring, lambda: self.values.backlog.work_off())
         self.values: ValueChecks = ValueChecks(recorder, self.completions.wake)
         # For --nans: a hook on each launch from Python, and the executables that must take that path.
@@ -94,15 +96,17 @@ class Launches:
         return program.names_left > 0 and program.kind == Kind.COLLECTIVE
 
     def before(self, program: Program, operands: Sequence[object], inputs: Mapping[int, object]) -> None:
+        """This and `after` run at every step with cold caches, where each further call costs about a microsecond."""
         recorder, thread = self.recorder, get_ident()
         if thread in self._entered:
             self.abandon()
+        flags = Flag.LAUNCH
+        if thread != recorder.thread or recorder.tracing:
+            flags |= recorder.flags()
         if operands:
             program.names_left -= 1
-        site, label = self._sites.here(operands)
-        flags = Flag.LAUNCH
-        if thread != recorder.thread or recorder.tracing:  # the test saves a call on every launch
-            flags |= recorder.flags()
+        stack = self._current_stack() if flags == Flag.LAUNCH else None
+        site, label = self._sites.here(operands, "", stack)
         group, seq, chain = program.group, 0, 0
         signature = digest(program.signature, label) if label else program.signature
         if recorder.looking and not flags & Flag.BACKGROUND and program.kind != Kind.LOCAL:
@@ -127,17 +131,23 @@ class Launches:
             program.kind, state, flags, recorder.cell, program.operation, site, group, seq, signature, chain, thread
         )
         if voter:
-            answer = Answer.REFUSED
-            try:
-                patience = None if recorder.guarded else FIRST_CONTACT_SECONDS
-                ballot = VoteRequest.LAUNCH, len(program.ranks), recorder.cell, group, seq, signature, patience
-                answer = voter.vote(*ballot, values, self.values.dispute)
-            finally:
-                settle(recorder, serial, answer)
-            if answer == Answer.REFUSED:
-                raise Refused("allranks stopped this launch before it began")
+            self._hold(voter, serial, program.ranks, (recorder.cell, group, seq, signature), values)
             self._connected.add(group)
         self._entered[thread] = serial
+
+    def _hold(self, voter: Voter, serial: int, members: frozenset[int], ballot: Ballot, values: ValueDigests) -> None:
+        """Returns once the launch may go ahead."""
+        answer = Answer.REFUSED
+        try:
+            if voter.board and voter.board.agree(members, ballot, values):
+                answer = Answer.GO
+            else:
+                patience = None if self.recorder.guarded else FIRST_CONTACT_SECONDS
+                answer = voter.vote(VoteRequest.LAUNCH, len(members), *ballot, patience, values, self.values.dispute)
+        finally:
+            settle(self.recorder, serial, answer)
+        if answer == Answer.REFUSED:
+            raise Refused("allranks stopped this launch before it began")
 
     def _ask_permission(self, program: Program, signature: int) -> None:
         recorder, members = self.recorder, program.ranks

@@ -26,8 +26,8 @@ module @allranks_follower {{
 class Witnesses:
     """Makes the witnesses for the launches of one program.
 
-    The cheap witness is a second handle on a small result, often the loss. A large result must not be kept alive, and
-    a donated one can no longer be asked. For those we launch a follower: an empty program that takes the result as its
+    The cheap witness is a small result itself, often the loss. A large result must not be kept alive, and a donated
+    one can no longer be asked. For those we launch a follower: an empty program that takes the result as its
     argument. The follower's own result has no elements, belongs to us alone, and is ready as soon as that argument is.
     """
 
@@ -60,7 +60,7 @@ class Witnesses:
                     self._follower = _compile_follower(result)
                 return self._follower(result)
             self._can_follow = False
-        return jax_private.local_handles(result)
+        return [result]
 
 
 def _compile_follower(like: Any) -> Callable[[Any], list[Any]]:

@@ -92,9 +92,9 @@ class ValueChecks:
             return NO_VALUES
         signature = program.signature
         number = self._launches[signature] = self._launches[signature] + 1
-        if program.has_large_inputs and schedule.is_thorough(number + 1):
+        if program.has_large_inputs and number + 1 in schedule.THOROUGH:
             jax_private.forget_dispatch()
-        is_thorough = signature not in self._up_to_date or schedule.is_thorough(number)
+        is_thorough = signature not in self._up_to_date or number in schedule.THOROUGH
         if not (is_thorough or program.watched):
             return NO_VALUES
         launch = Launch(self._recorder.cell, program.group, position, signature, program.operation, site, number)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-
-def is_thorough(number: int) -> bool:
-    """Whether all replicated inputs and the small results are read: at launches 1, 2, 32, 1,024 and so on."""
-    return number == 2 or (number.bit_count() == 1 and number.bit_length() % 5 == 1)
+# The launches at which all replicated inputs and the small results are read: 1, 2, 32, 1,024 and so on.
+THOROUGH = frozenset({2, *(32**power for power in range(13))})
 
 
 def is_written(number: int, ranks: int) -> bool:

@@ -1,0 +1,88 @@
+"""A shortcut for ranks on one host: those that arrive together and agree need no round trip to the arbiter.
+
+Each rank posts its vote in a shared file, and waits a moment. The last to arrive tells all to go. Anything else is the
+arbiter's to decide, so the others then withdraw their votes and ask there. Both steps are taken under one lock, so
+either all members go, or none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+
+from allranks.guard.protocol import Ballot, ValueDigests
+from allranks.trace.writer import anonymous_file
+
+_POST = struct.Struct("<BIQQQQQ")  # a state, the `Ballot` and the `ValueDigests`
+_CLOSED_CELL = struct.Struct("<I")
+_SLOT_SIZE = 64  # a cache line for each rank's post, after one for the closed cell
+_GO, _WAITING, _WITHDRAWN = range(3)
+_SPIN_SECONDS = 0.001
+
+
+@contextlib.contextmanager
+def new_board(ranks: int) -> Iterator[str]:
+    """The path under which the processes of this host can open it."""
+    fd = anonymous_file()
+    try:
+        os.ftruncate(fd, _slot_of(ranks))
+        yield f"/proc/{os.getpid()}/fd/{fd}"
+    finally:
+        os.close(fd)
+
+
+class Board:
+    def __init__(self, path: str, rank: int = 0) -> None:
+        self._fd = os.open(path, os.O_RDWR)
+        weakref.finalize(self, os.close, self._fd)
+        self._memory = mmap.mmap(self._fd, 0)
+        self._slot = _slot_of(rank)
+
+    def agree(self, members: Iterable[int], ballot: Ballot, values: ValueDigests) -> bool:
+        """Whether all members go. If not, each of them must ask the arbiter."""
+        memory, slot = self._memory, self._slot
+        waiting, withdrawn = _POST.pack(_WAITING, *ballot, *values), _POST.pack(_WITHDRAWN, *ballot, *values)
+        slots = [_slot_of(rank) for rank in members]
+        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+        try:
+            memory[slot : slot + _POST.size] = waiting
+            posted = {memory[each : each + _POST.size] for each in slots}
+            if withdrawn in posted or ballot[0] <= _CLOSED_CELL.unpack_from(memory)[0]:
+                memory[slot] = _WITHDRAWN
+                return False
+            if posted == {waiting}:
+                for each in slots:
+                    memory[each] = _GO
+                return True
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+        return self._wait()
+
+    def close_cell(self, cell: int) -> None:
+        """Takes no lock, which a frozen rank might hold."""
+        _CLOSED_CELL.pack_into(self._memory, 0, cell)
+
+    def _wait(self) -> bool:
+        memory, slot = self._memory, self._slot
+        deadline = perf_counter() + _SPIN_SECONDS
+        while perf_counter() < deadline:
+            if memory[slot] == _GO:
+                return True
+            os.sched_yield()
+        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+        try:
+            if memory[slot] == _WAITING:
+                memory[slot] = _WITHDRAWN
+            return memory[slot] == _GO
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+
+def _slot_of(rank: int) -> int:
+    return _SLOT_SIZE * (rank + 1)
