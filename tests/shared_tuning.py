@@ -13,7 +13,7 @@ import jax
 from jax._src import distributed
 from jaxlib import _jax
 
-from allranks.probes.jax import compiler_private
+from allranks.probes.jax.private import compiler
 
 DAY_MS = 24 * 3600 * 1000
 compiled = []  # for each program of several processes: its name, whether with the exchange, and the executable
@@ -53,4 +53,4 @@ def install(tell_allranks=True):
 
     _jax.Client.compile_and_load = compile_and_load
     if tell_allranks:
-        compiler_private.SHARING_PLATFORMS.add("cpu")
+        compiler.SHARING_PLATFORMS.add("cpu")

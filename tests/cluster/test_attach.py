@@ -17,9 +17,9 @@ from tests.ranks import eventually
 # Against the order of the engines, to show that a rank is what JAX says it is.
 INITIALIZE = """
 import jax
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import distributed
 from allranks.probes import patching
-jax_private.bind_gloo(patching.Patches(), "127.0.0.1")  # a test listens nowhere else
+distributed.bind_gloo(patching.Patches(), "127.0.0.1")  # a test listens nowhere else
 jax.distributed.initialize(
     coordinator, 2, 1 - engine, [0], cluster_detection_method="deactivate", coordinator_bind_address=coordinator
 )

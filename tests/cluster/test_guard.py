@@ -251,12 +251,13 @@ def test_the_guard_lets_in_programs_that_differ_only_in_what_the_compiler_chose(
     ranks = pool.get(3)
     source = """
 from unittest import mock
-from allranks.probes.jax import agreement, jax_private
+from allranks.probes.jax import agreement
+from allranks.probes.jax.private import executables
 # As on GPUs, where each rank's tuning may leave other instructions.
-real = jax_private.Executable.canonical_lines
+real = executables.Executable.canonical_lines
 tuned = lambda self: real(self) + [f"algorithm {{rank}}"] * (self.owner is not None)
 with mock.patch.object(agreement, "TUNED_PLATFORMS", ("cpu",)):
-    with mock.patch.object(jax_private.Executable, "canonical_lines", tuned):
+    with mock.patch.object(executables.Executable, "canonical_lines", tuned):
         jax.jit(lambda x: (x * {factor}).sum())(x).block_until_ready()
 """
     [note] = ranks.healthy(source.format(factor="2")).notes

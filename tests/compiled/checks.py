@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from allranks.probes.jax import lowered
+from allranks.probes.jax.private import lowered
 from allranks.probes.patching import Patches
 from tests.compiled import kernels, machines
 from tests.compiled.corpus import BOTH, CASES, manual, paired

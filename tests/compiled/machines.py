@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.probes.jax import programs
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.recorder import Recorder
 from allranks.report import Report
 from allranks.trace.records import Flag

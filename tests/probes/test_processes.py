@@ -10,7 +10,8 @@ import allranks
 from allranks.arrays import owners
 from allranks.channel import LOOPBACK, free_port
 from allranks.cluster.launch.options import Options
-from allranks.probes.jax import jax_private, processes
+from allranks.probes.jax import processes
+from allranks.probes.jax.private import backends, distributed
 from allranks.probes.patching import Patches
 from allranks.report import evidence_of
 from tests.ranks import Ranks, eventually
@@ -67,9 +68,9 @@ def test_a_notebook_names_the_ranks_of_a_sub_mesh_on_engines_whose_backend_is_up
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
     initialize = f"""
 import jax
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import distributed
 from allranks.probes.patching import Patches
-jax_private.bind_gloo(Patches(), {LOOPBACK!r})
+distributed.bind_gloo(Patches(), {LOOPBACK!r})
 jax.distributed.initialize(
     {address!r}, 3, engine, [0], cluster_detection_method="deactivate", coordinator_bind_address={address!r}
 )"""
@@ -115,9 +116,9 @@ def test_ranks_that_are_late_are_not_waited_for(monkeypatch, platform, told, ind
     client = SimpleNamespace(key_value_set=lambda *_, **__: None, key_value_dir_get=lambda folder: keys)
     devices = [SimpleNamespace(platform=platform, process_index=index) for index in range(4)]
     backend = SimpleNamespace(platform=platform, devices=lambda: devices, process_index=lambda: 0)
-    monkeypatch.setattr(jax_private, "client", lambda: client)
-    monkeypatch.setattr(jax_private, "process", lambda: (0, 4))
-    monkeypatch.setattr(jax_private, "for_each_backend", lambda patches, action: action(backend))
+    monkeypatch.setattr(distributed, "client", lambda: client)
+    monkeypatch.setattr(distributed, "process", lambda: (0, 4))
+    monkeypatch.setattr(backends, "for_each_backend", lambda patches, action: action(backend))
     notes, patches = [], Patches()
     identity, status = SimpleNamespace(rank=0, size=4), SimpleNamespace(muted=False)
     processes.install(patches, SimpleNamespace(identity=identity, status=status, note=notes.append))

@@ -11,7 +11,7 @@ from pathlib import Path
 from allranks.channel import LOOPBACK, route_to
 from allranks.errors import AllranksError
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends, distributed, locations, unseen, versions
 from allranks.probes.patching import Patches
 from allranks.protocol.engine import Join
 
@@ -21,7 +21,7 @@ NO_TIMER_SECONDS = 14 * 24 * 3600
 
 def relax_timers() -> None:
     given = os.environ.get("XLA_FLAGS", "")
-    ours = [f"--{flag}={NO_TIMER_SECONDS}" for flag in jax_private.cpu_timeout_flags() if flag not in given]
+    ours = [f"--{flag}={NO_TIMER_SECONDS}" for flag in versions.cpu_timeout_flags() if flag not in given]
     os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
 
 
@@ -35,8 +35,8 @@ def unlink_shared_memory() -> None:
 def hide_the_engine() -> None:
     """JAX compiles its callers' lines and columns into programs, and the engine's differ from rank to rank."""
     for package in ("ipykernel", "ipyparallel", "tornado"):
-        jax_private.hide_from_source_locations(os.path.dirname(str(sys.modules[package].__file__)) + os.sep)
-    jax_private.hide_from_source_locations("<string>")  # ipyparallel's call, which spells out a message id
+        locations.hide_from_source_locations(os.path.dirname(str(sys.modules[package].__file__)) + os.sep)
+    locations.hide_from_source_locations("<string>")  # ipyparallel's call, which spells out a message id
 
 
 def bind_gloo(patches: Patches, notebook_host: str) -> None:
@@ -46,20 +46,20 @@ def bind_gloo(patches: Patches, notebook_host: str) -> None:
         with tolerate("resolve this host's name", OSError):
             own_address = socket.gethostbyname(socket.gethostname())
     if own_address.startswith("127."):
-        jax_private.bind_gloo(patches, route_to(notebook_host))
+        distributed.bind_gloo(patches, route_to(notebook_host))
 
 
 def initialize(patches: Patches, request: Join) -> None:
     import jax
 
-    if jax_private.process() is None:
-        if jax_private.backend_is_up():
+    if distributed.process() is None:
+        if backends.backend_is_up():
             raise AllranksError(
                 "JAX has already computed something on this engine, without jax.distributed. "
                 "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
             )
         if request.owned:
-            jax_private.use_external_coordinator(patches)
+            distributed.use_external_coordinator(patches)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         jax.distributed.initialize(
             coordinator_address=request.coordinator,
@@ -93,6 +93,6 @@ def start_backend() -> str:
 
 def make_first_contact() -> None:
     """Gloo gives peers a fixed 30 s to show up for their first collective, so connect while all are here."""
-    backend = jax_private.default_backend()
+    backend = backends.default_backend()
     if backend.platform == "cpu" and backend.device_count() > backend.local_device_count():
-        jax_private.all_reduce_unseen(backend.devices())
+        unseen.all_reduce_unseen(backend.devices())

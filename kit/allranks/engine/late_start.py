@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from allranks.engine import bootstrap
 from allranks.errors import Refused
 from allranks.guard.protocol import Answer, VoteRequest
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends
 from allranks.probes.tracer import Tracer
 from allranks.protocol.engine import Join
 from allranks.trace.entries import Operation
@@ -37,7 +37,7 @@ class LateStart:
     def _after_import(self) -> None:
         if self._is_distributed:
             bootstrap.initialize(self._tracer.patches, self._request)
-        jax_private.around_backend_start(self._tracer.patches, self._starting_the_backend)
+        backends.around_backend_start(self._tracer.patches, self._starting_the_backend)
 
     @contextlib.contextmanager
     def _starting_the_backend(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.readings import Readings
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends, distributed, locations, versions
 from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
@@ -87,7 +87,7 @@ class Rank:
 
     @answers(engine.Survey)
     def survey(self, request: engine.Survey) -> engine.EngineInfo:
-        fixed = jax_private.process() if "jax" in sys.modules else None
+        fixed = distributed.process() if "jax" in sys.modules else None
         if request.runtime == "mpi":
             mpi = self._tracer.load_mpi(cancellable=True)
             mpi.hook()
@@ -252,12 +252,12 @@ class Rank:
 
     def _after_cell(self, *, compare: bool) -> engine.CellResult:
         flush_output()
-        process = jax_private.process() if "jax" in sys.modules else None
+        process = distributed.process() if "jax" in sys.modules else None
         if process is None or process[1] == 1:
             return engine.CellResult(self._digests.changes({}, read=compare), False, self._stopped_at)
         locations_matter = False
-        if jax_private.backend_is_up():
-            locations_matter = jax_private.pairs_by_source_location(sys.modules["jax"].default_backend())
+        if backends.backend_is_up():
+            locations_matter = versions.pairs_by_source_location(sys.modules["jax"].default_backend())
         changes = self._digests.changes(leaves.user_variables(self._shell), read=compare)
         return engine.CellResult(changes, locations_matter, self._stopped_at)
 
@@ -280,7 +280,7 @@ class Rank:
 
     @answers(engine.ForgetRendezvous)
     def forget_rendezvous(self, request: engine.ForgetRendezvous) -> None:
-        jax_private.forget_rendezvous()
+        distributed.forget_rendezvous()
 
     @answers(engine.RebuildBackend)
     def rebuild_backend(self, request: engine.RebuildBackend) -> engine.Moved:
@@ -290,9 +290,9 @@ class Rank:
         launches.connected_anew(recorder.identity.size)
         if self._tracer.nans:
             self._tracer.nans.forget_backend()
-        jax_private.drop_backends()
-        if jax_private.pairs_by_source_location("cpu"):
-            jax_private.salt_fingerprints(self._tracer.patches, request.salt)
+        backends.drop_backends()
+        if versions.pairs_by_source_location("cpu"):
+            locations.salt_fingerprints(self._tracer.patches, request.salt)
         self._start_backend()
         self._forget_failure()
         move = recovery.Move()

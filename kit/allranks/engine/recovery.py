@@ -17,7 +17,7 @@ import psutil
 
 from allranks.arrays.leaves import plain_array
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import buffers
 
 _UNTOUCHED = (type, types.ModuleType, str, bytes, int, float, complex, type(None))
 _FOREIGN = ("matplotlib", "pandas", "IPython", "ipykernel", "ipyparallel", "logging", "threading", "allranks")
@@ -54,7 +54,7 @@ class Move:
     def variables(self, namespace: dict[str, object], names: list[str]) -> None:
         for name in names:
             namespace[name] = self._move(namespace[name], name, 0)
-        mesh = jax_private.ambient_mesh()
+        mesh = buffers.ambient_mesh()
         if mesh is not None and not mesh.empty:
             self._jax.set_mesh(self._move(mesh, "the current mesh", 0))
 
@@ -105,7 +105,7 @@ class Move:
         jax = self._jax
         data = plain_array(array)
         parts = [(np.array(shard.data), move(shard.device)) for shard in data.addressable_shards]
-        if not jax_private.is_committed(data):  # it must stay free to follow other arguments
+        if not buffers.is_committed(data):  # it must stay free to follow other arguments
             host = parts[0][0]
             if data.weak_type and not data.ndim:
                 host = host.item()

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from allranks.probes import frames
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.execution import outcome
-from allranks.probes.jax import jax_private, settings
+from allranks.probes.jax import settings
+from allranks.probes.jax.private import dispatching, locations, versions
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Permit, Recorder, refuse_all
 from allranks.trace.entries import Begin, End, Return, Settings
@@ -56,7 +57,7 @@ class Tracer:
         self.recorder.guarded = False
         if self.launches:
             self.launches.completions.close()
-            jax_private.forget_dispatch()
+            dispatching.forget_dispatch()
 
     def load_mpi(self, *, cancellable: bool) -> MpiProbe:
         """Load the shim, before mpi4py.MPI is imported. Call the probe's `hook` after that import."""
@@ -66,18 +67,19 @@ class Tracer:
         return self.mpi
 
     def _hook_jax(self) -> None:
-        from allranks.probes.jax import fast_path, lowered, processes
+        from allranks.probes.jax import fast_path, processes
         from allranks.probes.jax.compiles import Compiles
         from allranks.probes.jax.coordination import Coordination
         from allranks.probes.jax.launches import Launches
+        from allranks.probes.jax.private import lowered
         from allranks.probes.jax.rendezvous import Rendezvous
 
-        jax_private.hide_from_source_locations(frames.PACKAGE)
+        locations.hide_from_source_locations(frames.PACKAGE)
         compiles = Compiles(self.recorder, self.sites, self._after_lowering)
         rendezvous = Rendezvous(self.recorder, compiles.open_record)
         launches = Launches(self.recorder, self.sites, rendezvous)
         # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
-        keep_fast = (0, 7) <= jax_private.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
+        keep_fast = (0, 7) <= versions.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
         fast_path.install(self.patches, launches, keep_fast=keep_fast)
         processes.install(self.patches, self.recorder)
         launches.install(self.patches)
@@ -121,7 +123,7 @@ class Tracer:
             if self.mpi:
                 stack.enter_context(self.mpi.looking(permit))
             if self.launches:
-                stack.enter_context(jax_private.separate_caches())
+                stack.enter_context(locations.separate_caches())
             recorder.looking, recorder.permit = True, permit
             try:
                 yield

@@ -14,7 +14,7 @@ from typing import Any
 
 from allranks.probes import frames
 from allranks.probes.execution import outcome
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
 from allranks.recording.link import AgentLink
 from allranks.recording.startup import Startup
@@ -95,7 +95,7 @@ class Ending:
             with barrier if state.client else contextlib.nullcontext():
                 original(state)
 
-        original = self._tracer.patches.wrap(jax_private.distributed_state_class(), "shutdown", shutdown)
+        original = self._tracer.patches.wrap(distributed.distributed_state_class(), "shutdown", shutdown)
 
     def _hook_mpi(self) -> None:
         from allranks.probes.mpi import mpi_private  # imports NumPy, which the script must be free to configure first

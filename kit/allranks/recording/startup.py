@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from allranks.log import tolerate
 from allranks.probes import frames
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
 from allranks.recording.launcher import new_run_name
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
@@ -84,13 +84,13 @@ class Startup:
         def connecting(coordinator: str, rank: int, size: int) -> None:
             self._update(coordinator=coordinator, rank=rank, size=size)
 
-        original = self._tracer.patches.wrap(jax_private.distributed_state_class(), "initialize", initialize)
-        jax_private.before_connecting(self._tracer.patches, connecting)
+        original = self._tracer.patches.wrap(distributed.distributed_state_class(), "initialize", initialize)
+        distributed.before_connecting(self._tracer.patches, connecting)
 
     def _identify_through_jax(self) -> None:
         """The size is rank 0's too, since that is the one which the coordinator goes by."""
-        client = jax_private.client()
-        rank, size = jax_private.process() or (0, 1)
+        client = distributed.client()
+        rank, size = distributed.process() or (0, 1)
         with tolerate("agree on the name of the run", RuntimeError):
             if rank == 0:
                 client.key_value_set(_RUN_KEY, f"{self._new_run()} {size}")

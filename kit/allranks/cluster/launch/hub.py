@@ -26,7 +26,7 @@ from allranks.engine.bootstrap import NO_TIMER_SECONDS
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.log import logger, tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import distributed
 from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub
 from allranks.protocol.version import VERSION, require_same
 
@@ -86,7 +86,7 @@ class Hub:
             raise AllranksError(f"JAX_COORDINATOR_PORT must be a port number, not {wanted!r}.")
         port = free_port(launch.bind, int(wanted))
         if options.runtime == "jax":
-            self._coordinator = jax_private.start_coordinator(f"{launch.bind}:{port}", options.n, NO_TIMER_SECONDS)
+            self._coordinator = distributed.start_coordinator(f"{launch.bind}:{port}", options.n, NO_TIMER_SECONDS)
         await launch.start_controller()
         await launch.start_engines()
         controller = Controller(

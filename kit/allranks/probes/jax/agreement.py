@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from allranks.probes.hlo.hlo import Instruction
-from allranks.probes.jax import lowered
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private import lowered
+from allranks.probes.jax.private.executables import Executable
 from allranks.trace.records import digest
 
 TUNED_PLATFORMS = ("gpu", "cuda", "rocm")  # whose compiler chooses among algorithms by timing them

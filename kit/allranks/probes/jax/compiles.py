@@ -20,7 +20,7 @@ import jax
 from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.sites import Sites
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import compiler, jax_frames
 from allranks.probes.jax.signatures import Signature
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
@@ -48,7 +48,7 @@ class Compiles:
     def install(self, patches: Patches) -> None:
         jax.monitoring.register_scalar_listener(self._started)
         jax.monitoring.register_event_time_span_listener(self._ended)
-        patches.on_undo(lambda: jax_private.unregister_listeners(self._started, self._ended))
+        patches.on_undo(lambda: compiler.unregister_listeners(self._started, self._ended))
 
     def open_record(self) -> int:
         """The serial of what this thread is compiling, or 0."""
@@ -96,7 +96,7 @@ class Compiles:
             self._recorder.tracing.discard(thread)
 
     def _explain(self, name: str, kind: int) -> Operation:
-        call = jax_private.jit_call_in_progress()
+        call = jax_frames.jit_call_in_progress()
         if call is None:
             return Operation(name)
         now = Signature.of(call)

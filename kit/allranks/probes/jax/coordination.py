@@ -11,8 +11,8 @@ from threading import get_ident
 from allranks.errors import Refused
 from allranks.guard.protocol import Answer, VoteRequest
 from allranks.probes.callsite.sites import Sites
-from allranks.probes.jax import jax_private
 from allranks.probes.jax.launches import settle
+from allranks.probes.jax.private import distributed
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Operation
@@ -30,7 +30,7 @@ class Coordination:
         self._recent_keys: deque[str] = deque(maxlen=256)
 
     def install(self, patches: Patches) -> None:
-        client = jax_private.client_class()
+        client = distributed.client_class()
         wrappers: dict[str, Callable[..., object]] = {
             "wait_at_barrier": self._barrier,
             "blocking_key_value_get": self._get,
@@ -45,7 +45,7 @@ class Coordination:
         recorder, flags = self._recorder, self._recorder.flags()
         if recorder.looking and not flags & Flag.BACKGROUND:
             raise Refused("a barrier cannot be entered while the rank is inspected")
-        members = set(process_ids or range((jax_private.process() or (0, 1))[1]))
+        members = set(process_ids or range((distributed.process() or (0, 1))[1]))
         group = recorder.group(members, str(barrier_id))
         self._occurrences[group] += 1
         seq, voter = self._occurrences[group], recorder.voter

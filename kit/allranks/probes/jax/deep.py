@@ -13,7 +13,7 @@ from allranks.errors import AllranksError
 from allranks.probes import frames
 from allranks.probes.hlo import hlo, hlo_markers
 from allranks.probes.hlo.hlo_markers import MarkerLabel
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends, executables
 from allranks.probes.native import build
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
@@ -88,13 +88,13 @@ class Markers:
             return None
         name = "a program"
         try:
-            text = jax_private.parse_hlo(serialized)
+            text = executables.parse_hlo(serialized)
             name = text[:200].partition(",")[0].removeprefix("HloModule ").removeprefix("jit_")
             marked = hlo_markers.with_markers(text, self._label)
             if marked is None:
                 return None
-            result = jax_private.serialize_hlo(marked)
-            if hlo_markers.constants(jax_private.parse_hlo(result)) != hlo_markers.constants(text):
+            result = executables.serialize_hlo(marked)
+            if hlo_markers.constants(executables.parse_hlo(result)) != hlo_markers.constants(text):
                 raise ValueError("one of its constants would change")
             return result
         except Exception as error:  # the user's program must compile whatever we fail at
@@ -115,7 +115,7 @@ class Markers:
 def _check_that_it_can_work() -> None:
     jax = sys.modules.get("jax")
     if jax:
-        platforms = jax.default_backend() if jax_private.backend_is_up() else jax.config.jax_platforms
+        platforms = jax.default_backend() if backends.backend_is_up() else jax.config.jax_platforms
     else:
         platforms = os.environ.get("JAX_PLATFORMS")
     platform = (platforms or "cpu").partition(",")[0]

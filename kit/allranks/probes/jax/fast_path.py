@@ -12,9 +12,9 @@ from threading import get_ident
 
 import jax
 
-from allranks.probes.jax import jax_private
-from allranks.probes.jax.jax_private import Dispatch, LayoutHook
 from allranks.probes.jax.launches import NAMED_OPERANDS, Launches
+from allranks.probes.jax.private import dispatching
+from allranks.probes.jax.private.dispatching import Dispatch, LayoutHook
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 
@@ -74,10 +74,10 @@ def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
         if not (keep_fast and program and hookable) or launches.stays_in_python(key):
             return None
         hooks = _Hooks(launches, program, dispatch)
-        tree = jax_private.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
+        tree = dispatching.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
         return Dispatch(tree, dispatch.output_types, hooks.layouts())
 
     if keep_fast:
-        jax_private.hook_layouts(patches)
-    jax_private.hook_cpp_dispatch(patches, is_traced, rewrite)
-    jax_private.forget_dispatch()
+        dispatching.hook_layouts(patches)
+    dispatching.hook_cpp_dispatch(patches, is_traced, rewrite)
+    dispatching.forget_dispatch()

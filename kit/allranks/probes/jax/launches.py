@@ -14,9 +14,10 @@ from allranks.guard.protocol import NO_VALUES, Answer, VoteRequest
 from allranks.log import tolerate
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.execution import REFUSAL_TEXT
-from allranks.probes.jax import jax_private, programs
+from allranks.probes.jax import programs
 from allranks.probes.jax.completions import Completions
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private import dispatching
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.programs import Program
 from allranks.probes.jax.rendezvous import Rendezvous
 from allranks.probes.jax.values import assertions
@@ -55,7 +56,7 @@ class Launches:
         self._entered: dict[int, int] = {}  # by thread: the record of the launch in progress
 
     def install(self, patches: Patches) -> None:
-        jax_private.hook_python_dispatch(patches, self._launch)
+        dispatching.hook_python_dispatch(patches, self._launch)
         self.values.host_data.install(patches)
 
     def connected_anew(self, size: int) -> None:
@@ -200,7 +201,7 @@ def _result_to_watch(executable: Executable, program: Program, results: Results)
     shapes = {position: array.shape for position, array in enumerate(arrays) if isinstance(array, jax.Array)}
     if shapes:
         return arrays[program.witnesses.choose(shapes)]
-    tokens = jax_private.effect_tokens() if executable.has_ordered_effects else []
+    tokens = dispatching.effect_tokens() if executable.has_ordered_effects else []
     return tokens[-1] if tokens else None
 
 

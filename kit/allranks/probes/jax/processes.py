@@ -10,7 +10,7 @@ from typing import Any
 
 from allranks.arrays.owners import translations
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends, distributed
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Problem
@@ -30,7 +30,7 @@ def install(patches: Patches, recorder: Recorder) -> None:
         with tolerate("tell the other processes this one's rank", Exception):
             _introduce(backend, recorder)
 
-    jax_private.for_each_backend(patches, started)
+    backends.for_each_backend(patches, started)
     patches.on_undo(translations.clear)
 
 
@@ -38,7 +38,7 @@ def _introduce(backend: Any, recorder: Recorder) -> None:
     count, identity = _count(backend), recorder.identity
     if count == 1 or recorder.status.muted:  # a forked child is not traced
         return
-    if identity and identity.size >= count and jax_private.process():
+    if identity and identity.size >= count and distributed.process():
         numbering = _Numbering(backend, recorder, identity.rank, identity.size)
         translations[backend.platform] = numbering.translate
         numbering.publish()
@@ -63,7 +63,7 @@ class _Numbering:
 
     def publish(self) -> None:
         rank = self._known[self._index]
-        jax_private.client().key_value_set(f"{self._folder}{self._index}", str(rank), allow_overwrite=True)
+        distributed.client().key_value_set(f"{self._folder}{self._index}", str(rank), allow_overwrite=True)
 
     def translate(self, indices: list[int]) -> list[int]:
         wanted = set(indices)
@@ -74,7 +74,7 @@ class _Numbering:
 
     def _read(self) -> None:
         with tolerate("read the other processes' ranks", Exception):  # jax.distributed may have been shut down
-            told = jax_private.client().key_value_dir_get(self._folder)
+            told = distributed.client().key_value_dir_get(self._folder)
             self._known = {int(key.rpartition("/")[2]): int(rank) for key, rank in told} | self._known
 
     def _guess(self, wanted: set[int]) -> dict[int, int]:

@@ -11,11 +11,11 @@ from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.hlo import hlo, hlo_calls
 from allranks.probes.hlo.hlo_groups import Groups
-from allranks.probes.jax import jax_private
 from allranks.probes.jax.agreement import agreement_on, hash_of
 from allranks.probes.jax.compiles import code_of
-from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.meshes import Shardings
+from allranks.probes.jax.private import jax_frames, versions
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
@@ -74,7 +74,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
     operation = _operation(executable, text, instructions, spelled, unseen)
     if len(members) == 1:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
-    located = jax_private.pairs_by_source_location(devices[0].platform)
+    located = versions.pairs_by_source_location(devices[0].platform)
     signature = digest(operation.program, executable.fingerprint if located else b"")
     return Program(
         Kind.COLLECTIVE,
@@ -84,7 +84,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         ranks=frozenset(members),
         signature=signature,
         over_gloo=devices[0].platform == "cpu",
-        checks_values=not jax_private.launches_local_data(),
+        checks_values=not jax_frames.launches_local_data(),
     )
 
 
@@ -183,7 +183,7 @@ def _library_function(executable: Executable) -> str:
     """The program's name, if the function that is being launched is a library's."""
     code = None
     with tolerate("find a program's function", Exception):  # it may be any object of the user's
-        call = jax_private.jit_call_in_progress()
+        call = jax_frames.jit_call_in_progress()
         code = code_of(call.function) if call and executable.name not in _WRAPPERS else None
     return executable.name if code and not frames.is_users(code.co_filename) else ""
 

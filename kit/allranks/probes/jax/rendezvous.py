@@ -16,9 +16,9 @@ from typing import Any
 
 from allranks.arrays.owners import ranks_of
 from allranks.log import tolerate
-from allranks.probes.jax import compiler_private, jax_private
-from allranks.probes.jax.compiler_private import Compilation
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private import backends, compiler, distributed
+from allranks.probes.jax.private.compiler import Compilation
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.records import Flag, digest
@@ -54,8 +54,8 @@ class Rendezvous:
         self.substitutes: dict[int, _Substitute] = {}  # by `Executable.key`
 
     def install(self, patches: Patches) -> None:
-        compiler_private.hook_requests(patches, self._request)
-        compiler_private.hook_compilations(patches, self._compile)
+        compiler.hook_requests(patches, self._request)
+        compiler.hook_compilations(patches, self._compile)
 
     def release(self, serial: int) -> None:
         """Let the compilation with this record go on alone. Any thread may call it."""
@@ -78,12 +78,12 @@ class Rendezvous:
         return executable
 
     def _record(self, module: Any, devices: Sequence[Any]) -> _Request | None:
-        members, process = set(ranks_of(devices)), jax_private.process()
+        members, process = set(ranks_of(devices)), distributed.process()
         # Devices that are only described, for compiling ahead of time, belong to no process of this job.
-        if len(members) == 1 or not process or not set(devices) <= set(jax_private.default_backend().devices()):
+        if len(members) == 1 or not process or not set(devices) <= set(backends.default_backend().devices()):
             return None
-        text = compiler_private.module_text(module)
-        if _CUSTOM_PARTITIONING in text or compiler_private.one_process_compiles_for_all():
+        text = compiler.module_text(module)
+        if _CUSTOM_PARTITIONING in text or compiler.one_process_compiles_for_all():
             return None
         request = _Request(self._open_record())
         if request.serial:

@@ -7,7 +7,7 @@ import platform
 import sys
 
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import backends, versions
 from allranks.trace.entries import PAIRING
 
 # No other environment variable is ever stored: they hold secrets.
@@ -39,7 +39,7 @@ def _jax_options() -> dict[str, str]:
         if isinstance(value, int | float | str | None) and not name.endswith(_LEFT_OUT) and "mtls" not in name:
             options[name] = str(value)
     with tolerate("read JAX's backend", AttributeError, ImportError):  # a JAX whose private names have moved
-        if jax_private.backend_is_up():
+        if backends.backend_is_up():
             options["backend"] = jax.default_backend()
-            options[PAIRING] = "program" if jax_private.pairs_by_source_location(options["backend"]) else "order"
+            options[PAIRING] = "program" if versions.pairs_by_source_location(options["backend"]) else "order"
     return options

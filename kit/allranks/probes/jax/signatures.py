@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import jax
 
 from allranks.arrays.spelling import shape_of, sharding_of
-from allranks.probes.jax.jax_private import JitCall
+from allranks.probes.jax.private.jax_frames import JitCall
 
 _MOST_CHANGES = 3
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import buffers, unseen
 
 _SMALL_SIZE = 1024  # elements
 _FOLLOWER = """
@@ -60,7 +60,7 @@ class Witnesses:
                     self._follower = _compile_follower(result)
                 return self._follower(result)
             self._can_follow = False
-        return jax_private.local_handles(result)
+        return buffers.local_handles(result)
 
 
 def _compile_follower(like: Any) -> Callable[[Any], list[Any]]:
@@ -69,8 +69,8 @@ def _compile_follower(like: Any) -> Callable[[Any], list[Any]]:
     Each device has its own, since on CPUs a launch on several devices waits for threads that a hung program may hold.
     """
     programs = []
-    for shard in jax_private.local_handles(like):
+    for shard in buffers.local_handles(like):
         [device] = shard.devices()
-        text = _FOLLOWER.format(type=jax_private.tensor_type(shard.shape, shard.dtype))
-        programs.append(jax_private.compile_unseen(text, device))
-    return lambda array: [program([shard]) for program, shard in zip(programs, jax_private.local_handles(array))]
+        text = _FOLLOWER.format(type=unseen.tensor_type(shard.shape, shard.dtype))
+        programs.append(unseen.compile_unseen(text, device))
+    return lambda array: [program([shard]) for program, shard in zip(programs, buffers.local_handles(array))]

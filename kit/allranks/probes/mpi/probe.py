@@ -15,7 +15,7 @@ import numpy as np
 from allranks.arrays.digests import CHECKED_BYTES
 from allranks.errors import AllranksError
 from allranks.probes.callsite.sites import Sites
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import dispatching
 from allranks.probes.mpi import mpi_library
 from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls
 from allranks.probes.mpi.mpi4py_calls import Mpi4pyCalls
@@ -135,7 +135,7 @@ class MpiProbe:
             if group in chosen:
                 self._shim.allranks_renew(group)
         if "jax" in sys.modules:
-            jax_private.forget_effects()
+            dispatching.forget_effects()
 
     def replay(self, group: int, name: str, count: int, root: int, dtype: str, reduction: str) -> None:
         """Make, on zeros, the collective that other ranks hang in. `root` is a rank of the world."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from allranks.arrays.leaves import is_jax_array, portable, shards
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import buffers, unseen
 
 _PART = """
     %wide{i} = stablehlo.convert %array{i} : ({array}) -> {wide}
@@ -54,7 +54,7 @@ def count_results(results: Sequence[Any]) -> Census:
     arrays = [result for result in results if is_jax_array(result) and is_inexact(result)]
     by_device = defaultdict(list)
     for array in arrays:
-        for shard in jax_private.local_handles(array):
+        for shard in buffers.local_handles(array):
             by_device[shard.sharding].append(shard)
     with tolerate("add up the results on their devices", Exception), jax.transfer_guard("allow"):
         sums = [_adder(sharding, tuple((s.shape, s.dtype) for s in own))(own) for sharding, own in by_device.items()]
@@ -79,13 +79,13 @@ def _adder(sharding: Any, types: tuple[Type, ...]) -> Callable[[Sequence[Any]], 
         wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype  # or the sum would soon overflow
         real = np.finfo(wide).dtype
         names = {"array": (shape, dtype), "wide": (shape, wide), "scalar": ((), wide), "real": ((), real)}
-        spelled = {name: jax_private.tensor_type(*each) for name, each in names.items()}
+        spelled = {name: unseen.tensor_type(*each) for name, each in names.items()}
         zero = "(0.0, 0.0)" if wide.kind == "c" else "0.0"
         parts.append(_PART.format(i=index, next=index + 1, zero=zero, axes=list(range(len(shape))), **spelled))
         arguments.append(f"%array{index}: {spelled['array']}")
     [device] = sharding.device_set
     text = _PROGRAM.format(arguments=", ".join(arguments), parts="".join(parts), count=len(types))
-    return jax_private.compile_unseen(text, device)
+    return unseen.compile_unseen(text, device)
 
 
 def forget() -> None:

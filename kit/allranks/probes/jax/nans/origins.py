@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from allranks.probes import frames
-from allranks.probes.jax import jaxpr_private
+from allranks.probes.jax.private import jaxprs
 
-Place = tuple[str, int, str, int]  # as in `jaxpr_private.stack_of`
+Place = tuple[str, int, str, int]  # as in `jaxprs.stack_of`
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Context:
     def inside(self, jaxpr: Any) -> Context:
         if self.function or not is_jax_function(jaxpr):
             return self
-        return replace(self, function=jaxpr_private.function_name(jaxpr))
+        return replace(self, function=jaxprs.function_name(jaxpr))
 
     def of(self, equation: Any) -> Context:
-        stack = jaxpr_private.stack_of(equation)
+        stack = jaxprs.stack_of(equation)
         if self.function:
             # JAX's functions keep the trace of their first call. Only user code that they call back is news.
             names = [name.rpartition(".")[2] for _, _, name, _ in stack]
@@ -103,5 +103,5 @@ def culprit(taints: Iterable[Taint]) -> Origin | None:
 
 
 def is_jax_function(jaxpr: Any) -> bool:
-    file = jaxpr_private.source_file(jaxpr)
+    file = jaxprs.source_file(jaxpr)
     return "/jax/" in file and not frames.is_users(file)

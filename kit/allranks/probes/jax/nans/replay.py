@@ -18,9 +18,9 @@ from jax.extend.core import Literal
 
 from allranks.arrays.leaves import local_values
 from allranks.errors import Refused
-from allranks.probes.jax import jaxpr_private
 from allranks.probes.jax.nans import census
 from allranks.probes.jax.nans.origins import CLEAN, MEANT, Context, Origin, Taint, Value, culprit, earliest, merge
+from allranks.probes.jax.private import jaxprs
 
 Union = Callable[[Sequence[bool]], list[bool]]  # for each flag, whether any rank has it set
 
@@ -48,7 +48,7 @@ class Replay:
         return Value(data, Taint(nan, MEANT if found.infinities else None))
 
     def run(self, jaxpr: Any, arguments: Sequence[Value], context: Context) -> list[Value]:
-        body, constants = jaxpr_private.opened(jaxpr)
+        body, constants = jaxprs.opened(jaxpr)
         values = dict(zip(body.invars, arguments))
         for variable, constant in zip(body.constvars, constants):
             values[variable] = self.argument("a constant of the function", constant, is_meant=np.size(constant) == 1)
@@ -76,7 +76,7 @@ class Replay:
 
     def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
         name = equation.primitive.name
-        if (called := jaxpr_private.called_jaxpr(equation)) is not None:
+        if (called := jaxprs.called_jaxpr(equation)) is not None:
             return self.run(called, operands, context.inside(called))
         if name.startswith("debug_") and not equation.outvars:
             return []  # it has printed once already
@@ -96,7 +96,7 @@ class Replay:
         values = []
         for result, (found, own) in zip(results, survey):
             kind = "NaN" if found.nans else "infinity"
-            data = tuple(jaxpr_private.concrete(operand.data) for operand in operands)
+            data = tuple(jaxprs.concrete(operand.data) for operand in operands)
             born = Origin(self._step, kind, bool(own.nans if found.nans else own.infinities), name, "", context, data)
             born.obstacle = obstacle
             values.append(Value(result, _inherit(found, merge(sources), born)))
@@ -107,7 +107,7 @@ class Replay:
         if any(map(_acts_outside, equation.effects)):
             raise CannotRun(f"{name} acts on the world outside, so it must not run twice", operands)
         try:
-            return jaxpr_private.bind(equation, [operand.data for operand in operands])
+            return jaxprs.bind(equation, [operand.data for operand in operands])
         except Refused:
             if not self._is_alone:  # the cell is being stopped
                 raise
@@ -117,7 +117,7 @@ class Replay:
 
     def _survey(self, results: Sequence[Any]) -> list[tuple[census.Census, census.Census]]:
         """For each: whether any rank has NaNs and infinities in it, and how many this one has."""
-        own = [census.count([jaxpr_private.concrete(result)]) for result in results]
+        own = [census.count([jaxprs.concrete(result)]) for result in results]
         flags = [bool(number) for each in own for number in each]
         found = self._union(flags) if any(map(census.is_inexact, results)) else flags
         return [(census.Census(*found[2 * index : 2 * index + 2]), each) for index, each in enumerate(own)]
@@ -139,7 +139,7 @@ class Replay:
         return {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
 
     def _scan(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
-        constant_count, carried_count = jaxpr_private.scan_counts(equation)
+        constant_count, carried_count = jaxprs.scan_counts(equation)
         constants, rest = operands[:constant_count], operands[constant_count:]
         carried, stacked = rest[:carried_count], rest[carried_count:]
         length, one_pass = equation.params["length"], self._passes(equation.params["jaxpr"], context)
@@ -176,7 +176,7 @@ class Replay:
             taints.extend(result.taint for result in results)
             return [result.data for result in results]
 
-        jaxpr_private.shard_map_like(equation, body)(*(jnp.asarray(operand.data) for operand in operands))
+        jaxprs.shard_map_like(equation, body)(*(jnp.asarray(operand.data) for operand in operands))
         return taints
 
     def _passes(self, body: Any, context: Context) -> Callable[[list[Value], str], list[Value]]:
@@ -207,7 +207,7 @@ class Replay:
         return Value(data, _only_found(stacked.taint, found))
 
     def _choice(self, index: Any, count: int) -> int:
-        own = np.clip(local_values(jaxpr_private.concrete(index)).astype(int), 0, count - 1)
+        own = np.clip(local_values(jaxprs.concrete(index)).astype(int), 0, count - 1)
         chosen = np.flatnonzero(self._union([bool((own == each).any()) for each in range(count)]))
         if len(chosen) != 1:
             raise ValueError("its devices or batch elements take different ways")
@@ -231,7 +231,7 @@ def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:
 
 
 def _jitted(jaxpr: Any) -> Any:
-    return jax.jit(functools.partial(jaxpr_private.evaluate, jaxpr))
+    return jax.jit(functools.partial(jaxprs.evaluate, jaxpr))
 
 
 def _acts_outside(effect: object) -> bool:

@@ -19,15 +19,15 @@ from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
 from allranks.probes import frames
-from allranks.probes.jax import jax_private, jaxpr_private
 from allranks.probes.jax.identity import ByArray
-from allranks.probes.jax.jax_private import Executable
-from allranks.probes.jax.jaxpr_private import JitCall, JitHooks
 from allranks.probes.jax.launches import Launches
 from allranks.probes.jax.nans import census
 from allranks.probes.jax.nans.census import Census
 from allranks.probes.jax.nans.origins import Context, Origin, culprit, is_jax_function
 from allranks.probes.jax.nans.replay import CannotRun, Replay, Union
+from allranks.probes.jax.private import dispatching, jaxprs
+from allranks.probes.jax.private.executables import Executable
+from allranks.probes.jax.private.jaxprs import JitCall, JitHooks
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 from allranks.trace.entries import Nan, Problem
@@ -65,7 +65,7 @@ class NanWatch:
         if self._is_on != self._recorder.checks_nans:
             self._is_on = self._recorder.checks_nans
             self._hooks.watch_fast_path(self._is_on)
-            jax_private.forget_dispatch()  # it has the executables that donate, or those that do not
+            dispatching.forget_dispatch()  # it has the executables that donate, or those that do not
 
     def forget_backend(self) -> None:
         self.begin_cell()
@@ -136,7 +136,7 @@ class NanWatch:
         if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
             raise CannotRun("the launch may have changed its own arguments", [])
         is_of_jax = is_jax_function(launch.jaxpr)
-        names = [*jaxpr_private.argument_names(launch.jaxpr), *[""] * len(launch.arguments)]
+        names = [*jaxprs.argument_names(launch.jaxpr), *[""] * len(launch.arguments)]
         arguments = []
         for index, (name, data) in enumerate(zip(names, launch.arguments)):
             # As in jnp.where(valid, x, jnp.nan).
@@ -146,7 +146,7 @@ class NanWatch:
 
     @contextlib.contextmanager
     def _replaying(self, *, is_alone: bool) -> Iterator[None]:
-        jax_private.forget_dispatch()  # or JAX would refuse the very operation that it is still dispatching
+        dispatching.forget_dispatch()  # or JAX would refuse the very operation that it is still dispatching
         self._recorder.looking, self._recorder.replaying = is_alone, True
         try:
             yield

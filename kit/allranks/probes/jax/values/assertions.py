@@ -10,7 +10,7 @@ from allranks.arrays import gaps
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.owners import ranks_of
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import jax_frames
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Found, Problem
 from allranks.trace.ranges import alike
@@ -22,7 +22,7 @@ _NANS = (
 
 
 def explain(error: BaseException, recorder: Recorder) -> None:
-    compared = jax_private.failed_equality_check(error)
+    compared = jax_frames.failed_equality_check(error)
     if compared is None:
         return
     own, gathered, has_all = compared

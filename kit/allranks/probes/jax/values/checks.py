@@ -19,7 +19,7 @@ from allranks.arrays.digests import is_copied
 from allranks.arrays.leaves import is_host_data, is_jax_array, is_sharded, plain_array, portable
 from allranks.guard.protocol import NO_VALUES, ValueDigests
 from allranks.log import tolerate
-from allranks.probes.jax import jax_private
+from allranks.probes.jax.private import dispatching
 from allranks.probes.jax.programs import Program
 from allranks.probes.jax.values import schedule
 from allranks.probes.jax.values.backlog import Backlog, Launch, Snapshots
@@ -72,7 +72,7 @@ class ValueChecks:
     def begin_cell(self) -> None:
         enabled = self._recorder.checks_values
         if self._launches or enabled != self._enabled:
-            jax_private.forget_dispatch()
+            dispatching.forget_dispatch()
         self._enabled, self._surprises, self._current = enabled, 0, None
         for each in (self._launches, self._disputes, self._up_to_date, self._notes, self.backlog):
             each.clear()
@@ -93,7 +93,7 @@ class ValueChecks:
         signature = program.signature
         number = self._launches[signature] = self._launches[signature] + 1
         if program.has_large_inputs and schedule.is_thorough(number + 1):
-            jax_private.forget_dispatch()
+            dispatching.forget_dispatch()
         is_thorough = signature not in self._up_to_date or schedule.is_thorough(number)
         if not (is_thorough or program.watched):
             return NO_VALUES
@@ -193,7 +193,7 @@ class ValueChecks:
         if self._up_to_date and self._surprises < _MOST_SURPRISES and is_copied(array) and not _is_small(array):
             self._surprises += 1
             self._up_to_date.clear()
-            jax_private.forget_dispatch()
+            dispatching.forget_dispatch()
 
     def _note(self, text: str, **details: int) -> None:
         if text not in self._notes:

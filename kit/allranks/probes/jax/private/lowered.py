@@ -1,4 +1,4 @@
-"""Programs and kernels as JAX handed them to the compiler. Like `jax_private`, this uses private names of JAX."""
+"""Programs and kernels as JAX handed them to the compiler."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from allranks.log import tolerate
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.patching import Patches
 
 _modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # StableHLO, by what was compiled from it

@@ -1,4 +1,4 @@
-"""The private names of JAX's compiler, for `rendezvous`."""
+"""The private names of JAX's compiler, and of the events that it reports."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import compiler, config
+from jax._src import compiler, config, monitoring
 from jax._src.interpreters import mlir
 
 from allranks.probes.patching import Patches
@@ -82,3 +82,8 @@ def hook_compilations(patches: Patches, run: Callable[[Compilation], Any]) -> No
         return run(Compilation(original, backend, module, executable_devices, options, host_callbacks))
 
     original = patches.wrap(compiler, "backend_compile_and_load", backend_compile_and_load)
+
+
+def unregister_listeners(start: object, end: object) -> None:
+    monitoring._scalar_listeners.remove(start)
+    monitoring._event_time_span_listeners.remove(end)

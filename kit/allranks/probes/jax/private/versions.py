@@ -1,0 +1,22 @@
+"""How the supported versions of JAX differ in what they do."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("jaxlib.version").__version__.split(".")[:2]))
+
+
+def pairs_by_source_location(platform: str) -> bool:
+    """From 0.12 on, gloo pairs collectives by an executable's fingerprint, which covers its source lines."""
+    return platform == "cpu" and version() >= (0, 12)
+
+
+def cpu_timeout_flags() -> list[str]:
+    """XLA aborts on a flag that it does not know."""
+    flags = ["xla_cpu_collective_call_terminate_timeout_seconds", "xla_cpu_collective_timeout_seconds"]
+    return flags if version() >= (0, 9) else []
