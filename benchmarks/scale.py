@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from allranks.trace import folder, records
-from allranks.trace.entries import Begin, Death, Frame, Operation, Settings, Source, Stack, Thread
+from allranks.trace.entries import Begin, Death, Frame, Settings, Stack, Thread
 from allranks.trace.records import CAPACITY, Flag, Kind, State
+from allranks.trace.tables import Operation, Source
 from allranks.trace.writer import encode
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.on_disk import ring_bytes, table_lines

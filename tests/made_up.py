@@ -4,8 +4,9 @@ import numpy as np
 
 from allranks.trace import ranges
 from allranks.trace.cell import EVENT, Cell, RankCell
-from allranks.trace.entries import Collective, Death, Error, Frame, Group, Operation, Return, Site, Tables
+from allranks.trace.entries import Death, Error, Frame, Return
 from allranks.trace.records import NOBODY, Flag, Kind, State, digest, extend
+from allranks.trace.tables import Collective, Group, Operation, Site, Tables
 
 MILLISECOND = 10**6
 EPOCH = 1_700_000_000 * 10**9

@@ -8,9 +8,10 @@ import allranks
 from allranks.diagnosis.comms import rows
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, evidence_of
-from allranks.trace.entries import MOST_COLLECTIVES, Collective, Frame, Operation
+from allranks.trace.entries import Frame
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.shapes import bytes_of
+from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation
 from allranks.views.comms import comms_table, size_text
 from tests.made_up import Job
 

@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Frame, Operation, ProcessState, Stack, Thread, Values
+from allranks.trace.entries import Frame, ProcessState, Stack, Thread, Values
 from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.tables import Operation
 from allranks.views.text import verdict_text
 from tests.invariance import HOUR, outcome, shifted
 from tests.made_up import EPOCH, Job

@@ -9,8 +9,9 @@ from allranks.diagnosis.faults import Cause, Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.stacks import MergedStack
 from allranks.diagnosis.why import Reason, Value
-from allranks.trace.entries import Frame, Group
+from allranks.trace.entries import Frame
 from allranks.trace.records import Kind, State
+from allranks.trace.tables import Group
 from tests.made_up import EPOCH, MILLISECOND, Job
 
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1><b>\"$a$'\x1b[31m"

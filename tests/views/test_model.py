@@ -3,8 +3,9 @@ import json
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Collective, Frame, Operation, Stack, Thread
+from allranks.trace.entries import Frame, Stack, Thread
 from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Collective, Operation
 from allranks.views.model import Model
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.views.scenes import extra_norm, training

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Operation
 from allranks.trace.records import Kind
+from allranks.trace.tables import Operation
 from allranks.views.perfetto import Export
 from tests.made_up import EPOCH, Job
 from tests.views.scenes import extra_norm

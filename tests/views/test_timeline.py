@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Operation, Return
+from allranks.trace.entries import Return
 from allranks.trace.records import Kind, State
+from allranks.trace.tables import Operation
 from allranks.views.folds import MAX_FOLDS
 from allranks.views.model import Model
 from allranks.views.picture import draw

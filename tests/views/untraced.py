@@ -1,7 +1,7 @@
 """A made-up cell with MPI calls whose peers the trace does not know."""
 
-from allranks.trace.entries import Operation
 from allranks.trace.records import Kind, State
+from allranks.trace.tables import Operation
 from tests.made_up import Job
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from allranks.source.structure import Position, position
 from allranks.trace.cell import Call, Cell, Events, RankCell
-from allranks.trace.entries import Frame, Site
+from allranks.trace.entries import Frame
 from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
+from allranks.trace.tables import Site
 
 Place = tuple[tuple[str, int], ...]  # the file and first line of each statement on a stack
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from allranks.diagnosis.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import MOST_COLLECTIVES, PAIRWISE, Collective, Frame
+from allranks.trace.entries import Frame
 from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.shapes import bits_of, bytes_of
+from allranks.trace.tables import MOST_COLLECTIVES, PAIRWISE, Collective
 
 LARGE = 1_000_000  # bytes; to gather less is no cause for concern
 

@@ -12,6 +12,7 @@ from allranks.trace.entries import Frame, at_line
 from allranks.trace.masks import is_joint_compilation
 from allranks.trace.ranges import label, subject
 from allranks.trace.records import CAPACITY, Flag
+from allranks.trace.tables import bare_name
 
 _MOST_NOTES = 3
 CACHE_ADVICE = (
@@ -49,7 +50,7 @@ class Compilations:
         seen = self._cell.ranks[launch.rank]
         for event in [*_joint(seen.earlier), *_joint(seen.events[seen.events["start"] < launch.start])][::-1]:
             call = self._cell.call(launch.rank, event)
-            if call.operation.name.strip("_<>") == launch.operation.name.strip("_<>"):  # XLA spells <lambda> _lambda
+            if bare_name(call.operation.name) == bare_name(launch.operation.name):
                 return bool(call.flags & Flag.CACHED)
         return False
 

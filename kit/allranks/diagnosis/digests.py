@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, Digests, Frame, Operation, Role, Site
+from allranks.trace.entries import Digest, Digests, Frame, Role
 from allranks.trace.ranges import alike
+from allranks.trace.tables import Operation, Site
 
 Holders = dict[Digest, list[int]]
 

@@ -18,6 +18,7 @@ from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Death, Found, at_line
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
+from allranks.trace.tables import bare_name
 
 STRAGGLER_SECONDS = 2.0
 _MOST_OF_A_KIND = 3
@@ -143,8 +144,7 @@ def _other_orders(evidence: Evidence) -> Iterator[str]:
 def _has_compiled(cell: Cell, rank: int, launch: Call) -> bool:
     events = cell.ranks[rank].events
     compiled = (cell.call(rank, event).operation for event in events[events["kind"] == Kind.COMPILE])
-    # XLA spells <lambda> as _lambda.
-    return any(operation.name.strip("_<>") == launch.operation.name.strip("_<>") for operation in compiled)
+    return any(bare_name(operation.name) == bare_name(launch.operation.name) for operation in compiled)
 
 
 def _stragglers(evidence: Evidence) -> Iterator[str]:

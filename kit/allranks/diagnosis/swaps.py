@@ -13,9 +13,10 @@ import numpy as np
 from allranks.diagnosis.alignment import Alignment, locate, place_of
 from allranks.diagnosis.graph import WaitGraph
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import PAIRING, Collective, Site
+from allranks.trace.entries import PAIRING
 from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
+from allranks.trace.tables import Collective, Site
 
 Key = Callable[[Call], Hashable]
 

@@ -15,8 +15,8 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.log import tolerate
 from allranks.trace import ranges
 from allranks.trace.cell import Cell, Events
-from allranks.trace.entries import Group, Operation
 from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Group, Operation
 
 _LOOP = re.compile(r"in (the condition of )?a loop(?: of ([0-9]{1,19}) step)?")
 # Indexed by a record's kind, and by its state.

@@ -13,8 +13,8 @@ from allranks.diagnosis.alignment import Alignment, locate
 from allranks.diagnosis.compilations import Compilations
 from allranks.diagnosis.messages import PairedMessages, accepts
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Site
 from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.tables import Site
 
 # A send or a broadcast may return unanswered, and a barrier may give up. After this long it evidently does not.
 SHORT_WAIT_SECONDS = 2.0

@@ -14,8 +14,8 @@ from allranks.guard.protocol import Answer, VoteRequest
 from allranks.probes.jax.private import backends
 from allranks.probes.tracer import Tracer
 from allranks.protocol.engine import Join
-from allranks.trace.entries import Operation
 from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Operation
 
 
 class LateStart:

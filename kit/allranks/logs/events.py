@@ -9,8 +9,8 @@ import numpy as np
 from allranks.logs.calls import LoggedCall, Transfer
 from allranks.trace import ranges
 from allranks.trace.cell import EVENT, Events
-from allranks.trace.entries import Group, Operation, Site, Tables
 from allranks.trace.records import FIELDS, NOBODY, Flag, Kind, State, digest
+from allranks.trace.tables import Group, Operation, Site, Tables
 
 TICK = 1000  # a log has no clock, so each of its records counts as this many nanoseconds
 

@@ -14,7 +14,8 @@ from allranks.peek.verdict import judge
 from allranks.peek.wording import notes_on_evidence
 from allranks.report import Report
 from allranks.trace.cell import NO_EVENTS, Cell, RankCell
-from allranks.trace.entries import Stack, Tables
+from allranks.trace.entries import Stack
+from allranks.trace.tables import Tables
 
 
 def peek(pids: Sequence[int], slurm_job: str | None) -> Report:

@@ -16,19 +16,9 @@ from allranks.guard.voter import Voter
 from allranks.probes import frames
 from allranks.probes.shadowing import standard_library
 from allranks.trace import ranges, records
-from allranks.trace.entries import (
-    Begin,
-    Frame,
-    Group,
-    Identity,
-    Operation,
-    Problem,
-    Site,
-    Source,
-    StatusEntry,
-    TableEntry,
-)
+from allranks.trace.entries import Begin, Frame, Identity, Problem, StatusEntry
 from allranks.trace.records import Flag, digest
+from allranks.trace.tables import Group, Operation, Site, Source, TableEntry
 from allranks.trace.writer import Journal, Ring
 
 _LARGEST_SOURCE = 1 << 20

@@ -11,9 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from allranks.trace import entries, records
-from allranks.trace.entries import Frame, Group, Operation, Site, Tables
+from allranks.trace.entries import Frame
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.trace.shapes import brief
+from allranks.trace.tables import Blind, Group, Operation, Site, Tables
 
 EVENT = np.dtype([(name, "<" + code) for name, code in records.FIELDS.items()])
 Events = npt.NDArray[np.void]
@@ -132,7 +133,7 @@ class Cell:
         return [values for values in self.values if values.found == where]
 
     def is_blind(self, group: int) -> bool:
-        return entries.Blind(group, self.number) in self.tables.blind
+        return Blind(group, self.number) in self.tables.blind
 
     def call(self, rank: int, event: np.void) -> Call:
         fields: dict[str, Any] = dict(zip(records.FIELDS, event.item()))

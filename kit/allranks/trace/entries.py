@@ -1,4 +1,4 @@
-"""The entries of a trace's journals.
+"""The entries of a rank's status journal, and what they share with those of its `tables`.
 
 Tags and field names are part of the trace format: a class may be renamed, but they may not. A new field needs a
 default, so that older traces still open.
@@ -6,8 +6,6 @@ default, so that older traces still open.
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -46,97 +44,6 @@ def at_line(frame: Frame | None) -> str:
 
 def innermost_of_user(frames: tuple[Frame, ...]) -> Frame | None:
     return next((frame for frame in frames if frame.user), None)
-
-
-class Site(Entry, tag="site", frozen=True):
-    """Where a call was made, and on what."""
-
-    frames: tuple[Frame, ...] = ()  # the user's, innermost first
-    operands: tuple[str, ...] = ()  # such as grads['bias']; empty where unknown
-    label: str = ""  # the name given to sync_global_devices
-    call: str = ""  # the mpi4jax operation
-    shape: str = ""  # the operand of an MPI call, such as f32[3,4]
-    replays: tuple[
-        str, ...
-    ] = ()  # under jax_debug_nans: the errors for which JAX runs this call again, innermost first
-
-    @property
-    def frame(self) -> Frame | None:
-        return self.frames[0] if self.frames else None
-
-
-PAIRWISE = ("collective-permute", "send", "recv")  # the kinds whose groups are pairs of a source and a target
-MOST_COLLECTIVES = 2000  # listed for one program
-
-
-class Collective(Part, frozen=True):
-    """One collective instruction of a compiled program."""
-
-    kind: str
-    shape: str = ""
-    reduction: str = ""
-    groups: str = ""  # the ranks that meet, such as "0-1 | 2-3"
-    context: str = ""  # enclosing loops and branches, in words that `diagnosis.tally` reads
-    frame: Frame | None = None  # within the jitted function
-    axes: tuple[str, ...] = ()  # of the mesh; empty where unknown
-    whole: bool = False  # an all-gather whose result is a whole array, not a larger shard of one
-    kernel: str = ""  # the target of a custom call that communicates; how much, and with whom, is unknown
-
-
-class Operation(Entry, tag="operation", frozen=True):
-    """What a record did: a program, an MPI function, a barrier or a compilation."""
-
-    name: str = "?"
-    collectives: tuple[Collective, ...] = ()
-    dtype: str = ""
-    reduction: str = ""
-    program: int = 0  # a hash of the instructions and devices, without source locations
-    arguments: tuple[str, ...] = ()
-    devices: tuple[int, ...] = ()
-    text: str = ""  # the instructions, packed by `trace.packing`
-    locations: str = ""  # the source locations compiled into it, packed likewise
-    reason: str = ""  # why a function was traced or compiled again
-    user: bool = False  # a function of the user's own
-    definition: Frame | None = None  # of a compiled function that the user wrote or called, unless it is JAX's own
-    is_new: bool = False  # this function object has not been compiled before
-    tuning: int = 0  # on GPUs, where `program` leaves out what tuning chose: a hash that includes it
-    unseen: tuple[str, ...] = ()  # the targets of a program's custom calls of which it is unknown if they communicate
-
-
-class Group(Entry, tag="group", dict=True, frozen=True):
-    ranks: str = ""
-    name: str = ""  # a communicator's or a barrier's
-
-    def __post_init__(self) -> None:
-        _ = self.members  # raises ValueError for a damaged list
-
-    @functools.cached_property
-    def members(self) -> frozenset[int]:
-        return ranges.parse(self.ranks) if self.ranks else frozenset()
-
-
-class Source(Entry, tag="source", frozen=True):
-    file: str
-    text: str
-
-
-class Blind(Entry, tag="blind", frozen=True):
-    """A communicator that carries, in one cell, messages which are not traced, so that its counts prove nothing."""
-
-    group: int
-    cell: CellNumber
-
-
-class Counts(Entry, tag="counts", frozen=True):
-    """The bytes that a rank sends to each member in a collective such as Alltoallv, and expects from each."""
-
-    group: int
-    rank: int
-    balance: int  # as in the records of such calls
-    sent: dict[int, int] = {}  # by rank in the world; empty parts are left out
-    expected: dict[int, int] = {}
-    sent_type: str = ""
-    expected_type: str = ""
 
 
 class Identity(Entry, tag="identity", frozen=True):
@@ -419,23 +326,7 @@ class Variables(Entry, tag="variables", frozen=True):
     readings: tuple[Reading, ...]
 
 
-TableEntry = Operation | Site | Group | Source | Blind | Counts
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables | Join | Exit | Stop | Digests | Nan
 )  # fmt: skip
-
-
-@dataclass
-class Tables:
-    """Shared by all ranks, since ids are hashes of their content."""
-
-    operations: dict[int, Operation] = field(default_factory=dict)
-    sites: dict[int, Site] = field(default_factory=dict)
-    groups: dict[int, Group] = field(default_factory=dict)
-    sources: dict[str, str] = field(default_factory=dict)
-    blind: set[Blind] = field(default_factory=set)
-    counts: dict[tuple[int, int, int], Counts] = field(default_factory=dict)  # by group, rank and balance
-
-    def copy(self) -> Tables:
-        return Tables(**{name: table.copy() for name, table in vars(self).items()})

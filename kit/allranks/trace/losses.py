@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from allranks.trace.cell import RankCell
-from allranks.trace.entries import Begin, Tables
+from allranks.trace.entries import Begin
+from allranks.trace.rank_files import RankFiles
 from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES, Flag, Kind, State
-from allranks.trace.run import RankFiles
+from allranks.trace.tables import Tables
 
 _HOST_RING, _MPI_RING, _DEEP_RING = RINGS
 

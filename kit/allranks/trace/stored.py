@@ -18,9 +18,10 @@ from allranks.trace.changes import Change
 from allranks.trace.disk import Disk
 from allranks.trace.entries import Cut
 from allranks.trace.losses import lost_files
+from allranks.trace.rank_files import RankFiles
 from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, RINGS, STATUS, TABLES
 from allranks.trace.rings import RingReader
-from allranks.trace.run import RankFiles, Run
+from allranks.trace.run import Run
 from allranks.trace.tails import steps
 from allranks.trace.tails.budget import Budget
 from allranks.trace.tails.excerpt import Excerpt

@@ -11,8 +11,8 @@ import numpy as np
 from allranks.diagnosis.alignment import Alignment, Track
 from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Events
-from allranks.trace.entries import Site
 from allranks.trace.rings import select
+from allranks.trace.tables import Site
 from allranks.views.spans import place_key
 
 _COMPARED_FIELDS = ("signature", "element", "site", "count", "state")

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Site
 from allranks.trace.records import Kind, State, digest
+from allranks.trace.tables import Site
 
 # In the order of drawing: a style whose spans may enclose others comes first.
 STYLES = ("trace", "compile", "local", "collective", "message", "untraced", "open", "stopped", "wait")

@@ -12,10 +12,10 @@ from allranks.diagnosis.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Operation
 from allranks.trace.packing import unpack
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Kind
+from allranks.trace.tables import Operation, bare_name
 
 
 def replaced_calls(evidence: Evidence) -> list[Difference]:
@@ -122,7 +122,7 @@ def recompiled_before(cell: Cell, call: Call) -> str:
         if event["kind"] == Kind.COLLECTIVE:
             break
         operation = cell.call(call.rank, event).operation
-        if operation.reason and (operation.user or operation.name.strip("_") == call.operation.name):
+        if operation.reason and (operation.user or bare_name(operation.name) == bare_name(call.operation.name)):
             return f"compiled {operation.name} again: {operation.reason}"
     return ""
 

@@ -24,8 +24,9 @@ from allranks.probes.jax.private import compiler, jax_frames
 from allranks.probes.jax.signatures import Signature
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
-from allranks.trace.entries import Frame, Operation
+from allranks.trace.entries import Frame
 from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Operation
 
 _KINDS = {
     "jaxpr_trace_duration": Kind.TRACE,

@@ -15,8 +15,8 @@ from allranks.probes.jax.launches import settle
 from allranks.probes.jax.private import distributed
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
-from allranks.trace.entries import Operation
 from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Operation
 
 _SLICE_MS = 500  # a native wait ignores Interrupt, so the cell's thread waits for a key in slices
 

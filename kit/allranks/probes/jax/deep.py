@@ -17,7 +17,8 @@ from allranks.probes.jax.private import backends, executables
 from allranks.probes.native import build
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
-from allranks.trace.entries import Collective, Operation, innermost_of_user
+from allranks.trace.entries import innermost_of_user
+from allranks.trace.tables import Collective, Operation
 
 OLDEST_JAX = (0, 10, 2)  # the first that lets us rewrite a partitioned program
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from allranks.probes.hlo.hlo import Instruction
 from allranks.probes.hlo.hlo_groups import Groups
-from allranks.trace.entries import PAIRWISE
 from allranks.trace.shapes import Dimensions, arrays_in
+from allranks.trace.tables import PAIRWISE
 
 
 class Shardings:

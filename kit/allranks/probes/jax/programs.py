@@ -19,10 +19,11 @@ from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
-from allranks.trace.entries import MOST_COLLECTIVES, Collective, Frame, Operation, innermost_of_user
+from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.packing import pack
 from allranks.trace.records import Kind, digest
 from allranks.trace.shapes import arrays_in
+from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation, bare_name
 
 _MPI_CALL = re.compile(f'custom_call_target="{hlo_calls.MPI_TARGET}"')
 _PARAMETER = re.compile(r'^\s+(?:ROOT )?%?(\S+) = (\w+\[[^\]]*\])\S* parameter\((\d+)\)(?:.*op_name="([^"]*)")?', re.M)
@@ -194,5 +195,5 @@ def _own_frame(instruction: hlo.Instruction, library_function: str) -> Frame | N
     A library may also jit a wrapper that it names after the user's function, whose lines are right.
     """
     stack = frames.describe(instruction.frames)
-    names = {frame.function.rpartition(".")[2].strip("_<>") for frame in stack if frame.user}
-    return innermost_of_user(stack) if not library_function or library_function.strip("_") in names else None
+    names = {bare_name(frame.function.rpartition(".")[2]) for frame in stack if frame.user}
+    return innermost_of_user(stack) if not library_function or bare_name(library_function) in names else None

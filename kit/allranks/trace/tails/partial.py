@@ -10,8 +10,8 @@ import numpy as np
 
 from allranks.trace import ranges
 from allranks.trace.cell import RankCell
-from allranks.trace.entries import Group
 from allranks.trace.masks import is_ordered
+from allranks.trace.tables import Group
 from allranks.trace.tails.budget import Budget
 from allranks.trace.tails.excerpt import Excerpt
 

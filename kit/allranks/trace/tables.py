@@ -1,0 +1,142 @@
+"""The entries of the tables journal, which say what the ids in records stand for.
+
+As in `entries`, tags and field names are part of the trace format, and a new field needs a default.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+import msgspec
+
+from allranks.trace import ranges
+from allranks.trace.entries import CellNumber, Entry, Frame, Part
+
+
+class Site(Entry, tag="site", frozen=True):
+    """Where a call was made, and on what."""
+
+    frames: tuple[Frame, ...] = ()  # the user's, innermost first
+    operands: tuple[str, ...] = ()  # such as grads['bias']; empty where unknown
+    label: str = ""  # the name given to sync_global_devices
+    call: str = ""  # the mpi4jax operation
+    shape: str = ""  # the operand of an MPI call, such as f32[3,4]
+    # Under jax_debug_nans: the errors for which JAX runs this call again, innermost first.
+    replays: tuple[str, ...] = ()
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.frames[0] if self.frames else None
+
+
+PAIRWISE = ("collective-permute", "send", "recv")  # the kinds whose groups are pairs of a source and a target
+MOST_COLLECTIVES = 2000  # listed for one program
+
+
+class Collective(Part, frozen=True):
+    """One collective instruction of a compiled program."""
+
+    kind: str
+    shape: str = ""
+    reduction: str = ""
+    groups: str = ""  # the ranks that meet, such as "0-1 | 2-3"
+    context: str = ""  # enclosing loops and branches, in words that `diagnosis.tally` reads
+    frame: Frame | None = None  # within the jitted function
+    axes: tuple[str, ...] = ()  # of the mesh; empty where unknown
+    whole: bool = False  # an all-gather whose result is a whole array, not a larger shard of one
+    kernel: str = ""  # the target of a custom call that communicates; how much, and with whom, is unknown
+
+
+class Operation(Entry, tag="operation", frozen=True):
+    """What a record did: a program, an MPI function, a barrier or a compilation."""
+
+    name: str = "?"
+    collectives: tuple[Collective, ...] = ()
+    dtype: str = ""
+    reduction: str = ""
+    program: int = 0  # a hash of the instructions and devices, without source locations
+    arguments: tuple[str, ...] = ()
+    devices: tuple[int, ...] = ()
+    text: str = ""  # the instructions, packed by `trace.packing`
+    locations: str = ""  # the source locations compiled into it, packed likewise
+    reason: str = ""  # why a function was traced or compiled again
+    user: bool = False  # a function of the user's own
+    definition: Frame | None = None  # of a compiled function that the user wrote or called, unless it is JAX's own
+    is_new: bool = False  # this function object has not been compiled before
+    tuning: int = 0  # on GPUs, where `program` leaves out what tuning chose: a hash that includes it
+    unseen: tuple[str, ...] = ()  # the targets of a program's custom calls of which it is unknown if they communicate
+
+
+def bare_name(function: str) -> str:
+    """A function's name as Python and XLA agree on it. XLA spells `<lambda>` as `_lambda`."""
+    return function.strip("_<>")
+
+
+class Group(Entry, tag="group", dict=True, frozen=True):
+    ranks: str = ""
+    name: str = ""  # a communicator's or a barrier's
+
+    def __post_init__(self) -> None:
+        _ = self.members  # raises ValueError for a damaged list
+
+    @functools.cached_property
+    def members(self) -> frozenset[int]:
+        return ranges.parse(self.ranks) if self.ranks else frozenset()
+
+
+class Source(Entry, tag="source", frozen=True):
+    file: str
+    text: str
+
+
+class Blind(Entry, tag="blind", frozen=True):
+    """A communicator that carries, in one cell, messages which are not traced, so that its counts prove nothing."""
+
+    group: int
+    cell: CellNumber
+
+
+class Counts(Entry, tag="counts", frozen=True):
+    """The bytes that a rank sends to each member in a collective such as Alltoallv, and expects from each."""
+
+    group: int
+    rank: int
+    balance: int  # as in the records of such calls
+    sent: dict[int, int] = msgspec.field(default_factory=dict)  # by rank in the world; empty parts are left out
+    expected: dict[int, int] = msgspec.field(default_factory=dict)
+    sent_type: str = ""
+    expected_type: str = ""
+
+
+TableEntry = Operation | Site | Group | Source | Blind | Counts
+
+
+@dataclass
+class Tables:
+    """Shared by all ranks, since ids are hashes of their content."""
+
+    operations: dict[int, Operation] = field(default_factory=dict)
+    sites: dict[int, Site] = field(default_factory=dict)
+    groups: dict[int, Group] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    blind: set[Blind] = field(default_factory=set)
+    counts: dict[tuple[int, int, int], Counts] = field(default_factory=dict)  # by group, rank and balance
+
+    def copy(self) -> Tables:
+        return Tables(**{name: table.copy() for name, table in vars(self).items()})
+
+    def add(self, entry: TableEntry, key: int) -> None:
+        match entry:
+            case Operation():
+                self.operations[key] = entry
+            case Site():
+                self.sites[key] = entry
+            case Group():
+                self.groups[key] = entry
+            case Source():
+                self.sources[entry.file] = entry.text
+            case Blind():
+                self.blind.add(entry)
+            case Counts():
+                self.counts[entry.group, entry.rank, entry.balance] = entry
