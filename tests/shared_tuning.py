@@ -53,4 +53,4 @@ def install(tell_allranks=True):
 
     _jax.Client.compile_and_load = compile_and_load
     if tell_allranks:
-        compiler.SHARING_PLATFORMS.add("cpu")
+        compiler.GPU_PLATFORMS += ("cpu",)

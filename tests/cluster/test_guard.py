@@ -256,7 +256,7 @@ from allranks.probes.jax.private import executables
 # As on GPUs, where each rank's tuning may leave other instructions.
 real = executables.Executable.canonical_lines
 tuned = lambda self: real(self) + [f"algorithm {{rank}}"] * (self.owner is not None)
-with mock.patch.object(agreement, "TUNED_PLATFORMS", ("cpu",)):
+with mock.patch.object(agreement, "GPU_PLATFORMS", ("cpu",)):
     with mock.patch.object(executables.Executable, "canonical_lines", tuned):
         jax.jit(lambda x: (x * {factor}).sum())(x).block_until_ready()
 """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import hashlib
 import math
-import re
 import sys
 import types
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import SCALARS, is_jax_array, is_sharded, local_values
+from allranks.arrays.spelling import without_addresses
 
 
 class IncomparableError(Exception):
@@ -64,7 +64,7 @@ class _Reader:
         if isinstance(value, type | types.ModuleType):
             return getattr(value, "__module__", ""), value.__name__
         if _is_placement(value):
-            return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+            return without_addresses(repr(value))
         return self.digest(_parts(value))
 
     def _array(self, array: Any) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import reprlib
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import Shell, is_array, is_jax_array, is_long_row, is_sharded, local_values, shards
-from allranks.arrays.spelling import shape_of, sharding_of
+from allranks.arrays.spelling import shape_of, sharding_of, without_addresses
 from allranks.protocol.variables import Layout, State, Statistics, Summary
 
 _brief = reprlib.Repr()
@@ -61,7 +60,7 @@ def _summarise_object(leaf: object, is_minor: bool) -> Summary:
     try:
         content = content_of(leaf)
     except IncomparableError as error:
-        return Summary(None, f"not compared: {_without_addresses(str(error))}"[:80])
+        return Summary(None, f"not compared: {without_addresses(str(error))}"[:80])
     if content.has_shards:
         return Summary(None, "not compared: it holds a sharded array")
     return Summary(content.digest, _name(leaf) if _is_large(leaf) else _text(leaf), is_minor=is_minor)
@@ -80,11 +79,7 @@ def _name(leaf: Any) -> str:
 
 
 def _text(leaf: object) -> str:
-    return _without_addresses(_brief.repr(leaf))
-
-
-def _without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", text)
+    return without_addresses(_brief.repr(leaf))
 
 
 def _statistics(data: np.ndarray) -> Statistics:

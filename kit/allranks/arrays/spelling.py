@@ -28,6 +28,11 @@ def shape_of(value: Any) -> str:
     return f"{dtype_name(value.dtype)}[{','.join(map(str, value.shape))}]"
 
 
+def without_addresses(text: str) -> str:
+    """A default `repr` holds the object's address, which differs from rank to rank."""
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
 def sharding_of(value: Any) -> str:
     try:
         return _spell(value.sharding)

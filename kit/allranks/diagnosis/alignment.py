@@ -10,8 +10,8 @@ import numpy as np
 from allranks.source.structure import Position, position
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import Frame
+from allranks.trace.masks import is_ordered
 from allranks.trace.ranges import alike
-from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import Site
 
 Place = tuple[tuple[str, int], ...]  # the file and first line of each statement on a stack
@@ -125,7 +125,7 @@ def align(cell: Cell) -> dict[int, Alignment]:
     alignments: dict[int, Alignment] = {}
     for rank, seen in cell.ranks.items():
         events = seen.events
-        rows = np.flatnonzero((events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0))
+        rows = np.flatnonzero(is_ordered(events))
         if not len(rows):
             continue
         rows = rows[np.argsort(events["group"][rows], kind="stable")]

@@ -102,5 +102,6 @@ def _play(steps: dict[int, list[_Step]]) -> dict[int, _Step]:
             reached[rank] += 1
             if not step.is_end:
                 begun[step.meeting] += 1
-                ready += waiting.pop(step.meeting, []) if begun[step.meeting] == step.size else []
+                if begun[step.meeting] == step.size:
+                    ready += waiting.pop(step.meeting, [])
     return {rank: steps[rank][index] for rank, index in reached.items() if index < len(steps[rank])}

@@ -91,16 +91,14 @@ def caveats(cell: Cell) -> Iterator[str]:
         yield "Some MPI calls, such as those on windows and intercommunicators, are not listed."
     for key, operation in cell.tables.operations.items():
         is_cut = len(operation.collectives) >= MOST_COLLECTIVES
-        if is_cut and any(key in seen.events["operation"] for seen in cell.ranks.values()):
+        if is_cut and _was_called(cell, key):
             yield f"Only the first {MOST_COLLECTIVES:,} collectives of {operation.name} are listed."
 
 
 def unseen_calls(cell: Cell) -> Iterator[str]:
     """A sentence on the custom calls that the cell's programs made, if they may have communicated."""
     launched = [
-        operation
-        for key, operation in cell.tables.operations.items()
-        if operation.unseen and any(key in seen.events["operation"] for seen in cell.ranks.values())
+        operation for key, operation in cell.tables.operations.items() if operation.unseen and _was_called(cell, key)
     ]
     if launched:
         targets = _some({target for operation in launched for target in operation.unseen})
@@ -108,6 +106,10 @@ def unseen_calls(cell: Cell) -> Iterator[str]:
             f"allranks cannot see into the custom calls to {targets} (in {_some({each.name for each in launched})}). "
             "If they communicate, that is neither traced nor guarded."
         )
+
+
+def _was_called(cell: Cell, operation_id: int) -> bool:
+    return any(operation_id in seen.events["operation"] for seen in cell.ranks.values())
 
 
 def _some(names: set[str]) -> str:

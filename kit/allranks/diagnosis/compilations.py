@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from allranks.diagnosis.faults import MOST_NOTES
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import Frame, at_line
 from allranks.trace.masks import is_joint_compilation
@@ -14,7 +15,7 @@ from allranks.trace.ranges import label, subject
 from allranks.trace.records import CAPACITY, Flag
 from allranks.trace.tables import bare_name
 
-_MOST_NOTES = 3
+_ON_ALL = "Run that line on all ranks, or work on a rank's own part, such as x.addressable_data(0)."
 CACHE_ADVICE = (
     "Give all ranks one jax_compilation_cache_dir on a shared file system, or none. Only rank 0 writes to it, so a "
     "folder on each host's own disk serves only the ranks of one host."
@@ -66,7 +67,7 @@ class Compilations:
         for call in self._first_of_each_program():
             if missing := self.missing(call.group.members, call.signature).intersection(cell.ranks):
                 lone.setdefault((call.frame, missing), call)
-        for (_, missing), call in list(lone.items())[:_MOST_NOTES]:
+        for (_, missing), call in list(lone.items())[:MOST_NOTES]:
             yield self._note(call, missing)
 
     def _first_of_each_program(self) -> Iterator[Call]:
@@ -88,9 +89,6 @@ class Compilations:
             how, advice = f"a program that {subject(missing, 'is', 'are')} part of but did not compile", _ON_ALL
         risk = "Without the guard that hangs" if call.flags & Flag.SHARED else "On GPUs that hangs"
         return f"{what}, {how}. {risk} whenever XLA has kernels to tune, since ranks share that work. {advice}"
-
-
-_ON_ALL = "Run that line on all ranks, or work on a rank's own part, such as x.addressable_data(0)."
 
 
 def _joint(events: Events) -> Events:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.trace.cell import Call, Cell
+from allranks.trace.masks import is_message
 from allranks.trace.records import ANY, Flag, Kind, State
 
 _MOST_UNRECEIVED = 1000  # per route
@@ -37,7 +38,7 @@ class PairedMessages:
             self._by_target[send.peer].append(send)
 
     def _sort(self, rank: int, events: np.ndarray) -> None:
-        rows = np.flatnonzero((events["kind"] == Kind.SEND) | (events["kind"] == Kind.RECEIVE))
+        rows = np.flatnonzero(is_message(events))
         if not len(rows):
             return
         columns = [events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "tag")]

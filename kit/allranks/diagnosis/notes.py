@@ -10,7 +10,7 @@ import numpy as np
 from allranks.diagnosis import buffering, comms, recompiles, swaps
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause, sides_of
+from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
 from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
@@ -21,7 +21,6 @@ from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import bare_name
 
 STRAGGLER_SECONDS = 2.0
-_MOST_OF_A_KIND = 3
 
 
 def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
@@ -36,7 +35,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
         in_host_code = (seen for seen in running if seen.rank not in evidence.graph.involved and not meeting(seen))
         lines = {seen.rank: current_line(seen) for seen in in_host_code}
-        for ranks in alike(lines)[:_MOST_OF_A_KIND]:
+        for ranks in alike(lines)[:MOST_NOTES]:
             yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
     if cause is Cause.NONE:
         yield from _start_and_exit(cell)
@@ -49,7 +48,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         yield from inputs.notes(evidence)
         yield from requests.notes(evidence)
         yield from buffering.notes(evidence)
-        for values in cell.values_found(Found.AT_END)[:_MOST_OF_A_KIND]:
+        for values in cell.values_found(Found.AT_END)[:MOST_NOTES]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
 
@@ -68,7 +67,7 @@ def _start_and_exit(cell: Cell) -> Iterator[str]:
     if lone := startup.lone_worlds(cell):
         yield f"MPI takes {label(lone)} for a world of one process, though the launcher started several."
     ways = {rank: seen.exited.how for rank, seen in cell.ranks.items() if seen.exited and _is_fault(seen.exited)}
-    for ranks in alike(ways)[:_MOST_OF_A_KIND]:
+    for ranks in alike(ways)[:MOST_NOTES]:
         yield f"After the script and its exit hooks had ended, {label(ranks)} died: {ways[ranks[0]]}."
 
 
@@ -80,7 +79,7 @@ def _flagged(cell: Cell, flags: int) -> Iterator[str]:
         for row in rows[np.unique(events["site"][rows], return_index=True)[1]] if len(rows) else ():
             call = cell.call(rank, events[row])
             found[call.flags & Flag.RELEASED, call.site_id].append(call)
-    for (released, _), calls in list(found.items())[:_MOST_OF_A_KIND]:
+    for (released, _), calls in list(found.items())[:MOST_NOTES]:
         call = calls[0]
         what = call.describe() + at_line(call.frame)
         if released:
@@ -107,7 +106,7 @@ def _other_tunings(evidence: Evidence) -> Iterator[str]:
     uneven = {program for program, by_rank in versions.items() if len(set(map(frozenset, by_rank.values()))) > 1}
     if names := sorted({operation.name for operation in tuned.values() if operation.program in uneven}):
         yield (
-            f"The ranks compiled {', '.join(names[:_MOST_OF_A_KIND])} to different instructions, as happens when each "
+            f"The ranks compiled {', '.join(names[:MOST_NOTES])} to different instructions, as happens when each "
             "tunes alone. The collectives agree, so that runs, but results may differ between ranks by rounding."
         )
 

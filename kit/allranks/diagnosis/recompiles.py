@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from allranks.diagnosis.faults import MOST_NOTES
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame, at_line
 from allranks.trace.ranges import label
 from allranks.trace.records import Kind
 
 MANY = 5  # compilations of one function in a cell; a last short batch or a few buckets make fewer
-_MOST_NOTES = 3
 _CONTROL_FLOW = ("scan", "while", "cond")  # JAX's own, but outside jit they compile the user's body
 
 
@@ -28,7 +28,7 @@ def notes(cell: Cell) -> Iterator[str]:
             if len(compiles) >= MANY:
                 repeated[function][rank] = compiles
     longest = {function: max(by_rank.values(), key=len) for function, by_rank in repeated.items()}
-    for function in sorted(longest, key=lambda function: -len(longest[function]))[:_MOST_NOTES]:
+    for function in sorted(longest, key=lambda function: -len(longest[function]))[:MOST_NOTES]:
         compiles, ranks = longest[function], repeated[function].keys()
         who = "JAX" if ranks == cell.ranks.keys() else label(ranks).capitalize()
         bound = "up to " if any(len(own) < len(compiles) for own in repeated[function].values()) else ""
@@ -83,5 +83,5 @@ def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:
             by_name[operation.name].add(rank)
     read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
     lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if read - by_name[name] and name not in noted]
-    for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:_MOST_NOTES]:
+    for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:MOST_NOTES]:
         yield f"Only {label(ranks)} compiled {name} again: {why}."

@@ -128,13 +128,14 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:
         remarks.append(cell.aftermath)
+    questions = [question for rule, fault in due for question in why.questions(cell, rule.cause, fault)]
     return Verdict(
         evidence=evidence,
         findings=tuple(findings),
         notes=tuple(remarks),
         suspicion=_finding(evidence, *suspect) if suspect else None,
         waiting=tuple(_waiting(evidence.graph)),
-        questions=tuple({q: None for rule, fault in due for q in why.questions(cell, rule.cause, fault)}),
+        questions=tuple(dict.fromkeys(questions)),
         **vars(tally(evidence)),
     )
 

@@ -52,8 +52,10 @@ def computing(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Exp
 
 def gone(job: Job, waiting: Collection[int]) -> Explanation:
     summary = f"{subject(job.unseen, 'has', 'have')} ended or never started, while {subject(waiting, 'waits', 'wait')}"
-    advice = "Check that as many tasks were started as the program expects. `allranks report` on the job's log may "
-    advice += "tell how one ended."
+    advice = (
+        "Check that as many tasks were started as the program expects. `allranks report` on the job's log may "
+        "tell how one ended."
+    )
     return Explanation(summary, _sides(job), advice=advice)
 
 

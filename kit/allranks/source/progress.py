@@ -69,7 +69,7 @@ def _changed_by(statement: ast.stmt, scope: ast.AST) -> set[str]:
                 changed.append(iterator)
             case ast.Call(func=ast.Attribute(value=owner)):  # a method may change its object
                 changed.append(owner)
-    return {name for name in map(_variable, changed) if name}
+    return {name for name in map(root_name, changed) if name}
 
 
 def assigned_names(run: Iterable[ast.stmt]) -> set[str]:
@@ -78,7 +78,8 @@ def assigned_names(run: Iterable[ast.stmt]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def _variable(node: ast.expr) -> str:
+def root_name(node: ast.expr) -> str:
+    """The `a` of `a.b[0]`. Empty where the expression does not begin with a variable."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""

@@ -27,6 +27,11 @@ def is_meeting(events: Events) -> np.ndarray:
     return found
 
 
+def is_message(events: Events) -> np.ndarray:
+    found: np.ndarray = (events["kind"] == Kind.SEND) | (events["kind"] == Kind.RECEIVE)
+    return found
+
+
 def is_joint_compilation(events: Events) -> np.ndarray:
     """Which records are compilations of a program that spans ranks."""
     found: np.ndarray = (events["kind"] == Kind.COMPILE) & (events["group"] != 0)

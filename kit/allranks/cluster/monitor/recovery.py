@@ -68,8 +68,9 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
 
 def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
     # A rank that waits for gloo's first contact has no connection to break, and gives up after 30 s.
-    waits = [wait for evidence in _evidence(ranks, cells) for wait in evidence.graph.live]
-    deadline = time.monotonic() + (35 if any(w.call.flags & Flag.LAUNCH and w.call.group_id for w in waits) else 5)
+    calls = [each.call for evidence in _evidence(ranks, cells) for each in evidence.graph.live]
+    may_await_gloo = any(call.flags & Flag.LAUNCH and call.group_id for call in calls)
+    deadline = time.monotonic() + (35 if may_await_gloo else 5)
     while True:
         ranks.agents.order(ranks.everyone, order)
         wait(ranks.running.values(), timeout=0.3)
@@ -102,7 +103,7 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
             call.group_id, operation.name, call.count, call.peer, operation.dtype, operation.reduction
         )
         ranks.call(replay, absent, seconds=10)
-        wait([ranks.running[wait.rank] for wait in hung if wait.call.group_id == call.group_id], timeout=3)
+        wait([ranks.running[each.rank] for each in hung if each.call.group_id == call.group_id], timeout=3)
         ranks.agents.order(ranks.everyone, Sync())
 
 

@@ -13,6 +13,7 @@ from allranks.arrays import gaps
 from allranks.cluster.control.ranks import Ranks
 from allranks.protocol.engine import ReplicaChanges, ShardKey
 from allranks.protocol.variables import GetShard
+from allranks.source.progress import root_name
 from allranks.source.structure import parse
 from allranks.trace.entries import Frame, Problem, Values
 from allranks.trace.ranges import alike, listed
@@ -92,11 +93,9 @@ def _assignments(node: ast.AST, variable: str, *, top_level: bool) -> Iterator[i
         top_level = any(isinstance(inner, ast.Global) and variable in inner.names for inner in ast.walk(node))
     if isinstance(node, ast.comprehension):
         return
-    if top_level and isinstance(node, ast.Name | ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
-        base: ast.expr = node
-        while isinstance(base, ast.Subscript | ast.Attribute):
-            base = base.value
-        if isinstance(base, ast.Name) and base.id == variable:
+    if top_level and isinstance(node, ast.Name | ast.Subscript | ast.Attribute):
+        is_stored = isinstance(node.ctx, ast.Store)
+        if is_stored and root_name(node) == variable:
             yield node.lineno
     for child in ast.iter_child_nodes(node):
         yield from _assignments(child, variable, top_level=top_level)

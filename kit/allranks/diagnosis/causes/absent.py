@@ -142,9 +142,8 @@ def _history(evidence: Evidence, difference: Difference, call: Call) -> Iterator
 def _ran_just_before(evidence: Evidence, difference: Difference, call: Call) -> bool:
     if difference.edit is Edit.INSERT or not (difference.position and call.site_id):
         return False
-    return call.site_id in evidence.alignments[difference.group].tracks[call.rank].column(
-        "site", call.seq - 1, call.seq
-    )
+    track = evidence.alignments[difference.group].tracks[call.rank]
+    return call.site_id in track.column("site", call.seq - 1, call.seq)
 
 
 def explain_message(evidence: Evidence, fault: Fault) -> Explanation:

@@ -23,8 +23,10 @@ def explain(evidence: Evidence, deadlock: Deadlock) -> Explanation:
     if not messages:
         advice = "Where groups overlap, all ranks must go through them in one agreed order, such as by lowest member."
     elif len(messages) < len(calls):
-        advice = "A rank in a collective can neither send nor receive. Put both ends of each message on the same side "
-        advice += "of the collective, and check that no send is left out."
+        advice = (
+            "A rank in a collective can neither send nor receive. Put both ends of each message on the same side "
+            "of the collective, and check that no send is left out."
+        )
     elif any(_is_sendrecv(evidence, call) for call in messages[:_LONGEST_SHOWN]):
         advice = "All ranks must take their neighbours in the same order, each receiving from the one that sends to it."
     elif any(call.operation.name.startswith("I") for call in messages):

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from allranks.diagnosis import lines
 from allranks.diagnosis.digests import Comparison, identical_shards
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
+from allranks.diagnosis.faults import MOST_NOTES, TIE, Explanation, Fault, Side, minority, sentence
 from allranks.trace.entries import Digest, Found, Role, at_line
 from allranks.trace.ranges import label, listed
 
 _MOST_SIDES = 8
-_MOST_NOTES = 3
 _FOR_INPUTS = (
     "JAX takes a Python number, a NumPy array or a replicated array for the same on all ranks, and never checks it. "
     "Compute it from the same seed and host values on all, or send rank 0's with multihost_utils.broadcast_one_to_all. "
@@ -108,7 +107,8 @@ def explain(evidence: Evidence, fault: UnequalValue) -> Explanation:
     advice = _FOR_INPUTS
     if launch.role == Role.RESULT:
         keys = {each.name: None for each in _keys(evidence) if each.launch.position == launch.position}
-        details += [f"The random key {listed(list(keys))} differs too, and is the likely reason."] if keys else []
+        if keys:
+            details.append(f"The random key {listed(list(keys))} differs too, and is the likely reason.")
         advice = _FOR_KEYS if keys else _FOR_RESULTS
     what = name if launch.role == Role.RESULT else f"the argument {name}"
     summary = f"{what} of {function} must be the same on all ranks, but differs"
@@ -157,7 +157,7 @@ def notes(evidence: Evidence) -> Iterator[str]:
         )
     for rounded in _first_of_each([each for each in evidence.unequal_digests if each.is_rounded])[:1]:
         yield f"The copies of {_where(rounded)} differ between ranks, but by no more than rounding would explain."
-    for shards in _first_of_each(list(identical_shards(evidence.cell)))[:_MOST_NOTES]:
+    for shards in _first_of_each(list(identical_shards(evidence.cell)))[:MOST_NOTES]:
         yield (
             f"The shards of {_where(shards)} are identical on {label(shards.sides[0])}: every rank loads the same "
             "data. Unless that is meant, give the loader jax.process_index()."

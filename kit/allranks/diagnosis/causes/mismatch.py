@@ -129,8 +129,8 @@ def explain_message(evidence: Evidence, fault: WrongMessage) -> Explanation:
         )
         advice = (
             "Each rank must receive from the rank that sends to it: in a shift, the source and the destination lie "
+            "on opposite sides. Check how both are computed."
         )
-        advice += "on opposite sides. Check how both are computed."
     elif receive.group_id != send.group_id:
         summary = f"{waits} a message on {receive.group.name}, but {sent} it on {send.group.name}"
         advice = "A receive takes only messages of its own communicator. Use the same one on both sides."

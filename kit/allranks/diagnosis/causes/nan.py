@@ -75,7 +75,8 @@ def explain(evidence: Evidence, fault: NanFault) -> Explanation:
     sides = [Side(ranks, f"{entry.operation}({', '.join(entry.operands)})", entry.within, fault.site)]
     if entry.passes:
         details.insert(0, f"It arose in {', '.join(entry.passes)}.")
-    details += [_PULL.format(what=entry.operation)] if entry.operands else []
+    if entry.operands:
+        details.append(_PULL.format(what=entry.operation))
     if entry.obstacle:
         details.append(f"The replay could not enter it, so neither operation nor rank is known: {entry.obstacle}.")
         return Explanation(f"{a_nan} arises somewhere in {operation}", sides, details, _UNKNOWN)

@@ -101,7 +101,8 @@ def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
     cell, call = evidence.cell, next(iter(fault.calls.values()))
     inside = {rank: fault.calls[rank] for rank in fault.culprits or fault.calls}
     done, name = fault.calls.keys() - inside.keys(), call.operation.name
-    sides, details, advice = sides_of(inside), _from_below(cell, fault.calls), _IF_COPIED if cell.from_log else _IF_LONG
+    sides, details = sides_of(inside), _from_below(cell, fault.calls)
+    advice = _IF_COPIED if cell.from_log else _IF_LONG
     who, none = ("all ranks", "none has") if fault.position else (f"rank {call.rank}", "has not")
     summary = f"{who} entered {name}, and {none} come out"
     # A rank that waits in gloo uses no CPU. In MPI, and for a GPU, it spins.

@@ -11,9 +11,8 @@ from typing import NamedTuple
 from allranks.probes.hlo.hlo import Instruction
 from allranks.probes.jax.private import lowered
 from allranks.probes.jax.private.executables import Executable
+from allranks.probes.jax.private.versions import GPU_PLATFORMS
 from allranks.trace.records import digest
-
-TUNED_PLATFORMS = ("gpu", "cuda", "rocm")  # whose compiler chooses among algorithms by timing them
 
 _SCRATCH = re.compile(r"(?<=, [us]8\[)[0-9]+(?=\]\{0\}\))")  # the last result of a call to cuDNN or cuBLAS
 
@@ -26,7 +25,7 @@ class Agreement(NamedTuple):
 def agreement_on(executable: Executable, platform: str, collectives: Sequence[Instruction]) -> Agreement:
     """Ranks that tune alone get different instructions, which fit together if their collectives are in one order."""
     compiled, kernels = executable.canonical_lines(), _kernels(collectives)
-    if platform not in TUNED_PLATFORMS:
+    if platform not in GPU_PLATFORMS:
         return Agreement(compiled + kernels)
     if source := lowered.program_lines(executable):
         return Agreement(source + kernels + _schedule(collectives), hash_of(compiled))

@@ -1,4 +1,4 @@
-"""On GPUs, compiling a program of several processes is a meeting: each tunes a share, and waits for the others'.
+"""On GPUs, compiling a program of several processes is a rendezvous: each tunes a share and waits for the rest.
 
 That wait is inside XLA, where nothing can end it, and only XLA knows whether there is anything to tune. So the
 compilation is neither held nor changed, but runs in a thread. If the diagnosis finds that the others cannot come, the
@@ -103,14 +103,16 @@ class Rendezvous:
             return compilation.run()
         is_cells_thread = threading.get_ident() == recorder.thread
         if is_cells_thread and recorder.looking:  # the user may be inspecting this rank alone
-            return compilation.alone()()
+            compile_alone = compilation.lone_copy()
+            return compile_alone()
         if is_cells_thread and recorder.voter and request.serial:
             return self._compile_in_a_thread(compilation, request)
         self._flag(request, Flag.SHARED)
         return compilation.run()
 
     def _compile_in_a_thread(self, compilation: Compilation, request: _Request) -> Any:
-        compile_alone, real = compilation.alone(), _in_a_thread(compilation.run)
+        compile_alone = compilation.lone_copy()
+        real = _in_a_thread(compilation.run)
         signal = self._go_alone[request.serial] = Future()
         self._flag(request, Flag.SHARED)
         try:

@@ -17,7 +17,7 @@ ALLOWED_VARIABLES = (
 )  # fmt: skip
 _PACKAGES = ("jax", "jaxlib", "numpy", "mpi4py", "mpi4jax", "netket", "flax")
 # These differ between healthy ranks, or may hold addresses and paths.
-_LEFT_OUT = ("visible_devices", "mtls", "address", "_dir", "_file", "_to", "_target", "_path")
+_LEFT_OUT = ("visible_devices", "address", "_dir", "_file", "_to", "_target", "_path")
 
 
 def current() -> dict[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from allranks.trace.cell import RankCell
+from allranks.trace.masks import is_message
 from allranks.trace.records import Flag, Kind, State
 
 Route = tuple[int, int, int]  # the group, the source and the target
@@ -42,7 +43,7 @@ class Routes:
 
     def _count(self, seen: RankCell) -> None:
         events = seen.events
-        rows = np.flatnonzero((events["kind"] == Kind.SEND) | (events["kind"] == Kind.RECEIVE))
+        rows = np.flatnonzero(is_message(events))
         columns = (events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "seq"))
         for kind, state, flags, group, peer, number in zip(*columns):
             if kind == Kind.SEND:

@@ -19,6 +19,7 @@ from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
 from allranks.probes import frames
+from allranks.probes.execution import REFUSAL_TEXT
 from allranks.probes.jax.identity import ByArray
 from allranks.probes.jax.launches import Launches
 from allranks.probes.jax.nans import census
@@ -27,7 +28,7 @@ from allranks.probes.jax.nans.origins import Context, Origin, culprit, is_jax_fu
 from allranks.probes.jax.nans.replay import CannotRun, Replay, Union
 from allranks.probes.jax.private import dispatching, jaxprs
 from allranks.probes.jax.private.executables import Executable
-from allranks.probes.jax.private.jaxprs import JitCall, JitHooks
+from allranks.probes.jax.private.jaxprs import JaxprCall, JitHooks
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 from allranks.trace.entries import Nan, Problem
@@ -81,7 +82,7 @@ class NanWatch:
             self._unchecked.add(executable.key)
             self._recorder.note(Problem(_UNCHECKED.format(name=executable.name), self._recorder.cell))
 
-    def _check(self, name: str, results: Sequence[Any], describe: Callable[[], JitCall]) -> None:
+    def _check(self, name: str, results: Sequence[Any], describe: Callable[[], JaxprCall]) -> None:
         self._numbers[name] += 1
         program = self._launches.program_of(results)
         if not any(map(census.is_inexact, results)):
@@ -104,7 +105,7 @@ class NanWatch:
                 self._meant[result] = True
 
     def _investigate(
-        self, launch: JitCall, results: Sequence[Any], entry: Nan, union: Union, peers: Program | None
+        self, launch: JaxprCall, results: Sequence[Any], entry: Nan, union: Union, peers: Program | None
     ) -> None:
         """Returns only if all that is not finite was meant, or may have been."""
         recorder, kind = self._recorder, entry.kind
@@ -130,9 +131,9 @@ class NanWatch:
             return
         recorder.note(_with_origin(entry, origin) if origin else replace(entry, obstacle=obstacle))
         self.operands = origin.operands if origin else launch.arguments
-        raise Refused(f"allranks stopped this call, since its results hold a {kind}")
+        raise Refused(f"{REFUSAL_TEXT}, since its results are not finite")
 
-    def _start(self, replay: Replay, launch: JitCall) -> tuple[list[Any], Context]:
+    def _start(self, replay: Replay, launch: JaxprCall) -> tuple[list[Any], Context]:
         if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
             raise CannotRun("the launch may have changed its own arguments", [])
         is_of_jax = is_jax_function(launch.jaxpr)
@@ -159,7 +160,7 @@ class NanWatch:
         self._votes[group] += 1
         found = voter.union(len(program.ranks), self._recorder.cell, group, self._votes[group], flags)
         if found is None:
-            raise Refused("allranks stopped this call")
+            raise Refused(REFUSAL_TEXT)
         return found
 
 
@@ -181,7 +182,7 @@ def _spans_its_devices(program: Program, results: Sequence[Any]) -> bool:
     return program.kind == Kind.COLLECTIVE and program.ranks == set(ranks_of(array.sharding.device_set))
 
 
-def _only_uploads(launch: JitCall) -> bool:
+def _only_uploads(launch: JaxprCall) -> bool:
     """Such as jnp.asarray on data with missing values. Whoever computes on it is checked."""
     is_from_host = not any(map(is_jax_array, launch.arguments)) and any(map(np.ndim, launch.arguments))
     return is_from_host and launch.name in ("convert_element_type", "copy", "stage")

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from jax._src import compiler, config, monitoring
 from jax._src.interpreters import mlir
 
+from allranks.probes.jax.private.versions import GPU_PLATFORMS
 from allranks.probes.patching import Patches
 
-SHARING_PLATFORMS = {"gpu", "cuda", "rocm"}
 _SHARE, _LEVEL = "xla_gpu_shard_autotuning", "xla_gpu_autotune_level"
 
 
@@ -38,10 +38,13 @@ class Compilation(NamedTuple):
         flags = dict(re.findall(r"--(\w+)=(\S+)", os.environ.get("XLA_FLAGS", "")))
         flags.update(self.options.env_option_overrides)
         is_off = any(str(flags.get(name)).lower() in ("false", "0") for name in (_SHARE, _LEVEL))
-        return self.backend.platform in SHARING_PLATFORMS and not is_off
+        return self.backend.platform in GPU_PLATFORMS and not is_off
 
-    def alone(self) -> Callable[[], Any]:
-        """A function that compiles the same without the other processes, even while `run` is at work in a thread."""
+    def lone_copy(self) -> Callable[[], Any]:
+        """A function that compiles the same without the other processes, even while `run` is at work in a thread.
+
+        The module is copied now, which costs little beside compiling it. Later that thread may be using its context.
+        """
         bytecode, options = mlir.module_to_bytecode(self.module), copy.deepcopy(self.options)
         options.env_option_overrides = [*options.env_option_overrides, (_SHARE, False)]
 

@@ -54,10 +54,7 @@ class Executable(NamedTuple):
         return frozenset(int(position or 0) - tokens for position in re.findall(r"\{(\d*)\}: \(\d+,", header))
 
     def canonical_lines(self) -> list[str]:
-        """The instructions without names and source locations. XLA's own fingerprints leave out constants."""
-        options = jaxlib_hlo().HloPrintOptions.canonical()
-        options.print_large_constants = True
-        return str(self._module().to_string(options)).splitlines()[1:]
+        return canonical_lines(self._module())
 
     def kept(self, arguments: Sequence[Any]) -> list[Any]:
         return [argument for index, argument in enumerate(arguments) if index in self.owner.kept_var_idx]
@@ -68,6 +65,13 @@ class Executable(NamedTuple):
 
     def _module(self) -> Any:
         return self.owner.xla_executable.hlo_modules()[0]
+
+
+def canonical_lines(hlo_module: Any) -> list[str]:
+    """The instructions without names and source locations. XLA's own fingerprints leave out constants."""
+    options = jaxlib_hlo().HloPrintOptions.canonical()
+    options.print_large_constants = True
+    return str(hlo_module.to_string(options)).splitlines()[1:]
 
 
 def parse_hlo(serialized: bytes) -> str:

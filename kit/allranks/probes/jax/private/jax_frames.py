@@ -27,7 +27,9 @@ def jit_call_in_progress() -> JitCall | None:
             jitted = names.get("jit_func")
             function, info = (jitted._fun, jitted._jit_info) if jitted else (names["fun"], names["jit_info"])
             call = JitCall(function, names["args"], names["kwargs"], info.static_argnums, info.static_argnames)
-            return _pmap_call(frame) or call if getattr(function, "__name__", "") == "_fun" else call
+            if getattr(function, "__name__", "") == "_fun":
+                return _pmap_call(frame) or call
+            return call
     return None
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import jax
 
+from allranks.probes.jax.private.imports import jax_module
 from allranks.probes.patching import Patches
 
-_api: Any = importlib.import_module("jax._src.api")
+_api = jax_module("api")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
 
-class JitCall(NamedTuple):
+class JaxprCall(NamedTuple):
     """A call of a jitted function, once its arguments are flat and its trace is known."""
 
     jaxpr: Any
@@ -24,7 +24,7 @@ class JitCall(NamedTuple):
 
 
 class _Described(BaseException):
-    """Ends a call that was made only to learn its `JitCall`."""
+    """Ends a call that was made only to learn its `JaxprCall`."""
 
 
 class JitHooks:
@@ -34,7 +34,7 @@ class JitHooks:
     """
 
     def __init__(
-        self, on_results: Callable[[str, Sequence[Any], Callable[[], JitCall]], None], is_wanted: Callable[[], bool]
+        self, on_results: Callable[[str, Sequence[Any], Callable[[], JaxprCall]], None], is_wanted: Callable[[], bool]
     ) -> None:
         self._on_results, self._is_wanted = on_results, is_wanted
         self._only_describe = False
@@ -44,7 +44,7 @@ class JitHooks:
 
     def install(self, patches: Patches) -> None:
         def call(*arguments: Any, **parameters: Any) -> Any:
-            described = JitCall(parameters["jaxpr"], arguments, parameters["name"])
+            described = JaxprCall(parameters["jaxpr"], arguments, parameters["name"])
             if self._only_describe:
                 raise _Described(described)
             if not self._is_wanted():
@@ -60,7 +60,7 @@ class JitHooks:
             self._on_results(described.name, results, lambda: described)
             return outcome
 
-        original = patches.wrap(importlib.import_module("jax._src.pjit"), "_pjit_call_impl_python", call)
+        original = patches.wrap(jax_module("pjit"), "_pjit_call_impl_python", call)
         patches.on_undo(self._fast_path.undo)
 
     def watch_fast_path(self, wanted: bool) -> None:
@@ -74,12 +74,12 @@ class JitHooks:
             self._fast_path.on_undo(lambda: state.set_local(previous))
 
     def _after_fast_call(self, function: Any, args: Any, kwargs: Any, output: Any) -> None:
-        def describe() -> JitCall:
+        def describe() -> JaxprCall:
             self._only_describe = True
             try:
                 function._cache_miss(*args, **kwargs)
             except _Described as described:
-                return cast("JitCall", described.args[0])
+                return cast("JaxprCall", described.args[0])
             finally:
                 self._only_describe = False
             raise RuntimeError("JAX made the call again past our hook")

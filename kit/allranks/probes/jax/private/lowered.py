@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import weakref
 from typing import Any
 
 from allranks.log import tolerate
-from allranks.probes.jax.private.executables import Executable
+from allranks.probes.jax.private.executables import Executable, canonical_lines
+from allranks.probes.jax.private.imports import jax_module, jaxlib
 from allranks.probes.patching import Patches
 
 _modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # StableHLO, by what was compiled from it
@@ -22,7 +22,7 @@ def install(patches: Patches) -> None:
             _modules[compiled] = module
         return compiled
 
-    pxla = importlib.import_module("jax._src.interpreters.pxla")
+    pxla = jax_module("interpreters.pxla")
     original = patches.wrap(pxla.UnloadedMeshExecutable, "from_hlo", from_hlo)
     patches.on_undo(_modules.clear)
 
@@ -34,29 +34,24 @@ def program_lines(executable: Executable) -> list[str]:
         for reference in _modules.keyrefs():
             compiled = reference()
             if compiled is not None and compiled.xla_executable is wanted:
-                return _canonical_lines(_modules[compiled])
+                return canonical_lines(_as_hlo(_modules[compiled]))
     return []
 
 
 def kernel_text(code: bytes) -> str:
     """A kernel's MLIR, without the source locations, which may differ between ranks. Empty if unreadable."""
     with tolerate("read a kernel", Exception):
-        mlir = importlib.import_module("jax._src.interpreters.mlir")
+        mlir = jax_module("interpreters.mlir")
         with mlir.make_ir_context() as context:
             context.allow_unregistered_dialects = True
-            libraries = importlib.import_module("jax._src.lib")
+            libraries = jax_module("lib")
             libraries.tpu.register_dialect(context)
             libraries.mosaic_gpu_dialect.register_dialect(context)
             return str(mlir.ir.Module.parse(code).operation.get_asm(enable_debug_info=False))
     return ""
 
 
-def _canonical_lines(module: Any) -> list[str]:
-    bytecode = importlib.import_module("jax._src.interpreters.mlir").module_to_bytecode(module)
-    computation = importlib.import_module("jaxlib._jax").mlir.mlir_module_to_xla_computation(bytecode)
-
-    class Unoptimised(Executable):
-        def _module(self) -> Any:
-            return computation.get_hlo_module()
-
-    return Unoptimised(None, 0).canonical_lines()
+def _as_hlo(module: Any) -> Any:
+    bytecode = jax_module("interpreters.mlir").module_to_bytecode(module)
+    computation = jaxlib().mlir.mlir_module_to_xla_computation(bytecode)
+    return computation.get_hlo_module()

@@ -1,9 +1,11 @@
-"""How the supported versions of JAX differ in what they do."""
+"""How the versions and platforms of JAX differ in what they do."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+
+GPU_PLATFORMS: tuple[str, ...] = ("gpu", "cuda", "rocm")  # their compiler chooses among algorithms by timing them
 
 
 @functools.cache
