@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import time
 from typing import TYPE_CHECKING
 
@@ -88,7 +89,7 @@ class Judge:
 
         first = verdict.findings[0]
         name = f"{digest(first.culprits, sorted(first.marks.items())):016x}"
-        hint = f"\n\nFor the timeline: allranks report {place.folder} --html report.html"
+        hint = f"\n\nFor the timeline: allranks report {shlex.quote(str(place.folder))} --html report.html"
         if _runs_on(cell, verdict):
             self._tell(name, verdict_text(cell, verdict), hint)
         else:

@@ -1,0 +1,18 @@
+"""What a job's agent writes to the log, for a trace that is made up."""
+
+import shlex
+
+from allranks.recording.judge import Judge
+from allranks.recording.placement import Place
+from allranks.recording.store import Store
+from tests.made_up import Job
+from tests.on_disk import write_cell
+
+
+def test_the_command_under_a_verdict_quotes_the_folder(tmp_path, capfd):
+    cell = Job(2).launch([0]).end([1]).cell()
+    store = Store({})
+    store.move_to(Place(write_cell(tmp_path / "Ada's runs; $HOME", cell), rank=0, size=2))
+    Judge(store, timeout=1, abort=False).look_for_hang(store.place, is_waiting=True)
+    command = capfd.readouterr().err.partition("For the timeline: ")[2]
+    assert shlex.split(command) == ["allranks", "report", str(store.place.folder), "--html", "report.html"]
