@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-_USES_RANKS_MAGIC = re.compile(r"^\s*(?:[\w, ]+=\s*)?%ranks\b", re.M)
+from IPython.core.inputtransformer2 import TransformerManager
+
 # A line that needs no rank: empty, a comment, a magic, a shell command, or the way out of IPython.
 _NOTEBOOKS_OWN = re.compile(r"\s*(?:|[#%!].*|(?:exit|quit)(?:\(\))?)\s*")
 
@@ -23,16 +24,20 @@ class AutoMode:
         shell.events.register("post_run_cell", self._end_of_cell)
 
     def __call__(self, lines: list[str]) -> list[str]:
-        if lines and lines[0].partition("#")[0].strip() == "%%local":
+        index, first = _first_code(lines)
+        if first == "%%local":
             self._is_in_local_cell = True
-            rest = lines[1:]
-            return rest if rest and rest[0].startswith("%%") else ["\n", *rest]  # line numbers stay the editor's
+            rest = lines[index + 1 :]
+            if rest and rest[0].startswith("%%"):  # IPython knows a cell magic only on the first line
+                return rest
+            return ["\n"] * (index + 1) + rest  # line numbers stay the editor's
         if self.would_send("".join(lines)) and not (self._is_in_local_cell or self._comes_from_a_tool()):
             return ["%%allranks\n", *lines]
         return lines
 
     def would_send(self, cell: str) -> bool:
-        if not self.is_on or cell.lstrip().startswith("%%") or _USES_RANKS_MAGIC.search(cell):
+        _, first = _first_code(cell.splitlines())
+        if not self.is_on or first.startswith("%%") or _uses_ranks_magic(cell):
             return False
         return not all(map(_NOTEBOOKS_OWN.fullmatch, cell.replace("\\\n", " ").splitlines()))
 
@@ -44,3 +49,21 @@ class AutoMode:
 
     def _end_of_cell(self, result: object) -> None:
         self._is_in_local_cell = False
+
+
+def _first_code(lines: list[str]) -> tuple[int, str]:
+    """The index and the code of the first line that is neither blank nor a comment."""
+    for index, line in enumerate(lines):
+        if code := line.partition("#")[0].strip():
+            return index, code
+    return 0, ""
+
+
+def _uses_ranks_magic(cell: str) -> bool:
+    """IPython's own translation tells a magic from a line of a string."""
+    if "%ranks" not in cell:
+        return False
+    try:
+        return "get_ipython().run_line_magic('ranks'," in TransformerManager().transform_cell(cell)
+    except SyntaxError:  # the notebook will say what is wrong
+        return True

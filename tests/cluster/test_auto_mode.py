@@ -1,0 +1,43 @@
+"""Which cells auto mode sends to the ranks, going by what IPython makes of them."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from IPython.core.inputtransformer2 import TransformerManager
+
+from allranks.magics.auto import AutoMode
+
+
+def translated(cell):
+    manager = TransformerManager()
+    AutoMode(SimpleNamespace(input_transformers_cleanup=manager.cleanup_transforms, events=mock.Mock())).is_on = True
+    return manager.transform_cell(cell)
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_sent"),
+    [
+        ('usage = """\n%ranks pull x\n"""', True),
+        ("usage = '''\nx = %ranks pull x\n'''\nprint(usage)", True),
+        ("rest = (size\n%ranks)", True),
+        ("x = 1  # %ranks pull x", True),
+        ('usage = """\n%%local\n"""', True),
+        ("x = %ranks pull x\nprint(x)", False),
+        ("found['x'] = %ranks pull x\nprint(found)", False),
+        ("for name in 'xy':\n    %ranks pull x", False),
+        ('usage = """\n%ranks pull x\n"""\n%ranks status', False),
+    ],
+)
+def test_only_a_real_ranks_magic_keeps_a_cell_in_the_notebook(cell, is_sent):
+    assert translated(cell).startswith("get_ipython().run_cell_magic('allranks'") == is_sent
+
+
+@pytest.mark.parametrize("above", ["", "\n", " \n\n", "# a plot\n", "# a plot\n\n", "\n  # one\n# two\n"])
+def test_comments_and_blank_lines_may_stand_above_local(above):
+    assert translated(f"{above}%%local\nx = 1").strip() == "x = 1"
+    assert translated(f"{above}%%local\n%%time\nx = 1").startswith("get_ipython().run_cell_magic('time'")
+
+
+def test_a_local_cell_keeps_its_line_numbers():
+    assert translated("# a plot\n\n%%local  # here\nx = 1").splitlines().index("x = 1") == 3
