@@ -15,9 +15,10 @@ from allranks.guard.voter import Voter
 from allranks.log import tolerate
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.execution import REFUSAL_TEXT
-from allranks.probes.jax import jax_private, programs
+from allranks.probes.jax import programs
 from allranks.probes.jax.completions import Completions
-from allranks.probes.jax.jax_private import Executable
+from allranks.probes.jax.private import dispatching, jax_frames
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.programs import Program
 from allranks.probes.jax.rendezvous import Rendezvous
 from allranks.probes.jax.values import assertions
@@ -43,7 +44,7 @@ class Launches:
 
     def __init__(self, recorder: Recorder, sites: Sites, rendezvous: Rendezvous) -> None:
         self.recorder, self._sites, self._rendezvous = recorder, sites, rendezvous
-        self._current_stack = jax_private.stack_reader()
+        self._current_stack = jax_frames.stack_reader()
         self.completions = Completions(recorder.ring, lambda: self.values.backlog.work_off())
         self.values: ValueChecks = ValueChecks(recorder, self.completions.wake)
         # For --nans: a hook on each launch from Python, and the executables that must take that path.
@@ -57,7 +58,7 @@ class Launches:
         self._entered: dict[int, int] = {}  # by thread: the record of the launch in progress
 
     def install(self, patches: Patches) -> None:
-        jax_private.hook_python_dispatch(patches, self._launch)
+        dispatching.hook_python_dispatch(patches, self._launch)
         self.values.host_data.install(patches)
 
     def connected_anew(self, size: int) -> None:
@@ -210,7 +211,7 @@ def _result_to_watch(executable: Executable, program: Program, results: Results)
     shapes = {position: array.shape for position, array in enumerate(arrays) if isinstance(array, jax.Array)}
     if shapes:
         return arrays[program.witnesses.choose(shapes)]
-    tokens = jax_private.effect_tokens() if executable.has_ordered_effects else []
+    tokens = dispatching.effect_tokens() if executable.has_ordered_effects else []
     return tokens[-1] if tokens else None
 
 

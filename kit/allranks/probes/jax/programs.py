@@ -11,18 +11,19 @@ from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.hlo import hlo, hlo_calls
 from allranks.probes.hlo.hlo_groups import Groups
-from allranks.probes.jax import jax_private
 from allranks.probes.jax.agreement import agreement_on, hash_of
 from allranks.probes.jax.compiles import code_of
-from allranks.probes.jax.jax_private import Executable
 from allranks.probes.jax.meshes import Shardings
+from allranks.probes.jax.private import jax_frames, versions
+from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
-from allranks.trace.entries import MOST_COLLECTIVES, Collective, Frame, Operation, innermost_of_user
+from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.packing import pack
 from allranks.trace.records import Kind, digest
 from allranks.trace.shapes import arrays_in
+from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation, bare_name
 
 _MPI_CALL = re.compile(f'custom_call_target="{hlo_calls.MPI_TARGET}"')
 _PARAMETER = re.compile(r'^\s+(?:ROOT )?%?(\S+) = (\w+\[[^\]]*\])\S* parameter\((\d+)\)(?:.*op_name="([^"]*)")?', re.M)
@@ -74,7 +75,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
     operation = _operation(executable, text, instructions, spelled, unseen)
     if len(members) == 1:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
-    located = jax_private.pairs_by_source_location(devices[0].platform)
+    located = versions.pairs_by_source_location(devices[0].platform)
     signature = digest(operation.program, executable.fingerprint if located else b"")
     return Program(
         Kind.COLLECTIVE,
@@ -84,7 +85,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         ranks=frozenset(members),
         signature=signature,
         over_gloo=devices[0].platform == "cpu",
-        checks_values=not jax_private.launches_local_data(),
+        checks_values=not jax_frames.launches_local_data(),
     )
 
 
@@ -183,7 +184,7 @@ def _library_function(executable: Executable) -> str:
     """The program's name, if the function that is being launched is a library's."""
     code = None
     with tolerate("find a program's function", Exception):  # it may be any object of the user's
-        call = jax_private.jit_call_in_progress()
+        call = jax_frames.jit_call_in_progress()
         code = code_of(call.function) if call and executable.name not in _WRAPPERS else None
     return executable.name if code and not frames.is_users(code.co_filename) else ""
 
@@ -194,5 +195,5 @@ def _own_frame(instruction: hlo.Instruction, library_function: str) -> Frame | N
     A library may also jit a wrapper that it names after the user's function, whose lines are right.
     """
     stack = frames.describe(instruction.frames)
-    names = {frame.function.rpartition(".")[2].strip("_<>") for frame in stack if frame.user}
-    return innermost_of_user(stack) if not library_function or library_function.strip("_") in names else None
+    names = {bare_name(frame.function.rpartition(".")[2]) for frame in stack if frame.user}
+    return innermost_of_user(stack) if not library_function or bare_name(library_function) in names else None
