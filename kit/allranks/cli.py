@@ -5,19 +5,21 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import io
-import json
 import math
-import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn
 
+from allranks.destinations import check_destinations, check_folder, say, text_stream, write_files
 from allranks.errors import AllranksError
 from allranks.log import be_verbose
 
 if TYPE_CHECKING:
+    from allranks.cluster.launch.options import Options
+    from allranks.cluster.session import Job
     from allranks.report import Report
 
 NO_FINDING, FINDING, WRONG_CALL, INTERRUPTED = 0, 1, 2, 130
@@ -43,6 +45,13 @@ def _seconds(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _whole_number(least: int, text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) >= least:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
 
 
 def _file(text: str) -> str:
@@ -94,6 +103,18 @@ def parser() -> argparse.ArgumentParser:
         )
     run.add_argument("--no-guard", action="store_true", help="let ranks enter collectives that they disagree on")
     run.add_argument("--nans", action="store_true", help="stop at the first new NaN or infinity, and find its origin")
+    run.add_argument(
+        "--repeat",
+        type=functools.partial(_whole_number, 1),
+        metavar="N",
+        help="hunt for races: run up to N times, with late ranks and other hash seeds, and stop at the first finding",
+    )
+    run.add_argument(
+        "--seed",
+        type=functools.partial(_whole_number, 0),
+        metavar="S",
+        help="the seed of the first of those runs (default: a random one); without --repeat, make just that run",
+    )
     for sub in (run, record):
         sub.add_argument("--no-values", action="store_true", help="do not compare the data that ranks must agree on")
         sub.add_argument("--deep", action="store_true", help="mark each collective inside programs (CPU only)")
@@ -129,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parser().parse_args(words)
-        arguments.script_arguments = script_arguments
+        arguments.words, arguments.script_arguments = words, script_arguments
         if arguments.verbose:
             be_verbose()
         return int(arguments.action(arguments))
@@ -146,7 +167,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from allranks.cluster.launch.options import Options
     from allranks.cluster.output.screens import Terminal
     from allranks.cluster.scripts import module_job, script_job
-    from allranks.cluster.session import Session
+    from allranks.running.once import run_once
 
     if arguments.module is None:
         job = script_job(str(arguments.script), arguments.script_arguments)
@@ -154,30 +175,37 @@ def _run(arguments: argparse.Namespace) -> int:
         job = module_job(arguments.module, arguments.script_arguments)
     job = dataclasses.replace(job, timeout=arguments.timeout, guard=not arguments.no_guard, deep=arguments.deep)
     job = dataclasses.replace(job, values=not arguments.no_values, nans=arguments.nans)
-    _check_destinations(arguments)
+    check_destinations(arguments)
     if arguments.out:
-        _check_folder(arguments.out)
-    session = Session(Options(arguments.n, arguments.runtime, arguments.devices, for_script=True))
-    try:
-        session.start_cell(job, Terminal(_text_stream(arguments)))
-        report = session.finish()
-        if arguments.out:
-            try:
-                session.save(arguments.out)
-            except AllranksError as error:  # the verdict is still worth having
-                print(f"allranks: {error}", file=sys.stderr)
-    finally:
-        session.stop()
-    status = _present(report, arguments)
-    if status == NO_FINDING and session.interrupted:
+        check_folder(arguments.out)
+    options = Options(arguments.n, arguments.runtime, arguments.devices, for_script=True)
+    if arguments.repeat is not None or arguments.seed is not None:
+        return _hunt(options, job, arguments)
+    outcome = run_once(options, job, Terminal(text_stream(arguments)), arguments.out)
+    status = _present(outcome.report, arguments)
+    if status == NO_FINDING and outcome.interrupted:
         return INTERRUPTED
     return status
+
+
+def _hunt(options: Options, job: Job, arguments: argparse.Namespace) -> int:
+    from allranks.running.command_line import with_seed
+    from allranks.running.hunt import Hunt
+
+    hunt = Hunt(options, job, arguments.repeat or 1, arguments.seed)
+    hunt.run(text_stream(arguments), arguments.out)
+    try:
+        status = _present(hunt.outcome.report, arguments) if hunt.outcome else INTERRUPTED
+    finally:  # a file that cannot be written must not cost the command
+        command = functools.partial(with_seed, arguments.words, arguments.script_arguments)
+        say(f"\n{hunt.conclusion(command)}", arguments)
+    return INTERRUPTED if hunt.interrupted else status
 
 
 def _report(arguments: argparse.Namespace) -> int:
     from allranks.report import load_all
 
-    _check_destinations(arguments)
+    check_destinations(arguments)
     return _present(load_all(arguments.paths), arguments)
 
 
@@ -186,7 +214,7 @@ def _peek(arguments: argparse.Namespace) -> int:
 
     if bool(arguments.pids) == (arguments.job is not None):
         raise AllranksError("peek needs either process ids or --job. See `allranks peek --help`.")
-    _check_destinations(arguments)
+    check_destinations(arguments)
     return _present(peek(arguments.pids, arguments.job), arguments)
 
 
@@ -207,10 +235,10 @@ def _record(arguments: argparse.Namespace) -> int:
 def _demo(arguments: argparse.Namespace) -> int:
     from allranks.demo import demonstrate
 
-    _check_destinations(arguments)
-    report = demonstrate(_text_stream(arguments))
-    _write_files(report, arguments)
-    print(f"\nThe timeline of the hang is in {arguments.html}", file=_text_stream(arguments))
+    check_destinations(arguments)
+    report = demonstrate(text_stream(arguments))
+    write_files(report, arguments)
+    print(f"\nThe timeline of the hang is in {arguments.html}", file=text_stream(arguments))
     return NO_FINDING
 
 
@@ -228,58 +256,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return NO_FINDING if result.healthy else FINDING
 
 
-def _text_stream(arguments: argparse.Namespace) -> TextIO:
-    """With `--json -`, stdout is kept for the JSON alone."""
-    return sys.stderr if arguments.json == "-" else sys.stdout
-
-
-def _check_destinations(arguments: argparse.Namespace) -> None:
-    """Before the run, so that a typing error does not cost its result."""
-    for name in (arguments.json, arguments.html, arguments.perfetto):
-        if name not in (None, "-") and (os.path.isdir(name) or not os.access(Path(name).parent, os.W_OK)):
-            raise AllranksError(f"Cannot write {name}. Give a file in a folder that exists and is writable.")
-
-
-def _check_folder(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise AllranksError(f"Cannot write the trace to {folder}: {existing} is not a writable folder. Choose another.")
-
-
 def _present(report: Report, arguments: argparse.Namespace) -> int:
-    stream = _text_stream(arguments)
-    try:
-        print(report, file=stream, flush=True)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does; Python would try again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    _write_files(report, arguments)
+    say(report, arguments)
+    write_files(report, arguments)
     return FINDING if report.findings else NO_FINDING
-
-
-def _write_files(report: Report, arguments: argparse.Namespace) -> None:
-    from allranks.report import as_json, evidence_of
-
-    if arguments.json:
-        _write(arguments.json, [json.dumps(as_json(report), indent=2), "\n"])
-    if arguments.html:
-        from allranks.views.page import page
-
-        _write(arguments.html, [page(*evidence_of(report))])
-    if arguments.perfetto:
-        from allranks.views.perfetto import Export
-
-        export = Export(*evidence_of(report))
-        _write(arguments.perfetto, export.text())
-        if export.left_out:
-            print(f"allranks: {arguments.perfetto} {export.left_out}", file=sys.stderr)
-
-
-def _write(name: str, pieces: Iterable[str]) -> None:
-    try:
-        if name == "-":
-            sys.stdout.writelines(pieces)
-        else:
-            with open(name, "w", encoding="utf-8", errors="replace") as file:
-                file.writelines(pieces)
-    except OSError as error:
-        raise AllranksError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None

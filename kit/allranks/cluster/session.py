@@ -26,7 +26,7 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
-from allranks.protocol.engine import CellResult, Module, RunCell, RunMagics
+from allranks.protocol.engine import CellResult, Delay, Module, RunCell, RunMagics
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -51,6 +51,7 @@ class Job:
     nans: bool = False
     argv: list[str] | None = None  # set for a script
     module: Module | None = None
+    seed: int | None = None  # makes one rank of a script late
 
 
 class Session:
@@ -62,6 +63,7 @@ class Session:
         self.supervisor: Supervisor | None = None  # of the cell that is running
         self.interrupted = False
         self.out_of_step: list[str] = []  # the variables that the last verdict listed
+        self.delays: list[Delay] | None = None  # those of a job with a seed, if its late rank could still tell
         self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
         self._texts: dict[str, int] = {}  # by cell name
@@ -82,7 +84,7 @@ class Session:
         some = ranges.spell(members) if len(members) < ranks.size else ""
         options = {"is_script": job.argv is not None, "no_values": not job.values, "nans": job.nans}
         begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, **options)
-        request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches)
+        request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches, job.seed)
         if job.module:
             ranks.agents.order(members, ClaimCode(job.module.root))
         with on_sigint(signal.SIG_IGN):
@@ -151,6 +153,7 @@ class Session:
     def _conclude(self, supervisor: Supervisor) -> Report:
         job = self._job
         replies = {rank: future.result() for rank, future in self._futures.items() if future.done()}
+        self.delays = next((list(reply.delays) for reply in replies.values() if reply.delays is not None), None)
         changes = {rank: reply.replicas for rank, reply in replies.items()}
         changed = self._replicas.update(job.name, job.source, changes)
         for problem in unchecked(self.number, changes.values()):

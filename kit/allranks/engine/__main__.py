@@ -9,6 +9,7 @@ import socket
 import sys
 
 from allranks.channel import CLOSED, Channel
+from allranks.engine.hash_seed import restart_with_own_hash_seed
 from allranks.log import tolerate
 from allranks.protocol.rank import RankExited
 
@@ -38,6 +39,7 @@ def fork_under_keeper() -> None:
 
 
 def main() -> None:
+    restart_with_own_hash_seed()
     fork_under_keeper()
     # The engine catches SIGTERM. The user's worker processes must not, or a multiprocessing pool cannot end them.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -23,6 +23,7 @@ from allranks.arrays.digests import ReplicaDigests
 from allranks.channel import CLOSED, LogForwarder, free_port, route_to
 from allranks.engine import bootstrap, cells, gpus, ipython, recovery
 from allranks.engine.debugger import Breakpoints
+from allranks.engine.hash_seed import launcher_rank
 from allranks.engine.inspector import Inspector
 from allranks.engine.late_start import LateStart
 from allranks.engine.requests import answers, method_for
@@ -32,12 +33,14 @@ from allranks.guard.voter import Voter
 from allranks.log import be_verbose, logger, tolerate
 from allranks.probes import frames
 from allranks.probes.callsite.readings import Readings
+from allranks.probes.delays import hooks as delay_hooks
+from allranks.probes.delays.delays import Delays
+from allranks.probes.delays.schedule import Moment
 from allranks.probes.jax import jax_private
 from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
-from allranks.rank_variables import LAUNCHERS
 from allranks.trace.entries import Frame, Return, Variables
 
 _current: Rank | None = None
@@ -97,7 +100,7 @@ class Rank:
             host=socket.gethostname(),
             pid=os.getpid(),
             fixed=fixed,
-            launcher_rank=next((int(os.environ[each.rank]) for each in LAUNCHERS if each.rank in os.environ), 0),
+            launcher_rank=launcher_rank(),
             gpus=gpus.visible(),
             address=address,
             free_port=free_port(address),
@@ -218,6 +221,11 @@ class Rank:
 
     @answers(engine.RunCell)
     def run_cell(self, request: engine.RunCell) -> engine.CellResult:
+        delays = None if request.seed is None else delay_hooks.install(self._tracer, request.seed)
+        result = self._run_cell(request, delays)
+        return msgspec.structs.replace(result, delays=tuple(delays.made)) if delays else result
+
+    def _run_cell(self, request: engine.RunCell, delays: Delays | None) -> engine.CellResult:
         tracer, name = self._tracer, request.begin.name
         self._forget_failure()
         if request.clear_caches:
@@ -228,6 +236,8 @@ class Rank:
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+            if delays:
+                delays.at(Moment.START, ())
             with self._breakpoints.enabled():
                 error = cells.run(self._shell, request, after_reload=tracer.clear_caches)
             self._keep_failure(error)

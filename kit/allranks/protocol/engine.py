@@ -99,10 +99,19 @@ class ReplicaChanges(msgspec.Struct, frozen=True):
     cut_short: list[str]  # variables that have too many parts to search in full
 
 
+class Delay(msgspec.Struct, frozen=True):
+    """One time that a rank was made late."""
+
+    seconds: float
+    moment: str  # such as "after the call"
+    frame: Frame | None
+
+
 class CellResult(Message, frozen=True):
     replicas: ReplicaChanges
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
     stopped_at: tuple[Frame, ...]  # the user's frames, outermost first; none if the cell ran to its end
+    delays: tuple[Delay, ...] | None = None  # from the rank that a seed made late
 
 
 class Module(msgspec.Struct, frozen=True):
@@ -119,6 +128,7 @@ class RunCell(EngineRequest[CellResult], frozen=True):
     module: Module | None
     deep: bool
     clear_caches: bool
+    seed: int | None = None  # of a script's delays
 
 
 class RunMagics(EngineRequest[None], frozen=True):

@@ -23,6 +23,7 @@ from traitlets import import_item
 from allranks.channel import require_ipv4, route_to
 from allranks.cluster.launch.options import Options
 from allranks.engine import gpus
+from allranks.engine.hash_seed import RANK_VARIABLE, SEED_VARIABLE
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 
@@ -43,7 +44,7 @@ class Launcher:
     leaves_this_host = False
 
     def __init__(self, engines: Any, options: Options) -> None:
-        self.engines, self._n = engines, options.n
+        self.engines, self._options, self._n = engines, options, options.n
         self._chosen = engines._find_my_config(engines.config)
         self._default(engine_cmd=[self._chosen.get("remote_python", sys.executable), "-P", "-m", "allranks.engine"])
         self._default(delay=0)
@@ -81,6 +82,21 @@ class Launcher:
 
     def stop(self) -> None:
         """End what the hub cannot kill as its own children."""
+
+
+class Local(Launcher):
+    """Engines on this host. Those whose hash seeds follow from a seed must know their ranks as they start."""
+
+    def _prepare(self) -> None:
+        class NumberedEngine(ipp.LocalEngineLauncher):  # type: ignore[misc]
+            environment: dict[str, str]
+
+            def start(self) -> object:
+                self.environment = self.environment | {RANK_VARIABLE: self.identifier}
+                return super().start()
+
+        if SEED_VARIABLE in self._options.env:
+            self.engines.launcher_class = NumberedEngine
 
 
 class Mpi(Launcher):
@@ -267,6 +283,7 @@ def launcher_for(options: Options, config: Any, **traits: object) -> Launcher:
         ipp.MPILauncher: Mpi,
         ipp.SlurmLauncher: Slurm,
         ipp.BatchSystemLauncher: Batch,
+        ipp.LocalEngineSetLauncher: Local,
     }
     adapter = next((ours for theirs, ours in adapters.items() if issubclass(cls, theirs)), Launcher)
     return adapter(cls(config=config, engine_set_id="0", **traits), options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Callable
 
 from allranks.arrays.spelling import shape_of
 from allranks.probes.callsite.sites import Sites
@@ -12,6 +13,10 @@ from allranks.probes.mpi.mpi_private import TracedCall
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Plan
+
+# Takes a call's name, its user's frames as (file, line, function), and whether it has ended or is about to begin.
+Observer = Callable[[str, list[tuple[str, int, str]], bool], None]
+_C_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int)
 
 
 class _Lowering(threading.local):
@@ -26,9 +31,22 @@ class Mpi4jaxCalls:
         self._shim, self._recorder, self._sites = shim, recorder, sites
         self._lowering = _Lowering()
         self._plans: set[Plan] = set()
+        self._observed: dict[int, TracedCall] | None = None  # by site: the frames, and the name of the call
 
     def install(self, patches: Patches) -> None:
         mpi_private.hook_mpi4jax(patches, self._shim.allranks_wrap, self._sites.traced, self._site_of)
+
+    def observe(self, observer: Observer, patches: Patches) -> None:
+        """Have the shim call `observer` around each call of the programs that are lowered from now on."""
+        observed: dict[int, TracedCall] = {}
+
+        def call(site: int, has_ended: int) -> None:
+            places, name = observed.get(site, ([], ""))
+            observer(name, places, bool(has_ended))
+
+        self._observed, self._callback = observed, _C_OBSERVER(call)  # it must outlive the calls
+        self._shim.allranks_observe(self._callback)
+        patches.on_undo(lambda: self._shim.allranks_observe(None))
 
     def note_plan(self) -> None:
         """Call when this thread has lowered a program."""
@@ -43,4 +61,6 @@ class Mpi4jaxCalls:
         shape = shape_of(operand) if hasattr(operand, "dtype") else ""
         site = self._recorder.site_of(places, operands=(name,) if name else (), call=call, shape=shape)
         self._lowering.sites.append(site)
+        if self._observed is not None:
+            self._observed[site] = places, call
         return site

@@ -17,7 +17,7 @@ from allranks.errors import AllranksError
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.jax import jax_private
 from allranks.probes.mpi import mpi_library
-from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls
+from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
 from allranks.probes.mpi.mpi4py_calls import Mpi4pyCalls
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Permit, Recorder
@@ -111,6 +111,10 @@ class MpiProbe:
             yield
         finally:
             self._shim.allranks_look(None)
+
+    def around_calls_in_programs(self, observer: Observer) -> None:
+        if hasattr(self._shim, "allranks_observe"):  # it needs XLA's headers, as mpi4jax's calls do
+            self._mpi4jax.observe(observer, self._patches)
 
     def _hook_mpi4jax(self) -> None:
         self._recorder.attempt("mpi4jax", lambda: self._mpi4jax.install(self._patches))

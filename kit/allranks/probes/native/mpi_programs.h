@@ -5,13 +5,21 @@
 
 static XLA_FFI_Handler *handlers[3 * 12]; /* for each platform, one for each operation */
 
+/* Called before and after each call in a program. It is set only on a rank that is to be late. */
+typedef void Observer(uint64_t site, int has_ended);
+static Observer *observer;
+
+void allranks_observe(Observer *function) { observer = function; }
+
 /* probes/mpi/mpi_private.py adds the site as an attribute whose name sorts last, and the handler must not see it. */
 static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
   int query = frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
   if (query || frame->stage != XLA_FFI_ExecutionStage_EXECUTE) return handlers[index](frame);
-  __typeof__(context) outside = context;
   XLA_FFI_CallFrame own = *frame;
-  context.site = *(uint64_t *)((XLA_FFI_Scalar *)own.attrs.attrs[--own.attrs.size])->value;
+  uint64_t site = *(uint64_t *)((XLA_FFI_Scalar *)own.attrs.attrs[--own.attrs.size])->value;
+  if (observer) observer(site, 0);
+  __typeof__(context) outside = context;
+  context.site = site;
   context.flags = IN_PROGRAM;
   context.error = 0;
   context.looking = NULL; /* the program was launched before, or was permitted as a whole */
@@ -19,6 +27,7 @@ static XLA_FFI_Error *trampoline(int index, XLA_FFI_CallFrame *frame) {
   frame->future = own.future;
   int code = context.error, length;
   context = outside;
+  if (observer && !error && !code) observer(site, 1);
   if (error || !code) return error;
   char message[MPI_MAX_ERROR_STRING];
   PMPI_Error_string(code, message, &length);

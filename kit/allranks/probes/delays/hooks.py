@@ -1,0 +1,33 @@
+"""Put the delays on top of a rank's probes."""
+
+from __future__ import annotations
+
+from allranks.probes.delays import files
+from allranks.probes.delays.delays import Delays
+from allranks.probes.delays.schedule import late_rank
+from allranks.probes.tracer import Tracer
+
+
+def install(tracer: Tracer, seed: int) -> Delays | None:
+    """Call it just before the script. Returns None, and changes nothing, on all ranks but the late one."""
+    recorder, patches = tracer.recorder, tracer.patches
+    assert recorder.identity
+    if recorder.identity.rank != late_rank(seed, recorder.identity.size):
+        return None
+    delays = Delays(recorder, seed, recorder.identity.size)
+
+    def hook_jax() -> None:
+        if tracer.launches:  # or else the verdict says that JAX could not be hooked
+            from allranks.probes.delays import jax_calls
+
+            jax_calls.install(delays, patches, tracer.launches)
+            if not tracer.mpi:
+                jax_calls.hook_start(delays, patches)
+
+    patches.on_import("jax", hook_jax)
+    if tracer.mpi:
+        from allranks.probes.delays.mpi_calls import MpiDelays
+
+        MpiDelays(delays, recorder).install(patches, tracer.mpi)
+    files.install(delays, patches)
+    return delays

@@ -1,0 +1,1 @@
+"""`allranks run`: a script on fresh local ranks, once or in a hunt for races."""
