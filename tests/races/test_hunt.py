@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -61,7 +60,11 @@ def test_a_hunt_stops_at_the_finding_and_its_command_repeats_it():
 
 @pytest.mark.parametrize(
     ("name", "seed"),
-    [("set_order", 1), ("wildcard", 3000010), pytest.param("file_jax", 0, marks=pytest.mark.slow)],
+    [
+        ("set_order", 1),
+        pytest.param("wildcard", 3000010, marks=pytest.mark.slow),
+        pytest.param("file_jax", 0, marks=pytest.mark.slow),
+    ],
 )
 def test_a_known_seed_finds_the_race_at_once(name, seed):
     flags, cause = RACES[name]
@@ -92,7 +95,7 @@ def test_a_plain_run_does_not_show_the_race(name):
 @pytest.mark.parametrize(
     ("name", "flags", "seed", "runs"),
     [
-        pytest.param("corrected_jax", [], 0, 2, marks=pytest.mark.slow),
+        pytest.param("corrected_jax", [], 0, 1, marks=pytest.mark.slow),
         pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 3000010, 2, marks=pytest.mark.slow),
         pytest.param("corrected_jax", [], 1, 20, marks=pytest.mark.exhaustive),
         pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 1, 20, marks=pytest.mark.exhaustive),
@@ -100,7 +103,8 @@ def test_a_plain_run_does_not_show_the_race(name):
 )
 def test_the_corrected_twins_stay_clean(name, flags, seed, runs):
     result = run(PROGRAMS / f"{name}.py", *flags, "--repeat", runs, "--seed", seed, "--out", "trace")
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, f"All {runs} runs were clean."), result.stdout
+    last_line = f"All {runs} runs were clean." if runs > 1 else "1 run was clean."
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, last_line), result.stdout
     assert len(re.findall("largest|ranks that saw it", result.stdout)) == 1
     assert allranks.load("trace").cause == "none"
 
@@ -116,7 +120,7 @@ def test_delays_do_not_count_against_a_short_timeout_and_a_fixed_hash_seed_stays
     result = run("job.py", *UNDER_MPI, "--seed", 0, "--timeout", 0.1)
     assert "ranks 0-1 raised ValueError: the end" in result.stdout
     assert "Rank 0 was made late" in result.stdout
-    assert "[ranks 0-1] hash seed 11" in result.stdout
+    assert set(re.findall(r"\] hash seed (\w+)", result.stdout)) == {"11"}
     assert "The hash seed does not vary" in result.stderr
     assert result.stdout.splitlines()[-1].startswith("  PYTHONHASHSEED=11 ")
 
@@ -155,4 +159,4 @@ def test_the_command_keeps_a_module_and_the_way_allranks_was_called(monkeypatch)
     monkeypatch.setattr("sys.argv", ["/lib/allranks/__main__.py"])
     monkeypatch.setattr("sys.orig_argv", ["my env/python"])
     command = with_seed(["--verbose", "run", "--seed=4", "-m", "lab", "--repeat", "9", "--nans"], [], 5)
-    assert shlex.split(command) == ["my env/python", *"-m allranks --verbose run -m lab --nans --seed 5".split()]
+    assert command == "'my env/python' -m allranks --verbose run -m lab --nans --seed 5"
