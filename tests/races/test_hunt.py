@@ -105,7 +105,7 @@ def test_the_corrected_twins_stay_clean(name, flags, seed, runs):
     result = run(PROGRAMS / f"{name}.py", *flags, "--repeat", runs, "--seed", seed, "--out", "trace")
     last_line = f"All {runs} runs were clean." if runs > 1 else "1 run was clean."
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, last_line), result.stdout
-    assert len(re.findall("largest|ranks that saw it", result.stdout)) == 1
+    assert len(re.findall(r"^\[ranks? 0\S* (largest|ranks that saw it)", result.stdout, re.M)) == 1
     assert allranks.load("trace").cause == "none"
 
 
