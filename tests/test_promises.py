@@ -62,8 +62,8 @@ def test_the_commands():
     commands = cli.parser()._subparsers._group_actions[0].choices
     assert {name: flags(parser) for name, parser in commands.items()} == {
         "demo": "--html --json --perfetto --verbose",
-        "run": "--deep --devices --html --json --nans --no-guard --no-values --out --perfetto --runtime --timeout "
-        "--verbose -m -n",
+        "run": "--deep --devices --html --json --nans --no-guard --no-values --out --perfetto --repeat --runtime "
+        "--seed --timeout --verbose -m -n",
         "record": "--abort --deep --no-values --out --timeout --verbose -m",
         "report": "--html --json --perfetto --verbose",
         "peek": "--html --job --json --verbose",
