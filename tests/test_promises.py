@@ -26,7 +26,8 @@ def flags(parser):
 
 def test_the_python_names():
     assert allranks.__all__ == ["AllranksError", "Cluster", "Divergence", "Report", "load"]
-    assert public(allranks.Cluster) == "recover run save stop"
+    assert public(allranks.Cluster) == "pull recover run save stop"
+    assert parameters(allranks.Cluster.pull) == "self expr"
     assert (
         parameters(allranks.Cluster) == "n=2 runtime='jax' devices=1 env=None launcher=None profile=None settings=None"
     )

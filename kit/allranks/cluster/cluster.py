@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import default_screen
 from allranks.cluster.session import Job, Session
+from allranks.cluster.variables.transfer import pull
 from allranks.errors import AllranksError
 from allranks.report import Report
 
@@ -55,6 +56,15 @@ class Cluster:
         if session.interrupted:
             raise KeyboardInterrupt(str(report))
         return report
+
+    def pull(self, expr: str) -> Any:
+        """The value of an expression on the ranks, with global arrays assembled as NumPy.
+
+        Any other value comes once if the ranks agree, and else as a dict by rank.
+        """
+        if not isinstance(expr, str) or not expr.strip():
+            raise AllranksError(f'pull takes an expression as text, such as pull("loss"), not {expr!r}.')
+        return pull(self._live().ranks, expr.strip())
 
     def recover(self) -> str:
         """Free ranks that are stuck inside a collective. Returns what was kept and what was lost."""

@@ -1,0 +1,1 @@
+"""The pytest plugin: `@pytest.mark.allranks` runs a test on real ranks."""
