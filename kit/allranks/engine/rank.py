@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from time import time_ns
-from types import TracebackType
+from types import CodeType, TracebackType
 
 import msgspec
 from IPython import get_ipython
@@ -61,6 +61,12 @@ def handle(request: EngineRequest[Reply]) -> object:
     except Exception as error:
         logger.debug("could not answer %s", type(request).__name__, exc_info=True)
         return engine.Failure(f"{type(error).__name__}: {error}")
+
+
+def keep_variables_of(code: CodeType) -> None:
+    """Let a verdict quote this function's variables, even if it returns without ever having communicated."""
+    if _current:
+        _current._readings.watch(code)
 
 
 class Rank:

@@ -27,9 +27,11 @@ class Invocation:
     plugins: list[str]
     folder: Path
     search_path: list[str]
+    environment: dict[str, str | None]  # to set again, or to unset
     files: list[str]
     basetemp: Path | None
     runtime: str
+    worker: dict[str, object] | None  # what pytest-xdist has told the pytest process, if that is one of its workers
 
 
 @dataclass

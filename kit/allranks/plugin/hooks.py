@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import warnings
+from collections.abc import Iterator
 
 import pytest
 
@@ -17,15 +18,18 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _HELP)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+@pytest.hookimpl(hookwrapper=True)  # the older kind of wrapper, so that any pytest can load this file
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> Iterator[None]:
     if item.get_closest_marker("allranks") and not item.config.getoption("setupplan", False):
+        if not hasattr(pytest, "Directory"):
+            pytest.exit(f"The allranks mark needs pytest 8 or later, not {pytest.__version__}. Upgrade pytest.", 4)
         plugins = item.config.pluginmanager
         runner = plugins.get_plugin(_RUNNER)
         if runner is None:
-            from allranks.plugin.runner import Runner
+            with warnings.catch_warnings(action="ignore"):  # the suite's filters are not meant for our libraries
+                from allranks.plugin.runner import Runner
 
             runner = Runner()
             plugins.register(runner, _RUNNER)
         runner.take_over(item, nextitem)
-    return (yield)
+    yield

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
@@ -35,7 +36,7 @@ def read(item: pytest.Item) -> Mark:
     marks = [mark for node in item.listchain() for mark in node.own_markers]
     if hasattr(item, "callspec"):
         marks += item.callspec.marks
-    given = {}
+    given: dict[str, Any] = {}
     for mark in marks:
         if mark.name == "allranks":
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import warnings
@@ -12,7 +13,9 @@ from typing import Any
 
 import pluggy
 import pytest
+from _pytest.nodes import Node
 
+from allranks.engine.rank import keep_variables_of
 from allranks.plugin import exchange, rank_session
 from allranks.plugin.exchange import Address, Outcome, Phase
 from allranks.plugin.folders import SharedFolders
@@ -80,7 +83,8 @@ class RankTests:
         if self._folders:
             self._folders.begin_cell(cell)
         sections, properties = len(item._report_sections), len(item.user_properties)
-        outcome, error = self._run_phase(item, phase, self._items.get(following or ()))
+        # If the next test was not collected here, keep all that it might have shared.
+        outcome, error = self._run_phase(item, phase, self._items.get(following, item.parent) if following else None)
         outcome.log = "\n".join(text for _, key, text in item._report_sections[sections:] if key == "log")
         outcome.properties = [(name, _plain(value)) for name, value in item.user_properties[properties:]]
         outcome.warnings, self._warnings = self._warnings, []
@@ -101,7 +105,7 @@ class RankTests:
         return Outcome("failed", text, text)
 
     def _run_phase(
-        self, item: pytest.Item, phase: Phase, following: pytest.Item | None
+        self, item: pytest.Item, phase: Phase, following: Node | None
     ) -> tuple[Outcome, BaseException | None]:
         self._endings = []
         if phase == "setup":
@@ -123,12 +127,14 @@ class RankTests:
             return Outcome("stopped"), stop
         return self._conclude(report)
 
-    def _call_hook(self, item: pytest.Item, phase: Phase, following: pytest.Item | None) -> None:
+    def _call_hook(self, item: pytest.Item, phase: Phase, following: Node | None) -> None:
         __tracebackhide__ = True
         if phase == "setup":
             self._session._setupstate.teardown_exact(item)  # what was kept for a test that never came
             item.ihook.pytest_runtest_setup(item=item)
         elif phase == "call":
+            if code := getattr(inspect.unwrap(getattr(item, "obj", None)), "__code__", None):  # type: ignore[arg-type]
+                keep_variables_of(code)
             item.ihook.pytest_runtest_call(item=item)
         else:
             item.ihook.pytest_runtest_teardown(item=item, nextitem=following)
@@ -159,7 +165,9 @@ def _protocol(item: pytest.Item) -> Iterator[None]:
     arguments = {"item": item, "nextitem": None}
     hooks = reversed(item.ihook.pytest_runtest_protocol.get_hookimpls())
     wrappers: list[Any] = [
-        hook.function(*(arguments[name] for name in hook.argnames)) for hook in hooks if hook.wrapper or hook.hookwrapper
+        hook.function(*(arguments[name] for name in hook.argnames))
+        for hook in hooks
+        if hook.wrapper or hook.hookwrapper
     ]
     if isinstance(item, pytest.Function) and not item._request:  # the test runs a second time
         item._initrequest()

@@ -37,11 +37,18 @@ def start(invocation: Invocation, listener: object) -> pytest.Session:
     """`listener` is a plugin. The session is never finished, since that is when plugins write their reports."""
     os.chdir(invocation.folder)
     sys.path[:] = invocation.search_path
+    for name, value in invocation.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     for file in invocation.files:
         frames.claim(file)  # tests may be installed with their package
     config = _prepareconfig(invocation.arguments, [*invocation.plugins, listener])
     plugins = config.pluginmanager
     vars(config.option).update(_OPTIONS)
+    if invocation.worker:
+        vars(config)["workerinput"] = invocation.worker
     _remove(config, "faulthandler")  # the rank's agent reads its crashes
     session = pytest.Session.from_config(config)
     config._do_configure()

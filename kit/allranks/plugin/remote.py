@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from allranks.report import Report, evidence_of
 
 _COLLECTION_SECONDS = 120  # a test's own timeout may be far too short for imports
 _FINISH_SECONDS = 10
+# An engine sets these for a notebook's sake, so that pytest and the tests would print in colour.
+_SET_BY_ENGINES = ("TERM", "CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "PAGER", "GIT_PAGER", "MPLBACKEND")
 
 
 @dataclass
@@ -122,7 +125,9 @@ def _invocation(tests: pytest.Session, options: Options) -> Invocation:
         plugins=[plugin for plugin in given.plugins or () if isinstance(plugin, str)],
         folder=given.dir,
         search_path=list(sys.path),
+        environment={name: os.environ.get(name) for name in _SET_BY_ENGINES},
         files=list(dict.fromkeys(str(item.path) for item in tests.items if mark.options_of(item) == options)),
         basetemp=factory.getbasetemp() if factory else None,
         runtime=options.runtime,
+        worker=getattr(config, "workerinput", None),
     )

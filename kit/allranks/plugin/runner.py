@@ -31,6 +31,7 @@ class Runner:
         self._began = False  # the ranks have begun to set up a test, and not yet torn it down
         self._spoilt = False  # the ranks' fixtures may no longer be alike
         self._tmp_path: Path | None = None  # to remove, unless the test fails
+        self._interrupted = ""  # the verdict at Ctrl-C
 
     def take_over(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         """An item's `setup` is what requests its fixtures, so none of them runs in this process."""
@@ -53,6 +54,11 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._stop_ranks(session)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._interrupted:
+            terminalreporter.section("the ranks at the interrupt")
+            terminalreporter.line(self._interrupted)
 
     # The phases
 
@@ -105,7 +111,11 @@ class Runner:
         except AllranksError as error:
             self._kill_ranks()
             raise pytest.fail.Exception(f"The ranks could not run this test. {error}", pytrace=False) from None
-        except BaseException:  # Ctrl-C, or pytest-timeout
+        except KeyboardInterrupt as interrupt:
+            self._interrupted = f"{item.nodeid}: {interrupt}"
+            self._stop_ranks(item.session, quietly=True)
+            raise KeyboardInterrupt from None
+        except BaseException:  # pytest-timeout
             self._stop_ranks(item.session, quietly=True)
             raise
         _pass_on(result, item, phase)

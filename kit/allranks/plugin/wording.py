@@ -8,25 +8,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from allranks.cluster.output.folding import Item, as_text, fold
-from allranks.diagnosis.stacks import merge_stacks
+from allranks.diagnosis.findings import Finding
+from allranks.diagnosis.stacks import MergedStack, merge_stacks
 from allranks.plugin.exchange import Outcome
 from allranks.report import Report, evidence_of
 from allranks.trace.ranges import alike, label
 from allranks.views.text import finding_text, printable, stacks_text, verdict_text
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+_OTHER_FLAGS = re.compile(r"[^.]*--(no-guard|deep)[^.]*\.")  # a sentence about a flag that the mark does not have
 
 
 def verdict(report: Report, expired_after: float | None = None) -> str:
     cell, found = evidence_of(report)
-    findings = [
-        dataclasses.replace(finding, advice=finding.advice.replace("--timeout", "the mark's timeout"))
-        for finding in found.findings
-    ]
-    text = verdict_text(cell, dataclasses.replace(found, findings=tuple(findings)))
+    findings = tuple(map(_for_a_test, found.findings))
+    text = verdict_text(cell, dataclasses.replace(found, findings=findings))
     if findings or not cell.cut:
         return text
-    stacks = stacks_text(merge_stacks(cell))
+    stacks = stacks_text([_without_pytest(stack) for stack in merge_stacks(cell)])
     if expired_after is None:
         return f"{text}\n\n{stacks}".strip()
     headline = f"timeout: no rank communicated for {expired_after:g} s, and the test did not end"
@@ -38,7 +37,7 @@ def around_an_error(report: Report) -> str:
     findings = evidence_of(report)[1].findings
     if not findings:
         return ""
-    first, *others = findings
+    first, *others = map(_for_a_test, findings)
     blocks = [finding_text(dataclasses.replace(first, details=[]))] if first.advice else []
     return "\n\n".join([*blocks, *map(finding_text, others)])
 
@@ -75,6 +74,17 @@ def by_rank(outcomes: Mapping[int, Outcome]) -> str:
 def log(outcomes: Mapping[int, Outcome]) -> str:
     lines = {rank: [Item("stdout", line) for line in outcome.log.splitlines()] for rank, outcome in outcomes.items()}
     return as_text(fold(lines)).rstrip()
+
+
+def _for_a_test(finding: Finding) -> Finding:
+    advice = _OTHER_FLAGS.sub("", finding.advice).replace("--timeout", "the mark's timeout").strip()
+    return dataclasses.replace(finding, advice=advice, stacks=tuple(map(_without_pytest, finding.stacks)))
+
+
+def _without_pytest(stack: MergedStack) -> MergedStack:
+    """Up to the outermost of the user's frames."""
+    users = [depth for depth, frame in enumerate(stack.frames) if frame.user]
+    return dataclasses.replace(stack, frames=stack.frames[: users[-1] + 1]) if users else stack
 
 
 def _place(outcome: Outcome) -> tuple[str, int] | None:

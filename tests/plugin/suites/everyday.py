@@ -7,13 +7,13 @@ import time
 import unittest
 import warnings
 
+import helper
 import jax
 import numpy as np
 import pytest
 from jax.experimental.multihost_utils import sync_global_devices
 
 import allranks
-import helper
 
 jax.config.update("jax_num_cpu_devices", 8)
 pytestmark = pytest.mark.allranks
@@ -27,11 +27,11 @@ def test_sum(total, rank, note, request):
 
 
 def test_absent(total, rank):
-    if rank == 0:
-        total(1)  # absent
+    if rank == 0:  # parts
+        total(1)
 
 
-def test_assertion_on_one(total, rank):
+def test_assertion_on_one(total, rank, tmp_path):
     assert [1, rank] == [1, 0]
     total(1)
 
@@ -44,10 +44,10 @@ def test_assertions_differ(rank):
     assert rank == 7
 
 
-def test_values():
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P())
-    x = jax.make_array_from_process_local_data(everywhere, np.full(4, jax.process_index(), np.float32))
-    jax.jit(lambda x: x + 1)(x)
+def test_values(rank):
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    x = jax.make_array_from_process_local_data(rows, np.full(1, rank, np.float32))
+    jax.jit(lambda x, rate: rate * x.sum())(x, 0.5 + rank)
 
 
 @pytest.mark.allranks(expect="absent")
@@ -236,6 +236,7 @@ class Case(unittest.TestCase):
             sync_global_devices("alone")
 
 
-def test_last(total, note):
+def test_last(total, note, worker_id):
+    assert worker_id == os.environ.get("PYTEST_XDIST_WORKER", "master")
     note("last")
     assert total(2) == 4

@@ -1,0 +1,43 @@
+"""Each test that goes wrong is followed by one that needs healthy ranks."""
+
+import os
+import time
+
+import pytest
+
+pytestmark = pytest.mark.allranks(devices=2, timeout=1)
+
+
+@pytest.fixture
+def tidy(note):
+    yield
+    note("tidied")
+
+
+def test_one_sleeps(total, rank):
+    total(1)
+    if rank == 1:
+        time.sleep(600)  # sleeps
+    total(1)
+
+
+def test_all_spin():
+    while True:
+        time.sleep(0.01)  # spins
+
+
+def test_long_but_busy(total):
+    for _ in range(10):
+        time.sleep(0.25)
+        total(1)
+
+
+def test_one_dies(total, rank, tidy):
+    if rank == 1:
+        os._exit(3)
+    total(1)
+
+
+@pytest.mark.allranks(timeout=60)
+def test_after(total):
+    assert total(1) == 4

@@ -1,0 +1,34 @@
+"""The import below starts MPI in the pytest process too."""
+
+import pytest
+from mpi4py import MPI
+
+pytestmark = pytest.mark.allranks(runtime="mpi")
+comm = MPI.COMM_WORLD
+three = pytest.mark.allranks(3)
+
+
+@three
+def test_absent():
+    if comm.rank != 2:
+        comm.Barrier()  # absent
+
+
+@three
+def test_assertion():
+    assert comm.rank == 0
+    comm.allreduce(1)
+
+
+@pytest.mark.allranks(3, expect="absent")
+def test_unreceived():
+    if comm.rank == 0:
+        comm.send("stale", dest=1)
+
+
+@pytest.mark.allranks(n=2)
+@pytest.mark.parametrize("size", [pytest.param(3, marks=three)])
+def test_after(size):
+    assert comm.allreduce(1) == size
+    received = comm.sendrecv(comm.rank, (comm.rank + 1) % size)
+    assert received == (comm.rank - 1) % size
