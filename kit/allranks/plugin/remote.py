@@ -114,7 +114,10 @@ class RanksWithTests:
 def _invocation(tests: pytest.Session, options: Options) -> Invocation:
     config = tests.config
     given = config.invocation_params
-    ours = ["--capture=no"] if config.pluginmanager.has_plugin("capture") else []  # the agents carry the output
+    # A rank has imported some packages with plugins, such as this one, before pytest can rewrite their asserts.
+    ours = ["-Wignore::pytest.PytestAssertRewriteWarning"]
+    if config.pluginmanager.has_plugin("capture"):
+        ours.append("--capture=no")  # the agents carry the output
     if hasattr(config.option, "no_cov"):
         ours.append("--no-cov")  # each rank would erase the data of the run
     arguments = list(map(str, given.args))
