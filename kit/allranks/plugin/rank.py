@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Generator, Iterator
@@ -15,6 +16,7 @@ import pluggy
 import pytest
 from _pytest.nodes import Node
 
+from allranks.cluster.monitor.sigint import on_sigint
 from allranks.engine.rank import keep_variables_of
 from allranks.plugin import exchange, rank_session
 from allranks.plugin.exchange import Address, Outcome, Phase
@@ -32,6 +34,7 @@ class RankTests:
         self._endings: list[tuple[BaseException, pytest.TestReport]] = []  # of the phase and its subtests
         self._warnings: list[tuple[str, type[Warning], str, int]] = []
         self._around_test = contextlib.ExitStack()
+        self._undisturbed = contextlib.ExitStack()
         self._streams = sys.stdout, sys.stderr
         self._folders = None
         invocation = exchange.read(exchange.invocation_file(folder))
@@ -63,6 +66,14 @@ class RankTests:
             self._endings.append((call.excinfo.value, report))
         return report
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        try:
+            return (yield)
+        finally:
+            self._ignore_interrupts()
+
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             # The pytest process may not have imported a library's own category.
@@ -82,15 +93,18 @@ class RankTests:
             return
         if self._folders:
             self._folders.begin_cell(cell)
-        sections, properties = len(item._report_sections), len(item.user_properties)
-        # If the next test was not collected here, keep all that it might have shared.
-        outcome, error = self._run_phase(item, phase, self._items.get(following, item.parent) if following else None)
-        outcome.log = "\n".join(text for _, key, text in item._report_sections[sections:] if key == "log")
-        outcome.properties = [(name, _plain(value)) for name, value in item.user_properties[properties:]]
-        outcome.warnings, self._warnings = self._warnings, []
-        tmp_path = (getattr(item, "funcargs", None) or {}).get("tmp_path")
-        outcome.tmp_path = tmp_path if isinstance(tmp_path, Path) else None
-        exchange.write(file, outcome)
+        with self._undisturbed:
+            sections, properties = len(item._report_sections), len(item.user_properties)
+            # If the next test was not collected here, keep all that it might have shared.
+            outcome, error = self._run_phase(
+                item, phase, self._items.get(following, item.parent) if following else None
+            )
+            outcome.log = "\n".join(text for _, key, text in item._report_sections[sections:] if key == "log")
+            outcome.properties = [(name, _plain(value)) for name, value in item.user_properties[properties:]]
+            outcome.warnings, self._warnings = self._warnings, []
+            tmp_path = (getattr(item, "funcargs", None) or {}).get("tmp_path")
+            outcome.tmp_path = tmp_path if isinstance(tmp_path, Path) else None
+            exchange.write(file, outcome)
         if error:
             raise error
 
@@ -114,6 +128,7 @@ class RankTests:
             sys.stdout, sys.stderr = self._streams  # a fixture may have replaced them, and each cell resets them
         try:
             call = pytest.CallInfo.from_call(lambda: self._call_hook(item, phase, following), phase)
+            self._ignore_interrupts()
             stop = call.excinfo.value if call.excinfo and _is_stop(call.excinfo.value) else None
             if stop:  # fixtures rely on a report, but nobody will read this one
                 call = pytest.CallInfo.from_call(lambda: pytest.fail("stopped", pytrace=False), phase)
@@ -126,6 +141,10 @@ class RankTests:
         if stop := stop or next((error for error, _ in self._endings if _is_stop(error)), None):
             return Outcome("stopped"), stop
         return self._conclude(report)
+
+    def _ignore_interrupts(self) -> None:
+        """After a finding all ranks are interrupted. That is meant for the user's code, not for pytest's records."""
+        self._undisturbed.enter_context(on_sigint(signal.SIG_IGN))
 
     def _call_hook(self, item: pytest.Item, phase: Phase, following: Node | None) -> None:
         __tracebackhide__ = True

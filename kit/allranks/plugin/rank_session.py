@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+from typing import Any
 
 import pytest
 from _pytest.config import _prepareconfig
@@ -55,6 +56,7 @@ def start(invocation: Invocation, listener: object) -> pytest.Session:
     _remove(config, "timeout", "pytest_timeout", plugins.get_name(hooks))  # only now, so that their marks are known
     if terminal := plugins.get_plugin("terminalreporter"):
         terminal._tw._file = _Nowhere()
+    _hide_lost_interrupts()
     config.hook.pytest_sessionstart(session=session)
     return session
 
@@ -67,6 +69,17 @@ def collect(session: pytest.Session, invocation: Invocation) -> None:
         import jax
 
         jax.devices()  # the ranks must start their backends together, and a test may use JAX on one rank only
+
+
+def _hide_lost_interrupts() -> None:
+    """One of ours may strike in a callback of the garbage collector, and pytest would blame a test for it."""
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        if unraisable.exc_type is not KeyboardInterrupt:
+            report(unraisable)
+
+    sys.unraisablehook = report_others
 
 
 def _remove(config: pytest.Config, *names: str | None) -> None:
