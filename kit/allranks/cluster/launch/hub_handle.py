@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import secrets
 import shutil
@@ -37,6 +38,7 @@ class HubHandle:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "allranks.cluster.launch.hub"],
                 stdin=theirs.fileno(),
+                env=os.environ,  # without what an MPI in this process has set from C, on which Open MPI's mpiexec fails
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # Jupyter interrupts and kills the kernel's whole process group
