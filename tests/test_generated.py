@@ -4,19 +4,20 @@ import pytest
 
 from tests import accuracy, generated
 
-
-@pytest.mark.parametrize(
-    "part", [pytest.param(p, marks=[pytest.mark.slow] * p.endswith("faulty-no-guard")) for p in accuracy.RANDOM_PARTS]
-)
-def test_random_programs_get_the_planted_verdict(pool, part):
-    seeds = range(3 if part.endswith("faulty-no-guard") else 9)
-    assert {generated.ranks_for(seed) for seed in seeds} == {2, 3, 4}
-    assert list(accuracy.random_part(pool, part, seeds)) == []
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("part", accuracy.SILENT_PARTS)
-def test_silent_faults_are_found_and_their_twins_are_not(pool, part):
-    assert list(accuracy.silent_part(pool, part, range(1, 18, 3))) == []
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("runtime", ["jax", "mpi"])
+def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
+    """One test for each cluster, since starting that takes longer than the programs."""
+    seeds = [seed for seed in range(9) if generated.ranks_for(seed) == size]
+    assert len(seeds) == 3
+    for kind in ("healthy", "faulty", "healthy-no-guard"):
+        assert list(accuracy.random_part(pool, f"{runtime}-{kind}", seeds)) == []
+    if size == 3:
+        assert list(accuracy.silent_part(pool, f"{runtime}-silent", range(1, 18, 3))) == []
+    assert list(accuracy.random_part(pool, f"{runtime}-faulty-no-guard", seeds[:1])) == []
 
 
 def test_each_kind_of_fault_in_mpi4jax_collectives_is_found_and_its_twin_is_not(pool):

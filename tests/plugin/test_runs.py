@@ -121,3 +121,26 @@ def test_xdist_and_then_the_last_failures_uncaptured(pytester):
     assert list(ran.cases) == ["test_output"]
     assert "[ranks 0-1] from all" in ran.output
     assert "Captured stdout" not in ran.output
+
+
+@pytest.mark.slow
+def test_a_fixture_is_torn_down_with_the_last_test_that_runs_and_not_with_a_skipped_one(pytester):
+    prepare(pytester)
+    pytester.makepyfile("""
+        import pytest
+
+        pytestmark = pytest.mark.allranks(n=1)
+
+        @pytest.fixture(scope="module")
+        def broken():
+            yield
+            raise OSError("at teardown")
+
+        def test_runs(broken): pass
+
+        @pytest.mark.skip
+        def test_skipped(broken): pass
+    """)
+    result = pytester.runpytest_subprocess(timeout=200)
+    result.assert_outcomes(passed=1, skipped=1, errors=1)
+    result.stdout.fnmatch_lines(["*ERROR at teardown of test_runs*"])

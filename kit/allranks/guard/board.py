@@ -49,8 +49,8 @@ class Board:
         memory, slot = self._memory, self._slot
         waiting, withdrawn = _POST.pack(_WAITING, *ballot, *values), _POST.pack(_WITHDRAWN, *ballot, *values)
         slots = [_slot_of(rank) for rank in members]
-        fcntl.lockf(self._fd, fcntl.LOCK_EX)
         try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)  # inside the try, since an interrupt may come just after it
             memory[slot : slot + _POST.size] = waiting
             posted = {memory[each : each + _POST.size] for each in slots}
             if withdrawn in posted or ballot[0] <= _CLOSED_CELL.unpack_from(memory)[0]:
@@ -71,15 +71,19 @@ class Board:
     def _wait(self) -> bool:
         memory, slot = self._memory, self._slot
         deadline = perf_counter() + _SPIN_SECONDS
-        while perf_counter() < deadline:
-            if memory[slot] == _GO:
-                return True
-            os.sched_yield()
-        fcntl.lockf(self._fd, fcntl.LOCK_EX)
         try:
+            while memory[slot] == _WAITING and perf_counter() < deadline:
+                os.sched_yield()
+        finally:
             if memory[slot] == _WAITING:
-                memory[slot] = _WITHDRAWN
-            return memory[slot] == _GO
+                self._withdraw()
+        return memory[slot] == _GO
+
+    def _withdraw(self) -> None:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            if self._memory[self._slot] == _WAITING:  # unless the last member has come meanwhile
+                self._memory[self._slot] = _WITHDRAWN
         finally:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
+from _pytest.skipping import evaluate_skip_marks
 
 from allranks.cluster.launch.options import Options
 from allranks.diagnosis.faults import Cause
@@ -50,8 +51,8 @@ def read(item: pytest.Item) -> Mark:
 def options_of(item: pytest.Item) -> Options | None:
     """None for a test that will need no ranks. A wrong mark is reported when its own test comes."""
     try:
-        return read(item).options if item.get_closest_marker("allranks") else None
-    except AllranksError:
+        return read(item).options if item.get_closest_marker("allranks") and not evaluate_skip_marks(item) else None
+    except (AllranksError, pytest.fail.Exception):
         return None
 
 

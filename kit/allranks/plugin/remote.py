@@ -22,7 +22,6 @@ from allranks.protocol.agent import ClaimCode
 from allranks.report import Report, evidence_of
 
 _COLLECTION_SECONDS = 120  # a test's own timeout may be far too short for imports
-_FINISH_SECONDS = 10
 # An engine sets these for a notebook's sake, so that pytest and the tests would print in colour.
 _SET_BY_ENGINES = ("TERM", "CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "PAGER", "GIT_PAGER", "MPLBACKEND")
 
@@ -65,14 +64,14 @@ class RanksWithTests:
     def are_healthy(self) -> bool:
         return not self._session.trouble()
 
-    def stop(self) -> str:
+    def stop(self, timeout: float | None) -> str:
         """Tears down the fixtures that are left. Returns the verdict if healthy ranks failed at that."""
         try:
             with tolerate("tear down the last fixtures", AllranksError):
                 healthy = self.are_healthy()
-                report = self._run_cell("finish()", _FINISH_SECONDS, self._session.ranks.free).report
-                if healthy and report.findings:
-                    return wording.verdict(report)
+                result = self._run_cell("finish()", timeout, self._session.ranks.free)
+                if healthy and (result.report.findings or result.expired):
+                    return wording.verdict(result.report, timeout if result.expired else None)
             return ""
         finally:
             self.kill()

@@ -19,6 +19,8 @@ from allranks.plugin.endings import Ending
 from allranks.plugin.exchange import Phase
 from allranks.plugin.remote import RanksWithTests, Result
 
+_HASTY_SECONDS = 10  # for the last fixtures, after an interrupt or a failure that has been reported
+
 
 class Runner:
     """pytest's own protocol still runs each test, so marks, capture and other plugins work. Only the work moves."""
@@ -149,7 +151,8 @@ class Runner:
 
     def _stop_ranks(self, session: pytest.Session, *, quietly: bool = False) -> None:
         ranks, self._ranks = self._ranks, None
-        if ranks and (verdict := ranks.stop()) and not quietly:
+        timeout = _HASTY_SECONDS if quietly else self._mark.timeout
+        if ranks and (verdict := ranks.stop(timeout)) and not quietly:
             text = f"The ranks failed to tear down their last fixtures: {verdict}"
             _warn(session, text, pytest.PytestWarning, str(session.path), 0)
 
