@@ -26,4 +26,4 @@ vmc()
 
 def main():
     with closing(Plain(WORKLOAD)) as plain, closing(Traced(WORKLOAD)) as traced:
-        report("100 VMC steps", interleave(variants(plain, traced, "vmc()"), 5))
+        report("100 VMC steps", interleave(variants(plain, traced, "vmc()"), 3))

@@ -50,15 +50,30 @@ def python_cpu():
     clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate()]
     return sum(map(time.clock_gettime, clocks))
 
+def late_psum():
+    until = time.perf_counter() + 40e-6
+    while time.perf_counter() < until:
+        pass
+    psum()
+
+def without_board(measure):
+    from allranks.engine import rank
+    voter = rank._current._tracer.recorder.voter
+    board, voter.board = voter.board, None
+    result = measure()
+    voter.board = board
+    return result
+
 train(), psum(), local_call()
 """
 # A step's warm-up passes a cell's first launches, at which all weights are compared.
 STEP = "mean_time(train, 25, 4)"
+PSUM = "mean_time(psum, 500, 40)"
 WORK = {
     "training step, 100 arrays and a scalar": STEP,
     "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
     "CPU time of Python's threads in a step": "mean_time(train, 25, 4, python_cpu)",
-    "smallest psum": "mean_time(psum, 500, 40)",
+    "smallest psum": PSUM,
     "local jitted call": "mean_time(local_call, 10_000, 100)",
 }
 
@@ -71,4 +86,7 @@ def main():
             if expression == STEP:
                 ways["traced, --no-values"] = functools.partial(traced.measure, STEP, guard=False, values=False)
                 ways["with the guard, --nans"] = functools.partial(traced.measure, STEP, nans=True)
-            report(title, interleave(ways, 41))
+            if expression == PSUM:
+                ways["plain, after a busy wait of 40 us"] = lambda: plain.measure("mean_time(late_psum, 500, 40)")
+                ways["with the guard, as across hosts"] = lambda: traced.measure(f"without_board(lambda: {PSUM})")
+            report(title, interleave(ways, 31))
