@@ -17,6 +17,7 @@ from allranks.trace.writer import Ring
 
 _POLL_SECONDS = 0.02
 _POLLS_PER_SEARCH = 10  # looking at every live array is slow
+_POLLS_PER_CHORE = 10  # while launches keep coming, since a larger batch costs far less for each
 
 
 @dataclass(slots=True)
@@ -125,6 +126,8 @@ class Completions:
             time.sleep(_POLL_SECONDS)
             polls += 1
             is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+            if self._has_work.is_set() and polls % _POLLS_PER_CHORE:
+                continue
             if not (self._chore() and is_idle):
                 self._has_work.set()
 
