@@ -9,7 +9,7 @@ MPI4JAX := mpi4jax==0.9.1.post2
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lab lint test test-slow test-oldest test-compiled test-gpu test-hosts test-install
+.PHONY: setup demo lab lint test test-slow test-cases test-oldest test-compiled test-gpu test-hosts test-install
 .PHONY: accuracy bench tutorials pins
 
 setup: $(VENV)/.ready
@@ -44,11 +44,14 @@ test: setup
 	$(BIN)/pytest --nbval
 
 test-slow: setup
-	$(BIN)/pytest --nbval -m slow
+	$(BIN)/pytest --nbval -m 'slow and not exhaustive'
+
+test-cases: setup
+	$(BIN)/pytest tests/test_cases.py
 
 test-oldest:
 	$(MAKE) setup VENV=.venv-oldest PINS=pins/oldest.txt MPI4JAX=
-	.venv-oldest/bin/pytest -m '' tests/test_cases.py tests/cluster/test_tracing.py
+	.venv-oldest/bin/pytest -m 'not exhaustive' tests/test_cases.py tests/cluster/test_tracing.py
 
 # Compiles for GPUs that are not there, and for TPUs if libtpu has been added to the environment. Needs Linux and
 # Python 3.12 or later. It runs without a network, since libtpu would look for a cloud's metadata server.

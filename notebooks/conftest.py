@@ -33,11 +33,10 @@ VARYING = {
         r"<div [^>]*>Native stack of [^<]*</div>\n": "",
     },
 }
-SLOW = ("05_netket_hang", "06_below_jax", "07_wrong_model")
 
 
 def pytest_itemcollected(item):
-    if item.path.stem in SLOW:
+    if item.path.stem != "01_first_hang":
         item.add_marker(pytest.mark.slow)
 
 

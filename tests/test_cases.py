@@ -154,8 +154,14 @@ def ends_the_cluster(case):
     return case.name in ("rank_killed_mid_run", "rank_freezes_inside_step", "checkpoint_folder_named_by_local_clock")
 
 
+def marks(case):
+    if "netket" in case.needs:  # half a minute each, and a tutorial runs NetKet too
+        return [pytest.mark.exhaustive]
+    return [pytest.mark.slow] if case.name == "checkpoint_folder_named_by_local_clock" else []
+
+
 IN_ORDER = [
-    pytest.param(case, id=case.name, marks=[pytest.mark.slow] * ("netket" in case.needs or "checkpoint_f" in case.name))
+    pytest.param(case, id=case.name, marks=marks(case))
     for case in sorted(CASES, key=lambda case: (case.runtime, case.ranks, case.devices, ends_the_cluster(case)))
 ]
 

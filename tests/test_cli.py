@@ -66,7 +66,7 @@ else:
 """
 
 
-@pytest.mark.parametrize("words", [["--verbose", "run"], pytest.param(["run"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("words", [["--verbose", "run"], pytest.param(["run"], marks=pytest.mark.exhaustive)])
 def test_verbose_shows_the_errors_that_each_process_survives(tmp_path, words):
     (tmp_path / "job.py").write_text(MISCHIEF)
     result = allranks(*words, "job.py", "--", "--verbose", cwd=tmp_path)

@@ -8,6 +8,8 @@ from allranks.cluster.session import Job
 from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when
 from tests.recording.jobs import recorded
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 1.5
 # Rank 0's clock decides for all, so that each program lasts four timeouts on any machine.
 JAX_LOOP = f"""
@@ -62,8 +64,10 @@ comm.Barrier()
 """,
     ),
 }
-QUICK = ("results dropped", "an idle worker at a barrier")
-EVERY = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in PROGRAMS]
+
+
+def sampled(*names):
+    return [pytest.param(name, marks=[] if name in names else pytest.mark.exhaustive) for name in PROGRAMS]
 
 
 class Notices(Silent):
@@ -75,7 +79,7 @@ class Notices(Silent):
         self.seen.update(notice.splitlines()[:-1])
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", sampled("results dropped", "a worker thread", "an idle worker at a barrier"))
 def test_a_long_cell_runs_to_its_end(pool, name):
     runtime, source = PROGRAMS[name]
     session, notices = pool.get(3, runtime).session, Notices()
@@ -104,7 +108,7 @@ def test_polling_is_not_progress(pool, poll):
     assert (report.cause, report.culprits) == ("blocked", [1])
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in PROGRAMS])
+@pytest.mark.parametrize("name", sampled("a deep queue of donations", "rings that wrap, beside an idle rank"))
 def test_abort_spares_a_long_recorded_job(pool, name, tmp_path):
     pool.close()
     runtime, source = PROGRAMS[name]

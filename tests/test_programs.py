@@ -8,6 +8,8 @@ import pytest
 from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import Case
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = [Case(path) for path in sorted(Path(__file__).with_name("programs").glob("*/main.py"))]
 FORGET_MODULES = """
 import importlib, os, sys
@@ -26,12 +28,15 @@ def run(pool, program, folder):
     return ranks.run_script(folder / "main.py", timeout=program.timeout)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "program",
-    sorted(PROGRAMS, key=lambda program: (program.runtime, program.ranks, program.devices)),
-    ids=lambda program: program.path.parent.name,
-)
+def sampled():
+    """Every healthy program, and every second of the others."""
+    in_order = sorted(PROGRAMS, key=lambda program: (program.runtime, program.ranks, program.devices))
+    for number, program in enumerate(in_order):
+        marks = [] if program.cause == "none" or number % 2 else pytest.mark.exhaustive
+        yield pytest.param(program, id=program.path.parent.name, marks=marks)
+
+
+@pytest.mark.parametrize("program", list(sampled()))
 def test_a_program_gets_the_verdict_that_its_author_expected(pool, program, tmp_path):
     report = run(pool, program, shutil.copytree(program.path.parent, tmp_path / "faulty"))
     print(report)

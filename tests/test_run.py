@@ -7,6 +7,8 @@ import pytest
 
 from tests.ranks import allranks
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = """\
 import os
 os.environ.setdefault("XLA_FLAGS", f"--xla_force_host_platform_device_count={1 + 2}")
@@ -71,7 +73,7 @@ def test_an_installed_module_is_the_users_code_while_its_peers_wait_for_the_back
     [
         pytest.param([], 3, marks=pytest.mark.exhaustive),
         pytest.param(["--devices", 1], 1, marks=pytest.mark.exhaustive),
-        pytest.param(["--runtime", "mpi", "--devices", 2], 2, marks=pytest.mark.slow),
+        (["--runtime", "mpi", "--devices", 2], 2),
         pytest.param(["--runtime", "mpi"], 3, marks=pytest.mark.exhaustive),
     ],
 )
@@ -82,7 +84,6 @@ def test_the_script_chooses_the_number_of_devices_unless_the_command_does(tmp_pa
     assert f"[rank 0] devices {count}" in output
 
 
-@pytest.mark.slow
 def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
     script = (
         "import jax\njax.config.update('jax_num_cpu_devices', 2)\njax.distributed.initialize()\n"
@@ -96,7 +97,7 @@ def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
 @pytest.mark.parametrize(
     ("rest", "cause"),
     [
-        pytest.param("assert not first\nimport jax", "error", marks=pytest.mark.slow),
+        ("assert not first\nimport jax", "error"),
         pytest.param("if first: os._exit(3)\nimport jax", "crash", marks=pytest.mark.exhaustive),
         pytest.param("import jax\nif first: jax.numpy.ones(1)", "absent", marks=pytest.mark.exhaustive),
     ],

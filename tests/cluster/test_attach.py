@@ -14,6 +14,8 @@ from allranks.channel import LOOPBACK, free_port
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, Notebook
 from tests.ranks import eventually
 
+pytestmark = pytest.mark.slow
+
 # Against the order of the engines, to show that a rank is what JAX says it is.
 INITIALIZE = """
 import jax
@@ -110,7 +112,6 @@ def write_profile(folder: Path, name: str, text: str) -> None:
     (folder / f"profile_{name}" / "ipcluster_config.py").write_text(text)
 
 
-@pytest.mark.slow
 def test_mpiexec_starts_jax_ranks_with_the_options_of_a_profile_and_set_wins(notebook, tmp_path):
     profile = """
 print("a profile may print")

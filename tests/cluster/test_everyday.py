@@ -9,6 +9,8 @@ import pytest
 from tests.kernel import Kernel
 from tests.ranks import JAX_SETUP
 
+pytestmark = pytest.mark.slow
+
 HEADER = "%%allranks\n"
 
 

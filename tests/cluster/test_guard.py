@@ -13,6 +13,8 @@ from allranks.report import evidence_of
 from allranks.views.model import Model
 from tests.ranks import CASES, JAX_VERSION, eventually, interrupt_when
 
+pytestmark = pytest.mark.slow
+
 HEAVY = "heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); heavy(big).block_until_ready()\n"
 
 
@@ -237,7 +239,6 @@ def test_deep_names_the_device_that_never_arrives(pool):
     assert [row.label for row in Model(*evidence_of(report)).timeline.rows if row.culprit] == ["device 3"]
 
 
-@pytest.mark.slow
 def test_a_runtime_verdict_quotes_the_warning_that_xla_wrote(pool):
     case = next(case for case in CASES if case.name == "one_device_never_reaches_pmean")
     warn_soon = {"XLA_FLAGS": "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1"}

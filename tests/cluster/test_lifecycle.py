@@ -13,6 +13,8 @@ from allranks.channel import LOOPBACK, listen
 from tests.kernel import Kernel
 from tests.ranks import JAX_SETUP, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def alive(processes):
     living = []
@@ -23,7 +25,7 @@ def alive(processes):
 
 
 @pytest.mark.parametrize(
-    "ending", ["SIGKILL", *(pytest.param(e, marks=pytest.mark.slow) for e in ("shutdown", "restart"))]
+    "ending", ["SIGKILL", *(pytest.param(e, marks=pytest.mark.exhaustive) for e in ("shutdown", "restart"))]
 )
 def test_when_the_kernel_ends_no_process_or_file_is_left_even_with_a_stuck_rank(tmp_path, ending):
     kernel = Kernel(tmp_path)
@@ -42,7 +44,6 @@ def test_when_the_kernel_ends_no_process_or_file_is_left_even_with_a_stuck_rank(
     kernel.client.stop_channels() if ending == "shutdown" else kernel.close()
 
 
-@pytest.mark.slow
 def test_two_clusters_run_side_by_side_on_loopback_only(capsys):
     with (
         allranks.Cluster(2) as first,

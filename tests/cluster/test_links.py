@@ -18,6 +18,8 @@ from allranks.protocol.agent import TakeStacks
 from allranks.trace.entries import Stack
 from tests.ranks import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("runtime", "collective"), [("jax", "float(x.sum())"), ("mpi", "comm.Allreduce(np.ones(1), np.ones(1))")]

@@ -5,6 +5,8 @@ import pytest
 
 from tests.ranks import words
 
+pytestmark = pytest.mark.slow
+
 SETUP = "x = spread([1.0, -2.0 if rank == 1 else 2.0])\nfrom jax import lax"
 
 

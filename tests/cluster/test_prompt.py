@@ -14,6 +14,8 @@ from allranks.cluster.session import Job
 from allranks.errors import AllranksError
 from tests.ranks import allranks, eventually
 
+pytestmark = pytest.mark.slow
+
 
 class Person(Terminal):
     """Types these lines at the prompt. A function among them is called instead, and gives the line."""
@@ -258,7 +260,6 @@ def test_the_prompt_of_a_script_reads_standard_input(pool, tmp_path):
     assert (result.returncode, "[ranks 0-1] end 2" in result.stdout) == (0, True)
 
 
-@pytest.mark.slow
 def test_terminal_ipython_has_the_prompt_and_tab(pool, tmp_path):
     pool.close()
     env = os.environ | {"IPYTHONDIR": str(tmp_path), "PROMPT_TOOLKIT_NO_CPR": "1"}

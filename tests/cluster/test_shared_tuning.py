@@ -9,6 +9,8 @@ from tests.ranks import CASES, JAX_SETUP, JAX_VERSION, words
 from tests.ranks import allranks as command
 from tests.test_cases import CHECK, CORRECTIONS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 STAND_IN = f"""
 import sys
@@ -91,8 +93,13 @@ def test_the_prompt_compiles_without_its_peers(ranks):
         ranks.pull("(x * 13).sum() if rank == 0 else 1 / 0")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", sorted(HEALTHY, key=lambda case: (case.ranks, case.devices)), ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if case.needs else [])
+        for case in sorted(HEALTHY, key=lambda case: (case.ranks, case.devices))
+    ],
+)
 def test_healthy_cases_stay_silent_and_compile_as_they_would(pool, case, tmp_path):
     ranks = pool.get(case.ranks, devices=case.devices, setup=f"{STAND_IN}import os; os.chdir({str(tmp_path)!r})")
     ranks.healthy("shared_tuning.compiled.clear()")
@@ -100,7 +107,6 @@ def test_healthy_cases_stay_silent_and_compile_as_they_would(pool, case, tmp_pat
     assert names_compiled(ranks, together=False) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADLINE)
 def test_the_stand_in_hangs_a_rank_of_which_allranks_does_not_know_that_it_shares(pool, name):
     pool.close()
@@ -121,7 +127,6 @@ print(float(jax.jit(step)(x)))
 """
 
 
-@pytest.mark.slow
 def test_a_cache_that_only_some_ranks_hit_is_named(pool, tmp_path):
     pool.close()
     script = tmp_path / "job.py"

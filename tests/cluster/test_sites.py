@@ -18,6 +18,8 @@ from allranks.engine import gpus
 from tests.ranks import eventually
 from tests.recording.test_surroundings import UNSHARE, needs_namespaces
 
+pytestmark = pytest.mark.slow
+
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 

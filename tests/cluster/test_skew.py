@@ -5,6 +5,8 @@ import pytest
 from allranks import AllranksError
 from allranks.cluster.variables.sync import sync
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
 w, seen, history, own = x, 0, [], np.full(2, rank)
 def count():

@@ -6,6 +6,8 @@ from allranks.report import evidence_of
 from allranks.trace.records import Flag, State
 from tests.ranks import JAX_VERSION
 
+pytestmark = pytest.mark.slow
+
 WAYS = {
     "jit": ("f = jax.jit(lambda x: x.sum())", "f(x)", "all-reduce f32[]"),
     "ahead of time": ("f = jax.jit(lambda x: x.max()).lower(x).compile()", "f(x)", "all-reduce f32[] max"),
@@ -32,7 +34,7 @@ WAYS = {
 }
 
 
-@pytest.fixture(scope="module", params=["fast", "python"])
+@pytest.fixture(scope="module", params=["fast", pytest.param("python", marks=pytest.mark.exhaustive)])
 def dispatch(request):
     return {"ALLRANKS_DISPATCH": request.param}
 
@@ -43,6 +45,7 @@ def calls(report, rank=0):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dispatch", ["python", "fast"], indirect=True, scope="module")
 def test_each_launch_is_recorded_once_and_completes(pool, dispatch, way):
     define, launch, described = WAYS[way]
     seen = calls(pool.get(2, env=dispatch).healthy(f"{define}\nfor step in range(4):\n    {launch}"))

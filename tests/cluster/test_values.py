@@ -5,6 +5,8 @@ import pytest
 from allranks.report import evidence_of
 from tests.ranks import words
 
+pytestmark = pytest.mark.slow
+
 SETUP = """
 everywhere = lambda data: jax.make_array_from_process_local_data(whole, np.asarray(data, np.float32))
 scale = jax.jit(lambda x, factor: (x * factor).sum())

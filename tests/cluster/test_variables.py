@@ -12,6 +12,8 @@ from allranks.channel import LOOPBACK, free_port
 from allranks.cluster.variables import push, tables
 from allranks.doctor import examination
 
+pytestmark = pytest.mark.slow
+
 REPLICATED = (
     "replicated = lambda value, dtype='f': jax.make_array_from_process_local_data(whole, np.asarray(value, dtype))\n"
 )
@@ -39,7 +41,7 @@ state = State({"w": x}, np.ones((2, 4 + (rank == 2)), "f"))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="netket is not installed")
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_shapes_reads_flax_and_netket_states(pool):
     ranks = pool.get(3)
     ranks.healthy("""
@@ -193,7 +195,6 @@ sound, jax.lax.psum = jax.lax.psum, failing
     assert text.count("failed: two ranks on one device") == 1
 
 
-@pytest.mark.slow
 def test_the_doctor_meets_a_hang_in_float64_with_its_deadline(pool):
     ranks = pool.get(1, devices=2, setup="import jax, threading")
     ranks.healthy("""

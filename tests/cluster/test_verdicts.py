@@ -4,6 +4,8 @@ import pytest
 
 from tests.invariance import check_that_only_the_structure_counts
 
+pytestmark = pytest.mark.slow
+
 REPLICATED = "make = lambda *v: jax.make_array_from_process_local_data(whole, np.array(v, 'f'))\n"
 PAIRS = (
     "grid = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ('d', 'm')), P('d', 'm'))\n"

@@ -7,6 +7,8 @@ from allranks import AllranksError
 from allranks.report import evidence_of
 from tests.ranks import CASES, allranks, eventually
 
+pytestmark = pytest.mark.slow
+
 JAX = "import jax, jax.numpy as jnp, mpi4jax\ntotal = lambda v: mpi4jax.allreduce(v, MPI.SUM, comm=comm)\n"
 
 

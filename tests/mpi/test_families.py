@@ -14,6 +14,8 @@ from allranks.report import evidence_of
 from allranks.trace.records import Flag, Kind, State
 from tests.ranks import ALLRANKS, MPI_SETUP, allranks
 
+pytestmark = pytest.mark.slow
+
 FILE = "file = MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_RDWR | MPI.MODE_DELETE_ON_CLOSE)\n"
 RING = "left, right = (rank - 1) % 3, (rank + 1) % 3\none, out = np.full(1, float(rank)), np.zeros(1)\n"
 TOPOLOGIES = """\

@@ -4,6 +4,8 @@ import pytest
 
 from tests.mpi.test_calls import JAX, calls
 
+pytestmark = pytest.mark.slow
+
 # Only what is registered for the GPU reaches JAX, and it is registered for the CPU.
 STAND_IN = """
 import sys, types, jax
@@ -24,7 +26,9 @@ jax.ffi.register_ffi_target, mlir.register_lowering = plain
 """
 
 
-@pytest.mark.parametrize(("platform", "xla"), [("cuda", "CUDA"), pytest.param("xpu", "SYCL", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("platform", "xla"), [("cuda", "CUDA"), pytest.param("xpu", "SYCL", marks=pytest.mark.exhaustive)]
+)
 def test_calls_on_a_gpu_have_their_line_and_a_refusal_leaves_the_ranks_alive(pool, platform, xla):
     env = {f"MPI4JAX_USE_{xla}_MPI": "0"}
     ranks = pool.get(2, "mpi", env=env, setup=STAND_IN.format(platform=platform, xla=xla))

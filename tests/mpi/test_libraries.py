@@ -11,6 +11,8 @@ import pytest
 import allranks
 from tests.ranks import ALLRANKS
 
+pytestmark = pytest.mark.slow
+
 PREFIX = Path(sys.prefix)
 JOB = """\
 import numpy as np
@@ -44,7 +46,6 @@ def test_the_compiler_of_another_mpi_is_passed_over(tmp_path):
 
 
 @HAS_OPEN_MPI
-@pytest.mark.slow
 def test_a_compiler_with_the_right_headers_brings_no_library_of_its_own(tmp_path):
     report = record(tmp_path, MPICC=f"mpicc.openmpi -I{PREFIX}/include", CC="false", MPICH_CC="false")
     assert "3 collectives" in report.summary
@@ -69,7 +70,6 @@ def test_without_fitting_headers_the_job_runs_untraced_and_the_note_says_why(tmp
     assert "set MPICC to its mpicc" in note
 
 
-@pytest.mark.slow
 def test_a_rank_without_the_shim_is_not_taken_to_skip_the_calls(tmp_path):
     (tmp_path / "job.py").write_text(JOB + "MPI.COMM_WORLD.Dup().allgather(1)\n")
     rank = [ALLRANKS, "record", "--out", "trace", "job.py"]
@@ -80,7 +80,6 @@ def test_a_rank_without_the_shim_is_not_taken_to_skip_the_calls(tmp_path):
     assert report.summary.startswith("no finding, but evidence is missing: 2 ranks"), str(report)
 
 
-@pytest.mark.slow
 def test_a_shim_that_cannot_be_loaded_leaves_the_job_untraced(tmp_path):
     record(tmp_path)
     [shim] = tmp_path.glob("cache/allranks/mpi_shim-*.so")

@@ -17,6 +17,8 @@ from allranks.report import evidence_of
 from tests.ranks import Ranks, eventually
 from tests.recording.jobs import has_ended, launched, record, recorded
 
+pytestmark = pytest.mark.slow
+
 # Ranks 0, 1 and 2 become processes 1, 2 and 0. So `pair` is ranks 2 and 0.
 SHUFFLE = """
 import jax, numpy as np

@@ -11,6 +11,8 @@ from tests.ranks import ALLRANKS, eventually
 from tests.recording.corpus import CORPUS
 from tests.recording.jobs import has_ended
 
+pytestmark = pytest.mark.slow
+
 
 def observe(folder, program, runner):
     for name, text in program.files.items():

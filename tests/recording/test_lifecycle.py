@@ -10,6 +10,8 @@ from allranks.channel import LOOPBACK, free_port
 from tests.ranks import eventually
 from tests.recording.jobs import has_ended, launched, mpiexec, record
 
+pytestmark = pytest.mark.slow
+
 JAX = """
 import atexit, os, sys, threading, time
 import jax
@@ -196,12 +198,12 @@ HEALTHY = {
 }
 
 SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
-SLOW = {"one_id_twice", "other_coordinator_by_hand", "launcher_of_another_mpi", "tasks_that_are_independent"}
+SAMPLE |= {"one_id_twice", "tasks_that_are_independent"}
 
 
 def sampled(jobs):
     for name, job in jobs.items():
-        marks = [] if name in SAMPLE else pytest.mark.slow if name in SLOW else pytest.mark.exhaustive
+        marks = [] if name in SAMPLE else pytest.mark.exhaustive
         yield pytest.param(job, id=name, marks=marks)
 
 

@@ -12,6 +12,8 @@ import allranks
 from tests.ranks import eventually
 from tests.recording.jobs import has_ended, kill, launched, mpiexec, record, recorded, report_so_far
 
+pytestmark = pytest.mark.slow
+
 MPI = "import os, signal, sys, time\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\ncomm.Barrier()\n"
 WAIT_FOR_GO = "print('ready', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
 LONE_BARRIER = "if comm.rank == 0: comm.Barrier()\n"
@@ -33,7 +35,6 @@ def processes(folder, word):
     return [each for each in found if each.info["cwd"] == str(folder) and word in " ".join(each.info["cmdline"])]
 
 
-@pytest.mark.slow
 def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
     source = (
         MPI + "if comm.rank:\n    print('ready', flush=True)\n    for _ in range(15): time.sleep(0.1)\ncomm.Barrier()"
@@ -60,7 +61,6 @@ def test_a_trace_whose_folder_is_cleared_is_written_again(tmp_path):
     assert (report.cause, report.culprits, report.site.line) == ("absent", [0], 7)
 
 
-@pytest.mark.slow
 @needs_namespaces
 def test_a_hang_on_a_full_disk_is_ended_and_the_report_does_not_call_it_healthy(tmp_path):
     fill = "time.sleep(2)\nos.system('cat /dev/zero > trace/checkpoint')\nfor _ in range(500): comm.Barrier()\n"
@@ -111,7 +111,6 @@ def test_a_kill_is_not_put_down_to_memory_without_evidence(tmp_path):
     assert "usually" not in str(report)
 
 
-@pytest.mark.slow
 def test_a_job_that_is_killed_as_a_whole_keeps_the_verdict_on_its_hang(tmp_path):
     with recorded(tmp_path, MPI + "time.sleep(600) if comm.rank else comm.Barrier()", 2, "mpi") as jobs:
         eventually(lambda: (report := report_so_far(tmp_path)) and report.cause == "blocked")

@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from tests.views.browser import Tab
 from tests.views.lab import NOTEBOOK, Lab, serve
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SETUP = """%%allranks
 import os, time

@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from tests.views.lab import NOTEBOOK, Lab, serve
 
+pytestmark = pytest.mark.slow
+
 SETUP = """%%allranks
 import os, time, jax, matplotlib.pyplot as plt
 from IPython.display import HTML

@@ -1,4 +1,4 @@
-"""The programs of test_families.py on Debian's Open MPI, which has no persistent collectives."""
+"""The programs of tests/mpi/test_families.py on Debian's Open MPI, which has no persistent collectives."""
 
 import pytest
 
