@@ -13,6 +13,9 @@ from allranks.cluster.launch.options import Options
 from tests.ranks import Ranks
 from tests.recording.jobs import INITIALIZE, kill
 
+# A suspended job misses its heartbeats.
+PATIENT = INITIALIZE.removesuffix(")") + ", heartbeat_timeout_seconds=3600)"
+
 # Rank 0 answers on stderr, since MPI4JAX_DEBUG fills stdout.
 SERVE = {
     "jax": "for line in sys.stdin: print('=', eval(line), file=sys.stderr, flush=True)",
@@ -37,7 +40,7 @@ class Suspendable:
 class Plain(Suspendable):
     def __init__(self, workload, runtime="jax", env=()):
         address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
-        script = [sys.executable, "-c", "\n".join([INITIALIZE * (runtime == "jax"), workload, SERVE[runtime]])]
+        script = [sys.executable, "-c", "\n".join([PATIENT * (runtime == "jax"), workload, SERVE[runtime]])]
         mpiexec = [str(Path(sys.executable).with_name("mpiexec")), "-iface", "lo", "-n", "2"]
         commands = [[*script, address, "2", str(rank)] for rank in range(2)] if runtime == "jax" else [mpiexec + script]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}

@@ -56,8 +56,9 @@ def main():
             assert max(seconds, agents_seconds) < GOAL_SECONDS
             assert max(peak, agents_peak) < GOAL_BYTES
             views = ["--html", Path(scratch, "page.html"), "--perfetto", Path(scratch, "perfetto.json")]
-            _, _, views_peak = measure("with --html and --perfetto", [*report, *views])
+            _, views_seconds, views_peak = measure("with --html and --perfetto", [*report, *views])
             assert views_peak < 2 * peak
+            assert views_seconds < 5 * seconds
 
 
 def measure(title, arguments):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -188,7 +189,7 @@ def _of_program(cell: Cell, call: Call, collective: Collective) -> Transfer:
     has_all_devices = met and "|" not in collective.groups and len(met.ranks) == len(call.operation.devices)
     is_whole = collective.whole or bool(collective.kind == "all-gather" and has_all_devices)
     is_local = stays_within(call.rank, collective.groups)
-    is_apart = met and ("|" in collective.groups or met.ranks != cell.everyone)
+    is_apart = met and ("|" in collective.groups or len(met.ranks) != cell.size)
     flagged = is_whole and (size or 0) >= LARGE
     remarks = {
         "rebuilds the whole array": flagged,
@@ -222,7 +223,7 @@ def _of_mpi(cell: Cell, call: Call) -> Transfer:
     remarks = {
         "its size is listed at the sender": call.kind == Kind.RECEIVE,
         "within one rank": is_alone(cell, call.group),
-        f"among {label(members)}": not direction and 1 < len(members) < cell.size,
+        _among(members): not direction and 1 < len(members) < cell.size,
     }
     return Transfer(
         frame=call.frame,
@@ -233,6 +234,11 @@ def _of_mpi(cell: Cell, call: Call) -> Transfer:
         direction=direction,
         remarks=tuple(remark for remark, holds in remarks.items() if holds),
     )
+
+
+@functools.lru_cache(maxsize=1024)  # each member asks, and the answer takes a look at all members
+def _among(members: frozenset[int]) -> str:
+    return f"among {label(members)}"
 
 
 def _mpi_bytes(cell: Cell, call: Call) -> int | None:
