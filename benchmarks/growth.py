@@ -22,7 +22,7 @@ from tests.ranks import Pool
 
 MPI_QUARTER = """
 import jax, mpi4jax
-loop = jax.jit(lambda x: jax.lax.fori_loop(0, 100_000, lambda i, x: mpi4jax.allreduce(x, MPI.MAX, comm=comm), x))
+loop = jax.jit(lambda x: jax.lax.fori_loop(0, 250_000, lambda i, x: mpi4jax.allreduce(x, MPI.MAX, comm=comm), x))
 loop(1.0).block_until_ready();
 """
 
@@ -43,9 +43,9 @@ def main():
     with closing(Pool()) as pool:
         long_notebook(pool.get(2))
         print("MPI collectives")
-        many_steps(pool.get(2, "mpi"), MPI_QUARTER)
+        many_steps(pool.get(2, "mpi"), MPI_QUARTER, 250_000)
         print("JAX launches, over two devices of one rank")
-        many_steps(pool.get(1, devices=2), "for _ in range(100_000): x.sum().block_until_ready()")
+        many_steps(pool.get(1, devices=2), "for _ in range(100_000): x.sum().block_until_ready()", 100_000)
         ranks = []
         started = timed(lambda: ranks.append(pool.get(16)))
         verdict = ranks[0].run("x.sum()\nif rank != 11: x.max()")
@@ -86,7 +86,7 @@ def long_notebook(ranks):
     print(f"a cell of a long notebook: {early} at cell 50, {late} at cell 500")
 
 
-def many_steps(ranks, quarter):
+def many_steps(ranks, quarter, steps):
     def footprint():
         rank = psutil.Process(ranks.session.ranks.surveys[0].pid)
         disk = sum(path.stat().st_size for path in ranks.session.ranks.hub.scratch.rglob("*"))
@@ -96,4 +96,4 @@ def many_steps(ranks, quarter):
     for number in range(1, 5):
         ranks.healthy(quarter, guard=False)
         if number in (1, 4):
-            print(f"    after {100_000 * number:,}: {footprint()}", flush=True)
+            print(f"    after {steps * number:,}: {footprint()}", flush=True)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.kernel import Kernel
 
+pytestmark = pytest.mark.slow
+
 SETUP = """%%allranks
 import io, os, sys, time, jax
 from IPython.display import HTML, Markdown, clear_output

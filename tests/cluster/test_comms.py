@@ -6,6 +6,8 @@ import pytest
 import allranks
 from tests.ranks import JAX_SETUP, JAX_VERSION
 
+pytestmark = pytest.mark.slow
+
 SETUP = f"""{JAX_SETUP}
 from jax import lax
 grid = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))

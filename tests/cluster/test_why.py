@@ -6,6 +6,8 @@ import pytest
 
 import allranks
 
+pytestmark = pytest.mark.slow
+
 SEES_RETURNS = sys.version_info >= (3, 12)
 
 

@@ -5,6 +5,8 @@ import pytest
 from allranks.report import evidence_of
 from tests.ranks import words
 
+pytestmark = pytest.mark.slow
+
 SETUP = "right, left, room = (rank + 1) % size, (rank - 1) % size, np.zeros(99)\nsizes = [1, 2, 3]"
 # In each, `odd` makes one count too small.
 UNEVEN = {

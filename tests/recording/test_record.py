@@ -11,6 +11,8 @@ from tests.ranks import ALLRANKS, CASES, eventually
 from tests.ranks import allranks as command
 from tests.recording.jobs import has_ended, kill, recorded, report_so_far
 
+pytestmark = pytest.mark.slow
+
 BY_NAME = {case.name: case for case in CASES}
 SAMPLE = ["rank_killed_mid_run", "healthy_pmap_pmean", "equal_size_leaves_swapped", "learning_rate_differs"]
 EVERY = [
@@ -57,7 +59,6 @@ def test_abort_ends_the_job_and_a_second_run_does_not_mix_with_it(tmp_path):
     assert allranks.load(tmp_path / "trace").summary == "no divergence: 2 ranks, 1 collective, 0 compiles"
 
 
-@pytest.mark.slow
 def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path):
     hang = "from mpi4py import MPI\nimport time\nMPI.COMM_WORLD.Barrier() if MPI.COMM_WORLD.rank else time.sleep(600)\n"
     with recorded(tmp_path, hang, 2, "mpi", flags=["--timeout", 1, "--abort"]) as [job]:
@@ -71,7 +72,6 @@ def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path
     assert (tmp_path / "log").read_text().count("there is no verdict. The trace in") == 1
 
 
-@pytest.mark.slow
 def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_path):
     source = BY_NAME["learning_rate_differs"].source
     source += "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nprint('went on')\n"
@@ -83,7 +83,6 @@ def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_pa
     assert (tmp_path / "log").read_text().count("went on") == 3
 
 
-@pytest.mark.slow
 def test_a_job_that_lingers_after_an_error_gets_its_verdict_and_is_ended(tmp_path):
     # Rank 1 then sits in JAX's shutdown barrier, where no collective is open.
     source = "\nimport time\n1 / 0 if jax.process_index() else time.sleep(600)\n"
