@@ -12,7 +12,7 @@ from typing import NamedTuple
 from allranks.errors import AllranksError
 from allranks.trace.records import NOBODY
 
-MAX_RANKS = 16_384
+MAX_MPI_RANKS = 16_384  # that log their calls; other lines may name as many ranks as a trace
 MAX_CALLS = 131_072  # of all ranks together
 
 # No rank leaves one of these before all have entered it.
@@ -92,9 +92,9 @@ class Calls:
 
     def history(self, rank: int, file: int) -> History:
         """Return the rank's history. A new one starts in `file`."""
-        if rank >= MAX_RANKS:
+        if rank >= MAX_MPI_RANKS:
             raise AllranksError(
-                f"The log names rank {rank}, and at most {MAX_RANKS} ranks can be read. If that line is damaged, "
+                f"The log names rank {rank}, and at most {MAX_MPI_RANKS} ranks can be read. If that line is damaged, "
                 "delete it; otherwise pass the lines of the lower ranks."
             )
         if rank not in self.ranks:

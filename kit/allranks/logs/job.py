@@ -12,7 +12,7 @@ from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.logs import hangs
-from allranks.logs.calls import MAX_RANKS, Calls, History, Place
+from allranks.logs.calls import MAX_MPI_RANKS, Calls, History, Place
 from allranks.logs.events import TICK, Transcriber
 from allranks.logs.failures import Failure
 from allranks.logs.numbering import Numbering, number_collectives
@@ -104,7 +104,7 @@ def _finish_one_line_calls(histories: Mapping[int, History], numbering: Numberin
 def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open: bool = False) -> Cell:
     signatures = {call.signature for history in calls.ranks.values() for call in history.calls}
     named = {*calls.ranks, *(r.root for r in signatures), *(t.peer for r in signatures for t in r.transfers)}
-    size = max((rank for rank in named if 0 <= rank < MAX_RANKS), default=0) + 1
+    size = max((rank for rank in named if 0 <= rank < MAX_MPI_RANKS), default=0) + 1
     transcriber = Transcriber(size, pairing.transfers)
     ranks = {}
     for rank, history in sorted(calls.ranks.items()):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import re
 
-from allranks.logs.calls import COLLECTIVES, MAX_RANKS, Calls, CallSignature, History, LoggedCall, Place, Transfer
+from allranks.logs.calls import COLLECTIVES, MAX_MPI_RANKS, Calls, CallSignature, History, LoggedCall, Place, Transfer
 from allranks.logs.contents import LogContents
 from allranks.logs.lines import Piece
 from allranks.trace.records import ANY, NOBODY
@@ -166,7 +166,7 @@ def _collective_signature(name: str, arguments: str, numbers: list[int]) -> Call
 def _point_to_point_signature(name: str, numbers: list[int]) -> CallSignature:
     directions = _DIRECTIONS[name]
     peers, tags, counts = numbers[0::3], numbers[1::3], numbers[2::3]
-    if len(numbers) != 3 * len(directions) or max(peers) >= MAX_RANKS:
+    if len(numbers) != 3 * len(directions) or max(peers) >= MAX_MPI_RANKS:
         return CallSignature(name)
     transfers = []
     for sends, peer, tag, items in zip(directions, peers, tags, counts):
