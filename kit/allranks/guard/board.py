@@ -14,7 +14,7 @@ import os
 import struct
 import weakref
 from collections.abc import Iterable, Iterator
-from time import perf_counter
+from time import perf_counter, sleep
 
 from allranks.guard.protocol import Ballot, ValueDigests
 from allranks.trace.writer import anonymous_file
@@ -23,7 +23,8 @@ _POST = struct.Struct("<BIQQQQQ")  # a state, the `Ballot` and the `ValueDigests
 _CLOSED_CELL = struct.Struct("<I")
 _SLOT_SIZE = 64  # a cache line for each rank's post, after one for the closed cell
 _GO, _WAITING, _WITHDRAWN = range(3)
-_SPIN_SECONDS = 0.001
+_WAIT_SECONDS = 0.001
+_POLL_SECONDS = 20e-6  # a rank that spins instead, even if it yields, slows the one that it waits for
 
 
 @contextlib.contextmanager
@@ -70,10 +71,10 @@ class Board:
 
     def _wait(self) -> bool:
         memory, slot = self._memory, self._slot
-        deadline = perf_counter() + _SPIN_SECONDS
+        deadline = perf_counter() + _WAIT_SECONDS
         try:
             while memory[slot] == _WAITING and perf_counter() < deadline:
-                os.sched_yield()
+                sleep(_POLL_SECONDS)
         finally:
             if memory[slot] == _WAITING:
                 self._withdraw()
