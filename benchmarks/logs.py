@@ -41,7 +41,7 @@ def false_alarms(folder):
 def cut_real_logs(cut):
     for sample in REAL_HEALTHY:
         # Ranks write into each other's lines, and the cuts need one record to a line.
-        text = re.sub(r"(?=r[0-9] \| )", "\n", (SAMPLES / sample).read_text())
+        text = re.sub(r"(?=r[0-9] \| \w{8} \| )", "\n", (SAMPLES / sample).read_text())
         lines = [line for line in text.splitlines() if "MPI_" in line]
         for seed in range(SEEDS):
             yield cut(lines, random.Random(seed))
