@@ -10,6 +10,7 @@ import time
 import urllib.request
 
 import nbformat
+from playwright.sync_api import expect
 
 from tests.views.browser import Board, Tab
 
@@ -71,6 +72,8 @@ class Lab(Tab):
 
     def run(self, code, wait=True):
         """Run a new last cell, and give its output area."""
+        # A cell that is queued behind one that fails is never run.
+        expect(self.page.locator(".jp-InputPrompt", has_text="[*]")).to_have_count(0)
         script = f"""async ([code, wait]) => {{
           const notebook = {NOTEBOOK}.content, index = notebook.widgets.length - 1;
           notebook.activeCellIndex = index;

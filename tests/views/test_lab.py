@@ -34,7 +34,6 @@ x = step(x).block_until_ready()
 while not os.path.exists("third"): time.sleep(0.05)"""
 STEP, NORM = "x = step(x).block_until_ready()", "print(float(jnp.linalg.norm(x)))"
 PICTURES = ".jp-OutputArea img"
-SOON = {"timeout": 60_000}
 
 
 @pytest.fixture(scope="module")
@@ -157,17 +156,17 @@ def test_a_background_cell_is_followed_live_with_fresh_stacks(lab):
     status, verdict = board.node.locator(".ar-status"), board.node.locator(".allranks-verdict")
     stacks = board.panel("stacks")
     expect(status).to_have_text("● running")
-    expect(stacks).to_contain_text(re.compile(r"rank 0, taken \d+\.\d s ago.*first.*rank 1, taken.*step\(x\)"), **SOON)
+    expect(stacks).to_contain_text(re.compile(r"rank 0, taken \d+\.\d s ago.*first.*rank 1, taken.*step\(x\)"))
     (lab.folder / "first").touch()
-    expect(stacks).to_contain_text('"second"', **SOON)
-    expect(verdict).to_contain_text(re.compile('So far: rank 0 stays in host code.*"second"', re.S), **SOON)
+    expect(stacks).to_contain_text('"second"')
+    expect(verdict).to_contain_text(re.compile('So far: rank 0 stays in host code.*"second"', re.S))
     (lab.folder / "second").touch()
-    expect(verdict).to_contain_text("1 collective,", **SOON)
-    expect(stacks).to_contain_text(re.compile('ranks 0-1, taken.*"third"'), **SOON)
+    expect(verdict).to_contain_text("1 collective,")
+    expect(stacks).to_contain_text(re.compile('ranks 0-1, taken.*"third"'))
     expect(stacks).not_to_contain_text("step(x)")
     expect(status).to_have_text("● running")
     (lab.folder / "third").touch()
-    expect(status).to_be_empty(**SOON)
+    expect(status).to_be_empty()
     expect(stacks).to_be_hidden()
 
 
@@ -195,7 +194,7 @@ def test_a_dashboard_works_inside_another_widget(lab):
 def test_ten_dashboards_add_little_to_the_saved_notebook(lab):
     before = len(lab.save())
     output = lab.run("for _ in range(10):\n    %ranks show")
-    expect(output.locator("[data-drawn]")).to_have_count(10, **SOON)
+    expect(output.locator("[data-drawn]")).to_have_count(10)
     assert len(lab.save()) - before < 10 * 8_000
 
 

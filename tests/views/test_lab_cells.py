@@ -18,8 +18,7 @@ display(HTML("<b>begun</b>"))
 wait_for("{gate}")
 print("went on")
 if jax.process_index(): raise ValueError("late")"""
-OPEN_BOX = ".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding)"  # an answered one fades out
-SEEN = {"use_inner_text": True, "timeout": 60_000}
+SEEN = {"use_inner_text": True}
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +38,11 @@ def reload(lab):
 
 
 def answer(area, line):
-    box = area.locator(f"{OPEN_BOX} input")
+    box = area.locator(".jp-Stdin-input").element_handle()
     box.fill(line)
     box.press("Enter")
+    # JupyterLab removes the box half a second later and moves the focus, which would close a completer.
+    area.page.wait_for_function("box => !box.isConnected", arg=box)
 
 
 def type_in_new_cell(lab, text):
@@ -53,17 +54,17 @@ def type_in_new_cell(lab, text):
 def test_a_session_at_the_prompt(lab):
     function = "def f(v):\n    print('inside')\n    breakpoint()\n    return v"
     area = lab.run(f"%%allranks\n{function}\nprint('got', f(jax.process_index()))", wait=False)
-    prompt = area.locator(f"{OPEN_BOX} .jp-Stdin-prompt")
-    expect(prompt).to_have_text("(Pdb ranks 0-1)", timeout=60_000)
+    prompt = area.locator(".jp-Stdin-prompt")
+    expect(prompt).to_have_text("(Pdb ranks 0-1)")
     expect(area).to_contain_text("[ranks 0-1] inside")
     for line, seen in [("p v", "[rank 0] 0\n[rank 1] 1"), ("p v < 5", "[ranks 0-1] True"), ("up", "-> print('got'")]:
         answer(area, line)
         expect(area).to_contain_text(f"(Pdb ranks 0-1)  {line}", **SEEN)
         expect(area).to_contain_text(seen, **SEEN)
     answer(area, "ranks 1")
-    expect(prompt).to_have_text("(Pdb rank 1)", timeout=60_000)
+    expect(prompt).to_have_text("(Pdb rank 1)")
     answer(area, "continue")
-    expect(prompt).to_have_text("(Pdb rank 0)", timeout=60_000)
+    expect(prompt).to_have_text("(Pdb rank 0)")
     answer(area, "continue")
     expect(area).to_contain_text("no divergence", **SEEN)
     assert [area.inner_text().count(text) for text in ("inside", "] got 0", "] got 1")] == [1, 1, 1]
@@ -85,11 +86,11 @@ def test_tab_and_shift_tab_know_the_ranks_names(lab):
     page, cell = lab.page, lab.page.locator(".jp-Notebook .jp-Cell .cm-content").last
     type_in_new_cell(lab, "%%allranks\njax.process_")
     page.keyboard.press("Tab")
-    expect(page.locator(".jp-Completer-item").get_by_text("process_index", exact=True)).to_be_visible(timeout=60_000)
+    expect(page.locator(".jp-Completer-item").get_by_text("process_index", exact=True)).to_be_visible()
     page.locator(".jp-Completer-item").get_by_text("process_count", exact=True).click()
     expect(cell).to_have_text("%%allranksjax.process_count")
     page.keyboard.press("Shift+Tab")
-    expect(page.locator(".jp-Tooltip")).to_contain_text("jax.process_count(backend", timeout=60_000)
+    expect(page.locator(".jp-Tooltip")).to_contain_text("jax.process_count(backend")
     page.keyboard.press("Escape")
     type_in_new_cell(lab, "%ranks start --runt")
     page.keyboard.press("Tab")
@@ -102,7 +103,7 @@ def test_colours_and_figures_show_while_the_cell_runs_and_once_after_it(lab):
     area = lab.run(f"%%allranks\n{code}", wait=False)
     for ending in ("", "no divergence"):
         expect(area).to_contain_text(ending, **SEEN)
-        expect(area.locator("img")).to_have_count(1, timeout=60_000)
+        expect(area.locator("img")).to_have_count(1)
         expect(area.get_by_text("red", exact=True)).to_have_css("color", "rgb(231, 92, 88)")
         (lab.folder / "drawn").touch()
 
@@ -110,7 +111,7 @@ def test_colours_and_figures_show_while_the_cell_runs_and_once_after_it(lab):
 @pytest.mark.parametrize("reloaded", [False, True])
 def test_the_verdict_of_a_background_cell_comes_in_place(lab, reloaded):
     area = lab.run(BACKGROUND.format(gate=reloaded)).first
-    expect(area.locator("b")).to_have_text("begun", timeout=60_000)
+    expect(area.locator("b")).to_have_text("begun")
     if reloaded:
         lab.save()
         reload(lab)
@@ -125,10 +126,10 @@ def test_the_verdict_of_a_background_cell_comes_in_place(lab, reloaded):
 
 def test_a_notebook_saved_while_a_background_cell_ran_says_so_without_its_kernel(lab):
     area = lab.run(BACKGROUND.format(gate="never")).first
-    expect(area.locator("b")).to_have_text("begun", timeout=60_000)
+    expect(area.locator("b")).to_have_text("begun")
     lab.save()
     lab.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
     reload(lab)
     expect(area).to_contain_text("`%ranks status` gives it", **SEEN)
-    expect(area).to_contain_text("widget", timeout=60_000)
+    expect(area).to_contain_text("widget")
     assert "widget" not in area.inner_text()
