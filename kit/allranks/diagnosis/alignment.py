@@ -83,10 +83,17 @@ class Alignment:
         track = self.tracks[rank]
         return [self.call(rank, p) for p in range(max(position, track.first), min(track.last + 1, position + limit))]
 
+    def place(self, call: Call) -> Place:
+        """As recorded, so that it compares with `places` even where the call's callers were corrected."""
+        return self._place_of_site(call.site_id)
+
     def places(self, rank: int, start: int, stop: int) -> list[Place]:
         ids = self.tracks[rank].column("site", start, stop).tolist()
-        known = {key: place_of(self.cell, self.cell.tables.sites.get(key, Site())) for key in set(ids)}
+        known = {key: self._place_of_site(key) for key in set(ids)}
         return [known[key] for key in ids]
+
+    def _place_of_site(self, key: int) -> Place:
+        return place_of(self.cell, self.cell.tables.sites.get(key, Site()))
 
     def classes(self, fields: tuple[str, ...], start: int = 0, stop: int = 2**62) -> list[list[int]]:
         """The ranks, grouped by whether these fields of their calls are equal throughout."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from allranks.diagnosis import lines, swaps
 from allranks.diagnosis.alignment import Alignment, place_of
+from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Fault, minority
 from allranks.diagnosis.graph import WaitGraph
 from allranks.trace.cell import Call
@@ -139,6 +140,7 @@ def unanswered(graph: WaitGraph, calls: Mapping[int, Call], others: Sequence[int
 
 def _compare(graph: WaitGraph, calls: Mapping[int, Call], alignment: Alignment | None) -> Difference:
     """Calls that differ at one position."""
+    calls = as_launched(graph.cell, calls)
     # An element type of 0 matches any, so such a rank joins the commonest type.
     elements = Counter(call.element for call in calls.values() if call.element)
     commonest = max(elements, key=elements.__getitem__, default=0)

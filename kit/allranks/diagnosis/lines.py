@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 
-from allranks.diagnosis.alignment import Alignment, locate, place_of
+from allranks.diagnosis.alignment import Alignment, locate
 from allranks.source.structure import LOOPS, Position, arms, comes_later
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import Flag
@@ -60,14 +60,12 @@ def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> li
 
 
 def _goes_on_with(alignment: Alignment, call: Call, other: Call) -> bool:
-    cell, following = alignment.cell, alignment.calls_from(call.rank, call.seq + 1, 1)
-    return any(
-        c.signature == other.signature and place_of(cell, c.site) == place_of(cell, other.site) for c in following
-    )
+    following = alignment.calls_from(call.rank, call.seq + 1, 1)
+    return any(c.signature == other.signature and alignment.place(c) == alignment.place(other) for c in following)
 
 
 def _is_new(alignment: Alignment | None, call: Call) -> bool:
-    return alignment is not None and place_of(alignment.cell, call.site) not in alignment.places(call.rank, 1, call.seq)
+    return alignment is not None and alignment.place(call) not in alignment.places(call.rank, 1, call.seq)
 
 
 def _has_come_round(alignment: Alignment | None, call: Call) -> bool:
@@ -83,7 +81,7 @@ def _used_to_precede(alignment: Alignment | None, call: Call, other: Call) -> bo
     if alignment is None:
         return False
     places = alignment.places(call.rank, 1, call.seq + 1)
-    steps = [*places[-2:], place_of(alignment.cell, other.site)]
+    steps = [*places[-2:], alignment.place(other)]
     return any(places[index : index + 3] == steps for index in range(len(places) - 2))
 
 

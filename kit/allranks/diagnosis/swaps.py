@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.alignment import Alignment, locate, place_of
+from allranks.diagnosis.callers import without_callers
 from allranks.diagnosis.graph import WaitGraph
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import PAIRING
@@ -84,7 +85,7 @@ def silent_swap(alignment: Alignment) -> Swap | None:
         return None
     keys: list[Key] = [
         lambda call: place_of(cell, call.site)[:1],
-        lambda call: place_of(cell, call.site),
+        lambda call: place_of(cell, without_callers(cell, call)),
         _operands,
         lambda call: call.site.shape,
     ]

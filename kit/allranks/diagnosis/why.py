@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allranks.diagnosis.alignment import locate, place_of
+from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Cause, Fault
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
 from allranks.trace.cell import Cell
@@ -115,10 +116,11 @@ class _Sides:
 
     def __init__(self, cell: Cell, fault: Fault) -> None:
         self.cell, self.fault = cell, fault
-        groups = alike(fault.calls, lambda call: (place_of(cell, call.site), call.signature))
+        calls = as_launched(cell, fault.calls)
+        groups = alike(calls, lambda call: (place_of(cell, call.site), call.signature))
         self.odd = set(fault.culprits or sorted(groups, key=len)[0])
         self.messages = any(call.kind in (Kind.SEND, Kind.RECEIVE) for call in fault.calls.values())
-        self.stacks = list({fault.calls[ranks[0]].site.frames: None for ranks in groups[:_MOST_STACKS]})
+        self.stacks = list({calls[ranks[0]].site.frames: None for ranks in groups[:_MOST_STACKS]})
         if fault.site and all(fault.site not in stack for stack in self.stacks):  # the divergence began earlier
             self.stacks.append((fault.site,))
         if fault.ranks - fault.calls.keys():  # some have ended their cell

@@ -13,6 +13,8 @@ import msgspec
 from allranks.trace import ranges
 from allranks.trace.entries import CellNumber, Entry, Frame, Part
 
+MOST_FRAMES = 6  # of the user's, kept for one site
+
 
 class Site(Entry, tag="site", frozen=True):
     """Where a call was made, and on what."""

@@ -10,12 +10,12 @@ from types import CodeType, FrameType
 from allranks.probes import frames
 from allranks.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
 from allranks.probes.recorder import Recorder
+from allranks.trace.tables import MOST_FRAMES
 
 _LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
 # Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
 NAMED_CALLS = 256
 _SAME_NAMES = 8  # a loop that passes the same variables this often has no operands to swap
-_DEPTH = 6  # of the user's frames
 _MOST_CACHED = 20_000
 
 
@@ -60,7 +60,7 @@ class Sites:
                     label, in_barrier = str(variables(frame).get("name"))[:200], True
                 elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
                     key, own, replays = [], [], (*replays, _replayed_error(frame))
-                if role == _BOUNDARY or len(own) == _DEPTH:
+                if role == _BOUNDARY or len(own) == MOST_FRAMES:
                     break
             frame = frame.f_back
         names = tuple(name_of(operand, own) for operand in operands) if operands else ()
@@ -86,7 +86,7 @@ class Sites:
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         files = [frame.f_code.co_filename for frame in stack]
         stack = stack[: files.index(frames.BOUNDARY)] if frames.BOUNDARY in files else stack
-        own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:_DEPTH]
+        own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:MOST_FRAMES]
         # Under tree_map the leaf says more than the operand, which may be computed from it.
         name = name_of(leaf_being_mapped(stack), own) or name_of(operand, own) or leaf_in_line(own)
         return _places(own), name

@@ -1,0 +1,84 @@
+"""Where a call of mpi4jax came from.
+
+Its site holds the stack on which JAX traced it. Outside the jitted function, that is the stack of the first launch,
+perhaps in another cell. The true callers are in the record of the launch that ran it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.entries import Frame
+from allranks.trace.records import Flag, Kind
+from allranks.trace.tables import MOST_FRAMES, Site, bare_name
+
+Stack = tuple[Frame, ...]  # innermost first
+
+
+def as_launched(cell: Cell, calls: Mapping[int, Call]) -> Mapping[int, Call]:
+    """The calls with their true callers. They are to be compared, so if one's launch is in doubt, none is changed."""
+    launches = {}
+    for rank, call in calls.items():
+        if call.flags & Flag.IN_PROGRAM:
+            possible = _possible_launches(cell, call)
+            if len({launch.site.frames for launch in possible}) != 1:
+                return calls
+            launches[rank] = possible[0]
+    within = {rank: _frames_within(launch, calls[rank]) for rank, launch in launches.items()}
+    longest = max(within.values(), key=len, default=())
+    corrected = dict(calls)
+    for rank, launch in launches.items():
+        call, frames = calls[rank], within[rank]
+        if _was_traced_elsewhere(call, frames, launch, longest):
+            frames = longest
+        if frames:
+            site = msgspec.structs.replace(call.site, frames=frames + launch.site.frames)
+            corrected[rank] = dataclasses.replace(call, site=site)
+    return corrected
+
+
+def _was_traced_elsewhere(call: Call, frames: Stack, launch: Call, peers_frames: Stack) -> bool:
+    """A jitted helper keeps its first callers too. Then only a peer that traced it anew shows the way to it."""
+    if not peers_frames or len(call.site.frames) == MOST_FRAMES:  # a stack that is cut off lacks callers anyway
+        return False
+    same_function = bare_name(peers_frames[-1].function) == bare_name(launch.operation.name)
+    return same_function and call.frame == peers_frames[0] and frames == peers_frames[: len(frames)]
+
+
+def without_callers(cell: Cell, call: Call) -> Site:
+    """A call's site, without the frames that lie outside its jitted function."""
+    launches = _possible_launches(cell, call) if call.flags & Flag.IN_PROGRAM else []
+    frames = _frames_within(launches[0], call) if launches else ()
+    return Site(frames) if frames else call.site
+
+
+def _possible_launches(cell: Cell, call: Call) -> list[Call]:
+    """One for each line that may have launched it. The host runs ahead, and sees a launch end only some time later."""
+    events = cell.ranks[call.rank].events
+    began_before = events["start"] <= call.start
+    ended_after = events["end"] == 0
+    if call.end:
+        ended_after |= events["end"] >= call.end
+    around = events[began_before & ended_after & (events["kind"] == Kind.PROGRAM)]
+    launches = [cell.call(call.rank, event) for event in _first_of_each_site(around)]
+    return [launch for launch in launches if _frames_within(launch, call)] or launches
+
+
+def _first_of_each_site(events: Events) -> Events:
+    _, rows = np.unique(events[["site", "operation"]], return_index=True)
+    return events[np.sort(rows)]
+
+
+def _frames_within(launch: Call, call: Call) -> Stack:
+    """The call's frames up to that of the launched function. Empty if that function is not among them."""
+    frames, function = call.site.frames, bare_name(launch.operation.name)
+    for depth in reversed(range(len(frames))):
+        # A method may have the name of the function that it launches.
+        if bare_name(frames[depth].function) == function and frames[depth] not in launch.site.frames:
+            return frames[: depth + 1]
+    return ()
