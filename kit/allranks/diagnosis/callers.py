@@ -17,7 +17,7 @@ from allranks.trace.entries import Frame
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import MOST_FRAMES, Site, bare_name
 
-Stack = tuple[Frame, ...]  # innermost first
+Frames = tuple[Frame, ...]  # innermost first
 
 
 def as_launched(cell: Cell, calls: Mapping[int, Call]) -> Mapping[int, Call]:
@@ -42,7 +42,7 @@ def as_launched(cell: Cell, calls: Mapping[int, Call]) -> Mapping[int, Call]:
     return corrected
 
 
-def _was_traced_elsewhere(call: Call, frames: Stack, launch: Call, peers_frames: Stack) -> bool:
+def _was_traced_elsewhere(call: Call, frames: Frames, launch: Call, peers_frames: Frames) -> bool:
     """A jitted helper keeps its first callers too. Then only a peer that traced it anew shows the way to it."""
     if not peers_frames or len(call.site.frames) == MOST_FRAMES:  # a stack that is cut off lacks callers anyway
         return False
@@ -74,7 +74,7 @@ def _first_of_each_site(events: Events) -> Events:
     return events[np.sort(rows)]
 
 
-def _frames_within(launch: Call, call: Call) -> Stack:
+def _frames_within(launch: Call, call: Call) -> Frames:
     """The call's frames up to that of the launched function. Empty if that function is not among them."""
     frames, function = call.site.frames, bare_name(launch.operation.name)
     for depth in reversed(range(len(frames))):
