@@ -50,6 +50,17 @@ def test_tails_give_the_verdict_of_whole_rings(tmp_path, seed, fault):
         assert whole.findings == starved.findings == []
 
 
+def test_a_wait_whose_earlier_passes_lie_outside_the_tail_is_in_doubt(tmp_path):
+    job = Job(2, timeout=10).send(0, 1, line=2).receive(1, 0, line=3)
+    for _ in range(20):
+        job.send(0, 1, line=4).receive(1, 0, line=5).mpi(job.all, line=6)
+    job.mpi([0], line=7, state=State.ENTERED).receive(1, 0, line=3, state=State.ENTERED)
+    trace = write_cell(tmp_path, job.cell(after=60))
+    assert read(trace, Budget()).cause == read(trace, SHORT_TAILS).cause == "absent"
+    assert not admits_doubt(read(trace, SHORT_TAILS))
+    assert admits_doubt(read(trace, ONLY_TAILS))
+
+
 def long_job(odd_step=None, **odd):
     """Rank 5 of 40 makes an odd call at one of 200 steps, and the job goes on."""
     job = Job(40, timeout=10)

@@ -8,7 +8,7 @@ import numpy as np
 
 from allranks.trace.cell import RankCell
 from allranks.trace.masks import is_message
-from allranks.trace.records import Flag, Kind, State
+from allranks.trace.records import ANY, Flag, Kind, State
 
 Route = tuple[int, int, int]  # the group, the source and the target
 
@@ -23,8 +23,11 @@ class Routes:
         self.received: dict[Route, int] = {}
         self.awaited: list[Route] = []  # by a call that has not succeeded
         self.posted: list[Route] = []  # by a request that nobody waits for yet
+        self.at_new_lines: set[int] = set()  # ranks that wait at a line of which their tail holds no earlier pass
         for seen in ranks:
             self._count(seen)
+            if _waits_at_new_line(seen):
+                self.at_new_lines.add(seen.rank)
 
     def ends(self) -> list[int]:
         """The ranks whose history matters, the most telling first."""
@@ -55,3 +58,15 @@ class Routes:
                     self.received[route] = max(number, self.received.get(route, 0))
             if state != State.DONE:
                 (self.posted if state == State.PENDING else self.awaited).append(route)
+
+
+def _waits_at_new_line(seen: RankCell) -> bool:
+    """An earlier pass with the same peer tells a loop that ended too soon from a circle or a wrong tag."""
+    messages = seen.events[is_message(seen.events)]
+    done = messages[messages["state"] == State.DONE]
+    for call in messages[(messages["state"] != State.DONE) & (messages["state"] != State.PENDING)]:
+        same_line = (done["kind"] == call["kind"]) & (done["site"] == call["site"])
+        same_peer = (done["peer"] == call["peer"]) | (call["peer"] == ANY)
+        if not np.any(same_line & same_peer):
+            return True
+    return False

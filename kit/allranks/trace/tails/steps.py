@@ -35,7 +35,7 @@ def read_further(partial: PartialCell) -> None:
 
     routes = Routes(partial.ranks[rank] for ranks in rarest_first for rank in ranks)
     partial.read_whole((rank for rank in routes.ends() if rank in partial.ranks), reserve=0.35)
-    partial.in_doubt |= routes.uncounted() & partial.ranks.keys()
+    partial.in_doubt |= (routes.uncounted() | routes.at_new_lines) & partial.ranks.keys()
 
     search.find_rare_groups(partial, usual[0], groups_in_tails)
     partial.search_left = partial.budget.search
