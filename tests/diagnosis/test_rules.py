@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Frame, ProcessState, Stack, Thread, Values
+from allranks.trace.entries import JAX_INIT, Frame, Join, Launcher, ProcessState, Stack, Thread, Values
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.trace.tables import Operation
 from allranks.views.text import verdict_text
@@ -391,3 +391,17 @@ def test_an_earlier_pass_of_a_loop_shows_which_call_was_skipped():
     job.mpi([0, 1], count=3, line=3, **HELD).mpi([2], count=4, line=4, **HELD)
     assert said(job) == ("absent", [2], 3)
     assert diagnose(job.cell()).findings[0].summary.startswith("rank 2 never issues")
+
+
+@pytest.mark.parametrize(
+    ("size", "launched", "culprits"),
+    [(3, 3, [0]), (4, 3, [2]), (2, 3, [2]), (2, None, [2]), (3, None, [])],
+)
+def test_who_is_at_fault_when_a_job_of_two_forms_without_rank_2(size, launched, culprits):
+    launcher = launched and Launcher("mpiexec", 2, launched)
+    join = Join(EPOCH, JAX_INIT, launcher=launcher, rank=2, size=size, state="failed", formed_size=2)
+    job = Job(3, recorded=True).set([2], joins={JAX_INIT: join}).dies([2])
+    assert said(job)[:2] == ("mismatch", culprits)
+    text = verdict_text(job.cell(), diagnose(job.cell()))
+    assert "rank 2 is left outside" in text
+    assert ("does not decide" in text) == (not culprits)

@@ -61,7 +61,23 @@ FAULTY = {
     ),
     "larger_size_on_rank_0": Job("initialize(size=2 if rank else 3)", "mismatch", [0], "different num_processes"),
     "smaller_size_on_rank_0": Job(
-        "initialize(size=3 if rank else 2)\nsync_global_devices('a')", "mismatch", [2], "num_processes", size=3
+        "initialize(size=3 if rank else 2)\nsync_global_devices('a')", "mismatch", [0], "num_processes", size=3
+    ),
+    "smaller_job_forms_first": Job(
+        "time.sleep(8 * (rank == 2))\ninitialize(size=3 if rank else 2)\nsync_global_devices('a')",
+        "mismatch",
+        [0],
+        "rank 2 is left outside",
+        size=3,
+        timeout=12,
+    ),
+    "smaller_size_and_a_late_rank_1": Job(
+        "time.sleep(8 * (rank == 1))\ninitialize(size=3 if rank else 2)\nsync_global_devices('a')",
+        "mismatch",
+        [0],
+        "num_processes",
+        size=3,
+        timeout=12,
     ),
     "other_size_by_hand": Job("initialize(size=3 if rank else 4)", "mismatch", [0], "num_proc", size=3, by_hand=True),
     "other_coordinator": Job(

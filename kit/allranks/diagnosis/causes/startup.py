@@ -109,13 +109,27 @@ def unequal_arguments(evidence: Evidence) -> Iterator[StartupFault]:
     for joins in _jobs(cell):
         is_over = any(cell.ranks[rank].death or cell.ranks[rank].returned for rank in joins)
         sizes = alike(joins, lambda join: join.size)
-        if outsiders := tuple(rank for rank, join in joins.items() if join.formed_size):
-            yield _fault(cell, joins, outsiders, "formed_size", is_final=True)
+        if outsiders := _outsiders(joins):
+            yield _fault(cell, joins, _at_fault_for(outsiders), "formed_size", is_final=True)
         elif len(sizes) > 1:
             yield _fault(cell, joins, _with_wrong_size(joins, sizes), "num_processes", is_final=True)
         elif doubles := _doubles(joins):
             # One address, such as localhost, may lead to a job on each host. Those would all join.
             yield _fault(cell, joins, doubles, "process_id", is_final=is_over)
+
+
+def _outsiders(joins: Mapping[int, Join]) -> dict[int, Join]:
+    return {rank: join for rank, join in joins.items() if join.formed_size}
+
+
+def _at_fault_for(outsiders: Mapping[int, Join]) -> tuple[int, ...]:
+    """Whether a job forms without a process is a matter of timing, so being left outside is no fault in itself."""
+    join = next(iter(outsiders.values()))
+    if join.size == join.formed_size:
+        return tuple(outsiders)
+    if join.launcher is None:
+        return ()
+    return (0,) if join.size == join.launcher.size else tuple(outsiders)
 
 
 def _with_wrong_size(joins: Mapping[int, Join], sizes: list[list[int]]) -> tuple[int, ...]:
@@ -147,8 +161,9 @@ def other_coordinators(evidence: Evidence) -> Iterator[StartupFault]:
 def explain_arguments(evidence: Evidence, fault: StartupFault) -> Explanation:
     joins, details = fault.joins, _last_words(evidence.cell)
     if fault.argument == "formed_size":
-        first = joins[fault.culprits[0]]
-        summary = f"{subject(fault.culprits, 'is', 'are')} left outside: process 0 formed a job of {first.formed_size}"
+        outsiders = _outsiders(joins)
+        size = next(iter(outsiders.values())).formed_size
+        summary = f"process 0 formed a job of {size}, and {subject(outsiders, 'is', 'are')} left outside"
         sides = _sides(joins, lambda join: f"initialize(num_processes={join.size}, process_id={join.rank})")
         advice = "Give all processes the same num_processes, the number that is launched, and each its own process_id."
     elif fault.argument == "process_id":
