@@ -29,7 +29,8 @@ def write_cell(path, cell, capacity=records.CAPACITY):
         events = seen.events
         of_mpi = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.SEND, Kind.RECEIVE))
         of_mpi &= events["flags"] & Flag.LAUNCH == 0
-        status = [Begin(1, seen.origin, cell.name, timeout=cell.timeout), seen.returned, seen.death]
+        begin = Begin(1, seen.origin, cell.name, timeout=cell.timeout, recorded=cell.recorded)
+        status = [begin, seen.returned, seen.death]
         status.append(End(1, seen.now) if seen.ended else None)
         files = {
             records.TABLES: tables,

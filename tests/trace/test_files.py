@@ -11,11 +11,14 @@ import allranks
 from allranks.report import evidence_of
 from allranks.trace import folder, records
 from allranks.trace.changes import Tail
+from allranks.trace.entries import JAX_INIT, Join
 from allranks.trace.records import Kind, State
 from allranks.trace.rings import read_ring
 from allranks.trace.run import Run
-from allranks.trace.writer import Journal, Ring
+from allranks.trace.writer import Journal, Ring, encode
 from allranks.views.html import verdict_html
+from tests.made_up import EPOCH, Job
+from tests.on_disk import write_cell
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -124,3 +127,19 @@ def test_any_damage_gives_a_verdict_or_a_clear_error(name, changes, kept):
             assert str(report).startswith(report.summary[:4])
             assert verdict_html(*evidence_of(report))
             assert len(report.events) > 0
+
+
+@pytest.mark.parametrize(
+    ("later_entries", "cause"),
+    [
+        ([{"state": "done"}, {"formed_size": 2}], "error"),
+        ([{"formed_size": 2}, {"state": "done"}], "error"),
+        ([{"state": "failed"}, {"formed_size": 2}], "mismatch"),
+    ],
+)
+def test_a_rank_that_joins_while_its_agent_finds_the_job_formed_is_not_left_outside(tmp_path, later_entries, cause):
+    trace = write_cell(tmp_path, Job(2, recorded=True).launch([0, 1]).raises([1]).cell())
+    with open(trace / "rank-1" / records.STATUS, "ab") as journal:
+        for fields in [{}, *later_entries]:
+            journal.write(encode(Join(EPOCH, JAX_INIT, rank=1, size=2, **fields)))
+    assert allranks.load(trace).cause == cause

@@ -52,7 +52,7 @@ class Milestones:
             case Identity():
                 self.identity = entry
             case Join():
-                self.joins[entry.call] = entry
+                self.joins[entry.call] = entry.after(self.joins.get(entry.call))
             case Exit():
                 self.is_exiting = True
             case End():
@@ -84,6 +84,7 @@ class RecordingAgent:
         self._judge = Judge(self._store, options.timeout, options.abort)
         self._is_starting = False  # in the start-up folder
         self._is_waiting = False
+        self._has_timed_out = threading.Event()  # a message to the main thread, which alone may move the trace
         self._active_at = self._marked_at = self._flushed_at = self._stack_at = time.monotonic()
         self._terminated_at = 0
         self._was_suspended = self._has_warned = self._has_noted_loss = False
@@ -152,8 +153,9 @@ class RecordingAgent:
         if self._marked_at < self._active_at and self._flushed_at - self._marked_at >= self._options.timeout / 4:
             self._store.mark_progress()
             self._marked_at = self._flushed_at
-        if self._watch.dead and self._note_job_formed_without_us():
-            self._store.write(self._watch.changes(), last=True)
+        if self._watch.dead or self._has_timed_out.is_set():
+            self._has_timed_out.clear()
+            self._note_job_formed_without_us(last)
 
     def _add_observations(self, last: bool) -> None:
         watch = self._watch
@@ -198,17 +200,17 @@ class RecordingAgent:
             return join.rank, declared
         return None
 
-    def _note_job_formed_without_us(self) -> bool:
+    def _note_job_formed_without_us(self, last: bool) -> None:
         join, place = self._milestones.joins.get(JAX_INIT), self._store.place
         if not (self._is_starting and join and place) or join.formed_size:
-            return False
+            return
         with tolerate("look for the job of the others", OSError, AllranksError):
             if size := self._placement.formed_size(join, place):
                 self._watch.status.add(msgspec.structs.replace(join, formed_size=size))
                 (place.folder / folder.MANIFEST).unlink(missing_ok=True)
                 folder.create(place.folder, place.size)  # as the newest run, which is the one that a report opens
-                return True
-        return False
+                if last:  # no further copy will be made
+                    self._store.write(self._watch.changes(), last=True)
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
@@ -253,7 +255,7 @@ class RecordingAgent:
         self._stack_at = time.monotonic()
         if is_first:
             self._stderr.read_end_of_file()
-            self._note_job_formed_without_us()
+            self._has_timed_out.set()
         self._watch.take_stacks(native=is_first and self._is_waiting and place.rank < 2)
 
     def _look(self, place: Place, quiet: float) -> None:

@@ -82,6 +82,14 @@ class Join(Entry, tag="join", frozen=True):
     state: str = "entered"  # or done, or failed
     formed_size: int | None = None  # of a job that has formed at the same coordinator, without this process
 
+    def after(self, earlier: Join | None) -> Join:
+        """What holds once this entry follows another. The agent adds `formed_size` to a copy, which may be stale."""
+        if earlier is None or not self.formed_size:
+            return self
+        if earlier.state == "done":
+            return earlier
+        return msgspec.structs.replace(earlier, formed_size=self.formed_size)
+
 
 THREADS, HOOKS, JAX_SHUTDOWN, MPI_FINALIZE = "threads", "hooks", "jax.distributed.shutdown", "MPI_Finalize"
 

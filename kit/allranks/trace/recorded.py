@@ -10,7 +10,10 @@ from allranks.trace.ranges import alike, label
 
 
 def add_lifecycle(seen: RankCell, joins: Sequence[Join], step: Exit | None, stop: Stop | None) -> None:
-    seen.joins, seen.exit, seen.stop = {join.call: join for join in joins}, step, stop
+    by_call: dict[str, Join] = {}
+    for join in joins:
+        by_call[join.call] = join.after(by_call.get(join.call))
+    seen.joins, seen.exit, seen.stop = by_call, step, stop
     if joins:
         seen.host = seen.host or joins[0].host
     if stop:  # whatever died later, it was not the program that we traced
