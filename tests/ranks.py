@@ -18,6 +18,7 @@ from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
+from allranks.trace import ranges
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
 JAX_VERSION = [int(part) for part in importlib.metadata.version("jax").split(".")[:2]]
@@ -141,6 +142,12 @@ def words(report):
 
 def allranks(*arguments, **options):
     return subprocess.run([ALLRANKS, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
+
+
+def printers(output, start):
+    """The ranks that printed a line with this start. A terminal folds only the copies that fall into one batch."""
+    labels = re.findall(rf"\[ranks? ([-, \d]+)\] {re.escape(start)}", output)
+    return sorted(rank for label in labels for rank in ranges.parse(label))
 
 
 def eventually(condition, seconds=60):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.ranks import allranks
+from tests.ranks import allranks, printers
 
 STORED = Path(__file__).parent / "trace" / "format-1"
 
@@ -28,7 +28,7 @@ def test_run_passes_arguments_keeps_stdout_for_json_and_stores_a_trace_with_the_
     result = allranks("run", "job.py", "--json", "-", "--out", "trace", "--", "--n", "a b", cwd=tmp_path)
     verdict = json.loads(result.stdout)
     assert result.returncode == 1
-    assert "[ranks 0-1] __main__ ['job.py', '--n', 'a b']" in result.stderr
+    assert printers(result.stderr, "__main__ ['job.py', '--n', 'a b']") == [0, 1]
     assert (verdict["cause"], verdict["culprits"]) == ("error", [1])
     assert verdict["site"] == {"file": str(tmp_path / "helper.py"), "line": 2}
     assert json.loads(allranks("report", "trace", "--json", "-", cwd=tmp_path).stdout) == verdict

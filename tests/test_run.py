@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.ranks import allranks
+from tests.ranks import allranks, printers
 
 pytestmark = pytest.mark.slow
 
@@ -48,9 +48,9 @@ def run(folder, files, *words, **variables):
 def test_a_package_runs_with_its_arguments_and_with_what_its_helper_sets(tmp_path):
     files = {"lab/__init__.py": "", "lab/settings.py": SETTINGS, "lab/__main__.py": TRAIN}
     verdict, output = run(tmp_path, files, "-m", "lab", "--", "-m", "a b")
-    assert "[ranks 0-1] connected True" in output
-    assert "[ranks 0-1] __main__ lab.__main__ ['-m', 'a b'] True 6.0 float64" in output
-    assert "[ranks 0-1] gloo had met True" in output
+    assert printers(output, "connected True") == [0, 1]
+    assert printers(output, "__main__ lab.__main__ ['-m', 'a b'] True 6.0 float64") == [0, 1]
+    assert printers(output, "gloo had met True") == [0, 1]
     assert (verdict["cause"], verdict["notes"]) == ("none", [])
     assert "1 collective," in verdict["summary"]
 
@@ -91,7 +91,7 @@ def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
     )
     verdict, output = run(tmp_path, {"job.py": script}, "job.py")
     assert verdict["cause"] == "none"
-    assert "[ranks 0-1] devices 4" in output
+    assert printers(output, "devices 4") == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import allranks
 from allranks.channel import LOOPBACK, listen
 from tests.kernel import Kernel
-from tests.ranks import JAX_SETUP, eventually
+from tests.ranks import JAX_SETUP, eventually, printers
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,8 @@ def test_two_clusters_run_side_by_side_on_loopback_only(capsys):
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
     assert [report.cause for report in reports] == ["none", "none"]
-    assert capsys.readouterr().out == "[ranks 0-1] 6.0 2\n[rank 0] 3.0 3\n"
+    output = capsys.readouterr().out
+    assert (printers(output, "6.0 2"), printers(output, "3.0 3")) == ([0, 1], [0])
     assert {address.removeprefix("::ffff:") for address in listening} == {LOOPBACK}
 
 

@@ -16,7 +16,7 @@ from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
 from allranks.protocol.agent import TakeStacks
 from allranks.trace.entries import Stack
-from tests.ranks import eventually
+from tests.ranks import eventually, printers
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def test_a_cell_that_closes_its_stdout_ends_and_the_next_one_prints(pool):
     ranks.healthy("import sys\nsys.stdout.close()")
     ranks.session.start_cell(Job("print('again')\n'shown'", "again", timeout=60), Terminal(printed))
     ranks.session.finish()
-    assert printed.getvalue() == "[ranks 0-1] again\n[ranks 0-1] 'shown'\n"
+    assert printers(printed.getvalue(), "again") == printers(printed.getvalue(), "'shown'") == [0, 1]
 
 
 def test_undecodable_names_survive_the_way_there_and_back(pool):

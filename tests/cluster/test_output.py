@@ -263,3 +263,13 @@ def test_a_terminal_clears_nothing_and_prints_everything_once_across_pauses(tmp_
         screen.close()
     expected = [f"{RED}{text}{END}" for text in ("a", "unfinished", "b")] + counting(300).split()
     assert printed.getvalue().splitlines() == [f"[rank 0] {line}" for line in expected]
+
+
+def test_a_terminal_folds_within_a_batch_and_prints_a_late_rank_on_its_own(tmp_path):
+    printed = io.StringIO()
+    output = Terminal(printed).open(MARKER, tmp_path)
+    for batch in ([0, 1], [2]):
+        for rank in batch:
+            write(output, rank, "same\n")
+        output.drain()
+    assert printed.getvalue() == "[ranks 0-1] same\n[rank 2] same\n"

@@ -12,7 +12,7 @@ from allranks.cluster import post_mortem
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
 from allranks.errors import AllranksError
-from tests.ranks import allranks, eventually
+from tests.ranks import allranks, eventually, printers
 
 pytestmark = pytest.mark.slow
 
@@ -257,7 +257,7 @@ def test_the_prompt_of_a_script_reads_standard_input(pool, tmp_path):
     assert "(Pdb ranks 0-1) p rank, i\n[rank 0] (0, 0)\n[rank 1] (1, 0)\n" in result.stdout
     assert "(Pdb ranks 0-1) p i\n[ranks 0-1] 1\n" in result.stdout
     assert "no standard input" in result.stdout
-    assert (result.returncode, "[ranks 0-1] end 2" in result.stdout) == (0, True)
+    assert (result.returncode, printers(result.stdout, "end 2")) == (0, [0, 1])
 
 
 def test_terminal_ipython_has_the_prompt_and_tab(pool, tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.plugin.runs import place, prepare, run
+from tests.ranks import printers
 
 pytest_plugins = "pytester"
 
@@ -102,9 +103,9 @@ def test_an_id_that_differs_between_processes_is_explained(ran):
 
 def test_output_logs_warnings_and_properties_come_back(ran):
     xml = ran["output"].xml
-    assert "[ranks 0-1] from all" in xml.findtext("system-out")
-    assert "[ranks 0-1] WARNING  root:" in xml.findtext("system-out")
-    assert "[rank 0] only 0\n[rank 1] only 1" in xml.findtext("system-err")
+    stdout, stderr = xml.findtext("system-out"), xml.findtext("system-err")
+    assert printers(stdout, "from all") == printers(stdout, "WARNING  root:") == [0, 1]
+    assert (printers(stderr, "only 0"), printers(stderr, "only 1")) == ([0], [1])
     assert "Captured stdout call" in ran.output
     assert ran.output.count("UserWarning: for the summary") == 1
     assert [each.get("value") for each in ran["builtin_fixtures"].xml.iter("property")] == ["0", "1"]

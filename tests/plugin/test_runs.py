@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.plugin.runs import Run, place, prepare, run
+from tests.ranks import printers
 
 pytest_plugins = "pytester"
 
@@ -119,7 +120,7 @@ def test_xdist_and_then_the_last_failures_uncaptured(pytester):
 
     ran = run(pytester, "--lf", "-x", "-s", "-k", "not absent")
     assert list(ran.cases) == ["test_output"]
-    assert "[ranks 0-1] from all" in ran.output
+    assert printers(ran.output, "from all") == [0, 1]
     assert "Captured stdout" not in ran.output
 
 
