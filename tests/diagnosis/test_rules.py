@@ -405,3 +405,12 @@ def test_who_is_at_fault_when_a_job_of_two_forms_without_rank_2(size, launched, 
     text = verdict_text(job.cell(), diagnose(job.cell()))
     assert "rank 2 is left outside" in text
     assert ("does not decide" in text) == (not culprits)
+
+
+@pytest.mark.parametrize("on_one_thread", [[], [1], [0, 1], [2]])
+def test_a_rank_whose_pool_used_only_one_thread_still_shows_the_order(on_one_thread):
+    job = Job(3)
+    for rank in job.all:
+        for thread, reduction in enumerate(["MAX", "SUM"] if rank == 2 else ["SUM", "MAX"]):
+            job.mpi([rank], reduction=reduction, flags=Flag.BACKGROUND, thread=0 if rank in on_one_thread else thread)
+    assert said(job.end())[:2] == ("order", [2])

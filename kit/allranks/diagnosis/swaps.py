@@ -145,21 +145,32 @@ def _shuffle_data(cell: Cell, calls: dict[int, Call]) -> bool:
 
 def between_threads(cell: Cell) -> Iterator[Swap]:
     """Collectives that several threads of a rank issue in one group, and that ranks come to in different orders."""
+    issued = {rank: _from_other_threads(seen.events) for rank, seen in cell.ranks.items() if not seen.overwritten}
+    threaded = {rank for rank, events in issued.items() if len(events) and np.ptp(events["thread"])}
+    if not threaded:
+        return
     groups: dict[Hashable, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
-    for rank, seen in cell.ranks.items():
-        events = seen.events
-        rows = np.flatnonzero((events["flags"] & Flag.BACKGROUND > 0) & (events["kind"] == Kind.COLLECTIVE))[:1000]
-        if len(rows) and not seen.overwritten and np.ptp(events["thread"][rows]):
-            for call in (cell.call(rank, events[row]) for row in rows):
-                groups[call.group.members if call.flags & Flag.LAUNCH else call.group_id][rank].append(call)
+    for rank, events in issued.items():
+        for call in (cell.call(rank, event) for event in events):
+            groups[call.group.members if call.flags & Flag.LAUNCH else call.group_id][rank].append(call)
 
     def key(call: Call) -> Hashable:
         return call.signature, _operands(call)
 
     for by_rank in groups.values():
-        steps = (dict(zip(by_rank, step)) for step in zip(*by_rank.values()))
-        calls = next((step for step in steps if len(alike(step, key)) > 1), None)
-        if calls and len({frozenset(Counter(map(key, own)).items()) for own in by_rank.values()}) == 1:
+        contents = {rank: frozenset(Counter(map(key, own)).items()) for rank, own in by_rank.items()}
+        expected = {contents[rank] for rank in threaded & contents.keys()}
+        if len(expected) != 1:
+            continue
+        # A pool may happen to run all of a rank's tasks on one thread. That rank shows an order too.
+        compared = {rank: own for rank, own in by_rank.items() if contents[rank] in expected}
+        steps = (dict(zip(compared, step)) for step in zip(*compared.values()))
+        if calls := next((step for step in steps if len(alike(step, key)) > 1), None):
             call = next(iter(calls.values()))
             by_order = not call.flags & Flag.LAUNCH or cell.ranks[call.rank].settings.get(PAIRING) == "order"
             yield Swap(calls, key, may_be_meant=not by_order and len(alike(calls, lambda call: call.signature)) > 1)
+
+
+def _from_other_threads(events: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero((events["flags"] & Flag.BACKGROUND > 0) & (events["kind"] == Kind.COLLECTIVE))
+    return events[rows[:1000]]
