@@ -84,6 +84,21 @@ def test_pull_assembles_and_push_sends(pool):
     assert "jax" not in sys.modules
 
 
+def test_a_jax_array_that_was_put_on_all_ranks_can_be_read(pool):
+    ranks = pool.get(3)
+    report = ranks.healthy("w = jax.device_put(jnp.arange(3.0), whole)\nloss = (w * 2).sum()", nans=True)
+    assert not report.notes
+    assert ranks.pull("w").tolist() == [0, 1, 2]
+    assert [row[:2] for row in tables.compare(ranks.session.ranks, "w", 0, 0).rows] == [["w", "0-2"]]
+    assert tables.shapes(ranks.session.ranks, "w").rows[0][-1] == "replicated over ranks 0-2"
+    report = ranks.run("""
+from unittest import mock
+with mock.patch.object(multihost_utils, "assert_equal"):
+    odd = jax.device_put(jnp.full(3, rank // 2), whole)
+""")
+    assert (report.cause, report.culprits) == ("values", [2])
+
+
 def test_looking_launches_no_collective_and_names_a_missing_variable(pool):
     ranks = pool.get(3)
     with pytest.raises(AllranksError, match="On ranks 0-2: This expression needs a collective"):

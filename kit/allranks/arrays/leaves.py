@@ -180,19 +180,42 @@ def _holds_no_arrays(items: Collection[object]) -> bool:
     return all(issubclass(kind, _OPAQUE) and not issubclass(kind, np.generic) for kind in set(map(type, items)))
 
 
+class DeviceShard(NamedTuple):
+    device: Any
+    bounds: Index
+    data: Any  # a JAX array, still on that device
+
+
+def device_shards(array: Any) -> list[DeviceShard]:
+    """What each of this rank's devices holds of a JAX array. Nothing is copied or launched.
+
+    Use this in place of `addressable_shards`, which raises on the result of `jax.device_put(jax_array, replicated)`
+    if the rank has one device: JAX then lists the global array as its own shard.
+    """
+    array = plain_array(array)
+    devices = list(array.sharding.addressable_devices)
+    if len(devices) == 1 and array.is_fully_replicated and not array.is_fully_addressable:
+        whole = tuple((0, size) for size in array.shape)
+        return [DeviceShard(devices[0], whole, array.addressable_data(0))]
+    found = []
+    for shard in array.addressable_shards:
+        bounds = tuple(part.indices(size)[:2] for part, size in zip(shard.index, array.shape))
+        found.append(DeviceShard(shard.device, bounds, shard.data))
+    return found
+
+
 def shards(array: Any) -> dict[Index, np.ndarray]:
     """This rank's parts of an array, one for each index. Of copies that differ, the odd one is kept."""
     if not is_jax_array(array):
         whole = np.asarray(array)
         return {tuple((0, size) for size in whole.shape): whole}
-    array = plain_array(array)
     found: dict[Index, np.ndarray] = {}
     firsts: dict[Index, np.ndarray] = {}
-    for shard in array.addressable_shards:
-        index = tuple(part.indices(size)[:2] for part, size in zip(shard.index, array.shape))
+    for shard in device_shards(array):
         data = np.asarray(shard.data)
-        if firsts.setdefault(index, data) is data or data.tobytes() != firsts[index].tobytes():
-            found[index] = data
+        first = firsts.setdefault(shard.bounds, data)
+        if first is data or data.tobytes() != first.tobytes():
+            found[shard.bounds] = data
     return found
 
 
