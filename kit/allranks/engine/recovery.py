@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from allranks.arrays.leaves import plain_array
+from allranks.arrays.leaves import device_shards, plain_array
 from allranks.log import tolerate
 from allranks.probes.jax.private import buffers
 
@@ -104,7 +104,7 @@ class Move:
     def _array(self, array: Any, move: Callable[..., Any]) -> Any:
         jax = self._jax
         data = plain_array(array)
-        parts = [(np.array(shard.data), move(shard.device)) for shard in data.addressable_shards]
+        parts = [(np.array(shard.data), move(shard.device)) for shard in device_shards(data)]
         if not buffers.is_committed(data):  # it must stay free to follow other arguments
             host = parts[0][0]
             if data.weak_type and not data.ndim:
