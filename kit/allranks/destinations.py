@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from allranks.errors import AllranksError
+from allranks.log import tolerate
 
 if TYPE_CHECKING:
     from allranks.report import Report
@@ -65,7 +67,17 @@ def _write(name: str, pieces: Iterable[str]) -> None:
         if name == "-":
             sys.stdout.writelines(pieces)
         else:
-            with open(name, "w", encoding="utf-8", errors="replace") as file:
+            with _open_private(name) as file:
                 file.writelines(pieces)
     except OSError as error:
         raise AllranksError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None
+
+
+def _open_private(name: str) -> TextIO:
+    """An export holds source lines and values, so only its owner may read it, as with a trace."""
+    descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):  # and not a pipe or /dev/null
+        # Some file systems have no modes, and a file that is someone else's keeps the one that they chose.
+        with tolerate(f"make {name} private", OSError):
+            os.fchmod(descriptor, 0o600)
+    return open(descriptor, "w", encoding="utf-8", errors="replace")

@@ -1,0 +1,34 @@
+"""The files that the command writes."""
+
+import argparse
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+import allranks
+from allranks.destinations import write_files
+
+TRACE = Path(__file__).parent / "trace" / "format-1" / "mpi"
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_exports_are_as_private_as_traces(tmp_path, existed):
+    files = {flag: tmp_path / flag for flag in ("json", "html", "perfetto")}
+    for file in files.values() if existed else ():
+        file.write_text("stale " * 500_000)
+        file.chmod(0o666)
+    write_files(allranks.load(TRACE), argparse.Namespace(**{flag: str(file) for flag, file in files.items()}))
+    assert [stat.S_IMODE(file.stat().st_mode) for file in files.values()] == [0o600] * 3
+    assert not any("stale stale" in file.read_text() for file in files.values())
+
+
+def test_a_pipe_keeps_its_mode(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    pipe.chmod(0o666)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_files(allranks.load(TRACE), argparse.Namespace(json=str(pipe), html=None, perfetto=None))
+        assert '"cause"' in reader.read()
+    assert stat.S_IMODE(pipe.stat().st_mode) == 0o666
