@@ -149,6 +149,30 @@ spread(np.ones(width)).reshape(3, -1).sum(0)
 """,
         ["These variables differ:", "width 3 on ranks 0-1, 4 on rank 2"],
     ),
+    "strings that no literal of the condition equals": (
+        """
+mode, key = ["warm", "cold", "fast"][rank], "-".join(["token"] * 2) + " "
+if key and mode == "fast":
+    x.sum()
+""",
+        [
+            'They part at line 3 if key and mode == "fast":',
+            "key a string of 12 characters on all",
+            "mode a string of 4 characters (version 1) on rank 0, a string of 4 characters (version 2) on rank 1, "
+            "'fast' on rank 2",
+        ],
+    ),
+    "clocks, which always differ": (
+        """
+began = [time.time()].pop() if rank == 2 else 0.5
+took, width = 0.0, 3 + (rank == 2)
+if rank == 2:
+    tick = time.perf_counter()
+    took += time.perf_counter() - tick
+spread(np.ones(width)).reshape(3, -1).sum(0)
+""",
+        ["These variables differ:", "width 3 on ranks 0-1, 4 on rank 2"],
+    ),
     "nothing that can be read": ("if globals()['rank'] == 1: x.sum()", []),
 }
 

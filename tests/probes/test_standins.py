@@ -3,12 +3,15 @@
 import collections
 import subprocess
 import sys
+import time
 import types
 
 import numpy as np
 import pytest
 
 from allranks.probes.callsite.readings import Readings
+from allranks.probes.callsite.standins import scalars, stand_in
+from allranks.source.clocks import timed_names
 from allranks.trace.entries import Question
 
 
@@ -61,6 +64,33 @@ def test_scalars_hold_numbers_lengths_and_shapes_but_no_text():
         **{"x": "f64[2,300]", "shape": "(2, 300)", "seen": "length 2", "a": "length 1", "b": "length 1"},
         **{"config._length": "1", "point.x": "1", "point.y": "2"},
     }
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_a_shape_reads_the_same_however_deeply_its_owner_was_copied(shape):
+    state = types.SimpleNamespace(shape=shape)
+    readings = [list(scalars("state", stand_in(state, depth), depth=1)) for depth in (1, 3)]
+    assert readings == [[("state.shape", str(shape))]] * 2
+
+
+def test_readings_of_a_clock_are_no_scalars_but_other_large_numbers_are():
+    timer = types.SimpleNamespace(began=time.time(), ticks=time.time_ns(), last_year=time.time() - 3e7, count=10**18)
+    assert list(dict(scalars("timer", stand_in(timer), depth=1))) == ["timer.last_year", "timer.count"]
+
+
+def test_a_variable_is_timed_by_what_is_assigned_to_it_and_not_by_its_name():
+    source = """
+import time as clock
+from mpi4py import MPI
+from timeit import default_timer as now
+a, steps, total = clock.monotonic(), 3, 0.0
+self.b = MPI.Wtime()
+total += now() - a
+is_due = now() - a > 5
+began, time = simulation.time(), clock.time()
+time += dt
+"""
+    assert timed_names(source) == {"a", "self.b", "total"}
 
 
 def test_a_communicator_is_not_asked_after_mpi_has_ended():

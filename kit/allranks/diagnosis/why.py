@@ -17,7 +17,9 @@ from typing import NamedTuple
 from allranks.diagnosis.alignment import locate, place_of
 from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Cause, Fault
+from allranks.source.clocks import timed_names
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
+from allranks.trace import privacy
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, Question, Reading
 from allranks.trace.ranges import alike
@@ -180,7 +182,7 @@ class _Sides:
         assigned = {rank: since(None if self._ran_ahead(rank) else each.line) for rank, each in readings.items()}
         named = _by_name({rank: reading.values for rank, reading in readings.items()})
         inside = _by_name({rank: reading.attributes for rank, reading in readings.items()})
-        values = [*named, *(value for value in inside if value.differs)]
+        values = [*named, *(value for value in self._without_times(inside, candidate.frame.file) if value.differs)]
         for value in values:
             names = names_in(value.name)
             value.moved_on = [rank for rank in value.by_rank if names & assigned[rank]]
@@ -189,14 +191,21 @@ class _Sides:
     def differing_scalars(self, answers: dict[Question, dict[int, Reading]]) -> list[Value]:
         """Those that divide the ranks as the fault does. A rank's own number says nothing."""
         found: dict[str, Value] = {}
-        for readings in (readings for question, readings in answers.items() if not question.expression):
-            for value in _by_name({rank: reading.values for rank, reading in readings.items()}):
+        for question, readings in answers.items():
+            if question.expression:
+                continue
+            values = _by_name({rank: reading.values for rank, reading in readings.items()})
+            for value in self._without_times(values, question.file):
                 ours, theirs = self._split(value.by_rank)
                 is_the_rank = all(text == str(rank) for rank, text in value.by_rank.items())
                 if ours and len(theirs) == 1 and ours.isdisjoint(theirs) and not is_the_rank:
                     value.moved_on = list(filter(self._ran_ahead, value.by_rank))
                     found.setdefault(value.name, value)
         return list(found.values())
+
+    def _without_times(self, values: list[Value], file: str) -> list[Value]:
+        timed = timed_names(self.cell.tables.sources.get(file, ""))
+        return [value for value in values if value.name not in timed]
 
     def _split(self, texts: Mapping[int, str]) -> tuple[set[str], set[str]]:
         """Those of the odd ranks, and those of the rest."""
@@ -214,7 +223,11 @@ class _Sides:
 
 def _by_name(values: Mapping[int, Mapping[str, str]]) -> list[Value]:
     names = dict.fromkeys(name for own in values.values() for name in own)
-    return [Value(name, _rounded({r: own[name] for r, own in values.items() if name in own})) for name in names]
+    found = []
+    for name in names:
+        texts = {rank: own[name] for rank, own in values.items() if name in own}
+        found.append(Value(name, _rounded(privacy.without_marks(texts))))
+    return found
 
 
 def _rounded(texts: dict[int, str]) -> dict[int, str]:

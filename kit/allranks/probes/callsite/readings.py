@@ -133,6 +133,7 @@ def _condition(question: Question, scope: Scope) -> Reading:
     by_id = {id(known[name]): stand_in(known[name]) for name in names if name in known}  # so that `is` holds
     copies = {name: by_id[id(known[name])] for name in names if name in known}
     functions = _BUILTINS | _AROUND_ITERABLES if question.is_iterable else _BUILTINS
+    literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     values: dict[str, str] = {}
     attributes: dict[str, str] = {}
 
@@ -147,8 +148,8 @@ def _condition(question: Question, scope: Scope) -> Reading:
         is_getter = isinstance(node, ast.Call) and (not node.args or source.startswith("len("))
         if is_getter or isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             value = evaluate(source)
-            if text_of(value):
-                values[source] = text_of(value)
+            if text := text_of(value, literals):
+                values[source] = text
                 return
             attributes.update(islice(scalars(source, value, depth=2), _MOST_SCALARS))
         for child in ast.iter_child_nodes(node):

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from allranks.probes import frames
 from allranks.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
 from allranks.probes.recorder import Recorder
+from allranks.trace.privacy import public_path
 from allranks.trace.tables import MOST_FRAMES
 
 _LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
@@ -67,7 +68,8 @@ class Sites:
         whole = (*key, label, names, shape, replays)
         site = self._cache.get(whole)
         if site is None:
-            details = {"operands": names if any(names) else (), "label": label, "shape": shape, "replays": replays}
+            public = tuple(map(public_path, names)) if any(names) else ()
+            details = {"operands": public, "label": label, "shape": shape, "replays": replays}
             site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
         if stack is not None and not (in_barrier or replays):  # those depend on variables too
             self._remember(stack, site, names)
@@ -89,7 +91,7 @@ class Sites:
         own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:MOST_FRAMES]
         # Under tree_map the leaf says more than the operand, which may be computed from it.
         name = name_of(leaf_being_mapped(stack), own) or name_of(operand, own) or leaf_in_line(own)
-        return _places(own), name
+        return _places(own), public_path(name)
 
     def _learn(self, code: CodeType) -> int:
         role = _USER if frames.is_users(code.co_filename) else _LIBRARY

@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import time
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import partialmethod
 from typing import Any, NoReturn
 
@@ -21,13 +22,16 @@ from allranks.arrays.leaves import is_jax_array
 from allranks.arrays.spelling import shape_of
 from allranks.log import tolerate
 from allranks.probes import frames
+from allranks.trace import privacy
 
 _PLAIN = {id(kind) for kind in (type(None), bool, float, complex, range)}  # by id, since a class may define ==
-_COLLECTIONS = (list, tuple, set, frozenset, dict, deque, bytes)
+_COLLECTIONS = (list, tuple, set, frozenset, dict, deque)
 _DEPTH = 3
 _MOST_ITEMS = 32
 _LONGEST_KEPT = 1000  # characters of a string, or bits of an integer
-_LONGEST_SHOWN = 60
+_LONGEST_SHAPE = 8
+_BEGAN = time.monotonic()
+_LEAST_CLOCK_SECONDS = 10_000
 
 
 class StandIn:
@@ -77,8 +81,10 @@ def _copy(value: Any, depth: int) -> object:
         return value
     if kind is int:
         return value if value.bit_length() <= _LONGEST_KEPT else StandIn({})
-    if kind is str:
-        return value if len(value) <= _LONGEST_KEPT else StandIn({}, len(value))
+    if kind is str or kind is bytes:
+        return value if len(value) <= _LONGEST_KEPT else StandIn({}, len(value), privacy.describe(value))
+    if kind is tuple and _is_shape(value):  # at any depth, or ranks that were copied at different ones would differ
+        return value
     if kind is np.ndarray or issubclass(kind, np.generic) or (kind.__name__ == "ArrayImpl" and is_jax_array(value)):
         return _array(value)
     for base in _COLLECTIONS:
@@ -120,7 +126,7 @@ def _array(array: Any) -> object:
 def _collection(value: Any, base: Any, depth: int) -> object:
     length = base.__len__(value)
     only_its_length = StandIn({}, length, f"length {length}")
-    if not depth or length > _MOST_ITEMS or base in (deque, bytes):
+    if not depth or length > _MOST_ITEMS or base is deque:
         return only_its_length
     items = [stand_in(item, depth - 1) for item in base.__iter__(value)]
     if fields := vars(type(value)).get("_fields"):  # a named tuple
@@ -132,25 +138,50 @@ def _collection(value: Any, base: Any, depth: int) -> object:
     return dict(zip(items, (stand_in(item, depth - 1) for item in dict.values(value)))) if base is dict else base(items)
 
 
-def text_of(value: object) -> str:
-    """A number, boolean, string, length or shape. Empty for anything else."""
+def _is_shape(items: tuple[object, ...]) -> bool:
+    if len(items) > _LONGEST_SHAPE:
+        return False
+    return all(type(item) is int and item.bit_length() <= _LONGEST_KEPT for item in items)
+
+
+def text_of(value: object, literals: Container[object] = ()) -> str:
+    """A number, boolean, length, shape or description of a text. Empty for anything else.
+
+    A text is quoted only if it is among the `literals`, which the reader sees anyway.
+    """
     if isinstance(value, StandIn):
         return value.known_text_
     if isinstance(value, np.ndarray | np.generic):
         return str(value.flat[0]) if value.size == 1 else shape_of(value)
-    if isinstance(value, str):
-        return repr(value) if len(value) <= _LONGEST_SHOWN else f"{value[:_LONGEST_SHOWN]!r}..."
-    if isinstance(value, tuple) and len(value) <= 8 and all(type(item) is int for item in value):
-        return repr(value)  # most likely a shape
+    if isinstance(value, str | bytes):
+        return repr(value) if value in literals else privacy.marked(value)
+    if isinstance(value, tuple) and _is_shape(value):
+        return repr(value)
     if isinstance(value, list | tuple | dict | set | frozenset):
         return f"length {len(value)}"
     return repr(value) if value is None or isinstance(value, int | float | complex) else ""
 
 
 def scalars(name: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
-    """The text of a stand-in and of its attributes, by path. Never that of a string."""
-    if not isinstance(value, str) and text_of(value):
+    """The text of a stand-in and of its attributes, by path. Not of strings and clock readings, which often differ."""
+    if isinstance(value, str) or _is_clock_reading(value):
+        return
+    if text_of(value):
         yield name, text_of(value)
     elif isinstance(value, StandIn) and depth:
         for attribute, item in vars(value).items():
-            yield from scalars(f"{name}.{attribute}", item, depth - 1)
+            if privacy.is_name(attribute):
+                yield from scalars(f"{name}.{attribute}", item, depth - 1)
+
+
+def _is_clock_reading(value: object) -> bool:
+    """Whether one of Python's clocks has shown this, in seconds or nanoseconds, since the rank began."""
+    if type(value) is int:
+        seconds = value / 1e9
+    elif type(value) is float and not value.is_integer():
+        seconds = value
+    else:
+        return False
+    age = time.monotonic() - _BEGAN
+    # Soon after the machine's start, the monotonic clock shows numbers as small as any program's.
+    return any(max(now - age, _LEAST_CLOCK_SECONDS) <= seconds <= now for now in (time.time(), time.monotonic()))

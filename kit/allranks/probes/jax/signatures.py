@@ -9,8 +9,10 @@ import jax
 
 from allranks.arrays.spelling import shape_of, sharding_of
 from allranks.probes.jax.private.jax_frames import JitCall
+from allranks.trace import privacy
 
 _MOST_CHANGES = 3
+_LONGEST_SHOWN = 120
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Signature:
         signature = cls()
         for name, value in [*zip(names, call.args), *call.kwargs.items()]:
             if name in static:
-                signature.shown[f"static argument {name}"] = repr(value)[:80], ""
+                signature.shown[f"static argument {name}"] = privacy.spell(value)[:_LONGEST_SHOWN], ""
                 signature.compared[f"static argument {name}"] = value
                 continue
             leaves, signature.compared[f"static data in argument {name}"] = jax.tree_util.tree_flatten_with_path(value)
@@ -42,10 +44,11 @@ class Signature:
             old, new = before.shown.get(name, ("absent", "")), self.shown.get(name, ("absent", ""))
             if old != new:
                 part = 1 if old[0] == new[0] else 0  # the sharding is shown only where the shape stayed
-                changes.append(f"{name} was {old[part]} and is now {new[part]}")
+                changes.append(f"{privacy.public_path(name)} was {old[part]} and is now {new[part]}")
         if not changes:
             pairs = ((name, before.compared.get(name, new), new) for name, new in self.compared.items())
-            changes = [f"{name} was not equal to the last" for name, old, new in pairs if old is not new and old != new]
+            unequal = [name for name, old, new in pairs if old is not new and old != new]
+            changes = [f"{privacy.public_path(name)} was not equal to the last" for name in unequal]
         more = f"; and {len(changes) - _MOST_CHANGES} more" if len(changes) > _MOST_CHANGES else ""
         return "; ".join(changes[:_MOST_CHANGES]) + more
 

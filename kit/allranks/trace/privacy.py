@@ -1,0 +1,153 @@
+"""The one rule for a user's text: it is described, and never quoted.
+
+Any string may be a token, and verdicts end up in notebooks, logs and CI. So whatever turns a user's value into words
+for a trace or a verdict does that through this module.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import numbers
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from pathlib import PurePath
+
+_MARKED = re.compile(r"(.*) #[0-9a-f]+")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,20}(?![a-z])|[A-Z]{1,12}(?![a-z])|[^\W\d_a-zA-Z]|\d{1,6}(?!\d)")
+_SEPARATORS = re.compile(r"[_./~: -]")
+_MOST_WORDS = 12
+# A string, which may have been cut short, or else a word that follows a path's first.
+_PART_OF_PATH = re.compile(r"""b?(['"])((?:\\.|(?!\1).)*)\1?|(?<=[.\[(=, ])[^\W\d]\w*""")
+_MOST_ITEMS = 8
+
+_key = b""
+
+
+def use_key(secret: str) -> None:
+    """Give the marks a secret that all ranks share, and that no trace holds."""
+    global _key
+    _key = hashlib.blake2b(secret.encode()).digest()
+
+
+def describe(text: str | bytes) -> str:
+    if isinstance(text, bytes):
+        return _size(text)
+    return f"a string of {_size(text)}" if text else "an empty string"
+
+
+def marked(text: str | bytes) -> str:
+    """Its description, with a mark that shows which ranks agree. `without_marks` puts those into words."""
+    return f"{describe(text)} #{_mark(text)}"
+
+
+def without_marks(texts: Mapping[int, str]) -> dict[int, str]:
+    """What the ranks say of one value. Unequal texts of one length are numbered."""
+    versions: dict[str, list[str]] = defaultdict(list)
+    for text in dict.fromkeys(texts.values()):
+        if match := _MARKED.fullmatch(text):
+            versions[match[1]].append(text)
+    words = {}
+    for description, own in versions.items():
+        for number, text in enumerate(own, 1):
+            words[text] = f"{description} (version {number})" if len(own) > 1 else description
+    return {rank: words.get(text, text) for rank, text in texts.items()}
+
+
+def conceal(text: str | bytes) -> str:
+    """What takes its place within a longer line, such as a path or a flag."""
+    return f"<{_size(text)} #{_mark(text)}>"
+
+
+def is_name(key: str) -> bool:
+    """Whether a key or an attribute is a few words and small numbers, such as `Dense_0` or `mlp/~/linear_1`.
+
+    Verdicts call arrays by such keys, as they call them by their variables. Any other key is data.
+    """
+    rest, words = _WORD.subn("_", key)
+    return words <= _MOST_WORDS and not _SEPARATORS.sub("", rest)
+
+
+def public_path(path: str) -> str:
+    """A path such as `grads['dense'].kernel`, without the keys that are data."""
+
+    def public(part: re.Match[str]) -> str:
+        text = part[2] if part[1] else part[0]
+        return part[0] if is_name(text) else conceal(text)
+
+    return _PART_OF_PATH.sub(public, path)
+
+
+def spell(value: object) -> str:
+    """In place of `repr`, which may print anything that an object holds."""
+    if isinstance(value, str | bytes) and not isinstance(value, enum.Enum):
+        return describe(value)
+    return _spell(value, depth=3)
+
+
+def _spell(value: object, depth: int) -> str:
+    kind = type(value)
+    if isinstance(value, enum.Enum):
+        return public_path(f"{kind.__name__}.{value.name}")
+    if isinstance(value, str | bytes | bytearray):
+        return f"<{_size(value)}>"
+    if isinstance(value, PurePath):
+        return f"{kind.__name__}(<{_size(os.fspath(value))}>)"
+    if isinstance(name := getattr(value, "__name__", None), str) and callable(value):
+        return name
+    if _has_safe_repr(value):
+        return public_path(str(value))
+    parts = _parts(value, depth - 1) if depth else ["..."]
+    shown = list(islice(parts, _MOST_ITEMS + 1))
+    inside = ", ".join([*shown[:_MOST_ITEMS], "..."] if len(shown) > _MOST_ITEMS else shown)
+    if kind is tuple:
+        return f"({inside},)" if len(shown) == 1 and depth else f"({inside})"
+    if kind is list:
+        return f"[{inside}]"
+    return f"{{{inside}}}" if kind is dict else f"{kind.__name__}({inside})"
+
+
+def _has_safe_repr(value: object) -> bool:
+    """Numbers, dtypes and shardings. A subclass of the user's may print more."""
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    if package == "builtins":
+        return value is None or isinstance(value, numbers.Number | range)
+    if package in ("numpy", "ml_dtypes"):
+        return isinstance(value, numbers.Number) or kind.__name__.endswith(("DType", "bool", "bool_", "bfloat16"))
+    return package in ("jax", "jaxlib") and kind.__name__.endswith(("P", "PartitionSpec", "Mesh", "Sharding"))
+
+
+def _parts(value: object, depth: int) -> Iterable[str]:
+    if isinstance(value, Mapping):
+        return (f"{_spell_key(key, depth)}: {_spell(item, depth)}" for key, item in value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        fields = dict(zip(value._fields, value))
+    elif isinstance(value, set | frozenset):
+        return sorted(_spell(item, depth) for item in islice(value, 1000))  # each rank has an order of its own
+    elif isinstance(value, tuple | list):
+        return (_spell(item, depth) for item in value)
+    elif dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.repr}
+    else:
+        fields = getattr(value, "__dict__", {})
+    return (f"{name}={_spell(item, depth)}" for name, item in fields.items() if is_name(name) and name[:1] != "_")
+
+
+def _spell_key(key: object, depth: int) -> str:
+    return repr(key) if type(key) is str and is_name(key) else _spell(key, depth)
+
+
+def _size(text: str | bytes | bytearray) -> str:
+    unit = "character" if isinstance(text, str) else "byte"
+    return f"{len(text):,} {unit}{'' if len(text) == 1 else 's'}"
+
+
+def _mark(text: str | bytes) -> str:
+    """With the key, nobody can test a guess against it. Without, it is so short that one guess in 256 fits."""
+    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
+    return hashlib.blake2b(data, key=_key, digest_size=4 if _key else 1).hexdigest()
