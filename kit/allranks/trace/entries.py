@@ -294,6 +294,21 @@ class Nan(Entry, tag="nan", frozen=True):
     obstacle: str = ""  # why the replay could not go on, or not enter the operation
 
 
+class NanMessage(Entry, tag="nan_message", frozen=True):
+    """Under --nans: the first MPI call in a rank's cell whose data holds a NaN."""
+
+    cell: CellNumber
+    call: str  # such as Allreduce
+    data: str  # such as f64[2]
+    frames: tuple[Frame, ...] = ()
+    number: int = 0  # among the rank's sending calls of mpi4py in this cell, from 1
+    nans: int = 0
+    size: int = 0  # how many floats the data holds
+    first: int = 0  # the position of the first NaN among those
+    is_received: bool = False  # it came out of the call, and did not go in
+    sent_infinity: bool = False  # to a reduction, out of which the NaN came
+
+
 class Problem(Entry, tag="problem", frozen=True):
     """Something that the trace lacks, to be told with the verdict."""
 
@@ -336,5 +351,5 @@ class Variables(Entry, tag="variables", frozen=True):
 
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
-    | Aftermath | Variables | Join | Exit | Stop | Digests | Nan
+    | Aftermath | Variables | Join | Exit | Stop | Digests | Nan | NanMessage
 )  # fmt: skip
