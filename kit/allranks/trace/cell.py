@@ -95,6 +95,7 @@ class Cell:
     ranks: dict[int, RankCell]
     tables: Tables
     idle: frozenset[int] = frozenset()  # left out by --ranks
+    damaged: frozenset[int] = frozenset()  # left out of `ranks`, since their stored files cannot be trusted
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`

@@ -81,6 +81,7 @@ class Join(Entry, tag="join", frozen=True):
     limit: float | None = None  # the seconds after which the call gives up
     state: str = "entered"  # or done, or failed
     formed_size: int | None = None  # of a job that has formed at the same coordinator, without this process
+    untraced: bool = False  # the process has joined, but its calls of this runtime are not recorded
 
     def after(self, earlier: Join | None) -> Join:
         """What holds once this entry follows another. The agent adds `formed_size` to a copy, which may be stale."""
