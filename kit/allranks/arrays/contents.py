@@ -26,7 +26,7 @@ class Content(NamedTuple):
 
 
 def content_of(value: object, *, most_bytes: float = math.inf) -> Content:
-    reader = _Reader(most_bytes)
+    reader = Reader(most_bytes)
     try:
         return Content(reader.digest(value), reader.has_shards)
     except IncomparableError:
@@ -35,10 +35,10 @@ def content_of(value: object, *, most_bytes: float = math.inf) -> Content:
         raise IncomparableError(str(error).partition("\n")[0] or type(error).__name__) from None
 
 
-class _Reader:
+class Reader:
     """Takes values apart as pickle does. Pickle's own bytes depend on the order of sets and on what is shared."""
 
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, most_bytes: float = math.inf) -> None:
         self.has_shards = False
         self._bytes_left = most_bytes
         self._known: dict[int, tuple[object, str]] = {}  # holds each value, so that its id is not used again
@@ -48,13 +48,13 @@ class _Reader:
             return _hash(repr(value))
         if id(value) not in self._known:
             self._known[id(value)] = value, "itself"
-            self._known[id(value)] = value, _hash(repr((type(value).__qualname__, self._describe(value))))
+            self._known[id(value)] = value, _hash(repr((type(value).__qualname__, self.describe(value))))
         return self._known[id(value)][1]
 
-    def _describe(self, value: Any) -> object:
+    def describe(self, value: Any) -> object:
         kind = type(value)
         if kind is np.ndarray or is_jax_array(value):
-            return self._array(value)
+            return self.array(value)
         if kind in (list, tuple):
             return value if SCALARS.issuperset(map(type, value)) else list(map(self.digest, value))
         if isinstance(value, set | frozenset):
@@ -67,7 +67,7 @@ class _Reader:
             return without_addresses(repr(value))
         return self.digest(_parts(value))
 
-    def _array(self, array: Any) -> object:
+    def array(self, array: Any) -> object:
         if is_sharded(array):
             self.has_shards = True
             return array.shape, str(array.dtype)

@@ -96,12 +96,16 @@ def state_of(variable: Any, most_bytes: float) -> State:
         digest, has_shards = content_of(variable, most_bytes=most_bytes)
     except IncomparableError:
         return State(None)
-    shown = ""
+    return State(digest, in_brief(variable), has_shards, is_array(variable))
+
+
+def in_brief(variable: Any) -> str:
+    """A number or a length, and nothing for other values."""
     if type(variable) in (list, tuple, dict, set):
-        shown = f"length {len(variable)}"
-    elif type(variable) in (bool, int, type(None)):
-        shown = _text(variable)
-    elif isinstance(variable, float) or (is_array(variable) and not variable.shape):
+        return f"length {len(variable)}"
+    if type(variable) in (bool, int, type(None)):
+        return _text(variable)
+    if isinstance(variable, float) or (is_array(variable) and not variable.shape):
         with contextlib.suppress(TypeError, ValueError):  # a string, or a random key
-            shown = f"{local_values(variable).item():.6g}"
-    return State(digest, shown, has_shards, is_array(variable))
+            return f"{local_values(variable).item():.6g}"
+    return ""

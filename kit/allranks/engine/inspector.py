@@ -16,6 +16,7 @@ from IPython.utils.capture import capture_output
 
 from allranks.arrays import copies, inspection, leaves, pieces
 from allranks.engine import cells
+from allranks.engine.baseline import Baseline
 from allranks.engine.pushed import Pushed
 from allranks.engine.requests import answers
 from allranks.errors import AllranksError, Refused
@@ -29,6 +30,7 @@ class Inspector:
     def __init__(self, shell: Any, tracer: Tracer) -> None:
         self._shell, self._tracer = shell, tracer
         self._pushed = Pushed(shell.user_ns)
+        self.baseline = Baseline(shell.user_ns)
         self.failing: dict[str, object] = {}  # the local variables where the last cell failed
 
     def _leaves(self, expression: str, wanted: Literal["public", "everything"] = "public") -> variables.Leaves[object]:
@@ -106,6 +108,10 @@ class Inspector:
             known = (name for name in request.names if name in namespace)
             states = {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}
         return variables.Leaves(states, [])
+
+    @answers(variables.GetChanges)
+    def changes(self, request: variables.GetChanges) -> variables.Leaves[variables.Change]:
+        return variables.Leaves(self.baseline.changes(), [])
 
     @answers(variables.Pack)
     def pack(self, request: variables.Pack) -> bytes:

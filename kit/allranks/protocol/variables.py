@@ -128,6 +128,30 @@ class GetStates(EngineRequest[Leaves[State]], frozen=True):
     most_bytes: float = math.inf
 
 
+class Glimpse(msgspec.Struct, frozen=True):
+    """What can be told of a variable quickly, and without running its code."""
+
+    digest: str | None  # None if it is too large, or out of reach
+    shown: str = ""  # a number, or a length
+    is_immutable: bool = False
+    has_iterator: bool = False  # so merely reading it may change it
+    # Parts that the digest leaves out:
+    has_shards: bool = False
+    has_large_arrays: bool = False  # of JAX
+    has_communicator: bool = False
+
+
+class Change(msgspec.Struct, frozen=True):
+    """A variable before and after the last cell; None where it was not defined."""
+
+    before: Glimpse | None = None
+    after: Glimpse | None = None
+
+
+class GetChanges(EngineRequest[Leaves[Change]], frozen=True):
+    """Of the global variables that the last cell names, also in the functions and classes that it uses."""
+
+
 class Pack(EngineRequest[bytes], frozen=True):
     name: str
 
