@@ -1,4 +1,7 @@
-"""Run code on all ranks of a JAX or MPI job, and name the first place where they disagree."""
+"""Run code on all ranks of a JAX or MPI job, and name the first place where they disagree.
+
+PYTEST_DONT_REWRITE: under `allranks record -m pytest` this package is imported first, which pytest would warn of.
+"""
 
 from __future__ import annotations
 

@@ -108,6 +108,12 @@ def test_a_module_gets_its_arguments_and_its_error_is_the_verdict(tmp_path):
     assert allranks.load(tmp_path / "trace").summary == "rank 0 raised ValueError: ['--abort']"
 
 
+def test_pytest_has_nothing_to_warn_of(tmp_path):
+    (tmp_path / "test_job.py").write_text("def test_nothing(): pass\n")
+    result = command("record", "--out", "trace", "-m", "pytest", "-q", "-W", "error", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_the_script_as_it_would_without_us(tmp_path, number):
     (tmp_path / "job.py").write_text("import time\nprint(flush=True)\ntime.sleep(600)\n")
