@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -12,13 +11,12 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 
+from allranks.agent.ptrace import allow_reading_by
 from allranks.channel import Channel
-from allranks.log import tolerate
 from allranks.protocol.rank import WatchMe
 from allranks.trace.writer import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless by default, and used by neither MPI nor Slurm
-_PR_SET_PTRACER = 0x59616D61
 # Prints the pid of its arguments' process, and exits. The shell would give a background job no stdin.
 _IN_BACKGROUND = ["/bin/sh", "-c", 'exec 9<&0; "$@" <&9 9<&- >/dev/null & echo $!', "sh"]
 
@@ -59,9 +57,7 @@ class AgentProcess:
         if self.handles_faults:
             faulthandler.enable(self._faults, all_threads=False)
         faulthandler.register(STACK_SIGNAL, self._dumps)
-        # Where Yama restricts ptrace, this lets our own py-spy in.
-        with tolerate("allow the agent to read stacks", AttributeError, OSError):
-            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(self.pid), 0, 0, 0)
+        allow_reading_by(self.pid)
 
     def stop_dumping_stacks(self) -> None:
         """Give faulthandler back to the program, and close the files to which it wrote."""
