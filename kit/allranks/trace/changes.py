@@ -15,7 +15,8 @@ from typing import NamedTuple
 from allranks.trace import records
 from allranks.trace.records import HEADER, HEADER_SIZE, OFFSET, RECORD, State, slot_at
 
-_OPEN_STATE = re.compile(b"[%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
+# A record whose state is still 0 is being written, so it is read again too.
+_OPEN_STATE = re.compile(b"[\0%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
 
 
 class Change(NamedTuple):
@@ -60,17 +61,26 @@ class _RingTail:
     def count(self) -> int:
         """Return the number of records ever written."""
         *_, count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
-        return int(count)
+        return max(int(count), self._records_sent)
 
     def changes(self) -> list[Change]:
-        header = os.pread(self._fd, HEADER_SIZE, 0)
-        *_, capacity, count = HEADER.unpack_from(header)
+        header = bytearray(os.pread(self._fd, HEADER_SIZE, 0))
+        *layout, capacity, count = HEADER.unpack_from(header)
+        count = self._checked(count, capacity)
+        HEADER.pack_into(header, 0, *layout, capacity, count)
         changes = self._updated_records() + self._new_records(capacity, count)
         if count != self._records_sent or self._header_due:
-            changes.append(Change(self._name, 0, header))
+            changes.append(Change(self._name, 0, bytes(header)))
         self._records_sent = count
         self._header_due = False
         return changes
+
+    def _checked(self, count: int, capacity: int) -> int:
+        """A count may be read while it changes or, on some CPUs, before its record. Then the next look gets it."""
+        if count <= self._records_sent:
+            return self._records_sent
+        newest = int.from_bytes(os.pread(self._fd, 8, slot_at(count, capacity)), "little")
+        return count if newest >= count else self._records_sent
 
     def _updated_records(self) -> list[Change]:
         changes = []

@@ -11,7 +11,6 @@ import json
 import mmap
 import os
 import resource
-import struct
 import tempfile
 import threading
 from collections.abc import Callable
@@ -26,8 +25,7 @@ from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD
 
 JOURNAL_LIMIT = 256 << 20
 
-_WORD = struct.Struct("<Q")
-_FLAGS = struct.Struct("<H")
+_COUNT_WORD = records.COUNT_AT // 8
 _ENTERED, _END, _STATE, _FLAGS_AT = OFFSET["entered"], OFFSET["end"], OFFSET["state"], OFFSET["flags"]
 
 
@@ -47,10 +45,15 @@ class Ring:
             capacity = max(1, min(capacity, (largest_file - HEADER_SIZE) // RECORD.size))
         self.fd = anonymous_file()
         os.ftruncate(self.fd, HEADER_SIZE + capacity * RECORD.size)
-        self.memory = mmap.mmap(self.fd, 0)
+        self._use(mmap.mmap(self.fd, 0))
         records.HEADER.pack_into(self.memory, 0, records.MAGIC, records.FORMAT, RECORD.size, capacity, 0)
         self.capacity = capacity
         self.count = 0
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self.memory = memory
+        # What a reader may be looking at is stored through these. `pack_into` clears its target before it fills it.
+        self._words, self._shorts = memoryview(memory).cast("Q"), memoryview(memory).cast("H")
         self._lock = threading.RLock()
 
     def append(
@@ -77,38 +80,36 @@ class Ring:
                 operation, site, count, cell, NOBODY, 0, 0, 0, thread >> 12 & 0xFFFFFFFF, NOBODY, kind, state, flags,
             )  # fmt: skip
             self.count = serial
-            _WORD.pack_into(self.memory, records.COUNT_AT, serial)
+            self._words[_COUNT_WORD] = serial
         return serial
 
     def advance(self, serial: int, state: int, flags: int = 0) -> None:
         """Move a record to a later state, unless the ring has overwritten it."""
         if self.count - serial >= self.capacity:
             return
-        memory = self.memory
         at = HEADER_SIZE + (serial - 1) % self.capacity * RECORD.size
         if state != records.State.PENDING:
-            _WORD.pack_into(memory, at + (_ENTERED if state == records.State.ENTERED else _END), time_ns())
+            self._words[(at + (_ENTERED if state == records.State.ENTERED else _END)) // 8] = time_ns()
         if flags:
             self.add_flags(serial, flags)
-        memory[at + _STATE] = state
+        self.memory[at + _STATE] = state
 
     def add_flags(self, serial: int, flags: int) -> None:
         if self.count - serial < self.capacity:
             at = records.slot_at(serial, self.capacity) + _FLAGS_AT
-            _FLAGS.pack_into(self.memory, at, _FLAGS.unpack_from(self.memory, at)[0] | flags)
+            self._shorts[at // 2] |= flags
 
     def set_group(self, serial: int, group: int, signature: int) -> None:
         """For a record that was appended before these were known. A reader goes by the group, so that comes last."""
         if self.count - serial < self.capacity:
             at = records.slot_at(serial, self.capacity)
-            _WORD.pack_into(self.memory, at + records.OFFSET["signature"], signature)
-            _WORD.pack_into(self.memory, at + records.OFFSET["group"], group)
+            self._words[(at + OFFSET["signature"]) // 8] = signature
+            self._words[(at + OFFSET["group"]) // 8] = group
 
     def detach(self) -> None:
         """Write to private memory from now on. C code may hold the old address, so that stays mapped."""
         self._shared = self.memory
-        self.memory = mmap.mmap(-1, len(self.memory))
-        self._lock = threading.RLock()
+        self._use(mmap.mmap(-1, len(self.memory)))
 
 
 class Journal:
