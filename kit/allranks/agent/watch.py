@@ -15,6 +15,7 @@ import psutil
 
 from allranks.agent import stacks
 from allranks.agent.memory import MemoryKills
+from allranks.agent.messages import RuntimeMessages
 from allranks.channel import CLOSED, Channel
 from allranks.log import tolerate
 from allranks.probes.frames import register_source
@@ -26,7 +27,6 @@ from allranks.trace.last_words import is_fatal
 from allranks.trace.writer import Journal
 from allranks.trace.xla_messages import is_runtime_message
 
-_MOST_MESSAGES = 1000
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
 _NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")
 _SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
@@ -68,7 +68,7 @@ class Watch:
         self.stopped = False
         self._faults, self._dumps = rank.faults, rank.dumps
         self._keeper = None if keeper is None else Channel.inherited(keeper)
-        self._messages = 0
+        self.messages = RuntimeMessages(self.status)
         self._memory_kills = MemoryKills()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
@@ -106,6 +106,8 @@ class Watch:
         return psutil.STATUS_RUNNING
 
     def changes(self) -> list[Change]:
+        if self.dead:
+            self.messages.write_held()
         changes = self.tail.changes()
         for change in changes:
             if change.file != records.TABLES:
@@ -126,14 +128,14 @@ class Watch:
         functions: tuple[str, ...] = ()
         if native and not self.stopped:  # unwinding stops the process and resumes it, which would thaw a frozen one
             functions = stacks.native_stack(self.pid)
+        self.messages.write_held()
         self.status.add(Stack(time.time_ns(), threads, functions, cores))
 
     def read_stderr(self, data: bytes, *, shared: bool = False) -> None:
         """Keep the warnings of XLA and GPU libraries, and the words with which a runtime ends a process."""
         for line in data.decode(errors="replace").split("\n"):
-            if self._messages < _MOST_MESSAGES and (is_runtime_message(line) or is_fatal(line)):
-                self._messages += 1
-                self.status.add(Message(time.time_ns(), line.strip()[:600], shared))
+            if is_runtime_message(line) or is_fatal(line):
+                self.messages.add(Message(time.time_ns(), line.strip()[:600], shared))
 
     def read_stdout(self, data: bytes, *, shared: bool = False) -> None:
         """NCCL warns there. All else is the program's own text, whatever it looks like."""

@@ -167,6 +167,7 @@ class RecordingAgent:
             watch.status.add(Stop(time.time_ns(), "the process could no longer add to it"))
         if last:
             self._stderr.catch_up()
+            watch.messages.write_held()
         if watch.dead and not self._milestones.has_ended:
             self._stderr.read_end_of_file()
         # A death after SIGTERM is no crash. The signal alone ends nothing: a job may go on to a checkpoint.

@@ -70,10 +70,14 @@ class Messages:
             self.standing.append(line)
             return
         self.withdrawn += 1
-        found = self._remove_warning(line, (_THREAD, _ID, _SUBJECT))
+        self.withdraw(line)
+
+    def withdraw(self, withdrawal: str) -> bool:
+        """Return whether the line withdraws a standing warning."""
+        if self._remove_warning(withdrawal, (_THREAD, _ID, _SUBJECT)):
+            return True
         # A rendezvous ends for all of its threads, so its name is enough if the thread's own warning is lost.
-        if not found and _SUBJECT.search(line):
-            self._remove_warning(line, (_SUBJECT,))
+        return bool(_SUBJECT.search(withdrawal)) and self._remove_warning(withdrawal, (_SUBJECT,))
 
     def _remove_warning(self, withdrawal: str, fields: Sequence[re.Pattern[str]]) -> bool:
         """Remove the latest warning that agrees with the withdrawal on these fields. Return whether there was one."""

@@ -1,0 +1,52 @@
+"""Add the runtime's warnings and last words to a rank's trace, which must not grow with a noisy job's age."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+
+from allranks.trace.entries import Message
+from allranks.trace.last_words import is_fatal
+from allranks.trace.writer import Journal
+from allranks.trace.xla_messages import Messages, is_withdrawal
+
+_WRITTEN_AT_ONCE = 1000
+_HELD = 50
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.left = _WRITTEN_AT_ONCE
+        self.held: deque[Message] = deque(maxlen=_HELD)
+
+
+class RuntimeMessages:
+    """The first messages are written at once. After those, the latest are held until something is wrong."""
+
+    def __init__(self, status: Journal) -> None:
+        self._status = status
+        self._fatal, self._warnings = _Budget(), _Budget()  # apart, so that no flood of warnings pushes last words out
+        self._written = Messages()
+        self._lock = threading.Lock()
+
+    def add(self, message: Message) -> None:
+        budget = self._fatal if is_fatal(message.text) else self._warnings
+        with self._lock:
+            if is_withdrawal(message.text) and self._written.withdraw(message.text):
+                self._status.add(message)  # whatever the budget, or its warning would stand for good
+            elif budget.left:
+                budget.left -= 1
+                self._write(message)
+            else:
+                budget.held.append(message)
+
+    def write_held(self) -> None:
+        with self._lock:
+            for message in sorted([*self._fatal.held, *self._warnings.held], key=lambda message: message.time):
+                self._write(message)
+            self._fatal.held.clear()
+            self._warnings.held.clear()
+
+    def _write(self, message: Message) -> None:
+        self._written.add(message.text)
+        self._status.add(message)
