@@ -266,5 +266,7 @@ def test_the_shim_compiles_without_a_warning(compiler, library, tmp_path):
         "shim_build.compile_shim(sys.argv[1:], mpi_library.load_library(), pathlib.Path('shim.so').absolute())"
     )
     env = os.environ | {"MPI4PY_LIBMPI": library}
-    subprocess.run([sys.executable, "-c", build, found, "-Wall", "-Werror"], cwd=tmp_path, env=env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", build, found, "-Wall", "-Wshadow", "-Werror"], cwd=tmp_path, env=env, check=True
+    )
     assert (tmp_path / "shim.so").exists()

@@ -95,7 +95,6 @@ class Mpi4pyCalls:
         is_buffer = name[0].isupper()
         inner = functools.partial(self._call_pickled, name, method) if name in _PICKLED else method
 
-        @functools.wraps(method)
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
             flags = self._recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):

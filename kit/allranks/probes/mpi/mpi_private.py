@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import importlib
 import itertools
@@ -39,18 +40,24 @@ def reduction_name(op: object) -> str:
 
 
 def replace_method(patches: Patches, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
-    """mpi4py's types refuse setattr, and objects such as COMM_WORLD exist before any subclass could."""
+    """Put `wrap(method)` in its place, with the method's name, docstring and signature.
+
+    mpi4py's types refuse setattr, and objects such as COMM_WORLD exist before any subclass could.
+    """
     table = gc.get_referents(cls.__dict__)[0]
 
     def put(method: object) -> None:
         table[name] = method
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
+    def wrapped(method: Method) -> Method:
+        return functools.update_wrapper(wrap(method), method)
+
     original = table[name]
     if isinstance(original, classmethod):
-        put(classmethod(wrap(original.__func__)))
+        put(classmethod(wrapped(original.__func__)))
     else:
-        put(wrap(original))
+        put(wrapped(original))
     patches.on_undo(lambda: put(original))
 
 

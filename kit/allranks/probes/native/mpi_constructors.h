@@ -99,8 +99,8 @@ UNTRACED_CALL(Comm_create_from_group, ,
               (MPI_Group group, const char *tag, MPI_Info info, MPI_Errhandler handler, MPI_Comm *made),
               group, tag, info, handler, made)
 UNTRACED_CALL(Intercomm_create_from_groups, ,
-              (MPI_Group own, int leader, MPI_Group other, int remote, const char *tag, MPI_Info info,
-               MPI_Errhandler handler, MPI_Comm *made), own, leader, other, remote, tag, info, handler, made)
+              (MPI_Group group, int leader, MPI_Group other, int remote, const char *tag, MPI_Info info,
+               MPI_Errhandler handler, MPI_Comm *made), group, leader, other, remote, tag, info, handler, made)
 UNTRACED_CALL(Session_finalize, , (MPI_Session *session), session)
 
 /* Files, windows and persistent requests may go on using a communicator that the program has freed. */
