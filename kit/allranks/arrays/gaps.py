@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from allranks.trace.entries import Values
+from allranks.trace.privacy import public_path
 from allranks.trace.ranges import spell
 
 MOST_SAMPLED = 8  # versions of one array
@@ -27,7 +28,7 @@ def describe(cell: int, path: str, sides: Sequence[Sequence[int]], copies: Seque
         where = "differs, at" if count == 1 else "differ, the first at"
         difference = f"{count:,} of {first.size:,} elements {where} [{index}]; {difference}"
     samples = tuple(_sample(copy, start) for copy in copies)
-    return Values(cell, path, tuple(map(spell, sides)), samples, difference)
+    return Values(cell, public_path(path), tuple(map(spell, sides)), samples, difference)
 
 
 def largest_difference(a: np.ndarray, b: np.ndarray) -> float:

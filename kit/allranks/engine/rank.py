@@ -41,6 +41,7 @@ from allranks.probes.tracer import Tracer
 from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.rank import OrderDone, StartRelay
+from allranks.trace import privacy
 from allranks.trace.entries import Frame, Return, Variables
 
 _current: Rank | None = None
@@ -118,6 +119,7 @@ class Rank:
         self.joined = True
         if request.verbose:  # ssh and attached engines do not inherit the notebook's environment
             be_verbose()
+        privacy.use_key(request.key)
         tracer.recorder.identify(request.rank, request.size)
         self._start_agent(request)
         if request.owned:

@@ -15,6 +15,7 @@ from allranks.probes.jax.launches import settle
 from allranks.probes.jax.private import distributed
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
+from allranks.trace.privacy import conceal
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Operation
 
@@ -72,7 +73,7 @@ class Coordination:
     def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
         flags = Flag.PEEK if key in self._recent_keys else 0  # reading a key again is polling, and no progress
         self._recent_keys.append(key)
-        serial = self._record(Kind.KEY, f"wait for key {key!r}", State.ENTERED, flags=flags)
+        serial = self._record(Kind.KEY, f"wait for key {conceal(key)}", State.ENTERED, flags=flags)
         sliced = self._recorder.voter and get_ident() == self._recorder.thread
         return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
 
@@ -117,10 +118,14 @@ def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> C
 
 def _in_slices(get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
     deadline = time.monotonic() + timeout_in_ms / 1000
-    while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
-        try:
-            return get(key, _SLICE_MS)
-        except RuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise
+    try:
+        while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
+            try:
+                return get(key, _SLICE_MS)
+            except RuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+    except KeyboardInterrupt as interrupt:
+        interrupt.__context__ = None  # the end of a slice is no error of the program's, and quotes the key
+        raise
     return get(key, timeout_in_ms if timeout_in_ms <= _SLICE_MS else max(left, 1))

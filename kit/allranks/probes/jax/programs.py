@@ -21,6 +21,7 @@ from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
 from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.packing import pack
+from allranks.trace.privacy import public_path
 from allranks.trace.records import Kind, digest
 from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation, bare_name
@@ -166,7 +167,7 @@ def _readable_name(name: str, frame: Frame | None) -> str:
 def _parameters(text: str) -> list[tuple[str, str]]:
     """The entry computation's parameters, with the shape that each has on one device."""
     found = sorted(_PARAMETER.findall(text[text.find("\nENTRY ") :]), key=lambda match: int(match[2]))
-    return [(given.replace("\\", "") or name, shape) for name, shape, _, given in found]
+    return [(public_path(given.replace("\\", "") or name), shape) for name, shape, _, given in found]
 
 
 def _shardings(executable: Executable, parameters: list[tuple[str, str]], device_count: int) -> Shardings:

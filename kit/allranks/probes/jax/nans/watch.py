@@ -32,6 +32,7 @@ from allranks.probes.jax.private.jaxprs import JaxprCall, JitHooks
 from allranks.probes.jax.programs import Program
 from allranks.probes.patching import Patches
 from allranks.trace.entries import Nan, Problem
+from allranks.trace.privacy import public_path
 from allranks.trace.records import Kind
 
 _PROGRESS_SECONDS = 2.0
@@ -196,7 +197,7 @@ def _with_origin(entry: Nan, origin: Origin) -> Nan:
         is_here=origin.is_here,
         operation=origin.operation,
         within=origin.context.function.strip("_"),
-        argument=origin.argument,
+        argument=public_path(origin.argument),
         origin=places[0] if places else None,
         passes=origin.context.passes,
         is_in_gradient=origin.is_in_gradient,
