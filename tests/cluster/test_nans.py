@@ -118,6 +118,81 @@ def test_what_the_program_asks_for_is_innocent(ranks, source):
     ranks.healthy(source, nans=True)
 
 
+def test_weights_that_an_earlier_run_spoiled_are_not_taken_for_missing_data(ranks):
+    ranks.healthy("""
+train = jax.jit(lambda w, x: w + jnp.log(x).mean())
+w = jax.device_put(jnp.ones(3), whole)
+spoiled, batch = train(w, x), spread([np.nan])
+""")
+    report = ranks.run("train(spoiled, abs(x))", nans=True)
+    assert "w brings a NaN" in report.summary
+    assert "set it up again" in words(report)
+    assert "missing values" not in words(report)
+    assert "missing values" in words(ranks.run("train(w, batch)", nans=True))
+    report = ranks.run("w = jax.device_put(jnp.ones(3), whole)\ntrain(w, x)", nans=True)
+    assert report.summary == "a NaN arises on rank 1, in log"
+
+
+def test_what_a_function_of_jaxs_masks_outside_jit_is_innocent(ranks):
+    source = """
+from jax.scipy import special, stats
+zeros = jnp.zeros(2)
+for _ in range(2):
+    assert special.xlogy(0.0, 0.0) == special.xlog1py(0.0, -1.0) == special.entr(0.0) == 0
+    special.rel_entr(zeros, zeros), special.kl_div(zeros, zeros), special.xlogy(0 * x, x).sum()
+    stats.gamma.logpdf(-1.0, 2.0), stats.poisson.logpmf(0, 0.0), stats.beta.logpdf(2.0, 2.0, 2.0)
+    jax.nn.softmax(zeros, where=zeros > 0), jax.nn.softmax(x, where=x > 9)
+    jax.vmap(special.xlogy)(zeros, zeros), jax.grad(special.xlogy, 1)(0.0, 1.0)
+import sys
+assert sys.getprofile() is None
+"""
+    assert ranks.healthy(source, nans=True).notes == []
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("special.xlogy(abs(x), x)", "a NaN arises on rank 1, in log within xlogy"),
+        ("jax.vmap(special.xlogy)(jnp.ones(1), jnp.full(1, 1.0 - 2 * (rank == 1)))", "a NaN arises on rank 1, in log"),
+        ("special.xlogy(1.0, float(rank != 1))", "an infinity arises on rank 1, in log within xlogy"),
+        ("jnp.where(x > 0, jnp.log(x), 0)", "a NaN arises on rank 1, in log"),
+        ("jax.grad(jnp.linalg.norm)(jnp.full(2, float(rank != 1)))", "arises on rank 1, in div"),
+    ],
+)
+def test_what_such_a_function_returns_is_judged(ranks, call, expected):
+    report = ranks.run(f"from jax.scipy import special\n{call}\nwent_on = rank", nans=True)
+    assert (report.cause, report.culprits, report.site.line) == ("nan", [1], 2), str(report)
+    assert expected in report.summary
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def update(r): r[...] = jnp.log(r[...])\njax.jit(update)(r)",
+        "def update(): r[...] += jnp.log(r[...] + 0 * r[...].sum())\njax.jit(update)()",
+        "def update(y): t = jax.new_ref(y); t[...] = jnp.log(t[...]); return t[...]\njax.jit(update)(x)",
+    ],
+)
+def test_a_nan_that_is_written_to_a_ref_is_found_at_that_launch(ranks, source):
+    ranks.healthy("r = jax.new_ref(x)")
+    report = ranks.run(source, nans=True)
+    assert (report.summary, report.site.line) == ("a NaN arises on rank 1, in log", 1), str(report)
+    assert ranks.pull("nan_inputs[0].addressable_data(0).tolist() if rank == 1 else None")[1] == [1, -2]
+
+
+def test_a_ref_may_be_filled_with_nans_on_purpose(ranks):
+    source = "r = jax.new_ref(jnp.full(3, jnp.nan))\nfor i in range(2): r[i] = 1.0\nr[0] = jnp.nan\njnp.nanmean(r[...])"
+    ranks.healthy(source, nans=True)
+
+
+def test_parameters_that_were_replicated_by_device_put_are_checked_like_any_other(ranks):
+    ranks.healthy("w = jax.device_put(jnp.ones(3), whole)\ntrain = jax.jit(lambda w, x: w * jnp.log(x).mean())")
+    assert ranks.healthy("train(w, abs(x))", nans=True).notes == []
+    assert ranks.run("train(w, x)", nans=True).summary == "a NaN arises on rank 1, in log"
+    report = ranks.run("if rank == 1: w = jax.make_array_from_process_local_data(whole, np.zeros(3, 'f'))")
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
+
+
 def test_a_nan_that_the_replay_cannot_reach_names_the_launch(ranks):
     source = """
 from jax.experimental import io_callback

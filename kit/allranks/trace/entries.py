@@ -279,13 +279,14 @@ class Nan(Entry, tag="nan", frozen=True):
     cell: CellNumber
     time: Time
     function: str
-    number: int  # among this function's launches in the cell, from 1
+    number: int  # among this function's launches in the cell, from 1; 0 for a function of JAX's that makes several
     kind: str  # NaN or infinity
     frames: tuple[Frame, ...] = ()  # of the launch
     state: str = "done"
     is_here: bool = False  # it arose in this rank's shards; where that is unknown, their results hold it
     # Its source, if the replay found one: an argument, or an operation.
     argument: str = ""
+    is_leftover: bool = False  # that argument was computed before this cell
     operation: str = ""
     within: str = ""  # the function of JAX's that the operation is part of
     origin: Frame | None = None

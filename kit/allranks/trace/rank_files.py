@@ -51,7 +51,7 @@ class RankFiles:
             self._current_cell = entry.cell
         self._entries[type(entry)].append(entry)
         self._cells[type(entry)].append(self._current_cell)
-        if isinstance(entry, Begin | Return | End | Cut | Aftermath | entries.Variables):
+        if isinstance(entry, Begin | Return | End | Cut | Aftermath | entries.Variables | entries.NanMessage):
             self._of_cell.setdefault((type(entry), entry.cell), entry)
 
     @property
@@ -100,6 +100,7 @@ def rank_cell(rank: int, seen: RankFiles, rings: list[Contents], number: int, pa
         plans=tuple(seen.up_to_cell(entries.Plan, number)),
         digests=seen.during_cell(entries.Digests, number),
         nan=next(reversed(seen.during_cell(entries.Nan, number)), None),
+        nan_message=seen.of_cell(entries.NanMessage, number),
         variables=seen.of_cell(entries.Variables, number),
         overwritten=any(ring.unread or _begins_inside(ring.events, number) for ring in rings),
         unread=sum(ring.unread for ring in rings),

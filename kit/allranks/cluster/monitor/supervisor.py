@@ -32,7 +32,7 @@ from allranks.protocol.agent import (
     TakeStacks,
 )
 from allranks.protocol.engine import CellResult
-from allranks.trace.entries import Cut, Return
+from allranks.trace.entries import Cut, NanMessage, Return
 from allranks.trace.records import Flag, Halt, Kind, State
 from allranks.views.text import NOTICE_SECONDS, notice_text
 
@@ -147,7 +147,8 @@ class Supervisor:
     def _has_failed(self) -> bool:
         with self._agents.changed:
             endings = [seen.of_cell(Return, self.number) for seen in self._agents.run.ranks.values()]
-        return any(ending and ending.error for ending in endings) or self._has_died()
+            has_nan = any(seen.of_cell(NanMessage, self.number) for seen in self._agents.run.ranks.values())
+        return any(ending and ending.error for ending in endings) or has_nan or self._has_died()
 
     def _reason_to_stop(self, verdict: Verdict) -> str:
         """After a failure the others may be saving their work, so they run on until they wait, or until the timeout."""

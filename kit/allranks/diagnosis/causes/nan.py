@@ -1,10 +1,15 @@
-"""`nan`: under --nans, a launch gave a new NaN or infinity. The ranks have replayed it, and say where that arose."""
+"""`nan`: under --nans, a launch gave a new NaN or infinity, or a rank sent a NaN through MPI.
+
+The ranks have replayed the launch, and say where it arose. `nan_messages` judges what they say of their messages.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from allranks.diagnosis.causes import nan_messages
+from allranks.diagnosis.causes.nan_messages import MessageFault
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
 from allranks.trace.entries import Frame, Nan
@@ -17,7 +22,14 @@ _IN_GRADIENT = (
     "a small constant to it."
 )
 _FORWARD = "Keep the operands within the operation's range, for instance with a small constant or a `where` before it."
-_ARGUMENT = "Look at the data, or at the host code that made it. Drop or replace its missing values before this call."
+_ARGUMENT = (
+    "If these are weights or other state, the run that saved them had already gone wrong: start from an earlier "
+    "checkpoint, under --nans. If it is data, drop or replace its missing values before this call."
+)
+_LEFTOVER = (
+    "It held the NaN before this cell began, so this launch did not make it. If an earlier run spoiled it, as a step "
+    "does to weights, set it up again, and repeat that run under --nans to find the operation."
+)
 _UNKNOWN = "Try the function on these inputs in a single process, with jax_debug_nans."
 
 
@@ -26,11 +38,17 @@ class NanFault(Fault):
     entry: Nan
 
 
-def first_nans(evidence: Evidence) -> Iterator[NanFault]:
+def first_nans(evidence: Evidence) -> Iterator[NanFault | MessageFault]:
     cell = evidence.cell
-    # A replay that is still under way may yet find that all was meant.
-    states = (Nan.DONE, Nan.REPLAYING) if cell.cut in ("timeout", "interrupt") else (Nan.DONE,)
-    entries = {rank: seen.nan for rank, seen in cell.ranks.items() if seen.nan and seen.nan.state in states}
+    entries = {rank: seen.nan for rank, seen in cell.ranks.items() if seen.nan and seen.nan.state != Nan.MEANT}
+    # A replay that is still under way may yet find that all was meant, or name the operation behind a message.
+    is_replaying = any(entry.state == Nan.REPLAYING for entry in entries.values())
+    if cell.cut not in ("timeout", "interrupt"):
+        entries = {rank: entry for rank, entry in entries.items() if entry.state == Nan.DONE}
+    if message := nan_messages.first(cell):
+        entries = {rank: entry for rank, entry in entries.items() if entry.operation and rank not in message.echoes}
+        if not entries and (cell.cut or not is_replaying):
+            yield message
     if not entries:
         return
     groups = alike(entries, lambda entry: (entry.function, entry.number, entry.operation, entry.argument, entry.origin))
@@ -52,19 +70,21 @@ def _launch_line(entry: Nan) -> Frame | None:
     return entry.frames[0] if entry.frames else None
 
 
-def explain(evidence: Evidence, fault: NanFault) -> Explanation:
+def explain(evidence: Evidence, fault: NanFault | MessageFault) -> Explanation:
+    if isinstance(fault, MessageFault):
+        return nan_messages.explain(evidence, fault)
     entry = fault.entry
     a_nan = "a NaN" if entry.kind == "NaN" else "an infinity"
     ranks = fault.culprits or tuple(rank for rank, seen in evidence.cell.ranks.items() if seen.nan and seen.nan.is_here)
     on = f"on {label(fault.culprits)}" if fault.culprits else "on all ranks"
     line = _launch_line(entry)
-    launch = f"launch {entry.number:,} of {entry.function}"
+    launch = f"launch {entry.number:,} of {entry.function}" if entry.number else f"a call of {entry.function}"
     details = [f"It reached the results in {launch}" + (f", at {line}  {line.code.strip()}" if line else ".")]
     if entry.argument:
         sides = [Side(ranks, f"{entry.argument}: {entry.operands[0]}", entry.function, line)]
         summary = f"{entry.argument} brings {a_nan} into {entry.function}, {on}"
         details.append("In a notebook, `%ranks pull nan_inputs[0]` gives it.")
-        return Explanation(summary, sides, details, _ARGUMENT)
+        return Explanation(summary, sides, details, _LEFTOVER if entry.is_leftover else _ARGUMENT)
     if not entry.operation:
         sides = [Side(ranks, f"{entry.kind} in the results", entry.function, line)]
         details = [_why_unknown(entry), _PULL.format(what="the launch")]
@@ -73,6 +93,7 @@ def explain(evidence: Evidence, fault: NanFault) -> Explanation:
     if entry.within not in ("", entry.operation):
         operation += f" within {entry.within}"
     sides = [Side(ranks, f"{entry.operation}({', '.join(entry.operands)})", entry.within, fault.site)]
+    details += nan_messages.sent_on(evidence.cell, ranks)
     if entry.passes:
         details.insert(0, f"It arose in {', '.join(entry.passes)}.")
     if entry.operands:

@@ -173,7 +173,11 @@ class Launches:
     def program_of(self, results: Results) -> Program | None:
         """Under --nans: of the launch that has just given these results, unless it communicates nothing."""
         latest, self._latest = self._latest, None
-        return latest[0] if latest and not set(map(id, latest[1])).isdisjoint(map(id, results)) else None
+        if latest is None:
+            return None
+        program, own = latest
+        only_wrote_refs = not own
+        return program if only_wrote_refs or not set(map(id, own)).isdisjoint(map(id, results)) else None
 
     def _launch(self, executable: Executable, call: Callable[..., Results], arguments: tuple[object, ...]) -> Results:
         self.on_python_launch(executable)

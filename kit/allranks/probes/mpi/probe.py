@@ -8,7 +8,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
 from allranks.probes.mpi.mpi4py_calls import Mpi4pyCalls
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Permit, Recorder
+
+if TYPE_CHECKING:
+    from allranks.probes.mpi.nans.watch import MessageWatch
 
 _MOST_COMMUNICATORS = 8192
 _PERMIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
@@ -57,6 +60,7 @@ class MpiProbe:
         self._shim.allranks_configure(cancellable)
         self.is_tracing = False
         self._mpi4py: Mpi4pyCalls | None = None
+        self._nans: MessageWatch | None = None
         self._mpi4jax = Mpi4jaxCalls(self._shim, recorder, sites)
         after_lowering.append(self._mpi4jax.note_plan)
 
@@ -81,6 +85,12 @@ class MpiProbe:
         self._shim.allranks_check_buffers(self._recorder.checks_values, CHECKED_BYTES)
         if self._mpi4py:
             self._mpi4py.begin_cell()
+            if self._recorder.checks_nans and not self._nans:
+                from allranks.probes.mpi.nans.watch import MessageWatch
+
+                self._nans = MessageWatch(self._recorder, self._patches)
+        if self._nans:
+            self._nans.begin_cell()
 
     def end_cell(self) -> None:
         self._shim.allranks_finish_votes()

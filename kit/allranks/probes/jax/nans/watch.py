@@ -9,24 +9,25 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from allranks.arrays.leaves import is_host_data, is_jax_array
+from allranks.arrays.leaves import is_jax_array
 from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
 from allranks.probes import frames
 from allranks.probes.execution import REFUSAL_TEXT
-from allranks.probes.jax.identity import ByArray
 from allranks.probes.jax.launches import Launches
-from allranks.probes.jax.nans import census
+from allranks.probes.jax.nans import census, library
 from allranks.probes.jax.nans.census import Census
-from allranks.probes.jax.nans.origins import Context, Origin, culprit, is_jax_function
-from allranks.probes.jax.nans.replay import CannotRun, Replay, Union
-from allranks.probes.jax.private import dispatching, jaxprs
+from allranks.probes.jax.nans.history import History, Step
+from allranks.probes.jax.nans.origins import Origin, culprit
+from allranks.probes.jax.nans.replay import CannotRun, Replay
+from allranks.probes.jax.private import dispatching, jaxprs, refs
 from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.private.jaxprs import JaxprCall, JitHooks
 from allranks.probes.jax.programs import Program
@@ -52,11 +53,13 @@ class NanWatch:
         self._votes: Counter[int] = Counter()  # by group
         self._tolerated: dict[object, Census] = {}  # by jaxpr: the most that a replay has found to be meant
         self._unchecked: set[int] = set()  # executables
-        self._meant: ByArray[bool] = ByArray()
+        self._history = History(launches.values.host_data)
+        self._returns = library.Returns()
         self.operands: tuple[Any, ...] = ()  # of the operation at which the last cell stopped
 
     def install(self, patches: Patches) -> None:
         self._hooks.install(patches)
+        refs.hook_creation(patches, self._history.note_copy)
         self._launches.on_python_launch = self._note_unchecked
         self._launches.needs_python = lambda key: self._is_on and key not in self._hooks.fast_keys
 
@@ -64,6 +67,7 @@ class NanWatch:
         self.operands = ()
         for each in (self._numbers, self._votes, self._tolerated, self._unchecked):
             each.clear()
+        self._history.begin_cell(is_on=self._recorder.checks_nans)
         if self._is_on != self._recorder.checks_nans:
             self._is_on = self._recorder.checks_nans
             self._hooks.watch_fast_path(self._is_on)
@@ -89,35 +93,68 @@ class NanWatch:
         if not any(map(census.is_inexact, results)):
             return
         peers = program if program and _spans_its_devices(program, results) else None
-        union = functools.partial(self._union, peers) if peers else list
         describe = functools.cache(describe)
         found = census.count_results(results)
-        tolerated = self._tolerated.get(describe().jaxpr, Census()) if any(found) else Census()
-        has_nans, has_infinities = union([found.nans > tolerated.nans, found.infinities > tolerated.infinities])
-        if has_nans or has_infinities:
-            if _only_uploads(describe()):
-                return
-            kind = "NaN" if has_nans else "infinity"
-            entry = Nan(self._recorder.cell, time.time_ns(), name, self._numbers[name], kind, frames.current())
-            self._investigate(describe(), results, replace(entry, is_here=any(found)), union, peers)
-            self._tolerated[describe().jaxpr] = Census(*map(max, found, tolerated))
+        news = self._news(describe().jaxpr, found) if any(found) else [False, False]
+        if peers:
+            news = self._union(peers, news)
+        if not (any(found) or any(news)) or _only_uploads(describe()):
+            return
+        launch = describe()
+        sources = self._history.sources(launch) if any(found) else {}
+        if any(news) or sources:
+            has_nans = news[0] if any(news) else found.nans
+            entry = Nan(self._recorder.cell, time.time_ns(), name, self._numbers[name], _kind(has_nans))
+            entry = replace(entry, frames=frames.current(), is_here=any(found))
+            if peers and any(news):
+                self._investigate(Step(launch, entry, {}), launch.outputs, peers)
+            if sources or not peers:
+                if function := library.current_function():
+                    self._defer(Step(launch, entry, sources, function.f_code.co_name), results, function)
+                    return
+                self._investigate(Step(launch, entry, sources), launch.outputs, None)
+            self._tolerate(launch.jaxpr, found)
         if found.nans:
-            for result in filter(is_jax_array, results):
-                self._meant[result] = True
+            self._history.mark_as_meant(results)
 
-    def _investigate(
-        self, launch: JaxprCall, results: Sequence[Any], entry: Nan, union: Union, peers: Program | None
-    ) -> None:
-        """Returns only if all that is not finite was meant, or may have been."""
-        recorder, kind = self._recorder, entry.kind
+    def _news(self, key: object, found: Census) -> list[bool]:
+        """Whether there are more NaNs, and more infinities, than a replay has found to be meant."""
+        tolerated = self._tolerated.get(key, Census())
+        return [found.nans > tolerated.nans, found.infinities > tolerated.infinities]
+
+    def _tolerate(self, key: object, found: Census) -> None:
+        self._tolerated[key] = Census(*map(max, found, self._tolerated.get(key, Census())))
+
+    def _defer(self, step: Step, results: Sequence[Any], function: FrameType) -> None:
+        self._history.leave_unjudged(step, results)
+        self._returns.expect(function, self._check_returned)
+
+    def _check_returned(self, arrays: list[Any]) -> None:
+        for array in arrays:
+            if not (source := self._history.source(array)):
+                continue
+            step, found = source.step, census.count_results([array])
+            key = step.function, step.launch.jaxpr
+            if any(self._news(key, found)):
+                entry = replace(step.entry, kind=_kind(found.nans))
+                if step.sources:
+                    entry = replace(entry, function=step.function, number=0)
+                self._investigate(step._replace(entry=entry), [source.output], None)
+                self._tolerate(key, found)
+            self._history.mark_as_meant([array])
+
+    def _investigate(self, step: Step, outputs: Sequence[int], peers: Program | None) -> None:
+        """Returns only if all that is not finite in these outputs was meant, or may have been."""
+        recorder, entry, kind = self._recorder, step.entry, step.entry.kind
         recorder.note(replace(entry, state=Nan.REPLAYING))
         is_leader = not peers or recorder.identity is None or recorder.identity.rank == min(peers.ranks)
         progress = _Progress(entry.function, kind) if is_leader else lambda step: None
-        replay = Replay(union, progress, is_alone=peers is None)
+        replay = Replay(functools.partial(self._union, peers) if peers else list, progress, is_alone=peers is None)
         origin, obstacle = None, ""
         try:
             with self._replaying(is_alone=peers is None):
-                taints = [result.taint for result in replay.run(launch.jaxpr, *self._start(replay, launch))]
+                values = self._history.replay(step, replay)
+            taints = [values[output].taint for output in outputs]
             origin = culprit(taints)
             if origin is None and any(taint.nan if kind == "NaN" else taint.infinity for taint in taints):
                 recorder.note(replace(entry, state=Nan.MEANT))
@@ -130,28 +167,19 @@ class NanWatch:
             recorder.note(replace(entry, state=Nan.MEANT))
             recorder.note(Problem(_UNDECIDED.format(name=entry.function, obstacle=obstacle), recorder.cell))
             return
+        if origin and origin.argument:
+            entry = replace(entry, is_leftover=self._history.is_leftover(origin.operands[0]))
         recorder.note(_with_origin(entry, origin) if origin else replace(entry, obstacle=obstacle))
-        self.operands = origin.operands if origin else launch.arguments
+        self.operands = origin.operands if origin else step.arguments
         raise Refused(f"{REFUSAL_TEXT}, since its results are not finite")
-
-    def _start(self, replay: Replay, launch: JaxprCall) -> tuple[list[Any], Context]:
-        if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
-            raise CannotRun("the launch may have changed its own arguments", [])
-        is_of_jax = is_jax_function(launch.jaxpr)
-        names = [*jaxprs.argument_names(launch.jaxpr), *[""] * len(launch.arguments)]
-        arguments = []
-        for index, (name, data) in enumerate(zip(names, launch.arguments)):
-            # As in jnp.where(valid, x, jnp.nan).
-            is_meant = bool(self._meant.get(data)) or (is_of_jax and not is_jax_array(data) and not np.ndim(data))
-            arguments.append(replay.argument(name or f"argument {index}", data, is_meant=is_meant))
-        return arguments, Context().inside(launch.jaxpr)
 
     @contextlib.contextmanager
     def _replaying(self, *, is_alone: bool) -> Iterator[None]:
         dispatching.forget_dispatch()  # or JAX would refuse the very operation that it is still dispatching
         self._recorder.looking, self._recorder.replaying = is_alone, True
         try:
-            yield
+            with jaxprs.untransformed():
+                yield
         finally:
             self._recorder.looking = self._recorder.replaying = False
 
@@ -175,6 +203,10 @@ class _Progress:
         if time.monotonic() > self._due:
             self._due = time.monotonic() + _PROGRESS_SECONDS
             print(f"allranks: replaying {self._name}, at operation {step:,}", file=sys.stderr, flush=True)
+
+
+def _kind(has_nans: int) -> str:
+    return "NaN" if has_nans else "infinity"
 
 
 def _spans_its_devices(program: Program, results: Sequence[Any]) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import jax
 
+from allranks.probes.jax.private import refs
 from allranks.probes.jax.private.imports import jax_module
 from allranks.probes.patching import Patches
 
@@ -16,11 +18,23 @@ _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "cu
 
 
 class JaxprCall(NamedTuple):
-    """A call of a jitted function, once its arguments are flat and its trace is known."""
+    """A call of a jitted function, once its arguments are flat and its trace is known. It holds no refs."""
 
     jaxpr: Any
-    arguments: tuple[Any, ...]
     name: str
+    arguments: tuple[Any, ...]
+    argument_names: Sequence[str]
+    overwritten: Mapping[int, Any]  # by the id of an argument that the call has changed: a copy from before
+    outputs: Sequence[int]  # for each result, its position among those of `jaxpr`
+
+
+def _describe(parameters: Mapping[str, Any], arguments: Sequence[Any], overwritten: Mapping[int, Any]) -> JaxprCall:
+    jaxpr = parameters["jaxpr"]
+    body = opened(jaxpr)[0]
+    outputs: Sequence[int] = range(len(body.outvars))
+    if refs.are_used(jaxpr):
+        jaxpr, arguments, outputs = refs.discharged(jaxpr, arguments, refs.written(jaxpr, arguments))
+    return JaxprCall(jaxpr, parameters["name"], tuple(arguments), body.debug_info.arg_names or (), overwritten, outputs)
 
 
 class _Described(BaseException):
@@ -30,7 +44,8 @@ class _Described(BaseException):
 class JitHooks:
     """Tells of the results of each jitted call, on both dispatch paths. Nothing is donated while `is_wanted()`.
 
-    `on_results` also gets a function that describes the call, which on the C++ path takes a while.
+    The refs that a call writes count among its results. `on_results` also gets a function that describes the call,
+    which on the C++ path takes a while.
     """
 
     def __init__(
@@ -44,20 +59,23 @@ class JitHooks:
 
     def install(self, patches: Patches) -> None:
         def call(*arguments: Any, **parameters: Any) -> Any:
-            described = JaxprCall(parameters["jaxpr"], arguments, parameters["name"])
             if self._only_describe:
-                raise _Described(described)
+                raise _Described(_describe(parameters, arguments, {}))
             if not self._is_wanted():
                 return original(*arguments, **parameters)
+            written = refs.written(parameters["jaxpr"], arguments)
             self.is_calling = True
             try:
+                overwritten = refs.copies(written)
                 outcome = original(*arguments, **parameters | {"donated_invars": (False,) * len(arguments)})
             finally:
                 self.is_calling = False
             results, compiled, *_ = outcome
             if hasattr(_api, "_post_hook_state"):
                 self.fast_keys.add(id(compiled.xla_executable))
-            self._on_results(described.name, results, lambda: described)
+            self._on_results(
+                parameters["name"], [*results, *written], lambda: _describe(parameters, arguments, overwritten)
+            )
             return outcome
 
         original = patches.wrap(jax_module("pjit"), "_pjit_call_impl_python", call)
@@ -95,10 +113,6 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def evaluate(jaxpr: Any, *arguments: Any) -> list[Any]:
     return list(jax.core.eval_jaxpr(*opened(jaxpr), *arguments))
-
-
-def argument_names(jaxpr: Any) -> Sequence[str]:
-    return opened(jaxpr)[0].debug_info.arg_names or ()
 
 
 def source_file(jaxpr: Any) -> str:
@@ -146,6 +160,18 @@ def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Any:
 def concrete(value: Any) -> Any:
     """Within such a body, the array that has each device's value along its first axis."""
     return value.val if isinstance(value, jax.core.Tracer) else value
+
+
+def under_transformations(value: Any) -> Any:
+    """Outside `jit`, the array that a value of `grad`, `vmap` or `shard_map` stands for; else None."""
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "primal" if hasattr(value, "primal") else "val", None)
+    return value
+
+
+def untransformed() -> AbstractContextManager[None]:
+    """Within it, operations run at once, whatever transformation is under way."""
+    return cast("AbstractContextManager[None]", jax_module("core").eval_context())
 
 
 def stack_of(equation: Any) -> list[tuple[str, int, str, int]]:

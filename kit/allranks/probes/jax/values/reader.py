@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from allranks.arrays.checksums import digest_of
 from allranks.arrays.digests import CHECKED_BYTES, fingerprint
-from allranks.arrays.leaves import is_jax_array, plain_array
+from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of
 from allranks.probes.jax.identity import ByArray
+from allranks.protocol.engine import Index
 from allranks.trace.entries import Digest, Role
 
 SMALL = 1024  # elements; such an array is read whatever the budget
@@ -109,7 +110,7 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
         if value.is_fully_replicated:
             by_bounds = {"": value.addressable_data(0)}
         else:
-            by_bounds = {_bounds(shard.index, value.shape): shard.data for shard in value.addressable_shards}
+            by_bounds = {_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
     else:
         value = np.asarray(value)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
@@ -129,9 +130,8 @@ def size_of(value: object) -> int:
     return math.prod(getattr(value, "shape", ()))
 
 
-def _bounds(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
-    bounds = [part.indices(size)[:2] for part, size in zip(index, shape)]
-    if bounds == [(0, size) for size in shape]:
+def _bounds(bounds: Index, shape: tuple[int, ...]) -> str:
+    if bounds == tuple((0, size) for size in shape):
         return ""
     return f"[{', '.join(f'{start}:{stop}' for start, stop in bounds)}]"
 

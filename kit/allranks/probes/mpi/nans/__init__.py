@@ -1,0 +1,1 @@
+"""`--nans` under MPI: find the rank and the call that first send a NaN."""
