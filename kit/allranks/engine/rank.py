@@ -244,6 +244,8 @@ class Rank:
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), cells.interruptible():
             tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+            if not request.begin.is_script:
+                self.inspector.baseline.take(request.source)
             if delays:
                 delays.at(Moment.START, ())
             with self._breakpoints.enabled():
