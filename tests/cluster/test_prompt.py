@@ -11,8 +11,9 @@ import pytest
 from allranks.cluster import post_mortem
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
+from allranks.diagnosis.stragglers import waited_for
 from allranks.errors import AllranksError
-from tests.ranks import allranks, eventually, printers
+from tests.ranks import ALLRANKS, allranks, eventually, printers
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +96,8 @@ def test_peers_of_a_paused_rank_get_no_timeout(ranks):
     assert person.prompts == ["(Pdb rank 1) "]
     assert "ranks 0,2 wait for rank 1 in all-reduce f32[]" in person.answers[0]
     assert (person.report.cause, ranks.pull("y")) == ("none", 12)
+    cell, verdict = ranks.session.look(ranks.session.number)
+    assert waited_for(cell, verdict.evidence.alignments).get(1, 0) < 2.5, "time at the prompt is no slowness"
 
 
 def test_a_collective_runs_only_if_all_its_members_launch_the_same(ranks):
@@ -109,6 +112,18 @@ def test_a_collective_runs_only_if_all_its_members_launch_the_same(ranks):
     assert "they would launch different ones" in different
     assert "rank 0 does not take part" in conditional
     assert (person.report.cause, ranks.pull("y")) == ("none", 1)
+
+
+def test_an_assignment_outlasts_collectives_and_walks_on_the_stack(ranks):
+    source = (
+        "def inner(v, lr, gone):\n    breakpoint()\n    pass\n    return lr, 'gone' in locals(), v.shape\n"
+        "def outer(scale):\n    return *inner(x, 1, 0), scale\ny = outer(1)"
+    )
+    lines = ["lr = 100", "p float(v.sum())", "del gone", "ranks 1", "p float(v.max())", "ranks all", "p lr"]
+    lines += ["lr += 1; total = float(v.min())", "p total", "up", "scale = 7", "p float(x.prod())", "continue"]
+    person = session(ranks, source, *lines)
+    assert (person.answers[7], person.answers[9]) == ("[ranks 0-2] 100\n", "[ranks 0-2] 1.0\n")
+    assert ranks.pull("y") == (101, False, (6,), 7)
 
 
 def test_what_one_rank_compiles_at_the_prompt_does_not_set_it_apart(ranks):
@@ -216,6 +231,20 @@ def test_a_death_at_the_prompt_is_a_crash_and_the_others_still_answer(pool, rank
     assert (person.report.cause, person.report.culprits) == ("crash", [1])
     assert ranks.pull("rank") == {0: 0, 2: 2}
     pool.close()
+
+
+def test_a_terminal_has_line_editing_and_history(tmp_path):
+    (tmp_path / "paused.py").write_text("breakpoint()\npass\n")
+    arguments = ["run", str(tmp_path / "paused.py"), "-n", "1", "--runtime", "mpi"]
+    up, left = "\x1b[A", "\x1b[D"
+    with pexpect.spawn(ALLRANKS, arguments, env=os.environ | {"TERM": "xterm"}, timeout=100) as terminal:
+        for typed, answer in [("p 6 * 7", "42"), (f"{up}{left}1", "102")]:
+            terminal.expect_exact("(Pdb rank 0) ")
+            terminal.sendline(typed)
+            terminal.expect_exact(f"[rank 0] {answer}")
+        terminal.expect_exact("(Pdb rank 0) ")
+        terminal.sendline("continue")
+        terminal.expect(pexpect.EOF)
 
 
 def test_mpi_collectives_run_or_are_refused_likewise(pool):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bdb
 import contextlib
+import ctypes
+import inspect
 import io
 import os
 import pdb
@@ -136,10 +138,34 @@ class Debugger(pdb.Pdb):
     def onecmd(self, line: str) -> bool:
         """Some commands, such as `restart`, would raise into the user's program."""
         try:
-            return super().onecmd(line)
+            with self._keeping_assignments():
+                return super().onecmd(line)
         except Exception as error:
             self.error(f"{line.split()[0]} cannot work on a rank ({type(error).__name__})")
             return False
+
+    @contextlib.contextmanager
+    def _keeping_assignments(self) -> Iterator[None]:
+        """Before Python 3.13, pdb assigns to a snapshot of a function's locals, which any reader of the frame resets.
+
+        So a command gets a copy of its own, and what it has changed is stored in the frame at once.
+        """
+        frame = self.curframe
+        if sys.version_info >= (3, 13) or not (frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED):
+            yield
+            return
+        before = dict(frame.f_locals)
+        after = self.curframe_locals = dict(before)
+        try:
+            yield
+        finally:
+            snapshot = frame.f_locals
+            for name in before.keys() - after.keys():
+                snapshot.pop(name, None)
+            for name, value in after.items():
+                if name not in before or before[name] is not value:
+                    snapshot[name] = value
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(1))
 
     def set_continue(self) -> None:
         self._is_stepping = False

@@ -12,7 +12,7 @@ from allranks.cluster.output.screens import labelled
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.waits import Wait
-from allranks.protocol.agent import DebugCommand, Decision, Sync
+from allranks.protocol.agent import DebugCommand, Decision, RestartWaits, Sync
 from allranks.protocol.prompt import Paused, Proposal, Resumed
 from allranks.trace.ranges import alike, label, subject
 
@@ -49,6 +49,7 @@ class Debuggers:
 
     def send(self, ranks: Collection[int], line: str) -> None:
         self.expect(ranks)
+        self._agents.order(self._futures, RestartWaits())  # first, since the command may let the cell run to its end
         self._agents.order(ranks, DebugCommand(line))
 
     def expect(self, ranks: Collection[int]) -> None:

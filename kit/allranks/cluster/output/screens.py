@@ -80,6 +80,8 @@ class Terminal:
 
     def ask(self, prompt: str) -> str:
         """A line from the user. Raises EOFError where nobody can give one."""
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing and history)
         try:
             with contextlib.redirect_stdout(self._stdout or sys.stdout):
                 line = input(prompt)

@@ -22,12 +22,15 @@ Path = tuple[Any, ...]
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
+    """The one way to read a frame's locals, which leaves the frame as it was."""
+    snapshot, code = frame.f_locals, frame.f_code
     copy = dict(snapshot)
     # Before Python 3.13 the frame keeps this snapshot, and with it every array that its variables hold now.
-    unshared = sys.getrefcount(snapshot) <= 3
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and unshared:
-        snapshot.clear()
+    # If the frame is being traced, Python writes the snapshot back, so that emptying it would unbind them.
+    is_unused = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
+    if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED and is_unused:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
     return copy
 
 
