@@ -16,8 +16,6 @@ VARYING = {
         r"allranks: replaying update, at operation \d+\n": "",  # every two seconds
     },
     "08_needless_all_gather": {
-        # Before 0.12, XLA gives the all-gather the line that computes its operand, and not that of the call.
-        r"In\[2\]:\d+.*?(?=all-gather)": "SOME LINE ",
         r"\(?[\d,]+\.\d m?s\)?": "TIME",
         r"  +": "  ",  # and the column width that the times set
         r"\d+ compiles?": "SOME compiles",

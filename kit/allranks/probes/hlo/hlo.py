@@ -137,7 +137,9 @@ class _Walk:
         if computation not in self.neighbours:
             self.neighbours[computation] = Neighbours(self.module, computation)
         neighbours = self.neighbours[computation]
-        return neighbours.frames_of_operand(line) if line.names("to_apply") else neighbours.frames_of_user(line)
+        if line.names("to_apply"):
+            return neighbours.frames_of_operand(line)
+        return neighbours.frames_of_user(line) or neighbours.frames_of_operand(line)
 
     def _reduction(self, computation: str) -> str:
         if computation not in self.reductions:

@@ -1,4 +1,4 @@
-"""Source lines for the collectives to which XLA gives none: those that it has moved, and gathers of an argument."""
+"""Source lines for the collectives to which XLA gives none: those it has moved, and gathers of arguments or results."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Neighbours:
         self._first_user = {name: line for line in reversed(self._by_name.values()) for name in _operands(line)}
 
     def frames_of_operand(self, line: Line) -> tuple[Location, ...]:
-        """For a reduction, which completes the sum that its operand has begun."""
+        """For a reduction, which completes the sum that its operand has begun, and for a result that no line uses."""
         operand = self._by_name.get(next(iter(_operands(line)), ""))
         return self._module.frames(operand) if operand else ()
 
