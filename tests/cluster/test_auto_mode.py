@@ -33,6 +33,25 @@ def test_only_a_real_ranks_magic_keeps_a_cell_in_the_notebook(cell, is_sent):
     assert translated(cell).startswith("get_ipython().run_cell_magic('allranks'") == is_sent
 
 
+@pytest.mark.parametrize(
+    ("cell", "is_sent"),
+    [
+        ("%timeit 1 + 1", True),
+        ("# how long?\n%time step(x)", True),
+        ("%%timeit -n 3\nstep(x)", True),
+        ("%%prun\nstep(x)", True),
+        ("%time %ranks pull x", False),
+        ("%timeit -n 1 -r1 %ranks pull x", False),
+        ("%time !ls", False),
+        ("%%time\n%%allranks\nstep(x)", False),
+        ("%%time\n%%local\nstep(x)", False),
+        ("%timeit?", False),
+    ],
+)
+def test_code_is_timed_where_it_runs(cell, is_sent):
+    assert translated(cell).lstrip().startswith("get_ipython().run_cell_magic('allranks'") == is_sent
+
+
 @pytest.mark.parametrize("above", ["", "\n", " \n\n", "# a plot\n", "# a plot\n\n", "\n  # one\n# two\n"])
 def test_comments_and_blank_lines_may_stand_above_local(above):
     assert translated(f"{above}%%local\nx = 1").strip() == "x = 1"

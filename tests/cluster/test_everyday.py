@@ -146,7 +146,8 @@ def test_auto_mode_sends_plain_cells_to_the_ranks(kernel):
     try:
         assert kernel.run("print(rank)").text.startswith("[rank 0] 0\n[rank 1] 1\n")
         assert re.search(r"In\[\d+\]:2  if rank: x.max", kernel.run("# a comment\nif rank: x.max()").text)
-        assert "[ranks 0-1] 2" in kernel.run("%time print(size)").text
+        assert re.search(r"(?s)\[ranks 0-1\] 2.*\] Wall time", kernel.run("%time print(size)").text)
+        assert re.search(r"\[rank.*\] .* per loop", kernel.run("%timeit -n 1 -r 1 size + 1").text)
         assert kernel.run("%%local\nhere = 5\nhere").text == "5"
         assert kernel.run("%%local\n%%time\nhere").text.endswith("5")
         assert "line 3" in str(kernel.run("%%local\npass\n1 / 0").of("error")[0]["traceback"])

@@ -9,6 +9,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 # A line that needs no rank: empty, a comment, a magic, a shell command, or the way out of IPython.
 _NOTEBOOKS_OWN = re.compile(r"\s*(?:|[#%!].*|(?:exit|quit)(?:\(\))?)\s*")
+# These measure the code after them. In the notebook they would measure the trip to the ranks.
+_TIMING = re.compile(r"(?m)^([ \t]*)(?:%%(?:time|timeit|prun)\b.*|%(?:time|timeit|prun)[ \t]+(?:-\w\s*\d*\s+)*)")
 
 
 class AutoMode:
@@ -36,6 +38,7 @@ class AutoMode:
         return lines
 
     def would_send(self, cell: str) -> bool:
+        cell = _TIMING.sub(r"\1", cell)
         _, first = _first_code(cell.splitlines())
         if not self.is_on or first.startswith("%%") or _uses_ranks_magic(cell):
             return False
