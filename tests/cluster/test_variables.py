@@ -9,7 +9,7 @@ import pytest
 
 from allranks import AllranksError, load
 from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.variables import push, tables
+from allranks.cluster.variables import push, tables, transfer
 from allranks.doctor import examination
 
 pytestmark = pytest.mark.slow
@@ -115,6 +115,60 @@ def test_after_a_finding_the_failing_frames_variables_can_be_seen(pool):
     )
     assert (report.cause, report.culprits) == ("mismatch", [1])
     assert ranks.pull("width") == {0: 4, 1: 5, 2: 4}
+
+
+def test_a_local_that_hides_a_global_is_named_and_yields_to_a_push(pool):
+    ranks, said = pool.get(3), []
+    ranks.run("rate = 1\ndef step(rate, x):\n    1 / 0\nstep(2, x)")
+    assert transfer.pull(ranks.session.ranks, "rate, globals()['rate'], x.size", said.append) == (2, 1, 6)
+    assert said == [
+        "On ranks 0-2: rate is the local variable of a function that failed. The global is globals()['rate']."
+    ]
+    assert tables.compare(ranks.session.ranks, "rate", 0, 0).caption == said[0]
+    push.push(ranks.session.ranks, ["rate"], {"rate": 3})
+    assert ranks.pull("rate") == 3
+
+
+def test_a_name_that_some_ranks_lack_hides_no_other(pool):
+    ranks = pool.get(3)
+    ranks.healthy("rate = 0.5\nif rank == 1: only = 1")
+    table = tables.compare(ranks.session.ranks, "rate, only", 0, 0)
+    assert [row[:3] for row in table.rows] == [
+        ["only", "0,2", "not defined"],
+        ["only", "1", "int"],
+        ["rate", "0-2", "float"],
+    ]
+    assert table.caption == "On ranks 0,2: NameError: name 'only' is not defined"
+    assert tables.shapes(ranks.session.ranks, "x  # the data").rows[0][0] == "x"
+
+
+@pytest.mark.parametrize(
+    ("expression", "shown"),
+    [
+        ("1234567 + rank // 2", ["1234567", "1234568"]),
+        ("np.uint64(2**63 + rank // 2)", [str(2**63), str(2**63 + 1)]),
+        ("1234567.0 + rank // 2", ["1234567", "1234568"]),
+        ("0.1 + 1e-9 * (rank // 2)", ["0.1", "0.100000001"]),
+    ],
+)
+def test_compare_shows_enough_digits_to_tell_numbers_apart(pool, expression, shown):
+    table = tables.compare(pool.get(3).session.ranks, expression, 0, 0)
+    assert [row[3:6] for row in table.rows] == [[number] * 3 for number in shown]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="optax is not installed")
+def test_pull_gives_the_state_of_an_optimiser(pool):
+    ranks = pool.get(3)
+    ranks.healthy(
+        "import optax\nparams = jax.device_put({'w': jnp.ones(3), 'b': jnp.ones(1)}, whole)\n"
+        "state, masked = (opt.init(params) for opt in (optax.adam(1), optax.masked(optax.sgd(1), {'w': 1, 'b': 0})))"
+    )
+    moments, empty = ranks.pull("state")
+    assert (moments["count"], moments["mu['w']"].tolist(), empty) == (0, [0, 0, 0], {})
+    assert ranks.pull("masked") == {}
+    assert not tables.compare(ranks.session.ranks, "params, state", 0, 0).marked
+    with pytest.raises(AllranksError, match=r"\[1\]\['mesh'\]: this Mesh needs JAX"):
+        ranks.pull("state, {'mesh': mesh}")
 
 
 def test_replicas_that_differ_are_named_with_leaf_and_line_and_only_once(pool):

@@ -11,7 +11,7 @@ import numpy as np
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import Shell, is_array, is_jax_array, is_long_row, is_sharded, local_values, shards
-from allranks.arrays.spelling import shape_of, sharding_of, without_addresses
+from allranks.arrays.spelling import shape_of, sharding_of, spell_number, without_addresses
 from allranks.protocol.variables import Layout, State, Statistics, Summary
 
 _brief = reprlib.Repr()
@@ -83,6 +83,9 @@ def _text(leaf: object) -> str:
 
 
 def _statistics(data: np.ndarray) -> Statistics:
+    if data.dtype.kind in "iu" and data.size:  # a float cannot hold every seed
+        least, most = int(data.min()), int(data.max())
+        return Statistics(least, most, least if least == most else float(data.mean()), 0, 0)
     real = np.abs(data) if data.dtype.kind == "c" else data
     nans, infinities = int(np.isnan(real).sum()), int(np.isinf(real).sum())
     finite = real[np.isfinite(real)].astype(np.float64)
@@ -107,5 +110,5 @@ def in_brief(variable: Any) -> str:
         return _text(variable)
     if isinstance(variable, float) or (is_array(variable) and not variable.shape):
         with contextlib.suppress(TypeError, ValueError):  # a string, or a random key
-            return f"{local_values(variable).item():.6g}"
+            return spell_number(local_values(variable).item())
     return ""

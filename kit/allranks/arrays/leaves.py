@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import enum
 import sys
@@ -59,16 +58,6 @@ def is_sharded(value: Any) -> bool:
 def plain_array(value: Any) -> Any:
     """The array of numbers behind an array of random keys, without launching anything."""
     return getattr(value, "_base_array", value)
-
-
-def named_parts(expression: str, value: Any) -> dict[str, object]:
-    """`a, b` has the parts `a` and `b`, which reads better than `a, b[0]`."""
-    tree = ast.parse(expression, mode="eval").body
-    if isinstance(tree, ast.Tuple | ast.List) and not any(isinstance(item, ast.Starred) for item in tree.elts):
-        return dict(zip(map(ast.unparse, tree.elts), value))
-    if isinstance(tree, ast.Dict):
-        return {str(key): item for key, item in value.items()}
-    return {expression: value}
 
 
 class Shell(NamedTuple):

@@ -21,7 +21,8 @@ class _NeedsJaxError(Exception):
     pass
 
 
-def piece_of(value: Any) -> Piece:
+def piece_of(value: Any, path: str) -> Piece:
+    """The `path` names the value in an error."""
     if is_jax_array(value) and not value.is_fully_addressable:
         own = {index: portable(data) for index, data in shards(value).items()}
         return GlobalArray(plain_array(value).shape, own)
@@ -31,15 +32,16 @@ def piece_of(value: Any) -> Piece:
         data = portable(np.asarray(plain_array(value)))
         return LocalValue(data[()] if isinstance(value, np.generic) else data)
     if type(value) is dict and SCALARS.issuperset(map(type, value)):
-        return Container(dict, {key: piece_of(item) for key, item in value.items()})
+        return Container(dict, {key: piece_of(item, f"{path}[{key!r}]") for key, item in value.items()})
     if type(value) in (list, tuple):
-        return Container(type(value), {position: piece_of(item) for position, item in enumerate(value)})
+        return Container(type(value), {index: piece_of(item, f"{path}[{index}]") for index, item in enumerate(value)})
     try:
-        return _pickled(value)
+        return _pickled(value, path)
     except _NeedsJaxError:
-        return _as_dict(value)
+        return _as_dict(value, path)
     except Exception as error:  # pickling runs the value's own code
-        raise AllranksError(f"This {type(value).__name__} cannot be sent: {error}. Pull a part of it.") from None
+        name = type(value).__name__
+        raise AllranksError(f"{path}: this {name} cannot be sent: {error}. Pull a part of it.") from None
 
 
 def _is_numbers(value: Any) -> bool:
@@ -47,11 +49,11 @@ def _is_numbers(value: Any) -> bool:
     return is_jax_array(value) or (is_numpy and not value.dtype.hasobject)
 
 
-def _pickled(value: object) -> Pickled:
+def _pickled(value: object, path: str) -> Pickled:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
-    return Pickled(file.getvalue(), pickler.arrays)
+    return Pickled(file.getvalue(), [piece_of(array, path) for array in pickler.arrays])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -59,11 +61,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.arrays: list[Piece] = []
+        self.arrays: list[object] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if is_jax_array(value) or (is_array(value) and value.dtype.type.__module__.startswith("ml_dtypes")):
-            self.arrays.append(piece_of(value))
+            self.arrays.append(value)
             return len(self.arrays) - 1
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
         if isinstance(module, str) and _imports_jax(module.partition(".")[0]):
@@ -80,19 +82,21 @@ def _imports_jax(package: str) -> bool:
     return any(type(each) is types.ModuleType and each.__name__.partition(".")[0] == "jax" for each in imported)
 
 
-def _as_dict(value: Any) -> Piece:
+def _as_dict(value: Any, path: str) -> Piece:
     """An object of Flax, Optax or the like becomes a dict of its arrays and numbers."""
     if isinstance(value, Mapping):
-        keys = (key if type(key) in SCALARS else repr(key) for key in value)
-        return Container(dict, dict(zip(keys, map(piece_of, value.values()))))
+        items = {key if type(key) in SCALARS else repr(key): item for key, item in value.items()}
+        return piece_of(items, path)
     name, arrays = type(value).__name__, walk({"": value}, "arrays")
     if arrays.cut_short:
-        raise AllranksError(f"This {name} has too many parts to pull at once. Name one of them.")
+        raise AllranksError(f"{path}: this {name} has too many parts to pull at once. Name one of them.")
     if list(arrays.by_path) == [".value"]:  # a box around one array, such as a Flax variable
-        return piece_of(arrays.by_path[".value"])
+        return piece_of(arrays.by_path[".value"], path)
     leaves = walk({"": value}, "everything").by_path
-    scalars = {path: leaf for path, leaf in leaves.items() if type(leaf) in SCALARS and "._" not in path}
-    if not (arrays.by_path or scalars):
-        raise AllranksError(f"This {name} needs JAX, which the notebook does not import. Pull a part, or its repr.")
+    scalars = {step: leaf for step, leaf in leaves.items() if type(leaf) in SCALARS and "._" not in step}
     parts = arrays.by_path | scalars
-    return Container(dict, {path.removeprefix("."): piece_of(part) for path, part in parts.items()})
+    # A pytree without leaves, such as Optax's EmptyState, is an empty dict.
+    if not parts and sys.modules["jax"].tree_util.tree_leaves(value):
+        remedy = "Pull a part, or its repr."
+        raise AllranksError(f"{path}: this {name} needs JAX, which the notebook does not import. {remedy}")
+    return Container(dict, {step.removeprefix("."): piece_of(part, path + step) for step, part in parts.items()})

@@ -28,6 +28,11 @@ def shape_of(value: Any) -> str:
     return f"{dtype_name(value.dtype)}[{','.join(map(str, value.shape))}]"
 
 
+def spell_number(number: int | float, digits: int = 6) -> str:
+    """An integer is given in full, since it is a count or a seed."""
+    return f"{number:d}" if isinstance(number, int) else f"{number:.{digits}g}"
+
+
 def without_addresses(text: str) -> str:
     """A default `repr` holds the object's address, which differs from rank to rank."""
     return re.sub(r" at 0x[0-9a-f]+", "", text)

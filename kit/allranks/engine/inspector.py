@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import itertools
 import signal
@@ -15,7 +16,7 @@ from IPython.core.completer import provisionalcompleter
 from IPython.utils.capture import capture_output
 
 from allranks.arrays import copies, inspection, leaves, pieces
-from allranks.engine import cells
+from allranks.engine import cells, expressions
 from allranks.engine.baseline import Baseline
 from allranks.engine.pushed import Pushed
 from allranks.engine.requests import answers
@@ -36,11 +37,26 @@ class Inspector:
     def _leaves(self, expression: str, wanted: Literal["public", "everything"] = "public") -> variables.Leaves[object]:
         if not expression:
             return leaves.walk(leaves.user_variables(self._shell) | self.failing, "arrays")
-        return leaves.walk(leaves.named_parts(expression, self._evaluate(expression)), wanted)
+        values, errors = {}, []
+        for name, part in expressions.parts(expression).items():
+            try:
+                values[name] = self._evaluate(part)
+            except AllranksError as error:
+                if isinstance(error.__context__, KeyboardInterrupt):
+                    raise
+                errors.append(str(error))
+        if errors and not values:
+            raise AllranksError(errors[0])
+        found = leaves.walk(values, wanted)
+        return variables.Leaves(found.by_path, found.cut_short, (*errors, *self._namespace.remarks(expression)))
 
-    def _evaluate(self, expression: str) -> object:
+    @property
+    def _namespace(self) -> expressions.Namespace:
+        return expressions.Namespace(self._shell.user_ns, self.failing)
+
+    def _evaluate(self, tree: ast.expr) -> object:
         with self._running_users_code():
-            return eval(expression, self._shell.user_ns | self.failing)
+            return self._namespace.evaluate(tree)
 
     @contextlib.contextmanager
     def _running_users_code(self) -> Iterator[None]:
@@ -69,13 +85,13 @@ class Inspector:
     def layouts(self, request: variables.GetLayouts) -> variables.Leaves[variables.Layout]:
         found = self._leaves(request.expression)
         layouts = {path: inspection.layout_of(leaf) for path, leaf in found.by_path.items()}
-        return variables.Leaves(layouts, found.cut_short)
+        return variables.Leaves(layouts, found.cut_short, found.remarks)
 
     @answers(variables.GetSummaries)
     def summaries(self, request: variables.GetSummaries) -> variables.Leaves[variables.Summary]:
         found = self._leaves(request.expression, "everything")
         summaries = {path: inspection.summarise(path, leaf) for path, leaf in found.by_path.items()}
-        return variables.Leaves(summaries, found.cut_short)
+        return variables.Leaves(summaries, found.cut_short, found.remarks)
 
     @answers(variables.GetLocalValues)
     def local_values(self, request: variables.GetLocalValues) -> variables.Leaves[np.ndarray]:
@@ -93,13 +109,16 @@ class Inspector:
         return launches.values.refused_input(request.position, request.index, request.shard) if launches else None
 
     @answers(variables.GetPiece)
-    def piece(self, request: variables.GetPiece) -> variables.Piece:
-        return pieces.piece_of(self._evaluate(request.expression))
+    def piece(self, request: variables.GetPiece) -> variables.Leaves[variables.Piece]:
+        expression = request.expression
+        piece = pieces.piece_of(self._evaluate(expressions.parse(expression)), expression)
+        return variables.Leaves({expression: piece}, [], tuple(self._namespace.remarks(expression)))
 
     @answers(variables.Assign)
     def assign(self, request: variables.Assign) -> None:
         with self._running_users_code():
-            self._pushed.assign(request)
+            for name in self._pushed.assign(request):
+                self.failing.pop(name, None)  # or it would hide what was just pushed
 
     @answers(variables.GetStates)
     def states(self, request: variables.GetStates) -> variables.Leaves[variables.State]:

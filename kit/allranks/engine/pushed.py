@@ -27,7 +27,8 @@ class Pushed:
         self._globals = _WithFallback({"__name__": "__main__"}, namespace)
         self._names: set[str] = set()
 
-    def assign(self, request: Assign) -> None:
+    def assign(self, request: Assign) -> list[str]:
+        """Returns the names of the variables."""
         shared = self._globals
 
         class Unpickler(pickle.Unpickler):
@@ -43,3 +44,4 @@ class Pushed:
             shared.pop(name, None)
         # `eval`, and so the debugger, asks only the builtins for a name that is missing.
         shared["__builtins__"] = _WithFallback(vars(builtins), self._namespace)
+        return list(values)

@@ -21,6 +21,7 @@ Leaf = TypeVar("Leaf")
 class Leaves(Message, Generic[Leaf], frozen=True):
     by_path: dict[str, Leaf]
     cut_short: list[str]  # variables that have too many parts to search in full
+    remarks: tuple[str, ...] = ()  # on the expression, such as which of its parts failed
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -35,9 +36,9 @@ class GetLayouts(EngineRequest[Leaves[Layout]], frozen=True):
 
 
 class Statistics(msgspec.Struct, frozen=True):
-    min: float  # of the finite elements, like the next two
-    max: float
-    mean: float
+    min: int | float  # of the finite elements, like the next two
+    max: int | float
+    mean: int | float
     nans: int
     infinities: int
 
@@ -99,8 +100,8 @@ class Pickled(msgspec.Struct, frozen=True):
 Piece = LocalValue | GlobalArray | Container | Pickled
 
 
-class GetPiece(EngineRequest[Piece], frozen=True):
-    """The rank's piece of a value. The notebook puts the pieces together."""
+class GetPiece(EngineRequest[Leaves[Piece]], frozen=True):
+    """The rank's piece of a value, under the expression. The notebook puts the pieces together."""
 
     expression: str
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from allranks.cluster.control.ranks import Ranks
 from allranks.errors import AllranksError
-from allranks.protocol.engine import EngineRequest, Reply
-from allranks.trace.ranges import alike, label
+from allranks.protocol.engine import EngineRequest
+from allranks.protocol.variables import Leaf, Leaves
+from allranks.trace.ranges import label
 
 
 def free_ranks(ranks: Ranks) -> list[int]:
@@ -15,18 +18,21 @@ def free_ranks(ranks: Ranks) -> list[int]:
     return free
 
 
-def ask(ranks: Ranks, request: EngineRequest[Reply]) -> tuple[dict[int, Reply | None], list[str]]:
-    """Each free rank's answer, None where the request fails, and remarks on the ranks that gave none."""
+def ask(ranks: Ranks, request: EngineRequest[Leaves[Leaf]]) -> tuple[dict[int, Leaves[Leaf] | None], list[str]]:
+    """Each free rank's answer, None where the request fails, and the ranks' errors and remarks."""
     futures = {rank: ranks.call_rank(rank, request) for rank in free_ranks(ranks)}
-    answers: dict[int, Reply | None] = dict.fromkeys(futures)
-    errors = {}
+    answers: dict[int, Leaves[Leaf] | None] = dict.fromkeys(futures)
+    said_by = defaultdict(set)
     for rank, future in futures.items():
         try:
-            answers[rank] = ranks.gather({rank: future})[rank]
+            answer = answers[rank] = ranks.gather({rank: future})[rank]
         except AllranksError as error:
-            errors[rank] = str(error)
-    remarks = [f"On {label(group)}: {errors[group[0]]}" for group in alike(errors)]
-    if len(errors) == len(futures):
+            said_by[str(error)].add(rank)
+            continue
+        for remark in answer.remarks:
+            said_by[remark].add(rank)
+    remarks = [f"On {label(group)}: {remark}" for remark, group in said_by.items()]
+    if not any(answers.values()):
         raise AllranksError("\n".join(remarks))
     others = set(ranks.everyone) - futures.keys()
     if others:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from allranks.arrays.gaps import largest_difference
+from allranks.arrays.spelling import spell_number
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.variables.asking import ask
 from allranks.protocol.variables import GetLayouts, GetLocalValues, GetSummaries, Layout, Leaf, Leaves, Summary
@@ -19,6 +20,7 @@ from allranks.trace.ranges import alike, spell
 
 _STATISTICS = ("min", "max", "mean", "NaN", "Inf")
 _UNDEFINED = "not defined"
+_FEWEST_DIGITS, _MOST_DIGITS = 6, 17
 _BYTES_AT_ONCE = 256 << 20
 
 
@@ -87,7 +89,8 @@ def compare(ranks: Ranks, expression: str, rtol: float, atol: float) -> RankTabl
         summaries = [version.summary for version in versions]
         differs = any(len(copies.versions) > 1 for copies in leaf) or any(s.shown == _UNDEFINED for s in summaries)
         is_unknown = any(summary.digest is None for summary in summaries)
-        rows = [[path, spell(each.ranks), *_columns(each.summary), each.spell_gap()] for each in versions]
+        digits = _digits_to_tell_apart(summaries)
+        rows = [[path, spell(each.ranks), *_columns(each.summary, digits), each.spell_gap()] for each in versions]
         is_minor = all(summary.is_minor for summary in summaries) and not (differs or is_unknown)
         (minor if is_minor else blocks).append(_Block(differs, rows, is_unknown and not differs))
     header = ["leaf", "ranks", "value", *_STATISTICS, "largest difference"]
@@ -158,10 +161,19 @@ def _merge_close(copies: _Copies, data: Mapping[int, np.ndarray], rtol: float, a
     copies.versions[:] = kept
 
 
-def _columns(summary: Summary) -> list[str]:
+def _digits_to_tell_apart(summaries: list[Summary]) -> int:
+    statistics = {msgspec.structs.astuple(summary.statistics) for summary in summaries if summary.statistics}
+    for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
+        spelled = {tuple(spell_number(number, digits) for number in numbers) for numbers in statistics}
+        if len(spelled) == len(statistics):
+            return digits
+    return _FEWEST_DIGITS
+
+
+def _columns(summary: Summary, digits: int) -> list[str]:
     if summary.statistics is None:
         return [summary.shown, *("" for _ in _STATISTICS)]
-    return [summary.shown, *(f"{number:.6g}" for number in msgspec.structs.astuple(summary.statistics))]
+    return [summary.shown, *(spell_number(number, digits) for number in msgspec.structs.astuple(summary.statistics))]
 
 
 def _by_path(answers: Mapping[int, Leaves[Leaf] | None]) -> Iterator[tuple[str, dict[int, Leaf | None]]]:

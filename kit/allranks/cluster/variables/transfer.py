@@ -26,7 +26,7 @@ def pull(ranks: Ranks, expression: str, tell: Callable[[str], None] = print) -> 
     answers, remarks = ask(ranks, GetPiece(expression))
     for remark in remarks:
         tell(remark)
-    return _assemble({rank: piece for rank, piece in answers.items() if piece is not None}, expression)
+    return _assemble({rank: answer.by_path[expression] for rank, answer in answers.items() if answer}, expression)
 
 
 def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
