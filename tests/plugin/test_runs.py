@@ -43,7 +43,10 @@ def test_hangs_and_a_death_fail_only_their_own_tests(pytester):
     assert ran["all_spin"].message.startswith("timeout: no rank communicated for 1 s")
     assert "Stack of ranks 0-1" in ran["all_spin"].text
     assert "(crash" in ran["one_dies"].message
-    assert [case.outcome for case in ran.cases.values()] == ["failure", "failure", "passed", "failure", "passed"]
+    assert "(compile" in ran["idle_compilation"].message
+    passed = [name for name, case in ran.cases.items() if case.outcome == "passed"]
+    assert passed == ["test_long_but_busy", "test_long_compilation[one]", "test_long_compilation[all]", "test_after"]
+    assert {case.outcome for case in ran.cases.values()} == {"passed", "failure"}
     assert ran.counts["tidied"] == 1  # on the rank that survived
     assert ran.counts["session-up"] == 4  # only the death cost new ranks
     for ours in ("%ranks", "--timeout", "--no-guard", "pytest_pyfunc_call"):
@@ -51,13 +54,17 @@ def test_hangs_and_a_death_fail_only_their_own_tests(pytester):
     assert ran.left_running == []
 
 
-def test_mpi(pytester):
+def test_mpi(pytester, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    monkeypatch.setenv("A_TOKEN", "hf_madeUpToken")
     prepare(pytester, "with_mpi")
     ran = run(pytester)
     assert "(absent" in ran["absent"].message
     assert place("with_mpi", "absent") in ran["absent"].text
     assert "failed on rank 2" in ran["assertion"].text
-    assert [case.outcome for case in ran.cases.values()] == ["failure", "failure", "passed", "passed"]
+    assert [case.outcome for case in ran.cases.values()] == ["failure", "failure", "passed", "passed", "passed"]
+    assert "a string of 14 characters on all" in ran["absent"].text
+    assert "madeUpToken" not in ran.output + (ran.folder / "junit.xml").read_text()
     assert ran.left_running == []
 
 

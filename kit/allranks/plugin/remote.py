@@ -8,6 +8,7 @@ import sys
 import warnings
 from dataclasses import dataclass
 
+import msgspec
 import pytest
 
 from allranks.cluster.launch.options import Options
@@ -41,7 +42,7 @@ class RanksWithTests:
     def __init__(self, options: Options) -> None:
         self.options = options
         with warnings.catch_warnings(action="ignore"):  # the suite's filters are not meant for our libraries
-            self._session = Session(options)
+            self._session = Session(_with_one_hash_seed(options))
         self._folder = self._session.ranks.hub.scratch
 
     def collect(self, tests: pytest.Session, timeout: float | None) -> None:
@@ -108,6 +109,15 @@ class RanksWithTests:
             return report
         cell = dataclasses.replace(cell, aftermath="")
         return Report(cell, diagnose(cell))
+
+
+def _with_one_hash_seed(options: Options) -> Options:
+    """Each rank builds its own parameters, and those that come from a set must come in one order.
+
+    The seed is fixed, so that ranks which replace these, and those of other workers, give a test's id the same meaning.
+    """
+    given = os.environ.get("PYTHONHASHSEED", "")
+    return msgspec.structs.replace(options, env={"PYTHONHASHSEED": given if given.isdecimal() else "0"})
 
 
 def _invocation(tests: pytest.Session, options: Options) -> Invocation:

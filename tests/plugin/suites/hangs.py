@@ -32,6 +32,27 @@ def test_long_but_busy(total):
         total(1)
 
 
+def after_a_long_trace(wait):
+    import jax
+
+    def slow(x):
+        end = time.monotonic() + 3
+        while time.monotonic() < end:
+            wait()
+        return x
+
+    return int(jax.jit(slow)(1))
+
+
+@pytest.mark.parametrize("who", [(1,), (0, 1)], ids=["one", "all"])
+def test_long_compilation(total, rank, who):
+    assert total(after_a_long_trace(lambda: None) if rank in who else 1) == 4
+
+
+def test_idle_compilation(total, rank):
+    total(after_a_long_trace(lambda: time.sleep(600)) if rank else 1)
+
+
 def test_one_dies(total, rank, tidy):
     if rank == 1:
         os._exit(3)

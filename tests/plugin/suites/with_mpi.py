@@ -1,5 +1,7 @@
 """The import below starts MPI in the pytest process too."""
 
+import os
+
 import pytest
 from mpi4py import MPI
 
@@ -10,7 +12,8 @@ three = pytest.mark.allranks(3)
 
 @three
 def test_absent():
-    if comm.rank != 2:
+    token, rank = os.environ["A_TOKEN"], comm.rank
+    if token and rank != 2:
         comm.Barrier()  # absent
 
 
@@ -24,6 +27,12 @@ def test_assertion():
 def test_unreceived():
     if comm.rank == 0:
         comm.send("stale", dest=1)
+
+
+@three
+@pytest.mark.parametrize("names", [list(set("abcdefgh"))])
+def test_parameters_from_a_set(names):
+    assert comm.allgather(names) == [names] * 3
 
 
 @pytest.mark.allranks(n=2)
