@@ -62,6 +62,31 @@ tree = {token: jax.make_array_from_callback((2,), whole, lambda _: np.full(2, ra
     "the key of a NaN": ("jax", "nan", r"tree\[<24 characters #\w+>\]", """
 jax.jit(lambda tree: tree[token] + 1)({token: np.full(2, np.nan)})
 """),
+    "the metadata of a program": ("jax", "program", r"multiply|constant", """
+from jax.experimental.xla_metadata import set_xla_metadata
+def f(x):
+    with set_xla_metadata(note=token):
+        return (x * (rank + 2)).sum()
+jax.jit(f)(x)
+"""),
+    "the name of a thread": ("mpi", "blocked", r"<24 characters #\w+>", """
+import threading
+done = threading.Event()
+def wait():
+    done.wait()
+threading.Thread(target=wait, name=token, daemon=True).start()
+try:
+    if rank == 0:
+        wait()
+    comm.Barrier()
+finally:
+    done.set()
+"""),
+    "the fields of records": ("mpi", "absent", r"records +\[\(<24 characters", """
+records = np.zeros(1, [(token, "i4")])
+if records is not None and rank == 0:
+    comm.Barrier()
+"""),
     "the key-value store": ("jax", "absent", "wait for key <10 characters", """
 client.key_value_set(f"{token}/{rank}", password)
 client.blocking_key_value_get(f"{token}/0", 60_000)
@@ -107,7 +132,7 @@ def test_no_secret_reaches_a_verdict_a_trace_or_an_export(pool, name, tmp_path):
     runtime, cause, told, source = PROGRAMS[name]
     ranks = pool.get(2, runtime, env=ENVIRONMENT)
     ranks.healthy(SETUP)
-    report = ranks.run(source, timeout=2 if "store" in name else 60, nans=cause == "nan")
+    report = ranks.run(source, timeout=2 if name.endswith(("store", "thread")) else 60, nans=cause == "nan")
     assert report.cause == cause, str(report)
     assert re.search(told, str(report)), str(report)
 

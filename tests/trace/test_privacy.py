@@ -5,6 +5,8 @@ import dataclasses
 import enum
 import functools
 import pathlib
+import random
+import string
 import types
 
 import numpy as np
@@ -64,7 +66,8 @@ def test_a_value_is_spelled_without_its_text(value, spelled):
     "path",
     ["grads['dense']['kernel']", "state.opt_state[0].mu['MultiHeadDotProductAttention_0']", "x[12345678]",
      "p['model.layers.10.self_attn.q_proj.weight']", "p['mlp/~/linear_1']", "p[('Conv2D', 3)]", "p['θ']", "w20240101",
-     "[<flat index 0>]", ""],
+     "p['Conv2DTranspose_0']", "p['LSTMCell']", "p['batchnorm1d']", "p['OptimizedLSTMCell_1']", "p['DECODER']",
+     "[('x', '<f8')]", "[<flat index 0>]", ""],
 )  # fmt: skip
 def test_keys_that_are_names_stay_in_a_path(path):
     assert privacy.public_path(path) == path
@@ -73,12 +76,30 @@ def test_keys_that_are_names_stay_in_a_path(path):
 @pytest.mark.parametrize(
     "key",
     [TOKEN, "ann@example.org", "it's ] p@ss", "9f86d081884c7d659a2feaa0c55ad015", "hf_QwErTyUiOpAsDfGhJkLzXcVbNmQw",
-     "123e4567-e89b-12d3-a456-426614174000", "https://host/file?sig=abc", "x" * 30],
+     "123e4567-e89b-12d3-a456-426614174000", "https://host/file?sig=abc", "x" * 30, "AKIAIOSFODNN7EXAMPLE"],
 )  # fmt: skip
 def test_other_keys_are_concealed(key):
     concealed = privacy.conceal(key)
     assert privacy.public_path(f"table[{key!r}]['bias']") == f"table[{concealed}]['bias']"
     assert privacy.public_path(f"table[(1, {key!r})]") == f"table[(1, {concealed})]"
+
+
+@pytest.mark.parametrize("letters", [string.ascii_letters, string.ascii_letters + string.digits, "0123456789abcdef"])
+def test_random_tokens_do_not_pass_for_names(letters):
+    choices = random.Random(0).choices
+    assert list(filter(privacy.is_name, ("hf_" + "".join(choices(letters, k=32)) for _ in range(2000)))) == []
+
+
+def test_a_thread_keeps_only_a_plain_name():
+    for name in ("Thread-1 (load_batches)", "ThreadPoolExecutor-0_3", ""):
+        assert privacy.public_name(name) == name
+    assert privacy.public_name(f"get {TOKEN}") == privacy.conceal(f"get {TOKEN}")
+
+
+def test_an_instruction_loses_the_texts_of_its_attributes():
+    line = 'custom-call(a), custom_call_target="my$call", backend_config={{key = "{0}", n = 1}}, frontend_attributes={{'
+    line += 'note="{0}",mode="fast",_xla_send_recv_source_target_pairs="{{{{0,1}}}}"}}'
+    assert privacy.public_instruction(line.format(TOKEN)) == line.format(privacy.conceal(TOKEN))
 
 
 def test_a_key_is_concealed_also_as_an_attribute_or_cut_short():

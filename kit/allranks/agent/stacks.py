@@ -16,6 +16,7 @@ from allranks.agent.spawn import STACK_SIGNAL
 from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.trace.entries import Thread
+from allranks.trace.privacy import public_name
 
 _NATIVE_SECONDS = 8
 _COMMUNICATION = re.compile(r"gloo::|nccl|rccl|MPI|Thunk::|Rendezvous|Communicator|cu[A-Z]\w+Synchronize|hip[A-Z]")
@@ -74,7 +75,7 @@ def parse_dump(text: str) -> tuple[Thread, ...]:
 
 def _thread(name: str, places: list[tuple[str, int, str]]) -> Thread:
     runs_the_cell = any(file == frames.BOUNDARY for file, _, _ in places) or len(places) >= _DEEPEST
-    return Thread(name, runs_the_cell, frames.describe(places)[:_DEEPEST])
+    return Thread(public_name(name), runs_the_cell, frames.describe(places)[:_DEEPEST])
 
 
 def _py_spy(pid: int, mode: str, seconds: float) -> list[dict[str, Any]]:

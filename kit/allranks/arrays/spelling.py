@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from allranks.arrays.owners import ranks_of
+from allranks.trace.privacy import public_path
 from allranks.trace.ranges import label
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c"}
@@ -16,6 +17,8 @@ _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "
 def dtype_name(dtype: object) -> str:
     """As XLA spells it, so that arrays and collectives read alike: f32, s64, pred."""
     name = str(dtype)
+    if getattr(dtype, "names", None):  # the fields of records may come from a file
+        return public_path(name)
     match = re.fullmatch(r"([a-z]+)(\d+)", name)
     if match and match[1] in _PREFIXES:
         return _PREFIXES[match[1]] + match[2]

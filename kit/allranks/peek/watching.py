@@ -22,6 +22,7 @@ from allranks.peek import access, motion, places
 from allranks.peek.sightings import Doing, Place, Process, Sighting, Start
 from allranks.probes.frames import is_users
 from allranks.trace.entries import Frame, Thread
+from allranks.trace.privacy import public_name
 from allranks.trace.ranges import MAX_RANKS
 
 SECONDS = 10.0  # a rank that does not move is watched for this long
@@ -144,7 +145,7 @@ class _Watch:
         for thread in filter(lambda thread: thread["frames"], threads):
             tid = _thread_id(thread)
             is_main = tid == self.process.pid or thread["thread_name"] == "MainThread" or len(threads) == 1
-            track = tracks[tid] = self.tracks.get(tid) or _Track(thread["thread_name"] or "", is_main)
+            track = tracks[tid] = self.tracks.get(tid) or _Track(public_name(thread["thread_name"] or ""), is_main)
             track.stacks[_locations(thread["frames"])] += 1
             track.variables.add(_hash_of_locals(thread["frames"]))
             self._start = self._start or _start(thread["frames"][0])

@@ -18,11 +18,18 @@ from itertools import islice
 from pathlib import PurePath
 
 _MARKED = re.compile(r"(.*) #[0-9a-f]+")
-_WORD = re.compile(r"[A-Z]?[a-z]{1,20}(?![a-z])|[A-Z]{1,12}(?![a-z])|[^\W\d_a-zA-Z]|\d{1,6}(?!\d)")
-_SEPARATORS = re.compile(r"[_./~: -]")
-_MOST_WORDS = 12
+_SEPARATORS = re.compile(r"[_./~:() -]+")
+_PART_OF_NAME = re.compile(
+    r"\w{0,6}|[A-Z]{1,12}"
+    # Words, with at most one acronym and number among them, such as OptimizedLSTMCell or Conv2DTranspose.
+    r"|[a-z]{0,20}([A-Z][a-z]{2,20}){0,5}[A-Z]{0,5}(\d{1,4}[A-Za-z]?)?([A-Z][a-z]{2,20}){0,2}"
+)
+_MOST_PARTS = 12
 # A string, which may have been cut short, or else a word that follows a path's first.
 _PART_OF_PATH = re.compile(r"""b?(['"])((?:\\.|(?!\1).)*)\1?|(?<=[.\[(=, ])[^\W\d]\w*""")
+_NUMPY_TYPE = re.compile(r"[<>|][a-zA-Z]\d*")
+_ATTRIBUTES = re.compile(r"(frontend_attributes|backend_config)=\{")
+_TEXT_ATTRIBUTE = re.compile(r'(?<![\w.])(?!_?xla)(\w+ ?= ?)"((?:\\.|[^"\\])*+)"')  # XLA's own are left as they are
 _MOST_ITEMS = 8
 
 _key = b""
@@ -68,8 +75,13 @@ def is_name(key: str) -> bool:
 
     Verdicts call arrays by such keys, as they call them by their variables. Any other key is data.
     """
-    rest, words = _WORD.subn("_", key)
-    return words <= _MOST_WORDS and not _SEPARATORS.sub("", rest)
+    parts = _SEPARATORS.split(key)
+    return len(parts) <= _MOST_PARTS and all(map(_PART_OF_NAME.fullmatch, parts))
+
+
+def public_name(name: str) -> str:
+    """What the user has called something, such as a thread."""
+    return name if is_name(name) else conceal(name)
 
 
 def public_path(path: str) -> str:
@@ -77,9 +89,17 @@ def public_path(path: str) -> str:
 
     def public(part: re.Match[str]) -> str:
         text = part[2] if part[1] else part[0]
-        return part[0] if is_name(text) else conceal(text)
+        return part[0] if is_name(text) or _NUMPY_TYPE.fullmatch(text) else conceal(text)
 
     return _PART_OF_PATH.sub(public, path)
+
+
+def public_instruction(line: str) -> str:
+    """A line of HLO, without the texts that came from `set_xla_metadata` or the attributes of a foreign call."""
+    if '"' not in line or not (start := _ATTRIBUTES.search(line)):
+        return line
+    rest = _TEXT_ATTRIBUTE.sub(lambda found: f'{found[1]}"{public_name(found[2])}"', line[start.end() :])
+    return line[: start.end()] + rest
 
 
 def spell(value: object) -> str:

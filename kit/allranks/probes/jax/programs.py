@@ -21,7 +21,7 @@ from allranks.probes.recorder import Recorder
 from allranks.trace import ranges
 from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.packing import pack
-from allranks.trace.privacy import public_path
+from allranks.trace.privacy import public_instruction, public_path
 from allranks.trace.records import Kind, digest
 from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation, bare_name
@@ -150,7 +150,7 @@ def _operation(
         program=hash_of(lines, ids),
         arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
-        text=pack(lines),
+        text=pack([public_instruction(line) for line in lines]),
         locations=pack(hlo.locations(text)),
         tuning=tuning,
         unseen=unseen,
