@@ -196,6 +196,32 @@ FAULTY = {
 
 HEALTHY = {
     "late_start_within_the_timeout": Job("time.sleep(5 * rank)\ninitialize()", "none", timeout=12),
+    "initialize_that_starts_mpi": Job(
+        """
+        from jax._src.clusters.mpi4py_cluster import Mpi4pyCluster
+        def coordinator(*_, **__):
+            from mpi4py import MPI
+            return address
+        Mpi4pyCluster.get_coordinator_address = coordinator  # JAX's own would leave loopback
+        assert "mpi4py.MPI" not in sys.modules
+        jax.distributed.initialize(coordinator_bind_address=address, cluster_detection_method="mpi4py")
+        time.sleep(7)
+        sync_global_devices("a")
+        """,
+        "none",
+    ),
+    "mpi4py_that_cannot_be_imported": Job(
+        """
+        os.environ["MPI4PY_LIBMPI"] = "/nowhere/libmpi.so"
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError):
+            time.sleep(6)
+        """,
+        "none",
+        header=MPI,
+        timeout=2,
+    ),
     "long_set_up_on_all_ranks": Job("time.sleep(10)\ninitialize()", "none"),
     "two_names_for_the_coordinator": Job(
         f"initialize(address.replace('{LOOPBACK}', 'localhost') if rank else address)", "none", timeout=12
@@ -214,7 +240,7 @@ HEALTHY = {
 }
 
 SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
-SAMPLE |= {"one_id_twice", "tasks_that_are_independent"}
+SAMPLE |= {"one_id_twice", "tasks_that_are_independent", "initialize_that_starts_mpi"}
 
 
 def sampled(jobs):

@@ -148,3 +148,17 @@ def test_a_jax_that_cannot_be_hooked_is_said_to_be_untraced(tmp_path):
         .notes[0]
         .startswith("JAX 9.9 could not be hooked, so its calls are NOT traced")
     )
+
+
+def test_a_report_on_a_job_with_slow_steps_never_has_a_finding(tmp_path):
+    source = "import time\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+    source += "for _ in range(2):\n    time.sleep(7.5 * comm.rank)\n    comm.Barrier()\n"
+    notes = set()
+    with recorded(tmp_path, source, 2, "mpi") as [job]:
+        while job.poll() is None:
+            if report := report_so_far(tmp_path):
+                assert report.cause == "none", str(report)
+                notes.update(report.notes)
+            time.sleep(0.1)
+    assert any("A slow step looks the same" in note for note in notes)
+    assert not any("damaged" in note for note in notes)

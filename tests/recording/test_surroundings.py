@@ -112,7 +112,8 @@ def test_a_kill_is_not_put_down_to_memory_without_evidence(tmp_path):
 
 
 def test_a_job_that_is_killed_as_a_whole_keeps_the_verdict_on_its_hang(tmp_path):
-    with recorded(tmp_path, MPI + "time.sleep(600) if comm.rank else comm.Barrier()", 2, "mpi") as jobs:
+    hang = "for step in range(2):\n    time.sleep(600 * step * comm.rank)\n    comm.Barrier()"
+    with recorded(tmp_path, MPI + hang, 2, "mpi") as jobs:
         eventually(lambda: (report := report_so_far(tmp_path)) and report.cause == "blocked")
         for process in processes(tmp_path, "allranks record"):
             os.kill(process.pid, signal.SIGKILL)

@@ -45,6 +45,7 @@ class Verdict(Tally):
     findings: tuple[Finding, ...] = ()  # the root first, then any that involve other ranks only
     notes: tuple[str, ...] = ()
     suspicion: Finding | None = None  # what the verdict will be if the ranks keep waiting
+    doubts: tuple[str, ...] = ()  # the notes on findings that were held back, since the evidence does not decide
     waiting: tuple[Waiting, ...] = ()
     questions: tuple[Question, ...] = ()  # what to read on live ranks, to say why they parted
 

@@ -148,7 +148,7 @@ def _has_compiled(cell: Cell, rank: int, launch: Call) -> bool:
 
 def _stragglers(evidence: Evidence) -> Iterator[str]:
     longest = max((seen.seconds_since(seen.origin) for seen in evidence.cell.ranks.values()), default=0)
-    if longest < STRAGGLER_SECONDS:
+    if longest < STRAGGLER_SECONDS or evidence.cell.untraced:  # a rank without a trace may have been later still
         return
     seconds = waited_for(evidence.cell, evidence.alignments)
     total = sum(seconds.values())

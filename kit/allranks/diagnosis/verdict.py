@@ -30,16 +30,19 @@ from allranks.diagnosis.causes import (
     startup,
     values,
 )
+from allranks.diagnosis.doubts import about_pace, doubt_about, is_early
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause, Explanation, Fault, first_frame
+from allranks.diagnosis.faults import MOST_NOTES, Cause, Explanation, Fault, first_frame
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.lifecycle import without_failures_at_limit
 from allranks.diagnosis.notes import notes
+from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.pitfalls import well_known_reason
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.tally import tally
 from allranks.trace.cell import Cell
+from allranks.trace.ranges import label
 from allranks.trace.records import Flag, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job
@@ -122,8 +125,9 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     cell = crash.without_deaths_from_outside(without_failures_at_limit(_up_to_refusals(cell)))
     evidence = Evidence(cell)
     due, suspect = _choose(evidence, patience)
+    due, doubts = _without_doubts(evidence, due)
     findings = [_finding(evidence, *match) for match in due]
-    remarks = list(notes(evidence, findings[0].cause if findings else Cause.NONE))
+    remarks = [*doubts, *notes(evidence, findings[0].cause if findings else Cause.NONE)]
     if findings and cell.aftermath:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:
@@ -134,6 +138,7 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
         findings=tuple(findings),
         notes=tuple(remarks),
         suspicion=_finding(evidence, *suspect) if suspect else None,
+        doubts=tuple(doubts),
         waiting=tuple(_waiting(evidence.graph)),
         questions=tuple(dict.fromkeys(questions)),
         **vars(tally(evidence)),
@@ -148,6 +153,8 @@ def _choose(evidence: Evidence, patience: float | None) -> tuple[list[Match], Ma
     limit = min(patience or math.inf, cell.timeout or math.inf)
     if cell.cut == "interrupt":
         limit = INTERRUPT_PATIENCE
+        if cell.recorded:  # a scheduler ends a job at any moment, also in the middle of a slow step
+            limit = max(limit, usual_wait(cell))
     due = [match for match in matches if match.fault.waited is None or match.fault.waited >= limit]
     if due or not matches:
         return due, None
@@ -155,6 +162,22 @@ def _choose(evidence: Evidence, patience: float | None) -> tuple[list[Match], Ma
     if cell.cut == "timeout" or cell.from_log:  # something did not end, however short its wait is in the trace
         return [longest], None
     return [], longest
+
+
+def _without_doubts(evidence: Evidence, matches: list[Match]) -> tuple[list[Match], list[str]]:
+    """The matches that the evidence decides, and a note on each of the others."""
+    decided: list[Match] = []
+    doubts: list[str] = []
+    for match in matches:
+        doubt = doubt_about(evidence.cell, match.rule.cause, match.fault)
+        if not doubt:
+            decided.append(match)
+        elif len(doubts) < MOST_NOTES:
+            held = _finding(evidence, *match)
+            place = f" ({held.site})" if held.site else ""
+            lasted = "" if held.waited is None else f", for {held.waited:.0f} s"
+            doubts.append(f"The evidence does not decide: {held.summary}{lasted}{place}. {doubt}")
+    return decided, doubts
 
 
 def _up_to_refusals(cell: Cell) -> Cell:
@@ -181,6 +204,10 @@ def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
     details = list(words.details)
     if calls and fault.waited is not None and rule.cause not in (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME):
         details.append("Something unseen, such as a thread or a time limit, could still end this wait.")
+    if is_early(cell, fault):
+        details.append(f"This has lasted {fault.waited:.0f} s. {about_pace(cell)}")
+    if cell.damaged and fault.culprits:
+        details.append(f"Of {label(cell.damaged)} the trace is damaged or lost, so another side may be at fault.")
     advice = well_known_reason(cell, rule.cause, fault) or words.advice
     return Finding(
         **vars(dataclasses.replace(words, details=details, advice=advice)),

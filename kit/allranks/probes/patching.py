@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+Action = Callable[[], None]
 
 
 class Patches:
@@ -37,12 +40,15 @@ class Patches:
         while self._undo:
             self._undo.pop()()
 
-    def on_import(self, name: str, after: Callable[[], None], before: Callable[[], None] | None = None) -> None:
-        """Call `after` once the module has been imported, which may be now, and `before` as its import begins."""
+    def on_import(self, name: str, after: Action, before: Action | None = None, failed: Action | None = None) -> None:
+        """Call `after` once the module has been imported, which may be now.
+
+        `before` is called as its import begins, and `failed` if that import raises.
+        """
         if name in sys.modules:
             after()
             return
-        finder = _Watcher(name, before, after)
+        finder = _Watcher(name, before, after, failed)
         sys.meta_path.insert(0, finder)
         self.on_undo(finder.retire)
 
@@ -50,9 +56,18 @@ class Patches:
 class _Watcher(importlib.abc.MetaPathFinder):
     """Finds nothing itself, but wraps the loader that the other finders choose for one module."""
 
-    def __init__(self, name: str, before: Callable[[], None] | None, after: Callable[[], None]) -> None:
-        self._name, self.before, self.after = name, before, after
+    def __init__(self, name: str, before: Action | None, after: Action, failed: Action | None) -> None:
+        self._name, self.before, self.after, self._failed = name, before, after, failed
         self._searching = False
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._failed:
+                self._failed()
+            raise
 
     def retire(self) -> None:
         if self in sys.meta_path:
@@ -85,12 +100,14 @@ class _Loader(importlib.abc.Loader):
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         if self._watcher.before:
             self._watcher.before()
-        return self._loader.create_module(spec)
+        with self._watcher.loading():
+            return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._loader
         if module.__spec__:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        with self._watcher.loading():
+            self._loader.exec_module(module)
         self._watcher.retire()
         self._watcher.after()

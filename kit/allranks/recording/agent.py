@@ -83,6 +83,7 @@ class RecordingAgent:
         self._store = Store(self._watch.fds)
         self._judge = Judge(self._store, options.timeout, options.abort)
         self._is_starting = False  # in the start-up folder
+        self._has_final_place = False
         self._is_waiting = False
         self._has_timed_out = threading.Event()  # a message to the main thread, which alone may move the trace
         self._active_at = self._marked_at = self._flushed_at = self._stack_at = time.monotonic()
@@ -179,9 +180,9 @@ class RecordingAgent:
         milestones, placement, store = self._milestones, self._placement, self._store
         expected = self._expected_rank_and_size()
         if milestones.identity:
-            self._is_starting = False
-            if store.place != placement.joined(milestones.identity):
-                store.move_to(placement.joined(milestones.identity))
+            if not self._has_final_place:
+                store.move_to(self._place_in_job(milestones.identity))
+                self._is_starting, self._has_final_place = False, True
         elif self._is_starting and store.place and expected:
             folder.create(store.place.folder, max(store.place.size, expected[1]))
         elif expected:
@@ -190,6 +191,12 @@ class RecordingAgent:
                 self._is_starting = True
         elif store.place is None and (last or milestones.joins or milestones.is_exiting or self._watch.tail.progress()):
             store.move_to(placement.alone())
+
+    def _place_in_job(self, identity: Identity) -> Place:
+        if identity.run:
+            return self._placement.in_named_run(identity)
+        join = self._milestones.joins.get(MPI_INIT)
+        return self._placement.in_mpi_world(identity, join.time if join else identity.time)
 
     def _expected_rank_and_size(self) -> tuple[int, int] | None:
         """Of a process that has peers to meet."""

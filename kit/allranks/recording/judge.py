@@ -47,9 +47,24 @@ class Judge:
                     self._without_trace(str(error) or "The trace does not fit into memory.", is_waiting)
                 return
             self._failed_reads = 0
-            # A rank whose trace is behind looks stuck, so then the whole job must have come to a halt.
-            if verdict.findings and (not cell.untraced or self._has_job_halted()):
-                self._announce_verdict(place, cell, verdict)
+            self._weigh(place, cell, verdict, is_waiting)
+
+    def _weigh(self, place: Place, cell: Cell, verdict: Verdict, is_waiting: bool) -> None:
+        # A rank whose trace is behind looks stuck, so then the whole job must have come to a halt.
+        if cell.untraced and not self._has_job_halted():
+            return
+        if not is_waiting and any(seen.restarted for seen in cell.ranks.values()):
+            return  # the job has got over that failure
+        if verdict.findings:
+            self._announce_verdict(place, cell, verdict)
+        elif verdict.doubts and (is_waiting or _has_failed(cell)):
+            from allranks.views.text import verdict_text
+
+            # Ranks that are not recorded may be at work, however long the others wait.
+            if cell.damaged or _has_failed(cell):
+                self._announce("undecided", verdict_text(cell, verdict))
+            else:
+                self._tell("undecided", verdict_text(cell, verdict))
 
     def look_for_lone_worlds(self, place: Place) -> None:
         """Processes that each form a world of their own never wait, so no timeout would find them."""
@@ -95,7 +110,7 @@ class Judge:
         else:
             self._announce(name, verdict_text(cell, verdict), hint)
 
-    def _tell(self, name: str, text: str, hint: str) -> None:
+    def _tell(self, name: str, text: str, hint: str = "") -> None:
         if self._store.claim(f"verdict-{name}.txt", text + "\n"):
             tell_user(text + hint)
 
@@ -110,8 +125,11 @@ class Judge:
 def _runs_on(cell: Cell, verdict: Verdict) -> bool:
     """Wrong numbers are worth a word, but `--abort` is for a job that cannot go on."""
     is_silent = verdict.cause == "values" or verdict.findings[0].position is not None
-    has_failed = any(seen.error or seen.death for seen in cell.ranks.values())
-    return is_silent and not (has_failed or verdict.waiting)
+    return is_silent and not (_has_failed(cell) or verdict.waiting)
+
+
+def _has_failed(cell: Cell) -> bool:
+    return any(seen.error or seen.death for seen in cell.ranks.values())
 
 
 def _diagnose(place: Place) -> tuple[Cell, Verdict]:

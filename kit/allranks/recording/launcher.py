@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import socket
 import sys
 import time
 
-from allranks.rank_variables import LAUNCHERS, PMI, PMIX, SRUN
+from allranks.rank_variables import LAUNCHERS, PALS, PMI, PMIX, SRUN
 from allranks.trace.entries import Launcher
 from allranks.trace.records import digest
 
-_LAUNCH_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE")
+_SLURM_STEP = ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+# For each launcher, the variables that name a launch. It always sets the first. The others run inside Slurm jobs.
+_ID_VARIABLES = (
+    ("I_MPI_HYDRA_UUID", "HYDRA_BSTRAP_PGID"),
+    ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    ("PALS_APID",),
+    ("FLUX_JOB_ID",),
+    _SLURM_STEP,
+)
 
 
 def find_launcher() -> Launcher | None:
@@ -26,25 +36,36 @@ def find_launcher() -> Launcher | None:
 
 def launch_id() -> str:
     """A short name that processes share if they were started together. Jobs that follow each other may share it too."""
-    variables = [os.environ.get(name) for name in _LAUNCH_VARIABLES]
-    # Without a launcher, only the program tells this job from another with the same --out.
-    program = "" if find_launcher() else os.path.basename(sys.argv[0])
-    return f"{digest(variables, _hydra_port(), program):016x}"[-8:]
+    return f"{digest(_launch()):016x}"[-10:]
 
 
 def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
 
-def _hydra_port() -> str:
-    """MPICH's and Intel's mpiexec set no id, but each host's proxy is told the port of the one mpiexec."""
-    if PMI.rank not in os.environ:
-        return ""
+def _launch() -> list[str | None]:
+    """Only the innermost launcher counts: what it was given by an outer one may differ from host to host."""
+    if PMI.rank in os.environ and (mpiexec := _mpich_launch()):
+        return mpiexec
+    if find_launcher() or PMIX.rank in os.environ or PALS.rank in os.environ:
+        for names in _ID_VARIABLES:
+            if names[0] in os.environ:
+                return [os.environ.get(name) for name in names]
+        return []
+    # Without a launcher, only the program tells this job from another with the same --out.
+    return [os.path.basename(sys.argv[0]), *(os.environ.get(name) for name in _SLURM_STEP)]
+
+
+def _mpich_launch() -> list[str | None]:
+    """MPICH's mpiexec sets no id, but tells each host's proxy its port, and which of its worlds that one starts."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
         for parent in psutil.Process().parents():
             words = parent.cmdline()
-            if "--control-port" in words[:-1]:
-                return str(words[words.index("--control-port") + 1])
-    return ""
+            options = dict(itertools.pairwise(words))
+            if "--control-port" in options:
+                return [options["--control-port"], options.get("--pgid")]
+            if words and words[0].endswith("mpiexec.gforker"):  # it starts all ranks itself
+                return [socket.gethostname(), str(parent.pid)]
+    return []

@@ -1,7 +1,10 @@
 """Choose the folder of a process's trace.
 
-A process that has joined its job knows its run and its rank. Before that, processes that were launched together meet
-in a start-up folder, which they leave again when they join. It is what remains of a job that never formed.
+A process that has joined its job knows its rank. With JAX it knows the name of its run too, and with MPI that comes
+from the launcher's id. Before that, processes that were launched together meet in a start-up folder, which they leave
+again when they join. It is what remains of a job that never formed.
+
+A process takes its place by creating its rank's folder, so that none ever writes over another's trace.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import shutil
 import time
@@ -22,6 +26,7 @@ from allranks.trace.entries import JAX_INIT, Identity, Join
 
 ABORT = "abort"
 _SAMPLED_RANKS = 64
+_DEATH = b'{"entry":"death"'
 _SAME_LAUNCH_SECONDS = 600  # for how long the id of a launcher is taken to be unique
 
 
@@ -29,10 +34,16 @@ class Place(NamedTuple):
     folder: Path
     rank: int
     size: int
+    restart: int = 0  # how many processes have had this rank before
+
+    @property
+    def trace_folder(self) -> Path:
+        """A restarted rank counts its calls from 1 again, so its trace is one of its own."""
+        return folder.of_restart(self.folder, self.rank, self.restart) if self.restart else self.folder
 
     @property
     def rank_folder(self) -> Path:
-        return self.folder / f"rank-{self.rank}"
+        return self.trace_folder / f"rank-{self.rank}"
 
 
 class Placement:
@@ -40,8 +51,21 @@ class Placement:
         self._options, self._out = options, Path(options.out)
         self._began = time.monotonic()
 
-    def joined(self, identity: Identity) -> Place:
-        return Place(self._out / f"run-{identity.run}", identity.rank, identity.size)
+    def in_named_run(self, identity: Identity) -> Place:
+        place = Place(self._out / f"run-{identity.run}", identity.rank, identity.size)
+        while not _claim(place):
+            place = place._replace(restart=place.restart + 1)
+        return place
+
+    def in_mpi_world(self, identity: Identity, entered: int) -> Place:
+        """`entered` is when the rank called MPI_Init. Earlier jobs with the same id are passed over."""
+        number = 0
+        while True:
+            number += 1
+            run = self._out / f"run-{identity.size}-ranks-{self._options.launch}.{number}"
+            place = Place(run, identity.rank, identity.size)
+            if not _is_of_earlier_job(run, seconds_ago=(time.time_ns() - entered) / 1e9) and _claim(place):
+                return place
 
     def alone(self) -> Place:
         return Place(self._out / f"run-{self._options.fallback_run}", 0, 1)
@@ -56,7 +80,6 @@ class Placement:
             run = self._out / f"run-start-{self._options.launch}.{number}"
             if (run / ABORT).exists():
                 continue
-            run.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A launcher gives each rank once. Without one, a second claim to a rank gets a place after the last.
             choices = [rank] if self._options.launcher else itertools.chain([rank], itertools.count(size))
             place = next(filter(_claim, (Place(run, choice, max(size, choice + 1)) for choice in choices)), None)
@@ -80,13 +103,13 @@ class Placement:
         clocks = itertools.islice(run.glob(f"rank-*/{records.CLOCK}"), _SAMPLED_RANKS)
         written = max((clock.stat().st_mtime for clock in clocks), default=None)
         age = time.monotonic() - self._began + (_SAME_LAUNCH_SECONDS if self._options.launcher else 0)
-        return written is None or written >= file_system_time(own) - age
+        return written is None or written >= file_system_time(own.rank_folder) - age
 
 
-def file_system_time(place: Place) -> float:
+def file_system_time(own_folder: Path) -> float:
     """Hosts' clocks may differ, but a file server stamps all files by its own. This needs no free space."""
-    os.utime(place.rank_folder)
-    return place.rank_folder.stat().st_mtime
+    os.utime(own_folder)
+    return own_folder.stat().st_mtime
 
 
 def vacate(place: Place) -> None:
@@ -100,11 +123,33 @@ def vacate(place: Place) -> None:
 
 
 def _claim(place: Place) -> bool:
+    place.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    place.trace_folder.mkdir(mode=0o700, exist_ok=True)
     try:
         place.rank_folder.mkdir(mode=0o700)
     except FileExistsError:
         return False
     return True
+
+
+def _is_of_earlier_job(run: Path, seconds_ago: float) -> bool:
+    """No rank leaves MPI_Init before all have entered it, so the run of our peers is younger than our own call."""
+    try:
+        created = (run / folder.MANIFEST).stat().st_mtime
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # another user's
+        return True
+    entered = math.floor(file_system_time(run) - seconds_ago)  # some file systems count whole seconds
+    if created >= entered:
+        return False
+    # Lustre stamps a file by its writer's clock, which may be behind ours. So a small lead needs more evidence.
+    return created < entered - _SAME_LAUNCH_SECONDS or _has_ended(run)
+
+
+def _has_ended(run: Path) -> bool:
+    journal = next(run.glob(f"rank-*/{records.STATUS}"), None)
+    return journal is not None and _DEATH in journal.read_bytes()
 
 
 def _joins_of_rank_0(run: Path) -> Iterator[dict[str, str]]:

@@ -1,6 +1,7 @@
 """Record how a process joins its job, and learn from the job's runtime which rank of which run it is.
 
-Rank 0 names the run and tells the others, so two jobs can never share a name.
+Some ranks may not be recorded, so nothing here needs another rank's answer. With JAX, the run's name lies in the job's
+key-value store. With MPI, the agents find each other through `placement`.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
 
 _RUN_KEY = "allranks/run"
 _RUN_KEY_MILLISECONDS = 10_000
+_RANK_0_MILLISECONDS = 2_000
 
 
 class Startup:
@@ -34,22 +36,28 @@ class Startup:
         self._tracer, self._recorder = tracer, tracer.recorder
         self._launcher, self._launch, self._on_join = launcher, launch, on_join
         self._pid = os.getpid()
-        self._join = Join(0, "")
+        self._joins: dict[str, Join] = {}  # by call, since JAX may start MPI inside its own
         self.shutdown_seconds: float | None = None
 
     def install(self) -> None:
         patches = self._tracer.patches
         patches.on_import("jax", lambda: self._recorder.attempt("JAX", self._hook_jax))
-        patches.on_import("mpi4py.MPI", self._after_importing_mpi, before=self._before_importing_mpi)
+        patches.on_import(
+            "mpi4py.MPI",
+            self._after_importing_mpi,
+            before=self._before_importing_mpi,
+            failed=lambda: self._update(MPI_INIT, state="failed"),  # a program may go on without MPI
+        )
 
     def _enter(self, call: str, **arguments: Any) -> None:
         self._on_join()
-        self._join = Join(time_ns(), call, frames.current(), socket.gethostname(), self._launcher)
-        self._update(**arguments)
+        self._joins[call] = Join(time_ns(), call, frames.current(), socket.gethostname(), self._launcher)
+        self._update(call, **arguments)
 
-    def _update(self, **fields: Any) -> None:
-        self._join = replace(self._join, **fields)
-        self._recorder.note(self._join)
+    def _update(self, call: str, **fields: Any) -> None:
+        if call in self._joins:  # MPI may have started before the recording did
+            self._joins[call] = replace(self._joins[call], **fields)
+            self._recorder.note(self._joins[call])
 
     @contextlib.contextmanager
     def _calling(self, call: str, **arguments: Any) -> Iterator[None]:
@@ -57,11 +65,8 @@ class Startup:
         try:
             yield
         except BaseException:
-            self._update(state="failed")
+            self._update(call, state="failed")
             raise
-
-    def _new_run(self) -> str:
-        return f"{new_run_name()}-{self._launch}"
 
     # JAX
 
@@ -79,22 +84,24 @@ class Startup:
             ):
                 original(*args, **kwargs)
             self._identify_through_jax()
-            self._update(state="done")
+            self._update(JAX_INIT, state="done")
 
         def connecting(coordinator: str, rank: int, size: int) -> None:
-            self._update(coordinator=coordinator, rank=rank, size=size)
+            self._update(JAX_INIT, coordinator=coordinator, rank=rank, size=size)
 
         original = self._tracer.patches.wrap(distributed.distributed_state_class(), "initialize", initialize)
         distributed.before_connecting(self._tracer.patches, connecting)
 
     def _identify_through_jax(self) -> None:
-        """The size is rank 0's too, since that is the one which the coordinator goes by."""
-        client = distributed.client()
+        """Rank 0 goes first, since its size is the one which the coordinator goes by. But it may not be recorded."""
         rank, size = distributed.process() or (0, 1)
-        with tolerate("agree on the name of the run", RuntimeError):
-            if rank == 0:
-                client.key_value_set(_RUN_KEY, f"{self._new_run()} {size}")
-            run, run_size = client.blocking_key_value_get(_RUN_KEY, _RUN_KEY_MILLISECONDS).split()
+        told = _read_run(_RANK_0_MILLISECONDS) if rank else None
+        if told is None:
+            with tolerate("name the run", RuntimeError):  # another rank has done so meanwhile
+                distributed.client().key_value_set(_RUN_KEY, f"{new_run_name()}-{self._launch} {size}")
+            told = _read_run(_RUN_KEY_MILLISECONDS)
+        if told:
+            run, run_size = told.split()
             self._recorder.identify(rank, int(run_size), run)
 
     # MPI
@@ -115,7 +122,7 @@ class Startup:
         if mpi.Is_initialized():
             self._identify_through_mpi()
         else:
-            self._update(state="done")
+            self._update(MPI_INIT, state="done")
         for name in ("Init", "Init_thread"):
             self._hook_init(mpi, name)
 
@@ -129,19 +136,18 @@ class Startup:
         original = self._tracer.patches.wrap(mpi, name, init)
 
     def _identify_through_mpi(self) -> None:
-        mpi, probe = sys.modules["mpi4py.MPI"], self._tracer.mpi
-        world = mpi.COMM_WORLD
+        """The run stays unnamed. Any message could reach a rank that is not recorded, as data of its program's."""
+        world, probe = sys.modules["mpi4py.MPI"].COMM_WORLD, self._tracer.mpi
         if world.size > 1:
-            name = bytearray(self._new_run().encode())
-            all_trace = bytearray([bool(probe and probe.is_tracing)])
-            # Every rank must take part, even one whose shim failed to load.
-            with probe.unseen() if probe else contextlib.nullcontext():
-                world.Bcast(name)
-                world.Allreduce(mpi.IN_PLACE, all_trace, mpi.MIN)
-            self._recorder.identify(world.rank, world.size, name.decode())
-            if probe and not all_trace[0]:  # a rank without the shim would seem to skip every call
-                probe.stop_tracing()
-        self._update(rank=world.rank, size=world.size, state="done")
+            self._recorder.identify(world.rank, world.size)
+        is_traced = probe is not None and probe.is_tracing
+        self._update(MPI_INIT, rank=world.rank, size=world.size, state="done", untraced=not is_traced)
+
+
+def _read_run(milliseconds: int) -> str | None:
+    with tolerate("read the name of the run", RuntimeError):
+        return str(distributed.client().blocking_key_value_get(_RUN_KEY, milliseconds))
+    return None
 
 
 def _number(argument: object) -> int | None:

@@ -24,36 +24,38 @@ class Store:
         self._fds = fds
         self.place: Place | None = None
         self.error = ""  # why the copy is behind
-        self._is_whole = False
+        self._copy: folder.RankCopy | None = None  # while the folder holds all changes so far
         self._retry_at = 0.0
 
     def move_to(self, place: Place) -> None:
         if self.place and self.place.rank_folder != place.rank_folder:
             vacate(self.place)
-        self.place, self._is_whole, self._retry_at = place, False, 0.0
+        self.place, self._copy, self._retry_at = place, None, 0.0
 
     def write(self, changes: list[Change], *, last: bool) -> None:
         if self.place is None or (time.monotonic() < self._retry_at and not last):
             return
         try:
-            if self._is_whole:
-                folder.update(self.place.rank_folder, changes)
+            if self._copy:
+                self._copy.apply(changes)
             else:
-                self._write_all(self.place)
-            self._is_whole, self.error = True, ""
+                self._copy = self._write_all(self.place)
+            self.error = ""
         except (OSError, AllranksError) as error:
             # A first failure waits for the next flush: the program may be in the middle of clearing the folder.
-            if not self._is_whole:
+            if not self._copy:
                 self.error = getattr(error, "strerror", None) or str(error)
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
-            was_whole, self._is_whole = self._is_whole, False
+            was_whole, self._copy = bool(self._copy), None
             if was_whole and last:
                 self.write(changes, last=True)
 
-    def _write_all(self, place: Place) -> None:
+    def _write_all(self, place: Place) -> folder.RankCopy:
         folder.create(place.folder, place.size)
+        if place.restart:
+            folder.create(place.trace_folder, place.size)
         (place.folder / _PROGRESS).touch(0o600)
-        folder.write(place.folder, place.rank, Tail(self._fds).changes())
+        return folder.write(place.trace_folder, place.rank, Tail(self._fds).changes())
 
     def mark_progress(self) -> None:
         """This works on a full disk too, so that a hang can be told from a long wait without a trace."""
@@ -67,7 +69,7 @@ class Store:
         with contextlib.suppress(OSError):
             if self.place:
                 with open(self.place.folder / _PROGRESS, "rb") as file:
-                    return file_system_time(self.place) - os.fstat(file.fileno()).st_mtime
+                    return file_system_time(self.place.rank_folder) - os.fstat(file.fileno()).st_mtime
         return 0.0
 
     def claim(self, name: str, text: str = "") -> bool:

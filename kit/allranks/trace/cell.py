@@ -53,6 +53,7 @@ class RankCell:
     exit: entries.Exit | None = None
     exited: entries.Death | None = None  # the end of a process that had ended its work, which is no `death`
     stop: entries.Stop | None = None
+    restarted: bool = False  # a later process has taken this one's place in the job
     seconds_behind: float = 0.0  # by which its trace stops before the others'
 
     @property
@@ -96,7 +97,7 @@ class Cell:
     ranks: dict[int, RankCell]
     tables: Tables
     idle: frozenset[int] = frozenset()  # left out by --ranks
-    damaged: frozenset[int] = frozenset()  # left out of `ranks`, since their stored files cannot be trusted
+    damaged: frozenset[int] = frozenset()  # their stored files are; those that cannot be trusted are not in `ranks`
     guard: bool = False
     timeout: float | None = None
     recorded: bool = False  # by `allranks record`

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
 _PAUSES = (0.0, 0.1, 1.0)  # seconds before each retry
+_SMALL = 1 << 20
 _PATIENCE = 5.0  # for all pauses together, so that an outage does not cost a second per file
 
 
@@ -31,6 +32,13 @@ class Disk:
 
     def read_all(self, path: str) -> bytes:
         return self._with_file(path, lambda fd: _read(fd, 0, os.fstat(fd).st_size), b"")
+
+    def read_if_present(self, path: str) -> bytes:
+        """For a small file that a trace may lack. It is opened anew, since NFS shows others' writes only then."""
+        self.close()
+        data = self._with_file(path, lambda fd: _read(fd, 0, min(os.fstat(fd).st_size, _SMALL)), b"")
+        self.failures.pop(path, None)
+        return data
 
     def size(self, path: str) -> int:
         """NFS may answer `stat` from its cache, but asks the server when a file is opened."""

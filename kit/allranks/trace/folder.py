@@ -8,14 +8,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from time import time_ns
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from allranks.errors import AllranksError
-from allranks.trace import ranges, records
+from allranks.trace import checksums, ranges, records
 from allranks.trace.changes import Change
 from allranks.trace.disk import Disk
 
@@ -41,25 +42,68 @@ def create(folder: Path, size: int) -> None:
         os.replace(scratch.name, folder / MANIFEST)
 
 
-def write(folder: Path, rank: int, changes: Iterable[Change]) -> None:
-    rank_folder = folder / f"rank-{rank}"
-    rank_folder.mkdir(mode=0o700, exist_ok=True)
-    update(rank_folder, changes)
+def of_restart(folder: Path, rank: int, number: int) -> Path:
+    """Where a run keeps the trace of a later process of a rank."""
+    return folder / f"restart-{number}-of-rank-{rank}"
 
 
-def update(rank_folder: Path, changes: Iterable[Change]) -> None:
-    """Apply changes to a rank's files.
+def restarts(folder: Path) -> dict[int, Path]:
+    """For each rank that was restarted, the trace of its latest process."""
+    found = []
+    for name in os.listdir(folder):
+        if match := re.fullmatch(r"restart-([0-9]{1,9})-of-rank-([0-9]{1,9})", name):
+            found.append((int(match[1]), int(match[2]), folder / name))
+    return {rank: path for _, rank, path in sorted(found)}
+
+
+class RankCopy:
+    """Writes a rank's files and their checksums, from the first change on.
 
     Each file is written and closed at once. On NFS and Lustre, other hosts would not see writes to a memory map.
     """
-    by_file: dict[str, list[Change]] = {}
-    for change in changes:
-        by_file.setdefault(change.file, []).append(change)
-    for name, parts in by_file.items():
-        with open(os.open(rank_folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            for part in parts:
-                file.seek(part.offset)
-                file.write(part.data)
+
+    def __init__(self, rank_folder: Path) -> None:
+        rank_folder.mkdir(mode=0o700, exist_ok=True)
+        self._folder = rank_folder
+        self._sums = checksums.Sums()
+        self._created: set[str] = set()
+
+    def apply(self, changes: Iterable[Change]) -> None:
+        """After an error the copy is of no further use."""
+        by_file: dict[str, list[Change]] = {}
+        for change in changes:
+            if change.file == records.CLOCK:
+                change = change._replace(data=checksums.checked_clock(change.data))
+            else:
+                self._sums.add(change)
+            by_file.setdefault(change.file, []).append(change)
+        sums_change = by_file.keys() != {records.CLOCK}
+        if sums_change:
+            with self._open(checksums.CHECKSUMS) as file:
+                file.write(checksums.WRITING)
+        for name, parts in by_file.items():
+            with self._open(name) as file:
+                for part in parts:
+                    file.seek(part.offset)
+                    file.write(part.data)
+        if sums_change:
+            with self._open(checksums.CHECKSUMS) as file:
+                file.write(checksums.WRITING + self._sums.encode())
+                file.truncate()
+                file.seek(0)
+                file.write(checksums.WRITTEN)
+
+    def _open(self, name: str) -> BinaryIO:
+        """A file that someone has removed is not made again, since it would lack its beginning."""
+        flags = os.O_WRONLY if name in self._created else os.O_WRONLY | os.O_CREAT
+        self._created.add(name)
+        return open(os.open(self._folder / name, flags, 0o600), "wb")
+
+
+def write(folder: Path, rank: int, changes: Iterable[Change]) -> RankCopy:
+    copy = RankCopy(folder / f"rank-{rank}")
+    copy.apply(changes)
+    return copy
 
 
 def save(run: Run, path: Path) -> Path:
@@ -78,18 +122,20 @@ def save(run: Run, path: Path) -> Path:
 
 def load(path: Path) -> StoredRun:
     """Load the run in `path`, or the newest if it holds several. Its rings are read with each cell."""
-    from allranks.trace.stored import StoredRun  # imports NumPy, which an agent that only writes does not need
+    from allranks.trace.stored import StoredRun, all_damaged  # imports NumPy, which a writer does not need
 
     try:
         manifests = Disk().retry(lambda: _find_runs(path))
         folder = max(manifests, key=lambda folder: manifests[folder].created)
-        run = StoredRun(folder, manifests[folder].size, MAX_FILE_SIZE)
+        run = StoredRun(folder, manifests[folder].size, MAX_FILE_SIZE, Disk().retry(lambda: restarts(folder)))
         if len(manifests) > 1:
             run.problems.append(f"{path} holds {len(manifests)} runs. This is the newest, {folder.name}.")
     except OSError as error:
         remedy = "Check its permissions." if isinstance(error, PermissionError) else "Try again, or copy the trace."
         raise AllranksError(f"Cannot read {error.filename or path}: {error.strerror}. {remedy}") from None
     if not run.cell_numbers():
+        if run.has_damage:
+            raise all_damaged(folder)
         raise AllranksError(f"The trace in {folder} holds no rank that ran any code. Was it copied whole?")
     return run
 
@@ -123,6 +169,8 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 
 def _check_format(folder: Path, version: int) -> None:
+    if version < 1:
+        raise ValueError(version)
     if version > records.FORMAT:
         raise AllranksError(
             f"The trace in {folder} has format {version}, and this allranks reads up to format {records.FORMAT}. "

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from allranks.trace.cell import RankCell
-from allranks.trace.entries import MPI_FINALIZE, Exit, Join, Stop
+from allranks.trace.entries import MPI_FINALIZE, MPI_INIT, Death, Exit, Join, Stop
 from allranks.trace.ranges import alike, label
 
 
@@ -21,6 +22,24 @@ def add_lifecycle(seen: RankCell, joins: Sequence[Join], step: Exit | None, stop
     has_run_its_hooks = seen.returned and step and step.step in ("", MPI_FINALIZE)
     if seen.death and (seen.ended or (has_run_its_hooks and not seen.death.how)):
         seen.exited, seen.death, seen.ended = seen.death, None, True
+
+
+def mark_restarted(seen: RankCell, successor: Path) -> None:
+    """The rank's peers went on with a later process. This one is over, whether or not its agent saw that."""
+    if not (seen.death or seen.ended or seen.error or seen.stop):
+        seen.death = Death(seen.now)
+    seen.torn = seen.restarted = True
+    seen.stop = Stop(seen.now, f"it was restarted. What it did then is not compared, and is in {successor}")
+
+
+def mark_untraced(ranks: Mapping[int, RankCell]) -> None:
+    """Beside ranks whose MPI calls are traced, one whose calls are not would seem to skip them all."""
+    joins = {rank: seen.joins[MPI_INIT] for rank, seen in ranks.items() if MPI_INIT in seen.joins}
+    untraced = [rank for rank, join in joins.items() if join.untraced]
+    if len(untraced) < len(joins):
+        for rank in untraced:
+            ranks[rank].torn = True
+            ranks[rank].stop = Stop(joins[rank].time, "its MPI calls could not be traced")
 
 
 def mark_silent(ranks: Mapping[int, RankCell], size: int) -> None:

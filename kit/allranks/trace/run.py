@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar, cast, get_args
 
 import msgspec
@@ -85,11 +85,12 @@ class Run:
     def _rank_cell(self, rank: int, rings: list[Contents], number: int, past_cut: bool) -> RankCell:
         return rank_cell(rank, self.ranks[rank], rings, number, past_cut)
 
-    def _assemble(self, number: int, ranks: dict[int, RankCell]) -> Cell:
+    def _assemble(self, number: int, ranks: dict[int, RankCell], left_out: Collection[int] = ()) -> Cell:
         begin, running = self._first(Begin, number) or Begin(number, 0), self._running(number)
         cut, aftermath = self._first(Cut, number), self._first(Aftermath, number)
         self._tables_are_shared = True
         if begin.recorded:
+            recorded.mark_untraced(ranks)
             recorded.mark_silent(ranks, self.size)
         written = self._written_problems(number)
         values = [entry for seen in self.ranks.values() for entry in seen.all(entries.Values) if entry.cell == number]
@@ -108,7 +109,7 @@ class Run:
             cut=cut.reason if cut else "",
             values=tuple(values),
             problems=(*self.problems, *(text for text, is_gap in written if not is_gap)),
-            gaps=(*(text for text, is_gap in written if is_gap), *self._gaps(running, ranks)),
+            gaps=(*(text for text, is_gap in written if is_gap), *self._gaps(running.difference(left_out), ranks)),
             aftermath=aftermath.text if aftermath else "",
         )
 

@@ -6,6 +6,7 @@ Deaths are ordered by the time since the cell began. All ranks begin together, s
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator
 
 from allranks.diagnosis.activity import lost_its_peer
@@ -14,6 +15,7 @@ from allranks.diagnosis.causes.shutdown import late_ranks, looks_stuck
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, first_frame, sides_of
 from allranks.diagnosis.lifecycle import TOGETHER_SECONDS, meeting, meetings
+from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.waits import Waits
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Death, Message, innermost_of_user
@@ -50,7 +52,7 @@ def _has_hung(cell: Cell) -> bool:
     seconds += [stay.seconds for stay in meetings(cell, at_exit=False).values()]
     if any(looks_stuck(cell.ranks[rank]) for rank in late_ranks(cell)):
         seconds += [stay.seconds for stay in meetings(cell, at_exit=True).values()]
-    return max(seconds, default=0) >= min(_HUNG_SECONDS, cell.timeout or _HUNG_SECONDS)
+    return max(seconds, default=0) >= min(max(_HUNG_SECONDS, usual_wait(cell)), cell.timeout or math.inf)
 
 
 def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:

@@ -54,9 +54,10 @@ def say_what_is_unread(partial: PartialCell, cell: Cell) -> None:
             "earlier ones where ranks differ. Of the rest, running hashes cover the collectives of groups that are "
             "still in use, but not their element types, lines or times, nor any messages.",
         )
-    if ranks := [rank for rank in partial.in_doubt | partial.misleading if cell.ranks[rank].unread]:
+    doubtful = (partial.in_doubt | partial.misleading) & cell.ranks.keys()
+    if ranks := [rank for rank in doubtful if cell.ranks[rank].unread]:
         cell.gaps += (f"Earlier records of {ranges.label(ranks)} were not read, and could change this verdict.",)
-    for rank in partial.misleading:
+    for rank in partial.misleading & cell.ranks.keys():
         cell.ranks[rank].torn = True  # so that no rule blames it for a call that seems to be missing
 
 

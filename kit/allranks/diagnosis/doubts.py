@@ -1,0 +1,105 @@
+"""Tell which findings the evidence does not decide, so that they become notes.
+
+That is so where a rank's trace is damaged or missing, and where someone asks before a job's own timeout is up.
+"""
+
+from __future__ import annotations
+
+import math
+
+from allranks.diagnosis.activity import lost_its_peer
+from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.lifecycle import BUSY_CORES
+from allranks.diagnosis.pace import longest_wait, usual_wait
+from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.last_words import is_echo
+from allranks.trace.masks import is_progress
+from allranks.trace.ranges import label
+from allranks.trace.records import Flag
+
+FIRST_PASS_SECONDS = 30.0  # for a line that no rank has passed yet, of whose pace the trace says nothing
+_FAILURES = (Cause.ERROR, Cause.CRASH, Cause.NAN)
+_STALLS = (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME)
+
+
+def doubt_about(cell: Cell, cause: Cause, fault: Fault) -> str:
+    """Why a fault is no finding; empty if it is one."""
+    if cell.damaged and not _is_beyond_damage(cell, cause, fault):
+        return f"The trace of {label(cell.damaged)} is damaged or lost, and the cause may lie there."
+    if (unrecorded := _unrecorded(cell)) and _may_stem_from(unrecorded, cell, cause, fault):
+        return f"There is no record of {label(unrecorded)}, which may be busy, stuck or dead. Record all ranks."
+    if is_early(cell, fault) and _may_be_slow(cell, cause, fault):
+        return f"A slow step looks the same. {about_pace(cell)} Ask again later."
+    return ""
+
+
+def is_early(cell: Cell, fault: Fault) -> bool:
+    """Whether a fault rests on a wait that the recorded job's own timeout still allows."""
+    return cell.recorded and not cell.cut and fault.waited is not None and fault.waited < (cell.timeout or math.inf)
+
+
+def about_pace(cell: Cell) -> str:
+    timeout = f", and the job's timeout is {cell.timeout:g} s" if cell.timeout else ""
+    return f"The longest wait that has ended took {longest_wait(cell):.1f} s{timeout}."
+
+
+def _is_beyond_damage(cell: Cell, cause: Cause, fault: Fault) -> bool:
+    """Intact ranks that contradict each other do so whatever a third did. A wait or a failure may be its effect."""
+    return fault.waited is None and cause not in _FAILURES and cell.damaged.isdisjoint([*fault.culprits, *fault.calls])
+
+
+def _unrecorded(cell: Cell) -> set[int]:
+    """The members of a job that has formed, whose calls the trace lacks."""
+    if not any(seen.has_joined for seen in cell.ranks.values()):
+        return set()
+    untraced = {rank for rank in cell.untraced & cell.ranks.keys() if _joined_untraced(cell.ranks[rank])}
+    return untraced | cell.everyone.difference(cell.ranks)
+
+
+def _joined_untraced(seen: RankCell) -> bool:
+    return any(join.untraced for join in seen.joins.values())
+
+
+def _may_stem_from(unrecorded: set[int], cell: Cell, cause: Cause, fault: Fault) -> bool:
+    if fault.waited is not None:
+        return not fault.culprits or not unrecorded.isdisjoint(fault.culprits)
+    if cause in (Cause.ERROR, Cause.CRASH):
+        return all(_may_be_echo(cell.ranks[rank]) for rank in fault.culprits or cell.ranks)
+    return False
+
+
+def _may_be_echo(seen: RankCell) -> bool:
+    """When one rank fails, its peers lose it, or the launcher kills them."""
+    if seen.error:
+        return lost_its_peer(seen)
+    if seen.death is None:
+        return False
+    has_lost_a_peer = any(is_echo(message.text) for message in seen.messages)
+    return has_lost_a_peer or not (seen.death.how or seen.death.out_of_memory)
+
+
+def _may_be_slow(cell: Cell, cause: Cause, fault: Fault) -> bool:
+    waited = fault.waited or 0.0
+    if any(seen.condition for seen in cell.ranks.values()):  # a stopped process is not at work
+        return False
+    if waited < usual_wait(cell):
+        return True
+    if fault.calls and cause not in _STALLS:
+        return False
+    if cause is Cause.COMPILE or _is_at_work(cell, cause, fault):
+        return True
+    return waited < FIRST_PASS_SECONDS and not any(_has_ended_before(cell, call) for call in fault.calls.values())
+
+
+def _is_at_work(cell: Cell, cause: Cause, fault: Fault) -> bool:
+    """Whether an awaited rank uses the CPU. That says nothing of a rank inside MPI, which spins while it waits."""
+    ranks = set(fault.culprits)
+    if cause is Cause.RUNTIME:
+        ranks = {rank for rank, call in fault.calls.items() if call.flags & Flag.LAUNCH}
+    stacks = [cell.ranks[rank].stack for rank in ranks & cell.ranks.keys()]
+    return any(stack and (stack.cores or 0) >= BUSY_CORES for stack in stacks)
+
+
+def _has_ended_before(cell: Cell, call: Call) -> bool:
+    events = cell.ranks[call.rank].events
+    return bool((is_progress(events) & (events["site"] == call.site_id)).any())
