@@ -1,80 +1,119 @@
 """Reduce an array to a `Digest`, from which a reader can tell equal copies, rounding and real differences apart.
 
-A hash shows that floats differ, but not by how much. So they also get a few sums with random weights. The gap between
-two arrays' sums is about the norm of their difference, wherever in the array that lies.
+A hash shows that floats differ, but not by how much. So they also get sums with random weights, and the gap between
+two arrays' sums is about the norm of their difference. That alone would take one ruined row of a large matrix for a
+little rounding everywhere. So ever larger random samples are hashed too: the more of those agree, the fewer elements
+differ, and the smaller is the gap that their rounding explains.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-import statistics
+import zlib
 
 import numpy as np
 
-from allranks.arrays.digests import fingerprint
-from allranks.arrays.gaps import tolerance
+from allranks.arrays.digests import blocks, fingerprint
 from allranks.arrays.leaves import portable
-from allranks.trace.entries import Digest
+from allranks.arrays.rounding import Precision, precision_of, real_numbers
+from allranks.trace.entries import Digest, Sketch
 
 MOST_SHOWN = 8  # elements; the Privacy section of docs/sharp-bits.md states this number
-_SUMS, _ROW = 4, 4096
-_SPREAD = 3  # standard deviations of a sum of rounding errors
+_MOST_SUMS = 31  # a prime, so that each column of a matrix is spread over all sums
+_BLOCK = _MOST_SUMS * 1024  # elements
+_SAMPLE_SIZES = (256, 1024, 4096, 16384, 65536)
+_MOST_MISSED = 10  # a sample that should hold this many unequal elements holds none once in 20,000 times
+_HEAVIEST = 1.2  # of the weights, which lie around 1 and -1 so that no element counts for little
+_EXPONENTS = 2047  # of finite doubles
+_OWN_ERROR = 64 * 2.0**-52  # of the sums, relative to the numbers in them
 
 
 def digest_of(data: np.ndarray, shape: str, *, is_secret: bool = False) -> Digest:
     """`shape` is that of the whole array, of which `data` may be a shard."""
-    data = portable(data)
     if data.size <= MOST_SHOWN and not is_secret:
-        return _spelled_out(data, shape)
-    if data.dtype.kind not in "fc":
+        return _spelled_out(portable(data), shape)
+    precision = precision_of(shape)
+    if precision is None:
         return Digest(shape, fingerprint(data))
-    numbers = _finite(data)
     with np.errstate(all="ignore"):
-        norm = float(np.linalg.norm(numbers))
-    if not math.isfinite(norm):
+        sketch = _sketch(data, precision)
+    if not all(map(math.isfinite, sketch.sums + sketch.limits)):
         return Digest(shape, fingerprint(data))
-    slack = _SPREAD * tolerance(data, shape) * norm
-    return Digest(shape, fingerprint(data), sums=_weighted_sums(numbers), slacks=(slack,) * _SUMS, size=data.size)
+    return Digest(shape, fingerprint(data), sketch=sketch, size=data.size)
 
 
 def _spelled_out(data: np.ndarray, shape: str) -> Digest:
     """The elements are their own digest. NumPy prints as few digits as tell a number from its neighbours."""
     words = [str(element) if element else "False" if data.dtype == bool else "0" for element in data.flat]
     text = f"[{', '.join(words)}]" if data.ndim else words[0]
-    if data.dtype.kind not in "fc":
-        return Digest(shape, text, is_shown=True)
-    numbers = [data.item()] if data.size == 1 and data.dtype.kind == "f" else _finite(data).tolist()
-    if not all(map(math.isfinite, numbers)):
-        return Digest(shape, text, is_shown=True)
-    error, typical = tolerance(data, shape), statistics.median_low(map(abs, numbers))
-    slacks = tuple(error * (abs(number) + typical) for number in numbers)
-    return Digest(shape, text, is_shown=True, sums=tuple(numbers), slacks=slacks)
+    return Digest(shape, text, is_shown=True)
 
 
-def _finite(data: np.ndarray) -> np.ndarray:
-    """A row of real numbers. NaN and the infinities become three values that no other element has."""
-    numbers = data.ravel()
-    if data.dtype.kind == "c":
-        numbers = np.concatenate([numbers.real, numbers.imag])
-    numbers = numbers.astype(np.float64)
-    finite = np.isfinite(numbers)
-    if finite.all():
-        return numbers
-    largest = float(np.abs(numbers[finite]).max(initial=0)) or 1.0
-    np.nan_to_num(numbers, copy=False, nan=2 * largest, posinf=3 * largest, neginf=-3 * largest)
-    return numbers
+def _sketch(data: np.ndarray, precision: Precision) -> Sketch:
+    """Block by block, so that it takes a few megabytes whatever the array's size."""
+    sums = np.zeros(min(_MOST_SUMS, data.size // 2))
+    by_exponent = np.zeros(_EXPONENTS, np.int64)
+    marks, are_counts = 0, True
+    for index, block in enumerate(blocks(data, _BLOCK)):
+        numbers = real_numbers(block)
+        marks = _clear_marks(numbers, index, marks)
+        are_counts = are_counts and precision.are_counts(numbers)
+        by_exponent += np.bincount((numbers.view(np.int64) >> 52) & 0x7FF, minlength=_EXPONENTS)
+        start = zlib.crc32(index.to_bytes(8)) % _BLOCK
+        numbers *= _weights()[start : start + len(numbers)]
+        rows, rest = np.split(numbers, [len(numbers) - len(numbers) % len(sums)])
+        sums += rows.reshape(-1, len(sums)).sum(axis=0)
+        sums[: len(rest)] += rest
+    sizes = [size for size in _SAMPLE_SIZES if size <= data.size]
+    limits = _limits(by_exponent, [1, *(_MOST_MISSED / size for size in sizes)], precision, len(sums))
+    return Sketch(tuple(sums.tolist()), _hash_samples(data, sizes), limits, marks, are_counts)
 
 
-def _weighted_sums(numbers: np.ndarray) -> tuple[float, ...]:
-    weights = _weights()
-    if len(numbers) > _ROW:
-        rows = np.pad(numbers, (0, -len(numbers) % _ROW)).reshape(-1, _ROW)
-        numbers = np.einsum("r,rc->c", np.resize(np.sign(weights[_SUMS]), len(rows)), rows)
-    return tuple(np.einsum("sc,c->s", weights[:_SUMS, : len(numbers)], numbers).tolist())
+def _clear_marks(numbers: np.ndarray, block: int, so_far: int) -> int:
+    """Set the NaNs and infinities to zero, and add their places and kinds to a hash."""
+    places = np.flatnonzero(~np.isfinite(numbers))
+    if not places.size:
+        return so_far
+    kinds = np.nan_to_num(numbers[places], nan=0, posinf=1, neginf=-1).astype(np.int8)
+    numbers[places] = 0
+    return zlib.crc32(block.to_bytes(8) + places.tobytes() + kinds.tobytes(), so_far)
+
+
+def _hash_samples(data: np.ndarray, sizes: list[int]) -> tuple[int, ...]:
+    places = (_fractions()[: max(sizes, default=0)] * data.size).astype(np.intp)
+    sample = data.flat[places]
+    return tuple(int(fingerprint(sample[:size])[:6], 16) for size in sizes)
+
+
+def _limits(by_exponent: np.ndarray, shares: list[float], precision: Precision, sums: int) -> tuple[float, ...]:
+    """The gap that rounding explains if it has moved only these shares of the elements, and at worst the largest.
+
+    A single element may move as far as `precision` allows, and many by half of that on average.
+    """
+    exponents = np.flatnonzero(by_exponent)[::-1]
+    counts, sizes = by_exponent[exponents], np.ldexp(1.0, exponents - 1023)
+    slacks = precision.most_steps * precision.step(sizes)
+    larger = np.cumsum(counts) - counts
+    chance = 1 + 3 / math.sqrt(sums)  # by this factor the sums overstate a gap, once in 10,000 times
+    chance = min(chance, _HEAVIEST * math.sqrt(math.ceil(counts.sum() / sums)))  # and short sums never by more
+    own_error = _OWN_ERROR * math.hypot(*(sizes * np.sqrt(counts)))
+    limits = []
+    for share in shares:
+        moved = np.clip(share * counts.sum() - larger, 0, counts)
+        together = chance / 2 * math.hypot(*(slacks * np.sqrt(moved)))
+        limits.append(max(together, _HEAVIEST * float(slacks[0])) + own_error)
+    return tuple(limits)
 
 
 @functools.cache
 def _weights() -> np.ndarray:
     """The old generator's stream is the same in all versions of NumPy."""
-    return np.random.RandomState(0).normal(size=(_SUMS + 1, _ROW))
+    random = np.random.RandomState(0)
+    count = 3 * _BLOCK  # a complex block is twice as long, and may start anywhere in the first
+    return random.uniform(2 - _HEAVIEST, _HEAVIEST, count) * random.choice([-1.0, 1.0], count)
+
+
+@functools.cache
+def _fractions() -> np.ndarray:
+    return np.random.RandomState(1).random_sample(_SAMPLE_SIZES[-1])

@@ -7,7 +7,7 @@ import math
 import re
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,22 @@ CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, 
 CHECKED_ARRAYS = 5000
 
 
+def blocks(data: np.ndarray, length: int = 1 << 16) -> Iterator[np.ndarray]:
+    """The elements in order, a few at a time, so that no copy of a large array is made."""
+    row = data.reshape(-1) if data.flags.c_contiguous else data.flat
+    for start in range(0, data.size, length):
+        yield portable(row[start : start + length])
+
+
 def fingerprint(data: np.ndarray) -> str:
     """All NaNs count as equal, and so do the two zeros."""
-    data = portable(data)
-    if data.dtype.kind in "fc":
-        data = np.asarray(data + 0)
-        data[np.isnan(data)] = np.nan
-    content = repr(data.tolist()).encode() if data.dtype.hasobject else np.ascontiguousarray(data).tobytes()
-    return hashlib.sha1(repr((data.shape, data.dtype.str)).encode() + content).hexdigest()[:16]
+    hashed = hashlib.sha1(repr((data.shape, portable(np.empty(0, data.dtype)).dtype.str)).encode())
+    for block in blocks(np.asarray(data)):
+        if block.dtype.kind in "fc":
+            block = block + 0
+            block[np.isnan(block)] = np.nan
+        hashed.update(repr(block.tolist()).encode() if block.dtype.hasobject else block.tobytes())
+    return hashed.hexdigest()[:16]
 
 
 class ReplicaDigests:

@@ -1,4 +1,4 @@
-"""How far the copies of an array are apart, and whether rounding explains it."""
+"""How far the copies of an array are apart."""
 
 from __future__ import annotations
 
@@ -12,9 +12,6 @@ from allranks.trace.ranges import spell
 
 MOST_SAMPLED = 8  # versions of one array
 _SAMPLE_LENGTH = 3
-_ROUNDING_STEPS = 16
-# Half precision has so few digits that two steps are already a percent.
-_HALF_PRECISION = {"bf16": 2**-6, "f16": 2**-9}
 
 
 def describe(cell: int, path: str, sides: Sequence[Sequence[int]], copies: Sequence[np.ndarray]) -> Values:
@@ -40,29 +37,21 @@ def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
 
 
-def tolerance(data: np.ndarray, shape: str) -> float:
-    """The relative error that counts as rounding. `shape`, such as bf16[4], has the type from before any widening."""
-    return _HALF_PRECISION.get(shape.partition("[")[0]) or _ROUNDING_STEPS * float(np.finfo(data.dtype).eps)
-
-
-def is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
-    if a.dtype.kind not in "fc":
-        return False
-    # An element near zero may come from cancellation, so it is measured against a typical one.
-    sizes = np.abs(a[np.isfinite(a)])
-    typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
-    error = tolerance(a, shape)
-    return bool(np.allclose(a, b, rtol=error, atol=error * typical, equal_nan=True))
-
-
 def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray((a != b) & ~((a != a) & (b != b)))
 
 
 def _sample(values: np.ndarray, start: int) -> str:
     stop = start + _SAMPLE_LENGTH
-    shown = [str(v) if isinstance(v, int) else f"{v:.6g}" for v in values.ravel()[start:stop].tolist()]
+    shown = [_spell(value) for value in values.ravel()[start:stop].tolist()]
     if not values.ndim:
         return shown[0]
     before, after = ["..."] * (start > 0), ["..."] * (stop < values.size)
     return f"[{', '.join(before + shown + after)}]"
+
+
+def _spell(value: complex) -> str:
+    """A count keeps all its digits, since the difference may be in the last."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return f"{value:.0f}"
+    return str(value) if isinstance(value, int) else f"{value:.6g}"

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from allranks.arrays.rounding import is_rounding, precision_of
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, Digests, Frame, Role
+from allranks.trace.entries import Digest, Digests, Frame, Role, Sketch
 from allranks.trace.ranges import alike
 from allranks.trace.tables import Operation, Site
 
@@ -114,7 +119,41 @@ def _merge_close(holders: Holders) -> Holders:
 
 
 def is_close(a: Digest, b: Digest) -> bool:
+    """Whether they are equal, or differ only by rounding."""
     if a.value == b.value:
         return True
-    gaps = (abs(x - y) <= max(s, t) for x, y, s, t in zip(a.sums, b.sums, a.slacks, b.slacks))
-    return bool(a.sums and b.sums) and all(gaps)
+    if a.sketch and b.sketch:
+        return _are_sketches_close(a.sketch, b.sketch)
+    if a.sums and b.sums:
+        return all(abs(x - y) <= max(s, t) for x, y, s, t in zip(a.sums, b.sums, a.slacks, b.slacks))
+    precision = precision_of(a.shape)
+    if not (precision and a.is_shown and b.is_shown):
+        return False
+    with contextlib.suppress(ValueError):  # a damaged line
+        first, second = (np.array(each.value.strip("[]").split(", ")).astype(precision.dtype) for each in (a, b))
+        return first.size == second.size and is_rounding(first, second, a.shape)
+    return False
+
+
+def _are_sketches_close(a: Sketch, b: Sketch) -> bool:
+    if a.marks != b.marks or (a.are_counts and b.are_counts):
+        return False
+    limit = 0.0
+    for limit_a, limit_b, sample_a, sample_b in zip(a.limits, b.limits, (*a.samples, 0), (*b.samples, 0)):
+        limit = max(limit_a, limit_b)
+        if sample_a != sample_b:
+            break
+    return _distance(a.sums, b.sums) <= limit
+
+
+def typical_difference(a: Digest, b: Digest) -> float:
+    """An estimate of the root mean square over the elements, or 0 if the digests give none."""
+    if a.size <= 0:
+        return 0
+    if a.sketch and b.sketch:
+        return _distance(a.sketch.sums, b.sketch.sums) / math.sqrt(a.size)
+    return _distance(a.sums, b.sums) / math.sqrt(a.size * max(len(a.sums), 1))
+
+
+def _distance(a: Sequence[float], b: Sequence[float]) -> float:
+    return math.hypot(*(x - y for x, y in zip(a, b)))

@@ -240,6 +240,16 @@ class Role:
     SHARD = "shard"  # all that one rank holds of a sharded input which came from the hosts
 
 
+class Sketch(Part, frozen=True):
+    """Of a larger array of floats: enough to tell whether another version differs from it only by rounding."""
+
+    sums: tuple[float, ...]  # with random weights, each of a part of the finite elements
+    samples: tuple[int, ...]  # hashes of ever larger random samples
+    limits: tuple[float, ...]  # the distance between sums that rounding explains, if 0, 1, 2... samples are equal
+    marks: int = 0  # a hash of where the NaNs and infinities are
+    are_counts: bool = False  # all elements are small whole numbers
+
+
 class Digest(Part, frozen=True):
     """Stands for an array, or for a shard of one."""
 
@@ -248,10 +258,11 @@ class Digest(Part, frozen=True):
     index: int = 0  # among the inputs that the program uses, or among its results
     shard: str = ""  # its bounds; empty for the whole array
     is_shown: bool = False
-    # Of floats. Two versions differ by rounding if no pair of sums is further apart than its slack.
+    sketch: Sketch | None = None
+    # Earlier releases wrote these for floats. No pair of sums is further apart by rounding than its slack.
     sums: tuple[float, ...] = ()
     slacks: tuple[float, ...] = ()
-    size: int = 0  # the number of elements in each sum, where there are several
+    size: int = 0  # the number of elements, where there are sums
 
 
 class Digests(Entry, tag="digests", frozen=True):

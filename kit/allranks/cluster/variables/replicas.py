@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from msgspec.structs import replace
 
 from allranks.arrays import gaps
+from allranks.arrays.rounding import is_rounding
 from allranks.cluster.control.ranks import Ranks
 from allranks.protocol.engine import ReplicaChanges, ShardKey
 from allranks.protocol.variables import GetShard
@@ -56,7 +57,7 @@ class ReplicaCheck:
     def _explain(self, cell: int, path: str, shard: ShardKey, groups: list[list[int]]) -> Values:
         leaders = [group[0] for group in groups[: gaps.MOST_SAMPLED]]
         copies = list(self._ranks.call(GetShard(path, shard.index), leaders).values())
-        rounding = all(gaps.is_rounding(copies[0], other, shard.shape) for other in copies[1:])
+        rounding = all(is_rounding(copies[0], other, shard.shape) for other in copies[1:])
         frame = self._last_assignment(variable_of(path))
         return replace(gaps.describe(cell, path, groups, copies), rounding=rounding, frame=frame)
 

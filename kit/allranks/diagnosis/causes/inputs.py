@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from allranks.diagnosis import lines
-from allranks.diagnosis.digests import Comparison, identical_shards
+from allranks.diagnosis.digests import Comparison, identical_shards, typical_difference
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, TIE, Explanation, Fault, Side, minority, sentence
 from allranks.trace.entries import Digest, Found, Role, at_line
@@ -120,12 +119,10 @@ def _spell(digest: Digest) -> str:
 
 
 def _estimate(comparison: Comparison) -> str:
-    """Each sum has random weights, so the gap between two is about the norm of the arrays' difference."""
     first, *others = comparison.versions
-    gaps = [x - y for other in others[:_MOST_SIDES] for x, y in zip(first.sums, other.sums)]
-    if first.is_shown or not gaps or first.size <= 0:
+    size = max(typical_difference(first, other) for other in others[:_MOST_SIDES])
+    if not size:
         return ""
-    size = math.hypot(*gaps) / math.sqrt(len(gaps) * first.size)
     return f"Going by their checksums, the elements differ by roughly {size:.1g} (root mean square)."
 
 
