@@ -112,11 +112,74 @@ for make in jax.random.key, jax.random.PRNGKey:
         "jax.pmap(lambda a, b: jax.lax.psum(a * b, 'i'), 'i', in_axes=(0, None))(np.arange(2.0)[None], rank).ndim",
         "multihost_utils.process_allgather(np.arange(4.0)), multihost_utils.broadcast_one_to_all(rank)",
         "spread(np.zeros(4)).sum().ndim, spread(np.arange(4) + rank).sum().ndim",
+        "jax.jit(lambda tokens, mask: (tokens * mask).sum())(spread(np.arange(4) + rank), spread([1, 1, 0, 0])).ndim",
+        "jax.jit(lambda labels, mask: (labels * mask).sum())(spread([rank] * 4), spread([1, 1, 0, 0])).ndim",
+        "spread(np.tile(np.arange(16), (4, 1))).sum().ndim",
         "with jax.transfer_guard_device_to_host('disallow'): train(model(), x)",
     ],
 )
 def test_what_may_differ_gets_no_finding_and_no_note(ranks, source):
     assert ranks.healthy(source).notes == []
+
+
+def test_the_same_batch_on_all_ranks_gets_its_note_and_the_positions_beside_it_none(ranks):
+    report = ranks.healthy("""
+tokens, positions = spread(np.arange(32).reshape(2, 16)), spread(np.tile(np.arange(16), (2, 1)))
+jax.jit(lambda tokens, positions: (tokens + positions).sum())(tokens, positions).ndim
+""")
+    [note] = report.notes
+    assert "The shards of tokens" in note
+
+
+@pytest.mark.parametrize("shape", ["2", "(5, 2)", "(600, 4)"])
+def test_words_in_the_shape_of_a_key_are_checked_unless_the_program_draws_from_them(ranks, shape):
+    report = ranks.run(f"""
+@jax.jit
+def step(x, pairs, keys):
+    noise = jax.vmap(lambda key: jax.random.normal(key, x.shape))(keys)
+    return (x * noise).sum() + x[pairs].sum()
+for i in range(5):
+    step(x, np.full({shape}, i and rank == 1, np.uint32), jax.random.split(jax.random.PRNGKey(rank), 3))
+""")
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
+    assert "the argument pairs" in report.summary
+    assert "differ too" not in words(report)
+
+
+def test_a_hosts_own_value_under_a_mesh_is_no_finding_until_a_collective_takes_it(ranks):
+    report = ranks.healthy("""
+with jax.set_mesh(mesh):
+    host_mean = jnp.mean(np.arange(4.0) + rank // 2)
+    key = jax.random.fold_in(jax.random.key(0), rank)
+    order = jax.random.permutation(key, 100)
+""")
+    [note] = report.notes
+    assert "host_mean" in note
+    ranks.healthy("doubled = 2 * host_mean")
+    report = ranks.run("scale(x, doubled.block_until_ready()).ndim")
+    assert (report.cause, report.culprits) == ("values", [2]), str(report)
+    report = ranks.run(
+        "with jax.set_mesh(mesh):\n    own = [jnp.array(rank) for _ in range(30)]\n    w = everywhere(rank // 2)"
+    )
+    assert (report.summary, report.culprits) == ("w is declared replicated, but differs between ranks", [2])
+
+
+def test_a_key_that_is_folded_with_the_rank_is_no_finding_at_a_cells_end(ranks):
+    ranks.healthy("key = jax.random.fold_in(jax.jit(jax.random.key, out_shardings=whole)(0), rank)")
+
+
+@pytest.mark.parametrize("guard", [True, False])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "np.array(1.03 if rank == 1 else 1, jnp.bfloat16)",
+        "1e6 + 3 * (rank == 1)",
+        "(np.linspace(-1, 1, 6000).reshape(-1, 6) * (1.02 if rank == 1 else 1)).astype(jnp.bfloat16)",
+    ],
+)
+def test_a_small_difference_is_not_taken_for_rounding(ranks, value, guard):
+    report = ranks.run(f"scale(x, {value}).ndim", guard=guard)
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
 
 
 def test_copies_that_differ_by_rounding_run_on_with_a_note(ranks):

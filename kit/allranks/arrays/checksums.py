@@ -111,7 +111,7 @@ def _weights() -> np.ndarray:
     """The old generator's stream is the same in all versions of NumPy."""
     random = np.random.RandomState(0)
     count = 3 * _BLOCK  # a complex block is twice as long, and may start anywhere in the first
-    return random.uniform(2 - _HEAVIEST, _HEAVIEST, count) * random.choice([-1.0, 1.0], count)
+    return np.copysign(random.uniform(2 - _HEAVIEST, _HEAVIEST, count), random.uniform(-1, 1, count))
 
 
 @functools.cache

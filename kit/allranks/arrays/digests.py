@@ -7,7 +7,7 @@ import math
 import re
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,8 @@ def fingerprint(data: np.ndarray) -> str:
 class ReplicaDigests:
     """Follows, from cell to cell, the arrays of which other ranks hold a copy. Each array is read once."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_values: Callable[[Mapping[str, object]], set[str]]) -> None:
+        self._own_values = own_values
         self._seen: dict[str, weakref.ref[object]] = {}
         self._unread: set[str] = set()
 
@@ -55,8 +56,9 @@ class ReplicaDigests:
         digests: dict[str, dict[ShardKey, str]] = {path: {} for path in [*gone, *changed]}
         self._seen = {path: weakref.ref(array) for path, array in arrays.items()}
         self._unread = self._unread.union(changed).intersection(arrays)
+        own = sorted(self._own_values(arrays).intersection(changed))
         if not read:
-            return ReplicaChanges(changed, digests, skipped=0, cut_short=[])
+            return ReplicaChanges(changed, digests, skipped=0, cut_short=[], own=own)
 
         due = sorted(self._unread, key=lambda path: (arrays[path].size, path))
         self._unread = set()
@@ -67,7 +69,7 @@ class ReplicaDigests:
                 skipped += 1
             else:
                 digests[path] = _digest_shards(arrays[path])
-        return ReplicaChanges(changed, digests, skipped, found.cut_short)
+        return ReplicaChanges(changed, digests, skipped, found.cut_short, own)
 
 
 def _by_deepest_path(arrays: Mapping[str, object]) -> dict[str, Any]:

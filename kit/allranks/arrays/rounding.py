@@ -11,7 +11,7 @@ _UNLUCKY_SHARE, _UNLUCKY_RATIO = 0.01, 4
 
 
 class Precision(NamedTuple):
-    dtype: type  # of NumPy's, which holds all its numbers
+    dtype: type[np.inexact[Any]]  # of NumPy's, which holds all its numbers
     epsilon: float
     smallest_normal: float
     most_steps: int  # by which rounding moves one element; half precision has so few digits that two are a percent

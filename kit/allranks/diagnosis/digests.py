@@ -75,7 +75,10 @@ def unequal_digests(cell: Cell) -> Iterator[Comparison]:
 
 
 def identical_shards(cell: Cell) -> Iterator[Comparison]:
-    """Sharded inputs from the hosts, of which all ranks hold the same data as different parts."""
+    """Sharded inputs from the hosts, of which all ranks hold the same data as different parts.
+
+    Not those beside an input that differs, as positions and masks stand beside tokens: that loader knows its rank.
+    """
     for entries in _by_launch(cell, (Role.SHARD,)):
         launch = next(iter(entries.values()))[0]
         group = cell.tables.groups.get(launch.group)
@@ -83,10 +86,12 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
         for rank, own in entries.items():
             for digest in own[0].digests:
                 by_index[digest.index][rank] = digest
+        if not group or any(len({d.value for d in digests.values()}) > 1 for digests in by_index.values()):
+            continue
         for digests in by_index.values():
-            values, shards = {d.value for d in digests.values()}, {d.shard for d in digests.values()}
-            if group and digests.keys() == group.members and len(values) == 1 and len(shards) > 1:
-                yield Comparison(cell, launch, {next(iter(digests.values())): sorted(digests)})
+            first, shards = next(iter(digests.values())), {d.shard for d in digests.values()}
+            if digests.keys() == group.members and len(shards) > 1 and not first.is_uniform:
+                yield Comparison(cell, launch, {first: sorted(digests)})
 
 
 def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:

@@ -84,7 +84,7 @@ class Rank:
         recorder = self._tracer.recorder
         weakref.finalize(recorder, _close, recorder.fds.values()).atexit = False
         self._readings = Readings()
-        self._digests = ReplicaDigests()
+        self._digests = ReplicaDigests(self._tracer.own_values)
         self.inspector = Inspector(self._shell, self._tracer)
         self._breakpoints = Breakpoints(self._tracer)
         self._failure: TracebackType | None = None  # of the last cell

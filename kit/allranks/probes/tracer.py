@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from time import time_ns
 from typing import TYPE_CHECKING
 
@@ -100,6 +100,10 @@ class Tracer:
             self.nans.install(self.patches)
         if self.nans:
             self.nans.begin_cell()
+
+    def own_values(self, variables: Mapping[str, object]) -> set[str]:
+        """Of the variables that JAX calls replicated, those that may be meant to differ between ranks."""
+        return self.launches.values.own_values.among(variables) if self.launches else set()
 
     def set_deep(self, deep: bool) -> None:
         if deep != self._deep:

@@ -98,6 +98,7 @@ class ReplicaChanges(msgspec.Struct, frozen=True):
     digests: dict[str, dict[ShardKey, str]]  # by path; empty for an array that is gone or was not read
     skipped: int  # arrays that were too large or too many to read
     cut_short: list[str]  # variables that have too many parts to search in full
+    own: list[str] = []  # of the changed paths, those that may be meant to differ between ranks
 
 
 class Delay(msgspec.Struct, frozen=True):

@@ -212,6 +212,7 @@ class Found:
     """Where unequal values were found."""
 
     AT_END = ""  # among the variables, when the cell had ended
+    OWN = "own"  # likewise, but it may be meant as each host's own
     AT_LAUNCH = "launch"  # fetched after a refusal, to add to what `Digests` say
     BY_JAX = "jax"  # its own equality check raised
 
@@ -258,6 +259,7 @@ class Digest(Part, frozen=True):
     index: int = 0  # among the inputs that the program uses, or among its results
     shard: str = ""  # its bounds; empty for the whole array
     is_shown: bool = False
+    is_uniform: bool = False  # a rank's part of a sharded input does not vary along the axis that is split
     sketch: Sketch | None = None
     # Earlier releases wrote these for floats. No pair of sums is further apart by rounding than its slack.
     sums: tuple[float, ...] = ()

@@ -16,7 +16,7 @@ from allranks.protocol.engine import ReplicaChanges, ShardKey
 from allranks.protocol.variables import GetShard
 from allranks.source.progress import root_name
 from allranks.source.structure import parse
-from allranks.trace.entries import Frame, Problem, Values
+from allranks.trace.entries import Found, Frame, Problem, Values
 from allranks.trace.ranges import alike, listed
 
 _MOST_FETCHED = 20
@@ -28,11 +28,13 @@ class ReplicaCheck:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._digests: dict[str, dict[int, dict[ShardKey, str]]] = defaultdict(dict)  # by path, rank and shard
+        self._own: set[str] = set()  # the paths that the last cell may have meant to differ
         self._cells: list[tuple[str, str]] = []
 
     def update(self, name: str, source: str, changes: Mapping[int, ReplicaChanges]) -> list[str]:
         """Take in what each rank says after a cell. Returns the paths that the cell changed."""
         self._cells.append((name, source))
+        self._own = {path for each in changes.values() for path in each.own}
         for rank, own in changes.items():
             for path, shards in own.digests.items():
                 self._digests[path][rank] = shards
@@ -42,7 +44,7 @@ class ReplicaCheck:
 
     def differences(self, cell: int, paths: list[str]) -> list[Values]:
         found: list[Values] = []
-        for path in paths:
+        for path in sorted(paths, key=lambda path: path in self._own):  # those must not crowd out a finding
             by_shard: dict[ShardKey, dict[int, str]] = defaultdict(dict)
             for rank, shards in self._digests.get(path, {}).items():
                 for shard, digest in shards.items():
@@ -59,7 +61,8 @@ class ReplicaCheck:
         copies = list(self._ranks.call(GetShard(path, shard.index), leaders).values())
         rounding = all(is_rounding(copies[0], other, shard.shape) for other in copies[1:])
         frame = self._last_assignment(variable_of(path))
-        return replace(gaps.describe(cell, path, groups, copies), rounding=rounding, frame=frame)
+        found = Found.OWN if path in self._own and not rounding else Found.AT_END
+        return replace(gaps.describe(cell, path, groups, copies), rounding=rounding, frame=frame, found=found)
 
     def _last_assignment(self, variable: str) -> Frame | None:
         for name, source in reversed(self._cells):

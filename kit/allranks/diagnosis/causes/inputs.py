@@ -154,6 +154,11 @@ def notes(evidence: Evidence) -> Iterator[str]:
         )
     for rounded in _first_of_each([each for each in evidence.unequal_digests if each.is_rounded])[:1]:
         yield f"The copies of {_where(rounded)} differ between ranks, but by no more than rounding would explain."
+    if own := [values.path for values in evidence.cell.values_found(Found.OWN)]:
+        yield (
+            f"The ranks have their own copies of {listed(own)}. JAX calls them replicated, as it does any result under "
+            "jax.set_mesh, but that matters only once a collective takes them."
+        )
     for shards in _first_of_each(list(identical_shards(evidence.cell)))[:MOST_NOTES]:
         yield (
             f"The shards of {_where(shards)} are identical on {label(shards.sides[0])}: every rank loads the same "

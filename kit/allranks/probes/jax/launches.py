@@ -59,7 +59,7 @@ class Launches:
 
     def install(self, patches: Patches) -> None:
         dispatching.hook_python_dispatch(patches, self._launch)
-        self.values.host_data.install(patches)
+        self.values.install(patches)
 
     def connected_anew(self, size: int) -> None:
         """The backend is new, and only the group of all ranks has met on it."""

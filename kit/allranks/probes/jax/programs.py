@@ -14,7 +14,7 @@ from allranks.probes.hlo.hlo_groups import Groups
 from allranks.probes.jax.agreement import agreement_on, hash_of
 from allranks.probes.jax.compiles import code_of
 from allranks.probes.jax.meshes import Shardings
-from allranks.probes.jax.private import jax_frames, versions
+from allranks.probes.jax.private import jax_frames, keys, versions
 from allranks.probes.jax.private.executables import Executable
 from allranks.probes.jax.witnesses import Witnesses
 from allranks.probes.recorder import Recorder
@@ -44,6 +44,7 @@ class Program:
     signature: int = 0
     over_gloo: bool = False
     checks_values: bool = False
+    keys: frozenset[int] | None = None  # the inputs that are random keys, if that is known
     watched: tuple[int, ...] = ()  # the inputs that are compared at every launch
     has_large_inputs: bool = False  # others that must be equal on all ranks
     named_in_cell: int = -1
@@ -87,6 +88,7 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         signature=signature,
         over_gloo=devices[0].platform == "cpu",
         checks_values=not jax_frames.launches_local_data(),
+        keys=keys.positions(executable),
     )
 
 

@@ -19,12 +19,14 @@ from allranks.arrays.digests import is_copied
 from allranks.arrays.leaves import is_host_data, is_jax_array, is_sharded, plain_array, portable
 from allranks.guard.protocol import NO_VALUES, ValueDigests
 from allranks.log import tolerate
-from allranks.probes.jax.private import dispatching
+from allranks.probes.jax.private import dispatching, keys
 from allranks.probes.jax.programs import Program
 from allranks.probes.jax.values import schedule
 from allranks.probes.jax.values.backlog import Backlog, Launch, Snapshots
 from allranks.probes.jax.values.host_data import HostData
-from allranks.probes.jax.values.reader import SMALL, Reader, Readings, Shard, is_key, shards_of, size_of
+from allranks.probes.jax.values.own_values import OwnValues
+from allranks.probes.jax.values.reader import SMALL, Reader, Readings, Shard, shards_of, size_of
+from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.entries import Digests, Problem, Role
 from allranks.trace.records import digest
@@ -50,6 +52,7 @@ class _Check(NamedTuple):
     inputs: Mapping[int, object]
     is_thorough: bool
     unwritten: Snapshots  # those of a launch that the trace would leave out
+    has_keys: bool = False
 
 
 class ValueChecks:
@@ -58,6 +61,7 @@ class ValueChecks:
     def __init__(self, recorder: Recorder, wake: Callable[[], None]) -> None:
         self._recorder, self._wake = recorder, wake
         self.host_data = HostData(self._note_host_array)
+        self.own_values = OwnValues(self.host_data)
         self._reader = Reader(lambda: self._note(_OVER_BUDGET))
         self.backlog = Backlog(recorder, self._reader.read_copies)
         self._enabled = False
@@ -69,6 +73,11 @@ class ValueChecks:
         self._disputes: Counter[int] = Counter()
         self._up_to_date: set[int] = set()  # checked thoroughly since a large array last came from the host
 
+    def install(self, patches: Patches) -> None:
+        self.host_data.install(patches)
+        self.own_values.install(patches)
+        keys.install(patches)
+
     def begin_cell(self) -> None:
         enabled = self._recorder.checks_values
         if self._launches or enabled != self._enabled:
@@ -77,10 +86,12 @@ class ValueChecks:
         for each in (self._launches, self._disputes, self._up_to_date, self._notes, self.backlog):
             each.clear()
         self._reader.begin_cell()
+        self.own_values.begin_cell()
 
     def choose_inputs(self, program: Program, inputs: Sequence[object]) -> None:
         """Decide, at a launch on the Python path, which inputs C++ dispatch must show us."""
-        shared = [i for i, value in enumerate(inputs) if self._enabled and _is_shared(value) and not is_key(value)]
+        shared = [i for i, value in enumerate(inputs) if self._enabled and _is_shared(value)]
+        shared = [i for i in shared if _role(program, i, inputs[i]) == Role.INPUT]
         small = sorted((i for i in shared if _is_small(inputs[i])), key=lambda i: is_jax_array(inputs[i]))
         program.watched = tuple(sorted(small[:_MOST_WATCHED]))
         program.has_large_inputs = len(shared) > len(program.watched)
@@ -126,7 +137,9 @@ class ValueChecks:
             return
         small = sorted((size, i) for i, size in enumerate(map(size_of, results)) if size <= SMALL)
         # A key that comes out differs if the one that went in did.
-        wanted = (i for _, i in small if _has_copies(results[i]) and not is_key(results[i]))
+        wanted = (
+            i for _, i in small if _has_copies(results[i]) and not (check.has_keys and keys.has_key_type(results[i]))
+        )
         readings: Readings = []
         later: list[Shard] = []
         with tolerate("read the results of a launch", Exception), jax.transfer_guard("allow"):
@@ -165,14 +178,15 @@ class ValueChecks:
 
     def _read_all(self, launch: Launch, program: Program, inputs: Mapping[int, object]) -> ValueDigests:
         self._up_to_date.add(launch.signature)
-        self._current = _Check(launch, inputs, True, [])
+        roles = {index: _role(program, index, value) for index, value in inputs.items()}
+        self._current = _Check(launch, inputs, True, [], has_keys=Role.KEY in roles.values())
         shared = sorted((i for i in inputs if _is_shared(inputs[i])), key=lambda i: (size_of(inputs[i]), i))
         most = schedule.most_arrays(len(program.ranks))
         if len(shared) > most:
             self._note(_OVER_BUDGET)
         later: list[Shard] = []
         with jax.transfer_guard("allow"):
-            by_input = {index: self._reader.read(inputs[index], index, Role.INPUT, later) for index in shared[:most]}
+            by_input = {index: self._reader.read(inputs[index], index, roles[index], later) for index in shared[:most]}
             readings = [reading for own in by_input.values() for reading in own or ()]
             for index, value in inputs.items() if launch.number == 1 else ():
                 if value in self.host_data and is_sharded(value) and size_of(value):
@@ -207,6 +221,11 @@ def _vote_on(inputs: list[Readings | None]) -> int:
         return 0
     readings = (reading for own in inputs for reading in own or ())
     return digest([(each.index, each.value) for role, each in readings if role == Role.INPUT and not each.shard])
+
+
+def _role(program: Program, index: int, value: object) -> str:
+    is_key = keys.has_key_type(value) if program.keys is None else index in program.keys
+    return Role.KEY if is_key else Role.INPUT
 
 
 def _has_copies(value: object) -> bool:

@@ -16,6 +16,7 @@ from allranks.arrays.digests import CHECKED_BYTES, fingerprint
 from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of
 from allranks.probes.jax.identity import ByArray
+from allranks.probes.jax.private.keys import has_key_type
 from allranks.protocol.engine import Index
 from allranks.trace.entries import Digest, Role
 
@@ -34,7 +35,7 @@ class Shard:
     data: Any
 
     def digest(self) -> Digest:
-        digest = digest_of(np.asarray(self.data), self.shape, is_secret=self.role == Role.KEY)
+        digest = digest_of(np.asarray(self.data), self.shape, is_secret=has_key_type(self.data))
         return replace(digest, index=self.index, shard=self.bounds)
 
 
@@ -56,7 +57,7 @@ class Reader:
     def read(self, value: Any, index: int, role: str, later: list[Shard]) -> Readings | None:
         """None if it cannot be read now. Within the budget, copies of its shards are then added to `later`."""
         if (known := self._known.get(value)) is not None:
-            return [(Role.KEY if is_key(value) else role, replace(each, index=index)) for each in known]
+            return [(role, replace(each, index=index)) for each in known]
         is_on_device = is_jax_array(value)
         is_ready = not is_on_device or plain_array(value).is_ready()
         shards = shards_of(value, index, role)
@@ -77,16 +78,17 @@ class Reader:
         return readings_of(shards)
 
     def read_own_shards(self, array: Any, index: int) -> Readings:
-        """One digest for all that this rank holds of a sharded array; none if that is constant, as zeros are."""
+        """One digest for all that this rank holds of a sharded array."""
         shards = shards_of(array, index, Role.SHARD)
         if not plain_array(array).is_ready() or not self._afford(shards, needs_copy=False):
             return []
-        data = np.concatenate([np.asarray(shard.data).ravel() for shard in shards])
-        value = fingerprint(data)
-        if value == fingerprint(np.full_like(data, data[0])):
-            return []
+        parts = [np.asarray(shard.data) for shard in shards]
+        hashes = [fingerprint(part) for part in parts]
+        split = [axis for axis, size in enumerate(plain_array(array).shape) if parts[0].shape[axis] < size]
+        is_uniform = len(set(hashes)) == 1 and _is_uniform(parts[0], split, is_repeated=len(parts) > 1)
         bounds = " ".join(shard.bounds for shard in shards)
-        return [(Role.SHARD, Digest(shape_of(array), value, index, bounds))]
+        digest = Digest(shape_of(array), fingerprint(np.array(hashes)), index, bounds, is_uniform=is_uniform)
+        return [(Role.SHARD, digest)]
 
     def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
         size = _bytes(shards)
@@ -115,15 +117,16 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
         value = np.asarray(value)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
         by_bounds = {"": value}
-    if role == Role.INPUT and is_key(value):
-        role = Role.KEY
     return [Shard(role, index, shape_of(value), bounds, data) for bounds, data in sorted(by_bounds.items())]
 
 
-def is_key(array: Any) -> bool:
-    """Raw keys are plain arrays, of two or four words."""
-    array = plain_array(array)
-    return bool(getattr(array, "dtype", None) == np.uint32) and array.shape[-1:] in ((2,), (4,))
+def _is_uniform(part: np.ndarray, split: list[int], *, is_repeated: bool) -> bool:
+    """Whether it does not vary along the axes that are split. A single row shows that only if it is constant."""
+    axes = [axis for axis in split if part.shape[axis] > 1]
+    if not axes and is_repeated:
+        return True
+    first = part[tuple(slice(1 if axis in axes or not axes else None) for axis in range(part.ndim))]
+    return fingerprint(np.broadcast_to(first, part.shape)) == fingerprint(part)
 
 
 def size_of(value: object) -> int:
