@@ -91,7 +91,6 @@ def test_interrupt_shows_the_verdict_so_far_and_frees_everyone(pool):
     look, number = ranks.session.look, ranks.session.number
     report = interrupt_when(ranks, lambda: any(w.seconds > 1.2 and w.frame.line == 4 for w in look(number)[1].waiting))
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 3)
-    assert "--no-guard" in str(report)
     ranks.healthy("assert x.sum() == 12")
 
 

@@ -128,7 +128,7 @@ class Alignment:
 
 
 def align(cell: Cell) -> dict[int, Alignment]:
-    """By group. Calls from other threads have no fixed place in the order, and are left out."""
+    """By group. Calls from other threads are left out, unless `threads` has found their place in the order."""
     alignments: dict[int, Alignment] = {}
     for rank, seen in cell.ranks.items():
         events = seen.events

@@ -9,6 +9,7 @@ from allranks.diagnosis.alignment import align
 from allranks.diagnosis.differences import Difference, Edit, find_differences
 from allranks.diagnosis.digests import Comparison, unequal_digests
 from allranks.diagnosis.graph import WaitGraph
+from allranks.diagnosis.threads import with_threads_paired
 from allranks.trace.cell import Call, Cell
 
 
@@ -16,7 +17,7 @@ class Evidence:
     """A cell, with the alignment of each group and the wait-for graph of all ranks."""
 
     def __init__(self, cell: Cell) -> None:
-        self.cell = cell
+        self.cell = cell = with_threads_paired(cell)
         self.alignments = align(cell)
         self.graph = WaitGraph(cell, self.alignments)
 

@@ -235,6 +235,10 @@ class WaitGraph(Waits):
                 found[-1].waited = length(first)
         return found
 
+    def holding_up(self, wait: Wait) -> tuple[int, ...]:
+        """The ranks that a wait leads to, and that wait for nobody themselves."""
+        return self._follow(wait, set()).culprits
+
     def _follow(self, first: Wait, visited: set[int]) -> Stall:
         waits, roots = [first], []
         followed: set[frozenset[int]] = set()

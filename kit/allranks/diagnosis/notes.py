@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -14,8 +15,9 @@ from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
 from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
+from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Death, Found, at_line
+from allranks.trace.entries import Death, Found, Frame, at_line
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import bare_name
@@ -30,13 +32,14 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     yield from comms.unseen_calls(cell)
     if cell.no_values:
         yield "Values were not compared between ranks, because of --no-values."
-    yield from _flagged(cell, Flag.RELEASED | (Flag.TRACING if cause is not Cause.COMPILE else 0))
+    yield from _let_through(cell, cause)
+    if cause is not Cause.COMPILE:
+        yield from _made_while_tracing(cell)
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
-        running = (seen for seen in cell.ranks.values() if not (seen.returned or seen.death))
-        in_host_code = (seen for seen in running if seen.rank not in evidence.graph.involved and not meeting(seen))
-        lines = {seen.rank: current_line(seen) for seen in in_host_code}
-        for ranks in alike(lines)[:MOST_NOTES]:
-            yield f"The timeout stopped {label(ranks)} in host code, at {lines[ranks[0]] or 'an unknown line'}."
+        for ranks, line in in_host_code(evidence):
+            yield f"The timeout stopped {label(ranks)} in host code, at {line or 'an unknown line'}."
+    if cause is Cause.NONE and cell.cut == "interrupt":
+        yield from _where_interrupted(evidence)
     if cause is Cause.NONE:
         yield from _start_and_exit(cell)
         yield from recompiles.notes(cell)
@@ -53,8 +56,25 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
 
 
+def in_host_code(evidence: Evidence) -> list[tuple[list[int], Frame | None]]:
+    """The ranks that are still in their code, and neither wait nor are waited for, by the line on which they stand."""
+    lines = {}
+    for rank, seen in evidence.cell.ranks.items():
+        if not (seen.returned or seen.death or rank in evidence.graph.involved or meeting(seen)):
+            lines[rank] = current_line(seen)
+    return [(ranks, lines[ranks[0]]) for ranks in alike(lines)[:MOST_NOTES]]
+
+
+def _where_interrupted(evidence: Evidence) -> Iterator[str]:
+    for ranks, line in in_host_code(evidence):
+        where = f"at {line}  {line.code.strip()}" if line else "running"
+        yield f"{subject(ranks, 'was', 'were').capitalize()} still {where}"
+    if ended := [rank for rank, seen in evidence.cell.ranks.items() if seen.returned]:
+        yield f"{label(ended).capitalize()} had ended."
+
+
 def _start_and_exit(cell: Cell) -> Iterator[str]:
-    if cell.unfinished:
+    if cell.recorded and cell.unfinished:
         yield (
             f"The trace tells of no end of {label(cell.unfinished)}. Unless the job still runs, the rest is missing: "
             "it was killed together with its agents, or the folder could no longer be written."
@@ -71,25 +91,36 @@ def _start_and_exit(cell: Cell) -> Iterator[str]:
         yield f"After the script and its exit hooks had ended, {label(ranks)} died: {ways[ranks[0]]}."
 
 
-def _flagged(cell: Cell, flags: int) -> Iterator[str]:
-    found: dict[tuple[int, int], list[Call]] = defaultdict(list)
+def _flagged(cell: Cell, flag: int) -> list[list[Call]]:
+    """For the first few lines with such a call, each rank's first."""
+    by_site: dict[int, list[Call]] = defaultdict(list)
     for rank, seen in cell.ranks.items():
-        events = seen.events
-        rows = np.flatnonzero(events["flags"] & flags)
-        for row in rows[np.unique(events["site"][rows], return_index=True)[1]] if len(rows) else ():
+        events = seen.events[seen.events["flags"] & flag > 0]
+        for row in np.sort(np.unique(events["site"], return_index=True)[1]) if len(events) else ():
             call = cell.call(rank, events[row])
-            found[call.flags & Flag.RELEASED, call.site_id].append(call)
-    for (released, _), calls in list(found.items())[:MOST_NOTES]:
-        call = calls[0]
-        what = call.describe() + at_line(call.frame)
-        if released:
-            who = label(call.rank for call in calls)
-            yield f"The guard let {who} into {what} early, since a peer waited for it elsewhere."
-        else:
-            yield (
-                f"{what} runs while JAX traces a function, not when the function runs. "
-                "Warning: it will hang as soon as one rank recompiles alone. Move it out of the jitted function."
-            )
+            by_site[call.site_id].append(call)
+    return list(by_site.values())[:MOST_NOTES]
+
+
+def _let_through(cell: Cell, cause: Cause) -> Iterator[str]:
+    """A rank that was let through after a long wait may just have had a slow peer. In a healthy run that is no news."""
+    for calls in _flagged(cell, Flag.RELEASED):
+        call, who = calls[0], label(call.rank for call in calls)
+        text = f"The guard let {who} into {call.describe()}{at_line(call.frame)} early"
+        if all(each.entered - each.start < SHORT_WAIT_SECONDS * 1e9 for each in calls):
+            yield f"{text}, since a peer waited for it elsewhere."
+            continue
+        if cause is not Cause.NONE:
+            yield f"{text}, in case a peer was waiting for it through a file or a socket."
+        return  # it ran ahead from there on
+
+
+def _made_while_tracing(cell: Cell) -> Iterator[str]:
+    for call, *_ in _flagged(cell, Flag.TRACING):
+        yield (
+            f"{call.describe()}{at_line(call.frame)} runs while JAX traces a function, not when the function runs. "
+            "Warning: it will hang as soon as one rank recompiles alone. Move it out of the jitted function."
+        )
 
 
 def _is_fault(death: Death) -> bool:
@@ -137,6 +168,12 @@ def _other_orders(evidence: Evidence) -> Iterator[str]:
         yield (
             f"Threads launch collectives in another order on each rank ({sides_of(swap.calls)[0].frame}). That runs "
             "here, but hangs or mixes results on GPUs and before jax 0.12. Issue all collectives from one thread."
+        )
+    for call in itertools.islice(swaps.equal_from_several_threads(evidence.cell), MOST_NOTES):
+        yield (
+            f"Several threads issue the same {call.describe()}{at_line(call.frame)}, so their order was not checked. "
+            "If they run at once, as in a pool, each rank may reach it with other data, and the results mix without "
+            "an error. Issue all collectives from one thread."
         )
 
 

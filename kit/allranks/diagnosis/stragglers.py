@@ -6,8 +6,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment
+from allranks.diagnosis.alignment import Alignment, Track
 from allranks.trace.cell import Cell
+from allranks.trace.records import Flag
+
+_AT_ONCE_SECONDS = 1.0
 
 
 def waited_for(cell: Cell, alignments: dict[int, Alignment]) -> dict[int, float]:
@@ -24,13 +27,22 @@ def waited_for(cell: Cell, alignments: dict[int, Alignment]) -> dict[int, float]
         longest, last = np.zeros(stop - start), np.zeros(stop - start, int)
         counts = np.ones(stop - start, bool)
         for rank, track in alignment.tracks.items():
-            until = track.column("entered" if cell.guard else "end", start, stop)
-            began = track.column("start", start, stop)
-            counts &= began >= cell.ranks[rank].resumed
-            spent = (until - began) / 1e9  # negative while the call is open
+            counts &= track.column("start", start, stop) >= cell.ranks[rank].resumed
+            spent = _seconds_waited(cell, track, start, stop)
             last[spent < shortest] = rank
             shortest, longest = np.minimum(shortest, spent), np.maximum(longest, spent)
         totals = np.bincount(last, np.where(counts & (shortest >= 0), longest - shortest, 0))
         for culprit in np.flatnonzero(totals):
             seconds[int(culprit)] += float(totals[culprit])
     return dict(seconds)
+
+
+def _seconds_waited(cell: Cell, track: Track, start: int, stop: int) -> np.ndarray:
+    """In each of a rank's calls; negative while one is open."""
+    began, entered, ended = (track.column(name, start, stop) for name in ("start", "entered", "end"))
+    waited: np.ndarray = ((entered if cell.guard else ended) - began) / 1e9
+    # A call that ended as soon as the guard let it through had waited for the guard alone.
+    early = track.column("flags", start, stop) & Flag.RELEASED > 0
+    needed_its_peers = (ended == 0) | (ended - entered > _AT_ONCE_SECONDS * 1e9)
+    waited[early] = np.where(needed_its_peers, (ended - began) / 1e9, 0)[early]
+    return waited

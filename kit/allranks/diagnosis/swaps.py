@@ -13,8 +13,8 @@ import numpy as np
 from allranks.diagnosis.alignment import Alignment, locate, place_of
 from allranks.diagnosis.callers import without_callers
 from allranks.diagnosis.graph import WaitGraph
+from allranks.diagnosis.threads import pairs_by_order
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import PAIRING
 from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import Collective, Site
@@ -107,7 +107,10 @@ def _operands(call: Call) -> tuple[str, ...]:
 def _steps(alignment: Alignment, rank: int, key: Key, start: int, stop: int) -> list[tuple[int, Hashable]]:
     sites, signatures = (alignment.tracks[rank].column(name, start, stop).tolist() for name in ("site", "signature"))
     examples = {site: position for position, site in enumerate(sites, start)}
-    keys = {site: key(alignment.call(rank, position)) for site, position in examples.items()}
+    keys: dict[int, Hashable] = {}
+    for site, position in examples.items():
+        call = alignment.call(rank, position)
+        keys[site] = () if call.flags & Flag.BACKGROUND else key(call)  # a thread's stack says nothing of the order
     return [(signature, keys[site]) for signature, site in zip(signatures, sites)]
 
 
@@ -167,8 +170,20 @@ def between_threads(cell: Cell) -> Iterator[Swap]:
         steps = (dict(zip(compared, step)) for step in zip(*compared.values()))
         if calls := next((step for step in steps if len(alike(step, key)) > 1), None):
             call = next(iter(calls.values()))
-            by_order = not call.flags & Flag.LAUNCH or cell.ranks[call.rank].settings.get(PAIRING) == "order"
-            yield Swap(calls, key, may_be_meant=not by_order and len(alike(calls, lambda call: call.signature)) > 1)
+            programs_differ = len(alike(calls, lambda call: call.signature)) > 1
+            yield Swap(calls, key, may_be_meant=programs_differ and not pairs_by_order(cell, call))
+
+
+def equal_from_several_threads(cell: Cell) -> Iterator[Call]:
+    """For each group, a collective that several threads of a rank issue alike, so that the trace shows no order."""
+    found: dict[int, Call] = {}
+    for rank, seen in cell.ranks.items():
+        events = _from_other_threads(seen.events)
+        first_thread: dict[tuple[int, int], int] = {}
+        for row, (group, signature, thread) in enumerate(events[["group", "signature", "thread"]].tolist()):
+            if first_thread.setdefault((group, signature), thread) != thread and group not in found:
+                found[group] = cell.call(rank, events[row])
+    return iter(found.values())
 
 
 def _from_other_threads(events: np.ndarray) -> np.ndarray:

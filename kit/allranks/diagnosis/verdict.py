@@ -122,8 +122,8 @@ PRECEDENCE: list[Rule[Any]] = [
 
 def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     """A stall that lasts `patience` seconds is a finding. By default that is the cell's own timeout."""
-    cell = crash.without_deaths_from_outside(without_failures_at_limit(_up_to_refusals(cell)))
-    evidence = Evidence(cell)
+    evidence = Evidence(crash.without_deaths_from_outside(without_failures_at_limit(_up_to_refusals(cell))))
+    cell = evidence.cell
     due, suspect = _choose(evidence, patience)
     due, doubts = _without_doubts(evidence, due)
     findings = [_finding(evidence, *match) for match in due]

@@ -13,7 +13,7 @@ from allranks.diagnosis.alignment import Alignment, locate
 from allranks.diagnosis.compilations import Compilations
 from allranks.diagnosis.messages import PairedMessages, accepts
 from allranks.trace.cell import Call, Cell
-from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.records import ANY, IN_ORDER, Flag, Kind, State
 from allranks.trace.tables import Site
 
 # A send or a broadcast may return unanswered, and a barrier may give up. After this long it evidently does not.
@@ -52,6 +52,7 @@ class Waits:
         self.compilations = Compilations(cell)
         self.all = [self._wait(call) for now in self.activities.values() for call in now.calls]
         self.all += self._in_compilations()
+        self.all += self._at_the_end()
         # Where all have entered, the wait began when the last one did.
         entered = [wait for wait in self.all if not wait.missing and wait.call.kind == Kind.COLLECTIVE]
         latest = {(w.call.group_id, w.call.seq): w.seconds for w in sorted(entered, key=lambda w: -w.seconds)}
@@ -125,13 +126,22 @@ class Waits:
                 if missing:
                     yield Wait(call, self.cell.ranks[call.rank].seconds_since(call.start), missing, certain=False)
 
+    def _at_the_end(self) -> Iterator[Wait]:
+        """A rank that the guard let through an MPI collective cannot end its cell until its peers have made it too."""
+        for rank, seen in self.cell.ranks.items():
+            if seen.returned and not (seen.ended or seen.stopped or self.activities[rank].calls):
+                early = seen.events[seen.events["flags"] & (Flag.RELEASED | Flag.LAUNCH) == Flag.RELEASED]
+                waits = (self._wait(self.cell.call(rank, event)) for event in early)
+                if first := next((wait for wait in waits if wait.missing), None):
+                    yield first
+
     def _since(self, call: Call) -> int:
         seen = self.cell.ranks[call.rank]
         events = seen.events
         if call.flags & Flag.BACKGROUND:  # it holds nothing up while the rank does other work
             return int(max(events["start"].max(initial=seen.origin), events["end"].max(initial=seen.origin)))
         if call.state == State.PENDING:  # it was queued until the launch before it completed
-            return max(call.start, int(events["end"][events["flags"] & Flag.LAUNCH > 0].max(initial=0)))
+            return max(call.start, call.entered, int(events["end"][events["flags"] & Flag.LAUNCH > 0].max(initial=0)))
         return max(call.start, call.entered)
 
     def _for_any(self, wait: Wait, ranks: frozenset[int]) -> None:
@@ -182,7 +192,7 @@ class Waits:
         seen = self.cell.ranks.get(rank)
         if seen is None:
             return False
-        if call.kind == Kind.BARRIER or call.flags & Flag.BACKGROUND:
+        if call.kind == Kind.BARRIER or (call.flags & Flag.BACKGROUND and call.tag != IN_ORDER):
             parts = seen.events, seen.earlier[seen.earlier["state"] != State.REFUSED]
             return any(np.any((events["group"] == call.group_id) & (events["seq"] >= call.seq)) for events in parts)
         alignment = self.alignments.get(call.group_id)

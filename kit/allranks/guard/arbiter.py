@@ -1,100 +1,19 @@
 """Decides, once for a whole group, whether its ranks enter a collective.
 
-It says go when all members have asked for the same thing. Otherwise they stay held until the diagnosis closes the
-cell, or accepts values that differ only by rounding. One thread takes all decisions, so no rank can enter while
-another is refused.
+One thread takes all decisions, so no rank can enter while another is refused.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 import queue
 import selectors
 import socket
 import threading
-from dataclasses import dataclass
-from typing import Protocol
 
 from allranks.channel import Channel, Server
-from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
+from allranks.guard.protocol import REPLY, REQUEST
+from allranks.guard.votes import Ballots
 from allranks.log import tolerate
-
-
-class Reply(Protocol):
-    def __call__(self, ticket: int, answer: int, flags: int = 0, /) -> None: ...
-
-
-@dataclass(slots=True)
-class _Vote:
-    signature: int
-    values: list[int]
-    ticket: int
-    reply: Reply | None  # None once the rank no longer waits
-
-
-class Ballots:
-    """The open votes, by cell, group and position. Barriers run on across cells, so their cell is -1."""
-
-    def __init__(self) -> None:
-        self._open: dict[tuple[int, int, int], dict[int, _Vote]] = {}
-        self._closed_cell = -1
-
-    def handle(self, message: tuple[int, ...], reply: Reply) -> None:
-        request, rank, members, cell, ticket, group, seq, signature, *values = message
-        if request == VoteRequest.CLOSE:
-            self._close(cell)
-            reply(ticket, Answer.GO)
-        elif request == VoteRequest.ACCEPT:
-            _answer_all(self._open.pop((cell, group, seq), {}), Answer.GO)
-        elif request in (VoteRequest.RELEASE, VoteRequest.REFUSE):
-            votes = self._open.get((cell, group, seq)) or self._open.get((-1, group, seq)) or {}
-            vote = votes.get(rank)
-            if vote and vote.reply:
-                vote.reply(vote.ticket, Answer.RELEASED if request == VoteRequest.RELEASE else Answer.REFUSED)
-                vote.reply = None
-                if request == VoteRequest.REFUSE:
-                    del votes[rank]
-        elif request != VoteRequest.ANNOUNCE and cell <= self._closed_cell:
-            reply(ticket, Answer.REFUSED)
-        elif request == VoteRequest.UNION:
-            key = (cell, group, -seq)  # apart from the positions of launches
-            votes = self._open.setdefault(key, {})
-            votes[rank] = _Vote(signature, values, ticket, reply)
-            if len(votes) == members:
-                flags = functools.reduce(operator.or_, (vote.signature for vote in votes.values()))
-                _answer_all(self._open.pop(key), Answer.GO, flags)
-        else:
-            key = (cell if request == VoteRequest.LAUNCH else -1, group, seq)
-            votes = self._open.setdefault(key, {})
-            votes[rank] = _Vote(signature, values, ticket, None if request == VoteRequest.ANNOUNCE else reply)
-            if len(votes) == members and all(vote.signature == signature for vote in votes.values()):
-                if _values_differ(votes):
-                    _answer_all(votes, Answer.UNEQUAL)
-                else:
-                    _answer_all(self._open.pop(key), Answer.GO)
-
-    def _close(self, cell: int) -> None:
-        self._closed_cell = cell
-        for key, votes in list(self._open.items()):
-            for rank, vote in list(votes.items()):
-                if vote.reply:
-                    vote.reply(vote.ticket, Answer.REFUSED)
-                    del votes[rank]
-            if not votes or key[0] >= 0:
-                del self._open[key]
-
-
-def _values_differ(votes: dict[int, _Vote]) -> bool:
-    """Once a rank has been let through early, the others must follow it."""
-    digests = zip(*(vote.values for vote in votes.values()))
-    return any(len(set(each) - {0}) > 1 for each in digests) and all(vote.reply for vote in votes.values())
-
-
-def _answer_all(votes: dict[int, _Vote], answer: int, flags: int = 0) -> None:
-    for vote in votes.values():
-        if vote.reply:
-            vote.reply(vote.ticket, answer, flags)
 
 
 class _Peer:

@@ -17,14 +17,17 @@ NO_VALUES = (0, 0)
 
 
 class VoteRequest:
-    LAUNCH = 1  # vote, and wait; positions start again in every cell
+    """`seq` says which vote is meant: a barrier's occurrence, or the serial of a launch's record."""
+
+    LAUNCH = 1  # vote, and wait
     BARRIER = 2  # vote, and wait; occurrences run on across cells
-    ANNOUNCE = 3  # vote for a barrier without waiting
-    RELEASE = 4  # let `rank` through early; its vote stands
-    REFUSE = 5  # refuse the vote that `rank` is waiting on
-    CLOSE = 6  # refuse every open and later vote of `cell`
-    ACCEPT = 7  # let all go, though their values differ
-    UNION = 8  # wait for all, and learn the flags that any has set in place of a signature
+    ANNOUNCE_BARRIER = 3  # vote without waiting, as other threads than the cell's do
+    ANNOUNCE_LAUNCH = 4
+    RELEASE = 5  # let `rank` through early; its vote stands
+    REFUSE = 6  # refuse the vote that `rank` is waiting on
+    ACCEPT = 7  # let `rank` and its peers go, though their values differ
+    CLOSE = 8  # refuse every open and later vote of `cell`
+    UNION = 9  # wait for all, and learn the flags that any has set in place of a signature
 
 
 class Answer:

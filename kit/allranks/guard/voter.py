@@ -45,7 +45,7 @@ class Voter:
             self._socket.sendall(message)
             while True:
                 if patience is not None and not self._channel.has_data(patience):
-                    self.release(self._rank, cell, group, seq)
+                    self.release(self._rank, group, seq)
                     patience = None
                 reply = self._socket.recv(REPLY.size, socket.MSG_WAITALL)
                 if len(reply) < REPLY.size:
@@ -71,17 +71,20 @@ class Voter:
             found += [bool(self._flags >> index & 1) for index in range(len(part))]
         return found
 
-    def announce(self, members: int, group: int, seq: int) -> None:
-        self._tell(VoteRequest.ANNOUNCE, self._rank, 0, group, seq, members)
+    def announce_barrier(self, members: int, group: int, seq: int) -> None:
+        self._tell(VoteRequest.ANNOUNCE_BARRIER, self._rank, group, seq, members=members)
 
-    def release(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(VoteRequest.RELEASE, rank, cell, group, seq)
+    def announce_launch(self, members: int, cell: int, group: int, signature: int) -> None:
+        self._tell(VoteRequest.ANNOUNCE_LAUNCH, self._rank, group, 0, members=members, cell=cell, signature=signature)
 
-    def refuse(self, rank: int, cell: int, group: int, seq: int) -> None:
-        self._tell(VoteRequest.REFUSE, rank, cell, group, seq)
+    def release(self, rank: int, group: int, seq: int) -> None:
+        self._tell(VoteRequest.RELEASE, rank, group, seq)
 
-    def accept(self, cell: int, group: int, seq: int) -> None:
-        self._tell(VoteRequest.ACCEPT, 0, cell, group, seq)
+    def refuse(self, rank: int, group: int, seq: int) -> None:
+        self._tell(VoteRequest.REFUSE, rank, group, seq)
+
+    def accept(self, rank: int, group: int, seq: int) -> None:
+        self._tell(VoteRequest.ACCEPT, rank, group, seq)
 
     def close_cell(self, cell: int) -> None:
         """On return, no rank will be told to go in this cell any more."""
@@ -89,9 +92,11 @@ class Voter:
             self.board.close_cell(cell)
         self.vote(VoteRequest.CLOSE, 0, cell, 0, 0, 0)
 
-    def _tell(self, request: int, rank: int, cell: int, group: int, seq: int, members: int = 0) -> None:
+    def _tell(
+        self, request: int, rank: int, group: int, seq: int, *, members: int = 0, cell: int = 0, signature: int = 0
+    ) -> None:
         with tolerate("reach the arbiter", OSError):
-            self._socket.sendall(REQUEST.pack(request, rank, members, cell, 0, group, seq, 0, *NO_VALUES))
+            self._socket.sendall(REQUEST.pack(request, rank, members, cell, 0, group, seq, signature, *NO_VALUES))
 
     def close(self) -> None:
         self._channel.hang_up()  # releases a thread that waits for an answer

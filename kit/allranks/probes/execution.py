@@ -9,7 +9,7 @@ from types import TracebackType
 
 from allranks.errors import Refused
 from allranks.probes import frames
-from allranks.trace.entries import Error, Return
+from allranks.trace.entries import Error, Return, innermost_of_user
 
 REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_shim.c
 _LONGEST_TEXT = 6000
@@ -24,8 +24,10 @@ def execute(code: Callable[[], object]) -> BaseException | None:
 
 
 def outcome(cell: int, error: BaseException | None) -> Return:
-    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+    if error is None:
         return Return(cell, time_ns())
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return Return(cell, time_ns(), exit_at=innermost_of_user(_describe(error).frames))
     if not is_refusal(error):
         return Return(cell, time_ns(), _describe(error))
     # The refused call may be the cleanup after an exception, which must not get lost.

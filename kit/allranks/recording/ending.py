@@ -18,7 +18,18 @@ from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
 from allranks.recording.link import AgentLink
 from allranks.recording.startup import Startup
-from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, MPI_FINALIZE, THREADS, Death, End, Exit, Return, Stop
+from allranks.trace.entries import (
+    HOOKS,
+    JAX_SHUTDOWN,
+    MPI_FINALIZE,
+    THREADS,
+    Death,
+    End,
+    Exit,
+    Return,
+    Stop,
+    innermost_of_user,
+)
 
 _LAUNCHES_SECONDS = 0.5
 
@@ -129,7 +140,7 @@ class Ending:
 
     def _before_os_exit(self, status: int) -> None:
         if status == 0:
-            self._recorder.note(Return(1, time_ns()))
+            self._recorder.note(Return(1, time_ns(), exit_at=innermost_of_user(frames.current())))
             self._recorder.note(End(1, time_ns()))
             self._agent.flush()
         else:

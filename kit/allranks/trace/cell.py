@@ -128,9 +128,10 @@ class Cell:
 
     @property
     def unfinished(self) -> list[int]:
-        """The ranks of a recorded job whose trace tells of no end: they still run, or the rest of it is lost."""
-        ranks = self.ranks.items() if self.recorded and not self.cut else ()
-        return [rank for rank, seen in ranks if not (seen.ended or seen.death or seen.torn)]
+        """The ranks whose trace tells of no end: they still run, or the rest of it is lost."""
+        if self.cut:
+            return []
+        return [rank for rank, seen in self.ranks.items() if not (seen.ended or seen.death or seen.torn)]
 
     def values_found(self, where: str) -> list[entries.Values]:
         return [values for values in self.values if values.found == where]

@@ -157,6 +157,7 @@ class Return(Entry, tag="return", frozen=True):
     time: Time
     error: Error | None = None
     stopped: bool = False  # by a refusal; `error` is then an exception that was being handled
+    exit_at: Frame | None = None  # the call of sys.exit or os._exit by which it ended, with status 0
 
 
 class End(Entry, tag="end", frozen=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from allranks.trace.cell import Events
-from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.records import IN_ORDER, WAITING_KINDS, Flag, Kind, State
 
 _COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
 
@@ -18,7 +18,8 @@ def is_open(events: Events) -> np.ndarray:
 
 def is_ordered(events: Events) -> np.ndarray:
     """Which records are collectives with a fixed place in the order of their group."""
-    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.BACKGROUND == 0)
+    has_a_place = (events["flags"] & Flag.BACKGROUND == 0) | (events["tag"] == IN_ORDER)
+    found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) & has_a_place
     return found
 
 

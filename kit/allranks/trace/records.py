@@ -38,6 +38,8 @@ FIELDS = {
     "count": "q",  # MPI elements, or the time limit of a barrier in milliseconds
     "cell": "I",
     "peer": "i",  # the other rank, or the root
+    # Of a message. Of a collective from another thread, its position among those of all threads in this cell and group;
+    # of one from the cell's own thread, how many of the earlier ones came from others.
     "tag": "i",
     "code": "i",
     "element": "I",  # a hash of an MPI element type; 0 matches any
@@ -52,6 +54,7 @@ OFFSET = {name: struct.calcsize("<" + "".join(list(FIELDS.values())[:i])) for i,
 
 NOBODY = -1
 ANY = -2
+IN_ORDER = -3  # the diagnosis gives this tag to another thread's collective once it has found its place
 
 
 # Plain integers, not enums: they are written on every launch and compared in NumPy arrays.

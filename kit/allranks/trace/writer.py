@@ -70,6 +70,7 @@ class Ring:
         chain: int = 0,
         thread: int = 0,
         count: int = 0,
+        tag: int = 0,
     ) -> int:
         now = time_ns()
         with self._lock:
@@ -77,7 +78,7 @@ class Ring:
             RECORD.pack_into(
                 self.memory, HEADER_SIZE + self.count % self.capacity * RECORD.size,
                 serial, now, 0 if state == records.State.HELD else now, 0, group, seq, signature, chain,
-                operation, site, count, cell, NOBODY, 0, 0, 0, thread >> 12 & 0xFFFFFFFF, NOBODY, kind, state, flags,
+                operation, site, count, cell, NOBODY, tag, 0, 0, thread >> 12 & 0xFFFFFFFF, NOBODY, kind, state, flags,
             )  # fmt: skip
             self.count = serial
             self._words[_COUNT_WORD] = serial

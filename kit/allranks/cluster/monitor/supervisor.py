@@ -18,6 +18,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.graph import WaitGraph
+from allranks.diagnosis.holds import to_let_through
 from allranks.diagnosis.verdict import diagnose
 from allranks.diagnosis.waits import Wait
 from allranks.protocol.agent import (
@@ -63,6 +64,7 @@ class Supervisor:
         self.number, self._futures = number, futures
         self.interrupted = False  # set by a signal handler, or by another thread
         self._failed_at: float | None = None  # when a rank was first seen to have raised or died
+        self._returned_at = math.inf  # when a rank was first seen to have come to the end of its code
         self._wake = threading.Event()
         self._stacks_due = NOTICE_SECONDS / 2
         self._debuggers = Debuggers(ranks, number, futures)
@@ -112,9 +114,9 @@ class Supervisor:
             if self.interrupted:
                 return "interrupt"
             began = time.monotonic()
-            if self._failed_at is None and self._has_failed():
-                self._failed_at = began
-            if not self._agents.stalled and self._failed_at is None:
+            self._note_endings(began)
+            lags = began - self._returned_at > NOTICE_SECONDS / 2
+            if not (self._agents.stalled or self._failed_at or lags):
                 notice, self._stacks_due = "", NOTICE_SECONDS / 2
             elif began >= next_look:
                 verdict = self._look()
@@ -138,17 +140,21 @@ class Supervisor:
             self._agents.order(self._futures, ClosePrompt(stops_cell=False))
             self._debuggers.forget()
         self._agents.order(self._futures, RestartWaits())
-        self._failed_at = None
+        self._failed_at, self._returned_at = None, math.inf
         return "finding" if self._has_died() else ""
 
     def _has_died(self) -> bool:
         return not self._agents.dead.isdisjoint(self._futures)
 
-    def _has_failed(self) -> bool:
+    def _note_endings(self, now: float) -> None:
         with self._agents.changed:
             endings = [seen.of_cell(Return, self.number) for seen in self._agents.run.ranks.values()]
             has_nan = any(seen.of_cell(NanMessage, self.number) for seen in self._agents.run.ranks.values())
-        return any(ending and ending.error for ending in endings) or has_nan or self._has_died()
+        if any(endings):
+            self._returned_at = min(self._returned_at, now)
+        has_raised = any(ending and ending.error for ending in endings)
+        if self._failed_at is None and (has_raised or has_nan or self._has_died()):
+            self._failed_at = now
 
     def _reason_to_stop(self, verdict: Verdict) -> str:
         """After a failure the others may be saving their work, so they run on until they wait, or until the timeout."""
@@ -168,24 +174,34 @@ class Supervisor:
     def _notice(self, verdict: Verdict) -> str:
         waited = max((waiting.seconds for waiting in verdict.waiting), default=0.0)
         stalled = verdict.suspicion.waited if verdict.suspicion else None
+        if not verdict.waiting and self._has_lingerers(verdict):
+            stalled = time.monotonic() - self._returned_at
         if stalled and stalled >= self._stacks_due:
             self._stacks_due = stalled + min(stalled, max(_STACK_SECONDS, stalled * _STACK_SHARE))
             self._agents.order(self._unfinished(), TakeStacks(), seconds=0)
         return self._notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
 
+    def _has_lingerers(self, verdict: Verdict) -> bool:
+        """Whether some ranks have ended their code, and others are still in theirs."""
+        has_returned = {seen.returned is not None for seen in verdict.evidence.cell.ranks.values()}
+        return len(has_returned) > 1
+
     def _notice_text(self, verdict: Verdict) -> str:
         return notice_text(verdict, "`%ranks recover`" if isinstance(self._screen, Background) else "Interrupt")
 
     def _release(self, verdict: Verdict) -> None:
+        arbiter, graph = self._ranks.arbiter, verdict.evidence.graph
+        held = {(w.call.group_id, w.call.seq): w.call for w in graph.live if w.call.state == State.HELD}
         for group, position in settled_disputes(verdict.evidence.cell):
-            if all(finding.group != group for finding in verdict.findings):
-                self._ranks.arbiter.accept(self.number, group, position)
-        for wait in _may_go_alone(verdict.evidence.graph):
+            call = held.get((group, position))
+            if call and all(finding.group != group for finding in verdict.findings):
+                arbiter.accept(call.rank, group, call.serial)
+        for wait in _may_go_alone(graph):
             if wait.seconds > _ALONE_SECONDS:
                 self._agents.order([wait.rank], CompileAlone(wait.call.serial))
-        for call in verdict.evidence.graph.releasable:
+        for call in graph.releasable if verdict.findings else to_let_through(graph):
             if call.flags & Flag.LAUNCH:
-                self._ranks.arbiter.release(call.rank, self.number, call.group_id, call.seq)
+                arbiter.release(call.rank, call.group_id, call.serial)
             else:
                 self._agents.order([call.rank], ReleaseMpi(call.serial))
 
@@ -233,7 +249,8 @@ class Supervisor:
             if not (call.flags & Flag.LAUNCH or call.kind in (Kind.BARRIER, Kind.KEY)):
                 self._agents.order([call.rank], HaltMpi(Halt.CANCEL), seconds=0)
             elif call.state == State.HELD:
-                self._ranks.arbiter.refuse(call.rank, self.number, call.group_id, call.seq)
+                vote = call.serial if call.flags & Flag.LAUNCH else call.seq
+                self._ranks.arbiter.refuse(call.rank, call.group_id, vote)
 
     def _can_still_end(self) -> bool:
         """Whether some unfinished rank is not stuck inside a real collective."""

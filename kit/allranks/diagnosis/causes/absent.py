@@ -10,7 +10,8 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
 from allranks.diagnosis.lines import earlier_slip
 from allranks.diagnosis.messages import accepts
-from allranks.trace.cell import Call
+from allranks.trace.cell import Call, RankCell
+from allranks.trace.entries import Frame
 from allranks.trace.ranges import alike, subject
 from allranks.trace.records import Flag, Kind, State
 
@@ -165,14 +166,25 @@ def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
 
 def _sides_without(evidence: Evidence, fault: Fault) -> list[Side]:
     cell, graph = evidence.cell, evidence.graph
-    states, elsewhere = {}, {}
+    states: dict[int, tuple[str, Frame | None]] = {}
+    elsewhere = {}
     for rank in set(fault.others) - fault.calls.keys():
         if rank in cell.idle:
-            states[rank] = "not in --ranks"
+            states[rank] = "not in --ranks", None
         elif graph.has_finished(rank, next(iter(fault.calls.values()))):
-            states[rank] = "ended without it"
+            states[rank] = _ending(cell.ranks[rank])
         elif rank in graph.by_rank:
             elsewhere[rank] = graph.by_rank[rank][0].call
         else:
-            states[rank] = "no trace" if rank in cell.untraced else "had not got here"
-    return [*(Side(tuple(ranks), states[ranks[0]]) for ranks in alike(states)), *sides_of(elsewhere)]
+            states[rank] = "no trace" if rank in cell.untraced else "had not got here", None
+    sides = []
+    for ranks in alike(states):
+        what, frame = states[ranks[0]]
+        sides.append(Side(tuple(ranks), what, frame=frame))
+    return sides + sides_of(elsewhere)
+
+
+def _ending(seen: RankCell) -> tuple[str, Frame | None]:
+    if seen.returned and seen.returned.exit_at:
+        return "ended without it, by an exit", seen.returned.exit_at
+    return "ended without it", None

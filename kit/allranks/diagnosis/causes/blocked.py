@@ -33,10 +33,6 @@ def holding_up(evidence: Evidence, stall: Stall, culprits: Collection[int], own_
 _ADVICE = (
     "Its stack shows what holds it, such as an empty queue, a lock or a file. If it is only slow, raise --timeout."
 )
-_HIDDEN_WAIT = (
-    " If it waits for its peers in a way that allranks cannot see, such as a file or a socket, "
-    "the guard may be what holds them: try --no-guard."
-)
 
 
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
@@ -55,7 +51,7 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
         advice = "Nothing shows that it is stuck. If it should have finished, look at what ends its loop."
     else:
         summary = f"{subject(culprits, 'stays', 'stay')} in host code while {waiting}"
-        advice = _ADVICE + _HIDDEN_WAIT if cell.guard else _ADVICE
+        advice = _ADVICE
     return Explanation(summary, sides_of_stall(evidence, fault), advice=advice)
 
 

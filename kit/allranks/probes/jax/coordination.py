@@ -67,7 +67,7 @@ class Coordination:
             if answer == Answer.RELEASED:  # the caller's own timeout has run, and must fire as it would without us
                 timeout_in_ms = max(1, timeout_in_ms - int(1000 * (time.monotonic() - began)))
         elif voter:
-            voter.announce(len(members), group, seq)
+            voter.announce_barrier(len(members), group, seq)
         self._inside(serial, wait, barrier_id, timeout_in_ms, process_ids)
 
     def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:

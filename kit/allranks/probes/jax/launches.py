@@ -53,6 +53,7 @@ class Launches:
         self._latest: tuple[Program, Results] | None = None  # under --nans, until `program_of` is asked
         self.programs: dict[int, Program | None] = {}
         self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell
+        self._from_threads: dict[int, int] = {}  # by group: the launches of other threads in this cell
         self._occurrences: dict[int, int] = {}  # of launches from other threads, which may span cells
         self._connected: set[int] = set()  # groups that have met
         self._entered: dict[int, int] = {}  # by thread: the record of the launch in progress
@@ -68,6 +69,7 @@ class Launches:
 
     def begin_cell(self) -> None:
         self._sequences.clear()
+        self._from_threads.clear()
         self.values.begin_cell()
 
     def returned(self, error: BaseException | None) -> None:
@@ -114,27 +116,48 @@ class Launches:
             self._ask_permission(program, signature)
             return
         if group and flags & Flag.BACKGROUND:
-            group = recorder.group(program.ranks, f"a thread's {signature:x}"[:16])
-            seq = self._occurrences[group] = self._occurrences.get(group, 0) + 1
-        elif group:
+            self._from_another_thread(program, signature, site, flags)
+            return
+        if group:
             seq, chain = self._sequences.get(group, (0, 0))
             seq += 1
             self._sequences[group] = seq, extend(chain, signature)
         values = NO_VALUES
         if program.checks_values and flags == Flag.LAUNCH and not recorder.replaying:
             values = self.values.before(program, inputs, seq, site)
-        held = recorder.guarded or (program.over_gloo and group not in self._connected)
-        voter = recorder.voter if held and group and not flags & Flag.BACKGROUND else None
+        voter = recorder.voter if group else None
+        if voter and not (recorder.guarded or self._is_first_contact(program)):
+            voter = None
         state = State.ENTERED
         if voter:
             state, flags = State.HELD, flags | Flag.RELEASABLE
+        others = self._from_threads.get(group, 0)
         serial = recorder.ring.append(
-            program.kind, state, flags, recorder.cell, program.operation, site, group, seq, signature, chain, thread
-        )
+            program.kind, state, flags, recorder.cell, program.operation, site, group, seq, signature, chain, thread,
+            0, others,
+        )  # fmt: skip
         if voter:
-            self._hold(voter, serial, program.ranks, (recorder.cell, group, seq, signature), values)
+            self._hold(voter, serial, program.ranks, (recorder.cell, group, seq + others, signature), values)
             self._connected.add(group)
         self._entered[thread] = serial
+
+    def _from_another_thread(self, program: Program, signature: int, site: int, flags: int) -> None:
+        """Record a launch that is never held. It still votes: its peers may make theirs from the cell's thread."""
+        recorder, group, thread = self.recorder, program.group, get_ident()
+        own_group = recorder.group(program.ranks, f"a thread's {signature:x}"[:16])
+        seq = self._occurrences[own_group] = self._occurrences.get(own_group, 0) + 1
+        others = self._from_threads[group] = self._from_threads.get(group, 0) + 1
+        position = self._sequences.get(group, (0, 0))[0] + others
+        self._entered[thread] = recorder.ring.append(
+            program.kind, State.ENTERED, flags, recorder.cell, program.operation, site, own_group, seq, signature,
+            thread=thread, tag=position,
+        )  # fmt: skip
+        if recorder.voter and (recorder.guarded or self._is_first_contact(program)):
+            recorder.voter.announce_launch(len(program.ranks), recorder.cell, group, signature)
+            self._connected.add(group)
+
+    def _is_first_contact(self, program: Program) -> bool:
+        return program.over_gloo and program.group not in self._connected
 
     def _hold(self, voter: Voter, serial: int, members: frozenset[int], ballot: Ballot, values: ValueDigests) -> None:
         """Returns once the launch may go ahead."""
@@ -143,8 +166,10 @@ class Launches:
             if voter.board and voter.board.agree(members, ballot, values):
                 answer = Answer.GO
             else:
+                cell, group, _, signature = ballot
                 patience = None if self.recorder.guarded else FIRST_CONTACT_SECONDS
-                answer = voter.vote(VoteRequest.LAUNCH, len(members), *ballot, patience, values, self.values.dispute)
+                vote = VoteRequest.LAUNCH, len(members), cell, group, serial, signature
+                answer = voter.vote(*vote, patience, values, self.values.dispute)
         finally:
             settle(self.recorder, serial, answer)
         if answer == Answer.REFUSED:

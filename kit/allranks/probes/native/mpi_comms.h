@@ -6,6 +6,7 @@ typedef struct Comm {
   uint64_t id;
   uint64_t children, opened;             /* how many communicators, and other objects, were made from it */
   uint64_t seq, chain, *sent, *received; /* of `cell`; the last two by peer */
+  uint64_t from_threads, nonblocking;    /* how many of that cell's collectives were such */
   uint64_t background_seq;
   uint32_t cell;
   uint32_t blind;         /* the last cell in which it carried untraced messages */
@@ -173,7 +174,7 @@ static void prepare(Comm *comm, uint32_t cell) {
   }
   if (comm->cell != cell) {
     comm->cell = cell;
-    comm->seq = comm->chain = 0;
+    comm->seq = comm->chain = comm->from_threads = comm->nonblocking = 0;
     memset(comm->sent, 0, 2 * comm->size * sizeof(uint64_t));
   }
 }

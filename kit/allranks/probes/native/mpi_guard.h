@@ -27,10 +27,26 @@ static void prepare_votes(void) {
 typedef struct Vote {
   Ballot ballot;
   MPI_Request request;
+  int is_threads; /* another thread than the cell's cast it, so its peers may follow in a later cell */
   struct Vote *next;
 } Vote;
 
-static Vote *unanswered; /* of calls that were let through early */
+static Vote *unanswered; /* of calls that did not wait for them */
+
+/* Carries those votes on, and frees the ones that are over. Returns whether the cell's own all are. */
+static int sweep_votes(void) {
+  int is_over = 1;
+  pthread_mutex_lock(&lock);
+  for (Vote **link = &unanswered; *link;) {
+    Vote *vote = *link;
+    int done = 1;
+    PMPI_Test(&vote->request, &done, MPI_STATUS_IGNORE);
+    if (done) *link = vote->next, free(vote);
+    else link = &vote->next, is_over &= vote->is_threads;
+  }
+  pthread_mutex_unlock(&lock);
+  return is_over;
+}
 
 /* That of a communicator from Idup may still be in the making. */
 static int await_shadow(Comm *comm) {
@@ -52,14 +68,16 @@ static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element
   if (code) return code;
   Vote *vote = malloc(sizeof *vote);
   *vote = (Vote){{{signature, ~signature, element, element ? ~element : INT64_MIN}, balance}};
+  vote->is_threads = context.flags & BACKGROUND;
   PMPI_Iallreduce(MPI_IN_PLACE, &vote->ballot, 1, ballot_type, ballot_op, comm->shadow, &vote->request);
-  POLL(code, (done || (context.released |= is_released(serial))),
+  POLL(code, (done || vote->is_threads || (context.released |= is_released(serial))),
        PMPI_Test(&vote->request, &done, MPI_STATUS_IGNORE));
   if (code) return code; /* a collective cannot be withdrawn, so the vote's memory must stay */
-  if (!done) {
+  if (!done || vote->is_threads) {
     pthread_mutex_lock(&lock);
     vote->next = unanswered, unanswered = vote;
     pthread_mutex_unlock(&lock);
+    sweep_votes();
     return MPI_SUCCESS;
   }
   int64_t *maxima = vote->ballot.maxima;
@@ -71,8 +89,9 @@ static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element
 
 /* Peers may need this rank to carry its early votes to their end. */
 void allranks_finish_votes(void) {
-  for (int code = 0, done; unanswered; unanswered = unanswered->next)
-    if (!code) POLL(code, done, PMPI_Test(&unanswered->request, &done, MPI_STATUS_IGNORE));
+  int code = MPI_SUCCESS, done;
+  if (unanswered) POLL(code, done, (done = sweep_votes(), MPI_SUCCESS));
+  if (code) unanswered = NULL; /* the cell was stopped, and its peers will never come */
 }
 
 /* Who may return before the others have arrived. probes/mpi/mpi4py_calls.py has the same numbers. */
@@ -106,8 +125,9 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   if (!comm || !recording()) return MPI_SUCCESS;
   if (context.looking) return is_permitted(comm, call) ? MPI_SUCCESS : refusal;
   int background = context.flags & BACKGROUND;
-  int held = ring->guard && cancellable && call.style != NONBLOCKING && !background;
-  if (context.depth == INNER) return held ? agree(comm, 0, 1, 0, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
+  /* Another thread is never held. It still votes, since its peers may make their calls from the cell's thread. */
+  int votes = ring->guard && cancellable && call.style != NONBLOCKING, held = votes && !background;
+  if (context.depth == INNER) return votes ? agree(comm, 0, 1, 0, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
   Record record = describe(comm, COLLECTIVE, call.name, call.count, call.type, call.reduction);
   record.state = held ? HELD : ENTERED;
   record.peer = world_rank(comm, call.root);
@@ -115,6 +135,8 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   /* A call made while tracing must not pair with an ordinary one that happens to look the same. */
   record.signature = mix(mix(record.signature, call.root), context.flags & TRACING);
   record.seq = background ? ++comm->background_seq : ++comm->seq;
+  record.tag = background ? comm->seq + ++comm->from_threads : comm->from_threads;
+  comm->nonblocking += call.style == NONBLOCKING;
   record.chain = comm->chain;
   if (!background) comm->chain = comm->chain * 0x100000001B3ULL + record.signature;
   if (call.style == ANY_MAY_LEAVE || call.style == (comm->rank == call.root ? ROOT_MAY_LEAVE : OTHERS_MAY_LEAVE))
@@ -123,8 +145,10 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   if (call.counts) record.flags |= UNEVEN, record.device = balance, write_counts(comm, call.counts, balance, 0);
   *serial = ring_append(ring, record);
   context.released = 0;
-  if (!held) return UNLESS_CANCELLED(MPI_SUCCESS);
-  int code = agree(comm, *serial, mix(record.signature, record.seq), record.element, balance);
+  if (!votes) return UNLESS_CANCELLED(MPI_SUCCESS);
+  /* Votes pair up in their order. Calls that cast none must be as many on all ranks, too. */
+  int code = agree(comm, *serial, mix(record.signature, comm->nonblocking), record.element, balance);
+  if (!held) return code;
   if (code == refusal && call.counts) write_counts(comm, call.counts, balance, 1);
   Record *held_record = record_of(*serial);
   if (held_record && context.released) held_record->flags |= RELEASED;
