@@ -32,6 +32,12 @@ while jax.process_index() == 0 and not os.path.exists("first"): time.sleep(0.05)
 while jax.process_index() == 0 and not os.path.exists("second"): time.sleep(0.05)
 x = step(x).block_until_ready()
 while not os.path.exists("third"): time.sleep(0.05)"""
+HEALTHY_LOOP = """%%allranks --background
+from jax.experimental import multihost_utils
+heavy = jax.jit(lambda x: x + 0 * jnp.sin(x.mean() + jnp.ones((1500, 1500))).sum())
+while not multihost_utils.broadcast_one_to_all(os.path.exists("enough")):
+    time.sleep(0.1 * jax.process_index())
+    x = heavy(x).block_until_ready()"""
 STEP, NORM = "x = step(x).block_until_ready()", "print(float(jnp.linalg.norm(x)))"
 PICTURES = ".jp-OutputArea img"
 
@@ -168,6 +174,22 @@ def test_a_background_cell_is_followed_live_with_fresh_stacks(lab):
     (lab.folder / "third").touch()
     expect(status).to_be_empty()
     expect(stacks).to_be_hidden()
+
+
+def test_a_healthy_loop_never_shows_a_finding_while_it_runs(lab):
+    lab.run(HEALTHY_LOOP)
+    board = lab.show()
+    status, verdict = board.node.locator(".ar-status"), board.node.locator(".allranks-verdict")
+    expect(status).to_have_text("● running")
+    seen = set()
+    while len(seen) < 12:  # each update counts more collectives
+        text = verdict.inner_text()
+        assert text.startswith("no finding so far") and "So far:" not in text, text
+        assert not board.shapes("culprit")
+        seen.add(text)
+        lab.page.wait_for_timeout(100)
+    (lab.folder / "enough").touch()
+    expect(verdict).to_contain_text("no divergence")
 
 
 def test_a_zoom_brings_detail_from_the_kernel(lab):

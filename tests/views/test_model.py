@@ -109,10 +109,17 @@ def test_a_trace_is_listed_only_where_no_compile_followed():
     assert [line[1] for line in cells(job.end().cell(), "compiles")] == ["f", "trace g"]
 
 
-def test_a_wait_that_may_yet_end_shows_the_suspicion_the_waiters_and_the_stack():
+def test_a_call_that_is_merely_open_gets_no_word_in_the_verdict():
+    verdict = model_of(Job(2).launch([0, 1], state=State.ENTERED).cell(after=3))["verdict"]
+    assert "no finding so far" in verdict
+    assert "So far" not in verdict
+
+
+def test_a_long_wait_that_may_yet_end_shows_a_note_the_waiters_and_the_stack():
     stack = Stack(EPOCH, (Thread("MainThread", True, (Frame("train.py", 7, "load", "queue.get()"),)),))
     cell = Job(3).launch([0, 1], state=State.HELD).set([2], stack=stack).cell(after=5)
-    assert "So far: " in model_of(cell)["verdict"]
+    assert "note: So far: rank 2 stays in host code" in model_of(cell)["verdict"]
+    assert "(blocked" not in model_of(cell)["verdict"]
     assert cells(cell, "waiting") == [["ranks 0-1", "rank 2", "all-reduce f32[4]", "train.py:1", "5.0 s"]]
     assert cells(cell, "stacks") == [["train.py:7", "load", "queue.get()"]]
 

@@ -20,6 +20,7 @@ from allranks.views.folds import fold, short_label
 from allranks.views.html import clipped, verdict_html
 from allranks.views.schema import ModelJson
 from allranks.views.spans import is_timed
+from allranks.views.text import so_far
 from allranks.views.timeline import Timeline
 
 _MAX_GROUPS = 4
@@ -31,7 +32,7 @@ class Model:
         self.cell = cell
         self.live = live  # the cell still runs
         self.verdict = verdict
-        self.finding = verdict.findings[0] if verdict.findings else verdict.suspicion
+        self.finding = verdict.findings[0] if verdict.findings else None
         self.alignments = verdict.evidence.alignments
         self.waited_for = waited_for(cell, self.alignments) if is_timed(cell) else {}
         self.folds = fold(cell, self.finding, self.waited_for)
@@ -69,11 +70,10 @@ class Model:
         }
 
     def headline(self) -> Verdict:
-        """The verdict without the stacks that have a panel, or else the suspicion so far."""
+        """The verdict without the stacks that have a panel. A wait that may yet end is only a note."""
         if not self.finding:
-            return self.verdict
-        summary = self.finding.summary if self.verdict.findings else f"So far: {self.finding.summary}"
-        first = dataclasses.replace(self.finding, summary=summary, stacks=())
+            return dataclasses.replace(self.verdict, notes=(*so_far(self.verdict), *self.verdict.notes))
+        first = dataclasses.replace(self.finding, stacks=())
         return dataclasses.replace(self.verdict, findings=(first, *self.verdict.findings[1:]))
 
     def _stack_tables(self) -> list[panels.PanelTable]:

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from allranks.diagnosis.findings import Finding, Verdict
+from allranks.diagnosis.notes import in_host_code
+from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.stacks import MergedStack
 from allranks.diagnosis.why import Reason
 from allranks.trace.cell import Cell
@@ -15,6 +17,7 @@ from allranks.trace.ranges import alike, label, subject
 
 MAX_ROWS = 12
 NOTICE_SECONDS = 2.0  # shorter waits are not worth a word
+_UNUSUAL_SECONDS = 5.0  # a first step or compilation may take this long, before the trace shows the job's pace
 _MAX_VERSIONS = 4
 _MAX_WIDTH = 400
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,7 +39,9 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
         return f"no finding in the stacks of {counted(len(cell.ranks), 'rank')}"
     if cell.from_log and not (verdict.collectives or verdict.messages):
         return "no finding in the log"
-    if cell.gaps:
+    if cell.cut == "interrupt":
+        words = "interrupted, with no finding until then"
+    elif cell.gaps:
         words = "no finding, but evidence is missing"
     elif cell.read_whole:
         words = "no finding in the records that were read"
@@ -152,11 +157,25 @@ def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
             line += ". The others are making progress, so this does not count against the timeout."
         if waiting.seconds >= 1 or verdict.findings:
             lines.append(line)
-    finding = verdict.findings[0] if verdict.findings else verdict.suspicion
-    if finding and (finding.waited is None or finding.waited >= NOTICE_SECONDS):
-        where = f" ({finding.site}  {finding.site.code.strip()})" if finding.site else ""
-        lines.append(f"So far: {finding.summary}{where}")
+    if not (verdict.waiting or verdict.findings):
+        for ranks, frame in in_host_code(verdict.evidence):
+            lines.append(f"{subject(ranks, 'has', 'have')} not ended yet{_where(frame)}")
+    lines += so_far(verdict)
     return printable("\n".join([*lines, f"Still waiting. {way_out} ends the cell with the verdict so far."]))
+
+
+def so_far(verdict: Verdict) -> list[str]:
+    """A line on the finding, or on a wait that is long for this job. A call that is merely open gets none."""
+    finding = verdict.findings[0] if verdict.findings else verdict.suspicion
+    if finding is None:
+        return []
+    if not verdict.findings and (finding.waited or 0) < max(_UNUSUAL_SECONDS, usual_wait(verdict.evidence.cell)):
+        return []
+    return [f"So far: {finding.summary}{_where(finding.site)}"]
+
+
+def _where(frame: Frame | None) -> str:
+    return f" ({frame}  {frame.code.strip()})" if frame else ""
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
