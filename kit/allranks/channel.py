@@ -24,7 +24,6 @@ from allranks.protocol.message import SAME_VERSION, LogLine, Message, decode, en
 from allranks.protocol.rank import Address
 
 LOOPBACK = "127.0.0.1"
-EVERYWHERE = "0.0.0.0"
 CLOSED = (EOFError, OSError)
 HANDSHAKE_SECONDS = 60.0
 

@@ -90,4 +90,4 @@ def test_a_users_own_timer_wins_over_ours(capsys):
     flag = "--xla_cpu_collective_timeout_seconds=77"
     with allranks.Cluster(1, runtime="jax", env={"XLA_FLAGS": flag}) as cluster:
         cluster.run("import os; print(os.environ['XLA_FLAGS'])")
-    assert capsys.readouterr().out == f"[rank 0] --xla_cpu_collective_call_terminate_timeout_seconds=1209600 {flag}\n"
+    assert [word for word in capsys.readouterr().out.split() if "xla_cpu_collective_timeout" in word] == [flag]

@@ -8,7 +8,7 @@ import pytest
 PLATFORM = os.environ.get("JAX_PLATFORMS_UNDER_TEST", "cuda")
 # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. It reads this at the first collective.
 OWN_HOST = "import os; os.environ['NCCL_HOSTID'] = f'rank-{os.getpid()}'\n"
-SHARED = {"JAX_LOCAL_DEVICE_IDS": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+SHARED = {"JAX_LOCAL_DEVICE_IDS": "0", "NCCL_IB_DISABLE": "1"}
 
 
 @pytest.fixture(scope="session")

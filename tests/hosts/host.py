@@ -81,6 +81,12 @@ class Host(contextlib.AbstractContextManager):
     def await_port(self, port: int) -> None:
         until(lambda: self.run("ss", "-Hltn", f"sport = {port}"))
 
+    def listening(self) -> set[str]:
+        """The addresses on which Python processes listen, but for loopback, which ipyparallel uses within a host."""
+        lines = [line for line in self.run("ss", "-Hltnp").splitlines() if '"python' in line]
+        found = {line.split()[3].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for line in lines}
+        return found - {"127.0.0.1"}
+
     def notebook(self, *python: str) -> Notebook:
         return Notebook(self.enter(*(python or [sys.executable])), env=ENVIRONMENT)
 

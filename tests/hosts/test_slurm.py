@@ -191,6 +191,25 @@ def test_a_notebook_runs_its_ranks_as_a_job_with_the_sites_options(node):
     assert list(node.path("").glob("*.sbatch")) == []
 
 
+def test_servers_listen_on_the_address_that_faces_the_nodes_though_the_hosts_name_means_another(slurm, node):
+    names = node.path("/run/hosts").read_text()
+    node.run("ip", "addr", "add", "198.51.100.1/32", "dev", "lo")  # a login node's public address
+    try:
+        node.path("/run/hosts").write_text(f"{names}198.51.100.1 login\n")
+        node.run("hostname", "login")
+        with node.notebook() as notebook:
+            where = "--set SlurmEngineSetLauncher.queue=both --set SlurmEngineSetLauncher.options=--nodelist=other"
+            notebook.run(f"%ranks start 2 --launcher slurm {where}")
+            notebook.run(SETUP)
+            assert "total 3.0" in notebook.run(FIXED).output
+            assert [host.listening() for host in slurm] == [{address} for address in ADDRESSES.values()]
+            notebook.run("%ranks stop")
+    finally:
+        node.run("hostname", "node")
+        node.path("/run/hosts").write_text(names)
+        node.run("ip", "addr", "del", "198.51.100.1/32", "dev", "lo")
+
+
 def test_mpi_ranks_start_under_srun_and_a_cancelled_job_is_reported(node):
     with node.notebook() as notebook:
         notebook.run("%ranks start 3 --launcher slurm --runtime mpi --env SLURM_MPI_TYPE=pmi2")

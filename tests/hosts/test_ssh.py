@@ -75,6 +75,7 @@ def test_guard_stacks_and_interrupt_work_across_hosts_and_a_lost_host_is_named(h
         places = re.findall(r"\[rank (\d)\] (\w+) ([\d.]+)", said)
         ahead = {(rank, host): round((float(clock) - time.time()) / 3600) for rank, host, clock in places}
         assert ahead == {("0", "alder"): 0, ("1", "birch"): HOURS_AHEAD}
+        assert [host.listening() for host in hosts] == [{address} for address in ADDRESSES.values()]
 
         faulty = notebook.attempt(FAULTY)
         assert faulty.verdict == ("absent", [1], 3)

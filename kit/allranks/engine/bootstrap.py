@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 from allranks.channel import LOOPBACK, route_to
+from allranks.engine import coordinator
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.probes.jax.private import backends, distributed, locations, unseen, versions
@@ -21,8 +24,19 @@ NO_TIMER_SECONDS = 14 * 24 * 3600
 
 def relax_timers() -> None:
     given = os.environ.get("XLA_FLAGS", "")
-    ours = [f"--{flag}={NO_TIMER_SECONDS}" for flag in versions.cpu_timeout_flags() if flag not in given]
+    if os.path.isfile(given):  # XLA takes either flags or the name of a file of them
+        given = Path(given).read_text()
+    ours = [f"--{flag}={NO_TIMER_SECONDS}" for flag in versions.timeout_flags() if flag not in given]
     os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
+
+
+def keep_nccl_on_loopback() -> None:
+    """NCCL prefers any other interface. A variable would beat the user's choice in NCCL's own file."""
+    settings = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    with contextlib.suppress(OSError):  # few have that file
+        if re.search(rb"^NCCL_SOCKET_IFNAME=", Path(settings).read_bytes(), re.M):
+            return
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def unlink_shared_memory() -> None:
@@ -58,6 +72,8 @@ def initialize(patches: Patches, request: Join) -> None:
                 "JAX has already computed something on this engine, without jax.distributed. "
                 "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
             )
+        is_certified = request.has_our_certificate if request.owned else coordinator.needs_our_certificate(os.environ)
+        mtls: dict[str, Any] = coordinator.our_certificate(request.key) if is_certified else {}
         if request.owned:
             distributed.use_external_coordinator(patches)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -69,6 +85,7 @@ def initialize(patches: Patches, request: Join) -> None:
             local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else request.gpus,
             cluster_detection_method="deactivate",
             heartbeat_timeout_seconds=NO_TIMER_SECONDS,
+            **mtls,
         )
     patches.wrap(jax.distributed, "initialize", _already_initialized)
 

@@ -20,7 +20,8 @@ from IPython import get_ipython
 from allranks.agent.spawn import AgentProcess
 from allranks.arrays import leaves
 from allranks.arrays.digests import ReplicaDigests
-from allranks.channel import CLOSED, LogForwarder, free_port, route_to
+from allranks.channel import CLOSED, LOOPBACK, LogForwarder, free_port, route_to
+from allranks.credentials import Recipient
 from allranks.engine import bootstrap, cells, gpus, ipython, recovery
 from allranks.engine.debugger import Breakpoints
 from allranks.engine.hash_seed import launcher_rank
@@ -78,6 +79,7 @@ class Rank:
 
     def __init__(self) -> None:
         self.joined = False
+        self._recipient = Recipient()
         self._shell = get_ipython()
         self._tracer = Tracer()
         # Not at detaching: a cell or thread may still be writing then, and the numbers could go to the user's files.
@@ -111,11 +113,13 @@ class Rank:
             gpus=gpus.visible(),
             address=address,
             free_port=free_port(address),
+            public_key=self._recipient.public_key,
         )
 
     @answers(engine.Join)
     def join(self, request: engine.Join) -> str:
         tracer, patches = self._tracer, self._tracer.patches
+        request = msgspec.structs.replace(request, key=self._recipient.unseal(request.key))
         self.joined = True
         if request.verbose:  # ssh and attached engines do not inherit the notebook's environment
             be_verbose()
@@ -126,6 +130,8 @@ class Rank:
             if os.path.isdir(request.folder):
                 os.chdir(request.folder)
             bootstrap.unlink_shared_memory()
+            if request.notebook[0] == LOOPBACK:
+                bootstrap.keep_nccl_on_loopback()
         patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, request.notebook[0]))
         patches.on_import("jax", bootstrap.hide_the_engine)
         devices = "MPI" if request.runtime == "mpi" else "not started"

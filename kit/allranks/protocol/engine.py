@@ -48,6 +48,7 @@ class EngineInfo(Message, frozen=True):
     gpus: Gpus
     address: str
     free_port: int  # for JAX's coordinator, in case this engine must run it
+    public_key: str  # for `credentials.seal`
 
 
 class Survey(EngineRequest[EngineInfo], frozen=True):
@@ -65,11 +66,12 @@ class Join(EngineRequest[str], frozen=True):
     for_script: bool  # JAX starts only when the script comes to it
     gpus: tuple[int, ...]  # its share of those that it sees
     owned: bool  # started by allranks, and not attached
-    key: str
+    key: str  # the cluster's, which travels sealed for this engine
     notebook: Address
     arbiter: Address
     board: str  # the guard's shared memory, or nothing
     coordinator: str
+    has_our_certificate: bool  # the hub's coordinator has, so its clients need one too
     display_marker: str
     folder: str
     remote_profile_to_delete: str  # the name of the folder that ipyparallel makes on an ssh host

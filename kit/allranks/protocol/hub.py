@@ -28,10 +28,11 @@ class Controller(msgspec.Struct, frozen=True):
     """An ipyparallel controller, and how its engines reach this host."""
 
     connection: dict[str, Any]  # ipyparallel's own connection info
-    bind: str  # the address on which our servers listen
+    bind: str  # the one address on which our servers listen
     address: str  # the address by which the ranks know this host
     coordinator: str = ""  # JAX's, as host:port, if the hub runs it
     uses_ssh: bool = False
+    has_our_certificate: bool = False  # said of the coordinator
 
 
 class HubReply(Message, frozen=True):

@@ -8,7 +8,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from allranks.channel import EVERYWHERE, require_ipv4, route_to
+from allranks.channel import LOOPBACK, require_ipv4, route_to
+from allranks.cluster.launch import addresses
 from allranks.errors import AllranksError
 from allranks.protocol.hub import Controller
 
@@ -25,7 +26,7 @@ def find_controller(target: str) -> Controller:
     if not connection.keys() >= _CLIENT_KEYS:
         raise AllranksError(f"{path} is not a controller's client file. Give its ipcontroller-client.json.")
     transport, _, interface = str(connection["interface"]).partition("://")
-    host = connection["location"] if interface in ("*", EVERYWHERE) else interface
+    host = connection["location"] if interface in addresses.ANY else interface
     if transport == "tcp":
         require_ipv4(host, "Start the controller with an IPv4 address as its --ip and --location.")
     if transport == "tcp" and not connection.get("ssh"):
@@ -66,6 +67,14 @@ def _with_our_address(connection: dict[str, Any], host: str, interface: str) -> 
         address = route_to(host)
     except OSError as error:
         raise AllranksError(f"Cannot reach the controller's host {host}: {error}. Check the network.") from None
-    if address.startswith("127.") and not interface.startswith("127."):
-        return Controller(connection, bind=EVERYWHERE, address=connection["location"])
+    if addresses.is_loopback(address) and interface in addresses.ANY:
+        address = _used_by_engines(connection["registration"])
     return Controller(connection, bind=address, address=address)
+
+
+def _used_by_engines(port: int) -> str:
+    """The controller is on this host and listens everywhere, so only its connections tell which address serves."""
+    used = addresses.used_by_clients(port)
+    if not used:
+        return addresses.facing([], "Start the controller with one of them as its --ip.")
+    return next((address for address in used if not addresses.is_loopback(address)), LOOPBACK)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
-from allranks.channel import EVERYWHERE, LOOPBACK
+from allranks.channel import LOOPBACK
 from allranks.cluster.control.agents import Agents
 from allranks.cluster.control.attach import find_controller
 from allranks.cluster.control.engines import Engines
@@ -20,6 +20,7 @@ from allranks.cluster.control.gpus import share_out
 from allranks.cluster.launch.hub_handle import HubHandle
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.router import OutputRouter
+from allranks.credentials import seal
 from allranks.errors import AllranksError
 from allranks.guard.board import new_board
 from allranks.guard.voter import Voter
@@ -67,8 +68,7 @@ class Ranks:
         board = self._make_board(controller)
         self._join(controller, arbiter_port, board)
         self._wait_for_agents(controller)
-        arbiter_host = LOOPBACK if controller.bind == EVERYWHERE else controller.bind
-        self.arbiter = Voter((arbiter_host, arbiter_port), self.hub.key, board=board)
+        self.arbiter = Voter((controller.bind, arbiter_port), self.hub.key, board=board)
         self._cleanup.callback(self.arbiter.close)
         if self.options.attach is not None:
             self._cleanup.callback(self._leave)
@@ -141,12 +141,13 @@ class Ranks:
                 for_script=options.for_script,
                 gpus=gpus,
                 owned=options.attach is None,
-                key=self.hub.key,
+                key=seal(self.hub.key, self.surveys[rank].public_key),
                 notebook=(controller.address, self.agents.server.port),
                 arbiter=(controller.address, arbiter_port),
                 board=board,
                 # Attached engines outlive us, so there rank 0 runs the coordinator, as in plain JAX.
                 coordinator=controller.coordinator or f"{first.address}:{first.free_port}",
+                has_our_certificate=controller.has_our_certificate,
                 display_marker=self.marker,
                 folder=os.getcwd(),
                 remote_profile_to_delete=self.hub.scratch.name if controller.uses_ssh else "",

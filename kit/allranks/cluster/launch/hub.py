@@ -23,10 +23,10 @@ from allranks.cluster.launch.hub_handle import last_words
 from allranks.cluster.launch.launching import Launch
 from allranks.cluster.launch.options import Options
 from allranks.engine.bootstrap import NO_TIMER_SECONDS
+from allranks.engine.coordinator import Coordinator
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.log import logger, tolerate
-from allranks.probes.jax.private import distributed
 from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub
 from allranks.protocol.version import VERSION, require_same
 
@@ -41,6 +41,7 @@ class Hub:
         self._start = notebook.receive(StartHub)
         self._scratch = Path(self._start.scratch)
         self._launch: Launch | None = None
+        self._coordinator: Coordinator | None = None
         self._ranks_joined = threading.Event()
         self._ending = threading.Lock()
 
@@ -86,7 +87,8 @@ class Hub:
             raise AllranksError(f"JAX_COORDINATOR_PORT must be a port number, not {wanted!r}.")
         port = free_port(launch.bind, int(wanted))
         if options.runtime == "jax":
-            self._coordinator = distributed.start_coordinator(f"{launch.bind}:{port}", options.n, NO_TIMER_SECONDS)
+            address, variables = f"{launch.bind}:{port}", os.environ | options.env
+            self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
         await launch.start_controller()
         await launch.start_engines()
         controller = Controller(
@@ -95,6 +97,7 @@ class Hub:
             address=launch.address,
             coordinator=f"{launch.address}:{port}",
             uses_ssh=launch.uses_ssh,
+            has_our_certificate=bool(self._coordinator and self._coordinator.has_our_certificate),
         )
         self._send(HubReady(Arbiter(launch.bind, self._start.key).port, controller))
         while not self._ranks_joined.is_set():

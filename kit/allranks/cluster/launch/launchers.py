@@ -20,16 +20,17 @@ import psutil
 from ipyparallel.cluster import launcher as ipp
 from traitlets import import_item
 
-from allranks.channel import require_ipv4, route_to
+from allranks.channel import require_ipv4
+from allranks.cluster.launch import addresses
 from allranks.cluster.launch.options import Options
-from allranks.engine import gpus
+from allranks.engine import coordinator, gpus
 from allranks.engine.hash_seed import RANK_VARIABLE, SEED_VARIABLE
 from allranks.errors import AllranksError
-from allranks.log import tolerate
 
 _SQUEUE_SECONDS = 2.0  # a site's Slurm controller serves all of its users
+_NODES_TO_TRY = 4  # a cloud's nodes have no address until they are started
 _SSH_AT_ONCE = 8  # by default, sshd turns logins away when ten are under way
-_OVER_SSH = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_OVER_SSH = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS", *coordinator.VARIABLES)
 _SLURM_EXPORT = ("SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
 _GPU_TRANSPORTS = {"nvidiactl": "cuda", "kfd": "rocm"}  # UCX's names, by the file of their driver
 _WITHOUT_IPV4 = (
@@ -59,12 +60,15 @@ class Launcher:
         pass
 
     def address(self) -> str:
-        """The name or address by which the engines' hosts know this one."""
-        name = socket.gethostname()
+        """The address at which the engines' hosts reach this one."""
         if _has_only_ipv6():
+            name = socket.gethostname()
             raise AllranksError(f"{name} has only IPv6, and allranks connects its ranks over IPv4. {_WITHOUT_IPV4}")
-        require_ipv4(name, _WITHOUT_IPV4)
-        return name
+        return addresses.facing(self._hosts(), "Choose one with --set Cluster.controller_ip=ADDRESS.")
+
+    def _hosts(self) -> list[str]:
+        """Some on which the engines may run, as far as that is known."""
+        return []
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         return {}
@@ -108,6 +112,10 @@ class Mpi(Launcher):
         self._default(mpi_cmd=[mpiexec])
         _require(self.engines.mpi_cmd, "Load your cluster's MPI module, or on a laptop: pip install mpich.")
 
+    def _hosts(self) -> list[str]:
+        nodes = os.environ.get("SLURM_JOB_NODELIST")
+        return _slurm_nodes(f"--nodes={nodes}") if nodes else []
+
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         if not on_loopback:
             return {}
@@ -150,6 +158,9 @@ class Slurm(Batch):
         )
         self._export_variables()
 
+    def _hosts(self) -> list[str]:
+        return _slurm_nodes(f"--partition={self.engines.queue}") if self.engines.queue else _slurm_nodes()
+
     def _export_variables(self) -> None:
         """The engines learn from a variable where to connect. Only the user's own --export may say otherwise."""
         engines = self.engines
@@ -187,16 +198,11 @@ class Ssh(Launcher):
         self._default(remote_python=sys.executable, remote_profile_dir=self._folder)
         self._logins: dict[Any, Future[None]] = {}
 
-    def address(self) -> str:
-        # Other hosts may not know a workstation's name, and the workstation may take it to mean loopback.
-        for login in self.engines.engines:
-            host = login.rpartition("@")[2].partition(":")[0]
+    def _hosts(self) -> list[str]:
+        hosts = [login.rpartition("@")[2].partition(":")[0] for login in self.engines.engines]
+        for host in hosts:
             require_ipv4(host, _WITHOUT_IPV4)
-            with tolerate(f"find a route to {host}", OSError):
-                address = route_to(host)
-                if not address.startswith("127."):
-                    return address
-        return super().address()
+        return hosts
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         """ssh passes on no variables by itself."""
@@ -244,6 +250,16 @@ class Ssh(Launcher):
             thread.join()
 
 
+def _slurm_nodes(*selection: str) -> list[str]:
+    """The addresses by which Slurm knows a few of these nodes, other than this one if there are others."""
+    if not shutil.which("sinfo"):
+        return []
+    command = ["sinfo", "--noheader", "--Node", "--format=%o", *selection]
+    answer = subprocess.run(command, capture_output=True, text=True)
+    nodes = list(dict.fromkeys(answer.stdout.split()))[:_NODES_TO_TRY]
+    return sorted(nodes, key=lambda node: addresses.is_ours(addresses.resolve(node)))
+
+
 def _local_ucx() -> dict[str, str]:
     """Without a transport for GPUs, UCX takes their memory for the host's, and a GPU-aware MPI crashes."""
     for_gpus = [name for file, name in _GPU_TRANSPORTS.items() if (gpus.DEVICES / file).exists()]
@@ -254,8 +270,8 @@ def _local_ucx() -> dict[str, str]:
 def _has_only_ipv6() -> bool:
     """By its interfaces, since a host's own name often stands for loopback."""
     entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
-    addresses = (ipaddress.ip_address(e.address) for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
-    return {address.version for address in addresses if not (address.is_loopback or address.is_link_local)} == {6}
+    found = (ipaddress.ip_address(e.address) for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
+    return {address.version for address in found if not (address.is_loopback or address.is_link_local)} == {6}
 
 
 def _ssh(engine: Any) -> list[str]:

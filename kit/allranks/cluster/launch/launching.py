@@ -12,7 +12,8 @@ from typing import Any
 
 import ipyparallel
 
-from allranks.channel import EVERYWHERE, LOOPBACK, free_port, require_ipv4
+from allranks.channel import LOOPBACK, free_port, require_ipv4
+from allranks.cluster.launch import addresses
 from allranks.cluster.launch.launchers import Ssh, launcher_for
 from allranks.cluster.launch.options import Options
 from allranks.cluster.launch.site import configuration
@@ -28,6 +29,12 @@ _CONTROLLER = {
     "IPController.use_threads": True,
     "IPController.db_class": "ipyparallel.controller.dictdb.NoDB",
 }
+# As an argument, enable_curve would end the signing of messages, and each client would warn that this is insecure.
+_ENCRYPTION = """\
+import secrets, zmq
+c.Session.key = secrets.token_hex(32).encode()
+c.IPController.enable_curve = zmq.has("curve")
+"""
 _ENGINE = {
     "IPEngine.enable_nanny": False,  # the agent does its work
     "IPEngine.timeout": 600,
@@ -46,26 +53,25 @@ class Launch:
         self._log = logging.Logger("ipyparallel", logging.CRITICAL)
         self._launcher = launcher_for(options, self._config, log=self._log, profile_dir=str(scratch))
         self.uses_ssh = isinstance(self._launcher, Ssh)
-        self.bind = self._choose_bind()
-        self.address = self._choose_address()
-        require_ipv4(self.address)
+        self.bind, self.address = self._choose_addresses()
 
-    def _choose_bind(self) -> str:
-        """The address on which the controller and our own servers listen."""
-        given = self._config.Cluster.get("controller_ip")
-        if given:
-            return EVERYWHERE if given == "*" else str(given)
-        return EVERYWHERE if self._launcher.leaves_this_host else LOOPBACK
-
-    def _choose_address(self) -> str:
-        """The address by which the engines reach this host."""
-        given = self._config.Cluster.get("controller_location")
-        if given:
-            return str(given)
-        return self._launcher.address() if self.bind == EVERYWHERE else self.bind
+    def _choose_addresses(self) -> tuple[str, str]:
+        """The one address on which all servers listen, and the name or address by which the ranks reach it."""
+        bind, location = (str(self._config.Cluster.get(f"controller_{name}") or "") for name in ("ip", "location"))
+        require_ipv4(location or LOOPBACK)
+        located = addresses.resolve(location) if location else ""
+        if not (bind or self._launcher.leaves_this_host):
+            bind = LOOPBACK
+        elif not bind or bind in addresses.ANY:
+            bind = located if addresses.is_ours(located) else self._launcher.address()
+        require_ipv4(bind)
+        if not location or addresses.is_loopback(located):  # such a name would lead this host's ranks astray
+            return bind, bind
+        return bind, location
 
     async def start_controller(self) -> None:
         free_port(self.bind, int(self._config.IPController.get("regport", 0)))  # the controller would fail obscurely
+        (self._scratch / "ipcontroller_config.py").write_text(_ENCRYPTION)
         self._cluster = ipyparallel.Cluster(
             config=self._config,
             log=self._log,
@@ -85,7 +91,8 @@ class Launch:
         engines.engine_args = [*self._arguments(_ENGINE), *engines.engine_args]
         environment = self._environment()
         if self.bind != LOOPBACK or self._launcher.leaves_this_host:  # other hosts may not see our files
-            environment["IPP_CONNECTION_INFO"] = json.dumps(await self.connection("engine"))
+            connection = await self.connection("engine") | {"interface": f"tcp://{self.address}"}
+            environment["IPP_CONNECTION_INFO"] = json.dumps(connection)
         engines.environment = environment | engines.environment | self._options.env
         started = self._launcher.start()
         if inspect.isawaitable(started):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from threading import get_ident
 
 import jax
@@ -216,13 +217,26 @@ class Launches:
         is_named = self.wants_names(program) and len(inputs) <= NAMED_OPERANDS
         self.before(program, inputs if is_named else (), dict(enumerate(inputs)))
         try:
-            self._rendezvous.prefer_the_real_one(executable, peers_have_it=program.kind == Kind.COLLECTIVE)
-            results = call(executable.owner, *arguments)
+            with self._set_aside():
+                self._rendezvous.prefer_the_real_one(executable, peers_have_it=program.kind == Kind.COLLECTIVE)
+                results = call(executable.owner, *arguments)
         except BaseException:
             self.abandon()
             raise
         self.after(program, results, _result_to_watch(executable, program, results))
         return results
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        """A launch may hold another, such as PGLE's barrier, which must not take the outer one for one that raised."""
+        thread = get_ident()
+        serial = self._entered.pop(thread, 0)
+        try:
+            yield
+        finally:
+            self.abandon()
+            if serial:
+                self._entered[thread] = serial
 
     def _learn(self, executable: Executable) -> Program | None:
         try:

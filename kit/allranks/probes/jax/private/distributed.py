@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from allranks.probes.jax.private.imports import jax_module, jaxlib
@@ -38,13 +38,18 @@ def before_connecting(patches: Patches, action: Callable[[str, int, int], None])
     original = patches.wrap(jaxlib(), "get_distributed_runtime_client", make_client)
 
 
-def start_coordinator(address: str, size: int, heartbeat_seconds: int) -> Any:
-    return jaxlib().get_distributed_runtime_service(address, size, heartbeat_timeout=heartbeat_seconds)
+def start_coordinator(address: str, size: int, options: Mapping[str, object]) -> Any:
+    return jaxlib().get_distributed_runtime_service(address, size, **options)
+
+
+def coordinator_takes(option: str) -> bool:
+    """A native function has its signature in its docstring."""
+    return f" {option}: " in (jaxlib().get_distributed_runtime_service.__doc__ or "")
 
 
 def use_external_coordinator(patches: Patches) -> None:
     """Rank 0 would host the service, and take all ranks with it when it dies."""
-    patches.set(jaxlib(), "get_distributed_runtime_service", lambda *args, **kwargs: None)
+    patches.wrap(jaxlib(), "get_distributed_runtime_service", lambda *args, **kwargs: None)
 
 
 def bind_gloo(patches: Patches, address: str) -> None:

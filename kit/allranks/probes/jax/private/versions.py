@@ -18,7 +18,9 @@ def pairs_by_source_location(platform: str) -> bool:
     return platform == "cpu" and version() >= (0, 12)
 
 
-def cpu_timeout_flags() -> list[str]:
-    """XLA aborts on a flag that it does not know."""
-    flags = ["xla_cpu_collective_call_terminate_timeout_seconds", "xla_cpu_collective_timeout_seconds"]
-    return flags if version() >= (0, 9) else []
+def timeout_flags() -> list[str]:
+    """The timers with which XLA ends a process that waits. It aborts on a flag that it does not know."""
+    flags = ["xla_gpu_first_collective_call_terminate_timeout_seconds", "xla_gpu_executable_terminate_timeout"]
+    if version() >= (0, 9):
+        flags += ["xla_cpu_collective_call_terminate_timeout_seconds", "xla_cpu_collective_timeout_seconds"]
+    return flags
