@@ -81,7 +81,7 @@ def _is_mixed(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
     if not len(met):
         # The ring may have lost that call. The ranks then come to one position with different counts of their own.
         counts = np.unique(np.stack([positions[own], events["seq"][own]]), axis=1)
-        return len(np.unique(counts[0])) < counts.shape[1]
+        return bool(len(np.unique(counts[0])) < counts.shape[1])
     first = threads[in_threads[0]]
     call = cell.call(int(owners[first]), events[first])
     if _was_made_earlier(cell, call) and _own_calls_agree(cell, rows):
