@@ -16,12 +16,16 @@ PMI = RankVariables("a PMI launcher, such as MPICH's mpiexec,", "PMI_RANK", "PMI
 SRUN = RankVariables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 PMIX = RankVariables("a PMIx launcher", "PMIX_RANK", "")
 PALS = RankVariables("PALS", "PALS_RANKID", "")
+TPU_POD = RankVariables("a TPU pod", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES")  # its size is the length of that list
 
 # Other launchers run inside Slurm jobs and pass on Slurm's variables, so those come last.
 LAUNCHERS = (OPEN_MPI, PMI, PMIX, PALS, SRUN)
 
-# People's own scripts set these. They tell ranks apart, but are no proof of how many were started.
+# People's own scripts set these, or a platform does for each host. They tell ranks apart, but are no proof of how
+# many were started.
 CONVENTIONS = (
     RankVariables("a script", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
     RankVariables("a script", "RANK", "WORLD_SIZE"),
+    TPU_POD,
+    RankVariables("an indexed job of Kubernetes", "JOB_COMPLETION_INDEX", ""),
 )

@@ -12,6 +12,7 @@ import pytest
 
 from allranks import cli
 from allranks.peek import access, watching
+from allranks.peek.discovery import Tree
 from tests.peek import jobs
 from tests.ranks import ALLRANKS, eventually
 
@@ -32,6 +33,7 @@ PLAIN = "import os, time\nopen('ready-0', 'w').close()\ntime.sleep(1000)"
 def peek(capsys, monkeypatch):
     """Returns the exit status, stdout and stderr."""
     monkeypatch.setattr(watching, "SECONDS", 1.0)
+    monkeypatch.setattr(watching, "LONGEST", 2.0)
 
     def peek(*arguments):
         return cli.main(["peek", *map(str, arguments)]), *capsys.readouterr()
@@ -102,6 +104,18 @@ def test_a_python_program_without_jax_or_mpi_gets_no_finding_and_a_hint(peek, tm
         status, text, _ = peek(pid)
     assert status == 0
     assert "No process that was seen has loaded JAX or MPI" in text
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a PID namespace needs root")
+def test_a_thread_in_a_container_is_seen_to_sleep(tmp_path):
+    command = ["unshare", "--pid", "--fork", "--kill-child", sys.executable, "-c", jobs.IMPORTS + PLAIN]
+    with jobs.running(tmp_path, [command], 1) as [pid]:
+        [process] = psutil.Process(pid).children()
+        eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
+        [seen] = watching.watch(Tree().named_ranks([pid]), 1.0)
+    assert seen.place.line.line == (jobs.IMPORTS + PLAIN).count("\n") + 1
+    assert not seen.ran
+    assert not seen.moved
 
 
 def test_a_process_that_is_no_python_or_has_ended_is_refused(peek, tmp_path):

@@ -26,6 +26,16 @@ def test_ranks_on_other_hosts_count_as_unseen():
     assert number([seen(10, PMI_RANK=2, PMI_SIZE=4)]).unseen == {0, 1, 3}
 
 
+def test_the_one_process_of_a_pods_host_is_not_taken_for_the_whole_job():
+    assert number([seen(10, TPU_WORKER_ID=0, TPU_WORKER_HOSTNAMES="a,b,c")]).unseen == {1, 2}
+    assert pids(number([seen(10, JOB_COMPLETION_INDEX=3)])) == {3: 10}
+
+
+def test_several_processes_of_one_pod_keep_their_own_numbers():
+    job = number([seen(10 + rank, JOB_COMPLETION_INDEX=1, RANK=2 + rank) for rank in (0, 1)])
+    assert pids(job) == {2: 10, 3: 11}
+
+
 def test_a_monitor_with_the_variables_of_a_rank_is_left_out():
     job = number([seen(9, Stage.PYTHON, PMI_RANK=0), seen(10, PMI_RANK=0), seen(11, PMI_RANK=1)])
     assert pids(job) == {0: 10, 1: 11}

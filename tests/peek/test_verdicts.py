@@ -77,12 +77,34 @@ CASES = {
         "jax",
         """
         def unrolled(y):
-            for _ in range(10**8): y = jnp.sin(y)  # here
+            for _ in range(10**8): y = jnp.sin(y)
         if rank == 1:
             jax.jit(unrolled)(1.0)
         float(total(x))
         """,
+        says="no finding, but rank 0 waits while rank 1 is still tracing or compiling",
+    ),
+    "jax: stuck while tracing": Case(
+        "jax",
+        """
+        def stuck(y):
+            queue.Queue().get()  # here
+        if rank == 1:
+            jax.jit(stuck)(1.0)
+        float(total(x))
+        """,
         "compile", [1],
+    ),
+    "jax: a rank that never starts its backend": Case(
+        "start",
+        """
+        initialize(size)
+        ready()
+        if rank == 1:
+            queue.Queue().get()  # here
+        jax.devices()
+        """,
+        "blocked", [1], "in the start of JAX's backend",
     ),
     "jax: compiling": Case(
         "jax",
@@ -94,10 +116,10 @@ CASES = {
         lowered = jax.jit(unrolled).lower(np.ones((8, 8))) if rank == 1 else None
         ready()
         while rank == 1:
-            lowered.compile()  # here
+            lowered.compile()
         float(total(x))
         """,
-        "compile", [1], "compiling",
+        says="no finding, but rank 0 waits while rank 1 is still tracing or compiling",
     ),
     "jax: an extra collective": Case(
         "jax",
@@ -129,17 +151,17 @@ CASES = {
         """,
         "runtime", says="all ranks wait at the same line",
     ),
-    "jax: a program that never ends on one rank": Case(
+    "jax: a long program on one rank": Case(
         "jax",
         """
         spin = jax.jit(lambda y: jax.lax.while_loop(lambda y: y[0, 0] > 0, lambda y: y @ y / 200, y))
         spin(np.zeros((200, 200))).block_until_ready()
         ready()
         if rank == 1:
-            spin(np.ones((200, 200))).block_until_ready()  # here
+            spin(np.ones((200, 200))).block_until_ready()
         float(total(x))
         """,
-        "runtime", [1], "still computing",
+        says="no finding, but rank 0 waits while rank 1 is still computing",
     ),
     "jax: a rank that never initialises": Case(
         "start",
@@ -227,8 +249,35 @@ CASES = {
         """,
         "blocked", [2], "in MPI_Allreduce", size=3,
     ),
-    "mpi: a loop that never ends": Case(
-        "mpi", "while rank == 0: a += 1  # here\ncomm.allgather(rank)", "blocked", [0], "It uses the CPU"
+    "mpi: a long computation": Case(
+        "mpi", "work(1000 * rank)\ncomm.allgather(rank)", says="but rank 0 waits while rank 1 is still computing"
+    ),
+    "mpi: polling for a message that never comes": Case(
+        "mpi", "while rank == 1 and not comm.Iprobe(): pass  # here\ncomm.Barrier()", "blocked", [1], "to poll"
+    ),
+    "mpi: a step that sleeps for longer than the first watch": Case(
+        "mpi", "for step in range(99):\n    time.sleep(8 * rank)\n    comm.Barrier()", says="The ranks move"
+    ),
+    "mpi: a step that reads many slow files": Case(
+        "mpi",
+        """
+        for step in range(99):
+            for file in range(80 * rank):
+                time.sleep(0.1)
+            comm.Barrier()
+        """,
+        says="The ranks move",
+    ),
+    "mpi: a step that waits for a busy child": Case(
+        "mpi",
+        """
+        for step in range(99):
+            if rank == 1:
+                loader = multiprocessing.get_context("fork").Process(target=work, args=[8])
+                loader.start(), loader.join()
+            comm.Barrier()
+        """,
+        says="The ranks move",
     ),
     "mpi: blocked in a thread that the main one joins": Case(
         "mpi",
@@ -359,6 +408,9 @@ SAMPLE = {
     "mpi: healthy, in large collectives",
 }
 SLOW = {
+    "jax: a rank that never starts its backend",
+    "mpi: a long computation",
+    "mpi: a step that sleeps for longer than the first watch",
     "jax: a rank ends early",
     "jax: fewer processes than declared",
     "jax: healthy, with unequal load",
@@ -379,6 +431,7 @@ def marks(name):
 def test_a_job_gets_its_verdict(name, tmp_path, monkeypatch):
     case = CASES[name]
     monkeypatch.setattr(watching, "SECONDS", 3.0 if "healthy" in name else 1.0)
+    monkeypatch.setattr(watching, "LONGEST", 20.0 if "a step that" in name else 2.0)
     source = jobs.write(tmp_path, case.runtime, case.body)
     commands = jobs.commands(case.runtime, case.size)
     with jobs.running(tmp_path, commands, case.size, JAX_NUM_CPU_DEVICES=str(case.devices)) as pids:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
+
+import msgspec
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Verdict
@@ -10,6 +14,7 @@ from allranks.errors import AllranksError
 from allranks.peek import slurm, watching
 from allranks.peek.discovery import Tree
 from allranks.peek.numbering import Job, number
+from allranks.peek.sightings import JobEndedError, Survey
 from allranks.peek.verdict import judge
 from allranks.peek.wording import notes_on_evidence
 from allranks.report import Report
@@ -27,31 +32,48 @@ def peek(pids: Sequence[int], slurm_job: str | None) -> Report:
             slurm_job = slurm_job.partition(".")[0]
 
     if slurm_job is not None:
-        survey = slurm.survey(slurm_job, watching.SECONDS)
-        return report(f"Slurm job {slurm_job}", number(survey.sightings), survey.gaps, everywhere=not survey.gaps)
+        return _report(f"Slurm job {slurm_job}", functools.partial(slurm.survey, slurm_job), all_hosts=True)
     name = f"process{'es' if len(pids) > 1 else ''} {', '.join(map(str, pids))}"
     if not processes:
         raise AllranksError(
             f"No Python program runs in or under {name}. Give the PID of a rank, or of a launcher that has ranks on "
             "this host."
         )
-    return report(name, number(watching.watch(processes, watching.SECONDS)), [], everywhere=False)
+    return _report(name, lambda seconds: Survey(watching.watch(processes, seconds), []), all_hosts=False)
 
 
-def report(name: str, job: Job, gaps: Sequence[str], *, everywhere: bool) -> Report:
-    """`everywhere` says that all hosts were searched, so that a rank which was not found does not run."""
+def _report(name: str, watch: Callable[[float], Survey], *, all_hosts: bool) -> Report:
+    """The second watch is a new one of all ranks, since those that wait may be on another host than the slow one."""
+    survey = watch(watching.SECONDS)
+    report, may_pass = _judged(name, survey, all_hosts=all_hosts)
+    if not may_pass:
+        return report
+    print(f"allranks: this wait may end by itself. Watching for up to {watching.LONGEST:.0f} s more.", file=sys.stderr)
+    try:
+        return _judged(name, watch(watching.LONGEST), all_hosts=all_hosts)[0]
+    except JobEndedError:
+        ended = [msgspec.structs.replace(seen, ended=True) for seen in survey.sightings]
+        return _judged(name, Survey(ended, survey.gaps), all_hosts=all_hosts)[0]
+
+
+def _judged(name: str, survey: Survey, *, all_hosts: bool) -> tuple[Report, bool]:
+    """Also returns whether a longer watch may see the wait end."""
+    job = number(survey.sightings)
+    everywhere = all_hosts and not survey.gaps  # so a rank that was not found does not run
     if not any(seen.place or seen.stopped for seen in job.ranks.values()):
         seen = next(iter(job.ranks.values()))
         if seen.ended:
-            raise AllranksError("The job has just ended. Try `allranks report` on its log.")
+            raise JobEndedError("The job has just ended. Try `allranks report` on its log.")
         raise AllranksError(
             f"py-spy cannot read process {seen.process.pid}: {seen.failure}. "
             "If this Python is newer than py-spy, run `pip install --upgrade py-spy`."
         )
     cell = _as_cell(name, job)
-    finding, remarks = judge(job, cell, everywhere=everywhere)
-    notes = (*remarks, *gaps, *notes_on_evidence(job, everywhere=everywhere))
-    return Report(cell, Verdict(Evidence(cell), (finding,) if finding else (), notes))
+    outcome = judge(job, cell, everywhere=everywhere)
+    cell.loose_end = outcome.loose_end
+    findings = (outcome.finding,) if outcome.finding else ()
+    notes = (*outcome.notes, *survey.gaps, *notes_on_evidence(job, everywhere=everywhere))
+    return Report(cell, Verdict(Evidence(cell), findings, notes)), outcome.may_pass
 
 
 def _as_cell(name: str, job: Job) -> Cell:

@@ -6,6 +6,7 @@ when it waits as when it works.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -54,6 +55,16 @@ def checksum(pid: int, parts: Iterable[Mapping]) -> int:
         for part in parts:
             total = zlib.crc32(os.pread(memory.fileno(), part.end - part.start, part.start), total)
     return total
+
+
+def host_thread_ids(pid: int) -> dict[int, int]:
+    """The ids that a process's threads have here, by those that they have in its own PID namespace."""
+    ids = {}
+    for status in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if found := re.search(r"^NSpid:(.+)", status.read_text(errors="replace"), re.MULTILINE):
+                ids[int(found[1].split()[-1])] = int(status.parent.name)
+    return ids
 
 
 def switches(pid: int, thread: int) -> int | None:

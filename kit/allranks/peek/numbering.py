@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from allranks.errors import AllranksError
 from allranks.peek.sightings import Doing, Process, Sighting, Stage
-from allranks.rank_variables import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, RankVariables
+from allranks.rank_variables import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, TPU_POD, RankVariables
 from allranks.trace.ranges import MAX_RANKS
 
 _VARIABLES = (*LAUNCHERS, *CONVENTIONS)
@@ -33,6 +33,8 @@ class Job:
 def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
     names = {_STEP, *(each.rank for each in _VARIABLES), *(each.size for each in _VARIABLES)}
     values = {name: environment.get(name, "") for name in names}
+    if hosts := values[TPU_POD.size]:
+        values[TPU_POD.size] = str(len(hosts.split(",")))
     return {name: value for name, value in values.items() if value.isdecimal() and int(value) <= MAX_RANKS}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.agent.stacks import communication_layer
 from allranks.peek.sightings import Doing, Place
@@ -30,7 +30,8 @@ _XLA_COLLECTIVE = re.compile(r"(AllReduce|AllGather|AllToAll|ReduceScatter|Colle
 # JAX's own frames, as `file:function`.
 _STARTING = re.compile(r"/jax/_src/distributed\.py:initialize$")
 _EXITING = re.compile(r"/jax/_src/distributed\.py:shutdown$")
-_BACKEND = re.compile(r"/jax/_src/xla_bridge\.py:make_\w+_client$")  # here the ranks exchange their devices
+# Here the ranks exchange their devices.
+_BACKEND = re.compile(r"/(jax/_src/xla_bridge|jaxlib/xla_client)\.py:make_\w+_client$")
 _TRACING = re.compile(r"/jax/_src/interpreters/partial_eval\.py:trace_to_")
 _COMPILING = re.compile(r"/jax/_src/(compiler\.py:|interpreters/mlir\.py:lower_jaxpr_to_module)")
 _AWAITING = re.compile(
@@ -110,13 +111,26 @@ def may_loop_unseen(frames: Sequence[Frame], sources: Mapping[str, str], has_bus
     That is so for a `while` that assigns nothing else. And py-spy reads no global variables, so a loop outside any
     function shows only in the interpreter's own data, which other threads change too.
     """
+    for frame, loop, statement in _loops(frames, sources):
+        keeps_no_count = isinstance(loop, ast.While) and _stores(loop) == _stores(statement)
+        return keeps_no_count or (has_busy_threads and frame.function == "<module>")
+    return False
+
+
+def is_in_for_loop(frames: Sequence[Frame], sources: Mapping[str, str]) -> bool:
+    """Whether the innermost loop around a place is likely to run out, unlike a `while` that polls."""
+    for _, loop, _ in _loops(frames, sources):
+        return isinstance(loop, ast.For)
+    return False
+
+
+def _loops(frames: Sequence[Frame], sources: Mapping[str, str]) -> Iterator[tuple[Frame, ast.stmt, ast.stmt]]:
+    """The user's loops around a place, innermost first, each with its frame and that frame's statement."""
     for frame in frames:
         statements = position(sources.get(frame.file, ""), frame.line).statements if frame.user else []
         for loop in reversed(statements):
             if isinstance(loop, LOOPS):
-                keeps_no_count = isinstance(loop, ast.While) and _stores(loop) == _stores(statements[-1])
-                return keeps_no_count or (has_busy_threads and frame.function == "<module>")
-    return False
+                yield frame, loop, statements[-1]
 
 
 def _stores(statement: ast.stmt) -> int:

@@ -6,6 +6,7 @@ import enum
 
 import msgspec
 
+from allranks.errors import AllranksError
 from allranks.trace.entries import Frame, Thread, innermost_of_user
 
 
@@ -79,9 +80,23 @@ class Sighting(msgspec.Struct, frozen=True):
     ran: bool = False  # its thread woke up or spun, which a stuck one may do too
     may_loop: bool = False  # it ran, in a loop that would look the same in every pass
     busy: bool = False  # it used the CPU, and not merely to poll
+    computes: bool = False  # the very thread that its peers may wait for did so, or XLA for it
+    awaits_accelerator: bool = False  # which may be computing, or waiting
+    may_go_on: bool = False  # its sleep or loop will end, or its other threads, its children or its files are busy
     stopped: bool = False
     ended: bool = False
     start: Start | None = None
     threads: tuple[Thread, ...] = ()
     sources: dict[str, str] = {}
     edited: tuple[str, ...] = ()  # the files among `sources` that are newer than the process
+
+
+class Survey(msgspec.Struct, frozen=True):
+    """One watch of a job."""
+
+    sightings: list[Sighting]
+    gaps: list[str]  # a sentence for each node that could not be watched
+
+
+class JobEndedError(AllranksError):
+    """No process of the job runs."""

@@ -12,7 +12,6 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import msgspec
 import psutil
@@ -20,7 +19,7 @@ import psutil
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.peek.discovery import Tree
-from allranks.peek.sightings import Sighting
+from allranks.peek.sightings import JobEndedError, Sighting, Survey
 from allranks.peek.watching import watch
 
 _PATIENCE = 60  # seconds, beyond the watch itself
@@ -32,12 +31,6 @@ _BY_HAND = "Otherwise log in to a node and run `allranks peek PID` there."
 class Answer(msgspec.Struct):
     sightings: list[Sighting] = []
     error: str = ""
-
-
-@dataclass(frozen=True)
-class Survey:
-    sightings: list[Sighting]
-    gaps: list[str]  # a sentence for each node that could not be watched
 
 
 def step_of_srun(pids: Iterable[int]) -> str | None:
@@ -76,8 +69,10 @@ def survey(name: str, seconds: float) -> Survey:
             failed[error].append(node)
     gaps = [f"Nothing was seen on {', '.join(some)}. {error}" for error, some in failed.items()]
     sightings = [seen for each in answers.values() for seen in each.sightings]
+    if gaps and not sightings:
+        raise AllranksError(f"{gaps[0]} {_BY_HAND}")
     if not sightings:
-        raise AllranksError(f"{gaps[0]} {_BY_HAND}" if gaps else f"No Python program runs in Slurm job {name} now.")
+        raise JobEndedError(f"No Python program runs in Slurm job {name} now.")
     return Survey(sightings, gaps)
 
 
@@ -93,12 +88,12 @@ def _running_job(name: str) -> tuple[str, list[str]]:
         rows = []
     rows = [row for row in rows if row[2] == name] or rows
     if not rows:
-        raise AllranksError(f"Slurm has no job {name}. If it has ended, try `allranks report slurm-{name}.out`.")
+        raise JobEndedError(f"Slurm has no job {name}. If it has ended, try `allranks report slurm-{name}.out`.")
     if len(rows) > 1:
         raise AllranksError(f"Slurm job {name} has several parts. Choose one, such as --job {rows[-1][2]}.")
     job, state, _, *nodes = rows[0]
     if state != "RUNNING":
-        raise AllranksError(f"Slurm job {name} is {state.lower()}. Only a job that runs has stacks to read.")
+        raise JobEndedError(f"Slurm job {name} is {state.lower()}. Only a job that runs has stacks to read.")
     return job, _ask("scontrol", "show", "hostnames", *nodes).split()
 
 

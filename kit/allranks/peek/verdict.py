@@ -1,13 +1,15 @@
 """The verdict that stacks can support.
 
 Every finding but that of a stopped rank needs ranks that stayed in one wait for all of the watch. The other ranks
-then tell which it is. If they may be communicating, the wait may be an ordinary one, and there is only a note.
+then tell which it is. If they may be communicating, the wait may be an ordinary one, and there is only a note. So too
+if they compute, since no watch is long enough to tell a long step from one that never ends.
 """
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from allranks.diagnosis.alignment import locate
 from allranks.diagnosis.faults import Cause, Explanation, minority
@@ -20,7 +22,12 @@ from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
 from allranks.trace.ranges import alike
 
-Outcome = tuple[Finding | None, list[str]]  # with the notes that go with it
+
+class Outcome(NamedTuple):
+    finding: Finding | None = None
+    notes: tuple[str, ...] = ()
+    loose_end: str = ""  # completes "no finding, but ..."
+    may_pass: bool = False  # a longer watch may see the wait end
 
 
 def judge(job: Job, cell: Cell, *, everywhere: bool) -> Outcome:
@@ -32,23 +39,30 @@ def judge(job: Job, cell: Cell, *, everywhere: bool) -> Outcome:
     others = [rank for rank in places if rank not in waiting]
 
     if stopped := ranks_that(lambda seen: seen.stopped):
-        return _finding(cell, places, Cause.RUNTIME, stopped, wording.stopped(job, stopped)), []
+        return Outcome(_finding(cell, places, Cause.RUNTIME, stopped, wording.stopped(job, stopped)))
     if ended := ranks_that(lambda seen: seen.ended):
-        return None, [wording.ended(ended), wording.overview(job)]
+        return Outcome(notes=(wording.ended(ended), wording.overview(job)))
     if not waiting:
-        return None, [wording.nobody_waits(job), wording.overview(job)]
+        return Outcome(notes=(wording.nobody_waits(job), wording.overview(job)))
     if doubt := _doubt(job, waiting, others):
-        return None, [doubt, wording.overview(job)]
+        return Outcome(notes=(doubt, wording.overview(job)))
+    if computing := [rank for rank in others if job.ranks[rank].computes]:
+        loose_end = wording.waits_for_work(job, waiting, computing)
+        return Outcome(notes=(wording.long_or_endless(job, computing), wording.overview(job)), loose_end=loose_end)
 
+    on_accelerators = ranks_that(lambda seen: seen.awaits_accelerator)
     if compiling := [rank for rank in others if places[rank].doing is Doing.COMPILING]:
-        return _finding(cell, places, Cause.COMPILE, compiling, wording.compiling(job, compiling, waiting)), []
-    if in_host := [rank for rank in others if places[rank].doing is not Doing.COMPUTING]:
-        return _finding(cell, places, Cause.BLOCKED, in_host, wording.blocked(job, in_host, waiting)), []
-    if others:
-        return _finding(cell, places, Cause.RUNTIME, others, wording.computing(job, others, waiting)), []
-    if everywhere and job.unseen and len(places) == len(job.ranks):
-        return _finding(cell, places, Cause.ABSENT, job.unseen, wording.gone(job, waiting)), []
-    return _all_wait(job, cell, places), []
+        finding = _finding(cell, places, Cause.COMPILE, compiling, wording.compiling(job, compiling, waiting))
+    elif others:
+        finding = _finding(cell, places, Cause.BLOCKED, others, wording.blocked(job, others, waiting))
+    elif everywhere and job.unseen and len(places) == len(job.ranks):
+        return Outcome(_finding(cell, places, Cause.ABSENT, job.unseen, wording.gone(job, waiting)))
+    else:
+        finding = _all_wait(job, cell, places)
+        if finding.cause is Cause.RUNTIME and on_accelerators == waiting:
+            notes = (wording.accelerators_work_or_wait(job), wording.overview(job))
+            return Outcome(notes=notes, loose_end=wording.waits_for_accelerators(waiting))
+    return Outcome(finding, may_pass=bool(on_accelerators or ranks_that(lambda seen: seen.may_go_on)))
 
 
 def _doubt(job: Job, waiting: Collection[int], others: Collection[int]) -> str:

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import time
-import tokenize
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,28 +17,26 @@ from msgspec.structs import replace
 
 from allranks.agent.stacks import dump
 from allranks.log import tolerate
-from allranks.peek import access, motion, places
+from allranks.peek import access, motion, places, usage
 from allranks.peek.sightings import Doing, Place, Process, Sighting, Start
-from allranks.probes.frames import is_users
-from allranks.trace.entries import Frame, Thread
+from allranks.peek.sources import Location, Sources
+from allranks.trace.entries import Thread
 from allranks.trace.privacy import public_name
 from allranks.trace.ranges import MAX_RANKS
 
 SECONDS = 10.0  # a rank that does not move is watched for this long
+LONGEST = 60.0  # or, where a wait may end by itself, for this long again
 _SHORTEST = 2.0
 _INTERVAL = 0.1
+_SHORTEST_NAP = 1.0  # seconds; those who sleep for less are polling
 _DUMP_SECONDS = 20
-_BUSY_CORES = 0.05
 _NATIVE_SECONDS = 20  # for all ranks of a host
 _NATIVE_ATTEMPTS = 3
 _NATIVE_READERS = 2  # each loads the symbols of XLA, and under Slurm that counts against the memory of the job
 _LIBC = re.compile(r"/lib(c|pthread)[.-]|vdso|^$")
 _SLEEPS = re.compile(r"sleep|poll|select")
-_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
-_RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 _AWAITS_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/")
 
-Location = tuple[str, int, str]  # file, line and function
 Dump = list[dict[str, Any]]  # py-spy's threads
 Natives = dict[tuple[Location, ...], list[str]]  # by Python stack, the native functions inside its innermost frame
 
@@ -55,9 +52,13 @@ def watch(processes: Sequence[Process], seconds: float) -> list[Sighting]:
         began = time.monotonic()
         while (elapsed := time.monotonic() - began) < seconds:
             if elapsed > _SHORTEST and all(each.ended or each.has_moved for each in watches):
-                return [each.sighting({}, seconds=elapsed) for each in watches]
+                break
             time.sleep(_INTERVAL)
             list(pool.map(_Watch.sample, watches))
+    for each in watches:
+        each.usage.measure()
+    if elapsed < seconds:
+        return [each.sighting({}, seconds=elapsed) for each in watches]
 
     deadline = time.monotonic() + _NATIVE_SECONDS
     with ThreadPoolExecutor(_NATIVE_READERS) as pool:
@@ -77,12 +78,14 @@ def _variety_first(watches: Sequence[_Watch]) -> list[_Watch]:
 class _Track:
     """One thread through the samples."""
 
+    id: int  # as this host knows it
     name: str
     main: bool
     stacks: Counter[tuple[Location, ...]] = field(default_factory=Counter)
     variables: set[int] = field(default_factory=set)  # a hash for each state of its locals
     ran: bool = False
     ran_python: bool = False
+    naps: bool = False  # it was in a sleep whose end a second watch would see
     ran_among_others: int = 0  # how often Python ran, on this thread or on another
 
     @property
@@ -91,7 +94,9 @@ class _Track:
 
     @property
     def usual_stack(self) -> tuple[Location, ...]:
-        return self.stacks.most_common(1)[0][0]
+        """A stack that changed while it was read may lack its outer frames."""
+        outermost_file, _, _ = max(self.stacks, key=len)[-1]
+        return next(stack for stack, _ in self.stacks.most_common() if stack[-1][0] == outermost_file)
 
 
 class _Watch:
@@ -101,13 +106,14 @@ class _Watch:
         self.natives: Natives = {}
         self.ended = False
         self.stopped = True  # in every sample
+        self.usage = usage.Usage(process.pid)
         self._failure = ""
         self._start: Start | None = None
-        self._cpu: list[tuple[float, float]] = []
+        self._host_ids: dict[int, int] = {}
         self._data: list[motion.Mapping] = []
         self._checksum: int | None = None
         self._switches: dict[int, int | None] = {}
-        self._sources: dict[str, str] = {}
+        self._sources = Sources(process)
 
     @property
     def has_moved(self) -> bool:
@@ -120,11 +126,9 @@ class _Watch:
     def sample(self) -> None:
         pid = self.process.pid
         try:
-            process = psutil.Process(pid)
-            status = process.status()
+            status = psutil.Process(pid).status()
             self.ended |= status == psutil.STATUS_ZOMBIE
             self.stopped &= status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            self._cpu.append((time.monotonic(), sum(process.cpu_times()[:2])))
             if not self.ended:
                 self._add(dump(pid, "--nonblocking", "--locals", seconds=_DUMP_SECONDS))
                 self._compare_memory()
@@ -143,13 +147,21 @@ class _Watch:
     def _add(self, threads: Dump) -> None:
         tracks = {}
         for thread in filter(lambda thread: thread["frames"], threads):
-            tid = _thread_id(thread)
+            tid = self._thread_id(thread)
             is_main = tid == self.process.pid or thread["thread_name"] == "MainThread" or len(threads) == 1
-            track = tracks[tid] = self.tracks.get(tid) or _Track(public_name(thread["thread_name"] or ""), is_main)
+            track = tracks[tid] = self.tracks.get(tid) or _Track(tid, public_name(thread["thread_name"] or ""), is_main)
             track.stacks[_locations(thread["frames"])] += 1
             track.variables.add(_hash_of_locals(thread["frames"]))
+            track.naps |= _SHORTEST_NAP < usage.sleep_left(self.process.pid, tid) < LONGEST
             self._start = self._start or _start(thread["frames"][0])
         self.tracks = tracks or self.tracks
+
+    def _thread_id(self, thread: dict[str, Any]) -> int:
+        """py-spy gives the id that Python has stored, which in a container is the container's."""
+        own = int(thread["os_thread_id"] or thread["thread_id"])
+        if own not in self._host_ids:
+            self._host_ids = {own: own} | self._host_ids | motion.host_thread_ids(self.process.pid)
+        return self._host_ids[own]
 
     def _compare_memory(self) -> None:
         """A change in the interpreter's data shows that a thread ran Python, if no other ran at all."""
@@ -190,7 +202,7 @@ class _Watch:
         frames = thread["frames"]
         python = [frame for frame in frames if not frame["module"] and frame["filename"] != "?"]
         inner = frames[: frames.index(python[0])] if python else []
-        track = self.tracks.get(_thread_id(thread))
+        track = self.tracks.get(self._thread_id(thread))
         only_libc = inner and all(_LIBC.search(frame["module"] or "") for frame in inner)
         may_be_cut = only_libc and not any(_SLEEPS.search(frame["name"]) for frame in inner)
         if track and not (track.ran and may_be_cut):
@@ -207,7 +219,9 @@ class _Watch:
 
         def place_of(stack: tuple[Location, ...]) -> Place:
             native = self.natives.get(stack) or of_peers.get(stack, [])
-            place = places.place_of(self._frames(stack), native, self._sources, has_mpi=self.process.has_mpi)
+            place = places.place_of(
+                self._sources.frames(stack), native, self._sources.texts, has_mpi=self.process.has_mpi
+            )
             if stack not in self.natives and place.native:
                 return replace(place, what=f"probably {place.what}", native=())
             return place
@@ -215,11 +229,11 @@ class _Watch:
         options = [(track, place_of(track.usual_stack)) for track in self._leading_tracks()]
         track, place = max(options, key=lambda option: (option[1].doing.is_wait, option[0].moved))
         passed = {place_of(stack).doing for stack in [*track.stacks, *(self.natives if track.moved else ())]}
-        busy = self._cores() >= _BUSY_CORES
+        busy = self.usage.is_busy
         if busy and place.doing is Doing.DEVICE and not track.moved:
             busy = not motion.only_polls(self.process.pid)
             place = replace(place, doing=Doing.COMPUTING, what="runs a compiled program") if busy else place
-        threads = tuple(Thread(t.name, t.main, self._frames(t.usual_stack)) for t in self.tracks.values())
+        threads = tuple(Thread(t.name, t.main, self._sources.frames(t.usual_stack)) for t in self.tracks.values())
         files = {frame.file for thread in threads for frame in thread.frames if frame.user}
         return replace(
             seen,
@@ -228,53 +242,30 @@ class _Watch:
             moved=track.moved,
             ran=track.ran,
             # Once is no pattern: a progress bar's monitor wakes that often.
-            may_loop=track.ran and places.may_loop_unseen(place.frames, self._sources, track.ran_among_others > 1),
+            may_loop=track.ran
+            and places.may_loop_unseen(place.frames, self._sources.texts, track.ran_among_others > 1),
             busy=busy and not place.doing.is_wait,
+            computes=busy and self._computes(track, place, passed),
+            awaits_accelerator=place.doing is Doing.DEVICE and usage.has_accelerator(self.process.pid),
+            may_go_on=self._may_go_on(track, place),
             start=self._start,
             threads=threads,
-            sources={file: self._sources[file] for file in files},
-            edited=tuple(filter(self._is_edited, sorted(files))),
+            sources={file: self._sources.texts[file] for file in files},
+            edited=tuple(filter(self._sources.is_edited, sorted(files))),
         )
 
-    def _cores(self) -> float:
-        (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
-        return (used - used_before) / (end - start) if end > start else 0
+    def _computes(self, track: _Track, place: Place, passed: set[Doing]) -> bool:
+        """Of a busy process. XLA compiles and computes on threads of its own."""
+        if place.doing is Doing.HOST:
+            by_source = places.place_of(place.frames, [], self._sources.texts, has_mpi=self.process.has_mpi)
+            return self.usage.is_thread_busy(track.id) and Doing.POLLING not in {*passed, by_source.doing}
+        return place.doing in (Doing.COMPILING, Doing.COMPUTING)
 
-    def _frames(self, stack: Sequence[Location]) -> tuple[Frame, ...]:
-        files = {file for file, _, _ in stack if not _STANDARD_LIBRARY.search(file)}
-        # A program that is installed as a package has no file outside site-packages.
-        own = set(filter(is_users, files)) or {file for file in files if not _RUNTIME.search(file)}
-        own |= {file for file, _, _ in stack[-1:] if file in ("<string>", "<stdin>")}
-        frames = []
-        for file, line, function in stack:
-            code = "".join(self._source(file).split("\n")[line - 1 : line])
-            frames.append(Frame(file, line, function, code.rstrip()[:300], file in own))
-        return tuple(frames)
-
-    def _path(self, file: str) -> str:
-        """A file as the process sees it, which may be in a container."""
-        return f"/proc/{self.process.pid}/{'root' if os.path.isabs(file) else 'cwd'}/{file}"
-
-    def _source(self, file: str) -> str:
-        if file not in self._sources:
-            self._sources[file] = _read_source(self._path(file))
-        return self._sources[file]
-
-    def _is_edited(self, file: str) -> bool:
-        # A process's start is known only to a second or so.
-        return os.path.isfile(self._path(file)) and os.path.getmtime(self._path(file)) > self.process.started + 2
-
-
-def _read_source(path: str) -> str:
-    with tolerate("read a source file", OSError, SyntaxError, UnicodeError):
-        if os.path.isfile(path):  # reading a pipe would take the job's input
-            with tokenize.open(path) as source:
-                return source.read()
-    return ""
-
-
-def _thread_id(thread: dict[str, Any]) -> int:
-    return int(thread["os_thread_id"] or thread["thread_id"])
+    def _may_go_on(self, track: _Track, place: Place) -> bool:
+        if any(each.naps for each in self.tracks.values()):
+            return True
+        counts = track.moved and places.is_in_for_loop(place.frames, self._sources.texts)
+        return (counts or self.usage.has_any_work) and not place.doing.is_wait
 
 
 def _locations(frames: Dump) -> tuple[Location, ...]:

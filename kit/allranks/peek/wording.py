@@ -23,9 +23,7 @@ def stopped(job: Job, ranks: Collection[int]) -> Explanation:
 
 def compiling(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Explanation:
     summary = f"{subject(ranks, 'is', 'are')} still tracing or compiling while {subject(waiting, 'waits', 'wait')}"
-    if any(job.ranks[rank].busy for rank in ranks):
-        advice = "If only some ranks compile, keep shapes, dtypes and static arguments fixed from step to step."
-    elif any(_place(job.ranks[rank]).tracing for rank in ranks):
+    if any(_place(job.ranks[rank]).tracing for rank in ranks):
         advice = "It uses no CPU. Its stack shows what holds it in the traced function."
     else:
         advice = (
@@ -38,16 +36,10 @@ def compiling(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Exp
 def blocked(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Explanation:
     summary = f"{subject(ranks, 'stays', 'stay')} in host code while {subject(waiting, 'waits', 'wait')}"
     if all(job.ranks[rank].busy for rank in ranks):
-        advice = "It uses the CPU, so this is a long computation or a loop that never ends."
+        advice = "It uses the CPU, but to poll or in another thread. Its stacks show what holds it."
     else:
         advice = "Its stack shows what holds it, such as an empty queue, a lock or a file."
     return Explanation(summary, _sides(job), [_slow_or_stuck(job)], f"{advice} {_AGAIN}")
-
-
-def computing(job: Job, ranks: Collection[int], waiting: Collection[int]) -> Explanation:
-    summary = f"{subject(ranks, 'is', 'are')} still computing in a program while {subject(waiting, 'waits', 'wait')}"
-    advice = f"This is a long computation, or a while_loop that never ends there. {_AGAIN}"
-    return Explanation(summary, _sides(job), [_slow_or_stuck(job)], advice)
 
 
 def gone(job: Job, waiting: Collection[int]) -> Explanation:
@@ -146,6 +138,30 @@ def others_work(job: Job, waiting: Collection[int], others: Collection[int]) -> 
         f"{subject(waiting, 'waits', 'wait').capitalize()} for a message or to exit, while "
         f"{subject(others, 'computes', 'compute')}. That is usual, but {job.seconds:.0f} s of stacks cannot tell slow "
         "from stuck."
+    )
+
+
+def waits_for_work(job: Job, waiting: Collection[int], others: Collection[int]) -> str:
+    if all(Doing.COMPILING in job.ranks[rank].passed for rank in others):
+        return f"{subject(waiting, 'waits', 'wait')} while {subject(others, 'is', 'are')} still tracing or compiling"
+    return f"{subject(waiting, 'waits', 'wait')} while {subject(others, 'is', 'are')} still computing"
+
+
+def long_or_endless(job: Job, others: Collection[int]) -> str:
+    return (
+        f"{subject(others, 'uses', 'use').capitalize()} the CPU, and {job.seconds:.0f} s of stacks cannot tell a long "
+        "step from a loop that never ends. Peek again later: if nothing has changed, look at the line below."
+    )
+
+
+def waits_for_accelerators(waiting: Collection[int]) -> str:
+    return f"{subject(waiting, 'waits for its', 'wait for their')} devices at one line"
+
+
+def accelerators_work_or_wait(job: Job) -> str:
+    return (
+        f"From the host, {job.seconds:.0f} s of a long program look the same as a collective that hangs. Peek again "
+        f"later. If no step has ended by then, the ranks may have launched different programs: {_RECORD} tells."
     )
 
 
