@@ -6,6 +6,7 @@ together, and `events` turns them into the records of a trace.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -100,6 +101,22 @@ class Calls:
         if rank not in self.ranks:
             self.ranks[rank] = History(file)
         return self.ranks[rank]
+
+    def forget_before(self, begins: Mapping[int, float]) -> None:
+        """Forget the calls before a line of each file, from which the ranks count anew."""
+
+        def is_kept(line: Place) -> bool:
+            return line[1] >= begins[line[0]]
+
+        self.failures = {rank: failure for rank, failure in self.failures.items() if is_kept(failure[2])}
+        for rank, history in list(self.ranks.items()):
+            kept = [call for call in history.calls if is_kept(call.line)]
+            if not kept and rank not in self.failures:
+                del self.ranks[rank]
+            elif len(kept) < len(history.calls):
+                self.ranks[rank] = History(history.file, kept, interleaved=history.interleaved)
+            elif begins[history.file] and history.forgotten:  # of which some were the earlier attempt's
+                history.forgotten, history.cut = 0, True
 
     def trim(self) -> None:
         """Forget the oldest calls, so that a log of any length fits in memory."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from allranks.logs.calls import Calls
 from allranks.logs.failures import Failure
 from allranks.logs.lines import Line
 from allranks.logs.progress import Progress
+from allranks.logs.starts import Starts
 from allranks.trace.xla_messages import Messages, is_withdrawal
 
 _MAX_FAILURES = 32_768
@@ -41,6 +43,7 @@ class LogContents:
     failures: list[Failure] = field(default_factory=list)
     warnings: dict[tuple[int, str], Warnings] = field(default_factory=dict)  # by writer
     progress: Progress = field(default_factory=Progress)
+    starts: dict[int, Starts] = field(default_factory=dict)  # by file
     exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
     useful_files: set[int] = field(default_factory=set)  # those in which a format found something
     has_mpirun: bool = False  # or another launcher that may itself run under srun
@@ -52,6 +55,19 @@ class LogContents:
             # The cause is near the start if all the rest is its echo, and near the end if the job went on.
             del self.failures[_MAX_FAILURES // 4 : _MAX_FAILURES // 2]
             self.exception_lines.clear()
+
+    def forget_before(self, begins: Mapping[int, float]) -> list[Failure]:
+        """Take out what comes before a line of each file. Returns the failures among that."""
+
+        def is_kept(line: Line) -> bool:
+            return line.number >= begins[line.file]
+
+        self.calls.forget_before(begins)
+        for warnings in self.warnings.values():
+            warnings.standing = {text: line for text, line in warnings.standing.items() if is_kept(line)}
+        forgotten = [failure for failure in self.failures if not is_kept(failure.line)]
+        self.failures = [failure for failure in self.failures if is_kept(failure.line)]
+        return forgotten
 
     def add_warning(self, line: Line) -> None:
         self.useful_files.add(line.file)

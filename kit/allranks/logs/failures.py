@@ -40,6 +40,12 @@ class Failure:
     own_doing: bool = False  # no launcher ends a process in this way
     vague: bool = False  # any other failure of its role says more
     ends_job: bool = False  # all that fails after it only follows from it
+    may_requeue: bool = False  # an end after which Slurm may start the job again by itself
+
+    @property
+    def ends_attempt(self) -> bool:
+        """Whether the scheduler ended the whole job, and not just one of its steps."""
+        return self.may_requeue or (self.ends_job and self.cause is Cause.CRASH)
 
     @property
     def line(self) -> Line:

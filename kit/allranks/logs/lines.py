@@ -80,6 +80,9 @@ class Piece:
             indices[index] = self._line(index)
         return list(indices.values())
 
+    def first_lines(self, limit: int) -> Iterator[Line]:
+        return map(self._line, range(min(limit, self.text.count("\n"))))
+
     def following(self, line: Line, limit: int) -> Iterator[Line]:
         """Yield up to `limit` lines that the same writer wrote next."""
         indices = self._indices_by_label[line.label]

@@ -14,7 +14,7 @@ from allranks.logs.failures import Failure, Role
 from allranks.logs.progress import Progress
 
 # Launchers merge stdout and stderr out of order, so a rank's last steps may stand after its error.
-_STRAY_STEPS = 2
+STRAY_STEPS = 2
 _NEARBY_LINES = 40
 
 
@@ -49,7 +49,7 @@ def _without_echoed_losses(failures: list[Failure], progress: Progress) -> list[
         if failure.role is Role.ECHO:
             last_echo = len(kept)
             ever_waited.add(failure.line.rank)
-            if progress.steps_after(failure.line, of_any_writer=False) <= _STRAY_STEPS:
+            if progress.steps_after(failure.line, of_any_writer=False) <= STRAY_STEPS:
                 still_waiting.add(failure.line.rank)
         if failure.role is not Role.LOSS:
             kept.append(failure)
@@ -91,7 +91,7 @@ def _not_outlived(failures: list[Failure], progress: Progress) -> list[Failure]:
 def _was_outlived(failure: Failure, progress: Progress, failed_later: set[int | None], ending: Failure | None) -> bool:
     """The more certain it is that the job failed, the more steps it takes to show that it went on."""
     line = failure.line
-    job_went_on = progress.steps_after(line, of_any_writer=True) > _STRAY_STEPS
+    job_went_on = progress.steps_after(line, of_any_writer=True) > STRAY_STEPS
     if ending and ending.line < line and _follows_from(failure, ending) and job_went_on:
         return True  # the job was requeued
     if _is_beyond_recovery(failure):
@@ -102,7 +102,7 @@ def _was_outlived(failure: Failure, progress: Progress, failed_later: set[int | 
         return True
     steps = progress.steps_after(line, of_any_writer=not line.label or failure.ends_job)
     if failed_later or failure.role is Role.ENDING:
-        return steps > _STRAY_STEPS
+        return steps > STRAY_STEPS
     # Without labels, one more step may be that of a peer which has yet to notice.
     return steps > (0 if line.label else 1)
 

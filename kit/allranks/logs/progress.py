@@ -28,6 +28,14 @@ _NO_STEP = re.compile(r"^wandb:|srun:|slurmstepd|File \"|error|exception|fail|ra
 _FINISHED = "finished"
 
 
+def step_of(line: Line) -> str:
+    """Return what tells this line's step from others, or nothing if it reports none."""
+    step = _STEP.search(line.text)
+    if not step or _NO_STEP.search(line.text):
+        return ""
+    return step[step.lastindex] if step.lastindex else _FINISHED
+
+
 class Progress:
     """The latest steps of each writer, and of each file as a whole."""
 
@@ -41,9 +49,8 @@ class Progress:
         """In the middle of a long log, the last lines of each piece are enough to show that the job went on."""
         start = 0 if whole else max(0, len(piece.text) - _SAMPLE)
         for line in piece.lines_at(word.start() for word in _WORD.finditer(piece.text, start)):
-            step = _STEP.search(line.text)
-            if step and not _NO_STEP.search(line.text):
-                self._add(line, step[step.lastindex] if step.lastindex else _FINISHED)
+            if step := step_of(line):
+                self._add(line, step)
 
     def _add(self, line: Line, step: str) -> None:
         self._first_lines.setdefault(line.file, line.number)

@@ -16,6 +16,7 @@ from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding
 from allranks.diagnosis.verdict import diagnose
 from allranks.logs import job, wording
+from allranks.logs.attempts import keep_last_attempt
 from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role, ranks_of
 from allranks.logs.first_cause import first_cause
@@ -24,6 +25,7 @@ from allranks.logs.formats.slurm import without_blame_on_daemons
 from allranks.logs.formats.xla import standing_warnings
 from allranks.logs.lines import Piece
 from allranks.logs.precedence import standing
+from allranks.logs.starts import Starts
 from allranks.logs.text import BLOCK, LogFile
 from allranks.trace.cell import NO_EVENTS, Cell, LoggedFailure, RankCell
 from allranks.trace.entries import Message
@@ -40,6 +42,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
     if not contents.useful_files:
         raise wording.nothing_found(files)
 
+    earlier = keep_last_attempt(contents)
     found = [*without_blame_on_daemons(contents), *standing_warnings(contents)]
     failures = standing(found, contents.progress)
     cell = job.as_cell(contents.calls, failures, files)
@@ -61,6 +64,9 @@ def read_logs(paths: Sequence[Path]) -> Cell:
             notes += [f"The deciding lines:\n{lines}", job.LIMITS]
         notes += wording.notes_on_other_lines(failure, found, contents, files)
         cell.loose_end = cell.loose_end or wording.loose_end(failure, found, contents)
+    notes += wording.notes_on_attempts(earlier, files)
+    if earlier.doubtful:
+        cell.loose_end = cell.loose_end or wording.DOUBTFUL_ATTEMPT
     notes += wording.notes_on_files(files, contents.useful_files)
 
     _add_ranks(cell, contents, ranks)
@@ -72,6 +78,7 @@ def read_logs(paths: Sequence[Path]) -> Cell:
 
 def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | None) -> None:
     number = 1
+    starts = contents.starts[index] = Starts()
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
         piece = Piece(text, next_text, index, number, rank)
         known = len(contents.failures)
@@ -79,10 +86,13 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
             log_format.read(piece, contents)
         for failure in contents.failures[known:]:
             _add_last_words(failure, piece)
+        starts.read(piece, contents.failures[known:])
         if contents.failures or contents.warnings:
             has_first_failure = bool(contents.failures) and not known
             contents.progress.read(piece, whole=has_first_failure or len(next_text) < BLOCK // 2)
         number += text.count("\n")
+    if starts.dated:
+        contents.useful_files.add(index)
 
 
 def _add_last_words(failure: Failure, piece: Piece) -> None:

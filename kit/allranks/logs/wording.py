@@ -7,11 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from allranks.diagnosis.faults import Cause
 from allranks.errors import AllranksError
+from allranks.logs.attempts import Earlier
 from allranks.logs.calls import Place
 from allranks.logs.contents import LogContents
 from allranks.logs.failures import Failure, Role
 from allranks.logs.first_cause import is_same
 from allranks.logs.formats import FORMATS
+from allranks.logs.precedence import standing
+from allranks.logs.progress import Progress
 from allranks.logs.text import LogFile
 
 _MAX_FILES_EXPLAINED = 3
@@ -19,6 +22,7 @@ _MAX_FILES_NAMED = 5
 _MAX_LINES_QUOTED = 12
 _QUOTED_END = 200  # characters from each end of a long line
 
+DOUBTFUL_ATTEMPT = "the log does not show which attempt of the job wrote its last errors"
 _NO_LABELS = (
     "The log does not say which rank that was. `srun --label`, MPICH's `-prepend-rank` and Open MPI's `--tag-output` "
     "put the rank on each line."
@@ -124,6 +128,19 @@ def notes_on_other_lines(
         notes.append("The log does not show whether the job had hung: most hangs write nothing.")
     elif not contents.calls.ranks:
         notes.append("The log shows no failure. That does not show that the job is healthy: most hangs write nothing.")
+    return notes
+
+
+def notes_on_attempts(earlier: Earlier, files: Sequence[LogFile]) -> list[str]:
+    if not earlier.exists:
+        return []
+    notes = ["The job started again, and only its last attempt is judged."]
+    if failures := standing(earlier.failures, Progress()):
+        first = failures[0]
+        notes[0] += f" Before that, {first.headline}:\n{quote(first, files)}"
+    if earlier.doubtful:
+        lines = quote(earlier.doubtful[-1], files)
+        notes.append(f"This was taken for an effect of an earlier attempt's end, but may be a later one's:\n{lines}")
     return notes
 
 

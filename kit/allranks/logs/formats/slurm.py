@@ -66,7 +66,7 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
     if "srun: First task exited" in line.text:
         return _uneven_exit(line, list(piece.following(line, 4)))
     if node := _NODE.search(line.text):
-        return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE)
+        return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE, may_requeue=True)
     if _PMIX_ERROR.search(line.text):
         # Its source may be any of the processes that the end of the job took down.
         summary = "Slurm ended the job, since a process left without finalizing MPI"
@@ -74,12 +74,13 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
     cancelled = _CANCELLED.search(line.text)
     reason = cancelled[1] if cancelled else None
     if reason == "NODE FAILURE":
-        return Failure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, ends_job=True, vague=True)
+        failure = Failure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, vague=True)
+        return replace(failure, ends_job=True, may_requeue=True)
     if reason == "TIME LIMIT":
         return endings.out_of_time([line], "Slurm")
     if reason in _REASONS:
         summary, advice = _REASONS[reason]
-        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True)
+        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True, may_requeue=True)
     if cancelled or _TERMINATING.search(line.text):
         return Failure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
     return None
