@@ -1,5 +1,6 @@
 """Runs that need ranks of their own, or none."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -62,8 +63,9 @@ def test_mpi(pytester, monkeypatch):
     assert "(absent" in ran["absent"].message
     assert place("with_mpi", "absent") in ran["absent"].text
     assert "failed on rank 2" in ran["assertion"].text
-    assert [case.outcome for case in ran.cases.values()] == ["failure", "failure", "passed", "passed", "passed"]
-    assert "a string of 14 characters on all" in ran["absent"].text
+    assert [case.outcome for case in ran.cases.values()] == ["failure", "failure", *["passed"] * 4]
+    assert re.findall(r"with different values of (.*?)\.", ran.output) == ["noise"]
+    assert "a string of 14 characters on" in ran["absent"].text
     assert "madeUpToken" not in ran.output + (ran.folder / "junit.xml").read_text()
     assert ran.left_running == []
 

@@ -46,6 +46,7 @@ class Outcome:
     properties: list[tuple[str, object]] = field(default_factory=list)
     warnings: list[tuple[str, type[Warning], str, int]] = field(default_factory=list)  # text, category, file and line
     tmp_path: Path | None = None
+    parameters: dict[str, str] = field(default_factory=dict)  # after set-up: their digests, by name
 
 
 def invocation_file(folder: Path) -> Path:

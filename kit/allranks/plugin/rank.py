@@ -16,12 +16,15 @@ import pluggy
 import pytest
 from _pytest.nodes import Node
 
+from allranks.arrays.contents import IncomparableError, content_of
 from allranks.cluster.monitor.sigint import on_sigint
 from allranks.engine.rank import keep_variables_of
 from allranks.plugin import exchange, rank_session
 from allranks.plugin.exchange import Address, Outcome, Phase
 from allranks.plugin.folders import SharedFolders
 from allranks.probes.execution import is_refusal
+
+_MOST_PARAMETER_BYTES = 1 << 20
 
 
 class RankTests:
@@ -93,6 +96,7 @@ class RankTests:
             return
         if self._folders:
             self._folders.begin_cell(cell)
+        parameters = _digests_of_parameters(item) if phase == "setup" else {}
         with self._undisturbed:
             sections, properties = len(item._report_sections), len(item.user_properties)
             # If the next test was not collected here, keep all that it might have shared.
@@ -101,6 +105,7 @@ class RankTests:
             )
             outcome.log = "\n".join(text for _, key, text in item._report_sections[sections:] if key == "log")
             outcome.properties = [(name, _plain(value)) for name, value in item.user_properties[properties:]]
+            outcome.parameters = parameters
             outcome.warnings, self._warnings = self._warnings, []
             tmp_path = (getattr(item, "funcargs", None) or {}).get("tmp_path")
             outcome.tmp_path = tmp_path if isinstance(tmp_path, Path) else None
@@ -198,6 +203,14 @@ def _protocol(item: pytest.Item) -> Iterator[None]:
             wrapper.send(pluggy.Result(True, None))
     if isinstance(item, pytest.Function):
         item._request, item.funcargs = False, None  # type: ignore[assignment]  # as pytest frees the fixtures' values
+
+
+def _digests_of_parameters(item: pytest.Item) -> dict[str, str]:
+    digests = {}
+    for name, value in item.callspec.params.items() if hasattr(item, "callspec") else ():
+        with contextlib.suppress(IncomparableError), warnings.catch_warnings(action="ignore"):
+            digests[name] = content_of(value, most_bytes=_MOST_PARAMETER_BYTES).digest
+    return digests
 
 
 def _is_stop(error: BaseException) -> bool:

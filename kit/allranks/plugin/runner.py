@@ -175,6 +175,8 @@ def _pass_on(result: Result, item: pytest.Item, phase: Phase) -> None:
     item.user_properties += dict.fromkeys(pair for outcome in outcomes for pair in outcome.properties)
     for warning in dict.fromkeys(warning for outcome in outcomes for warning in outcome.warnings):
         _warn(item, *warning)
+    if text := wording.unequal_parameters(result.outcomes):
+        _warn(item, text, pytest.PytestWarning, str(item.path), (item.location[1] or 0) + 1)
 
 
 def _warn(node: pytest.Item | pytest.Session, text: str, category: type[Warning], file: str, line: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,20 @@ def by_rank(outcomes: Mapping[int, Outcome]) -> str:
         text = f"\n{outcome.explanation}" if outcome.kind == "failed" else f" {printable(outcome.message)}"
         blocks.append(f"The test {outcome.kind} on {label(ranks)}:{text}")
     return "\n\n".join(blocks)
+
+
+def unequal_parameters(outcomes: Mapping[int, Outcome]) -> str:
+    digests = defaultdict(set)
+    for outcome in outcomes.values():
+        for name, digest in outcome.parameters.items():
+            digests[name].add(digest)
+    names = ", ".join(name for name, versions in digests.items() if len(versions) > 1)
+    if not names:
+        return ""
+    return (
+        f"The ranks run this test with different values of {names}. Each rank builds its own parameters: seed those "
+        "that are random, and make what must differ in a fixture."
+    )
 
 
 def log(outcomes: Mapping[int, Outcome]) -> str:

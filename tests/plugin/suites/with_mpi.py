@@ -35,6 +35,12 @@ def test_parameters_from_a_set(names):
     assert comm.allgather(names) == [names] * 3
 
 
+@three
+@pytest.mark.parametrize(("noise", "same"), [([os.urandom(8)], {"op": MPI.SUM, "f": lambda: 0})])
+def test_random_parameters(noise, same):
+    pass
+
+
 @pytest.mark.allranks(n=2)
 @pytest.mark.parametrize("size", [pytest.param(3, marks=three)])
 def test_after(size):
