@@ -21,6 +21,7 @@ from allranks.diagnosis.causes import (
     inputs,
     logged,
     mismatch,
+    misuse,
     nan,
     order,
     program,
@@ -84,7 +85,9 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.ABSENT, absent.inserted_calls, absent.explain_call),
     Rule(Cause.MISMATCH, mismatch.unequal_calls, mismatch.explain_call),
     Rule(Cause.PROGRAM, program.replaced_calls, program.explain),
+    Rule(Cause.MISMATCH, misuse.wrong_types, misuse.explain_types),
     Rule(Cause.MISMATCH, mismatch.misfit_messages, mismatch.explain_message),
+    Rule(Cause.VALUES, misuse.shared_buffers, misuse.explain_shared),
     Rule(Cause.VALUES, requests.changed_buffers, requests.explain_buffer),
     Rule(Cause.VALUES, values.failed_assertions, values.explain_assertion),
     # Failures that nothing led to

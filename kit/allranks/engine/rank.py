@@ -334,7 +334,7 @@ class Rank:
     @answers(engine.RenewCommunicators)
     def renew_communicators(self, request: engine.RenewCommunicators) -> None:
         if self._tracer.mpi:
-            self._tracer.mpi.renew(request.groups)
+            self._tracer.mpi.renew(request.groups, request.voting)
 
     @answers(engine.ReplayCollective)
     def replay_collective(self, call: engine.ReplayCollective) -> None:

@@ -11,7 +11,7 @@ from allranks.errors import Refused
 from allranks.probes import frames
 from allranks.trace.entries import Error, Return, innermost_of_user
 
-REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_shim.c
+REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_start.h
 _LONGEST_TEXT = 6000
 
 

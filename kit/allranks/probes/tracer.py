@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from time import time_ns
 from typing import TYPE_CHECKING
 
@@ -59,11 +60,13 @@ class Tracer:
             self.launches.completions.close()
             dispatching.forget_dispatch()
 
-    def load_mpi(self, *, cancellable: bool) -> MpiProbe:
+    def load_mpi(self, *, cancellable: bool, library: Path | None = None) -> MpiProbe:
         """Load the shim, before mpi4py.MPI is imported. Call the probe's `hook` after that import."""
         from allranks.probes.mpi.probe import MpiProbe
 
-        self.mpi = MpiProbe(self.recorder, self.sites, self.patches, self._after_lowering, cancellable=cancellable)
+        self.mpi = MpiProbe(
+            self.recorder, self.sites, self.patches, self._after_lowering, cancellable=cancellable, library=library
+        )
         return self.mpi
 
     def _hook_jax(self) -> None:
@@ -144,6 +147,8 @@ class Tracer:
     def returned(self, error: BaseException | None) -> Return:
         if self.launches:
             self.launches.returned(error)
+        if self.mpi:
+            error = self.mpi.as_refusal(error)
         entry = outcome(self.recorder.cell, error)
         self.recorder.note(entry)
         return entry

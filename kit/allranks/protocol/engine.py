@@ -174,7 +174,8 @@ class ListCommunicators(EngineRequest[list[int]], frozen=True):
 
 
 class RenewCommunicators(EngineRequest[None], frozen=True):
-    groups: list[int]
+    groups: list[int]  # whose traffic moves to fresh ones
+    voting: list[int]  # on which only votes of the guard are unanswered
 
 
 class ReplayCollective(EngineRequest[None], frozen=True):

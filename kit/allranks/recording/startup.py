@@ -22,6 +22,7 @@ from allranks.probes import frames
 from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
 from allranks.recording.launcher import new_run_name
+from allranks.recording.mpi_libraries import MpiLibraries
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
 
 _RUN_KEY = "allranks/run"
@@ -37,10 +38,12 @@ class Startup:
         self._launcher, self._launch, self._on_join = launcher, launch, on_join
         self._pid = os.getpid()
         self._joins: dict[str, Join] = {}  # by call, since JAX may start MPI inside its own
+        self._libraries = MpiLibraries(tracer, self._on_library_start)
         self.shutdown_seconds: float | None = None
 
     def install(self) -> None:
         patches = self._tracer.patches
+        self._libraries.install()
         patches.on_import("jax", lambda: self._recorder.attempt("JAX", self._hook_jax))
         patches.on_import(
             "mpi4py.MPI",
@@ -109,39 +112,42 @@ class Startup:
     def _before_importing_mpi(self) -> None:
         """The import calls MPI_Init, unless the program has asked to do that itself."""
         if os.getpid() == self._pid:
-            self._recorder.attempt("mpi4py", self._load_shim)
+            self._recorder.attempt("mpi4py", self._libraries.load_for_mpi4py)
         self._enter(MPI_INIT)
 
-    def _load_shim(self) -> None:
-        self._tracer.load_mpi(cancellable=False)
+    def _on_library_start(self, rank: int, size: int) -> None:
+        if size:
+            self._identify_through_mpi(rank, size)
+        else:
+            self._enter(MPI_INIT)
 
     def _after_importing_mpi(self) -> None:
         mpi = sys.modules["mpi4py.MPI"]
         if self._tracer.mpi:
             self._recorder.attempt("mpi4py", self._tracer.mpi.hook)
         if mpi.Is_initialized():
-            self._identify_through_mpi()
+            self._identify_through_mpi(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
         else:
             self._update(MPI_INIT, state="done")
         for name in ("Init", "Init_thread"):
             self._hook_init(mpi, name)
 
-    def _hook_init(self, mpi: object, name: str) -> None:
+    def _hook_init(self, mpi: Any, name: str) -> None:
         def init(*args: object, **kwargs: object) -> object:
             with self._calling(MPI_INIT):
                 result = original(*args, **kwargs)
-            self._identify_through_mpi()
+            self._identify_through_mpi(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
             return result
 
         original = self._tracer.patches.wrap(mpi, name, init)
 
-    def _identify_through_mpi(self) -> None:
+    def _identify_through_mpi(self, rank: int, size: int) -> None:
         """The run stays unnamed. Any message could reach a rank that is not recorded, as data of its program's."""
-        world, probe = sys.modules["mpi4py.MPI"].COMM_WORLD, self._tracer.mpi
-        if world.size > 1:
-            self._recorder.identify(world.rank, world.size)
+        probe = self._tracer.mpi
+        if size > 1:
+            self._recorder.identify(rank, size)
         is_traced = probe is not None and probe.is_tracing
-        self._update(MPI_INIT, rank=world.rank, size=world.size, state="done", untraced=not is_traced)
+        self._update(MPI_INIT, rank=rank, size=size, state="done", untraced=not is_traced)
 
 
 def _read_run(milliseconds: int) -> str | None:

@@ -111,7 +111,26 @@ class Counts(Entry, tag="counts", frozen=True):
     expected_type: str = ""
 
 
-TableEntry = Operation | Site | Group | Source | Blind | Counts
+class Misuse(Entry, tag="misuse", frozen=True):
+    """A mistake within one rank's own MPI call. `given` and `other` depend on its kind.
+
+    declared: an array's dtype, and the datatype named for it.
+    types, sizes: what a collective sends, and what it receives.
+    shared: the name of an earlier receive, which was open with this one on the same memory.
+    """
+
+    rank: int
+    cell: CellNumber
+    kind: str
+    call: str
+    given: str = ""
+    other: str = ""
+    site: int = 0
+    earlier_site: int = 0
+    group: int = 0  # if set, it is a mistake only where all members of this group make it
+
+
+TableEntry = Operation | Site | Group | Source | Blind | Counts | Misuse
 
 
 @dataclass
@@ -124,6 +143,7 @@ class Tables:
     sources: dict[str, str] = field(default_factory=dict)
     blind: set[Blind] = field(default_factory=set)
     counts: dict[tuple[int, int, int], Counts] = field(default_factory=dict)  # by group, rank and balance
+    misuses: list[Misuse] = field(default_factory=list)  # each rank's in their order
 
     def copy(self) -> Tables:
         return Tables(**{name: table.copy() for name, table in vars(self).items()})
@@ -142,3 +162,5 @@ class Tables:
                 self.blind.add(entry)
             case Counts():
                 self.counts[entry.group, entry.rank, entry.balance] = entry
+            case Misuse():
+                self.misuses.append(entry)

@@ -9,12 +9,14 @@ import numpy as np
 from allranks.cluster.control.ranks import Ranks
 from allranks.cluster.monitor import recovery
 from allranks.diagnosis.activity import lost_its_peer
-from allranks.diagnosis.evidence import Evidence
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Sync
 from allranks.trace.cell import Cell, RankCell
+from allranks.trace.entries import Problem
 from allranks.trace.ranges import subject
 from allranks.trace.records import Kind, State
+
+_MANY_COMMUNICATORS = 1500
 
 
 class Health:
@@ -24,14 +26,15 @@ class Health:
         self._ranks = ranks
         self._failed_cells: list[int] = []  # since all ranks were last seen to be free
         self._in_step = set(ranks.everyone)  # those whose compilation caches are known to be alike
-        self._stale_mpi = False
+        self._lost_communicators = 0
         self._disconnected = False
 
     def record(self, cell: Cell, cause: str, *, locations_matter: bool) -> None:
         failed = cause != "none" or bool(cell.cut)
         if failed:
             self._failed_cells.append(cell.number)
-            self._stale_mpi |= self._ranks.options.runtime == "mpi" and self._left_traffic(cell.number)
+            if self._lost_communicators >= _MANY_COMMUNICATORS:
+                self._advise_a_restart(cell)
             errors = (seen.error for seen in cell.ranks.values() if lost_its_peer(seen))
             self._disconnected |= any(error and "gloo" in error.message.lower() for error in errors)
         if locations_matter and (failed or cell.idle):
@@ -47,22 +50,24 @@ class Health:
         if trouble := self.trouble(members):
             raise AllranksError(trouble)
         if self._failed_cells and not self.trouble():
-            if self._stale_mpi:
-                recovery.renew_communicators(self._ranks)
-            self._failed_cells, self._stale_mpi = [], False
+            self._renew_communicators()
         clear = len(members) > 1 and not self._in_step.issuperset(members)
         if clear:
             self._in_step = set(members)
         return clear
 
-    def _left_traffic(self, number: int) -> bool:
-        """Whether a call or message of the cell is unanswered. Renewing strands posted receives, so only then."""
-        evidence = Evidence(self._ranks.agents.cell(number, past_cut=True))
-        uneven = any(
-            len(set(map(alignment.reached, alignment.members))) > 1 for alignment in evidence.alignments.values()
+    def _renew_communicators(self) -> None:
+        """The cells are read only now, since ranks that were stuck have gone on in them."""
+        if self._ranks.options.runtime == "mpi":
+            self._lost_communicators += recovery.renew_communicators(self._ranks, self._failed_cells)
+        self._failed_cells = []
+
+    def _advise_a_restart(self, cell: Cell) -> None:
+        text = (
+            f"Failed cells have used up as many as {self._lost_communicators:,} of MPI's communicators, "
+            "and MPICH has only about 2,000. Run `%ranks restart` soon."
         )
-        unfinished = any((seen.events["state"] != State.DONE).any() for seen in evidence.cell.ranks.values())
-        return uneven or unfinished or bool(evidence.graph.messages.unreceived)
+        self._ranks.agents.note(min(cell.ranks), Problem(text, cell.number))
 
     def trouble(self, members: Iterable[int] | None = None) -> str:
         """Why a cell could not run on these ranks now; empty if it could."""
@@ -93,7 +98,8 @@ class Health:
         if not self.trouble():
             return "No rank is stuck, so nothing was changed."
         account = recovery.recover(self._ranks, self._failed_cells)
-        self._failed_cells, self._disconnected, self._stale_mpi = [], False, False
+        self._renew_communicators()
+        self._disconnected = False
         return account
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import wait
 
 from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.monitor.stale_traffic import Stale
 from allranks.diagnosis.evidence import Evidence
 from allranks.errors import AllranksError
 from allranks.protocol import engine
@@ -16,6 +17,7 @@ from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind, State
 from allranks.views.text import counted
 
+_COST_OF_RENEWAL = 3  # a communicator, its shadow, and the one on which mpi4py reduces objects
 _RESTART = "Run `%ranks restart`; until then `%ranks pull` can read the variables of the free ranks."
 
 
@@ -31,13 +33,18 @@ def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
     return (busy | on_device) - ranks.agents.dead
 
 
-def renew_communicators(ranks: Ranks) -> None:
-    """Move MPI traffic to fresh communicators, so that no stale message or vote reaches a later cell."""
+def renew_communicators(ranks: Ranks, cells: list[int]) -> int:
+    """Keep these cells' stale messages and votes from later ones. Returns how many communicators that took, at most."""
+    stale = Stale()
+    for evidence in _evidence(ranks, cells):
+        stale.add(evidence)
     held = ranks.call(engine.ListCommunicators())
     holders = Counter(key for keys in held.values() for key in keys)
     groups = ranks.agents.run.tables.groups
-    whole = [key for key, count in holders.items() if key in groups and count == len(groups[key].members)]
-    ranks.call(engine.RenewCommunicators(whole), seconds=60)
+    whole = {key for key, count in holders.items() if key in groups and count == len(groups[key].members)}
+    traffic, votes = whole & stale.traffic, whole & (stale.votes - stale.traffic)
+    ranks.call(engine.RenewCommunicators(sorted(traffic), sorted(votes)), seconds=60)
+    return _COST_OF_RENEWAL * len(traffic)
 
 
 def is_possible(ranks: Ranks) -> bool:
@@ -53,7 +60,6 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
         for cell in cells:
             _answer_hung_calls(ranks, cell)
         _await_freedom(ranks, cells, Sync())
-        renew_communicators(ranks)
         return "The ranks are free, with all their variables. The hung call failed, so its result was never assigned."
     if not is_possible(ranks):
         raise AllranksError(

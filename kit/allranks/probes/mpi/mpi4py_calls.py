@@ -16,6 +16,7 @@ from allranks.errors import Refused
 from allranks.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.probes.execution import REFUSAL_TEXT
 from allranks.probes.mpi import mpi_private
+from allranks.probes.mpi.declared_types import DeclaredTypes
 from allranks.probes.patching import Patches
 from allranks.probes.recorder import Recorder
 from allranks.trace.records import NOBODY, Flag
@@ -30,7 +31,7 @@ _DATA_CALLS = re.compile(
 )
 _COMM_CALLS = r"""
     Clone | (Dup|Idup)(_with_info)? | Split(_type)? | Sub | Merge | Create(?!_keyval|_errhandler)\w*
-    | Spawn\w* | Accept | Connect | Join | Disconnect | Set_info | (Flush|Detach)_buffer
+    | Spawn\w* | Accept | Connect | Join | Disconnect | Set_info | (Flush|Detach)_buffer | Agree | Shrink | Ishrink
 """
 # By class: the other methods behind which the shim may write a record.
 _OTHER_CALLS = {
@@ -78,6 +79,7 @@ class Mpi4pyCalls:
     def __init__(self, mpi: ModuleType, shim: ctypes.CDLL, recorder: Recorder, sites: Sites) -> None:
         self._mpi, self._shim, self._recorder, self._sites = mpi, shim, recorder, sites
         self._named: Counter[int] = Counter()  # by site: the calls whose operands were looked up in this cell
+        self._declared_types = DeclaredTypes(mpi, shim)
 
     def install(self, patches: Patches) -> None:
         for class_name, others in _OTHER_CALLS.items():
@@ -86,13 +88,27 @@ class Mpi4pyCalls:
                 has_data = issubclass(cls, self._mpi.Comm) and bool(_DATA_CALLS.fullmatch(name))
                 if has_data or re.fullmatch(others, name, re.VERBOSE):
                     mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name, has_data))
+        mpi_private.replace_method(patches, self._mpi.Comm, "Iagree", self._hide)
 
     def begin_cell(self) -> None:
         self._named.clear()
 
+    def _hide(self, method: Callable[..., object]) -> Callable[..., object]:
+        """An agreement takes no place among the collectives, though mpi4py makes it of one where MPI has none."""
+
+        def call(*args: object, **kwargs: object) -> object:
+            self._shim.allranks_unseen(True)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._shim.allranks_unseen(False)
+
+        return call
+
     def _wrap(self, name: str, has_data: bool, method: Callable[..., object]) -> Callable[..., object]:
         set_context, mpi = self._shim.allranks_at, self._mpi
         is_buffer = name[0].isupper()
+        has_arrays = has_data and is_buffer
         inner = functools.partial(self._call_pickled, name, method) if name in _PICKLED else method
 
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
@@ -100,8 +116,10 @@ class Mpi4pyCalls:
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
             site = self._site_with_data(args, is_buffer) if has_data and args else self._sites.here()[0]
-            set_context(site, flags, is_buffer)
+            set_context(site, flags, not is_buffer)
             try:
+                if has_arrays:
+                    self._declared_types.check(name, owner, args, kwargs)
                 return inner(owner, *args, **kwargs)
             except mpi.Exception as error:
                 if error.Get_error_code() == self._shim.allranks_refusal():

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import os
 import sys
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint64, c_void_p
 from pathlib import Path
 
 from allranks.errors import AllranksError
+from allranks.probes.mpi.library_loads import mpi_behind
 from allranks.probes.mpi.shim_build import build_shim
 
 _SIGNATURES = {
@@ -18,7 +18,11 @@ _SIGNATURES = {
     "allranks_check_buffers": ([c_int, ctypes.c_int64], None),
     "allranks_begin": ([c_ssize_t, c_char_p, c_char_p, c_int, c_int], c_int),
     "allranks_handle": ([c_uint64], c_ssize_t),
-    "allranks_renew": ([c_uint64], None),
+    "allranks_disguise": ([c_ssize_t, c_ssize_t], None),
+    "allranks_misdeclared": ([c_char_p, c_char_p, c_char_p], None),
+    "allranks_take_refusal": ([], ctypes.py_object),
+    "allranks_rebind": ([c_void_p, c_void_p], c_int),
+    "allranks_renew": ([c_uint64, c_int], c_int),
     "allranks_wrap": ([c_int, c_void_p], c_void_p),
 }
 
@@ -27,29 +31,28 @@ class NoLibrary(AllranksError):
     """mpi4py is installed, but finds no MPI in this process."""
 
 
-class _DlInfo(ctypes.Structure):
-    _fields_ = (("file", c_char_p), ("base", c_void_p), ("symbol", c_char_p), ("address", c_void_p))
-
-
-def load_shim() -> ctypes.CDLL:
-    if "mpi4py.MPI" in sys.modules and not hasattr(ctypes.CDLL(None), "allranks_at"):
-        raise AllranksError(
-            "mpi4py.MPI was imported before allranks could load its shim, so MPI calls would go unseen. Remove the "
-            "import from startup files. Engines to attach to must be started as `mpiexec python -m allranks.engine`."
-        )
-    file = build_shim(load_library())
+def load_shim(library: Path, *, for_mpi4py: bool) -> ctypes.CDLL:
+    """Only mpi4py's is open to all that is loaded later. Any other could lead mpi4py to another MPI than its own."""
+    file = build_shim(library)
     try:
-        shim = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
+        shim = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL if for_mpi4py else ctypes.RTLD_LOCAL)
     except OSError as error:
         raise AllranksError(
             f"The MPI shim cannot be loaded ({error}). Delete {file} to have it built again, "
             "or set XDG_CACHE_HOME to a folder that is not mounted noexec."
         ) from None
     for name, (arguments, result) in _SIGNATURES.items():
-        function = getattr(shim, name, None)  # allranks_wrap needs XLA's headers
+        function = getattr(shim, name, None)  # allranks_wrap needs XLA's headers, and allranks_rebind Linux
         if function:
             function.argtypes, function.restype = arguments, result
     return shim
+
+
+def rebind(shim: ctypes.CDLL, library: Path) -> bool:
+    """Lead the MPI calls of all libraries that are loaded by now to the shim. Returns whether that worked."""
+    if not hasattr(shim, "allranks_rebind"):
+        return False
+    return bool(shim.allranks_rebind(ctypes.CDLL(str(library))._handle, shim._handle))
 
 
 def load_library() -> Path:
@@ -57,13 +60,16 @@ def load_library() -> Path:
 
     Only the dynamic loader can say which that is, so we have it open mpi4py's extension, and look what came with it.
     """
+    if "mpi4py.MPI" in sys.modules and not hasattr(ctypes.CDLL(None), "allranks_at"):
+        raise AllranksError(
+            "mpi4py.MPI was imported before allranks could load its shim, so MPI calls would go unseen. Remove the "
+            "import from startup files. Engines to attach to must be started as `mpiexec python -m allranks.engine`."
+        )
     process, extension = ctypes.CDLL(None), _open_extension()
     try:
-        scope = process if hasattr(process, "PMPI_Init") else extension  # a preloaded MPI comes first
-        found = _DlInfo()
-        if not (hasattr(scope, "PMPI_Init") and process.dladdr(scope.PMPI_Init, ctypes.byref(found))):
+        library = mpi_behind(process._handle) or mpi_behind(extension._handle)  # a preloaded MPI comes first
+        if library is None:
             raise AllranksError("mpi4py's MPI has no profiling interface. Build mpi4py against a shared MPI library.")
-        library = Path(os.fsdecode(found.file)).resolve()
         ctypes.CDLL(str(library))  # so that it stays
     finally:
         process.dlclose(c_void_p(extension._handle))  # its calls are bound anew at the import, and then to the shim

@@ -7,14 +7,16 @@ import contextlib
 import ctypes
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from allranks.arrays.digests import CHECKED_BYTES
-from allranks.errors import AllranksError
+from allranks.errors import AllranksError, Refused
 from allranks.probes.callsite.sites import Sites
+from allranks.probes.execution import REFUSAL_TEXT
 from allranks.probes.jax.private import dispatching
 from allranks.probes.mpi import mpi_library
 from allranks.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 
 _MOST_COMMUNICATORS = 8192
 _PERMIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
+_START_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
+# A builtin runs no bytecode, so it cannot swallow an Interrupt that is on its way.
+_HANDLED_EXCEPTION = ctypes.CFUNCTYPE(ctypes.py_object)(sys.exception)
 # The collectives that can be replayed, with their buffers: of the recorded size, or with a part for each member.
 _REPLAYED = {
     "Barrier": (),
@@ -44,6 +49,7 @@ class MpiProbe:
 
     `cancellable` is for a notebook's rank, whose calls the guard can hold and whose waits can be given up.
     `after_lowering` lists what to call whenever JAX has lowered a program.
+    With `library`, it is for an MPI that a C library has loaded ahead of mpi4py: call `trace_libraries`.
     """
 
     def __init__(
@@ -54,10 +60,14 @@ class MpiProbe:
         after_lowering: list[Callable[[], None]],
         *,
         cancellable: bool,
+        library: Path | None = None,
     ) -> None:
         self._recorder, self._sites, self._patches = recorder, sites, patches
-        self._shim = mpi_library.load_shim()
+        self._cancellable = cancellable
+        self.library = library or mpi_library.load_library()
+        self._shim = mpi_library.load_shim(self.library, for_mpi4py=library is None)
         self._shim.allranks_configure(cancellable)
+        self.rebind()
         self.is_tracing = False
         self._mpi4py: Mpi4pyCalls | None = None
         self._nans: MessageWatch | None = None
@@ -66,22 +76,44 @@ class MpiProbe:
 
     def hook(self) -> None:
         self._mpi = importlib.import_module("mpi4py.MPI")
-        if self._mpi.Is_initialized() and not self._shim.allranks_refusal():
+        if self._is_past_the_shim() and not self._mpi.Is_finalized():
+            self._mpi.COMM_WORLD.Iprobe()  # any call lets the shim catch up, if it may
+        if self._is_past_the_shim():
             raise AllranksError(
                 "MPI was initialised past the shim: something loaded or started it before mpi4py was imported. "
                 "Import mpi4py.MPI first, and take MPI and its profilers out of LD_PRELOAD."
             )
-        ring = ctypes.addressof(ctypes.c_char.from_buffer(self._recorder.rings["mpi.ring"].memory))
-        self._shim.allranks_trace_into(ring, self._recorder.tables.fd)
-        self._patches.on_undo(self.stop_tracing)
         atexit.register(self.stop_tracing)  # C libraries close their files after Python has unmapped the ring
         self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._recorder, self._sites)
         self._mpi4py.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
+        self._start_tracing()
+
+    def _is_past_the_shim(self) -> bool:
+        return bool(self._mpi.Is_initialized() and not self._shim.allranks_refusal())
+
+    def trace_libraries(self, on_start: Callable[[int, int], None]) -> None:
+        """`on_start` gets a size of 0 before MPI starts, and then the rank and size."""
+        self._start_observer = _START_OBSERVER(on_start)  # it must outlive the calls
+        self._shim.allranks_observe_start(self._start_observer)
+        if not self.is_tracing:
+            self._start_tracing()
+
+    def rebind(self) -> bool:
+        """Take in the libraries that the loader has bound to MPI itself. Returns whether all of them are traced."""
+        return mpi_library.rebind(self._shim, self.library)
+
+    def _start_tracing(self) -> None:
+        ring = ctypes.addressof(ctypes.c_char.from_buffer(self._recorder.rings["mpi.ring"].memory))
+        self._shim.allranks_trace_into(ring, self._recorder.tables.fd)
+        self._patches.on_undo(self.stop_tracing)
         self.is_tracing = True
-        self.begin_cell()  # a script imports mpi4py after it has begun
+        self.begin_cell()  # a script comes to MPI after it has begun
 
     def begin_cell(self) -> None:
+        if self._cancellable:
+            self.as_refusal(None)  # forget one of the last cell
+            self._shim.allranks_watch_refusals(_HANDLED_EXCEPTION)
         self._shim.allranks_check_buffers(self._recorder.checks_values, CHECKED_BYTES)
         if self._mpi4py:
             self._mpi4py.begin_cell()
@@ -91,6 +123,17 @@ class MpiProbe:
                 self._nans = MessageWatch(self._recorder, self._patches)
         if self._nans:
             self._nans.begin_cell()
+
+    def as_refusal(self, error: BaseException | None) -> BaseException | None:
+        """What ended a cell, with whatever a library has made of a refused call turned back into the refusal."""
+        if not self._shim.allranks_has_refused():
+            return error
+        handled = self._shim.allranks_take_refusal()
+        if error is None:
+            return None
+        refusal = Refused(REFUSAL_TEXT)
+        refusal.__context__ = handled
+        return refusal
 
     def end_cell(self) -> None:
         self._shim.allranks_finish_votes()
@@ -142,12 +185,15 @@ class MpiProbe:
         count = self._shim.allranks_communicators(ids, len(ids))
         return list(ids[:count])
 
-    def renew(self, wanted: list[int]) -> None:
-        """Move the traffic of these communicators to fresh ones. All their members must call it."""
-        chosen = set(wanted)
+    def renew(self, traffic: Sequence[int], votes: Sequence[int]) -> None:
+        """Move the traffic of some communicators, and answer the open votes of others. All members must call it."""
+        moved, chosen = set(traffic), {*traffic, *votes}
         for group in self.communicators():
-            if group in chosen:
-                self._shim.allranks_renew(group)
+            if group in chosen and self._shim.allranks_renew(group, group in moved):
+                raise AllranksError(
+                    "MPI has no communicator left to take over from those that failed cells left unusable. "
+                    "Run `%ranks restart`; until then `%ranks pull` can read the variables."
+                )
         if "jax" in sys.modules:
             dispatching.forget_effects()
 

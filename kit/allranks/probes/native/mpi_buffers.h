@@ -2,11 +2,10 @@
 #pragma once
 #include <sys/uio.h>
 
-#include "mpi_calls.h"
+#include "mpi_misuse.h"
 
 enum { CHUNK = 4096, SAMPLED_CHUNKS = 8 };
 
-static int checks_buffers;
 static int64_t buffer_budget; /* bytes left in this cell; after that, large buffers are only sampled */
 
 typedef struct {
@@ -36,7 +35,7 @@ static uint64_t checksum_of(Buffer buffer) {
 /* Only a buffer without gaps: the program may write to what lies between the rows of a halo. */
 static Buffer watch_buffer(const void *data, int64_t count, MPI_Datatype type) {
   MPI_Count size, bound, extent, first, span;
-  if (!checks_buffers || !context.has_users_buffer || count <= 0) return (Buffer){0};
+  if (!checks_buffers || context.is_pickled || count <= 0 || type == NO_TYPE) return (Buffer){0};
   PMPI_Type_size_x(type, &size), PMPI_Type_get_extent_x(type, &bound, &extent);
   PMPI_Type_get_true_extent_x(type, &first, &span);
   if (!size || span != size || (count > 1 && extent != size)) return (Buffer){0};

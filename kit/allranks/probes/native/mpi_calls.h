@@ -5,18 +5,25 @@
 #include "mpi_comms.h"
 
 static Ring *ring;  /* NULL while nothing is traced */
-static int refusal; /* our MPI error code */
+static int refusal, withdrawal; /* our MPI error codes: for a call that was stopped, and for a stranded receive */
 
 enum { OUTER, INNER, UNSEEN }; /* the parts of one pickle method are INNER; our own calls are UNSEEN */
 
 /* Takes a collective's members and signature, and says whether it may go ahead. */
 typedef int Permit(const int *members, int size, uint64_t signature);
 
+/* An array that is copied whole under another type's name arrives unharmed, if its peer holds the same. */
+typedef struct {
+  int is_used;
+  MPI_Datatype declared, held;
+} Disguise;
+
 static __thread struct {
   Permit *looking; /* set while the user inspects the rank: calls are refused unless permitted, and not recorded */
   uint64_t site, outer;
   int flags, depth, released, error;
-  int has_users_buffer; /* as opposed to one that a library has made, which it may free at any time */
+  int is_pickled; /* the buffer is mpi4py's own, which frees it along with a dropped request */
+  Disguise disguise;
 } context;
 
 static int recording(void) { return ring && context.depth != UNSEEN; }
@@ -60,7 +67,20 @@ static int report(int code) {
 
 static Record *record_of(uint64_t serial) { return ring && serial ? ring_find(ring, serial) : NULL; }
 
+/* A C library turns a refusal into an error of its own. So we ask Python which exception it was handling before. */
+static struct {
+  void *(*ask)(void);
+  pthread_t thread;
+  void *answer;
+} first_refusal;
+
+static void note_refusal(void) {
+  if (!first_refusal.ask || first_refusal.answer || context.looking || context.flags & IN_PROGRAM) return;
+  if (pthread_equal(first_refusal.thread, pthread_self())) first_refusal.answer = first_refusal.ask();
+}
+
 static void conclude(uint64_t serial, int code) {
+  if (code && code == refusal) note_refusal();
   Record *record = record_of(serial);
   if (!record) return;
   record->code = code == refusal ? 0 : code;
@@ -74,19 +94,27 @@ static inline Record new_record(int kind) {
                   .thread = this_thread(), .peer = NOBODY, .device = NOBODY};
 }
 
-/* A count below 0 stands for sizes that may differ between ranks. The signature covers size and reduction. */
+static Element element_held(MPI_Datatype type) {
+  int is_disguised = context.disguise.is_used && type == context.disguise.declared;
+  return element_of(is_disguised ? context.disguise.held : type);
+}
+
+/* A count that may differ between ranks. It is below 0; -1 also stands for none at all. */
+#define OWN_COUNT(COUNT) (-1 - (int64_t)(COUNT))
+
+/* The signature covers the size, unless that is the rank's own, and the reduction. */
 static inline Record describe(Comm *comm, int kind, const char *name, int64_t count, MPI_Datatype type,
                               const char *reduction) {
   Record record = new_record(kind);
   Element element = {"", 0, 1};
   MPI_Count size = 0;
-  if (count >= 0 && type != NO_TYPE) element = element_of(type), PMPI_Type_size_x(type, &size);
+  if (count != -1 && type != NO_TYPE) element = element_held(type), PMPI_Type_size_x(type, &size);
   prepare(comm, ring->cell);
   record.group = comm->id;
-  record.count = count * size / element.size;
+  record.count = (count < 0 ? OWN_COUNT(count) : count) * size / element.size;
   record.element = record.count ? element.hash : 0;
   record.operation = operation_id(name, element.name, reduction);
-  record.signature = mix(mix_text(1, reduction), count * size);
+  record.signature = mix(mix_text(1, reduction), count < 0 ? 0 : count * size);
   return record;
 }
 

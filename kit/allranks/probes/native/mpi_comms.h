@@ -20,6 +20,7 @@ typedef struct Comm {
   MPI_Comm live;   /* where its traffic goes: the same, until a stopped cell retires it */
   MPI_Comm shadow; /* where the guard votes */
   MPI_Request shadow_made;
+  int64_t votes; /* how many this rank has cast on the shadow */
   struct Comm *next;
 } Comm;
 
@@ -38,9 +39,11 @@ static Comm *label_at_first_use(MPI_Comm handle) {
   return comm;
 }
 
+static int catch_up(void); /* in mpi_start.h */
+
 /* NULL for communicators that are not traced, such as intercommunicators. */
 static Comm *comm_of(MPI_Comm handle) {
-  if (comm_key == MPI_KEYVAL_INVALID || handle == MPI_COMM_NULL) return NULL;
+  if (handle == MPI_COMM_NULL || (comm_key == MPI_KEYVAL_INVALID && !catch_up())) return NULL;
   Comm *comm;
   int found = 0;
   PMPI_Comm_get_attr(handle, comm_key, &comm, &found);

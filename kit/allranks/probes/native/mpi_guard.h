@@ -66,6 +66,7 @@ static int agree(Comm *comm, uint64_t serial, int64_t signature, int64_t element
   if (ring->halt && context.depth == OUTER) return refusal;
   int code = await_shadow(comm), done = 0;
   if (code) return code;
+  comm->votes++;
   Vote *vote = malloc(sizeof *vote);
   *vote = (Vote){{{signature, ~signature, element, element ? ~element : INT64_MIN}, balance}};
   vote->is_threads = context.flags & BACKGROUND;

@@ -9,6 +9,9 @@ typedef struct Handle {
   uint64_t serial; /* a request's record */
   Buffer buffer;   /* that it sends from */
   int is_checked;  /* with all older entries of its key */
+  Target target;   /* that it receives into */
+  uint64_t awaits; /* the id of the communicator on which it is an open receive */
+  int is_withdrawn;
   struct {
     uint64_t send; /* its second record */
     int used, source, tag;
@@ -38,15 +41,62 @@ static void remember(uintptr_t key, Handle handle) {
 
 enum { KEEP, REMOVE };
 
+static Handle **link_to(uintptr_t key) {
+  Handle **link = bucket(key);
+  while (*link && (*link)->key != key) link = &(*link)->next;
+  return link;
+}
+
+static void forget_records(Handle *handle) {
+  handle->serial = handle->exchange.send = handle->awaits = 0;
+  handle->target.call = NULL;
+}
+
+static Handle copy_of(const Handle *entry) {
+  Handle handle = entry ? *entry : (Handle){0};
+  if (handle.trace != trace) forget_records(&handle);
+  return handle;
+}
+
 static Handle look_up(uintptr_t key, int remove) {
   pthread_mutex_lock(&lock);
-  Handle **link = bucket(key), *entry;
-  while ((entry = *link) && entry->key != key) link = &entry->next;
-  Handle handle = entry ? *entry : (Handle){0};
+  Handle **link = link_to(key), *entry = *link, handle = copy_of(entry);
   if (entry && remove) *link = entry->next, free(entry);
   pthread_mutex_unlock(&lock);
-  if (handle.trace != trace) handle.serial = handle.exchange.send = 0;
   return handle;
+}
+
+/* An entry of this key whose records are still open. The table keeps it without them. */
+static Handle take_records(uintptr_t key) {
+  pthread_mutex_lock(&lock);
+  Handle *entry = *bucket(key);
+  while (entry && !(entry->key == key && (entry->serial || entry->exchange.send || entry->is_withdrawn)))
+    entry = entry->next;
+  Handle handle = copy_of(entry);
+  if (entry) forget_records(entry);
+  pthread_mutex_unlock(&lock);
+  return handle;
+}
+
+/* Finds each open receive on a communicator once. Returns 0 after the last. */
+static int take_receive(uint64_t group, uintptr_t *key) {
+  int found = 0;
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < 1024 && !found; i++)
+    for (Handle *entry = handles[i]; entry && !found; entry = entry->next)
+      if (entry->awaits == group) found = 1, entry->awaits = 0, *key = entry->key;
+  pthread_mutex_unlock(&lock);
+  return found;
+}
+
+/* For a receive that is cancelled: by us, or by the program. Returns whether we had done so before. */
+static int set_withdrawn(uintptr_t key, int is_withdrawn) {
+  pthread_mutex_lock(&lock);
+  Handle *entry = *link_to(key);
+  int was_withdrawn = entry && entry->is_withdrawn;
+  if (entry) entry->is_withdrawn = is_withdrawn, entry->awaits = 0;
+  pthread_mutex_unlock(&lock);
+  return was_withdrawn;
 }
 
 /* When a request ends. Of several with one handle it may be any, and the program may now write to that one's buffer.

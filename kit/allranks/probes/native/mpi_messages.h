@@ -20,15 +20,23 @@ static uint64_t post_on(MPI_Comm handle, int kind, const char *name, int64_t cou
   return comm ? post(comm, kind, name, count, type, peer, tag) : untraced_on(handle, name);
 }
 
+/* Begin to watch the memory of a request that has a record. A buffered send is copied at once. */
+static void watch_message(Handle *handle, Comm *comm, int kind, const char *name, const void *data, int64_t count,
+                          MPI_Datatype type) {
+  if (!handle->serial || !comm) return;
+  if (kind == RECEIVE) handle->target = watch_target(name, data, count, type), handle->awaits = comm->id;
+  else if (!strcasestr(name, "bsend")) handle->buffer = watch_buffer(data, count, type);
+}
+
 /* A message to MPI_PROC_NULL has no record, but a wait for it must not count as untraced. */
-static int track_message(uint64_t serial, Buffer buffer, int peer, int code, MPI_Request *request) {
-  if (!serial && peer != MPI_PROC_NULL) return code;
-  if (!code) check_reuse(buffer, serial, *request);
-  return track_as((Handle){.serial = serial, .buffer = buffer}, code, request);
+static int track_message(Handle handle, int peer, int code, MPI_Request *request) {
+  if (!handle.serial && peer != MPI_PROC_NULL) return code;
+  if (!code) check_reuse(handle.buffer, handle.serial, *request);
+  return track_as(handle, code, request);
 }
 
 /* The rest of a blocking call that was begun as a non-blocking one. */
-static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *status, int kind) {
+static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *status, int kind, Target target) {
   MPI_Status own = {.MPI_SOURCE = -1};
   if (status == MPI_STATUS_IGNORE) status = &own;
   int begun = !code, done;
@@ -38,6 +46,7 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
     code = PMPI_Wait(request, status);
   }
   if (begun && code == refusal && kind == RECEIVE) PMPI_Cancel(request), PMPI_Wait(request, status);
+  if (serial && !code) check_arrival(target, status);
   complete(serial, begun ? status : &own, code);
   return code;
 }
@@ -46,11 +55,11 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
 
 #define NONBLOCKING_MESSAGE(NAME, KIND, DATA, S, N)                                           \
   int MPI_##NAME##S(DATA data, MESSAGE(N), MPI_Request *request) {                            \
-    uint64_t serial = post(traced(comm), KIND, #NAME, n, type, peer, tag);                    \
-    int is_read_later = serial && KIND == SEND && strcmp(#NAME, "Ibsend");                    \
-    Buffer buffer = is_read_later ? watch_buffer(data, n, type) : (Buffer){0};                \
+    Comm *known = traced(comm);                                                               \
+    Handle handle = {.serial = post(known, KIND, #NAME, n, type, peer, tag)};                 \
+    watch_message(&handle, known, KIND, #NAME, data, n, type);                                \
     int code = UNLESS_CANCELLED(PMPI_##NAME##S(data, n, type, peer, tag, live(comm), request)); \
-    return track_message(serial, buffer, peer, code, request);                                \
+    return track_message(handle, peer, code, request);                                        \
   }
 
 #define SENDING(NAME, I_NAME, S, N)                                                                \
@@ -59,7 +68,7 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
     MPI_Request request;                                                                           \
     uint64_t serial = post_on(comm, SEND, #NAME, n, type, peer, tag);                              \
     int code = UNLESS_CANCELLED(PMPI_##I_NAME##S(data, n, type, peer, tag, live(comm), &request)); \
-    return report(finish(serial, code, &request, MPI_STATUS_IGNORE, SEND));                        \
+    return report(finish(serial, code, &request, MPI_STATUS_IGNORE, SEND, (Target){0}));           \
   }
 
 #define RECEIVING(S, N)                                                                         \
@@ -67,8 +76,9 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
   int MPI_Recv##S(void *data, MESSAGE(N), MPI_Status *status) {                                 \
     MPI_Request request;                                                                        \
     uint64_t serial = post_on(comm, RECEIVE, "Recv", n, type, peer, tag);                       \
+    Target into = watch_target("Recv", data, n, type);                                          \
     int code = UNLESS_CANCELLED(PMPI_Irecv##S(data, n, type, peer, tag, live(comm), &request)); \
-    return report(finish(serial, code, &request, status, RECEIVE));                             \
+    return report(finish(serial, code, &request, status, RECEIVE, into));                       \
   }
 
 /* The body of a blocking exchange. It sends `m` of `from`, which START_SENDING may have packed. */
@@ -76,10 +86,11 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
   MPI_Request sending, receiving;                                                           \
   uint64_t receive = post_on(comm, RECEIVE, NAME, n, type, peer, tag);                      \
   uint64_t send = post_on(comm, SEND, NAME, m, from, target, label);                        \
+  Target into = watch_target(NAME, out, n, type);                                           \
   int sent = UNLESS_CANCELLED(START_SENDING);                                               \
   int got = sent ? sent : PMPI_Irecv##S(out, n, type, peer, tag, live(comm), &receiving);   \
-  got = finish(receive, got, &receiving, status, RECEIVE);                                  \
-  sent = finish(send, sent, &sending, MPI_STATUS_IGNORE, SEND);
+  got = finish(receive, got, &receiving, status, RECEIVE, into);                            \
+  sent = finish(send, sent, &sending, MPI_STATUS_IGNORE, SEND, (Target){0});
 
 #define SENDING_AND_RECEIVING(S, N)                                                                             \
   int MPI_Sendrecv##S(const void *in, N m, MPI_Datatype from, int target, int label, void *out, MESSAGE(N),     \

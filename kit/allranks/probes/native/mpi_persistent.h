@@ -6,6 +6,7 @@
 typedef struct Persistent {
   int kind;
   Collective call; /* a message uses its name, count and type */
+  Disguise disguise;
   /* The rest is for messages alone. */
   void *data;
   int peer, tag;
@@ -16,6 +17,7 @@ typedef struct Persistent {
 static void keep_persistent(MPI_Request request, Handle handle, Persistent persistent) {
   /* The program may free its datatype at once. */
   if (is_derived(persistent.call.type)) PMPI_Type_dup(persistent.call.type, &persistent.call.type);
+  persistent.disguise = context.disguise;
   handle.persistent = malloc(sizeof persistent);
   *handle.persistent = persistent;
   remember((uintptr_t)request, handle);
@@ -40,7 +42,7 @@ static int init_message(Persistent message, MPI_Comm user, MPI_Request *request)
   }                                                                                                             \
   int MPI_##NAME##_init##S(DATA data, MESSAGE(N), MPI_Request *request) {                                       \
     Collective call = {.name = "persistent " #NAME, .count = n, .type = type};                                  \
-    return init_message((Persistent){KIND, call, (void *)data, peer, tag, .make = make_##NAME##S}, comm, request); \
+    return init_message((Persistent){KIND, call, {0}, (void *)data, peer, tag, .make = make_##NAME##S}, comm, request); \
   }
 
 #define PERSISTENT_MESSAGES(S, N)                                                                       \
@@ -67,17 +69,21 @@ int MPI_Start(MPI_Request *request) {
   Persistent *p = handle.persistent;
   uint64_t serial;
   int code = MPI_SUCCESS;
+  context.disguise = p->disguise;
   if (p->kind == COLLECTIVE) {
     code = enter(handle.sequence, p->call, &serial);
   } else {
     serial = post(handle.comm, p->kind, p->call.name, p->call.count, p->call.type, p->peer, p->tag);
-    if (p->bound != handle.comm->live) code = rebind(handle, request), handle.serial = 0;
+    if (p->bound != handle.comm->live) code = rebind(handle, request), forget_records(&handle);
   }
-  Buffer buffer = serial && p->kind == SEND ? watch_buffer(p->data, p->call.count, p->call.type) : (Buffer){0};
+  context.disguise.is_used = 0;
+  Handle begun = handle;
+  forget_records(&begun);
+  begun.serial = serial, begun.buffer = (Buffer){0}, begun.is_checked = begun.is_withdrawn = 0;
+  if (p->kind != COLLECTIVE) watch_message(&begun, handle.comm, p->kind, p->call.name, p->data, p->call.count, p->call.type);
   if (!code) code = UNLESS_CANCELLED(PMPI_Start(request));
   if (code) remember((uintptr_t)*request, handle);
-  handle.serial = serial, handle.buffer = buffer, handle.is_checked = 0;
-  return track_as(handle, code, request);
+  return track_as(begun, code, request);
 }
 
 int MPI_Startall(int n, MPI_Request requests[]) {

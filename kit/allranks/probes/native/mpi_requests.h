@@ -41,16 +41,24 @@ static void note_no_wait(uint64_t serial) {
   if (record && record->state == PENDING) record->flags |= TESTED;
 }
 
-static void end_request(MPI_Request request, MPI_Status *status, int code) {
-  check_buffers((uintptr_t)request);
-  Handle handle = look_up((uintptr_t)request, REMOVE);
+/* This and the next return our own error for the request, if there is one. */
+static int close_request(Handle handle, MPI_Status *status, int code) {
   note_no_wait(handle.serial);
+  if (!code) check_arrival(handle.target, status);
   /* MPICH leaves the status of Isendrecv empty. */
   MPI_Status given = {.MPI_SOURCE = handle.exchange.source, .MPI_TAG = handle.exchange.tag};
   complete(handle.serial, handle.exchange.used ? &given : status, code);
   conclude(handle.exchange.send, code);
-  handle.serial = 0;
+  return handle.is_withdrawn ? withdrawal : MPI_SUCCESS;
+}
+
+static int end_request(MPI_Request request, MPI_Status *status, int code) {
+  check_buffers((uintptr_t)request);
+  Handle handle = look_up((uintptr_t)request, REMOVE);
+  int error = close_request(handle, status, code);
+  forget_records(&handle), handle.is_withdrawn = 0;
   if (handle.persistent) remember((uintptr_t)request, handle);
+  return error;
 }
 
 /* Show a wait in a request's own record. Returns 0 where that record cannot show it. */
@@ -92,17 +100,19 @@ static Batch open_batch(int count, MPI_Request *requests, MPI_Status *statuses, 
   return batch;
 }
 
-/* The nth status belongs to the request `indices[n]`, or without indices to the nth. */
-static void close_batch(Batch batch, int done, int finished, int *indices, int code) {
+/* The nth status belongs to the request `indices[n]`, or without indices to the nth. Returns the call's code. */
+static int close_batch(Batch batch, int done, int finished, int *indices, int code) {
+  int error = MPI_SUCCESS;
   for (int n = 0; n < finished && n < batch.count && code != refusal; n++) {
     int i = indices ? indices[n] : n;
     if (i < 0 || i >= batch.count || batch.before[i] == MPI_REQUEST_NULL) continue;
     int outcome = code == MPI_ERR_IN_STATUS ? batch.statuses[n].MPI_ERROR : code;
     /* A persistent request keeps its handle when it finishes. */
-    if (batch.before[i] != batch.requests[i] || (done && outcome != MPI_ERR_PENDING))
-      end_request(batch.before[i], &batch.statuses[n], outcome);
+    int has_ended = batch.before[i] != batch.requests[i] || (done && outcome != MPI_ERR_PENDING);
+    if (has_ended && end_request(batch.before[i], &batch.statuses[n], outcome)) error = withdrawal;
   }
   free(batch.before), free(batch.own);
+  return code ? code : error;
 }
 
 /* TEST sets `done`; FINISHED and INDICES then say which requests ended. */
@@ -112,7 +122,7 @@ static void close_batch(Batch batch, int done, int finished, int *indices, int c
   int code, done = 1;                                                        \
   if (!cancellable) code = WAIT;                                             \
   else POLL(code, done, TEST);                                               \
-  close_batch(batch, done, FINISHED, INDICES, code);                         \
+  code = close_batch(batch, done, FINISHED, INDICES, code);                  \
   if (code == refusal && !context.looking) mark(batch, REFUSED, FLAGS);      \
   else mark(batch, PENDING, 0);                                              \
   conclude(serial, code);                                                    \
@@ -120,8 +130,7 @@ static void close_batch(Batch batch, int done, int finished, int *indices, int c
 #define TESTING(IGNORED, TEST, DONE, FINISHED, INDICES)                 \
   Batch batch = open_batch(n, requests, statuses, statuses == IGNORED); \
   int code = TEST;                                                      \
-  close_batch(batch, DONE, FINISHED, INDICES, code);                    \
-  return code;
+  return close_batch(batch, DONE, FINISHED, INDICES, code);
 
 static int is_persistent_collective(MPI_Request request) { return look_up((uintptr_t)request, KEEP).sequence != NULL; }
 

@@ -1,0 +1,170 @@
+"""Compare what an array holds with the MPI datatype that is given for it, as in `[array, count, MPI.INT]`.
+
+MPI believes the datatype. That does no harm as long as it only copies the array whole, to a peer that holds the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import re
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_CACHED = 1000
+
+
+class _Numbers(NamedTuple):
+    """How bits are read. A sign makes no difference to that, and a complex number is two reals."""
+
+    is_floating: bool
+    size: int
+
+
+class _Message(NamedTuple):
+    """What mpi4py is given as a buffer."""
+
+    dtype: np.dtype[Any]
+    nbytes: int
+    counts: Any = None  # a number, or one for each rank
+    datatype: Any = None
+
+
+class DeclaredTypes:
+    """Tells the shim of an array whose datatype is wrong, or under which name an array is copied."""
+
+    def __init__(self, mpi: ModuleType, shim: ctypes.CDLL) -> None:
+        self._mpi, self._shim = mpi, shim
+        self._differs: dict[tuple[np.dtype[Any], int], bool] = {}
+
+    def check(self, name: str, comm: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a call of a communicator's method, whose site the shim already knows."""
+        for argument in (*args, *kwargs.values()):
+            if type(argument) in (list, tuple) and self._is_misnamed(self._read(argument)):
+                with contextlib.suppress(TypeError, ValueError):  # mpi4py says itself what is wrong with the call
+                    self._judge(name, comm, _signature(comm.__class__, name).bind(comm, *args, **kwargs))
+                return
+
+    def _judge(self, name: str, comm: Any, call: inspect.BoundArguments) -> None:
+        if not comm or comm.is_inter:
+            return
+        call.apply_defaults()
+        messages = self._messages_in_use(name, comm, call.arguments)
+        is_copy = not self._computes(call.arguments.get("op"))
+        is_copy &= len({_held_numbers(message.dtype) for message in messages} - {None}) == 1
+        for message in filter(self._is_misnamed, messages):
+            held = self._datatype_of(message.dtype.char)
+            if held and is_copy and _is_whole(name, comm, message):
+                self._shim.allranks_disguise(message.datatype.handle, held.handle)
+            else:
+                declared = re.sub(r"\W", "", message.datatype.name).replace("MPI_", "MPI.", 1)
+                self._shim.allranks_misdeclared(name.encode(), message.dtype.name.encode(), declared.encode())
+
+    def _messages_in_use(self, name: str, comm: Any, arguments: dict[str, Any]) -> list[_Message]:
+        """Any array may stand in for an empty one, or for one that only the root needs."""
+        keys = ["buf", "sendbuf", "recvbuf"]
+        if arguments.get("root", comm.rank) != comm.rank:
+            keys.remove("sendbuf" if "scatter" in name.lower() else "recvbuf")
+        messages = [self._read(arguments.get(key)) for key in keys]
+        return [each for each in messages if each and each.nbytes and (each.counts is None or np.any(each.counts))]
+
+    def _read(self, argument: Any) -> _Message | None:
+        """None for what is no array of numbers."""
+        if type(argument) not in (list, tuple):
+            return _array(argument)
+        array = _array(argument[0]) if argument else None
+        if array is None:
+            return None
+        counts, datatype = argument[1:], argument[-1]
+        if type(datatype) is str:
+            counts, datatype = counts[:-1], self._datatype_of(datatype)
+        elif isinstance(datatype, self._mpi.Datatype):
+            counts = counts[:-1]
+        else:
+            datatype = None
+        return _Message(array.dtype, array.nbytes, _without_displacements(counts), datatype)
+
+    def _datatype_of(self, code: str) -> Any:
+        try:
+            return self._mpi.Datatype.fromcode(code)
+        except ValueError:  # mpi4py says so itself, where it matters
+            return None
+
+    def _is_misnamed(self, message: _Message | None) -> bool:
+        if message is None or message.datatype is None:
+            return False
+        key = message.dtype, message.datatype.handle
+        if key not in self._differs:
+            if len(self._differs) > _MOST_CACHED:
+                self._differs.clear()
+            held, declared = _held_numbers(message.dtype), _declared_numbers(message.datatype)
+            self._differs[key] = held is not None and declared is not None and held != declared
+        return self._differs[key]
+
+    def _computes(self, op: Any) -> bool:
+        """Bitwise reductions read no numbers, and the program's own may read any."""
+        mpi = self._mpi
+        return isinstance(op, mpi.Op) and op.is_predefined and op not in (mpi.BAND, mpi.BOR, mpi.BXOR)
+
+
+@functools.cache
+def _signature(cls: type, name: str) -> inspect.Signature:
+    """mpi4py's own, which a program's subclass may have replaced."""
+    base = next(each for each in cls.__mro__ if each.__module__ == "mpi4py.MPI")
+    return inspect.signature(getattr(base, name))
+
+
+def _array(data: Any) -> _Message | None:
+    dtype = getattr(data, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return _Message(dtype, getattr(data, "nbytes", 0))
+    try:
+        with memoryview(data) as view:
+            return _Message(np.dtype(view.format), view.nbytes)
+    except (TypeError, ValueError, BufferError):
+        return None
+
+
+def _without_displacements(layout: Sequence[Any]) -> Any:
+    """From what stands between an array and its datatype: `counts`, `counts, at` or `(counts, at)`."""
+    if not layout:
+        return None
+    if len(layout) == 1 and type(layout[0]) is tuple and len(layout[0]) == 2:
+        return layout[0][0]
+    return layout[0]
+
+
+def _numbers(kind: str, size: int) -> _Numbers | None:
+    if kind == "c":
+        return _Numbers(True, size // 2)
+    if kind in ("f", "i", "u", "b"):
+        return _Numbers(kind == "f", size)
+    return None
+
+
+def _held_numbers(dtype: np.dtype[Any]) -> _Numbers | None:
+    """None for bytes, which may hold anything, and for what most MPIs have no datatype for, such as float16."""
+    if (dtype.kind, dtype.itemsize) in (("i", 1), ("u", 1), ("f", 1), ("f", 2)):
+        return None
+    return _numbers(dtype.kind, dtype.itemsize)
+
+
+def _declared_numbers(datatype: Any) -> _Numbers | None:
+    """None for bytes and derived types, which may stand for anything."""
+    if not datatype or not datatype.is_named or datatype.size <= 1:
+        return None
+    return _numbers(datatype.typestr[:1], datatype.size)
+
+
+def _is_whole(name: str, comm: Any, message: _Message) -> bool:
+    """Whether the counts cover whole items: they were not meant for items of another size."""
+    if message.counts is None or message.dtype.itemsize == message.datatype.size:
+        return True
+    size = int(np.sum(message.counts)) * message.datatype.size
+    is_per_rank = np.ndim(message.counts) == 0 and re.search("gather|scatter|alltoall", name, re.IGNORECASE)
+    return size == message.nbytes or bool(is_per_rank and size * comm.size == message.nbytes)

@@ -1,0 +1,111 @@
+"""C libraries that call MPI, as parallel HDF5 does."""
+
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import allranks
+from tests.recording.jobs import recorded
+
+pytestmark = pytest.mark.slow
+
+LIBRARY = """
+#include <Python.h>
+#include <mpi.h>
+int flush(void) { return MPI_Barrier(MPI_COMM_WORLD); }
+int start(void) { return MPI_Init(NULL, NULL); }
+int stop(void) { return MPI_Finalize(); }
+int own_rank(void) { int rank; MPI_Comm_rank(MPI_COMM_WORLD, &rank); return rank; }
+void send_edge(int *edge, int n, int change) {
+  MPI_Request request;
+  MPI_Isend(edge, n, MPI_INT, 1, 0, MPI_COMM_WORLD, &request);
+  edge[0] += change;
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  edge[0]++;
+}
+static PyObject *call_flush(PyObject *self, PyObject *none) {
+  return flush() ? PyErr_Format(PyExc_OSError, "cannot flush") : Py_NewRef(Py_None);
+}
+static PyMethodDef methods[] = {{"flush", call_flush, METH_NOARGS}, {NULL}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "storage", NULL, 0, methods};
+PyMODINIT_FUNC PyInit_storage(void) { return PyModuleDef_Init(&module); }
+"""
+MPI4PY = "from mpi4py import MPI; rank = MPI.COMM_WORLD.rank"
+# Each is one line, and gives `storage` and `rank`.
+ORDERS = {
+    "an extension ahead of mpi4py": f"import storage; {MPI4PY}",
+    "ctypes ahead of mpi4py": f"import ctypes; storage = ctypes.CDLL('./storage.so'); {MPI4PY}",
+    "with global symbols": f"import ctypes; storage = ctypes.CDLL('./storage.so', ctypes.RTLD_GLOBAL); {MPI4PY}",
+    "which starts MPI itself": f"import ctypes; storage = ctypes.CDLL('./storage.so'); storage.start(); {MPI4PY}"
+    "; import atexit; atexit.register(storage.stop)",
+    "without mpi4py": "import atexit, ctypes; storage = ctypes.CDLL('./storage.so'); storage.start()"
+    "; rank = storage.own_rank(); atexit.register(storage.stop)",
+}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library")
+    (folder / "storage.c").write_text(LIBRARY)
+    # Its table of calls is read-only, as conda-forge and Debian build theirs.
+    flags = ["-shared", "-fPIC", "-Wl,-z,relro,-z,now", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run(
+        [Path(sys.executable).with_name("mpicc"), "storage.c", *flags, "-o", "storage.so"], cwd=folder, check=True
+    )
+    return folder / "storage.so"
+
+
+@pytest.fixture
+def ranks(pool, library):
+    ranks = pool.get(3, "mpi")
+    ranks.healthy(f"import ctypes, sys; sys.path.append({str(library.parent)!r}); import storage")
+    return ranks
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_send_buffer_that_changes_in_c_is_found(ranks, change):
+    report = ranks.run(f"""
+edge = np.ones(100_000, "i")
+if rank == 0: ctypes.CDLL(storage.__file__).send_edge(ctypes.c_void_p(edge.ctypes.data), edge.size, {change})
+if rank == 1: comm.Recv(edge, 0)
+""")
+    assert (report.cause, report.culprits) == [("none", []), ("values", [0])][change], str(report)
+
+
+def test_the_error_that_a_library_makes_of_a_refusal_is_not_the_users(ranks):
+    report = ranks.run("if rank == 0: storage.flush()\ncomm.allreduce(1)")
+    assert report.cause in ("absent", "mismatch"), str(report)
+    assert "OSError" not in str(report)
+    report = ranks.run("storage.flush(); raise OSError('a full disk')")
+    assert (report.cause, "a full disk" in str(report)) == ("error", True)
+
+
+def test_an_error_ahead_of_a_refused_cleanup_stays_the_cause(ranks):
+    report = ranks.run("try:\n    1 / rank\n    comm.allreduce(1)\nfinally:\n    if rank == 0: storage.flush()")
+    assert (report.cause, report.culprits) == ("error", [0]), str(report)
+    assert "ZeroDivisionError" in str(report)
+
+
+def record(library, folder, source, *flags):
+    (folder / library.name).symlink_to(library)
+    with recorded(folder, source, 2, "mpi", flags=flags) as [job]:
+        status = job.wait(100)
+    return status, allranks.load(folder / "trace")
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_record_traces_a_library_whenever_it_is_loaded(pool, library, tmp_path, order):
+    pool.close()
+    status, report = record(library, tmp_path, f"{ORDERS[order]}\nfor step in range(5): storage.flush()")
+    assert (status, report.notes, (tmp_path / "log").read_text()) == (0, [], "")
+    assert report.summary.startswith("no divergence: 2 ranks, 5 collectives"), str(report)
+
+
+def test_record_ends_a_hang_in_a_library_that_came_first(pool, library, tmp_path):
+    pool.close()
+    source = f"import storage; {MPI4PY}\nstorage.flush()\nif rank == 0: storage.flush()"
+    status, report = record(library, tmp_path, source, "--timeout", 1, "--abort")
+    assert (status != 0, report.cause) == (True, "absent"), str(report)
