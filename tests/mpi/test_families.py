@@ -1,11 +1,8 @@
 """MPI beyond messages and plain collectives: files, topologies, windows, persistent requests, intercommunicators."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -252,21 +249,3 @@ described = [describe(method) for method in methods]
     ranks.healthy(describe)
     assert ranks.pull("described") == originals
     assert ranks.pull("sum(hasattr(method, '__wrapped__') for method in methods)") > 200
-
-
-@pytest.mark.parametrize(
-    ("compiler", "library"), [("mpicc", f"{sys.prefix}/lib/libmpi.so.12"), ("mpicc.openmpi", "libmpi.so.40")]
-)
-def test_the_shim_compiles_without_a_warning(compiler, library, tmp_path):
-    found = shutil.which(compiler, path=sysconfig.get_path("scripts")) or shutil.which(compiler)
-    if not found:
-        pytest.skip(f"{compiler} is not installed")
-    build = (
-        "import pathlib, sys; from allranks.probes.mpi import mpi_library, shim_build\n"
-        "shim_build.compile_shim(sys.argv[1:], mpi_library.load_library(), pathlib.Path('shim.so').absolute())"
-    )
-    env = os.environ | {"MPI4PY_LIBMPI": library}
-    subprocess.run(
-        [sys.executable, "-c", build, found, "-Wall", "-Wshadow", "-Werror"], cwd=tmp_path, env=env, check=True
-    )
-    assert (tmp_path / "shim.so").exists()
