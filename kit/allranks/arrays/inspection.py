@@ -94,12 +94,12 @@ def _statistics(data: np.ndarray) -> Statistics:
     return Statistics(float(finite.min()), float(finite.max()), float(finite.mean()), nans, infinities)
 
 
-def state_of(variable: Any, most_bytes: float) -> State:
+def state_of(variable: Any) -> State:
     try:
-        digest, has_shards = content_of(variable, most_bytes=most_bytes)
+        digest, has_shards = content_of(variable)
     except IncomparableError:
         return State(None)
-    return State(digest, in_brief(variable), has_shards, is_array(variable))
+    return State(digest, in_brief(variable), has_shards)
 
 
 def in_brief(variable: Any) -> str:

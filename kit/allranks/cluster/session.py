@@ -20,11 +20,11 @@ from allranks.cluster.monitor.supervisor import Supervisor
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.variables.inputs import fetch_refused_input
 from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
-from allranks.cluster.variables.skew import find_skew
+from allranks.cluster.variables.skew import Skew, find_skew
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.log import tolerate
+from allranks.log import logger, tolerate
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
 from allranks.protocol.engine import CellResult, Delay, Module, RunCell, RunMagics
 from allranks.report import Report
@@ -62,7 +62,7 @@ class Session:
         self.number = 0
         self.supervisor: Supervisor | None = None  # of the cell that is running
         self.interrupted = False
-        self.out_of_step: list[str] = []  # the variables that the last verdict listed
+        self.skew = Skew()  # the variables that the last cell left out of step
         self.delays: list[Delay] | None = None  # those of a job with a seed, if its late rank could still tell
         self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
@@ -167,9 +167,11 @@ class Session:
             supervisor.cut("finding")
         locations_matter = not replies or any(reply.locations_matter for reply in replies.values())
         self._health.record(cell, verdict.cause, locations_matter=locations_matter)
-        self.out_of_step = []
+        self.skew = Skew()
         if verdict.findings or cell.cut:
             self._complete_the_verdict(cell, verdict, replies)
+            for entry in cell.values_found(Found.AT_END):  # only the user knows which copy is right
+                self.skew.spared[variable_of(entry.path)] = f"the copies of {entry.path} differ"
             cell, verdict = self.look(self.number)
         return Report(cell, verdict)
 
@@ -189,14 +191,23 @@ class Session:
 
     def _aftermath(self, cell: Cell, replies: Mapping[int, CellResult]) -> str:
         """The last sentences of a verdict: the state in which the ranks were left."""
-        self.out_of_step = list(dict.fromkeys(variable_of(values.path) for values in cell.values_found(Found.AT_END)))
         if trouble := self.trouble():
             return trouble
         was_refused = self._health.was_refused(cell)
-        with tolerate("find the variables that are out of step", AllranksError):
-            if skew := find_skew(self.ranks, cell, {rank: reply.stopped_at for rank, reply in replies.items()}):
-                self.out_of_step += skew.names
-                return f"It was stopped before launch. {skew.text}" if was_refused else skew.text
+        stacks = {rank: reply.stopped_at for rank, reply in replies.items()}
+        if not (was_refused or cell.cut or any(stacks.values())):
+            return ""
+        opening = "It was stopped before launch. " if was_refused else ""
+        not_compared = f"{opening}All ranks are free, and keep their variables, which were not compared."
+        if len(replies) < self.ranks.size:
+            return not_compared if was_refused or cell.cut else ""
+        try:
+            self.skew = find_skew(self.ranks, cell, stacks, at_a_call=was_refused or not cell.cut)
+        except AllranksError as error:
+            logger.debug("could not find the variables that are out of step: %s", error)
+            return not_compared
+        if self.skew:
+            return opening + self.skew.text()
         if was_refused:
             return "It was stopped before launch: all ranks and their variables are intact."
         return "All ranks and their variables are intact." if cell.cut else ""

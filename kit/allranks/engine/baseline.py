@@ -1,48 +1,32 @@
 """Note the state of the variables before a cell, so that a verdict can tell what the cell did to them.
 
-This runs before every cell. So it reads only the variables that the cell can reach by name, and only a little of
-each. It calls no hook of the user's, such as `__getstate__`, since that might change something.
+This runs before every cell. So it reads only the variables that the cell can reach by name, and only a little of each.
 """
 
 from __future__ import annotations
 
+import dis
 import re
-import sys
 import types
-import warnings
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from allranks.arrays.contents import IncomparableError, Reader
-from allranks.arrays.inspection import in_brief
-from allranks.arrays.leaves import SCALARS, is_array, is_jax_array, is_sharded
-from allranks.probes import frames
+from allranks.engine.glimpses import Budget, Glimpser, package_of
 from allranks.protocol.variables import Change, Glimpse
 from allranks.source.names import NOT_THE_USERS
 
-
-class _Budget(NamedTuple):
-    """For one variable."""
-
-    parts: int
-    size: int
-
-
-_BEFORE = _Budget(2000, 1 << 20)
-_AFTER = _Budget(20_000, 16 << 20)
+_BEFORE = Budget(2000, 1 << 20)
+_AFTER = Budget(20_000, 16 << 20)
 _LARGE_VARIABLES = 5  # once that many budgets are spent, only small variables are read
-_SMALL = _Budget(100, 1 << 14)
-_LARGEST_JAX_ARRAY = 1 << 16  # bytes; they may have to come from a device
-_PARTS_PER_JAX_ARRAY = 10
+_SMALL = Budget(100, 1 << 14)
 
-# A cell does not advance these: meshes, jitted functions, locks and communicators.
-_STATELESS = ("jax", "jaxlib", "_jax", "_thread", "mpi4py")
-_TRUSTED = sys.stdlib_module_names | {"numpy", "pandas", "ml_dtypes"}
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__iter__")
-_CONTAINERS = (list, tuple, set, frozenset, dict, deque)
+
+class _Reading(NamedTuple):
+    glimpse: Glimpse
+    codes: list[types.CodeType]  # of the user's functions and methods in the variable
+    unread_arrays: list[weakref.ref[Any]]
 
 
 class Baseline:
@@ -50,7 +34,7 @@ class Baseline:
         self._namespace = namespace
         self._named: set[str] = set()
         self._existing: set[str] = set()
-        self._before: dict[str, Glimpse] = {}
+        self._before: dict[str, _Reading] = {}
 
     def take(self, source: str) -> None:
         self._named = set(re.findall(r"\w+", source))
@@ -60,186 +44,50 @@ class Baseline:
 
     def changes(self) -> dict[str, Change]:
         after = self._read(self._named | self._before.keys(), _AFTER)
-        changes = {}
-        for name in after.keys() | self._before.keys():
-            before = self._before.get(name)
-            if before is None and name in self._existing:
-                before = Glimpse(None)
-            changes[name] = Change(before, after.get(name))
+        changes = {name: Change(self._before[name].glimpse) for name in self._before.keys() - after.keys()}
+        for name, reading in after.items():
+            changes[name] = self._change(name, reading)
         return changes
 
-    def _read(self, names: set[str], budget: _Budget) -> dict[str, Glimpse]:
+    def _change(self, name: str, now: _Reading) -> Change:
+        before, old_arrays = Glimpse(None) if name in self._existing else None, set()
+        if name in self._before:
+            before = self._before[name].glimpse
+            old_arrays = {id(array()) for array in self._before[name].unread_arrays}
+        value = self._namespace[name]
+        instructions = [instruction for code in now.codes for instruction in dis.get_instructions(code)]
+        imported = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
+        return Change(
+            before,
+            now.glimpse,
+            has_new_unread_arrays=any(id(array()) not in old_arrays for array in now.unread_arrays),
+            is_code=issubclass(type(value), type | types.FunctionType),
+            origins=frozenset(imported | _origin(value)),
+            code_names=frozenset(each for code in now.codes for each in code.co_names),
+            code_binds=frozenset(each.argval for each in instructions if each.opname == "STORE_GLOBAL"),
+        )
+
+    def _read(self, names: set[str], budget: Budget) -> dict[str, _Reading]:
         """These variables, and those that the functions and classes in them refer to."""
-        found: dict[str, Glimpse] = {}
+        found: dict[str, _Reading] = {}
         queue = deque(sorted(names))
         parts_left = budget.parts * _LARGE_VARIABLES
         while queue:
             name = queue.popleft()
             if name in found or name not in self._namespace or NOT_THE_USERS.fullmatch(name):
                 continue
-            reader = _Glimpser(budget if parts_left > 0 else _SMALL)
-            found[name] = reader.glimpse(self._namespace[name])
+            reader = Glimpser(budget if parts_left > 0 else _SMALL)
+            found[name] = _Reading(reader.glimpse(self._namespace[name]), reader.codes, reader.unread_arrays)
             parts_left -= reader.parts
             queue.extend(sorted(reader.global_names))
         return found
 
 
-class _Glimpser(Reader):
-    """Digests one variable, along with what the user's functions and classes in it have stored."""
-
-    def __init__(self, budget: _Budget) -> None:
-        super().__init__()
-        self._budget = budget
-        self.parts = self._size = 0
-        self.global_names: set[str] = set()
-        self._has_iterator = self._has_large_arrays = self._has_communicator = False
-
-    def glimpse(self, value: Any) -> Glimpse:
-        is_immutable = type(value) in SCALARS or is_jax_array(value) or _package(type(value)) in _STATELESS
-        try:
-            digest, shown = self.digest(value), ""
-            if not (self.has_shards or self._has_large_arrays):
-                shown = in_brief(value)
-        except Exception:  # too large, or a library keeps its state out of reach
-            digest, shown = None, ""
-        return Glimpse(
-            digest,
-            shown,
-            is_immutable=is_immutable,
-            has_shards=self.has_shards,
-            has_large_arrays=self._has_large_arrays,
-            has_iterator=self._has_iterator,
-            has_communicator=self._has_communicator,
-        )
-
-    def digest(self, value: Any) -> str:
-        self._spend(1, len(value) if type(value) in (str, bytes) else 0)
-        return super().digest(value)
-
-    def _spend(self, parts: int, size: int) -> None:
-        self.parts += parts
-        self._size += size
-        if self.parts > self._budget.parts or self._size > self._budget.size:
-            raise IncomparableError("it is too large")
-
-    def describe(self, value: Any) -> object:
-        kind = type(value)
-        if is_jax_array(value):
-            return self._jax_array(value)
-        if issubclass(kind, np.ndarray):
-            self._spend(0, value.nbytes)
-            return self.array(np.asarray(value))
-        if kind in _CONTAINERS:
-            self._spend(0, 16 * len(value))
-            self._spend(0, sum(len(item) for item in value if type(item) in (str, bytes)))
-            return super().describe(value)
-        if kind is types.FunctionType:
-            return self._function(value)
-        if kind is types.MethodType:
-            return self.digest((value.__func__, value.__self__))
-        if issubclass(kind, type):
-            return self._class(value)
-        if issubclass(kind, types.ModuleType):
-            return self._module(value)
-        if _package(kind) in _STATELESS:
-            self._has_communicator |= _package(kind) == "mpi4py"
-            return None
-        return self._object(value)
-
-    def _jax_array(self, array: Any) -> object:
-        """It cannot change in place, so it is left unread wherever reading would take time."""
-        if array.is_deleted():
-            return "deleted"
-        if is_sharded(array):
-            return self.array(array)
-        if array.size * array.dtype.itemsize > _LARGEST_JAX_ARRAY or not array.is_ready():
-            self._has_large_arrays = True
-            return array.shape, str(array.dtype)
-        self._spend(_PARTS_PER_JAX_ARRAY, 0)
-        return self.array(array)
-
-    def _function(self, function: types.FunctionType) -> object:
-        stored: list[object] = [vars(function).get("__wrapped__")]
-        if frames.is_users(function.__code__.co_filename):
-            names, module = set(_names_in(function.__code__)), function.__globals__
-            if module.get("__name__") == "__main__":
-                self.global_names |= names
-            else:
-                stored.append({name: module[name] for name in names if name in module})
-            stored += [cell.cell_contents for cell in function.__closure__ or ()]
-            stored += [function.__defaults__, function.__kwdefaults__, vars(function)]
-        return function.__qualname__, self.digest(stored)
-
-    def _class(self, cls: type) -> object:
-        stored: list[object] = []
-        for base in cls.__mro__:
-            if base.__module__ == "__main__" or _is_users(sys.modules.get(base.__module__)):
-                stored += _class_attributes(base)
-        return cls.__qualname__, self.digest(stored)
-
-    def _module(self, module: types.ModuleType) -> object:
-        if _is_users(module):
-            return self.digest({name: value for name, value in vars(module).items() if not name.startswith("__")})
-        return None
-
-    def _object(self, value: Any) -> object:
-        kind = type(value)
-        self._has_iterator |= hasattr(kind, "__next__")
-        own_class = self.digest(kind)
-        if _has_trusted_hooks(kind):
-            if _package(kind) == "pandas":
-                self._spend(0, 64 * getattr(value, "size", 0))
-            elif kind.__module__ in ("builtins", "array", "collections", "_io"):
-                self._spend(0, sys.getsizeof(value))
-            with warnings.catch_warnings(action="ignore"):  # itertools says that it will stop being picklable
-                return own_class, super().describe(value)
-        if _is_written_in_python(kind):
-            return own_class, self.digest(object.__getstate__(value))
-        raise IncomparableError("only its own code can take it apart")
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _class_attributes(cls: type) -> Iterator[object]:
-    """Its methods, and the data that its instances share."""
-    for name, value in vars(cls).items():
-        kind = type(value)
-        if kind is types.FunctionType:
-            yield value
-        elif kind in (staticmethod, classmethod):
-            yield value.__func__
-        elif kind is property:
-            yield value.fget, value.fset
-        elif not name.startswith("__") and (kind in SCALARS or kind in _CONTAINERS or is_array(value)):
-            yield value
-
-
-def _package(thing: object) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
-
-
-def _is_users(module: object) -> bool:
-    if not issubclass(type(module), types.ModuleType):
-        return False
-    file = object.__getattribute__(module, "__dict__").get("__file__")  # a lazy module would load itself otherwise
-    return isinstance(file, str) and frames.is_users(file)
-
-
-def _has_trusted_hooks(kind: type) -> bool:
-    """Whether pickling would run only the code of Python, NumPy or pandas."""
-    for base in kind.__mro__:
-        if _package(base) not in _TRUSTED:
-            hooks = [vars(base)[name] for name in _PICKLE_HOOKS if name in vars(base)]
-            if any(_package(hook) not in _TRUSTED for hook in hooks):
-                return False
-    return True
-
-
-def _is_written_in_python(kind: type) -> bool:
-    """Then all of an instance's state is in its attributes."""
-    return not any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1])
+def _origin(value: Any) -> set[str]:
+    """The full name of a module, or of a function or class that was imported."""
+    if issubclass(type(value), types.ModuleType):
+        return {str(object.__getattribute__(value, "__dict__").get("__name__"))}
+    if not callable(value) or package_of(value) == "__main__":
+        return set()
+    name = value.__name__ if type(value) in (types.FunctionType, types.BuiltinFunctionType) else ""
+    return {f"{getattr(value, '__module__', '')}.{name}"}

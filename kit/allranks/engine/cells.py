@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import importlib.util
 import inspect
+import itertools
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from allranks.engine import ipython
 from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
+from allranks.probes.jax.private.jax_frames import is_tracing
 from allranks.protocol.engine import Module, RunCell
 from allranks.trace.entries import Frame
 
@@ -121,7 +123,11 @@ def failing_variables(error: BaseException | None) -> dict[str, object]:
 
 
 def failing_frames(error: BaseException | None) -> tuple[Frame, ...]:
-    """The user's frames that an error passed through, outermost first."""
+    """The user's frames that an error passed through, outermost first.
+
+    A rank that traces a function is no further than one that runs its compiled program, so those are left out.
+    """
     stack = traceback.walk_tb(error.__traceback__ if error else None)
+    stack = itertools.takewhile(lambda place: not is_tracing(place[0]), stack)
     places = (Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack)
     return tuple(frame for frame in places if frames.is_users(frame.file))

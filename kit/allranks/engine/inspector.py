@@ -125,7 +125,7 @@ class Inspector:
         namespace = self._shell.user_ns
         with self._tracer.looking():
             known = (name for name in request.names if name in namespace)
-            states = {name: inspection.state_of(namespace[name], request.most_bytes) for name in known}
+            states = {name: inspection.state_of(namespace[name]) for name in known}
         return variables.Leaves(states, [])
 
     @answers(variables.GetChanges)

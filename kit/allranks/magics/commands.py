@@ -13,7 +13,7 @@ from allranks.cluster.output.screens import default_screen
 from allranks.cluster.session import Session
 from allranks.cluster.variables import tables, transfer
 from allranks.cluster.variables.push import push
-from allranks.cluster.variables.sync import sync
+from allranks.cluster.variables.sync import sync, sync_skew
 from allranks.errors import AllranksError
 from allranks.log import tolerate
 from allranks.magics import autoreload
@@ -184,10 +184,10 @@ class Commands:
 
     def sync(self, rest: str) -> None:
         flags, session = SYNC.read(rest), self._live()
-        names = flags.names or session.out_of_step
-        if not names:
-            raise AllranksError("The last cell's verdict listed no variables. Name them: `%ranks sync step seen`.")
-        print(text.printable(sync(session.ranks, names, flags.source)))
+        if flags.names:
+            print(text.printable(sync(session.ranks, flags.names, flags.source)))
+        else:
+            print(text.printable(sync_skew(session.ranks, session.skew, flags.source)))
 
     def save(self, rest: str) -> None:
         print(f"trace saved in {self._live().save(SAVE.read(rest).folder.expanduser())}")

@@ -102,7 +102,7 @@ COMMANDS = {
     "compare": "EXPR [--rtol R] [--atol A]: the ranks grouped by value, leaf by leaf",
     "pull": "EXPR: a value from the ranks, with global arrays assembled as NumPy",
     "push": "NAME...: send the notebook's variables, functions or classes to the ranks",
-    "sync": "[NAME...] [--from RANK]: give all ranks one rank's host values, by default of those in the verdict",
+    "sync": "[NAME...] [--from RANK]: give all ranks one rank's host values, by default those that were equal before",
     "save": "DIR: store the trace, for `allranks report` and `allranks.load`",
     "doctor": "[--timeout S]: check that collectives work on these ranks (JAX ranks only)",
     "recover": ": end a background cell, and free ranks that are stuck, keeping their variables",

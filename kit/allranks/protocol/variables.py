@@ -6,7 +6,6 @@ types only, so that the notebook can read them without JAX or the user's classes
 
 from __future__ import annotations
 
-import math
 from typing import Generic, TypeVar
 
 import msgspec
@@ -119,14 +118,12 @@ class State(msgspec.Struct, frozen=True):
     digest: str | None  # None if it cannot be compared
     shown: str = ""  # a number, or a length
     has_shards: bool = False
-    is_array: bool = False
 
 
 class GetStates(EngineRequest[Leaves[State]], frozen=True):
     """Of those of these global variables that the rank has."""
 
     names: list[str]
-    most_bytes: float = math.inf
 
 
 class Glimpse(msgspec.Struct, frozen=True):
@@ -147,6 +144,12 @@ class Change(msgspec.Struct, frozen=True):
 
     before: Glimpse | None = None
     after: Glimpse | None = None
+    has_new_unread_arrays: bool = False  # sharded or large ones, which it did not hold before
+    is_code: bool = False  # a function or a class, which pickle copies only by name
+    origins: frozenset[str] = frozenset()  # the module or imported function that it is, and what its code imports
+    # Of the user's functions and methods in it:
+    code_names: frozenset[str] = frozenset()  # globals and attributes
+    code_binds: frozenset[str] = frozenset()  # globals that they assign
 
 
 class GetChanges(EngineRequest[Leaves[Change]], frozen=True):

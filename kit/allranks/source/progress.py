@@ -1,9 +1,9 @@
-"""What a function runs on its way from one line to another, and which variables that changes."""
+"""What a function runs on its way from one line to another."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
@@ -43,39 +43,14 @@ def arms_around(position: Position) -> Iterator[list[ast.stmt]]:
             yield block
 
 
-def changed_globals(scope: ast.AST, run: Iterable[ast.stmt], module: ast.AST) -> set[str]:
-    """The global names that these statements of a scope assign to or change in place, also in a function they call."""
-    functions = {node.name: node for node in statements(module) if isinstance(node, ast.FunctionDef)}
-    names: set[str] = set()
-    for statement in run:
-        names |= _changed_by(statement, scope)
-        for node in _own_nodes(statement):
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in functions:
-                called = functions[node.func.id]
-                names.update(*(_changed_by(inner, called) for inner in statements(called)))
-    return names
-
-
-def _changed_by(statement: ast.stmt, scope: ast.AST) -> set[str]:
-    declared = {name for node in statements(scope) if isinstance(node, ast.Global) for name in node.names}
-    changed: list[ast.expr] = []
-    for node in _own_nodes(statement):
-        match node:
-            case ast.Name(ctx=ast.Store()) if isinstance(scope, ast.Module) or node.id in declared:
-                changed.append(node)
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                changed.append(node)
-            case ast.Call(func=ast.Name(id="next"), args=[iterator, *_]):
-                changed.append(iterator)
-            case ast.Call(func=ast.Attribute(value=owner)):  # a method may change its object
-                changed.append(owner)
-    return {name for name in map(root_name, changed) if name}
-
-
-def assigned_names(run: Iterable[ast.stmt]) -> set[str]:
-    """Those that the statements bind anew."""
-    nodes = (node for statement in run for node in _own_nodes(statement))
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+def assigned_names(statement: ast.stmt) -> set[str]:
+    """Those that it binds anew or deletes, without its bodies."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
+    names = (node for node in _own_nodes(statement) if isinstance(node, ast.Name))
+    return {name.id for name in names if not isinstance(name.ctx, ast.Load)}
 
 
 def root_name(node: ast.expr) -> str:

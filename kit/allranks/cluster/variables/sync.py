@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.variables.skew import Skew
 from allranks.errors import AllranksError
 from allranks.protocol.variables import GetStates, Pack, State, Unpack
 from allranks.trace.ranges import alike, label, subject
+
+
+def sync_skew(ranks: Ranks, skew: Skew, source: int) -> str:
+    """Without names: only what the ranks are known to have had in common."""
+    if not skew:
+        raise AllranksError("The last cell's verdict listed no variables. Name them: `%ranks sync step seen`.")
+    lines = [sync(ranks, list(skew.shared), source) if skew.shared else "Nothing was changed."]
+    lines += skew.left_alone()
+    if skew.spared:
+        lines.append(f"If all ranks should have the value of rank {source}, name it: `%ranks sync NAME`.")
+    return "\n".join(lines)
 
 
 def sync(ranks: Ranks, names: Sequence[str], source: int) -> str:

@@ -73,3 +73,9 @@ def stack_reader() -> Callable[[], Hashable]:
     """It gives the code and instruction of every frame as one key, in C. None while JAX keeps no tracebacks."""
     reader: Callable[[], Hashable] = jaxlib().Traceback.get_traceback
     return reader
+
+
+def is_tracing(frame: FrameType) -> bool:
+    """Whether the frames below this one run because JAX traces a function."""
+    is_tracer = frame.f_globals.get("__name__") == "jax._src.interpreters.partial_eval"
+    return is_tracer and frame.f_code.co_name.startswith("trace_to_")
