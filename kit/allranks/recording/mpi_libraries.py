@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class MpiLibraries:
     """`on_start` hears when a library starts MPI: a size of 0 before, and then the rank and size."""
 
-    def __init__(self, tracer: Tracer, on_start: Callable[[int, int], None]) -> None:
-        self._tracer, self._on_start = tracer, on_start
+    def __init__(self, tracer: Tracer, on_start: Callable[[int, int], None], *, cancellable: bool = False) -> None:
+        self._tracer, self._on_start, self._cancellable = tracer, on_start, cancellable
         self._pid = os.getpid()
         self._is_loading = False  # then the libraries that are loaded are our own
         self._observing: MpiProbe | None = None
@@ -38,7 +38,7 @@ class MpiLibraries:
     def _load(self, library: Path | None) -> MpiProbe:
         self._is_loading = True
         try:
-            return self._tracer.load_mpi(cancellable=False, library=library)
+            return self._tracer.load_mpi(cancellable=self._cancellable, library=library)
         finally:
             self._is_loading = False
 
