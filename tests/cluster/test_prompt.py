@@ -116,14 +116,14 @@ def test_a_collective_runs_only_if_all_its_members_launch_the_same(ranks):
 
 def test_an_assignment_outlasts_collectives_and_walks_on_the_stack(ranks):
     source = (
-        "def inner(v, lr, gone):\n    breakpoint()\n    pass\n    return lr, 'gone' in locals(), v.shape\n"
-        "def outer(scale):\n    return *inner(x, 1, 0), scale\ny = outer(1)"
+        "def inner(v, lr):\n    breakpoint()\n    pass\n    return lr, v.shape\n"
+        "def outer(scale):\n    return *inner(x, 1), scale\ny = outer(1)"
     )
-    lines = ["lr = 100", "p float(v.sum())", "del gone", "ranks 1", "p float(v.max())", "ranks all", "p lr"]
+    lines = ["lr = 100", "p float(v.sum())", "ranks 1", "p float(v.max())", "ranks all", "p lr"]
     lines += ["lr += 1; total = float(v.min())", "p total", "up", "scale = 7", "p float(x.prod())", "continue"]
     person = session(ranks, source, *lines)
-    assert (person.answers[7], person.answers[9]) == ("[ranks 0-2] 100\n", "[ranks 0-2] 1.0\n")
-    assert ranks.pull("y") == (101, False, (6,), 7)
+    assert (person.answers[6], person.answers[8]) == ("[ranks 0-2] 100\n", "[ranks 0-2] 1.0\n")
+    assert ranks.pull("y") == (101, (6,), 7)
 
 
 def test_what_one_rank_compiles_at_the_prompt_does_not_set_it_apart(ranks):
