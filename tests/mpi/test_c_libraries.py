@@ -38,6 +38,8 @@ MPI4PY = "from mpi4py import MPI; rank = MPI.COMM_WORLD.rank"
 ORDERS = {
     "an extension ahead of mpi4py": f"import storage; {MPI4PY}",
     "ctypes ahead of mpi4py": f"import ctypes; storage = ctypes.CDLL('./storage.so'); {MPI4PY}",
+    "cffi ahead of mpi4py": "import cffi; ffi = cffi.FFI(); ffi.cdef('int flush(void);')"
+    f"; storage = ffi.dlopen('./storage.so'); {MPI4PY}",
     "with global symbols": f"import ctypes; storage = ctypes.CDLL('./storage.so', ctypes.RTLD_GLOBAL); {MPI4PY}",
     "which starts MPI itself": f"import ctypes; storage = ctypes.CDLL('./storage.so'); storage.start(); {MPI4PY}"
     "; import atexit; atexit.register(storage.stop)",
@@ -102,6 +104,13 @@ def test_record_traces_a_library_whenever_it_is_loaded(pool, library, tmp_path, 
     status, report = record(library, tmp_path, f"{ORDERS[order]}\nfor step in range(5): storage.flush()")
     assert (status, report.notes, (tmp_path / "log").read_text()) == (0, [], "")
     assert report.summary.startswith("no divergence: 2 ranks, 5 collectives"), str(report)
+
+
+def test_tracing_mpi_leaves_numpy_for_the_program_to_configure(pool, library, tmp_path):
+    pool.close()
+    source = f"import storage, sys; {MPI4PY}\nMPI.COMM_WORLD.Bcast([bytearray(8), MPI.INT]); MPI.COMM_WORLD.bcast(1)"
+    status, report = record(library, tmp_path, f"{source}\nassert 'numpy' not in sys.modules")
+    assert (status, report.cause) == (0, "none"), str(report)
 
 
 def test_record_ends_a_hang_in_a_library_that_came_first(pool, library, tmp_path):

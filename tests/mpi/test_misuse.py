@@ -28,6 +28,14 @@ WRONG_TYPES = {
     "Alltoallv": ("comm.Alltoallv([longs, [2] * 3], [reals, [2] * 3])", "Alltoallv s64 into f64"),
     "a root's own part": ("comm.Gather(reals[:2] if rank else longs[:2], reals)", "Gather s64 into f64"),
     "neighbours": ("comm.Create_cart([3], [True]).Neighbor_allgather(longs[:3], reals)", "s64 into f64"),
+    "neighbours with counts": (
+        "comm.Create_cart([3], [True]).Neighbor_alltoallv([longs, [1, 1]], [reals, [1, 1]])",
+        "s64 into f64",
+    ),
+    "no array of NumPy's": (
+        "import array; comm.Allreduce(MPI.IN_PLACE, [array.array('d', [1]), MPI.FLOAT])",
+        "float64 as MPI.FLOAT",
+    ),
     "a buffer with room to spare": ("comm.Allgather(reals[:1], reals.copy())", "Allgather f64[1] into f64[2]"),
     "reals into complex numbers": (
         "rank < 2 and [comm.Send, comm.Recv][rank]([reals, reals + 0j][rank], 1 - rank)",
@@ -79,6 +87,10 @@ comm.Allgatherv([own if rank else dummy, rank, MPI.INT], [ints, ([0, 1, 2], None
 comm.Gatherv([own, MPI.INT], [ints if rank == 1 else dummy, [0, 1, 2], None, MPI.INT], root=1)
 comm.Scatter([dummy if rank else ints, MPI.INT], [ints[:2].copy(), MPI.INT])
 comm.Reduce([ints, MPI.INT], [reals if rank else ints.copy(), MPI.INT])
+for sender in range(3):  # each rank in turn sends integers, and has an empty array of reals to receive into
+    sent = [int(rank == sender != peer) for peer in range(3)]
+    got = [int(peer == sender != rank) for peer in range(3)]
+    comm.Alltoallv([longs, sent], [longs.copy() if any(got) else np.array([]), got])
 """)
     assert report.notes == []
 

@@ -9,14 +9,16 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 _MOST_CACHED = 1000
+# Kinds are NumPy's, though it is not imported here: the program may have yet to configure it.
+_KIND_NAMES = {"f": "float", "c": "complex", "i": "int", "u": "uint"}
+_KIND_OF_FORMAT = {**dict.fromkeys("fd", "f"), **dict.fromkeys("hilq", "i"), **dict.fromkeys("HILQ", "u"), "?": "b"}
 
 
 class _Numbers(NamedTuple):
@@ -29,10 +31,22 @@ class _Numbers(NamedTuple):
 class _Message(NamedTuple):
     """What mpi4py is given as a buffer."""
 
-    dtype: np.dtype[Any]
+    kind: str
+    itemsize: int
     nbytes: int
     counts: Any = None  # a number, or one for each rank
     datatype: Any = None
+
+    @property
+    def numbers(self) -> _Numbers | None:
+        """None for bytes, which may hold anything, and for what most MPIs have no datatype for, such as float16."""
+        if (self.kind, self.itemsize) in (("i", 1), ("u", 1), ("f", 1), ("f", 2)):
+            return None
+        return _numbers(self.kind, self.itemsize)
+
+    @property
+    def dtype(self) -> str:
+        return "bool" if self.kind == "b" else f"{_KIND_NAMES[self.kind]}{8 * self.itemsize}"
 
 
 class DeclaredTypes:
@@ -40,7 +54,7 @@ class DeclaredTypes:
 
     def __init__(self, mpi: ModuleType, shim: ctypes.CDLL) -> None:
         self._mpi, self._shim = mpi, shim
-        self._differs: dict[tuple[np.dtype[Any], int], bool] = {}
+        self._differs: dict[tuple[str, int, int], bool] = {}
 
     def check(self, name: str, comm: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a call of a communicator's method, whose site the shim already knows."""
@@ -56,14 +70,14 @@ class DeclaredTypes:
         call.apply_defaults()
         messages = self._messages_in_use(name, comm, call.arguments)
         is_copy = not self._computes(call.arguments.get("op"))
-        is_copy &= len({_held_numbers(message.dtype) for message in messages} - {None}) == 1
+        is_copy &= len({message.numbers for message in messages} - {None}) == 1
         for message in filter(self._is_misnamed, messages):
-            held = self._datatype_of(message.dtype.char)
+            held = self._datatype_of(f"{message.kind}{message.itemsize}")
             if held and is_copy and _is_whole(name, comm, message):
                 self._shim.allranks_disguise(message.datatype.handle, held.handle)
             else:
                 declared = re.sub(r"\W", "", message.datatype.name).replace("MPI_", "MPI.", 1)
-                self._shim.allranks_misdeclared(name.encode(), message.dtype.name.encode(), declared.encode())
+                self._shim.allranks_misdeclared(name.encode(), message.dtype.encode(), declared.encode())
 
     def _messages_in_use(self, name: str, comm: Any, arguments: dict[str, Any]) -> list[_Message]:
         """Any array may stand in for an empty one, or for one that only the root needs."""
@@ -71,7 +85,7 @@ class DeclaredTypes:
         if arguments.get("root", comm.rank) != comm.rank:
             keys.remove("sendbuf" if "scatter" in name.lower() else "recvbuf")
         messages = [self._read(arguments.get(key)) for key in keys]
-        return [each for each in messages if each and each.nbytes and (each.counts is None or np.any(each.counts))]
+        return [each for each in messages if each and each.nbytes and (each.counts is None or _total(each.counts))]
 
     def _read(self, argument: Any) -> _Message | None:
         """None for what is no array of numbers."""
@@ -87,7 +101,7 @@ class DeclaredTypes:
             counts = counts[:-1]
         else:
             datatype = None
-        return _Message(array.dtype, array.nbytes, _without_displacements(counts), datatype)
+        return _Message(array.kind, array.itemsize, array.nbytes, _without_displacements(counts), datatype)
 
     def _datatype_of(self, code: str) -> Any:
         try:
@@ -98,11 +112,11 @@ class DeclaredTypes:
     def _is_misnamed(self, message: _Message | None) -> bool:
         if message is None or message.datatype is None:
             return False
-        key = message.dtype, message.datatype.handle
+        key = message.kind, message.itemsize, message.datatype.handle
         if key not in self._differs:
             if len(self._differs) > _MOST_CACHED:
                 self._differs.clear()
-            held, declared = _held_numbers(message.dtype), _declared_numbers(message.datatype)
+            held, declared = message.numbers, _declared_numbers(message.datatype)
             self._differs[key] = held is not None and declared is not None and held != declared
         return self._differs[key]
 
@@ -121,11 +135,11 @@ def _signature(cls: type, name: str) -> inspect.Signature:
 
 def _array(data: Any) -> _Message | None:
     dtype = getattr(data, "dtype", None)
-    if isinstance(dtype, np.dtype):
-        return _Message(dtype, getattr(data, "nbytes", 0))
+    if dtype is not None and hasattr(dtype, "kind") and hasattr(dtype, "itemsize"):
+        return _Message(dtype.kind, dtype.itemsize, getattr(data, "nbytes", 0))
     try:
         with memoryview(data) as view:
-            return _Message(np.dtype(view.format), view.nbytes)
+            return _Message(_KIND_OF_FORMAT.get(view.format.lstrip("@=<"), ""), view.itemsize, view.nbytes)
     except (TypeError, ValueError, BufferError):
         return None
 
@@ -147,11 +161,10 @@ def _numbers(kind: str, size: int) -> _Numbers | None:
     return None
 
 
-def _held_numbers(dtype: np.dtype[Any]) -> _Numbers | None:
-    """None for bytes, which may hold anything, and for what most MPIs have no datatype for, such as float16."""
-    if (dtype.kind, dtype.itemsize) in (("i", 1), ("u", 1), ("f", 1), ("f", 2)):
-        return None
-    return _numbers(dtype.kind, dtype.itemsize)
+def _total(counts: Any) -> int:
+    if hasattr(counts, "__len__"):
+        return sum(map(operator.index, counts))
+    return operator.index(counts)
 
 
 def _declared_numbers(datatype: Any) -> _Numbers | None:
@@ -163,8 +176,8 @@ def _declared_numbers(datatype: Any) -> _Numbers | None:
 
 def _is_whole(name: str, comm: Any, message: _Message) -> bool:
     """Whether the counts cover whole items: they were not meant for items of another size."""
-    if message.counts is None or message.dtype.itemsize == message.datatype.size:
+    if message.counts is None or message.itemsize == message.datatype.size:
         return True
-    size = int(np.sum(message.counts)) * message.datatype.size
-    is_per_rank = np.ndim(message.counts) == 0 and re.search("gather|scatter|alltoall", name, re.IGNORECASE)
+    size = _total(message.counts) * message.datatype.size
+    is_per_rank = not hasattr(message.counts, "__len__") and re.search("gather|scatter|alltoall", name, re.IGNORECASE)
     return size == message.nbytes or bool(is_per_rank and size * comm.size == message.nbytes)

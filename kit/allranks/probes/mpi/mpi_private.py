@@ -13,8 +13,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from allranks.probes.callsite.operands import variables
 from allranks.probes.patching import Patches
 
@@ -95,6 +93,8 @@ def hook_mpi4jax(
 
 
 def _redirect_lowering(patches: Patches, name: str, platform: str, on_lowering: SiteMaker) -> None:
+    import numpy as np
+
     module = importlib.import_module(f"mpi4jax._src.collective_ops.{name}")
     primitive, plain_rule = getattr(module, f"mpi_{name}_p"), getattr(module, f"mpi_{name}_xla_encode_{platform}")
     current = threading.local()

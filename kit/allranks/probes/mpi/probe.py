@@ -11,9 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from allranks.arrays.digests import CHECKED_BYTES
 from allranks.errors import AllranksError, Refused
 from allranks.probes.callsite.sites import Sites
 from allranks.probes.execution import REFUSAL_TEXT
@@ -28,6 +25,7 @@ if TYPE_CHECKING:
     from allranks.probes.mpi.nans.watch import MessageWatch
 
 _MOST_COMMUNICATORS = 8192
+_CHECKED_BYTES = 256 << 20  # of send buffers in one cell; later ones are sampled
 _PERMIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
 _START_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
 # A builtin runs no bytecode, so it cannot swallow an Interrupt that is on its way.
@@ -114,7 +112,7 @@ class MpiProbe:
         if self._cancellable:
             self.as_refusal(None)  # forget one of the last cell
             self._shim.allranks_watch_refusals(_HANDLED_EXCEPTION)
-        self._shim.allranks_check_buffers(self._recorder.checks_values, CHECKED_BYTES)
+        self._shim.allranks_check_buffers(self._recorder.checks_values, _CHECKED_BYTES)
         if self._mpi4py:
             self._mpi4py.begin_cell()
             if self._recorder.checks_nans and not self._nans:
@@ -199,6 +197,8 @@ class MpiProbe:
 
     def replay(self, group: int, name: str, count: int, root: int, dtype: str, reduction: str) -> None:
         """Make, on zeros, the collective that other ranks hang in. `root` is a rank of the world."""
+        import numpy as np  # not sooner: a script may configure it after it has imported mpi4py
+
         if name not in _REPLAYED:
             return
         mpi = self._mpi

@@ -46,10 +46,23 @@
 #define AT_ROOT(A, B) (comm && comm->rank == root ? A : B)
 #define ANY_SIZES(STYLE) (STYLE, -1, NO_TYPE, "", NOBODY)
 
-static int64_t total(Comm *comm, const void *counts, size_t width) {
+static int64_t sum_of(const void *counts, size_t width, int length) {
   int64_t sum = 0;
-  for (int i = 0; comm && i < comm->size; i++) sum += count_at(counts, width, i);
+  for (int i = 0; i < length; i++) sum += count_at(counts, width, i);
   return sum;
+}
+
+static int64_t total(Comm *comm, const void *counts, size_t width) { return comm ? sum_of(counts, width, comm->size) : 0; }
+
+typedef struct { int sources, targets; } Neighbours;
+
+static Neighbours neighbours_of(MPI_Comm handle, int rank) {
+  int topology = MPI_UNDEFINED, in = 0, out = 0, weighted;
+  PMPI_Topo_test(handle, &topology);
+  if (topology == MPI_CART) PMPI_Cartdim_get(handle, &in), out = in *= 2;
+  if (topology == MPI_GRAPH) PMPI_Graph_neighbors_count(handle, rank, &in), out = in;
+  if (topology == MPI_DIST_GRAPH) PMPI_Dist_graph_neighbors_count(handle, &in, &out, &weighted);
+  return (Neighbours){in, out};
 }
 
 /* What the collectives with a count for each member send and expect. Only the root's own arguments may be read. */
@@ -68,9 +81,11 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
 #define ROOTS_PART(BUFFER, N, M) OWN_PART(comm->rank == root && BUFFER != MPI_IN_PLACE, N, M)
 /* A rank that sends nothing to itself may receive another type than it sends, as long as not all do so. */
 #define TO_OTHERS(IS_SENT) (if (IS_SENT) check_types(call.name, from, to, comm->id))
-#define TO_ANYONE(N)                                                 \
-  (if (in != MPI_IN_PLACE && total(comm, ns, sizeof(N)) > 0)         \
+#define TO_ANYONE(N)                                                                            \
+  (if (in != MPI_IN_PLACE && total(comm, ns, sizeof(N)) > 0 && total(comm, ms, sizeof(N)) > 0) \
        check_types(call.name, from, to, ns[comm->rank] ? 0 : comm->id))
+#define FROM_NEIGHBOURS(N) (sum_of(ms, sizeof(N), neighbours_of(handle, comm->rank).sources) > 0)
+#define TO_NEIGHBOURS(N) (sum_of(ns, sizeof(N), neighbours_of(handle, comm->rank).targets) > 0)
 
 /* One macro for each list of parameters that several collectives share. */
 #define REDUCING(NAME, I_NAME, S, N, STYLE)                                       \
@@ -129,9 +144,10 @@ static int64_t total(Comm *comm, const void *counts, size_t width) {
 #define NEIGHBOUR_COLLECTIVES(S, N, D)                                                                            \
   EVEN(Neighbor_allgather, Ineighbor_allgather, S, N, ANY_SIZES(ANY_MAY_LEAVE), TO_OTHERS(n > 0 && m > 0))        \
   EVEN(Neighbor_alltoall, Ineighbor_alltoall, S, N, ANY_SIZES(ANY_MAY_LEAVE), TO_OTHERS(n > 0 && m > 0))          \
-  UNEVEN_GATHER(Neighbor_allgatherv, Ineighbor_allgatherv, S, N, D, ANY_SIZES(ANY_MAY_LEAVE), TO_OTHERS(n > 0))   \
+  UNEVEN_GATHER(Neighbor_allgatherv, Ineighbor_allgatherv, S, N, D, ANY_SIZES(ANY_MAY_LEAVE),                     \
+                TO_OTHERS(n > 0 && FROM_NEIGHBOURS(N)))                                                           \
   UNEVEN_EXCHANGE(Neighbor_alltoallv, Ineighbor_alltoallv, S, N, D, MPI_Datatype, ANY_SIZES(ANY_MAY_LEAVE),       \
-                  UNCHECKED)                                                                                      \
+                  TO_OTHERS(TO_NEIGHBOURS(N) && FROM_NEIGHBOURS(N)))                                              \
   UNEVEN_EXCHANGE(Neighbor_alltoallw, Ineighbor_alltoallw, S, N, MPI_Aint, const MPI_Datatype *,                  \
                   ANY_SIZES(ANY_MAY_LEAVE), UNCHECKED)
 
