@@ -62,11 +62,11 @@ def damage(dice, trace, ways=WAYS):
             (trace / MANIFEST).write_text(json.dumps({"format": 1, "size": wrong, "created": 0}))
             return f"size {wrong}"
         case 1:
-            shutil.rmtree(lost := trace / f"rank-{dice.randrange(size)}")
+            shutil.rmtree(lost := dice.choice(sorted(trace.glob("rank-*"))))
             return f"remove {lost.name}"
     done = []
     files = sorted(path for path in trace.glob("rank-*/*") if path.stat().st_size)
-    for path in dice.sample(files, dice.choice([1, 1, 1, 2, 4])):
+    for path in dice.sample(files, min(len(files), dice.choice([1, 1, 1, 2, 4]))):
         way = dice.choice(ways)
         data = way(dice, path.read_bytes())
         path.unlink() if data is None else path.write_bytes(data)

@@ -117,6 +117,20 @@ def test_intact_ranks_that_contradict_each_other_still_get_their_verdict(tmp_pat
     assert report.notes[0] == "The file mpi.ring of rank 0 is damaged."
 
 
+def test_a_ring_that_has_grown_without_its_writer_is_damaged(tmp_path):
+    trace = write_cell(tmp_path, Job(2).mpi([0, 1]).end().cell())
+    with open(trace / "rank-1" / "host.ring", "ab") as ring:
+        ring.write(bytes(50))
+    assert "The file host.ring of rank 1 is damaged." in allranks.load(trace).notes
+
+
+def test_a_ring_of_an_earlier_release_whose_count_is_lost_is_not_taken_for_empty(tmp_path):
+    trace = without_checksums(write_cell(tmp_path, Job(2).mpi([0, 1]).end().cell()))
+    flip(trace / "rank-1" / "mpi.ring", records.COUNT_AT)
+    report = allranks.load(trace)
+    assert (report.cause, report.notes[-1]) == ("none", "The last records of rank 1 are torn or missing.")
+
+
 def test_of_a_large_trace_what_is_read_is_checked(tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "Budget", lambda: SHORT_TAILS)
     trace = write_cell(tmp_path, long_job().mpi(range(40)).end().cell())

@@ -161,9 +161,11 @@ def _read_manifest(folder: Path) -> _Manifest:
         fields = json.loads((folder / MANIFEST).read_bytes())
         _check_format(folder, int(fields["format"]))  # first, since a newer format may have other fields
         manifest = _Manifest(int(fields["size"]), int(fields["created"]))
+        if manifest.size < 1:
+            raise ValueError(manifest.size)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise AllranksError(f"{folder / MANIFEST} is damaged. Copy the trace again, or record it anew.") from None
-    if not 0 < manifest.size <= ranges.MAX_RANKS:
+    if manifest.size > ranges.MAX_RANKS:
         raise AllranksError(f"The trace in {folder} has {manifest.size} ranks; the limit is {ranges.MAX_RANKS:,}.")
     return manifest
 

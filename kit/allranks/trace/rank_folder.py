@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from allranks.trace.checksums import CHECKSUMS, Checker, is_checked_clock
 from allranks.trace.disk import Disk
-from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES
+from allranks.trace.records import CLOCK, HEADER_SIZE, RINGS, STATUS, TABLES
 from allranks.trace.rings import RingReader
 
 _FILES = (CLOCK, STATUS, *RINGS, TABLES)
@@ -26,6 +26,8 @@ class RankFolder:
             # A listing may come from a cache, so the file itself has the last word.
             if self.sizes.get(name, 0) < stored.length and disk.size(self.path(name)) < stored.length:
                 self._short.add(name)
+                self.checker.suspect(name)
+            elif name in RINGS and self.sizes.get(name, 0) > stored.length:
                 self.checker.suspect(name)
 
     def require_checksums(self) -> None:
@@ -57,7 +59,9 @@ class RankFolder:
             if name in self.sizes:
                 read = functools.partial(self._disk.read, self.path(name))
                 size = functools.partial(self._disk.size, self.path(name))
-                yield name, RingReader(functools.partial(self.checker.ring, name, read), size)
+                ring = RingReader(functools.partial(self.checker.ring, name, read), size)
+                ring.torn |= not ring.count and self.sizes[name] > HEADER_SIZE  # it has records, but no count
+                yield name, ring
 
     def damaged_files(self) -> dict[str, str]:
         """What is wrong with each file that has failed its checksums, by its name."""

@@ -55,8 +55,9 @@ class StoredRun(Run):
             if any(files.checker.has_sums for files in self._folders.values()):
                 for files in self._folders.values():
                     files.require_checksums()
-        if self._disk.failures and not self.cell_numbers():
-            raise next(iter(self._disk.failures.values()))
+        outages = [error for error in self._disk.failures.values() if not isinstance(error, FileNotFoundError)]
+        if outages and not self.cell_numbers():
+            raise outages[0]
         self._correct_size()
 
     def _open(self, rank: int, max_file_size: int) -> None:
