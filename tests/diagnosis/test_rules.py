@@ -63,6 +63,13 @@ def test_the_same_lines_in_another_order_are_reported_only_at_the_cells_end():
     assert said(job.end()) == ("order", [2], 5)
 
 
+def test_barriers_may_come_from_their_lines_in_any_order():
+    job = Job(2)
+    for turn in range(2):
+        job.mpi([turn], "Barrier", line=3).mpi([1 - turn], "Barrier", line=5)
+    assert said(job.end()) == "none"
+
+
 def test_a_rotating_root_on_a_line_of_its_own_is_no_reordering():
     job = Job(3)
     for root in range(3):

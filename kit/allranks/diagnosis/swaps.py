@@ -110,7 +110,9 @@ def _steps(alignment: Alignment, rank: int, key: Key, start: int, stop: int) -> 
     keys: dict[int, Hashable] = {}
     for site, position in examples.items():
         call = alignment.call(rank, position)
-        keys[site] = () if call.flags & Flag.BACKGROUND else key(call)  # a thread's stack says nothing of the order
+        # A thread's stack says nothing of the order, and MPI's barriers have no data to mix.
+        is_barrier = not call.flags & Flag.LAUNCH and call.operation.name.lower().endswith("barrier")
+        keys[site] = () if is_barrier or call.flags & Flag.BACKGROUND else key(call)
     return [(signature, keys[site]) for signature, site in zip(signatures, sites)]
 
 
