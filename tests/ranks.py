@@ -18,6 +18,7 @@ from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
+from allranks.protocol.engine import Script
 from allranks.trace import ranges
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
@@ -52,7 +53,10 @@ class Ranks:
         return self.session.finish()
 
     def run_script(self, path, **options):
-        self.session.start_cell(Job(path.read_text(), str(path), argv=[str(path)], **options), Silent())
+        """As a whole program, but on these engines, which spares the start of fresh ranks."""
+        self.healthy(f"import sys; sys.argv = [__file__ := {str(path)!r}]; sys.path.insert(0, {str(path.parent)!r})")
+        job = Job(path.read_text(), str(path), script=Script([str(path)], str(path)), **options)
+        self.session.start_cell(job, Silent())
         return self.session.finish()
 
     def submit(self, source, **options):

@@ -42,8 +42,10 @@ def test_version():
 # Each of our four kinds of process meets an error that it survives.
 MISCHIEF = """
 import os, signal, socket, sys, time
-import jax, psutil
-from allranks.engine import rank
+import psutil
+
+servers = [each.raddr for each in psutil.Process().net_connections()]  # the command's and the hub's
+import jax
 
 def knock(address):
     with socket.create_connection(tuple(address)) as sock:
@@ -56,9 +58,8 @@ class Unflushable:
         raise RuntimeError("no flushing")
 
 if jax.process_index() == 0:
-    [agent] = psutil.Process().children()
-    knock(agent.net_connections()[0].raddr)
-    knock(rank._current._tracer.recorder.voter._socket.getpeername())
+    for address in servers:
+        knock(address)
     sys.stdout = Unflushable()
 else:
     os.kill(os.getppid(), signal.SIGKILL)  # its keeper, which takes the rank with it
@@ -74,7 +75,7 @@ def test_verbose_shows_the_errors_that_each_process_survives(tmp_path, words):
     expected = [
         r"\] channel: could not authenticate a connection",
         "the hub, in channel: could not authenticate a connection",
-        r"rank 0, in streams: could not flush the cell's output\n(.*\n)+RuntimeError: no flushing",
+        r"rank 0, in pipes: could not flush the cell's output\n(.*\n)+RuntimeError: no flushing",
         "the agent of rank 1, in watch: could not hear the exit status from the keeper",
     ]
     assert [bool(re.search(line, result.stderr)) for line in expected] == ["--verbose" in words] * 4, result.stderr

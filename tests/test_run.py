@@ -1,7 +1,8 @@
-"""`allranks run` lets a script set JAX up as `python` does, and runs modules."""
+"""`allranks run` lets a script start, set itself up and end as `python` does."""
 
 import json
 import os
+import re
 
 import pytest
 
@@ -105,6 +106,97 @@ def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
 def test_a_rank_that_parts_before_jax_has_started_is_the_one_finding(tmp_path, rest, cause):
     verdict, _ = run(tmp_path, {"job.py": ONE_RANK + rest}, "job.py", "-n", 3)
     assert [(finding["cause"], len(finding["culprits"])) for finding in verdict["findings"]] == [(cause, 1)]
+
+
+AT_EXIT = {
+    "jax": "from jax.experimental.multihost_utils import process_allgather as gather\nimport jax\n"
+    "rank, total = jax.process_index(), lambda: gather(1).sum()\n",
+    "mpi": "from mpi4py import MPI\nrank, total = MPI.COMM_WORLD.rank, lambda: MPI.COMM_WORLD.allreduce(1)\n",
+}
+
+
+@pytest.mark.parametrize("runtime", AT_EXIT)
+def test_threads_and_exit_hooks_communicate_after_the_script(tmp_path, runtime):
+    script = f"""{AT_EXIT[runtime]}
+import atexit, threading, time
+total()
+atexit.register(lambda: print("hook", total()))
+threading.Thread(target=lambda: (time.sleep(0.5 + rank), print("thread", total()))).start()
+"""
+    verdict, output = run(tmp_path, {"job.py": script}, "job.py")
+    assert (verdict["cause"], verdict["notes"]) == ("none", [])
+    assert printers(output, "thread 2") == printers(output, "hook 2") == [0, 1]
+
+
+@pytest.mark.parametrize("runtime", AT_EXIT)
+def test_after_a_finding_exit_hooks_run_and_open_files_are_flushed(tmp_path, runtime):
+    script = f"""{AT_EXIT[runtime]}
+import atexit, sys
+log = open(f"log-{{rank}}", "w")
+atexit.register(log.write, "hook")
+atexit.register(total)
+if rank == 1:
+    atexit.unregister(total)
+    sys.exit(0)
+total()
+"""
+    verdict, output = run(tmp_path, {"job.py": script}, "job.py")
+    assert verdict["cause"] == "absent"
+    assert re.search(r"rank 1 +ended without it, by an exit .* sys.exit\(0\)", output)
+    assert "Traceback" not in output
+    assert [(tmp_path / f"log-{rank}").read_text() for rank in (0, 1)] == ["hook", "hook"]
+
+
+@pytest.mark.parametrize("runtime", AT_EXIT)
+def test_ranks_may_leave_at_once_with_status_0(tmp_path, runtime):
+    verdict, _ = run(tmp_path, {"job.py": f"{AT_EXIT[runtime]}import os\ntotal()\nos._exit(0)"}, "job.py")
+    assert (verdict["cause"], verdict["notes"]) == ("none", [])
+
+
+def test_a_thread_that_never_ends_is_named_at_the_timeout(tmp_path):
+    script = "import queue, threading\ndef work():\n    queue.Queue().get()\nthreading.Thread(target=work).start()"
+    verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "--timeout", 3)
+    assert (verdict["cause"], verdict["culprits"], verdict["site"]["line"]) == ("blocked", [0, 1], 3)
+
+
+def test_a_script_sets_up_numpy_and_mpi_before_they_start(tmp_path):
+    script = """\
+import sys
+print("loaded", [name for name in ("numpy", "mpi4py.MPI", "jax", "IPython") if name in sys.modules])
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print("started", MPI.Is_initialized(), MPI.Init_thread(MPI.THREAD_FUNNELED) == MPI.THREAD_FUNNELED)
+MPI.COMM_WORLD.Barrier()
+MPI.Finalize()
+"""
+    verdict, output = run(tmp_path, {"job.py": script}, "job.py")
+    assert printers(output, "loaded []") == printers(output, "started False True") == [0, 1]
+    assert (verdict["cause"], verdict["notes"]) == ("none", [])
+    assert "1 collective," in verdict["summary"]
+
+
+HANGS_IN_MPI = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 0:\n    MPI.COMM_WORLD.Barrier()\n"
+
+
+def test_a_script_that_imports_mpi4py_gets_mpi_ranks(tmp_path):
+    verdict, _ = run(tmp_path, {"job.py": HANGS_IN_MPI}, "job.py")
+    assert verdict["cause"] == "absent"
+
+
+def test_mpi_that_a_helper_imports_stops_the_script_or_is_a_gap_in_the_verdict(tmp_path):
+    files = {"job.py": "try:\n    import helper\nexcept Exception:\n    pass\nprint('ran')", "helper.py": HANGS_IN_MPI}
+    verdict, _ = run(tmp_path, files, "job.py", "--runtime", "jax")
+    assert "evidence is missing" in verdict["summary"]
+    assert "--runtime mpi" in verdict["notes"][0]
+    result = allranks("run", "job.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Pass --runtime mpi" in result.stderr
+
+
+def test_a_rank_that_fails_before_mpi_has_started_is_the_one_finding(tmp_path):
+    verdict, _ = run(tmp_path, {"job.py": f"{ONE_RANK}assert not first\nfrom mpi4py import MPI"}, "job.py", "-n", 3)
+    assert [(finding["cause"], len(finding["culprits"])) for finding in verdict["findings"]] == [("error", 1)]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
         return sub
 
     demo = command("demo", _demo, "diagnose a real hang on local ranks, and write an HTML report")
-    run = command("run", _run, "run a script as one cell on fresh local ranks; its own arguments follow --")
+    run = command("run", _run, "run a script on fresh local ranks; its own arguments follow --")
     record = command("record", _record, "trace one rank of a job that srun or mpirun started")
     report = command("report", _report, "diagnose a trace folder, of a running or ended job, or log files")
     peek = command("peek", _peek, "diagnose a job that hangs now and was never recorded, from its stacks")
@@ -92,7 +92,8 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("-n", type=int, default=2, help="the number of ranks (default: 2)")
     run.add_argument("--devices", type=int, metavar="D", help="devices per rank (default: as the script sets, or 1)")
     doctor.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
-    run.add_argument("--runtime", choices=("jax", "mpi"), default="jax", help="what connects the ranks (default: jax)")
+    runtime = "what connects the ranks (default: mpi if the script imports mpi4py or mpi4jax, and else jax)"
+    run.add_argument("--runtime", choices=("jax", "mpi"), help=runtime)
     for sub, default in ((run, 60), (record, 300), (doctor, 20)):
         sub.add_argument(
             "--timeout",
@@ -166,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from allranks.cluster.launch.options import Options
     from allranks.cluster.output.screens import Terminal
-    from allranks.cluster.scripts import module_job, script_job
+    from allranks.cluster.scripts import choose_runtime, module_job, script_job
     from allranks.running.once import run_once
 
     if arguments.module is None:
@@ -178,7 +179,8 @@ def _run(arguments: argparse.Namespace) -> int:
     check_destinations(arguments)
     if arguments.out:
         check_folder(arguments.out)
-    options = Options(arguments.n, arguments.runtime, arguments.devices, for_script=True)
+    runtime, job = choose_runtime(job, arguments.runtime)
+    options = Options(arguments.n, runtime, arguments.devices, for_script=True)
     if arguments.repeat is not None or arguments.seed is not None:
         return _hunt(options, job, arguments)
     outcome = run_once(options, job, Terminal(text_stream(arguments)), arguments.out)

@@ -11,6 +11,7 @@ from allranks import AllranksError
 from allranks.cluster import status
 from allranks.report import evidence_of
 from allranks.views.model import Model
+from allranks.views.text import notice_text
 from tests.ranks import CASES, JAX_VERSION, eventually, interrupt_when
 
 pytestmark = pytest.mark.slow
@@ -92,6 +93,28 @@ def test_interrupt_shows_the_verdict_so_far_and_frees_everyone(pool):
     report = interrupt_when(ranks, lambda: any(w.seconds > 1.2 and w.frame.line == 4 for w in look(number)[1].waiting))
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 3)
     ranks.healthy("assert x.sum() == 12")
+
+
+def test_a_rank_that_outlasts_its_peers_is_named_in_the_notice_and_at_an_interrupt(pool):
+    ranks = pool.get(3)
+    ranks.submit("x.sum()\nif rank == 1:\n    time.sleep(600)")
+    look, number = ranks.session.look, ranks.session.number
+    report = interrupt_when(
+        ranks, lambda: re.search(r"rank 1 has not ended yet \(.*sleep", notice_text(look(number)[1]))
+    )
+    assert report.summary.startswith("interrupted")
+    assert re.fullmatch(r"Rank 1 was still at cell\[\d+\]:3  time.sleep\(600\)", report.notes[0])
+    assert report.notes[1] == "Ranks 0,2 had ended."
+
+
+@pytest.mark.parametrize("body", ["time.sleep(0.1)", "float(x.max())"])
+def test_recover_frees_a_rank_that_swallows_its_interrupt(pool, body):
+    ranks = pool.get(3)
+    source = f"while rank == 1:\n    try:\n        {body}\n    except:\n        pass\nx.sum()"
+    assert ranks.run(source, timeout=2).findings
+    assert "Rank 1 is still stuck" in ranks.session.trouble()
+    assert ranks.session.recover().startswith("The ranks are free")
+    ranks.healthy("import sys\nassert x.sum() == 12 and sys.gettrace() is None")
 
 
 def test_interrupting_a_tight_loop_never_leaves_one_rank_inside(pool):

@@ -1,4 +1,4 @@
-"""A program under `record` prints, writes and exits as it does under `python`."""
+"""A program under `record` or `run` prints, writes and exits as it does under `python`."""
 
 import re
 import shutil
@@ -14,13 +14,13 @@ from tests.recording.jobs import has_ended
 pytestmark = pytest.mark.slow
 
 
-def observe(folder, program, runner):
+def observe(folder, program, command):
     for name, text in program.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     shell = ["bash", "-c", f'ulimit -c 0; {program.before}; exec "$@"', "bash"]
     result = subprocess.run(
-        [*shell, *runner, *program.words],
+        [*shell, *command],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -38,7 +38,33 @@ def observe(folder, program, runner):
 
 @pytest.mark.parametrize("name", CORPUS)
 def test_a_recorded_program_behaves_as_a_plain_one(tmp_path, name):
-    plain = observe(tmp_path / "work", CORPUS[name], [sys.executable])
-    recorded = observe(tmp_path / "work", CORPUS[name], [ALLRANKS, "record", "--out", tmp_path / "trace"])
+    program = CORPUS[name]
+    plain = observe(tmp_path / "work", program, [sys.executable, *program.words])
+    recorded = observe(tmp_path / "work", program, [ALLRANKS, "record", "--out", tmp_path / "trace", *program.words])
     assert recorded == plain
     assert list(tmp_path.glob("trace/run-*/rank-0"))
+
+
+# What sets a supervised rank apart, as the manual lists it.
+OTHER_UNDER_RUN = {
+    "standard_input": "the keyboard belongs to the prompt",
+    "closed_standard_input": "the keyboard belongs to the prompt",
+    "closed_standard_error": "a rank's output always leads to the command",
+    "threads_and_handlers": "Interrupt and faulthandler are allranks' own",
+    "environment": "NCCL is kept on loopback",
+    "memory_limit": "the command shares the limit, and needs more",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in CORPUS if name not in OTHER_UNDER_RUN])
+def test_a_program_under_run_prints_writes_and_ends_as_a_plain_one(tmp_path, name):
+    program = CORPUS[name]
+    plain = observe(tmp_path / "work", program, [sys.executable, *program.words])
+    length = 2 if program.words[0] == "-m" else 1
+    command = [ALLRANKS, "run", "-n", "1", *program.words[:length], "--", *program.words[length:]]
+    supervised = observe(tmp_path / "work", program, command)
+    printed = re.findall(r"^\[rank 0\] ?(.*)$", supervised["stdout"], re.MULTILINE)
+    assert printed == plain["stdout"].splitlines(), supervised
+    assert supervised["files"] == plain["files"]
+    has_failed = plain["status"] != 0 and name != "exec"  # another program's status is not the script's
+    assert supervised["status"] == int(has_failed), supervised

@@ -26,7 +26,7 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import logger, tolerate
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
-from allranks.protocol.engine import CellResult, Delay, Module, RunCell, RunMagics
+from allranks.protocol.engine import CellResult, Delay, EndProcess, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -34,6 +34,7 @@ from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
+_EXIT_SECONDS = 3.0  # after a finding, a destructor may wait for a rank that is stuck
 _STACK_SECONDS = 2.0  # between the stacks that a dashboard asks for
 
 
@@ -49,8 +50,7 @@ class Job:
     deep: bool = False
     values: bool = True
     nans: bool = False
-    argv: list[str] | None = None  # set for a script
-    module: Module | None = None
+    script: Script | None = None
     seed: int | None = None  # makes one rank of a script late
 
 
@@ -82,11 +82,13 @@ class Session:
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job = job
         some = ranges.spell(members) if len(members) < ranks.size else ""
-        options = {"is_script": job.argv is not None, "no_values": not job.values, "nans": job.nans}
+        options = {"is_script": job.script is not None, "no_values": not job.values, "nans": job.nans}
         begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, **options)
-        request = RunCell(begin, job.source, job.argv, job.module, job.deep, clear_caches, job.seed)
-        if job.module:
-            ranks.agents.order(members, ClaimCode(job.module.root))
+        request: EngineRequest[CellResult] = RunCell(begin, job.source, job.deep, clear_caches)
+        if job.script and ranks.options.for_script:
+            request = RunScript(begin, job.script, job.deep, job.seed)
+            if job.script.root:
+                ranks.agents.order(members, ClaimCode(job.script.root))
         with on_sigint(signal.SIG_IGN):
             self.show_output_on(screen)
             self._futures = ranks.begin(request, members)
@@ -127,7 +129,10 @@ class Session:
             with on_sigint(lambda *_: setattr(supervisor, "interrupted", True)):
                 try:
                     supervisor.supervise()
-                    return self._conclude(supervisor)
+                    report = self._conclude(supervisor)
+                    if self.ranks.options.for_script:
+                        self._let_exit(supervisor, is_clean=not (report.findings or supervisor.interrupted))
+                    return report
                 except BaseException:
                     with tolerate("stop the cell after an error of our own", Exception):
                         self._abandon(supervisor)
@@ -135,6 +140,17 @@ class Session:
         finally:
             self.interrupted, self.supervisor = supervisor.interrupted, None
             self.stop_showing_output()
+
+    def _let_exit(self, supervisor: Supervisor, *, is_clean: bool) -> None:
+        """Wait for the rest of Python's exit, in which destructors run and open files are flushed."""
+        agents, free = self.ranks.agents, set(self.ranks.free)
+        together = is_clean and len(free) == self.ranks.size
+        for rank in free:
+            self.ranks.call_rank(rank, EndProcess(together))
+        deadline = time.monotonic() + ((self._job.timeout or math.inf) if is_clean else _EXIT_SECONDS)
+        while free - agents.dead and time.monotonic() < deadline and not (is_clean and supervisor.interrupted):
+            time.sleep(0.01)
+        agents.order(free, Sync())
 
     def _abandon(self, supervisor: Supervisor) -> None:
         """Stop the ranks and record the cell as failed, without a diagnosis: that may be what has just raised."""
@@ -155,7 +171,7 @@ class Session:
         replies = {rank: future.result() for rank, future in self._futures.items() if future.done()}
         self.delays = next((list(reply.delays) for reply in replies.values() if reply.delays is not None), None)
         changes = {rank: reply.replicas for rank, reply in replies.items()}
-        changed = self._replicas.update(job.name, job.source, changes)
+        changed = self._replicas.update(job.script.file if job.script else job.name, job.source, changes)
         for problem in unchecked(self.number, changes.values()):
             self.ranks.agents.note(min(replies), problem)
         cell, verdict = self.look(self.number)
@@ -184,7 +200,7 @@ class Session:
         if verdict.questions:
             agents.order(self._futures, ReadVariables(self.number, verdict.questions), seconds=_READING_SECONDS)
         # The ranks of a script end with it, so their state is of no interest.
-        aftermath = self._aftermath(cell, replies) if self._job.argv is None else ""
+        aftermath = self._aftermath(cell, replies) if self._job.script is None else ""
         if not verdict.findings:
             aftermath = f"The cell was stopped. {aftermath}".strip()
         agents.note(min(self._futures), Aftermath(self.number, aftermath))

@@ -11,6 +11,7 @@ import numpy as np
 from allranks.diagnosis.activity import Activity, activity
 from allranks.diagnosis.alignment import Alignment, locate
 from allranks.diagnosis.compilations import Compilations
+from allranks.diagnosis.lifecycle import is_exiting
 from allranks.diagnosis.messages import PairedMessages, accepts
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import ANY, IN_ORDER, Flag, Kind, State
@@ -68,13 +69,15 @@ class Waits:
         # A launch is recorded before it is queued, but an MPI call only when its program reaches it.
         is_answered_by_script = call.flags & Flag.LAUNCH and not self._is_made_at_exit(call)
         over = (seen.returned if is_answered_by_script else seen.ended) or seen.is_in_last_barrier
+        if is_exiting(seen) and not (self.cell.recorded or self.cell.cut):  # a thread or exit hook may yet answer
+            return False
         refused = any(own.state == State.REFUSED for own in self.activities[rank].calls)
         return bool(over) and not (seen.error or seen.stopped or seen.torn or refused)
 
     def _is_made_at_exit(self, call: Call) -> bool:
         """By an exit hook or a thread, which its peers may yet run too."""
         returned = self.cell.ranks[call.rank].returned
-        return self.cell.recorded and returned is not None and call.start > returned.time
+        return self.cell.is_whole_program and returned is not None and call.start > returned.time
 
     def has_completed_before(self, call: Call) -> bool:
         """Whether a rank has already exchanged a message with the same peer on this line."""

@@ -5,13 +5,8 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
-import importlib.util
 import inspect
 import itertools
-import os
-import signal
-import sys
-import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -22,25 +17,16 @@ from allranks.probes import frames
 from allranks.probes.callsite.operands import variables
 from allranks.probes.execution import execute
 from allranks.probes.jax.private.jax_frames import is_tracing
-from allranks.protocol.engine import Module, RunCell
+from allranks.protocol.engine import RunCell
 from allranks.trace.entries import Frame
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-_CLEANUP_SECONDS = 0.2
 _LAST_VALUE = "__last_value__"
 
 
 def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseException | None:
-    """A request with `argv` is a script: plain Python, whose last value is not shown. It may be that of a module."""
-    source, name, module = request.source, request.begin.name, request.module
-    if request.argv is not None:
-        sys.argv, shell.user_ns["__file__"] = request.argv, name
-        sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(name)))
-
-    def script() -> None:
-        if module:
-            _become_module(module, name, shell.user_ns)
-        _evaluate(compile(source, name, "exec", _FLAGS, True), shell.user_ns)
+    """Returns the error with which the cell ended, if any. Its last value is shown."""
+    source, name = request.source, request.begin.name
 
     def cell() -> None:
         if source.lstrip().startswith("%%"):
@@ -53,7 +39,7 @@ def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseE
                 shell.display_pub.publish(data, metadata)
 
     with ipython.events(shell, source, after_reload), _outside_the_event_loop(), shell.builtin_trap:
-        return execute(cell if request.argv is None else script)
+        return execute(cell)
 
 
 def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:
@@ -64,16 +50,6 @@ def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:
         tree.body[-1] = ast.fix_missing_locations(ast.copy_location(assignment, last))
     _evaluate(compile(tree, name, "exec", _FLAGS, True), namespace)
     return namespace.pop(_LAST_VALUE, None)
-
-
-def _become_module(module: Module, file: str, namespace: dict[str, object]) -> None:
-    """Import the packages around it, and set what relative imports go by. Installed ones are the user's code too."""
-    frames.claim(module.root)
-    package = module.name.rpartition(".")[0]
-    if package:
-        __import__(package)
-    spec = importlib.util.spec_from_file_location(module.name, file)
-    namespace.update(__spec__=spec, __package__=package, __loader__=spec and spec.loader)
 
 
 def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> None:
@@ -92,25 +68,6 @@ def _outside_the_event_loop() -> Iterator[None]:
     finally:
         asyncio._set_running_loop(loop)
         asyncio.set_event_loop(loop)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Afterwards SIGINT is ignored, as on an idle engine. One that struck while the reply is sent would lose it."""
-    again = threading.Timer(_CLEANUP_SECONDS, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-
-    def interrupt(*_: object) -> None:
-        # One that came during a native call strikes when that call fails, and would cut short the `with` around it.
-        if sys.exception() is None or again.ident:
-            raise KeyboardInterrupt
-        again.start()
-
-    signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        again.cancel()
 
 
 def failing_variables(error: BaseException | None) -> dict[str, object]:

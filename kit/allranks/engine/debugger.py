@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from IPython.core import debugger as ipython_debugger
-
 from allranks.errors import Refused
 from allranks.probes import frames
 from allranks.probes.execution import is_refusal
@@ -26,6 +24,7 @@ from allranks.protocol.agent import ClosePrompt, DebugCommand, DebuggerOrder, De
 from allranks.protocol.prompt import DebuggerEvent, Paused, Proposal, Resumed
 
 _STOPPED = "the cell was stopped at the prompt"
+_IPYTHONS = "IPython.core.debugger"
 
 
 class Console(io.StringIO):
@@ -195,7 +194,7 @@ class Breakpoints:
         patches = self._tracer.patches
         patches.set(sys, "breakpointhook", self._breakpoint)
         patches.set(pdb, "set_trace", self._breakpoint)
-        patches.set(ipython_debugger, "set_trace", self._breakpoint)
+        patches.on_import(_IPYTHONS, lambda: patches.set(sys.modules[_IPYTHONS], "set_trace", self._breakpoint))
         patches.on_undo(lambda: self.receive(ClosePrompt(stops_cell=False)))
 
     def receive(self, order: DebuggerOrder) -> None:

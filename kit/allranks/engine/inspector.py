@@ -16,8 +16,9 @@ from IPython.core.completer import provisionalcompleter
 from IPython.utils.capture import capture_output
 
 from allranks.arrays import copies, inspection, leaves, pieces
-from allranks.engine import cells, expressions
+from allranks.engine import expressions
 from allranks.engine.baseline import Baseline
+from allranks.engine.interrupts import interruptible
 from allranks.engine.pushed import Pushed
 from allranks.engine.requests import answers
 from allranks.errors import AllranksError, Refused
@@ -61,7 +62,7 @@ class Inspector:
     @contextlib.contextmanager
     def _running_users_code(self) -> Iterator[None]:
         try:
-            with self._tracer.looking(), cells.interruptible():
+            with self._tracer.looking(), interruptible():
                 yield
         except Refused:
             raise AllranksError(
@@ -97,16 +98,6 @@ class Inspector:
     def local_values(self, request: variables.GetLocalValues) -> variables.Leaves[np.ndarray]:
         found = self._leaves(request.expression, "everything").by_path
         return variables.Leaves({path: leaves.local_values(found[path]) for path in request.paths}, [])
-
-    @answers(variables.GetShard)
-    def shard(self, request: variables.GetShard) -> np.ndarray:
-        array = self._leaves("").by_path[request.path]
-        return leaves.portable(leaves.shards(array)[request.index])
-
-    @answers(variables.GetRefusedInput)
-    def refused_input(self, request: variables.GetRefusedInput) -> np.ndarray | None:
-        launches = self._tracer.launches
-        return launches.values.refused_input(request.position, request.index, request.shard) if launches else None
 
     @answers(variables.GetPiece)
     def piece(self, request: variables.GetPiece) -> variables.Leaves[variables.Piece]:

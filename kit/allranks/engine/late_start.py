@@ -24,7 +24,7 @@ class LateStart:
     def __init__(self, tracer: Tracer, request: Join) -> None:
         self._tracer, self._request = tracer, request
         self._pid = os.getpid()
-        self._met: set[str] = set()
+        self._meetings = Meetings(tracer, request.size)
 
     def install(self) -> None:
         self._tracer.patches.on_import("jax", self._after_import, before=lambda: self._meet("the import of JAX"))
@@ -61,12 +61,24 @@ class LateStart:
             self._tracer.launches.connected_anew(request.size)
 
     def _meet(self, step: str) -> None:
-        """Wait for all ranks here. JAX's own wait leaves no record, ignores Interrupt and has a time limit."""
+        if self._is_distributed:
+            self._meetings.meet(step)
+
+
+class Meetings:
+    """Barriers ahead of a runtime's own waits, which leave no record, ignore Interrupt and may have a time limit."""
+
+    def __init__(self, tracer: Tracer, size: int) -> None:
+        self._tracer, self._size = tracer, size
+        self._met: set[str] = set()
+
+    def meet(self, step: str) -> None:
+        """Wait for all ranks, the first time that this rank comes to the step."""
         recorder = self._tracer.recorder
-        if step in self._met or not (self._is_distributed and recorder.voter):
+        if step in self._met or not recorder.voter:
             return
         self._met.add(step)  # a script may try again after an error
-        size, flags = self._request.size, recorder.flags() & Flag.BACKGROUND | Flag.ADDED
+        size, flags = self._size, recorder.flags() & Flag.BACKGROUND | Flag.ADDED
         operation, group = recorder.operation(Operation(step)), recorder.group(range(size), step)
         site, thread = self._tracer.sites.here()[0], threading.get_ident()
         serial = recorder.ring.append(

@@ -29,7 +29,7 @@ class Mark:
     @property
     def options(self) -> Options:
         """Tests with equal options can share ranks. As under `run`, a conftest may configure JAX before it starts."""
-        return Options(self.n, self.runtime, self.devices, for_script=True)
+        return Options(self.n, self.runtime, self.devices, late_start=True)
 
 
 def read(item: pytest.Item) -> Mark:

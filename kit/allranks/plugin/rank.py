@@ -18,7 +18,7 @@ from _pytest.nodes import Node
 
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.cluster.monitor.sigint import on_sigint
-from allranks.engine.rank import keep_variables_of
+from allranks.engine.notebook import keep_variables_of
 from allranks.plugin import exchange, rank_session
 from allranks.plugin.exchange import Address, Outcome, Phase
 from allranks.plugin.folders import SharedFolders

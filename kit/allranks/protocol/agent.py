@@ -82,6 +82,10 @@ class BreakConnections(RankOrder, frozen=True):
     """Shut gloo's sockets, so that a collective that hangs on them fails."""
 
 
+class Insist(RankOrder, frozen=True):
+    """Interrupt the cell in a way that its `except` cannot swallow."""
+
+
 class ReadVariables(RankOrder, frozen=True):
     """Write the answers to the trace, as a `Variables` entry."""
 

@@ -1,17 +1,22 @@
 """The notebook's requests to an engine, and their replies. Those about variables are in `variables`.
 
-ipyparallel pickles them, so they may hold arrays and users' own values.
+They are pickled, so they may hold arrays and users' own values.
 """
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import msgspec
 
 from allranks.protocol.message import Message
 from allranks.protocol.rank import Address
 from allranks.trace.entries import Begin, Frame
+
+if TYPE_CHECKING:
+    import numpy as np  # noqa: F401 (it is named in quotes)
+
+LINK_VARIABLE = "ALLRANKS_LINK"  # where a script's process gets its requests: the host, the port and the key
 
 Reply = TypeVar("Reply")
 
@@ -63,7 +68,7 @@ class Join(EngineRequest[str], frozen=True):
     size: int
     runtime: str
     devices: int | None
-    for_script: bool  # JAX starts only when the script comes to it
+    late_start: bool  # JAX starts only when the user's code comes to it
     gpus: tuple[int, ...]  # its share of those that it sees
     owned: bool  # started by allranks, and not attached
     key: str  # the cluster's, which travels sealed for this engine
@@ -114,25 +119,51 @@ class Delay(msgspec.Struct, frozen=True):
 class CellResult(Message, frozen=True):
     replicas: ReplicaChanges
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
-    stopped_at: tuple[Frame, ...]  # the user's frames, outermost first; none if the cell ran to its end
+    stopped_at: tuple[Frame, ...] = ()  # the user's frames, outermost first; none if the cell ran to its end
     delays: tuple[Delay, ...] | None = None  # from the rank that a seed made late
-
-
-class Module(msgspec.Struct, frozen=True):
-    """What a script is under -m."""
-
-    name: str
-    root: str  # the folder of its outermost package, or else its file
 
 
 class RunCell(EngineRequest[CellResult], frozen=True):
     begin: Begin  # the rank fills in the time
     source: str
-    argv: list[str] | None  # set for a script
-    module: Module | None
     deep: bool
     clear_caches: bool
-    seed: int | None = None  # of a script's delays
+
+
+class Script(msgspec.Struct, frozen=True):
+    """What `allranks run` runs."""
+
+    argv: list[str]  # as they follow `python`, or `python -m`
+    file: str  # as the rank's stacks will name it
+    is_module: bool = False
+    root: str = ""  # of a module: the folder of its outermost package, or else its file
+    runtime_was_given: bool = True
+
+
+class RunScript(EngineRequest[CellResult], frozen=True):
+    """The reply comes after the script's exit hooks."""
+
+    begin: Begin
+    script: Script
+    deep: bool
+    seed: int | None  # of its delays
+
+
+class EndProcess(EngineRequest[None], frozen=True):
+    """Go on with Python's exit. There is no reply."""
+
+    together: bool  # all ranks do, so they can meet in JAX's and MPI's last barriers
+
+
+class GetShard(EngineRequest["np.ndarray"], frozen=True):
+    path: str
+    index: Index
+
+
+class GetRefusedInput(EngineRequest["np.ndarray | None"], frozen=True):
+    position: int
+    index: int
+    shard: str
 
 
 class RunMagics(EngineRequest[None], frozen=True):

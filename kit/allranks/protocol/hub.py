@@ -20,6 +20,12 @@ class StartHub(Message, frozen=True):
     bind: str  # where the arbiter listens for attached engines; otherwise the launcher decides
 
 
+class StartScripts(Message, frozen=True):
+    """Under `allranks run`, after `HubReady`: start the ranks, which get their requests from this port."""
+
+    port: int
+
+
 class RanksJoined(Message, frozen=True):
     """From now on the agents notice a rank's death, so the hub stops asking the launcher."""
 
@@ -27,7 +33,7 @@ class RanksJoined(Message, frozen=True):
 class Controller(msgspec.Struct, frozen=True):
     """An ipyparallel controller, and how its engines reach this host."""
 
-    connection: dict[str, Any]  # ipyparallel's own connection info
+    connection: dict[str, Any]  # ipyparallel's own connection info; empty for a script's ranks, which have none
     bind: str  # the one address on which our servers listen
     address: str  # the address by which the ranks know this host
     coordinator: str = ""  # JAX's, as host:port, if the hub runs it

@@ -64,17 +64,6 @@ class GetLocalValues(EngineRequest[Leaves[np.ndarray]], frozen=True):
     paths: list[str]
 
 
-class GetShard(EngineRequest[np.ndarray], frozen=True):
-    path: str
-    index: Index
-
-
-class GetRefusedInput(EngineRequest[np.ndarray | None], frozen=True):
-    position: int
-    index: int
-    shard: str
-
-
 class LocalValue(msgspec.Struct, frozen=True):
     """A value that the rank holds whole."""
 

@@ -1,88 +1,31 @@
-"""Record a process's way out: its threads, exit hooks and last barriers, and the calls that end it on the spot."""
+"""The end of a recorded process, whose trace must be on disk before it goes."""
 
 from __future__ import annotations
 
-import _thread
-import atexit
-import contextlib
-import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from time import time_ns
-from typing import Any
 
-from allranks.probes import frames
-from allranks.probes.execution import outcome
-from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
+from allranks.process.ending import Ending
 from allranks.recording.link import AgentLink
 from allranks.recording.startup import Startup
-from allranks.trace.entries import (
-    HOOKS,
-    JAX_SHUTDOWN,
-    MPI_FINALIZE,
-    THREADS,
-    Death,
-    End,
-    Exit,
-    Return,
-    Stop,
-    innermost_of_user,
-)
-
-_LAUNCHES_SECONDS = 0.5
+from allranks.trace.entries import MPI_FINALIZE
 
 
-class Ending:
-    """Python ends in this order: the script, its threads, exit hooks (JAX's barrier among them), MPI_Finalize."""
+class RecordedEnding(Ending):
+    """A scheduler kills the agent as soon as its rank has gone, so the rank waits until the trace is written."""
 
     def __init__(self, tracer: Tracer, agent: AgentLink, startup: Startup) -> None:
-        self._tracer, self._recorder, self._agent, self._startup = tracer, tracer.recorder, agent, startup
-        self._pid = os.getpid()
-        self._step = ""
-        self._calls_are_over = threading.Event()
-        self._ended = threading.Event()
+        super().__init__(tracer)
+        self._agent, self._startup = agent, startup
 
-    def install(self) -> None:
-        patches = self._tracer.patches
-        atexit.register(self._after_exit_hooks)  # the first to be registered is the last to run
-        patches.on_import("jax", lambda: self._recorder.attempt("JAX", self._hook_jax))
-        patches.on_import("mpi4py.MPI", lambda: self._recorder.attempt("mpi4py", self._hook_mpi))
-        self._announce(os, "_exit", self._before_os_exit)
-        for name in ("execv", "execve"):  # all of os.exec* call these
-            self._announce(os, name, self._before_exec)
+    @property
+    def _shutdown_seconds(self) -> float | None:
+        return self._startup.shutdown_seconds
 
-    def script_returned(self, error: BaseException | None) -> None:
-        if not self._is_rank():
-            return
-        self._tracer.returned(error)
-        self._reach(THREADS)
-        atexit.register(self._reach, HOOKS)
-        # Plain Python would not wait for a launch that hangs, and an exit hook may join every thread that it can see.
-        with contextlib.suppress(RuntimeError):  # the process may have no more threads
-            _thread.start_new_thread(self._end_when_idle, ())
-
-    def _is_rank(self) -> bool:
-        return os.getpid() == self._pid
-
-    def _reach(self, step: str) -> None:
-        self._step = step
-        self._recorder.note(Exit(time_ns(), step))
-
-    def _end_when_idle(self) -> None:
-        self._calls_are_over.wait()
-        self._tracer.end()
-        self._ended.set()
-
-    def _no_more_calls(self) -> None:
-        if self._step and self._is_rank() and not self._calls_are_over.is_set():
-            self._calls_are_over.set()
-            self._ended.wait(_LAUNCHES_SECONDS)
+    def _flush(self) -> None:
+        self._agent.flush()
 
     def _after_exit_hooks(self) -> None:
-        if not self._is_rank():
-            return
         self._no_more_calls()
         if self._tracer.mpi:
             self._tracer.mpi.stop_tracing()
@@ -90,75 +33,3 @@ class Ending:
         self._reach(MPI_FINALIZE if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else "")
         self._agent.flush()
         self._agent.close()
-
-    # The last barriers
-
-    @contextlib.contextmanager
-    def _inside(self, step: str, limit: float | None = None) -> Iterator[None]:
-        self._recorder.note(Exit(time_ns(), step, frames.current(), limit))
-        self._no_more_calls()
-        yield
-        self._reach(self._step)
-
-    def _hook_jax(self) -> None:
-        def shutdown(state: Any) -> None:
-            barrier = self._inside(JAX_SHUTDOWN, self._startup.shutdown_seconds)
-            with barrier if state.client else contextlib.nullcontext():
-                original(state)
-
-        original = self._tracer.patches.wrap(distributed.distributed_state_class(), "shutdown", shutdown)
-
-    def _hook_mpi(self) -> None:
-        from allranks.probes.mpi import mpi_private  # imports NumPy, which the script must be free to configure first
-
-        def finalize() -> None:
-            with self._inside(MPI_FINALIZE):
-                original()
-
-        def announced(abort: Callable[..., object]) -> Callable[..., object]:
-            def call(comm: object, errorcode: int = 0) -> object:
-                self._before_abort(errorcode)
-                return abort(comm, errorcode)
-
-            return call
-
-        mpi, patches = sys.modules["mpi4py.MPI"], self._tracer.patches
-        original = patches.wrap(mpi, "Finalize", finalize)
-        mpi_private.replace_method(patches, mpi.Comm, "Abort", announced)
-        if self._tracer.mpi:  # exit hooks that are older than the import make MPI calls too
-            atexit.unregister(self._tracer.mpi.stop_tracing)
-
-    # Calls that do not return
-
-    def _announce(self, owner: object, name: str, before: Callable[..., None]) -> None:
-        def call(*args: Any, **kwargs: Any) -> object:
-            if self._is_rank():
-                before(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        original = self._tracer.patches.wrap(owner, name, call)
-
-    def _before_os_exit(self, status: int) -> None:
-        if status == 0:
-            self._recorder.note(Return(1, time_ns(), exit_at=innermost_of_user(frames.current())))
-            self._recorder.note(End(1, time_ns()))
-            self._agent.flush()
-        else:
-            self._before_death(f"exited with status {status}")
-
-    def _before_abort(self, code: int) -> None:
-        if self._is_rank():
-            self._before_death(f"called MPI_Abort with code {code}")
-
-    def _before_death(self, how: str) -> None:
-        """A program that ends itself while it handles an exception does so because of that exception."""
-        if error := sys.exception():
-            self._recorder.note(outcome(1, error))
-        self._recorder.note(Death(time_ns(), how, frames.current(), by_call=True))
-        self._agent.flush()
-
-    def _before_exec(self, path: Any, *_: object, **__: object) -> None:
-        if isinstance(path, int) or not (os.path.isfile(path) and os.access(path, os.X_OK)):
-            return  # os.execvp tries each folder of PATH
-        self._recorder.note(Stop(time_ns(), f"the process replaced itself with {os.fsdecode(path)}"))
-        self._agent.flush()

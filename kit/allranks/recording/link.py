@@ -6,11 +6,9 @@ import _thread
 import contextlib
 import faulthandler
 import os
-import resource
 import select
 import stat
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -23,22 +21,6 @@ from allranks.probes.recorder import Recorder
 from allranks.protocol.rank import Flush, Flushed, StartRecording
 
 _FLUSH_SECONDS = 10
-_OWN_DESCRIPTORS = 40
-
-
-@contextlib.contextmanager
-def high_descriptors() -> Iterator[None]:
-    """Give what is opened meanwhile high numbers. A program that closes them all is unlikely to reuse those."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    lowest = min(limit, 1024) - _OWN_DESCRIPTORS
-    placeholders = [os.open(os.devnull, os.O_RDONLY)]
-    while placeholders[-1] < lowest:
-        placeholders.append(os.dup(placeholders[0]))
-    try:
-        yield
-    finally:
-        for fd in placeholders:
-            os.close(fd)
 
 
 class AgentLink:

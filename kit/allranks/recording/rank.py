@@ -10,12 +10,13 @@ from pathlib import Path
 from allranks.probes.execution import execute
 from allranks.probes.shadowing import standard_library
 from allranks.probes.tracer import Tracer
+from allranks.process.descriptors import high_descriptors
+from allranks.process.program import prepare, raise_as_python_would
 from allranks.protocol.rank import StartRecording
-from allranks.recording.ending import Ending
+from allranks.recording.ending import RecordedEnding
 from allranks.recording.keeper import fork_under_keeper
 from allranks.recording.launcher import find_launcher, launch_id, new_run_name
-from allranks.recording.link import AgentLink, high_descriptors
-from allranks.recording.program import prepare, raise_as_python_would
+from allranks.recording.link import AgentLink
 from allranks.recording.startup import Startup
 from allranks.trace.entries import Begin, Problem
 
@@ -51,7 +52,7 @@ class _Recording:
         self._tracer = Tracer()
         self._agent = AgentLink(self._tracer.recorder, options)
         self._startup = Startup(self._tracer, launcher, launch, self._before_joining)
-        self.ending = Ending(self._tracer, self._agent, self._startup)
+        self.ending = RecordedEnding(self._tracer, self._agent, self._startup)
         self._is_fork = False
 
     def begin(self, entry: Begin, deep: bool) -> None:

@@ -21,8 +21,8 @@ from allranks.log import tolerate
 from allranks.probes import frames
 from allranks.probes.jax.private import distributed
 from allranks.probes.tracer import Tracer
+from allranks.process.mpi_libraries import MpiLibraries
 from allranks.recording.launcher import new_run_name
-from allranks.recording.mpi_libraries import MpiLibraries
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
 
 _RUN_KEY = "allranks/run"
@@ -38,7 +38,7 @@ class Startup:
         self._launcher, self._launch, self._on_join = launcher, launch, on_join
         self._pid = os.getpid()
         self._joins: dict[str, Join] = {}  # by call, since JAX may start MPI inside its own
-        self._libraries = MpiLibraries(tracer, self._on_library_start)
+        self._libraries = MpiLibraries(tracer, self._on_library_start, cancellable=False)
         self.shutdown_seconds: float | None = None
 
     def install(self) -> None:

@@ -114,6 +114,8 @@ def rank_cell(rank: int, seen: RankFiles, rings: list[Contents], number: int, pa
     if is_recorded:
         joins = list(filter(in_time, seen.all(entries.Join)))
         recorded.add_lifecycle(found, joins, latest(entries.Exit), latest(entries.Stop))
+    elif begin and begin.is_script:
+        recorded.add_lifecycle(found, [], None if found.ended else latest(entries.Exit), latest(entries.Stop))
     return found
 
 

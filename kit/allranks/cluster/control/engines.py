@@ -12,7 +12,7 @@ from allranks.log import tolerate
 from allranks.protocol.engine import EngineRequest, Failure, Reply
 
 # Sent as text, so that the notebook need not import what runs in a rank.
-_HANDLE = "__import__('importlib').import_module('allranks.engine.rank').handle(request)"
+_HANDLE = "__import__('importlib').import_module('allranks.engine.notebook').handle(request)"
 # This must work whichever allranks an engine has, if any, so it is no message.
 _VERSION = """(
     'no allranks' if not (find := __import__('importlib.util').util.find_spec)('allranks')
@@ -61,7 +61,7 @@ class Engines:
             view.history.clear()
             sent = view.apply_async(eval, expression, names)
         reply: Future[Any] = Future()
-        sent.add_done_callback(lambda _: _resolve(reply, sent))
+        sent.add_done_callback(lambda _: resolve(reply, _result_of(sent)))
         return reply
 
     def close(self) -> None:
@@ -69,12 +69,16 @@ class Engines:
             self._client.close(linger=0)
 
 
-def _resolve(reply: Future[Any], sent: Future[Any]) -> None:
+def _result_of(sent: Future[Any]) -> object:
     try:
-        result = sent.result()
+        return sent.result()
     except Exception as error:  # ipyparallel's own: the engine has gone, or could not unpickle the request
         name, text = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
-        result = Failure(f"{name}: {text}")
+        return Failure(f"{name}: {text}")
+
+
+def resolve(reply: Future[Any], result: object) -> None:
+    """Complete a request's future with what the rank has sent."""
     if isinstance(result, Failure):
         reply.set_exception(AllranksError(result.text))
     else:

@@ -17,6 +17,7 @@ from allranks.cluster.control.agents import Agents
 from allranks.cluster.control.attach import find_controller
 from allranks.cluster.control.engines import Engines
 from allranks.cluster.control.gpus import share_out
+from allranks.cluster.control.processes import Processes
 from allranks.cluster.launch.hub_handle import HubHandle
 from allranks.cluster.launch.options import Options
 from allranks.cluster.output.router import OutputRouter
@@ -81,7 +82,8 @@ class Ranks:
             attached = find_controller(self.options.attach)
         self.hub = HubHandle(self.options, attached.bind if attached else "")
         self._cleanup.callback(self.hub.stop)
-        import ipyparallel  # noqa: F401 (slow, so it loads while the hub starts)
+        if not self.options.for_script:
+            import ipyparallel  # noqa: F401 (slow, so it loads while the hub starts)
 
         ready = self.hub.wait_until_ready()
         controller = attached or ready.controller
@@ -89,7 +91,12 @@ class Ranks:
         return controller, ready.arbiter_port
 
     def _connect_engines(self, controller: Controller, progress: Progress) -> None:
-        self._engines = Engines(controller.connection)
+        self._engines: Engines | Processes
+        if self.options.for_script:
+            self._engines = Processes(controller.bind, self.hub.key)
+            self.hub.start_scripts(self._engines.server.port)
+        else:
+            self._engines = Engines(controller.connection)
         self._cleanup.callback(self._engines.close)
         while self.options.attach is None and len(self._engines.ids) < self.options.n:
             progress(f"{len(self._engines.ids)} of {self.options.n} engines are up")
@@ -138,7 +145,7 @@ class Ranks:
                 size=self.size,
                 runtime=options.runtime,
                 devices=options.devices,
-                for_script=options.for_script,
+                late_start=options.late_start,
                 gpus=gpus,
                 owned=options.attach is None,
                 key=seal(self.hub.key, self.surveys[rank].public_key),

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import threading
 import traceback
+from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
@@ -27,7 +28,8 @@ from allranks.engine.coordinator import Coordinator
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.log import logger, tolerate
-from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub
+from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
+from allranks.protocol.message import Message
 from allranks.protocol.version import VERSION, require_same
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -43,6 +45,7 @@ class Hub:
         self._launch: Launch | None = None
         self._coordinator: Coordinator | None = None
         self._ranks_joined = threading.Event()
+        self._scripts_port: Future[int] = Future()
         self._ending = threading.Lock()
 
     def run(self) -> None:
@@ -89,10 +92,13 @@ class Hub:
         if options.runtime == "jax":
             address, variables = f"{launch.bind}:{port}", os.environ | options.env
             self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
-        await launch.start_controller()
-        await launch.start_engines()
+        connection = {}
+        if not options.for_script:
+            await launch.start_controller()
+            await launch.start_engines()
+            connection = await launch.connection()
         controller = Controller(
-            connection=await launch.connection(),
+            connection=connection,
             bind=launch.bind,
             address=launch.address,
             coordinator=f"{launch.address}:{port}",
@@ -100,6 +106,8 @@ class Hub:
             has_our_certificate=bool(self._coordinator and self._coordinator.has_our_certificate),
         )
         self._send(HubReady(Arbiter(launch.bind, self._start.key).port, controller))
+        if options.for_script:
+            await launch.start_scripts(await asyncio.wrap_future(self._scripts_port), self._start.key)
         while not self._ranks_joined.is_set():
             output = launch.failure()
             if output is not None:
@@ -109,8 +117,11 @@ class Hub:
     def _wait_for_the_notebook(self) -> None:
         with contextlib.suppress(*CLOSED):
             while True:
-                self._notebook.receive(RanksJoined)
-                self._ranks_joined.set()
+                match self._notebook.receive(Message):
+                    case StartScripts(port):
+                        self._scripts_port.set_result(port)
+                    case RanksJoined():
+                        self._ranks_joined.set()
         self._end()
 
     def _end(self) -> None:

@@ -19,7 +19,7 @@ from allranks.channel import CLOSED, Channel
 from allranks.cluster.launch.options import Options
 from allranks.errors import AllranksError
 from allranks.log import tolerate
-from allranks.protocol.hub import HubFailed, HubReady, HubReply, RanksJoined, StartHub
+from allranks.protocol.hub import HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
 from allranks.protocol.message import Message
 from allranks.protocol.version import VERSION
 
@@ -62,6 +62,9 @@ class HubHandle:
         """Raises the hub's error, if it has failed or ended."""
         if self._failure:
             raise AllranksError(self._failure)
+
+    def start_scripts(self, port: int) -> None:
+        self._send(StartScripts(port))
 
     def ranks_joined(self) -> None:
         self._send(RanksJoined())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import logging
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,9 @@ from allranks.cluster.launch import addresses
 from allranks.cluster.launch.launchers import Ssh, launcher_for
 from allranks.cluster.launch.options import Options
 from allranks.cluster.launch.site import configuration
+from allranks.engine import script_main
 from allranks.log import tolerate
+from allranks.protocol.engine import LINK_VARIABLE
 
 _STOP_SECONDS = 5.0
 
@@ -93,6 +96,17 @@ class Launch:
         if self.bind != LOOPBACK or self._launcher.leaves_this_host:  # other hosts may not see our files
             connection = await self.connection("engine") | {"interface": f"tcp://{self.address}"}
             environment["IPP_CONNECTION_INFO"] = json.dumps(connection)
+        await self._start(environment)
+
+    async def start_scripts(self, port: int, key: str) -> None:
+        """Start plain processes in place of engines. They connect to the given port, and need no controller."""
+        engines = self._launcher.engines
+        engines.engine_cmd, engines.engine_args = [sys.executable, script_main.__file__], []
+        (self._scratch / "log").mkdir()  # a controller would have made it
+        await self._start(self._environment() | {LINK_VARIABLE: f"{self.address} {port} {key}"})
+
+    async def _start(self, environment: dict[str, str]) -> None:
+        engines = self._launcher.engines
         engines.environment = environment | engines.environment | self._options.env
         started = self._launcher.start()
         if inspect.isawaitable(started):
@@ -126,6 +140,6 @@ class Launch:
         options = self._options
         ours = {"JAX_NUM_CPU_DEVICES": str(options.devices)} if options.devices not in (None, 1) else {}
         # A script, or a cell under MPI, may still set JAX's variables before it imports JAX.
-        if options.runtime == "jax" and not options.for_script:
+        if options.runtime == "jax" and not (options.late_start or options.for_script):
             ours["ALLRANKS_PRELOAD"] = "1"
         return ours | self._launcher.environment(on_loopback=self.bind == LOOPBACK)

@@ -26,12 +26,13 @@ class Options(Message, frozen=True):
     profile: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     attach: str | None = None  # a profile or connection file of engines that already run
-    for_script: bool = False  # JAX is then neither imported nor started before the script does so
+    late_start: bool = False  # JAX is neither imported nor started before the user's code does so
+    for_script: bool = False  # the ranks are plain Python processes, which run one script and end
 
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or not 1 <= self.n <= MAX_LIVE_RANKS:
             raise AllranksError(f"The number of ranks must be from 1 to {MAX_LIVE_RANKS}, not {self.n!r}.")
-        left_open = self.for_script and self.devices is None
+        left_open = (self.late_start or self.for_script) and self.devices is None
         if not left_open and (not isinstance(self.devices, int) or self.devices < 1):
             raise AllranksError(f"The number of devices per rank must be 1 or more, not {self.devices!r}.")
         if self.runtime not in RUNTIMES:

@@ -12,7 +12,7 @@ from allranks.cluster.monitor.stale_traffic import Stale
 from allranks.diagnosis.evidence import Evidence
 from allranks.errors import AllranksError
 from allranks.protocol import engine
-from allranks.protocol.agent import BreakConnections, Order, Sync
+from allranks.protocol.agent import BreakConnections, Insist, Order, Sync
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind, State
 from allranks.views.text import counted
@@ -79,6 +79,7 @@ def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
     deadline = time.monotonic() + (35 if may_await_gloo else 5)
     while True:
         ranks.agents.order(ranks.everyone, order)
+        ranks.agents.order(_in_host_code(ranks, cells), Insist(), seconds=0)
         wait(ranks.running.values(), timeout=0.3)
         ranks.agents.order(ranks.everyone, Sync())
         if not (stuck := stuck_ranks(ranks, cells)):
@@ -89,6 +90,18 @@ def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
                 f"a host callback, native code or a call that its peers entered differently. {_RESTART}"
             )
         time.sleep(0.1)
+
+
+def _in_host_code(ranks: Ranks, cells: list[int]) -> set[int]:
+    """The ranks that still run a stopped cell, outside any call. They have caught their Interrupt, and gone on."""
+    running = set()
+    for evidence in _evidence(ranks, cells[-1:]):
+        for rank, seen in evidence.cell.ranks.items():
+            has_failed_call = (seen.events["state"] == State.FAILED).any()  # that rank is on its way out
+            is_in_call = any(call.state != State.REFUSED for call in evidence.graph.activities[rank].calls)
+            if not (seen.returned or is_in_call or has_failed_call):
+                running.add(rank)
+    return running
 
 
 def _answer_hung_calls(ranks: Ranks, cell: int) -> None:

@@ -19,6 +19,7 @@ from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.holds import to_let_through
+from allranks.diagnosis.lifecycle import is_exiting
 from allranks.diagnosis.verdict import diagnose
 from allranks.diagnosis.waits import Wait
 from allranks.protocol.agent import (
@@ -182,9 +183,10 @@ class Supervisor:
         return self._notice_text(verdict) if max(waited, stalled or 0) >= NOTICE_SECONDS else ""
 
     def _has_lingerers(self, verdict: Verdict) -> bool:
-        """Whether some ranks have ended their code, and others are still in theirs."""
-        has_returned = {seen.returned is not None for seen in verdict.evidence.cell.ranks.values()}
-        return len(has_returned) > 1
+        """Whether some ranks have ended their code, while others are still in theirs, or in their exit."""
+        ranks = verdict.evidence.cell.ranks.values()
+        has_returned = {seen.returned is not None for seen in ranks}
+        return len(has_returned) > 1 or any(map(is_exiting, ranks))
 
     def _notice_text(self, verdict: Verdict) -> str:
         return notice_text(verdict, "`%ranks recover`" if isinstance(self._screen, Background) else "Interrupt")

@@ -8,7 +8,7 @@ from allranks.arrays import gaps
 from allranks.cluster.control.ranks import Ranks
 from allranks.diagnosis.causes import inputs
 from allranks.diagnosis.evidence import Evidence
-from allranks.protocol.variables import GetRefusedInput
+from allranks.protocol.engine import GetRefusedInput
 from allranks.trace.entries import Found, Values
 
 _SECONDS = 20

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from allranks.arrays import gaps
 from allranks.arrays.rounding import is_rounding
 from allranks.cluster.control.ranks import Ranks
-from allranks.protocol.engine import ReplicaChanges, ShardKey
-from allranks.protocol.variables import GetShard
+from allranks.protocol.engine import GetShard, ReplicaChanges, ShardKey
 from allranks.source.progress import root_name
 from allranks.source.structure import parse
 from allranks.trace.entries import Found, Frame, Problem, Values

@@ -1,4 +1,4 @@
-"""`blocked` at the end of a recorded job: a process does not exit.
+"""`blocked` at the end of a script: a process does not exit.
 
 One rank often works on alone after the others are done, and that harms nobody. So a long wait at exit is a finding only
 if the rank looks stuck, or if the wait has ended the job.
@@ -44,6 +44,8 @@ def endless_exits(evidence: Evidence) -> Iterator[Fault]:
     """Nobody waits for these, but the job cannot end."""
     ranks = evidence.cell.ranks
     running = [rank for rank, seen in ranks.items() if not (seen.death or seen.exited)]
+    if not evidence.cell.recorded:  # under `run`, a rank that has ended only waits for the verdict
+        running = [rank for rank in running if not ranks[rank].ended]
     if running and all(is_exiting(ranks[rank]) and waits_on_locks(ranks[rank]) for rank in running):
         waited = min(_seconds_quiet(ranks[rank]) for rank in running)
         yield Fault(culprits=tuple(running), site=_line(ranks[running[0]]), waited=waited)

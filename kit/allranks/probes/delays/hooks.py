@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from allranks.probes.delays import files
 from allranks.probes.delays.delays import Delays
-from allranks.probes.delays.schedule import late_rank
+from allranks.probes.delays.schedule import Moment, late_rank
 from allranks.probes.tracer import Tracer
 
 
-def install(tracer: Tracer, seed: int) -> Delays | None:
+def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
     """Call it just before the script. Returns None, and changes nothing, on all ranks but the late one."""
     recorder, patches = tracer.recorder, tracer.patches
     assert recorder.identity
@@ -21,13 +21,23 @@ def install(tracer: Tracer, seed: int) -> Delays | None:
             from allranks.probes.delays import jax_calls
 
             jax_calls.install(delays, patches, tracer.launches)
-            if not tracer.mpi:
+            if runtime == "jax":
                 jax_calls.hook_start(delays, patches)
 
-    patches.on_import("jax", hook_jax)
-    if tracer.mpi:
-        from allranks.probes.delays.mpi_calls import MpiDelays
+    def hook_mpi() -> None:
+        if tracer.mpi:
+            from allranks.probes.delays.mpi_calls import MpiDelays
 
-        MpiDelays(delays, recorder).install(patches, tracer.mpi)
+            MpiDelays(delays, recorder).install(patches, tracer.mpi)
+            delays.communicated()
+            start_late(delays)
+
+    patches.on_import("jax", hook_jax)
+    patches.on_import("mpi4py.MPI", hook_mpi)
     files.install(delays, patches)
     return delays
+
+
+def start_late(delays: Delays) -> None:
+    """Under MPI this comes after its start, at which all ranks meet."""
+    delays.at(Moment.START, ())

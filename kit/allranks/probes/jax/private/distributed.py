@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,6 +27,13 @@ def process() -> tuple[int, int] | None:
 def distributed_state_class() -> Any:
     """Its `initialize` and `shutdown` do the work of the functions in jax.distributed."""
     return jax_module("distributed").State
+
+
+def take_exit_hook() -> Callable[[], None]:
+    """Keep JAX from dropping its backends and shutting down at exit. Returns the function that does so."""
+    hook: Callable[[], None] = jax_module("api").clean_up
+    atexit.unregister(hook)
+    return hook
 
 
 def before_connecting(patches: Patches, action: Callable[[str, int, int], None]) -> None:

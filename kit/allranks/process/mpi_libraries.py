@@ -1,4 +1,4 @@
-"""Load the shim when a recorded program first comes near MPI: with mpi4py, or with a C library ahead of that."""
+"""Load the shim when a program first comes near MPI: with mpi4py, or with a C library ahead of that."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class MpiLibraries:
     """`on_start` hears when a library starts MPI: a size of 0 before, and then the rank and size."""
 
-    def __init__(self, tracer: Tracer, on_start: Callable[[int, int], None], *, cancellable: bool = False) -> None:
+    def __init__(self, tracer: Tracer, on_start: Callable[[int, int], None], *, cancellable: bool) -> None:
         self._tracer, self._on_start, self._cancellable = tracer, on_start, cancellable
         self._pid = os.getpid()
         self._is_loading = False  # then the libraries that are loaded are our own

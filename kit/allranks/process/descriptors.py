@@ -1,0 +1,25 @@
+"""Keep our own files out of a program's way."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+from collections.abc import Iterator
+
+_OWN_DESCRIPTORS = 40
+
+
+@contextlib.contextmanager
+def high_descriptors() -> Iterator[None]:
+    """Give what is opened meanwhile high numbers. A program that closes them all is unlikely to reuse those."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    lowest = min(limit, 1024) - _OWN_DESCRIPTORS
+    placeholders = [os.open(os.devnull, os.O_RDONLY)]
+    while placeholders[-1] < lowest:
+        placeholders.append(os.dup(placeholders[0]))
+    try:
+        yield
+    finally:
+        for fd in placeholders:
+            os.close(fd)
