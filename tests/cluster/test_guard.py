@@ -99,9 +99,8 @@ def test_a_rank_that_outlasts_its_peers_is_named_in_the_notice_and_at_an_interru
     ranks = pool.get(3)
     ranks.submit("x.sum()\nif rank == 1:\n    time.sleep(600)")
     look, number = ranks.session.look, ranks.session.number
-    report = interrupt_when(
-        ranks, lambda: re.search(r"rank 1 has not ended yet \(.*sleep", notice_text(look(number)[1]))
-    )
+    notice = r"rank 1 has not ended yet \(.*sleep"
+    report = interrupt_when(ranks, lambda: re.search(notice, notice_text(look(number)[1])))
     assert report.summary.startswith("interrupted")
     assert re.fullmatch(r"Rank 1 was still at cell\[\d+\]:3  time.sleep\(600\)", report.notes[0])
     assert report.notes[1] == "Ranks 0,2 had ended."
