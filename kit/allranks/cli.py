@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from allranks.destinations import check_destinations, check_folder, say, text_stream, write_files
-from allranks.errors import AllranksError
+from allranks.errors import AllranksError, without_magics
 from allranks.log import be_verbose
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             be_verbose()
         return int(arguments.action(arguments))
     except AllranksError as error:
-        print(f"allranks: {error}", file=sys.stderr)
+        print(f"allranks: {without_magics(str(error))}", file=sys.stderr)
         return WRONG_CALL
     except KeyboardInterrupt:
         if command == "record":  # the script must end as it would without us

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from allranks.report import Report
+
+_WITH_MAGIC = re.compile(r"(?<=[.!?]) (?:Run |See |In a notebook, )?`%ranks [^`]*`[^.\n]*\.")
+
+
+def without_magics(text: str) -> str:
+    """For one who has no notebook: without those further sentences that only recommend a magic."""
+    return _WITH_MAGIC.sub("", text)
 
 
 class AllranksError(Exception):

@@ -94,6 +94,8 @@ def test_a_refused_launch_communicated_nothing_and_a_saved_trace_says_the_same(r
 
 RECOMPILES = {
     "shape": ("for n in range(6): f(np.ones(n, 'f'))", "6 times at", "argument tokens was f32[4] and is now f32[5]"),
+    "ragged": ("g = jax.jit(lambda x, t: x.sum() + t.mean())\nfor n in range(1, 7): g(x, np.ones(n))", "6 times"),
+    "padded, but ever longer": ("for n in range(17): f(np.ones(8 * n))", "17 times"),
     "dtype": ("for t in 'bBhHi': f(np.ones(1, t))", "argument tokens was u16[1] and is now s32[1]"),
     "static": ("for n in range(5): f(1.0, n=n)", "static argument n was 3 and is now 4"),
     "static object": ("for _ in range(5): f(1.0, n=Options())", "static argument n was not equal to the last"),
@@ -119,6 +121,18 @@ def test_a_function_that_is_compiled_again_and_again_gets_one_note(ranks, way):
     source, *phrases = RECOMPILES[way]
     [note] = ranks.healthy(STEP + source).notes
     assert [phrase for phrase in phrases if phrase not in note] == [], note
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for n in (16, 32, 48, 64, 128, 256): f(np.ones((3, n)))",
+        "mean = jax.jit(lambda x, t: x.sum() + t.mean())\nfor n in [3, 5, 7, 10, 15, 25] * 3: mean(x, np.ones(n))",
+    ],
+    ids=["padded lengths", "lengths that come again"],
+)
+def test_length_buckets_get_no_note(ranks, source):
+    assert ranks.healthy(STEP + source).notes == []
 
 
 def test_a_few_compilations_and_those_of_jaxs_own_functions_get_no_note(ranks):

@@ -1,6 +1,7 @@
 """Features of JAX that change how programs are launched, compiled or waited for."""
 
 from allranks.trace.records import Kind, State
+from tests.ranks import JAX_VERSION
 
 # As JAX does while it profiles for PGLE, which needs GPUs.
 BARRIER_IN_EACH_LAUNCH = """
@@ -23,3 +24,35 @@ def test_a_launch_inside_another_does_not_fail_the_outer_one(pool):
     ranks.healthy("with mock.patch.object(jax._src.profiler.PGLEProfiler, 'trace', profile):\n    step(x)")
     for seen in ranks.session.ranks.agents.cell(ranks.session.number).ranks.values():
         assert seen.events["state"][seen.events["kind"] == Kind.COLLECTIVE].tolist() == [State.DONE] * 2
+
+
+def test_live_devices_gives_the_devices_and_is_a_barrier(pool):
+    ranks = pool.get(2)
+    ask = "client.get_live_nodes([0, 1])" if JAX_VERSION < [0, 10] else "with live_devices(jax.devices()) as live: pass"
+    ranks.healthy(f"from jax.experimental.multihost_utils import live_devices\n{ask}")
+    report = ranks.run(f"if rank == 1:\n    {ask}")
+    assert (report.cause, report.culprits, report.site.line) == ("absent", [1], 2)
+    assert "live_devices" in str(report)
+    ranks.healthy("assert sorted(client.get_live_nodes([0, 1])) == [0, 1]")
+    report = ranks.run(f"if rank == 1:\n    time.sleep(600)\n{ask}", timeout=1)
+    assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 2)
+
+
+def test_one_cache_folder_on_cpus_is_not_blamed_for_being_several_and_the_advice_works(pool, tmp_path):
+    ranks = pool.get(2)
+    twice = "for _ in range(2):\n    float(step(x))\n    jax.clear_caches()"
+    ranks.healthy(f"""
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+reset_cache()
+step = jax.jit(lambda x: (x * 7).sum())
+""")
+    try:
+        report = ranks.run(twice)
+        if JAX_VERSION >= [0, 12]:
+            assert (report.cause, "JAX_ENABLE_COMPILATION_CACHE=false" in str(report)) == ("program", True)
+        assert "one jax_compilation_cache_dir" not in str(report)
+        ranks.healthy(f"jax.config.update('jax_enable_compilation_cache', False)\nreset_cache()\n{twice}")
+    finally:
+        pool.close()

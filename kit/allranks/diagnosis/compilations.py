@@ -65,10 +65,16 @@ class Compilations:
             return
         lone: dict[tuple[Frame | None, frozenset[int]], Call] = {}
         for call in self._first_of_each_program():
-            if missing := self.missing(call.group.members, call.signature).intersection(cell.ranks):
+            missing = self.missing(call.group.members, call.signature).intersection(cell.ranks)
+            if missing and not self._is_up_to_the_cpu(call):
                 lone.setdefault((call.frame, missing), call)
         for (_, missing), call in list(lone.items())[:MOST_NOTES]:
             yield self._note(call, missing)
+
+    def _is_up_to_the_cpu(self, call: Call) -> bool:
+        """On CPUs only rank 0 ever hits the persistent cache, whatever its folder. That says nothing about GPUs."""
+        on_cpu = self._cell.ranks[call.rank].settings.get("backend") == "cpu" and not call.flags & Flag.SHARED
+        return on_cpu and self.missing(call.group.members, call.signature) <= self.cached(call)
 
     def _first_of_each_program(self) -> Iterator[Call]:
         """Of this cell's compilations that reached XLA. All ranks have much the same ones."""

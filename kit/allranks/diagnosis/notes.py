@@ -16,6 +16,7 @@ from allranks.diagnosis.lifecycle import meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
+from allranks.errors import without_magics
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Death, Found, Frame, at_line
 from allranks.trace.ranges import alike, label, subject
@@ -28,7 +29,7 @@ STRAGGLER_SECONDS = 2.0
 def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     cell = evidence.cell
     yield from cell.gaps
-    yield from cell.problems
+    yield from cell.problems if cell.in_notebook else map(without_magics, cell.problems)
     yield from comms.unseen_calls(cell)
     if cell.no_values:
         yield "Values were not compared between ranks, because of --no-values."

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame, at_line
 from allranks.trace.ranges import label
-from allranks.trace.records import Kind
+from allranks.trace.records import Flag, Kind
+from allranks.trace.shapes import arrays_in
+from allranks.trace.tables import bare_name
 
-MANY = 5  # compilations of one function in a cell; a last short batch or a few buckets make fewer
+MANY = 5  # compilations of one function in a cell; a last short batch makes fewer
+_MOST_BUCKETS = 16
+_PADDED_TO = 4  # lengths that are all multiples of this much, or more, were chosen and did not just occur
 _CONTROL_FLOW = ("scan", "while", "cond")  # JAX's own, but outside jit they compile the user's body
 
 
@@ -25,7 +33,7 @@ def notes(cell: Cell) -> Iterator[str]:
     repeated: dict[_Function, dict[int, list[Call]]] = defaultdict(dict)
     for rank, seen in cell.ranks.items():
         for function, compiles in _compiles(cell, seen).items():
-            if len(compiles) >= MANY:
+            if len(compiles) >= MANY and not _are_buckets(cell, compiles):
                 repeated[function][rank] = compiles
     longest = {function: max(by_rank.values(), key=len) for function, by_rank in repeated.items()}
     for function in sorted(longest, key=lambda function: -len(longest[function]))[:MOST_NOTES]:
@@ -51,6 +59,35 @@ def _compiles(cell: Cell, seen: RankCell) -> dict[_Function, list[Call]]:
     return found
 
 
+def _are_buckets(cell: Cell, compiles: list[Call]) -> bool:
+    """Whether the program keeps to a small set of arguments, as the note would advise."""
+    reasons = [call.operation.reason for call in compiles[1:]]
+    if len(compiles) > _MOST_BUCKETS or not all(" and is now " in reason for reason in reasons):
+        return False
+    paddings = [_padding(reason) for reason in reasons]
+    is_padded = all(paddings) and math.gcd(*paddings) >= _PADDED_TO
+    return is_padded or _has_settled(cell, compiles)
+
+
+def _padding(reason: str) -> int:
+    """The greatest number that divides all dimensions that changed. 0 if none did."""
+    lengths: list[int] = []
+    for old, new in re.findall(r" was (\S+) and is now (\S+)", reason):
+        for (_, before), (_, after) in zip(arrays_in(old), arrays_in(new)):
+            lengths += [length for pair in zip(before, after) if pair[0] != pair[1] for length in pair]
+    return math.gcd(*lengths)
+
+
+def _has_settled(cell: Cell, compiles: list[Call]) -> bool:
+    """Whether most launches came after the last compilation. Only programs that communicate leave such records."""
+    last = compiles[-1]
+    name = bare_name(last.operation.name)
+    keys = [key for key, operation in cell.tables.operations.items() if bare_name(operation.name) == name]
+    events = cell.ranks[last.rank].events
+    starts = events["start"][np.isin(events["operation"], keys) & (events["flags"] & Flag.LAUNCH > 0)]
+    return 2 * np.count_nonzero(starts > last.start) > len(starts)
+
+
 def _explanation(compiles: list[Call]) -> str:
     """The latest example of the most frequent reason, and its remedy."""
     causes = ["new" if call.operation.is_new else call.operation.reason.partition(" was ")[0] for call in compiles]
@@ -68,7 +105,10 @@ def _explanation(compiles: list[Call]) -> str:
         return f"{where}, though its arguments look the same. JAX_EXPLAIN_CACHE_MISSES=1 makes JAX say why."
     if reason.startswith("static"):
         return f"{where}: {reason}. Each new static value is compiled anew: keep to a few, or make it an ordinary one."
-    return f"{where}: {reason}. Each new shape, dtype or sharding is compiled anew: keep to a few, as by padding."
+    return (
+        f"{where}: {reason}. Each new shape, dtype or sharding is compiled anew. "
+        "If new ones keep coming, keep to a fixed set, as by padding."
+    )
 
 
 def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:

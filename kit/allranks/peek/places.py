@@ -39,8 +39,8 @@ _AWAITING = re.compile(
     r"|apply_primitive)|api\.py:(block_until_ready|try_to_block)|stages\.py:__call__|pjit\.py:_pjit_call_impl\w*)$"
 )
 _IN_A_PROGRAM = re.compile(r"BlockUntilReady|LoadedExecutable::Execute|PjitFunction::Call|jax::PyArray::|Await")
-_COORDINATING = re.compile(r"Coordination\w+::\w*(Barrier|KeyValue)")
-_CLIENT_METHODS = {"wait_at_barrier", "blocking_key_value_get", "blocking_key_value_get_bytes"}
+_COORDINATING = re.compile(r"Coordination\w+::\w*(Barrier|KeyValue|GetAliveTasks)")
+_CLIENT_METHODS = {"wait_at_barrier", "get_live_nodes", "blocking_key_value_get", "blocking_key_value_get_bytes"}
 
 IN_MPI_FINALIZE = Place(Doing.EXITING, "has ended, and is in MPI_Finalize")
 

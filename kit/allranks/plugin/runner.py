@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from allranks.cluster.launch.options import Options
-from allranks.errors import AllranksError
+from allranks.errors import AllranksError, without_magics
 from allranks.plugin import endings, mark, wording
 from allranks.plugin.endings import Ending
 from allranks.plugin.exchange import Phase
@@ -112,7 +112,8 @@ class Runner:
             result = self._ranks.run(phase, item, following, self._mark.timeout)
         except AllranksError as error:
             self._kill_ranks()
-            raise pytest.fail.Exception(f"The ranks could not run this test. {error}", pytrace=False) from None
+            message = without_magics(f"The ranks could not run this test. {error}")
+            raise pytest.fail.Exception(message, pytrace=False) from None
         except KeyboardInterrupt as interrupt:
             self._interrupted = f"{item.nodeid}: {interrupt}"
             self._stop_ranks(item.session, quietly=True)
@@ -145,7 +146,7 @@ class Runner:
             self._kill_ranks()
             if not isinstance(error, AllranksError):
                 raise
-            message = f"The ranks could not start. {error}"
+            message = without_magics(f"The ranks could not start. {error}")
             self._cannot_start.append((options, message))
             raise AllranksError(message) from None
 

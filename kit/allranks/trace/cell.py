@@ -120,6 +120,11 @@ class Cell:
     def from_log(self) -> bool:
         return self.cut == "log"
 
+    @property
+    def in_notebook(self) -> bool:
+        """Whether its user thinks in cells, and has magics. The phases of a marked test are named in angle brackets."""
+        return not (self.is_whole_program or self.cut in ("log", "peek") or self.name.startswith("<"))
+
     @functools.cached_property
     def untraced(self) -> frozenset[int]:
         """Ranks of which the trace cannot say how far they got."""

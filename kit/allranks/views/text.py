@@ -161,7 +161,8 @@ def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
         for ranks, frame in in_host_code(verdict.evidence):
             lines.append(f"{subject(ranks, 'has', 'have')} not ended yet{_where(frame)}")
     lines += so_far(verdict)
-    return printable("\n".join([*lines, f"Still waiting. {way_out} ends the cell with the verdict so far."]))
+    what = "cell" if verdict.evidence.cell.in_notebook else "run"
+    return printable("\n".join([*lines, f"Still waiting. {way_out} ends the {what} with the verdict so far."]))
 
 
 def so_far(verdict: Verdict) -> list[str]:

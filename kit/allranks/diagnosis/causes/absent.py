@@ -155,11 +155,12 @@ def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
         Kind.KEY: ("wait", "for a key", "set"),
     }[fault.calls[waiters[0]].kind]
     peers = subject(fault.others, f"never {answer}s", f"never {answer}")
+    when = ", in the same cell" if evidence.cell.in_notebook else ""
     return Explanation(
         summary=f"{subject(waiters, f'{verb}s', verb)} {noun} that {peers}",
         sides=[*sides_of(fault.calls), *_sides_without(evidence, fault)],
         details=["The trace does not decide whether this call is one too many, or its answer is missing."],
-        advice="Each call needs its answer on the other rank, in the same cell. Compare the loops on both sides: they "
+        advice=f"Each call needs its answer on the other rank{when}. Compare the loops on both sides: they "
         "must end in the same pass, so decide when to stop on a value that all ranks share.",
     )
 

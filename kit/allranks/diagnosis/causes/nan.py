@@ -83,11 +83,14 @@ def explain(evidence: Evidence, fault: NanFault | MessageFault) -> Explanation:
     if entry.argument:
         sides = [Side(ranks, f"{entry.argument}: {entry.operands[0]}", entry.function, line)]
         summary = f"{entry.argument} brings {a_nan} into {entry.function}, {on}"
-        details.append("In a notebook, `%ranks pull nan_inputs[0]` gives it.")
+        if evidence.cell.in_notebook:
+            details.append("In a notebook, `%ranks pull nan_inputs[0]` gives it.")
         return Explanation(summary, sides, details, _LEFTOVER if entry.is_leftover else _ARGUMENT)
     if not entry.operation:
         sides = [Side(ranks, f"{entry.kind} in the results", entry.function, line)]
-        details = [_why_unknown(entry), _PULL.format(what="the launch")]
+        details = [_why_unknown(entry)]
+        if evidence.cell.in_notebook:
+            details.append(_PULL.format(what="the launch"))
         return Explanation(f"{launch} gives {a_nan}, from an unknown operation", sides, details, _UNKNOWN)
     operation = entry.operation
     if entry.within not in ("", entry.operation):
@@ -96,7 +99,7 @@ def explain(evidence: Evidence, fault: NanFault | MessageFault) -> Explanation:
     details += nan_messages.sent_on(evidence.cell, ranks)
     if entry.passes:
         details.insert(0, f"It arose in {', '.join(entry.passes)}.")
-    if entry.operands:
+    if entry.operands and evidence.cell.in_notebook:
         details.append(_PULL.format(what=entry.operation))
     if entry.obstacle:
         details.append(f"The replay could not enter it, so neither operation nor rank is known: {entry.obstacle}.")
@@ -109,7 +112,7 @@ def explain(evidence: Evidence, fault: NanFault | MessageFault) -> Explanation:
 
 def _why_unknown(entry: Nan) -> str:
     if entry.state == Nan.REPLAYING:
-        return "The cell was stopped during the replay. Run it again with a longer --timeout, and let it finish."
+        return "The replay was cut short. Run it again with a longer --timeout, and let it finish."
     if entry.obstacle:
         return f"The replay had to stop: {entry.obstacle}. Nothing that led there on this rank was NaN or infinite."
     return (

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from allranks.diagnosis.compilations import CACHE_ADVICE
 from allranks.diagnosis.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
@@ -35,6 +34,11 @@ _CACHED_FINGERPRINT = (
     "The programs compute the same, but on CPUs jax 0.12 pairs collectives by a fingerprint, and a program from the "
     "cache has another than one that was just compiled. So they would hang."
 )
+_NO_CACHE = (
+    "On CPUs, turn the persistent cache off: JAX_ENABLE_COMPILATION_CACHE=false. A shared folder does not help there, "
+    "since only rank 0 writes, and each rank has keys of its own. So the ranks part whenever a program is compiled "
+    "again: in the next run, or after jax.clear_caches()."
+)
 _SAME_MESH = "Build the mesh from the same list of devices, in one order, on all ranks."
 _SAME_ORDER = (
     "The ranks gave XLA the same program, and it scheduled the collectives differently. Use the same compiler flags on "
@@ -60,7 +64,7 @@ def explain(evidence: Evidence, difference: Difference) -> Explanation:
 def _explain_cache(difference: Difference, cached: Call) -> Explanation:
     [ranks] = (side for side in difference.sides if cached.rank in side)
     summary = f"only {label(ranks)} took {cached.operation.name} from the persistent cache"
-    return Explanation(summary, sides_of(difference.calls), [_CACHED_FINGERPRINT], CACHE_ADVICE)
+    return Explanation(summary, sides_of(difference.calls), [_CACHED_FINGERPRINT], _NO_CACHE)
 
 
 def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], str]:

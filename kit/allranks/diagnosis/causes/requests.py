@@ -57,7 +57,7 @@ def notes(evidence: Evidence) -> Iterator[str]:
         what = call.operation.name + at_line(call.frame)
         yield (
             f"{subject(calls, 'has', 'have').capitalize()} not waited for the request of {what}. "
-            "Until a later cell does, MPI may still use its buffer."
+            "Until that is done, MPI may still use its buffer."
         )
 
 

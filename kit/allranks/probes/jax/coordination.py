@@ -34,6 +34,7 @@ class Coordination:
         client = distributed.client_class()
         wrappers: dict[str, Callable[..., object]] = {
             "wait_at_barrier": self._barrier,
+            "get_live_nodes": self._live_nodes,
             "blocking_key_value_get": self._get,
             "blocking_key_value_get_bytes": self._get,
         }
@@ -42,33 +43,51 @@ class Coordination:
 
     def _barrier(
         self, wait: Callable[..., object], barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
-    ) -> None:
+    ) -> object:
+        def enter(left_ms: int) -> object:
+            return wait(barrier_id, left_ms, process_ids)
+
+        return self._meet(f"barrier {barrier_id!r}", str(barrier_id), process_ids, timeout_in_ms, enter)
+
+    def _live_nodes(self, ask: Callable[[Sequence[int]], object], process_ids: Sequence[int]) -> object:
+        """`live_devices` waits here for all members that live, without a time limit."""
+        return self._meet("live_devices", "live_devices()", process_ids, None, lambda _: ask(process_ids))
+
+    def _meet(
+        self,
+        operation: str,
+        name: str,
+        process_ids: Sequence[int] | None,
+        limit_ms: int | None,
+        enter: Callable[[int], object],
+    ) -> object:
+        """Record and guard a barrier. `enter` gets the time that is left of its limit."""
         recorder, flags = self._recorder, self._recorder.flags()
         if recorder.looking and not flags & Flag.BACKGROUND:
             raise Refused("a barrier cannot be entered while the rank is inspected")
         members = set(process_ids or range((distributed.process() or (0, 1))[1]))
-        group = recorder.group(members, str(barrier_id))
+        group = recorder.group(members, name)
         self._occurrences[group] += 1
         seq, voter = self._occurrences[group], recorder.voter
         held = recorder.guarded and not flags & Flag.BACKGROUND
         state = State.HELD if voter and held else State.ENTERED
-        serial = self._record(Kind.BARRIER, f"barrier {barrier_id!r}", state, group, seq, timeout_in_ms)
+        left_ms = limit_ms or 0
+        serial = self._record(Kind.BARRIER, operation, state, group, seq, left_ms)
         if voter and held:
             answer, began = Answer.REFUSED, time.monotonic()
+            patience = None if limit_ms is None else limit_ms / 1000
             try:
-                answer = voter.vote(
-                    VoteRequest.BARRIER, len(members), recorder.cell, group, seq, 0, timeout_in_ms / 1000
-                )
+                answer = voter.vote(VoteRequest.BARRIER, len(members), recorder.cell, group, seq, 0, patience)
             finally:
                 settle(recorder, serial, Answer.GO if answer == Answer.RELEASED else answer)
                 self._occurrences[group] -= answer == Answer.REFUSED
             if answer == Answer.REFUSED:
                 raise Refused("allranks stopped this barrier before it began")
             if answer == Answer.RELEASED:  # the caller's own timeout has run, and must fire as it would without us
-                timeout_in_ms = max(1, timeout_in_ms - int(1000 * (time.monotonic() - began)))
+                left_ms = max(1, left_ms - int(1000 * (time.monotonic() - began)))
         elif voter:
             voter.announce_barrier(len(members), group, seq)
-        self._inside(serial, wait, barrier_id, timeout_in_ms, process_ids)
+        return self._inside(serial, enter, left_ms)
 
     def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
         flags = Flag.PEEK if key in self._recent_keys else 0  # reading a key again is polling, and no progress
