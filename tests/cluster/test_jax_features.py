@@ -1,5 +1,7 @@
 """Features of JAX that change how programs are launched, compiled or waited for."""
 
+import pytest
+
 from allranks.trace.records import Kind, State
 from tests.ranks import JAX_VERSION
 
@@ -56,3 +58,38 @@ step = jax.jit(lambda x: (x * 7).sum())
         ranks.healthy(f"jax.config.update('jax_enable_compilation_cache', False)\nreset_cache()\n{twice}")
     finally:
         pool.close()
+
+
+# As on GPUs, where rank 1 has deserialised what the others compile, and so has no lowered program.
+BESIDE_A_COPY = """
+import contextlib
+from unittest import mock
+from allranks.probes.jax import agreement
+with contextlib.ExitStack() as stack:
+    stack.enter_context(mock.patch.object(agreement, "GPU_PLATFORMS", ("cpu",)))
+    if rank == 1:
+        stack.enter_context(mock.patch.object(agreement.lowered, "program_lines", lambda executable: []))
+    step = jax.jit(lambda x, scale: {result})
+    for _ in range(3):
+        float(step(x, np.float32({scale})))
+"""
+
+
+@pytest.mark.parametrize("guard", [True, False])
+def test_a_deserialised_executable_fits_the_one_that_its_peers_compiled(pool, guard):
+    source = BESIDE_A_COPY.format(result="(x * scale).sum()", scale=2)
+    assert pool.get(3).healthy(source, guard=guard, timeout=10).notes == []
+
+
+@pytest.mark.parametrize(
+    ("result", "scale", "cause", "culprit"),
+    [
+        ("x.max() * scale if rank == 1 else x.sum() * scale", 2, "mismatch", 1),
+        ("(x * scale * (2 + (rank == 2))).sum()", 2, "program", 2),
+        ("(x * scale).sum()", "2 + (rank == 1)", "values", 1),
+    ],
+)
+def test_beside_a_deserialised_executable_the_guard_still_stops_what_differs(pool, result, scale, cause, culprit):
+    report = pool.get(3).run(BESIDE_A_COPY.format(result=result, scale=scale), timeout=10)
+    assert (report.cause, report.culprits) == (cause, [culprit])
+    assert "stopped before launch" in str(report)

@@ -2,10 +2,11 @@
 
 import importlib.util
 
+import psutil
 import pytest
 
 from allranks.doctor.examination import examine
-from tests.ranks import CASES
+from tests.ranks import CASES, JAX_SETUP
 from tests.test_cases import CHECK, CORRECTIONS
 
 pytestmark = pytest.mark.gpu
@@ -42,3 +43,21 @@ def test_a_case_gets_its_verdict(on_gpus, case):
     timeout = max(case.timeout, 30) if case.cause != "none" else 200
     source = case.source + (CHECK if case.plain == "ok" else "")
     case.check(on_gpus(case.ranks, case.devices).run(source, timeout=timeout, nans=case.nans))
+
+
+def test_local_ranks_meet_over_loopback_and_the_gpu_plugin_knows_our_timers(on_gpus):
+    ranks = on_gpus(2)
+    ranks.healthy(f"{JAX_SETUP}\nassert float(x.sum()) == 6 and 'xla_gpu_executable_term' in os.environ['XLA_FLAGS']")
+    processes = [psutil.Process(survey.pid) for survey in ranks.session.ranks.surveys.values()]
+    listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert listening == {"127.0.0.1"}
+
+
+def test_a_deserialised_executable_fits_the_one_that_its_peer_compiled(on_gpus):
+    ranks = on_gpus(2)
+    ranks.healthy(f"""{JAX_SETUP}
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+compiled = jax.jit(lambda x: (x * 3).sum()).lower(x).compile()
+step = deserialize_and_load(*serialize(compiled), execution_devices=jax.devices()) if rank == 1 else compiled
+""")
+    assert ranks.healthy("assert [float(step(x)) for _ in range(3)] == [18] * 3", timeout=30).notes == []

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 
 from allranks.diagnosis.alignment import align
+from allranks.diagnosis.deserialised import with_copies_paired
 from allranks.diagnosis.differences import Difference, Edit, find_differences
 from allranks.diagnosis.digests import Comparison, unequal_digests
 from allranks.diagnosis.graph import WaitGraph
@@ -17,7 +18,7 @@ class Evidence:
     """A cell, with the alignment of each group and the wait-for graph of all ranks."""
 
     def __init__(self, cell: Cell) -> None:
-        self.cell = cell = with_threads_paired(cell)
+        self.cell = cell = with_threads_paired(with_copies_paired(cell))
         self.alignments = align(cell)
         self.graph = WaitGraph(cell, self.alignments)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis import buffering, comms, recompiles, swaps
+from allranks.diagnosis import buffering, comms, deserialised, recompiles, swaps
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
@@ -45,6 +45,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         yield from _start_and_exit(cell)
         yield from recompiles.notes(cell)
         yield from evidence.graph.compilations.notes()
+        yield from deserialised.notes(cell)
         yield from _other_tunings(evidence)
         yield from _other_locations(evidence)
         yield from _other_orders(evidence)
@@ -147,7 +148,7 @@ def _other_locations(evidence: Evidence) -> Iterator[str]:
     for alignment in evidence.alignments.values():
         position = alignment.first_unequal("operation")
         calls = list(alignment.calls_at(position).values()) if position else []
-        call = calls[0] if len({each.operation.tuning for each in calls}) == 1 else None
+        call = calls[0] if len({(each.operation.program, each.operation.tuning) for each in calls}) == 1 else None
         # A program that some ranks kept from a failed cell says nothing about the code as it is now.
         if call and call.flags & Flag.LAUNCH and all(_has_compiled(evidence.cell, r, call) for r in alignment.tracks):
             yield (

@@ -85,7 +85,7 @@ def _has_settled(cell: Cell, compiles: list[Call]) -> bool:
     keys = [key for key, operation in cell.tables.operations.items() if bare_name(operation.name) == name]
     events = cell.ranks[last.rank].events
     starts = events["start"][np.isin(events["operation"], keys) & (events["flags"] & Flag.LAUNCH > 0)]
-    return 2 * np.count_nonzero(starts > last.start) > len(starts)
+    return 2 * len(starts[starts > last.start]) > len(starts)
 
 
 def _explanation(compiles: list[Call]) -> str:

@@ -28,6 +28,7 @@ class VoteRequest:
     ACCEPT = 7  # let `rank` and its peers go, though their values differ
     CLOSE = 8  # refuse every open and later vote of `cell`
     UNION = 9  # wait for all, and learn the flags that any has set in place of a signature
+    OUTLINE = 10  # tell the outline of a signature's program in place of a group; `seq` is 1 if it was deserialised
 
 
 class Answer:

@@ -77,6 +77,9 @@ class Voter:
     def announce_launch(self, members: int, cell: int, group: int, signature: int) -> None:
         self._tell(VoteRequest.ANNOUNCE_LAUNCH, self._rank, group, 0, members=members, cell=cell, signature=signature)
 
+    def describe(self, signature: int, outline: int, *, is_deserialised: bool) -> None:
+        self._tell(VoteRequest.OUTLINE, self._rank, outline, int(is_deserialised), signature=signature)
+
     def release(self, rank: int, group: int, seq: int) -> None:
         self._tell(VoteRequest.RELEASE, rank, group, seq)
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from allranks.guard.outlines import Outlines
 from allranks.guard.protocol import Answer, VoteRequest
 
 
@@ -40,8 +41,8 @@ class LaunchQueue:
     in that order: each of their launches is a credit, which answers a peer's vote for the same program.
     """
 
-    def __init__(self, members: int) -> None:
-        self._members = members
+    def __init__(self, members: int, outlines: Outlines) -> None:
+        self._members, self._outlines = members, outlines
         self.votes: dict[int, deque[Vote]] = defaultdict(deque)  # by rank; only the last can still be waiting
         self._credits: dict[int, Counter[int]] = defaultdict(Counter)  # by signature and rank
 
@@ -80,7 +81,11 @@ class LaunchQueue:
             self._go(signature, votes)
 
     def _next_up(self, signature: int) -> dict[int, Vote]:
-        return {rank: queue[0] for rank, queue in self.votes.items() if queue[0].signature == signature}
+        votes = {rank: queue[0] for rank, queue in self.votes.items()}
+        signatures = {vote.signature for vote in votes.values()}
+        if signature in signatures and self._outlines.are_one_program(signatures):
+            return votes
+        return {rank: vote for rank, vote in votes.items() if vote.signature == signature}
 
     def _go(self, signature: int, votes: dict[int, Vote]) -> None:
         _answer_all(votes.values(), Answer.GO)
@@ -106,6 +111,7 @@ class Ballots:
         self._launches: dict[int, LaunchQueue] = {}
         self._barriers: dict[tuple[int, int], dict[int, Vote]] = {}  # by group and occurrence, across cells
         self._unions: dict[tuple[int, int, int], dict[int, Vote]] = {}  # by cell, group and number
+        self._outlines = Outlines()
         self._closed_cell = -1
 
     def handle(self, message: tuple[int, ...], reply: Reply) -> None:
@@ -117,6 +123,8 @@ class Ballots:
                 vote.answer(Answer.GO)
             case VoteRequest.RELEASE | VoteRequest.REFUSE | VoteRequest.ACCEPT:
                 self._decide(request, rank, group, seq)
+            case VoteRequest.OUTLINE:
+                self._outlines.add(signature, group, is_deserialised=bool(seq))
             case VoteRequest.ANNOUNCE_BARRIER:
                 vote.reply = None
                 self._meet(rank, members, group, vote)
@@ -134,7 +142,7 @@ class Ballots:
 
     def _queue_of(self, group: int, members: int) -> LaunchQueue:
         if group not in self._launches:
-            self._launches[group] = LaunchQueue(members)
+            self._launches[group] = LaunchQueue(members, self._outlines)
         return self._launches[group]
 
     def _meet(self, rank: int, members: int, group: int, vote: Vote) -> None:

@@ -67,6 +67,8 @@ class Operation(Entry, tag="operation", frozen=True):
     definition: Frame | None = None  # of a compiled function that the user wrote or called, unless it is JAX's own
     is_new: bool = False  # this function object has not been compiled before
     tuning: int = 0  # on GPUs, where `program` leaves out what tuning chose: a hash that includes it
+    outline: int = 0  # on GPUs, a hash of only the devices, the arguments' shapes and the collectives
+    is_deserialised: bool = False  # on GPUs, so that `program` is of compiled instructions, and not of lowered ones
     unseen: tuple[str, ...] = ()  # the targets of a program's custom calls of which it is unknown if they communicate
 
 

@@ -71,11 +71,14 @@ def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], s
     if a.devices != b.devices:
         return "the mesh order", [f"devices {list(each.devices[:32])}" for each in (a, b)], _SAME_MESH
     if a.program == b.program:
-        places = _first_lines(a.locations, b.locations) or ["the same lines, but another column or order of calls"] * 2
-        return "a source location", places, _SAME_LINES
+        places = _first_lines(unpack(a.locations), unpack(b.locations))
+        return "a source location", places or ["the same lines, but another column or order of calls"] * 2, _SAME_LINES
     if arguments := _first_arguments(a, b):
         return "an argument", arguments, "Pass arrays of the same shape, dtype and sharding on all ranks."
-    lines = _first_lines(a.text, b.text) or ["(beyond what the trace keeps)"] * 2
+    texts = [unpack(each.text) for each in (a, b)]
+    if a.is_deserialised != b.is_deserialised:  # the one has compiled instructions, and the other lowered ones
+        texts = [[line for line in text if line.startswith("collective ")] for text in texts]
+    lines = _first_lines(*texts) or ["(beyond what the trace keeps)"] * 2
     if all(line.startswith("collective ") for line in lines):
         return "the order of its collectives", lines, _SAME_ORDER
     constants = [re.search(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$", line) for line in lines]
@@ -89,8 +92,7 @@ def _first_arguments(a: Operation, b: Operation) -> Sequence[str]:
     return next(((x, y) for x, y in pairs if x.partition(": ")[2] != y.partition(": ")[2]), ())
 
 
-def _first_lines(*packed: str) -> list[str]:
-    ours, theirs = map(unpack, packed)
+def _first_lines(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
     start = next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), None)
     if start is None:
         return []

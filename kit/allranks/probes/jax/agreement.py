@@ -20,6 +20,8 @@ _SCRATCH = re.compile(r"(?<=, [us]8\[)[0-9]+(?=\]\{0\}\))")  # the last result o
 class Agreement(NamedTuple):
     lines: list[str]  # on which the ranks must agree
     tuning: int = 0  # a hash of the compiled instructions, where ranks may differ in those
+    outline: int = 0  # there also a hash of the collectives, which is all that a deserialised copy can be held to
+    is_deserialised: bool = False
 
 
 def agreement_on(executable: Executable, platform: str, collectives: Sequence[Instruction]) -> Agreement:
@@ -27,9 +29,9 @@ def agreement_on(executable: Executable, platform: str, collectives: Sequence[In
     compiled, kernels = executable.canonical_lines(), _kernels(collectives)
     if platform not in GPU_PLATFORMS:
         return Agreement(compiled + kernels)
-    if source := lowered.program_lines(executable):
-        return Agreement(source + kernels + _schedule(collectives), hash_of(compiled))
-    return Agreement([_SCRATCH.sub("", line) for line in compiled] + kernels, hash_of(compiled))
+    outline, source = kernels + _schedule(collectives), lowered.program_lines(executable)
+    lines = source or [_SCRATCH.sub("", line) for line in compiled]
+    return Agreement(lines + outline, hash_of(compiled), hash_of(outline), is_deserialised=not source)
 
 
 def hash_of(lines: Sequence[str], *more: object) -> int:

@@ -79,6 +79,8 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
     located = versions.pairs_by_source_location(devices[0].platform)
     signature = digest(operation.program, executable.fingerprint if located else b"")
+    if operation.outline and recorder.voter:
+        recorder.voter.describe(signature, operation.outline, is_deserialised=operation.is_deserialised)
     return Program(
         Kind.COLLECTIVE,
         recorder.operation(operation),
@@ -128,7 +130,7 @@ def _operation(
 ) -> Operation:
     devices = executable.devices()
     ids = tuple(device.id for device in devices)
-    lines, tuning = agreement_on(executable, devices[0].platform, instructions)
+    agreement = agreement_on(executable, devices[0].platform, instructions)
     parameters = _parameters(text)
     shardings = _shardings(executable, parameters, len(ids))
     library_function = _library_function(executable)
@@ -149,12 +151,14 @@ def _operation(
     return Operation(
         name=_readable_name(executable.name, collectives[0].frame),
         collectives=collectives,
-        program=hash_of(lines, ids),
+        program=hash_of(agreement.lines, ids),
         arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
-        text=pack([public_instruction(line) for line in lines]),
+        text=pack([public_instruction(line) for line in agreement.lines]),
         locations=pack(hlo.locations(text)),
-        tuning=tuning,
+        tuning=agreement.tuning,
+        outline=digest(agreement.outline, ids, [shape for _, shape in parameters]) if agreement.outline else 0,
+        is_deserialised=agreement.is_deserialised,
         unseen=unseen,
     )
 
