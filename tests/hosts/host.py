@@ -83,7 +83,8 @@ class Host(contextlib.AbstractContextManager):
 
     def listening(self) -> set[str]:
         """The addresses on which Python processes listen, but for loopback, which ipyparallel uses within a host."""
-        lines = [line for line in self.run("ss", "-Hltnp").splitlines() if '"python' in line]
+        listing = self.run("ss", "-Hltnp").splitlines()
+        lines = [line for line in listing if '"python' in line and '"mpiexec"' not in line]  # ranks inherit its socket
         found = {line.split()[3].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for line in lines}
         return found - {"127.0.0.1"}
 
