@@ -195,7 +195,7 @@ def test_without_input_the_cell_says_so_once_and_goes_on(ranks, capsys):
 
 def test_other_threads_cannot_pause(ranks, capsys):
     session(ranks, "thread = threading.Thread(target=lambda: breakpoint())\nthread.start()\nthread.join()")
-    assert "only the cell's own thread can pause" in capsys.readouterr().err
+    assert "only the main thread can pause" in capsys.readouterr().err
 
 
 def test_the_post_mortem_opens_where_each_rank_was_refused(ranks):

@@ -202,7 +202,7 @@ class Session:
         # The ranks of a script end with it, so their state is of no interest.
         aftermath = self._aftermath(cell, replies) if self._job.script is None else ""
         if not verdict.findings:
-            aftermath = f"The cell was stopped. {aftermath}".strip()
+            aftermath = f"The {'cell' if cell.in_notebook else 'run'} was stopped. {aftermath}".strip()
         agents.note(min(self._futures), Aftermath(self.number, aftermath))
 
     def _aftermath(self, cell: Cell, replies: Mapping[int, CellResult]) -> str:

@@ -220,7 +220,7 @@ class Breakpoints:
         if os.environ.get("PYTHONBREAKPOINT") == "0" or self._tracer.recorder.looking:
             return
         if self._cell_thread != (os.getpid(), threading.get_ident()):
-            print("breakpoint() is skipped, since only the cell's own thread can pause.", file=sys.stderr)
+            print("breakpoint() is skipped, since only the main thread can pause.", file=sys.stderr)
             return
         if closing and not closing.stops_cell:
             return

@@ -137,7 +137,7 @@ class Supervisor:
         except Quit:
             self.interrupted = True
         except EOFError:
-            self._screen.say("There is no standard input for a prompt, so this cell goes on past its breakpoints.\n")
+            self._screen.say("There is no standard input for a prompt, so the ranks go on past their breakpoints.\n")
             self._agents.order(self._futures, ClosePrompt(stops_cell=False))
             self._debuggers.forget()
         self._agents.order(self._futures, RestartWaits())

@@ -182,7 +182,7 @@ class Launches:
             members = frozenset(range(recorder.identity.size if recorder.identity else 0))
             signature = program.operation
             if recorder.is_halted:
-                raise Refused("mpi4jax cannot run in a cell that was stopped")
+                raise Refused("mpi4jax cannot run once the ranks have been stopped")
         if not recorder.permit(members, signature):
             raise Refused(REFUSAL_TEXT)
 
