@@ -19,7 +19,7 @@ from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import Precision, precision_of, real_numbers
 from allranks.trace.entries import Digest, Sketch
 
-MOST_SHOWN = 8  # elements; the Privacy section of docs/sharp-bits.md states this number
+MOST_SHOWN = 8  # elements; docs/privacy.md states this number
 _MOST_SUMS = 31  # a prime, so that each column of a matrix is spread over all sums
 _BLOCK = _MOST_SUMS * 1024  # elements
 _SAMPLE_SIZES = (256, 1024, 4096, 16384, 65536)
