@@ -225,6 +225,7 @@ def test_a_recorded_job_that_uses_every_family_is_healthy(pool, tmp_path):
     pool.close()
     parts = [f"comm = MPI.COMM_WORLD\npath = 'data{n}'\n{RING}{code}" for n, (code, *_) in enumerate(HEALTHY.values())]
     parts += [f"comm = MPI.COMM_WORLD\n{RING}{TOPOLOGIES}{NEIGHBOURS}{PAIR}{SHIFT}"]
+    parts += ["assert MPI.Comm.Abort.__name__ == 'Abort' and MPI.Comm.Abort.__doc__  # only `record` replaces it"]
     (tmp_path / "job.py").write_text("\n".join([MPI_SETUP, *parts]))
     mpiexec = [Path(ALLRANKS).with_name("mpiexec"), "-n", "3"]
     subprocess.run([*mpiexec, ALLRANKS, "record", "--out", "trace", "job.py"], cwd=tmp_path, check=True, timeout=100)
