@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import allranks
+from tests.ranks import allranks as command
 from tests.recording.jobs import recorded
 
 pytestmark = pytest.mark.slow
@@ -113,8 +114,27 @@ def test_tracing_mpi_leaves_numpy_for_the_program_to_configure(pool, library, tm
     assert (status, report.cause) == (0, "none"), str(report)
 
 
-def test_record_ends_a_hang_in_a_library_that_came_first(pool, library, tmp_path):
+@pytest.mark.parametrize("order", ["an extension ahead of mpi4py", "without mpi4py"])
+def test_record_ends_a_hang_in_a_library_that_came_first(pool, library, tmp_path, order):
     pool.close()
-    source = f"import storage; {MPI4PY}\nstorage.flush()\nif rank == 0: storage.flush()"
+    source = f"{ORDERS[order]}\nstorage.flush()\nif rank == 0: storage.flush()"
     status, report = record(library, tmp_path, source, "--timeout", 1, "--abort")
     assert (status != 0, report.cause) == (True, "absent"), str(report)
+
+
+@pytest.mark.parametrize("order", ["an extension ahead of mpi4py", "without mpi4py"])
+def test_run_guards_a_library_that_came_first(pool, library, tmp_path, order):
+    pool.close()
+    (tmp_path / library.name).symlink_to(library)
+    (tmp_path / "job.py").write_text(f"{ORDERS[order]}\nstorage.flush()\nif rank == 0: storage.flush()")
+    result = command("run", "job.py", "--runtime", "mpi", "--timeout", 3, cwd=tmp_path)
+    assert (result.returncode, "(absent" in result.stdout) == (1, True), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("load", ["import broken", "import ctypes; ctypes.CDLL('./broken.so')"])
+def test_a_library_that_cannot_be_loaded_fails_as_it_does_without_record(tmp_path, load):
+    (tmp_path / "broken.so").touch()
+    (tmp_path / "job.py").write_text(load)
+    plain = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert "broken.so" in plain.stderr
+    assert command("record", "--out", "trace", "job.py", cwd=tmp_path).stderr == plain.stderr

@@ -42,6 +42,7 @@ class Tracer:
         self.compiles: Compiles | None = None
         self.rendezvous: Rendezvous | None = None
         self.mpi: MpiProbe | None = None
+        self.on_mpi_end: Callable[[int], None] = lambda is_inside: None  # around a C library's MPI_Finalize
         self.nans: NanWatch | None = None
         self._markers: Markers | None = None
         self._deep = False

@@ -47,6 +47,7 @@ class Ending:
         atexit.register(self._last_exit_hook)  # the first to be registered is the last to run
         patches.on_import("jax", lambda: self._recorder.attempt("JAX", self._hook_jax))
         patches.on_import("mpi4py.MPI", lambda: self._recorder.attempt("mpi4py", self._hook_mpi))
+        self._tracer.on_mpi_end = self._on_mpi_end
         self._announce(os, "_exit", self._before_os_exit)
         for name in ("execv", "execve"):  # all of os.exec* call these
             self._announce(os, name, self._before_exec)
@@ -99,10 +100,19 @@ class Ending:
 
     @contextlib.contextmanager
     def _inside(self, step: str, limit: float | None = None) -> Iterator[None]:
-        self._recorder.note(Exit(time_ns(), step, frames.current(), limit))
-        self._no_more_calls()
+        self._enter(step, limit)
         yield
         self._reach(self._step)
+
+    def _enter(self, step: str, limit: float | None = None) -> None:
+        self._recorder.note(Exit(time_ns(), step, frames.current(), limit))
+        self._no_more_calls()
+
+    def _on_mpi_end(self, is_inside: int) -> None:
+        if is_inside:
+            self._enter(MPI_FINALIZE)
+        else:
+            self._reach(self._step)
 
     def _hook_jax(self) -> None:
         def shutdown(state: Any) -> None:
@@ -113,7 +123,7 @@ class Ending:
         original = self._tracer.patches.wrap(distributed.distributed_state_class(), "shutdown", shutdown)
 
     def _hook_mpi(self) -> None:
-        from allranks.probes.mpi import mpi_private  # imports NumPy, which the script must be free to configure first
+        from allranks.probes.mpi import mpi_private
 
         def finalize() -> None:
             with self._inside(MPI_FINALIZE):

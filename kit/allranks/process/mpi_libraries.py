@@ -63,6 +63,7 @@ class MpiLibraries:
         elif self._observing is None and (is_first or probe.is_tracing):
             self._observing = probe
             probe.trace_libraries(self._on_start)
+            probe.observe_end(self._tracer.on_mpi_end)
 
     def _give_up(self, library: Path, reason: str) -> None:
         """Many libraries are linked with an MPI that the program never starts, so only the end can tell."""

@@ -54,7 +54,11 @@ def watch(patches: Patches, on_load: Callable[[Path], None]) -> None:
             _dlclose(handle)  # the program may want to unload it
 
     def open_with_ctypes(library: Any, *args: Any, **kwargs: Any) -> None:
-        plain_ctypes(library, *args, **kwargs)
+        try:
+            plain_ctypes(library, *args, **kwargs)
+        except OSError as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
         look_at(library._name, _IF_LOADED)
 
     def hook_cffi() -> None:

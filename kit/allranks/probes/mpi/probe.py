@@ -28,6 +28,7 @@ _MOST_COMMUNICATORS = 8192
 _CHECKED_BYTES = 256 << 20  # of send buffers in one cell; later ones are sampled
 _PERMIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64)
 _START_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
+_END_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int)
 # A builtin runs no bytecode, so it cannot swallow an Interrupt that is on its way.
 _HANDLED_EXCEPTION = ctypes.CFUNCTYPE(ctypes.py_object)(sys.exception)
 # The collectives that can be replayed, with their buffers: of the recorded size, or with a part for each member.
@@ -96,6 +97,11 @@ class MpiProbe:
         self._shim.allranks_observe_start(self._start_observer)
         if not self.is_tracing:
             self._start_tracing()
+
+    def observe_end(self, on_end: Callable[[int], None]) -> None:
+        """`on_end` gets 1 before MPI ends, and then 0. Call `stop_tracing` before Python itself ends."""
+        self._end_observer = _END_OBSERVER(on_end)
+        self._shim.allranks_observe_end(self._end_observer)
 
     def rebind(self) -> bool:
         """Take in the libraries that the loader has bound to MPI itself. Returns whether all of them are traced."""

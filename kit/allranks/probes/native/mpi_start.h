@@ -1,4 +1,4 @@
-/* The start of MPI, by whoever comes first: mpi4py, the program or one of its libraries. */
+/* The start and end of MPI, by whoever comes first: mpi4py, the program or one of its libraries. */
 #pragma once
 #include "mpi_guard.h"
 
@@ -54,4 +54,17 @@ int MPI_Init_thread(int *argc, char ***argv, int wanted, int *given) {
   if (has_started_early()) return PMPI_Query_thread(given);
   if (start_observer) start_observer(0, 0);
   return started(PMPI_Init_thread(argc, argv, wanted, given));
+}
+
+/* Called before MPI ends, with 1, and after, with 0. Python may be gone once nothing is traced. */
+static void (*end_observer)(int is_inside);
+
+void allranks_observe_end(void (*function)(int)) { end_observer = function; }
+
+int MPI_Finalize(void) {
+  if (!ring || !end_observer) return PMPI_Finalize();
+  end_observer(1);
+  int code = PMPI_Finalize();
+  end_observer(0);
+  return code;
 }
