@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 from allranks.engine import bootstrap
 from allranks.engine.late_start import Meetings
-from allranks.errors import Refused
+from allranks.errors import AllranksError, Refused
 from allranks.probes import frames
+from allranks.probes.shadowing import standard_library
 from allranks.probes.tracer import Tracer
 from allranks.process.mpi_libraries import MpiLibraries
 from allranks.protocol.engine import Join
@@ -38,12 +40,10 @@ class LateMpi:
     def _before_import(self) -> None:
         if os.getpid() == self._pid:
             self._meetings.meet(_START)
-            self._tracer.recorder.attempt("mpi4py", self._load_shim)
-
-    def _load_shim(self) -> None:
-        self._libraries.load_for_mpi4py()
-        assert self._tracer.mpi
-        self._tracer.mpi.trace_libraries(self._on_start)
+            with _needed_by_the_guard():
+                self._libraries.load_for_mpi4py()
+            assert self._tracer.mpi
+            self._tracer.mpi.trace_libraries(self._on_start)
 
     def _on_start(self, rank: int, size: int) -> None:
         """Called from C, whoever starts MPI: with a size of 0 before, and then with the rank and size."""
@@ -61,7 +61,18 @@ class LateMpi:
                 f"rank {self._world[0]} of {self._world[1]}. Check that mpiexec and mpi4py belong to the same MPI."
             )
         if self._tracer.mpi and os.getpid() == self._pid:
-            self._tracer.recorder.attempt("mpi4py", self._tracer.mpi.hook)
+            with _needed_by_the_guard():
+                self._tracer.mpi.hook()
+
+
+@contextlib.contextmanager
+def _needed_by_the_guard() -> Iterator[None]:
+    """A rank that went on without the shim would cast no votes, and its peers would wait for ever."""
+    try:
+        with standard_library():
+            yield
+    except AllranksError as error:
+        raise NeedsMpi(str(error)) from None
 
 
 def notice_lone_mpi(tracer: Tracer, *, may_stop: bool) -> None:
