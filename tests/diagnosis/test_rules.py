@@ -421,3 +421,10 @@ def test_a_rank_whose_pool_used_only_one_thread_still_shows_the_order(on_one_thr
         for thread, reduction in enumerate(["MAX", "SUM"] if rank == 2 else ["SUM", "MAX"]):
             job.mpi([rank], reduction=reduction, flags=Flag.BACKGROUND, thread=0 if rank in on_one_thread else thread)
     assert said(job.end())[:2] == ("order", [2])
+
+
+@pytest.mark.parametrize(("members", "is_noted"), [([0, 1], False), ([0, 1, 2], True)])
+def test_a_recompile_is_lone_only_if_another_rank_runs_that_function(members, is_noted):
+    job = Job(3).compile([0, 1], "step", "a new shape", members=members)
+    notes = diagnose(job.end().cell()).notes
+    assert ("Only ranks 0-1 compiled step again: a new shape." in notes) == is_noted

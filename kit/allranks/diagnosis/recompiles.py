@@ -112,16 +112,25 @@ def _explanation(compiles: list[Call]) -> str:
 
 
 def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:
-    again = [key for key, operation in cell.tables.operations.items() if operation.reason and operation.user]
-    ranks_of: dict[tuple[str, str], set[int]] = defaultdict(set)
-    by_name: dict[str, set[int]] = defaultdict(set)
-    for rank, seen in cell.ranks.items() if again else ():
-        compiled = seen.events["operation"][seen.events["kind"] == Kind.COMPILE]
-        for key in set(compiled.tolist()).intersection(again):
-            operation = cell.tables.operations[key]
-            ranks_of[operation.name, operation.reason].add(rank)
-            by_name[operation.name].add(rank)
+    """A function that some ranks compiled again, and others that run it did not."""
+    if not any(operation.reason and operation.user for operation in cell.tables.operations.values()):
+        return
+    reasons: dict[tuple[str, str], set[int]] = defaultdict(set)
+    again: dict[str, set[int]] = defaultdict(set)
+    users: dict[str, set[int]] = defaultdict(set)
     read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
-    lone = [(name, why, ranks) for (name, why), ranks in ranks_of.items() if read - by_name[name] and name not in noted]
-    for name, why, ranks in sorted(lone, key=lambda item: item[:2])[:MOST_NOTES]:
-        yield f"Only {label(ranks)} compiled {name} again: {why}."
+    for rank, seen in cell.ranks.items():
+        compiles = seen.events[seen.events["kind"] == Kind.COMPILE]
+        for row in np.unique(compiles["operation"], return_index=True)[1]:
+            call = cell.call(rank, compiles[row])
+            name = call.operation.name
+            if call.group_id:
+                users[name] |= call.group.members
+            else:  # an earlier cell may have compiled it on any rank
+                users[name] |= {rank} if cell.is_whole_program else read
+            if call.operation.reason and call.operation.user:
+                reasons[name, call.operation.reason].add(rank)
+                again[name].add(rank)
+    lone = [(name, why) for name, why in reasons if (read & users[name]) - again[name] and name not in noted]
+    for name, why in sorted(lone)[:MOST_NOTES]:
+        yield f"Only {label(reasons[name, why])} compiled {name} again: {why}."
