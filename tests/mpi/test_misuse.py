@@ -26,6 +26,14 @@ WRONG_TYPES = {
     "Allgather": ("comm.Allgather(longs[:2], reals)", "Allgather s64 into f64"),
     "Ialltoall": ("comm.Ialltoall(ints, reals.astype('f')).Wait()", "Ialltoall s32 into f32"),
     "Alltoallv": ("comm.Alltoallv([longs, [2] * 3], [reals, [2] * 3])", "Alltoallv s64 into f64"),
+    "Alltoallv between ranks": (
+        "own = reals if rank else longs; comm.Alltoallv([own, [2] * 3], [own.copy(), [2] * 3])",
+        "rank 0 departs from the others in the dtype",
+    ),
+    "Gatherv between ranks": (
+        "comm.Gatherv(longs[:2] if rank else reals[:2], [reals.copy(), [2] * 3])",
+        "rank 0 departs from the others in the dtype",
+    ),
     "a root's own part": ("comm.Gather(reals[:2] if rank else longs[:2], reals)", "Gather s64 into f64"),
     "neighbours": ("comm.Create_cart([3], [True]).Neighbor_allgather(longs[:3], reals)", "s64 into f64"),
     "neighbours with counts": (
@@ -81,6 +89,8 @@ comm.Allreduce(MPI.IN_PLACE, [ints, MPI.TWOINT], MPI.MAXLOC), comm.Bcast([np.zer
 pair = MPI.INT.Create_contiguous(2).Commit()
 comm.Bcast([longs, 3, pair]), comm.Allgather(ints[:2], [ints.copy(), 1, pair])
 comm.Allgather([longs[:2], MPI.BYTE], reals), comm.Allgather([reals[:2] + 1j, MPI.DOUBLE], reals + 1j)
+comm.Allgather(reals[:2].tobytes(), reals.copy()), comm.Alltoallv([reals, [2] * 3], [bytearray(48), [16] * 3])
+comm.Gatherv(b"ab", [np.empty(6, "b"), [2] * 3, MPI.CHAR]), comm.Scatterv([reals + 1j, [4] * 3, "d"], reals[:2] + 1j)
 own, dummy = np.ones(rank, "i") if rank else np.array([]), np.zeros(1)
 comm.Allgatherv([own, MPI.INT], [ints, [0, 1, 2], MPI.INT])
 comm.Allgatherv([own if rank else dummy, rank, MPI.INT], [ints, ([0, 1, 2], None), MPI.INT])

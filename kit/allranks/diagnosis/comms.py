@@ -248,7 +248,7 @@ def _mpi_bytes(cell: Cell, call: Call) -> int | None:
         return None
     if name.lower().endswith("barrier") or name.endswith("_init"):
         return 0
-    if dtype:
+    if dtype and not name.lower().endswith("alltoallv"):  # its count is only of what the rank receives
         parts = len(call.group.members) if _ONE_PART_EACH.fullmatch(name) else 1
         return parts * call.count * bits_of(dtype) // 8
     counts = cell.tables.counts.get((call.group_id, call.rank, call.device)) if call.flags & Flag.UNEVEN else None

@@ -66,7 +66,7 @@ class Compiles:
         recorder, thread = self._recorder, get_ident()
         name = re.sub(r"^(?:jit|pmap)\((.*)\)$", r"\1", str(details.get("fun_name", "?")))
         operation = Operation(name)
-        with tolerate("say why a function is compiled", Exception):  # it runs the user's own __repr__
+        with tolerate("say why a function is compiled", Exception):  # it runs the user's own __eq__
             operation = self._explain(name, kind)
         flags = recorder.flags() & Flag.BACKGROUND
         site = self._sites.here()[0]

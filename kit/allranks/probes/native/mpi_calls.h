@@ -102,7 +102,7 @@ static Element element_held(MPI_Datatype type) {
 /* A count that may differ between ranks. It is below 0; -1 also stands for none at all. */
 #define OWN_COUNT(COUNT) (-1 - (int64_t)(COUNT))
 
-/* The signature covers the size, unless that is the rank's own, and the reduction. */
+/* The signature covers the size, unless that is the rank's own, and the reduction. Types are then compared loosely. */
 static inline Record describe(Comm *comm, int kind, const char *name, int64_t count, MPI_Datatype type,
                               const char *reduction) {
   Record record = new_record(kind);
@@ -112,7 +112,7 @@ static inline Record describe(Comm *comm, int kind, const char *name, int64_t co
   prepare(comm, ring->cell);
   record.group = comm->id;
   record.count = (count < 0 ? OWN_COUNT(count) : count) * size / element.size;
-  record.element = record.count ? element.hash : 0;
+  if (record.count) record.element = count < 0 ? reading_of(element) : element.hash;
   record.operation = operation_id(name, element.name, reduction);
   record.signature = mix(mix_text(1, reduction), count < 0 ? 0 : count * size);
   return record;

@@ -74,6 +74,8 @@ static Neighbours neighbours_of(MPI_Comm handle, int rank) {
 #define GATHERED_BY_ALL(N)                                                                           \
   COUNTS(N, in == MPI_IN_PLACE ? ONE_PART(comm ? ms[comm->rank] : 0, to, ANY) : ONE_PART(n, from, ANY), PER_MEMBER(ms, to), 0)
 #define EXCHANGED(N) COUNTS(N, in == MPI_IN_PLACE ? PER_MEMBER(ms, to) : PER_MEMBER(ns, from), PER_MEMBER(ms, to), 0)
+/* A rank sends one type to all. So those that get a part from the first member must agree on theirs. */
+#define AS_FROM_FIRST(TYPE) (comm && ms[0] ? TYPE : NO_TYPE)
 
 /* The checks. A side that is in place has no valid count or type. */
 #define UNCHECKED ()
@@ -120,7 +122,8 @@ static Neighbours neighbours_of(MPI_Comm handle, int rank) {
                 (AWAITS_ALL, total(comm, ms, sizeof(N)), to, "", NOBODY, GATHERED_BY_ALL(N)),                   \
                 OWN_PART(in != MPI_IN_PLACE, n, ms[comm->rank]))                                                \
   UNEVEN_EXCHANGE(Alltoallv, Ialltoallv, S, N, D, MPI_Datatype,                                                 \
-                  (ANY_MAY_LEAVE, -1, NO_TYPE, "", NOBODY, EXCHANGED(N)), TO_ANYONE(N))                         \
+                  (ANY_MAY_LEAVE, OWN_COUNT(total(comm, ms, sizeof(N))), AS_FROM_FIRST(to), "", NOBODY,         \
+                   EXCHANGED(N)), TO_ANYONE(N))                                                                 \
   UNEVEN_EXCHANGE(Alltoallw, Ialltoallw, S, N, D, const MPI_Datatype *, ANY_SIZES(ANY_MAY_LEAVE), UNCHECKED)    \
   FORMS(Bcast, Ibcast, S, (ROOT_MAY_LEAVE, n, type, "", root), UNCHECKED,                                       \
         (void *data, N n, MPI_Datatype type, int root, ), data, n, type, root, )                                \

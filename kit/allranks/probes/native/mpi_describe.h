@@ -100,6 +100,15 @@ static Element named_element(MPI_Datatype type) {
   return element;
 }
 
+/* A coarser hash, of how the bits are read: a sign makes no difference, and a complex number is two reals.
+ * It is 0 for any type of bytes, since mpi4py sends Python's as unsigned characters. */
+static uint32_t reading_of(Element element) {
+  char family = element.name[0];
+  if (!element.hash || element.size == 1) return 0;
+  int width = family == 'c' ? element.size / 2 : element.size;
+  return 2 * width + (family == 'f' || family == 'c');
+}
+
 /* How a datatype was made: its combiner, and the numbers of that combiner's arguments. */
 #if HAS_Type_get_contents_c
 typedef struct { MPI_Count integers, addresses, counts, parts; int combiner; } Envelope;

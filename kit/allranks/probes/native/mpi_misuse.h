@@ -38,15 +38,9 @@ void allranks_misdeclared(const char *call, const char *dtype, const char *decla
 
 /* The two sides of a collective */
 
-static int is_floating(Element element) { return element.name[0] == 'f' || element.name[0] == 'c'; }
-
-/* A complex number is two reals. */
-static int width_of(Element element) { return element.name[0] == 'c' ? element.size / 2 : element.size; }
-
-/* Whether numbers of one type turn into others when they are read as the second. A sign is not held against them. */
+/* Whether numbers of one type turn into others when they are read as the second. */
 static int is_garbled(Element from, Element to) {
-  if (!from.hash || !to.hash) return 0;
-  return is_floating(from) != is_floating(to) || width_of(from) != width_of(to);
+  return reading_of(from) && reading_of(to) && reading_of(from) != reading_of(to);
 }
 
 static void check_types(const char *call, MPI_Datatype from, MPI_Datatype to, uint64_t group) {
