@@ -153,6 +153,20 @@ def test_ranks_may_leave_at_once_with_status_0(tmp_path, runtime):
     assert (verdict["cause"], verdict["notes"]) == ("none", [])
 
 
+def test_child_processes_and_finalizers_may_outlast_the_timeout(tmp_path):
+    script = """\
+import multiprocessing, os, time, weakref
+def save(name):
+    time.sleep(1.5)
+    os.mkdir(name)
+multiprocessing.get_context("fork").Process(target=save, args=["child"]).start()
+weakref.finalize(save, save, "finalizer")
+"""
+    verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "-n", 1, "--timeout", 1)
+    assert (verdict["cause"], verdict["notes"]) == ("none", [])
+    assert (tmp_path / "child").exists() and (tmp_path / "finalizer").exists()
+
+
 def test_a_thread_that_never_ends_is_named_at_the_timeout(tmp_path):
     script = "import queue, threading\ndef work():\n    queue.Queue().get()\nthreading.Thread(target=work).start()"
     verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "--timeout", 3)

@@ -41,7 +41,7 @@ def new_board(ranks: int) -> Iterator[str]:
 class Board:
     def __init__(self, path: str, rank: int = 0) -> None:
         self._fd = os.open(path, os.O_RDWR)
-        weakref.finalize(self, os.close, self._fd)
+        weakref.finalize(self, os.close, self._fd).atexit = False  # an exit hook may still vote
         self._memory = mmap.mmap(self._fd, 0)
         self._slot = _slot_of(rank)
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import logging
+import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from time import time_ns
 from typing import Any
@@ -30,6 +33,12 @@ from allranks.trace.entries import (
 )
 
 _LAUNCHES_SECONDS = 0.5
+# Our own imports register these ahead of our last hook, but their work is the program's, such as joining its children.
+_STANDARD_HOOKS = (
+    logging.shutdown,
+    weakref.finalize._exitfunc,  # type: ignore[attr-defined]
+    multiprocessing.util._exit_function,  # type: ignore[attr-defined]
+)
 
 
 class Ending:
@@ -45,6 +54,9 @@ class Ending:
     def install(self) -> None:
         patches = self._tracer.patches
         atexit.register(self._last_exit_hook)  # the first to be registered is the last to run
+        for hook in _STANDARD_HOOKS:
+            atexit.unregister(hook)
+            atexit.register(hook)
         patches.on_import("jax", lambda: self._recorder.attempt("JAX", self._hook_jax))
         patches.on_import("mpi4py.MPI", lambda: self._recorder.attempt("mpi4py", self._hook_mpi))
         self._tracer.on_mpi_end = self._on_mpi_end
