@@ -208,6 +208,13 @@ def test_mpi_that_a_helper_imports_stops_the_script_or_is_a_gap_in_the_verdict(t
     assert "Pass --runtime mpi" in result.stderr
 
 
+def test_a_script_that_swallows_the_stop_for_mpi_does_not_pass(tmp_path):
+    (tmp_path / "job.py").write_text("try:\n    from mpi4py import MPI\nexcept:\n    MPI = None\n")
+    result = allranks("run", "job.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Pass --runtime mpi" in result.stderr
+
+
 def test_a_rank_that_fails_before_mpi_has_started_is_the_one_finding(tmp_path):
     verdict, _ = run(tmp_path, {"job.py": f"{ONE_RANK}assert not first\nfrom mpi4py import MPI"}, "job.py", "-n", 3)
     assert [(finding["cause"], len(finding["culprits"])) for finding in verdict["findings"]] == [("error", 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from allranks.engine import bootstrap
 from allranks.engine.late_start import Meetings
@@ -20,14 +20,14 @@ _START = "the start of MPI"
 
 
 class NeedsMpi(BaseException):
-    """The script cannot run on these ranks. It must not be able to catch this, as it may a failed import."""
+    """The script cannot run on these ranks. It is no `Exception`, which a script may take for a failed import."""
 
 
 class LateMpi:
     """The ranks meet first, since a wait inside MPI_Init leaves no record and ignores Interrupt."""
 
-    def __init__(self, tracer: Tracer, request: Join) -> None:
-        self._tracer, self._place = tracer, (request.rank, request.size)
+    def __init__(self, tracer: Tracer, request: Join, refuse: Callable[[str], None]) -> None:
+        self._tracer, self._place, self._refuse = tracer, (request.rank, request.size), refuse
         self._meetings = Meetings(tracer, request.size)
         self._libraries = MpiLibraries(tracer, self._on_start, cancellable=True)
         self._pid = os.getpid()
@@ -40,7 +40,7 @@ class LateMpi:
     def _before_import(self) -> None:
         if os.getpid() == self._pid:
             self._meetings.meet(_START)
-            with _needed_by_the_guard():
+            with self._needed_by_the_guard():
                 self._libraries.load_for_mpi4py()
             assert self._tracer.mpi
             self._tracer.mpi.trace_libraries(self._on_start)
@@ -56,26 +56,25 @@ class LateMpi:
 
     def _after_import(self) -> None:
         if self._world != self._place:
-            raise NeedsMpi(
+            self._refuse(
                 f"The {self._place[1]} ranks are not one job: MPI takes rank {self._place[0]} for "
                 f"rank {self._world[0]} of {self._world[1]}. Check that mpiexec and mpi4py belong to the same MPI."
             )
         if self._tracer.mpi and os.getpid() == self._pid:
-            with _needed_by_the_guard():
+            with self._needed_by_the_guard():
                 self._tracer.mpi.hook()
 
+    @contextlib.contextmanager
+    def _needed_by_the_guard(self) -> Iterator[None]:
+        """A rank that went on without the shim would cast no votes, and its peers would wait for ever."""
+        try:
+            with standard_library():
+                yield
+        except AllranksError as error:
+            self._refuse(str(error))
 
-@contextlib.contextmanager
-def _needed_by_the_guard() -> Iterator[None]:
-    """A rank that went on without the shim would cast no votes, and its peers would wait for ever."""
-    try:
-        with standard_library():
-            yield
-    except AllranksError as error:
-        raise NeedsMpi(str(error)) from None
 
-
-def notice_lone_mpi(tracer: Tracer, *, may_stop: bool) -> None:
+def notice_lone_mpi(tracer: Tracer, refuse: Callable[[str], None], *, may_stop: bool) -> None:
     """Ranks that JAX connects are each a world of one to MPI, where no call can hang and nothing is compared.
 
     `may_stop` ends such a script, unless it is only some library that brings MPI into a JAX program.
@@ -83,7 +82,7 @@ def notice_lone_mpi(tracer: Tracer, *, may_stop: bool) -> None:
 
     def before_import() -> None:
         if may_stop and ("jax" not in sys.modules or _is_imported_by_the_user()):
-            raise NeedsMpi(
+            refuse(
                 "This script uses MPI, and its ranks were started for JAX, so each would be rank 0 of 1. "
                 "Pass --runtime mpi. If it does not communicate through MPI, pass --runtime jax."
             )

@@ -96,7 +96,7 @@ class ScriptRank(Rank):
         self._join = request
         LateStart(self._tracer, request).install()
         if request.runtime == "mpi":
-            LateMpi(self._tracer, request).install()
+            LateMpi(self._tracer, request, self._refuse).install()
         self._tracer.patches.on_import("jax", self._keep_jax_alive)
         return "not started"
 
@@ -119,7 +119,7 @@ class ScriptRank(Rank):
         """Returns, or raises, into Python's own exit."""
         tracer, script = self._tracer, request.script
         if self._join.runtime == "jax" and self._join.size > 1:
-            notice_lone_mpi(tracer, may_stop=not script.runtime_was_given)
+            notice_lone_mpi(tracer, self._refuse, may_stop=not script.runtime_was_given)
         self._ending.install()
         if request.seed is not None:
             self._delays = delay_hooks.install(tracer, request.seed, self._join.runtime)
@@ -136,11 +136,15 @@ class ScriptRank(Rank):
         if error:
             raise_as_python_would(error)
 
+    def _refuse(self, reason: str) -> None:
+        """The reason is kept, since a bare `except` or the end of a thread may swallow the exception."""
+        if os.getpid() == self._pid:  # a forked worker is no rank
+            self._refusal = engine.Failure(reason)
+            raise NeedsMpi(reason)
+
     def _returned(self, error: BaseException | None, request: engine.RunScript) -> None:
         is_finished = error is None or (isinstance(error, SystemExit) and not error.code)
         self._compares = is_finished and not request.begin.no_values
-        if isinstance(error, NeedsMpi):
-            self._refusal = engine.Failure(str(error))
         if error:
             self.readings.cell_failed(error)
             # Tracebacks may outlive the exit. Python clears a module that is still alive, which flushes its files.
