@@ -167,6 +167,27 @@ weakref.finalize(save, save, "finalizer")
     assert (tmp_path / "child").exists() and (tmp_path / "finalizer").exists()
 
 
+DESTRUCTOR = """\
+from mpi4py import MPI
+import os
+class Log:
+    def __del__(self, comm=MPI.COMM_WORLD, abort=os.abort):
+        if comm.rank == 0:
+            {action}
+log = Log()
+"""
+
+
+def test_a_destructor_that_hangs_at_exit_is_named_at_the_timeout(tmp_path):
+    verdict, _ = run(tmp_path, {"job.py": DESTRUCTOR.format(action="comm.Barrier()")}, "job.py", "--timeout", 2)
+    assert (verdict["cause"], verdict["culprits"], verdict["site"]["line"]) == ("blocked", [0], 6)
+
+
+def test_a_death_in_a_destructor_is_told(tmp_path):
+    verdict, _ = run(tmp_path, {"job.py": DESTRUCTOR.format(action="abort()")}, "job.py")
+    assert verdict["notes"] == ["After the script and its exit hooks had ended, rank 0 died: killed by SIGABRT."]
+
+
 def test_a_thread_that_never_ends_is_named_at_the_timeout(tmp_path):
     script = "import queue, threading\ndef work():\n    queue.Queue().get()\nthreading.Thread(target=work).start()"
     verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "--timeout", 3)

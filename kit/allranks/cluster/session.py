@@ -17,6 +17,7 @@ from allranks.cluster.launch.options import Options
 from allranks.cluster.monitor.health import Health
 from allranks.cluster.monitor.sigint import on_sigint
 from allranks.cluster.monitor.supervisor import Supervisor
+from allranks.cluster.monitor.teardown import Teardown
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.variables.inputs import fetch_refused_input
 from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
@@ -26,7 +27,7 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.log import logger, tolerate
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
-from allranks.protocol.engine import CellResult, Delay, EndProcess, EngineRequest, RunCell, RunMagics, RunScript, Script
+from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.report import Report
 from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
@@ -34,7 +35,6 @@ from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
-_EXIT_SECONDS = 3.0  # after a finding, a destructor may wait for a rank that is stuck
 _STACK_SECONDS = 2.0  # between the stacks that a dashboard asks for
 
 
@@ -131,7 +131,7 @@ class Session:
                     supervisor.supervise()
                     report = self._conclude(supervisor)
                     if self.ranks.options.for_script:
-                        self._let_exit(supervisor, is_clean=not (report.findings or supervisor.interrupted))
+                        return self._let_exit(supervisor, report)
                     return report
                 except BaseException:
                     with tolerate("stop the cell after an error of our own", Exception):
@@ -141,16 +141,13 @@ class Session:
             self.interrupted, self.supervisor = supervisor.interrupted, None
             self.stop_showing_output()
 
-    def _let_exit(self, supervisor: Supervisor, *, is_clean: bool) -> None:
-        """Wait for the rest of Python's exit, in which destructors run and open files are flushed."""
-        agents, free = self.ranks.agents, set(self.ranks.free)
-        together = is_clean and len(free) == self.ranks.size
-        for rank in free:
-            self.ranks.call_rank(rank, EndProcess(together))
-        deadline = time.monotonic() + ((self._job.timeout or math.inf) if is_clean else _EXIT_SECONDS)
-        while free - agents.dead and time.monotonic() < deadline and not (is_clean and supervisor.interrupted):
-            time.sleep(0.01)
-        agents.order(free, Sync())
+    def _let_exit(self, supervisor: Supervisor, report: Report) -> Report:
+        teardown = Teardown(self.ranks, supervisor)
+        if report.findings or supervisor.interrupted:
+            teardown.hurry()
+        elif teardown.watch(self._job.timeout):
+            return Report(*self.look(self.number))
+        return report
 
     def _abandon(self, supervisor: Supervisor) -> None:
         """Stop the ranks and record the cell as failed, without a diagnosis: that may be what has just raised."""

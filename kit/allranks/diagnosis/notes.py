@@ -18,7 +18,7 @@ from allranks.diagnosis.stragglers import waited_for
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
 from allranks.errors import without_magics
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Death, Found, Frame, at_line
+from allranks.trace.entries import Found, Frame, at_line
 from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import bare_name
@@ -88,7 +88,7 @@ def _start_and_exit(cell: Cell) -> Iterator[str]:
         yield f"The others wait at exit for {label(late)}" + (f", last seen at {line}." if line else ".")
     if lone := startup.lone_worlds(cell):
         yield f"MPI takes {label(lone)} for a world of one process, though the launcher started several."
-    ways = {rank: seen.exited.how for rank, seen in cell.ranks.items() if seen.exited and _is_fault(seen.exited)}
+    ways = {rank: seen.exited.how for rank, seen in cell.ranks.items() if seen.exited and seen.exited.is_fault}
     for ranks in alike(ways)[:MOST_NOTES]:
         yield f"After the script and its exit hooks had ended, {label(ranks)} died: {ways[ranks[0]]}."
 
@@ -123,10 +123,6 @@ def _made_while_tracing(cell: Cell) -> Iterator[str]:
             f"{call.describe()}{at_line(call.frame)} runs while JAX traces a function, not when the function runs. "
             "Warning: it will hang as soon as one rank recompiles alone. Move it out of the jitted function."
         )
-
-
-def _is_fault(death: Death) -> bool:
-    return death.how not in ("", "exited with status 0")
 
 
 def _other_tunings(evidence: Evidence) -> Iterator[str]:

@@ -120,6 +120,7 @@ PRECEDENCE: list[Rule[Any]] = [
     Rule(Cause.BLOCKED, blocked.late_ranks, blocked.explain),
     Rule(Cause.BLOCKED, shutdown.held_up_exits, shutdown.explain),
     Rule(Cause.BLOCKED, shutdown.endless_exits, shutdown.explain),
+    Rule(Cause.BLOCKED, shutdown.endless_teardowns, shutdown.explain),
 ]
 
 

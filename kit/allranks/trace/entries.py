@@ -93,13 +93,14 @@ class Join(Entry, tag="join", frozen=True):
 
 
 THREADS, HOOKS, JAX_SHUTDOWN, MPI_FINALIZE = "threads", "hooks", "jax.distributed.shutdown", "MPI_Finalize"
+TEARDOWN = "teardown"  # after the exit hooks; noted only under `run`, for a rank that died there or did not end
 
 
 class Exit(Entry, tag="exit", frozen=True):
-    """The step that a recorded process has reached on its way out."""
+    """The step that a process has reached on its way out."""
 
     time: Time
-    step: str = ""  # THREADS, HOOKS, JAX_SHUTDOWN or MPI_FINALIZE; empty once it is back in the script
+    step: str = ""  # one of the above; empty once it is back in the script
     frames: tuple[Frame, ...] = ()
     limit: float | None = None  # the seconds after which the step gives up
 
@@ -199,6 +200,11 @@ class Death(Entry, tag="death", frozen=True):
     frames: tuple[Frame, ...] = ()
     by_call: bool = False  # the program ended itself, in the call at `frames`
     out_of_memory: bool = False  # just then, the kernel killed a process of its control group for lack of memory
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether the process is known to have ended badly."""
+        return self.how not in ("", "exited with status 0")
 
 
 class Message(Entry, tag="message", frozen=True):

@@ -67,7 +67,8 @@ def rank_cell(rank: int, seen: RankFiles, rings: list[Contents], number: int, pa
     began = begin.time if begin else seen.clock
     is_recorded = bool(begin and begin.recorded)
     # Later cells are no evidence for this one. A recorded process has none, and goes on to its exit.
-    last = cut or (None if is_recorded else end)
+    goes_on = is_recorded or any(step.step == entries.TEARDOWN for step in seen.all(entries.Exit))
+    last = cut or (None if goes_on else end)
     until = last.time if last else 2**63 - 1
 
     def in_time(entry: T | None) -> T | None:
@@ -115,7 +116,8 @@ def rank_cell(rank: int, seen: RankFiles, rings: list[Contents], number: int, pa
         joins = list(filter(in_time, seen.all(entries.Join)))
         recorded.add_lifecycle(found, joins, latest(entries.Exit), latest(entries.Stop))
     elif begin and begin.is_script:
-        recorded.add_lifecycle(found, [], None if found.ended else latest(entries.Exit), latest(entries.Stop))
+        step = latest(entries.Exit) if goes_on or not found.ended else None
+        recorded.add_lifecycle(found, [], step, latest(entries.Stop))
     return found
 
 

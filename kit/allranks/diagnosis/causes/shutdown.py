@@ -13,7 +13,7 @@ from allranks.diagnosis.faults import Explanation, Fault, Side
 from allranks.diagnosis.lifecycle import is_exiting, is_idle, meetings, users_threads, waits_on_locks
 from allranks.diagnosis.stacks import current_line
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, THREADS, Frame, innermost_of_user
+from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS, Frame, innermost_of_user
 from allranks.trace.ranges import alike, subject
 
 
@@ -51,6 +51,16 @@ def endless_exits(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(culprits=tuple(running), site=_line(ranks[running[0]]), waited=waited)
 
 
+def endless_teardowns(evidence: Evidence) -> Iterator[Fault]:
+    """Ranks that `run` killed after their exit hooks. Those outside the user's code may only wait for the others."""
+    ranks = evidence.cell.ranks
+    late = [rank for rank, seen in ranks.items() if seen.exit and seen.exit.step == TEARDOWN and not seen.exited]
+    if late:
+        culprits = [rank for rank in late if _line(ranks[rank])] or late
+        first = ranks[culprits[0]]
+        yield Fault(culprits=tuple(culprits), site=_line(first), waited=_seconds_quiet(first))
+
+
 def _seconds_quiet(seen: RankCell) -> float:
     times = [seen.origin, int(seen.events["end"].max(initial=0)), seen.exit.time if seen.exit else 0]
     return seen.seconds_since(max(times))
@@ -67,6 +77,11 @@ _STEPS = {
         "Python waits for every thread that is no daemon. Stop it before the script ends, or pass daemon=True.",
     ),
     HOOKS: ("in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."),
+    TEARDOWN: (
+        "in Python's teardown",
+        "Destructors run there in no fixed order, and their calls are not traced. Close such objects before the "
+        "script ends. If it is only slow, raise --timeout.",
+    ),
     "": ("still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),
 }
 _LIMIT = (
