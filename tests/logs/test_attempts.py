@@ -11,6 +11,7 @@ NONE = ("none", [])
 OPENING = "0: Training a small model on 3 ranks"
 SEGFAULT, KILLED = "srun: error: n1: task 1: Segmentation fault", "srun: error: n1: tasks 0,2: Killed"
 WORK = by(0, STEPS)
+COUNT = "SLURM_RESTART_COUNT=1"
 
 
 def ended(reason="JOB REQUEUE", hour=3):
@@ -45,7 +46,7 @@ ONE_FILE = {
     "steps during the grace time": ([SEGFAULT, ended(), *WORK, KILLED, *WORK], NONE),
     "three attempts": ([SEGFAULT, ended(), *WORK, OOM, ended(hour=5), *WORK], NONE),
     "the opening comes again": ([OPENING, *WORK, SEGFAULT, ended("TIME LIMIT"), OPENING], NONE),
-    "the count of restarts": ([SEGFAULT, "SLURM_RESTART_COUNT=1"], NONE),
+    "the count of restarts": ([SEGFAULT, COUNT], NONE),
     "torchrun": ([*traceback(), "Worker group FAILED. 3/3 attempts left; will restart worker group"], NONE),
     "submitit": ([started(1), started(1, 1), *traceback(), started(4, 1), started(4)], NONE),
     "submitit's other task": ([started(1), *traceback(), started(1, 1)], ("error", [])),
@@ -58,6 +59,8 @@ ONE_FILE = {
     "a buffer at the time limit": ([SEGFAULT, ended("TIME LIMIT"), "0: Resuming from step 0", *WORK], ("crash", [1])),
     "a line that comes all the time": ([OPENING, *WORK, OPENING, SEGFAULT, ended(), OPENING], ("crash", [1])),
     "a handler's last words": ([SEGFAULT, ended(), "0: Saved, and can be resumed from there"], ("crash", [1])),
+    "the same count again": ([*WORK, COUNT, SEGFAULT, f"Done, with {COUNT}"], ("crash", [1])),
+    "the next count": ([COUNT, *WORK, SEGFAULT, "SLURM_RESTART_COUNT=2"], NONE),
     "the count of a first attempt": ([SEGFAULT, "SLURM_RESTART_COUNT=0"], ("crash", [1])),
 }
 
@@ -81,6 +84,8 @@ TWO_FILES = {
     "not started again": (TWICE[:5], [ended("PREEMPTION"), BYPASSED], ("crash", [])),
     "sbatch": ([OPENING, *WORK] * 2, [SEGFAULT, ended()], NONE),
     "sbatch, ended twice": ([OPENING, *WORK] * 2, [SEGFAULT, ended(), ended(hour=5)], ("crash", [])),
+    "a count from each rank": ([*WORK, COUNT, COUNT], [ended(), SEGFAULT, ended("TIME LIMIT", 9)], ("crash", [1])),
+    "files that were written over": ([COUNT, *WORK], [SEGFAULT, ended("TIME LIMIT")], ("crash", [1])),
     "sbatch, not started again": ([OPENING, *WORK], [SEGFAULT, ended()], ("crash", [1])),
 }
 

@@ -14,7 +14,8 @@ from allranks.logs.progress import step_of
 
 _SUBMITIT = re.compile(r"submitit [A-Z]+ \(([0-9-]{10} [0-9:,]{12})\) - (.*)")
 _TASK = re.compile(r"Starting with JobEnvironment.*?(global_rank=[0-9]+|$)")
-_RESTART = re.compile(r"SLURM_RESTART_COUNT ?[=:] ?[1-9]|attempts left; will restart worker group")
+_COUNT = re.compile(r"SLURM_RESTART_COUNT ?[=:] ?([0-9]{1,9})")
+_RESTART = "attempts left; will restart worker group"
 _RUNTIME = re.compile(r"(Starting|Connecting to) JAX distributed service|\[Gloo\] Rank [0-9]+ is connected")
 _RESUMING = re.compile(r"(?<!be )\b(resum|restor)(ing|ed)\b.*\b(from|checkpoint|step|epoch)\b", re.IGNORECASE)
 _ANYWHERE = ("submitit ", "_RESTART_COUNT", "will restart worker")
@@ -46,6 +47,7 @@ class Starts:
         self.began_at = ""  # when submitit last started a task
         self.completed = False  # and whether it then saw that end well
         self._tasks: set[str] = set()  # those that it has started in the latest attempt
+        self._count: int | None = None  # of Slurm's restarts, as last printed
         self._first_step = 0  # the number of its line
         self._openings: Counter[tuple[str, str]] = Counter()  # the labels and texts of the program's first lines
         self._repeats: Counter[tuple[str, str]] = Counter()  # how often each came again, before any end of the job
@@ -64,7 +66,9 @@ class Starts:
         for line in piece.lines_with(keywords):
             if submitit := _SUBMITIT.search(line.text):
                 self._read_submitit(line, submitit[1], submitit[2])
-            elif _RESTART.search(line.text):
+            elif count := _COUNT.search(line.text):
+                self._read_count(line, int(count[1]))
+            elif _RESTART in line.text:
                 self.signs.append((line, Sign.RESTART))
             elif self._end and line > self._end:
                 self._read_after_an_end(line)
@@ -87,6 +91,13 @@ class Starts:
                 return
             if len(line.text) >= _SHORTEST_OPENING:
                 head.append(line)
+
+    def _read_count(self, line: Line, count: int) -> None:
+        """Each rank may print it. And if the file begins with it, the earlier attempts were written over."""
+        is_opening = self._count is None and line.number < self._first_step
+        if count and count != self._count and not is_opening:
+            self.signs.append((line, Sign.RESTART))
+        self._count = count
 
     def _read_submitit(self, line: Line, time: str, message: str) -> None:
         self.dated.append(Dated(time, line))
