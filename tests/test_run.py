@@ -147,6 +147,21 @@ total()
     assert [(tmp_path / f"log-{rank}").read_text() for rank in (0, 1)] == ["hook", "hook"]
 
 
+def test_after_a_finding_a_slow_exit_hook_finishes_and_a_stuck_thread_does_not_hold_it_up(tmp_path):
+    script = f"""{AT_EXIT["mpi"]}
+import atexit, os, threading, time
+atexit.register(os.mkdir, f"saved-{{rank}}")
+if rank == 1:
+    atexit.register(lambda: (time.sleep(6), os.mkdir("checkpoint")))
+    raise ValueError("bad batch")
+threading.Thread(target=lambda: threading.Event().wait()).start()
+total()
+"""
+    verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "--timeout", 1000)
+    assert (verdict["cause"], verdict["culprits"]) == ("error", [1])
+    assert {"checkpoint", "saved-0", "saved-1"} <= set(os.listdir(tmp_path))
+
+
 @pytest.mark.parametrize("runtime", AT_EXIT)
 def test_ranks_may_leave_at_once_with_status_0(tmp_path, runtime):
     verdict, _ = run(tmp_path, {"job.py": f"{AT_EXIT[runtime]}import os\ntotal()\nos._exit(0)"}, "job.py")

@@ -19,13 +19,15 @@ _insisting = threading.Event()
 
 
 @contextlib.contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible(*, only_by_insisting: bool = False) -> Iterator[None]:
     """Take SIGINT meanwhile, and ignore it afterwards. One that struck while a reply is sent would lose that."""
     again = threading.Timer(_CLEANUP_SECONDS, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if _insisting.is_set():
             _raise_again_where_caught(frame)
+        elif only_by_insisting:
+            return None
         elif sys.exception() and not again.ident:
             # It came during a native call that has now failed, and would cut short the `with` around that.
             with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit

@@ -17,7 +17,7 @@ import msgspec
 from IPython import get_ipython
 
 from allranks.arrays import leaves
-from allranks.engine import bootstrap, cells, interrupts, ipython, recovery
+from allranks.engine import bootstrap, cells, ipython, recovery
 from allranks.engine.inspector import Inspector
 from allranks.engine.interrupts import interruptible
 from allranks.engine.late_start import LateStart
@@ -109,8 +109,6 @@ class NotebookRank(Rank):
         match order:
             case agent.BreakConnections():
                 recovery.break_connections(self._gloo_ports)
-            case agent.Insist():
-                interrupts.insist(self._tracer.recorder.thread)
             case agent.Detach():
                 self.detach()
             case _:

@@ -16,7 +16,7 @@ import msgspec
 from allranks.agent.spawn import AgentProcess
 from allranks.channel import CLOSED, LOOPBACK, LogForwarder, free_port, route_to
 from allranks.credentials import Recipient
-from allranks.engine import bootstrap, gpus, keeper
+from allranks.engine import bootstrap, gpus, interrupts, keeper
 from allranks.engine.debugger import Breakpoints
 from allranks.engine.hash_seed import launcher_rank
 from allranks.engine.pipes import Pipes, flush_output
@@ -177,6 +177,8 @@ class Rank:
                 self._tracer.rendezvous.release(order.serial)
             case agent.DebuggerOrder():
                 self._breakpoints.receive(order)
+            case agent.Insist():
+                interrupts.insist(self._tracer.recorder.thread)
 
     # The user's variables
 

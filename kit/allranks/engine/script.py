@@ -172,7 +172,7 @@ class ScriptRank(Rank):
 
 
 class _SupervisedEnding(Ending):
-    """Interrupt can end the script's threads and exit hooks, and the wait for its last launches."""
+    """The script's threads and exit hooks may be saving its work, so they end only if the supervisor insists."""
 
     def __init__(self, tracer: Tracer, conclude: Callable[[bool], None]) -> None:
         super().__init__(tracer)
@@ -181,12 +181,14 @@ class _SupervisedEnding(Ending):
 
     def script_returned(self, error: BaseException | None) -> None:
         super().script_returned(error)
-        self._interrupts.enter_context(interruptible())
+        self._interrupts.enter_context(interruptible(only_by_insisting=True))
 
     def _after_exit_hooks(self) -> None:
         if not self._step:  # the script never began
             return
-        with contextlib.suppress(KeyboardInterrupt), self._interrupts:
+        with contextlib.suppress(KeyboardInterrupt):
+            self._interrupts.close()
+        with contextlib.suppress(KeyboardInterrupt), interruptible():
             self._reach("")
             self._calls_are_over.set()
             self._ended.wait()

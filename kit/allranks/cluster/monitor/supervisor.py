@@ -19,14 +19,15 @@ from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.holds import to_let_through
-from allranks.diagnosis.lifecycle import is_exiting
+from allranks.diagnosis.lifecycle import is_exiting, waits_on_locks
 from allranks.diagnosis.verdict import diagnose
-from allranks.diagnosis.waits import Wait
+from allranks.diagnosis.waits import SHORT_WAIT_SECONDS, Wait
 from allranks.protocol.agent import (
     ClosePrompt,
     CompileAlone,
     CutCell,
     HaltMpi,
+    Insist,
     Interrupt,
     ReleaseMpi,
     RestartWaits,
@@ -35,6 +36,7 @@ from allranks.protocol.agent import (
 )
 from allranks.protocol.engine import CellResult
 from allranks.trace.entries import Cut, NanMessage, Return
+from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Halt, Kind, State
 from allranks.views.text import NOTICE_SECONDS, notice_text
 
@@ -279,6 +281,21 @@ class Supervisor:
         self._agents.order(self._unfinished(), ClosePrompt(stops_cell=True), seconds=0)
         self._agents.order(self._unfinished() - self._debuggers.paused, Interrupt())
         self._until(lambda: not self._can_still_end(), 2.0)
+        if self._ranks.options.for_script:
+            self._let_exits_finish()
+
+    def _let_exits_finish(self) -> None:
+        """A script's threads and exit hooks may be saving its work, so they get the timeout unless they are stuck."""
+        graph = self._graph_now()
+        while not self.interrupted and (working := [rank for rank in self._unfinished() if _is_leaving(graph, rank)]):
+            self._screen.update(f"Waiting for the threads and exit hooks of {label(working)}. Interrupt ends them.")
+            self._agents.order(working, TakeStacks())
+            self._until(lambda: self.interrupted or not self._unfinished(), 1.0)
+            graph = self._graph_now()
+        self._screen.update("")
+        if late := {rank for rank, seen in graph.cell.ranks.items() if seen.returned} & self._unfinished():
+            self._agents.order(late, Insist(), seconds=0)
+            self._until(lambda: not self._can_still_end(), 2.0)
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -287,6 +304,17 @@ class Supervisor:
             if condition() or time.monotonic() > deadline:
                 return
             self._nap()
+
+
+def _is_leaving(graph: WaitGraph, rank: int) -> bool:
+    """Whether a rank's threads or exit hooks are at work, and have time left."""
+    seen = graph.cell.ranks[rank]
+    if not (seen.returned and is_exiting(seen)) or seen.condition or waits_on_locks(seen):
+        return False
+    calls = (wait for wait in graph.by_rank.get(rank, []) if wait.call.state != State.REFUSED)
+    if any(wait.missing and wait.seconds > SHORT_WAIT_SECONDS for wait in calls):
+        return False
+    return seen.seconds_since(seen.returned.time) < (graph.cell.timeout or math.inf)
 
 
 def _may_go_alone(graph: WaitGraph) -> list[Wait]:
