@@ -57,8 +57,8 @@ def late_psum():
     psum()
 
 def without_board(measure):
-    from allranks.engine import rank
-    voter = rank._current._tracer.recorder.voter
+    from allranks.engine import notebook
+    voter = notebook._current._tracer.recorder.voter
     board, voter.board = voter.board, None
     result = measure()
     voter.board = board
