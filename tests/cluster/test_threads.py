@@ -1,5 +1,7 @@
 """The guard never hangs a healthy program, whichever thread makes a collective and however its ranks wait."""
 
+import os
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -83,6 +85,19 @@ def test_a_rank_may_make_its_calls_first_and_only_then_release_a_peer_through_a_
     source = f"{AWAIT_FILE}results = [{call} for _ in range(3)]\nif rank == 0: open(signal_file, 'w').close()"
     assert ranks.healthy(source, timeout=6).notes == []
     ranks.healthy("assert len({float(result) for result in results}) == 1")
+
+
+def test_a_peer_may_leave_its_wait_for_the_file_to_a_pool(pool, tmp_path):
+    ranks = pool.get(3, "mpi")
+    source = f"""{POOL}
+import pathlib
+pipe = pathlib.Path({str(tmp_path / "pipe")!r})
+if rank == 2: worker.submit(pipe.read_text).result()
+comm.bcast(3, root=0)
+if rank == 0: pipe.write_text("go")
+"""
+    os.mkfifo(tmp_path / "pipe")
+    assert ranks.healthy(source, timeout=6).notes == []
 
 
 def test_a_peer_that_waits_for_its_own_queue_is_blocked_and_all_stay_free(ranks):

@@ -21,6 +21,7 @@ from allranks.trace.records import Flag, Kind, State
 _IDLE_PEER_SECONDS = 10.0
 _BUSY_PEER_SECONDS = 60.0  # it may spin until a file appears, but far more often it has work to do
 _UNTIMED_WAITS = ("waiter.acquire()",)  # in threading.py, below every queue, event and future
+_ENGINES_PACKAGES = ("/ipykernel/", "/ipyparallel/", "/IPython/", "/zmq/")
 
 
 def to_let_through(graph: WaitGraph) -> list[Call]:
@@ -87,10 +88,20 @@ def _patience(graph: WaitGraph, late: RankCell) -> float:
 
 
 def _needs_its_own_process(thread: Thread) -> bool:
-    """Whether no other rank can end this thread's wait. The engine's own threads end none of the user's."""
-    if not innermost_of_user(thread.frames):
-        return not thread.main
-    return thread.frames[0].code.strip() in _UNTIMED_WAITS
+    """Whether no other rank can end this thread's wait, or the thread ends none of the user's."""
+    if innermost_of_user(thread.frames):
+        return thread.frames[0].code.strip() in _UNTIMED_WAITS
+    return not thread.main and (_is_engines(thread) or _has_no_task(thread))
+
+
+def _is_engines(thread: Thread) -> bool:
+    return not thread.frames or any(name in frame.file for frame in thread.frames for name in _ENGINES_PACKAGES)
+
+
+def _has_no_task(thread: Thread) -> bool:
+    """A pool's task may read a socket or wait for a process, without a line of the user's."""
+    innermost = thread.frames[0]
+    return innermost.file.endswith(("threading.py", "queue.py")) or innermost.function == "_worker"
 
 
 def _vote_is_stuck(graph: WaitGraph, wait: Wait) -> bool:
