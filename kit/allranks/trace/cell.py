@@ -48,7 +48,7 @@ class RankCell:
     damaged: bool = False  # some earlier ones are
     resumed: int = 0  # when it last went on after being suspended
 
-    # Only in a recorded job:
+    # Only in a recorded job or, as to its way out, in a script under `run`:
     joins: Mapping[str, entries.Join] = field(default_factory=dict)  # by call
     exit: entries.Exit | None = None
     exited: entries.Death | None = None  # the end of a process that had ended its work, which is no `death`

@@ -12,6 +12,7 @@ from allranks.protocol.engine import EndProcess
 from allranks.trace.entries import TEARDOWN, Death, Exit
 
 _BRIEF_SECONDS = 3.0  # after a finding or a death, a destructor may wait for a rank that never comes
+_LEAST_SECONDS = 10.0  # a healthy teardown may outlast a short timeout, on a busy host
 
 
 class Teardown:
@@ -30,7 +31,7 @@ class Teardown:
         with self._agents.changed:
             began = {rank: self._agents.run.ranks[rank].clock for rank in self._leaving}
         self._begin(together=self._is_whole)
-        deadline = time.monotonic() + (timeout or math.inf)
+        deadline = time.monotonic() + max(timeout or math.inf, _LEAST_SECONDS)
         while self._remaining() and time.monotonic() < deadline:
             if self._failed() or self._supervisor.interrupted:
                 break
