@@ -96,6 +96,8 @@ class Meter:
         self.seen += n
 trainer, meter, own_loss = Trainer(), Meter(), jax.jit(lambda a: a + rank)
 key = jax.random.key(0)
+recorded, grid = [], np.zeros(4)
+record, interior = {"step": 0, "losses": recorded}, grid[1:-1]
 large = {"w": jnp.ones(10**5), "data": np.full(10**6, rank)}
 """
 
@@ -126,6 +128,8 @@ def faulty_loop(setup, body):
         ("", "closure()", [], ["closure"]),
         ("", "hidden['tick']()", ["counts"], []),
         ("", "losses.append(float(x.addressable_data(0)[0]))", [], ["losses"]),
+        ("", "record['step'] += 1; recorded.append(rank)", [], ["record", "recorded"]),
+        ("", "grid[0] += 1; interior += rank", [], ["grid", "interior"]),
         ("alias = losses", "alias.append(rank)", [], ["alias", "losses"]),
         ("", "counts['n'] += len(files[0]) + rank", [], ["counts"]),
         ("same_rng = np.random.default_rng(jax.process_index())", "same_rng.normal()", [], ["same_rng"]),

@@ -27,6 +27,7 @@ class _Reading(NamedTuple):
     glimpse: Glimpse
     codes: list[types.CodeType]  # of the user's functions and methods in the variable
     unread_arrays: list[weakref.ref[Any]]
+    parts: dict[int, int]  # their digests, by the id of what owns their memory
 
 
 class Baseline:
@@ -46,10 +47,18 @@ class Baseline:
         after = self._read(self._named | self._before.keys(), _AFTER)
         changes = {name: Change(self._before[name].glimpse) for name in self._before.keys() - after.keys()}
         for name, reading in after.items():
-            changes[name] = self._change(name, reading)
+            changes[name] = self._change(name, reading, self._aliases(name, after))
         return changes
 
-    def _change(self, name: str, now: _Reading) -> Change:
+    def _aliases(self, name: str, after: Mapping[str, _Reading]) -> frozenset[str]:
+        """The other variables that hold a part of this one which the cell has changed in place."""
+        before = self._before[name].parts if name in self._before else {}
+        changed = {key for key, digest in after[name].parts.items() if before.get(key, digest) != digest}
+        return frozenset(
+            other for other in after if other != name and not after[other].parts.keys().isdisjoint(changed)
+        )
+
+    def _change(self, name: str, now: _Reading, aliases: frozenset[str]) -> Change:
         before, old_arrays = Glimpse(None) if name in self._existing else None, set()
         if name in self._before:
             before = self._before[name].glimpse
@@ -61,6 +70,7 @@ class Baseline:
             before,
             now.glimpse,
             has_new_unread_arrays=any(id(array()) not in old_arrays for array in now.unread_arrays),
+            aliases=aliases,
             is_code=issubclass(type(value), type | types.FunctionType),
             origins=frozenset(imported | _origin(value)),
             code_names=frozenset(each for code in now.codes for each in code.co_names),
@@ -70,6 +80,7 @@ class Baseline:
     def _read(self, names: set[str], budget: Budget) -> dict[str, _Reading]:
         """These variables, and those that the functions and classes in them refer to."""
         found: dict[str, _Reading] = {}
+        readers = []  # they hold what they have read, so that no id is used twice
         queue = deque(sorted(names))
         parts_left = budget.parts * _LARGE_VARIABLES
         while queue:
@@ -77,7 +88,9 @@ class Baseline:
             if name in found or name not in self._namespace or NOT_THE_USERS.fullmatch(name):
                 continue
             reader = Glimpser(budget if parts_left > 0 else _SMALL)
-            found[name] = _Reading(reader.glimpse(self._namespace[name]), reader.codes, reader.unread_arrays)
+            readers.append(reader)
+            glimpse = reader.glimpse(self._namespace[name])
+            found[name] = _Reading(glimpse, reader.codes, reader.unread_arrays, reader.part_digests())
             parts_left -= reader.parts
             queue.extend(sorted(reader.global_names))
         return found

@@ -69,6 +69,15 @@ class Glimpser(Reader):
         self._spend(1, len(value) if type(value) in (str, bytes) else 0)
         return super().digest(value)
 
+    def part_digests(self) -> dict[int, int]:
+        """Of the parts that were met, by their id. The views of an array all count as that array."""
+        digests: dict[int, int] = {}
+        for part, digest in self._known.values():
+            while type(part) is np.ndarray and part.base is not None:
+                part = part.base
+            digests[id(part)] = hash((digests.get(id(part)), digest))
+        return digests
+
     def _spend(self, parts: int, size: int) -> None:
         self.parts += parts
         self._size += size

@@ -134,6 +134,7 @@ class Change(msgspec.Struct, frozen=True):
     before: Glimpse | None = None
     after: Glimpse | None = None
     has_new_unread_arrays: bool = False  # sharded or large ones, which it did not hold before
+    aliases: frozenset[str] = frozenset()  # other variables that hold a part which was changed in place
     is_code: bool = False  # a function or a class, which pickle copies only by name
     origins: frozenset[str] = frozenset()  # the module or imported function that it is, and what its code imports
     # Of the user's functions and methods in it:

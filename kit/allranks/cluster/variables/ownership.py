@@ -18,6 +18,7 @@ _PURE = re.compile(r"(collections|copy|dataclasses|flax|functools|itertools|jax|
 # The parts of those, and the builtins, that do so all the same.
 _IMPURE = re.compile(
     r"addressable_\w+|local_devices|process_index|distributed|load|loadtxt|genfromtxt|fromfile|memmap|empty|empty_like"
+    r"|local_device_count|local_mesh|host_id|pmap|global_array_to_host_local_array|read_text|read_bytes|r?glob|iterdir"
     r"|open|input|id|hash|eval|exec|globals|get_ipython"
 )
 
@@ -30,6 +31,8 @@ def own_variables(variables: Mapping[str, Variable], effects: Iterable[Effect]) 
             own.add(name)
         if "numpy" in variable.origins:
             numpy.add(name)
+        if variable.aliases:
+            effects.append(Effect(names=variable.aliases, binds={name}))
         if variable.code:
             effects.append(variable.code)
         # A function passes on what it is called with, and the conditions under which it is.

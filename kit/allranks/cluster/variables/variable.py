@@ -29,6 +29,7 @@ class Variable:
         # A copy of an iterator would be cut off from what it runs over.
         self.can_be_copied = not (self.has_iterator or any(change.is_code for change in changes.values()))
         self.has_new_unread_arrays = any(change.has_new_unread_arrays for change in changes.values())
+        self.aliases = {alias for change in changes.values() for alias in change.aliases}
         self.origins = {origin for change in changes.values() for origin in change.origins}
         self.code: Effect | None = None  # of the user's functions and methods in it
         if names := {each for change in changes.values() for each in change.code_names}:
