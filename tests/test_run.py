@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import signal
+import subprocess
 
 import pytest
 
-from tests.ranks import allranks, printers
+from tests.ranks import ALLRANKS, allranks, eventually, printers
 
 pytestmark = pytest.mark.slow
 
@@ -180,6 +182,20 @@ weakref.finalize(save, save, "finalizer")
     verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "-n", 1, "--timeout", 1)
     assert (verdict["cause"], verdict["notes"]) == ("none", [])
     assert (tmp_path / "child").exists() and (tmp_path / "finalizer").exists()
+
+
+def test_interrupt_ends_an_exit_hook_quietly_and_says_so(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import atexit, os, time\natexit.register(time.sleep, 600)\natexit.register(os.mkdir, 'exiting')\n"
+    )
+    command = [ALLRANKS, "run", "-n", "1", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        eventually((tmp_path / "exiting").exists)
+        job.send_signal(signal.SIGINT)
+        output = job.communicate()[0]
+    assert job.returncode == 130
+    assert "Rank 0 was still joining threads or running exit hooks." in output
+    assert "Traceback" not in output
 
 
 DESTRUCTOR = """\

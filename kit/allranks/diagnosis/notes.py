@@ -12,7 +12,7 @@ from allranks.diagnosis import buffering, comms, deserialised, recompiles, swaps
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
-from allranks.diagnosis.lifecycle import meeting, meetings
+from allranks.diagnosis.lifecycle import is_exiting, meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
@@ -71,7 +71,10 @@ def _where_interrupted(evidence: Evidence) -> Iterator[str]:
     for ranks, line in in_host_code(evidence):
         where = f"at {line}  {line.code.strip()}" if line else "running"
         yield f"{subject(ranks, 'was', 'were').capitalize()} still {where}"
-    if ended := [rank for rank, seen in evidence.cell.ranks.items() if seen.returned]:
+    ranks_seen = evidence.cell.ranks.items()
+    if exiting := [rank for rank, seen in ranks_seen if is_exiting(seen)]:
+        yield f"{subject(exiting, 'was', 'were').capitalize()} still joining threads or running exit hooks."
+    if ended := [rank for rank, seen in ranks_seen if seen.returned and rank not in exiting]:
         yield f"{label(ended).capitalize()} had ended."
 
 

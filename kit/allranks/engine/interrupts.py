@@ -59,6 +59,8 @@ def _raise_again_where_caught(innermost: FrameType | None) -> None:
             raise KeyboardInterrupt
         return trace
 
+    if innermost is None:  # an exit hook that is written in C
+        return
     for frame, _ in traceback.walk_stack(innermost):
         if frame.f_code.co_filename == frames.BOUNDARY:
             break
