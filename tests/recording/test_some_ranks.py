@@ -6,7 +6,7 @@ import pytest
 
 import allranks
 from allranks.channel import LOOPBACK, free_port
-from tests.ranks import eventually
+from tests.ranks import JAX_VERSION, eventually
 from tests.recording.jobs import INITIALIZE, has_ended, launched, mpiexec, record
 
 pytestmark = pytest.mark.slow
@@ -96,7 +96,7 @@ time.sleep(1 - rank)
 """
 
 
-@pytest.mark.skipif(not hasattr(pytest.importorskip("jax").config, "jax_enable_recoverability"), reason="an old JAX")
+@pytest.mark.skipif(JAX_VERSION < [0, 10], reason="recoverability is tested from jax 0.10 on")
 def test_a_restarted_rank_keeps_its_predecessors_trace_and_the_job_is_not_ended(tmp_path):
     (tmp_path / "job.py").write_text(RECOVERABLE)
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"

@@ -37,9 +37,8 @@ def test_only_the_culprits_row_is_highlighted():
 
 
 def test_a_healthy_cell_has_only_its_quiet_line_and_notes():
-    markup = verdict_html(
-        Job(2).cell(), Verdict(Evidence(Job(2).cell()), notes=("rank 1 is slow",), collectives=3, compiles=1)
-    )
+    cell = Job(2).end().cell()
+    markup = verdict_html(cell, Verdict(Evidence(cell), notes=("rank 1 is slow",), collectives=3, compiles=1))
     assert " ".join(words(markup)) == "no divergence: 2 ranks, 3 collectives, 1 compile note: rank 1 is slow"
 
 

@@ -136,7 +136,7 @@ def test_an_untraced_call_has_its_own_style_and_says_that_its_peers_are_unknown(
 
 def test_the_picture_draws_an_untraced_call_in_its_own_colour():
     cell = untraced_calls()
-    image = Image.open(io.BytesIO(draw(Model(cell, diagnose(cell))))).convert("RGB")
+    image = Image.open(io.BytesIO(draw(Model(cell, diagnose(cell, patience=0.5))))).convert("RGB")
     first_row = image.crop((0, TITLE, image.width, TITLE + 42))
     assert (0x8A, 0x9A, 0x2B) in [colour for _, colour in first_row.getcolors()]
 
