@@ -3,12 +3,26 @@
 #include "mpi_guard.h"
 #include "mpi_requests.h"
 
+/* mpi4py keeps a hidden communicator for pickled reductions: it sets an attribute, and then makes a copy to put there.
+ * Its locks are attributes too, so only that copy tells which key is the right one. */
+static __thread int latest_key;
+
+int MPI_Comm_set_attr(MPI_Comm handle, int key, void *value) {
+  latest_key = key;
+  return PMPI_Comm_set_attr(handle, key, value);
+}
+
+static void notice_context(MPI_Comm handle) {
+  Comm *comm = context.depth == INNER ? comm_of(handle) : NULL;
+  if (comm) comm->has_context = 1, context_key = latest_key;
+}
+
 #define CREATES(NAME, RECORDED, PARAMETERS, ...)                                       \
   int MPI_##NAME(MPI_Comm comm, UNWRAP PARAMETERS MPI_Comm *made) {                    \
     uint64_t serial;                                                                   \
     int code = enter_on(comm, traced(comm), SIZELESS(RECORDED, AWAITS_ALL), &serial);  \
     if (!code) code = PMPI_##NAME(comm, __VA_ARGS__ made);                             \
-    if (!code) adopt_child(comm, *made);                                               \
+    if (!code) adopt_child(comm, *made), notice_context(comm);                         \
     return leave(serial, code);                                                        \
   }
 
@@ -120,11 +134,4 @@ int MPI_Comm_free(MPI_Comm *handle) {
 int MPI_Comm_disconnect(MPI_Comm *handle) {
   disown(*handle);
   return RECORD_AS_UNTRACED("Disconnect", PMPI_Comm_disconnect(handle));
-}
-
-/* Notice the hidden communicator that mpi4py keeps for pickled reductions. */
-int MPI_Comm_set_attr(MPI_Comm handle, int key, void *value) {
-  Comm *comm = context.depth == INNER ? comm_of(handle) : NULL;
-  if (comm) comm->has_context = 1, context_key = key;
-  return PMPI_Comm_set_attr(handle, key, value);
 }
