@@ -93,6 +93,7 @@ def test_a_jax_array_that_was_put_on_all_ranks_can_be_read(pool):
     assert tables.shapes(ranks.session.ranks, "w").rows[0][-1] == "replicated over ranks 0-2"
     report = ranks.run("""
 from unittest import mock
+multihost_utils.process_allgather(np.ones(1))  # the mesh that this sets makes no array a host's own
 with mock.patch.object(multihost_utils, "assert_equal"):
     odd = jax.device_put(jnp.full(3, rank // 2), whole)
 """)

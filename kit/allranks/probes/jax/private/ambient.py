@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,11 @@ def has_mesh() -> bool:
 
 
 def hook_set_mesh(patches: Patches, on_set: Callable[[], None]) -> None:
+    """JAX's own helpers, such as `process_allgather`, set a mesh only around their own launch, and do not count."""
+
     def initialise(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        on_set()
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("jax."):
+            on_set()
 
     original = patches.wrap(jax_module("sharding_impls").set_mesh, "__init__", initialise)
