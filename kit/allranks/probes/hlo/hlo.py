@@ -139,7 +139,10 @@ class _Walk:
         neighbours = self.neighbours[computation]
         if line.names("to_apply"):
             return neighbours.frames_of_operand(line)
-        return neighbours.frames_of_user(line) or neighbours.frames_of_operand(line)
+        frames = neighbours.frames_of_user(line)
+        if not frames and neighbours.has_several_results:  # the call's own line would not say which one it is
+            return neighbours.frames_of_operand(line)
+        return frames
 
     def _reduction(self, computation: str) -> str:
         if computation not in self.reductions:

@@ -16,9 +16,10 @@ class Neighbours:
         self._module = module
         self._by_name = {line.name: line for line in module.computations[computation]}
         self._first_user = {name: line for line in reversed(self._by_name.values()) for name in _operands(line)}
+        self.has_several_results = any(line.root and line.opcode == "tuple" for line in self._by_name.values())
 
     def frames_of_operand(self, line: Line) -> tuple[Location, ...]:
-        """For a reduction, which completes the sum that its operand has begun, and for a result that no line uses."""
+        """For a reduction, which completes the sum that its operand has begun, and for one of several results."""
         operand = self._by_name.get(next(iter(_operands(line)), ""))
         return self._module.frames(operand) if operand else ()
 
