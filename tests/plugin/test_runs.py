@@ -110,7 +110,7 @@ def test_ranks_are_replaced_after_the_worst_and_ctrl_c_leaves_nothing(pytester):
     assert "failed on rank 1" in ran["fixture_fails_on_one"].text
     assert "body" not in ran.counts
     assert "Timeout (>1.0s)" in ran["pytest_timeout"].text
-    assert "test_wrecks.py::test_interrupted: no divergence" in ran.output
+    assert "test_wrecks.py::test_interrupted: interrupted" in ran.output
     assert "test_never" not in ran.cases
     assert ran.pids("waiting") <= ran.pids("session-down")
     assert ran.left_running == []

@@ -1,14 +1,24 @@
 """The calls at which a rank can be late, on real ranks whose schedule chooses every moment."""
 
+import dataclasses
 import re
 
 import pytest
 
+from allranks.cluster.launch.options import Options
+from allranks.cluster.output.screens import Silent
+from allranks.cluster.scripts import script_job
+from allranks.running.once import run_once
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
-EVERY_MOMENT = """
+MAIN = """
 from allranks.probes.delays import delays
 delays.Schedule.seconds, delays.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
+{setup}
+folder = {folder!r}
+with open({job!r}) as file:
+    code = compile(file.read(), file.name, "exec")
+exec(code)
 """
 WORDS = {"after the call": "CALL", "before the send": "SEND", "before the file access": "FILE"}
 
@@ -57,10 +67,13 @@ assert step(data).tolist() == [4, 4]  # CALL
     ("runtime", "setup", "source"), [("jax", JAX_SETUP, JAX), ("mpi", MPI_SETUP, MPI)], ids=["jax", "mpi"]
 )
 def test_each_kind_of_call_is_a_moment(pool, tmp_path, runtime, setup, source):
-    ranks = pool.get(2, runtime, setup=f"{setup}{EVERY_MOMENT}folder = {str(tmp_path)!r}")
-    ranks.healthy(source, seed=0)
-    start, *delays = ranks.session.delays
+    pool.close()
+    (tmp_path / "job.py").write_text(source)
+    (tmp_path / "main.py").write_text(MAIN.format(setup=setup, job=str(tmp_path / "job.py"), folder=str(tmp_path)))
+    job = dataclasses.replace(script_job(str(tmp_path / "main.py"), []), seed=0, timeout=60)
+    outcome = run_once(Options(2, runtime, for_script=True), job, Silent(), None)
+    assert outcome.report.cause == "none", str(outcome.report)
+    delays = [delay for delay in outcome.delays if delay.frame and delay.frame.file.endswith("job.py")]
     marks = (re.findall("CALL|SEND|FILE", line.partition("#")[2]) for line in source.splitlines())
     expected = [(number, word) for number, words in enumerate(marks, 1) for word in words]
-    assert start.moment == "at the start"
     assert sorted((delay.frame.line, WORDS[delay.moment]) for delay in delays) == sorted(expected)

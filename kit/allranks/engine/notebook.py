@@ -137,6 +137,7 @@ class NotebookRank(Rank):
                 self._tracer.recorder.voter.close()
             # Without these references the trace's files are closed, as soon as no thread uses them any more.
             del self._tracer, self.inspector, self._breakpoints
+            vars(self).pop("_digests", None)
             self._failure = None
             gc.collect()
 

@@ -87,6 +87,7 @@ class ScriptRank(Rank):
             mpi_library.load_library()  # so that a missing MPI is no error of the script's
 
     def _adapt(self, request: engine.Join, pipes: Pipes) -> None:
+        self._stderr = sys.stderr, os.fstat(2)
         sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -149,9 +150,17 @@ class ScriptRank(Rank):
             self.readings.cell_failed(error)
             # Tracebacks may outlive the exit. Python clears a module that is still alive, which flushes its files.
             self._failed_main = sys.modules["__main__"]
-            _leave_to_the_verdict(error)
+            if self._verdict_replaces_traceback() or _is_our_stop(error):
+                sys.excepthook = lambda *_: None
         _silence_our_stops()
         self._ending.script_returned(error)
+
+    def _verdict_replaces_traceback(self) -> bool:
+        """It shows one for all ranks. A hook or a log file of the script's own still gets the error."""
+        stream, pipe = self._stderr
+        with contextlib.suppress(OSError):  # the script has closed its stderr
+            return sys.excepthook is sys.__excepthook__ and sys.stderr is stream and os.path.samestat(os.fstat(2), pipe)
+        return False
 
     def _conclude(self, has_ended: bool) -> None:
         """Runs as the last exit hook."""
@@ -197,12 +206,6 @@ class _SupervisedEnding(Ending):
 
 def _is_our_stop(error: BaseException | None) -> bool:
     return error is not None and (is_refusal(error) or isinstance(error, KeyboardInterrupt | NeedsMpi))
-
-
-def _leave_to_the_verdict(error: BaseException) -> None:
-    """The verdict shows a traceback once for all ranks. A hook of the script's own hears of its own errors."""
-    if sys.excepthook is sys.__excepthook__ or _is_our_stop(error):
-        sys.excepthook = lambda *_: None
 
 
 def _silence_our_stops() -> None:
