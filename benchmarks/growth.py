@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from allranks.channel import LOOPBACK, connect
 from allranks.diagnosis import verdict
 from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
-from allranks.probes.hlo import hlo
+from allranks.protocol.channel import LOOPBACK, connect
+from allranks.rank.probes.hlo import hlo
 from benchmarks.diagnosis import diagnose
 from benchmarks.measuring import duration, interleave, report, timed
 from benchmarks.traces import chain_of_receives, write_ours

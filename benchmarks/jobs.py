@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.launch.options import Options
+from allranks.cluster.start.options import Options
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import Ranks
 from tests.recording.jobs import INITIALIZE, kill
 
@@ -70,7 +70,9 @@ class Traced(Suspendable):
         self.ranks.healthy(workload)
         self.family = sorted(set(psutil.Process().children(recursive=True)) - others, key=lambda process: process.pid)
         # An agent that fell silent would count as an unreachable host, so the agents stay up while their ranks pause.
-        self.family = [p for p in self.family if not {"allranks.agent.relay", "allranks.engine"} & set(p.cmdline())]
+        self.family = [
+            p for p in self.family if not {"allranks.agent.to_cluster", "allranks.engine"} & set(p.cmdline())
+        ]
         self.suspend()
 
     def measure(self, expression, **options):

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from benchmarks.measuring import duration, interleave, report, timed
 from tests.kernel import Kernel
 from tests.ranks import JAX_SETUP

@@ -57,7 +57,7 @@ def late_psum():
     psum()
 
 def without_board(measure):
-    from allranks.engine import notebook
+    from allranks.rank.engine import rank as notebook
     voter = notebook._current._tracer.recorder.voter
     board, voter.board = voter.board, None
     result = measure()

@@ -33,7 +33,8 @@ FAULTS = {
 AGENT = """
 import sys
 from pathlib import Path
-from allranks.recording import judge, placement
+from allranks.agent.to_storage import judge
+from allranks.agent.to_storage import placement
 from allranks.views.text import verdict_text
 print(verdict_text(*judge._diagnose(placement.Place(Path(sys.argv[1]), 0, int(sys.argv[2])))))
 """

@@ -13,9 +13,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
+from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Script

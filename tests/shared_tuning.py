@@ -13,7 +13,7 @@ import jax
 from jax._src import distributed
 from jaxlib import _jax
 
-from allranks.probes.jax.private import compiler
+from allranks.rank.probes.jax.private import compiler
 
 DAY_MS = 24 * 3600 * 1000
 compiled = []  # for each program of several processes: its name, whether with the exchange, and the executable

@@ -84,7 +84,9 @@ def test_verbose_shows_the_errors_that_each_process_survives(tmp_path, words):
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
 @pytest.mark.parametrize(("before", "after"), [([], []), (["--verbose"], []), ([], ["--verbose"])])
 def test_record_takes_verbose_before_the_script_and_leaves_the_scripts_own(tmp_path, before, after, program):
-    (tmp_path / "job.py").write_text("import sys, allranks.log\nprint(sys.argv[1:], allranks.log.logger.disabled)\n")
+    (tmp_path / "job.py").write_text(
+        "import sys, allranks.verbose\nprint(sys.argv[1:], allranks.verbose.logger.disabled)\n"
+    )
     own = ["--verbose", "--version", "--ver"]
     result = allranks(*before, "record", *after, "--out", "trace", *program, *own, cwd=tmp_path)
     assert result.stdout == f"{own} {not (before or after)}\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.destinations import write_files
+from allranks.frontends.cli.destinations import write_files
 
 TRACE = Path(__file__).parent / "trace" / "format-1" / "mpi"
 

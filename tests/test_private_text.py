@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from allranks.destinations import write_files
+from allranks.frontends.cli.destinations import write_files
 from allranks.trace.packing import unpack
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,8 @@ import inspect
 from pathlib import Path
 
 import allranks
-from allranks import cli
-from allranks.magics import grammar
+from allranks.frontends.cli import main as cli
+from allranks.frontends.magics import grammar
 from allranks.report import as_json
 
 REPORT = allranks.load(Path(__file__).parent / "trace" / "format-1" / "jax")

@@ -27,4 +27,4 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module("allranks.magics").register(shell)
+    importlib.import_module("allranks.frontends.magics").register(shell)

@@ -1,5 +1,5 @@
 import sys
 
-from allranks.cli import main
+from allranks.frontends.cli.main import main
 
 sys.exit(main())

@@ -166,7 +166,7 @@ def load_all(paths: list[Path]) -> Report:
         return Report(cell, diagnose(cell, PATIENCE))
     if folders := [path for path in paths if path.is_dir()]:
         raise AllranksError(f"{folders[0]} is a folder. Give one trace folder, or only log files.")
-    from allranks.logs.reader import read_logs
+    from allranks.readers.logs.reader import read_logs
 
     cell = read_logs(paths)
     return Report(cell, diagnose(cell))

@@ -10,7 +10,7 @@ import ipyparallel
 import psutil
 import pytest
 
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, Notebook
 from tests.ranks import eventually
 
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.slow
 # Against the order of the engines, to show that a rank is what JAX says it is.
 INITIALIZE = """
 import jax
-from allranks.probes.jax.private import distributed
-from allranks.probes import patching
+from allranks.rank.probes.jax.private import distributed
+from allranks.rank.probes import patching
 distributed.bind_gloo(patching.Patches(), "127.0.0.1")  # a test listens nowhere else
 jax.distributed.initialize(
     coordinator, 2, 1 - engine, [0], cluster_detection_method="deactivate", coordinator_bind_address=coordinator

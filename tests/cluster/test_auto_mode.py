@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from allranks.magics.auto import AutoMode
+from allranks.frontends.magics.auto import AutoMode
 
 
 def translated(cell):

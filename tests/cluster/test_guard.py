@@ -273,8 +273,8 @@ def test_the_guard_lets_in_programs_that_differ_only_in_what_the_compiler_chose(
     ranks = pool.get(3)
     source = """
 from unittest import mock
-from allranks.probes.jax import agreement
-from allranks.probes.jax.private import executables
+from allranks.rank.probes.jax import agreement
+from allranks.rank.probes.jax.private import executables
 # As on GPUs, where each rank's tuning may leave other instructions.
 real = executables.Executable.canonical_lines
 tuned = lambda self: real(self) + [f"algorithm {{rank}}"] * (self.owner is not None)

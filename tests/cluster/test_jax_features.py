@@ -64,7 +64,7 @@ step = jax.jit(lambda x: (x * 7).sum())
 BESIDE_A_COPY = """
 import contextlib
 from unittest import mock
-from allranks.probes.jax import agreement
+from allranks.rank.probes.jax import agreement
 with contextlib.ExitStack() as stack:
     stack.enter_context(mock.patch.object(agreement, "GPU_PLATFORMS", ("cpu",)))
     if rank == 1:

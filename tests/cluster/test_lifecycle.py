@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import allranks
-from allranks.channel import LOOPBACK, listen
+from allranks.protocol.channel import LOOPBACK, listen
 from tests.kernel import Kernel
 from tests.ranks import JAX_SETUP, eventually, printers
 

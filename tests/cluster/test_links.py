@@ -7,13 +7,13 @@ import threading
 import pytest
 
 import allranks
-from allranks.cluster.control import ranks as control
-from allranks.cluster.launch import hub_handle
-from allranks.cluster.monitor import supervisor
+from allranks.cluster.links import ranks as control
 from allranks.cluster.output.output import Output
 from allranks.cluster.output.router import OutputRouter
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
+from allranks.cluster.start import hub_handle
+from allranks.cluster.supervisor import supervisor
 from allranks.protocol.agent import TakeStacks
 from allranks.trace.entries import Stack
 from tests.ranks import eventually, printers

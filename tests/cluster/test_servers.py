@@ -9,9 +9,9 @@ import pytest
 from cryptography.fernet import InvalidToken
 
 import allranks
-from allranks import credentials
-from allranks.channel import LOOPBACK, free_port
-from allranks.engine import bootstrap, coordinator
+from allranks.protocol import credentials
+from allranks.protocol.channel import LOOPBACK, free_port
+from allranks.rank.supervised import bootstrap, coordinator
 from tests.ranks import JAX_VERSION
 
 needs_mtls = pytest.mark.skipif(JAX_VERSION < [0, 12], reason="this JAX has no mutual TLS")

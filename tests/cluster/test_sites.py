@@ -9,12 +9,12 @@ import sys
 import pytest
 
 import allranks
-from allranks.cluster.control.attach import find_controller
-from allranks.cluster.control.gpus import share_out
-from allranks.cluster.launch.launchers import launcher_for
-from allranks.cluster.launch.options import Options
-from allranks.cluster.launch.site import configuration
-from allranks.engine import gpus
+from allranks.cluster.links.attach import find_controller
+from allranks.cluster.links.gpus import share_out
+from allranks.cluster.start.launchers import launcher_for
+from allranks.cluster.start.options import Options
+from allranks.cluster.start.site import configuration
+from allranks.rank.supervised import gpus
 from tests.ranks import eventually
 from tests.recording.test_surroundings import UNSHARE, needs_namespaces
 

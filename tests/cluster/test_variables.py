@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from allranks import AllranksError, load
-from allranks.channel import LOOPBACK, free_port
 from allranks.cluster.variables import push, tables, transfer
-from allranks.doctor import examination
+from allranks.frontends.doctor import examination
+from allranks.protocol.channel import LOOPBACK, free_port
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from allranks.probes.jax.private import lowered
-from allranks.probes.patching import Patches
+from allranks.rank.probes.jax.private import lowered
+from allranks.rank.probes.patching import Patches
 from tests.compiled import kernels, machines
 from tests.compiled.corpus import BOTH, CASES, manual, paired
 from tests.compiled.machines import of_compiled, of_text, report_of

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from allranks.diagnosis.tally import repeats
-from allranks.probes.hlo import hlo
+from allranks.rank.probes.hlo import hlo
 from allranks.trace.shapes import bytes_of
 
 BOTH = ("data", "model")

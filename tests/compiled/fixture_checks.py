@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from allranks.diagnosis.comms import caveats
-from allranks.probes.hlo import hlo, hlo_calls
+from allranks.rank.probes.hlo import hlo, hlo_calls
 from allranks.report import evidence_of
 from allranks.trace.records import Kind
 from tests.compiled.corpus import CASES, paired

@@ -11,9 +11,9 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.probes.jax import programs
-from allranks.probes.jax.private.executables import Executable
-from allranks.probes.recorder import Recorder
+from allranks.rank.probes.jax import programs
+from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.recorder import Recorder
 from allranks.report import Report
 from allranks.trace.records import Flag
 from tests.made_up import Job

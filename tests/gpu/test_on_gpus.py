@@ -5,7 +5,7 @@ import importlib.util
 import psutil
 import pytest
 
-from allranks.doctor.examination import examine
+from allranks.frontends.doctor.examination import examine
 from tests.ranks import CASES, JAX_SETUP
 from tests.test_cases import CHECK, CORRECTIONS
 

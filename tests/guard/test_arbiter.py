@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allranks.channel import LOOPBACK
 from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REQUEST, Answer, VoteRequest
 from allranks.guard.voter import Voter
 from allranks.guard.votes import Ballots
+from allranks.protocol.channel import LOOPBACK
 
 
 def noting(answers):

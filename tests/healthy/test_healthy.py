@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import ALLRANKS
 from tests.recording.jobs import launched, mpiexec
 

@@ -1,7 +1,7 @@
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.logs.reader import read_logs
+from allranks.readers.logs.reader import read_logs
 
 
 @pytest.fixture

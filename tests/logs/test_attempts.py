@@ -2,7 +2,7 @@
 
 import pytest
 
-from allranks.logs import text
+from allranks.readers.logs import text
 from tests.logs.conftest import outcome
 from tests.logs.simulation import allreduce, simulate
 from tests.logs.test_failures import NCCL_PEER, OOM, REAL, STEPS, STUCK, by, job, said, traceback

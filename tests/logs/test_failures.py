@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.logs import text
-from allranks.logs.reader import read_logs
+from allranks.readers.logs import text
+from allranks.readers.logs.reader import read_logs
 from allranks.views.text import verdict_text
 from tests.logs.conftest import outcome
 

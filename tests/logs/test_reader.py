@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.logs import calls, text
-from allranks.logs.reader import read_logs
+from allranks.readers.logs import calls, text
+from allranks.readers.logs.reader import read_logs
 from tests.logs.conftest import outcome
 from tests.logs.simulation import allreduce, bcast, simulate
 

@@ -16,7 +16,7 @@ import pytest
 
 MPIS = {"mpicc": f"{sys.prefix}/lib/libmpi.so.12", "mpicc.openmpi": "libmpi.so.40"}
 BUILD = (
-    "import pathlib, sys; from allranks.probes.mpi import mpi_library, shim_build\n"
+    "import pathlib, sys; from allranks.rank.probes.mpi import mpi_library, shim_build\n"
     "shim_build.compile_shim(sys.argv[1:], mpi_library.load_library(), pathlib.Path('shim.so').absolute())"
 )
 # The calls that the shim makes of others: for each of those, the places of the arguments that it must begin with.

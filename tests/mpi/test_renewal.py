@@ -3,7 +3,7 @@
 import pytest
 
 from allranks import AllranksError
-from allranks.cluster.monitor import health
+from allranks.cluster.supervisor import health
 from tests.ranks import words
 
 pytestmark = pytest.mark.slow

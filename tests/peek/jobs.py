@@ -7,7 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import eventually
 from tests.recording.jobs import kill
 

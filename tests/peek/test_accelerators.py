@@ -2,8 +2,9 @@
 
 import pytest
 
-from allranks.peek import command, watching
-from allranks.peek.sightings import Doing, JobEndedError, Place, Process, Sighting, Survey
+from allranks.frontends.cli import peek as command
+from allranks.readers.stacks import watching
+from allranks.readers.stacks.sightings import Doing, JobEndedError, Place, Process, Sighting, Survey
 from allranks.trace.entries import Frame
 
 

@@ -10,9 +10,9 @@ import types
 import psutil
 import pytest
 
-from allranks import cli
-from allranks.peek import access, watching
-from allranks.peek.discovery import Tree
+from allranks.frontends.cli import main as cli
+from allranks.readers.stacks import access, watching
+from allranks.readers.stacks.discovery import Tree
 from tests.peek import jobs
 from tests.ranks import ALLRANKS, eventually
 

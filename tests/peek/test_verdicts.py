@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from allranks.peek import watching
-from allranks.peek.command import peek
+from allranks.frontends.cli.peek import peek
+from allranks.readers.stacks import watching
 from tests.peek import jobs
 
 

@@ -6,8 +6,8 @@ import threading
 import jax
 import jax.numpy as jnp
 
-from allranks.probes.jax.completions import Completions
-from allranks.probes.jax.witnesses import Witnesses
+from allranks.rank.probes.jax.completions import Completions
+from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.rings import read_ring
 from allranks.trace.writer import Ring

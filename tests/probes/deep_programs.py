@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 
-from allranks.probes.hlo import hlo
-from allranks.probes.jax.deep import Markers
-from allranks.probes.recorder import Recorder
+from allranks.rank.probes.hlo import hlo
+from allranks.rank.probes.jax.deep import Markers
+from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Begin
 from allranks.trace.records import STATE_NAMES
 from allranks.trace.rings import read_ring

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from allranks.errors import AllranksError
-from allranks.probes.hlo.hlo_markers import MarkerLabel, with_markers
-from allranks.probes.jax import deep
-from allranks.probes.recorder import Recorder
+from allranks.rank.probes.hlo.hlo_markers import MarkerLabel, with_markers
+from allranks.rank.probes.jax import deep
+from allranks.rank.probes.recorder import Recorder
 
 INSTALLED = tuple(map(int, importlib.metadata.version("jaxlib").split(".")[:3]))
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allranks.probes.hlo.hlo import collectives, has_collectives, locations
+from allranks.rank.probes.hlo.hlo import collectives, has_collectives, locations
 
 ALL = ((0, 1, 2, 3, 4, 5, 6, 7),)
 NEIGHBOURS = ((0, 1), (2, 3), (4, 5), (6, 7))

@@ -6,7 +6,7 @@ import sys
 CHECKS = """
 import jax, jax.numpy as jnp, numpy as np
 from jax import lax, random
-from allranks.probes.jax.private.keys import keys_among
+from allranks.rank.probes.jax.private.keys import keys_among
 
 def is_key(function, value):
     return keys_among(jax.make_jaxpr(lambda x, value: function(value, x))(np.ones(4, "f"), value).jaxpr) == {1}

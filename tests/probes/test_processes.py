@@ -8,11 +8,11 @@ import pytest
 
 import allranks
 from allranks.arrays import owners
-from allranks.channel import LOOPBACK, free_port
-from allranks.cluster.launch.options import Options
-from allranks.probes.jax import processes
-from allranks.probes.jax.private import backends, distributed
-from allranks.probes.patching import Patches
+from allranks.cluster.start.options import Options
+from allranks.protocol.channel import LOOPBACK, free_port
+from allranks.rank.probes.jax import processes
+from allranks.rank.probes.jax.private import backends, distributed
+from allranks.rank.probes.patching import Patches
 from allranks.report import evidence_of
 from tests.ranks import Ranks, eventually
 from tests.recording.jobs import has_ended, launched, record, recorded
@@ -70,8 +70,8 @@ def test_a_notebook_names_the_ranks_of_a_sub_mesh_on_engines_whose_backend_is_up
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
     initialize = f"""
 import jax
-from allranks.probes.jax.private import distributed
-from allranks.probes.patching import Patches
+from allranks.rank.probes.jax.private import distributed
+from allranks.rank.probes.patching import Patches
 distributed.bind_gloo(Patches(), {LOOPBACK!r})
 jax.distributed.initialize(
     {address!r}, 3, engine, [0], cluster_detection_method="deactivate", coordinator_bind_address={address!r}

@@ -10,9 +10,9 @@ import socket
 import psutil
 import pytest
 
-from allranks import channel
-from allranks.channel import LOOPBACK, Server, connect, listen
+from allranks.protocol import channel
 from allranks.protocol.agent import AgentHello
+from allranks.protocol.channel import LOOPBACK, Server, connect, listen
 from tests.ranks import eventually
 
 

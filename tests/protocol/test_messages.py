@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from allranks import AllranksError
-from allranks.channel import Channel
 from allranks.protocol import agent
+from allranks.protocol.channel import Channel
 from allranks.protocol.message import Message
 from allranks.protocol.rank import StartRecording
 from allranks.trace.changes import Change

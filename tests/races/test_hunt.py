@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks import cli
-from allranks.probes.delays.schedule import hash_seed, seed_of_run
-from allranks.running.command_line import with_seed
+from allranks.frontends.cli import main as cli
+from allranks.frontends.cli.run.command_line import with_seed
+from allranks.rank.probes.delays.schedule import hash_seed, seed_of_run
 from tests.ranks import ALLRANKS, eventually
 
 PROGRAMS = Path(__file__).with_name("programs")

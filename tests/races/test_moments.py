@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from allranks.cluster.launch.options import Options
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.scripts import script_job
-from allranks.running.once import run_once
+from allranks.cluster.start.options import Options
+from allranks.frontends.cli.run.once import run_once
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
 MAIN = """
-from allranks.probes.delays import delays
+from allranks.rank.probes.delays import delays
 delays.Schedule.seconds, delays.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
 {setup}
 folder = {folder!r}

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allranks.probes.delays import schedule
-from allranks.probes.delays.delays import Delays
-from allranks.probes.delays.schedule import Moment, Series
+from allranks.rank.probes.delays import schedule
+from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.schedule import Moment, Series
 
 seeds = st.integers(0, 2**70)
 sizes = st.integers(1, 1024)

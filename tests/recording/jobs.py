@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import allranks
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import ALLRANKS, eventually
 
 # One line, in the place of a case's header, so that its line numbers stay.

@@ -2,9 +2,9 @@
 
 import shlex
 
-from allranks.recording.judge import Judge
-from allranks.recording.placement import Place
-from allranks.recording.store import Store
+from allranks.agent.to_storage.judge import Judge
+from allranks.agent.to_storage.placement import Place
+from allranks.agent.to_storage.store import Store
 from tests.made_up import Job
 from tests.on_disk import write_cell
 

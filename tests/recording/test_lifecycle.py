@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import allranks
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import eventually
 from tests.recording.jobs import has_ended, launched, mpiexec, record
 

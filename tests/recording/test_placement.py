@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from allranks.agent.to_storage.placement import Placement
 from allranks.protocol.rank import StartRecording
-from allranks.recording.launcher import launch_id
-from allranks.recording.placement import Placement
+from allranks.rank.recorded.launcher import launch_id
 from allranks.trace import folder
 from allranks.trace.entries import Identity
 

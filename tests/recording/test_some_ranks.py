@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import allranks
-from allranks.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import JAX_VERSION, eventually
 from tests.recording.jobs import INITIALIZE, has_ended, launched, mpiexec, record
 

@@ -92,7 +92,7 @@ def test_a_job_outlives_its_agents_and_the_report_says_that_the_end_is_unknown(t
     source = MPI + WAIT_FOR_GO + "for _ in range(2000): comm.Barrier(); print('noise' * 20, file=sys.stderr)"
     with recorded(tmp_path, source, 2, "mpi") as [job]:
         wait_until_ready(tmp_path, 2)
-        for agent in processes(tmp_path, "allranks.recording.agent"):
+        for agent in processes(tmp_path, "allranks.agent.to_storage.agent"):
             agent.kill()
         (tmp_path / "go").touch()
         assert job.wait(100) == 0

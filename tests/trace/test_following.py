@@ -8,6 +8,7 @@ import time
 import pytest
 
 from allranks.agent.messages import RuntimeMessages
+from allranks.runtimes.xla_messages import standing
 from allranks.trace import records
 from allranks.trace.changes import Tail
 from allranks.trace.entries import Begin, Message
@@ -15,7 +16,6 @@ from allranks.trace.records import Kind, State
 from allranks.trace.rings import read_ring
 from allranks.trace.run import Run
 from allranks.trace.writer import Journal, Ring
-from allranks.trace.xla_messages import standing
 
 COUNTING_READER = """
 import mmap, sys

@@ -1,6 +1,6 @@
 import pytest
 
-from allranks.trace.xla_messages import is_runtime_message, standing
+from allranks.runtimes.xla_messages import is_runtime_message, standing
 
 
 def warning(thread, subject="all reduce"):

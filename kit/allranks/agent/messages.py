@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections import deque
 
+from allranks.runtimes.last_words import is_fatal
+from allranks.runtimes.xla_messages import Messages, is_withdrawal
 from allranks.trace.entries import Message
-from allranks.trace.last_words import is_fatal
 from allranks.trace.writer import Journal
-from allranks.trace.xla_messages import Messages, is_withdrawal
 
 _WRITTEN_AT_ONCE = 1000
 _HELD = 50

@@ -11,7 +11,7 @@ import ctypes
 import subprocess
 from pathlib import Path
 
-from allranks.log import tolerate
+from allranks.verbose import tolerate
 
 _SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PR_SET_PTRACER = 0x59616D61

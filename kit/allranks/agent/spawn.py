@@ -12,7 +12,7 @@ import sysconfig
 from collections.abc import Iterable
 
 from allranks.agent.ptrace import allow_reading_by
-from allranks.channel import Channel
+from allranks.protocol.channel import Channel
 from allranks.protocol.rank import WatchMe
 from allranks.trace.writer import anonymous_file
 

@@ -13,10 +13,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from allranks.agent.spawn import STACK_SIGNAL
-from allranks.log import tolerate
-from allranks.probes import frames
+from allranks.rank.probes import frames
 from allranks.trace.entries import Thread
 from allranks.trace.privacy import public_name
+from allranks.verbose import tolerate
 
 _NATIVE_SECONDS = 8
 _COMMUNICATION = re.compile(r"gloo::|nccl|rccl|MPI|Thunk::|Rendezvous|Communicator|cu[A-Z]\w+Synchronize|hip[A-Z]")

@@ -16,16 +16,16 @@ import psutil
 from allranks.agent import stacks
 from allranks.agent.memory import MemoryKills
 from allranks.agent.messages import RuntimeMessages
-from allranks.channel import CLOSED, Channel
-from allranks.log import tolerate
-from allranks.probes.frames import register_source
+from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.rank import RankExited, WatchMe
+from allranks.rank.probes.frames import register_source
+from allranks.runtimes.last_words import is_fatal
+from allranks.runtimes.xla_messages import is_runtime_message
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Death, Message, ProcessState, Stack
-from allranks.trace.last_words import is_fatal
 from allranks.trace.writer import Journal
-from allranks.trace.xla_messages import is_runtime_message
+from allranks.verbose import tolerate
 
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
 _NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")

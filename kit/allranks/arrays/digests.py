@@ -14,8 +14,8 @@ import numpy as np
 
 from allranks.arrays.leaves import is_jax_array, plain_array, portable, shards, walk
 from allranks.arrays.spelling import shape_of
-from allranks.log import tolerate
 from allranks.protocol.engine import ReplicaChanges, ShardKey
+from allranks.verbose import tolerate
 
 CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
 CHECKED_ARRAYS = 5000

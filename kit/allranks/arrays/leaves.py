@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from allranks.log import tolerate
 from allranks.protocol.engine import Index
 from allranks.protocol.variables import Leaves
 from allranks.source.names import NOT_THE_USERS
+from allranks.verbose import tolerate
 
 MOST_NODES = 50_000  # per variable
 _DEEPEST = 12

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from concurrent.futures import wait
 
-from allranks.cluster.monitor.debuggers import Debuggers
-from allranks.cluster.monitor.prompt import Prompt, Quit
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.session import Session
+from allranks.cluster.supervisor.debuggers import Debuggers
+from allranks.cluster.supervisor.prompt import Prompt, Quit
 from allranks.cluster.variables.asking import free_ranks
 from allranks.errors import AllranksError
 from allranks.protocol.agent import ClosePrompt, Interrupt, Sync

@@ -12,20 +12,19 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from allranks.cluster.control.ranks import Progress, Ranks
-from allranks.cluster.launch.options import Options
-from allranks.cluster.monitor.health import Health
-from allranks.cluster.monitor.sigint import on_sigint
-from allranks.cluster.monitor.supervisor import Supervisor
-from allranks.cluster.monitor.teardown import Teardown
+from allranks.cluster.links.ranks import Progress, Ranks
 from allranks.cluster.output.screens import Screen
+from allranks.cluster.start.options import Options
+from allranks.cluster.supervisor.health import Health
+from allranks.cluster.supervisor.sigint import on_sigint
+from allranks.cluster.supervisor.supervisor import Supervisor
+from allranks.cluster.supervisor.teardown import Teardown
 from allranks.cluster.variables.inputs import fetch_refused_input
 from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
 from allranks.cluster.variables.skew import Skew, find_skew
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.log import logger, tolerate
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
 from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.report import Report
@@ -33,6 +32,7 @@ from allranks.trace import folder, ranges
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
+from allranks.verbose import logger, tolerate
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
 _STACK_SECONDS = 2.0  # between the stacks that a dashboard asks for

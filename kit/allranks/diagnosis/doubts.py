@@ -11,8 +11,8 @@ from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.faults import Cause, Fault
 from allranks.diagnosis.lifecycle import BUSY_CORES
 from allranks.diagnosis.pace import longest_wait, usual_wait
+from allranks.runtimes.last_words import is_echo
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.last_words import is_echo
 from allranks.trace.masks import is_progress
 from allranks.trace.ranges import label
 from allranks.trace.records import Flag

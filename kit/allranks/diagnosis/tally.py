@@ -12,11 +12,11 @@ import numpy as np
 import numpy.typing as npt
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.log import tolerate
 from allranks.trace import ranges
 from allranks.trace.cell import Cell, Events
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Group, Operation
+from allranks.verbose import tolerate
 
 _LOOP = re.compile(r"in (the condition of )?a loop(?: of ([0-9]{1,19}) step)?")
 # Indexed by a record's kind, and by its state.

@@ -1,1 +1,1 @@
-"""The agreement before a JAX collective. MPI ranks agree among themselves, in `probes/native/mpi_shim.c`."""
+"""The agreement before a JAX collective. MPI ranks agree among themselves, in `rank/probes/native/mpi_shim.c`."""

@@ -10,10 +10,10 @@ import selectors
 import socket
 import threading
 
-from allranks.channel import Channel, Server
 from allranks.guard.protocol import REPLY, REQUEST
 from allranks.guard.votes import Ballots
-from allranks.log import tolerate
+from allranks.protocol.channel import Channel, Server
+from allranks.verbose import tolerate
 
 
 class _Peer:

@@ -6,11 +6,11 @@ import itertools
 import socket
 from collections.abc import Callable, Sequence
 
-from allranks.channel import connect
 from allranks.guard.board import Board
 from allranks.guard.protocol import NO_VALUES, REPLY, REQUEST, Answer, ValueDigests, VoteRequest
-from allranks.log import logger, tolerate
+from allranks.protocol.channel import connect
 from allranks.protocol.rank import Address
+from allranks.verbose import logger, tolerate
 
 
 class Voter:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from allranks.log import logger
+from allranks.verbose import logger
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import base64
 import zlib
 from collections.abc import Iterable
 
-from allranks.log import tolerate
+from allranks.verbose import tolerate
 
 _LINE_LIMIT = 300
 _SIZE_LIMIT = 8 << 20

@@ -1,4 +1,4 @@
-"""The binary layout of a ring and its records. `probes/native/ring.h` is the same layout in C."""
+"""The binary layout of a ring and its records. `rank/probes/native/ring.h` is the same layout in C."""
 
 from __future__ import annotations
 

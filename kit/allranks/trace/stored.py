@@ -11,7 +11,6 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from allranks.errors import AllranksError
-from allranks.log import tolerate
 from allranks.trace import ranges, recorded
 from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.changes import Change
@@ -27,6 +26,7 @@ from allranks.trace.tails import steps
 from allranks.trace.tails.budget import Budget
 from allranks.trace.tails.excerpt import Excerpt
 from allranks.trace.tails.partial import PartialCell
+from allranks.verbose import tolerate
 
 _COPY_AGAIN = "If it is a copy, make that again while the job stands still or has ended."
 _MOST_TABLE_BYTES = 256 << 20  # past this, tables that seem to repeat another rank's are passed over

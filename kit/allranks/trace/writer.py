@@ -18,10 +18,10 @@ from time import time_ns
 
 import msgspec
 
-from allranks.log import tolerate
 from allranks.trace import records
 from allranks.trace.entries import Entry
 from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD
+from allranks.verbose import tolerate
 
 JOURNAL_LIMIT = 256 << 20
 

@@ -23,9 +23,9 @@ from IPython.display import display, update_display
 
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
-from allranks.log import logger
 from allranks.trace.cell import Cell
 from allranks.trace.run import Run
+from allranks.verbose import logger
 from allranks.views.html import clipped
 from allranks.views.library import library, static
 from allranks.views.model import Model

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from allranks.cluster.output.output import Output
-from allranks.log import tolerate
+from allranks.verbose import tolerate
 
 _QUEUED_CHUNKS = 8  # of up to 2 MB. Past this, the ranks wait for a slow terminal, as they would without us.
 _KEPT_CHUNKS = 200

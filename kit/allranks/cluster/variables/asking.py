@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.errors import AllranksError
 from allranks.protocol.engine import EngineRequest
 from allranks.protocol.variables import Leaf, Leaves

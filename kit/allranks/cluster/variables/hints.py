@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.errors import AllranksError
-from allranks.log import tolerate
 from allranks.protocol.engine import EngineRequest, Reply
 from allranks.protocol.variables import Complete, Completion, Describe
+from allranks.verbose import tolerate
 
 _SECONDS = 5.0
 

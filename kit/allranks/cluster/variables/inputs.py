@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from allranks.arrays import gaps
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.diagnosis.causes import inputs
 from allranks.diagnosis.evidence import Evidence
 from allranks.protocol.engine import GetRefusedInput

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import free_ranks
 from allranks.errors import AllranksError
 from allranks.protocol.variables import Assign

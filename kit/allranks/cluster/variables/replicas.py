@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from allranks.arrays import gaps
 from allranks.arrays.rounding import is_rounding
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.protocol.engine import GetShard, ReplicaChanges, ShardKey
 from allranks.source.progress import root_name
 from allranks.source.structure import parse

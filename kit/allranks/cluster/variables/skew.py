@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.ownership import own_variables
 from allranks.cluster.variables.stops import Stack, Stops
 from allranks.cluster.variables.variable import Variable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.skew import Skew
 from allranks.errors import AllranksError
 from allranks.protocol.variables import GetStates, Pack, State, Unpack

@@ -13,7 +13,7 @@ import numpy as np
 
 from allranks.arrays.gaps import largest_difference
 from allranks.arrays.spelling import spell_number
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import ask
 from allranks.protocol.variables import GetLayouts, GetLocalValues, GetSummaries, Layout, Leaf, Leaves, Summary
 from allranks.trace.ranges import alike, spell

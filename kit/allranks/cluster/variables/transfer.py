@@ -11,7 +11,7 @@ import numpy as np
 
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.gaps import largest_difference
-from allranks.cluster.control.ranks import Ranks
+from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import ask
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Index

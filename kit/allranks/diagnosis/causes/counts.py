@@ -46,7 +46,7 @@ def unequal_counts(evidence: Evidence) -> Iterator[UnequalCounts]:
 
 
 def _first_imbalance(alignment: Alignment) -> int | None:
-    """`probes/native/mpi_counts.h` explains the balances."""
+    """`rank/probes/native/mpi_counts.h` explains the balances."""
     start, stop = alignment.common.start, alignment.common.stop
     if alignment.tracks.keys() != alignment.members or start >= stop:
         return None

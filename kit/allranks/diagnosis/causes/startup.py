@@ -13,9 +13,9 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority
 from allranks.diagnosis.lifecycle import meetings
 from allranks.diagnosis.stacks import current_line
+from allranks.runtimes.last_words import shorten
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
-from allranks.trace.last_words import shorten
 from allranks.trace.ranges import MAX_RANKS, alike, label, subject
 
 _MOVES_DATA = re.compile("reduce|bcast|gather|scatter|alltoall|barrier|send|recv|scan", re.IGNORECASE)

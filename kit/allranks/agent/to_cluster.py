@@ -1,0 +1,158 @@
+"""The agent of a notebook's rank: sends its trace and output to the notebook, and carries out the notebook's orders."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import threading
+import time
+
+from allranks.agent.watch import Watch
+from allranks.protocol import agent
+from allranks.protocol.channel import CLOSED, Channel, LogForwarder, connect
+from allranks.protocol.message import Message
+from allranks.protocol.prompt import DebuggerEvent
+from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
+from allranks.rank.probes import frames
+from allranks.trace import records
+from allranks.trace.entries import Cut, ProcessState
+from allranks.verbose import logger, tolerate
+
+TICK_SECONDS = 0.04
+# A rank that keeps recording is not stuck, so its records can wait and travel in bulk.
+BULK_SECONDS = 1.0
+WAITING_SECONDS = 0.2
+_PIPE_SIZE = 1 << 20
+_FLOOD_BYTES = 16_384
+
+
+class Relay:
+    """The main thread watches the rank and reads orders. Whatever may be slow runs in other threads."""
+
+    def __init__(self, rank: Channel) -> None:
+        self._rank = rank
+        watched = rank.receive(WatchMe)
+        self._start = start = rank.receive(StartRelay)
+        self._watch = Watch(watched, start.keeper)
+        self._notebook = connect(start.notebook, start.key)
+        self._notebook.send(agent.AgentHello(start.rank))
+        logger.handlers = [LogForwarder(self._notebook, f"the agent of rank {start.rank}")]
+        self._rank_orders: queue.SimpleQueue[agent.RankOrder] = queue.SimpleQueue()
+        self._sending = threading.Lock()
+        self._sent_at = 0.0
+        self._waiting = False
+        os.set_blocking(start.stdout, False)
+        os.set_blocking(start.stderr, False)
+
+    def run(self) -> None:
+        """Returns when the notebook has gone."""
+        threading.Thread(target=self._pass_orders_on, daemon=True).start()
+        threading.Thread(target=self._hear_the_rank, daemon=True).start()
+        watch, progress, was_quiet, flooded = self._watch, 0, True, False
+        with contextlib.suppress(*CLOSED):
+            while True:
+                if self._notebook.has_data(0 if flooded else TICK_SECONDS):
+                    self._obey(self._notebook.receive(agent.Order))
+                    continue
+                before, progress = progress, watch.tail.progress()
+                quiet = before == progress
+                period = WAITING_SECONDS if self._waiting and quiet else BULK_SECONDS
+                overdue = time.monotonic() - self._sent_at > period
+                news = watch.check() or (quiet and (not was_quiet or watch.tail.has_status()))
+                flooded = self._send(with_trace=news or overdue, quiet=quiet)
+                was_quiet = quiet
+
+    def finish(self) -> None:
+        """A rank that allranks started ends with the notebook. An attached one is unhooked, and keeps running."""
+        if not self._start.owned:
+            with tolerate("tell the rank to detach", *CLOSED):
+                self._rank.send(agent.Detach())
+            return
+        self._watch.signal(signal.SIGKILL)
+        if self._start.remote_profile_to_delete:
+            shutil.rmtree(self._start.remote_profile_to_delete, ignore_errors=True)
+
+    def _send(
+        self, *, with_trace: bool, quiet: bool = True, answers: int = 0, debugger: DebuggerEvent | None = None
+    ) -> bool:
+        """Send an update. Returns whether output arrives faster than we look."""
+        with self._sending:
+            stdout, stderr = _read_available(self._start.stdout), _read_available(self._start.stderr)
+            self._watch.read_stdout(stdout)
+            self._watch.read_stderr(stderr)
+            changes = []
+            if with_trace:
+                changes = self._watch.changes()
+                self._sent_at = time.monotonic()
+                self._waiting = quiet and self._watch.tail.waiting()
+            if with_trace or stdout or stderr:
+                stalled = self._waiting or self._watch.stopped
+                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers, debugger))
+            return len(stdout) + len(stderr) > _FLOOD_BYTES
+
+    def _obey(self, order: agent.Order) -> None:
+        watch = self._watch
+        watch.check()
+        match order:
+            case agent.TakeStacks():
+                threading.Thread(target=self._send_stacks, args=(order,), daemon=True).start()
+                return
+            case agent.RankOrder() if not (watch.dead or watch.stopped):
+                self._rank_orders.put(order)
+                return
+            case agent.ClaimCode():
+                frames.claim(order.path)
+            case agent.Interrupt():
+                watch.signal(signal.SIGINT)
+            case agent.HaltMpi():
+                watch.halt_mpi(order.level)
+            case agent.ReleaseMpi():
+                watch.set_control_word(records.RELEASE_AT, "<Q", order.serial)
+            case agent.CutCell():
+                watch.status.add(Cut(order.cell, time.time_ns(), order.reason))
+            case agent.RestartWaits() if not watch.stopped:
+                watch.status.add(ProcessState(time.time_ns(), "running"))
+        self._send(with_trace=True, answers=order.id)
+
+    def _send_stacks(self, order: agent.TakeStacks) -> None:
+        with tolerate("send the stacks", *CLOSED):
+            self._send(with_trace=True)
+            self._watch.take_stacks(native=order.native)
+            self._send(with_trace=True, answers=order.id)
+
+    def _pass_orders_on(self) -> None:
+        """Sending blocks once a rank that holds the GIL has let the socket fill up."""
+        with tolerate("pass an order on to the rank", *CLOSED):
+            while True:
+                self._rank.send(self._rank_orders.get())
+
+    def _hear_the_rank(self) -> None:
+        with contextlib.suppress(*CLOSED):
+            while True:
+                message = self._rank.receive(Message)
+                if isinstance(message, OrderDone):
+                    self._send(with_trace=True, answers=message.id)
+                elif isinstance(message, DebuggerEvent):
+                    self._send(with_trace=True, debugger=message)
+
+
+def _read_available(fd: int) -> bytes:
+    try:
+        return os.read(fd, _PIPE_SIZE)
+    except BlockingIOError:
+        return b""
+
+
+def main() -> None:
+    relay = Relay(Channel.inherited(os.dup(0)))
+    try:
+        relay.run()
+    finally:
+        relay.finish()
+
+
+if __name__ == "__main__":
+    main()

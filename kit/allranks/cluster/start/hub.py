@@ -1,0 +1,155 @@
+"""A process beside the notebook that hosts the coordinator and the arbiter, and owns the controller and engines.
+
+The notebook holds the other end of its stdin. However the notebook ends, that link closes, and the hub ends everything.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import shutil
+import subprocess
+import threading
+import traceback
+from concurrent.futures import Future
+from pathlib import Path
+
+import psutil
+from traitlets import TraitError
+
+from allranks.cluster.start.hub_handle import last_words
+from allranks.cluster.start.launching import Launch
+from allranks.cluster.start.options import Options
+from allranks.errors import AllranksError
+from allranks.guard.arbiter import Arbiter
+from allranks.protocol.channel import CLOSED, Channel, LogForwarder, free_port
+from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
+from allranks.protocol.message import Message
+from allranks.protocol.version import VERSION, require_same
+from allranks.rank.supervised.bootstrap import NO_TIMER_SECONDS
+from allranks.rank.supervised.coordinator import Coordinator
+from allranks.verbose import logger, tolerate
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Hub:
+    """Starts the cluster, answers the notebook once, and then waits for the end."""
+
+    def __init__(self, notebook: Channel) -> None:
+        self._notebook = notebook
+        self._start = notebook.receive(StartHub)
+        self._scratch = Path(self._start.scratch)
+        self._launch: Launch | None = None
+        self._coordinator: Coordinator | None = None
+        self._ranks_joined = threading.Event()
+        self._scripts_port: Future[int] = Future()
+        self._ending = threading.Lock()
+
+    def run(self) -> None:
+        try:
+            require_same(self._start.version, VERSION, "the hub that it started")
+            options = self._notebook.receive(Options)
+            threading.Thread(target=self._wait_for_the_notebook, daemon=True).start()
+            asyncio.run(self._serve(options))
+        except Exception as error:
+            self._send(HubFailed(self._explain(error)))
+        self._end()
+
+    def _explain(self, error: Exception) -> str:
+        match error:
+            case AllranksError():
+                return str(error)
+            case TraitError():
+                return f"{error} Correct that option in the profile or in --set."
+            case subprocess.CalledProcessError():
+                return f"{error.cmd[0]} failed. Check the launcher's options.\n{last_words(self._scratch)}"
+            case subprocess.SubprocessError() | OSError():
+                return f"{error}\n{last_words(self._scratch)}".strip()
+        return f"The ranks could not be started:\n{traceback.format_exc(-3)}"
+
+    async def _serve(self, options: Options) -> None:
+        if options.attach is not None:
+            self._send(HubReady(Arbiter(self._start.bind, self._start.key).port, controller=None))
+        else:
+            await self._start_cluster(options)
+        await asyncio.Event().wait()
+
+    async def _start_cluster(self, options: Options) -> None:
+        if options.runtime == "mpi":
+            from allranks.rank.probes.mpi import mpi_library, shim_build
+
+            # Once, and with any error before ranks start. They may have an MPI that this process cannot load.
+            with tolerate("build the shim ahead of the ranks", mpi_library.NoLibrary):
+                shim_build.build_shim(mpi_library.load_library())
+        launch = self._launch = Launch(options, self._scratch)
+        wanted = options.env.get("JAX_COORDINATOR_PORT") or os.environ.get("JAX_COORDINATOR_PORT") or "0"
+        if not wanted.isdigit() or int(wanted) > 65535:
+            raise AllranksError(f"JAX_COORDINATOR_PORT must be a port number, not {wanted!r}.")
+        port = free_port(launch.bind, int(wanted))
+        if options.runtime == "jax":
+            address, variables = f"{launch.bind}:{port}", os.environ | options.env
+            self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
+        connection = {}
+        if not options.for_script:
+            await launch.start_controller()
+            await launch.start_engines()
+            connection = await launch.connection()
+        controller = Controller(
+            connection=connection,
+            bind=launch.bind,
+            address=launch.address,
+            coordinator=f"{launch.address}:{port}",
+            uses_ssh=launch.uses_ssh,
+            has_our_certificate=bool(self._coordinator and self._coordinator.has_our_certificate),
+        )
+        self._send(HubReady(Arbiter(launch.bind, self._start.key).port, controller))
+        if options.for_script:
+            await launch.start_scripts(await asyncio.wrap_future(self._scripts_port), self._start.key)
+        while not self._ranks_joined.is_set():
+            output = launch.failure()
+            if output is not None:
+                raise AllranksError(f"The ranks ended while they started. They wrote:\n{output.strip()[-2000:]}")
+            await asyncio.sleep(0.5)
+
+    def _wait_for_the_notebook(self) -> None:
+        with contextlib.suppress(*CLOSED):
+            while True:
+                match self._notebook.receive(Message):
+                    case StartScripts(port):
+                        self._scripts_port.set_result(port)
+                    case RanksJoined():
+                        self._ranks_joined.set()
+        self._end()
+
+    def _end(self) -> None:
+        with self._ending:
+            if self._launch:
+                self._launch.stop_engines()
+            while family := psutil.Process().children(recursive=True):
+                for process in family:
+                    with contextlib.suppress(psutil.Error):  # it has ended by itself
+                        process.kill()
+                if psutil.wait_procs(family, timeout=3)[1]:
+                    break
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            os._exit(0)
+
+    def _send(self, reply: HubReply) -> None:
+        with contextlib.suppress(*CLOSED):  # the notebook has gone
+            self._notebook.send(reply)
+
+
+def main() -> None:
+    notebook = Channel.inherited(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # ssh would read the notebook's messages
+    logger.handlers = [LogForwarder(notebook, "the hub")]
+    with tolerate("adopt the processes that dead ranks leave behind", AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    Hub(notebook).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""What runs in an ipyparallel engine to make it a rank. `rank.Rank` answers the notebook's requests."""

@@ -1,0 +1,1 @@
+"""What users call: the magics, the `allranks` command and the pytest plugin."""

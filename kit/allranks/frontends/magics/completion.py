@@ -1,0 +1,94 @@
+"""Tab and Shift-Tab: a rank answers for code that will run on the ranks, and the grammar for the magics' own words."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+from IPython.utils.tokenutil import token_at_cursor
+
+from allranks.cluster.variables import hints
+from allranks.errors import AllranksError
+from allranks.frontends.magics import grammar
+from allranks.frontends.magics.commands import Commands
+from allranks.trace import ranges
+
+_HEADER = re.compile(r"\s*(?:%%\w+.*\n)*?%%allranks\b(?P<flags>.*)\n")
+_EXPRESSION = re.compile(r"\s*(?:[\w, ]+=\s*)?%ranks\s+(?:shapes|compare|pull|sync(?:\s+\S+)*)\s+(?P<code>.*)")
+_TIMING = re.compile(r"\A\s*(?:%%time(?:it)?\b.*\n|%time(?:it)? )")
+_MAGIC = re.compile(r"\s*(?:[\w, ]+=\s*)?(?P<magic>%ranks|%%allranks)\s(?P<words>.*)")
+
+
+def install(shell: Any, commands: Commands) -> None:
+    assistant = _Assistant(shell, commands)
+
+    def matcher(context: CompletionContext) -> dict[str, object]:
+        return assistant.complete(context)
+
+    shell.Completer.custom_matchers.append(context_matcher(identifier="allranks", priority=100)(matcher))
+    if kernel := getattr(shell, "kernel", None):  # IPython's own hook is given the name, but not the cell around it
+        inspect_here = kernel.do_inspect
+
+        def do_inspect(code: str, cursor_pos: int, detail_level: int = 0, *args: Any, **kwargs: Any) -> object:
+            if data := assistant.describe(code, cursor_pos, detail_level):
+                return {"status": "ok", "found": True, "data": data, "metadata": {}}
+            return inspect_here(code, cursor_pos, detail_level, *args, **kwargs)
+
+        kernel.do_inspect = do_inspect
+
+
+class _Assistant:
+    def __init__(self, shell: Any, commands: Commands) -> None:
+        self._shell, self._commands = shell, commands
+
+    def complete(self, context: CompletionContext) -> dict[str, object]:
+        line = context.text_until_cursor
+        before = "\n".join([*context.full_text.split("\n")[: context.cursor_line], line])
+        if magic := _MAGIC.fullmatch(line):
+            *words, fragment = re.split(r"\s+", magic["words"].lstrip())
+            choices = [word for word in self._choices(magic["magic"], words) if word.startswith(fragment)]
+            if choices and (fragment.startswith("-") or not _EXPRESSION.fullmatch(line)):
+                return _matches(fragment, [SimpleCompletion(word, type="keyword") for word in choices])
+        code, among = self._code_for_the_ranks(before)
+        session = self._commands.session
+        if not (session and among):
+            return {"completions": []}
+        found = hints.completions(session.ranks, among, code)
+        if not found:  # only a matcher that has a match can suppress the others, so offer what is there already
+            return _matches(context.token, [SimpleCompletion(context.token)])
+        start = min(each.start for each in found)
+        completions = [SimpleCompletion(code[start : each.start] + each.text, type=each.type) for each in found]
+        return _matches(code[start:], completions)
+
+    def describe(self, cell: str, cursor: int, detail: int) -> dict[str, str] | None:
+        _, among = self._code_for_the_ranks(cell[:cursor])
+        session = self._commands.session
+        if not (session and among):
+            return None
+        return hints.description(session.ranks, among, token_at_cursor(cell, cursor), detail)
+
+    def _choices(self, magic: str, words: list[str]) -> list[str]:
+        if words[:1] == ["push"]:
+            return list(self._shell.run_line_magic("who_ls", ""))
+        return grammar.choices(magic, words)
+
+    def _code_for_the_ranks(self, text: str) -> tuple[str, set[int]]:
+        """The end of a cell's text that the ranks would run, and those that can say something about it."""
+        session = self._commands.session
+        among = set(session.ranks.everyone) if session else set()
+        if header := _HEADER.match(text):
+            with contextlib.suppress(AllranksError, ValueError):  # the flags are the cell's business, when it runs
+                if chosen := grammar.CELL.read(header["flags"]).ranks:
+                    among &= ranges.parse(chosen)
+            return text[header.end() :], among
+        if expression := _EXPRESSION.fullmatch(text.rpartition("\n")[2]):
+            return expression["code"], among
+        code = _TIMING.sub("", text)
+        return code, among if self._commands.auto_mode.would_send(code) else set()
+
+
+def _matches(fragment: str, completions: list[SimpleCompletion]) -> dict[str, object]:
+    """The notebook's own names would mislead, so the other matchers are suppressed."""
+    return {"completions": completions, "matched_fragment": fragment, "suppress": True, "ordered": True}

@@ -1,0 +1,1 @@
+"""What runs inside the user's process: the probes, and one folder for each way in which a rank is started."""

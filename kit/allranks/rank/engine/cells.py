@@ -1,0 +1,90 @@
+"""Run a cell's source in the engine's namespace, under a file name that is the same on all ranks."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import contextlib
+import inspect
+import itertools
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from allranks.protocol.engine import RunCell
+from allranks.rank.engine import ipython
+from allranks.rank.probes import frames
+from allranks.rank.probes.callsite.operands import variables
+from allranks.rank.probes.execution import execute
+from allranks.rank.probes.jax.private.jax_frames import is_tracing
+from allranks.trace.entries import Frame
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_LAST_VALUE = "__last_value__"
+
+
+def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseException | None:
+    """Returns the error with which the cell ended, if any. Its last value is shown."""
+    source, name = request.source, request.begin.name
+
+    def cell() -> None:
+        if source.lstrip().startswith("%%"):
+            value = ipython.run_cell_magic(shell, source, name)
+        else:
+            value = _last_value(ipython.as_python(shell, source), name, shell.user_ns)
+        if value is not None and not source.rstrip().endswith(";"):
+            data, metadata = shell.display_formatter.format(value)
+            if data:
+                shell.display_pub.publish(data, metadata)
+
+    with ipython.events(shell, source, after_reload), _outside_the_event_loop(), shell.builtin_trap:
+        return execute(cell)
+
+
+def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:
+    """Run a cell as one piece of code, so that a debugger steps through it in one frame."""
+    tree = compile(python, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, True)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        assignment = ast.Assign([ast.Name(_LAST_VALUE, ast.Store())], last.value)
+        tree.body[-1] = ast.fix_missing_locations(ast.copy_location(assignment, last))
+    _evaluate(compile(tree, name, "exec", _FLAGS, True), namespace)
+    return namespace.pop(_LAST_VALUE, None)
+
+
+def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> None:
+    value = eval(code, namespace)
+    if code.co_flags & inspect.CO_COROUTINE:
+        asyncio.run(value)
+
+
+@contextlib.contextmanager
+def _outside_the_event_loop() -> Iterator[None]:
+    """The engine calls us from its loop, where the cell's own `asyncio.run` would fail."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        asyncio.set_event_loop(loop)
+
+
+def failing_variables(error: BaseException | None) -> dict[str, object]:
+    """The local variables of the user's functions that an error passed through; the innermost win."""
+    found: dict[str, object] = {}
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        if frames.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
+            found |= variables(frame)
+    return found
+
+
+def failing_frames(error: BaseException | None) -> tuple[Frame, ...]:
+    """The user's frames that an error passed through, outermost first.
+
+    A rank that traces a function is no further than one that runs its compiled program, so those are left out.
+    """
+    stack = traceback.walk_tb(error.__traceback__ if error else None)
+    stack = itertools.takewhile(lambda place: not is_tracing(place[0]), stack)
+    places = (Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack)
+    return tuple(frame for frame in places if frames.is_users(frame.file))

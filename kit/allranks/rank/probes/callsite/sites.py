@@ -1,0 +1,118 @@
+"""Find the user's line behind a call, fast enough to do so on every launch."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType, FrameType
+
+from allranks.rank.probes import frames
+from allranks.rank.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.privacy import public_path
+from allranks.trace.tables import MOST_FRAMES
+
+_LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
+# Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
+NAMED_CALLS = 256
+_SAME_NAMES = 8  # a loop that passes the same variables this often has no operands to swap
+_MOST_CACHED = 20_000
+
+
+class Sites:
+    """Turns the current stack into the id of a `Site`, which it writes to the trace when it is new."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.on_user_function: Callable[[CodeType], None] = lambda code: None
+        # By id, since hashing a code object is slow. The second dict keeps those ids from being reused.
+        self._roles: dict[int, int] = {}
+        self._codes: list[CodeType] = []
+        self._cache: dict[tuple[object, ...], int] = {}
+        self._by_stack: dict[Hashable, int] = {}  # sites without names
+        self._streaks: dict[Hashable, tuple[tuple[str, ...], int]] = {}  # by stack: the last names, and how often
+
+    def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
+        """The id of the current site, and the name of the sync_global_devices that it lies in.
+
+        `stack` saves the walk through the frames next time. It must stand for the code and instruction of each.
+        """
+        if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
+            operands = ()
+        if not operands and (site := self._by_stack.get(stack)):
+            return site, ""
+        if max(len(self._cache), len(self._codes), len(self._by_stack), len(self._streaks)) > _MOST_CACHED:
+            self._cache, self._roles, self._codes, self._by_stack, self._streaks = {}, {}, [], {}, {}
+        roles, label, in_barrier = self._roles, "", False
+        key: list[int] = []
+        own: list[FrameType] = []
+        replays: tuple[str, ...] = ()
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = id(frame.f_code)
+            role = roles.get(code)
+            if role != _LIBRARY:
+                role = self._learn(frame.f_code) if role is None else role
+                if role == _USER:
+                    own.append(frame)
+                    key += code, frame.f_lasti
+                elif role == _NAMED_BARRIER:
+                    label, in_barrier = str(variables(frame).get("name"))[:200], True
+                elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
+                    key, own, replays = [], [], (*replays, _replayed_error(frame))
+                if role == _BOUNDARY or len(own) == MOST_FRAMES:
+                    break
+            frame = frame.f_back
+        names = tuple(name_of(operand, own) for operand in operands) if operands else ()
+        whole = (*key, label, names, shape, replays)
+        site = self._cache.get(whole)
+        if site is None:
+            public = tuple(map(public_path, names)) if any(names) else ()
+            details = {"operands": public, "label": label, "shape": shape, "replays": replays}
+            site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
+        if stack is not None and not (in_barrier or replays):  # those depend on variables too
+            self._remember(stack, site, names)
+        return site, label
+
+    def _remember(self, stack: Hashable, site: int, names: tuple[str, ...]) -> None:
+        if not names:
+            self._by_stack[stack] = site
+            return
+        last, count = self._streaks.get(stack, ((), 0))
+        are_variables = all(name.isidentifier() for name in names if name)  # a container has other leaves to come
+        self._streaks[stack] = names, count + 1 if names == last and are_variables else 1
+
+    def traced(self, operand: object) -> tuple[list[tuple[str, int, str]], str]:
+        """The user's frames and the operand's name, for a call that is only being traced."""
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        files = [frame.f_code.co_filename for frame in stack]
+        stack = stack[: files.index(frames.BOUNDARY)] if frames.BOUNDARY in files else stack
+        own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:MOST_FRAMES]
+        # Under tree_map the leaf says more than the operand, which may be computed from it.
+        name = name_of(leaf_being_mapped(stack), own) or name_of(operand, own) or leaf_in_line(own)
+        return _places(own), public_path(name)
+
+    def _learn(self, code: CodeType) -> int:
+        role = _USER if frames.is_users(code.co_filename) else _LIBRARY
+        if code.co_filename == frames.BOUNDARY:
+            role = _BOUNDARY
+        elif code.co_name == "sync_global_devices" and code.co_filename.endswith("multihost_utils.py"):
+            role = _NAMED_BARRIER
+        elif code.co_name == "maybe_recursive_nan_check":
+            role = _NAN_REPLAY
+        elif role == _USER:
+            self.on_user_function(code)
+        self._codes.append(code)
+        self._roles[id(code)] = role
+        return role
+
+
+def _replayed_error(frame: FrameType) -> str:
+    arguments = variables(frame)
+    kind, name = getattr(arguments.get("e"), "ty", "nan"), getattr(arguments.get("fun"), "__name__", "a function")
+    return f"invalid value ({kind}) in the result of {name}"
+
+
+def _places(stack: list[FrameType]) -> list[tuple[str, int, str]]:
+    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in stack]

@@ -1,0 +1,65 @@
+"""Count the moments at which this rank could be late, and sleep at those that the schedule has chosen."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+
+from allranks.protocol.engine import Delay
+from allranks.rank.probes import frames
+from allranks.rank.probes.delays.schedule import MOST_SECONDS_BEHIND, Moment, Schedule, Series
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.entries import Frame
+
+Lines = tuple[tuple[str, int], ...]  # the user's files and lines behind a call, innermost first
+
+_NEGLIGIBLE_SECONDS = 0.05
+
+
+class Delays:
+    """Only the late rank has one."""
+
+    def __init__(self, recorder: Recorder, seed: int, size: int) -> None:
+        self.made: list[Delay] = []
+        self._recorder, self._schedule = recorder, Schedule(seed, size)
+        self._pid, self._sleep = os.getpid(), time.sleep  # a script may fork, or replace time.sleep
+        self._visited: set[tuple[Moment, Lines]] = set()
+        self._counts: Counter[Series] = Counter()
+        self._seconds_behind = 0.0
+        self._lock = threading.RLock()  # a finalizer that removes a file may run while it is held
+
+    def communicated(self) -> None:
+        """The peers' timeouts start anew, so the rank may fall behind again."""
+        self._seconds_behind = 0.0
+
+    def here(self, moment: Moment) -> None:
+        """Threads that run none of the user's code, such as ours, are left alone."""
+        lines = []
+        for frame, line in traceback.walk_stack(sys._getframe(1)):
+            file = frame.f_code.co_filename
+            if file == frames.BOUNDARY:
+                break
+            if frames.is_users(file):
+                lines.append((file, line or 0))
+        if lines:
+            self.at(moment, tuple(lines))
+
+    def at(self, moment: Moment, lines: Lines) -> None:
+        if os.getpid() != self._pid or self._recorder.looking:
+            return
+        with self._lock:
+            series = Series(moment, (moment, lines) not in self._visited)
+            self._visited.add((moment, lines))
+            line = lines[0] if lines else None
+            planned = self._schedule.seconds(series, self._counts[series], line)
+            self._counts[series] += 1
+            seconds = min(planned, MOST_SECONDS_BEHIND - self._seconds_behind)
+            if seconds < _NEGLIGIBLE_SECONDS:
+                return
+            self._seconds_behind += seconds
+            self.made.append(Delay(seconds, moment.value, Frame(*line) if line else None))
+        self._sleep(seconds)

@@ -1,0 +1,43 @@
+"""Put the delays on top of a rank's probes."""
+
+from __future__ import annotations
+
+from allranks.rank.probes.delays import files
+from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.schedule import Moment, late_rank
+from allranks.rank.probes.tracer import Tracer
+
+
+def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
+    """Call it just before the script. Returns None, and changes nothing, on all ranks but the late one."""
+    recorder, patches = tracer.recorder, tracer.patches
+    assert recorder.identity
+    if recorder.identity.rank != late_rank(seed, recorder.identity.size):
+        return None
+    delays = Delays(recorder, seed, recorder.identity.size)
+
+    def hook_jax() -> None:
+        if tracer.launches:  # or else the verdict says that JAX could not be hooked
+            from allranks.rank.probes.delays import jax_calls
+
+            jax_calls.install(delays, patches, tracer.launches)
+            if runtime == "jax":
+                jax_calls.hook_start(delays, patches)
+
+    def hook_mpi() -> None:
+        if tracer.mpi:
+            from allranks.rank.probes.delays.mpi_calls import MpiDelays
+
+            MpiDelays(delays, recorder).install(patches, tracer.mpi)
+            delays.communicated()
+            start_late(delays)
+
+    patches.on_import("jax", hook_jax)
+    patches.on_import("mpi4py.MPI", hook_mpi)
+    files.install(delays, patches)
+    return delays
+
+
+def start_late(delays: Delays) -> None:
+    """Under MPI this comes after its start, at which all ranks meet."""
+    delays.at(Moment.START, ())

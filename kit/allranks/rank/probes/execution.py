@@ -1,0 +1,64 @@
+"""Call the user's code, and describe how it ended. Stacks are cut off at this file."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from time import time_ns
+from types import TracebackType
+
+from allranks.errors import Refused
+from allranks.rank.probes import frames
+from allranks.trace.entries import Error, Return, innermost_of_user
+
+REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_start.h
+_LONGEST_TEXT = 6000
+
+
+def execute(code: Callable[[], object]) -> BaseException | None:
+    try:
+        code()
+    except BaseException as error:
+        return error
+    return None
+
+
+def outcome(cell: int, error: BaseException | None) -> Return:
+    if error is None:
+        return Return(cell, time_ns())
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return Return(cell, time_ns(), exit_at=innermost_of_user(_describe(error).frames))
+    if not is_refusal(error):
+        return Return(cell, time_ns(), _describe(error))
+    # The refused call may be the cleanup after an exception, which must not get lost.
+    earlier = error.__context__
+    # JAX replays a step with a NaN while it handles an error of its own, which the user never sees.
+    while earlier and (is_refusal(earlier) or type(earlier).__name__ == "InternalFloatingPointError"):
+        earlier = earlier.__context__
+    return Return(cell, time_ns(), _describe(earlier) if earlier else None, stopped=True)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """It also comes out as an error of MPI's or, inside a compiled program, of XLA's."""
+    return isinstance(error, Refused) or (isinstance(error, RuntimeError | ValueError) and REFUSAL_TEXT in str(error))
+
+
+def users_part(trace: TracebackType | None) -> TracebackType | None:
+    """A traceback from the user's first frame on."""
+    first = trace
+    while first and not frames.is_users(first.tb_frame.f_code.co_filename):
+        first = first.tb_next
+    return first
+
+
+def _describe(error: BaseException) -> Error:
+    trace = users_part(error.__traceback__)
+    places = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
+    if isinstance(error, SyntaxError) and error.filename and not places:
+        places.append((error.filename, error.lineno or 0, "<module>"))
+    summary = traceback.TracebackException(type(error), error, trace)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(frames.PACKAGE)]
+    text = "".join(summary.format())
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
+    return Error(type(error).__name__, str(summary)[:2000], frames.describe(places[:-50:-1]), text)

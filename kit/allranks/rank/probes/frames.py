@@ -1,0 +1,59 @@
+"""Tell the user's code from libraries, and describe a place in it."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+
+from allranks.trace.entries import Frame
+
+_PROBES = os.path.dirname(__file__)
+PACKAGE = os.path.dirname(os.path.dirname(_PROBES)) + os.sep
+# The user's code is called from this file, so whatever lies further out on a stack is ours.
+BOUNDARY = os.path.join(_PROBES, "execution.py")
+
+_LIBRARIES = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<")
+_claimed: list[str] = []
+
+
+def claim(folder: str) -> None:
+    """Count an installed package as the user's own: it is the program that runs."""
+    _claimed.append(folder)
+    is_users.cache_clear()
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    if file.startswith(tuple(_claimed)):
+        return True
+    if file.endswith((".pyx", ".pxi", ".pxd")):  # Cython gives a library's frames relative paths
+        return False
+    return not (file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file)
+
+
+def register_source(file: str, text: str) -> None:
+    """Without a modification time, linecache never looks for the file on disk."""
+    linecache.cache[file] = (len(text), None, [line + "\n" for line in text.split("\n")], file)
+
+
+def describe(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    """Frames for (file, line, function), innermost first, up to where we called the user's code."""
+    frames = []
+    for file, line, function in places:
+        if file == BOUNDARY:
+            break
+        if not file.startswith(PACKAGE):
+            frames.append(Frame(file, line, function, linecache.getline(file, line).rstrip()[:300], is_users(file)))
+    return tuple(frames)
+
+
+def current() -> tuple[Frame, ...]:
+    """The user's frames of the calling thread, innermost first."""
+    stack = traceback.walk_stack(sys._getframe(1))
+    places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
+    return tuple(frame for frame in describe(places) if frame.user)

@@ -1,0 +1,144 @@
+"""Notice when asynchronous launches finish, without waiting for them or keeping their results alive."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from allranks.rank.probes.jax.witnesses import Witnesses
+from allranks.trace.records import Flag, State
+from allranks.trace.writer import Ring
+
+_POLL_SECONDS = 0.02
+_POLLS_PER_SEARCH = 10  # looking at every live array is slow
+_POLLS_PER_CHORE = 10  # while launches keep coming, since a larger batch costs far less for each
+
+
+@dataclass(slots=True)
+class _Launch:
+    serial: int
+    thread: int
+    source: Witnesses
+    witness: list[Any]  # empty if there is none, or it has been lost
+
+    def has_finished(self) -> bool:
+        for array in self.witness:
+            ready = _is_ready(array)
+            if ready is None:
+                self.witness = []
+                self.source.note_donation()
+            if not ready:
+                return False
+        return bool(self.witness)
+
+
+class Completions:
+    """Moves the record of each launch from PENDING to DONE, from a thread that polls the launch's witness.
+
+    A launch rarely lacks a witness: its program has no results, or a small one was donated for the first time. Its
+    end is then inferred, from a later launch of the same thread or from the devices having nothing left to compute.
+    """
+
+    def __init__(self, ring: Ring, chore: Callable[[], bool] = lambda: True) -> None:
+        """After `wake`, the thread also does `chore`, until that says that it is done."""
+        self._ring, self._chore = ring, chore
+        self._pending: deque[_Launch] = deque()
+        self._lock = threading.RLock()
+        self._has_work = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(target=self._watch, name="allranks completions", daemon=True)
+        self._thread.start()
+
+    def add(self, serial: int, result: Any, witnesses: Witnesses) -> None:
+        """Follow a launch that has just been queued, through one of its results."""
+        if self._pending:
+            self._finish_oldest()
+        if result is not None and not self._pending and result.is_ready():
+            self._ring.advance(serial, State.DONE)
+            return
+        self._ring.advance(serial, State.PENDING)
+        witness = [] if result is None else witnesses.make(result)
+        with self._lock:
+            self._pending.append(_Launch(serial, threading.get_ident(), witnesses, witness))
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._has_work.is_set():
+            self._has_work.set()
+
+    def drain(self) -> None:
+        """Wait, interruptibly, for all launches."""
+        pause = 0.0001
+        while not self._poll(search=True):
+            time.sleep(pause)
+            pause = min(2 * pause, _POLL_SECONDS)
+
+    def abandon(self) -> None:
+        """Record all unfinished launches as failed."""
+        with self._lock:
+            while self._pending:
+                self._ring.advance(self._pending.popleft().serial, State.FAILED)
+
+    def close(self) -> None:
+        """End the thread, and let go of all witnesses."""
+        self._closed = True
+        self._has_work.set()
+        self._thread.join()
+        with self._lock:
+            self._pending.clear()
+
+    def _finish_oldest(self) -> None:
+        """The cheap part of a poll. On the launch path it makes end times more exact than the thread alone could."""
+        with self._lock:
+            while self._pending and self._pending[0].has_finished():
+                self._ring.advance(self._pending.popleft().serial, State.DONE)
+
+    def _poll(self, *, search: bool) -> bool:
+        """Record what has finished, and return whether all has. `search` allows a look at every live array."""
+        with self._lock:
+            # Each is asked, since launches on other devices need not wait for one that hangs.
+            finished = {launch.serial for launch in self._pending if launch.has_finished()}
+            newest = {launch.thread: launch.serial for launch in self._pending if launch.serial in finished}
+            any_lost = any(not launch.witness for launch in self._pending)
+            idle = search and any_lost and _devices_are_idle()
+            unfinished: deque[_Launch] = deque()
+            for launch in self._pending:
+                if launch.serial in finished:
+                    self._ring.advance(launch.serial, State.DONE)
+                elif not launch.witness and (idle or launch.serial < newest.get(launch.thread, 0)):
+                    self._ring.advance(launch.serial, State.DONE, Flag.INFERRED)
+                else:
+                    unfinished.append(launch)
+            self._pending = unfinished
+            return not unfinished
+
+    def _watch(self) -> None:
+        polls = 0
+        while not self._closed:
+            self._has_work.wait()
+            self._has_work.clear()  # before the sleep, so that launches meanwhile have no thread to wake
+            time.sleep(_POLL_SECONDS)
+            polls += 1
+            is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+            if self._has_work.is_set() and polls % _POLLS_PER_CHORE:
+                continue
+            if not (self._chore() and is_idle):
+                self._has_work.set()
+
+
+def _devices_are_idle() -> bool:
+    return all(_is_ready(array) is not False for array in jax.live_arrays())
+
+
+def _is_ready(array: Any) -> bool | None:
+    """None if the array has been donated or deleted."""
+    try:
+        return None if array.is_deleted() else bool(array.is_ready())
+    except (RuntimeError, ValueError):
+        return None

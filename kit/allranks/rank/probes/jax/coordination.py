@@ -1,0 +1,150 @@
+"""Record barriers and key-value waits of JAX's coordination service, and guard the barriers."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from threading import get_ident
+
+from allranks.errors import Refused
+from allranks.guard.protocol import Answer, VoteRequest
+from allranks.rank.probes.callsite.sites import Sites
+from allranks.rank.probes.jax.launches import settle
+from allranks.rank.probes.jax.private import distributed
+from allranks.rank.probes.patching import Patches
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.privacy import conceal
+from allranks.trace.records import Flag, Kind, State
+from allranks.trace.tables import Operation
+
+_SLICE_MS = 500  # a native wait ignores Interrupt, so the cell's thread waits for a key in slices
+
+
+class Coordination:
+    """Wraps the methods of the service's client. Barriers are matched by name and by how often it has occurred."""
+
+    def __init__(self, recorder: Recorder, sites: Sites) -> None:
+        self._recorder, self._sites = recorder, sites
+        self._occurrences: Counter[int] = Counter()
+        self._recent_keys: deque[str] = deque(maxlen=256)
+
+    def install(self, patches: Patches) -> None:
+        client = distributed.client_class()
+        wrappers: dict[str, Callable[..., object]] = {
+            "wait_at_barrier": self._barrier,
+            "get_live_nodes": self._live_nodes,
+            "blocking_key_value_get": self._get,
+            "blocking_key_value_get_bytes": self._get,
+        }
+        for name, wrapper in wrappers.items():
+            patches.wrap(client, name, _through(wrapper, getattr(client, name)))
+
+    def _barrier(
+        self, wait: Callable[..., object], barrier_id: str, timeout_in_ms: int, process_ids: Sequence[int] | None = None
+    ) -> object:
+        def enter(left_ms: int) -> object:
+            return wait(barrier_id, left_ms, process_ids)
+
+        return self._meet(f"barrier {barrier_id!r}", str(barrier_id), process_ids, timeout_in_ms, enter)
+
+    def _live_nodes(self, ask: Callable[[Sequence[int]], object], process_ids: Sequence[int]) -> object:
+        """`live_devices` waits here for all members that live, without a time limit."""
+        return self._meet("live_devices", "live_devices()", process_ids, None, lambda _: ask(process_ids))
+
+    def _meet(
+        self,
+        operation: str,
+        name: str,
+        process_ids: Sequence[int] | None,
+        limit_ms: int | None,
+        enter: Callable[[int], object],
+    ) -> object:
+        """Record and guard a barrier. `enter` gets the time that is left of its limit."""
+        recorder, flags = self._recorder, self._recorder.flags()
+        if recorder.looking and not flags & Flag.BACKGROUND:
+            raise Refused("a barrier cannot be entered while the rank is inspected")
+        members = set(process_ids or range((distributed.process() or (0, 1))[1]))
+        group = recorder.group(members, name)
+        self._occurrences[group] += 1
+        seq, voter = self._occurrences[group], recorder.voter
+        held = recorder.guarded and not flags & Flag.BACKGROUND
+        state = State.HELD if voter and held else State.ENTERED
+        left_ms = limit_ms or 0
+        serial = self._record(Kind.BARRIER, operation, state, group, seq, left_ms)
+        if voter and held:
+            answer, began = Answer.REFUSED, time.monotonic()
+            patience = None if limit_ms is None else limit_ms / 1000
+            try:
+                answer = voter.vote(VoteRequest.BARRIER, len(members), recorder.cell, group, seq, 0, patience)
+            finally:
+                settle(recorder, serial, Answer.GO if answer == Answer.RELEASED else answer)
+                self._occurrences[group] -= answer == Answer.REFUSED
+            if answer == Answer.REFUSED:
+                raise Refused("allranks stopped this barrier before it began")
+            if answer == Answer.RELEASED:  # the caller's own timeout has run, and must fire as it would without us
+                left_ms = max(1, left_ms - int(1000 * (time.monotonic() - began)))
+        elif voter:
+            voter.announce_barrier(len(members), group, seq)
+        return self._inside(serial, enter, left_ms)
+
+    def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
+        flags = Flag.PEEK if key in self._recent_keys else 0  # reading a key again is polling, and no progress
+        self._recent_keys.append(key)
+        serial = self._record(Kind.KEY, f"wait for key {conceal(key)}", State.ENTERED, flags=flags)
+        sliced = self._recorder.voter and get_ident() == self._recorder.thread
+        return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
+
+    def _record(
+        self, kind: int, name: str, state: int, group: int = 0, seq: int = 0, limit_ms: int = 0, flags: int = 0
+    ) -> int:
+        recorder = self._recorder
+        operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
+        return recorder.ring.append(
+            kind,
+            state,
+            recorder.flags() | flags,
+            recorder.cell,
+            operation,
+            site,
+            group,
+            seq,
+            group,
+            0,
+            get_ident(),
+            min(int(limit_ms), 2**62),
+        )
+
+    def _inside(self, serial: int, call: Callable[..., object], *arguments: object) -> object:
+        state = State.FAILED
+        try:
+            result = call(*arguments)
+            state = State.DONE
+        finally:
+            self._recorder.ring.advance(serial, state)
+        return result
+
+
+def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> Callable[..., object]:
+    """A method that calls `wrapper` with the original, bound to its client."""
+
+    def call(client: object, /, *args: object, **kwargs: object) -> object:
+        return wrapper(functools.partial(method, client), *args, **kwargs)
+
+    return call
+
+
+def _in_slices(get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
+    deadline = time.monotonic() + timeout_in_ms / 1000
+    try:
+        while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
+            try:
+                return get(key, _SLICE_MS)
+            except RuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+    except KeyboardInterrupt as interrupt:
+        interrupt.__context__ = None  # the end of a slice is no error of the program's, and quotes the key
+        raise
+    return get(key, timeout_in_ms if timeout_in_ms <= _SLICE_MS else max(left, 1))

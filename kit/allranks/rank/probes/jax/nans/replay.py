@@ -1,0 +1,243 @@
+"""Run a jaxpr one operation at a time, and follow each NaN and infinity from where it arises to the results.
+
+All ranks replay together. They pool what they find in their own shards, so they always take the same next step.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from allranks.arrays.leaves import local_values
+from allranks.errors import Refused
+from allranks.rank.probes.jax.nans import census
+from allranks.rank.probes.jax.nans.origins import CLEAN, MEANT, Context, Origin, Taint, Value, culprit, earliest, merge
+from allranks.rank.probes.jax.private import jaxprs
+
+Union = Callable[[Sequence[bool]], list[bool]]  # for each flag, whether any rank has it set
+
+
+class CannotRun(Exception):
+    """An operation that must not run twice, or that fails by itself."""
+
+    def __init__(self, reason: str, operands: Sequence[Value]) -> None:
+        super().__init__(reason)
+        self.origin = culprit(operand.taint for operand in operands)
+
+
+class Replay:
+    def __init__(self, union: Union, on_step: Callable[[int], None], *, is_alone: bool) -> None:
+        self._union, self._on_step, self._is_alone = union, on_step, is_alone
+        self._step = 0
+
+    def argument(self, name: str, data: Any, *, is_meant: bool) -> Value:
+        """An infinity that comes in is taken for a mask."""
+        [(found, own)] = self._survey([data])
+        is_here = own.nans > 0 and not is_meant
+        nan = MEANT if found.nans else None
+        if nan and self._union([is_here])[0]:
+            nan = Origin(0, "NaN", is_here, argument=name, operands=(data,))
+        return Value(data, Taint(nan, MEANT if found.infinities else None))
+
+    def run(self, jaxpr: Any, arguments: Sequence[Value], context: Context) -> list[Value]:
+        body, constants = jaxprs.opened(jaxpr)
+        values = dict(zip(body.invars, arguments))
+        for variable, constant in zip(body.constvars, constants):
+            values[variable] = self.argument("a constant of the function", constant, is_meant=np.size(constant) == 1)
+        last_use = {v: equation for equation in body.eqns for v in equation.invars if not isinstance(v, Literal)}
+        last_use |= {v: None for v in body.outvars if not isinstance(v, Literal)}
+
+        def read(variable: Any, context: Context) -> Value:
+            return self._literal(variable.val, context) if isinstance(variable, Literal) else values[variable]
+
+        for equation in body.eqns:
+            here = context.of(equation)
+            results = self._equation(equation, [read(variable, here) for variable in equation.invars], here)
+            values |= {variable: result for variable, result in zip(equation.outvars, results) if variable in last_use}
+            for variable in equation.invars:
+                if not isinstance(variable, Literal) and last_use[variable] is equation:
+                    values.pop(variable, None)
+        return [read(variable, context) for variable in body.outvars]
+
+    def _literal(self, data: Any, context: Context) -> Value:
+        """JAX's own functions write a NaN where they have no answer, as for the variance of one number."""
+        nans, infinities = census.count([data])
+        function = context.function.strip("_")
+        nan = Origin(self._step, "NaN", True, function, context=context) if function else MEANT
+        return Value(data, Taint(nan if nans else None, MEANT if infinities else None))
+
+    def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
+        name = equation.primitive.name
+        if (called := jaxprs.called_jaxpr(equation)) is not None:
+            return self.run(called, operands, context.inside(called))
+        if name.startswith("debug_") and not equation.outvars:
+            return []  # it has printed once already
+        self._step += 1
+        self._on_step(self._step)
+        results = self._bind(equation, operands)
+        survey = self._survey(results)
+        if not any(any(found) for found, _ in survey):
+            return [Value(result) for result in results]
+        obstacle = ""
+        if enter := self._ways_in.get(name):
+            try:
+                return [Value(*pair) for pair in zip(results, enter(equation, operands, context), strict=True)]
+            except Exception as error:  # all ranks fail alike
+                obstacle = _first_line(error)
+        sources = self._selected(equation, operands) if name == "select_n" else [each.taint for each in operands]
+        values = []
+        for result, (found, own) in zip(results, survey):
+            kind = "NaN" if found.nans else "infinity"
+            data = tuple(jaxprs.concrete(operand.data) for operand in operands)
+            born = Origin(self._step, kind, bool(own.nans if found.nans else own.infinities), name, "", context, data)
+            born.obstacle = obstacle
+            values.append(Value(result, _inherit(found, merge(sources), born)))
+        return values
+
+    def _bind(self, equation: Any, operands: Sequence[Value]) -> list[Any]:
+        name = equation.primitive.name
+        if any(map(_acts_outside, equation.effects)):
+            raise CannotRun(f"{name} acts on the world outside, so it must not run twice", operands)
+        try:
+            return jaxprs.bind(equation, [operand.data for operand in operands])
+        except Refused:
+            if not self._is_alone:  # the cell is being stopped
+                raise
+            raise CannotRun(f"{name} by itself needs other ranks, which the launch did not", operands) from None
+        except Exception as error:
+            raise CannotRun(f"{name} does not run by itself: {_first_line(error)}", operands) from error
+
+    def _survey(self, results: Sequence[Any]) -> list[tuple[census.Census, census.Census]]:
+        """For each: whether any rank has NaNs and infinities in it, and how many this one has."""
+        own = [census.count([jaxprs.concrete(result)]) for result in results]
+        flags = [bool(number) for each in own for number in each]
+        found = self._union(flags) if any(map(census.is_inexact, results)) else flags
+        return [(census.Census(*found[2 * index : 2 * index + 2]), each) for index, each in enumerate(own)]
+
+    def _selected(self, equation: Any, operands: Sequence[Value]) -> list[Taint]:
+        """Of each case of a `where`, only what was chosen counts."""
+        which, *cases = operands
+        taints = []
+        for case in (case for case in cases if case.taint != CLEAN):
+            alone = [Value(each.data if each is case else jnp.zeros_like(each.data)) for each in cases]
+            [(found, _)] = self._survey(self._bind(equation, [which, *alone]))
+            taints.append(_only_found(case.taint, found))
+        return taints
+
+    # Operations with a body. They have run whole, and are entered only to learn the taints of their results.
+
+    @functools.cached_property
+    def _ways_in(self) -> dict[str, Callable[[Any, list[Value], Context], list[Taint]]]:
+        return {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+
+    def _scan(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
+        constant_count, carried_count = jaxprs.scan_counts(equation)
+        constants, rest = operands[:constant_count], operands[constant_count:]
+        carried, stacked = rest[:carried_count], rest[carried_count:]
+        length, one_pass = equation.params["length"], self._passes(equation.params["jaxpr"], context)
+        outputs = [CLEAN] * (len(equation.outvars) - carried_count)
+        for index in reversed(range(length)) if equation.params["reverse"] else range(length):
+            slices = [self._slice(each, index) for each in stacked]
+            results = one_pass([*constants, *carried, *slices], f"pass {index} of the scan (of {length}, from 0)")
+            carried = results[:carried_count]
+            outputs = [merge([known, new.taint]) for known, new in zip(outputs, results[carried_count:], strict=True)]
+        return [*(each.taint for each in carried), *outputs]
+
+    def _while(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
+        parameters = equation.params
+        tested, start = parameters["cond_nconsts"], parameters["cond_nconsts"] + parameters["body_nconsts"]
+        test, one_pass = _jitted(parameters["cond_jaxpr"]), self._passes(parameters["body_jaxpr"], context)
+        carried = operands[start:]
+        for index in itertools.count():
+            if not self._choice(test(*(each.data for each in [*operands[:tested], *carried]))[0], 2):
+                break
+            carried = one_pass([*operands[tested:start], *carried], f"pass {index} of the while_loop (from 0)")
+        return [each.taint for each in carried]
+
+    def _cond(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
+        branches = equation.params["branches"]
+        branch = branches[self._choice(operands[0].data, len(branches))]
+        return [result.taint for result in self.run(branch, operands[1:], context)]
+
+    def _shard_map(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
+        taints: list[Taint] = []
+
+        def body(*shards: Any) -> list[Any]:
+            arguments = [Value(shard, operand.taint) for shard, operand in zip(shards, operands)]
+            results = self.run(equation.params["jaxpr"], arguments, context)
+            taints.extend(result.taint for result in results)
+            return [result.data for result in results]
+
+        jaxprs.shard_map_like(equation, body)(*(jnp.asarray(operand.data) for operand in operands))
+        return taints
+
+    def _passes(self, body: Any, context: Context) -> Callable[[list[Value], str], list[Value]]:
+        """Runs each pass whole. It is entered if its results are not finite, and no earlier pass was alike."""
+        whole = _jitted(body)
+        known: dict[object, list[Taint]] = {}
+
+        def one_pass(arguments: list[Value], name: str) -> list[Value]:
+            self._step += 1
+            self._on_step(self._step)
+            results = whole(*(argument.data for argument in arguments))
+            found = tuple(found for found, _ in self._survey(results))
+            if not any(map(any, found)):
+                return [Value(result) for result in results]
+            key = found, tuple(argument.taint for argument in arguments)
+            if key not in known:
+                inside = replace(context, passes=(*context.passes, name))
+                known[key] = [result.taint for result in self.run(body, arguments, inside)]
+            return [Value(*pair) for pair in zip(results, known[key])]
+
+        return one_pass
+
+    def _slice(self, stacked: Value, index: int) -> Value:
+        data = jax.lax.dynamic_index_in_dim(stacked.data, np.int32(index), keepdims=False)
+        if stacked.taint == CLEAN:
+            return Value(data)
+        [(found, _)] = self._survey([data])
+        return Value(data, _only_found(stacked.taint, found))
+
+    def _choice(self, index: Any, count: int) -> int:
+        own = np.clip(local_values(jaxprs.concrete(index)).astype(int), 0, count - 1)
+        chosen = np.flatnonzero(self._union([bool((own == each).any()) for each in range(count)]))
+        if len(chosen) != 1:
+            raise ValueError("its devices or batch elements take different ways")
+        return int(chosen[0])
+
+
+def _only_found(taint: Taint, found: census.Census) -> Taint:
+    """The taint of a part of a value, which may lack the NaNs or the infinities of the whole."""
+    return Taint(taint.nan if found.nans else None, taint.infinity if found.infinities else None)
+
+
+def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:
+    """A NaN that an infinity leads to, as in inf / inf, is put down to that infinity, unless it was meant."""
+    overflow = None if operands.infinity is MEANT else operands.infinity
+    nan = earliest([operands.nan, overflow]) if operands.nan is not MEANT else MEANT
+    taint = Taint((nan or born) if found.nans else None, (operands.infinity or born) if found.infinities else None)
+    for origin in taint:
+        if origin and origin is not MEANT:
+            origin.reaches(born.context)
+    return taint
+
+
+def _jitted(jaxpr: Any) -> Any:
+    return jax.jit(functools.partial(jaxprs.evaluate, jaxpr))
+
+
+def _acts_outside(effect: object) -> bool:
+    """Prints in the body of a loop do repeat. Reading an axis's name is an effect to JAX, too."""
+    return not any(word in type(effect).__name__ for word in ("Debug", "NamedAxis"))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,181 @@
+"""The private names that `--nans` needs to get at a launch's jaxpr and to run it, in all versions of JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import jax
+
+from allranks.rank.probes.jax.private import refs
+from allranks.rank.probes.jax.private.imports import jax_module
+from allranks.rank.probes.patching import Patches
+
+_api = jax_module("api")
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+
+
+class JaxprCall(NamedTuple):
+    """A call of a jitted function, once its arguments are flat and its trace is known. It holds no refs."""
+
+    jaxpr: Any
+    name: str
+    arguments: tuple[Any, ...]
+    argument_names: Sequence[str]
+    overwritten: Mapping[int, Any]  # by the id of an argument that the call has changed: a copy from before
+    outputs: Sequence[int]  # for each result, its position among those of `jaxpr`
+
+
+def _describe(parameters: Mapping[str, Any], arguments: Sequence[Any], overwritten: Mapping[int, Any]) -> JaxprCall:
+    jaxpr = parameters["jaxpr"]
+    body = opened(jaxpr)[0]
+    outputs: Sequence[int] = range(len(body.outvars))
+    if refs.are_used(jaxpr):
+        jaxpr, arguments, outputs = refs.discharged(jaxpr, arguments, refs.written(jaxpr, arguments))
+    return JaxprCall(jaxpr, parameters["name"], tuple(arguments), body.debug_info.arg_names or (), overwritten, outputs)
+
+
+class _Described(BaseException):
+    """Ends a call that was made only to learn its `JaxprCall`."""
+
+
+class JitHooks:
+    """Tells of the results of each jitted call, on both dispatch paths. Nothing is donated while `is_wanted()`.
+
+    The refs that a call writes count among its results. `on_results` also gets a function that describes the call,
+    which on the C++ path takes a while.
+    """
+
+    def __init__(
+        self, on_results: Callable[[str, Sequence[Any], Callable[[], JaxprCall]], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        self._on_results, self._is_wanted = on_results, is_wanted
+        self._only_describe = False
+        self._fast_path = Patches()
+        self.is_calling = False
+        self.fast_keys: set[int] = set()  # the executables that C++ dispatch may keep, by `Executable.key`
+
+    def install(self, patches: Patches) -> None:
+        def call(*arguments: Any, **parameters: Any) -> Any:
+            if self._only_describe:
+                raise _Described(_describe(parameters, arguments, {}))
+            if not self._is_wanted():
+                return original(*arguments, **parameters)
+            written = refs.written(parameters["jaxpr"], arguments)
+            self.is_calling = True
+            try:
+                overwritten = refs.copies(written)
+                outcome = original(*arguments, **parameters | {"donated_invars": (False,) * len(arguments)})
+            finally:
+                self.is_calling = False
+            results, compiled, *_ = outcome
+            if hasattr(_api, "_post_hook_state"):
+                self.fast_keys.add(id(compiled.xla_executable))
+            self._on_results(
+                parameters["name"], [*results, *written], lambda: _describe(parameters, arguments, overwritten)
+            )
+            return outcome
+
+        original = patches.wrap(jax_module("pjit"), "_pjit_call_impl_python", call)
+        patches.on_undo(self._fast_path.undo)
+
+    def watch_fast_path(self, wanted: bool) -> None:
+        """Through the hook of jax_debug_nans, for this thread. JAX must not reset it meanwhile."""
+        self._fast_path.undo()
+        self.fast_keys.clear()
+        if wanted and hasattr(_api, "_post_hook_state"):  # from 0.8 on
+            inert = SimpleNamespace(set_global=lambda hook: None, set_local=lambda hook: None)
+            state = self._fast_path.set(_api, "_post_hook_state", inert)
+            previous = state.swap_local(self._after_fast_call)
+            self._fast_path.on_undo(lambda: state.set_local(previous))
+
+    def _after_fast_call(self, function: Any, args: Any, kwargs: Any, output: Any) -> None:
+        def describe() -> JaxprCall:
+            self._only_describe = True
+            try:
+                function._cache_miss(*args, **kwargs)
+            except _Described as described:
+                return cast("JaxprCall", described.args[0])
+            finally:
+                self._only_describe = False
+            raise RuntimeError("JAX made the call again past our hook")
+
+        if self._is_wanted():
+            self._on_results(getattr(function, "__name__", "?"), jax.tree.leaves(output), describe)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and variables, and the values of the constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def evaluate(jaxpr: Any, *arguments: Any) -> list[Any]:
+    return list(jax.core.eval_jaxpr(*opened(jaxpr), *arguments))
+
+
+def source_file(jaxpr: Any) -> str:
+    """Of the function that was traced."""
+    return str(opened(jaxpr)[0].debug_info.func_filename or "")
+
+
+def function_name(jaxpr: Any) -> str:
+    return str(opened(jaxpr)[0].debug_info.func_name)
+
+
+def called_jaxpr(equation: Any) -> Any:
+    """None unless the equation merely calls a function."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    return next(equation.params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in equation.params)
+
+
+def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    primitive, functions = equation.primitive, ()
+    parameters = primitive.get_bind_params(equation.params)
+    if isinstance(parameters, tuple):  # before 0.10
+        functions, parameters = parameters
+    with equation.ctx.manager:
+        results = primitive.bind(*functions, *operands, **parameters)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of the operands are constants, and how many are carried."""
+    if "ft_in" not in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carried, _ = equation.params["ft_in"].update(equation.invars).unpack()
+    return len(list(constants)), len(list(carried))
+
+
+def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Any:
+    """The equation's map around another body. Called outside `jit`, it runs that body operation by operation."""
+    parameters = equation.params
+    options = {name: parameters[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    axes = parameters.get("newly_manual_axes") or parameters["manual_axes"]
+    return jax.shard_map(lambda *operands: tuple(body(*operands)), axis_names=set(axes), **options)
+
+
+def concrete(value: Any) -> Any:
+    """Within such a body, the array that has each device's value along its first axis."""
+    return value.val if isinstance(value, jax.core.Tracer) else value
+
+
+def under_transformations(value: Any) -> Any:
+    """Outside `jit`, the array that a value of `grad`, `vmap` or `shard_map` stands for; else None."""
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "primal" if hasattr(value, "primal") else "val", None)
+    return value
+
+
+def untransformed() -> AbstractContextManager[None]:
+    """Within it, operations run at once, whatever transformation is under way."""
+    return cast("AbstractContextManager[None]", jax_module("core").eval_context())
+
+
+def stack_of(equation: Any) -> list[tuple[str, int, str, int]]:
+    """Where it was traced, innermost first: file, line, function, and the instruction within the function."""
+    trace = equation.source_info.traceback
+    frames = zip(*trace.raw_frames()) if trace else ()
+    return [(code.co_filename, trace.code_addr2line(code, at), code.co_qualname, at) for code, at in frames]

@@ -1,0 +1,49 @@
+"""Add steps around a primitive as it is lowered, where transformations such as `grad` no longer see them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from allranks.rank.probes.jax.private.imports import jax_module
+from allranks.rank.probes.patching import Patches
+
+_mlir = jax_module("interpreters.mlir")
+
+Filter = Callable[[Any], Any]  # a function of JAX's, from an array to one of the same type
+
+
+class Filters(NamedTuple):
+    before: Filter | None  # for the first operand
+    after: Filter | None  # for the first result
+
+
+def surround(patches: Patches, name: str, choose: Callable[[Mapping[str, Any]], Filters]) -> None:
+    """On each platform that has a rule of its own for this primitive. `choose` gets an equation's parameters."""
+    for rules in _mlir._platform_specific_lowerings.values():
+        for primitive, entry in list(rules.items()):
+            if primitive.name == name:
+                rules[primitive] = dataclasses.replace(entry, rule=functools.partial(_lower, entry.rule, choose))
+                patches.on_undo(functools.partial(rules.__setitem__, primitive, entry))
+
+
+def _lower(
+    rule: Any, choose: Callable[[Mapping[str, Any]], Filters], context: Any, /, *operands: Any, **parameters: Any
+) -> list[Any]:
+    before, after = choose(parameters)
+    if before:
+        operands = _apply(before, context, context.avals_in[0], operands[0]), *operands[1:]
+    results = list(rule(context, *operands, **parameters))
+    if after:
+        results[0] = _apply(after, context, context.avals_out[0], results[0])
+    return results
+
+
+def _apply(function: Filter, context: Any, kind: Any, value: Any) -> Any:
+    own = context.replace(
+        primitive=None, avals_in=[kind], avals_out=[kind], tokens_in=_mlir.TokenSet(), tokens_out=None
+    )
+    [result] = _mlir.lower_fun(function, multiple_results=False)(own, value)
+    return result

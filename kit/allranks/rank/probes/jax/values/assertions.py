@@ -1,0 +1,45 @@
+"""Say which ranks and elements differ when JAX's own `assert_equal` ends a cell, as it may within `device_put`."""
+
+from __future__ import annotations
+
+import jax
+import numpy as np
+from msgspec.structs import replace
+
+from allranks.arrays import gaps
+from allranks.arrays.digests import fingerprint
+from allranks.arrays.leaves import portable
+from allranks.arrays.owners import ranks_of
+from allranks.rank.probes.jax.private import jax_frames
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.entries import Found, Problem
+from allranks.trace.ranges import alike
+
+_NANS = (
+    "The value that JAX compared is the same on all ranks, but holds a NaN, which JAX takes for unequal to itself. "
+    "jax.make_array_from_callback makes no such comparison."
+)
+
+
+def explain(error: BaseException, recorder: Recorder) -> None:
+    compared = jax_frames.failed_equality_check(error)
+    if compared is None:
+        return
+    own, gathered, has_all = compared
+    if has_all and jax.process_index():
+        return  # rank 0 tells
+    ranks = dict(zip((device.process_index for device in jax.devices()), ranks_of(jax.devices())))
+    for (path, leaf), other in zip(jax.tree_util.tree_leaves_with_path(own), jax.tree.leaves(gathered)):
+        if np.size(other) != np.size(leaf) * (jax.process_count() if has_all else 1):
+            continue
+        copies = dict(enumerate(portable(np.asarray(other)).reshape(-1, *np.shape(leaf))))
+        copies.setdefault(jax.process_index(), portable(np.asarray(leaf)))
+        copies = dict(sorted((ranks[index], copy) for index, copy in copies.items()))
+        sides = sorted(alike(copies, fingerprint), key=len, reverse=True)
+        if len(sides) > 1:
+            versions = [np.asarray(copies[side[0]]) for side in sides[: gaps.MOST_SAMPLED]]
+            values = gaps.describe(recorder.cell, jax.tree_util.keystr(path), sides, versions)
+            recorder.note(replace(values, found=Found.BY_JAX))
+            return
+    if any(np.any(leaf != leaf) for leaf in jax.tree.leaves(gathered)):
+        recorder.note(Problem(_NANS, recorder.cell))

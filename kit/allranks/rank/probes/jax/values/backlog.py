@@ -1,0 +1,70 @@
+"""Digests that are yet to be made and written. Another thread does that, mostly while the devices compute."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from allranks.rank.probes.jax.values.reader import Readings, Shard, readings_of, shards_of
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.entries import Digests, Role
+from allranks.verbose import tolerate
+
+Snapshots = list[tuple[int, object]]  # host copies of small inputs, each with its index
+
+
+class Launch(NamedTuple):
+    """The first fields of `Digests`."""
+
+    cell: int
+    group: int
+    position: int
+    signature: int
+    operation: int
+    site: int
+    number: int
+
+
+class Backlog:
+    def __init__(self, recorder: Recorder, read_copies: Callable[[list[Shard]], Readings]) -> None:
+        self._recorder, self._read_copies = recorder, read_copies
+        self.snapshots: deque[tuple[Launch, Snapshots]] = deque()
+        self.copies: deque[tuple[Launch, list[Shard]]] = deque()  # on the devices, and perhaps not ready
+        self._lock = threading.RLock()
+
+    def write(self, launch: Launch, readings: Readings) -> None:
+        """One line for each role. Ranks that agree then write the same lines, which a reader keeps only once."""
+        by_role = defaultdict(list)
+        for role, digest in readings:
+            by_role[role].append(digest)
+        for role, digests in by_role.items():
+            self._recorder.note(Digests(*launch, role, tuple(digests)))
+
+    def work_off(self, *, wait: bool = False) -> bool:
+        """Returns whether all is written. Only wait once all launches have finished."""
+        with self._lock:
+            while self.snapshots:
+                launch, snapshots = self.snapshots.popleft()
+                with tolerate("digest the inputs of a launch", Exception):
+                    shards = (shard for index, data in snapshots for shard in shards_of(data, index, Role.INPUT))
+                    self.write(launch, readings_of(shards))
+            while self.copies and (wait or _are_ready(self.copies[0][1])):
+                launch, copies = self.copies.popleft()
+                with tolerate("read a copy of an array", Exception), jax.transfer_guard("allow"):
+                    self.write(launch, self._read_copies(copies))
+            return not self.copies
+
+    def clear(self) -> None:
+        with self._lock:
+            self.snapshots.clear()
+            self.copies.clear()
+
+
+def _are_ready(shards: list[Shard]) -> bool:
+    with tolerate("ask whether a copy is ready", RuntimeError, ValueError):
+        return all(shard.data.is_ready() for shard in shards)
+    return True  # its computation has failed, and so will reading it

@@ -1,0 +1,43 @@
+"""Notice the global arrays that a program builds from each host's own data. JAX compares nothing there."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from allranks.arrays.leaves import is_jax_array
+from allranks.rank.probes.jax.identity import ByArray
+from allranks.rank.probes.patching import Patches
+
+_BUILDERS = ("make_array_from_process_local_data", "make_array_from_callback", "make_array_from_single_device_arrays")
+_MULTIHOST = "jax.experimental.multihost_utils"
+
+
+class HostData:
+    def __init__(self, on_array: Callable[[Any], None]) -> None:
+        self._on_array = on_array
+        self._arrays: ByArray[bool] = ByArray()
+
+    def __contains__(self, array: object) -> bool:
+        return bool(self._arrays.get(array))
+
+    def install(self, patches: Patches) -> None:
+        for name in _BUILDERS:
+            self._hook(patches, jax, name)
+        patches.on_import(
+            _MULTIHOST, lambda: self._hook(patches, sys.modules[_MULTIHOST], "host_local_array_to_global_array")
+        )
+
+    def _hook(self, patches: Patches, module: object, name: str) -> None:
+        def build(*arguments: Any, **options: Any) -> Any:
+            tree = original(*arguments, **options)
+            for array in jax.tree.leaves(tree):
+                if is_jax_array(array) and not array.is_fully_addressable:
+                    self._arrays[array] = True
+                    self._on_array(array)
+            return tree
+
+        original = patches.wrap(module, name, build)

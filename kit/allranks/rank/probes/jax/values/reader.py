@@ -1,0 +1,143 @@
+"""Digest a launch's arrays within a budget, and without waiting for a device."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from msgspec.structs import replace
+
+from allranks.arrays.checksums import digest_of
+from allranks.arrays.digests import CHECKED_BYTES, fingerprint
+from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
+from allranks.arrays.spelling import shape_of
+from allranks.protocol.engine import Index
+from allranks.rank.probes.jax.identity import ByArray
+from allranks.rank.probes.jax.private.keys import has_key_type
+from allranks.trace.entries import Digest, Role
+
+SMALL = 1024  # elements; such an array is read whatever the budget
+_MOST_COPIED_BYTES = 32 << 20  # on the devices, at one time
+
+
+@dataclasses.dataclass
+class Shard:
+    """A part of an input or a result, which may be all of it."""
+
+    role: str
+    index: int
+    shape: str  # of the whole
+    bounds: str  # empty for the whole
+    data: Any
+
+    def digest(self) -> Digest:
+        digest = digest_of(np.asarray(self.data), self.shape, is_secret=has_key_type(self.data))
+        return replace(digest, index=self.index, shard=self.bounds)
+
+
+Readings = list[tuple[str, Digest]]  # each with its role
+
+
+class Reader:
+    """An array that is still being computed may be donated next, so it is copied on its device and read later."""
+
+    def __init__(self, on_budget: Callable[[], None]) -> None:
+        self._on_budget = on_budget
+        self._budget = CHECKED_BYTES
+        self._known: ByArray[list[Digest]] = ByArray()
+        self._copied_bytes = 0
+
+    def begin_cell(self) -> None:
+        self._budget, self._copied_bytes = CHECKED_BYTES, 0
+
+    def read(self, value: Any, index: int, role: str, later: list[Shard]) -> Readings | None:
+        """None if it cannot be read now. Within the budget, copies of its shards are then added to `later`."""
+        if (known := self._known.get(value)) is not None:
+            return [(role, replace(each, index=index)) for each in known]
+        is_on_device = is_jax_array(value)
+        is_ready = not is_on_device or plain_array(value).is_ready()
+        shards = shards_of(value, index, role)
+        if not self._afford(shards, needs_copy=not is_ready):
+            return None
+        if not is_ready:
+            for shard in shards:
+                shard.data = jax.device_put(shard.data, may_alias=False)
+            later += shards
+            return None
+        found = readings_of(shards)
+        if is_on_device:
+            self._known[value] = [digest for _, digest in found]
+        return found
+
+    def read_copies(self, shards: list[Shard]) -> Readings:
+        self._copied_bytes -= _bytes(shards)
+        return readings_of(shards)
+
+    def read_own_shards(self, array: Any, index: int) -> Readings:
+        """One digest for all that this rank holds of a sharded array."""
+        shards = shards_of(array, index, Role.SHARD)
+        if not plain_array(array).is_ready() or not self._afford(shards, needs_copy=False):
+            return []
+        parts = [np.asarray(shard.data) for shard in shards]
+        hashes = [fingerprint(part) for part in parts]
+        split = [axis for axis, size in enumerate(plain_array(array).shape) if parts[0].shape[axis] < size]
+        is_uniform = len(set(hashes)) == 1 and _is_uniform(parts[0], split, is_repeated=len(parts) > 1)
+        bounds = " ".join(shard.bounds for shard in shards)
+        digest = Digest(shape_of(array), fingerprint(np.array(hashes)), index, bounds, is_uniform=is_uniform)
+        return [(Role.SHARD, digest)]
+
+    def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
+        size = _bytes(shards)
+        cost = size if shards[0].data.size > SMALL else 0
+        if cost > self._budget or (needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES):
+            self._on_budget()
+            return False
+        self._budget -= cost
+        self._copied_bytes += size if needs_copy else 0
+        return True
+
+
+def readings_of(shards: Iterable[Shard]) -> Readings:
+    return [(shard.role, shard.digest()) for shard in shards]
+
+
+def shards_of(value: Any, index: int, role: str) -> list[Shard]:
+    """This rank's distinct shards of an array, or a host value in the type that the program gets."""
+    if is_jax_array(value):
+        value = plain_array(value)
+        if value.is_fully_replicated:
+            by_bounds = {"": value.addressable_data(0)}
+        else:
+            by_bounds = {_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
+    else:
+        value = np.asarray(value)
+        value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+        by_bounds = {"": value}
+    return [Shard(role, index, shape_of(value), bounds, data) for bounds, data in sorted(by_bounds.items())]
+
+
+def _is_uniform(part: np.ndarray, split: list[int], *, is_repeated: bool) -> bool:
+    """Whether it does not vary along the axes that are split. A single row shows that only if it is constant."""
+    axes = [axis for axis in split if part.shape[axis] > 1]
+    if not axes and is_repeated:
+        return True
+    first = part[tuple(slice(1 if axis in axes or not axes else None) for axis in range(part.ndim))]
+    return fingerprint(np.broadcast_to(first, part.shape)) == fingerprint(part)
+
+
+def size_of(value: object) -> int:
+    return math.prod(getattr(value, "shape", ()))
+
+
+def _bounds(bounds: Index, shape: tuple[int, ...]) -> str:
+    if bounds == tuple((0, size) for size in shape):
+        return ""
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in bounds)}]"
+
+
+def _bytes(shards: Iterable[Shard]) -> int:
+    return sum(shard.data.nbytes for shard in shards)

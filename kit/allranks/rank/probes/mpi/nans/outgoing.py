@@ -1,0 +1,165 @@
+"""Work out, from the arguments of a method of mpi4py, which data the call sends.
+
+Much of what is passed stays behind: the buffer of a broadcast on all but its root, the padding past a count, the gaps
+between displacements, and all that is addressed to PROC_NULL. Programs often fill just those with NaNs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from allranks.rank.probes.mpi.nans import floats
+from allranks.rank.probes.mpi.nans.floats import Block
+
+_SENDING = re.compile(
+    r"""[ir]??(?P<kind>
+        [bsr]?send | sendrecv(_replace)? | bcast | scatterv? | gatherv? | (ex)?scan | (all)?reduce
+        | reduce_scatter(_block)? | (neighbor_)?(allgatherv? | alltoall[vw]?) | put | (get_)?accumulate
+    )(_init)?""",
+    re.VERBOSE,
+)
+_FROM_ROOT = ("bcast", "scatter", "scatterv")
+_IN_EQUAL_BLOCKS = ("scatter", "alltoall", "reduce_scatter_block")
+
+
+def kind_of(method: str) -> str:
+    """Such as `gatherv` for Igatherv; empty for a method that sends no data."""
+    match = _SENDING.fullmatch(method.lower())
+    return match["kind"] if match else ""
+
+
+class Call:
+    """One call of a method that sends data. `arguments` are by name, and the data comes first."""
+
+    def __init__(self, owner: Any, name: str, arguments: Mapping[str, Any]) -> None:
+        self._owner, self.name, self._arguments = owner, name, arguments
+        self._kind = kind_of(name)
+        self._is_pickled = name[0].islower()
+        self._message = next(iter(arguments.values()))
+        self._is_in_place = not self._is_pickled and (self._message is None or self._message is MPI.IN_PLACE)
+        if self._is_in_place:
+            self._message = arguments.get("recvbuf")
+
+    @property
+    def data(self) -> object:
+        """The array or object, without its counts."""
+        if not self._is_pickled and isinstance(self._message, list | tuple):
+            return self._message[0]
+        return self._message
+
+    def sent(self) -> list[np.ndarray]:
+        if self._message is None or not self._sends():
+            return []
+        if self._is_pickled and self._kind == "neighbor_alltoall":
+            return floats.arrays_in(self._to_real_peers(self._message))
+        if self._is_pickled:
+            return floats.arrays_in(self._message)
+        return [floats.read(block) for block in self._blocks() if block.length]
+
+    def reduced(self, result: object) -> list[np.ndarray]:
+        """After the call: what a blocking reduction has given this rank."""
+        if self.name in ("allreduce", "reduce", "scan"):
+            return floats.arrays_in(result)
+        if self.name in ("Allreduce", "Scan") or (self.name == "Reduce" and self._is_root()):
+            return [floats.read(block) for block in _equal_blocks(self._arguments["recvbuf"], 1)]
+        return []
+
+    def _sends(self) -> bool:
+        arguments = self._arguments
+        if MPI.PROC_NULL in (arguments.get("dest"), arguments.get("target_rank"), arguments.get("root")):
+            return False
+        if self._kind in _FROM_ROOT:
+            return self._is_root()
+        if self._kind.startswith("gather") and self._is_in_place:
+            return False
+        if self._kind.startswith("neighbor_"):
+            return any(peer != MPI.PROC_NULL for peer in self._peers())
+        return arguments.get("root") != MPI.ROOT and arguments.get("op") is not MPI.NO_OP
+
+    def _is_root(self) -> bool:
+        own = MPI.ROOT if self._owner.is_inter else self._owner.rank
+        return bool(self._arguments.get("root", 0) == own)
+
+    def _peers(self) -> list[int]:
+        """Those for which the buffer has a block each."""
+        if self._kind.startswith("neighbor_"):
+            return list(self._owner.outedges)
+        if self._owner.is_inter and self._kind != "reduce_scatter_block":
+            return list(range(self._owner.remote_size))
+        return list(range(self._owner.size))
+
+    def _to_real_peers(self, parts: list[Any]) -> list[Any]:
+        return [part for part, peer in zip(parts, self._peers()) if peer != MPI.PROC_NULL]
+
+    def _blocks(self) -> list[Block]:
+        kind, message = self._kind.removeprefix("neighbor_"), self._message
+        if self._is_in_place and kind == "allgather":
+            return [_equal_blocks(message, self._owner.size)[self._owner.rank]]
+        if self._is_in_place and kind == "allgatherv":
+            return [_uneven_blocks(message, self._owner.size)[self._owner.rank]]
+        if kind in _IN_EQUAL_BLOCKS:
+            return self._to_real_peers(_equal_blocks(message, len(self._peers())))
+        if kind in ("scatterv", "alltoallv"):
+            return self._to_real_peers(_uneven_blocks(message, len(self._peers())))
+        if kind == "alltoallw":
+            return self._to_real_peers(_typed_blocks(message))
+        return _equal_blocks(message, 1)
+
+
+# The three forms of mpi4py's buffer specifications
+
+
+def _equal_blocks(message: Any, number: int) -> list[Block]:
+    buffer, count, displacement, datatype = _take_apart(message, pairs=(list, tuple))
+    start = (displacement or 0) * datatype.extent
+    if count is None:
+        count = (buffer.nbytes - start) // datatype.extent // number
+    return [Block(buffer, start + index * count * datatype.extent, count, datatype) for index in range(number)]
+
+
+def _uneven_blocks(message: Any, number: int) -> list[Block]:
+    buffer, counts, displacements, datatype = _take_apart(message, pairs=(tuple,))
+    if counts is None:
+        each, left_over = divmod(buffer.nbytes // datatype.extent, number)
+        counts = [each + (index < left_over) for index in range(number)]
+    elif not np.ndim(counts):
+        counts = [counts] * number
+    if displacements is None:
+        displacements = itertools.accumulate(counts, initial=0)
+    elif not np.ndim(displacements):
+        displacements = itertools.count(0, displacements)
+    return [Block(buffer, int(at) * datatype.extent, int(n), datatype) for n, at in zip(counts, displacements)]
+
+
+def _typed_blocks(message: Any) -> list[Block]:
+    buffer, *layout, datatypes = message
+    counts, offsets = _counts_and_displacements(layout, pairs=(list, tuple))
+    if counts is None:
+        counts, offsets = [1] * len(datatypes), [0] * len(datatypes)
+    buffer = floats.as_array(buffer)
+    return [Block(buffer, int(at), int(n), datatype) for n, at, datatype in zip(counts, offsets, datatypes)]
+
+
+def _take_apart(message: Any, pairs: tuple[type, ...]) -> tuple[np.ndarray, Any, Any, MPI.Datatype]:
+    """The buffer, the counts and displacements or None, and the datatype."""
+    buffer, *layout = message if isinstance(message, list | tuple) else [message]
+    buffer, datatype = floats.as_array(buffer), None
+    if layout and isinstance(layout[-1], MPI.Datatype | str | None):
+        datatype = layout.pop()
+    if not isinstance(datatype, MPI.Datatype):
+        datatype = MPI.Datatype.fromcode(datatype or buffer.dtype.char)
+    return buffer, *_counts_and_displacements(layout, pairs), datatype
+
+
+def _counts_and_displacements(layout: list[Any], pairs: tuple[type, ...]) -> tuple[Any, Any]:
+    """They stand side by side, or together in one of the types of `pairs`."""
+    if len(layout) == 1 and isinstance(layout[0], pairs):
+        [layout] = layout
+    counts, displacements, *_ = *layout, None, None
+    return counts, displacements

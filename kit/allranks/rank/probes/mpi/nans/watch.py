@@ -1,0 +1,158 @@
+"""Stop a rank at the call of mpi4py that would send a NaN.
+
+Since the NaN never leaves, no other rank can pass it on: each rank that stops has made its own, and no clock is needed
+to tell the root from its echoes.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+
+from allranks.arrays.spelling import shape_of
+from allranks.errors import Refused
+from allranks.rank.probes import frames
+from allranks.rank.probes.execution import REFUSAL_TEXT
+from allranks.rank.probes.jax.identity import ByArray
+from allranks.rank.probes.mpi import mpi_private
+from allranks.rank.probes.mpi.mpi_private import Method
+from allranks.rank.probes.mpi.nans import floats
+from allranks.rank.probes.mpi.nans.floats import Tally
+from allranks.rank.probes.mpi.nans.outgoing import Call, kind_of
+from allranks.rank.probes.patching import Patches
+from allranks.rank.probes.recorder import Recorder
+from allranks.trace.entries import NanMessage, Problem, at_line
+from allranks.verbose import tolerate
+
+_CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Win, pkl5.Comm)
+_NOTHING_TO_SEND = ("Recv_init", "Precv_init", "Barrier_init")
+_UNREAD = "--nans could not read the data of {name}{where}, so a rank that passes on a NaN from there would be blamed."
+
+
+class MessageWatch:
+    """Its hooks are in place only during cells with --nans, so that it costs the others nothing."""
+
+    def __init__(self, recorder: Recorder, patches: Patches) -> None:
+        self._recorder = recorder
+        self._hooks = Patches()
+        patches.on_undo(self._hooks.undo)
+        self._is_on = False
+        self._numbers = itertools.count(1)
+        self._has_noted = False
+        self._unread: set[str] = set()
+        self._persistent: ByArray[list[Call]] = ByArray()  # by request: what each start of it sends
+
+    def begin_cell(self) -> None:
+        self._numbers, self._has_noted = itertools.count(1), False
+        self._unread.clear()
+        if self._is_on != self._recorder.checks_nans:
+            self._is_on = self._recorder.checks_nans
+            self._hooks.undo()
+            if self._is_on:
+                self._install()
+
+    def _install(self) -> None:
+        replace = functools.partial(mpi_private.replace_method, self._hooks)
+        for cls in _CLASSES:
+            for name in filter(kind_of, list(vars(cls))):
+                replace(cls, name, functools.partial(self._wrap_sending, name))
+        for name in _NOTHING_TO_SEND:
+            replace(MPI.Comm, name, self._wrap_receiving)
+        replace(MPI.Prequest, "Start", self._wrap_start)
+        replace(MPI.Prequest, "Startall", self._wrap_start_all)
+        self._hooks.on_import("mpi4jax", lambda: self._recorder.attempt("mpi4jax", self._install_in_programs))
+
+    def _install_in_programs(self) -> None:
+        from allranks.rank.probes.mpi.nans import programs
+
+        programs.install(self._hooks, self._recorder, self._note)
+
+    def _wrap_sending(self, name: str, method: Method) -> Method:
+        parameters = list(inspect.signature(method).parameters)[1:]
+
+        def send(owner: object, /, *args: object, **kwargs: object) -> object:
+            given = dict(zip(parameters, args)) | kwargs
+            if self._recorder.looking or parameters[0] not in given:
+                return method(owner, *args, **kwargs)
+            call = Call(owner, name, {parameters[0]: None} | given)
+            if name.endswith("_init"):
+                request = method(owner, *args, **kwargs)
+                self._persistent[request] = [call]
+                return request
+            number, sent = self._check(call)
+            result = method(owner, *args, **kwargs)
+            reduced = self._tally(name, lambda: call.reduced(result))
+            if reduced.nans:
+                self._stop(call, number, reduced, is_received=True, sent_infinity=sent.has_infinity)
+            return result
+
+        return send
+
+    def _wrap_receiving(self, method: Method) -> Method:
+        def prepare(*args: object, **kwargs: object) -> object:
+            request = method(*args, **kwargs)
+            self._persistent[request] = []
+            return request
+
+        return prepare
+
+    def _wrap_start(self, method: Method) -> Method:
+        def start(request: object) -> object:
+            self._check_request(request)
+            return method(request)
+
+        return start
+
+    def _wrap_start_all(self, method: Method) -> Method:
+        def start_all(cls: type, requests: Any) -> object:
+            for request in requests:
+                self._check_request(request)
+            return method(cls, requests)
+
+        return start_all
+
+    def _check_request(self, request: object) -> None:
+        if self._recorder.looking:
+            return
+        calls = self._persistent.get(request)
+        if calls is None:
+            self._note_unread("a request that is partitioned, or was made without --nans, and starts")
+        for call in calls or ():
+            self._check(call)
+
+    def _check(self, call: Call) -> tuple[int, Tally]:
+        number, sent = next(self._numbers), self._tally(call.name, call.sent)
+        if sent.nans:
+            self._stop(call, number, sent)
+        return number, sent
+
+    def _tally(self, name: str, read: Callable[[], list[np.ndarray]]) -> Tally:
+        with tolerate("look for NaNs in a message", Exception):  # if the arguments are wrong, mpi4py will say how
+            return floats.tally(read())
+        self._note_unread(name)
+        return Tally()
+
+    def _stop(
+        self, call: Call, number: int, found: Tally, *, is_received: bool = False, sent_infinity: bool = False
+    ) -> None:
+        where = self._recorder.cell, call.name, shape_of(call.data), frames.current(), number
+        self._note(NanMessage(*where, found.nans, found.size, found.first, is_received, sent_infinity))
+        raise Refused(f"{REFUSAL_TEXT}, since its data holds a NaN")
+
+    def _note(self, entry: NanMessage) -> None:
+        if not self._has_noted:
+            self._has_noted = True
+            self._recorder.note(entry)
+
+    def _note_unread(self, name: str) -> None:
+        if name not in self._unread:
+            self._unread.add(name)
+            where = at_line(next(iter(frames.current()), None))
+            self._recorder.note(Problem(_UNREAD.format(name=name, where=where), self._recorder.cell))

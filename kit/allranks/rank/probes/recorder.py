@@ -1,0 +1,151 @@
+"""The one object through which a rank's probes write its trace."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from time import time_ns
+from typing import Any
+
+from allranks.guard.voter import Voter
+from allranks.rank.probes import frames
+from allranks.rank.probes.shadowing import standard_library
+from allranks.trace import ranges, records
+from allranks.trace.entries import Begin, Frame, Identity, Problem, StatusEntry
+from allranks.trace.records import Flag, digest
+from allranks.trace.tables import Group, Operation, Site, Source, TableEntry
+from allranks.trace.writer import Journal, Ring
+
+_LARGEST_SOURCE = 1 << 20
+_MOST_IDS = 200_000
+
+
+# Takes a collective's members and signature, and says whether it may go ahead.
+Permit = Callable[[frozenset[int], int], bool]
+
+
+def refuse_all(members: frozenset[int], signature: int) -> bool:
+    return False
+
+
+class Recorder:
+    """Holds a rank's rings and journals, and the state of the cell that all probes share.
+
+    Records refer to operations, groups and sites by id. Each of those is written to the tables when first used.
+    """
+
+    def __init__(self) -> None:
+        self.rings = {name: Ring() for name in records.RINGS}
+        self.ring = self.rings[records.RINGS[0]]
+        self.tables, self.status = Journal(on_loss=self._note_loss), Journal(on_loss=self._note_loss)
+        self.identity: Identity | None = None
+        self.cell = 0
+        self.thread = threading.get_ident()  # the one that runs cells
+        self.tracing: set[int] = set()  # threads in which JAX is tracing a function
+        self.voter: Voter | None = None
+        self.guarded = False
+        self.checks_values, self.checks_nans = True, False
+        self.replaying = False  # a launch that gave a NaN
+        self.looking = False  # the user is inspecting this rank, which must launch no collective
+        self.permit: Permit = refuse_all  # but for these
+        self._known: set[int] = set()
+
+    @property
+    def fds(self) -> dict[str, int]:
+        rings = {name: ring.fd for name, ring in self.rings.items()}
+        return {**rings, records.TABLES: self.tables.fd, records.STATUS: self.status.fd}
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether the notebook has told the MPI shim to refuse the rest of the cell's calls."""
+        return bool(self.rings["mpi.ring"].memory[records.HALT_AT])
+
+    def note(self, entry: StatusEntry) -> None:
+        self.status.add(entry)
+
+    def _note_loss(self) -> None:
+        self.ring.memory[records.LOST_AT] = 1
+
+    def detach(self) -> None:
+        """For a forked child: what it does is not the rank's doing."""
+        self.tables.muted = self.status.muted = True
+        for ring in self.rings.values():
+            ring.detach()
+
+    def identify(self, rank: int, size: int, run: str = "") -> None:
+        if self.identity is None:
+            self.identity = Identity(rank, size, time_ns(), socket.gethostname(), os.getpid(), run)
+            self.note(self.identity)
+
+    def begin(self, entry: Begin) -> None:
+        self.cell, self.guarded, self.thread = entry.cell, entry.guard, threading.get_ident()
+        self.checks_values, self.checks_nans = not entry.no_values, entry.nans
+        for ring in self.rings.values():
+            ring.memory[records.HALT_AT], ring.memory[records.GUARD_AT] = 0, entry.guard
+            struct.pack_into("<I", ring.memory, records.CELL_AT, entry.cell)
+        self.note(entry)
+
+    def flags(self) -> int:
+        """How a call from the current thread is to be marked."""
+        thread = threading.get_ident()
+        flags = 0 if thread == self.thread else Flag.BACKGROUND
+        if thread in self.tracing:
+            flags |= Flag.TRACING
+        return flags
+
+    def problem(self, text: str) -> None:
+        """Say, once, what the trace will lack."""
+        if self._is_new(digest(text)):
+            self.note(Problem(text, gap=True))
+            print(f"allranks: {text}", file=sys.stderr)
+
+    def attempt(self, library: str, hook: Callable[[], None]) -> None:
+        """Hook a library. If that fails the program still runs, and every verdict says what is not traced."""
+        try:
+            with standard_library():
+                hook()
+        except Exception as error:
+            version = getattr(sys.modules.get(library.lower()), "__version__", "")
+            self.problem(
+                f"{library} {version} could not be hooked, so its calls are NOT traced and no verdict covers them: "
+                f"{error}"
+            )
+
+    def operation(self, operation: Operation) -> int:
+        return self._intern(operation)
+
+    def group(self, members: Iterable[int], name: str = "") -> int:
+        return self._intern(Group(ranges.spell(members), name))
+
+    def site_of(self, places: Iterable[tuple[str, int, str] | Frame], **details: Any) -> int:
+        """The id for the user's own among `places`: frames or (file, line, function), innermost first."""
+        triples = ((p.file, p.line, p.function) if isinstance(p, Frame) else p for p in places)
+        own = tuple(frame for frame in frames.describe(triples) if frame.user)
+        for frame in own:
+            self.source(frame.file)
+        return self._intern(Site(own, **details))
+
+    def source(self, file: str) -> None:
+        """Store a file of the user's, so that the trace can be read where the file is not at hand."""
+        lines = linecache.getlines(file)
+        if self._is_new(digest(file, id(lines) if lines else 0)) and 0 < sum(map(len, lines)) <= _LARGEST_SOURCE:
+            self.tables.add(Source(file, "".join(lines)))
+
+    def _intern(self, entry: TableEntry) -> int:
+        key = digest(entry)
+        if self._is_new(key):
+            self.tables.add(entry, id=key)
+        return key
+
+    def _is_new(self, key: int) -> bool:
+        if key in self._known:
+            return False
+        if len(self._known) >= _MOST_IDS:
+            self._known.clear()
+        self._known.add(key)
+        return True

@@ -1,0 +1,177 @@
+"""Install all probes in this process, and mark the beginning and end of each cell."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from time import time_ns
+from typing import TYPE_CHECKING
+
+from allranks.rank.probes import frames
+from allranks.rank.probes.callsite.sites import Sites
+from allranks.rank.probes.execution import outcome
+from allranks.rank.probes.jax import settings
+from allranks.rank.probes.jax.private import dispatching, locations, versions
+from allranks.rank.probes.patching import Patches
+from allranks.rank.probes.recorder import Permit, Recorder, refuse_all
+from allranks.trace.entries import Begin, End, Return, Settings
+
+if TYPE_CHECKING:
+    from allranks.rank.probes.jax.compiles import Compiles
+    from allranks.rank.probes.jax.deep import Markers
+    from allranks.rank.probes.jax.launches import Launches
+    from allranks.rank.probes.jax.nans.watch import NanWatch
+    from allranks.rank.probes.jax.rendezvous import Rendezvous
+    from allranks.rank.probes.mpi.probe import MpiProbe
+
+
+class Tracer:
+    """Owns a rank's recorder and probes. A notebook's engine and `allranks record` each have one.
+
+    Creating it imports neither JAX nor NumPy: a script must be free to configure them first.
+    """
+
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.sites = Sites(self.recorder)
+        self.patches = Patches()
+        self.launches: Launches | None = None
+        self.compiles: Compiles | None = None
+        self.rendezvous: Rendezvous | None = None
+        self.mpi: MpiProbe | None = None
+        self.on_mpi_end: Callable[[int], None] = lambda is_inside: None  # around a C library's MPI_Finalize
+        self.nans: NanWatch | None = None
+        self._markers: Markers | None = None
+        self._deep = False
+        self._after_lowering: list[Callable[[], None]] = [self._note_settings]
+        self._settings: dict[str, str] = {}
+
+    def install(self) -> None:
+        self.patches.on_import("jax", lambda: self.recorder.attempt("JAX", self._hook_jax))
+
+    def remove(self) -> None:
+        """Take out all hooks, so that an attached engine runs on as it did before."""
+        self.set_deep(False)
+        self.patches.undo()
+        self.recorder.guarded = False
+        if self.launches:
+            self.launches.completions.close()
+            dispatching.forget_dispatch()
+
+    def load_mpi(self, *, cancellable: bool, library: Path | None = None) -> MpiProbe:
+        """Load the shim, before mpi4py.MPI is imported. Call the probe's `hook` after that import."""
+        from allranks.rank.probes.mpi.probe import MpiProbe
+
+        self.mpi = MpiProbe(
+            self.recorder, self.sites, self.patches, self._after_lowering, cancellable=cancellable, library=library
+        )
+        return self.mpi
+
+    def _hook_jax(self) -> None:
+        from allranks.rank.probes.jax import fast_path, processes
+        from allranks.rank.probes.jax.compiles import Compiles
+        from allranks.rank.probes.jax.coordination import Coordination
+        from allranks.rank.probes.jax.launches import Launches
+        from allranks.rank.probes.jax.private import lowered
+        from allranks.rank.probes.jax.rendezvous import Rendezvous
+
+        locations.hide_from_source_locations(frames.PACKAGE)
+        compiles = Compiles(self.recorder, self.sites, self._after_lowering)
+        rendezvous = Rendezvous(self.recorder, compiles.open_record)
+        launches = Launches(self.recorder, self.sites, rendezvous)
+        # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
+        keep_fast = (0, 7) <= versions.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
+        fast_path.install(self.patches, launches, keep_fast=keep_fast)
+        processes.install(self.patches, self.recorder)
+        launches.install(self.patches)
+        lowered.install(self.patches)
+        compiles.install(self.patches)
+        rendezvous.install(self.patches)
+        Coordination(self.recorder, self.sites).install(self.patches)
+        self.launches, self.compiles, self.rendezvous = launches, compiles, rendezvous
+        self._begin_jax()  # a script imports JAX after it has begun
+
+    def _begin_jax(self) -> None:
+        assert self.launches
+        self.launches.begin_cell()
+        if self.recorder.checks_nans and not self.nans:
+            from allranks.rank.probes.jax.nans.watch import NanWatch
+
+            self.nans = NanWatch(self.launches)
+            self.nans.install(self.patches)
+        if self.nans:
+            self.nans.begin_cell()
+
+    def own_values(self, variables: Mapping[str, object]) -> set[str]:
+        """Of the variables that JAX calls replicated, those that may be meant to differ between ranks."""
+        return self.launches.values.own_values.among(variables) if self.launches else set()
+
+    def set_deep(self, deep: bool) -> None:
+        if deep != self._deep:
+            from allranks.rank.probes.jax.deep import Markers
+
+            self._markers = self._markers or Markers(self.recorder)
+            self._markers.switch(deep)
+            self._deep = deep
+            self.clear_caches()
+
+    def clear_caches(self) -> None:
+        if self.compiles:
+            sys.modules["jax"].clear_caches()
+            self.compiles.forget()
+
+    @contextlib.contextmanager
+    def looking(self, permit: Permit = refuse_all) -> Iterator[None]:
+        """While the user inspects this rank, its thread communicates only as permitted, and leaves no records."""
+        recorder = self.recorder
+        with contextlib.ExitStack() as stack:
+            if self.mpi:
+                stack.enter_context(self.mpi.looking(permit))
+            if self.launches:
+                stack.enter_context(locations.separate_caches())
+            recorder.looking, recorder.permit = True, permit
+            try:
+                yield
+            finally:
+                recorder.looking, recorder.permit = False, refuse_all
+
+    def begin(self, entry: Begin) -> None:
+        self.recorder.begin(entry)
+        if self.launches:
+            self._begin_jax()
+        if self.mpi:
+            self.mpi.begin_cell()
+
+    def returned(self, error: BaseException | None) -> Return:
+        if self.launches:
+            self.launches.returned(error)
+        if self.mpi:
+            error = self.mpi.as_refusal(error)
+        entry = outcome(self.recorder.cell, error)
+        self.recorder.note(entry)
+        return entry
+
+    def interrupted(self) -> None:
+        """In place of `returned`. An Interrupt that came during a native call may strike only after that has failed."""
+        if self.launches:
+            self.launches.abandon()
+        self.recorder.note(Return(self.recorder.cell, time_ns(), stopped=True))
+
+    def end(self) -> None:
+        """A cell is over when its asynchronous work is. Interrupt ends the wait."""
+        if self.launches:
+            self.launches.end_cell()
+        if self.mpi:
+            self.mpi.end_cell()
+        self.recorder.note(End(self.recorder.cell, time_ns()))
+
+    def _note_settings(self) -> None:
+        """Options matter when a program is compiled, and a cell may have just changed them."""
+        now = settings.current()
+        changed = {name: value for name, value in now.items() if self._settings.get(name) != value}
+        if changed:
+            self.recorder.note(Settings(changed))
+        self._settings = now

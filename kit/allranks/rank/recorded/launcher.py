@@ -1,0 +1,71 @@
+"""What a process can know of the others before it has met them: the variables of its launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+import time
+
+from allranks.runtimes.launchers import LAUNCHERS, PALS, PMI, PMIX, SRUN
+from allranks.trace.entries import Launcher
+from allranks.trace.records import digest
+
+_SLURM_STEP = ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+# For each launcher, the variables that name a launch. It always sets the first. The others run inside Slurm jobs.
+_ID_VARIABLES = (
+    ("I_MPI_HYDRA_UUID", "HYDRA_BSTRAP_PGID"),
+    ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    ("PALS_APID",),
+    ("FLUX_JOB_ID",),
+    _SLURM_STEP,
+)
+
+
+def find_launcher() -> Launcher | None:
+    """Return the launcher that started this process as one of several."""
+    for variables in LAUNCHERS:
+        with contextlib.suppress(KeyError, ValueError):
+            rank, size = int(os.environ[variables.rank]), int(os.environ[variables.size])
+            is_mpi = variables != SRUN or PMIX.rank in os.environ
+            return Launcher(variables.launcher, rank, size, is_mpi) if 0 <= rank < size and size > 1 else None
+    return None
+
+
+def launch_id() -> str:
+    """A short name that processes share if they were started together. Jobs that follow each other may share it too."""
+    return f"{digest(_launch()):016x}"[-10:]
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+
+def _launch() -> list[str | None]:
+    """Only the innermost launcher counts: what it was given by an outer one may differ from host to host."""
+    if PMI.rank in os.environ and (mpiexec := _mpich_launch()):
+        return mpiexec
+    if find_launcher() or PMIX.rank in os.environ or PALS.rank in os.environ:
+        for names in _ID_VARIABLES:
+            if names[0] in os.environ:
+                return [os.environ.get(name) for name in names]
+        return []
+    # Without a launcher, only the program tells this job from another with the same --out.
+    return [os.path.basename(sys.argv[0]), *(os.environ.get(name) for name in _SLURM_STEP)]
+
+
+def _mpich_launch() -> list[str | None]:
+    """MPICH's mpiexec sets no id, but tells each host's proxy its port, and which of its worlds that one starts."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            words = parent.cmdline()
+            options = dict(itertools.pairwise(words))
+            if "--control-port" in options:
+                return [options["--control-port"], options.get("--pgid")]
+            if words and words[0].endswith("mpiexec.gforker"):  # it starts all ranks itself
+                return [socket.gethostname(), str(parent.pid)]
+    return []

@@ -1,0 +1,226 @@
+"""A rank of `allranks run`: a plain Python process, which runs one script and ends as it would under `python`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from time import time_ns
+from typing import Any
+
+import msgspec
+
+from allranks.agent.keeper import fork_under_keeper
+from allranks.protocol import engine
+from allranks.protocol.channel import CLOSED, Channel, connect
+from allranks.protocol.version import VERSION
+from allranks.rank.probes.delays import hooks as delay_hooks
+from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.execution import execute, is_refusal
+from allranks.rank.probes.jax.private import distributed
+from allranks.rank.probes.mpi import mpi_library
+from allranks.rank.probes.tracer import Tracer
+from allranks.rank.process.descriptors import high_descriptors
+from allranks.rank.process.ending import Ending
+from allranks.rank.process.program import prepare, raise_as_python_would
+from allranks.rank.script.late_mpi import LateMpi, NeedsMpi, notice_lone_mpi
+from allranks.rank.supervised.hash_seed import RANK_VARIABLE, restart_with_own_hash_seed
+from allranks.rank.supervised.interrupts import interruptible
+from allranks.rank.supervised.late_start import LateStart
+from allranks.rank.supervised.pipes import Pipes
+from allranks.rank.supervised.rank import Rank
+from allranks.source.names import NOT_THE_USERS
+from allranks.verbose import tolerate
+
+_LAUNCHERS_VARIABLES = ("IPP_CLUSTER_ID", "IPP_PROFILE_DIR", RANK_VARIABLE)
+
+
+def main() -> None:
+    restart_with_own_hash_seed()
+    host, port, key = os.environ.pop(engine.LINK_VARIABLE).split()
+    with high_descriptors():
+        fork_under_keeper()
+        rank = ScriptRank(connect((host, int(port)), key))
+        request = rank.serve()
+    for name in _LAUNCHERS_VARIABLES:
+        os.environ.pop(name, None)
+    if isinstance(request, engine.RunScript):
+        rank.run(request)
+
+
+class ScriptRank(Rank):
+    """Answers requests before its script, and again after the script's last exit hook."""
+
+    _hides_its_agent = True  # the script may wait for all its children, or kill them
+
+    def __init__(self, link: Channel) -> None:
+        super().__init__()
+        self._link = link
+        self._pid = os.getpid()
+        self._ending = _SupervisedEnding(self._tracer, self._conclude)
+        self._delays: Delays | None = None
+        self._compares = False
+        self._refusal: engine.Failure | None = None  # why the script cannot run on these ranks
+        self._shut_down_jax: Callable[[], None] | None = None
+        link.send_bytes(VERSION.encode())
+
+    def serve(self) -> engine.RunScript | engine.EndProcess | None:
+        """Answer requests until one comes that the caller must carry out, or the link closes."""
+        with contextlib.suppress(*CLOSED):
+            while True:
+                request = pickle.loads(self._link.recv_bytes())
+                if isinstance(request, engine.RunScript | engine.EndProcess):
+                    return request
+                self._reply(self.answer(request))
+        return None
+
+    def _reply(self, reply: object) -> None:
+        self._link.send_bytes(pickle.dumps(reply))
+
+    # Becoming a rank
+
+    def _place_in_job(self, runtime: str) -> None:
+        if runtime == "mpi":
+            mpi_library.load_library()  # so that a missing MPI is no error of the script's
+
+    def _adapt(self, request: engine.Join, pipes: Pipes) -> None:
+        self._stderr = sys.stderr, os.fstat(2)
+        sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _start_runtime(self, request: engine.Join) -> str:
+        self._join = request
+        LateStart(self._tracer, request).install()
+        if request.runtime == "mpi":
+            LateMpi(self._tracer, request, self._refuse).install()
+        self._tracer.patches.on_import("jax", self._keep_jax_alive)
+        return "not started"
+
+    def _keep_jax_alive(self) -> None:
+        """The verdict may still need the ranks' arrays, and JAX's last barrier would wait for ranks that are stuck."""
+        self._shut_down_jax = distributed.take_exit_hook()
+
+    def _after_fork(self) -> None:
+        self._tracer.recorder.detach()
+        if self._tracer.mpi:
+            self._tracer.mpi.stop_tracing()
+
+    def _variables(self) -> Mapping[str, object]:
+        namespace = vars(sys.modules["__main__"])
+        return {name: value for name, value in list(namespace.items()) if not NOT_THE_USERS.fullmatch(name)}
+
+    # The script
+
+    def run(self, request: engine.RunScript) -> None:
+        """Returns, or raises, into Python's own exit."""
+        tracer, script = self._tracer, request.script
+        if self._join.runtime == "jax" and self._join.size > 1:
+            notice_lone_mpi(tracer, self._refuse, may_stop=not script.runtime_was_given)
+        self._ending.install()
+        if request.seed is not None:
+            self._delays = delay_hooks.install(tracer, request.seed, self._join.runtime)
+        tracer.set_deep(request.deep)
+        tracer.recorder.source(script.file)
+        tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+        error: BaseException | None = KeyboardInterrupt()
+        with contextlib.suppress(KeyboardInterrupt), interruptible(), self._breakpoints.enabled():
+            if self._delays and self._join.runtime == "jax":
+                delay_hooks.start_late(self._delays)
+            error = execute(lambda: prepare(script.argv, is_module=script.is_module)())
+        if os.getpid() == self._pid:
+            self._returned(error, request)
+        if error:
+            raise_as_python_would(error)
+
+    def _refuse(self, reason: str) -> None:
+        """The reason is kept, since a bare `except` or the end of a thread may swallow the exception."""
+        if os.getpid() == self._pid:  # a forked worker is no rank
+            self._refusal = engine.Failure(reason)
+            raise NeedsMpi(reason)
+
+    def _returned(self, error: BaseException | None, request: engine.RunScript) -> None:
+        is_finished = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._compares = is_finished and not request.begin.no_values
+        if error:
+            self.readings.cell_failed(error)
+            # Tracebacks may outlive the exit. Python clears a module that is still alive, which flushes its files.
+            self._failed_main = sys.modules["__main__"]
+            if self._verdict_replaces_traceback() or _is_our_stop(error):
+                sys.excepthook = lambda *_: None
+        _silence_our_stops()
+        self._ending.script_returned(error)
+
+    def _verdict_replaces_traceback(self) -> bool:
+        """It shows one for all ranks. A hook or a log file of the script's own still gets the error."""
+        stream, pipe = self._stderr
+        with contextlib.suppress(OSError):  # the script has closed its stderr
+            return sys.excepthook is sys.__excepthook__ and sys.stderr is stream and os.path.samestat(os.fstat(2), pipe)
+        return False
+
+    def _conclude(self, has_ended: bool) -> None:
+        """Runs as the last exit hook."""
+        result = self._result(compare=self._compares and has_ended)
+        if self._delays:
+            result = msgspec.structs.replace(result, delays=tuple(self._delays.made))
+        with tolerate("send the script's result", *CLOSED):
+            self._reply(self._refusal or result)
+        request = self.serve()
+        if "readings" in vars(self):
+            self.readings.forget()  # or the script's open files would never be flushed
+        if self._tracer.mpi:
+            self._tracer.mpi.stop_tracing()
+        if not (isinstance(request, engine.EndProcess) and request.together):
+            _skip_last_barriers()
+        elif self._shut_down_jax:
+            self._shut_down_jax()
+
+
+class _SupervisedEnding(Ending):
+    """The script's threads and exit hooks may be saving its work, so they end only if the supervisor insists."""
+
+    def __init__(self, tracer: Tracer, conclude: Callable[[bool], None]) -> None:
+        super().__init__(tracer)
+        self._conclude = conclude
+        self._interrupts = contextlib.ExitStack()
+
+    def script_returned(self, error: BaseException | None) -> None:
+        super().script_returned(error)
+        self._interrupts.enter_context(interruptible(only_by_insisting=True))
+
+    def _after_exit_hooks(self) -> None:
+        if not self._step:  # the script never began
+            return
+        with contextlib.suppress(KeyboardInterrupt):
+            self._interrupts.close()
+        with contextlib.suppress(KeyboardInterrupt), interruptible():
+            self._reach("")
+            self._calls_are_over.set()
+            self._ended.wait()
+        self._conclude(self._ended.is_set())
+
+
+def _is_our_stop(error: BaseException | None) -> bool:
+    return error is not None and (is_refusal(error) or isinstance(error, KeyboardInterrupt | NeedsMpi))
+
+
+def _silence_our_stops() -> None:
+    """Python would print a traceback for each thread or exit hook that the supervisor stops."""
+    users_hook = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if not _is_our_stop(unraisable.exc_value):
+            users_hook(unraisable)
+
+    sys.unraisablehook = hook
+
+
+def _skip_last_barriers() -> None:
+    """Some rank will never come to them. Python still runs its destructors and flushes its files before it ends."""
+    if "jax" in sys.modules:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(distributed.client()))  # its destructor waits for all ranks
+    ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None)._exit)  # ahead of mpi4py's MPI_Finalize

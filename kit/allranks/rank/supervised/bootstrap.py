@@ -1,0 +1,115 @@
+"""Prepare JAX on an engine that becomes a rank: initialise jax.distributed, and connect the ranks' backends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from allranks.errors import AllranksError
+from allranks.protocol.channel import LOOPBACK, route_to
+from allranks.protocol.engine import Join
+from allranks.rank.probes.jax.private import backends, distributed, locations, unseen, versions
+from allranks.rank.probes.patching import Patches
+from allranks.rank.supervised import coordinator
+from allranks.verbose import tolerate
+
+# No timer may kill a rank while its user reads a verdict. The agents notice deaths themselves.
+NO_TIMER_SECONDS = 14 * 24 * 3600
+
+
+def relax_timers() -> None:
+    given = os.environ.get("XLA_FLAGS", "")
+    if os.path.isfile(given):  # XLA takes either flags or the name of a file of them
+        given = Path(given).read_text()
+    ours = [f"--{flag}={NO_TIMER_SECONDS}" for flag in versions.timeout_flags() if flag not in given]
+    os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
+
+
+def keep_nccl_on_loopback() -> None:
+    """NCCL prefers any other interface. A variable would beat the user's choice in NCCL's own file."""
+    settings = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    with contextlib.suppress(OSError):  # few have that file
+        if re.search(rb"^NCCL_SOCKET_IFNAME=", Path(settings).read_bytes(), re.M):
+            return
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def unlink_shared_memory() -> None:
+    """MPICH removes its segments in MPI_Finalize, which a killed rank never calls. All have mapped them by now."""
+    with tolerate("remove MPICH's shared memory", OSError):
+        for name in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.M):
+            Path(name).unlink(missing_ok=True)
+
+
+def hide_the_engine() -> None:
+    """JAX compiles its callers' lines and columns into programs, and the engine's differ from rank to rank."""
+    for package in ("ipykernel", "ipyparallel", "tornado"):
+        locations.hide_from_source_locations(os.path.dirname(str(sys.modules[package].__file__)) + os.sep)
+    locations.hide_from_source_locations("<string>")  # ipyparallel's call, which spells out a message id
+
+
+def bind_gloo(patches: Patches, notebook_host: str) -> None:
+    """Keep gloo on loopback for a local cluster, and off it where a host's name resolves to loopback."""
+    own_address = LOOPBACK
+    if notebook_host != LOOPBACK:
+        with tolerate("resolve this host's name", OSError):
+            own_address = socket.gethostbyname(socket.gethostname())
+    if own_address.startswith("127."):
+        distributed.bind_gloo(patches, route_to(notebook_host))
+
+
+def initialize(patches: Patches, request: Join) -> None:
+    import jax
+
+    if distributed.process() is None:
+        if backends.backend_is_up():
+            raise AllranksError(
+                "JAX has already computed something on this engine, without jax.distributed. "
+                "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
+            )
+        is_certified = request.has_our_certificate if request.owned else coordinator.needs_our_certificate(os.environ)
+        mtls: dict[str, Any] = coordinator.our_certificate(request.key) if is_certified else {}
+        if request.owned:
+            distributed.use_external_coordinator(patches)
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        jax.distributed.initialize(
+            coordinator_address=request.coordinator,
+            coordinator_bind_address=request.coordinator,
+            num_processes=request.size,
+            process_id=request.rank,
+            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else request.gpus,
+            cluster_detection_method="deactivate",
+            heartbeat_timeout_seconds=NO_TIMER_SECONDS,
+            **mtls,
+        )
+    patches.wrap(jax.distributed, "initialize", _already_initialized)
+
+
+def _already_initialized(*args: object, **kwargs: object) -> None:
+    print("jax.distributed is already initialised on these ranks, so this call does nothing.", file=sys.stderr)
+
+
+def start_backend() -> str:
+    """Returns a description of this rank's devices."""
+    import jax
+
+    try:
+        devices = jax.local_devices()
+    except RuntimeError as error:
+        raise AllranksError(
+            "JAX could not set up this rank's devices. Each rank needs a GPU of its own: start fewer ranks, "
+            f"or use the CPU with --env JAX_PLATFORMS=cpu. JAX said: {error}"
+        ) from None
+    return f"{len(devices)} {devices[0].platform.upper()} device{'s' if len(devices) > 1 else ''}"
+
+
+def make_first_contact() -> None:
+    """Gloo gives peers a fixed 30 s to show up for their first collective, so connect while all are here."""
+    backend = backends.default_backend()
+    if backend.platform == "cpu" and backend.device_count() > backend.local_device_count():
+        unseen.all_reduce_unseen(backend.devices())

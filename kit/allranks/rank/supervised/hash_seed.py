@@ -1,0 +1,25 @@
+"""Give an engine the hash seed that the run's seed has for its rank."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from allranks.rank.probes.delays.schedule import hash_seed
+from allranks.runtimes.launchers import LAUNCHERS
+
+SEED_VARIABLE = "ALLRANKS_RUN_SEED"
+RANK_VARIABLE = "ALLRANKS_LOCAL_RANK"  # from our local launcher, which has no variable of its own
+
+
+def launcher_rank() -> int:
+    """The rank that the launcher gave this engine, or 0."""
+    names = [RANK_VARIABLE, *(each.rank for each in LAUNCHERS)]
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def restart_with_own_hash_seed() -> None:
+    """Python reads the variable only as it starts, and a launcher gives all its processes the same one."""
+    if seed := os.environ.pop(SEED_VARIABLE, None):
+        os.environ["PYTHONHASHSEED"] = str(hash_seed(int(seed), launcher_rank()))
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

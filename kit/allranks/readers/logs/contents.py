@@ -1,0 +1,77 @@
+"""What has been found in a job's log files so far. The formats fill it, and the reader turns it into a cell."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from allranks.readers.logs.calls import Calls
+from allranks.readers.logs.failures import Failure
+from allranks.readers.logs.lines import Line
+from allranks.readers.logs.progress import Progress
+from allranks.readers.logs.starts import Starts
+from allranks.runtimes.xla_messages import Messages, is_withdrawal
+
+_MAX_FAILURES = 32_768
+_MAX_WRITERS = 1024
+_MAX_WARNINGS_PER_WRITER = 64
+
+
+class Warnings:
+    """One writer's warnings that a thread may be stuck, which XLA withdraws once the wait ends."""
+
+    def __init__(self, rank: int | None) -> None:
+        self.rank = rank
+        self.messages = Messages()
+        self.standing: dict[str, Line] = {}  # by the message
+        self.last_withdrawal = ""
+
+    def add(self, line: Line) -> None:
+        self.messages.add(line.text)
+        if is_withdrawal(line.text):
+            self.last_withdrawal = line.text
+        del self.messages.standing[:-_MAX_WARNINGS_PER_WRITER]
+        known = {**self.standing, line.text: line}
+        self.standing = {text: known[text] for text in self.messages.standing}
+
+
+@dataclass
+class LogContents:
+    """The MPI calls, failures and warnings of one job. Files are known by their index."""
+
+    calls: Calls = field(default_factory=Calls)
+    failures: list[Failure] = field(default_factory=list)
+    warnings: dict[tuple[int, str], Warnings] = field(default_factory=dict)  # by writer
+    progress: Progress = field(default_factory=Progress)
+    starts: dict[int, Starts] = field(default_factory=dict)  # by file
+    exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
+    useful_files: set[int] = field(default_factory=set)  # those in which a format found something
+    has_mpirun: bool = False  # or another launcher that may itself run under srun
+
+    def add(self, failure: Failure) -> None:
+        self.useful_files.add(failure.line.file)
+        self.failures.append(failure)
+        if len(self.failures) > _MAX_FAILURES:
+            # The cause is near the start if all the rest is its echo, and near the end if the job went on.
+            del self.failures[_MAX_FAILURES // 4 : _MAX_FAILURES // 2]
+            self.exception_lines.clear()
+
+    def forget_before(self, begins: Mapping[int, float]) -> list[Failure]:
+        """Take out what comes before a line of each file. Returns the failures among that."""
+
+        def is_kept(line: Line) -> bool:
+            return line.number >= begins[line.file]
+
+        self.calls.forget_before(begins)
+        for warnings in self.warnings.values():
+            warnings.standing = {text: line for text, line in warnings.standing.items() if is_kept(line)}
+        forgotten = [failure for failure in self.failures if not is_kept(failure.line)]
+        self.failures = [failure for failure in self.failures if is_kept(failure.line)]
+        return forgotten
+
+    def add_warning(self, line: Line) -> None:
+        self.useful_files.add(line.file)
+        if line.writer not in self.warnings and len(self.warnings) < _MAX_WRITERS:
+            self.warnings[line.writer] = Warnings(line.rank)
+        if line.writer in self.warnings:
+            self.warnings[line.writer].add(line)

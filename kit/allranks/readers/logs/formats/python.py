@@ -1,0 +1,141 @@
+"""Python's tracebacks and fatal errors. They name no rank: only a launcher's label does."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from allranks.diagnosis.faults import Cause
+from allranks.readers.logs.contents import LogContents
+from allranks.readers.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.readers.logs.formats import endings
+from allranks.readers.logs.formats.tracebacks import (
+    FATAL,
+    HEADING,
+    LOGGER,
+    Traceback,
+    exception_alone,
+    read_chain,
+    starts,
+)
+from allranks.readers.logs.lines import Line, Piece
+
+SOURCE = "Python"
+
+_HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
+_NEVER_FATAL = ("Jax plugin configuration error", "Exception ignored ", "--- Logging error ---")
+_ALONE = ("Error: ", "Exception: ")
+_NO_SCRIPT = re.compile(r"\bpython[0-9.]*: (can't open file .*|No module named .*)")
+_GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|skipping|continuing)\b", re.IGNORECASE)
+_OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECASE)
+# Python prints the first kind without a traceback, and people paste the second without one.
+_FATAL_ALONE = re.compile(r"^(?:Syntax|Indentation|Tab)Error$|\.(?:Xla|Jax)RuntimeError$")
+# Libraries wrap these messages in exceptions of their own, so they count under any type.
+_LOST_PEER = re.compile(
+    r"Gloo .*failed|gloo/|[NR]CCL (?:operation|communicator|[Ee]rror|fail)|\bnccl\w+ failed"
+    r"|Barrier (?:timed out|failed)|heartbeat timeout|sending heartbeats|(?:different|newer) incarnation"
+    r"|GetKeyValue\(\) timed out|halted unexpectedly|SLICE_FAILURE_"
+    r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
+)
+# A download may fail in these words too, so they count only under the types that JAX raises.
+_NO_ANSWER = re.compile(
+    r"DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice"
+    r"|^[A-Z_]+: .*(?:Gloo|Connection (?:closed|reset|refused|timed out)|Socket closed|failed to connect)"
+)
+_FROM_JAX = re.compile(r"RuntimeError|ValueError|StackTrace")
+_BROKEN_COLLECTIVE = re.compile(r"Gloo|[NR]CCL ")  # a program may catch this, but cannot go on as it was
+# JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
+_DISAGREEMENTS = {
+    "sync_global_devices name mismatch": (
+        Cause.MISMATCH,
+        "the ranks called sync_global_devices with different names",
+        "They are at different barriers, or the name holds a value of each rank's own. `allranks record` shows which.",
+    ),
+    "passed to device_put is not the same on each process": (
+        Cause.VALUES,
+        "the ranks passed different values to device_put",
+        "Give all ranks the same value, or join their parts with jax.make_array_from_process_local_data.",
+    ),
+}
+
+_ADVICE = "Fix this error first. What the other ranks wrote afterwards follows from it."
+_PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process that went silent or was killed before."
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    taken = contents.exception_lines
+    for line in piece.lines_with([FATAL]):
+        _add_fatal_error(line, contents)
+    for line in starts(piece):
+        if (line.file, line.number) not in taken and (chain := read_chain(piece, line, taken)):
+            if _is_harmless(piece, line, chain[-1]):
+                contents.useful_files.add(line.file)
+            else:
+                contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
+    for line in piece.lines_with(_ALONE):
+        if (line.file, line.number) not in taken and (alone := exception_alone(piece, line)):
+            is_fatal = _FATAL_ALONE.search(alone.type) and not LOGGER.match(line.text)
+            contents.add(_failure([alone], caught=not is_fatal))
+    for line in piece.lines_with((": can't open file ", ": No module named ")):
+        if no_script := _NO_SCRIPT.search(line.whole):  # `python3:` looks like the label of a host
+            contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
+
+
+def _add_fatal_error(line: Line, contents: LogContents) -> None:
+    for signal, name in endings.SIGNALS.items():
+        if FATAL + name in line.text:
+            contents.add(endings.signalled([line], ranks_of(line.rank), signal))
+
+
+def _is_harmless(piece: Piece, start: Line, traceback: Traceback) -> bool:
+    """Without labels, the line before may be another process's, so the traceback itself must fit too."""
+    before = piece.preceding(start)
+    is_announced = bool(before and any(words in before.text for words in _NEVER_FATAL))
+    return is_announced and not traceback.reached_top and not _is_echo(traceback)
+
+
+def _was_caught(piece: Piece, start: Line, traceback: Traceback) -> bool:
+    before = piece.preceding(start)
+    if before and _HYDRA in before.text:
+        return False
+    # Many a harmless warning ends in "falling back", so the line before must speak of a failure too.
+    if before and _GOES_ON.search(before.text) and _OF_A_FAILURE.search(before.text):
+        return True
+    after = next(piece.following(traceback.line, 1), None)
+    if after and _GOES_ON.search(after.text) and "exit status" not in after.text:  # gcloud goes on, the worker does not
+        return True
+    return HEADING in start.text and not traceback.reached_top
+
+
+def _is_echo(traceback: Traceback) -> bool:
+    if _LOST_PEER.search(traceback.message):
+        return True
+    return bool(_FROM_JAX.search(traceback.type) and _NO_ANSWER.search(traceback.message))
+
+
+def _failure(chain: list[Traceback], *, caught: bool) -> Failure:
+    first, last = chain[0], chain[-1]
+    # A `finally` may wait for peers after an error of its own, and a handler may wrap the loss of a peer.
+    shown = first if _is_echo(first) or _is_echo(last) else last
+    name = shown.type.rpartition(".")[2]
+    what = shortened(f"{name}: {shown.message}".removesuffix(": "))
+    if last.type == "KeyboardInterrupt":
+        return endings.interrupted([last.line])
+    if name == "ChildFailedError":  # torchrun's own, after the line that says how the process ended
+        return replace(endings.left("a process under torchrun failed", [shown.line], frozenset()), vague=True)
+    if _is_echo(shown):
+        cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
+        summary = f"a process lost its peers: {what}"
+        caught = caught and not _BROKEN_COLLECTIVE.search(shown.message)
+        return Failure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)
+
+    ranks = ranks_of(shown.line.rank)
+    failure = Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught)
+    for words, (cause, summary, advice) in _DISAGREEMENTS.items():
+        if words in shown.message:
+            failure = Failure(Role.ORIGIN, cause, summary, [shown.line], advice=advice)
+    own_frames = [(frame, line) for frame, line in shown.frames if frame.user]
+    if own_frames and not shown.mixed:
+        failure.site, frame_line = own_frames[-1]
+        failure.lines.append(frame_line)
+    return failure

@@ -1,0 +1,21 @@
+"""The network errors of UCX, on which most MPI libraries run over InfiniBand. Healthy jobs write its other errors."""
+
+from __future__ import annotations
+
+import re
+
+from allranks.diagnosis.faults import Cause
+from allranks.readers.logs.contents import LogContents
+from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.formats import endings
+from allranks.readers.logs.lines import Piece
+
+SOURCE = "UCX"
+
+_LOST = re.compile(r"Transport retry count exceeded|UCX ERROR .*(?:Endpoint timeout|Connection reset|is unreachable)")
+
+
+def read(piece: Piece, contents: LogContents) -> None:
+    for line in piece.lines_with(("Transport retry", "UCX ERROR")):
+        if _LOST.search(line.text):
+            contents.add(Failure(Role.ECHO, Cause.RUNTIME, "UCX lost a peer", [line], advice=endings.PEER_OR_NETWORK))

@@ -1,0 +1,1 @@
+"""What we know about JAX, XLA, MPI, NCCL and launchers: their calls, their messages and their variables."""
