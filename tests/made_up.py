@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from allranks.trace import ranges
+from allranks import ranges
 from allranks.trace.cell import EVENT, Cell, RankCell
 from allranks.trace.entries import Death, Error, Frame, Return
 from allranks.trace.records import NOBODY, Flag, Kind, State, digest, extend

@@ -13,13 +13,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from allranks import ranges
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Script
-from allranks.trace import ranges
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
 JAX_VERSION = [int(part) for part in importlib.metadata.version("jax").split(".")[:2]]

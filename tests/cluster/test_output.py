@@ -12,7 +12,7 @@ from allranks.cluster.output.folding import Item, as_text, fold
 from allranks.cluster.output.markup import as_bundle, left_for_the_end
 from allranks.cluster.output.output import Output
 from allranks.cluster.output.screens import Terminal, labelled
-from allranks.trace.ranges import label
+from allranks.english import label
 
 MARKER = "\x1e!"
 RED, END, UP = "\x1b[31m", "\x1b[0m", "\x1b[A"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from allranks.ranges import spell
 from allranks.trace.entries import Values
 from allranks.trace.privacy import public_path
-from allranks.trace.ranges import spell
 
 MOST_SAMPLED = 8  # versions of one array
 _SAMPLE_LENGTH = 3

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from allranks.arrays.owners import ranks_of
+from allranks.english import label
 from allranks.trace.privacy import public_path
-from allranks.trace.ranges import label
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c"}
 

@@ -12,6 +12,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 
+from allranks import english, ranges
 from allranks.cluster.links.ranks import Progress, Ranks
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.start.options import Options
@@ -28,7 +29,7 @@ from allranks.errors import AllranksError
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
 from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.report import Report
-from allranks.trace import folder, ranges
+from allranks.trace import folder
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Aftermath, Begin, Found
 from allranks.trace.records import Halt
@@ -233,7 +234,7 @@ class Session:
             raise AllranksError(f"{error}.") from None
         if not members or any(rank not in self.ranks.everyone for rank in members):
             raise AllranksError(
-                f"The cluster has {ranges.label(self.ranks.everyone)}, so it cannot run on {job.ranks}."
+                f"The cluster has {english.label(self.ranks.everyone)}, so it cannot run on {job.ranks}."
             )
         return members
 

@@ -6,9 +6,9 @@ from allranks.cluster.session import Session
 from allranks.cluster.variables.tables import RankTable
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.stacks import merge_stacks
+from allranks.english import label
 from allranks.protocol.agent import Sync, TakeStacks
 from allranks.trace.entries import Death, Stack, at_line
-from allranks.trace.ranges import label
 from allranks.views.text import stacks_text
 
 

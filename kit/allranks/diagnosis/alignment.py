@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allranks.ranges import alike
 from allranks.source.structure import Position, position
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import Frame
 from allranks.trace.masks import is_ordered
-from allranks.trace.ranges import alike
 from allranks.trace.tables import Site
 
 Place = tuple[tuple[str, int], ...]  # the file and first line of each statement on a stack

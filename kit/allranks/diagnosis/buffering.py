@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
+from allranks.english import label
 from allranks.trace.cell import Call, Events
 from allranks.trace.entries import at_line
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_CALLS = 100_000  # of all ranks together, from the cell's beginning

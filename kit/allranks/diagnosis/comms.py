@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from allranks.diagnosis.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
+from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.shapes import bits_of, bytes_of
 from allranks.trace.tables import MOST_COLLECTIVES, PAIRWISE, Collective

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES
+from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import Frame, at_line
 from allranks.trace.masks import is_joint_compilation
-from allranks.trace.ranges import label, subject
 from allranks.trace.records import CAPACITY, Flag
 from allranks.trace.tables import bare_name
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from allranks.english import label
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
-from allranks.trace.ranges import alike, label
 from allranks.trace.records import Flag, Kind, State
 
 

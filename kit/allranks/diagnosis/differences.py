@@ -15,8 +15,8 @@ from allranks.diagnosis.alignment import Alignment, place_of
 from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Fault, minority
 from allranks.diagnosis.graph import WaitGraph
+from allranks.ranges import alike
 from allranks.trace.cell import Call
-from allranks.trace.ranges import alike
 from allranks.trace.records import Kind
 
 

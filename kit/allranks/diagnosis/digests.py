@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from allranks.arrays.rounding import is_rounding, precision_of
+from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Digest, Digests, Frame, Role, Sketch
-from allranks.trace.ranges import alike
 from allranks.trace.tables import Operation, Site
 
 Holders = dict[Digest, list[int]]

@@ -11,10 +11,10 @@ from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.faults import Cause, Fault
 from allranks.diagnosis.lifecycle import BUSY_CORES
 from allranks.diagnosis.pace import longest_wait, usual_wait
+from allranks.english import label
 from allranks.runtimes.last_words import is_echo
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import is_progress
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag
 
 FIRST_PASS_SECONDS = 30.0  # for a line that no rank has passed yet, of whose pace the trace says nothing

@@ -6,9 +6,9 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from allranks.ranges import alike
 from allranks.trace.cell import Call
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import alike
 
 MOST_NOTES = 3  # of one kind, in a verdict
 TIE = "The trace does not decide which side is wrong: either may need the change."

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.lifecycle import BUSY_CORES, is_exiting
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS, Wait
+from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell
 from allranks.trace.entries import Thread, innermost_of_user
-from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind, State
 
 # A script's ranks end with it. Those of a notebook need `recover` if they are let through and then disagree.

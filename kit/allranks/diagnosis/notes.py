@@ -16,10 +16,11 @@ from allranks.diagnosis.lifecycle import is_exiting, meeting, meetings
 from allranks.diagnosis.stacks import current_line
 from allranks.diagnosis.stragglers import waited_for
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
+from allranks.english import label, subject
 from allranks.errors import without_magics
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Found, Frame, at_line
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import bare_name
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES
+from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame, at_line
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Kind
 from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import bare_name

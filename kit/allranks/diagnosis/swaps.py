@@ -14,8 +14,8 @@ from allranks.diagnosis.alignment import Alignment, locate, place_of
 from allranks.diagnosis.callers import without_callers
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.threads import pairs_by_order
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
-from allranks.trace.ranges import alike
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import Collective, Site
 

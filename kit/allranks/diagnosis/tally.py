@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from allranks import ranges
 from allranks.diagnosis.evidence import Evidence
-from allranks.trace import ranges
 from allranks.trace.cell import Cell, Events
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Group, Operation

@@ -42,8 +42,8 @@ from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.pitfalls import well_known_reason
 from allranks.diagnosis.stacks import merge_stacks
 from allranks.diagnosis.tally import tally
+from allranks.english import label
 from allranks.trace.cell import Cell
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job

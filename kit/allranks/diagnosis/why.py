@@ -17,12 +17,12 @@ from typing import NamedTuple
 from allranks.diagnosis.alignment import locate, place_of
 from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Cause, Fault
+from allranks.ranges import alike
 from allranks.source.clocks import timed_names
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
 from allranks.trace import privacy
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, Question, Reading
-from allranks.trace.ranges import alike
 from allranks.trace.records import Kind, State
 
 _CAUSES = (Cause.ABSENT, Cause.ORDER, Cause.MISMATCH, Cause.PROGRAM, Cause.COMPILE, Cause.CYCLE)

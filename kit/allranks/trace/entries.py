@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from allranks.trace import ranges
+from allranks import ranges
 
 # Bounded, so that a damaged number is caught when it is read, and not inside NumPy.
 Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # nanoseconds on the rank's own clock

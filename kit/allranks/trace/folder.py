@@ -15,8 +15,9 @@ from pathlib import Path
 from time import time_ns
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
+from allranks import ranges
 from allranks.errors import AllranksError
-from allranks.trace import checksums, ranges, records
+from allranks.trace import checksums, records
 from allranks.trace.changes import Change
 from allranks.trace.disk import Disk
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from allranks.english import label
+from allranks.ranges import alike
 from allranks.trace.cell import RankCell
 from allranks.trace.entries import MPI_FINALIZE, MPI_INIT, Death, Exit, Join, Stop
-from allranks.trace.ranges import alike, label
 
 
 def add_lifecycle(seen: RankCell, joins: Sequence[Join], step: Exit | None, stop: Stop | None) -> None:

@@ -8,7 +8,8 @@ from typing import TypeVar, cast, get_args
 
 import msgspec
 
-from allranks.trace import entries, ranges, recorded, records
+from allranks import english, ranges
+from allranks.trace import entries, recorded, records
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.entries import Aftermath, Begin, Cut, Entry, StatusEntry
@@ -120,14 +121,14 @@ class Run:
 
     def _gaps(self, running: frozenset[int], ranks: dict[int, RankCell]) -> Iterator[str]:
         if missing := running - ranks.keys():
-            yield f"The trace holds nothing of {ranges.label(missing)}."
+            yield f"The trace holds nothing of {english.label(missing)}."
         yield from recorded.gaps(ranks)
         if torn := [rank for rank, seen in ranks.items() if seen.torn and not (seen.stop or seen.seconds_behind)]:
-            yield f"The last records of {ranges.label(torn)} are torn or missing."
+            yield f"The last records of {english.label(torn)} are torn or missing."
         if holed := [rank for rank, seen in ranks.items() if seen.damaged and not seen.torn]:
-            yield f"Some earlier records of {ranges.label(holed)} are damaged or missing."
+            yield f"Some earlier records of {english.label(holed)} are damaged or missing."
         if damaged := [rank for rank in ranks if self.ranks[rank].damaged]:
-            yield f"Some journal lines of {ranges.label(damaged)} are damaged or missing, and were skipped."
+            yield f"Some journal lines of {english.label(damaged)} are damaged or missing, and were skipped."
 
     def _first(self, kind: type[T], cell: int) -> T | None:
         """An entry about a cell, from whichever rank has one."""

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
+from allranks import english, ranges
 from allranks.errors import AllranksError
-from allranks.trace import ranges, recorded
+from allranks.trace import recorded
 from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.changes import Change
 from allranks.trace.disk import Disk
@@ -145,7 +146,7 @@ class StoredRun(Run):
             )
         if damaged := cell.damaged - known_damage:
             raise AllranksError(
-                f"Earlier records of {ranges.label(damaged)} in {self._folder} are damaged. {_COPY_AGAIN}"
+                f"Earlier records of {english.label(damaged)} in {self._folder} are damaged. {_COPY_AGAIN}"
             )
         return cell
 
@@ -195,11 +196,11 @@ class StoredRun(Run):
         if not cell.recorded:  # under `record`, a rank without a folder may just not have been recorded
             cell.damaged |= cell.everyone.difference(ranks, cell.idle)
         for (name, fate), whose in lost.items():
-            cell.gaps += (f"The file {name} of {ranges.label(whose)} {fate}.",)
+            cell.gaps += (f"The file {name} of {english.label(whose)} {fate}.",)
             for rank in whose:
                 ranks[rank].torn |= name not in (TABLES, CLOCK)
         if left_out:
-            cell.gaps += (f"The trace of {ranges.label(left_out)} is damaged, and was left out. {_COPY_AGAIN}",)
+            cell.gaps += (f"The trace of {english.label(left_out)} is damaged, and was left out. {_COPY_AGAIN}",)
         return cell
 
     def _losses(self, seen: RankCell, on_any_rank: set[str]) -> dict[str, str]:

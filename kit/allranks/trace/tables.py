@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from allranks.trace import ranges
+from allranks import ranges
 from allranks.trace.entries import CellNumber, Entry, Frame, Part
 
 MOST_FRAMES = 6  # of the user's, kept for one site

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from allranks.diagnosis import comms
 from allranks.diagnosis.comms import Row
+from allranks.english import label
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import label
 from allranks.trace.shapes import brief
 
 _COLUMNS = ("line", "code", "kind", "axes", "shape", "bytes", "calls", "total", "waited", "ranks", "note")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from allranks import english, ranges
 from allranks.diagnosis.findings import Finding
-from allranks.trace import ranges
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.records import Kind
 
@@ -36,7 +36,7 @@ class Fold:
 
 def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
     """Such as `ranks 0-2`, or `512 ranks: 0,2,…` if the full label is wider than `width`."""
-    label = ranges.label(ranks, in_full=True)
+    label = english.label(ranks, in_full=True)
     if len(label) <= width:
         return label
     return f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"

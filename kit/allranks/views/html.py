@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from allranks.diagnosis.findings import Verdict
+from allranks.english import label
 from allranks.trace.cell import Cell
-from allranks.trace.ranges import label
 from allranks.views import text
 
 _BUDGET = 48_000  # bytes

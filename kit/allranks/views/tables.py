@@ -7,9 +7,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from allranks import english, ranges
 from allranks.diagnosis import comms
 from allranks.diagnosis.evidence import Evidence
-from allranks.trace import ranges
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
 from allranks.views.columns import columns_of, group_name, mix, shapes
@@ -72,7 +72,7 @@ def shapes_frame(evidence: Evidence) -> pd.DataFrame:
                 for rank in parts.keys() & column.ranks:
                     parts[rank][key] = series
     groups = ranges.alike({rank: tuple(parts[rank]) for rank in cell.ranks})
-    lowest = {ranges.label(ranks, in_full=True): ranks[0] for ranks in groups}
+    lowest = {english.label(ranks, in_full=True): ranks[0] for ranks in groups}
     called = {heading: pd.concat(parts[rank].values()) for heading, rank in lowest.items() if parts[rank]}
     frame = pd.DataFrame(called, index=None if called else pd.MultiIndex.from_arrays([[], []]))
     return frame.reindex(columns=list(lowest)).rename_axis(["group", "position"]).sort_index()

@@ -11,9 +11,10 @@ from allranks.diagnosis.notes import in_host_code
 from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.stacks import MergedStack
 from allranks.diagnosis.why import Reason
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, at_line
-from allranks.trace.ranges import alike, label, subject
 
 MAX_ROWS = 12
 NOTICE_SECONDS = 2.0  # shorter waits are not worth a word

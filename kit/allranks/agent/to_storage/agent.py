@@ -10,6 +10,7 @@ import time
 
 import msgspec
 
+from allranks import ranges
 from allranks.agent.to_storage.judge import Judge
 from allranks.agent.to_storage.placement import Place, Placement
 from allranks.agent.to_storage.stderr import ErrorOutput, tell_user
@@ -18,7 +19,7 @@ from allranks.agent.watch import Watch
 from allranks.errors import AllranksError
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.rank import Flush, Flushed, StartRecording, WatchMe
-from allranks.trace import folder, ranges, records
+from allranks.trace import folder, records
 from allranks.trace.changes import Change
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Cut, End, Exit, Identity, Join, ProcessState, Stop
 from allranks.verbose import tolerate

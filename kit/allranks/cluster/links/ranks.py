@@ -20,6 +20,7 @@ from allranks.cluster.links.processes import Processes
 from allranks.cluster.output.router import OutputRouter
 from allranks.cluster.start.hub_handle import HubHandle
 from allranks.cluster.start.options import Options
+from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.guard.board import new_board
 from allranks.guard.voter import Voter
@@ -28,7 +29,6 @@ from allranks.protocol.credentials import seal
 from allranks.protocol.engine import EngineInfo, EngineRequest, Join, Leave, Reply, Survey
 from allranks.protocol.hub import Controller
 from allranks.protocol.version import VERSION, require_same
-from allranks.trace.ranges import label, subject
 from allranks.verbose import logger
 
 Progress = Callable[[str], None]

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from allranks.trace.ranges import label
+from allranks.english import label
 
 
 class Item(NamedTuple):

@@ -20,8 +20,8 @@ from allranks.cluster.output.limits import MOST_CHARACTERS
 from allranks.cluster.output.markup import Bundle, as_bundle, left_for_the_end
 from allranks.cluster.output.output import Output
 from allranks.cluster.output.reloads import STILL_RUNNING, StandIn
+from allranks.english import label
 from allranks.report import Report
-from allranks.trace.ranges import label
 from allranks.verbose import tolerate
 from allranks.views.text import printable
 

@@ -12,9 +12,10 @@ from allranks.cluster.output.screens import labelled
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.waits import Wait
+from allranks.english import label, subject
 from allranks.protocol.agent import DebugCommand, Decision, RestartWaits, Sync
 from allranks.protocol.prompt import Paused, Proposal, Resumed
-from allranks.trace.ranges import alike, label, subject
+from allranks.ranges import alike
 
 # After one rank has come to a breakpoint, the others have this long to come to one too.
 _ARRIVAL_SECONDS = 3.0

@@ -9,11 +9,11 @@ import numpy as np
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.supervisor import recovery
 from allranks.diagnosis.activity import lost_its_peer
+from allranks.english import subject
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Sync
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Problem
-from allranks.trace.ranges import subject
 from allranks.trace.records import Kind, State
 
 _MANY_COMMUNICATORS = 1500

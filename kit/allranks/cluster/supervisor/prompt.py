@@ -7,13 +7,14 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
+from allranks import ranges
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.supervisor.debuggers import Debuggers
 from allranks.cluster.supervisor.sigint import on_sigint
 from allranks.diagnosis.waits import Wait
-from allranks.trace import ranges
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.entries import at_line
-from allranks.trace.ranges import alike, label, subject
 from allranks.views.text import printable
 
 _TICK_SECONDS = 0.01

@@ -10,10 +10,11 @@ from concurrent.futures import wait
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.supervisor.stale_traffic import Stale
 from allranks.diagnosis.evidence import Evidence
+from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.protocol import engine
 from allranks.protocol.agent import BreakConnections, Insist, Order, Sync
-from allranks.trace.ranges import alike, label, subject
+from allranks.ranges import alike
 from allranks.trace.records import Flag, Kind, State
 from allranks.views.text import counted
 

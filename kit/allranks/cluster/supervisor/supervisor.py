@@ -22,6 +22,7 @@ from allranks.diagnosis.holds import to_let_through
 from allranks.diagnosis.lifecycle import is_exiting, waits_on_locks
 from allranks.diagnosis.verdict import diagnose
 from allranks.diagnosis.waits import SHORT_WAIT_SECONDS, Wait
+from allranks.english import label
 from allranks.protocol.agent import (
     ClosePrompt,
     CompileAlone,
@@ -36,7 +37,6 @@ from allranks.protocol.agent import (
 )
 from allranks.protocol.engine import CellResult
 from allranks.trace.entries import Cut, NanMessage, Return
-from allranks.trace.ranges import label
 from allranks.trace.records import Flag, Halt, Kind, State
 from allranks.views.text import NOTICE_SECONDS, notice_text
 

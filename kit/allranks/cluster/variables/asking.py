@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from allranks.cluster.links.ranks import Ranks
+from allranks.english import label
 from allranks.errors import AllranksError
 from allranks.protocol.engine import EngineRequest
 from allranks.protocol.variables import Leaf, Leaves
-from allranks.trace.ranges import label
 
 
 def free_ranks(ranks: Ranks) -> list[int]:

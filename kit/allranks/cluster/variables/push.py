@@ -13,9 +13,9 @@ import cloudpickle
 
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import free_ranks
+from allranks.english import label
 from allranks.errors import AllranksError
 from allranks.protocol.variables import Assign
-from allranks.trace.ranges import label
 
 # Gives a name such as In[3] for the file name under which the notebook compiled a cell, and None for a real file.
 CellName = Callable[[str], str | None]

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from allranks.arrays import gaps
 from allranks.arrays.rounding import is_rounding
 from allranks.cluster.links.ranks import Ranks
+from allranks.english import listed
 from allranks.protocol.engine import GetShard, ReplicaChanges, ShardKey
+from allranks.ranges import alike
 from allranks.source.progress import root_name
 from allranks.source.structure import parse
 from allranks.trace.entries import Found, Frame, Problem, Values
-from allranks.trace.ranges import alike, listed
 
 _MOST_FETCHED = 20
 

@@ -14,9 +14,9 @@ from allranks.cluster.variables.ownership import own_variables
 from allranks.cluster.variables.stops import Stack, Stops
 from allranks.cluster.variables.variable import Variable
 from allranks.protocol.variables import Change, GetChanges
+from allranks.ranges import alike
 from allranks.source.effects import Effect, effects
 from allranks.trace.cell import Cell
-from allranks.trace.ranges import alike
 from allranks.views.text import table
 
 _MOST_LISTED = 8

@@ -7,13 +7,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.source import progress
 from allranks.source.effects import has_jump
 from allranks.source.structure import LOOPS, Position, parse
 from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import alike, label, subject
 
 Stack = tuple[Frame, ...]  # the user's frames, outermost first
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.skew import Skew
+from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.protocol.variables import GetStates, Pack, State, Unpack
-from allranks.trace.ranges import alike, label, subject
+from allranks.ranges import alike
 
 
 def sync_skew(ranks: Ranks, skew: Skew, source: int) -> str:

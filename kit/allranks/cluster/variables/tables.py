@@ -16,7 +16,7 @@ from allranks.arrays.spelling import spell_number
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import ask
 from allranks.protocol.variables import GetLayouts, GetLocalValues, GetSummaries, Layout, Leaf, Leaves, Summary
-from allranks.trace.ranges import alike, spell
+from allranks.ranges import alike, spell
 
 _STATISTICS = ("min", "max", "mean", "NaN", "Inf")
 _UNDEFINED = "not defined"

@@ -16,7 +16,7 @@ from allranks.cluster.variables.asking import ask
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Index
 from allranks.protocol.variables import Container, GetPiece, GlobalArray, LocalValue, Pickled, Piece
-from allranks.trace.ranges import alike
+from allranks.ranges import alike
 
 P = TypeVar("P", bound=Piece)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from allranks.english import label
 from allranks.protocol.variables import Change, Glimpse
+from allranks.ranges import alike
 from allranks.source.effects import Effect
-from allranks.trace.ranges import alike, label
 
 
 class Variable:

@@ -10,9 +10,10 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
 from allranks.diagnosis.lines import earlier_slip
 from allranks.diagnosis.messages import accepts
+from allranks.english import subject
+from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import alike, subject
 from allranks.trace.records import Flag, Kind, State
 
 _MEETINGS = (Kind.COLLECTIVE, Kind.BARRIER)

@@ -8,9 +8,10 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
 from allranks.diagnosis.graph import Stall
 from allranks.diagnosis.stacks import current_line
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Call
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Kind
 
 

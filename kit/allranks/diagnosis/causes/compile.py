@@ -10,8 +10,9 @@ from allranks.diagnosis.causes.program import recompiled_before
 from allranks.diagnosis.compilations import CACHE_ADVICE
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Call
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 
 

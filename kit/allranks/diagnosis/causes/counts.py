@@ -11,8 +11,9 @@ import numpy as np
 from allranks.diagnosis.alignment import Alignment
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag
 
 _MOST_LISTED = 6

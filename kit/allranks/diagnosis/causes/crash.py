@@ -17,10 +17,11 @@ from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, first_f
 from allranks.diagnosis.lifecycle import TOGETHER_SECONDS, meeting, meetings
 from allranks.diagnosis.pace import usual_wait
 from allranks.diagnosis.waits import Waits
+from allranks.english import label
+from allranks.ranges import alike
 from allranks.runtimes.last_words import blames_memory, is_echo, is_fatal
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Death, Message, innermost_of_user
-from allranks.trace.ranges import alike, label
 from allranks.trace.records import Kind
 
 _HUNG_SECONDS = 5.0

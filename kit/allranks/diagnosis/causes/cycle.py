@@ -6,8 +6,8 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, sides_of
 from allranks.diagnosis.graph import Deadlock
 from allranks.diagnosis.waits import Wait
+from allranks.english import label, subject
 from allranks.trace.cell import Call
-from allranks.trace.ranges import label, subject
 from allranks.trace.records import Kind
 
 _LONGEST_SHOWN = 12

@@ -10,8 +10,9 @@ from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.causes.crash import first_deaths, held_up_by, seconds_to_failure
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, sides_of
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.entries import Error, Frame, innermost_of_user
-from allranks.trace.ranges import alike, label, subject
 
 
 def nan_replays(evidence: Evidence) -> Iterator[Fault]:

@@ -9,8 +9,8 @@ from allranks.diagnosis import lines
 from allranks.diagnosis.digests import Comparison, identical_shards, typical_difference
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, TIE, Explanation, Fault, Side, minority, sentence
+from allranks.english import label, listed
 from allranks.trace.entries import Digest, Found, Role, at_line
-from allranks.trace.ranges import label, listed
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (

@@ -13,8 +13,8 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, sides_of
 from allranks.diagnosis.graph import WaitGraph
 from allranks.diagnosis.messages import accepts
+from allranks.english import subject
 from allranks.trace.cell import Call
-from allranks.trace.ranges import subject
 from allranks.trace.records import ANY, Flag, Kind
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.english import subject
+from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.ranges import alike, subject
 from allranks.trace.tables import Misuse, Site
 
 _SHARED = "shared"

@@ -12,8 +12,9 @@ from allranks.diagnosis.causes import nan_messages
 from allranks.diagnosis.causes.nan_messages import MessageFault
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.english import label
+from allranks.ranges import alike
 from allranks.trace.entries import Frame, Nan
-from allranks.trace.ranges import alike, label
 
 _PULL = "In a notebook, `%ranks pull nan_inputs[0]` gives the first input of {what}, and so on."
 _IN_GRADIENT = (

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, NanMessage, at_line
-from allranks.trace.ranges import alike, label, subject
 
 _MOST_SIDES = 8
 _SENT = (

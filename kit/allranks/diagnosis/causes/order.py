@@ -8,8 +8,8 @@ from allranks.diagnosis.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
 from allranks.diagnosis.swaps import planned
+from allranks.english import subject
 from allranks.trace.cell import Call
-from allranks.trace.ranges import subject
 from allranks.trace.tables import Collective
 
 _SHOWN = 8

@@ -10,9 +10,10 @@ from itertools import zip_longest
 from allranks.diagnosis.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
 from allranks.trace.packing import unpack
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Kind
 from allranks.trace.tables import Operation, bare_name
 

@@ -8,9 +8,10 @@ from allranks.diagnosis.devices import stuck_devices
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
 from allranks.diagnosis.lifecycle import BUSY_CORES
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.runtimes.xla_messages import standing
 from allranks.trace.cell import Cell
-from allranks.trace.ranges import alike, label, subject
 from allranks.trace.records import Flag, Kind
 
 

@@ -12,9 +12,10 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
 from allranks.diagnosis.lifecycle import is_exiting, is_idle, meetings, users_threads, waits_on_locks
 from allranks.diagnosis.stacks import current_line
+from allranks.english import subject
+from allranks.ranges import alike
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS, Frame, innermost_of_user
-from allranks.trace.ranges import alike, subject
 
 
 def late_ranks(cell: Cell) -> list[int]:

@@ -13,10 +13,11 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority
 from allranks.diagnosis.lifecycle import meetings
 from allranks.diagnosis.stacks import current_line
+from allranks.english import label, subject
+from allranks.ranges import MAX_RANKS, alike
 from allranks.runtimes.last_words import shorten
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
-from allranks.trace.ranges import MAX_RANKS, alike, label, subject
 
 _MOVES_DATA = re.compile("reduce|bcast|gather|scatter|alltoall|barrier|send|recv|scan", re.IGNORECASE)
 _LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from allranks import english, ranges
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
-from allranks.trace import ranges
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Found, Values, innermost_of_user
 
@@ -37,7 +37,7 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
     if not fault.culprits:
         details.append(TIE)
     if others:
-        details.append(f"These differ too: {ranges.listed([values.path for values in others])}.")
+        details.append(f"These differ too: {english.listed([values.path for values in others])}.")
     pairs = zip(map(ranges.parse, first.sides), first.samples)
     sides = [Side(tuple(sorted(ranks)), sample, first.path, first.frame) for ranks, sample in pairs]
     return Explanation(f"{first.path} is declared replicated, but differs between ranks", sides, details, _ADVICE)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.diagnosis.causes.program import other_settings
+from allranks.english import label
 from allranks.errors import AllranksError
+from allranks.ranges import alike
 from allranks.report import Report, evidence_of
-from allranks.trace.ranges import alike, label
 from allranks.views.text import counted, printable
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")

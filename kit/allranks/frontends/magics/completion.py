@@ -9,11 +9,11 @@ from typing import Any
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
+from allranks import ranges
 from allranks.cluster.variables import hints
 from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.commands import Commands
-from allranks.trace import ranges
 
 _HEADER = re.compile(r"\s*(?:%%\w+.*\n)*?%%allranks\b(?P<flags>.*)\n")
 _EXPRESSION = re.compile(r"\s*(?:[\w, ]+=\s*)?%ranks\s+(?:shapes|compare|pull|sync(?:\s+\S+)*)\s+(?P<code>.*)")

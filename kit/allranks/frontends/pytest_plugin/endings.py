@@ -8,12 +8,12 @@ from typing import Any, Literal
 import pytest
 
 from allranks.diagnosis.activity import lost_its_peer
+from allranks.english import label
 from allranks.errors import Divergence
 from allranks.frontends.pytest_plugin import wording
 from allranks.frontends.pytest_plugin.exchange import Outcome
 from allranks.frontends.pytest_plugin.remote import Result
 from allranks.report import evidence_of
-from allranks.trace.ranges import label
 
 
 @dataclass

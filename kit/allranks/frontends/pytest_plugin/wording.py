@@ -11,9 +11,10 @@ from typing import Any
 from allranks.cluster.output.folding import Item, as_text, fold
 from allranks.diagnosis.findings import Finding
 from allranks.diagnosis.stacks import MergedStack, merge_stacks
+from allranks.english import label
 from allranks.frontends.pytest_plugin.exchange import Outcome
+from allranks.ranges import alike
 from allranks.report import Report, evidence_of
-from allranks.trace.ranges import alike, label
 from allranks.views.text import finding_text, printable, stacks_text, verdict_text
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")

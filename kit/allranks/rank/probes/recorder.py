@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable
 from time import time_ns
 from typing import Any
 
+from allranks import ranges
 from allranks.guard.voter import Voter
 from allranks.rank.probes import frames
 from allranks.rank.probes.shadowing import standard_library
-from allranks.trace import ranges, records
+from allranks.trace import records
 from allranks.trace.entries import Begin, Frame, Identity, Problem, StatusEntry
 from allranks.trace.records import Flag, digest
 from allranks.trace.tables import Group, Operation, Site, Source, TableEntry

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from allranks import ranges
 from allranks.readers.logs.calls import LoggedCall, Transfer
-from allranks.trace import ranges
 from allranks.trace.cell import EVENT, Events
 from allranks.trace.records import FIELDS, NOBODY, Flag, Kind, State, digest
 from allranks.trace.tables import Group, Operation, Site, Tables

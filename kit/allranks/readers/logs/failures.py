@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from allranks.diagnosis.faults import Cause
+from allranks.english import label
+from allranks.ranges import MAX_RANKS
 from allranks.readers.logs.lines import Line
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import MAX_RANKS, label
 
 _MAX_HEADLINE = 160
 

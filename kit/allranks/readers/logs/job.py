@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.readers.logs import hangs
 from allranks.readers.logs.calls import MAX_MPI_RANKS, Calls, History, Place
 from allranks.readers.logs.events import TICK, Transcriber
@@ -21,7 +23,6 @@ from allranks.readers.logs.text import LogFile
 from allranks.readers.logs.wording import quotation
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Error, Return
-from allranks.trace.ranges import alike, label, subject
 
 _MAX_GROUPS = 3
 

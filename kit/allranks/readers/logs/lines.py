@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from allranks.trace.ranges import MAX_RANKS
+from allranks.ranges import MAX_RANKS
 
 _MAX_LENGTH = 8000
 

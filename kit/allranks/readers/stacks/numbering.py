@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from allranks.errors import AllranksError
+from allranks.ranges import MAX_RANKS
 from allranks.readers.stacks.sightings import Doing, Process, Sighting, Stage
 from allranks.runtimes.launchers import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, TPU_POD, RankVariables
-from allranks.trace.ranges import MAX_RANKS
 
 _VARIABLES = (*LAUNCHERS, *CONVENTIONS)
 _STEP = "SLURM_STEP_ID"

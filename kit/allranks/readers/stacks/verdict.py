@@ -15,12 +15,12 @@ from allranks.diagnosis.alignment import locate
 from allranks.diagnosis.faults import Cause, Explanation, minority
 from allranks.diagnosis.findings import Finding
 from allranks.diagnosis.stacks import merge_stacks
+from allranks.ranges import alike
 from allranks.readers.stacks import wording
 from allranks.readers.stacks.numbering import Job
 from allranks.readers.stacks.sightings import Doing, Place, Sighting
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
-from allranks.trace.ranges import alike
 
 
 class Outcome(NamedTuple):

@@ -16,12 +16,12 @@ import psutil
 from msgspec.structs import replace
 
 from allranks.agent.stacks import dump
+from allranks.ranges import MAX_RANKS
 from allranks.readers.stacks import access, motion, places, usage
 from allranks.readers.stacks.sightings import Doing, Place, Process, Sighting, Start
 from allranks.readers.stacks.sources import Location, Sources
 from allranks.trace.entries import Thread
 from allranks.trace.privacy import public_name
-from allranks.trace.ranges import MAX_RANKS
 from allranks.verbose import tolerate
 
 SECONDS = 10.0  # a rank that does not move is watched for this long

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from allranks.diagnosis.faults import Explanation, Side
+from allranks.english import label, subject
+from allranks.ranges import alike
 from allranks.readers.stacks.numbering import Job
 from allranks.readers.stacks.sightings import Doing, Place, Sighting, Stage
-from allranks.trace.ranges import alike, label, subject
 from allranks.views.text import MAX_ROWS, table
 
 _AGAIN = "Peek again later: if the ranks have moved on, it was only slow."

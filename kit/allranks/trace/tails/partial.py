@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from allranks.trace import ranges
+from allranks import ranges
 from allranks.trace.cell import RankCell
 from allranks.trace.masks import is_ordered
 from allranks.trace.tables import Group

@@ -14,7 +14,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from allranks.trace import ranges
+from allranks import english
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.masks import is_ordered
 from allranks.trace.records import Kind
@@ -56,7 +56,7 @@ def say_what_is_unread(partial: PartialCell, cell: Cell) -> None:
         )
     doubtful = (partial.in_doubt | partial.misleading) & cell.ranks.keys()
     if ranks := [rank for rank in doubtful if cell.ranks[rank].unread]:
-        cell.gaps += (f"Earlier records of {ranges.label(ranks)} were not read, and could change this verdict.",)
+        cell.gaps += (f"Earlier records of {english.label(ranks)} were not read, and could change this verdict.",)
     for rank in partial.misleading & cell.ranks.keys():
         cell.ranks[rank].torn = True  # so that no rule blames it for a call that seems to be missing
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from allranks import ranges
 from allranks.arrays.owners import ranks_of
 from allranks.rank.probes import frames
 from allranks.rank.probes.hlo import hlo, hlo_calls
@@ -17,7 +18,6 @@ from allranks.rank.probes.jax.private import jax_frames, keys, versions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace import ranges
 from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.packing import pack
 from allranks.trace.privacy import public_instruction, public_path

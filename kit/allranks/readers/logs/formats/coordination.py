@@ -9,10 +9,10 @@ from __future__ import annotations
 import re
 
 from allranks.diagnosis.faults import Cause
+from allranks.english import label
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.failures import Failure, Role, first_match, ranks_of
 from allranks.readers.logs.lines import Line, Piece
-from allranks.trace.ranges import label
 
 SOURCE = "JAX"
 

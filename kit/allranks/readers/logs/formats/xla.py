@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 
 from allranks.diagnosis.faults import Cause
+from allranks.english import label
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.failures import Failure, Role, ranks_of
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Line, Piece
 from allranks.runtimes.xla_messages import GPU_KEYWORDS, WAIT_KEYWORDS, is_runtime_message, is_withdrawal
-from allranks.trace.ranges import label
 
 SOURCE = "XLA"
 

@@ -10,10 +10,10 @@ from allranks.arrays import gaps
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.owners import ranks_of
+from allranks.ranges import alike
 from allranks.rank.probes.jax.private import jax_frames
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Found, Problem
-from allranks.trace.ranges import alike
 
 _NANS = (
     "The value that JAX compared is the same on all ranks, but holds a NaN, which JAX takes for unequal to itself. "

@@ -1,0 +1,39 @@
+"""The grammar of messages: plurals, verbs that agree with their ranks, and lists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from allranks.ranges import spell
+
+_MOST_LISTED = 32  # ranks or ranges; a column of a large mesh would fill the screen
+
+
+def label(ranks: Iterable[int], noun: str = "rank", *, in_full: bool = False) -> str:
+    """Write ranks with their noun: `rank 0`, `ranks 1-2`, or for a very long list `64 ranks (0,2,4,6,...,126)`.
+
+    With `in_full`, no list is shortened.
+    """
+    members = set(ranks)
+    if len(members) != 1:
+        noun += "s"
+    parts = spell(members).split(",")
+    if in_full or len(parts) <= _MOST_LISTED:
+        return f"{noun} {','.join(parts)}"
+    return f"{len(members):,} {noun} ({','.join(parts[:4])},...,{parts[-1]})"
+
+
+def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
+    """Write a label and the verb that agrees with it: `rank 0 waits`, `ranks 1-2 wait`."""
+    members = set(ranks)
+    if len(members) == 1:
+        return f"{label(members)} {singular}"
+    return f"{label(members)} {plural}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    """Write up to `most` names with commas, and count the rest: `a, b and 3 more`."""
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most} more"
+    return shown
