@@ -117,7 +117,7 @@ class Rank:
                 bootstrap.keep_nccl_on_loopback()
         patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, request.notebook[0]))
         devices = self._start_runtime(request)
-        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank, request.board)
+        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
         tracer.install()
         tracer.sites.on_user_function = lambda code: self.readings.watch(code)
         if tracer.launches and request.runtime == "jax":

@@ -11,7 +11,7 @@ import jax
 
 from allranks.arrays.leaves import plain_array
 from allranks.errors import Refused
-from allranks.guard.protocol import NO_VALUES, Answer, Ballot, ValueDigests, VoteRequest
+from allranks.guard.protocol import NO_VALUES, Answer, ValueDigests, VoteRequest
 from allranks.guard.voter import Voter
 from allranks.rank.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.rank.probes.execution import REFUSAL_TEXT
@@ -138,7 +138,7 @@ class Launches:
             0, others,
         )  # fmt: skip
         if voter:
-            self._hold(voter, serial, program.ranks, (recorder.cell, group, seq + others, signature), values)
+            self._hold(voter, serial, program, signature, values)
             self._connected.add(group)
         self._entered[thread] = serial
 
@@ -160,17 +160,13 @@ class Launches:
     def _is_first_contact(self, program: Program) -> bool:
         return program.over_gloo and program.group not in self._connected
 
-    def _hold(self, voter: Voter, serial: int, members: frozenset[int], ballot: Ballot, values: ValueDigests) -> None:
+    def _hold(self, voter: Voter, serial: int, program: Program, signature: int, values: ValueDigests) -> None:
         """Returns once the launch may go ahead."""
         answer = Answer.REFUSED
         try:
-            if voter.board and voter.board.agree(members, ballot, values):
-                answer = Answer.GO
-            else:
-                cell, group, _, signature = ballot
-                patience = None if self.recorder.guarded else FIRST_CONTACT_SECONDS
-                vote = VoteRequest.LAUNCH, len(members), cell, group, serial, signature
-                answer = voter.vote(*vote, patience, values, self.values.dispute)
+            patience = None if self.recorder.guarded else FIRST_CONTACT_SECONDS
+            vote = VoteRequest.LAUNCH, len(program.ranks), self.recorder.cell, program.group, serial, signature
+            answer = voter.vote(*vote, patience, values, self.values.dispute)
         finally:
             settle(self.recorder, serial, answer)
         if answer == Answer.REFUSED:
