@@ -165,7 +165,7 @@ def eventually(condition, seconds=60):
 def interrupt_when(ranks, condition):
     def press():
         eventually(condition)
-        ranks.session.supervisor.interrupted = True
+        ranks.session.interrupt()
 
     threading.Thread(target=press, daemon=True).start()
     return ranks.session.finish()

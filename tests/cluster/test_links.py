@@ -78,7 +78,7 @@ def test_a_stack_says_how_many_cores_the_rank_uses(pool):
     try:
         eventually(tells_them_apart, 30)
     finally:
-        ranks.session.supervisor.interrupted = True
+        ranks.session.interrupt()
         ranks.session.finish()
 
 

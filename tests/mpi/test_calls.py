@@ -133,7 +133,7 @@ def test_waiting_ranks_sleep(ranks):
     waiter = psutil.Process(ranks.session.ranks.surveys[1].pid)
     switches = waiter.num_ctx_switches().voluntary
     eventually(lambda: waiter.num_ctx_switches().voluntary > switches + 100)  # a spinning rank gives up no CPU
-    ranks.session.supervisor.interrupted = True
+    ranks.session.interrupt()
     ranks.session.finish()
     assert ranks.session.trouble() == ""
 

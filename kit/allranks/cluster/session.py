@@ -121,13 +121,21 @@ class Session:
         self._screen.close()
         self.show_output_on(self._screen)
 
+    def interrupt(self) -> bool:
+        """Ask the running cell to stop, from any thread or a signal handler. Returns whether one was running."""
+        supervisor = self.supervisor
+        if supervisor is None:
+            return False
+        supervisor.interrupted = True
+        return True
+
     def finish(self) -> Report:
         """Wait for the cell that was started. An Interrupt ends it, and sets `interrupted`."""
         supervisor = self.supervisor
         assert supervisor
         try:
             # A KeyboardInterrupt could strike halfway through stopping the ranks.
-            with on_sigint(lambda *_: setattr(supervisor, "interrupted", True)):
+            with on_sigint(lambda *_: self.interrupt()):
                 try:
                     supervisor.supervise()
                     report = self._conclude(supervisor)

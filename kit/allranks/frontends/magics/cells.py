@@ -76,10 +76,10 @@ class Cells:
 
     def end_background(self, session: Session | None) -> bool:
         """Returns whether a cell was still running."""
-        supervisor = session.supervisor if session else None
-        if not (self._background and supervisor):
+        if self._background is None or session is None:
             return False
-        supervisor.interrupted = True
+        if not session.interrupt():
+            return False
         self._background.join()
         return True
 

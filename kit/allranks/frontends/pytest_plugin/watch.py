@@ -40,8 +40,8 @@ class Watch(Terminal):
             quiet = min(quiet, verdict.suspicion.waited or 0)
         if quiet < self._timeout + _MARGIN_SECONDS:
             self._quiet_since = time.monotonic() - quiet
-        elif session.supervisor:
-            self.expired = session.supervisor.interrupted = True
+        else:
+            self.expired = session.interrupt()
 
     def _excuse_compilations(self) -> None:
         """Start all waits anew while a rank compiles. One that uses no CPU there may be waiting for its peers."""
