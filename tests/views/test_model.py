@@ -3,6 +3,7 @@ import json
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
+from allranks.trace.cell import LOG
 from allranks.trace.entries import Frame, Stack, Thread
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Collective, Operation
@@ -180,7 +181,7 @@ def test_the_stragglers_panel_says_how_long_the_others_waited():
 
 
 def test_a_log_has_no_times_to_show():
-    job = Job(2, cut="log").mpi([0], end=EPOCH + 10**9).mpi([1]).mpi([0], state=State.ENTERED)
+    job = Job(2, source=LOG).mpi([0], end=EPOCH + 10**9).mpi([1]).mpi([0], state=State.ENTERED)
     cell = job.cell(after=5)
     assert not model_of(cell)["timeline"]["timed"]
     assert cells(cell, "stragglers") == []

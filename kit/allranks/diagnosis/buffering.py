@@ -45,7 +45,9 @@ def notes(evidence: Evidence) -> Iterator[str]:
 def sends_that_need_a_buffer(evidence: Evidence) -> dict[int, Call]:
     cell = evidence.cell
     names = {key for key, operation in cell.tables.operations.items() if operation.name == "Send"}
-    if not names or cell.from_log or not all(seen.ended and not seen.overwritten for seen in cell.ranks.values()):
+    if not names or not cell.source.shows_types:
+        return {}
+    if not all(seen.ended and not seen.overwritten for seen in cell.ranks.values()):
         return {}
     events = {rank: seen.events[: max(16, _MOST_CALLS // cell.size)] for rank, seen in cell.ranks.items()}
     if any((own["flags"] & Flag.BACKGROUND).any() for own in events.values()):

@@ -165,7 +165,7 @@ def _distinct_calls(cell: Cell, seen: RankCell) -> Iterator[tuple[Call, int, flo
 def _shows_wait(cell: Cell, call: Call) -> bool:
     if call.flags & Flag.LAUNCH:
         return cell.guard and call.kind == Kind.COLLECTIVE and not call.flags & Flag.BACKGROUND
-    return call.state == State.DONE and not cell.from_log and not _NONBLOCKING.match(call.operation.name)
+    return call.state == State.DONE and cell.source.shows_times and not _NONBLOCKING.match(call.operation.name)
 
 
 def _transfers(cell: Cell, call: Call) -> Counter[Transfer]:

@@ -78,7 +78,7 @@ def silent_swap(alignment: Alignment) -> Swap | None:
     """Calls that match one by one, but whose lines or operands come in another order. Nothing fails: the sums mix."""
     cell, start = alignment.cell, alignment.common.start
     stop = min(alignment.common.stop, alignment.first_unequal_call or alignment.common.stop)
-    if start >= stop or not (cell.cut or all(seen.returned or seen.death for seen in cell.ranks.values())):
+    if start >= stop or not (cell.is_final or all(seen.returned or seen.death for seen in cell.ranks.values())):
         return None
     usual, *others = classes = sorted(alignment.classes(("site",), start, stop), key=len, reverse=True)
     if not others:

@@ -163,7 +163,7 @@ def _choose(evidence: Evidence, patience: float | None) -> tuple[list[Match], Ma
     if due or not matches:
         return due, None
     longest = max(matches, key=lambda match: match.fault.waited or 0)
-    if cell.cut == "timeout" or cell.from_log:  # something did not end, however short its wait is in the trace
+    if cell.cut == "timeout" or not cell.source.shows_times:  # something did not end, however short its wait looks
         return [longest], None
     return [], longest
 
@@ -229,7 +229,7 @@ def _finding(evidence: Evidence, rule: Rule[F], fault: F) -> Finding:
 
 def _blamed(cell: Cell, cause: Cause, fault: Fault) -> tuple[int, ...]:
     """That others wait for a rank whose trace is lost does not show that it is at fault."""
-    if cause is Cause.BLOCKED and not cell.from_log:
+    if cause is Cause.BLOCKED and cell.source.shows_ends:
         return tuple(rank for rank in fault.culprits if rank not in cell.untraced)
     return fault.culprits
 

@@ -73,7 +73,7 @@ class _Fit(NamedTuple):
 
 
 def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
-    if cell.from_log or not _have_parted(cause, fault):
+    if not cell.source.shows_code or not _have_parted(cause, fault):
         return []
     sides = _Sides(cell, fault)
     scopes = {Question(frame.file, frame.function, frame.line): None for stack in sides.stacks for frame in stack}

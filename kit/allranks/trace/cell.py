@@ -21,6 +21,29 @@ Events = npt.NDArray[np.void]
 NO_EVENTS: Events = np.zeros(0, EVENT)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvidenceSource:
+    """A kind of evidence, and what it can show. Rules and views ask what it shows, and not which kind it is."""
+
+    name: str
+    shows_calls: bool  # the collectives and messages of each rank, in order
+    shows_types: bool  # their element types, reductions and communicators
+    shows_times: bool  # when each began and ended
+    shows_code: bool  # the lines on which ranks stand, and so what a rank does between its calls
+    shows_ends: bool  # whether a rank has ended or still runs
+
+
+TRACE = EvidenceSource(
+    name="trace", shows_calls=True, shows_types=True, shows_times=True, shows_code=True, shows_ends=True
+)
+LOG = EvidenceSource(
+    name="log", shows_calls=True, shows_types=False, shows_times=False, shows_code=False, shows_ends=False
+)
+STACKS = EvidenceSource(
+    name="stacks", shows_calls=False, shows_types=False, shows_times=False, shows_code=True, shows_ends=False
+)
+
+
 @dataclass
 class RankCell:
     rank: int
@@ -96,6 +119,7 @@ class Cell:
     size: int
     ranks: dict[int, RankCell]
     tables: Tables
+    source: EvidenceSource = TRACE
     idle: frozenset[int] = frozenset()  # left out by --ranks
     damaged: frozenset[int] = frozenset()  # their stored files are; those that cannot be trusted are not in `ranks`
     guard: bool = False
@@ -103,7 +127,7 @@ class Cell:
     recorded: bool = False  # by `allranks record`
     is_whole_program: bool = False  # no other cell can follow
     no_values: bool = False
-    cut: str = ""  # why the cell was stopped: finding, timeout or interrupt; "log" where a log ends
+    cut: str = ""  # why the cell was stopped: finding, timeout or interrupt
     values: tuple[entries.Values, ...] = ()
     problems: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # sentences about evidence that was lost
@@ -117,13 +141,14 @@ class Cell:
         return frozenset(range(self.size))
 
     @property
-    def from_log(self) -> bool:
-        return self.cut == "log"
+    def is_final(self) -> bool:
+        """Whether there is no use in waiting for ranks that have not ended, since nothing more will be seen of them."""
+        return bool(self.cut) or not self.source.shows_ends
 
     @property
     def in_notebook(self) -> bool:
         """Whether its user thinks in cells, and has magics. The phases of a marked test are named in angle brackets."""
-        return not (self.is_whole_program or self.cut in ("log", "peek") or self.name.startswith("<"))
+        return not (self.is_whole_program or self.source is not TRACE or self.name.startswith("<"))
 
     @functools.cached_property
     def untraced(self) -> frozenset[int]:
@@ -134,7 +159,7 @@ class Cell:
     @property
     def unfinished(self) -> list[int]:
         """The ranks whose trace tells of no end: they still run, or the rest of it is lost."""
-        if self.cut:
+        if self.is_final:
             return []
         return [rank for rank, seen in self.ranks.items() if not (seen.ended or seen.death or seen.torn)]
 

@@ -83,9 +83,9 @@ def _caption(cell: Cell, rows: list[Row]) -> Iterator[str]:
     caveats = list(comms.caveats(cell))
     if rows:
         yield from _totals(cell, rows)
-    elif cell.from_log:
+    elif cell.source.shows_calls and not cell.source.shows_types:
         yield "This log lists no calls. Only the debug lines of mpi4jax do."
-    elif caveats or cell.cut == "peek":
+    elif caveats or not cell.source.shows_calls:
         yield "The trace shows no communication."
     elif cell.cut or not all(seen.ended or seen.death for seen in cell.ranks.values()):
         yield f"{cell.name or 'The cell'} communicated nothing {'before it was stopped' if cell.cut else 'so far'}."
@@ -105,7 +105,7 @@ def _totals(cell: Cell, rows: list[Row]) -> Iterator[str]:
     most = max(totals.values())
     busiest = [rank for rank, total in totals.items() if total == most]
     unsized = [row for row in rows if row.bytes is None and row.direction != "from"]
-    if cell.from_log:
+    if not cell.source.shows_types:
         yield "A log gives no element types, and so no sizes."
     elif unsized and not most:
         yield "The sizes of these calls are unknown."

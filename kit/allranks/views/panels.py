@@ -129,7 +129,7 @@ def _age(cell: Cell, stack: MergedStack, live: bool) -> str:
     """Say when the oldest of the merged stacks was taken."""
     ranks = [cell.ranks[rank] for rank in stack.ranks]
     ages = [max(0, seen.now - seen.stack.time) / 1e9 for seen in ranks if seen.stack]
-    if not ages or cell.cut == "peek":  # which has no trace to count from
+    if not ages or not cell.source.shows_times:
         return ""
     if live and not any(seen.death for seen in ranks):
         return f"taken {max(ages):,.1f} s ago"

@@ -42,7 +42,7 @@ _STATUS = {
 
 def is_timed(cell: Cell) -> bool:
     """Whether the cell has real times. One that was read from logs has only the order of its records."""
-    return cell.cut != "log"
+    return cell.source.shows_times or not cell.source.shows_calls
 
 
 def origins(cell: Cell) -> dict[int, int]:

@@ -36,10 +36,10 @@ def counted(number: int, noun: str) -> str:
 def quiet_line(cell: Cell, verdict: Verdict) -> str:
     if cell.loose_end:
         return f"no finding, but {cell.loose_end}"
-    if cell.cut == "peek":
-        return f"no finding in the stacks of {counted(len(cell.ranks), 'rank')}"
-    if cell.from_log and not (verdict.collectives or verdict.messages):
-        return "no finding in the log"
+    if not cell.source.shows_calls:
+        return f"no finding in the {cell.source.name} of {counted(len(cell.ranks), 'rank')}"
+    if not cell.source.shows_ends and not (verdict.collectives or verdict.messages):
+        return f"no finding in the {cell.source.name}"
     if cell.cut == "interrupt":
         words = "interrupted, with no finding until then"
     elif cell.gaps:

@@ -39,7 +39,7 @@ _ADVICE = (
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
     cell, graph, culprits = evidence.cell, evidence.graph, fault.culprits
     waiting = subject(fault.calls, "waits", "wait")
-    if cell.from_log:
+    if not cell.source.shows_code:
         summary = f"{subject(culprits, 'has', 'have')} not reached the call in which {waiting}"
         advice = "Look at what came after its last call: an early stop, an error, a recompile, or an mpi4py call."
     elif cell.untraced.issuperset(culprits):
@@ -65,7 +65,7 @@ def sides_of_stall(evidence: Evidence, fault: Fault) -> list[Side]:
 def _doing(evidence: Evidence, rank: int) -> tuple[str, str, Frame | None]:
     if rank in evidence.cell.untraced:
         return "no trace", "", None
-    if evidence.cell.from_log:
+    if not evidence.cell.source.shows_code:
         return "no further call in the log", "", None
     now, line = evidence.graph.activities[rank], current_line(evidence.cell.ranks[rank])
     if call := now.compiling:

@@ -64,7 +64,7 @@ def notes(evidence: Evidence) -> Iterator[str]:
 def _open_requests(evidence: Evidence) -> dict[int, Call]:
     """Each rank's first, once all have ended. A receive to which nothing was sent does no harm."""
     cell, messages = evidence.cell, evidence.graph.messages
-    if cell.from_log or cell.cut in ("timeout", "interrupt"):
+    if not cell.source.shows_ends or cell.cut in ("timeout", "interrupt"):
         return {}
     if not all(seen.ended and not (seen.error or seen.stopped or seen.torn) for seen in cell.ranks.values()):
         return {}

@@ -103,7 +103,7 @@ def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
     inside = {rank: fault.calls[rank] for rank in fault.culprits or fault.calls}
     done, name = fault.calls.keys() - inside.keys(), call.operation.name
     sides, details = sides_of(inside), _from_below(cell, fault.calls)
-    advice = _IF_COPIED if cell.from_log else _IF_LONG
+    advice = _IF_LONG if cell.source.shows_times else _IF_COPIED
     who, none = ("all ranks", "none has") if fault.position else (f"rank {call.rank}", "has not")
     summary = f"{who} entered {name}, and {none} come out"
     # A rank that waits in gloo uses no CPU. In MPI, and for a GPU, it spins.
@@ -117,7 +117,7 @@ def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
         advice = _DATA_DEPENDENT
     if fault.position:
         agreed = "the same program" if call.flags & Flag.LAUNCH else "the same call"
-        if cell.from_log:
+        if not cell.source.shows_types:
             agreed += " as far as a log shows, which is without dtype, reduction and communicator"
         details.insert(0, f"Ruled out: {label(fault.calls)} all entered, at the same position, with {agreed}.")
     devices = stuck_devices(cell, fault.calls)

@@ -18,7 +18,7 @@ from allranks.readers.stacks.sightings import JobEndedError, Survey
 from allranks.readers.stacks.verdict import judge
 from allranks.readers.stacks.wording import notes_on_evidence
 from allranks.report import Report
-from allranks.trace.cell import NO_EVENTS, Cell, RankCell
+from allranks.trace.cell import NO_EVENTS, STACKS, Cell, RankCell
 from allranks.trace.entries import Stack
 from allranks.trace.tables import Tables
 
@@ -84,4 +84,4 @@ def _as_cell(name: str, job: Job) -> Cell:
         stack = Stack(now, seen.threads, seen.place.native if seen.place else ())
         ranks[rank] = RankCell(rank, NO_EVENTS, now, host=seen.process.host, stack=stack)
         tables.sources.update(seen.sources)
-    return Cell(1, name, job.size, ranks, tables, cut="peek")
+    return Cell(1, name, job.size, ranks, tables, source=STACKS)

@@ -21,7 +21,7 @@ from allranks.readers.logs.numbering import Numbering, number_collectives
 from allranks.readers.logs.pairing import Pairing, pair
 from allranks.readers.logs.text import LogFile
 from allranks.readers.logs.wording import quotation
-from allranks.trace.cell import Cell, RankCell
+from allranks.trace.cell import LOG, Cell, RankCell
 from allranks.trace.entries import Error, Return
 
 _MAX_GROUPS = 3
@@ -117,7 +117,7 @@ def _cell(calls: Calls, numbering: Numbering, pairing: Pairing, *, without_open:
             name, code, _ = calls.failures[rank]
             message = f"MPI_{name} returned error code {code}"
             seen.returned = Return(1, now, Error("MPI error", message, traceback=message))
-    return Cell(1, "", size, ranks, transcriber.tables, cut="log")
+    return Cell(1, "", size, ranks, transcriber.tables, source=LOG)
 
 
 def _waits_in_words(verdict: Verdict, histories: Mapping[int, History]) -> str:
