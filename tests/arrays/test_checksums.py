@@ -14,7 +14,7 @@ from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import is_rounding
 from allranks.arrays.spelling import shape_of
-from allranks.diagnosis.digests import is_close, typical_difference
+from allranks.diagnosis.pairing.digests import is_close, typical_difference
 from allranks.trace.entries import Digest
 
 ARRAYS = given(

@@ -11,7 +11,7 @@ import pytest
 from allranks.cluster import post_mortem
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
-from allranks.diagnosis.stragglers import waited_for
+from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.errors import AllranksError
 from tests.ranks import ALLRANKS, allranks, eventually, printers
 

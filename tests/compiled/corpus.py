@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from allranks.diagnosis.tally import repeats
+from allranks.diagnosis.traffic.tally import repeats
 from allranks.rank.probes.hlo import hlo
 from allranks.trace.shapes import bytes_of
 

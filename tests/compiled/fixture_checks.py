@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from allranks.diagnosis.comms import caveats
+from allranks.diagnosis.traffic.comms import caveats
 from allranks.rank.probes.hlo import hlo, hlo_calls
 from allranks.report import evidence_of
 from allranks.trace.records import Kind

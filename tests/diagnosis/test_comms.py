@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.diagnosis.comms import rows
+from allranks.diagnosis.traffic.comms import rows
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, evidence_of
 from allranks.trace.entries import Frame

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from allranks.diagnosis.pace import usual_wait
+from allranks.diagnosis.state.pace import usual_wait
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import PATIENCE, Report
 from allranks.trace.entries import Stack

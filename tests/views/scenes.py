@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
+from allranks.diagnosis.divergence.why import ConditionValue, Reason
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
-from allranks.diagnosis.stacks import MergedStack
-from allranks.diagnosis.why import Reason, Value
+from allranks.diagnosis.state.stacks import MergedStack
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Group
@@ -55,7 +55,7 @@ def hostile():
     sides = tuple(Side((rank,), HOSTILE, HOSTILE, frame, (HOSTILE,)) for rank in job.all)
     stacks = (MergedStack((0,), HOSTILE, (frame, Frame(HOSTILE, 1))),)
     marks = dict.fromkeys(job.all, EPOCH + 2 * MILLISECOND)
-    reason = Reason((0, 1), [Value(HOSTILE, {0: HOSTILE, 1: "1"})], frame)
+    reason = Reason((0, 1), [ConditionValue(HOSTILE, {0: HOSTILE, 1: "1"})], frame)
     facts = {"cause": Cause.ORDER, "culprits": (0,), "site": frame, "stacks": stacks, "marks": marks, "reason": reason}
     finding = Finding(HOSTILE, sides, (HOSTILE,), HOSTILE, **facts)
     waiting = Waiting((1,), (0,), HOSTILE, frame, 1.0, 1.0)

@@ -3,12 +3,12 @@ import re
 import subprocess
 import sys
 
+from allranks.diagnosis.divergence.why import ConditionValue, Reason
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Side
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.stacks import MergedStack
+from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.verdict import diagnose
-from allranks.diagnosis.why import Reason, Value
 from allranks.trace.entries import Frame
 from allranks.views.html import table_html, verdict_html
 from allranks.views.text import verdict_text
@@ -53,7 +53,7 @@ def test_an_enormous_verdict_stays_small_and_says_what_it_leaves_out():
     frame = Frame(long, 1, long, long)
     sides = tuple(Side((rank,), long, long, frame, (long,) * 30) for rank in range(50))
     stacks = (MergedStack((0,), long, (frame,) * 50),) * 50
-    reason = Reason((0, 1), [Value(long, {0: long, 1: "1"})] * 50, frame)
+    reason = Reason((0, 1), [ConditionValue(long, {0: long, 1: "1"})] * 50, frame)
     finding = Finding(long, sides, (long,) * 50, long, cause=Cause.ORDER, site=frame, stacks=stacks, reason=reason)
     verdict = Verdict(Evidence(Job(2).cell()), (finding,) * 20, (long,) * 50)
     markup = verdict_html(Job(2).cell(), verdict)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from allranks.cluster.session import Session
 from allranks.cluster.variables.tables import RankTable
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.stacks import merge_stacks
+from allranks.diagnosis.state.stacks import merge_stacks
 from allranks.english import label
 from allranks.protocol.agent import Sync, TakeStacks
 from allranks.trace.entries import Death, Stack, at_line

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 
-from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.faults import Cause, Fault
-from allranks.diagnosis.lifecycle import BUSY_CORES
-from allranks.diagnosis.pace import longest_wait, usual_wait
+from allranks.diagnosis.state.activity import lost_its_peer
+from allranks.diagnosis.state.lifecycle import BUSY_CORES
+from allranks.diagnosis.state.pace import longest_wait, usual_wait
 from allranks.english import label
 from allranks.runtimes.last_words import is_echo
 from allranks.trace.cell import Call, Cell, RankCell

@@ -5,13 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from allranks.diagnosis.alignment import align
-from allranks.diagnosis.deserialised import with_copies_paired
-from allranks.diagnosis.differences import Difference, Edit, find_differences
-from allranks.diagnosis.digests import Comparison, unequal_digests
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.threads import with_threads_paired
+from allranks.diagnosis.divergence.differences import Difference, Edit, find_differences
+from allranks.diagnosis.faults import MOST_NOTES
+from allranks.diagnosis.pairing.alignment import align
+from allranks.diagnosis.pairing.deserialised import with_copies_paired
+from allranks.diagnosis.pairing.digests import Comparison, unequal_digests
+from allranks.diagnosis.pairing.threads import with_threads_paired
+from allranks.diagnosis.state.lifecycle import meeting
+from allranks.diagnosis.state.stacks import current_line
+from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
+from allranks.trace.entries import Frame
 
 
 class Evidence:
@@ -42,3 +47,11 @@ class Evidence:
 
     def edits(self, edit: Edit) -> list[Difference]:
         return [difference for difference in self.differences if difference.edit is edit]
+
+    def in_host_code(self) -> list[tuple[list[int], Frame | None]]:
+        """The ranks that are still in their code, and neither wait nor are waited for, with the line of each group."""
+        lines = {}
+        for rank, seen in self.cell.ranks.items():
+            if not (seen.returned or seen.death or rank in self.graph.involved or meeting(seen)):
+                lines[rank] = current_line(seen)
+        return [(ranks, lines[ranks[0]]) for ranks in alike(lines)[:MOST_NOTES]]

@@ -50,7 +50,7 @@ class Fault:
         return self.ranks
 
 
-class Failure(Fault):
+class OwnFailure(Fault):
     """The `others` raised or died of their own accord. That stands, whatever else is wrong with those that wait."""
 
     @property

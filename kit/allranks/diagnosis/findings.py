@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Explanation
-from allranks.diagnosis.stacks import MergedStack
-from allranks.diagnosis.tally import Tally
-from allranks.diagnosis.why import Reason
+from allranks.diagnosis.state.stacks import MergedStack
+from allranks.diagnosis.traffic.tally import Totals
 from allranks.trace.entries import Frame, Question
 
 
@@ -40,7 +40,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Verdict(Tally):
+class Verdict(Totals):
     evidence: Evidence
     findings: tuple[Finding, ...] = ()  # the root first, then any that involve other ranks only
     notes: tuple[str, ...] = ()

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from allranks.diagnosis import why
 from allranks.diagnosis.causes import (
     absent,
     blocked,
@@ -31,17 +30,18 @@ from allranks.diagnosis.causes import (
     startup,
     values,
 )
+from allranks.diagnosis.divergence import why
 from allranks.diagnosis.doubts import about_pace, doubt_about, is_early
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, Cause, Explanation, Fault, first_frame
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.lifecycle import without_failures_at_limit
-from allranks.diagnosis.notes import notes
-from allranks.diagnosis.pace import usual_wait
+from allranks.diagnosis.notes.rules import notes
 from allranks.diagnosis.pitfalls import well_known_reason
-from allranks.diagnosis.stacks import merge_stacks
-from allranks.diagnosis.tally import tally
+from allranks.diagnosis.state.lifecycle import without_failures_at_limit
+from allranks.diagnosis.state.pace import usual_wait
+from allranks.diagnosis.state.stacks import merge_stacks
+from allranks.diagnosis.traffic.tally import tally
+from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import label
 from allranks.trace.cell import Cell
 from allranks.trace.records import Flag, State

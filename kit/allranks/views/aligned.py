@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment
 from allranks.diagnosis.findings import Finding
+from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.trace.cell import Call
 from allranks.views.columns import Column, columns_of, group_name, mix, shapes
 from allranks.views.folds import short_label

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from allranks import ranges
-from allranks.diagnosis.alignment import Alignment, Track
+from allranks.diagnosis.pairing.alignment import Alignment, Track
 from allranks.trace.cell import NO_EVENTS, Call, Events
 from allranks.trace.rings import select
 from allranks.trace.tables import Site

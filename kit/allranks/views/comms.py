@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from allranks.diagnosis import comms
-from allranks.diagnosis.comms import Row
+from allranks.diagnosis.traffic import comms
+from allranks.diagnosis.traffic.comms import CommsRow
 from allranks.english import label
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
@@ -55,7 +55,7 @@ def size_text(size: int) -> str:
     return f"{size / 1000**power:,.1f} {_UNITS[power - 1]}"
 
 
-def _texts(cell: Cell, row: Row) -> dict[str, str]:
+def _texts(cell: Cell, row: CommsRow) -> dict[str, str]:
     code = row.frame.code.strip() if row.frame else ""
     return {
         "line": str(row.frame or ""),
@@ -72,14 +72,14 @@ def _texts(cell: Cell, row: Row) -> dict[str, str]:
     }
 
 
-def _wait_text(row: Row) -> str:
+def _wait_text(row: CommsRow) -> str:
     if row.waited is None:
         return ""
     time = f"{row.waited:,.1f} s" if row.waited >= 1 else f"{row.waited * 1000:.1f} ms"
     return f"({time})" if row.shares_wait else time
 
 
-def _caption(cell: Cell, rows: list[Row]) -> Iterator[str]:
+def _caption(cell: Cell, rows: list[CommsRow]) -> Iterator[str]:
     caveats = list(comms.caveats(cell))
     if rows:
         yield from _totals(cell, rows)
@@ -98,7 +98,7 @@ def _caption(cell: Cell, rows: list[Row]) -> Iterator[str]:
     yield from caveats
 
 
-def _totals(cell: Cell, rows: list[Row]) -> Iterator[str]:
+def _totals(cell: Cell, rows: list[CommsRow]) -> Iterator[str]:
     totals: Counter[int] = Counter()
     for row in rows:
         totals.update(dict.fromkeys(row.ranks, row.total or 0))

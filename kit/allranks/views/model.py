@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis.findings import Verdict
-from allranks.diagnosis.stacks import merge_stacks
-from allranks.diagnosis.stragglers import waited_for
+from allranks.diagnosis.state.stacks import merge_stacks
+from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind

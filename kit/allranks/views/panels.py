@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.findings import Verdict, Waiting
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.stacks import MergedStack
+from allranks.diagnosis.state.stacks import MergedStack
+from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind

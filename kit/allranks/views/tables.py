@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from allranks import english, ranges
-from allranks.diagnosis import comms
 from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.traffic import comms
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
 from allranks.views.columns import columns_of, group_name, mix, shapes

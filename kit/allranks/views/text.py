@@ -6,11 +6,10 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.notes import in_host_code
-from allranks.diagnosis.pace import usual_wait
-from allranks.diagnosis.stacks import MergedStack
-from allranks.diagnosis.why import Reason
+from allranks.diagnosis.state.pace import usual_wait
+from allranks.diagnosis.state.stacks import MergedStack
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
@@ -159,7 +158,7 @@ def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
         if waiting.seconds >= 1 or verdict.findings:
             lines.append(line)
     if not (verdict.waiting or verdict.findings):
-        for ranks, frame in in_host_code(verdict.evidence):
+        for ranks, frame in verdict.evidence.in_host_code():
             lines.append(f"{subject(ranks, 'has', 'have')} not ended yet{_where(frame)}")
     lines += so_far(verdict)
     what = "cell" if verdict.evidence.cell.in_notebook else "run"

@@ -10,8 +10,8 @@ from typing import Any
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.output.screens import labelled
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.waits import Wait
+from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
 from allranks.protocol.agent import DebugCommand, Decision, RestartWaits, Sync
 from allranks.protocol.prompt import Paused, Proposal, Resumed

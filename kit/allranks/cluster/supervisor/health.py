@@ -8,7 +8,7 @@ import numpy as np
 
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.supervisor import recovery
-from allranks.diagnosis.activity import lost_its_peer
+from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import subject
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Sync

@@ -11,7 +11,7 @@ from allranks import ranges
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.supervisor.debuggers import Debuggers
 from allranks.cluster.supervisor.sigint import on_sigint
-from allranks.diagnosis.waits import Wait
+from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.entries import at_line

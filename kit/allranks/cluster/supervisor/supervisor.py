@@ -12,16 +12,16 @@ from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.output.screens import Background, Screen
 from allranks.cluster.supervisor.debuggers import Debuggers
 from allranks.cluster.supervisor.prompt import Prompt, Quit
-from allranks.diagnosis.activity import seconds_without_progress
-from allranks.diagnosis.digests import settled_disputes
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.holds import to_let_through
-from allranks.diagnosis.lifecycle import is_exiting, waits_on_locks
+from allranks.diagnosis.pairing.digests import settled_disputes
+from allranks.diagnosis.state.activity import seconds_without_progress
+from allranks.diagnosis.state.lifecycle import is_exiting, waits_on_locks
 from allranks.diagnosis.verdict import diagnose
-from allranks.diagnosis.waits import SHORT_WAIT_SECONDS, Wait
+from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.diagnosis.waiting.holds import to_let_through
+from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS, Wait
 from allranks.english import label
 from allranks.protocol.agent import (
     ClosePrompt,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from allranks.diagnosis.differences import Difference, Edit, unanswered
+from allranks.diagnosis.divergence.differences import Difference, Edit, unanswered
+from allranks.diagnosis.divergence.insertions import earlier_slip
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
-from allranks.diagnosis.lines import earlier_slip
-from allranks.diagnosis.messages import accepts
+from allranks.diagnosis.pairing.messages import accepts
 from allranks.english import subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell

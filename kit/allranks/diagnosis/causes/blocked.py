@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
-from allranks.diagnosis.graph import Stall
-from allranks.diagnosis.stacks import current_line
+from allranks.diagnosis.state.stacks import current_line
+from allranks.diagnosis.waiting.graph import Stall
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call

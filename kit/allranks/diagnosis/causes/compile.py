@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from allranks.diagnosis.causes.blocked import holding_up, sides_of_stall
 from allranks.diagnosis.causes.program import recompiled_before
-from allranks.diagnosis.compilations import CACHE_ADVICE
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
+from allranks.diagnosis.pairing.compilations import CACHE_ADVICE
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call

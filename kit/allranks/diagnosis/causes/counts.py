@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
+from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell

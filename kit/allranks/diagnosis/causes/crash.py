@@ -9,14 +9,14 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator
 
-from allranks.diagnosis.activity import lost_its_peer
-from allranks.diagnosis.alignment import align
 from allranks.diagnosis.causes.shutdown import late_ranks, looks_stuck
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, first_frame, sides_of
-from allranks.diagnosis.lifecycle import TOGETHER_SECONDS, meeting, meetings
-from allranks.diagnosis.pace import usual_wait
-from allranks.diagnosis.waits import Waits
+from allranks.diagnosis.faults import Explanation, Fault, OwnFailure, Side, first_frame, sides_of
+from allranks.diagnosis.pairing.alignment import align
+from allranks.diagnosis.state.activity import lost_its_peer
+from allranks.diagnosis.state.lifecycle import TOGETHER_SECONDS, meeting, meetings
+from allranks.diagnosis.state.pace import usual_wait
+from allranks.diagnosis.waiting.waits import Waits
 from allranks.english import label
 from allranks.ranges import alike
 from allranks.runtimes.last_words import blames_memory, is_echo, is_fatal
@@ -75,7 +75,7 @@ def first_deaths(evidence: Evidence) -> Iterator[Fault]:
     explained = evidence.parted | {wait.rank for wait in evidence.graph.all if wait.missing}
     ranks = evidence.cell.ranks
     explained |= {rank for rank, seen in ranks.items() if _died_of_a_peer(seen) or _was_waiting(seen)}
-    return _fault(evidence, [rank for rank in ranks if rank not in explained], Failure)
+    return _fault(evidence, [rank for rank in ranks if rank not in explained], OwnFailure)
 
 
 def _was_waiting(seen: RankCell) -> bool:

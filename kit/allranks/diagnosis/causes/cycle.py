@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, sides_of
-from allranks.diagnosis.graph import Deadlock
-from allranks.diagnosis.waits import Wait
+from allranks.diagnosis.waiting.graph import Deadlock
+from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
 from allranks.trace.cell import Call
 from allranks.trace.records import Kind

@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from allranks.diagnosis.activity import lost_its_peer
 from allranks.diagnosis.causes.crash import first_deaths, held_up_by, seconds_to_failure
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Failure, Fault, Side, sides_of
+from allranks.diagnosis.faults import Explanation, Fault, OwnFailure, Side, sides_of
+from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.entries import Error, Frame, innermost_of_user
@@ -37,7 +37,7 @@ def first_errors(evidence: Evidence) -> Iterator[Fault]:
     own = [rank for rank in _raised(evidence) if rank not in evidence.parted and not lost_its_peer(ranks[rank])]
     failed = [*own, *(rank for fault in first_deaths(evidence) for rank in fault.culprits)] if own else []
     first = min(failed, key=lambda rank: seconds_to_failure(ranks[rank]), default=None)
-    return _fault(evidence, own if first in own else [], Failure)
+    return _fault(evidence, own if first in own else [], OwnFailure)
 
 
 def any_errors(evidence: Evidence) -> Iterator[Fault]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from allranks.diagnosis import lines
-from allranks.diagnosis.digests import Comparison, identical_shards, typical_difference
+from allranks.diagnosis.divergence import insertions
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, TIE, Explanation, Fault, Side, minority, sentence
+from allranks.diagnosis.pairing.digests import Comparison, identical_shards, typical_difference
 from allranks.english import label, listed
 from allranks.trace.entries import Digest, Found, Role, at_line
 
@@ -79,7 +79,7 @@ def _has_extra_call(evidence: Evidence, comparison: Comparison) -> bool:
     for at, (ours, theirs) in enumerate(zip(*places), start):
         if ours and theirs and ours != theirs:
             a, b = (alignment.call(rank, at) for rank in ranks)
-            return lines.extra_calls(evidence.cell, alignment, a, b) != []
+            return insertions.extra_calls(evidence.cell, alignment, a, b) != []
     return False
 
 

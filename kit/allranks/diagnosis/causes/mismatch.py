@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from allranks.diagnosis.causes.program import other_arguments, other_history
-from allranks.diagnosis.differences import Difference, Edit
+from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, sides_of
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.messages import accepts
+from allranks.diagnosis.pairing.messages import accepts
+from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import subject
 from allranks.trace.cell import Call
 from allranks.trace.records import ANY, Flag, Kind

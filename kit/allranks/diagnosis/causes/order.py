@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from allranks.diagnosis.differences import Difference, Edit
+from allranks.diagnosis.divergence.differences import Difference, Edit
+from allranks.diagnosis.divergence.swaps import planned
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
-from allranks.diagnosis.swaps import planned
 from allranks.english import subject
 from allranks.trace.cell import Call
 from allranks.trace.tables import Collective

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from allranks.diagnosis.differences import Difference, Edit
+from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
 from allranks.english import label, subject

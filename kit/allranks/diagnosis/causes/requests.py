@@ -8,7 +8,7 @@ import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
-from allranks.diagnosis.messages import accepts
+from allranks.diagnosis.pairing.messages import accepts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.entries import at_line

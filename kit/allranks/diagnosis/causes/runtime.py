@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from allranks.diagnosis.devices import stuck_devices
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
-from allranks.diagnosis.lifecycle import BUSY_CORES
+from allranks.diagnosis.state.lifecycle import BUSY_CORES
+from allranks.diagnosis.waiting.devices import stuck_devices
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.runtimes.xla_messages import standing

@@ -11,8 +11,8 @@ import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority
-from allranks.diagnosis.lifecycle import meetings
-from allranks.diagnosis.stacks import current_line
+from allranks.diagnosis.state.lifecycle import meetings
+from allranks.diagnosis.state.stacks import current_line
 from allranks.english import label, subject
 from allranks.ranges import MAX_RANKS, alike
 from allranks.runtimes.last_words import shorten

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pytest
 
-from allranks.diagnosis.activity import lost_its_peer
+from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import label
 from allranks.errors import Divergence
 from allranks.frontends.pytest_plugin import wording

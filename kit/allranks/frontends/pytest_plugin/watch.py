@@ -6,8 +6,8 @@ import time
 
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Session
-from allranks.diagnosis.activity import activity, seconds_without_progress
-from allranks.diagnosis.lifecycle import is_idle
+from allranks.diagnosis.state.activity import activity, seconds_without_progress
+from allranks.diagnosis.state.lifecycle import is_idle
 from allranks.protocol.agent import RestartWaits, TakeStacks
 
 _MARGIN_SECONDS = 1.0  # the supervisor's own timeout goes first, since it has more to say

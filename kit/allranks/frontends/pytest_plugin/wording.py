@@ -10,7 +10,7 @@ from typing import Any
 
 from allranks.cluster.output.folding import Item, as_text, fold
 from allranks.diagnosis.findings import Finding
-from allranks.diagnosis.stacks import MergedStack, merge_stacks
+from allranks.diagnosis.state.stacks import MergedStack, merge_stacks
 from allranks.english import label
 from allranks.frontends.pytest_plugin.exchange import Outcome
 from allranks.ranges import alike

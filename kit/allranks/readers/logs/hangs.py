@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.waits import Wait
+from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label
 from allranks.readers.logs.calls import SYNCHRONISING, History, LoggedCall
 from allranks.readers.logs.failures import Failure, Role

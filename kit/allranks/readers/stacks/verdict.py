@@ -11,10 +11,10 @@ import ast
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from allranks.diagnosis.alignment import locate
 from allranks.diagnosis.faults import Cause, Explanation, minority
 from allranks.diagnosis.findings import Finding
-from allranks.diagnosis.stacks import merge_stacks
+from allranks.diagnosis.pairing.alignment import locate
+from allranks.diagnosis.state.stacks import merge_stacks
 from allranks.ranges import alike
 from allranks.readers.stacks import wording
 from allranks.readers.stacks.numbering import Job

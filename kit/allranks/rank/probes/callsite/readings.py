@@ -1,4 +1,4 @@
-"""Answer, on a rank, what the conditions around a divergence read. `diagnosis/why.py` asks, and picks one."""
+"""Answer, on a rank, what the conditions around a divergence read. The diagnosis asks, and picks one."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Write digests of what a launch takes for equal on all ranks. `diagnosis/digests.py` compares them."""
+"""Write digests of what a launch takes for equal on all ranks. `diagnosis/pairing/digests.py` compares them."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment, locate, place_of
-from allranks.diagnosis.callers import without_callers
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.threads import pairs_by_order
+from allranks.diagnosis.pairing.alignment import Alignment, locate, place_of
+from allranks.diagnosis.pairing.callers import without_callers
+from allranks.diagnosis.pairing.threads import pairs_by_order
+from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import Flag, Kind

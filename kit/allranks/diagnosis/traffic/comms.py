@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from allranks.diagnosis.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
+from allranks.diagnosis.traffic.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame
@@ -28,7 +28,7 @@ _NONBLOCKING = re.compile(r"i|persistent ", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer:
+class Communication:
     """What a collective or message is, however often it was made. Calls that agree in all of this share a row."""
 
     frame: Frame | None
@@ -44,7 +44,7 @@ class Transfer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row(Transfer):
+class CommsRow(Communication):
     ranks: tuple[int, ...]
     calls: int  # on each of those ranks
     waited: float | None  # seconds over all calls, on the rank that waited longest; None where unknown
@@ -70,9 +70,9 @@ class _Usage:
     peers: set[int] = field(default_factory=set)
 
 
-def rows(cell: Cell) -> list[Row]:
+def rows(cell: Cell) -> list[CommsRow]:
     """Largest total first. Ranks share a row if they made the same number of calls."""
-    alike: dict[tuple[Transfer, int], dict[int, _Usage]] = defaultdict(dict)
+    alike: dict[tuple[Communication, int], dict[int, _Usage]] = defaultdict(dict)
     for rank, seen in cell.ranks.items():
         for transfer, usage in _usages(cell, seen).items():
             alike[transfer, usage.calls][rank] = usage
@@ -117,13 +117,13 @@ def _some(names: set[str]) -> str:
     return ", ".join(sorted(names)[:_MOST_NAMES]) + (" and others" if len(names) > _MOST_NAMES else "")
 
 
-def _row(transfer: Transfer, calls: int, by_rank: dict[int, _Usage]) -> Row:
+def _row(transfer: Communication, calls: int, by_rank: dict[int, _Usage]) -> CommsRow:
     usages, remarks = by_rank.values(), transfer.remarks
     if peers := {peer for usage in usages for peer in usage.peers}:
         remarks = f"{transfer.direction} {label(peers)}", *remarks
     if any(usage.is_unfinished for usage in usages):
         remarks += ("not all calls have finished",)
-    return Row(
+    return CommsRow(
         **vars(replace(transfer, remarks=remarks)),
         ranks=tuple(sorted(by_rank)),
         calls=calls,
@@ -132,8 +132,8 @@ def _row(transfer: Transfer, calls: int, by_rank: dict[int, _Usage]) -> Row:
     )
 
 
-def _usages(cell: Cell, seen: RankCell) -> dict[Transfer, _Usage]:
-    usages: dict[Transfer, _Usage] = defaultdict(_Usage)
+def _usages(cell: Cell, seen: RankCell) -> dict[Communication, _Usage]:
+    usages: dict[Communication, _Usage] = defaultdict(_Usage)
     for call, count, waited in _distinct_calls(cell, seen):
         transfers = _transfers(cell, call)
         for transfer, times in transfers.items():
@@ -168,21 +168,21 @@ def _shows_wait(cell: Cell, call: Call) -> bool:
     return call.state == State.DONE and cell.source.shows_times and not _NONBLOCKING.match(call.operation.name)
 
 
-def _transfers(cell: Cell, call: Call) -> Counter[Transfer]:
+def _transfers(cell: Cell, call: Call) -> Counter[Communication]:
     """What one call holds, and how many times."""
-    transfers: Counter[Transfer] = Counter()
+    transfers: Counter[Communication] = Counter()
     for collective in call.operation.collectives:
         if takes_part(call.rank, collective.groups):
             transfers[_of_program(cell, call, collective)] += repeats(collective.context).times
     is_half_of_exchange = call.kind == Kind.RECEIVE and "sendrecv" in call.operation.name.lower()
     if call.kind == Kind.BARRIER:
-        transfers[Transfer(frame=call.frame, kind="barrier", bytes=0)] = 1
+        transfers[Communication(frame=call.frame, kind="barrier", bytes=0)] = 1
     elif not (call.operation.collectives or is_half_of_exchange):
         transfers[_of_mpi(cell, call)] = 1
     return transfers
 
 
-def _of_program(cell: Cell, call: Call, collective: Collective) -> Transfer:
+def _of_program(cell: Cell, call: Call, collective: Collective) -> Communication:
     size = None if collective.kernel else bytes_of(collective.shape)
     repeated, met = repeats(collective.context), meetings(collective.groups)
     # Older traces lack `whole`. With one device on each rank, their groups tell that all devices took part.
@@ -201,7 +201,7 @@ def _of_program(cell: Cell, call: Call, collective: Collective) -> Transfer:
     }
     # No jitted function holds a module's line: older traces give one for JAX's own functions, that of their first call.
     has_line = collective.frame and collective.frame.function != "<module>"
-    return Transfer(
+    return Communication(
         frame=collective.frame if has_line else call.frame,
         kind=collective.kind,
         reduction=collective.reduction,
@@ -214,7 +214,7 @@ def _of_program(cell: Cell, call: Call, collective: Collective) -> Transfer:
     )
 
 
-def _of_mpi(cell: Cell, call: Call) -> Transfer:
+def _of_mpi(cell: Cell, call: Call) -> Communication:
     operation, direction = call.operation, {Kind.SEND: "to", Kind.RECEIVE: "from"}.get(call.kind, "")
     size, shape = _mpi_bytes(cell, call), call.shape
     if size is not None and size != bytes_of(shape):  # which is that of the first array that was passed
@@ -225,7 +225,7 @@ def _of_mpi(cell: Cell, call: Call) -> Transfer:
         "within one rank": is_alone(cell, call.group),
         _among(members): not direction and 1 < len(members) < cell.size,
     }
-    return Transfer(
+    return Communication(
         frame=call.frame,
         kind=operation.name,
         reduction=operation.reduction.lower(),

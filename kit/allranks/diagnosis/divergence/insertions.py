@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 
-from allranks.diagnosis.alignment import Alignment, locate
+from allranks.diagnosis.pairing.alignment import Alignment, locate
 from allranks.source.structure import LOOPS, Position, arms, comes_later
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import Flag

@@ -40,7 +40,7 @@ class Meetings(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
+class Totals:
     collectives: int = 0  # between ranks, on the rank that has most
     local_collectives: int = 0  # among one rank's own devices, likewise
     messages: int = 0  # sent by all ranks together
@@ -90,7 +90,7 @@ def communicating(events: Events) -> npt.NDArray[np.bool_]:
     return mask
 
 
-def tally(evidence: Evidence) -> Tally:
+def tally(evidence: Evidence) -> Totals:
     cell = evidence.cell
     operations: dict[int, Operation] = {}
     per_call: dict[int, Counter[str]] = {}
@@ -115,7 +115,7 @@ def tally(evidence: Evidence) -> Tally:
                 if takes_part(rank, groups):
                     (within if stays_within(rank, groups) else between)[rank] += calls * times
     repeated = {repeats(each.context) for operation in operations.values() for each in operation.collectives}
-    return Tally(
+    return Totals(
         collectives=max(between.values(), default=0),
         local_collectives=max(within.values(), default=0),
         messages=messages,

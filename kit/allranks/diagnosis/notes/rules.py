@@ -8,19 +8,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.diagnosis import buffering, comms, deserialised, recompiles, swaps
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
+from allranks.diagnosis.divergence import swaps
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
-from allranks.diagnosis.lifecycle import is_exiting, meeting, meetings
-from allranks.diagnosis.stacks import current_line
-from allranks.diagnosis.stragglers import waited_for
-from allranks.diagnosis.waits import SHORT_WAIT_SECONDS
+from allranks.diagnosis.notes import buffering, recompiles
+from allranks.diagnosis.pairing import deserialised
+from allranks.diagnosis.state.lifecycle import is_exiting, meetings
+from allranks.diagnosis.state.stacks import current_line
+from allranks.diagnosis.traffic import comms
+from allranks.diagnosis.waiting.stragglers import waited_for
+from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS
 from allranks.english import label, subject
 from allranks.errors import without_magics
 from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Found, Frame, at_line
+from allranks.trace.entries import Found, at_line
 from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import bare_name
 
@@ -38,7 +41,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
     if cause is not Cause.COMPILE:
         yield from _made_while_tracing(cell)
     if cause in (Cause.ERROR, Cause.CRASH) and cell.cut == "timeout":
-        for ranks, line in in_host_code(evidence):
+        for ranks, line in evidence.in_host_code():
             yield f"The timeout stopped {label(ranks)} in host code, at {line or 'an unknown line'}."
     if cause is Cause.NONE and cell.cut == "interrupt":
         yield from _where_interrupted(evidence)
@@ -59,17 +62,8 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
 
 
-def in_host_code(evidence: Evidence) -> list[tuple[list[int], Frame | None]]:
-    """The ranks that are still in their code, and neither wait nor are waited for, by the line on which they stand."""
-    lines = {}
-    for rank, seen in evidence.cell.ranks.items():
-        if not (seen.returned or seen.death or rank in evidence.graph.involved or meeting(seen)):
-            lines[rank] = current_line(seen)
-    return [(ranks, lines[ranks[0]]) for ranks in alike(lines)[:MOST_NOTES]]
-
-
 def _where_interrupted(evidence: Evidence) -> Iterator[str]:
-    for ranks, line in in_host_code(evidence):
+    for ranks, line in evidence.in_host_code():
         where = f"at {line}  {line.code.strip()}" if line else "running"
         yield f"{subject(ranks, 'was', 'were').capitalize()} still {where}"
     ranks_seen = evidence.cell.ranks.items()

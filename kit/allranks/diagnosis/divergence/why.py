@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allranks.diagnosis.alignment import locate, place_of
-from allranks.diagnosis.callers import as_launched
 from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.pairing.alignment import locate, place_of
+from allranks.diagnosis.pairing.callers import as_launched
 from allranks.ranges import alike
 from allranks.source.clocks import timed_names
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
@@ -32,7 +32,7 @@ _MOST_VALUES = 6
 
 
 @dataclass
-class Value:
+class ConditionValue:
     """A variable, or another part of a condition, on the ranks that could read it."""
 
     name: str
@@ -49,7 +49,7 @@ class Reason:
     """What the verdict shows. It is `certain` if no other condition fits as well."""
 
     ranks: tuple[int, ...]
-    values: list[Value]
+    values: list[ConditionValue]
     frame: Frame | None = None  # of the condition; without one, `values` are the scalars that differ
     certain: bool = False
 
@@ -142,7 +142,7 @@ class _Sides:
                     found.setdefault(question, _Candidate(condition, where)).arms.setdefault(index, condition.arm)
         return dict(list(found.items())[:_MOST_QUESTIONS])
 
-    def fit(self, candidate: _Candidate, readings: dict[int, Reading], values: list[Value]) -> _Fit | None:
+    def fit(self, candidate: _Candidate, readings: dict[int, Reading], values: list[ConditionValue]) -> _Fit | None:
         """None for a condition that cannot be the one."""
         is_exit = candidate.condition.is_exit
         if len(self.stacks) == 1 and (is_exit or candidate.condition.arm):  # all took the same way to one line
@@ -176,7 +176,7 @@ class _Sides:
         frames = self.cell.call(rank, done[-1]).site.frames if len(done) else ()
         return any(frame.file == candidate.frame.file and frame.line in candidate.condition.arm for frame in frames)
 
-    def values(self, candidate: _Candidate, readings: dict[int, Reading]) -> list[Value]:
+    def values(self, candidate: _Candidate, readings: dict[int, Reading]) -> list[ConditionValue]:
         at = locate(self.cell, candidate.frame)
         since = functools.cache(lambda line: assigned_since(candidate.condition, at, line))
         assigned = {rank: since(None if self._ran_ahead(rank) else each.line) for rank, each in readings.items()}
@@ -188,9 +188,9 @@ class _Sides:
             value.moved_on = [rank for rank in value.by_rank if names & assigned[rank]]
         return values
 
-    def differing_scalars(self, answers: dict[Question, dict[int, Reading]]) -> list[Value]:
+    def differing_scalars(self, answers: dict[Question, dict[int, Reading]]) -> list[ConditionValue]:
         """Those that divide the ranks as the fault does. A rank's own number says nothing."""
-        found: dict[str, Value] = {}
+        found: dict[str, ConditionValue] = {}
         for question, readings in answers.items():
             if question.expression:
                 continue
@@ -203,7 +203,7 @@ class _Sides:
                     found.setdefault(value.name, value)
         return list(found.values())
 
-    def _without_times(self, values: list[Value], file: str) -> list[Value]:
+    def _without_times(self, values: list[ConditionValue], file: str) -> list[ConditionValue]:
         timed = timed_names(self.cell.tables.sources.get(file, ""))
         return [value for value in values if value.name not in timed]
 
@@ -221,12 +221,12 @@ class _Sides:
         return bool(call.state == State.DONE or later.any() or queued.sum() > 1)
 
 
-def _by_name(values: Mapping[int, Mapping[str, str]]) -> list[Value]:
+def _by_name(values: Mapping[int, Mapping[str, str]]) -> list[ConditionValue]:
     names = dict.fromkeys(name for own in values.values() for name in own)
     found = []
     for name in names:
         texts = {rank: own[name] for rank, own in values.items() if name in own}
-        found.append(Value(name, _rounded(privacy.without_marks(texts))))
+        found.append(ConditionValue(name, _rounded(privacy.without_marks(texts))))
     return found
 
 

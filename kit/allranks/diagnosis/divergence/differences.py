@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from allranks.diagnosis import lines, swaps
-from allranks.diagnosis.alignment import Alignment, place_of
-from allranks.diagnosis.callers import as_launched
+from allranks.diagnosis.divergence import insertions, swaps
 from allranks.diagnosis.faults import Fault, minority
-from allranks.diagnosis.graph import WaitGraph
+from allranks.diagnosis.pairing.alignment import Alignment, place_of
+from allranks.diagnosis.pairing.callers import as_launched
+from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.ranges import alike
 from allranks.trace.cell import Call
 from allranks.trace.records import Kind
@@ -154,7 +154,7 @@ def _compare(graph: WaitGraph, calls: Mapping[int, Call], alignment: Alignment |
     if swaps.is_swap(graph, alignment, odd, usual):
         found.edit = Edit.MOVE
     elif odd.frame and usual.frame and place_of(cell, odd.site) != place_of(cell, usual.site) and not same_program:
-        extra = lines.extra_calls(cell, alignment, odd, usual)
+        extra = insertions.extra_calls(cell, alignment, odd, usual)
         if extra is None or len(extra) == 1:
             found.edit = Edit.INSERT
             if extra and len(found.sides) == 2:

@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from allranks.diagnosis.activity import seconds_without_progress
 from allranks.diagnosis.faults import Fault
-from allranks.diagnosis.waits import Wait, Waits
+from allranks.diagnosis.state.activity import seconds_without_progress
+from allranks.diagnosis.waiting.waits import Wait, Waits
 from allranks.trace.cell import Call
 from allranks.trace.records import Flag, Kind, State
 

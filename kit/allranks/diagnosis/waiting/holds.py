@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from allranks.diagnosis.graph import WaitGraph
-from allranks.diagnosis.lifecycle import BUSY_CORES, is_exiting
-from allranks.diagnosis.waits import SHORT_WAIT_SECONDS, Wait
+from allranks.diagnosis.state.lifecycle import BUSY_CORES, is_exiting
+from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS, Wait
 from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell
 from allranks.trace.entries import Thread, innermost_of_user

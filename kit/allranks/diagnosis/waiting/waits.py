@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allranks.diagnosis.activity import Activity, activity
-from allranks.diagnosis.alignment import Alignment, locate
-from allranks.diagnosis.compilations import Compilations
-from allranks.diagnosis.lifecycle import is_exiting
-from allranks.diagnosis.messages import PairedMessages, accepts
+from allranks.diagnosis.pairing.alignment import Alignment, locate
+from allranks.diagnosis.pairing.compilations import Compilations
+from allranks.diagnosis.pairing.messages import PairedMessages, accepts
+from allranks.diagnosis.state.activity import Activity, activity
+from allranks.diagnosis.state.lifecycle import is_exiting
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import ANY, IN_ORDER, Flag, Kind, State
 from allranks.trace.tables import Site

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from allranks.diagnosis.activity import lost_its_peer
+from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import HOOKS, THREADS, Frame, Thread, innermost_of_user
 

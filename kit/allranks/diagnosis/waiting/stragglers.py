@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from allranks.diagnosis.alignment import Alignment, Track
+from allranks.diagnosis.pairing.alignment import Alignment, Track
 from allranks.trace.cell import Cell
 from allranks.trace.records import Flag
 

@@ -1,0 +1,1 @@
+"""Where the calls of the ranks first differ, in what way, and which condition led there."""

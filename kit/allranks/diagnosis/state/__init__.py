@@ -1,0 +1,1 @@
+"""Where each rank stands by itself: its open calls, its stack, and its start and exit."""

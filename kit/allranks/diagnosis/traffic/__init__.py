@@ -1,0 +1,1 @@
+"""How much a cell communicated, in all and by line."""
