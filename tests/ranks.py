@@ -19,6 +19,7 @@ from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer
 from allranks.errors import AllranksError
+from allranks.protocol.checks import Checks
 from allranks.protocol.engine import Script
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
@@ -55,12 +56,13 @@ class Ranks:
     def run_script(self, path, **options):
         """As a whole program, but on these engines, which spares the start of fresh ranks."""
         self.healthy(f"import sys; sys.argv = [__file__ := {str(path)!r}]; sys.path.insert(0, {str(path.parent)!r})")
-        job = Job(path.read_text(), str(path), script=Script([str(path)], str(path)), **options)
+        job = Job(path.read_text(), str(path), Checks(**options), script=Script([str(path)], str(path)))
         self.session.start_cell(job, Silent())
         return self.session.finish()
 
     def submit(self, source, **options):
-        self.session.start_cell(Job(source, f"cell[{self.session.number + 1}]", **options), Silent())
+        members = options.pop("ranks", None)
+        self.session.start_cell(Job(source, f"cell[{self.session.number + 1}]", Checks(**options), members), Silent())
 
     def healthy(self, source, **options):
         report = self.run(source, **options)

@@ -5,6 +5,7 @@ import pytest
 import allranks
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job
+from allranks.protocol.checks import Checks
 from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when
 from tests.recording.jobs import recorded
 
@@ -83,7 +84,7 @@ class Notices(Silent):
 def test_a_long_cell_runs_to_its_end(pool, name):
     runtime, source = PROGRAMS[name]
     session, notices = pool.get(3, runtime).session, Notices()
-    session.start_cell(Job(source, "long", timeout=TIMEOUT), notices)
+    session.start_cell(Job(source, "long", Checks(timeout=TIMEOUT)), notices)
     report = session.finish()
     assert report.cause == "none", str(report)
     assert [line for line in notices.seen if "The others are making progress" not in line] == []

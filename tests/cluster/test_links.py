@@ -15,6 +15,7 @@ from allranks.cluster.session import Job
 from allranks.cluster.start import hub_handle
 from allranks.cluster.supervisor import supervisor
 from allranks.protocol.agent import TakeStacks
+from allranks.protocol.checks import Checks
 from allranks.trace.entries import Stack
 from tests.ranks import eventually, printers
 
@@ -42,7 +43,9 @@ def test_when_the_supervisor_raises_the_ranks_are_stopped_and_run_the_next_cell(
 def test_a_burst_of_output_to_a_closed_file_costs_no_rank(pool):
     ranks, closed = pool.get(2), io.StringIO()
     closed.close()
-    ranks.session.start_cell(Job("print('line\\n' * 100_000)\nfloat(x.sum())", "burst", timeout=60), Terminal(closed))
+    ranks.session.start_cell(
+        Job("print('line\\n' * 100_000)\nfloat(x.sum())", "burst", Checks(timeout=60)), Terminal(closed)
+    )
     assert ranks.session.finish().cause == "none"
     ranks.healthy("assert x.sum() == 6")
 
@@ -50,7 +53,7 @@ def test_a_burst_of_output_to_a_closed_file_costs_no_rank(pool):
 def test_a_cell_that_closes_its_stdout_ends_and_the_next_one_prints(pool):
     ranks, printed = pool.get(2), io.StringIO()
     ranks.healthy("import sys\nsys.stdout.close()")
-    ranks.session.start_cell(Job("print('again')\n'shown'", "again", timeout=60), Terminal(printed))
+    ranks.session.start_cell(Job("print('again')\n'shown'", "again", Checks(timeout=60)), Terminal(printed))
     ranks.session.finish()
     assert printers(printed.getvalue(), "again") == printers(printed.getvalue(), "'shown'") == [0, 1]
 
@@ -59,7 +62,7 @@ def test_undecodable_names_survive_the_way_there_and_back(pool):
     name = os.fsdecode(b"caf\xe9")
     ranks = pool.get(2)
     source = f"files = {{{name!r}: x}}\nif rank: raise OSError(*files)"
-    ranks.session.start_cell(Job(source, f"{name}.py", timeout=60), Terminal(io.StringIO()))
+    ranks.session.start_cell(Job(source, f"{name}.py", Checks(timeout=60)), Terminal(io.StringIO()))
     report = ranks.session.finish()
     assert (report.site.file, report.summary) == (f"{name}.py", f"rank 1 raised OSError: {name}")
     assert list(ranks.pull("files")) == [name]

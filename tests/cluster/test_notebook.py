@@ -130,7 +130,7 @@ def test_a_flood_of_output_is_bounded_and_kept_in_a_file(kernel, flood):
         ("%%allranks --rank 0\npass", "unrecognized arguments: --rank 0. See `%%allranks?`."),
         ("%%allranks --ranks 0,5\npass", "The cluster has ranks 0-1, so it cannot run on 0,5."),
         ("%%allranks --ranks one\npass", "'one' is not a list of ranks such as 0,2-3."),
-        ("%%allranks --timeout -1\npass", "The timeout must be a positive number of seconds"),
+        ("%%allranks --timeout -1\npass", "'-1' is not a positive number of seconds"),
         ("%ranks stats", "There is no `%ranks stats`. Choose one of: start,"),
         ("%ranks start 0", "The number of ranks must be from 1 to 1024, not 0."),
         ("%ranks start 3", "Ranks are running already."),

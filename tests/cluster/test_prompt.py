@@ -13,6 +13,7 @@ from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
 from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.errors import AllranksError
+from allranks.protocol.checks import Checks
 from tests.ranks import ALLRANKS, allranks, eventually, printers
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,8 @@ class Person(Terminal):
 
 def session(ranks, source, *lines, **options):
     person = Person(*lines)
-    ranks.session.start_cell(Job(source, f"cell[{ranks.session.number + 1}]", **options), person)
+    members = options.pop("ranks", None)
+    ranks.session.start_cell(Job(source, f"cell[{ranks.session.number + 1}]", Checks(**options), members), person)
     person.report = ranks.session.finish()
     assert person.lines == [], person.answers
     return person

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+from allranks.protocol.checks import Checks
 from allranks.rank.probes.hlo import hlo
 from allranks.rank.probes.jax.deep import Markers
 from allranks.rank.probes.recorder import Recorder
@@ -14,7 +15,7 @@ from allranks.trace.records import STATE_NAMES
 from allranks.trace.rings import read_ring
 
 recorder = Recorder()
-recorder.begin(Begin(7, 0))
+recorder.begin(Begin(7, 0), Checks(guard=False))
 markers = Markers(recorder)
 markers.switch(True)
 seen = {"imported jax": "jax" in sys.modules}

@@ -12,6 +12,7 @@ from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables.transfer import pull
 from allranks.errors import AllranksError
+from allranks.protocol.checks import Checks
 from allranks.report import Report
 
 
@@ -50,7 +51,8 @@ class Cluster:
     ) -> Report:
         """Run `code` as one cell, print its output, and return the verdict. A finding raises nothing."""
         session = self._live()
-        job = Job(code, f"cell[{session.number + 1}]", ranks, timeout, guard, deep, values, nans)
+        checks = Checks(guard=guard, values=values, nans=nans, deep=deep, timeout=timeout)
+        job = Job(code, f"cell[{session.number + 1}]", checks, ranks)
         session.start_cell(job, default_screen())
         report = session.finish()
         if session.interrupted:

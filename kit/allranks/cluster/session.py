@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import shutil
 import signal
 import time
@@ -27,6 +26,7 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.protocol.agent import ClaimCode, ClosePrompt, HaltMpi, Interrupt, ReadVariables, Sync, TakeStacks
+from allranks.protocol.checks import Checks
 from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.report import Report
 from allranks.trace import folder
@@ -45,12 +45,8 @@ class Job:
 
     source: str
     name: str
+    checks: Checks = dataclasses.field(default_factory=Checks)
     ranks: str | Iterable[int] | None = None
-    timeout: float | None = None
-    guard: bool = True
-    deep: bool = False
-    values: bool = True
-    nans: bool = False
     script: Script | None = None
     seed: int | None = None  # makes one rank of a script late
 
@@ -73,8 +69,6 @@ class Session:
 
     def start_cell(self, job: Job, screen: Screen) -> None:
         ranks, members = self.ranks, self._members(job)
-        if job.timeout is not None and not 0 < job.timeout < math.inf:
-            raise AllranksError(f"The timeout must be a positive number of seconds, not {job.timeout}.")
         self.require_no_cell()
         clear_caches = self._health.prepare(members)
         self.number += 1
@@ -83,11 +77,10 @@ class Session:
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job = job
         some = ranges.spell(members) if len(members) < ranks.size else ""
-        options = {"is_script": job.script is not None, "no_values": not job.values, "nans": job.nans}
-        begin = Begin(self.number, 0, job.name, some, job.guard, job.timeout, **options)
-        request: EngineRequest[CellResult] = RunCell(begin, job.source, job.deep, clear_caches)
+        begin = Begin(self.number, 0, job.name, some, is_script=job.script is not None)
+        request: EngineRequest[CellResult] = RunCell(begin, job.checks, job.source, clear_caches)
         if job.script and ranks.options.for_script:
-            request = RunScript(begin, job.script, job.deep, job.seed)
+            request = RunScript(begin, job.checks, job.script, job.seed)
             if job.script.root:
                 ranks.agents.order(members, ClaimCode(job.script.root))
         with on_sigint(signal.SIG_IGN):
@@ -154,7 +147,7 @@ class Session:
         teardown = Teardown(self.ranks, supervisor)
         if report.findings or supervisor.interrupted:
             teardown.hurry()
-        elif teardown.watch(self._job.timeout):
+        elif teardown.watch(self._job.checks.timeout):
             return Report(*self.look(self.number))
         return report
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import msgspec
 
+from allranks.protocol.checks import Checks
 from allranks.protocol.message import Message
 from allranks.protocol.rank import Address
 from allranks.trace.entries import Begin, Frame
@@ -123,9 +124,9 @@ class CellResult(Message, frozen=True):
 
 
 class RunCell(EngineRequest[CellResult], frozen=True):
-    begin: Begin  # the rank fills in the time
+    begin: Begin  # the rank fills in the time and the checks
+    checks: Checks
     source: str
-    deep: bool
     clear_caches: bool
 
 
@@ -143,8 +144,8 @@ class RunScript(EngineRequest[CellResult], frozen=True):
     """The reply comes after the script's exit hooks."""
 
     begin: Begin
+    checks: Checks
     script: Script
-    deep: bool
     seed: int | None  # of its delays
 
 

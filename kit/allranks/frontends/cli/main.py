@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from allranks.errors import AllranksError, without_magics
 from allranks.frontends.cli.destinations import check_destinations, check_folder, say, text_stream, write_files
+from allranks.frontends.flags import add_check_flags, add_timeout_flag, checks_of
+from allranks.protocol.checks import Checks
 from allranks.verbose import be_verbose
 
 if TYPE_CHECKING:
@@ -38,13 +39,6 @@ class _ShowVersion(argparse.Action):
 
         print(f"allranks {release()}")
         parser.exit()
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def _whole_number(least: int, text: str) -> int:
@@ -94,16 +88,9 @@ def parser() -> argparse.ArgumentParser:
     doctor.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
     runtime = "what connects the ranks (default: mpi if the script imports mpi4py or mpi4jax, and else jax)"
     run.add_argument("--runtime", choices=("jax", "mpi"), help=runtime)
-    for sub, default in ((run, 60), (record, 300), (doctor, 20)):
-        sub.add_argument(
-            "--timeout",
-            type=_seconds,
-            default=default,
-            metavar="S",
-            help=f"how long a rank may wait (default: {default})",
-        )
-    run.add_argument("--no-guard", action="store_true", help="let ranks enter collectives that they disagree on")
-    run.add_argument("--nans", action="store_true", help="stop at the first new NaN or infinity, and find its origin")
+    add_check_flags(run, Checks(timeout=60))
+    add_check_flags(record, Checks(guard=False, timeout=300), fixed=("guard", "nans"))
+    add_timeout_flag(doctor, 20)
     run.add_argument(
         "--repeat",
         type=functools.partial(_whole_number, 1),
@@ -117,8 +104,6 @@ def parser() -> argparse.ArgumentParser:
         help="the seed of the first of those runs (default: a random one); without --repeat, make just that run",
     )
     for sub in (run, record):
-        sub.add_argument("--no-values", action="store_true", help="do not compare the data that ranks must agree on")
-        sub.add_argument("--deep", action="store_true", help="mark each collective inside programs (CPU only)")
         sub.add_argument("--out", type=Path, metavar="DIR", required=sub is record, help="where to store the trace")
     record.add_argument("--abort", action="store_true", help="end the job after the verdict on a hang")
     record.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
@@ -174,8 +159,7 @@ def _run(arguments: argparse.Namespace) -> int:
         job = script_job(str(arguments.script), arguments.script_arguments)
     else:
         job = module_job(arguments.module, arguments.script_arguments)
-    job = dataclasses.replace(job, timeout=arguments.timeout, guard=not arguments.no_guard, deep=arguments.deep)
-    job = dataclasses.replace(job, values=not arguments.no_values, nans=arguments.nans)
+    job = dataclasses.replace(job, checks=checks_of(arguments))
     check_destinations(arguments)
     if arguments.out:
         check_folder(arguments.out)
@@ -228,10 +212,8 @@ def _record(arguments: argparse.Namespace) -> int:
         del argv[0]
     if not argv:
         raise AllranksError("record needs a script, or -m and a module. See `allranks record --help`.")
-    options = {"timeout": arguments.timeout, "abort": arguments.abort, "deep": arguments.deep}
-    return record(
-        argv, is_module=arguments.module is not None, out=arguments.out, values=not arguments.no_values, **options
-    )
+    is_module = arguments.module is not None
+    return record(argv, checks_of(arguments), is_module=is_module, out=arguments.out, abort=arguments.abort)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from allranks.cluster.session import Job, Session
 from allranks.diagnosis.causes.program import other_settings
 from allranks.english import label
 from allranks.errors import AllranksError
+from allranks.protocol.checks import Checks
 from allranks.ranges import alike
 from allranks.report import Report, evidence_of
 from allranks.views.text import counted, printable
@@ -115,7 +116,7 @@ def _describe_failure(session: Session, report: Report) -> list[str]:
 def _try(session: Session, setup: Setup, timeout: float) -> Report:
     # The leading underscore keeps the function out of the user's way.
     source = f"{_CHECK.replace('def check', 'def _check', 1)}\n_check{tuple(setup)!r}\n"
-    session.start_cell(Job(source, "doctor", timeout=timeout), Silent())
+    session.start_cell(Job(source, "doctor", Checks(timeout=timeout)), Silent())
     report = session.finish()
     if session.interrupted:
         raise AllranksError(f"The doctor was interrupted at: {setup}.")

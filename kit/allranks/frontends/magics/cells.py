@@ -11,6 +11,7 @@ from IPython.display import display
 from allranks.cluster.output.screens import Background, default_screen
 from allranks.cluster.session import Job, Session
 from allranks.errors import AllranksError, CellError, Divergence
+from allranks.frontends.flags import checks_of
 from allranks.report import Report, evidence_of
 from allranks.views.text import printable
 
@@ -35,11 +36,7 @@ class Cells:
             source="\n" * self._lines_above(source) + source,
             name=f"In[{len(self._shell.history_manager.input_hist_raw) - 1}]",
             ranks=flags.ranks,
-            timeout=flags.timeout,
-            guard=not flags.no_guard,
-            deep=flags.deep,
-            values=not flags.no_values,
-            nans=flags.nans,
+            checks=checks_of(flags),
         )
         screen = Background() if flags.background else default_screen()
         session.start_cell(job, screen)

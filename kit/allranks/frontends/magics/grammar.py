@@ -10,6 +10,8 @@ from typing import NoReturn
 from allranks.cluster.start.options import LAUNCHERS, RUNTIMES
 from allranks.diagnosis.faults import Cause
 from allranks.errors import AllranksError
+from allranks.frontends.flags import add_check_flags, add_timeout_flag
+from allranks.protocol.checks import Checks
 
 CAUSES = [cause.value for cause in Cause]
 
@@ -46,15 +48,9 @@ def _assignment(word: str) -> tuple[str, str]:
 
 CELL = Parser(prog="%%allranks", description="Run the cell on all ranks, and name the first place where they disagree.")
 CELL.add_argument("--ranks", metavar="0,2-3", help="run on these ranks only")
-CELL.add_argument(
-    "--timeout", type=float, metavar="S", help="how long a rank may wait for its peers (default: until Interrupt)"
-)
+add_check_flags(CELL, Checks())
 CELL.add_argument("--expect", choices=CAUSES, metavar="CAUSE", help=f"pass only if this is found: {', '.join(CAUSES)}")
 CELL.add_argument("--out", metavar="NAME", help="store the Report in this notebook variable")
-CELL.add_argument("--no-guard", action="store_true", help="let ranks enter collectives that they disagree on")
-CELL.add_argument("--deep", action="store_true", help="mark each collective inside programs (CPU; compiles again)")
-CELL.add_argument("--no-values", action="store_true", help="do not compare the data that ranks must agree on")
-CELL.add_argument("--nans", action="store_true", help="stop at the first new NaN or infinity, and find where it arose")
 CELL.add_argument("--background", action="store_true", help="return at once; watch with %%ranks status, stacks or show")
 
 START = Parser(prog="%ranks start")
@@ -87,7 +83,7 @@ AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
 DEBUG = Parser(prog="%ranks debug")
 DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
 DOCTOR = Parser(prog="%ranks doctor")
-DOCTOR.add_argument("--timeout", type=float, default=20)
+add_timeout_flag(DOCTOR, 20)
 
 COMMANDS = {
     "start": "[N] [options]: start N ranks; the options are listed below",

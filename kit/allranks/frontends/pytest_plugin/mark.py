@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from _pytest.skipping import evaluate_skip_marks
 from allranks.cluster.start.options import Options
 from allranks.diagnosis.faults import Cause
 from allranks.errors import AllranksError
+from allranks.protocol.checks import is_duration
 
 _CAUSES = [cause.value for cause in Cause if cause is not Cause.NAN]  # the mark has no way to ask for that check
 
@@ -59,7 +59,7 @@ def options_of(item: pytest.Item) -> Options | None:
 def _checked(mark: Mark) -> Mark:
     Options(mark.n, mark.runtime, mark.devices)
     timeout = mark.timeout
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+    if timeout is not None and not is_duration(timeout):
         raise AllranksError(f"The timeout must be a positive number of seconds, or None, not {timeout!r}.")
     if mark.expect is not None and mark.expect not in _CAUSES:
         raise AllranksError(f"A test cannot expect {mark.expect!r}. Choose one of {', '.join(_CAUSES)}.")

@@ -19,6 +19,7 @@ from allranks.frontends.pytest_plugin import exchange, mark, wording
 from allranks.frontends.pytest_plugin.exchange import Invocation, Outcome, Phase
 from allranks.frontends.pytest_plugin.watch import Watch
 from allranks.protocol.agent import ClaimCode
+from allranks.protocol.checks import Checks
 from allranks.report import Report, evidence_of
 from allranks.verbose import tolerate
 
@@ -85,7 +86,7 @@ class RanksWithTests:
         source = f"__import__('importlib').import_module('allranks.frontends.pytest_plugin.rank').{call}"
         watch = Watch(session, timeout)
         # The angle brackets mark the cell's own line as none of the user's.
-        session.start_cell(Job(source, f"<pytest {session.number + 1}>", members, timeout), watch)
+        session.start_cell(Job(source, f"<pytest {session.number + 1}>", Checks(timeout=timeout), members), watch)
         try:
             report = self._for_a_test(session.finish())
         except pytest.fail.Exception as failure:  # from the signal handler of pytest-timeout

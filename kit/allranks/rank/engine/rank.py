@@ -150,12 +150,12 @@ class NotebookRank(Rank):
         self._forget_failure()
         if request.clear_caches:
             tracer.clear_caches()
-        tracer.set_deep(request.deep)
+        tracer.set_deep(request.checks.deep)
         frames.register_source(name, request.source)
         tracer.recorder.source(name)
         ending: Return | None = None
         with contextlib.suppress(KeyboardInterrupt), interruptible():
-            tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+            tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()), request.checks)
             if not request.begin.is_script:
                 self.inspector.baseline.take(request.source)
             with self._breakpoints.enabled():
@@ -164,7 +164,7 @@ class NotebookRank(Rank):
             ending = tracer.returned(error)
             tracer.end()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            return self._after_cell(compare=error is None and not request.begin.no_values)
+            return self._after_cell(compare=error is None and request.checks.values)
         if ending is None:
             tracer.interrupted()
         return self._after_cell(compare=False)

@@ -14,6 +14,7 @@ from typing import Any
 
 from allranks import ranges
 from allranks.guard.voter import Voter
+from allranks.protocol.checks import Checks
 from allranks.rank.probes import frames
 from allranks.rank.probes.shadowing import standard_library
 from allranks.trace import records
@@ -49,8 +50,8 @@ class Recorder:
         self.thread = threading.get_ident()  # the one that runs cells
         self.tracing: set[int] = set()  # threads in which JAX is tracing a function
         self.voter: Voter | None = None
-        self.guarded = False
-        self.checks_values, self.checks_nans = True, False
+        self.checks = Checks(guard=False)
+        self.guarded = False  # as the checks say, but only while a cell runs
         self.replaying = False  # a launch that gave a NaN
         self.looking = False  # the user is inspecting this rank, which must launch no collective
         self.permit: Permit = refuse_all  # but for these
@@ -83,13 +84,13 @@ class Recorder:
             self.identity = Identity(rank, size, time_ns(), socket.gethostname(), os.getpid(), run)
             self.note(self.identity)
 
-    def begin(self, entry: Begin) -> None:
-        self.cell, self.guarded, self.thread = entry.cell, entry.guard, threading.get_ident()
-        self.checks_values, self.checks_nans = not entry.no_values, entry.nans
+    def begin(self, entry: Begin, checks: Checks) -> None:
+        self.cell, self.guarded, self.thread = entry.cell, checks.guard, threading.get_ident()
+        self.checks = checks
         for ring in self.rings.values():
-            ring.memory[records.HALT_AT], ring.memory[records.GUARD_AT] = 0, entry.guard
+            ring.memory[records.HALT_AT], ring.memory[records.GUARD_AT] = 0, checks.guard
             struct.pack_into("<I", ring.memory, records.CELL_AT, entry.cell)
-        self.note(entry)
+        self.note(checks.stored_in(entry))
 
     def flags(self) -> int:
         """How a call from the current thread is to be marked."""

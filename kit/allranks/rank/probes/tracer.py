@@ -10,6 +10,7 @@ from pathlib import Path
 from time import time_ns
 from typing import TYPE_CHECKING
 
+from allranks.protocol.checks import Checks
 from allranks.rank.probes import frames
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.execution import outcome
@@ -97,7 +98,7 @@ class Tracer:
     def _begin_jax(self) -> None:
         assert self.launches
         self.launches.begin_cell()
-        if self.recorder.checks_nans and not self.nans:
+        if self.recorder.checks.nans and not self.nans:
             from allranks.rank.probes.jax.nans.watch import NanWatch
 
             self.nans = NanWatch(self.launches)
@@ -138,8 +139,8 @@ class Tracer:
             finally:
                 recorder.looking, recorder.permit = False, refuse_all
 
-    def begin(self, entry: Begin) -> None:
-        self.recorder.begin(entry)
+    def begin(self, entry: Begin, checks: Checks) -> None:
+        self.recorder.begin(entry, checks)
         if self.launches:
             self._begin_jax()
         if self.mpi:

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from allranks.protocol.checks import Checks
 from allranks.protocol.rank import StartRecording
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.shadowing import standard_library
@@ -21,19 +22,18 @@ from allranks.rank.recorded.startup import Startup
 from allranks.trace.entries import Begin, Problem
 
 
-def record(
-    argv: list[str], *, is_module: bool, out: Path, timeout: float, abort: bool, deep: bool, values: bool
-) -> int:
+def record(argv: list[str], checks: Checks, *, is_module: bool, out: Path, abort: bool) -> int:
+    assert checks.timeout is not None
     program = prepare(argv, is_module=is_module)
     recording = None
     try:
         with high_descriptors(), standard_library():
-            recording = _Recording(out, timeout, abort)
+            recording = _Recording(out, checks.timeout, abort)
     except (OSError, ValueError) as error:
         print(f"allranks: cannot record this process, which runs without a trace: {error}", file=sys.stderr)
     if recording:
         name = os.path.basename(argv[0])
-        recording.begin(Begin(1, time.time_ns(), name, timeout=timeout, recorded=True, no_values=not values), deep)
+        recording.begin(Begin(1, time.time_ns(), name, recorded=True), checks)
     failure = execute(program)
     if recording:
         recording.ending.script_returned(failure)
@@ -55,13 +55,13 @@ class _Recording:
         self.ending = RecordedEnding(self._tracer, self._agent, self._startup)
         self._is_fork = False
 
-    def begin(self, entry: Begin, deep: bool) -> None:
+    def begin(self, entry: Begin, checks: Checks) -> None:
         self._tracer.install()
         self._startup.install()
         self.ending.install()
-        self._tracer.set_deep(deep)
+        self._tracer.set_deep(checks.deep)
         os.register_at_fork(after_in_child=self._after_fork)
-        self._tracer.begin(entry)
+        self._tracer.begin(entry, checks)
 
     def _before_joining(self) -> None:
         if not self._is_fork:

@@ -124,9 +124,9 @@ class ScriptRank(Rank):
         self._ending.install()
         if request.seed is not None:
             self._delays = delay_hooks.install(tracer, request.seed, self._join.runtime)
-        tracer.set_deep(request.deep)
+        tracer.set_deep(request.checks.deep)
         tracer.recorder.source(script.file)
-        tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()))
+        tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()), request.checks)
         error: BaseException | None = KeyboardInterrupt()
         with contextlib.suppress(KeyboardInterrupt), interruptible(), self._breakpoints.enabled():
             if self._delays and self._join.runtime == "jax":
@@ -145,7 +145,7 @@ class ScriptRank(Rank):
 
     def _returned(self, error: BaseException | None, request: engine.RunScript) -> None:
         is_finished = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._compares = is_finished and not request.begin.no_values
+        self._compares = is_finished and request.checks.values
         if error:
             self.readings.cell_failed(error)
             # Tracebacks may outlive the exit. Python clears a module that is still alive, which flushes its files.

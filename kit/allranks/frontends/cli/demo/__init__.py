@@ -8,6 +8,7 @@ from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
+from allranks.protocol.checks import Checks
 from allranks.report import Report
 
 SETUP = """\
@@ -42,7 +43,7 @@ for step in range(8):
 
 def demonstrate(stdout: TextIO) -> Report:
     def run(name: str, source: str) -> Report:
-        session.start_cell(Job(source, name, timeout=60), Terminal(stdout))
+        session.start_cell(Job(source, name, Checks(timeout=60)), Terminal(stdout))
         return session.finish()
 
     def say(text: str) -> None:

@@ -33,7 +33,9 @@ class Hunt:
 
     def __init__(self, options: Options, job: Job, runs: int, seed: int | None) -> None:
         self._options, self._runs = options, runs
-        self._job = dataclasses.replace(job, timeout=job.timeout and job.timeout + _ALLOWANCE_SECONDS)
+        assert job.checks.timeout is not None
+        checks = msgspec.structs.replace(job.checks, timeout=job.checks.timeout + _ALLOWANCE_SECONDS)
+        self._job = dataclasses.replace(job, checks=checks)
         self._first_seed = secrets.randbelow(1_000_000) if seed is None else seed
         given = os.environ.get("PYTHONHASHSEED", "")
         self._fixed_hash_seed = "" if given == "random" else given

@@ -76,7 +76,7 @@ class Launches:
     def returned(self, error: BaseException | None) -> None:
         self.abandon()
         self.values.backlog.work_off()
-        if error and self.recorder.checks_values:
+        if error and self.recorder.checks.values:
             with tolerate("explain JAX's equality check", Exception):
                 assertions.explain(error, self.recorder)
 
@@ -190,7 +190,7 @@ class Launches:
             self.completions.add(serial, watched, program.witnesses)
             if thread == self.recorder.thread:
                 self.values.after(results)
-                self._latest = (program, results) if self.recorder.checks_nans else None
+                self._latest = (program, results) if self.recorder.checks.nans else None
 
     def program_of(self, results: Results) -> Program | None:
         """Under --nans: of the launch that has just given these results, unless it communicates nothing."""

@@ -118,10 +118,10 @@ class MpiProbe:
         if self._cancellable:
             self.as_refusal(None)  # forget one of the last cell
             self._shim.allranks_watch_refusals(_HANDLED_EXCEPTION)
-        self._shim.allranks_check_buffers(self._recorder.checks_values, _CHECKED_BYTES)
+        self._shim.allranks_check_buffers(self._recorder.checks.values, _CHECKED_BYTES)
         if self._mpi4py:
             self._mpi4py.begin_cell()
-            if self._recorder.checks_nans and not self._nans:
+            if self._recorder.checks.nans and not self._nans:
                 from allranks.rank.probes.mpi.nans.watch import MessageWatch
 
                 self._nans = MessageWatch(self._recorder, self._patches)

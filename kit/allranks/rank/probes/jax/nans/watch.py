@@ -67,9 +67,9 @@ class NanWatch:
         self.operands = ()
         for each in (self._numbers, self._votes, self._tolerated, self._unchecked):
             each.clear()
-        self._history.begin_cell(is_on=self._recorder.checks_nans)
-        if self._is_on != self._recorder.checks_nans:
-            self._is_on = self._recorder.checks_nans
+        self._history.begin_cell(is_on=self._recorder.checks.nans)
+        if self._is_on != self._recorder.checks.nans:
+            self._is_on = self._recorder.checks.nans
             self._hooks.watch_fast_path(self._is_on)
             dispatching.forget_dispatch()  # it has the executables that donate, or those that do not
 

@@ -79,7 +79,7 @@ class ValueChecks:
         keys.install(patches)
 
     def begin_cell(self) -> None:
-        enabled = self._recorder.checks_values
+        enabled = self._recorder.checks.values
         if self._launches or enabled != self._enabled:
             dispatching.forget_dispatch()
         self._enabled, self._surprises, self._current = enabled, 0, None

@@ -43,7 +43,7 @@ def _checks(recorder: Recorder, note: Note, name: str, parameters: Mapping[str, 
     def report(data: Any, *, is_received: bool) -> Any:
         found = floats.tally([np.asarray(data)])
         where = recorder.cell, name.capitalize(), shape_of(data), own_frames
-        if recorder.checks_nans:  # a program that was compiled ahead of time keeps its checks
+        if recorder.checks.nans:  # a program that was compiled ahead of time keeps its checks
             note(NanMessage(*where, 0, found.nans, found.size, found.first, is_received))
         return data
 

@@ -52,8 +52,8 @@ class MessageWatch:
     def begin_cell(self) -> None:
         self._numbers, self._has_noted = itertools.count(1), False
         self._unread.clear()
-        if self._is_on != self._recorder.checks_nans:
-            self._is_on = self._recorder.checks_nans
+        if self._is_on != self._recorder.checks.nans:
+            self._is_on = self._recorder.checks.nans
             self._hooks.undo()
             if self._is_on:
                 self._install()
