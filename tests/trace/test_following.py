@@ -8,7 +8,7 @@ import time
 import pytest
 
 from allranks.agent.messages import RuntimeMessages
-from allranks.runtimes.xla_messages import standing
+from allranks.runtimes.messages import standing
 from allranks.trace import records
 from allranks.trace.changes import Tail
 from allranks.trace.entries import Begin, Message

@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 
-from allranks.runtimes.last_words import is_fatal
-from allranks.runtimes.xla_messages import Messages, is_withdrawal
+from allranks.runtimes.messages import StandingMessages, classify, is_withdrawal
 from allranks.trace.entries import Message
 from allranks.trace.writer import Journal
 
@@ -26,11 +25,11 @@ class RuntimeMessages:
     def __init__(self, status: Journal) -> None:
         self._status = status
         self._fatal, self._warnings = _Budget(), _Budget()  # apart, so that no flood of warnings pushes last words out
-        self._written = Messages()
+        self._written = StandingMessages()
         self._lock = threading.Lock()
 
     def add(self, message: Message) -> None:
-        budget = self._fatal if is_fatal(message.text) else self._warnings
+        budget = self._fatal if classify(message.text).is_fatal else self._warnings
         with self._lock:
             if is_withdrawal(message.text) and self._written.withdraw(message.text):
                 self._status.add(message)  # whatever the budget, or its warning would stand for good

@@ -19,8 +19,7 @@ from allranks.agent.messages import RuntimeMessages
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.rank import RankExited, WatchMe
 from allranks.rank.probes.frames import register_source
-from allranks.runtimes.last_words import is_fatal
-from allranks.runtimes.xla_messages import is_runtime_message
+from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Death, Message, ProcessState, Stack
@@ -134,7 +133,7 @@ class Watch:
     def read_stderr(self, data: bytes, *, shared: bool = False) -> None:
         """Keep the warnings of XLA and GPU libraries, and the words with which a runtime ends a process."""
         for line in data.decode(errors="replace").split("\n"):
-            if is_runtime_message(line) or is_fatal(line):
+            if classify(line).role:
                 self.messages.add(Message(time.time_ns(), line.strip()[:600], shared))
 
     def read_stdout(self, data: bytes, *, shared: bool = False) -> None:

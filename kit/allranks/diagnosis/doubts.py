@@ -12,7 +12,7 @@ from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.diagnosis.state.lifecycle import BUSY_CORES
 from allranks.diagnosis.state.pace import longest_wait, usual_wait
 from allranks.english import label
-from allranks.runtimes.last_words import is_echo
+from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import is_progress
 from allranks.trace.records import Flag
@@ -74,7 +74,7 @@ def _may_be_echo(seen: RankCell) -> bool:
         return lost_its_peer(seen)
     if seen.death is None:
         return False
-    has_lost_a_peer = any(is_echo(message.text) for message in seen.messages)
+    has_lost_a_peer = any(classify(message.text).is_echo for message in seen.messages)
     return has_lost_a_peer or not (seen.death.how or seen.death.out_of_memory)
 
 

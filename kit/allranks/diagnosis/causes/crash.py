@@ -19,7 +19,7 @@ from allranks.diagnosis.state.pace import usual_wait
 from allranks.diagnosis.waiting.waits import Waits
 from allranks.english import label
 from allranks.ranges import alike
-from allranks.runtimes.last_words import blames_memory, is_echo, is_fatal
+from allranks.runtimes.messages import Role, classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Death, Message, innermost_of_user
 from allranks.trace.records import Kind
@@ -66,8 +66,8 @@ def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _died_of_a_peer(seen: RankCell) -> bool:
-    words = [message for message in seen.messages if is_fatal(message.text)]
-    return bool(seen.death and seen.death.how and words) and all(is_echo(message.text) for message in words)
+    words = [message for message in seen.messages if classify(message.text).is_fatal]
+    return bool(seen.death and seen.death.how and words) and all(classify(message.text).is_echo for message in words)
 
 
 def first_deaths(evidence: Evidence) -> Iterator[Fault]:
@@ -84,7 +84,7 @@ def _was_waiting(seen: RankCell) -> bool:
 
 
 def _own_words(seen: RankCell) -> list[Message]:
-    return [message for message in seen.messages if is_fatal(message.text) and not is_echo(message.text)]
+    return [message for message in seen.messages if classify(message.text).role is Role.LOSS]
 
 
 def any_deaths(evidence: Evidence) -> Iterator[Fault]:
@@ -144,7 +144,7 @@ def _quotations(seen: RankCell) -> Iterator[str]:
 
 def _advice(cell: Cell, fault: Fault, death: Death) -> str:
     seen = cell.ranks[fault.culprits[0]]
-    if death.out_of_memory or any(blames_memory(message.text) for message in seen.messages):
+    if death.out_of_memory or any(classify(message.text).lacks_memory for message in seen.messages):
         return _MEMORY + _ECHOES
     if death.by_call:
         return "The program ended itself on this line." + _ECHOES

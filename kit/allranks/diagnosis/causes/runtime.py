@@ -10,7 +10,7 @@ from allranks.diagnosis.state.lifecycle import BUSY_CORES
 from allranks.diagnosis.waiting.devices import stuck_devices
 from allranks.english import label, subject
 from allranks.ranges import alike
-from allranks.runtimes.xla_messages import standing
+from allranks.runtimes.messages import standing
 from allranks.trace.cell import Cell
 from allranks.trace.records import Flag, Kind
 

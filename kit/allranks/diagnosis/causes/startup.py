@@ -15,7 +15,7 @@ from allranks.diagnosis.state.lifecycle import meetings
 from allranks.diagnosis.state.stacks import current_line
 from allranks.english import label, subject
 from allranks.ranges import MAX_RANKS, alike
-from allranks.runtimes.last_words import shorten
+from allranks.runtimes.messages import shorten
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
 

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import innermost_of_user
 from allranks.trace.masks import is_progress
 from allranks.trace.records import Flag, Kind, State
 
-_LOST_PEER = re.compile(
-    r"Gloo|gloo/|Connection (closed|reset) by peer|DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice|NCCL operation"
-)
-_XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
 _MOST_OPEN = 512
 
 
@@ -80,9 +76,7 @@ def lost_its_peer(seen: RankCell) -> bool:
     error = seen.error
     if error is None:
         return False
-    # JAX's C++ dispatch raises XLA's errors as ValueError.
-    from_xla = error.type.endswith("RuntimeError") or (error.type == "ValueError" and _XLA_STATUS.match(error.message))
-    return bool(from_xla and _LOST_PEER.search(error.message))
+    return classify(error.message, raised_as=error.type).is_echo
 
 
 def seconds_without_progress(seen: RankCell) -> float:

@@ -16,10 +16,11 @@ from datetime import datetime
 
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.precedence import STRAY_STEPS
 from allranks.readers.logs.progress import Progress
 from allranks.readers.logs.starts import Sign, Starts
+from allranks.runtimes.messages import Role
 
 _CANCELLED_AT = re.compile(r"CANCELLED AT ([0-9-]{10}T[0-9:]{8})")
 _SAME_END_SECONDS = 60  # Slurm tells of one end for the job and for each step, and starts no job again so soon

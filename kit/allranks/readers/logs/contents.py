@@ -10,7 +10,7 @@ from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.lines import Line
 from allranks.readers.logs.progress import Progress
 from allranks.readers.logs.starts import Starts
-from allranks.runtimes.xla_messages import Messages, is_withdrawal
+from allranks.runtimes.messages import StandingMessages, is_withdrawal
 
 _MAX_FAILURES = 32_768
 _MAX_WRITERS = 1024
@@ -22,7 +22,7 @@ class Warnings:
 
     def __init__(self, rank: int | None) -> None:
         self.rank = rank
-        self.messages = Messages()
+        self.messages = StandingMessages()
         self.standing: dict[str, Line] = {}  # by the message
         self.last_withdrawal = ""
 

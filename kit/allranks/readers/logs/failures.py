@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,19 +10,10 @@ from allranks.diagnosis.faults import Cause
 from allranks.english import label
 from allranks.ranges import MAX_RANKS
 from allranks.readers.logs.lines import Line
+from allranks.runtimes.messages import Role
 from allranks.trace.entries import Frame
 
 _MAX_HEADLINE = 160
-
-
-class Role(enum.IntEnum):
-    """The part that a failure plays in the end of a job. The lowest role in a log decides."""
-
-    ORIGIN = enum.auto()  # nothing on another rank leads to it: an exception, lack of memory
-    LOSS = enum.auto()  # a rank has gone or is missing, for a reason that other lines may give
-    ECHO = enum.auto()  # the writer waited for a peer, or lost it
-    ENDING = enum.auto()  # the job was ended from outside
-    WARNING = enum.auto()  # healthy jobs may write it too
 
 
 @dataclass

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.progress import Progress
+from allranks.runtimes.messages import Role
 
 _MAX_SUPPORT = 2  # lines of other ranks that are quoted too
 

@@ -12,11 +12,12 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label
 from allranks.readers.logs.calls import SYNCHRONISING, History, LoggedCall
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.formats.calls import is_torn
 from allranks.readers.logs.numbering import Numbering
 from allranks.readers.logs.pairing import Pairing
 from allranks.readers.logs.text import LogFile
+from allranks.runtimes.messages import Role
 from allranks.trace.records import Kind
 
 _MAX_BUFFERED_ITEMS = 16_384  # a larger send waits for its receiver, in the default settings of common MPIs

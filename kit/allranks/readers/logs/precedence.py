@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.progress import Progress
+from allranks.runtimes.messages import Role
 
 # Launchers merge stdout and stderr out of order, so a rank's last steps may stand after its error.
 STRAY_STEPS = 2

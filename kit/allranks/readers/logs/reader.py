@@ -18,7 +18,7 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.readers.logs import job, wording
 from allranks.readers.logs.attempts import keep_last_attempt
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, ranks_of
+from allranks.readers.logs.failures import Failure, ranks_of
 from allranks.readers.logs.first_cause import first_cause
 from allranks.readers.logs.formats import FORMATS
 from allranks.readers.logs.formats.slurm import without_blame_on_daemons
@@ -27,6 +27,7 @@ from allranks.readers.logs.lines import Piece
 from allranks.readers.logs.precedence import standing
 from allranks.readers.logs.starts import Starts
 from allranks.readers.logs.text import BLOCK, LogFile
+from allranks.runtimes.messages import Role
 from allranks.trace.cell import NO_EVENTS, Cell, LoggedFailure, RankCell
 from allranks.trace.entries import Message
 

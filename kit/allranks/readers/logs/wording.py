@@ -10,12 +10,13 @@ from allranks.errors import AllranksError
 from allranks.readers.logs.attempts import Earlier
 from allranks.readers.logs.calls import Place
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.first_cause import is_same
 from allranks.readers.logs.formats import FORMATS
 from allranks.readers.logs.precedence import standing
 from allranks.readers.logs.progress import Progress
 from allranks.readers.logs.text import LogFile
+from allranks.runtimes.messages import Role
 
 _MAX_FILES_EXPLAINED = 3
 _MAX_FILES_NAMED = 5

@@ -1,7 +1,6 @@
 """JAX's coordination service: its barriers, heartbeats and registration.
 
-A task is a `process_id`. Today it is a bare number, and earlier it was `/job:jax_worker/replica:0/task:N`. The writer
-of these lines is mostly innocent: process 0 hosts the service, and every process repeats its errors.
+The writer of these lines is mostly innocent: process 0 hosts the service, and every process repeats its errors.
 """
 
 from __future__ import annotations
@@ -11,8 +10,9 @@ import re
 from allranks.diagnosis.faults import Cause
 from allranks.english import label
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, first_match, ranks_of
+from allranks.readers.logs.failures import Failure, first_match, ranks_of
 from allranks.readers.logs.lines import Line, Piece
+from allranks.runtimes.messages import TASK, Role, classify
 
 SOURCE = "JAX"
 
@@ -42,19 +42,14 @@ _SIGNS_OF_JAX = (
 )
 _MAX_LISTED = 1024
 
-_OLD_NAME = r"/job:\w+/replica:[0-9]+/task:"
-_TASK = rf"(?:{_OLD_NAME})?([0-9]{{1,9}})\b"
-_LISTED_TASK = re.compile(rf"{_TASK}[,.']?(?: \[type\.googleapis.*)?")
-_INLINE_TASK = re.compile(rf"(?:\\+n|[ ,])*{_TASK}(?=\\|[,'\"]|$| [/\[0-9])")
+_LISTED_TASK = re.compile(rf"{TASK}[,.']?(?: \[type\.googleapis.*)?")
+_INLINE_TASK = re.compile(rf"(?:\\+n|[ ,])*{TASK}(?=\\|[,'\"]|$| [/\[0-9])")
 _ABSENT = re.compile(r"[Tt]imed out task names:")
 _UNHEALTHY = re.compile(r"tasks are unhealthy \(stopped sending heartbeats\):")
 _BARRIER = re.compile(r"Barrier timed out\.(?: (?:Id|Barrier_id): (.+?)(?:::[0-9]+)?(?:\. |\.?$))?")
 _ARRIVED = re.compile(r"reached the barrier: ([0-9]{1,9})/([0-9]{1,9})")
-_FIRST = re.compile(rf"first task at the barrier: {_TASK}")
-_HEARTBEAT = re.compile(rf"Task {_TASK} heartbeat timeout")
-_INCARNATION = re.compile(rf"(?<![0-9]){_TASK} unexpectedly tried to connect with a different incarnation")
-_UNEXPECTED = re.compile(rf"Unexpected task registered with task(?:_name)?={_TASK}")
-_TOPOLOGY = re.compile(r"timed out with key: \S*local_topology[:/](?:\w+[:/])?([0-9]{1,9})\b")
+_FIRST = re.compile(rf"first task at the barrier: {TASK}")
+_UNEXPECTED = re.compile(rf"Unexpected task registered with task(?:_name)?={TASK}")
 _FAILED_REGISTRATION = re.compile(r"(?:RPC: |while calling )/\S*CoordinationService/RegisterTask")
 _GIVES_UP = re.compile(
     r"Terminating process because|agent is set to ERROR"
@@ -92,18 +87,19 @@ def _named_tasks(piece: Piece, line: Line) -> Failure | None:
     if barrier := _BARRIER.search(line.text):
         return _barrier(piece, line, barrier[1] or "")
     silent = "{ranks} stopped sending heartbeats"
-    if heartbeat := _HEARTBEAT.search(line.text):
-        return Failure(Role.LOSS, Cause.CRASH, silent, [line], ranks_of(heartbeat[1]), _DEAD)
+    named = ranks_of(*classify(line.text).ranks)
+    if named and "heartbeat timeout" in line.text:
+        return Failure(Role.LOSS, Cause.CRASH, silent, [line], named, _DEAD)
     if unhealthy := _UNHEALTHY.search(line.text):
         ranks, lines = _task_list(piece, line, unhealthy.end())
         return Failure(Role.LOSS, Cause.CRASH, silent, lines, ranks, _DEAD)
     # This is no origin: the first process with that id may have died, which is why it was restarted.
-    if incarnation := _INCARNATION.search(line.text):
+    if named and "different incarnation" in line.text:
         summary = "a second process joined as {ranks}"
-        return Failure(Role.LOSS, Cause.MISMATCH, summary, [line], ranks_of(incarnation[1]), _TWICE)
-    if silent_backends := _TOPOLOGY.findall(line.text):
+        return Failure(Role.LOSS, Cause.MISMATCH, summary, [line], named, _TWICE)
+    if named and "local_topology" in line.text:
         summary = "{ranks} did not start JAX's backend in time"
-        return Failure(Role.LOSS, Cause.BLOCKED, summary, [line], ranks_of(*silent_backends), _LOOK_AT_THEM)
+        return Failure(Role.LOSS, Cause.BLOCKED, summary, [line], named, _LOOK_AT_THEM)
     if "request from a newer incarnation" in line.text:
         return Failure(Role.LOSS, Cause.MISMATCH, "two processes joined with the same id", [line], advice=_TWICE)
     if unexpected := _UNEXPECTED.search(line.text):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
-from allranks.readers.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.readers.logs.failures import Failure, ranks_of, shortened
 from allranks.readers.logs.lines import Line
+from allranks.runtimes.messages import Role
 
 # As on Linux, wherever the log is read.
 SIGNALS = {

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role
+from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Piece
+from allranks.runtimes.messages import Role
 
 SOURCE = "Gloo"
 

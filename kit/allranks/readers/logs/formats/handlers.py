@@ -6,9 +6,10 @@ import re
 
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, ranks_of
+from allranks.readers.logs.failures import Failure, ranks_of
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Line, Piece
+from allranks.runtimes.messages import Role
 
 SOURCE = "native crashes"
 

@@ -6,10 +6,10 @@ import re
 
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.readers.logs.failures import Failure, ranks_of, shortened
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Line, Piece
-from allranks.runtimes.xla_messages import is_runtime_message
+from allranks.runtimes.messages import Role, classify
 
 SOURCE = "NCCL"
 
@@ -33,7 +33,7 @@ def read(piece: Piece, contents: LogContents) -> None:
     if "CCL INFO" in piece.text:
         contents.useful_files.add(piece.file)
     for line in piece.lines_with(_KEYWORDS):
-        if is_runtime_message(line.text):
+        if classify(line.text).is_below_jax:
             contents.add(_failure(line))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, ranks_of, shortened
+from allranks.readers.logs.failures import Failure, ranks_of, shortened
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.formats.tracebacks import (
     FATAL,
@@ -19,6 +19,7 @@ from allranks.readers.logs.formats.tracebacks import (
     starts,
 )
 from allranks.readers.logs.lines import Line, Piece
+from allranks.runtimes.messages import Role, classify
 
 SOURCE = "Python"
 
@@ -30,19 +31,6 @@ _GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|sk
 _OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECASE)
 # Python prints the first kind without a traceback, and people paste the second without one.
 _FATAL_ALONE = re.compile(r"^(?:Syntax|Indentation|Tab)Error$|\.(?:Xla|Jax)RuntimeError$")
-# Libraries wrap these messages in exceptions of their own, so they count under any type.
-_LOST_PEER = re.compile(
-    r"Gloo .*failed|gloo/|[NR]CCL (?:operation|communicator|[Ee]rror|fail)|\bnccl\w+ failed"
-    r"|Barrier (?:timed out|failed)|heartbeat timeout|sending heartbeats|(?:different|newer) incarnation"
-    r"|GetKeyValue\(\) timed out|halted unexpectedly|SLICE_FAILURE_"
-    r"|Other MPI error|MPI_ERR_(?:OTHER|INTERN|PROC_|TRUNCATE)|Message truncated"
-)
-# A download may fail in these words too, so they count only under the types that JAX raises.
-_NO_ANSWER = re.compile(
-    r"DEADLINE_EXCEEDED|[Cc]oordination ?[Ss]ervice"
-    r"|^[A-Z_]+: .*(?:Gloo|Connection (?:closed|reset|refused|timed out)|Socket closed|failed to connect)"
-)
-_FROM_JAX = re.compile(r"RuntimeError|ValueError|StackTrace")
 _BROKEN_COLLECTIVE = re.compile(r"Gloo|[NR]CCL ")  # a program may catch this, but cannot go on as it was
 # JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
 _DISAGREEMENTS = {
@@ -108,9 +96,8 @@ def _was_caught(piece: Piece, start: Line, traceback: Traceback) -> bool:
 
 
 def _is_echo(traceback: Traceback) -> bool:
-    if _LOST_PEER.search(traceback.message):
-        return True
-    return bool(_FROM_JAX.search(traceback.type) and _NO_ANSWER.search(traceback.message))
+    """Whether a peer may be at fault. Unlike a trace, a log cannot clear it where MPI leaves that open."""
+    return classify(traceback.message, raised_as=traceback.type).role is not Role.ORIGIN
 
 
 def _failure(chain: list[Traceback], *, caught: bool) -> Failure:

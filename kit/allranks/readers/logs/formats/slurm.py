@@ -9,9 +9,10 @@ from dataclasses import replace
 from allranks import ranges
 from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, first_match
+from allranks.readers.logs.failures import Failure, first_match
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Line, Piece
+from allranks.runtimes.messages import Role
 
 SOURCE = "Slurm"
 

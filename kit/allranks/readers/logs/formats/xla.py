@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from allranks.diagnosis.faults import Cause
 from allranks.english import label
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, Role, ranks_of
+from allranks.readers.logs.failures import Failure, ranks_of
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Line, Piece
-from allranks.runtimes.xla_messages import GPU_KEYWORDS, WAIT_KEYWORDS, is_runtime_message, is_withdrawal
+from allranks.runtimes.messages import GPU_KEYWORDS, STUCK, WAIT_KEYWORDS, Role, classify, is_withdrawal
 
 SOURCE = "XLA"
 
@@ -37,11 +37,11 @@ _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors 
 
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ", "] Non-OK-status: ")):
-        if _FAILED_CHECK.search(line.text) and not is_runtime_message(line.text):
+        if _FAILED_CHECK.search(line.text) and not classify(line.text).is_below_jax:
             contents.add(endings.failed_check(line))
         for part in _MESSAGE_START.split(line.text):
             message = line._replace(text=part.strip())
-            if is_runtime_message(message.text):
+            if classify(message.text).is_below_jax:
                 _add(piece, message, contents)
     for line in piece.lines_with(["Execution of replica "]):
         if _NO_MEMORY.search(line.text):
@@ -53,7 +53,7 @@ def read(piece: Piece, contents: LogContents) -> None:
 
 
 def _add(piece: Piece, line: Line, contents: LogContents) -> None:
-    if "may be stuck" in line.text or is_withdrawal(line.text):
+    if STUCK in line.text or is_withdrawal(line.text):
         contents.add_warning(line)
     elif any(keyword in line.text for keyword in WAIT_KEYWORDS):
         summary = "XLA gave up waiting, and ended the process"

@@ -1,6 +1,12 @@
+"""What runtimes print or raise means the same to agents, in traces and in logs."""
+
 import pytest
 
-from allranks.runtimes.xla_messages import is_runtime_message, standing
+from allranks.diagnosis.state.activity import lost_its_peer
+from allranks.runtimes.messages import Role, classify, standing
+from allranks.trace.cell import NO_EVENTS, RankCell
+from allranks.trace.entries import Error, Return
+from tests.logs.conftest import outcome
 
 
 def warning(thread, subject="all reduce"):
@@ -41,7 +47,7 @@ TIMEOUT = "F0102 06:31:01.5  7 rendezvous.cc:127] [id=7] Termination timeout for
     ],
 )
 def test_warnings_of_xla_and_errors_of_gpu_libraries_are_runtime_messages(line):
-    assert is_runtime_message(line)
+    assert classify(line).is_below_jax
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_warnings_of_xla_and_errors_of_gpu_libraries_are_runtime_messages(line):
     ],
 )
 def test_what_healthy_jobs_print_is_no_runtime_message(line):
-    assert not is_runtime_message(line)
+    assert classify(line).role is None
 
 
 def test_a_withdrawal_takes_back_only_the_warning_of_its_own_thread():
@@ -69,3 +75,41 @@ def test_a_withdrawal_that_names_nothing_takes_back_one_earlier_warning():
 
 def test_a_withdrawal_whose_own_warning_is_lost_takes_back_another_for_the_same_rendezvous():
     assert standing([warning(1), warning(2, "clique"), withdrawal(3)]) == [warning(2, "clique")]
+
+
+@pytest.mark.parametrize(
+    ("exception", "message", "is_echo"),
+    [
+        ("JaxRuntimeError", "UNAVAILABLE: Socket closed", True),
+        ("JaxRuntimeError", "UNKNOWN: Connection refused", True),
+        ("ValueError", "UNKNOWN: Gloo all-reduce failed: Connection closed by peer", True),
+        ("CheckpointError", "could not save: Barrier timed out", True),
+        ("ConnectionError", "UNAVAILABLE: Socket closed", False),
+        ("RuntimeError", "the download failed: Connection reset by peer", False),
+        ("FileNotFoundError", "/data/gloo/weights.npy", False),
+        ("JaxRuntimeError", "RESOURCE_EXHAUSTED: Out of memory", False),
+    ],
+)
+def test_a_trace_and_a_log_agree_on_whether_an_exception_is_the_loss_of_a_peer(read, exception, message, is_echo):
+    traced = RankCell(1, NO_EVENTS, now=0, returned=Return(1, 0, Error(exception, message)))
+    assert lost_its_peer(traced) == is_echo
+
+    lines = ["Traceback (most recent call last):", 'File "train.py", line 3, in <module>', f"{exception}: {message}"]
+    cause, culprits = outcome(read([f"1: {line}" for line in lines]))
+    assert cause != "none"
+    assert (culprits == []) == is_echo
+
+
+@pytest.mark.parametrize(
+    ("line", "role", "ranks"),
+    [
+        ("Task /job:jax_worker/replica:0/task:12 heartbeat timeout.", Role.ECHO, {12}),
+        ("3 unexpectedly tried to connect with a different incarnation.", Role.LOSS, {3}),
+        ("F0102 06:31:01.5  7 client.h:80] Terminating process because the service detected errors", Role.ECHO, set()),
+        ("F0102 06:31:01.5  7 shape.cc:80] Check failed: rank > 0", Role.LOSS, set()),
+        (warning(7), Role.WARNING, set()),
+    ],
+)
+def test_a_line_has_a_role_and_may_name_ranks(line, role, ranks):
+    meaning = classify(line)
+    assert (meaning.role, meaning.ranks) == (role, ranks)
