@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from allranks.ranges import alike
+from allranks.diagnosis.grouping import all_of, variants
 from allranks.trace.cell import Call
 from allranks.trace.entries import Frame
 
@@ -36,7 +38,7 @@ class Fault:
     calls: Mapping[int, Call] = field(default_factory=dict)  # by rank: the call at which the fault shows
     others: Sequence[int] = ()  # ranks that are involved without such a call
     site: Frame | None = None  # by default, that of the first call, culprits first
-    group: int = 0  # with `position`, the collective at which the ranks part: a record's group and seq
+    group: int = 0  # with `position`, the collective at which the ranks diverge: a record's group and seq
     position: int | None = None
     waited: float | None = None  # set where only waiting speaks for it: the ranks may still go on
 
@@ -78,27 +80,50 @@ class Explanation:
     missing_devices: tuple[int, ...] = ()  # with --deep: those that never reached the collective
 
 
+class Doing(NamedTuple):
+    """What one rank does, in the terms of a `Side`."""
+
+    what: str
+    name: str = ""
+    frame: Frame | None = None
+
+
+def sides_doing(doings: Mapping[int, Doing]) -> list[Side]:
+    """Group the ranks that do the same."""
+    return [Side(ranks, *doing) for ranks, doing in variants(doings)]
+
+
 def sides_of(calls: Mapping[int, Call], collective: int = 0) -> list[Side]:
     """Group ranks by their call. `collective` picks the one to show of a program's."""
-    groups = alike(calls, lambda c: (c.signature, c.operation_id, c.site_id, c.group_id, c.peer, c.tag))
-    shown: dict[tuple[str, str, Frame | None, int], list[int]] = {}
-    for ranks in groups:
-        call = calls[ranks[0]]
-        shown.setdefault((call.describe(collective), call.name, call.frame, call.signature), []).extend(ranks)
-    return [Side(tuple(sorted(ranks)), what, name, frame) for (what, name, frame, _), ranks in shown.items()]
+    merged: dict[tuple[Doing, int], list[int]] = defaultdict(list)
+    for ranks, call in variants(calls, _identity):  # to describe each rank's call would be slow
+        doing = Doing(call.describe(collective), call.name, call.frame)
+        merged[doing, call.signature].extend(ranks)
+    return [Side(tuple(sorted(ranks)), *doing) for (doing, _), ranks in merged.items()]
+
+
+def _identity(call: Call) -> Hashable:
+    return call.signature, call.operation_id, call.site_id, call.group_id, call.peer, call.tag
 
 
 def minority(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """All ranks outside the largest group; none where no group is the largest."""
-    ranked = sorted(groups, key=len, reverse=True)
-    if len(ranked) < 2 or len(ranked[0]) == len(ranked[1]):
+    if len(groups) < 2:
         return ()
-    return tuple(sorted(rank for group in ranked[1:] for rank in group))
+    largest, *others = sorted(groups, key=len, reverse=True)
+    if len(others[0]) == len(largest):
+        return ()
+    return tuple(sorted(all_of(others)))
 
 
 def first_frame(calls: Iterable[Call]) -> Frame | None:
-    return next((call.frame for call in calls if call.frame), None)
+    """The line of the first call that has one."""
+    for call in calls:
+        if call.frame:
+            return call.frame
+    return None
 
 
 def sentence(words: str) -> str:
+    """Add a capital and a full stop."""
     return f"{words[:1].upper()}{words[1:]}."

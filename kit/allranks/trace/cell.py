@@ -213,6 +213,24 @@ class Call:
         return self.site.frame
 
     @property
+    def is_launch(self) -> bool:
+        return bool(self.flags & Flag.LAUNCH)
+
+    @property
+    def is_background(self) -> bool:
+        """Whether another thread than the cell's made it."""
+        return bool(self.flags & Flag.BACKGROUND)
+
+    @property
+    def is_meeting(self) -> bool:
+        """Whether all members of its group must make it."""
+        return self.kind in (Kind.COLLECTIVE, Kind.BARRIER)
+
+    @property
+    def is_message(self) -> bool:
+        return self.kind in (Kind.SEND, Kind.RECEIVE)
+
+    @property
     def finished(self) -> bool:
         return self.state in (State.DONE, State.FAILED)
 
