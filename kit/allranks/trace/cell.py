@@ -177,6 +177,9 @@ class Cell:
         fields["site"] = self.tables.sites.get(fields["site_id"]) or Site()
         return Call(rank=rank, **fields)
 
+    def calls(self, rank: int, events: Events) -> list[Call]:
+        return [self.call(rank, event) for event in events]
+
 
 @dataclass(slots=True)
 class Call:
