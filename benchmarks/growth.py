@@ -14,7 +14,7 @@ from allranks.diagnosis import verdict
 from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.protocol.channel import LOOPBACK, connect
-from allranks.rank.probes.hlo import hlo
+from allranks.rank.probes.hlo.collectives import collectives_in
 from benchmarks.diagnosis import diagnose
 from benchmarks.measuring import duration, interleave, report, timed
 from benchmarks.traces import chain_of_receives, write_ours
@@ -62,8 +62,8 @@ def follow(cell):
 def parser(count):
     lines = (f"  %r{n} = f32[4]{{0}} all-reduce(%p), channel_id={n}, replica_groups=[2,4]<=[8]\n" for n in range(count))
     text = f"HloModule m, num_partitions=8\n\nENTRY %main (p: f32[4]) -> f32[4] {{\n{''.join(lines)}}}\n"
-    assert len(hlo.collectives(text, 8)) == count
-    return lambda: timed(lambda: hlo.collectives(text, 8))
+    assert len(collectives_in(text, 8)) == count
+    return lambda: timed(lambda: collectives_in(text, 8))
 
 
 def ballot(size):

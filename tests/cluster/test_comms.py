@@ -149,7 +149,7 @@ factor()(blocks);"""
     assert ranks.healthy(define).notes == []
     first = ranks.healthy("""\
 from unittest import mock
-with mock.patch("allranks.rank.probes.hlo.hlo_calls._HARMLESS", ()):
+with mock.patch("allranks.rank.probes.hlo.custom_calls._HARMLESS", ()):
     foreign = factor()
     foreign(blocks)""")
     for report in (first, ranks.healthy("foreign(blocks);")):

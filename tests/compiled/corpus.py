@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from allranks.diagnosis.traffic.tally import repeats
-from allranks.rank.probes.hlo import hlo
+from allranks.rank.probes.hlo.collectives import collectives_in
 from allranks.trace.shapes import bytes_of
 
 BOTH = ("data", "model")
@@ -73,7 +73,7 @@ class Case(NamedTuple):
 
 def paired(case, text, collectives, platform="gpu"):
     """Each expectation with its collective, once all that the text alone tells has been checked."""
-    found = list(zip(collectives, hlo.collectives(text, 8), strict=True))
+    found = list(zip(collectives, collectives_in(text, 8), strict=True))
     # The order of collectives that do not depend on each other is the compiler's choice.
     found.sort(key=lambda pair: (pair[0].kind, pair[0].groups))
     due = sorted(case.expected, key=lambda each: (each.kind, each.ranks))

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from allranks.diagnosis.traffic.comms import caveats
-from allranks.rank.probes.hlo import hlo, hlo_calls
+from allranks.rank.probes.hlo import custom_calls
+from allranks.rank.probes.hlo.collectives import collectives_in
 from allranks.report import evidence_of
 from allranks.trace.records import Kind
 from tests.compiled.corpus import CASES, paired
@@ -43,7 +44,7 @@ def test_a_reduction_that_has_lost_its_line_gets_that_of_its_operand():
     text = fixture("h100_convolution")
     bare = re.sub(r"( all-reduce\(.*) stack_frame_id=\d+", r"\1", text)
     assert bare != text
-    assert hlo.collectives(bare, 8)[0].frames == hlo.collectives(text, 8)[0].frames != ()
+    assert collectives_in(bare, 8)[0].frames == collectives_in(text, 8)[0].frames != ()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_only_calls_that_may_communicate_are_unknown():
     ]  # fmt: skip
     text = "".join(f', custom_call_target="{name}"\n' for name in [*ordinary, "custom_nccl", "te_gemm_ffi"])
     text += ', custom_call_target="RingExchange", api_version=API_VERSION_TYPED_FFI\n'
-    assert hlo_calls.unknown_targets(text) == ("RingExchange", "custom_nccl", "te_gemm_ffi")
+    assert custom_calls.unknown_targets(text) == ("RingExchange", "custom_nccl", "te_gemm_ffi")
 
 
 def test_the_scratch_space_of_a_convolution_is_a_matter_of_tuning():
@@ -118,4 +119,4 @@ def test_a_transfer_between_slices_counts_once_and_joins_them(attributes, kind, 
 
 def test_groups_are_repeated_for_each_slice():
     assert [of_text(TWO_SLICES, "tpu", rank)[0].ranks for rank in (0, 3)] == [{0, 1}, {2, 3}]
-    assert hlo.collectives(TWO_SLICES, 8, slices=[0, 1] * 4)[0].groups == ((0, 2, 4, 6), (1, 3, 5, 7))
+    assert collectives_in(TWO_SLICES, 8, slices=[0, 1] * 4)[0].groups == ((0, 2, 4, 6), (1, 3, 5, 7))

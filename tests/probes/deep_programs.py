@@ -7,7 +7,7 @@ import threading
 import time
 
 from allranks.protocol.checks import Checks
-from allranks.rank.probes.hlo import hlo
+from allranks.rank.probes.hlo.collectives import collectives_in
 from allranks.rank.probes.jax.deep import Markers
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Begin
@@ -133,7 +133,7 @@ def run_with_a_stuck_device():
 seen["marked"] = run_all()
 seen["stuck"] = run_with_a_stuck_device()
 text = sharded(kinds).lower(X).compile().runtime_executable().hlo_modules()[0].to_string()
-seen["compiled lines"] = [each.frames[0][1] - kinds.__code__.co_firstlineno for each in hlo.collectives(text, 4)]
+seen["compiled lines"] = [each.frames[0][1] - kinds.__code__.co_firstlineno for each in collectives_in(text, 4)]
 
 seen["recompiled"] = []
 for _ in range(2):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from allranks.errors import AllranksError
-from allranks.rank.probes.hlo.hlo_markers import MarkerLabel, with_markers
+from allranks.rank.probes.hlo.markers import MarkerLabel, with_markers
 from allranks.rank.probes.jax import deep
 from allranks.rank.probes.recorder import Recorder
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allranks.rank.probes.hlo.hlo import collectives, has_collectives, locations
+from allranks.rank.probes.hlo.collectives import collectives_in, has_collectives, locations
 
 ALL = ((0, 1, 2, 3, 4, 5, 6, 7),)
 NEIGHBOURS = ((0, 1), (2, 3), (4, 5), (6, 7))
@@ -92,7 +92,7 @@ def test_a_program_compiled_by_the_installed_jax_is_read_in_order(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     env = dict(os.environ, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
     text = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env, text=True)
-    found = collectives(text, 8)
+    found = collectives_in(text, 8)
     assert has_collectives(text)
     assert [(i.kind, i.shape, i.reduction, i.groups, i.context) for i in found] == [
         ("all-reduce", "f32[4,4]", "sum", ALTERNATE, ""),
@@ -128,7 +128,7 @@ def test_a_program_compiled_by_the_installed_jax_is_read_in_order(tmp_path):
 )
 def test_every_spelling_of_groups_gives_positions_and_an_unreadable_one_all_devices(spelling, groups):
     line = f"%r = f32[] all-reduce(%x), channel_id=1, replica_groups={spelling}, use_global_device_ids=true"
-    assert collectives(module(line), 8)[0].groups == groups
+    assert collectives_in(module(line), 8)[0].groups == groups
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_every_spelling_of_groups_gives_positions_and_an_unreadable_one_all_devi
 )
 def test_groups_count_replicas_or_partitions_as_the_channel_says(call, groups):
     text = module(f"%r = f32[] {call}", header="replica_count=4, num_partitions=2")
-    assert collectives(text, 8)[0].groups == groups
+    assert collectives_in(text, 8)[0].groups == groups
 
 
 def test_asynchronous_collectives_count_once_and_have_the_plain_shape():
@@ -158,7 +158,7 @@ def test_asynchronous_collectives_count_once_and_have_the_plain_shape():
         "%i = ((f32[], s32[3]), (f32[], s32[3])) all-reduce-start(%x, %y), channel_id=8, replica_groups={}",
         "%j = ((f32[4]), f32[4]) collective-reduce-start(%x), channel_id=9, replica_groups={}",
     )
-    assert [(i.name, i.kind, i.shape) for i in collectives(text, 8)] == [
+    assert [(i.name, i.kind, i.shape) for i in collectives_in(text, 8)] == [
         ("a", "all-reduce", "(f32[], s32[3])"),
         ("c", "all-gather", "f32[6,4]"),
         ("d", "reduce-scatter", "(f32[1], s8[1])"),
@@ -173,11 +173,11 @@ def test_asynchronous_collectives_count_once_and_have_the_plain_shape():
 def test_a_reduction_to_one_device_is_a_collective():
     text = module("%r = f32[] collective-reduce(%x), replica_groups=[4,2]<=[8], use_global_device_ids=true")
     assert has_collectives(text)
-    assert [(i.kind, i.groups) for i in collectives(text, 8)] == [("collective-reduce", NEIGHBOURS)]
+    assert [(i.kind, i.groups) for i in collectives_in(text, 8)] == [("collective-reduce", NEIGHBOURS)]
 
 
 def test_loops_branches_calls_fusions_and_async_wrappers_are_followed():
-    assert [(i.name, i.reduction, i.context) for i in collectives(NESTED, 8)] == [
+    assert [(i.name, i.reduction, i.context) for i in collectives_in(NESTED, 8)] == [
         ("cb", "", "in the condition of a loop of 3 steps"),
         ("rs", "custom", "in branch 1, in a loop of 3 steps"),
         ("rs", "custom", ""),
@@ -187,30 +187,30 @@ def test_loops_branches_calls_fusions_and_async_wrappers_are_followed():
 def test_frames_come_from_the_tables_whether_or_not_parents_are_printed_one_too_high():
     exact = re.sub(r"parent_frame_id=(\d)", lambda match: f"parent_frame_id={int(match[1]) - 1}", NESTED)
     for text in (NESTED, exact):
-        assert collectives(text, 8)[1].frames == (("café.py", 7, "step"), ("café.py", 20, "<module>"))
+        assert collectives_in(text, 8)[1].frames == (("café.py", 7, "step"), ("café.py", 20, "<module>"))
     assert locations(NESTED) == ["café.py:20 <module>", "café.py:7 step"]
 
 
 def test_frames_come_from_metadata_on_old_jax():
     text = module('%r = f32[] all-reduce(%x), metadata={op_name="psum" source_file="a b.py" source_line=26}')
-    assert collectives(text, 8)[0].frames == (("a b.py", 26, ""),)
+    assert collectives_in(text, 8)[0].frames == (("a b.py", 26, ""),)
     assert locations(text) == ["a b.py:26"]
 
 
 def test_a_local_program_has_no_collectives():
     text = module('%all-reduce = f32[] add(%x, %y), metadata={op_name="all-gather"}')
     assert not has_collectives(text)
-    assert collectives(text, 8) == []
+    assert collectives_in(text, 8) == []
 
 
 def test_calls_that_recur_or_multiply_are_refused():
     with pytest.raises(ValueError, match="deep"):
-        collectives(module("%c = f32[] call(), to_apply=%main"), 8)
+        collectives_in(module("%c = f32[] call(), to_apply=%main"), 8)
     doubling = "".join(f"%f{n} () -> () {{\n" + f"  %c = () call(), to_apply=%f{n + 1}\n" * 2 for n in range(60))
     text = module("%c = () call(), to_apply=%f0") + doubling
-    assert collectives(text, 8) == []
+    assert collectives_in(text, 8) == []
     with pytest.raises(ValueError, match="unfolds"):
-        collectives(text + "%f60 () -> () {\n  %r = f32[] all-reduce(%x)\n", 8)
+        collectives_in(text + "%f60 () -> () {\n  %r = f32[] all-reduce(%x)\n", 8)
 
 
 SEED = NESTED + "  %r = f32[] all-reduce(%x), replica_groups=mesh['a'=2,'b'=4], device_ids=([4,2]T(1,0)) {'b':(2)2}"
@@ -225,4 +225,4 @@ def test_damaged_text_gives_a_result_or_a_value_error(edits):
         text = text[:at] + scrap + text[at + length :]
     with contextlib.suppress(ValueError):
         locations(text)
-        assert all(0 <= device < 8 for i in collectives(text, 8) for group in i.groups for device in group)
+        assert all(0 <= device < 8 for i in collectives_in(text, 8) for group in i.groups for device in group)

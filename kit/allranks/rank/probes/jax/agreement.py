@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from allranks.rank.probes.hlo.hlo import Instruction
+from allranks.rank.probes.hlo.collectives import Instruction
 from allranks.rank.probes.jax.private import lowered
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.versions import GPU_PLATFORMS

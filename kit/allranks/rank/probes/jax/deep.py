@@ -11,8 +11,9 @@ import sys
 
 from allranks.errors import AllranksError
 from allranks.rank.probes import frames
-from allranks.rank.probes.hlo import hlo, hlo_markers
-from allranks.rank.probes.hlo.hlo_markers import MarkerLabel
+from allranks.rank.probes.hlo import markers
+from allranks.rank.probes.hlo.collectives import KINDS, Instruction
+from allranks.rank.probes.hlo.markers import MarkerLabel
 from allranks.rank.probes.jax.private import backends, executables
 from allranks.rank.probes.native import build
 from allranks.rank.probes.patching import Patches
@@ -75,7 +76,7 @@ class Markers:
         if jax.default_backend() != "cpu":
             self._recorder.problem(_only_on_cpu(jax.default_backend()))
             return
-        for target in (hlo_markers.ENTER, hlo_markers.LEAVE):
+        for target in (markers.ENTER, markers.LEAVE):
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(self._library, target)), platform="cpu")
         xla.register_hlo_module_transformation(self._rewrite, name=_PASS, platforms="cpu")
         patches.on_undo(lambda: xla.clear_hlo_module_transformation(_PASS, platforms="cpu"))
@@ -85,24 +86,24 @@ class Markers:
             patches.on_undo(lambda: use_persistent_cache(True))
 
     def _rewrite(self, serialized: bytes) -> bytes | None:
-        if not any(kind.encode() in serialized for kind in hlo.KINDS):
+        if not any(kind.encode() in serialized for kind in KINDS):
             return None
         name = "a program"
         try:
             text = executables.parse_hlo(serialized)
             name = text[:200].partition(",")[0].removeprefix("HloModule ").removeprefix("jit_")
-            marked = hlo_markers.with_markers(text, self._label)
+            marked = markers.with_markers(text, self._label)
             if marked is None:
                 return None
             result = executables.serialize_hlo(marked)
-            if hlo_markers.constants(executables.parse_hlo(result)) != hlo_markers.constants(text):
+            if markers.constants(executables.parse_hlo(result)) != markers.constants(text):
                 raise ValueError("one of its constants would change")
             return result
         except Exception as error:  # the user's program must compile whatever we fail at
             self._recorder.problem(f"--deep left {name} without markers: {str(error)[:300]}")
             return None
 
-    def _label(self, instruction: hlo.Instruction) -> MarkerLabel:
+    def _label(self, instruction: Instruction) -> MarkerLabel:
         # Without a frame, so that its id is the same on ranks that reach it from different lines.
         collective = Collective(
             instruction.kind, instruction.shape[:200], instruction.reduction, "", instruction.context

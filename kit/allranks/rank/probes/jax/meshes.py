@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from allranks.rank.probes.hlo.hlo import Instruction
-from allranks.rank.probes.hlo.hlo_groups import Groups
+from allranks.rank.probes.hlo.collectives import Instruction
+from allranks.rank.probes.hlo.groups import Groups
 from allranks.trace.shapes import Dimensions, arrays_in
 from allranks.trace.tables import PAIRWISE
 

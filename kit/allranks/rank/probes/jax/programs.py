@@ -9,8 +9,9 @@ from typing import Any
 from allranks import ranges
 from allranks.arrays.owners import ranks_of
 from allranks.rank.probes import frames
-from allranks.rank.probes.hlo import hlo, hlo_calls
-from allranks.rank.probes.hlo.hlo_groups import Groups
+from allranks.rank.probes.hlo import custom_calls
+from allranks.rank.probes.hlo.collectives import Instruction, collectives_in, has_collectives, locations
+from allranks.rank.probes.hlo.groups import Groups
 from allranks.rank.probes.jax.agreement import agreement_on, hash_of
 from allranks.rank.probes.jax.compiles import code_of
 from allranks.rank.probes.jax.meshes import Shardings
@@ -26,7 +27,7 @@ from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation, bare_name
 from allranks.verbose import tolerate
 
-_MPI_CALL = re.compile(f'custom_call_target="{hlo_calls.MPI_TARGET}"')
+_MPI_CALL = re.compile(f'custom_call_target="{custom_calls.MPI_TARGET}"')
 _PARAMETER = re.compile(r'^\s+(?:ROOT )?%?(\S+) = (\w+\[[^\]]*\])\S* parameter\((\d+)\)(?:.*op_name="([^"]*)")?', re.M)
 _MOST_ARGUMENTS = 2000
 _WRAPPERS = ("_fun", "_unnamed_function")  # the programs of pmap, and of shard_map outside jit
@@ -63,9 +64,9 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
             return None
         return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name)), witnesses)
     owners = ranks_of(devices)
-    unseen = hlo_calls.unknown_targets(text) if len(set(owners)) > 1 else ()
+    unseen = custom_calls.unknown_targets(text) if len(set(owners)) > 1 else ()
     slices = [getattr(device, "slice_index", 0) for device in devices]
-    found = hlo.collectives(text, len(devices), slices) if hlo.has_collectives(text) else []
+    found = collectives_in(text, len(devices), slices) if has_collectives(text) else []
     instructions = [instruction for instruction in found if any(len(set(group)) > 1 for group in instruction.groups)]
     if not instructions:
         if not unseen:
@@ -124,7 +125,7 @@ def _connected(rank: int, meetings: set[frozenset[int]]) -> set[int]:
 def _operation(
     executable: Executable,
     text: str,
-    instructions: list[hlo.Instruction],
+    instructions: list[Instruction],
     spelled: dict[Groups, str],
     unseen: tuple[str, ...],
 ) -> Operation:
@@ -155,7 +156,7 @@ def _operation(
         arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
         text=pack([public_instruction(line) for line in agreement.lines]),
-        locations=pack(hlo.locations(text)),
+        locations=pack(locations(text)),
         tuning=agreement.tuning,
         outline=digest(agreement.outline, ids, [shape for _, shape in parameters]) if agreement.outline else 0,
         is_deserialised=agreement.is_deserialised,
@@ -196,7 +197,7 @@ def _library_function(executable: Executable) -> str:
     return executable.name if code and not frames.is_users(code.co_filename) else ""
 
 
-def _own_frame(instruction: hlo.Instruction, library_function: str) -> Frame | None:
+def _own_frame(instruction: Instruction, library_function: str) -> Frame | None:
     """A function such as `jnp.sum` keeps the line of its first call, which is wrong for all other calls.
 
     A library may also jit a wrapper that it names after the user's function, whose lines are right.

@@ -1,4 +1,4 @@
-/* The two XLA FFI handlers that probes/hlo/hlo_markers.py puts around each collective.
+/* The two XLA FFI handlers that probes/hlo/markers.py puts around each collective.
  *
  * Arguments: the data, then the device's position (enter) or the record's serial (leave).
  * Results: a copy of the data, then the record's serial.

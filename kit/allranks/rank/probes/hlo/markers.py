@@ -11,14 +11,14 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from allranks.rank.probes.hlo import hlo
-from allranks.rank.probes.hlo.hlo_text import FUNCTION_MARK, Line, Module, elements
+from allranks.rank.probes.hlo.collectives import KINDS, Instruction, collective_lines
+from allranks.rank.probes.hlo.syntax import FUNCTION_MARK, HloLine, Module, elements
 from allranks.trace.entries import Frame
 
 ENTER = "allranks_enter"
 LEAVE = "allranks_leave"
 
-_ARRAY = re.compile(r"([a-z]+)([0-9]*)\w*\[([0-9,]*)\](\{.*\})?")
+_ARRAY = re.compile(r"[a-z]+(?P<bits>[0-9]+)\w*\[(?P<lengths>[0-9,]*)\](\{.*\})?")
 _PACKED = re.compile(r"E\(([0-9]+)\)")
 _FRAME_ID = re.compile(r" ?stack_frame_id=[0-9]+")
 _MINUS_ZERO = re.compile(r"(?<=[ ({])-0(?=[ ,)}])")
@@ -33,10 +33,13 @@ class MarkerLabel(NamedTuple):
     frame: Frame | None
 
 
-def with_markers(text: str, identify: Callable[[hlo.Instruction], MarkerLabel]) -> str | None:
-    """None for a module without collectives. Raises ValueError where the result might not compute the same."""
+def with_markers(text: str, identify: Callable[[Instruction], MarkerLabel]) -> str | None:
+    """The module's text with markers, whose ids `identify` gives. None if it has no collectives.
+
+    Raises ValueError where the result might not compute the same.
+    """
     module = Module(text)
-    found = {line.row: instruction for line, instruction in hlo.collectives_of(module, module.partitions)}
+    found = {line.row: instruction for line, instruction in collective_lines(module, module.partitions)}
     if not found:
         return None
     if "{...}" in text:
@@ -65,12 +68,11 @@ def constants(text: str) -> list[str]:
     return sorted(literals)
 
 
-def _between_markers(line: Line, shapes: dict[str, str], label: MarkerLabel) -> str:
-    if line.opcode not in hlo.KINDS:
+def _between_markers(line: HloLine, shapes: dict[str, str], label: MarkerLabel) -> str:
+    if line.opcode not in KINDS:
         raise ValueError(f"its {line.opcode} is asynchronous")
-    arguments, _, attributes = line.rest.partition(")")
-    attributes = _METADATA.sub("", attributes) + _located_at(label.frame)
-    operands = [(name, shapes.get(name, "")) for name in re.findall(r"%([\w.-]+)", arguments)]
+    attributes = _METADATA.sub("", line.rest.partition(")")[2]) + _located_at(label.frame)
+    operands = [(name, shapes.get(name, "")) for name in line.operands]
     ids = f"operation = {label.operation} : i64, site = {label.site} : i64"
     # The last instruction takes over the name, so that all users of the collective come after it.
     stem, result = f"{line.name}.marked", f"%{line.name} = {line.shape}"
@@ -79,12 +81,12 @@ def _between_markers(line: Line, shapes: dict[str, str], label: MarkerLabel) -> 
     rows = [f"%{stem}.device = u32[] partition-id()"]
     *passed, ticket = _marker(rows, ENTER, f"{stem}.enter", operands, f"{stem}.device", ids)
     rows.append(f"%{stem} = {line.shape} {line.opcode}({_listed(passed)}){attributes}")
-    members = elements(line.shape)
-    results = _unpack(rows, stem, members) if members else [stem]
-    *passed, _ = _marker(rows, LEAVE, f"{stem}.leave", list(zip(results, members or [line.shape])), ticket, ids)
-    if members:
+    if members := elements(line.shape):
+        results = list(zip(_unpack(rows, stem, members), members))
+        *passed, _ = _marker(rows, LEAVE, f"{stem}.leave", results, ticket, ids)
         rows.append(f"{result} tuple({_listed(passed)})")
     else:
+        _marker(rows, LEAVE, f"{stem}.leave", [(stem, line.shape)], ticket, ids)
         rows.append(f"{result} get-tuple-element(%{stem}.leave), index=0")
     return "\n".join(f"  {row}" for row in rows)
 
@@ -101,20 +103,31 @@ def _escaped(text: str) -> str:
 
 
 def _marker(rows: list[str], target: str, name: str, data: list[tuple[str, str]], extra: str, ids: str) -> list[str]:
-    """Add a call that copies `data`, and return the names of the copies and of the record's serial number."""
-    shapes = [*(shape for _, shape in data), "u64[]"]
-    sizes = ", ".join(str(_size_in_bytes(shape)) for _, shape in data)
+    """Add a call that copies `data`, and return the names of the copies and of the record's serial number.
+
+    `data` has names and shapes. `extra` names one more operand: the device, or the serial number to close.
+    """
+    operands, shapes, sizes = [], [], []
+    for operand, shape in data:
+        operands.append(operand)
+        shapes.append(shape)
+        sizes.append(str(_size_in_bytes(shape)))
+    shapes.append("u64[]")
     rows.append(
-        f"%{name} = ({', '.join(shapes)}) custom-call({_listed([*(operand for operand, _ in data), extra])}), "
+        f"%{name} = ({', '.join(shapes)}) custom-call({_listed([*operands, extra])}), "
         f'custom_call_target="{target}", custom_call_has_side_effect=true, api_version=API_VERSION_TYPED_FFI, '
-        f"backend_config={{{ids}, sizes = array<i64: {sizes}>}}"
+        f"backend_config={{{ids}, sizes = array<i64: {', '.join(sizes)}>}}"
     )
     return _unpack(rows, name, shapes)
 
 
 def _unpack(rows: list[str], name: str, shapes: list[str]) -> list[str]:
-    rows += [f"%{name}.at{i} = {shape} get-tuple-element(%{name}), index={i}" for i, shape in enumerate(shapes)]
-    return [f"{name}.at{index}" for index in range(len(shapes))]
+    """Add an instruction for each member of a tuple, and return their names."""
+    members = []
+    for index, shape in enumerate(shapes):
+        members.append(f"{name}.at{index}")
+        rows.append(f"%{name}.at{index} = {shape} get-tuple-element(%{name}), index={index}")
+    return members
 
 
 def _listed(names: list[str]) -> str:
@@ -122,11 +135,14 @@ def _listed(names: list[str]) -> str:
 
 
 def _size_in_bytes(shape: str) -> int:
-    array = _ARRAY.fullmatch(shape)
-    if not array or not (array[2] or array[1] == "pred") or "T(" in shape:
-        raise ValueError(f"it has a collective over {shape or 'an unknown operand'}")
-    # A type of under 8 bits takes a whole byte, unless its layout packs it.
-    packed = _PACKED.search(shape)
-    bits = int(packed[1]) if packed else max(8, int(array[2] or 8))
-    count = math.prod(int(length) for length in array[3].split(",") if length)
+    if not shape:
+        raise ValueError("it has a collective over an unknown operand")
+    array = _ARRAY.fullmatch(shape.replace("pred[", "u8["))
+    is_tiled = "T(" in shape
+    if array is None or is_tiled:
+        raise ValueError(f"it has a collective over {shape}")
+    bits = max(8, int(array["bits"]))  # a smaller type takes a whole byte, unless its layout packs it
+    if packed := _PACKED.search(shape):
+        bits = int(packed[1])
+    count = math.prod(int(length) for length in array["lengths"].split(",") if length)
     return (bits * count + 7) // 8

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-Location = tuple[str, int, str]  # file, line, function
-
 MAX_FRAMES = 256
 FUNCTION_MARK = "in function "  # metadata has no field for a function, so --deep keeps it in `op_type`
 
@@ -21,7 +19,15 @@ _FUNCTION = re.compile(rf'op_type="{FUNCTION_MARK}((?:[^"\\]|\\.)*+)"')
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 
 
-class Line(NamedTuple):
+class Location(NamedTuple):
+    """A place in Python source."""
+
+    file: str
+    line: int
+    function: str
+
+
+class HloLine(NamedTuple):
     """One instruction: `%name = shape opcode(rest`."""
 
     row: int
@@ -33,8 +39,13 @@ class Line(NamedTuple):
 
     @property
     def attributes(self) -> str:
-        """Without the metadata, which quotes names that users choose."""
+        """The rest of the line without the metadata, which quotes names that users choose."""
         return self.rest.partition(", metadata={")[0]
+
+    @property
+    def operands(self) -> list[str]:
+        """The names of the instructions whose results it takes."""
+        return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
 
     def names(self, key: str) -> list[str]:
         """The computations that attributes such as `body` refer to. `key` is a regular expression."""
@@ -48,18 +59,25 @@ class Module:
     def __init__(self, text: str) -> None:
         self.rows = text.split("\n")
         self.entry = ""
-        self.computations: dict[str, list[Line]] = {}
+        self.computations: dict[str, list[HloLine]] = {}
         self._tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
         self._locations: dict[int, Location | None] = {}
         self._stacks: dict[int, tuple[Location, ...]] = {}
         self._parents: dict[int, tuple[int, int]] = {}
-        lines: list[Line] = []
+        self._read_rows()
+        self.replicas = number(self.rows[0], "replica_count") or 1
+        self.partitions = number(self.rows[0], "num_partitions") or 1
+        # XLA prints each parent's id one too high. The first frame has no parent, so it shows by how much.
+        self._excess = self._frame(1)[1]
+
+    def _read_rows(self) -> None:
+        lines: list[HloLine] = []
         table: dict[int, str] = {}
         for index, row in enumerate(self.rows):
             if head := _HEAD.match(row):
                 if call := _OPCODE.search(row, head.end()):
                     shape = row[head.end() : call.start()]
-                    lines.append(Line(index, bool(head[1]), head[2], shape, call[1], row[call.end() :]))
+                    lines.append(HloLine(index, bool(head[1]), head[2], shape, call[1], row[call.end() :]))
             elif lines and _CONTINUED.match(row):
                 lines[-1] = lines[-1]._replace(rest=lines[-1].rest + row)
             elif row in _TABLES:
@@ -70,13 +88,9 @@ class Module:
                 lines = self.computations[match[2]] = []
                 if match[1]:
                     self.entry = match[2]
-        self.replicas = number(self.rows[0], "replica_count") or 1
-        self.partitions = number(self.rows[0], "num_partitions") or 1
-        # XLA prints each parent's id one too high. The first frame has no parent, so it shows by how much.
-        self._excess = self._frame(1)[1]
 
-    def frames(self, line: Line) -> tuple[Location, ...]:
-        """Innermost first."""
+    def frames(self, line: HloLine) -> tuple[Location, ...]:
+        """The Python stack on which an instruction was traced, innermost first."""
         start = number(line.rest, "stack_frame_id")
         if start:
             if start not in self._stacks:
@@ -87,11 +101,15 @@ class Module:
 
     def locations(self) -> list[Location]:
         """All that the module names: in its tables or, where it has none, in its instructions."""
-        listed = list(filter(None, map(self._location, self._tables["FileLocations"])))
-        if not listed:
-            for lines in self.computations.values():
-                for line in lines:
-                    listed += _inline_location(line)
+        listed = []
+        for key in self._tables["FileLocations"]:
+            if location := self._location(key):
+                listed.append(location)
+        if listed:
+            return listed
+        for lines in self.computations.values():
+            for line in lines:
+                listed += _inline_location(line)
         return listed
 
     def _stack(self, frame: int) -> tuple[Location, ...]:
@@ -107,6 +125,7 @@ class Module:
         return tuple(stack)
 
     def _frame(self, frame: int) -> tuple[int, int]:
+        """The ids of a frame's location and of its parent."""
         if frame not in self._parents:
             row = self._tables["StackFrames"].get(frame, "")
             self._parents[frame] = number(row, "file_location_id"), number(row, "parent_frame_id")
@@ -117,15 +136,19 @@ class Module:
             row = self._tables["FileLocations"].get(key, "")
             file = self._tables["FileNames"].get(number(row, "file_name_id"), "")
             function = self._tables["FunctionNames"].get(number(row, "function_name_id"), "")
-            found = _unescaped(file[1:-1]), number(row, "line"), _unescaped(function[1:-1])
-            self._locations[key] = found if file else None
+            self._locations[key] = None
+            if file:
+                line = number(row, "line")
+                self._locations[key] = Location(_unescaped(file[1:-1]), line, _unescaped(function[1:-1]))
         return self._locations[key]
 
 
 def number(text: str, key: str) -> int:
     """The value of `key=12`, or 0."""
     match = re.search(rf"[ {{]{key}=([0-9]{{1,9}})", text)
-    return int(match[1]) if match else 0
+    if match is None:
+        return 0
+    return int(match[1])
 
 
 def without_layout(shape: str) -> str:
@@ -136,28 +159,42 @@ def elements(shape: str) -> list[str]:
     """The members of a tuple shape; none for an array."""
     if not shape.startswith("(") or shape == "()":
         return []
-    members, depth, start = [], 0, 1
+    members = []
+    depth, start = 0, 1
     for mark in re.finditer(r"[()]|, ", shape):
-        depth += {"(": 1, ")": -1}.get(mark[0], 0)
-        if depth == (1 if mark[0] == ", " else 0):
+        if mark[0] == ", ":
+            ends_a_member = depth == 1
+        else:
+            depth += {"(": 1, ")": -1}[mark[0]]
+            ends_a_member = depth == 0
+        if ends_a_member:
             members.append(re.sub(r"^/\*index=[0-9]+\*/", "", shape[start : mark.start()]))
             start = mark.end()
     return members
 
 
-def _inline_location(line: Line) -> tuple[Location, ...]:
-    """Before jax 0.9, and under --deep, an instruction names one file and line itself."""
+def _inline_location(line: HloLine) -> tuple[Location, ...]:
+    """The one file and line that an instruction names itself, as before jax 0.9 and under --deep."""
     at = line.rest.find('source_file="')
-    match = _SOURCE.match(line.rest, at) if at >= 0 else None
-    if not match:
+    if at < 0:
         return ()
-    function = _FUNCTION.search(line.rest, 0, at)
-    return ((_unescaped(match[1]), int(match[2]), _unescaped(function[1]) if function else ""),)
+    source = _SOURCE.match(line.rest, at)
+    if not source:
+        return ()
+    function = ""
+    if marked := _FUNCTION.search(line.rest, 0, at):
+        function = _unescaped(marked[1])
+    return (Location(_unescaped(source[1]), int(source[2]), function),)
 
 
 def _unescaped(text: str) -> str:
     """Undo C escapes, in which XLA writes all that is not ASCII."""
     if "\\" not in text:
         return text
-    data = _ESCAPE.sub(lambda match: bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1], text.encode())
-    return data.decode(errors="replace")
+    return _ESCAPE.sub(_escaped_byte, text.encode()).decode(errors="replace")
+
+
+def _escaped_byte(escape: re.Match[bytes]) -> bytes:
+    if len(escape[1]) == 3:
+        return bytes([int(escape[1], 8)])
+    return escape[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import re
 
-from allranks.rank.probes.hlo.hlo_text import Line
+from allranks.rank.probes.hlo.syntax import HloLine
 
 _TARGET = re.compile(r', custom_call_target="([^"]*)"')
 # Pallas marks a kernel that reaches other devices. One that uses NVSHMEM has no mark, but names its functions.
@@ -33,9 +33,13 @@ _TPU_BODY = re.compile(r'"body": ?"([\w+/=]*)"')
 _GPU_BODY = re.compile(r'[{ ]module = "((?:[^"\\]|\\.)*+)"')
 
 
-def target(line: Line) -> str:
-    match = _TARGET.search(line.rest) if line.opcode == "custom-call" else None
-    return match[1] if match else ""
+def target(line: HloLine) -> str:
+    """The name of the code that a custom call runs. Empty for any other instruction."""
+    if line.opcode != "custom-call":
+        return ""
+    if match := _TARGET.search(line.rest):
+        return match[1]
+    return ""
 
 
 def has_kernels(text: str) -> bool:
@@ -43,30 +47,42 @@ def has_kernels(text: str) -> bool:
     return any(name in text and mark.search(text) for name, mark in _MARKS.items())
 
 
-def communicates(line: Line) -> bool:
+def communicates(line: HloLine) -> bool:
+    """Whether it calls a kernel that reaches other devices."""
     mark = _MARKS.get(target(line))
-    return bool(mark and mark.search(line.rest))
+    if mark is None:
+        return False
+    return bool(mark.search(line.rest))
 
 
 def unknown_targets(text: str) -> tuple[str, ...]:
-    """Of the calls into code that may communicate without a sign of it in the program."""
+    """The targets of the calls into code that may communicate without a sign of it in the program."""
     found = set()
     for match in _TARGET.finditer(text):
-        name, rest = match[1], text[match.end() : text.find("\n", match.end())]
-        # Such as Sharding, TopK and AllocateBuffer. A user's call with such a name goes through the FFI.
-        is_xlas = _CAMEL_CASE.fullmatch(name) and "API_VERSION_TYPED_FFI" not in rest
-        if not (is_xlas or name in _MARKS or name.startswith(_HARMLESS) or _LOCAL_OR_TRACED.match(name)):
-            found.add(name)
+        rest_of_line = text[match.end() : text.find("\n", match.end())]
+        if not _is_known(match[1], rest_of_line):
+            found.add(match[1])
     return tuple(sorted(found))
 
 
-def kernel_code(line: Line) -> bytes:
+def _is_known(name: str, attributes: str) -> bool:
+    if name in _MARKS or name.startswith(_HARMLESS) or _LOCAL_OR_TRACED.match(name):
+        return True
+    if "API_VERSION_TYPED_FFI" in attributes:  # a user's call, whatever its name
+        return False
+    return bool(_CAMEL_CASE.fullmatch(name))  # XLA's own, such as Sharding, TopK and AllocateBuffer
+
+
+def kernel_code(line: HloLine) -> bytes:
     """The MLIR bytecode of a Pallas kernel. Empty for any other instruction."""
     if match := _TPU_BODY.search(line.rest):
         return base64.b64decode(match[1])
-    match = _GPU_BODY.search(line.rest)
-    return re.sub(rb"\\([0-9A-F]{2}|.)", _unescaped, match[1].encode(errors="replace")) if match else b""
+    if match := _GPU_BODY.search(line.rest):
+        return re.sub(rb"\\([0-9A-F]{2}|.)", _escaped_byte, match[1].encode(errors="replace"))
+    return b""
 
 
-def _unescaped(escape: re.Match[bytes]) -> bytes:
-    return bytes([int(escape[1], 16)]) if len(escape[1]) == 2 else escape[1]
+def _escaped_byte(escape: re.Match[bytes]) -> bytes:
+    if len(escape[1]) == 2:
+        return bytes([int(escape[1], 16)])
+    return escape[1]
