@@ -7,6 +7,7 @@ from allranks.diagnosis.faults import Explanation, sides_of
 from allranks.diagnosis.waiting.graph import Deadlock
 from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
+from allranks.runtimes.calls import Purpose, has_purpose
 from allranks.trace.cell import Call
 from allranks.trace.records import Kind
 
@@ -41,7 +42,7 @@ def _is_sendrecv(evidence: Evidence, call: Call) -> bool:
     """mpi4py's form for objects shows as a send and a receive from one line."""
     events = evidence.cell.ranks[call.rank].events
     kinds = set(events["kind"][events["site"] == call.site_id].tolist()) if call.frame else set()
-    return call.operation.name.startswith("Sendrecv") or kinds >= {Kind.SEND, Kind.RECEIVE}
+    return has_purpose(call.operation.name, Purpose.EXCHANGE) or kinds >= {Kind.SEND, Kind.RECEIVE}
 
 
 def _spell_out(waits: list[Wait]) -> list[str]:

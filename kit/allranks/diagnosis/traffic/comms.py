@@ -12,6 +12,7 @@ import numpy as np
 
 from allranks.diagnosis.traffic.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
 from allranks.english import label
+from allranks.runtimes.calls import Layout, Purpose, find, has_purpose, is_form_of
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Flag, Kind, State
@@ -23,7 +24,7 @@ LARGE = 1_000_000  # bytes; to gather less is no cause for concern
 _MOST_NAMES = 4
 _DISTINCTIVE = ("operation", "site", "group", "count", "peer", "device", "kind", "state", "flags")
 # MPI is told the size of one member's part, and the result has a part for each.
-_ONE_PART_EACH = re.compile(r"(persistent )?i?(gather|allgather|alltoall)", re.IGNORECASE)
+
 _NONBLOCKING = re.compile(r"i|persistent ", re.IGNORECASE)
 
 
@@ -174,7 +175,7 @@ def _transfers(cell: Cell, call: Call) -> Counter[Communication]:
     for collective in call.operation.collectives:
         if takes_part(call.rank, collective.groups):
             transfers[_of_program(cell, call, collective)] += repeats(collective.context).times
-    is_half_of_exchange = call.kind == Kind.RECEIVE and "sendrecv" in call.operation.name.lower()
+    is_half_of_exchange = call.kind == Kind.RECEIVE and has_purpose(call.operation.name, Purpose.EXCHANGE)
     if call.kind == Kind.BARRIER:
         transfers[Communication(frame=call.frame, kind="barrier", bytes=0)] = 1
     elif not (call.operation.collectives or is_half_of_exchange):
@@ -246,10 +247,12 @@ def _mpi_bytes(cell: Cell, call: Call) -> int | None:
     name, dtype = call.operation.name, call.operation.dtype
     if call.kind == Kind.RECEIVE:
         return None
-    if name.lower().endswith("barrier") or name.endswith("_init"):
+    if is_form_of(name, "Barrier") or name.endswith("_init"):
         return 0
-    if dtype and not name.lower().endswith("alltoallv"):  # its count is only of what the rank receives
-        parts = len(call.group.members) if _ONE_PART_EACH.fullmatch(name) else 1
+    if dtype and not is_form_of(name, "Alltoallv"):  # its count is only of what the rank receives
+        function, parts = find(name), 1
+        if function and function.receives is Layout.EQUAL:
+            parts = len(call.group.members)
         return parts * call.count * bits_of(dtype) // 8
     counts = cell.tables.counts.get((call.group_id, call.rank, call.device)) if call.flags & Flag.UNEVEN else None
     return max(sum(counts.sent.values()), sum(counts.expected.values())) if counts else None

@@ -9,19 +9,9 @@ import socket
 import sys
 import time
 
-from allranks.runtimes.launchers import LAUNCHERS, PALS, PMI, PMIX, SRUN
+from allranks.runtimes.launchers import LAUNCH_IDS, LAUNCHERS, PALS, PMI, PMIX, SLURM_LAUNCH, SRUN
 from allranks.trace.entries import Launcher
 from allranks.trace.records import digest
-
-_SLURM_STEP = ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
-# For each launcher, the variables that name a launch. It always sets the first. The others run inside Slurm jobs.
-_ID_VARIABLES = (
-    ("I_MPI_HYDRA_UUID", "HYDRA_BSTRAP_PGID"),
-    ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
-    ("PALS_APID",),
-    ("FLUX_JOB_ID",),
-    _SLURM_STEP,
-)
 
 
 def find_launcher() -> Launcher | None:
@@ -48,12 +38,12 @@ def _launch() -> list[str | None]:
     if PMI.rank in os.environ and (mpiexec := _mpich_launch()):
         return mpiexec
     if find_launcher() or PMIX.rank in os.environ or PALS.rank in os.environ:
-        for names in _ID_VARIABLES:
+        for names in LAUNCH_IDS:
             if names[0] in os.environ:
                 return [os.environ.get(name) for name in names]
         return []
     # Without a launcher, only the program tells this job from another with the same --out.
-    return [os.path.basename(sys.argv[0]), *(os.environ.get(name) for name in _SLURM_STEP)]
+    return [os.path.basename(sys.argv[0]), *(os.environ.get(name) for name in SLURM_LAUNCH)]
 
 
 def _mpich_launch() -> list[str | None]:

@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allranks.errors import AllranksError
+from allranks.runtimes.calls import MPI4JAX, MayLeave, Purpose, has_purpose, who_may_leave
 from allranks.trace.records import NOBODY
 
 MAX_MPI_RANKS = 16_384  # that log their calls; other lines may name as many ranks as a trace
 MAX_CALLS = 131_072  # of all ranks together
 
+COLLECTIVES = tuple(name for name in MPI4JAX if has_purpose(name, Purpose.COLLECTIVE))
 # No rank leaves one of these before all have entered it.
-SYNCHRONISING = ("Allreduce", "Allgather", "Alltoall", "Barrier")
-COLLECTIVES = (*SYNCHRONISING, "Bcast", "Gather", "Scatter", "Reduce", "Scan")
+SYNCHRONISING = tuple(name for name in COLLECTIVES if who_may_leave(name) is MayLeave.NOBODY)
 
 Place = tuple[int, int, str]  # a record's file, line number and text; a plain tuple, since millions are made
 

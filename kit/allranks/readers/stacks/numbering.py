@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from allranks.errors import AllranksError
 from allranks.ranges import MAX_RANKS
 from allranks.readers.stacks.sightings import Doing, Process, Sighting, Stage
-from allranks.runtimes.launchers import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, TPU_POD, RankVariables
+from allranks.runtimes.launchers import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, SLURM_STEP, TPU_POD, RankVariables
 
 _VARIABLES = (*LAUNCHERS, *CONVENTIONS)
-_STEP = "SLURM_STEP_ID"
 _MAX_LISTED = 16
 
 
@@ -31,7 +30,7 @@ class Job:
 
 
 def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    names = {_STEP, *(each.rank for each in _VARIABLES), *(each.size for each in _VARIABLES)}
+    names = {SLURM_STEP, *(each.rank for each in _VARIABLES), *(each.size for each in _VARIABLES)}
     values = {name: environment.get(name, "") for name in names}
     if hosts := values[TPU_POD.size]:
         values[TPU_POD.size] = str(len(hosts.split(",")))
@@ -46,7 +45,7 @@ def claims(process: Process) -> set[tuple[str, str]]:
 def number(sightings: Sequence[Sighting]) -> Job:
     stage = max(seen.process.stage for seen in sightings)
     surest = [seen.process for seen in sightings if seen.process.stage == stage]
-    steps = {process.variables.get(_STEP) for process in surest}
+    steps = {process.variables.get(SLURM_STEP) for process in surest}
     named_steps = sorted(filter(None, steps))  # Open MPI starts the ranks of its own node outside any step
     if len(named_steps) > 1:
         names = ", ".join(named_steps)
@@ -56,8 +55,10 @@ def number(sightings: Sequence[Sighting]) -> Job:
         if None in values:
             continue
         if len(set(values)) == len(values):
-            return _by_variable([seen for seen in sightings if seen.process.variables.get(_STEP) in steps], variables)
-        if variables in (OPEN_MPI, PMI) and not any(_STEP in process.variables for process in surest):
+            return _by_variable(
+                [seen for seen in sightings if seen.process.variables.get(SLURM_STEP) in steps], variables
+            )
+        if variables in (OPEN_MPI, PMI) and not any(SLURM_STEP in process.variables for process in surest):
             raise AllranksError(
                 f"Several processes have the same {variables.rank}, so they belong to several jobs. Give the PID of "
                 "one launcher."

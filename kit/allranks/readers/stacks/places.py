@@ -8,22 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.agent.stacks import communication_layer
 from allranks.readers.stacks.sightings import Doing, Place
+from allranks.runtimes import calls
+from allranks.runtimes.calls import Form, Purpose
 from allranks.source.structure import LOOPS, position
 from allranks.trace.entries import Frame
 
-# MPI's functions, by their names in C and in mpi4py. A lower-case method has the name of its function.
-_MPI_CALLS = {
-    Doing.STARTING: r"Init|Init_thread",
-    Doing.EXITING: r"Finalize",
-    Doing.POLLING: r"Test(all|any|some)?|Im?probe",
-    Doing.MESSAGE: r"[BRS]?[Ss]end|Recv|Sendrecv(_replace)?|M?[Pp]robe|Mrecv|Wait(all|any|some)?",
-    Doing.COLLECTIVE: (
-        r"Barrier|Bcast|(All)?[Rr]educe|Reduce_scatter(_block)?|(All)?[Gg]atherv?|Scatterv?|Alltoall[vw]?|(Ex)?[Ss]can"
-        r"|Neighbor_\w+|Clone|Dup|Split(_type)?|Create_cart|Fence|(Read|Write)(_at)?_all"
-    ),
-}
-# Queues, sockets, strings and arrays have methods of these names too.
-_COMMON_WORDS = ("send", "recv", "wait", "test", "split", "clone", "dup", "init", "finalize", "scan", "reduce")
+# Queues, sockets, strings, arrays and files have methods of these names too.
+_COMMON_WORDS = (
+    "send", "recv", "wait", "test", "split", "clone", "dup", "init", "finalize", "scan", "reduce",
+    "create", "open", "close", "Create", "Open", "Close",
+)  # fmt: skip
 _MPI_FUNCTION = re.compile(r"P?MPI_([A-Z][a-z_]+?)(_c)?")
 _XLA_COLLECTIVE = re.compile(r"(AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)")
 
@@ -83,14 +77,30 @@ def _in_mpi(frames: Sequence[Frame], native: Sequence[str], methods: Sequence[st
     if any(function.startswith("libmpi") for function in native):  # a library without names
         return Doing.COLLECTIVE, "in MPI"
     for method in methods:
-        kind = _mpi_kind(method.capitalize())
+        kind = _mpi_kind(method)
         if kind and method not in _COMMON_WORDS:
             return kind, f"in {method}"
     return None
 
 
 def _mpi_kind(name: str) -> Doing | None:
-    return next((kind for kind, pattern in _MPI_CALLS.items() if re.fullmatch(pattern, name)), None)
+    """What a thread does that is in this function of MPI's. None for a function that returns at once."""
+    call = calls.find(name)
+    if call is None:
+        return None
+    if call.purpose is Purpose.INIT:
+        return Doing.STARTING
+    if call.purpose is Purpose.FINALIZE:
+        return Doing.EXITING
+    if call.purpose is Purpose.TEST:
+        return Doing.POLLING
+    if call.purpose is Purpose.PROBE:
+        return Doing.MESSAGE if call.form is Form.BLOCKING else Doing.POLLING
+    if not call.awaits_completion:
+        return None
+    if call.purpose in (Purpose.COLLECTIVE, Purpose.SHARED):
+        return Doing.COLLECTIVE
+    return Doing.MESSAGE
 
 
 def _in_program(names: Sequence[str], native: Sequence[str]) -> tuple[Doing, str] | None:

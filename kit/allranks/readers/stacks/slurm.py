@@ -20,6 +20,7 @@ from allranks.errors import AllranksError
 from allranks.readers.stacks.discovery import Tree
 from allranks.readers.stacks.sightings import JobEndedError, Sighting, Survey
 from allranks.readers.stacks.watching import watch
+from allranks.runtimes.launchers import SLURM_JOB, SLURM_STEP
 from allranks.verbose import tolerate
 
 _PATIENCE = 60  # seconds, beyond the watch itself
@@ -160,9 +161,9 @@ def _answers(output: str) -> Iterator[tuple[str, Answer]]:
 
 
 def _processes_of(job: str, step: str) -> Iterator[int]:
-    own_step = os.environ["SLURM_STEP_ID"]
+    own_step = os.environ[SLURM_STEP]
     for process in psutil.process_iter(["environ"]):
         variables = process.info["environ"] or {}
-        its_step = variables.get("SLURM_STEP_ID")
-        if variables.get("SLURM_JOB_ID") == job and its_step != own_step and step in ("", its_step):
+        its_step = variables.get(SLURM_STEP)
+        if variables.get(SLURM_JOB) == job and its_step != own_step and step in ("", its_step):
             yield process.pid

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import struct
 import sys
 from collections.abc import Callable
@@ -16,22 +15,10 @@ from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.probe import MpiProbe
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
+from allranks.runtimes import calls
 from allranks.trace.records import COUNT_AT
 
 _CLASSES = ("Comm", "Intracomm", "Intercomm", "Topocomm", "Cartcomm", "Request", "Prequest", "File", "Win")
-_OPTIONS = re.IGNORECASE | re.VERBOSE
-# The calls that hand something to other ranks without waiting for all of them.
-_SENDS = re.compile(
-    r"i?[bsr]?send | i?sendrecv(_replace)? | start(all)? | i?write(_at|_shared)? | r?put | r?accumulate", _OPTIONS
-)
-_BLOCKS = re.compile(
-    r"""
-    [bsr]?send | recv | sendrecv(_replace)? | wait(all|any|some)? | barrier | bcast | scatterv? | gatherv? | (ex)?scan
-    | (all)?reduce | reduce_scatter(_block)? | (neighbor_)?(allgatherv? | alltoall[vw]?)
-    | dup | split(_type)? | create(_cart)? | open | close | fence | (read|write)(_at)?_all
-    """,
-    _OPTIONS,
-)
 # By method: whether its result says that a request is complete. A loop of tests that fail has no fixed length.
 _TESTS: dict[str, Callable[[Any], object]] = {
     "Test": bool,
@@ -45,6 +32,18 @@ _TESTS: dict[str, Callable[[Any], object]] = {
 }
 
 
+def _hands_over(name: str) -> bool:
+    call = calls.find(name)
+    return call is not None and call.hands_over
+
+
+def _blocks(name: str) -> bool:
+    if name == "Clone":  # mpi4jax makes one in the middle of whatever it first traces
+        return False
+    call = calls.find(name)
+    return call is not None and call.awaits_completion
+
+
 class MpiDelays:
     """Install it after the probe, so that the rank sleeps outside the records of its calls."""
 
@@ -56,12 +55,12 @@ class MpiDelays:
         for class_name in _CLASSES:
             cls = getattr(sys.modules["mpi4py.MPI"], class_name)
             for name in list(vars(cls)):
-                if name in _TESTS or _SENDS.fullmatch(name) or _BLOCKS.fullmatch(name):
+                if name in _TESTS or _hands_over(name) or _blocks(name):
                     mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name))
         probe.around_calls_in_programs(self._in_program)
 
     def _wrap(self, name: str, method: Callable[..., object]) -> Callable[..., object]:
-        sends, blocks, is_complete = _SENDS.fullmatch(name), _BLOCKS.fullmatch(name), _TESTS.get(name)
+        sends, blocks, is_complete = _hands_over(name), _blocks(name), _TESTS.get(name)
 
         @functools.wraps(method)
         def call(*args: object, **kwargs: object) -> object:
@@ -81,7 +80,7 @@ class MpiDelays:
             if has_ended:
                 self._note_progress()
                 self._delays.at(Moment.CALL, lines)
-            elif _SENDS.fullmatch(name):
+            elif _hands_over(name):
                 self._delays.at(Moment.SEND, lines)
 
     def _note_progress(self) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
@@ -19,58 +18,23 @@ from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.declared_types import DeclaredTypes
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
+from allranks.runtimes import calls
+from allranks.runtimes.calls import MpiCall, Purpose
 from allranks.trace.records import NOBODY, Flag
 
-# The methods of a communicator whose first argument is the user's data.
-_DATA_CALLS = re.compile(
-    r"""i?(
-        [bsr]?send | recv | sendrecv(_replace)? | m?probe | barrier | bcast | scatterv? | gatherv? | (ex)?scan
-        | (all)?reduce | reduce_scatter(_block)? | (neighbor_)?(allgatherv? | alltoall[vw]?)
-    )(_init)?""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_COMM_CALLS = r"""
-    Clone | (Dup|Idup)(_with_info)? | Split(_type)? | Sub | Merge | Create(?!_keyval|_errhandler)\w*
-    | Spawn\w* | Accept | Connect | Join | Disconnect | Set_info | (Flush|Detach)_buffer | Agree | Shrink | Ishrink
-"""
-# By class: the other methods behind which the shim may write a record.
-_OTHER_CALLS = {
-    **dict.fromkeys(("Comm", "Intracomm", "Intercomm", "Topocomm", "Cartcomm"), _COMM_CALLS),
-    "Request": r"[Ww]ait(all|any|some)?",
-    "Prequest": r"Start(all)?",
-    "Message": r"[Ii]?[Pp]robe",
-    "File": r"Open | Close | Sync | Preallocate | Set_(size|view|info|atomicity) | \w+_(all|ordered|shared|begin|end)",
-    "Win": r"""
-        Create(_dynamic)? | Allocate(_shared)? | Free | Fence | Set_info | Start | Complete | Wait
-        | (Lock|Unlock|Flush|Flush_local)(_all)?
-    """,
-}
-
-# Who may return before the others have arrived, as in native/mpi_guard.h.
-_AWAITS_ALL, _ROOT_MAY_LEAVE, _OTHERS_MAY_LEAVE, _ANY_MAY_LEAVE = range(4)
+_CLASSES = ("Comm", "Intracomm", "Intercomm", "Topocomm", "Cartcomm", "Request", "Prequest", "Message", "File", "Win")
 
 
-class _Pickled(NamedTuple):
-    """A collective on Python objects, and the positions of its arguments."""
+def _is_recorded(call: MpiCall) -> bool:
+    """Whether the shim may write a record behind this call."""
+    if call.purpose is Purpose.WRITE:
+        return call.base == "Write_shared"  # it waits for the file's shared pointer
+    return call.purpose not in (Purpose.TEST, Purpose.PUT)
 
-    style: int
-    op_at: int | None = None
-    root_at: int | None = None
 
-
-_PICKLED = {
-    "bcast": _Pickled(_ROOT_MAY_LEAVE, root_at=1),
-    "scatter": _Pickled(_ROOT_MAY_LEAVE, root_at=1),
-    "gather": _Pickled(_OTHERS_MAY_LEAVE, root_at=1),
-    "reduce": _Pickled(_OTHERS_MAY_LEAVE, op_at=1, root_at=2),
-    "scan": _Pickled(_ANY_MAY_LEAVE, op_at=1),
-    "exscan": _Pickled(_ANY_MAY_LEAVE, op_at=1),
-    "allreduce": _Pickled(_AWAITS_ALL, op_at=1),
-    "allgather": _Pickled(_AWAITS_ALL),
-    "alltoall": _Pickled(_AWAITS_ALL),
-    "neighbor_allgather": _Pickled(_ANY_MAY_LEAVE),
-    "neighbor_alltoall": _Pickled(_ANY_MAY_LEAVE),
-}
+def _has_data(call: MpiCall) -> bool:
+    """Whether its first argument may be the user's data."""
+    return call.moves_data or (call.purpose is Purpose.PROBE and call.owner == "Comm")
 
 
 class Mpi4pyCalls:
@@ -82,12 +46,12 @@ class Mpi4pyCalls:
         self._declared_types = DeclaredTypes(mpi, shim)
 
     def install(self, patches: Patches) -> None:
-        for class_name, others in _OTHER_CALLS.items():
+        for class_name in _CLASSES:
             cls = getattr(self._mpi, class_name)
             for name in list(vars(cls)):
-                has_data = issubclass(cls, self._mpi.Comm) and bool(_DATA_CALLS.fullmatch(name))
-                if has_data or re.fullmatch(others, name, re.VERBOSE):
-                    mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name, has_data))
+                call = calls.find_method(cls, name)
+                if call and _is_recorded(call) and name != "free":
+                    mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name, call))
         mpi_private.replace_method(patches, self._mpi.Comm, "Iagree", self._hide)
 
     def begin_cell(self) -> None:
@@ -105,11 +69,14 @@ class Mpi4pyCalls:
 
         return call
 
-    def _wrap(self, name: str, has_data: bool, method: Callable[..., object]) -> Callable[..., object]:
+    def _wrap(self, name: str, function: MpiCall, method: Callable[..., object]) -> Callable[..., object]:
         set_context, mpi = self._shim.allranks_at, self._mpi
         is_buffer = name[0].isupper()
+        has_data = _has_data(function)
         has_arrays = has_data and is_buffer
-        inner = functools.partial(self._call_pickled, name, method) if name in _PICKLED else method
+        inner = method
+        if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
+            inner = self._wrap_pickled(name, function, method)
 
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
             flags = self._recorder.flags()
@@ -146,29 +113,39 @@ class Mpi4pyCalls:
         self._named[site] += 1
         return self._sites.here([data], shape=shape)[0]
 
-    def _call_pickled(
-        self, name: str, method: Callable[..., object], comm: Any, /, *args: Any, **kwargs: Any
-    ) -> object:
-        """Make one record, whatever calls mpi4py needs to move the objects."""
-        style, op_at, root_at = _PICKLED[name]
+    def _wrap_pickled(self, name: str, function: MpiCall, method: Callable[..., object]) -> Callable[..., object]:
+        """Make one record of a collective on Python objects, whatever calls mpi4py needs to move them."""
+        mpi, shim = self._mpi, self._shim
+        recorded_name, may_leave = name.encode(), int(function.may_leave)
+        reduces, is_rooted = function.reduces, function.is_rooted
+        root_at = 2 if reduces else 1  # the object comes first, and then the reduction
 
-        def argument(key: str, position: int, default: object) -> Any:
-            return args[position] if len(args) > position else kwargs.get(key, default)
+        def call(comm: Any, /, *args: Any, **kwargs: Any) -> object:
+            reduction, root = "", NOBODY
+            if reduces:
+                reduction = mpi_private.reduction_name(_argument(args, kwargs, 1, "op", mpi.SUM))
+            if is_rooted:
+                root = _argument(args, kwargs, root_at, "root", 0)
+            if not hasattr(root, "__index__"):  # let mpi4py say what is wrong with it
+                return method(comm, *args, **kwargs)
+            code = shim.allranks_begin(comm.handle, recorded_name, reduction.encode(), root.__index__(), may_leave)
+            try:
+                if code:
+                    raise mpi.Exception(code)
+                code = mpi.ERR_OTHER  # stays if Python raises, as pickle may
+                result = method(comm, *args, **kwargs)
+                code = 0
+            except mpi.Exception as error:
+                code = error.Get_error_code()
+                raise
+            finally:
+                shim.allranks_end(code)
+            return result
 
-        reduction = mpi_private.reduction_name(argument("op", op_at, self._mpi.SUM)) if op_at else ""
-        root = argument("root", root_at, 0) if root_at else NOBODY
-        if not hasattr(root, "__index__"):  # let mpi4py say what is wrong with it
-            return method(comm, *args, **kwargs)
-        code = self._shim.allranks_begin(comm.handle, name.encode(), reduction.encode(), root.__index__(), style)
-        try:
-            if code:
-                raise self._mpi.Exception(code)
-            code = self._mpi.ERR_OTHER  # stays if Python raises, as pickle may
-            result = method(comm, *args, **kwargs)
-            code = 0
-        except self._mpi.Exception as error:
-            code = error.Get_error_code()
-            raise
-        finally:
-            self._shim.allranks_end(code)
-        return result
+        return call
+
+
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, key: str, default: object) -> Any:
+    if len(args) > position:
+        return args[position]
+    return kwargs.get(key, default)

@@ -15,12 +15,10 @@ from typing import Any
 
 from allranks.rank.probes.callsite.operands import variables
 from allranks.rank.probes.patching import Patches
+from allranks.runtimes.calls import MPI4JAX
 
 # The shim has a trampoline for each operation on each platform.
-OPERATIONS = (
-    "allgather", "allreduce", "alltoall", "barrier", "bcast", "gather", "recv", "reduce", "scan", "scatter", "send",
-    "sendrecv",
-)  # fmt: skip
+OPERATIONS = tuple(name.lower() for name in MPI4JAX)
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "xpu": "SYCL"}  # as JAX's lowering names them, and as XLA's handlers do
 _REDUCTIONS = ("SUM", "MAX", "MIN", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MAXLOC", "MINLOC")
 

@@ -20,6 +20,8 @@ from allranks.rank.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
 from allranks.rank.probes.mpi.mpi4py_calls import Mpi4pyCalls
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Permit, Recorder
+from allranks.runtimes import calls
+from allranks.runtimes.calls import Form, Layout, MpiCall, Purpose
 
 if TYPE_CHECKING:
     from allranks.rank.probes.mpi.nans.watch import MessageWatch
@@ -31,16 +33,6 @@ _START_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
 _END_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int)
 # A builtin runs no bytecode, so it cannot swallow an Interrupt that is on its way.
 _HANDLED_EXCEPTION = ctypes.CFUNCTYPE(ctypes.py_object)(sys.exception)
-# The collectives that can be replayed, with their buffers: of the recorded size, or with a part for each member.
-_REPLAYED = {
-    "Barrier": (),
-    "Bcast": ("one",),
-    "Allgather": ("one", "each"),
-    "Gather": ("one", "each"),
-    "Scatter": ("each", "one"),
-    "Alltoall": ("each", "each"),
-    **dict.fromkeys(("Allreduce", "Reduce", "Scan", "Exscan"), ("one", "one")),
-}
 
 
 class MpiProbe:
@@ -205,12 +197,16 @@ class MpiProbe:
         """Make, on zeros, the collective that other ranks hang in. `root` is a rank of the world."""
         import numpy as np  # not sooner: a script may configure it after it has imported mpi4py
 
-        if name not in _REPLAYED:
+        call = calls.find(name)
+        if call is None or call.name != name or not _can_be_replayed(call):
             return
         mpi = self._mpi
         comm = mpi.Intracomm.fromhandle(self._shim.allranks_handle(group))
-        lengths = {"one": count, "each": count * comm.size}
-        buffers = [np.zeros(lengths[size], _numpy_type(dtype)) for size in _REPLAYED[name]]
+        lengths = {Layout.WHOLE: count, Layout.EQUAL: count * comm.size}
+        buffers = []
+        for layout in (call.sends, call.receives):
+            if layout is not Layout.ABSENT:
+                buffers.append(np.zeros(lengths[layout], _numpy_type(dtype)))
         options = {}
         if root >= 0:
             options["root"] = mpi.COMM_WORLD.group.Translate_ranks([root], comm.group)[0]
@@ -218,6 +214,13 @@ class MpiProbe:
             options["op"] = getattr(mpi, reduction, mpi.SUM)
         with self.unseen():
             getattr(comm, name)(*buffers, **options)
+
+
+def _can_be_replayed(call: MpiCall) -> bool:
+    """Whether a record's one count gives the sizes of all its buffers."""
+    if call.purpose is not Purpose.COLLECTIVE or call.form is not Form.BLOCKING or call.is_among_neighbours:
+        return False
+    return {call.sends, call.receives} <= {Layout.ABSENT, Layout.WHOLE, Layout.EQUAL}
 
 
 def _numpy_type(dtype: str) -> str:

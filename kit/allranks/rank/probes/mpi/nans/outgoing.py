@@ -7,7 +7,6 @@ between displacements, and all that is addressed to PROC_NULL. Programs often fi
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,30 +15,15 @@ from mpi4py import MPI
 
 from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.mpi.nans.floats import Block
-
-_SENDING = re.compile(
-    r"""[ir]??(?P<kind>
-        [bsr]?send | sendrecv(_replace)? | bcast | scatterv? | gatherv? | (ex)?scan | (all)?reduce
-        | reduce_scatter(_block)? | (neighbor_)?(allgatherv? | alltoall[vw]?) | put | (get_)?accumulate
-    )(_init)?""",
-    re.VERBOSE,
-)
-_FROM_ROOT = ("bcast", "scatter", "scatterv")
-_IN_EQUAL_BLOCKS = ("scatter", "alltoall", "reduce_scatter_block")
+from allranks.runtimes.calls import Layout, MayLeave, MpiCall
 
 
-def kind_of(method: str) -> str:
-    """Such as `gatherv` for Igatherv; empty for a method that sends no data."""
-    match = _SENDING.fullmatch(method.lower())
-    return match["kind"] if match else ""
-
-
-class Call:
+class OutgoingCall:
     """One call of a method that sends data. `arguments` are by name, and the data comes first."""
 
-    def __init__(self, owner: Any, name: str, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, owner: Any, name: str, function: MpiCall, arguments: Mapping[str, Any]) -> None:
         self._owner, self.name, self._arguments = owner, name, arguments
-        self._kind = kind_of(name)
+        self._function = function
         self._is_pickled = name[0].islower()
         self._message = next(iter(arguments.values()))
         self._is_in_place = not self._is_pickled and (self._message is None or self._message is MPI.IN_PLACE)
@@ -56,7 +40,7 @@ class Call:
     def sent(self) -> list[np.ndarray]:
         if self._message is None or not self._sends():
             return []
-        if self._is_pickled and self._kind == "neighbor_alltoall":
+        if self._is_pickled and self._function.base == "Neighbor_alltoall":
             return floats.arrays_in(self._to_real_peers(self._message))
         if self._is_pickled:
             return floats.arrays_in(self._message)
@@ -74,11 +58,11 @@ class Call:
         arguments = self._arguments
         if MPI.PROC_NULL in (arguments.get("dest"), arguments.get("target_rank"), arguments.get("root")):
             return False
-        if self._kind in _FROM_ROOT:
+        if self._function.may_leave is MayLeave.ROOT:
             return self._is_root()
-        if self._kind.startswith("gather") and self._is_in_place:
+        if self._function.base in ("Gather", "Gatherv") and self._is_in_place:
             return False
-        if self._kind.startswith("neighbor_"):
+        if self._function.is_among_neighbours:
             return any(peer != MPI.PROC_NULL for peer in self._peers())
         return arguments.get("root") != MPI.ROOT and arguments.get("op") is not MPI.NO_OP
 
@@ -88,9 +72,9 @@ class Call:
 
     def _peers(self) -> list[int]:
         """Those for which the buffer has a block each."""
-        if self._kind.startswith("neighbor_"):
+        if self._function.is_among_neighbours:
             return list(self._owner.outedges)
-        if self._owner.is_inter and self._kind != "reduce_scatter_block":
+        if self._owner.is_inter and not self._function.reduces:
             return list(range(self._owner.remote_size))
         return list(range(self._owner.size))
 
@@ -98,16 +82,16 @@ class Call:
         return [part for part, peer in zip(parts, self._peers()) if peer != MPI.PROC_NULL]
 
     def _blocks(self) -> list[Block]:
-        kind, message = self._kind.removeprefix("neighbor_"), self._message
-        if self._is_in_place and kind == "allgather":
+        function, message = self._function, self._message
+        if self._is_in_place and function.receives is Layout.EQUAL and function.sends is Layout.WHOLE:
             return [_equal_blocks(message, self._owner.size)[self._owner.rank]]
-        if self._is_in_place and kind == "allgatherv":
+        if self._is_in_place and function.receives is Layout.UNEVEN and function.sends is Layout.WHOLE:
             return [_uneven_blocks(message, self._owner.size)[self._owner.rank]]
-        if kind in _IN_EQUAL_BLOCKS:
+        if function.sends is Layout.EQUAL:
             return self._to_real_peers(_equal_blocks(message, len(self._peers())))
-        if kind in ("scatterv", "alltoallv"):
+        if function.sends is Layout.UNEVEN and not function.reduces:  # Reduce_scatter has its counts apart
             return self._to_real_peers(_uneven_blocks(message, len(self._peers())))
-        if kind == "alltoallw":
+        if function.sends is Layout.TYPED:
             return self._to_real_peers(_typed_blocks(message))
         return _equal_blocks(message, 1)
 

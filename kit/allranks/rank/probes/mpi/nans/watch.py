@@ -25,9 +25,11 @@ from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.mpi.nans.floats import Tally
-from allranks.rank.probes.mpi.nans.outgoing import Call, kind_of
+from allranks.rank.probes.mpi.nans.outgoing import OutgoingCall
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
+from allranks.runtimes import calls
+from allranks.runtimes.calls import MpiCall
 from allranks.trace.entries import NanMessage, Problem, at_line
 from allranks.verbose import tolerate
 
@@ -47,7 +49,7 @@ class MessageWatch:
         self._numbers = itertools.count(1)
         self._has_noted = False
         self._unread: set[str] = set()
-        self._persistent: ByArray[list[Call]] = ByArray()  # by request: what each start of it sends
+        self._persistent: ByArray[list[OutgoingCall]] = ByArray()  # by request: what each start of it sends
 
     def begin_cell(self) -> None:
         self._numbers, self._has_noted = itertools.count(1), False
@@ -61,8 +63,10 @@ class MessageWatch:
     def _install(self) -> None:
         replace = functools.partial(mpi_private.replace_method, self._hooks)
         for cls in _CLASSES:
-            for name in filter(kind_of, list(vars(cls))):
-                replace(cls, name, functools.partial(self._wrap_sending, name))
+            for name in list(vars(cls)):
+                function = calls.find_method(cls, name)
+                if function and function.sends_data:
+                    replace(cls, name, functools.partial(self._wrap_sending, name, function))
         for name in _NOTHING_TO_SEND:
             replace(MPI.Comm, name, self._wrap_receiving)
         replace(MPI.Prequest, "Start", self._wrap_start)
@@ -74,14 +78,14 @@ class MessageWatch:
 
         programs.install(self._hooks, self._recorder, self._note)
 
-    def _wrap_sending(self, name: str, method: Method) -> Method:
+    def _wrap_sending(self, name: str, function: MpiCall, method: Method) -> Method:
         parameters = list(inspect.signature(method).parameters)[1:]
 
         def send(owner: object, /, *args: object, **kwargs: object) -> object:
             given = dict(zip(parameters, args)) | kwargs
             if self._recorder.looking or parameters[0] not in given:
                 return method(owner, *args, **kwargs)
-            call = Call(owner, name, {parameters[0]: None} | given)
+            call = OutgoingCall(owner, name, function, {parameters[0]: None} | given)
             if name.endswith("_init"):
                 request = method(owner, *args, **kwargs)
                 self._persistent[request] = [call]
@@ -127,7 +131,7 @@ class MessageWatch:
         for call in calls or ():
             self._check(call)
 
-    def _check(self, call: Call) -> tuple[int, Tally]:
+    def _check(self, call: OutgoingCall) -> tuple[int, Tally]:
         number, sent = next(self._numbers), self._tally(call.name, call.sent)
         if sent.nans:
             self._stop(call, number, sent)
@@ -140,7 +144,7 @@ class MessageWatch:
         return Tally()
 
     def _stop(
-        self, call: Call, number: int, found: Tally, *, is_received: bool = False, sent_infinity: bool = False
+        self, call: OutgoingCall, number: int, found: Tally, *, is_received: bool = False, sent_infinity: bool = False
     ) -> None:
         where = self._recorder.cell, call.name, shape_of(call.data), frames.current(), number
         self._note(NanMessage(*where, found.nans, found.size, found.first, is_received, sent_infinity))
