@@ -1,104 +1,142 @@
-"""Digests of arrays, so that ranks can compare their copies without sending them."""
+"""Reduce an array to a `Digest`, from which a reader can tell equal copies, rounding and real differences apart.
+
+A hash shows that floats differ, but not by how much. So they also get sums with random weights, and the gap between
+two arrays' sums is about the norm of their difference. That alone would take one ruined row of a large matrix for a
+little rounding everywhere. So ever larger random samples are hashed too: the more of those agree, the fewer elements
+differ, and the smaller is the gap that their rounding explains.
+"""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
-import re
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
-from allranks.arrays.leaves import is_jax_array, plain_array, portable, shards, walk
-from allranks.arrays.spelling import shape_of
-from allranks.protocol.engine import ReplicaChanges, ShardKey
-from allranks.verbose import tolerate
+from allranks.arrays.leaves import portable
+from allranks.arrays.rounding import Precision, precision_of, real_numbers
+from allranks.trace.entries import Digest, Sketch
 
 CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
-CHECKED_ARRAYS = 5000
+MOST_SHOWN = 8  # elements; docs/privacy.md states this number
+_MOST_SUMS = 31  # a prime, so that each column of a matrix is spread over all sums
+_BLOCK = _MOST_SUMS * 1024  # elements
+_SAMPLE_SIZES = (256, 1024, 4096, 16384, 65536)
+_MOST_MISSED = 10  # a sample that should hold this many unequal elements holds none once in 20,000 times
+_HEAVIEST = 1.2  # of the weights, which lie around 1 and -1 so that no element counts for little
+_EXPONENTS = 2047  # of finite doubles
+_OWN_ERROR = 64 * 2.0**-52  # of the sums, relative to the numbers in them
 
 
-def blocks(data: np.ndarray, length: int = 1 << 16) -> Iterator[np.ndarray]:
-    """The elements in order, a few at a time, so that no copy of a large array is made."""
+def fingerprint(data: np.ndarray) -> str:
+    """Hash an array's shape, type and elements. All NaNs count as equal, and so do the two zeros."""
+    hashed = hashlib.sha1(repr((data.shape, portable(np.empty(0, data.dtype)).dtype.str)).encode())
+    for block in _blocks(np.asarray(data)):
+        if block.dtype.kind in "fc":
+            block = block + 0
+            block[np.isnan(block)] = np.nan
+        if block.dtype.hasobject:
+            hashed.update(repr(block.tolist()).encode())
+        else:
+            hashed.update(block.tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def _blocks(data: np.ndarray, length: int = 1 << 16) -> Iterator[np.ndarray]:
+    """Yield the elements in order, a few at a time, so that no copy of a large array is made."""
     row = data.reshape(-1) if data.flags.c_contiguous else data.flat
     for start in range(0, data.size, length):
         yield portable(row[start : start + length])
 
 
-def fingerprint(data: np.ndarray) -> str:
-    """All NaNs count as equal, and so do the two zeros."""
-    hashed = hashlib.sha1(repr((data.shape, portable(np.empty(0, data.dtype)).dtype.str)).encode())
-    for block in blocks(np.asarray(data)):
-        if block.dtype.kind in "fc":
-            block = block + 0
-            block[np.isnan(block)] = np.nan
-        hashed.update(repr(block.tolist()).encode() if block.dtype.hasobject else block.tobytes())
-    return hashed.hexdigest()[:16]
+def digest_of(data: np.ndarray, shape: str, *, is_secret: bool = False) -> Digest:
+    """`shape` is that of the whole array, of which `data` may be a shard."""
+    if data.size <= MOST_SHOWN and not is_secret:
+        return _spelled_out(portable(data), shape)
+    precision = precision_of(shape)
+    if precision is None:
+        return Digest(shape, fingerprint(data))
+    with np.errstate(all="ignore"):
+        sketch = _sketch(data, precision)
+    if not all(map(math.isfinite, sketch.sums + sketch.limits)):
+        return Digest(shape, fingerprint(data))
+    return Digest(shape, fingerprint(data), sketch=sketch, size=data.size)
 
 
-class ReplicaDigests:
-    """Follows, from cell to cell, the arrays of which other ranks hold a copy. Each array is read once."""
-
-    def __init__(self, own_values: Callable[[Mapping[str, object]], set[str]]) -> None:
-        self._own_values = own_values
-        self._seen: dict[str, weakref.ref[object]] = {}
-        self._unread: set[str] = set()
-
-    def changes(self, variables: Mapping[str, object], *, read: bool) -> ReplicaChanges:
-        """What a failed cell left may never become ready, so without `read` it waits for a cell that succeeds."""
-        found = walk(variables, "arrays")
-        arrays = _by_deepest_path({path: leaf for path, leaf in found.by_path.items() if is_copied(leaf)})
-        changed = [path for path, array in arrays.items() if path not in self._seen or self._seen[path]() is not array]
-        gone = self._seen.keys() - arrays.keys()
-        digests: dict[str, dict[ShardKey, str]] = {path: {} for path in [*gone, *changed]}
-        self._seen = {path: weakref.ref(array) for path, array in arrays.items()}
-        self._unread = self._unread.union(changed).intersection(arrays)
-        own = sorted(self._own_values(arrays).intersection(changed))
-        if not read:
-            return ReplicaChanges(changed, digests, skipped=0, cut_short=[], own=own)
-
-        due = sorted(self._unread, key=lambda path: (arrays[path].size, path))
-        self._unread = set()
-        budget, skipped = CHECKED_BYTES, 0
-        for number, path in enumerate(due):
-            budget -= plain_array(arrays[path]).addressable_data(0).nbytes
-            if budget < 0 or number >= CHECKED_ARRAYS:
-                skipped += 1
-            else:
-                digests[path] = _digest_shards(arrays[path])
-        return ReplicaChanges(changed, digests, skipped, found.cut_short, own)
+def _spelled_out(data: np.ndarray, shape: str) -> Digest:
+    """The elements are their own digest. NumPy prints as few digits as tell a number from its neighbours."""
+    words = [str(element) if element else "False" if data.dtype == bool else "0" for element in data.flat]
+    text = f"[{', '.join(words)}]" if data.ndim else words[0]
+    return Digest(shape, text, is_shown=True)
 
 
-def _by_deepest_path(arrays: Mapping[str, object]) -> dict[str, Any]:
-    """Keep one path per array. A shorter name for it, such as a loop's variable, may differ from rank to rank."""
-    deepest: dict[int, str] = {}
-    for path, array in arrays.items():
-        known = deepest.setdefault(id(array), path)
-        if _depth(path) > _depth(known):
-            deepest[id(array)] = path
-    return {path: arrays[path] for path in deepest.values()}
+def _sketch(data: np.ndarray, precision: Precision) -> Sketch:
+    """Block by block, so that it takes a few megabytes whatever the array's size."""
+    sums = np.zeros(min(_MOST_SUMS, data.size // 2))
+    by_exponent = np.zeros(_EXPONENTS, np.int64)
+    marks, are_counts = 0, True
+    for index, block in enumerate(_blocks(data, _BLOCK)):
+        numbers = real_numbers(block)
+        marks = _clear_marks(numbers, index, marks)
+        are_counts = are_counts and precision.are_counts(numbers)
+        by_exponent += np.bincount((numbers.view(np.int64) >> 52) & 0x7FF, minlength=_EXPONENTS)
+        start = zlib.crc32(index.to_bytes(8)) % _BLOCK
+        numbers *= _weights()[start : start + len(numbers)]
+        rows, rest = np.split(numbers, [len(numbers) - len(numbers) % len(sums)])
+        sums += rows.reshape(-1, len(sums)).sum(axis=0)
+        sums[: len(rest)] += rest
+    sizes = [size for size in _SAMPLE_SIZES if size <= data.size]
+    limits = _limits(by_exponent, [1, *(_MOST_MISSED / size for size in sizes)], precision, len(sums))
+    return Sketch(tuple(sums.tolist()), _hash_samples(data, sizes), limits, marks, are_counts)
 
 
-def _depth(path: str) -> int:
-    return len(re.findall(r"[.\[]", path))
+def _clear_marks(numbers: np.ndarray, block: int, so_far: int) -> int:
+    """Set the NaNs and infinities to zero, and add their places and kinds to a hash."""
+    places = np.flatnonzero(~np.isfinite(numbers))
+    if not places.size:
+        return so_far
+    kinds = np.nan_to_num(numbers[places], nan=0, posinf=1, neginf=-1).astype(np.int8)
+    numbers[places] = 0
+    return zlib.crc32(block.to_bytes(8) + places.tobytes() + kinds.tobytes(), so_far)
 
 
-def is_copied(leaf: Any) -> bool:
-    """Whether it is a global array of which several devices hold the same part."""
-    if not is_jax_array(leaf) or leaf.is_fully_addressable or leaf.is_deleted() or not leaf.size:
-        return False
-    sharding = leaf.sharding
-    distinct_shards = 1 if sharding.is_fully_replicated else leaf.size // math.prod(sharding.shard_shape(leaf.shape))
-    return bool(distinct_shards < len(sharding.device_set) and sharding.addressable_devices)
+def _hash_samples(data: np.ndarray, sizes: list[int]) -> tuple[int, ...]:
+    places = (_fractions()[: max(sizes, default=0)] * data.size).astype(np.intp)
+    sample = data.flat[places]
+    return tuple(int(fingerprint(sample[:size])[:6], 16) for size in sizes)
 
 
-def _digest_shards(array: Any) -> dict[ShardKey, str]:
-    """Empty if the array's computation failed."""
-    shape = shape_of(array)
-    devices = hash(tuple(sorted(device.id for device in array.sharding.device_set)))
-    with tolerate("read a replicated array", RuntimeError, ValueError), warnings.catch_warnings(action="ignore"):
-        return {ShardKey(shape, devices, index): fingerprint(data) for index, data in shards(array).items()}
-    return {}
+def _limits(by_exponent: np.ndarray, shares: list[float], precision: Precision, sums: int) -> tuple[float, ...]:
+    """The gap that rounding explains if it has moved only these shares of the elements, and at worst the largest.
+
+    A single element may move as far as `precision` allows, and many by half of that on average.
+    """
+    exponents = np.flatnonzero(by_exponent)[::-1]
+    counts, sizes = by_exponent[exponents], np.ldexp(1.0, exponents - 1023)
+    slacks = precision.most_steps * precision.step(sizes)
+    larger = np.cumsum(counts) - counts
+    chance = 1 + 3 / math.sqrt(sums)  # by this factor the sums overstate a gap, once in 10,000 times
+    chance = min(chance, _HEAVIEST * math.sqrt(math.ceil(counts.sum() / sums)))  # and short sums never by more
+    own_error = _OWN_ERROR * math.hypot(*(sizes * np.sqrt(counts)))
+    limits = []
+    for share in shares:
+        moved = np.clip(share * counts.sum() - larger, 0, counts)
+        together = chance / 2 * math.hypot(*(slacks * np.sqrt(moved)))
+        limits.append(max(together, _HEAVIEST * float(slacks[0])) + own_error)
+    return tuple(limits)
+
+
+@functools.cache
+def _weights() -> np.ndarray:
+    """The old generator's stream is the same in all versions of NumPy."""
+    random = np.random.RandomState(0)
+    count = 3 * _BLOCK  # a complex block is twice as long, and may start anywhere in the first
+    return np.copysign(random.uniform(2 - _HEAVIEST, _HEAVIEST, count), random.uniform(-1, 1, count))
+
+
+@functools.cache
+def _fractions() -> np.ndarray:
+    return np.random.RandomState(1).random_sample(_SAMPLE_SIZES[-1])

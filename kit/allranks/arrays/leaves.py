@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 import sys
 import types
 from collections.abc import Collection, Mapping
@@ -53,6 +54,19 @@ def is_host_data(value: object) -> bool:
 def is_sharded(value: Any) -> bool:
     """Whether other ranks hold parts of it that this one lacks."""
     return is_jax_array(value) and not (value.is_fully_addressable or value.is_fully_replicated)
+
+
+def is_copied(value: Any) -> bool:
+    """Whether it is a global array of which several devices hold the same part."""
+    if not is_jax_array(value):
+        return False
+    if value.is_fully_addressable or value.is_deleted() or not value.size:
+        return False
+    sharding = value.sharding
+    distinct_shards = 1
+    if not sharding.is_fully_replicated:
+        distinct_shards = value.size // math.prod(sharding.shard_shape(value.shape))
+    return bool(distinct_shards < len(sharding.device_set) and sharding.addressable_devices)
 
 
 def plain_array(value: Any) -> Any:

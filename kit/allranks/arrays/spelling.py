@@ -8,6 +8,7 @@ from typing import Any
 
 from allranks.arrays.owners import ranks_of
 from allranks.english import label
+from allranks.protocol.engine import Index
 from allranks.trace.privacy import public_path
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c"}
@@ -29,6 +30,14 @@ def shape_of(value: Any) -> str:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return f"a Python {type(value).__name__}"
     return f"{dtype_name(value.dtype)}[{','.join(map(str, value.shape))}]"
+
+
+def spell_bounds(bounds: Index, shape: tuple[int, ...]) -> str:
+    """Spell a shard's place in an array of this shape, such as [0:2, 0:8]. It is empty for the whole."""
+    if bounds == tuple((0, size) for size in shape):
+        return ""
+    axes = [f"{start}:{stop}" for start, stop in bounds]
+    return f"[{', '.join(axes)}]"
 
 
 def spell_number(number: int | float, digits: int = 6) -> str:

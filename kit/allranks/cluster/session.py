@@ -19,8 +19,7 @@ from allranks.cluster.supervisor.health import Health
 from allranks.cluster.supervisor.sigint import on_sigint
 from allranks.cluster.supervisor.supervisor import Supervisor
 from allranks.cluster.supervisor.teardown import Teardown
-from allranks.cluster.variables.inputs import fetch_refused_input
-from allranks.cluster.variables.replicas import ReplicaCheck, unchecked, variable_of
+from allranks.cluster.variables.differences import describe_refused_input, describe_replicas, variable_of
 from allranks.cluster.variables.skew import Skew, find_skew
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
@@ -61,11 +60,12 @@ class Session:
         self.interrupted = False
         self.skew = Skew()  # the variables that the last cell left out of step
         self.delays: list[Delay] | None = None  # those of a job with a seed, if its late rank could still tell
-        self._health, self._replicas = Health(self.ranks), ReplicaCheck(self.ranks)
+        self._health = Health(self.ranks)
         self.trouble, self.recover = self._health.trouble, self._health.recover
         self._texts: dict[str, int] = {}  # by cell name
         self._magics: dict[int, tuple[str, ...]] = {}  # the last that each rank ran
         self._stacks_at = 0.0
+        self._sources: dict[str, str] = {}
 
     def start_cell(self, job: Job, screen: Screen) -> None:
         ranks, members = self.ranks, self._members(job)
@@ -76,6 +76,7 @@ class Session:
         if self._texts.setdefault(job.name, hash(job.source)) != hash(job.source):
             job = dataclasses.replace(job, name=f"{job.name}#{self.number}")
         self._job = job
+        self._sources[job.script.file if job.script else job.name] = job.source
         some = ranges.spell(members) if len(members) < ranks.size else ""
         begin = Begin(self.number, 0, job.name, some, is_script=job.script is not None)
         request: EngineRequest[CellResult] = RunCell(begin, job.checks, job.source, clear_caches)
@@ -166,18 +167,11 @@ class Session:
         self._health.record(agents.cell(self.number), "none", locations_matter=True)
 
     def _conclude(self, supervisor: Supervisor) -> Report:
-        job = self._job
         replies = {rank: future.result() for rank, future in self._futures.items() if future.done()}
         self.delays = next((list(reply.delays) for reply in replies.values() if reply.delays is not None), None)
-        changes = {rank: reply.replicas for rank, reply in replies.items()}
-        changed = self._replicas.update(job.script.file if job.script else job.name, job.source, changes)
-        for problem in unchecked(self.number, changes.values()):
-            self.ranks.agents.note(min(replies), problem)
+        for entry in describe_replicas(self.ranks, self.ranks.agents.cell(self.number), self._sources):
+            self.ranks.agents.note(min(self._futures), entry)
         cell, verdict = self.look(self.number)
-        if not verdict.findings and not cell.cut and (values := self._replicas.differences(self.number, changed)):
-            for entry in values:
-                self.ranks.agents.note(min(replies), entry)
-            cell, verdict = self.look(self.number)
         if verdict.findings and not cell.cut:
             supervisor.cut("finding")
         locations_matter = not replies or any(reply.locations_matter for reply in replies.values())
@@ -193,9 +187,8 @@ class Session:
     def _complete_the_verdict(self, cell: Cell, verdict: Verdict, replies: Mapping[int, CellResult]) -> None:
         """Add what only live ranks can tell to the trace, so that a saved one gives the same verdict."""
         agents = self.ranks.agents
-        with tolerate("fetch the input that differs", AllranksError):
-            if values := fetch_refused_input(self.ranks, verdict.evidence):
-                agents.note(min(self._futures), values)
+        if values := describe_refused_input(self.ranks, verdict.evidence):
+            agents.note(min(self._futures), values)
         if verdict.questions:
             agents.order(self._futures, ReadVariables(self.number, verdict.questions), seconds=_READING_SECONDS)
         # The ranks of a script end with it, so their state is of no interest.

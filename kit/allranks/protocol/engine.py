@@ -90,24 +90,6 @@ class Leave(EngineRequest[None], frozen=True):
 # Cells
 
 
-class ShardKey(msgspec.Struct, frozen=True):
-    """Copies with equal keys must be equal. Two teams of ranks may each have an array of one name."""
-
-    shape: str  # of the whole array, such as f32[4,8]
-    devices: int  # a hash of their ids
-    index: Index
-
-
-class ReplicaChanges(msgspec.Struct, frozen=True):
-    """What a cell did to the arrays of which other ranks hold a copy."""
-
-    changed: list[str]  # paths, such as params['w']
-    digests: dict[str, dict[ShardKey, str]]  # by path; empty for an array that is gone or was not read
-    skipped: int  # arrays that were too large or too many to read
-    cut_short: list[str]  # variables that have too many parts to search in full
-    own: list[str] = []  # of the changed paths, those that may be meant to differ between ranks
-
-
 class Delay(msgspec.Struct, frozen=True):
     """One time that a rank was made late."""
 
@@ -117,7 +99,6 @@ class Delay(msgspec.Struct, frozen=True):
 
 
 class CellResult(Message, frozen=True):
-    replicas: ReplicaChanges
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
     stopped_at: tuple[Frame, ...] = ()  # the user's frames, outermost first; none if the cell ran to its end
     delays: tuple[Delay, ...] | None = None  # from the rank that a seed made late
@@ -155,9 +136,11 @@ class EndProcess(EngineRequest[None], frozen=True):
     together: bool  # all ranks do, so they can meet in JAX's and MPI's last barriers
 
 
-class GetShard(EngineRequest["np.ndarray"], frozen=True):
+class GetShard(EngineRequest["np.ndarray | None"], frozen=True):
+    """A shard of a replicated array, named as in the trace."""
+
     path: str
-    index: Index
+    bounds: str
 
 
 class GetRefusedInput(EngineRequest["np.ndarray | None"], frozen=True):

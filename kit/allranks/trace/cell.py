@@ -129,6 +129,7 @@ class Cell:
     no_values: bool = False
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt
     values: tuple[entries.Values, ...] = ()
+    replicas: Mapping[int, Sequence[entries.Replicas]] = field(default_factory=dict)  # up to this cell, of all ranks
     problems: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # sentences about evidence that was lost
     aftermath: str = ""  # the state in which the cell left the ranks

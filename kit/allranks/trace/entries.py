@@ -263,7 +263,7 @@ class Digest(Part, frozen=True):
 
     shape: str
     value: str  # a hash, or else the elements themselves
-    index: int = 0  # among the inputs that the program uses, or among its results
+    index: int = 0  # among a program's used inputs or its results; in a `Replica`, a hash of its shape and devices
     shard: str = ""  # its bounds; empty for the whole array
     is_shown: bool = False
     is_uniform: bool = False  # a rank's part of a sharded input does not vary along the axis that is split
@@ -287,6 +287,22 @@ class Digests(Entry, tag="digests", frozen=True):
     role: str = Role.INPUT
     digests: tuple[Digest, ...] = ()
     is_disputed: bool = False  # the guard found the ranks' digests unequal, and this rank's are all written
+
+
+class Replica(Part, frozen=True):
+    """An array in a rank's variables of which other ranks hold a copy. This holds until a later entry has its path."""
+
+    path: str  # such as params['w']
+    digests: tuple[Digest, ...] = ()  # one for each shard; none once the array is gone, or was replaced and not read
+    is_new: bool = False  # this cell put it there
+    is_own: bool = False  # it may be meant to differ between ranks
+
+
+class Replicas(Entry, tag="replicas", frozen=True):
+    """What a cell's end adds to that which the trace knows of a rank's replicated arrays."""
+
+    cell: CellNumber
+    arrays: tuple[Replica, ...]
 
 
 class Nan(Entry, tag="nan", frozen=True):
@@ -373,5 +389,5 @@ class Variables(Entry, tag="variables", frozen=True):
 
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
-    | Aftermath | Variables | Join | Exit | Stop | Digests | Nan | NanMessage
+    | Aftermath | Variables | Join | Exit | Stop | Digests | Replicas | Nan | NanMessage
 )  # fmt: skip

@@ -109,6 +109,7 @@ class Run:
             no_values=begin.no_values,
             cut=cut.reason if cut else "",
             values=tuple(values),
+            replicas={rank: seen.up_to_cell(entries.Replicas, number) for rank, seen in self.ranks.items()},
             problems=(*self.problems, *(text for text, is_gap in written if not is_gap)),
             gaps=(*(text for text, is_gap in written if is_gap), *self._gaps(running.difference(left_out), ranks)),
             aftermath=aftermath.text if aftermath else "",
@@ -153,7 +154,7 @@ class Run:
     def _status_entry(self, line: bytes) -> Entry | None:
         """Settings, digests and stacks are large, and the same on most ranks, so equal ones share their memory."""
         entry = self._shared.get(line) or _decode_status(line)
-        if isinstance(entry, entries.Settings | entries.Digests):
+        if isinstance(entry, entries.Settings | entries.Digests | entries.Replicas):
             self._shared[line] = entry
         elif isinstance(entry, entries.Stack):
             return msgspec.structs.replace(entry, threads=self._threads.setdefault(entry.threads, entry.threads))

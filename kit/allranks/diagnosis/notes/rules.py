@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from allranks.diagnosis.causes import inputs, requests, shutdown, startup
+from allranks.diagnosis.causes.values import unfetched_copies
 from allranks.diagnosis.divergence import swaps
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, Cause, sides_of
@@ -60,6 +61,7 @@ def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
         for values in cell.values_found(Found.AT_END)[:MOST_NOTES]:
             why = "at rounding level" if values.rounding else "after a cell that not all ranks ran"
             yield f"The copies of {values.path} differ between ranks {why}: {values.difference}."
+        yield from unfetched_copies(evidence)
 
 
 def _where_interrupted(evidence: Evidence) -> Iterator[str]:

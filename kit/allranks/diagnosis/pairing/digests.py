@@ -1,11 +1,11 @@
-"""Compare the digests that ranks wrote at their launches."""
+"""Compare the digests that ranks wrote at their launches, and at the end of a cell."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from allranks.arrays.rounding import is_rounding, precision_of
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, Digests, Frame, Role, Sketch
+from allranks.trace.entries import Digest, Digests, Frame, Replica, Role, Sketch
 from allranks.trace.tables import Operation, Site
 
 Holders = dict[Digest, list[int]]
@@ -61,17 +61,91 @@ def unequal_digests(cell: Cell) -> Iterator[Comparison]:
         launch = next(iter(entries.values()))[0]
         if launch.position > parted.get(launch.group, launch.position):
             continue
-        classes = alike(entries, lambda own: tuple(map(id, own)))  # equal lines are one object
-        by_shard: dict[tuple[int, str], Holders] = defaultdict(lambda: defaultdict(list))
-        for ranks in classes if len(classes) > 1 else ():
-            for digest in (digest for entry in entries[ranks[0]] for digest in entry.digests):
+        for versions in _unequal_shards(entries):
+            if len(versions) > 1 and launch.role != Role.KEY:
+                parted[launch.group] = launch.position
+            yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
+
+
+@dataclass
+class ReplicaComparison:
+    """A shard of a replicated array in a variable, whose hashes differ. Only its copies can tell rounding apart."""
+
+    path: str
+    versions: Holders  # the commonest first
+    is_own: bool  # it may be meant to differ
+
+    @property
+    def sides(self) -> list[list[int]]:
+        return list(self.versions.values())
+
+    @property
+    def first(self) -> Digest:
+        return next(iter(self.versions))
+
+
+def unequal_replicas(cell: Cell) -> Iterator[ReplicaComparison]:
+    """Compare the replicated arrays that the cell changed on some rank. Yields the first unequal shard of each.
+
+    A cell that did not run to its end on all ranks leaves them unequal as a matter of course, so it yields none.
+    """
+    if not _ran_to_its_end(cell):
+        return
+    new = _new_replicas(cell)
+    latest = _latest_replicas(cell, new.keys())
+    for path, is_own in new.items():
+        versions = next(_unequal_shards(latest[path]), None)
+        if versions:
+            yield ReplicaComparison(path, versions, is_own)
+
+
+def _ran_to_its_end(cell: Cell) -> bool:
+    if cell.cut or cell.unfinished:
+        return False
+    return not any(seen.error or seen.stopped or seen.death for seen in cell.ranks.values())
+
+
+def _new_replicas(cell: Cell) -> dict[str, bool]:
+    """The paths that the cell changed, each with whether it may be meant to differ."""
+    new: dict[str, bool] = {}
+    for rank in sorted(cell.replicas):
+        entries = cell.replicas[rank]
+        if not entries or entries[-1].cell != cell.number:
+            continue
+        for replica in entries[-1].arrays:
+            if replica.is_new:
+                new[replica.path] = replica.is_own or new.get(replica.path, False)
+    return new
+
+
+def _latest_replicas(cell: Cell, paths: Collection[str]) -> dict[str, dict[int, list[Replica]]]:
+    """What each rank last wrote of these paths, by path and rank. That may have been in an earlier cell."""
+    latest: dict[str, dict[int, list[Replica]]] = defaultdict(dict)
+    for rank, entries in cell.replicas.items():
+        missing = set(paths)
+        for entry in reversed(entries):
+            if not missing:
+                break
+            for replica in entry.arrays:
+                if replica.path in missing:
+                    missing.remove(replica.path)
+                    latest[replica.path][rank] = [replica]
+    return latest
+
+
+def _unequal_shards(entries: Mapping[int, Sequence[Digests | Replica]]) -> Iterator[Holders]:
+    """Yield the versions of each shard on whose digests the ranks disagree. A single version means rounding."""
+    classes = alike(entries, lambda own: tuple(map(id, own)))  # equal lines are one object
+    if len(classes) < 2:
+        return
+    by_shard: dict[tuple[int, str], Holders] = defaultdict(lambda: defaultdict(list))
+    for ranks in classes:
+        for entry in entries[ranks[0]]:
+            for digest in entry.digests:
                 by_shard[digest.index, digest.shard][digest] += ranks
-        for _, holders in sorted(by_shard.items()):
-            if len({digest.value for digest in holders}) > 1:
-                versions = _merge_close(holders)
-                if len(versions) > 1 and launch.role != Role.KEY:
-                    parted[launch.group] = launch.position
-                yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
+    for _, holders in sorted(by_shard.items()):
+        if len({digest.value for digest in holders}) > 1:
+            yield _merge_close(holders)
 
 
 def identical_shards(cell: Cell) -> Iterator[Comparison]:

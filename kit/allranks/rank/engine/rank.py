@@ -138,7 +138,7 @@ class NotebookRank(Rank):
                 self._tracer.recorder.voter.close()
             # Without these references the trace's files are closed, as soon as no thread uses them any more.
             del self._tracer, self.inspector, self._breakpoints
-            vars(self).pop("_digests", None)
+            vars(self).pop("_replicas", None)
             self._failure = None
             gc.collect()
 
@@ -220,7 +220,7 @@ class NotebookRank(Rank):
         move = recovery.Move()
         move.variables(self._shell.user_ns, list(leaves.user_variables(self._shell)))
         self._tracer.clear_caches()
-        self._digests.changes(leaves.user_variables(self._shell), read=False)
+        self._replicas.follow(leaves.user_variables(self._shell))
         return engine.Moved(move.kept, move.lost)
 
     @answers(engine.ListCommunicators)

@@ -37,7 +37,7 @@ from allranks.verbose import be_verbose, logger, tolerate
 if TYPE_CHECKING:
     import numpy as np
 
-    from allranks.arrays.digests import ReplicaDigests
+    from allranks.arrays.replicas import ReplicaTracker
     from allranks.rank.probes.callsite.readings import Readings
 
 
@@ -193,28 +193,30 @@ class Rank:
         return readings
 
     @functools.cached_property
-    def _digests(self) -> ReplicaDigests:
-        from allranks.arrays.digests import ReplicaDigests
+    def _replicas(self) -> ReplicaTracker:
+        from allranks.arrays.replicas import ReplicaTracker
 
-        return ReplicaDigests(self._tracer.own_values)
+        return ReplicaTracker(self._tracer.own_values)
 
     def _result(self, *, compare: bool) -> engine.CellResult:
-        """What the user's code has done to the replicated arrays. Only with `compare` are they read."""
+        """Tell the trace what the user's code has done to the replicated arrays. Only with `compare` are they read."""
         flush_output()
         process = distributed.process() if "jax" in sys.modules else None
         if process is None or process[1] == 1:
-            return engine.CellResult(engine.ReplicaChanges([], {}, 0, []), locations_matter=False)
+            return engine.CellResult(locations_matter=False)
+        recorder = self._tracer.recorder
+        for entry in self._replicas.entries(recorder.cell, self._variables(), read=compare):
+            recorder.note(entry)
         locations_matter = False
         if backends.backend_is_up():
             locations_matter = versions.pairs_by_source_location(sys.modules["jax"].default_backend())
-        return engine.CellResult(self._digests.changes(self._variables(), read=compare), locations_matter)
+        return engine.CellResult(locations_matter)
 
     @answers(engine.GetShard)
-    def shard(self, request: engine.GetShard) -> np.ndarray:
-        from allranks.arrays import leaves
+    def shard(self, request: engine.GetShard) -> np.ndarray | None:
+        from allranks.arrays.replicas import read_shard
 
-        array = leaves.walk(self._variables(), "arrays").by_path[request.path]
-        return leaves.portable(leaves.shards(array)[request.index])
+        return read_shard(self._variables(), request.path, request.bounds)
 
     @answers(engine.GetRefusedInput)
     def refused_input(self, request: engine.GetRefusedInput) -> np.ndarray | None:

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from allranks.arrays.digests import is_copied
-from allranks.arrays.leaves import is_host_data, is_jax_array, is_sharded, plain_array, portable
+from allranks.arrays.leaves import is_copied, is_host_data, is_jax_array, is_sharded, plain_array, portable
 from allranks.guard.protocol import NO_VALUES, ValueDigests
 from allranks.rank.probes.jax.private import dispatching, keys
 from allranks.rank.probes.jax.programs import Program

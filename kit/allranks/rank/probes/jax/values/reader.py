@@ -11,11 +11,9 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
-from allranks.arrays.checksums import digest_of
-from allranks.arrays.digests import CHECKED_BYTES, fingerprint
+from allranks.arrays.digests import CHECKED_BYTES, digest_of, fingerprint
 from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
-from allranks.arrays.spelling import shape_of
-from allranks.protocol.engine import Index
+from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.rank.probes.jax.identity import ByArray
 from allranks.rank.probes.jax.private.keys import has_key_type
 from allranks.trace.entries import Digest, Role
@@ -112,7 +110,7 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
         if value.is_fully_replicated:
             by_bounds = {"": value.addressable_data(0)}
         else:
-            by_bounds = {_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
+            by_bounds = {spell_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
     else:
         value = np.asarray(value)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
@@ -131,12 +129,6 @@ def _is_uniform(part: np.ndarray, split: list[int], *, is_repeated: bool) -> boo
 
 def size_of(value: object) -> int:
     return math.prod(getattr(value, "shape", ()))
-
-
-def _bounds(bounds: Index, shape: tuple[int, ...]) -> str:
-    if bounds == tuple((0, size) for size in shape):
-        return ""
-    return f"[{', '.join(f'{start}:{stop}' for start, stop in bounds)}]"
 
 
 def _bytes(shards: Iterable[Shard]) -> int:

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
-from allranks.arrays.checksums import digest_of
-from allranks.arrays.digests import fingerprint
+from allranks.arrays.digests import digest_of, fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import is_rounding
 from allranks.arrays.spelling import shape_of
