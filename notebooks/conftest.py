@@ -33,6 +33,10 @@ VARYING = {
 }
 
 
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.tolerated")
+
+
 def pytest_itemcollected(item):
     if item.path.stem != "01_first_hang":
         item.add_marker(pytest.mark.slow)

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from allranks.verbose import FAULTS_VARIABLE
 from tests.hosts.notebook import Notebook, until
 
 HOME, TEMP = "/run/home", "/run/tmp"
@@ -20,7 +21,7 @@ ENVIRONMENT = {
     "TMPDIR": TEMP,
     "JAX_PLATFORMS": "cpu",
     "LANG": "C.UTF-8",
-} | {name: os.environ[name] for name in ["PYTHONPATH"] if name in os.environ}
+} | {name: os.environ[name] for name in ["PYTHONPATH", FAULTS_VARIABLE] if name in os.environ}
 
 # The first process reaps orphans, and takes all others with it when its stdin closes, even if pytest is killed.
 _BOOT = f"""

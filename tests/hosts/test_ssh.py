@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.hosts.host import TEMP, Host, connect, require
+from allranks.verbose import FAULTS_VARIABLE
+from tests.hosts.host import ENVIRONMENT, TEMP, Host, connect, require
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, until
 
 pytestmark = pytest.mark.hosts
@@ -22,7 +23,7 @@ LogLevel ERROR
 StrictModes no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
-SetEnv TMPDIR={temp} {clock}
+SetEnv TMPDIR={temp} {faults} {clock}
 """
 SSH_CONFIG = """
 IdentityFile /run/ssh/key
@@ -42,6 +43,7 @@ def hosts():
     require("sshd", "ssh", "ssh-keygen", "faketime")
     [faketime] = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
     clocks = {"alder": "", "birch": f"LD_PRELOAD={faketime} FAKETIME=+{HOURS_AHEAD}h FAKETIME_DONT_FAKE_MONOTONIC=1"}
+    faults = f"{FAULTS_VARIABLE}={ENVIRONMENT[FAULTS_VARIABLE]}"
     with Host("alder") as alder, Host("birch") as birch:
         connect({host: ADDRESSES[host.name] for host in (alder, birch)})
         for host in (alder, birch):
@@ -55,7 +57,8 @@ def hosts():
         with alder.path("/run/hosts").open("a") as names:
             print(ADDRESSES["birch"], "birch", file=names)
         for host in (alder, birch):
-            host.path("/run/ssh/sshd_config").write_text(SSHD_CONFIG.format(temp=TEMP, clock=clocks[host.name]))
+            config = SSHD_CONFIG.format(temp=TEMP, faults=faults, clock=clocks[host.name])
+            host.path("/run/ssh/sshd_config").write_text(config)
             host.serve("/usr/sbin/sshd", "-D", "-e", "-f", "/run/ssh/sshd_config")
             host.await_port(22)
         yield alder, birch
