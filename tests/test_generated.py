@@ -7,10 +7,15 @@ from tests import accuracy, generated
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("runtime", ["jax", "mpi"])
+def on(size, runtime, *marks):
+    return pytest.param(runtime, size, marks=[pytest.mark.cluster(size, runtime), *marks])
+
+
+@pytest.mark.parametrize(
+    ("runtime", "size"),
+    [on(2, "jax"), on(3, "jax"), on(4, "jax"), on(2, "mpi"), on(3, "mpi"), on(4, "mpi", pytest.mark.exhaustive)],
+)
 def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
-    """One test for each cluster, since starting that takes longer than the programs."""
     seeds = [seed for seed in range(9) if generated.ranks_for(seed) == size]
     assert len(seeds) == 3
     for kind in ("healthy", "faulty", "healthy-no-guard"):
@@ -20,5 +25,6 @@ def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
     assert list(accuracy.random_part(pool, f"{runtime}-faulty-no-guard", seeds[:1])) == []
 
 
+@pytest.mark.cluster(3, "mpi")
 def test_each_kind_of_fault_in_mpi4jax_collectives_is_found_and_its_twin_is_not(pool):
     assert list(accuracy.matrix_part(pool, list(generated.matrix())[::7])) == []

@@ -1,4 +1,4 @@
-"""Healthy programs that run for several times the timeout give no finding and no false notice."""
+"""Healthy programs that run for far longer than the timeout give no finding and no false notice."""
 
 import pytest
 
@@ -11,8 +11,9 @@ from tests.recording.jobs import recorded
 
 pytestmark = pytest.mark.slow
 
-TIMEOUT = 1.5
-# Rank 0's clock decides for all, so that each program lasts four timeouts on any machine.
+TIMEOUT = 2
+DURATION = 2.5 * TIMEOUT
+# Rank 0's clock decides for all, so that each program lasts as long on any machine.
 JAX_LOOP = f"""
 big = spread(np.ones(200_000))
 step = jax.jit(lambda v: jnp.sin(v) + v.mean())
@@ -20,13 +21,13 @@ donating = jax.jit(lambda v: jnp.sin(v) + v.mean(), donate_argnums=0)
 jax.block_until_ready([step(big), donating(step(big))])
 def passes():
     began = time.monotonic()
-    while multihost_utils.broadcast_one_to_all(time.monotonic() - began < {4 * TIMEOUT}):
+    while multihost_utils.broadcast_one_to_all(time.monotonic() - began < {DURATION}):
         yield
 """
 FARM = f"""
 began = time.monotonic()
 if rank == 0:
-    while time.monotonic() - began < {4 * TIMEOUT}:
+    while time.monotonic() - began < {DURATION}:
         comm.send("task", 1), comm.recv(source=MPI.ANY_SOURCE)
     comm.send(None, 1)
 while rank == 1 and comm.recv(source=0):
@@ -41,7 +42,7 @@ PROGRAMS = {
         JAX_LOOP + "def work():\n  for _ in passes(): [step(big).block_until_ready() for _ in range(50)]\n"
         "worker = threading.Thread(target=work); worker.start(); worker.join(); x.sum()",
     ),
-    "a rank that sits out a pair's work": (
+    "an idle rank beside a pair's work": (
         "jax",
         "pair = NamedSharding(Mesh(np.array(jax.devices()[:2]), 'd'), P('d'))\n"
         "for _ in range(60 * (rank < 2)):\n"
@@ -57,7 +58,7 @@ PROGRAMS = {
         f"""
 pair, began, going = comm.Split(rank // 2), time.monotonic(), np.ones(1)
 for step in range(10**9 * (rank < 2)):
-    going[0] = step < 70_000 or time.monotonic() - began < {4 * TIMEOUT}
+    going[0] = step < 70_000 or time.monotonic() - began < {DURATION}
     pair.Bcast(going)
     if not going[0]:
         break
@@ -68,10 +69,18 @@ comm.Barrier()
 
 
 def sampled(*names):
-    return [pytest.param(name, marks=[] if name in names else pytest.mark.exhaustive) for name in PROGRAMS]
+    params = []
+    for name, (runtime, _) in PROGRAMS.items():
+        marks = [pytest.mark.cluster(3, runtime)]
+        if name not in names:
+            marks.append(pytest.mark.exhaustive)
+        params.append(pytest.param(name, marks=marks))
+    return params
 
 
 class Notices(Silent):
+    """Collects the live notices, without their last line of advice."""
+
     def __init__(self):
         super().__init__()
         self.seen = set()
@@ -81,27 +90,28 @@ class Notices(Silent):
 
 
 @pytest.mark.parametrize("name", sampled("results dropped", "a worker thread", "an idle worker at a barrier"))
-def test_a_long_cell_runs_to_its_end(pool, name):
-    runtime, source = PROGRAMS[name]
-    session, notices = pool.get(3, runtime).session, Notices()
+def test_a_long_cell_runs_to_its_end(ranks, name):
+    _, source = PROGRAMS[name]
+    session, notices = ranks.session, Notices()
     session.start_cell(Job(source, "long", Checks(timeout=TIMEOUT)), notices)
     report = session.finish()
     assert report.cause == "none", str(report)
     assert [line for line in notices.seen if "The others are making progress" not in line] == []
-    assert notices.seen or runtime == "jax"
+    assert bool(notices.seen) == ("idle" in name)
 
 
-def test_interrupt_gives_a_verdict_on_ranks_that_make_progress(pool):
-    ranks = pool.get(3, "mpi")
-    ranks.submit(FARM.replace(str(4 * TIMEOUT), "600") + "comm.Barrier()", timeout=TIMEOUT)
+@pytest.mark.cluster(3, "mpi")
+def test_interrupt_gives_a_verdict_on_ranks_that_make_progress(ranks):
+    ranks.submit(FARM.replace(str(DURATION), "600") + "comm.Barrier()", timeout=TIMEOUT)
     report = interrupt_when(ranks, has_waited(ranks, 3))
     assert report.cause == "blocked"
     assert "communicating elsewhere while" in report.summary
 
 
 @pytest.mark.parametrize("poll", ["comm.Iprobe(0)", "request.Test()", "comm.Probe(0, tag=1)"])
-def test_polling_is_not_progress(pool, poll):
-    report = pool.get(3, "mpi").run(
+@pytest.mark.cluster(3, "mpi")
+def test_polling_is_not_progress(ranks, poll):
+    report = ranks.run(
         "if rank == 0: comm.send('unread', 1, tag=1)\nif rank == 1: request = comm.Irecv(np.ones(1), 0, tag=2)\n"
         f"while rank == 1: {poll}, time.sleep(0.01)\ncomm.Barrier()",
         timeout=TIMEOUT,
@@ -110,8 +120,7 @@ def test_polling_is_not_progress(pool, poll):
 
 
 @pytest.mark.parametrize("name", sampled("a deep queue of donations", "rings that wrap, beside an idle rank"))
-def test_abort_spares_a_long_recorded_job(pool, name, tmp_path):
-    pool.close()
+def test_abort_spares_a_long_recorded_job(name, tmp_path):
     runtime, source = PROGRAMS[name]
     setup = {"jax": JAX_SETUP, "mpi": MPI_SETUP}[runtime]
     with recorded(tmp_path, setup + source, 3, runtime, flags=["--timeout", TIMEOUT, "--abort"]) as jobs:

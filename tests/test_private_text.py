@@ -127,10 +127,14 @@ def all_text(folder):
                 yield "a program", "\n".join([*unpack(entry.get("text", "")), *unpack(entry.get("locations", ""))])
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_no_secret_reaches_a_verdict_a_trace_or_an_export(pool, name, tmp_path):
-    runtime, cause, told, source = PROGRAMS[name]
-    ranks = pool.get(2, runtime, env=ENVIRONMENT)
+def on_its_ranks(name):
+    runtime = PROGRAMS[name][0]
+    return pytest.param(name, marks=pytest.mark.cluster(2, runtime, env=ENVIRONMENT))
+
+
+@pytest.mark.parametrize("name", [on_its_ranks(name) for name in PROGRAMS])
+def test_no_secret_reaches_a_verdict_a_trace_or_an_export(ranks, name, tmp_path):
+    _, cause, told, source = PROGRAMS[name]
     ranks.healthy(SETUP)
     report = ranks.run(source, timeout=2 if name.endswith(("store", "thread")) else 60, nans=cause == "nan")
     assert report.cause == cause, str(report)

@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "mismatch", "culprits": []}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "mismatch", "culprits": [], "advice": "pass them as [buffer, counts]", "fixes": [["[everyone, MPI.DOUBLE]", "[everyone, comm.allgather(mine.size)]"]]}
 """Ranks hold 4, 2 and 0 particles and call Allgatherv without counts. mpi4py then assumes equal
 parts of the receive buffer, which is not what the ranks send."""
 import numpy as np

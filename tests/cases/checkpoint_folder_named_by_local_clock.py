@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": ["orbax-checkpoint"], "plain": "hang", "cause": "blocked", "culprits": [2], "timeout": 5}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": ["orbax-checkpoint"], "plain": "hang", "cause": "blocked", "culprits": [2], "timeout": 5, "spoils": true, "advice": "build it on rank 0 and broadcast it", "fixes": [["{now}", "{int(multihost_utils.broadcast_one_to_all(now))}"]]}
 """Rank 2 reads its clock a second later, and waits for a folder that rank 0 has created under another name."""
 import os
 

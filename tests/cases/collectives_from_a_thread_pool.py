@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "order", "culprits": [2]}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "order", "culprits": [2], "advice": "Issue all collectives from one thread", "fixes": [["pool.map(", "map("]]}
 """A pool reduces two metrics side by side. On rank 2 the second is ready first, so a sum meets a maximum."""
 import time
 from concurrent.futures import ThreadPoolExecutor

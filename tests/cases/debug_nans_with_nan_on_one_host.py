@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [1], "says": ["invalid value|nan.{0,60}log|log.{0,60}nan"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [1], "says": ["invalid value|nan.{0,60}log|log.{0,60}nan"], "advice": "the inputs of that rank", "fixes": [["-1.0", "1.0"]], "result": ["float(out.mean())", "np.log(6) / 6"]}
 """With jax_debug_nans on, each host checks only its own shards. Rank 1 alone finds a NaN and runs
 the step again op by op, with collectives that the others never issue, before it can raise."""
 import jax

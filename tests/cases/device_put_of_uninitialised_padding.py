@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "values", "culprits": [1], "says": ["2,?000|77"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "values", "culprits": [1], "says": ["2,?000|77"], "advice": "fill all of its elements", "fixes": [["= 77", "= 0"]], "result": ["int(on_device.sum())", 14]}
 """A buffer that is reused without clearing is filled only at its start and put on all devices.
 Rank 1 has leftovers in the padding, so JAX's equality check raises on every rank."""
 import jax

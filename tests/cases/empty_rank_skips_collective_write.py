@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "absent", "culprits": [2]}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "absent", "culprits": [2], "advice": "Every rank must make the same calls", "fixes": [["if particles.size:", "if True:"]], "result": ["total", 200]}
 """A snapshot is written with collective MPI-IO. Rank 2 has no particles left and skips the write,
 which the others then never finish."""
 import numpy as np

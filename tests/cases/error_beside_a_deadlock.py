@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [0], "says": ["bad input file", "circle|cycle"]}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [0], "says": ["bad input file", "circle|cycle"], "advice": "Use sendrecv", "fixes": []}
 """Rank 0 raises, while ranks 1 and 2 wait for each other and not for rank 0."""
 import numpy as np
 from mpi4py import MPI

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "absent", "culprits": [2], "says": ["elapsed\\b.{0,60}31"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "absent", "culprits": [2], "says": ["elapsed\\b.{0,60}31"], "advice": "agree on the condition first", "fixes": [["elapsed > every", "jax.experimental.multihost_utils.broadcast_one_to_all(elapsed) > every"], ["import numpy as np", "import numpy as np, jax.experimental.multihost_utils"]], "result": ["float(train(w).sum())", 6]}
 """Each rank decides by its own elapsed time whether to evaluate."""
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [0]}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "error", "cause": "error", "culprits": [0], "advice": "comm.irecv(bytearray(1 << 24)", "fixes": [["irecv(", "irecv(bytearray(1 << 24), "]]}
 """The workers' results have grown past the 32 KiB that mpi4py's irecv reserves."""
 from mpi4py import MPI
 

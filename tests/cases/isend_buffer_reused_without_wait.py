@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [0]}
+# case: {"runtime": "mpi", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [0], "advice": "call its Wait", "fixes": [["tag=3)\nelse", "tag=3).Wait()\nelse"]], "result": ["block.mean()", "rank or 2"]}
 """Rank 0 fills one buffer for each worker in turn and drops the requests of Isend. Large messages
 are read only when the receiver comes, so worker 1 gets the block meant for worker 2."""
 import time

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [2], "says": ["\\blr\\b", "0\\.25"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [2], "says": ["\\blr\\b", "0\\.25"], "advice": "same seed and host values", "fixes": [["0.5 if rank == 2 else 0.25", "0.25"]]}
 """Rank 2 has another learning rate. The result is sharded, so no copy of anything differs afterwards."""
 import jax
 import jax.numpy as jnp

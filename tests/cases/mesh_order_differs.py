@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "program", "culprits": [1]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "program", "culprits": [1], "advice": "in one order, on all ranks", "fixes": [["-1 if jax.process_index() == 1 else 1", "1"]]}
 """Rank 1 lists the devices backwards. The instructions are the same, but not the devices that run them."""
 import jax
 import numpy as np

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "nan", "culprits": [1], "nans": true}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "nan", "culprits": [1], "nans": true, "advice": "add a small constant", "fixes": [["axis=1))", "axis=1) + 1e-12)"]]}
 """At step 3 rank 1 gets an all-padding row. Its norm is fine, the norm's gradient is not, and the sum
 spreads that to all ranks. The -inf of the mask is innocent, and the weights are donated."""
 import jax

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "values", "culprits": [1], "says": ["\\bstep\\b"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "values", "culprits": [1], "says": ["\\bstep\\b"], "advice": "broadcast_one_to_all", "fixes": [["max(saved_steps)", "int(multihost_utils.broadcast_one_to_all(max(saved_steps)))"], ["import numpy as np", "import numpy as np; from jax.experimental import multihost_utils"]], "result": ["first", 6]}
 """Each host resumes from the newest checkpoint that it can see. Rank 1's last save failed, so it
 resumes two steps earlier. All steps pair up with the wrong step, and the job hangs only at the end.
 The fault is the step number, in the first launch; `absent` on the last steps is only the symptom."""

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "order", "culprits": [2]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "order", "culprits": [2], "advice": "one sorted order", "fixes": [["in names:", "in sorted(names):"]]}
 """Rank 2 walks the gradients in another order, as a set of strings would make it. Program and line are the same."""
 import jax
 import jax.numpy as jnp

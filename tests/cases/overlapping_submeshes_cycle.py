@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "cycle", "culprits": []}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "cycle", "culprits": [], "advice": "in one agreed order", "fixes": [["in pairs:", "in sorted(map(sorted, pairs)):"]]}
 """Each rank first reduces with its right neighbour, which is itself busy with its own."""
 import jax
 import numpy as np

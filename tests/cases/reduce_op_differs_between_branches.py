@@ -1,4 +1,4 @@
-# case: {"runtime": "mpi", "ranks": 2, "devices": 1, "needs": [], "plain": "wrong result", "cause": "mismatch", "culprits": []}
+# case: {"runtime": "mpi", "ranks": 2, "devices": 1, "needs": [], "plain": "wrong result", "cause": "mismatch", "culprits": [], "advice": "the same reduction", "fixes": [["MPI.SUM", "MPI.MAX"]], "result": ["top", "2 * (comm.rank == 0)"]}
 """Root and worker each call Reduce once, in the two arms of one `if`, with different operations."""
 import numpy as np
 from mpi4py import MPI

@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "compile", "culprits": [1], "timeout": 3}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "hang", "cause": "compile", "culprits": [1], "timeout": 3, "advice": "static arguments fixed", "fixes": [["3 if", "2 if"]]}
 """A static argument changes on rank 1 alone, and the new trace waits for a table that never loads."""
 import functools
 import threading

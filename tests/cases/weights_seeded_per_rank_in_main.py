@@ -1,4 +1,4 @@
-# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [], "says": ["kernel"]}
+# case: {"runtime": "jax", "ranks": 3, "devices": 1, "needs": [], "plain": "wrong result", "cause": "values", "culprits": [], "says": ["kernel"], "advice": "the same seed", "fixes": [["initial(rank)", "initial(0)"]]}
 """The weights are seeded by rank, and live only in a function's locals, as in most scripts."""
 import jax
 import jax.numpy as jnp

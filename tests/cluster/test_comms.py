@@ -6,8 +6,6 @@ import pytest
 import allranks
 from tests.ranks import JAX_SETUP, JAX_VERSION
 
-pytestmark = pytest.mark.slow
-
 SETUP = f"""{JAX_SETUP}
 from jax import lax
 grid = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
@@ -16,10 +14,7 @@ ones = lambda sharding, n=512: jax.make_array_from_callback((n, n), sharding, la
 tiles, strips = ones(on("data", "model"), 1024), ones(on("data"))
 """
 
-
-@pytest.fixture(scope="module")
-def ranks(pool):
-    return pool.get(2, devices=2, setup=SETUP)
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(2, devices=2, setup=SETUP)]
 
 
 def columns(report, *names):

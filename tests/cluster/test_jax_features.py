@@ -20,16 +20,16 @@ def profile(profiler):
 """
 
 
-def test_a_launch_inside_another_does_not_fail_the_outer_one(pool):
-    ranks = pool.get(2)
+@pytest.mark.cluster(2)
+def test_a_launch_inside_another_does_not_fail_the_outer_one(ranks):
     ranks.healthy(BARRIER_IN_EACH_LAUNCH)
     ranks.healthy("with mock.patch.object(jax._src.profiler.PGLEProfiler, 'trace', profile):\n    step(x)")
     for seen in ranks.session.ranks.agents.cell(ranks.session.number).ranks.values():
         assert seen.events["state"][seen.events["kind"] == Kind.COLLECTIVE].tolist() == [State.DONE] * 2
 
 
-def test_live_devices_gives_the_devices_and_is_a_barrier(pool):
-    ranks = pool.get(2)
+@pytest.mark.cluster(2)
+def test_live_devices_gives_the_devices_and_is_a_barrier(ranks):
     ask = "client.get_live_nodes([0, 1])" if JAX_VERSION < [0, 10] else "with live_devices(jax.devices()) as live: pass"
     ranks.healthy(f"from jax.experimental.multihost_utils import live_devices\n{ask}")
     report = ranks.run(f"if rank == 1:\n    {ask}")
@@ -40,8 +40,9 @@ def test_live_devices_gives_the_devices_and_is_a_barrier(pool):
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 2)
 
 
-def test_one_cache_folder_on_cpus_is_not_blamed_for_being_several_and_the_advice_works(pool, tmp_path):
-    ranks = pool.get(2)
+@pytest.mark.cluster(2)
+@pytest.mark.spoils_cluster
+def test_one_cache_folder_on_cpus_is_not_blamed_for_being_several_and_the_advice_works(ranks, tmp_path):
     twice = "for _ in range(2):\n    float(step(x))\n    jax.clear_caches()"
     ranks.healthy(f"""
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -50,14 +51,11 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 reset_cache()
 step = jax.jit(lambda x: (x * 7).sum())
 """)
-    try:
-        report = ranks.run(twice)
-        if JAX_VERSION >= [0, 12]:
-            assert (report.cause, "JAX_ENABLE_COMPILATION_CACHE=false" in str(report)) == ("program", True)
-        assert "one jax_compilation_cache_dir" not in str(report)
-        ranks.healthy(f"jax.config.update('jax_enable_compilation_cache', False)\nreset_cache()\n{twice}")
-    finally:
-        pool.close()
+    report = ranks.run(twice)
+    if JAX_VERSION >= [0, 12]:
+        assert (report.cause, "JAX_ENABLE_COMPILATION_CACHE=false" in str(report)) == ("program", True)
+    assert "one jax_compilation_cache_dir" not in str(report)
+    ranks.healthy(f"jax.config.update('jax_enable_compilation_cache', False)\nreset_cache()\n{twice}")
 
 
 # As on GPUs, where rank 1 has deserialised what the others compile, and so has no lowered program.
@@ -76,9 +74,10 @@ with contextlib.ExitStack() as stack:
 
 
 @pytest.mark.parametrize("guard", [True, False])
-def test_a_deserialised_executable_fits_the_one_that_its_peers_compiled(pool, guard):
+@pytest.mark.cluster(3)
+def test_a_deserialised_executable_fits_the_one_that_its_peers_compiled(ranks, guard):
     source = BESIDE_A_COPY.format(result="(x * scale).sum()", scale=2)
-    assert pool.get(3).healthy(source, guard=guard, timeout=10).notes == []
+    assert ranks.healthy(source, guard=guard, timeout=10).notes == []
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,8 @@ def test_a_deserialised_executable_fits_the_one_that_its_peers_compiled(pool, gu
         ("(x * scale).sum()", "2 + (rank == 1)", "values", 1),
     ],
 )
-def test_beside_a_deserialised_executable_the_guard_still_stops_what_differs(pool, result, scale, cause, culprit):
-    report = pool.get(3).run(BESIDE_A_COPY.format(result=result, scale=scale), timeout=10)
+@pytest.mark.cluster(3)
+def test_beside_a_deserialised_executable_the_guard_still_stops_what_differs(ranks, result, scale, cause, culprit):
+    report = ranks.run(BESIDE_A_COPY.format(result=result, scale=scale), timeout=10)
     assert (report.cause, report.culprits) == (cause, [culprit])
     assert "stopped before launch" in str(report)

@@ -19,29 +19,32 @@ from allranks.protocol.checks import Checks
 from allranks.trace.entries import Stack
 from tests.ranks import eventually, printers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(2)]
 
 
 @pytest.mark.parametrize(
-    ("runtime", "collective"), [("jax", "float(x.sum())"), ("mpi", "comm.Allreduce(np.ones(1), np.ones(1))")]
+    "collective",
+    [
+        pytest.param("float(x.sum())", marks=pytest.mark.cluster(3)),
+        pytest.param("comm.Allreduce(np.ones(1), np.ones(1))", marks=pytest.mark.cluster(3, "mpi")),
+    ],
 )
-def test_when_the_supervisor_raises_the_ranks_are_stopped_and_run_the_next_cell(pool, monkeypatch, runtime, collective):
+def test_when_the_supervisor_raises_the_ranks_are_stopped_and_run_the_next_cell(ranks, monkeypatch, collective):
     def broken(*_):
         raise ZeroDivisionError
 
-    ranks = pool.get(2, runtime)
     with monkeypatch.context() as patch:
         patch.setattr(supervisor, "diagnose", broken)
         with pytest.raises(ZeroDivisionError):
             ranks.run(f"kept = 5\nif rank == 0:\n    time.sleep(600)\n{collective}")
     session = ranks.session
     assert session.ranks.agents.cell(session.number).cut
-    assert session.ranks.free == [0, 1]
+    assert session.ranks.free == [0, 1, 2]
     ranks.healthy(f"{collective}\nassert kept == 5")
 
 
-def test_a_burst_of_output_to_a_closed_file_costs_no_rank(pool):
-    ranks, closed = pool.get(2), io.StringIO()
+def test_a_burst_of_output_to_a_closed_file_costs_no_rank(ranks):
+    closed = io.StringIO()
     closed.close()
     ranks.session.start_cell(
         Job("print('line\\n' * 100_000)\nfloat(x.sum())", "burst", Checks(timeout=60)), Terminal(closed)
@@ -50,17 +53,16 @@ def test_a_burst_of_output_to_a_closed_file_costs_no_rank(pool):
     ranks.healthy("assert x.sum() == 6")
 
 
-def test_a_cell_that_closes_its_stdout_ends_and_the_next_one_prints(pool):
-    ranks, printed = pool.get(2), io.StringIO()
+def test_a_cell_that_closes_its_stdout_ends_and_the_next_one_prints(ranks):
+    printed = io.StringIO()
     ranks.healthy("import sys\nsys.stdout.close()")
     ranks.session.start_cell(Job("print('again')\n'shown'", "again", Checks(timeout=60)), Terminal(printed))
     ranks.session.finish()
     assert printers(printed.getvalue(), "again") == printers(printed.getvalue(), "'shown'") == [0, 1]
 
 
-def test_undecodable_names_survive_the_way_there_and_back(pool):
+def test_undecodable_names_survive_the_way_there_and_back(ranks):
     name = os.fsdecode(b"caf\xe9")
-    ranks = pool.get(2)
     source = f"files = {{{name!r}: x}}\nif rank: raise OSError(*files)"
     ranks.session.start_cell(Job(source, f"{name}.py", Checks(timeout=60)), Terminal(io.StringIO()))
     report = ranks.session.finish()
@@ -68,8 +70,7 @@ def test_undecodable_names_survive_the_way_there_and_back(pool):
     assert list(ranks.pull("files")) == [name]
 
 
-def test_a_stack_says_how_many_cores_the_rank_uses(pool):
-    ranks = pool.get(2)
+def test_a_stack_says_how_many_cores_the_rank_uses(ranks):
     agents = ranks.session.ranks.agents
     ranks.submit("while rank == 0: pass\ntime.sleep(600)")
 
@@ -86,8 +87,7 @@ def test_a_stack_says_how_many_cores_the_rank_uses(pool):
 
 
 @pytest.mark.parametrize(("module", "place"), [(hub_handle, "the hub that it started"), (control, "engine 0")])
-def test_another_version_on_the_other_side_gives_one_clear_message(pool, monkeypatch, module, place):
-    pool.close()
+def test_another_version_on_the_other_side_gives_one_clear_message(monkeypatch, module, place):
     monkeypatch.setattr(module, "VERSION", "0.0.1")
     message = rf"has allranks 0\.0\.1, but {place} has .*\. Install the same allranks on both sides"
     with pytest.raises(allranks.AllranksError, match=message):

@@ -5,14 +5,13 @@ import pytest
 
 from tests.ranks import words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 SETUP = "x = spread([1.0, -2.0 if rank == 1 else 2.0])\nfrom jax import lax"
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3)
+def ranks(ranks):
     ranks.healthy(SETUP)
     return ranks
 
@@ -248,15 +247,17 @@ def test_a_function_of_jaxs_is_placed_at_this_call_and_not_at_its_first(ranks):
     assert ranks.run(source, nans=True).site.line == 2
 
 
-def test_it_works_on_one_rank(pool):
-    report = pool.get(1).run("f = jax.jit(lambda y: jnp.var(y, ddof=1))\nf(jnp.ones(1)).ndim", nans=True)
+@pytest.mark.cluster(1)
+def test_it_works_on_one_rank(ranks):
+    report = ranks.run("f = jax.jit(lambda y: jnp.var(y, ddof=1))\nf(jnp.ones(1)).ndim", nans=True)
     assert (report.cause, report.culprits, report.site.line) == ("nan", [0], 1), str(report)
 
 
-def test_under_mpi4jax_the_rank_that_sent_it_is_named(pool):
+@pytest.mark.cluster(3, "mpi")
+def test_under_mpi4jax_the_rank_that_sent_it_is_named(ranks):
 
     source = """import jax, jax.numpy as jnp, mpi4jax
 step = jax.jit(lambda y: mpi4jax.allreduce(jnp.log(y), MPI.SUM, comm=comm))
 step(jnp.full(2, -1.0 if rank == 2 else 1.0)).ndim"""
-    report = pool.get(3, "mpi").run(source, nans=True)
+    report = ranks.run(source, nans=True)
     assert (report.cause, report.culprits, report.site.line) == ("nan", [2], 2), str(report)

@@ -16,7 +16,7 @@ from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from tests.ranks import ALLRANKS, allranks, eventually, printers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 
 class Person(Terminal):
@@ -48,11 +48,6 @@ def session(ranks, source, *lines, **options):
 
 def press_interrupt():
     raise KeyboardInterrupt
-
-
-@pytest.fixture
-def ranks(pool):
-    return pool.get(3)
 
 
 def test_replies_fold_and_the_ranks_walk_their_stacks_together(ranks):
@@ -223,7 +218,8 @@ def test_commands_for_the_post_mortem_ask_nothing(ranks):
     assert ranks.session.ranks.free == [0, 1, 2]
 
 
-def test_a_death_at_the_prompt_is_a_crash_and_the_others_still_answer(pool, ranks):
+@pytest.mark.spoils_cluster
+def test_a_death_at_the_prompt_is_a_crash_and_the_others_still_answer(ranks):
     def kill():
         os.kill(ranks.session.ranks.surveys[1].pid, signal.SIGKILL)
         eventually(lambda: ranks.session.ranks.agents.dead)
@@ -232,7 +228,6 @@ def test_a_death_at_the_prompt_is_a_crash_and_the_others_still_answer(pool, rank
     person = session(ranks, "breakpoint()\nx.sum()", kill)
     assert (person.report.cause, person.report.culprits) == ("crash", [1])
     assert ranks.pull("rank") == {0: 0, 2: 2}
-    pool.close()
 
 
 def test_a_terminal_has_line_editing_and_history(tmp_path):
@@ -249,8 +244,8 @@ def test_a_terminal_has_line_editing_and_history(tmp_path):
         terminal.expect(pexpect.EOF)
 
 
-def test_mpi_collectives_run_or_are_refused_likewise(pool):
-    ranks = pool.get(2, "mpi")
+@pytest.mark.cluster(2, "mpi")
+def test_mpi_collectives_run_or_are_refused_likewise(ranks):
     lines = ["p comm.allreduce(rank + 1)", "comm.Allreduce(np.ones(2), out); out.tolist()", "p comm.bcast(1, rank)"]
     lines += ["p comm.recv()", "ranks 1", "p comm.allreduce(1)", "ranks all", "continue"]
     person = session(ranks, "out = np.zeros(2)\nbreakpoint()\ny = comm.allreduce(rank)", *lines)
@@ -268,8 +263,8 @@ def test_mpi_collectives_run_or_are_refused_likewise(pool):
     ranks.healthy("assert comm.allreduce(1) == 2")
 
 
-def test_mpi4jax_programs_go_on_under_the_prompt(pool):
-    ranks = pool.get(2, "mpi")
+@pytest.mark.cluster(2, "mpi")
+def test_mpi4jax_programs_go_on_under_the_prompt(ranks):
     source = (
         "import jax, jax.numpy as jnp, mpi4jax\nf = jax.jit(lambda a: mpi4jax.allreduce(a, MPI.SUM))\n"
         "y = f(jnp.ones(2))\nbreakpoint()\nz = float(f(y)[0])"
@@ -280,8 +275,7 @@ def test_mpi4jax_programs_go_on_under_the_prompt(pool):
     assert (person.report.cause, ranks.pull("z")) == ("none", 4)
 
 
-def test_the_prompt_of_a_script_reads_standard_input(pool, tmp_path):
-    pool.close()
+def test_the_prompt_of_a_script_reads_standard_input(tmp_path):
     script = tmp_path / "job.py"
     script.write_text("import jax\nrank = jax.process_index()\nfor i in range(3):\n    breakpoint()\nprint('end', i)\n")
     result = allranks("run", script, input="p rank, i\ncontinue\np i\n")
@@ -291,8 +285,7 @@ def test_the_prompt_of_a_script_reads_standard_input(pool, tmp_path):
     assert (result.returncode, printers(result.stdout, "end 2")) == (0, [0, 1])
 
 
-def test_terminal_ipython_has_the_prompt_and_tab(pool, tmp_path):
-    pool.close()
+def test_terminal_ipython_has_the_prompt_and_tab(tmp_path):
     env = os.environ | {"IPYTHONDIR": str(tmp_path), "PROMPT_TOOLKIT_NO_CPR": "1"}
     arguments = ["-m", "IPython", "--colors=nocolor", "--ext=allranks"]
     with pexpect.spawn(sys.executable, arguments, env=env, timeout=100, encoding="utf-8") as terminal:

@@ -47,16 +47,17 @@ def test_only_its_recipient_can_read_a_sealed_key():
         credentials.Recipient().unseal(sealed)
 
 
-def test_the_link_to_the_engines_is_encrypted_and_signed(pool):
-    pool.get(2).healthy(
+@pytest.mark.cluster(2)
+def test_the_link_to_the_engines_is_encrypted_and_signed(ranks):
+    ranks.healthy(
         "from ipyparallel.engine.app import IPEngine\n"
         "assert IPEngine.instance().curve_serverkey and IPEngine.instance().session.key"
     )
 
 
 @needs_mtls
-def test_the_coordinator_admits_only_those_who_know_the_clusters_key(pool, tmp_path):
-    ranks = pool.get(2)
+@pytest.mark.cluster(2)
+def test_the_coordinator_admits_only_those_who_know_the_clusters_key(ranks, tmp_path):
     address = ranks.session.ranks.hub.wait_until_ready().controller.coordinator
     assert admits(address, write_certificates(tmp_path, ranks.session.ranks.hub.key))
     assert not admits(address, write_certificates(tmp_path, "another cluster's key"))
@@ -97,8 +98,9 @@ def test_the_coordinator_is_recoverable_if_the_ranks_are(monkeypatch, value, exp
     assert given["recoverable"] is expected
 
 
-def test_local_ranks_keep_nccl_on_loopback_and_outlast_the_gpu_timers(pool):
-    pool.get(2).healthy(
+@pytest.mark.cluster(2)
+def test_local_ranks_keep_nccl_on_loopback_and_outlast_the_gpu_timers(ranks):
+    ranks.healthy(
         f"assert os.environ['NCCL_SOCKET_IFNAME'] == {os.environ.get('NCCL_SOCKET_IFNAME', 'lo')!r}\n"
         "assert '--xla_gpu_executable_terminate_timeout=1209600' in os.environ['XLA_FLAGS']\n"
         "assert '--xla_gpu_first_collective_call_terminate_timeout_seconds=1209600' in os.environ['XLA_FLAGS']"

@@ -5,11 +5,8 @@ from pathlib import Path
 import pytest
 
 from allranks import AllranksError
-from tests.ranks import CASES, JAX_SETUP, JAX_VERSION, words
+from tests.ranks import CASES, CASES_BY_NAME, JAX_SETUP, JAX_VERSION, words
 from tests.ranks import allranks as command
-from tests.test_cases import CHECK, CORRECTIONS
-
-pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 STAND_IN = f"""
@@ -19,14 +16,12 @@ if "tests.shared_tuning" not in sys.modules:
     __import__("tests.shared_tuning").shared_tuning.install()
 from tests import shared_tuning
 """
-BY_NAME = {case.name: case for case in CASES}
 HEADLINE = ["rank0_prints_sharded_norm", "padded_to_local_max_length"]
 HEALTHY = [case for case in CASES if (case.plain, case.cause, case.runtime) == ("ok", "none", "jax")]
+# The stand-in stays for good, so it needs ranks of its own.
+OWN_RANKS = {"PYTHONPATH": str(ROOT)}
 
-
-@pytest.fixture
-def ranks(pool):
-    return pool.get(3, setup=STAND_IN + JAX_SETUP)
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, env=OWN_RANKS, setup=STAND_IN + JAX_SETUP)]
 
 
 def names_compiled(ranks, *, together):
@@ -35,16 +30,12 @@ def names_compiled(ranks, *, together):
 
 @pytest.mark.parametrize("name", [*HEADLINE, "host_value_baked_into_program"])
 def test_a_lone_or_differing_compilation_gets_its_cpu_verdict_without_a_timeout(ranks, name):
-    case = BY_NAME[name]
+    case = CASES_BY_NAME[name]
     report = ranks.run(case.source, timeout=None)
     case.check(report)
     assert "stopped before launch" in str(report)
-    advice, *changes = CORRECTIONS[name]
-    assert advice in str(report)
-    source = case.source
-    for wrong, right in changes:
-        source = source.replace(wrong, right)
-    assert "tune" not in words(ranks.healthy(source))
+    assert case.advice in str(report)
+    assert "tune" not in words(ranks.healthy(case.fixed_source))
 
 
 def test_a_compilation_with_nothing_to_tune_goes_through_alone_and_is_noted(ranks):
@@ -93,27 +84,27 @@ def test_the_prompt_compiles_without_its_peers(ranks):
         ranks.pull("(x * 13).sum() if rank == 0 else 1 / 0")
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if case.needs else [])
-        for case in sorted(HEALTHY, key=lambda case: (case.ranks, case.devices))
-    ],
-)
-def test_healthy_cases_stay_silent_and_compile_as_they_would(pool, case, tmp_path):
-    ranks = pool.get(case.ranks, devices=case.devices, setup=f"{STAND_IN}import os; os.chdir({str(tmp_path)!r})")
-    ranks.healthy("shared_tuning.compiled.clear()")
-    assert "tune" not in words(ranks.healthy(case.source + CHECK, timeout=case.timeout))
+def sampled(case):
+    marks = [pytest.mark.cluster(case.ranks, devices=case.devices, env=OWN_RANKS, setup=STAND_IN)]
+    if case.needs or case.ranks != 3:
+        marks.append(pytest.mark.exhaustive)
+    return pytest.param(case, id=case.name, marks=marks)
+
+
+@pytest.mark.parametrize("case", [sampled(case) for case in HEALTHY])
+def test_healthy_cases_stay_silent_and_compile_as_they_would(ranks, case, tmp_path):
+    ranks.healthy(f"import os; os.chdir({str(tmp_path)!r}); shared_tuning.compiled.clear()")
+    assert "tune" not in words(ranks.healthy(case.checked_source, timeout=case.timeout))
     assert names_compiled(ranks, together=False) == []
 
 
+@pytest.mark.exhaustive
+@pytest.mark.cluster(3, env=OWN_RANKS | {"UNTOLD": "1"}, setup=STAND_IN.replace("install()", "install(False)"))
+@pytest.mark.spoils_cluster
 @pytest.mark.parametrize("name", HEADLINE)
-def test_the_stand_in_hangs_a_rank_of_which_allranks_does_not_know_that_it_shares(pool, name):
-    pool.close()
-    ranks = pool.get(3, setup=STAND_IN.replace("install()", "install(tell_allranks=False)"))
-    report = ranks.run(BY_NAME[name].source, timeout=4)
+def test_the_stand_in_hangs_a_rank_of_which_allranks_does_not_know_that_it_shares(ranks, name):
+    report = ranks.run(CASES_BY_NAME[name].source, timeout=4)
     assert (report.cause, "still stuck" in str(report)) == ("compile", True)
-    pool.close()
 
 
 CACHED_JOB = f"""{STAND_IN}
@@ -127,8 +118,7 @@ print(float(jax.jit(step)(x)))
 """
 
 
-def test_a_cache_that_only_some_ranks_hit_is_named(pool, tmp_path):
-    pool.close()
+def test_a_cache_that_only_some_ranks_hit_is_named(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(CACHED_JOB)
     first, guarded = (command("run", script, "--", tmp_path) for _ in range(2))

@@ -64,22 +64,22 @@ def test_each_rank_asks_for_gpus_of_its_own(view, name):
 
 
 @pytest.mark.skipif(bool(gpus.visible().files), reason="here the ranks do see the same GPU")
-def test_ranks_that_each_see_a_gpu_0_all_ask_for_it(pool):
-    ranks = pool.get(2, env={CUDA: "0"})
+@pytest.mark.cluster(2, env={CUDA: "0"})
+def test_ranks_that_each_see_a_gpu_0_all_ask_for_it(ranks):
     ranks.healthy("assert jax.config.values['jax_cuda_visible_devices'] == '0'")
     ranks.healthy("assert jax.config.values['jax_rocm_visible_devices'] == '0'")
 
 
-def test_the_runtimes_flags_are_named_where_programs_differ(pool):
-    ranks = pool.get(2, env={CUDA: "0"})
+@pytest.mark.cluster(2, env={CUDA: "0"})
+def test_the_runtimes_flags_are_named_where_programs_differ(ranks):
     ranks.healthy("os.environ['LIBTPU_INIT_ARGS'] = f'--xla_tpu_scoped_vmem_limit_kib={rank}'")
     report = ranks.run("jax.jit(lambda x: (x + rank).sum())(x)")
     assert report.cause == "program"
     assert "LIBTPU_INIT_ARGS" in str(report)
 
 
-def test_nccls_warnings_count_though_they_go_to_stdout(pool, tmp_path):
-    ranks = pool.get(2, env={CUDA: "0"})
+@pytest.mark.cluster(2, env={CUDA: "0"})
+def test_nccls_warnings_count_though_they_go_to_stdout(ranks, tmp_path):
     warning = "alder:12:34 [0] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remote peer"
     text, session = f"no CUDA error or NCCL WARN so far; Check failed: 0\n{warning}\n".encode(), ranks.session
     ranks.submit(f"os.write(1, {text!r})\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.02)")
@@ -91,8 +91,9 @@ def test_nccls_warnings_count_though_they_go_to_stdout(pool, tmp_path):
     assert [message.text for message in messages] == [warning]
 
 
-def test_recover_says_why_it_cannot_free_a_gpu(pool, monkeypatch):
-    ranks = pool.get(2, env={CUDA: "0"})
+@pytest.mark.cluster(2, env={CUDA: "0"})
+@pytest.mark.spoils_cluster
+def test_recover_says_why_it_cannot_free_a_gpu(ranks, monkeypatch):
     ranks.healthy("float(x.sum())")
     assert ranks.run("if rank == 0: float(x.sum())", guard=False).cause == "absent"
     monkeypatch.setattr(ranks.session.ranks, "devices", dict.fromkeys(range(2), "1 GPU device"))

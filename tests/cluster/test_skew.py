@@ -6,7 +6,7 @@ from allranks import AllranksError
 from allranks.cluster.variables.sync import sync, sync_skew
 from tests.ranks import interrupt_when
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 LOOP = """
 w, seen, history, own = x, 0, [], np.full(2, rank)
@@ -32,8 +32,7 @@ def listed(ranks):
     return list(ranks.session.skew.shared), list(ranks.session.skew.spared)
 
 
-def test_the_verdict_names_the_ranks_that_are_ahead_and_sync_mends_their_host_values(pool):
-    ranks = pool.get(3)
+def test_the_verdict_names_the_ranks_that_are_ahead_and_sync_mends_their_host_values(ranks):
     text = aftermath(ranks.run(LOOP))
     assert "ranks 1-2 are ahead, in a further pass of the loop at" in text
     assert "seen 160 on rank 0, 192 on ranks 1-2" in text
@@ -59,8 +58,7 @@ def test_the_verdict_names_the_ranks_that_are_ahead_and_sync_mends_their_host_va
         ),
     ],
 )
-def test_ranks_get_out_of_step_in_several_ways(pool, source, lead, names):
-    ranks = pool.get(3)
+def test_ranks_get_out_of_step_in_several_ways(ranks, source, lead, names):
     report = ranks.run(source)
     assert lead in aftermath(report), str(report)
     assert listed(ranks) == (names, [])
@@ -137,16 +135,15 @@ def faulty_loop(setup, body):
         ("mine = np.full(2, rank)", "print(mine[0], large['data'][step])", [], []),
     ],
 )
-def test_sync_takes_only_what_was_equal_and_got_nothing_of_a_ranks_own(pool, setup, body, shared, spared):
-    ranks = pool.get(2)  # so that no rank has a peer on its line to be compared with
+@pytest.mark.cluster(2)  # so that no rank has a peer on its line to be compared with
+def test_sync_takes_only_what_was_equal_and_got_nothing_of_a_ranks_own(ranks, setup, body, shared, spared):
     ranks.healthy(HELPERS)
     report = ranks.run(faulty_loop(setup, body))
     assert listed(ranks) == (sorted([*shared, "step"]), spared), str(report)
     assert all(f"\n  {name} " in str(report) for name in shared + spared)
 
 
-def test_following_the_advice_keeps_each_ranks_data(pool):
-    ranks = pool.get(3)
+def test_following_the_advice_keeps_each_ranks_data(ranks):
     ranks.healthy(HELPERS)
     ranks.run("while files:\n    files.pop(0)\n    tick()\n    x.sum()\n    if rank == 0:\n        x.max()")
     said = sync_skew(ranks.session.ranks, ranks.session.skew, 0)
@@ -182,16 +179,15 @@ def test_following_the_advice_keeps_each_ranks_data(pool):
         ("while True:\n    tick()\n    if counts['n'] > rank:\n        x.max() if rank else x.sum()", ["counts"], []),
     ],
 )
-def test_nothing_is_called_intact_that_is_out_of_step(pool, source, shared, spared):
-    ranks = pool.get(3)
+def test_nothing_is_called_intact_that_is_out_of_step(ranks, source, shared, spared):
     ranks.healthy(HELPERS)
     report = ranks.run(source)
     assert "intact" not in str(report)
     assert listed(ranks) == (shared, spared), str(report)
 
 
-def test_under_mpi_a_ranks_own_part_of_the_domain_is_spared_though_it_began_equal(pool):
-    ranks = pool.get(2, "mpi")
+@pytest.mark.cluster(2, "mpi")
+def test_under_mpi_a_ranks_own_part_of_the_domain_is_spared_though_it_began_equal(ranks):
     ranks.healthy("u, done = np.zeros(2), 0")
     ranks.run("while True:\n    u += comm.rank\n    done += 1\n    comm.Barrier()\n    if rank == 0: comm.allreduce(1)")
     assert listed(ranks) == (["done"], ["u"])
@@ -199,13 +195,13 @@ def test_under_mpi_a_ranks_own_part_of_the_domain_is_spared_though_it_began_equa
     assert ranks.pull("done, int(u[0])") == (1, {0: 0, 1: 2})
 
 
-def test_what_could_not_be_checked_is_named(pool):
-    report = pool.get(2).run("data = np.zeros(10**7)\n" + faulty_loop("", "data[step] = 1"))
+@pytest.mark.cluster(2)
+def test_what_could_not_be_checked_is_named(ranks):
+    report = ranks.run("data = np.zeros(10**7)\n" + faulty_loop("", "data[step] = 1"))
     assert "Whether these are in step could not be checked: data." in str(report)
 
 
-def test_after_an_interrupt_or_on_some_ranks_nothing_unchecked_is_claimed(pool, tmp_path):
-    ranks = pool.get(3)
+def test_after_an_interrupt_or_on_some_ranks_nothing_unchecked_is_claimed(ranks, tmp_path):
     ranks.healthy(HELPERS)
     ranks.submit(
         f"while True:\n    next(lazy)\n    open({str(tmp_path)!r} + f'/{{rank}}', 'w').close(); time.sleep(99)"
@@ -222,12 +218,11 @@ def test_after_an_interrupt_or_on_some_ranks_nothing_unchecked_is_claimed(pool, 
         "def main():\n    for step in range(3):\n        x.sum()\n        if rank == 0:\n            x.max()\nmain()",
     ],
 )
-def test_ranks_whose_globals_went_the_same_way_are_intact(pool, source):
-    assert "their variables are intact" in str(pool.get(3).run(source))
+def test_ranks_whose_globals_went_the_same_way_are_intact(ranks, source):
+    assert "their variables are intact" in str(ranks.run(source))
 
 
-def test_sync_carries_objects_and_replicated_arrays_and_keeps_each_ranks_shards(pool):
-    ranks = pool.get(3)
+def test_sync_carries_objects_and_replicated_arrays_and_keeps_each_ranks_shards(ranks):
     ranks.run(
         "import dataclasses\n@dataclasses.dataclass\nclass State:\n    w: object\n    shards: object\n    key: object\n"
         "state = State(jax.make_array_from_process_local_data(whole, np.full(2, rank, 'f')), x, jax.random.key(rank))\n"

@@ -19,38 +19,38 @@ TOTAL = {
 AWAIT_FILE = "import os\nwhile rank == 2 and not os.path.exists(signal_file): time.sleep(0.05)\n"
 
 
-@pytest.fixture(params=["jax", "mpi"], scope="module")
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.cluster(3, name)) for name in TOTAL])
 def runtime(request):
     return request.param
 
 
 @pytest.fixture
-def ranks(pool, runtime):
-    ranks = pool.get(3, runtime)
+def warm(ranks, runtime):
+    """Ranks of each runtime in turn, which have made both calls before."""
     ranks.healthy(POOL + TOTAL[runtime] + "total(), other()")
     return ranks
 
 
 @pytest.mark.parametrize("guard", [True, False])
-def test_a_thread_may_answer_the_calls_that_its_peers_make_themselves(ranks, guard):
+def test_a_thread_may_answer_the_calls_that_its_peers_make_themselves(warm, guard):
     source = """
 for threaded in ([0], [], [1, 2], [0, 1, 2], [0], []):
     assert on(threaded, total) == 12 and on(threaded, other) == 3
 """
-    report = ranks.healthy(source, guard=guard)
+    report = warm.healthy(source, guard=guard)
     assert report.notes == []
     assert "12 collectives" in report.summary
 
 
-def test_a_fault_after_such_a_call_is_found_at_its_own_line(ranks):
-    report = ranks.run("on([0], total)\ntotal()\nif rank == 1:\n    other()\ntotal()\ntotal()")
+def test_a_fault_after_such_a_call_is_found_at_its_own_line(warm):
+    report = warm.run("on([0], total)\ntotal()\nif rank == 1:\n    other()\ntotal()\ntotal()")
     assert (report.cause, report.culprits) == ("absent", [1])
     assert "at collective 3" in str(report)
-    ranks.healthy("assert on([1], total) == 12")
+    warm.healthy("assert on([1], total) == 12")
 
 
-def test_a_threads_call_may_fall_into_different_cells_on_different_ranks(ranks, tmp_path):
-    ranks.healthy(f"""
+def test_a_threads_call_may_fall_into_different_cells_on_different_ranks(warm, tmp_path):
+    warm.healthy(f"""
 import os
 begun = {str(tmp_path / "the next cell has begun")!r}
 def late():
@@ -61,10 +61,10 @@ total()
 pending = worker.submit(late)
 time.sleep(0.3)
 """)
-    ranks.healthy("open(begun, 'w').close()\nassert pending.result() == 3\nother(), total(), other()")
+    warm.healthy("open(begun, 'w').close()\nassert pending.result() == 3\nother(), total(), other()")
 
 
-def test_equal_calls_from_the_threads_of_a_pool_get_a_note(ranks):
+def test_equal_calls_from_the_threads_of_a_pool_get_a_note(warm):
     source = """
 both_run, one_at_a_time = threading.Barrier(2), threading.Lock()
 def task(_):
@@ -73,22 +73,22 @@ def task(_):
         return total()
 list(ThreadPoolExecutor(2).map(task, range(2)))
 """
-    [note] = ranks.healthy(source).notes
+    [note] = warm.healthy(source).notes
     assert "Several threads issue the same" in note
 
 
-def test_a_rank_may_make_its_calls_first_and_only_then_release_a_peer_through_a_file(ranks, runtime, tmp_path):
+def test_a_rank_may_make_its_calls_first_and_only_then_release_a_peer_through_a_file(warm, runtime, tmp_path):
     call = {"jax": "heavy(big)", "mpi": "comm.bcast(3, root=0)"}[runtime]
     if runtime == "jax":  # large, or the launch would not return before its peers have come
-        ranks.healthy("heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); float(heavy(big))")
-    ranks.healthy(f"signal_file = {str(tmp_path / 'go')!r}")
+        warm.healthy("heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); float(heavy(big))")
+    warm.healthy(f"signal_file = {str(tmp_path / 'go')!r}")
     source = f"{AWAIT_FILE}results = [{call} for _ in range(3)]\nif rank == 0: open(signal_file, 'w').close()"
-    assert ranks.healthy(source, timeout=6).notes == []
-    ranks.healthy("assert len({float(result) for result in results}) == 1")
+    assert warm.healthy(source, timeout=6).notes == []
+    warm.healthy("assert len({float(result) for result in results}) == 1")
 
 
-def test_a_peer_may_leave_its_wait_for_the_file_to_a_pool(pool, tmp_path):
-    ranks = pool.get(3, "mpi")
+@pytest.mark.cluster(3, "mpi")
+def test_a_peer_may_leave_its_wait_for_the_file_to_a_pool(ranks, tmp_path):
     source = f"""{POOL}
 import pathlib
 pipe = pathlib.Path({str(tmp_path / "pipe")!r})
@@ -100,19 +100,20 @@ if rank == 0: pipe.write_text("go")
     assert ranks.healthy(source, timeout=6).notes == []
 
 
-def test_a_peer_that_waits_for_its_own_queue_is_blocked_and_all_stay_free(ranks):
-    report = ranks.run("import queue\nif rank == 0: queue.Queue().get()\nother()", timeout=5)
+def test_a_peer_that_waits_for_its_own_queue_is_blocked_and_all_stay_free(warm):
+    report = warm.run("import queue\nif rank == 0: queue.Queue().get()\nother()", timeout=5)
     assert (report.cause, report.culprits, report.notes) == ("blocked", [0], [])
-    assert ranks.session.trouble() == ""
+    assert warm.session.trouble() == ""
 
 
-def test_a_root_that_was_let_through_still_waits_for_a_peer_that_never_comes(pool):
-    report = pool.get(3, "mpi").run("if rank == 2: time.sleep(600)\ncomm.bcast(1)", timeout=3)
+@pytest.mark.cluster(3, "mpi")
+def test_a_root_that_was_let_through_still_waits_for_a_peer_that_never_comes(ranks):
+    report = ranks.run("if rank == 2: time.sleep(600)\ncomm.bcast(1)", timeout=3)
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [2], 1)
 
 
-def test_the_pool_of_mpi4py_runs(pool):
-    ranks = pool.get(3, "mpi")
+@pytest.mark.cluster(3, "mpi")
+def test_the_pool_of_mpi4py_runs(ranks):
     ranks.healthy("""
 from mpi4py.futures import MPICommExecutor
 with MPICommExecutor(comm, root=0) as workers:

@@ -8,6 +8,9 @@ from tests.ranks import JAX_VERSION
 
 pytestmark = pytest.mark.slow
 
+FAST = pytest.param("fast", marks=pytest.mark.cluster(2))
+PYTHON = pytest.param("python", marks=pytest.mark.cluster(2, env={"ALLRANKS_DISPATCH": "python"}))
+
 WAYS = {
     "jit": ("f = jax.jit(lambda x: x.sum())", "f(x)", "all-reduce f32[]"),
     "ahead of time": ("f = jax.jit(lambda x: x.max()).lower(x).compile()", "f(x)", "all-reduce f32[] max"),
@@ -34,9 +37,9 @@ WAYS = {
 }
 
 
-@pytest.fixture(scope="module", params=["fast", pytest.param("python", marks=pytest.mark.exhaustive)])
+@pytest.fixture(params=[FAST, pytest.param("python", marks=[*PYTHON.marks, pytest.mark.exhaustive])])
 def dispatch(request):
-    return {"ALLRANKS_DISPATCH": request.param}
+    return request.param
 
 
 def calls(report, rank=0):
@@ -45,25 +48,24 @@ def calls(report, rank=0):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("dispatch", ["python", "fast"], indirect=True, scope="module")
-def test_each_launch_is_recorded_once_and_completes(pool, dispatch, way):
+@pytest.mark.parametrize("dispatch", [FAST, PYTHON])
+def test_each_launch_is_recorded_once_and_completes(ranks, dispatch, way):
     define, launch, described = WAYS[way]
-    seen = calls(pool.get(2, env=dispatch).healthy(f"{define}\nfor step in range(4):\n    {launch}"))
+    seen = calls(ranks.healthy(f"{define}\nfor step in range(4):\n    {launch}"))
     assert [(call.describe()[: len(described)], call.frame.line) for call in seen] == [(described, 3)] * 4
     assert all(0 < call.start <= call.entered <= call.end for call in seen)
 
 
-def test_the_fast_path_keeps_cpp_dispatch_and_the_other_does_not(pool, dispatch):
-    ranks = pool.get(2, env=dispatch)
+def test_the_fast_path_keeps_cpp_dispatch_and_the_other_does_not(ranks, dispatch):
     ranks.healthy(
         "import sys\nf, names = jax.jit(lambda x: x.sum()), set()\nf(x)\n"
         "sys.setprofile(lambda frame, *_: names.add(frame.f_code.co_name)); f(x); sys.setprofile(None)"
     )
-    assert ranks.pull("'cache_miss' in names") == (dispatch["ALLRANKS_DISPATCH"] == "python")
+    assert ranks.pull("'cache_miss' in names") == (dispatch == "python")
 
 
-def test_tracing_keeps_dispatch_asynchronous_donation_working_and_nothing_alive(pool, dispatch):
-    pool.get(2, env=dispatch).healthy("""
+def test_tracing_keeps_dispatch_asynchronous_donation_working_and_nothing_alive(ranks, dispatch):
+    ranks.healthy("""
 import gc, weakref
 def check():
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda i, x: jnp.sin(x), x) + x.sum(), donate_argnums=0)
@@ -85,8 +87,8 @@ assert len(jax.devices()[0].client.live_executables()) == before
 """)
 
 
-def test_a_program_without_collectives_may_run_on_one_rank_alone(pool, dispatch):
-    assert calls(pool.get(2, env=dispatch).healthy("y = jax.jit(lambda x: x * 2)(x)", ranks=[0])) == []
+def test_a_program_without_collectives_may_run_on_one_rank_alone(ranks, dispatch):
+    assert calls(ranks.healthy("y = jax.jit(lambda x: x * 2)(x)", ranks=[0])) == []
 
 
 @pytest.mark.parametrize(
@@ -98,8 +100,8 @@ def test_a_program_without_collectives_may_run_on_one_rank_alone(pool, dispatch)
         ("x, 1", "y, 1", "argument batch was sharded P('data') over ranks 0-1 and is now replicated over ranks 0-1"),
     ],
 )
-def test_a_recompile_on_one_rank_names_the_argument_and_what_changed(pool, dispatch, first, second, reason):
-    report = pool.get(2, env=dispatch).healthy(
+def test_a_recompile_on_one_rank_names_the_argument_and_what_changed(ranks, dispatch, first, second, reason):
+    report = ranks.healthy(
         "y = jax.device_put(x, whole)\ndef step(batch, power): return batch ** power\n"
         f"step = jax.jit(step, static_argnums=1)\nstep({first})\nif rank == 1: step({second})"
     )
@@ -107,8 +109,7 @@ def test_a_recompile_on_one_rank_names_the_argument_and_what_changed(pool, dispa
     assert all("On GPUs that hangs" in note for note in report.notes[1:])
 
 
-def test_program_shows_the_constant_and_the_option_that_differ(pool, dispatch):
-    ranks = pool.get(2, env=dispatch)
+def test_program_shows_the_constant_and_the_option_that_differ(ranks, dispatch):
     report = ranks.run(
         "with jax.numpy_rank_promotion(['allow', 'warn'][rank]): jax.jit(lambda x: x.sum() * (rank + 2.5))(x)"
     )
@@ -117,8 +118,8 @@ def test_program_shows_the_constant_and_the_option_that_differ(pool, dispatch):
     assert "jax_numpy_rank_promotion is allow on rank 0; warn on rank 1." in str(report)
 
 
-def test_a_source_location_alone_is_a_finding_only_where_it_hangs(pool, dispatch):
-    report = pool.get(2, env=dispatch).run("f = jax.jit(lambda x: x.min())\nif rank: f(x)\nelse: f(x)")
+def test_a_source_location_alone_is_a_finding_only_where_it_hangs(ranks, dispatch):
+    report = ranks.run("f = jax.jit(lambda x: x.min())\nif rank: f(x)\nelse: f(x)")
     if JAX_VERSION >= [0, 12]:
         assert "a source location differs" in report.summary
     elif JAX_VERSION >= [0, 9]:
@@ -153,17 +154,15 @@ LOOPS = {
 
 
 @pytest.mark.parametrize(("loop", "guard"), list(zip(LOOPS, [True, False] * 3)))
-def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(pool, dispatch, loop, guard):
+def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(ranks, dispatch, loop, guard):
     length, step = LOOPS[loop]
-    ranks = pool.get(2, env=dispatch)
     ranks.healthy(f"length = {length}{SLOW}")
     seen = calls(ranks.healthy(f"for _ in range(30): {step}", timeout=1, guard=guard))
     assert [call.state for call in seen] == [State.DONE] * 30
     assert not any(call.flags & Flag.INFERRED for call in seen[5:])
 
 
-def test_launches_from_another_thread_are_seen_to_finish(pool, dispatch):
-    ranks = pool.get(2, env=dispatch)
+def test_launches_from_another_thread_are_seen_to_finish(ranks, dispatch):
     ranks.healthy(f"length = 4000{SLOW}")
     code = "def loop():\n    for _ in range(30): slow(w).block_until_ready()\n"
     seen = calls(
@@ -173,8 +172,7 @@ def test_launches_from_another_thread_are_seen_to_finish(pool, dispatch):
 
 
 @pytest.mark.parametrize("step", ["slow(w)", "w = donating(w)"])
-def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(pool, dispatch, step):
-    ranks = pool.get(2, env=dispatch)
+def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(ranks, dispatch, step):
     ranks.healthy(f"length = 4000{SLOW}")
     report = ranks.run(f"for _ in range(3 if rank else 5): {step}\nif rank: time.sleep(60)", timeout=2, guard=False)
     assert (report.cause, report.culprits) == ("blocked", [1])
@@ -183,8 +181,8 @@ def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(pool, dispa
     assert [call.finished for call in calls(report)] == [True] * 3 + [False] * unfinished
 
 
-def test_a_function_that_is_replaced_keeps_its_docstring_and_signature(pool, dispatch):
-    pool.get(2, env=dispatch).healthy("""
+def test_a_function_that_is_replaced_keeps_its_docstring_and_signature(ranks, dispatch):
+    ranks.healthy("""
 import inspect
 ours, original = jax.distributed.initialize, jax._src.distributed.initialize
 assert ours is not original and ours.__doc__ == original.__doc__
@@ -192,14 +190,14 @@ assert (ours.__name__, inspect.signature(ours)) == (original.__name__, inspect.s
 """)
 
 
-def test_a_donating_loop_on_several_devices_per_rank_is_no_hang(pool):
-    ranks = pool.get(2, devices=2)
+@pytest.mark.cluster(2, devices=2)
+def test_a_donating_loop_on_several_devices_per_rank_is_no_hang(ranks):
     ranks.healthy(f"length = 4000{SLOW}")
     seen = calls(ranks.healthy("for _ in range(30): w = donating(w)", timeout=1))
     assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30
 
 
-def test_the_methods_of_the_coordination_client_keep_their_names_and_docstrings(pool, dispatch):
-    name, docstring = pool.get(2, env=dispatch).pull("client.wait_at_barrier.__name__, client.wait_at_barrier.__doc__")
+def test_the_methods_of_the_coordination_client_keep_their_names_and_docstrings(ranks, dispatch):
+    name, docstring = ranks.pull("client.wait_at_barrier.__name__, client.wait_at_barrier.__doc__")
     assert name == "wait_at_barrier"
     assert "barrier_id" in docstring

@@ -5,7 +5,7 @@ import pytest
 from allranks.report import evidence_of
 from tests.ranks import words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 SETUP = """
 everywhere = lambda data: jax.make_array_from_process_local_data(whole, np.asarray(data, np.float32))
@@ -16,8 +16,7 @@ model = lambda odd=0: {"bias": everywhere(np.zeros(64)), "kernel": everywhere(np
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3)
+def ranks(ranks):
     ranks.healthy(SETUP)
     return ranks
 
@@ -78,8 +77,9 @@ seen = main(float(rank == 2))
     assert ranks.pull("seen") == (False, True, 9999)
 
 
-def test_ranks_that_share_a_shard_are_compared_on_it(pool):
-    report = pool.get(4).run("""
+@pytest.mark.cluster(4)
+def test_ranks_that_share_a_shard_are_compared_on_it(ranks):
+    report = ranks.run("""
 grid = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), P("data"))
 def main():
     batch = jax.make_array_from_process_local_data(grid, np.full((1, 3), 9.0 if rank == 3 else rank // 2 * 1.0), (2, 3))

@@ -12,15 +12,14 @@ from allranks.cluster.variables import push, tables, transfer
 from allranks.frontends.doctor import examination
 from allranks.protocol.channel import LOOPBACK, free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 REPLICATED = (
     "replicated = lambda value, dtype='f': jax.make_array_from_process_local_data(whole, np.asarray(value, dtype))\n"
 )
 
 
-def test_shapes_puts_differing_leaves_first_and_follows_dataclasses(pool):
-    ranks = pool.get(3)
+def test_shapes_puts_differing_leaves_first_and_follows_dataclasses(ranks):
     ranks.healthy("""
 import dataclasses
 State = dataclasses.make_dataclass("State", ["params", "batch"])
@@ -42,8 +41,8 @@ state = State({"w": x}, np.ones((2, 4 + (rank == 2)), "f"))
 
 @pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="netket is not installed")
 @pytest.mark.exhaustive
-def test_shapes_reads_flax_and_netket_states(pool):
-    ranks = pool.get(3)
+@pytest.mark.spoils_cluster  # NetKet changes JAX's options for good
+def test_shapes_reads_flax_and_netket_states(ranks):
     ranks.healthy("""
 import netket as nk
 from flax import nnx
@@ -56,11 +55,9 @@ state = nk.vqs.MCState(sampler, nk.models.RBM(alpha=2), n_samples=12, seed=0, sa
     assert tables.compare(ranks.session.ranks, "layer", 0, 0).marked == range(0)
     assert ranks.pull("layer.kernel").shape == (2, 5)
     assert "[4,8]" in [row[2] for row in rows["state"] if "kernel" in row[0]]
-    pool.close()  # NetKet changes JAX's options for good
 
 
-def test_compare_groups_ranks_by_value_within_a_tolerance(pool):
-    ranks = pool.get(3)
+def test_compare_groups_ranks_by_value_within_a_tolerance(ranks):
     ranks.healthy(
         "tree = {'same': np.array([np.nan, np.inf, 2.0]), 'near': np.array([1.0, 3 + 0.001 * (rank == 1)]), 'x': x}"
     )
@@ -74,8 +71,7 @@ def test_compare_groups_ranks_by_value_within_a_tolerance(pool):
     assert tables.compare(ranks.session.ranks, "tree", 0, 0.01).marked == range(0)
 
 
-def test_pull_assembles_and_push_sends(pool):
-    ranks = pool.get(3)
+def test_pull_assembles_and_push_sends(ranks):
     push.push(ranks.session.ranks, ["scale"], {"scale": np.float32(10)})
     ranks.healthy("tree = {'y': (x * scale).astype(jnp.bfloat16), 'rank': rank}")
     pulled = ranks.pull("tree")
@@ -84,8 +80,7 @@ def test_pull_assembles_and_push_sends(pool):
     assert "jax" not in sys.modules
 
 
-def test_a_jax_array_that_was_put_on_all_ranks_can_be_read(pool):
-    ranks = pool.get(3)
+def test_a_jax_array_that_was_put_on_all_ranks_can_be_read(ranks):
     report = ranks.healthy("w = jax.device_put(jnp.arange(3.0), whole)\nloss = (w * 2).sum()", nans=True)
     assert not report.notes
     assert ranks.pull("w").tolist() == [0, 1, 2]
@@ -100,8 +95,7 @@ with mock.patch.object(multihost_utils, "assert_equal"):
     assert (report.cause, report.culprits) == ("values", [2])
 
 
-def test_looking_launches_no_collective_and_names_a_missing_variable(pool):
-    ranks = pool.get(3)
+def test_looking_launches_no_collective_and_names_a_missing_variable(ranks):
     with pytest.raises(AllranksError, match="On ranks 0-2: This expression needs a collective"):
         ranks.pull("x.sum()")
     with pytest.raises(AllranksError, match="On ranks 0-2: NameError: name 'nothing' is not defined"):
@@ -109,8 +103,7 @@ def test_looking_launches_no_collective_and_names_a_missing_variable(pool):
     ranks.healthy("assert x.sum() == 12")
 
 
-def test_after_a_finding_the_failing_frames_variables_can_be_seen(pool):
-    ranks = pool.get(3)
+def test_after_a_finding_the_failing_frames_variables_can_be_seen(ranks):
     report = ranks.run(
         "def step(width):\n    batch = spread(np.ones((1, width)))\n    return batch.sum(0)\nstep(4 + (rank == 1))"
     )
@@ -118,8 +111,8 @@ def test_after_a_finding_the_failing_frames_variables_can_be_seen(pool):
     assert ranks.pull("width") == {0: 4, 1: 5, 2: 4}
 
 
-def test_a_local_that_hides_a_global_is_named_and_yields_to_a_push(pool):
-    ranks, said = pool.get(3), []
+def test_a_local_that_hides_a_global_is_named_and_yields_to_a_push(ranks):
+    said = []
     ranks.run("rate = 1\ndef step(rate, x):\n    1 / 0\nstep(2, x)")
     assert transfer.pull(ranks.session.ranks, "rate, globals()['rate'], x.size", said.append) == (2, 1, 6)
     assert said == [
@@ -130,8 +123,7 @@ def test_a_local_that_hides_a_global_is_named_and_yields_to_a_push(pool):
     assert ranks.pull("rate") == 3
 
 
-def test_a_name_that_some_ranks_lack_hides_no_other(pool):
-    ranks = pool.get(3)
+def test_a_name_that_some_ranks_lack_hides_no_other(ranks):
     ranks.healthy("rate = 0.5\nif rank == 1: only = 1")
     table = tables.compare(ranks.session.ranks, "rate, only", 0, 0)
     assert [row[:3] for row in table.rows] == [
@@ -152,14 +144,13 @@ def test_a_name_that_some_ranks_lack_hides_no_other(pool):
         ("0.1 + 1e-9 * (rank // 2)", ["0.1", "0.100000001"]),
     ],
 )
-def test_compare_shows_enough_digits_to_tell_numbers_apart(pool, expression, shown):
-    table = tables.compare(pool.get(3).session.ranks, expression, 0, 0)
+def test_compare_shows_enough_digits_to_tell_numbers_apart(ranks, expression, shown):
+    table = tables.compare(ranks.session.ranks, expression, 0, 0)
     assert [row[3:6] for row in table.rows] == [[number] * 3 for number in shown]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="optax is not installed")
-def test_pull_gives_the_state_of_an_optimiser(pool):
-    ranks = pool.get(3)
+def test_pull_gives_the_state_of_an_optimiser(ranks):
     ranks.healthy(
         "import optax\nparams = jax.device_put({'w': jnp.ones(3), 'b': jnp.ones(1)}, whole)\n"
         "state, masked = (opt.init(params) for opt in (optax.adam(1), optax.masked(optax.sgd(1), {'w': 1, 'b': 0})))"
@@ -172,37 +163,33 @@ def test_pull_gives_the_state_of_an_optimiser(pool):
         ranks.pull("state, {'mesh': mesh}")
 
 
-def test_replicas_that_differ_are_named_with_leaf_and_line_and_only_once(pool):
-    ranks = pool.get(3)
+def test_replicas_that_differ_are_named_with_leaf_and_line_and_only_once(ranks):
     report = ranks.run(REPLICATED + "params = {'b': replicated([1]), 'w': replicated([1, rank // 2])}\nother = 1")
     assert (report.cause, report.culprits, report.site.line) == ("values", [2], 2)
     assert "params['w'] is declared replicated" in report.summary
     ranks.healthy("assert x.sum() == 12")
 
 
-def test_a_replica_changed_on_one_rank_is_compared_with_copies_from_a_failed_cell(pool):
-    ranks = pool.get(3)
+def test_a_replica_changed_on_one_rank_is_compared_with_copies_from_a_failed_cell(ranks):
     assert ranks.run(REPLICATED + "w = replicated([1])\nif rank: x.sum()").cause == "absent"
     report = ranks.run("if rank == 1: w = w * 2")
     assert (report.cause, report.culprits) == ("values", [1])
 
 
 @pytest.mark.parametrize("name", ["_w", "__w", "_i_w"])
-def test_a_name_with_underscores_is_checked_like_any_other(pool, name):
-    ranks = pool.get(3)
+def test_a_name_with_underscores_is_checked_like_any_other(ranks, name):
     report = ranks.run(REPLICATED + f"{name} = replicated([rank // 2])")
     assert (report.cause, report.culprits, report.site.line) == ("values", [2], 2)
     assert {row[0] for row in tables.shapes(ranks.session.ranks, "").rows} == {"x", name}
 
 
-def test_a_table_of_numbers_hides_no_array_behind_it(pool):
+def test_a_table_of_numbers_hides_no_array_behind_it(ranks):
     source = "state = [[[0.0] * 250 for _ in range(250)], replicated([rank // 2])]"
-    report = pool.get(3).run(REPLICATED + source)
+    report = ranks.run(REPLICATED + source)
     assert (report.cause, report.culprits, report.notes) == ("values", [2], [])
 
 
-def test_a_variable_too_large_to_search_is_named_in_the_trace_and_hides_no_other(pool, tmp_path):
-    ranks = pool.get(3)
+def test_a_variable_too_large_to_search_is_named_in_the_trace_and_hides_no_other(ranks, tmp_path):
     source = "maze = [[[] for _ in range(250)] for _ in range(250)]\nw = replicated([rank // 2])"
     report = ranks.run(REPLICATED + source)
     assert (report.cause, report.culprits) == ("values", [2])
@@ -213,8 +200,7 @@ def test_a_variable_too_large_to_search_is_named_in_the_trace_and_hides_no_other
     assert load(ranks.session.save(tmp_path)).notes == [note]
 
 
-def test_arrays_past_the_budget_are_counted_in_a_note(pool):
-    ranks = pool.get(3)
+def test_arrays_past_the_budget_are_counted_in_a_note(ranks):
     report = ranks.healthy(
         REPLICATED + "from allranks.arrays import digests\nlimit, digests.CHECKED_BYTES = digests.CHECKED_BYTES, 100\n"
         "small, a, b = replicated([1]), replicated([rank] * 50), replicated([rank] * 50)"
@@ -223,8 +209,8 @@ def test_arrays_past_the_budget_are_counted_in_a_note(pool):
     assert report.notes == ["2 large replicated arrays were not compared between ranks. `%ranks compare` does that."]
 
 
-def test_nans_local_arrays_and_rounding_raise_no_alarm(pool):
-    report = pool.get(3).healthy(
+def test_nans_local_arrays_and_rounding_raise_no_alarm(ranks):
+    report = ranks.healthy(
         REPLICATED
         + "a, b = replicated([np.nan * (-1) ** rank]), jnp.full(2, rank)\nc = replicated([1 + 1.2e-7 * rank])"
     )
@@ -233,9 +219,9 @@ def test_nans_local_arrays_and_rounding_raise_no_alarm(pool):
     ]
 
 
-def test_the_doctor_finds_the_smallest_failing_setup_and_its_script_runs(pool, tmp_path, monkeypatch):
+@pytest.mark.spoils_cluster
+def test_the_doctor_finds_the_smallest_failing_setup_and_its_script_runs(pool, ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(examination, "SIZES", (16,))
-    ranks = pool.get(3)
     ranks.healthy("""
 sound = jax.lax.psum_scatter
 jax.lax.psum_scatter = lambda v, axis: sound(v, axis) + (v.dtype == np.float64 and len(v) > 2)
@@ -253,8 +239,8 @@ jax.lax.psum_scatter = lambda v, axis: sound(v, axis) + (v.dtype == np.float64 a
     assert [job.communicate(timeout=100)[0].endswith("ok\n") for job in jobs] == [True] * 3
 
 
-def test_the_doctor_quotes_a_long_error_whole(pool):
-    ranks = pool.get(2)
+@pytest.mark.cluster(2)
+def test_the_doctor_quotes_a_long_error_whole(ranks):
     ranks.healthy("""
 def failing(*_):
     raise RuntimeError("a call with many arguments " * 10 + "failed: two ranks on one device")
@@ -265,15 +251,15 @@ sound, jax.lax.psum = jax.lax.psum, failing
     assert text.count("failed: two ranks on one device") == 1
 
 
-def test_the_doctor_meets_a_hang_in_float64_with_its_deadline(pool):
-    ranks = pool.get(1, devices=2, setup="import jax, threading")
+@pytest.mark.cluster(1, devices=2, setup="import jax, threading")
+@pytest.mark.spoils_cluster
+def test_the_doctor_meets_a_hang_in_float64_with_its_deadline(ranks):
     ranks.healthy("""
 sound = jax.lax.psum
 stall = lambda v: jax.pure_callback(lambda v: threading.Event().wait(), jax.ShapeDtypeStruct(v.shape, v.dtype), v)
 jax.lax.psum = lambda v, axis: sound(stall(v) if v.dtype == "float64" else v, axis)
 """)
     text = examination.examine(ranks.session, 1.5).text
-    pool.close()
     assert "after 5 that passed: all-reduce of 16 float64 per device, over 2 devices.\nIt hangs" in text
 
 
@@ -314,8 +300,7 @@ same, other = values(0), values(int(rank == 1))
 """
 
 
-def test_compare_sees_a_difference_anywhere_in_a_value_and_none_in_equal_ones(pool):
-    ranks = pool.get(3)
+def test_compare_sees_a_difference_anywhere_in_a_value_and_none_in_equal_ones(ranks):
     ranks.healthy(WHOLE_VALUES)
     equal, differing = (tables.compare(ranks.session.ranks, name, 0, 0) for name in ("same", "other"))
     assert (equal.marked, equal.unknown) == (range(0), range(0)), equal.rows[:5]
@@ -325,8 +310,7 @@ def test_compare_sees_a_difference_anywhere_in_a_value_and_none_in_equal_ones(po
     assert "same['dataclass'].step" in [row[0] for row in equal.rows]
 
 
-def test_compare_covers_what_is_past_its_budget_and_says_what_it_cannot_compare(pool):
-    ranks = pool.get(3)
+def test_compare_covers_what_is_past_its_budget_and_says_what_it_cannot_compare(ranks):
     ranks.healthy(
         "from allranks.arrays import leaves\nlimit, leaves.MOST_NODES = leaves.MOST_NODES, 10\n"
         "rows, lock = [[7]] * 30 + [[rank // 2]], threading.Lock()"
@@ -339,8 +323,7 @@ def test_compare_covers_what_is_past_its_budget_and_says_what_it_cannot_compare(
     ]
 
 
-def test_compare_asks_each_rank_twice_however_many_leaves_differ(pool, monkeypatch):
-    ranks = pool.get(3)
+def test_compare_asks_each_rank_twice_however_many_leaves_differ(ranks, monkeypatch):
     ranks.healthy("numbers = [i + rank for i in range(1000)]")
     asked, call_rank = [], ranks.session.ranks.call_rank
     monkeypatch.setattr(ranks.session.ranks, "call_rank", lambda *args: asked.append(args[0]) or call_rank(*args))
@@ -348,8 +331,7 @@ def test_compare_asks_each_rank_twice_however_many_leaves_differ(pool, monkeypat
     assert sorted(asked) == [0, 0, 1, 1, 2, 2]
 
 
-def test_pull_keeps_the_type_of_a_value_or_fails(pool):
-    ranks = pool.get(3)
+def test_pull_keeps_the_type_of_a_value_or_fails(ranks):
     ranks.healthy(WHOLE_VALUES)
     kinds = ranks.pull("{name: type(value).__name__ for name, value in same.items()}")
     same = ranks.pull("same")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.invariance import check_that_only_the_structure_counts
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 REPLICATED = "make = lambda *v: jax.make_array_from_process_local_data(whole, np.array(v, 'f'))\n"
 PAIRS = (
@@ -138,13 +138,14 @@ def said(report):
 
 
 @pytest.mark.parametrize("name", JAX)
-def test_a_jax_program_gets_its_verdict(pool, name):
-    report = pool.get(4).run(JAX[name][0])
+@pytest.mark.cluster(4)
+def test_a_jax_program_gets_its_verdict(ranks, name):
+    report = ranks.run(JAX[name][0])
     assert said(report) == JAX[name][1], str(report)
 
 
-def test_a_corrected_cell_on_some_ranks_runs(pool):
-    ranks = pool.get(4)
+@pytest.mark.cluster(4)
+def test_a_corrected_cell_on_some_ranks_runs(ranks):
     pair = "NamedSharding(Mesh(np.array(jax.devices()[:2]), 'd'), P('d'))"
     ranks.healthy(f"y = jax.make_array_from_process_local_data({pair}, np.ones(1, 'f'))", ranks=[0, 1])
     assert ranks.run("if rank == 0: y.prod()", ranks=[0, 1]).cause == "absent"
@@ -152,22 +153,19 @@ def test_a_corrected_cell_on_some_ranks_runs(pool):
 
 
 @pytest.mark.parametrize("name", MPI)
-def test_an_mpi_program_gets_its_verdict_and_the_ranks_go_on(pool, name):
-    ranks = pool.get(3, "mpi")
+def test_an_mpi_program_gets_its_verdict_and_the_ranks_go_on(ranks, name):
     report = ranks.run(MPI[name][0], timeout=3 if name.startswith(("a window", "an error")) else 60)
     assert said(report) == MPI[name][1], str(report)
     ranks.healthy("assert comm.allreduce(1) == 3")
 
 
-def test_a_posted_receive_survives_a_cell_that_fails_without_traffic(pool):
-    ranks = pool.get(3, "mpi")
+def test_a_posted_receive_survives_a_cell_that_fails_without_traffic(ranks):
     ranks.healthy("data = np.zeros(1)\nif rank == 1: request = comm.Irecv(data, 0)")
     assert ranks.run("1 / 0").cause == "error"
     ranks.healthy("if rank == 0: comm.Send(np.ones(1), 1)\nif rank == 1: request.Wait(); assert data[0] == 1")
 
 
-def test_persistent_requests_raise_no_alarm_and_blind_only_their_own_cell(pool):
-    ranks = pool.get(3, "mpi")
+def test_persistent_requests_raise_no_alarm_and_blind_only_their_own_cell(ranks):
     send = "if rank == 0: comm.Send(np.ones(1), 1)\n"
     ranks.healthy(send + "if rank == 1: (r := comm.Recv_init(np.ones(1), 0)).Start(); r.Wait()")
     assert ranks.run(send).cause == "absent"

@@ -6,7 +6,7 @@ import pytest
 
 import allranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
 SEES_RETURNS = sys.version_info >= (3, 12)
 
@@ -178,9 +178,8 @@ spread(np.ones(width)).reshape(3, -1).sum(0)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_the_verdict_says_why_and_so_does_its_saved_trace(pool, name, tmp_path):
+def test_the_verdict_says_why_and_so_does_its_saved_trace(ranks, name, tmp_path):
     source, expected = PROGRAMS[name]
-    ranks = pool.get(3)
     report = ranks.run(source)
     assert block(report) == expected, str(report)
     assert all(line.split()[-1] in report._repr_html_() for line in expected[1:])
@@ -189,8 +188,8 @@ def test_the_verdict_says_why_and_so_does_its_saved_trace(pool, name, tmp_path):
     assert b"token " not in b"".join(path.read_bytes() for path in saved.glob("*/status.jsonl"))
 
 
-def test_a_rank_that_has_returned_from_its_function_is_read_as_it_was_then(pool):
-    report = pool.get(3).run("""
+def test_a_rank_that_has_returned_from_its_function_is_read_as_it_was_then(ranks):
+    report = ranks.run("""
 def main():
     batches = np.ones((4 - (rank == 2), 100), np.float32)
     for batch in batches:
@@ -201,8 +200,7 @@ main()
     assert block(report)[1:] == [f"batches f32[4,100] on ranks 0-1{third}"], str(report)
 
 
-def test_reading_runs_none_of_the_users_code_and_keeps_nothing_alive(pool):
-    ranks = pool.get(3)
+def test_reading_runs_none_of_the_users_code_and_keeps_nothing_alive(ranks):
     report = ranks.run("""
 import weakref
 touched = []
@@ -227,8 +225,7 @@ for batch in loader:
     assert ranks.pull("touched, freed") == ([], True)
 
 
-def test_a_rank_that_is_stuck_without_the_guard_is_read_too(pool):
-    ranks = pool.get(3)
+def test_a_rank_that_is_stuck_without_the_guard_is_read_too(ranks):
     ranks.healthy("total = jax.jit(jnp.sum)")
     report = ranks.run("def report(due):\n    if due:\n        float(total(x))\nreport(rank == 1)", guard=False)
     assert block(report) == ["They part at line 2 if due:", "due True on rank 1; not readable on ranks 0,2"]

@@ -1,13 +1,10 @@
 """The JAX cases and the doctor, on this machine's GPUs: `make test-gpu`."""
 
-import importlib.util
-
 import psutil
 import pytest
 
 from allranks.frontends.doctor.examination import examine
 from tests.ranks import CASES, JAX_SETUP
-from tests.test_cases import CHECK, CORRECTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -23,10 +20,7 @@ JAX_CASES = sorted(
 def test_a_lone_compilation_gets_its_verdict_without_a_timeout_and_the_ranks_go_on(on_gpus, case):
     ranks = on_gpus(case.ranks)
     case.check(ranks.run(case.source, timeout=None))
-    source = case.source
-    for wrong, right in CORRECTIONS[case.name][1:]:
-        source = source.replace(wrong, right)
-    ranks.healthy(source, timeout=200)
+    ranks.healthy(case.fixed_source, timeout=200)
 
 
 def test_the_doctor_finds_the_collectives_working(on_gpus):
@@ -36,13 +30,10 @@ def test_the_doctor_finds_the_collectives_working(on_gpus):
 
 @pytest.mark.parametrize("case", JAX_CASES, ids=lambda case: case.name)
 def test_a_case_gets_its_verdict(on_gpus, case):
-    for package in case.needs:
-        if not importlib.util.find_spec(package.partition("-")[0]):
-            pytest.skip(f"{package} is not installed")
+    case.skip_unless_installed()
     # Tuning takes its time, so a short timeout would meet that before the planted fault.
     timeout = max(case.timeout, 30) if case.cause != "none" else 200
-    source = case.source + (CHECK if case.plain == "ok" else "")
-    case.check(on_gpus(case.ranks, case.devices).run(source, timeout=timeout, nans=case.nans))
+    case.check(on_gpus(case.ranks, case.devices).run(case.checked_source, timeout=timeout, nans=case.nans))
 
 
 def test_local_ranks_meet_over_loopback_and_the_gpu_plugin_knows_our_timers(on_gpus):

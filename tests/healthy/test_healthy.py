@@ -63,8 +63,7 @@ def unexpected(notes):
 
 
 @pytest.mark.parametrize("path", list(sampled()))
-def test_a_healthy_program_gives_its_answer_and_no_alarm(pool, path, tmp_path):
-    pool.close()
+def test_a_healthy_program_gives_its_answer_and_no_alarm(path, tmp_path):
     program = Program(path, tmp_path)
     statuses, output = program.launch("plain", program.on_each_rank(sys.executable, "job.py"))
     expected = answers(output)

@@ -11,7 +11,7 @@ import allranks
 from tests.ranks import allranks as command
 from tests.recording.jobs import recorded
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 LIBRARY = """
 #include <Python.h>
@@ -62,8 +62,7 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def ranks(pool, library):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks, library):
     ranks.healthy(f"import ctypes, sys; sys.path.append({str(library.parent)!r}); import storage")
     return ranks
 
@@ -100,31 +99,27 @@ def record(library, folder, source, *flags):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_record_traces_a_library_whenever_it_is_loaded(pool, library, tmp_path, order):
-    pool.close()
+def test_record_traces_a_library_whenever_it_is_loaded(library, tmp_path, order):
     status, report = record(library, tmp_path, f"{ORDERS[order]}\nfor step in range(5): storage.flush()")
     assert (status, report.notes, (tmp_path / "log").read_text()) == (0, [], "")
     assert report.summary.startswith("no divergence: 2 ranks, 5 collectives"), str(report)
 
 
-def test_tracing_mpi_leaves_numpy_for_the_program_to_configure(pool, library, tmp_path):
-    pool.close()
+def test_tracing_mpi_leaves_numpy_for_the_program_to_configure(library, tmp_path):
     source = f"import storage, sys; {MPI4PY}\nMPI.COMM_WORLD.Bcast([bytearray(8), MPI.INT]); MPI.COMM_WORLD.bcast(1)"
     status, report = record(library, tmp_path, f"{source}\nassert 'numpy' not in sys.modules")
     assert (status, report.cause) == (0, "none"), str(report)
 
 
 @pytest.mark.parametrize("order", ["an extension ahead of mpi4py", "without mpi4py"])
-def test_record_ends_a_hang_in_a_library_that_came_first(pool, library, tmp_path, order):
-    pool.close()
+def test_record_ends_a_hang_in_a_library_that_came_first(library, tmp_path, order):
     source = f"{ORDERS[order]}\nstorage.flush()\nif rank == 0: storage.flush()"
     status, report = record(library, tmp_path, source, "--timeout", 1, "--abort")
     assert (status != 0, report.cause) == (True, "absent"), str(report)
 
 
 @pytest.mark.parametrize("order", ["an extension ahead of mpi4py", "without mpi4py"])
-def test_run_guards_a_library_that_came_first(pool, library, tmp_path, order):
-    pool.close()
+def test_run_guards_a_library_that_came_first(library, tmp_path, order):
     (tmp_path / library.name).symlink_to(library)
     (tmp_path / "job.py").write_text(f"{ORDERS[order]}\nstorage.flush()\nif rank == 0: storage.flush()")
     result = command("run", "job.py", "--runtime", "mpi", "--timeout", 3, cwd=tmp_path)

@@ -5,7 +5,7 @@ import pytest
 from tests.ranks import MPI_SETUP, eventually, words
 from tests.recording.jobs import recorded, report_so_far
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(2, "mpi")]
 
 WARM_UP = """\
 import functools, jax, mpi4jax
@@ -24,8 +24,7 @@ short, long = np.ones(3, "f"), np.ones(4, "f")
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(2, "mpi")
+def ranks(ranks):
     ranks.healthy(WARM_UP)
     return ranks
 
@@ -98,8 +97,7 @@ slow(matrix, short).block_until_ready()""")
     assert report.cause == "mismatch", str(report)
 
 
-def test_a_recorded_job_is_read_in_the_same_way(pool, tmp_path):
-    pool.close()
+def test_a_recorded_job_is_read_in_the_same_way(tmp_path):
     launches = "jitted(short).block_until_ready()\njitted(long if rank else short).block_until_ready()\n"
     with recorded(tmp_path, MPI_SETUP + WARM_UP + launches, 2, "mpi"):
         eventually(lambda: (report := report_so_far(tmp_path)) and report.findings)

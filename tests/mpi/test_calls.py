@@ -7,14 +7,9 @@ from allranks import AllranksError
 from allranks.report import evidence_of
 from tests.ranks import CASES, allranks, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 JAX = "import jax, jax.numpy as jnp, mpi4jax\ntotal = lambda v: mpi4jax.allreduce(v, MPI.SUM, comm=comm)\n"
-
-
-@pytest.fixture
-def ranks(pool):
-    return pool.get(3, "mpi")
 
 
 def calls(report, rank=0):
@@ -146,6 +141,7 @@ def test_recover_answers_an_unguarded_collective_and_keeps_the_variables(ranks):
     ranks.healthy("assert 'reached' not in globals() and comm.allreduce(len(out)) == 9")
 
 
+@pytest.mark.spoils_cluster
 def test_without_the_guard_the_verdict_survives_the_abort(ranks):
     case = next(case for case in CASES if case.name == "gradient_leaves_reordered")
     case.check(ranks.run(case.source, guard=False))
@@ -158,8 +154,7 @@ def test_without_the_guard_the_verdict_survives_the_abort(ranks):
     ("variables", "message"),
     [({"MPICC": "no-such-mpicc"}, "needs no-such-mpicc, which is not on PATH"), ({"PATH": ""}, "needs a C compiler")],
 )
-def test_a_missing_tool_is_named_with_its_remedy(pool, tmp_path, monkeypatch, variables, message):
-    pool.close()
+def test_a_missing_tool_is_named_with_its_remedy(tmp_path, monkeypatch, variables, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     (tmp_path / "job.py").touch()
@@ -179,15 +174,14 @@ def test_mpi_imported_too_early_is_refused_with_its_remedy(tmp_path, monkeypatch
     assert "mpi4py.MPI was imported before allranks could load its shim" in result.stderr
 
 
-def test_an_engine_that_is_detached_while_the_guard_holds_it_goes_on(pool):
-    ranks = pool.get(3, "mpi")
+@pytest.mark.spoils_cluster
+def test_an_engine_that_is_detached_while_the_guard_holds_it_goes_on(ranks):
     ranks.submit(
         "from allranks.rank.engine.rank import _current\nif rank == 0: threading.Timer(0.3, _current.detach).start()\n"
         "time.sleep(2 * bool(rank))\ncomm.Barrier()"
     )
     eventually(lambda: ranks.session.ranks.agents.dead or ranks.session.ranks.running[0].done())
     assert not ranks.session.ranks.agents.dead
-    pool.close()
 
 
 def test_comms_lists_collectives_and_messages_with_their_sizes(ranks):

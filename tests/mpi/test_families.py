@@ -11,7 +11,7 @@ from allranks.report import evidence_of
 from allranks.trace.records import Flag, Kind, State
 from tests.ranks import ALLRANKS, MPI_SETUP, allranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 FILE = "file = MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_RDWR | MPI.MODE_DELETE_ON_CLOSE)\n"
 RING = "left, right = (rank - 1) % 3, (rank + 1) % 3\none, out = np.full(1, float(rank)), np.zeros(1)\n"
@@ -36,8 +36,7 @@ INTER = "half = comm.Split(rank // 2)\ninter = half.Create_intercomm(0, comm, 0 
 
 
 @pytest.fixture
-def ranks(pool, tmp_path):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks, tmp_path):
     ranks.healthy(f"path = {str(tmp_path / 'data')!r}\n{RING}")
     return ranks
 
@@ -220,9 +219,8 @@ comm.Send(one, right); thread.join(); comm.Barrier()
     assert background == {"Irecv", "Waitall"}  # the barrier keeps its place among the cell's collectives
 
 
-def test_a_recorded_job_that_uses_every_family_is_healthy(pool, tmp_path):
+def test_a_recorded_job_that_uses_every_family_is_healthy(tmp_path):
     """Under `record` the shim blocks in MPI's own waits, where in a notebook it polls."""
-    pool.close()
     parts = [f"comm = MPI.COMM_WORLD\npath = 'data{n}'\n{RING}{code}" for n, (code, *_) in enumerate(HEALTHY.values())]
     parts += [f"comm = MPI.COMM_WORLD\n{RING}{TOPOLOGIES}{NEIGHBOURS}{PAIR}{SHIFT}"]
     parts += ["assert MPI.Comm.Abort.__name__ == 'Abort' and MPI.Comm.Abort.__doc__  # only `record` replaces it"]

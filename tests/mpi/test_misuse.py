@@ -4,7 +4,7 @@ import pytest
 
 from tests.ranks import words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 SETUP = """
 right, left = (rank + 1) % size, (rank - 1) % size
@@ -59,8 +59,7 @@ SHARED = {
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks):
     ranks.healthy(SETUP)
     return ranks
 

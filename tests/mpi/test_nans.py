@@ -4,7 +4,7 @@ import pytest
 
 from tests.ranks import words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 SETUP = """
 import array, dataclasses, types
@@ -22,8 +22,7 @@ JAX = "import jax, jax.numpy as jnp, mpi4jax\n"
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks):
     ranks.healthy(SETUP)
     return ranks
 

@@ -6,7 +6,7 @@ from allranks import AllranksError
 from allranks.cluster.supervisor import health
 from tests.ranks import words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 # Copies of COMM_SELF are not traced, so each takes just one.
 TAKE_ALL = """
@@ -20,8 +20,7 @@ STALE_MESSAGE = "if rank == 0: other.send('stale', 1)"
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks):
     ranks.healthy("other, room, left, right = comm.Dup(), np.zeros(1), (rank - 1) % 3, (rank + 1) % 3")
     return ranks
 
@@ -60,7 +59,8 @@ def test_a_stale_message_spoils_only_its_own_communicator_whose_open_receives_th
     ranks.healthy("assert other.sendrecv(rank, right) == left")
 
 
-def test_a_restart_is_advised_before_communicators_run_out_and_demanded_after(pool, ranks, monkeypatch):
+@pytest.mark.spoils_cluster
+def test_a_restart_is_advised_before_communicators_run_out_and_demanded_after(ranks, monkeypatch):
     monkeypatch.setattr(health, "_MANY_COMMUNICATORS", 3)
     ranks.run(STALE_MESSAGE)
     ranks.healthy(TAKE_ALL)
@@ -68,4 +68,3 @@ def test_a_restart_is_advised_before_communicators_run_out_and_demanded_after(po
     with pytest.raises(AllranksError, match="MPI has no communicator left"):
         ranks.run("pass")
     assert ranks.pull("size") == 3
-    pool.close()

@@ -3,9 +3,9 @@
 import pytest
 
 from allranks.report import evidence_of
-from tests.ranks import words
+from tests.ranks import MPI_SETUP, run_script, words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
 SETUP = "right, left, room = (rank + 1) % size, (rank - 1) % size, np.zeros(99)\nsizes = [1, 2, 3]"
 # In each, `odd` makes one count too small.
@@ -24,15 +24,16 @@ UNEVEN = {
 
 
 @pytest.fixture
-def ranks(pool):
-    ranks = pool.get(3, "mpi")
+def ranks(ranks):
     ranks.healthy(SETUP)
     return ranks
 
 
-def script(ranks, tmp_path, source):
-    (tmp_path / "job.py").write_text(source)
-    return ranks.run_script(tmp_path / "job.py", timeout=60)
+def as_script(tmp_path, source):
+    """Run it after one line that sets everything up."""
+    setup = "; ".join((MPI_SETUP + SETUP).strip().splitlines())
+    (tmp_path / "job.py").write_text(f"{setup}\n{source}")
+    return run_script(tmp_path / "job.py", 3, "mpi")
 
 
 @pytest.mark.parametrize("name", UNEVEN)
@@ -93,25 +94,27 @@ comm.Isend(buffers, right).Free(), comm.Recv(room, left)
     assert report.notes == []
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "if rank == 0: request = comm.Isend(room, 1)\nif rank == 1: comm.Recv(room, 0)",
-        "if rank == 0: request = comm.Irecv(room, 1)\nif rank == 1: comm.Send(room, 0)\ncomm.Barrier()",
-        "request = comm.Ibarrier()\nif rank: request.Wait()\ncomm.Barrier()",
-    ],
-)
-def test_a_request_without_a_wait_is_a_finding_in_a_script_and_a_note_in_a_cell(ranks, tmp_path, source):
+NEVER_WAITED_FOR = [
+    "if rank == 0: request = comm.Isend(room, 1)\nif rank == 1: comm.Recv(room, 0)",
+    "if rank == 0: request = comm.Irecv(room, 1)\nif rank == 1: comm.Send(room, 0)\ncomm.Barrier()",
+    "request = comm.Ibarrier()\nif rank: request.Wait()\ncomm.Barrier()",
+]
+
+
+@pytest.mark.parametrize("source", NEVER_WAITED_FOR)
+def test_a_request_without_a_wait_is_a_note_in_a_cell(ranks, source):
     assert "Rank 0 has not waited for the request" in ranks.healthy(source).notes[0]
     ranks.healthy("if rank == 0: request.Wait()")
-    report = script(ranks, tmp_path, source)
-    assert (report.cause, report.culprits, report.site.line) == ("absent", [0], 1), str(report)
-    ranks.run("if rank == 0: request.Wait()")
 
 
-def test_a_receive_that_nothing_was_sent_to_may_stay_open(ranks, tmp_path):
-    assert script(ranks, tmp_path, "stop = comm.Irecv(room, tag=99)\ncomm.Barrier()").cause == "none"
-    ranks.healthy("stop.Cancel(), stop.Wait()")
+@pytest.mark.parametrize("source", NEVER_WAITED_FOR)
+def test_a_request_without_a_wait_is_a_finding_in_a_script(tmp_path, source):
+    report = as_script(tmp_path, source)
+    assert (report.cause, report.culprits, report.site.line) == ("absent", [0], 2), str(report)
+
+
+def test_a_receive_that_nothing_was_sent_to_may_stay_open(tmp_path):
+    assert as_script(tmp_path, "stop = comm.Irecv(room, tag=99)\ncomm.Barrier()").cause == "none"
 
 
 @pytest.mark.parametrize(
