@@ -15,6 +15,7 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.execution import outcome
 from allranks.rank.probes.jax import settings
+from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import dispatching, locations, versions
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Permit, Recorder, refuse_all
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from allranks.rank.probes.jax.launches import Launches
     from allranks.rank.probes.jax.nans.watch import NanWatch
     from allranks.rank.probes.jax.rendezvous import Rendezvous
+    from allranks.rank.probes.jax.values.checks import ValueChecks
     from allranks.rank.probes.mpi.probe import MpiProbe
 
 
@@ -39,7 +41,10 @@ class Tracer:
         self.recorder = Recorder()
         self.sites = Sites(self.recorder)
         self.patches = Patches()
+        self.jax_observers: list[JaxObserver] = []
+        # These are set once JAX has been imported and hooked.
         self.launches: Launches | None = None
+        self.values: ValueChecks | None = None
         self.compiles: Compiles | None = None
         self.rendezvous: Rendezvous | None = None
         self.mpi: MpiProbe | None = None
@@ -78,37 +83,45 @@ class Tracer:
         from allranks.rank.probes.jax.launches import Launches
         from allranks.rank.probes.jax.private import lowered
         from allranks.rank.probes.jax.rendezvous import Rendezvous
+        from allranks.rank.probes.jax.values.checks import ValueChecks
 
         locations.hide_from_source_locations(frames.PACKAGE)
         compiles = Compiles(self.recorder, self.sites, self._after_lowering)
         rendezvous = Rendezvous(self.recorder, compiles.open_record)
-        launches = Launches(self.recorder, self.sites, rendezvous)
+        launches = Launches(self.recorder, self.sites, rendezvous, self.jax_observers)
+        values = ValueChecks(self.recorder, launches.completions)
         # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
         keep_fast = (0, 7) <= versions.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
         fast_path.install(self.patches, launches, keep_fast=keep_fast)
         processes.install(self.patches, self.recorder)
         launches.install(self.patches)
+        values.install(self.patches)
+        self.jax_observers.append(values)
         lowered.install(self.patches)
         compiles.install(self.patches)
         rendezvous.install(self.patches)
-        Coordination(self.recorder, self.sites).install(self.patches)
-        self.launches, self.compiles, self.rendezvous = launches, compiles, rendezvous
+        Coordination(self.recorder, self.sites, self.jax_observers).install(self.patches)
+        self.launches, self.values = launches, values
+        self.compiles, self.rendezvous = compiles, rendezvous
         self._begin_jax()  # a script imports JAX after it has begun
 
     def _begin_jax(self) -> None:
-        assert self.launches
+        assert self.launches and self.values
         self.launches.begin_cell()
+        self.values.begin_cell()
         if self.recorder.checks.nans and not self.nans:
             from allranks.rank.probes.jax.nans.watch import NanWatch
 
-            self.nans = NanWatch(self.launches)
+            self.nans = NanWatch(self.recorder, self.jax_observers, self.values.host_data)
             self.nans.install(self.patches)
         if self.nans:
             self.nans.begin_cell()
 
     def own_values(self, variables: Mapping[str, object]) -> set[str]:
         """Of the variables that JAX calls replicated, those that may be meant to differ between ranks."""
-        return self.launches.values.own_values.among(variables) if self.launches else set()
+        if self.values is None:
+            return set()
+        return self.values.own_values.among(variables)
 
     def set_deep(self, deep: bool) -> None:
         if deep != self._deep:
@@ -148,7 +161,9 @@ class Tracer:
 
     def returned(self, error: BaseException | None) -> Return:
         if self.launches:
-            self.launches.returned(error)
+            self.launches.abandon()
+        if self.values:
+            self.values.returned(error)
         if self.mpi:
             error = self.mpi.as_refusal(error)
         entry = outcome(self.recorder.cell, error)
@@ -164,7 +179,9 @@ class Tracer:
     def end(self) -> None:
         """A cell is over when its asynchronous work is. Interrupt ends the wait."""
         if self.launches:
-            self.launches.end_cell()
+            self.launches.completions.drain()
+        if self.values:
+            self.values.end_cell()
         if self.mpi:
             self.mpi.end_cell()
         self.recorder.note(End(self.recorder.cell, time_ns()))

@@ -220,8 +220,8 @@ class Rank:
 
     @answers(engine.GetRefusedInput)
     def refused_input(self, request: engine.GetRefusedInput) -> np.ndarray | None:
-        launches = self._tracer.launches
-        return launches.values.refused_input(request.position, request.index, request.shard) if launches else None
+        values = self._tracer.values
+        return values.refused_input(request.position, request.index, request.shard) if values else None
 
 
 def close_all(fds: Iterable[int]) -> None:

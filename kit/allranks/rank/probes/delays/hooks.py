@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from allranks.rank.probes.delays import files
+from allranks.rank.probes.delays import files, jax_calls
 from allranks.rank.probes.delays.delays import Delays
 from allranks.rank.probes.delays.schedule import Moment, late_rank
 from allranks.rank.probes.tracer import Tracer
 
 
 def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
-    """Call it just before the script. Returns None, and changes nothing, on all ranks but the late one."""
+    """Make this rank late if `seed` chooses it. On all others, change nothing and return None.
+
+    Call it just before the script. `runtime` is "jax" or "mpi".
+    """
     recorder, patches = tracer.recorder, tracer.patches
     assert recorder.identity
     if recorder.identity.rank != late_rank(seed, recorder.identity.size):
@@ -18,9 +21,7 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
 
     def hook_jax() -> None:
         if tracer.launches:  # or else the verdict says that JAX could not be hooked
-            from allranks.rank.probes.delays import jax_calls
-
-            jax_calls.install(delays, patches, tracer.launches)
+            jax_calls.hook_sends(delays, patches)
             if runtime == "jax":
                 jax_calls.hook_start(delays, patches)
 
@@ -32,6 +33,7 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
             delays.communicated()
             start_late(delays)
 
+    tracer.jax_observers.append(jax_calls.JaxDelays(delays))
     patches.on_import("jax", hook_jax)
     patches.on_import("mpi4py.MPI", hook_mpi)
     files.install(delays, patches)
@@ -39,5 +41,5 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
 
 
 def start_late(delays: Delays) -> None:
-    """Under MPI this comes after its start, at which all ranks meet."""
+    """Be late at the start. Under MPI that is after MPI_Init, at which all ranks meet."""
     delays.at(Moment.START, ())

@@ -21,7 +21,7 @@ _POLLS_PER_CHORE = 10  # while launches keep coming, since a larger batch costs 
 
 
 @dataclass(slots=True)
-class _Launch:
+class _PendingLaunch:
     serial: int
     thread: int
     source: Witnesses
@@ -45,15 +45,19 @@ class Completions:
     end is then inferred, from a later launch of the same thread or from the devices having nothing left to compute.
     """
 
-    def __init__(self, ring: Ring, chore: Callable[[], bool] = lambda: True) -> None:
-        """After `wake`, the thread also does `chore`, until that says that it is done."""
-        self._ring, self._chore = ring, chore
-        self._pending: deque[_Launch] = deque()
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._chores: list[Callable[[], bool]] = []
+        self._pending: deque[_PendingLaunch] = deque()
         self._lock = threading.RLock()
         self._has_work = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._watch, name="allranks completions", daemon=True)
         self._thread.start()
+
+    def add_chore(self, chore: Callable[[], bool]) -> None:
+        """Have the thread also call `chore` after each `wake`, until that returns True for done."""
+        self._chores.append(chore)
 
     def add(self, serial: int, result: Any, witnesses: Witnesses) -> None:
         """Follow a launch that has just been queued, through one of its results."""
@@ -63,9 +67,11 @@ class Completions:
             self._ring.advance(serial, State.DONE)
             return
         self._ring.advance(serial, State.PENDING)
-        witness = [] if result is None else witnesses.make(result)
+        witness = []
+        if result is not None:
+            witness = witnesses.make(result)
         with self._lock:
-            self._pending.append(_Launch(serial, threading.get_ident(), witnesses, witness))
+            self._pending.append(_PendingLaunch(serial, threading.get_ident(), witnesses, witness))
         self.wake()
 
     def wake(self) -> None:
@@ -94,7 +100,7 @@ class Completions:
             self._pending.clear()
 
     def _finish_oldest(self) -> None:
-        """The cheap part of a poll. On the launch path it makes end times more exact than the thread alone could."""
+        """Record the oldest launches that have finished. On the launch path, that makes their end times more exact."""
         with self._lock:
             while self._pending and self._pending[0].has_finished():
                 self._ring.advance(self._pending.popleft().serial, State.DONE)
@@ -102,16 +108,22 @@ class Completions:
     def _poll(self, *, search: bool) -> bool:
         """Record what has finished, and return whether all has. `search` allows a look at every live array."""
         with self._lock:
-            # Each is asked, since launches on other devices need not wait for one that hangs.
-            finished = {launch.serial for launch in self._pending if launch.has_finished()}
-            newest = {launch.thread: launch.serial for launch in self._pending if launch.serial in finished}
-            any_lost = any(not launch.witness for launch in self._pending)
-            idle = search and any_lost and _devices_are_idle()
-            unfinished: deque[_Launch] = deque()
+            finished: set[int] = set()
+            newest: dict[int, int] = {}  # by thread: the last that has finished
+            for launch in self._pending:  # each, since launches on other devices need not wait for one that hangs
+                if launch.has_finished():
+                    finished.add(launch.serial)
+                    newest[launch.thread] = launch.serial
+            is_idle = False
+            if search and any(not launch.witness for launch in self._pending):
+                is_idle = _devices_are_idle()
+            unfinished: deque[_PendingLaunch] = deque()
             for launch in self._pending:
                 if launch.serial in finished:
                     self._ring.advance(launch.serial, State.DONE)
-                elif not launch.witness and (idle or launch.serial < newest.get(launch.thread, 0)):
+                elif launch.witness:
+                    unfinished.append(launch)
+                elif is_idle or launch.serial < newest.get(launch.thread, 0):
                     self._ring.advance(launch.serial, State.DONE, Flag.INFERRED)
                 else:
                     unfinished.append(launch)
@@ -128,7 +140,10 @@ class Completions:
             is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
             if self._has_work.is_set() and polls % _POLLS_PER_CHORE:
                 continue
-            if not (self._chore() and is_idle):
+            for chore in self._chores:
+                if not chore():
+                    is_idle = False
+            if not is_idle:
                 self._has_work.set()
 
 
@@ -137,8 +152,10 @@ def _devices_are_idle() -> bool:
 
 
 def _is_ready(array: Any) -> bool | None:
-    """None if the array has been donated or deleted."""
+    """Whether the array has been computed. None if it has been donated or deleted."""
     try:
-        return None if array.is_deleted() else bool(array.is_ready())
+        if array.is_deleted():
+            return None
+        return bool(array.is_ready())
     except (RuntimeError, ValueError):
         return None

@@ -11,7 +11,7 @@ from threading import get_ident
 from allranks.errors import Refused
 from allranks.guard.protocol import Answer, VoteRequest
 from allranks.rank.probes.callsite.sites import Sites
-from allranks.rank.probes.jax.launches import settle
+from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
@@ -25,8 +25,8 @@ _SLICE_MS = 500  # a native wait ignores Interrupt, so the cell's thread waits f
 class Coordination:
     """Wraps the methods of the service's client. Barriers are matched by name and by how often it has occurred."""
 
-    def __init__(self, recorder: Recorder, sites: Sites) -> None:
-        self._recorder, self._sites = recorder, sites
+    def __init__(self, recorder: Recorder, sites: Sites, observers: Sequence[JaxObserver]) -> None:
+        self._recorder, self._sites, self._observers = recorder, sites, observers
         self._occurrences: Counter[int] = Counter()
         self._recent_keys: deque[str] = deque(maxlen=256)
 
@@ -50,7 +50,7 @@ class Coordination:
         return self._meet(f"barrier {barrier_id!r}", str(barrier_id), process_ids, timeout_in_ms, enter)
 
     def _live_nodes(self, ask: Callable[[Sequence[int]], object], process_ids: Sequence[int]) -> object:
-        """`live_devices` waits here for all members that live, without a time limit."""
+        """Treat `live_devices` as a barrier: it waits for all members that live, without a time limit."""
         return self._meet("live_devices", "live_devices()", process_ids, None, lambda _: ask(process_ids))
 
     def _meet(
@@ -62,68 +62,84 @@ class Coordination:
         enter: Callable[[int], object],
     ) -> object:
         """Record and guard a barrier. `enter` gets the time that is left of its limit."""
-        recorder, flags = self._recorder, self._recorder.flags()
-        if recorder.looking and not flags & Flag.BACKGROUND:
+        recorder = self._recorder
+        is_cells_thread = get_ident() == recorder.thread
+        if recorder.looking and is_cells_thread:
             raise Refused("a barrier cannot be entered while the rank is inspected")
-        members = set(process_ids or range((distributed.process() or (0, 1))[1]))
+        members = _members(process_ids)
         group = recorder.group(members, name)
         self._occurrences[group] += 1
-        seq, voter = self._occurrences[group], recorder.voter
-        held = recorder.guarded and not flags & Flag.BACKGROUND
-        state = State.HELD if voter and held else State.ENTERED
-        left_ms = limit_ms or 0
-        serial = self._record(Kind.BARRIER, operation, state, group, seq, left_ms)
-        if voter and held:
-            answer, began = Answer.REFUSED, time.monotonic()
-            patience = None if limit_ms is None else limit_ms / 1000
-            try:
-                answer = voter.vote(VoteRequest.BARRIER, len(members), recorder.cell, group, seq, 0, patience)
-            finally:
-                settle(recorder, serial, Answer.GO if answer == Answer.RELEASED else answer)
-                self._occurrences[group] -= answer == Answer.REFUSED
-            if answer == Answer.REFUSED:
-                raise Refused("allranks stopped this barrier before it began")
-            if answer == Answer.RELEASED:  # the caller's own timeout has run, and must fire as it would without us
+        seq, left_ms = self._occurrences[group], limit_ms or 0
+        if recorder.voter and recorder.guarded and is_cells_thread:
+            serial = self._record(Kind.BARRIER, operation, State.HELD, group=group, seq=seq, limit_ms=left_ms)
+            began = time.monotonic()
+            if self._hold(serial, len(members), group, seq, limit_ms) == Answer.RELEASED:
+                # The caller's own timeout has run, and must fire as it would without us.
                 left_ms = max(1, left_ms - int(1000 * (time.monotonic() - began)))
-        elif voter:
-            voter.announce_barrier(len(members), group, seq)
-        return self._inside(serial, enter, left_ms)
+        else:
+            serial = self._record(Kind.BARRIER, operation, State.ENTERED, group=group, seq=seq, limit_ms=left_ms)
+            if recorder.voter:
+                recorder.voter.announce_barrier(len(members), group, seq)
+        return self._inside(Kind.BARRIER, serial, enter, left_ms)
+
+    def _hold(self, serial: int, members: int, group: int, seq: int, limit_ms: int | None) -> int:
+        """Vote on a barrier, and return the guard's answer. Raises `Refused` if that is no."""
+        recorder, answer, patience = self._recorder, Answer.REFUSED, None
+        assert recorder.voter
+        if limit_ms is not None:
+            patience = limit_ms / 1000
+        try:
+            answer = recorder.voter.vote(VoteRequest.BARRIER, members, recorder.cell, group, seq, 0, patience)
+        finally:
+            if answer == Answer.REFUSED:
+                recorder.ring.advance(serial, State.REFUSED)
+                self._occurrences[group] -= 1
+            else:
+                recorder.ring.advance(serial, State.ENTERED)
+        if answer == Answer.REFUSED:
+            raise Refused("allranks stopped this barrier before it began")
+        return answer
 
     def _get(self, get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
-        flags = Flag.PEEK if key in self._recent_keys else 0  # reading a key again is polling, and no progress
+        flags = 0
+        if key in self._recent_keys:  # reading a key again is polling, and no progress
+            flags = Flag.PEEK
         self._recent_keys.append(key)
         serial = self._record(Kind.KEY, f"wait for key {conceal(key)}", State.ENTERED, flags=flags)
-        sliced = self._recorder.voter and get_ident() == self._recorder.thread
-        return self._inside(serial, functools.partial(_in_slices, get) if sliced else get, key, timeout_in_ms)
+        if self._recorder.voter and get_ident() == self._recorder.thread:
+            get = functools.partial(_in_slices, get)
+        return self._inside(Kind.KEY, serial, get, key, timeout_in_ms)
 
     def _record(
-        self, kind: int, name: str, state: int, group: int = 0, seq: int = 0, limit_ms: int = 0, flags: int = 0
+        self, kind: int, name: str, state: int, *, group: int = 0, seq: int = 0, limit_ms: int = 0, flags: int = 0
     ) -> int:
         recorder = self._recorder
         operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
         return recorder.ring.append(
-            kind,
-            state,
-            recorder.flags() | flags,
-            recorder.cell,
-            operation,
-            site,
-            group,
-            seq,
-            group,
-            0,
-            get_ident(),
-            min(int(limit_ms), 2**62),
-        )
+            kind, state, recorder.flags() | flags, recorder.cell, operation, site,
+            group=group, seq=seq, signature=group, thread=get_ident(), count=min(int(limit_ms), 2**62),
+        )  # fmt: skip
 
-    def _inside(self, serial: int, call: Callable[..., object], *arguments: object) -> object:
+    def _inside(self, kind: int, serial: int, call: Callable[..., object], *arguments: object) -> object:
+        """Make the call, and close its record."""
         state = State.FAILED
         try:
             result = call(*arguments)
             state = State.DONE
         finally:
             self._recorder.ring.advance(serial, state)
+        for observer in self._observers:
+            observer.after_wait(kind)
         return result
+
+
+def _members(process_ids: Sequence[int] | None) -> set[int]:
+    """The ranks at a barrier, which are all by default."""
+    if process_ids:
+        return set(process_ids)
+    if process := distributed.process():
+        return set(range(process[1]))
+    return {0}
 
 
 def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> Callable[..., object]:
@@ -136,6 +152,9 @@ def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> C
 
 
 def _in_slices(get: Callable[[str, int], object], key: str, timeout_in_ms: int) -> object:
+    """Wait for a key as `get` does, but so that Interrupt can end the wait."""
+    if timeout_in_ms <= _SLICE_MS:
+        return get(key, timeout_in_ms)
     deadline = time.monotonic() + timeout_in_ms / 1000
     try:
         while (left := int(1000 * (deadline - time.monotonic()))) > _SLICE_MS:
@@ -147,4 +166,4 @@ def _in_slices(get: Callable[[str, int], object], key: str, timeout_in_ms: int) 
     except KeyboardInterrupt as interrupt:
         interrupt.__context__ = None  # the end of a slice is no error of the program's, and quotes the key
         raise
-    return get(key, timeout_in_ms if timeout_in_ms <= _SLICE_MS else max(left, 1))
+    return get(key, max(left, 1))

@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
     launch: JaxprCall
     entry: Nan
-    sources: Mapping[int, Source]  # by argument, for those that are yet to be judged
+    sources: Mapping[int, StepOutput]  # by argument, for those that are yet to be judged
     function: str = ""  # the function of JAX's that made this launch, outside `jit`
 
     @property
@@ -31,16 +31,16 @@ class Step(NamedTuple):
         return tuple(self.launch.overwritten.get(id(data), data) for data in self.launch.arguments)
 
 
-class Source(NamedTuple):
+class StepOutput(NamedTuple):
     step: Step
     output: int
 
 
-class History:
+class ArrayHistory:
     def __init__(self, from_hosts: Container[object]) -> None:
         self._from_hosts = from_hosts
         self._meant: ByArray[bool] = ByArray()
-        self._unjudged: ByArray[Source | None] = ByArray()
+        self._unjudged: ByArray[StepOutput | None] = ByArray()
         self._old: ByArray[bool] = ByArray()
 
     def begin_cell(self, *, is_on: bool) -> None:
@@ -63,12 +63,12 @@ class History:
     def leave_unjudged(self, step: Step, results: Sequence[Any]) -> None:
         for array, output in zip(results, step.launch.outputs):
             if is_jax_array(array):
-                self._unjudged[array] = Source(step, output)
+                self._unjudged[array] = StepOutput(step, output)
 
-    def source(self, array: object) -> Source | None:
+    def source(self, array: object) -> StepOutput | None:
         return self._unjudged.get(array)
 
-    def sources(self, launch: JaxprCall) -> dict[int, Source]:
+    def sources(self, launch: JaxprCall) -> dict[int, StepOutput]:
         return {index: source for index, data in enumerate(launch.arguments) if (source := self.source(data))}
 
     def replay(self, last: Step, replay: Replay) -> list[Value]:

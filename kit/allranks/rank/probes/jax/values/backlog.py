@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from allranks.rank.probes.jax.values.reader import Readings, Shard, readings_of, shards_of
+from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, readings_of, shards_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Digests, Role
 from allranks.verbose import tolerate
@@ -17,7 +17,7 @@ from allranks.verbose import tolerate
 Snapshots = list[tuple[int, object]]  # host copies of small inputs, each with its index
 
 
-class Launch(NamedTuple):
+class CheckedLaunch(NamedTuple):
     """The first fields of `Digests`."""
 
     cell: int
@@ -30,13 +30,13 @@ class Launch(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, recorder: Recorder, read_copies: Callable[[list[Shard]], Readings]) -> None:
+    def __init__(self, recorder: Recorder, read_copies: Callable[[list[Shard]], RoleDigests]) -> None:
         self._recorder, self._read_copies = recorder, read_copies
-        self.snapshots: deque[tuple[Launch, Snapshots]] = deque()
-        self.copies: deque[tuple[Launch, list[Shard]]] = deque()  # on the devices, and perhaps not ready
+        self.snapshots: deque[tuple[CheckedLaunch, Snapshots]] = deque()
+        self.copies: deque[tuple[CheckedLaunch, list[Shard]]] = deque()  # on the devices, and perhaps not ready
         self._lock = threading.RLock()
 
-    def write(self, launch: Launch, readings: Readings) -> None:
+    def write(self, launch: CheckedLaunch, readings: RoleDigests) -> None:
         """One line for each role. Ranks that agree then write the same lines, which a reader keeps only once."""
         by_role = defaultdict(list)
         for role, digest in readings:

@@ -6,24 +6,28 @@ launch takes JAX's Python path. We send the launches there that `schedule` calls
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from allranks.arrays.leaves import is_copied, is_host_data, is_jax_array, is_sharded, plain_array, portable
-from allranks.guard.protocol import NO_VALUES, ValueDigests
+from allranks.guard.protocol import ValueDigests
+from allranks.rank.probes.jax.completions import Completions
+from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import dispatching, keys
+from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
-from allranks.rank.probes.jax.values import schedule
-from allranks.rank.probes.jax.values.backlog import Backlog, Launch, Snapshots
+from allranks.rank.probes.jax.values import assertions, schedule
+from allranks.rank.probes.jax.values.backlog import Backlog, CheckedLaunch, Snapshots
 from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.own_values import OwnValues
-from allranks.rank.probes.jax.values.reader import SMALL, Reader, Readings, Shard, shards_of, size_of
+from allranks.rank.probes.jax.values.reader import SMALL, DigestReader, RoleDigests, Shard, shards_of, size_of
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Digests, Problem, Role
@@ -47,22 +51,23 @@ _THINNED_OUT = (
 
 
 class _Check(NamedTuple):
-    launch: Launch
+    launch: CheckedLaunch
     inputs: Mapping[int, object]
     is_thorough: bool
     unwritten: Snapshots  # those of a launch that the trace would leave out
     has_keys: bool = False
 
 
-class ValueChecks:
-    """`wake` must see to it that `backlog.work_off` is soon called."""
+class ValueChecks(JaxObserver):
+    """Digests the inputs of launches that must be equal on all ranks, and some of their results."""
 
-    def __init__(self, recorder: Recorder, wake: Callable[[], None]) -> None:
-        self._recorder, self._wake = recorder, wake
+    def __init__(self, recorder: Recorder, completions: Completions) -> None:
+        self._recorder, self._wake = recorder, completions.wake
         self.host_data = HostData(self._note_host_array)
         self.own_values = OwnValues(self.host_data)
-        self._reader = Reader(lambda: self._note(_OVER_BUDGET))
+        self._reader = DigestReader(lambda: self._note(_OVER_BUDGET))
         self.backlog = Backlog(recorder, self._reader.read_copies)
+        completions.add_chore(self.backlog.work_off)
         self._enabled = False
         self._current: _Check | None = None  # of the launch that is in progress, or was refused
         self._surprises = 0
@@ -87,35 +92,62 @@ class ValueChecks:
         self._reader.begin_cell()
         self.own_values.begin_cell()
 
-    def choose_inputs(self, program: Program, inputs: Sequence[object]) -> None:
-        """Decide, at a launch on the Python path, which inputs C++ dispatch must show us."""
-        shared = [i for i, value in enumerate(inputs) if self._enabled and _is_shared(value)]
-        shared = [i for i in shared if _role(program, i, inputs[i]) == Role.INPUT]
-        small = sorted((i for i in shared if _is_small(inputs[i])), key=lambda i: is_jax_array(inputs[i]))
-        program.watched = tuple(sorted(small[:_MOST_WATCHED]))
-        program.has_large_inputs = len(shared) > len(program.watched)
+    def returned(self, error: BaseException | None) -> None:
+        """Write what can be written once the cell's code has returned, or has raised `error`."""
+        self.backlog.work_off()
+        if error and self._enabled:
+            with tolerate("explain JAX's equality check", Exception):  # it compares any tree of the user's
+                assertions.explain(error, self._recorder)
 
-    def before(self, program: Program, inputs: Mapping[int, object], position: int, site: int) -> ValueDigests:
-        """Returns the vote. `inputs` has all of them on the Python path, and else the watched ones."""
+    def end_cell(self) -> None:
+        """Write all the rest. Call it once all launches have finished."""
+        self.backlog.work_off(wait=True)
+
+    def python_launch(self, executable: Executable, program: Program | None, arguments: Sequence[object]) -> None:
+        """Decide which inputs C++ dispatch must show us at later launches."""
+        if program is None or not program.checks_values:
+            return
+        on_host, on_device, count = [], [], 0
+        if self._enabled:
+            for index, value in enumerate(executable.kept(arguments)):
+                if not _is_shared(value) or _role(program, index, value) != Role.INPUT:
+                    continue
+                count += 1
+                if not _is_small(value):
+                    continue
+                if is_jax_array(value):
+                    on_device.append(index)
+                else:
+                    on_host.append(index)
+        program.watched = tuple(sorted([*on_host, *on_device][:_MOST_WATCHED]))
+        program.has_large_inputs = count > len(program.watched)
+
+    def before(self, program: Program, inputs: Mapping[int, object], position: int, site: int) -> ValueDigests | None:
+        recorder = self._recorder
+        if not program.checks_values or recorder.replaying:
+            return None
         self._current = None
         if not self._enabled:
-            return NO_VALUES
+            return None
         signature = program.signature
         number = self._launches[signature] = self._launches[signature] + 1
         if program.has_large_inputs and number + 1 in schedule.THOROUGH:
             dispatching.forget_dispatch()
-        is_thorough = signature not in self._up_to_date or number in schedule.THOROUGH
-        if not (is_thorough or program.watched):
-            return NO_VALUES
-        launch = Launch(self._recorder.cell, program.group, position, signature, program.operation, site, number)
-        votes = self._recorder.guarded and self._disputes[signature] < _MOST_DISPUTES
-        with tolerate("read the inputs of a launch", Exception):
-            vote = self._read_all(launch, program, inputs) if is_thorough else self._glance(launch, program, inputs)
-            return vote if votes else NO_VALUES
-        return NO_VALUES
+        if signature not in self._up_to_date or number in schedule.THOROUGH:
+            read = self._read_all
+        elif program.watched:
+            read = self._glance
+        else:
+            return None
+        launch = CheckedLaunch(recorder.cell, program.group, position, signature, program.operation, site, number)
+        with tolerate("read the inputs of a launch", Exception):  # the launch must go ahead, or fail by itself
+            vote = read(launch, program, inputs)
+            if recorder.guarded and self._disputes[signature] < _MOST_DISPUTES:
+                return vote
+        return None
 
-    def dispute(self) -> None:
-        """The guard holds the launch, since votes differ. The diagnosis decides whether that is more than rounding."""
+    def disputed(self) -> None:
+        """Write the launch's digests down, so that the diagnosis can tell whether they differ by more than rounding."""
         assert self._current
         launch = self._current.launch
         self._disputes[launch.signature] += 1
@@ -124,36 +156,38 @@ class ValueChecks:
         self._recorder.note(Digests(*launch, is_disputed=True))
 
     def refused_input(self, position: int, index: int, bounds: str) -> np.ndarray | None:
+        """The shard with these bounds of an input of the launch that was refused, if that has this position."""
         check = self._current
         if check is None or check.launch.position != position or index not in check.inputs:
             return None
-        shards = shards_of(check.inputs[index], index, Role.INPUT)
-        return next((portable(np.array(shard.data)) for shard in shards if shard.bounds == bounds), None)
+        for shard in shards_of(check.inputs[index], index, Role.INPUT):
+            if shard.bounds == bounds:
+                return portable(np.array(shard.data))
+        return None
 
-    def after(self, results: Sequence[object]) -> None:
-        check, self._current = self._current, None
-        if not (check and check.is_thorough):
+    def after(self, program: Program, results: Sequence[object]) -> None:
+        check = self._current
+        if check is None or get_ident() != self._recorder.thread:
             return
-        small = sorted((size, i) for i, size in enumerate(map(size_of, results)) if size <= SMALL)
-        # A key that comes out differs if the one that went in did.
-        wanted = (
-            i for _, i in small if _has_copies(results[i]) and not (check.has_keys and keys.has_key_type(results[i]))
-        )
-        readings: Readings = []
+        self._current = None
+        if not check.is_thorough:
+            return
+        readings: RoleDigests = []
         later: list[Shard] = []
         with tolerate("read the results of a launch", Exception), jax.transfer_guard("allow"):
-            for index in itertools.islice(wanted, _MOST_RESULTS):
-                readings += self._reader.read(results[index], index, Role.RESULT, later) or []
+            for index in islice(_comparable(results, skip_keys=check.has_keys), _MOST_RESULTS):
+                if own := self._reader.read(results[index], index, Role.RESULT, later):
+                    readings += own
         self._write(check.launch, readings, later)
 
     # Whether an array is ready differs from rank to rank, so the arrays on the devices get a vote of their own.
 
-    def _glance(self, launch: Launch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests:
-        """This runs at every step, so it only copies the small inputs, and votes on their bytes."""
+    def _glance(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
+        """Copy the small inputs, and vote on their bytes. It does no more, since it runs at every step."""
         is_written = schedule.is_written(launch.number, len(program.ranks))
         if not (is_written or self._recorder.guarded):
             self._note(_THINNED_OUT, count=schedule.written_in_full(len(program.ranks)))
-            return NO_VALUES
+            return None
         snapshots: Snapshots = []
         on_host, on_device, is_complete = 1, 1, True
         for index in program.watched:
@@ -169,41 +203,62 @@ class ValueChecks:
                 is_complete = False
                 continue
             snapshots.append((index, data))
-        self._current = _Check(launch, inputs, False, [] if is_written else snapshots)
         if is_written:
+            self._current = _Check(launch, inputs, False, [])
             self.backlog.snapshots.append((launch, snapshots))
             self._wake()
-        return on_host, on_device if is_complete else 0
+        else:
+            self._current = _Check(launch, inputs, False, snapshots)
+        if not is_complete:
+            on_device = 0
+        return on_host, on_device
 
-    def _read_all(self, launch: Launch, program: Program, inputs: Mapping[int, object]) -> ValueDigests:
+    def _read_all(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
+        """Digest all inputs that must be equal, the smallest first, and vote on the digests."""
         self._up_to_date.add(launch.signature)
         roles = {index: _role(program, index, value) for index, value in inputs.items()}
         self._current = _Check(launch, inputs, True, [], has_keys=Role.KEY in roles.values())
-        shared = sorted((i for i in inputs if _is_shared(inputs[i])), key=lambda i: (size_of(inputs[i]), i))
+        shared = [index for index in inputs if _is_shared(inputs[index])]
+        shared.sort(key=lambda index: (size_of(inputs[index]), index))
         most = schedule.most_arrays(len(program.ranks))
         if len(shared) > most:
             self._note(_OVER_BUDGET)
+        readings: RoleDigests = []
         later: list[Shard] = []
+        on_host, on_device = [], []
         with jax.transfer_guard("allow"):
-            by_input = {index: self._reader.read(inputs[index], index, roles[index], later) for index in shared[:most]}
-            readings = [reading for own in by_input.values() for reading in own or ()]
-            for index, value in inputs.items() if launch.number == 1 else ():
-                if value in self.host_data and is_sharded(value) and size_of(value):
-                    readings += self._reader.read_own_shards(value, index)
+            for index in shared[:most]:
+                own = self._reader.read(inputs[index], index, roles[index], later)
+                if own:
+                    readings += own
+                if is_jax_array(inputs[index]):
+                    on_device.append(own)
+                else:
+                    on_host.append(own)
+            if launch.number == 1:
+                readings += self._read_host_shards(inputs)
         self._write(launch, readings, later)
-        on_host = [own for index, own in by_input.items() if not is_jax_array(inputs[index])]
-        on_device = [own for index, own in by_input.items() if is_jax_array(inputs[index])]
         return _vote_on(on_host), _vote_on(on_device)
 
-    def _write(self, launch: Launch, readings: Readings, later: list[Shard]) -> None:
+    def _read_host_shards(self, inputs: Mapping[int, object]) -> RoleDigests:
+        """Digest the sharded inputs that each host has built from its own data."""
+        readings: RoleDigests = []
+        for index, value in inputs.items():
+            if value in self.host_data and is_sharded(value) and size_of(value):
+                readings += self._reader.read_own_shards(value, index)
+        return readings
+
+    def _write(self, launch: CheckedLaunch, readings: RoleDigests, later: list[Shard]) -> None:
         self.backlog.write(launch, readings)
         if later:
             self.backlog.copies.append((launch, later))
             self._wake()
 
     def _note_host_array(self, array: Any) -> None:
-        """Weights that are restored halfway through a run deserve a thorough check."""
-        if self._up_to_date and self._surprises < _MOST_SURPRISES and is_copied(array) and not _is_small(array):
+        """Check the next launches thoroughly after a large array has come from the host, as restored weights do."""
+        if not self._up_to_date or self._surprises >= _MOST_SURPRISES:
+            return
+        if is_copied(array) and not _is_small(array):
             self._surprises += 1
             self._up_to_date.clear()
             dispatching.forget_dispatch()
@@ -214,17 +269,37 @@ class ValueChecks:
             self._recorder.note(Problem(text.format(**details), self._recorder.cell))
 
 
-def _vote_on(inputs: list[Readings | None]) -> int:
-    """Only whole arrays are the same on all members. 0 if an input could not be read."""
-    if None in inputs:
-        return 0
-    readings = (reading for own in inputs for reading in own or ())
-    return digest([(each.index, each.value) for role, each in readings if role == Role.INPUT and not each.shard])
+def _vote_on(inputs: list[RoleDigests | None]) -> int:
+    """A hash of the whole arrays, since only those are the same on all members. 0 if an input could not be read."""
+    values = []
+    for readings in inputs:
+        if readings is None:
+            return 0
+        for role, each in readings:
+            if role == Role.INPUT and not each.shard:
+                values.append((each.index, each.value))
+    return digest(values)
+
+
+def _comparable(results: Sequence[object], *, skip_keys: bool) -> Iterator[int]:
+    """The indices of the small results of which other ranks have copies, the smallest first."""
+    sizes = [size_of(result) for result in results]
+    for index in sorted(range(len(results)), key=sizes.__getitem__):
+        if sizes[index] > SMALL:
+            return
+        if skip_keys and keys.has_key_type(results[index]):  # it differs if the key that went in did
+            continue
+        if _has_copies(results[index]):
+            yield index
 
 
 def _role(program: Program, index: int, value: object) -> str:
-    is_key = keys.has_key_type(value) if program.keys is None else index in program.keys
-    return Role.KEY if is_key else Role.INPUT
+    if program.keys is None:  # its jaxpr is unknown, so the type must tell
+        if keys.has_key_type(value):
+            return Role.KEY
+    elif index in program.keys:
+        return Role.KEY
+    return Role.INPUT
 
 
 def _has_copies(value: object) -> bool:
@@ -232,10 +307,13 @@ def _has_copies(value: object) -> bool:
 
 
 def _is_shared(value: Any) -> bool:
-    """JAX takes a value of one host for the same on all."""
-    if is_jax_array(value) and not plain_array(value).is_fully_addressable:
-        return _has_copies(value)
-    return (is_jax_array(value) or is_host_data(value)) and size_of(value) > 0
+    """Whether other ranks must have the same. JAX takes a value of one host for the same on all."""
+    if is_jax_array(value):
+        if not plain_array(value).is_fully_addressable:
+            return _has_copies(value)
+    elif not is_host_data(value):
+        return False
+    return size_of(value) > 0
 
 
 def _is_small(value: Any) -> bool:

@@ -37,10 +37,10 @@ class Shard:
         return replace(digest, index=self.index, shard=self.bounds)
 
 
-Readings = list[tuple[str, Digest]]  # each with its role
+RoleDigests = list[tuple[str, Digest]]  # each with its role
 
 
-class Reader:
+class DigestReader:
     """An array that is still being computed may be donated next, so it is copied on its device and read later."""
 
     def __init__(self, on_budget: Callable[[], None]) -> None:
@@ -52,7 +52,7 @@ class Reader:
     def begin_cell(self) -> None:
         self._budget, self._copied_bytes = CHECKED_BYTES, 0
 
-    def read(self, value: Any, index: int, role: str, later: list[Shard]) -> Readings | None:
+    def read(self, value: Any, index: int, role: str, later: list[Shard]) -> RoleDigests | None:
         """None if it cannot be read now. Within the budget, copies of its shards are then added to `later`."""
         if (known := self._known.get(value)) is not None:
             return [(role, replace(each, index=index)) for each in known]
@@ -71,11 +71,11 @@ class Reader:
             self._known[value] = [digest for _, digest in found]
         return found
 
-    def read_copies(self, shards: list[Shard]) -> Readings:
+    def read_copies(self, shards: list[Shard]) -> RoleDigests:
         self._copied_bytes -= _bytes(shards)
         return readings_of(shards)
 
-    def read_own_shards(self, array: Any, index: int) -> Readings:
+    def read_own_shards(self, array: Any, index: int) -> RoleDigests:
         """One digest for all that this rank holds of a sharded array."""
         shards = shards_of(array, index, Role.SHARD)
         if not plain_array(array).is_ready() or not self._afford(shards, needs_copy=False):
@@ -99,7 +99,7 @@ class Reader:
         return True
 
 
-def readings_of(shards: Iterable[Shard]) -> Readings:
+def readings_of(shards: Iterable[Shard]) -> RoleDigests:
     return [(shard.role, shard.digest()) for shard in shards]
 
 
