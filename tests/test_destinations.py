@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.frontends.cli.destinations import write_files
+from allranks.frontends.cli.destinations import Destinations
 
 TRACE = Path(__file__).parent / "trace" / "format-1" / "mpi"
 
@@ -19,7 +19,7 @@ def test_exports_are_as_private_as_traces(tmp_path, existed):
     for file in files.values() if existed else ():
         file.write_text("stale " * 500_000)
         file.chmod(0o666)
-    write_files(allranks.load(TRACE), argparse.Namespace(**{flag: str(file) for flag, file in files.items()}))
+    Destinations(**{flag: str(file) for flag, file in files.items()}).write_files(allranks.load(TRACE))
     assert [stat.S_IMODE(file.stat().st_mode) for file in files.values()] == [0o600] * 3
     assert not any("stale stale" in file.read_text() for file in files.values())
 
@@ -29,6 +29,6 @@ def test_a_pipe_keeps_its_mode(tmp_path):
     os.mkfifo(pipe)
     pipe.chmod(0o666)
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
-        write_files(allranks.load(TRACE), argparse.Namespace(json=str(pipe), html=None, perfetto=None))
+        Destinations(json=str(pipe)).write_files(allranks.load(TRACE))
         assert '"cause"' in reader.read()
     assert stat.S_IMODE(pipe.stat().st_mode) == 0o666

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from allranks.frontends.cli.destinations import write_files
+from allranks.frontends.cli.destinations import Destinations
 from allranks.trace.packing import unpack
 
 pytestmark = pytest.mark.slow
@@ -141,7 +141,7 @@ def test_no_secret_reaches_a_verdict_a_trace_or_an_export(ranks, name, tmp_path)
     assert re.search(told, str(report)), str(report)
 
     ranks.session.save(tmp_path / "trace")
-    write_files(report, argparse.Namespace(**{flag: str(tmp_path / flag) for flag in ("json", "html", "perfetto")}))
+    Destinations(**{flag: str(tmp_path / flag) for flag in ("json", "html", "perfetto")}).write_files(report)
     tables = [report.events, report.shapes, report.comms]
     shown = [str(report), report._repr_html_(), *(table.to_csv() for table in tables)]
     texts = [*all_text(tmp_path), *(("the report", text) for text in shown)]

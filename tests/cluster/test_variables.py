@@ -9,7 +9,7 @@ import pytest
 
 from allranks import AllranksError, load
 from allranks.cluster.variables import push, tables, transfer
-from allranks.frontends.doctor import examination
+from allranks.cluster import doctor
 from allranks.protocol.channel import LOOPBACK, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
@@ -221,12 +221,12 @@ def test_nans_local_arrays_and_rounding_raise_no_alarm(ranks):
 
 @pytest.mark.spoils_cluster
 def test_the_doctor_finds_the_smallest_failing_setup_and_its_script_runs(pool, ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr(examination, "SIZES", (16,))
+    monkeypatch.setattr(doctor, "SIZES", (16,))
     ranks.healthy("""
 sound = jax.lax.psum_scatter
 jax.lax.psum_scatter = lambda v, axis: sound(v, axis) + (v.dtype == np.float64 and len(v) > 2)
 """)
-    result = examination.examine(ranks.session, 30)
+    result = doctor.examine(ranks.session, 30)
     ranks.healthy("jax.lax.psum_scatter = sound")
     assert not result.healthy
     assert "after 17 that passed: reduce-scatter of 16 float64 per device, over 3 devices." in result.text
@@ -246,7 +246,7 @@ def failing(*_):
     raise RuntimeError("a call with many arguments " * 10 + "failed: two ranks on one device")
 sound, jax.lax.psum = jax.lax.psum, failing
 """)
-    text = examination.examine(ranks.session, 30).text
+    text = doctor.examine(ranks.session, 30).text
     ranks.healthy("jax.lax.psum = sound")
     assert text.count("failed: two ranks on one device") == 1
 
@@ -259,7 +259,7 @@ sound = jax.lax.psum
 stall = lambda v: jax.pure_callback(lambda v: threading.Event().wait(), jax.ShapeDtypeStruct(v.shape, v.dtype), v)
 jax.lax.psum = lambda v, axis: sound(stall(v) if v.dtype == "float64" else v, axis)
 """)
-    text = examination.examine(ranks.session, 1.5).text
+    text = doctor.examine(ranks.session, 1.5).text
     assert "after 5 that passed: all-reduce of 16 float64 per device, over 2 devices.\nIt hangs" in text
 
 

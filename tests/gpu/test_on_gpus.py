@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from allranks.frontends.doctor.examination import examine
+from allranks.cluster.doctor import examine
 from tests.ranks import CASES, JAX_SETUP
 
 pytestmark = pytest.mark.gpu

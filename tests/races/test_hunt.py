@@ -11,7 +11,7 @@ import pytest
 
 import allranks
 from allranks.frontends.cli import main as cli
-from allranks.frontends.cli.run.command_line import with_seed
+from allranks.frontends.cli.commands.run.hunt import with_seed
 from allranks.rank.probes.delays.schedule import hash_seed, seed_of_run
 from tests.ranks import ALLRANKS, eventually
 

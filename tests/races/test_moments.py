@@ -8,7 +8,7 @@ import pytest
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.scripts import script_job
 from allranks.cluster.start.options import Options
-from allranks.frontends.cli.run.once import run_once
+from allranks.frontends.cli.commands.run.once import run_once
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
 MAIN = """

@@ -8,58 +8,108 @@ import os
 import stat
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from allranks.errors import AllranksError
+from allranks.frontends.cli.subcommand import FINDING, NO_FINDING
 from allranks.verbose import tolerate
 
 if TYPE_CHECKING:
     from allranks.report import Report
 
 
-def text_stream(arguments: argparse.Namespace) -> TextIO:
-    """With `--json -`, stdout is kept for the JSON alone."""
-    return sys.stderr if arguments.json == "-" else sys.stdout
+def add_destination_flags(parser: argparse.ArgumentParser, *, html: str | None = None, perfetto: bool = True) -> None:
+    """Add --json, --html and --perfetto. `Destinations.chosen_by` reads them back.
+
+    Args:
+        parser: gets the flags.
+        html: the default of --html.
+        perfetto: whether to offer --perfetto, which needs a timeline.
+    """
+    parser.add_argument("--json", metavar="FILE", help="write the verdict as JSON; - is stdout")
+    html_help = "write the dashboard as one offline page"
+    if html:
+        html_help += f" (default: {html})"
+    parser.add_argument("--html", type=_file, default=html, metavar="FILE", help=html_help)
+    if perfetto:
+        parser.add_argument("--perfetto", type=_file, metavar="FILE", help="write a trace that ui.perfetto.dev opens")
+    parser.set_defaults(perfetto=None)
 
 
-def check_destinations(arguments: argparse.Namespace) -> None:
-    """Before the run, so that a typing error does not cost its result."""
-    for name in (arguments.json, arguments.html, arguments.perfetto):
-        if name not in (None, "-") and (os.path.isdir(name) or not os.access(Path(name).parent, os.W_OK)):
-            raise AllranksError(f"Cannot write {name}. Give a file in a folder that exists and is writable.")
+def _file(text: str) -> str:
+    if text == "-":
+        raise argparse.ArgumentTypeError("only --json can write to stdout, so give a file name")
+    return text
+
+
+@dataclass(frozen=True)
+class Destinations:
+    """The names of the files that are to be written."""
+
+    json: str | None = None
+    html: str | None = None
+    perfetto: str | None = None
+
+    @classmethod
+    def chosen_by(cls, arguments: argparse.Namespace) -> Destinations:
+        """Read the flags, and check them. Call this before the run, so that a typing error does not cost its result."""
+        names = (arguments.json, arguments.html, arguments.perfetto)
+        for name in names:
+            if name in (None, "-"):
+                continue
+            if os.path.isdir(name) or not os.access(Path(name).parent, os.W_OK):
+                raise AllranksError(f"Cannot write {name}. Give a file in a folder that exists and is writable.")
+        return cls(*names)
+
+    @property
+    def stream(self) -> TextIO:
+        """Where text for the user goes. With `--json -`, stdout is kept for the JSON alone."""
+        if self.json == "-":
+            return sys.stderr
+        return sys.stdout
+
+    def say(self, text: object) -> None:
+        try:
+            print(text, file=self.stream, flush=True)
+        except BrokenPipeError:  # the reader has seen enough, as `head` does; Python would try again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+    def present(self, report: Report) -> int:
+        """Print the verdict, and write the files. Returns the exit status."""
+        self.say(report)
+        self.write_files(report)
+        if report.findings:
+            return FINDING
+        return NO_FINDING
+
+    def write_files(self, report: Report) -> None:
+        from allranks.report import as_json, evidence_of
+
+        if self.json:
+            _write(self.json, [json.dumps(as_json(report), indent=2), "\n"])
+        if self.html:
+            from allranks.views.page import page
+
+            _write(self.html, [page(*evidence_of(report))])
+        if self.perfetto:
+            from allranks.views.perfetto import Export
+
+            export = Export(*evidence_of(report))
+            _write(self.perfetto, export.text())
+            if export.left_out:
+                print(f"allranks: {self.perfetto} {export.left_out}", file=sys.stderr)
 
 
 def check_folder(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise AllranksError(f"Cannot write the trace to {folder}: {existing} is not a writable folder. Choose another.")
-
-
-def say(text: object, arguments: argparse.Namespace) -> None:
-    stream = text_stream(arguments)
-    try:
-        print(text, file=stream, flush=True)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does; Python would try again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def write_files(report: Report, arguments: argparse.Namespace) -> None:
-    from allranks.report import as_json, evidence_of
-
-    if arguments.json:
-        _write(arguments.json, [json.dumps(as_json(report), indent=2), "\n"])
-    if arguments.html:
-        from allranks.views.page import page
-
-        _write(arguments.html, [page(*evidence_of(report))])
-    if arguments.perfetto:
-        from allranks.views.perfetto import Export
-
-        export = Export(*evidence_of(report))
-        _write(arguments.perfetto, export.text())
-        if export.left_out:
-            print(f"allranks: {arguments.perfetto} {export.left_out}", file=sys.stderr)
+    """Raise unless a trace can be written to this folder, which need not exist yet."""
+    for path in (folder, *folder.absolute().parents):
+        if not os.path.exists(path):
+            continue
+        if path.is_dir() and os.access(path, os.W_OK):
+            return
+        raise AllranksError(f"Cannot write the trace to {folder}: {path} is not a writable folder. Choose another.")
 
 
 def _write(name: str, pieces: Iterable[str]) -> None:
@@ -74,7 +124,7 @@ def _write(name: str, pieces: Iterable[str]) -> None:
 
 
 def _open_private(name: str) -> TextIO:
-    """An export holds source lines and values, so only its owner may read it, as with a trace."""
+    """Open a file that only its owner may read. Like a trace, an export holds source lines and values."""
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     if stat.S_ISREG(os.fstat(descriptor).st_mode):  # and not a pipe or /dev/null
         # Some file systems have no modes, and a file that is someone else's keeps the one that they chose.

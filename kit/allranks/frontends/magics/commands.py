@@ -206,7 +206,7 @@ class Commands:
         print(f"trace saved in {self._live().save(SAVE.read(rest).folder.expanduser())}")
 
     def doctor(self, rest: str) -> None:
-        from allranks.frontends.doctor.examination import examine
+        from allranks.cluster.doctor import examine
 
         print(examine(self._live(), DOCTOR.read(rest).timeout).text)
 

@@ -14,23 +14,37 @@ from allranks.protocol.engine import Delay
 from allranks.report import Report
 
 
-class Outcome(NamedTuple):
+class FinishedRun(NamedTuple):
     report: Report
     interrupted: bool
     delays: list[Delay] | None  # as `Session.delays`
 
+    @property
+    def is_clean(self) -> bool:
+        return not (self.report.findings or self.interrupted)
 
-def run_once(options: Options, job: Job, screen: Terminal, out: Path | None, *, is_last: bool = True) -> Outcome:
-    """The trace goes to `out`, unless the run is clean and another follows."""
+
+def run_once(options: Options, job: Job, screen: Terminal, out: Path | None, *, is_last: bool = True) -> FinishedRun:
+    """Start ranks, run the script on them, and end them.
+
+    Args:
+        options: how to start the ranks.
+        job: the script and its checks.
+        screen: shows the script's output.
+        out: the folder for the trace, if it is to be stored.
+        is_last: whether no other run follows. If one does, the trace of a clean run is not stored.
+    """
     session = Session(options)
     try:
         session.start_cell(job, screen)
         report = session.finish()
-        if out and (is_last or report.findings or session.interrupted):
+        run = FinishedRun(report, session.interrupted, session.delays)
+        is_worth_storing = is_last or not run.is_clean
+        if out and is_worth_storing:
             try:
                 session.save(out)
             except AllranksError as error:  # the verdict is still worth having
                 print(f"allranks: {error}", file=sys.stderr)
     finally:
         session.stop()
-    return Outcome(report, session.interrupted, session.delays)
+    return run

@@ -1,4 +1,4 @@
-"""Try every kind of collective, from the smallest set-up upwards, and stop at the first that fails."""
+"""The doctor: try every kind of collective, from the smallest set-up upwards, and stop at the first that fails."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from allranks.ranges import alike
 from allranks.report import Report, evidence_of
+from allranks.trace.cell import Cell
 from allranks.views.text import counted, printable
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -22,7 +23,7 @@ SIZES = (16, 1 << 20)
 _EVERY_COUNT_UP_TO = 16
 _MOST_ERRORS = 4
 
-_CHECK = resources.files(__package__).joinpath("check.py.txt").read_text()
+_CHECK = resources.files(__package__).joinpath("doctor_check.py.txt").read_text()
 _SCRIPT = """\
 # Plain JAX. Start {size} of these: python reproduce.py RANK HOST:PORT, with RANK from 0 and HOST that of rank 0.
 # Each process needs {devices}; on CPUs set JAX_NUM_CPU_DEVICES, on GPUs CUDA_VISIBLE_DEVICES.
@@ -51,12 +52,13 @@ class Setup(NamedTuple):
         return f"{self.kind} of {self.size:,} {self.dtype} per device, over {counted(self.devices, 'device')}"
 
 
-class Result(NamedTuple):
+class Examination(NamedTuple):
     healthy: bool
     text: str
 
 
-def examine(session: Session, timeout: float) -> Result:
+def examine(session: Session, timeout: float) -> Examination:
+    """Run each set-up as a cell of this session, in which a rank may wait for `timeout` seconds."""
     ranks = session.ranks
     if ranks.options.runtime != "jax":
         raise AllranksError("The doctor tests JAX's own collectives. Start the ranks without --runtime mpi.")
@@ -66,15 +68,18 @@ def examine(session: Session, timeout: float) -> Result:
         report = _try(session, setup, timeout)
         if report.findings:
             break
-    cell = evidence_of(report)[0]
-    known = next((seen.settings for seen in cell.ranks.values() if seen.settings), {})
-    lines = [", ".join(f"{name} {known[name]}" for name in ("python", "jax", "jaxlib") if name in known)]
+
+    cell, _ = evidence_of(report)
+    lines = [_versions(cell)]
     groups = alike(ranks.devices)
     for group in groups:
-        each = " each" if len(group) > 1 else ""
-        lines.append(f"{label(group)}: {ranks.devices[group[0]]}{each}")
+        line = f"{label(group)}: {ranks.devices[group[0]]}"
+        if len(group) > 1:
+            line += " each"
+        lines.append(line)
     differences = other_settings(cell, sorted(cell.ranks))
     lines += differences or ["Versions, options and flags are the same on all ranks."]
+
     if report.findings:
         lines.append(f"\nThe smallest set-up that fails, after {setups.index(setup)} that passed: {setup}.")
         lines += _describe_failure(session, report)
@@ -84,21 +89,34 @@ def examine(session: Session, timeout: float) -> Result:
     else:
         lines.append(f"All {len(setups)} checks passed: {', '.join(KINDS)}; {' and '.join(DTYPES)}; {_reach(total)}.")
     healthy = not (report.findings or differences or len(groups) > 1)
-    return Result(healthy, printable("\n".join(lines)))
+    return Examination(healthy, printable("\n".join(lines)))
+
+
+def _versions(cell: Cell) -> str:
+    """Name the versions of Python and JAX on the first rank that has told them."""
+    for seen in cell.ranks.values():
+        if known := seen.settings:
+            return ", ".join(f"{name} {known[name]}" for name in ("python", "jax", "jaxlib") if name in known)
+    return ""
 
 
 def _setups(devices: int) -> list[Setup]:
-    """From the smallest upwards: every small number of devices, then powers of two, and all."""
-    counts = range(min(2, devices), devices + 1)
-    chosen = [count for count in counts if count <= _EVERY_COUNT_UP_TO or count.bit_count() == 1 or count == devices]
-    combinations = itertools.product(chosen, SIZES, DTYPES, KINDS)
-    return [Setup(kind, dtype, size, count) for count, size, dtype, kind in combinations]
+    """List the set-ups from the smallest upwards: every small number of devices, then powers of two, and all."""
+    setups = []
+    for count in range(min(2, devices), devices + 1):
+        is_power_of_two = count.bit_count() == 1
+        if count <= _EVERY_COUNT_UP_TO or is_power_of_two or count == devices:
+            for size, dtype, kind in itertools.product(SIZES, DTYPES, KINDS):
+                setups.append(Setup(kind, dtype, size, count))
+    return setups
 
 
 def _reach(devices: int) -> str:
     if devices == 1:
         return "one device, so nothing travelled"
-    return "2 devices" if devices == 2 else f"2 to {devices} devices"
+    if devices == 2:
+        return "2 devices"
+    return f"2 to {devices} devices"
 
 
 def _describe_failure(session: Session, report: Report) -> list[str]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TextIO
+import argparse
+from typing import TYPE_CHECKING
 
-from allranks.cluster.output.screens import Terminal
-from allranks.cluster.session import Job, Session
-from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
+from allranks.frontends.cli.destinations import Destinations, add_destination_flags
+from allranks.frontends.cli.subcommand import NO_FINDING, Subcommand
 from allranks.protocol.checks import Checks
-from allranks.report import Report
+
+if TYPE_CHECKING:
+    from allranks.report import Report
 
 SETUP = """\
 import jax
@@ -41,26 +43,43 @@ for step in range(8):
 """
 
 
-def demonstrate(stdout: TextIO) -> Report:
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_destination_flags(parser, html="allranks-demo.html")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    destinations = Destinations.chosen_by(arguments)
+    destinations.write_files(_demonstrate(destinations))
+    destinations.say(f"\nThe timeline of the hang is in {destinations.html}")
+    return NO_FINDING
+
+
+def _demonstrate(destinations: Destinations) -> Report:
+    """Run the mistake and then the fix, and tell the user about both. Returns the report of the mistake."""
+    from allranks.cluster.output.screens import Terminal
+    from allranks.cluster.session import Job, Session
+    from allranks.cluster.start.options import Options
+
     def run(name: str, source: str) -> Report:
-        session.start_cell(Job(source, name, Checks(timeout=60)), Terminal(stdout))
+        session.start_cell(Job(source, name, Checks(timeout=60)), Terminal(destinations.stream))
         return session.finish()
 
-    def say(text: str) -> None:
-        print(text, file=stdout, flush=True)
-
+    say = destinations.say
     say("Starting 3 ranks on this machine.")
     session = Session(Options(3, env={"JAX_PLATFORMS": "cpu"}))
     try:
         run("setup", SETUP)
         say(f"\nIn plain JAX this loop hangs without a word:\n\n{MISTAKE}")
         hang = run("mistake", MISTAKE)
-        say(str(hang))
+        say(hang)
         say(f"\nThe corrected loop, on the same ranks and variables:\n\n{FIX}")
         fixed = run("fix", FIX)
-        say(str(fixed))
+        say(fixed)
     finally:
         session.stop()
     if (hang.cause, fixed.cause) != ("absent", "none"):
         raise AllranksError("The demo did not go as it should. Run `allranks doctor` to test this installation.")
     return hang
+
+
+DEMO = Subcommand("demo", "diagnose a real hang on local ranks, and write an HTML report", _add_arguments, _run)

@@ -1,0 +1,24 @@
+"""`allranks report`: the verdict on a stored trace, or on logs."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from allranks.frontends.cli.destinations import Destinations, add_destination_flags
+from allranks.frontends.cli.subcommand import Subcommand
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a trace folder, or logs; - is stdin")
+    add_destination_flags(parser)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from allranks.report import load_all
+
+    destinations = Destinations.chosen_by(arguments)
+    return destinations.present(load_all(arguments.paths))
+
+
+REPORT = Subcommand("report", "diagnose a trace folder, of a running or ended job, or log files", _add_arguments, _run)

@@ -1,1 +1,0 @@
-"""`allranks run`: a script on fresh local ranks, once or in a hunt for races."""

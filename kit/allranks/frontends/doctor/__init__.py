@@ -1,1 +1,0 @@
-"""`allranks doctor`: do collectives work here at all?"""
