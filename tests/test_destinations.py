@@ -1,6 +1,5 @@
 """The files that the command writes."""
 
-import argparse
 import os
 import stat
 from pathlib import Path

@@ -1,6 +1,5 @@
 """Made-up secrets, planted wherever the kit reads a user's values, are in nothing that it writes."""
 
-import argparse
 import json
 import re
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import allranks
 from allranks.frontends.cli import main as cli
 from allranks.frontends.magics import grammar
+from allranks.frontends.magics.commands import COMMANDS
 from allranks.report import as_json
 
 REPORT = allranks.load(Path(__file__).parent / "trace" / "format-1" / "jax")
@@ -52,7 +53,7 @@ def test_the_magics():
     assert flags(grammar.CELL) == "--background --deep --expect --nans --no-guard --no-values --out --ranks --timeout"
     assert flags(grammar.DEBUG) == "-c"
     assert flags(grammar.START) == "--devices --env --launcher --profile --runtime --set"
-    assert " ".join(sorted(grammar.COMMANDS)) == (
+    assert " ".join(sorted(COMMANDS)) == (
         "attach auto comms compare debug doctor pull push recover restart save shapes show stacks start status stop "
         "sync"
     )

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from allranks import AllranksError, load
-from allranks.cluster.variables import push, tables, transfer
 from allranks.cluster import doctor
+from allranks.cluster.variables import push, tables, transfer
 from allranks.protocol.channel import LOOPBACK, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]

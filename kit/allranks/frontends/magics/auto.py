@@ -33,21 +33,28 @@ class AutoMode:
             if rest and rest[0].startswith("%%"):  # IPython knows a cell magic only on the first line
                 return rest
             return ["\n"] * (index + 1) + rest  # line numbers stay the editor's
-        if self.would_send("".join(lines)) and not (self._is_in_local_cell or self._comes_from_a_tool()):
-            return ["%%allranks\n", *lines]
-        return lines
+        if self._is_in_local_cell or not self.would_send("".join(lines)):
+            return lines
+        if self._comes_from_a_tool():
+            return lines
+        return ["%%allranks\n", *lines]
 
     def would_send(self, cell: str) -> bool:
+        """Whether a cell with this text would run on the ranks without saying so."""
+        if not self.is_on:
+            return False
         cell = _TIMING.sub(r"\1", cell)
         _, first = _first_code(cell.splitlines())
-        if not self.is_on or first.startswith("%%") or _uses_ranks_magic(cell):
+        if first.startswith("%%") or _uses_ranks_magic(cell):
             return False
         return not all(map(_NOTEBOOKS_OWN.fullmatch, cell.replace("\\\n", " ").splitlines()))
 
     def _comes_from_a_tool(self) -> bool:
-        """Variable explorers and editors run code of their own in the kernel, and keep it out of the history."""
+        """Whether a variable explorer or an editor sent the code. They keep theirs out of the history."""
         kernel = getattr(self._shell, "kernel", None)
-        request = kernel.get_parent().get("content", {}) if kernel else {}
+        if not kernel:
+            return False
+        request = kernel.get_parent().get("content", {})
         return bool(request.get("silent")) or not request.get("store_history", True)
 
     def _end_of_cell(self, result: object) -> None:
@@ -55,7 +62,7 @@ class AutoMode:
 
 
 def _first_code(lines: list[str]) -> tuple[int, str]:
-    """The index and the code of the first line that is neither blank nor a comment."""
+    """Return the index and the code of the first line that is neither blank nor a comment."""
     for index, line in enumerate(lines):
         if code := line.partition("#")[0].strip():
             return index, code
@@ -63,7 +70,7 @@ def _first_code(lines: list[str]) -> tuple[int, str]:
 
 
 def _uses_ranks_magic(cell: str) -> bool:
-    """IPython's own translation tells a magic from a line of a string."""
+    """Whether the cell calls `%ranks`. IPython's own translation tells a magic from a line of a string."""
     if "%ranks" not in cell:
         return False
     try:

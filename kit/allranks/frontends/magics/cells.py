@@ -32,6 +32,7 @@ class Cells:
         self._typed = cell.raw_cell or ""
 
     def run(self, session: Session, flags: argparse.Namespace, source: str) -> None:
+        """Run a cell with the flags of `%%allranks`. Unless it runs in the background, raise if it fails."""
         job = Job(
             source="\n" * self._lines_above(source) + source,
             name=f"In[{len(self._shell.history_manager.input_hist_raw) - 1}]",
@@ -46,16 +47,18 @@ class Cells:
             self._background.start()
             return
         report = self._finish(session, flags)
-        failure = _failure(report, flags.expect, session.interrupted)
+        failure = _failure(report, flags.expect, interrupted=session.interrupted)
         if not isinstance(failure, CellError):
             display(report)
         if failure:
             raise failure
 
     def _lines_above(self, source: str) -> int:
-        """Line numbers are the editor's. Above the code stand this magic and perhaps others, or in auto mode none."""
+        """Count the lines above the code in the editor: this magic and perhaps others, or in auto mode none."""
         above, found, _ = self._typed.rpartition(source.rstrip() or source)
-        return above.count("\n") if found else 1
+        if not found:
+            return 1
+        return above.count("\n")
 
     def _finish(self, session: Session, flags: argparse.Namespace) -> Report:
         report = session.finish()
@@ -66,13 +69,17 @@ class Cells:
     def _finish_later(self, session: Session, flags: argparse.Namespace, screen: Background) -> None:
         try:
             report = self.background_report = self._finish(session, flags)
-            failure = _failure(report, flags.expect, False) if flags.expect else None
-            screen.conclude(report, _INTERRUPTED if session.interrupted else str(failure or ""))
+            remark = ""
+            if session.interrupted:
+                remark = _INTERRUPTED
+            elif flags.expect:
+                remark = str(_failure(report, flags.expect, interrupted=False) or "")
+            screen.conclude(report, remark)
         except AllranksError as error:
             screen.conclude(None, str(error))
 
     def end_background(self, session: Session | None) -> bool:
-        """Returns whether a cell was still running."""
+        """Interrupt a background cell, and wait for its verdict. Returns whether one was still running."""
         if self._background is None or session is None:
             return False
         if not session.interrupt():
@@ -81,16 +88,23 @@ class Cells:
         return True
 
 
-def _failure(report: Report, expected: str | None, interrupted: bool) -> AllranksError | None:
+def _failure(report: Report, expected: str | None, *, interrupted: bool) -> AllranksError | None:
+    """Return the error with which the cell fails in the notebook, if any."""
     summary = printable(report.summary)
     if interrupted and not report.findings:
         return AllranksError(_INTERRUPTED)
     if expected and report.cause != expected:
         return Divergence(f"expected {expected}, but found {report.cause}: {summary}", report)
-    if not report.findings or (expected and not interrupted):
+    if not report.findings:
         return None
-    [first, *others] = evidence_of(report)[1].findings
-    if report.cause == "error" and not (first.sides or others):  # the ranks agree, if only on an error
-        parts = [*first.details, first.advice, *(f"note: {note}" for note in report.notes)]
-        return CellError(summary, report, printable("\n".join(filter(None, parts))))
+    if expected and not interrupted:
+        return None
+    _, verdict = evidence_of(report)
+    first, *others = verdict.findings
+    all_raised_alike = report.cause == "error" and not first.sides and not others
+    if all_raised_alike:
+        parts = [*first.details, first.advice]
+        for note in report.notes:
+            parts.append(f"note: {note}")
+        return CellError(summary, report, printable("\n".join(part for part in parts if part)))
     return Divergence(f"{summary} ({report.cause})", report)

@@ -1,9 +1,10 @@
-"""What the magics do: each command of `%ranks` is the method of `Commands` with that name."""
+"""The commands of `%ranks`: a function for each, and at the end the table that gives it a parser and a help text."""
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from IPython.display import display
 
@@ -15,220 +16,306 @@ from allranks.cluster.variables import tables, transfer
 from allranks.cluster.variables.push import push
 from allranks.cluster.variables.sync import sync, sync_skew
 from allranks.errors import AllranksError
-from allranks.frontends.magics import autoreload
-from allranks.frontends.magics.auto import AutoMode
-from allranks.frontends.magics.cells import Cells
-from allranks.frontends.magics.grammar import (
-    ATTACH,
-    AUTO,
-    CELL,
-    COMMANDS,
-    DEBUG,
-    DOCTOR,
-    PUSH,
-    SAVE,
-    SHOW,
-    START,
-    SYNC,
-    Parser,
-)
+from allranks.frontends.magics import grammar
+from allranks.frontends.magics.notebook import Notebook
 from allranks.report import PATIENCE, load
 from allranks.trace import folder
-from allranks.verbose import tolerate
 from allranks.views import text
 from allranks.views.comms import comms_table
 from allranks.views.html import table_html
 
 _MOST_ROWS = 200
 
+Action = Callable[[Notebook, Namespace], object]  # what it returns is the magic's value
 
-class Commands:
-    """The notebook's cluster, and the commands that act on it."""
 
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self.session: Session | None = None
-        self._options: Options | None = None
-        self._cells = Cells(shell)
-        self.auto_mode = AutoMode(shell)
-        shell.events.register("post_run_cell", self._share_autoreload)
+@dataclass(frozen=True)
+class MagicCommand:
+    name: str
+    summary: str
+    action: Action
+    parser: grammar.LineParser = grammar.NO_ARGUMENTS
+    arguments: str = ""  # as the help shows them
+    needs_arguments: bool = False
+    takes_code: bool = False  # for the ranks, so its braces and dollars are not the notebook's to expand
 
-    def _share_autoreload(self, result: object = None) -> None:
-        """At once, since autoreload misses the edits that are made before it is loaded."""
-        if self.session:
-            with tolerate("pass %autoreload on to the ranks", AllranksError):
-                self.session.share_magics(autoreload.magics_for_the_ranks(self._shell))
+    @property
+    def usage(self) -> str:
+        return f"%ranks {self.name} {self.arguments}".strip()
 
-    def run_cell(self, line: str, source: str) -> None:
-        flags = CELL.read(line)
-        if flags.out and not flags.out.isidentifier():
-            CELL.error(f"--out needs a variable name, not {flags.out!r}")
-        if self.session is None:
-            print("No ranks are running, so two local ones are started. `%ranks start N` chooses otherwise.")
-            self._start(Options())
-        self._share_autoreload()
-        self._cells.run(self._live(), flags, source)
 
-    def command(self, line: str) -> object:
-        name, rest = (*line.strip().split(None, 1), "", "")[:2]
-        if name and name not in COMMANDS:
-            raise AllranksError(f"There is no `%ranks {name}`. Choose one of: {', '.join(COMMANDS)}.")
-        if name and COMMANDS[name].startswith(":"):
-            Parser(prog="%ranks").read(rest)
-        elif name in ("compare", "pull", "push") and not rest:
-            raise AllranksError(f"Use it as `%ranks {name} {COMMANDS[name].partition(':')[0]}`.")
-        return getattr(self, name or "status")(rest)
+def run_line(notebook: Notebook, line: str) -> object:
+    """Do what `%ranks` does. Returns the command's value, if it has one."""
+    name, rest = _split(line)
+    if not (name in COMMANDS and COMMANDS[name].takes_code):
+        name, rest = _split(notebook.shell.var_expand(line))
+    command = COMMANDS.get(name or "status")
+    if command is None:
+        raise AllranksError(f"There is no `%ranks {name}`. Choose one of: {', '.join(COMMANDS)}.")
+    if command.needs_arguments and not rest:
+        raise AllranksError(f"Use it as `{command.usage}`.")
+    return command.action(notebook, command.parser.read(rest))
 
-    def start(self, rest: str) -> None:
-        flags = START.read(rest)
-        options = Options(
-            flags.n, flags.runtime, flags.devices, dict(flags.env), flags.launcher, flags.profile, dict(flags.set)
+
+def help_text() -> str:
+    lines = "\n".join(f"{command.usage}: {command.summary}" for command in COMMANDS.values())
+    return f"Manage and inspect the ranks.\n\n{lines}\n\n{grammar.START.format_help()}"
+
+
+def _split(line: str) -> tuple[str, str]:
+    """Return the first word and the rest. Either may be empty."""
+    words = [*line.strip().split(maxsplit=1), "", ""]
+    return words[0], words[1]
+
+
+# The ranks
+
+
+def _start(notebook: Notebook, flags: Namespace) -> None:
+    options = Options(
+        n=flags.n,
+        runtime=flags.runtime,
+        devices=flags.devices,
+        env=dict(flags.env),
+        launcher=flags.launcher,
+        profile=flags.profile,
+        settings=dict(flags.set),
+    )
+    session = notebook.session
+    if session and options == notebook.options and not session.trouble():
+        print("These ranks are running already, and keep their variables. `%ranks restart` gives fresh ones.")
+        return
+    notebook.start(options)
+
+
+def _attach(notebook: Notebook, flags: Namespace) -> None:
+    notebook.start(Options(runtime=flags.runtime, attach=flags.target))
+
+
+def _stop(notebook: Notebook, flags: Namespace) -> None:
+    notebook.shut_down()
+    if notebook.options and notebook.options.attach is not None:
+        print("detached; the engines keep running")
+    else:
+        print("ranks stopped")
+
+
+def _restart(notebook: Notebook, flags: Namespace) -> None:
+    if notebook.options is None:
+        raise AllranksError("There are no ranks to restart. Run `%ranks start N`.")
+    if notebook.options.attach is not None:
+        raise AllranksError(
+            "Attached engines are not ours to restart. Run `%ranks stop`, restart them, and attach again."
         )
-        if self.session and options == self._options and not self.session.trouble():
-            print("These ranks are running already, and keep their variables. `%ranks restart` gives fresh ones.")
+    notebook.shut_down()
+    notebook.start(notebook.options)
+
+
+def _recover(notebook: Notebook, flags: Namespace) -> None:
+    session = notebook.live_session()
+    if notebook.cells.end_background(session):
+        print("The background cell was ended, and has its verdict so far.")
+        if not session.trouble():
+            print("No rank is stuck, and all keep their variables.")
             return
-        self._start(options)
-
-    def attach(self, rest: str) -> None:
-        flags = ATTACH.read(rest)
-        self._start(Options(runtime=flags.runtime, attach=flags.target))
-
-    def _start(self, options: Options) -> None:
-        if self.session:
-            raise AllranksError("Ranks are running already. Use `%ranks restart`, or `%ranks stop` first.")
-        with default_screen().progress() as progress:
-            self.session, self._options = Session(options, progress), options
-        devices = " or ".join(sorted(set(self.session.ranks.devices.values())))
-        kind = "MPI" if options.runtime == "mpi" else f"jax.distributed, {devices} each"
-        print(f"{text.counted(self.session.ranks.size, 'rank')} ready ({kind})")
-
-    def stop(self, rest: str = "") -> None:
-        self.shut_down()
-        if self._options and self._options.attach is not None:
-            print("detached; the engines keep running")
-        else:
-            print("ranks stopped")
-
-    def shut_down(self) -> None:
-        self._cells.end_background(self.session)
-        session, self.session = self.session, None
-        if session:
-            session.stop()
-
-    def restart(self, rest: str) -> None:
-        if self._options is None:
-            raise AllranksError("There are no ranks to restart. Run `%ranks start N`.")
-        if self._options.attach is not None:
-            raise AllranksError(
-                "Attached engines are not ours to restart. Run `%ranks stop`, restart them, and attach again."
-            )
-        self.shut_down()
-        self._start(self._options)
-
-    def recover(self, rest: str) -> None:
-        session = self._live()
-        if self._cells.end_background(session):
-            print("The background cell was ended, and has its verdict so far.")
-            if not session.trouble():
-                print("No rank is stuck, and all keep their variables.")
-                return
-        print(text.printable(session.recover()))
-
-    def auto(self, rest: str) -> None:
-        if mode := AUTO.read(rest).mode:
-            self.auto_mode.is_on = mode == "on"
-        if self.auto_mode.is_on:
-            print("Plain cells run on the ranks. Begin one with %%local to run it in the notebook's own kernel.")
-        else:
-            print("Plain cells run in the notebook's own kernel.")
-
-    def status(self, rest: str) -> None:
-        if self.session is None:
-            print("No ranks are running. Run `%ranks start N`.")
-            return
-        _show(status.status(self.session))
-        if self._cells.background_report:  # its own cell cannot show it after the page has been reloaded
-            print("The last cell ran in the background, and ended with this verdict:")
-            display(self._cells.background_report)
-
-    def debug(self, rest: str) -> None:
-        post_mortem.debug(self._live(), default_screen(), DEBUG.read(rest).commands)
-
-    def stacks(self, rest: str) -> None:
-        print(status.stacks(self._live()))
-
-    def show(self, rest: str) -> None:
-        from allranks.views.dashboard import dashboard, dashboard_of_run
-
-        if trace := SHOW.read(rest).folder:
-            path = trace.expanduser()
-            display(dashboard_of_run(folder.load(path), PATIENCE) if path.is_dir() else load(path).dashboard())
-            return
-        session = self._after_a_cell()
-        display(dashboard(session.ranks.agents.run.cell_names, session.look_afresh, session.is_running, session.number))
-
-    def comms(self, rest: str) -> None:
-        session = self._after_a_cell()
-        table = comms_table(session.look_afresh(session.number)[0])
-        _show(tables.RankTable(table.header, table.rows, table.marked, table.caption), "`Report.comms` has them all")
-
-    def shapes(self, rest: str) -> None:
-        _show(tables.shapes(self._live().ranks, rest))
-
-    def compare(self, rest: str) -> None:
-        # The expression is Python, so it must not go through a shell's quoting.
-        pattern = r"(?:^|\s)--(rtol|atol)[=\s]+(\S+)"
-        try:
-            tolerances = {"rtol": 0.0, "atol": 0.0} | {name: float(value) for name, value in re.findall(pattern, rest)}
-        except ValueError:
-            raise AllranksError("--rtol and --atol take a number, such as 1e-6.") from None
-        _show(tables.compare(self._live().ranks, re.sub(pattern, "", rest).strip(), **tolerances))
-
-    def pull(self, rest: str) -> object:
-        return transfer.pull(self._live().ranks, rest, lambda remark: print(text.printable(remark)))
-
-    def push(self, rest: str) -> None:
-        names = PUSH.read(rest.replace(",", " ")).names
-        print(push(self._live().ranks, names, self._shell.user_ns, self._cell_name))
-
-    def _cell_name(self, file: str) -> str | None:
-        label = self._shell.compile.format_code_name(file)
-        return str(label[1]) if label else None
-
-    def sync(self, rest: str) -> None:
-        flags, session = SYNC.read(rest), self._live()
-        if flags.names:
-            print(text.printable(sync(session.ranks, flags.names, flags.source)))
-        else:
-            print(text.printable(sync_skew(session.ranks, session.skew, flags.source)))
-
-    def save(self, rest: str) -> None:
-        print(f"trace saved in {self._live().save(SAVE.read(rest).folder.expanduser())}")
-
-    def doctor(self, rest: str) -> None:
-        from allranks.cluster.doctor import examine
-
-        print(examine(self._live(), DOCTOR.read(rest).timeout).text)
-
-    def _live(self) -> Session:
-        if self.session is None:
-            raise AllranksError("No ranks are running. Run `%ranks start N`.")
-        return self.session
-
-    def _after_a_cell(self) -> Session:
-        if not self._live().number:
-            raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
-        return self._live()
+    print(text.printable(session.recover()))
 
 
-def _show(table: tables.RankTable, for_more: str = "name a part to see them") -> None:
+def _auto(notebook: Notebook, flags: Namespace) -> None:
+    if flags.mode:
+        notebook.auto_mode.is_on = flags.mode == "on"
+    if notebook.auto_mode.is_on:
+        print("Plain cells run on the ranks. Begin one with %%local to run it in the notebook's own kernel.")
+    else:
+        print("Plain cells run in the notebook's own kernel.")
+
+
+def _doctor(notebook: Notebook, flags: Namespace) -> None:
+    from allranks.cluster.doctor import examine
+
+    print(examine(notebook.live_session(), flags.timeout).text)
+
+
+# What they do, and did
+
+
+def _status(notebook: Notebook, flags: Namespace) -> None:
+    if notebook.session is None:
+        print("No ranks are running. Run `%ranks start N`.")
+        return
+    _display_table(status.status(notebook.session))
+    if report := notebook.cells.background_report:  # its own cell cannot show it after the page has been reloaded
+        print("The last cell ran in the background, and ended with this verdict:")
+        display(report)
+
+
+def _debug(notebook: Notebook, flags: Namespace) -> None:
+    post_mortem.debug(notebook.live_session(), default_screen(), flags.commands)
+
+
+def _stacks(notebook: Notebook, flags: Namespace) -> None:
+    print(status.stacks(notebook.live_session()))
+
+
+def _show(notebook: Notebook, flags: Namespace) -> None:
+    from allranks.views.dashboard import dashboard, dashboard_of_run
+
+    if not flags.folder:
+        session = _session_after_a_cell(notebook)
+        names = session.ranks.agents.run.cell_names
+        display(dashboard(names, session.look_afresh, session.is_running, session.number))
+        return
+    path = flags.folder.expanduser()
+    if path.is_dir():
+        display(dashboard_of_run(folder.load(path), PATIENCE))
+    else:
+        display(load(path).dashboard())
+
+
+def _comms(notebook: Notebook, flags: Namespace) -> None:
+    session = _session_after_a_cell(notebook)
+    cell, _ = session.look_afresh(session.number)
+    comms = comms_table(cell)
+    table = tables.RankTable(comms.header, comms.rows, comms.marked, comms.caption)
+    _display_table(table, for_more="`Report.comms` has them all")
+
+
+def _save(notebook: Notebook, flags: Namespace) -> None:
+    saved = notebook.live_session().save(flags.folder.expanduser())
+    print(f"trace saved in {saved}")
+
+
+def _session_after_a_cell(notebook: Notebook) -> Session:
+    session = notebook.live_session()
+    if not session.number:
+        raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
+    return session
+
+
+# Their variables
+
+
+def _shapes(notebook: Notebook, flags: Namespace) -> None:
+    _display_table(tables.shapes(notebook.live_session().ranks, flags.expression))
+
+
+def _compare(notebook: Notebook, flags: Namespace) -> None:
+    ranks = notebook.live_session().ranks
+    _display_table(tables.compare(ranks, flags.expression, rtol=flags.rtol, atol=flags.atol))
+
+
+def _pull(notebook: Notebook, flags: Namespace) -> object:
+    ranks = notebook.live_session().ranks
+    return transfer.pull(ranks, flags.expression, lambda remark: print(text.printable(remark)))
+
+
+def _push(notebook: Notebook, flags: Namespace) -> None:
+    print(push(notebook.live_session().ranks, flags.names, notebook.shell.user_ns, notebook.cell_name))
+
+
+def _sync(notebook: Notebook, flags: Namespace) -> None:
+    session = notebook.live_session()
+    if flags.names:
+        print(text.printable(sync(session.ranks, flags.names, flags.source)))
+    else:
+        print(text.printable(sync_skew(session.ranks, session.skew, flags.source)))
+
+
+def _display_table(table: tables.RankTable, for_more: str = "name a part to see them") -> None:
+    """Display the first rows as text and as HTML. A row that differs gets a `!`, and one that is unknown a `?`."""
     rows = table.rows[:_MOST_ROWS]
+    text_rows = [["", *table.header]]
+    html_rows = []
+    for index, row in enumerate(rows):
+        if index in table.marked:
+            text_rows.append(["!", *row])
+            html_rows.append(row)  # there it gets a colour
+        elif index in table.unknown:
+            text_rows.append(["?", *row])
+            html_rows.append([f"? {row[0]}", *row[1:]])
+        else:
+            text_rows.append(["", *row])
+            html_rows.append(row)
     if rows:
-        marks = ["!" if index in table.marked else "?" if index in table.unknown else "" for index in range(len(rows))]
-        plain = text.table([["", *table.header], *([mark, *row] for mark, row in zip(marks, rows))])
-        rows = [[f"? {row[0]}", *row[1:]] if mark == "?" else row for mark, row in zip(marks, rows)]
-        display({"text/plain": plain, "text/html": table_html(table.header, rows, table.marked)}, raw=True)
+        html = table_html(table.header, html_rows, table.marked)
+        display({"text/plain": text.table(text_rows), "text/html": html}, raw=True)
     if len(rows) < len(table.rows):
         print(f"{len(table.rows) - len(rows):,} more rows are left out; {for_more}.")
     if table.caption:
         print(text.printable(table.caption))
+
+
+_TABLE = (
+    MagicCommand("start", "start N ranks; the options are listed below", _start, grammar.START, "[N] [options]"),
+    MagicCommand(
+        "attach", "use ipyparallel engines that already run", _attach, grammar.ATTACH, "[PROFILE or FILE] [--runtime R]"
+    ),
+    MagicCommand("auto", "run every plain cell on the ranks, except under %%local", _auto, grammar.AUTO, "on|off"),
+    MagicCommand("status", "what each rank is doing", _status),
+    MagicCommand(
+        "show", "the dashboard of this and earlier cells, or of a saved or recorded trace", _show, grammar.SHOW, "[DIR]"
+    ),
+    MagicCommand("comms", "what the last cell communicated, largest first", _comms),
+    MagicCommand(
+        "debug",
+        "a prompt where the last cell failed or was refused; with -c, only those commands",
+        _debug,
+        grammar.DEBUG,
+        "[-c CMD]...",
+        takes_code=True,
+    ),
+    MagicCommand("stacks", "the Python stacks of busy ranks, merged", _stacks),
+    MagicCommand(
+        "shapes",
+        "shape, dtype and sharding of each leaf, or of all arrays",
+        _shapes,
+        grammar.EXPRESSION,
+        "[EXPR]",
+        takes_code=True,
+    ),
+    MagicCommand(
+        "compare",
+        "the ranks grouped by value, leaf by leaf",
+        _compare,
+        grammar.COMPARE,
+        "EXPR [--rtol R] [--atol A]",
+        needs_arguments=True,
+        takes_code=True,
+    ),
+    MagicCommand(
+        "pull",
+        "a value from the ranks, with global arrays assembled as NumPy",
+        _pull,
+        grammar.EXPRESSION,
+        "EXPR",
+        needs_arguments=True,
+        takes_code=True,
+    ),
+    MagicCommand(
+        "push",
+        "send the notebook's variables, functions or classes to the ranks",
+        _push,
+        grammar.PUSH,
+        "NAME...",
+        needs_arguments=True,
+    ),
+    MagicCommand(
+        "sync",
+        "give all ranks one rank's host values, by default those that were equal before",
+        _sync,
+        grammar.SYNC,
+        "[NAME...] [--from RANK]",
+    ),
+    MagicCommand("save", "store the trace, for `allranks report` and `allranks.load`", _save, grammar.SAVE, "DIR"),
+    MagicCommand(
+        "doctor",
+        "check that collectives work on these ranks (JAX ranks only)",
+        _doctor,
+        grammar.DOCTOR,
+        "[--timeout S]",
+    ),
+    MagicCommand("recover", "end a background cell, and free ranks that are stuck, keeping their variables", _recover),
+    MagicCommand("restart", "new ranks with the same options; variables are lost", _restart),
+    MagicCommand("stop", "end the ranks, or leave attached ones running", _stop),
+)
+COMMANDS = {command.name: command for command in _TABLE}

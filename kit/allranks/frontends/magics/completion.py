@@ -13,7 +13,8 @@ from allranks import ranges
 from allranks.cluster.variables import hints
 from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
-from allranks.frontends.magics.commands import Commands
+from allranks.frontends.magics.commands import COMMANDS
+from allranks.frontends.magics.notebook import Notebook
 
 _HEADER = re.compile(r"\s*(?:%%\w+.*\n)*?%%allranks\b(?P<flags>.*)\n")
 _EXPRESSION = re.compile(r"\s*(?:[\w, ]+=\s*)?%ranks\s+(?:shapes|compare|pull|sync(?:\s+\S+)*)\s+(?P<code>.*)")
@@ -21,8 +22,9 @@ _TIMING = re.compile(r"\A\s*(?:%%time(?:it)?\b.*\n|%time(?:it)? )")
 _MAGIC = re.compile(r"\s*(?:[\w, ]+=\s*)?(?P<magic>%ranks|%%allranks)\s(?P<words>.*)")
 
 
-def install(shell: Any, commands: Commands) -> None:
-    assistant = _Assistant(shell, commands)
+def install(shell: Any, notebook: Notebook) -> None:
+    """Hook IPython's completer, and the kernel's inspection."""
+    assistant = _Assistant(notebook)
 
     def matcher(context: CompletionContext) -> dict[str, object]:
         return assistant.complete(context)
@@ -40,19 +42,17 @@ def install(shell: Any, commands: Commands) -> None:
 
 
 class _Assistant:
-    def __init__(self, shell: Any, commands: Commands) -> None:
-        self._shell, self._commands = shell, commands
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
 
     def complete(self, context: CompletionContext) -> dict[str, object]:
+        """Answer a Tab, in the form of IPython's matchers."""
         line = context.text_until_cursor
-        before = "\n".join([*context.full_text.split("\n")[: context.cursor_line], line])
-        if magic := _MAGIC.fullmatch(line):
-            *words, fragment = re.split(r"\s+", magic["words"].lstrip())
-            choices = [word for word in self._choices(magic["magic"], words) if word.startswith(fragment)]
-            if choices and (fragment.startswith("-") or not _EXPRESSION.fullmatch(line)):
-                return _matches(fragment, [SimpleCompletion(word, type="keyword") for word in choices])
-        code, among = self._code_for_the_ranks(before)
-        session = self._commands.session
+        if matches := self._complete_a_magic(line):
+            return matches
+        session = self._notebook.session
+        lines_above = context.full_text.split("\n")[: context.cursor_line]
+        code, among = self._code_for_the_ranks("\n".join([*lines_above, line]))
         if not (session and among):
             return {"completions": []}
         found = hints.completions(session.ranks, among, code)
@@ -63,21 +63,57 @@ class _Assistant:
         return _matches(code[start:], completions)
 
     def describe(self, cell: str, cursor: int, detail: int) -> dict[str, str] | None:
+        """Answer a Shift-Tab with a rank's help, by MIME type. Returns None for code that runs in the notebook."""
         _, among = self._code_for_the_ranks(cell[:cursor])
-        session = self._commands.session
+        session = self._notebook.session
         if not (session and among):
             return None
         return hints.description(session.ranks, among, token_at_cursor(cell, cursor), detail)
 
-    def _choices(self, magic: str, words: list[str]) -> list[str]:
-        if words[:1] == ["push"]:
-            return list(self._shell.run_line_magic("who_ls", ""))
-        return grammar.choices(magic, words)
+    def _complete_a_magic(self, line: str) -> dict[str, object] | None:
+        """Complete a command, a flag or a flag's value. Returns None if the line ends in none of these."""
+        magic = _MAGIC.fullmatch(line)
+        if not magic:
+            return None
+        *words, fragment = re.split(r"\s+", magic["words"].lstrip())
+        if _EXPRESSION.fullmatch(line) and not fragment.startswith("-"):
+            return None
+        completions = []
+        for word in self._next_words(magic["magic"], words):
+            if word.startswith(fragment):
+                completions.append(SimpleCompletion(word, type="keyword"))
+        if not completions:
+            return None
+        return _matches(fragment, completions)
+
+    def _next_words(self, magic: str, words: list[str]) -> list[str]:
+        if magic == "%%allranks":
+            return grammar.CELL.next_words(words)
+        if not words:
+            return list(COMMANDS)
+        if words[0] == "push":
+            return list(self._notebook.shell.run_line_magic("who_ls", ""))
+        if words[0] in COMMANDS:
+            return COMMANDS[words[0]].parser.next_words(words)
+        return []
 
     def _code_for_the_ranks(self, text: str) -> tuple[str, set[int]]:
-        """The end of a cell's text that the ranks would run, and those that can say something about it."""
-        session = self._commands.session
-        among = set(session.ranks.everyone) if session else set()
+        """Return the end of a cell's text that the ranks would run, and those that can say something about it."""
+        session = self._notebook.session
+        if not session:
+            return text, set()
+        among = set(session.ranks.everyone)
+        if header := _HEADER.match(text):
+            with contextlib.suppress(AllranksError, ValueError):  # the flags are the cell's business, when it runs
+                if chosen := grammar.CELL.read(header["flags"]).ranks:
+                    among &= ranges.parse(chosen)
+            return text[header.end() :], among
+        if expression := _EXPRESSION.fullmatch(text.rpartition("\n")[2]):
+            return expression["code"], among
+        code = _TIMING.sub("", text)
+        if self._notebook.auto_mode.would_send(code):
+            return code, among
+        return code, set()
         if header := _HEADER.match(text):
             with contextlib.suppress(AllranksError, ValueError):  # the flags are the cell's business, when it runs
                 if chosen := grammar.CELL.read(header["flags"]).ranks:
@@ -90,5 +126,5 @@ class _Assistant:
 
 
 def _matches(fragment: str, completions: list[SimpleCompletion]) -> dict[str, object]:
-    """The notebook's own names would mislead, so the other matchers are suppressed."""
+    """Build a matcher's answer. It suppresses the other matchers, since the notebook's own names would mislead."""
     return {"completions": completions, "matched_fragment": fragment, "suppress": True, "ordered": True}

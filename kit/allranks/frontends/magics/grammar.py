@@ -1,8 +1,9 @@
-"""The flags and commands of the magics."""
+"""The parsers of the magics' lines."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 from typing import NoReturn
@@ -15,9 +16,11 @@ from allranks.protocol.checks import Checks
 
 CAUSES = [cause.value for cause in Cause]
 
+_TOLERANCE = re.compile(r"(?:^|\s)--(rtol|atol)[=\s]+(\S+)")
 
-class Parser(argparse.ArgumentParser):
-    """Reads a magic's line, and raises where argparse would exit."""
+
+class LineParser(argparse.ArgumentParser):
+    """Reads a magic's line as a shell would, and raises where argparse would exit."""
 
     def __init__(self, prog: str, description: str | None = None) -> None:
         super().__init__(prog, description=description, add_help=False, allow_abbrev=False)
@@ -26,17 +29,55 @@ class Parser(argparse.ArgumentParser):
         magic = self.prog.split()[0]
         raise AllranksError(f"{message}. See `{magic}?`.")
 
-    def next_words(self, words: list[str]) -> list[str]:
-        """What may follow these words: a flag's choices, or else the flags and the choices that need none."""
-        if words and (flag := self._option_string_actions.get(words[-1])) and flag.nargs != 0:
-            return list(flag.choices or ())
-        return [word for action in self._actions for word in action.option_strings or action.choices or ()]
-
     def read(self, line: str) -> argparse.Namespace:
         try:
             return self.parse_args(shlex.split(line, comments=True))
         except ValueError as error:
             self.error(str(error))
+
+    def next_words(self, words: list[str]) -> list[str]:
+        """List what may follow these words: a flag's choices, or else the flags and the choices that need none."""
+        if words:
+            flag = self._option_string_actions.get(words[-1])
+            if flag and flag.nargs != 0:
+                return list(flag.choices or ())
+        following: list[str] = []
+        for action in self._actions:
+            if action.option_strings:
+                following += action.option_strings
+            elif action.choices:
+                following += action.choices
+        return following
+
+
+class _ExpressionParser(LineParser):
+    """Takes the line as a Python `expression`, which must not go through a shell's quoting."""
+
+    def read(self, line: str) -> argparse.Namespace:
+        return argparse.Namespace(expression=line)
+
+
+class _ComparisonParser(LineParser):
+    """Takes --rtol and --atol out of the line, and the rest as a Python `expression`."""
+
+    def read(self, line: str) -> argparse.Namespace:
+        arguments = argparse.Namespace(expression=_TOLERANCE.sub("", line).strip(), rtol=0.0, atol=0.0)
+        for name, value in _TOLERANCE.findall(line):
+            try:
+                setattr(arguments, name, float(value))
+            except ValueError:
+                raise AllranksError("--rtol and --atol take a number, such as 1e-6.") from None
+        return arguments
+
+    def next_words(self, words: list[str]) -> list[str]:
+        return ["--rtol", "--atol"]
+
+
+class _NamesParser(LineParser):
+    """Also takes commas between its words."""
+
+    def read(self, line: str) -> argparse.Namespace:
+        return super().read(line.replace(",", " "))
 
 
 def _assignment(word: str) -> tuple[str, str]:
@@ -46,14 +87,18 @@ def _assignment(word: str) -> tuple[str, str]:
     return name, value
 
 
-CELL = Parser(prog="%%allranks", description="Run the cell on all ranks, and name the first place where they disagree.")
+CELL = LineParser("%%allranks", "Run the cell on all ranks, and name the first place where they disagree.")
 CELL.add_argument("--ranks", metavar="0,2-3", help="run on these ranks only")
 add_check_flags(CELL, Checks())
 CELL.add_argument("--expect", choices=CAUSES, metavar="CAUSE", help=f"pass only if this is found: {', '.join(CAUSES)}")
 CELL.add_argument("--out", metavar="NAME", help="store the Report in this notebook variable")
 CELL.add_argument("--background", action="store_true", help="return at once; watch with %%ranks status, stacks or show")
 
-START = Parser(prog="%ranks start")
+NO_ARGUMENTS = LineParser("%ranks")
+EXPRESSION = _ExpressionParser("%ranks")
+COMPARE = _ComparisonParser("%ranks compare")
+
+START = LineParser("%ranks start")
 START.add_argument("n", type=int, nargs="?", default=2, help="the number of ranks (default: 2)")
 START.add_argument("--runtime", choices=RUNTIMES, default="jax", help="jax.distributed, or MPI for mpi4jax and mpi4py")
 START.add_argument("--devices", type=int, default=1, metavar="D", help="devices per rank (default: 1)")
@@ -66,54 +111,28 @@ START.add_argument(
     "--set", type=_assignment, action="append", default=[], metavar="Class.trait=VALUE", help="one such option"
 )
 
-ATTACH = Parser(prog="%ranks attach")
+ATTACH = LineParser("%ranks attach")
 ATTACH.add_argument("target", nargs="?", default="")
 ATTACH.add_argument("--runtime", choices=RUNTIMES, default="jax")
-SAVE = Parser(prog="%ranks save")
-SAVE.add_argument("folder", type=Path)
-SYNC = Parser(prog="%ranks sync")
+
+AUTO = LineParser("%ranks auto")
+AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
+
+SHOW = LineParser("%ranks show")
+SHOW.add_argument("folder", type=Path, nargs="?")
+
+DEBUG = LineParser("%ranks debug")
+DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
+
+PUSH = _NamesParser("%ranks push")
+PUSH.add_argument("names", nargs="+", metavar="NAME")
+
+SYNC = LineParser("%ranks sync")
 SYNC.add_argument("names", nargs="*")
 SYNC.add_argument("--from", dest="source", type=int, default=0)
-PUSH = Parser(prog="%ranks push")
-PUSH.add_argument("names", nargs="+", metavar="NAME")
-SHOW = Parser(prog="%ranks show")
-SHOW.add_argument("folder", type=Path, nargs="?")
-AUTO = Parser(prog="%ranks auto")
-AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
-DEBUG = Parser(prog="%ranks debug")
-DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
-DOCTOR = Parser(prog="%ranks doctor")
+
+SAVE = LineParser("%ranks save")
+SAVE.add_argument("folder", type=Path)
+
+DOCTOR = LineParser("%ranks doctor")
 add_timeout_flag(DOCTOR, 20)
-
-COMMANDS = {
-    "start": "[N] [options]: start N ranks; the options are listed below",
-    "attach": "[PROFILE or FILE] [--runtime R]: use ipyparallel engines that already run",
-    "auto": "on|off: run every plain cell on the ranks, except under %%local",
-    "status": ": what each rank is doing",
-    "show": "[DIR]: the dashboard of this and earlier cells, or of a saved or recorded trace",
-    "comms": ": what the last cell communicated, largest first",
-    "debug": "[-c CMD]...: a prompt where the last cell failed or was refused; with -c, only those commands",
-    "stacks": ": the Python stacks of busy ranks, merged",
-    "shapes": "[EXPR]: shape, dtype and sharding of each leaf, or of all arrays",
-    "compare": "EXPR [--rtol R] [--atol A]: the ranks grouped by value, leaf by leaf",
-    "pull": "EXPR: a value from the ranks, with global arrays assembled as NumPy",
-    "push": "NAME...: send the notebook's variables, functions or classes to the ranks",
-    "sync": "[NAME...] [--from RANK]: give all ranks one rank's host values, by default those that were equal before",
-    "save": "DIR: store the trace, for `allranks report` and `allranks.load`",
-    "doctor": "[--timeout S]: check that collectives work on these ranks (JAX ranks only)",
-    "recover": ": end a background cell, and free ranks that are stuck, keeping their variables",
-    "restart": ": new ranks with the same options; variables are lost",
-    "stop": ": end the ranks, or leave attached ones running",
-}
-
-_PARSERS = {parser.prog: parser for parser in (CELL, START, ATTACH, SYNC, AUTO, DEBUG, DOCTOR)}
-
-
-def choices(magic: str, words: list[str]) -> list[str]:
-    """The words that may come next on a magic's line."""
-    if magic == "%ranks" and not words:
-        return list(COMMANDS)
-    if words[:1] == ["compare"]:
-        return ["--rtol", "--atol"]
-    parser = _PARSERS.get(magic) or _PARSERS.get(f"{magic} {words[0]}")
-    return parser.next_words(words) if parser else []

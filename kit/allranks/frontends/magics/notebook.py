@@ -1,0 +1,99 @@
+"""The state of the magics in one notebook: its ranks, and the cells that run on them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from allranks.cluster.output.screens import default_screen
+from allranks.cluster.session import Session
+from allranks.cluster.start.options import Options
+from allranks.errors import AllranksError
+from allranks.frontends.magics.auto import AutoMode
+from allranks.frontends.magics.cells import Cells
+from allranks.frontends.magics.grammar import CELL
+from allranks.verbose import tolerate
+from allranks.views.text import counted
+
+
+class Notebook:
+    """Holds at most one session, which `%%allranks` and the commands of `%ranks` share."""
+
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.session: Session | None = None
+        self.options: Options | None = None  # of the last ranks, also after they were stopped
+        self.cells = Cells(shell)
+        self.auto_mode = AutoMode(shell)
+        shell.events.register("post_run_cell", self._share_autoreload)
+
+    def start(self, options: Options) -> None:
+        if self.session:
+            raise AllranksError("Ranks are running already. Use `%ranks restart`, or `%ranks stop` first.")
+        with default_screen().progress() as progress:
+            self.session = Session(options, progress)
+            self.options = options
+        ranks = self.session.ranks
+        if options.runtime == "mpi":
+            kind = "MPI"
+        else:
+            devices = " or ".join(sorted(set(ranks.devices.values())))
+            kind = f"jax.distributed, {devices} each"
+        print(f"{counted(ranks.size, 'rank')} ready ({kind})")
+
+    def shut_down(self) -> None:
+        self.cells.end_background(self.session)
+        session, self.session = self.session, None
+        if session:
+            session.stop()
+
+    def live_session(self) -> Session:
+        """Return the session, or raise if no ranks are running."""
+        if self.session is None:
+            raise AllranksError("No ranks are running. Run `%ranks start N`.")
+        return self.session
+
+    def run_cell(self, line: str, source: str) -> None:
+        """Do what `%%allranks` does. `line` holds its flags."""
+        flags = CELL.read(line)
+        if flags.out and not flags.out.isidentifier():
+            CELL.error(f"--out needs a variable name, not {flags.out!r}")
+        if self.session is None:
+            print("No ranks are running, so two local ones are started. `%ranks start N` chooses otherwise.")
+            self.start(Options())
+        self._share_autoreload()
+        self.cells.run(self.live_session(), flags, source)
+
+    def cell_name(self, file: str) -> str | None:
+        """Return the name, such as In[3], of the cell that Python knows as this file."""
+        label = self.shell.compile.format_code_name(file)
+        if not label:
+            return None
+        return str(label[1])
+
+    def _share_autoreload(self, result: object = None) -> None:
+        """Pass `%autoreload` on to the ranks. This must not wait, since it misses edits made before it is loaded."""
+        if self.session:
+            with tolerate("pass %autoreload on to the ranks", AllranksError):
+                self.session.share_magics(_autoreload_magics(self.shell))
+
+
+def _autoreload_magics(shell: Any) -> tuple[str, ...]:
+    """List the line magics that give another shell the autoreload settings of this one."""
+    extension = shell.magics_manager.registry.get("AutoreloadMagics")
+    if extension is None:
+        return ()
+    reloader = extension._reloader
+    if not reloader.enabled:
+        mode = "off"
+    elif not reloader.check_all:
+        mode = "explicit"
+    elif reloader.autoload_obj:
+        mode = "complete"
+    else:
+        mode = "all"
+    magics = ["load_ext autoreload", f"autoreload {mode}"]
+    for name in reloader.modules:
+        magics.append(f"aimport {name}")
+    for name in reloader.skip_modules:
+        magics.append(f"aimport -{name}")
+    return tuple(magics)
