@@ -10,7 +10,7 @@ MPI4JAX := mpi4jax==0.9.1.post2
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab lint test test-slow test-cases test-oldest test-compiled test-gpu test-hosts test-install
-.PHONY: accuracy bench tutorials pins
+.PHONY: setup-oldest setup-hosts accuracy bench tutorials pins
 
 setup: $(VENV)/.ready
 
@@ -27,6 +27,13 @@ ifneq ($(MPI4JAX),)
 	CUDA_PATH=/dev/null $(UV) pip install --quiet --python $(BIN)/python --no-cache --no-build-isolation --no-deps $(MPI4JAX)
 endif
 	touch $@
+
+setup-oldest:
+	$(MAKE) setup VENV=.venv-oldest PINS=pins/oldest.txt MPI4JAX=
+
+# The tests on Open MPI do this themselves, if it has not been done.
+setup-hosts: | $(UV)
+	UV=$(UV) tests/hosts/openmpi_env.sh /var/cache/allranks-tests/openmpi
 
 demo: setup
 	$(BIN)/allranks demo
@@ -47,11 +54,11 @@ test-slow: setup
 	$(BIN)/pytest --nbval -m 'slow and not exhaustive'
 
 test-cases: setup
-	$(BIN)/pytest tests/test_cases.py
+	$(BIN)/pytest -m 'not exhaustive' tests/test_cases.py
 
-test-oldest:
-	$(MAKE) setup VENV=.venv-oldest PINS=pins/oldest.txt MPI4JAX=
-	.venv-oldest/bin/pytest -m 'not exhaustive' tests/test_cases.py tests/cluster/test_tracing.py
+# The oldest JAX and pytest that we support. Needs Python 3.11.
+test-oldest: setup-oldest
+	.venv-oldest/bin/pytest tests/test_cases.py tests/cluster/test_tracing.py tests/plugin/test_everyday.py
 
 # Compiles for GPUs that are not there, and for TPUs if libtpu has been added to the environment. Needs Linux and
 # Python 3.12 or later. It runs without a network, since libtpu would look for a cloud's metadata server.
@@ -69,7 +76,7 @@ test-gpu:
 
 # Needs root, and the Debian packages that .ci/run installs.
 test-hosts: setup
-	$(BIN)/pytest -m hosts tests/hosts
+	UV=$(UV) $(BIN)/pytest -m hosts tests/hosts
 
 test-install: setup
 	UV=$(UV) PYTHON=$(BIN)/python tests/install/run $(FROM)

@@ -9,7 +9,7 @@ mpi4jax=$(sed -n 's/^MPI4JAX := //p' Makefile)
 recipe="$mpi4jax $(cat pins/dev.txt tests/hosts/openmpi_env.sh | sha256sum)"
 [ "$(cat "$venv/.ready" 2>/dev/null)" = "$recipe" ] && exit
 
-uv=$(command -v uv || echo .tools/bin/uv)
+uv=${UV:-$(command -v uv || echo .tools/bin/uv)}
 "$uv" venv --quiet --clear --python /usr/bin/python3 "$venv"
 # Copies, since links into uv's cache would keep its permissions.
 install="$uv pip install --quiet --python $venv/bin/python --link-mode copy --compile-bytecode"
