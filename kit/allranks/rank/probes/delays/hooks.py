@@ -29,7 +29,7 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
         if tracer.mpi:
             from allranks.rank.probes.delays.mpi_calls import MpiDelays
 
-            MpiDelays(delays, recorder).install(patches, tracer.mpi)
+            MpiDelays(delays, recorder).install(tracer.mpi)
             delays.communicated()
             start_late(delays)
 

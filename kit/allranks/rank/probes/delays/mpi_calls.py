@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from allranks.rank.probes.delays.delays import Delays
 from allranks.rank.probes.delays.schedule import Moment
-from allranks.rank.probes.mpi import mpi_private
+from allranks.rank.probes.mpi.observers import MethodCall
 from allranks.rank.probes.mpi.probe import MpiProbe
-from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes import calls
 from allranks.trace.records import COUNT_AT
@@ -45,34 +43,31 @@ def _blocks(name: str) -> bool:
 
 
 class MpiDelays:
-    """Install it after the probe, so that the rank sleeps outside the records of its calls."""
+    """An `MpiObserver` that tells `Delays` of the moments around MPI's calls."""
 
     def __init__(self, delays: Delays, recorder: Recorder) -> None:
         self._delays, self._ring = delays, recorder.rings["mpi.ring"]
         self._records = 0
 
-    def install(self, patches: Patches, probe: MpiProbe) -> None:
-        for class_name in _CLASSES:
-            cls = getattr(sys.modules["mpi4py.MPI"], class_name)
-            for name in list(vars(cls)):
-                if name in _TESTS or _hands_over(name) or _blocks(name):
-                    mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name))
+    def install(self, probe: MpiProbe) -> None:
+        probe.observers.add(self)
         probe.around_calls_in_programs(self._in_program)
 
-    def _wrap(self, name: str, method: Callable[..., object]) -> Callable[..., object]:
-        sends, blocks, is_complete = _hands_over(name), _blocks(name), _TESTS.get(name)
+    def methods(self) -> Iterator[tuple[type, str]]:
+        for class_name in _CLASSES:
+            cls = getattr(sys.modules["mpi4py.MPI"], class_name)
+            for name in vars(cls):
+                if name in _TESTS or _hands_over(name) or _blocks(name):
+                    yield cls, name
 
-        @functools.wraps(method)
-        def call(*args: object, **kwargs: object) -> object:
-            if sends:
-                self._delays.here(Moment.SEND)
-            result = method(*args, **kwargs)
-            if blocks or (is_complete and is_complete(result)):
-                self._note_progress()
-                self._delays.here(Moment.CALL)
-            return result
-
-        return call
+    def around(self, call: MethodCall) -> object:
+        if _hands_over(call.name):
+            self._delays.here(Moment.SEND)
+        result = call.proceed()
+        if _has_completed(call.name, result):
+            self._note_progress()
+            self._delays.here(Moment.CALL)
+        return result
 
     def _in_program(self, name: str, places: list[tuple[str, int, str]], has_ended: bool) -> None:
         lines = tuple((file, line) for file, line, _ in places)
@@ -89,3 +84,10 @@ class MpiDelays:
         if records != self._records:
             self._records = records
             self._delays.communicated()
+
+
+def _has_completed(name: str, result: object) -> bool:
+    """Whether the method that gave this result has seen an operation to its end."""
+    if name in _TESTS:
+        return bool(_TESTS[name](result))
+    return _blocks(name)

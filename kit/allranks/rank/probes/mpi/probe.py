@@ -18,6 +18,7 @@ from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.mpi import mpi_library
 from allranks.rank.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
 from allranks.rank.probes.mpi.mpi4py_calls import Mpi4pyCalls
+from allranks.rank.probes.mpi.observers import MpiObservers
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Permit, Recorder
 from allranks.runtimes import calls
@@ -60,6 +61,7 @@ class MpiProbe:
         self._shim.allranks_configure(cancellable)
         self.rebind()
         self.is_tracing = False
+        self.observers = MpiObservers()
         self._mpi4py: Mpi4pyCalls | None = None
         self._nans: MessageWatch | None = None
         self._mpi4jax = Mpi4jaxCalls(self._shim, recorder, sites)
@@ -77,6 +79,7 @@ class MpiProbe:
         atexit.register(self.stop_tracing)  # C libraries close their files after Python has unmapped the ring
         self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._recorder, self._sites)
         self._mpi4py.install(self._patches)
+        self.observers.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
         self._start_tracing()
 
@@ -116,7 +119,7 @@ class MpiProbe:
             if self._recorder.checks.nans and not self._nans:
                 from allranks.rank.probes.mpi.nans.watch import MessageWatch
 
-                self._nans = MessageWatch(self._recorder, self._patches)
+                self._nans = MessageWatch(self._recorder, self._patches, self.observers)
         if self._nans:
             self._nans.begin_cell()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,14 @@ from allranks.errors import Refused
 from allranks.rank.probes import frames
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax.identity import ByArray
-from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.mpi.nans.floats import Tally
 from allranks.rank.probes.mpi.nans.outgoing import OutgoingCall
+from allranks.rank.probes.mpi.observers import MethodCall, MpiObservers
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes import calls
-from allranks.runtimes.calls import MpiCall
 from allranks.trace.entries import NanMessage, Problem, at_line
 from allranks.verbose import tolerate
 
@@ -39,10 +38,10 @@ _UNREAD = "--nans could not read the data of {name}{where}, so a rank that passe
 
 
 class MessageWatch:
-    """Its hooks are in place only during cells with --nans, so that it costs the others nothing."""
+    """An `MpiObserver` that is on only during cells with --nans, so that it costs the others nothing."""
 
-    def __init__(self, recorder: Recorder, patches: Patches) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, patches: Patches, observers: MpiObservers) -> None:
+        self._recorder, self._observers = recorder, observers
         self._hooks = Patches()
         patches.on_undo(self._hooks.undo)
         self._is_on = False
@@ -61,16 +60,8 @@ class MessageWatch:
                 self._install()
 
     def _install(self) -> None:
-        replace = functools.partial(mpi_private.replace_method, self._hooks)
-        for cls in _CLASSES:
-            for name in list(vars(cls)):
-                function = calls.find_method(cls, name)
-                if function and function.sends_data:
-                    replace(cls, name, functools.partial(self._wrap_sending, name, function))
-        for name in _NOTHING_TO_SEND:
-            replace(MPI.Comm, name, self._wrap_receiving)
-        replace(MPI.Prequest, "Start", self._wrap_start)
-        replace(MPI.Prequest, "Startall", self._wrap_start_all)
+        self._observers.add(self)
+        self._hooks.on_undo(lambda: self._observers.remove(self))
         self._hooks.on_import("mpi4jax", lambda: self._recorder.attempt("mpi4jax", self._install_in_programs))
 
     def _install_in_programs(self) -> None:
@@ -78,49 +69,48 @@ class MessageWatch:
 
         programs.install(self._hooks, self._recorder, self._note)
 
-    def _wrap_sending(self, name: str, function: MpiCall, method: Method) -> Method:
-        parameters = list(inspect.signature(method).parameters)[1:]
+    def methods(self) -> Iterator[tuple[type, str]]:
+        for cls in _CLASSES:
+            for name in vars(cls):
+                function = calls.find_method(cls, name)
+                if function and function.sends_data:
+                    yield cls, name
+        for name in _NOTHING_TO_SEND:
+            yield MPI.Comm, name
+        yield MPI.Prequest, "Start"
+        yield MPI.Prequest, "Startall"
 
-        def send(owner: object, /, *args: object, **kwargs: object) -> object:
-            given = dict(zip(parameters, args)) | kwargs
-            if self._recorder.looking or parameters[0] not in given:
-                return method(owner, *args, **kwargs)
-            call = OutgoingCall(owner, name, function, {parameters[0]: None} | given)
-            if name.endswith("_init"):
-                request = method(owner, *args, **kwargs)
-                self._persistent[request] = [call]
-                return request
-            number, sent = self._check(call)
-            result = method(owner, *args, **kwargs)
-            reduced = self._tally(name, lambda: call.reduced(result))
-            if reduced.nans:
-                self._stop(call, number, reduced, is_received=True, sent_infinity=sent.has_infinity)
-            return result
-
-        return send
-
-    def _wrap_receiving(self, method: Method) -> Method:
-        def prepare(*args: object, **kwargs: object) -> object:
-            request = method(*args, **kwargs)
+    def around(self, call: MethodCall) -> object:
+        if call.name in _NOTHING_TO_SEND:
+            request = call.proceed()
             self._persistent[request] = []
             return request
-
-        return prepare
-
-    def _wrap_start(self, method: Method) -> Method:
-        def start(request: object) -> object:
-            self._check_request(request)
-            return method(request)
-
-        return start
-
-    def _wrap_start_all(self, method: Method) -> Method:
-        def start_all(cls: type, requests: Any) -> object:
-            for request in requests:
+        if call.name == "Start":
+            self._check_request(call.owner)
+            return call.proceed()
+        if call.name == "Startall":
+            for request in _arguments_of(call).get("requests", ()):
                 self._check_request(request)
-            return method(cls, requests)
+            return call.proceed()
+        return self._send(call)
 
-        return start_all
+    def _send(self, sending: MethodCall) -> object:
+        given, data_name = _arguments_of(sending), _parameters_of(sending.method)[0]
+        if self._recorder.looking or data_name not in given:
+            return sending.proceed()
+        function = calls.find(sending.name)
+        assert function
+        call = OutgoingCall(sending.owner, sending.name, function, {data_name: None} | given)
+        if call.name.endswith("_init"):
+            request = sending.proceed()
+            self._persistent[request] = [call]
+            return request
+        number, sent = self._check(call)
+        result = sending.proceed()
+        reduced = self._tally(call.name, lambda: call.reduced(result))
+        if reduced.nans:
+            self._stop(call, number, reduced, is_received=True, sent_infinity=sent.has_infinity)
+        return result
 
     def _check_request(self, request: object) -> None:
         if self._recorder.looking:
@@ -160,3 +150,13 @@ class MessageWatch:
             self._unread.add(name)
             where = at_line(next(iter(frames.current()), None))
             self._recorder.note(Problem(_UNREAD.format(name=name, where=where), self._recorder.cell))
+
+
+def _arguments_of(call: MethodCall) -> dict[str, Any]:
+    """Those that the caller gave, by name."""
+    return dict(zip(_parameters_of(call.method), call.args)) | call.kwargs
+
+
+@functools.cache
+def _parameters_of(method: Method) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
