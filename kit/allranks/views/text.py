@@ -16,7 +16,6 @@ from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, at_line
 
 MAX_ROWS = 12
-NOTICE_SECONDS = 2.0  # shorter waits are not worth a word
 _UNUSUAL_SECONDS = 5.0  # a first step or compilation may take this long, before the trace shows the job's pace
 _MAX_VERSIONS = 4
 _MAX_WIDTH = 400

@@ -44,7 +44,7 @@ class Policy:
     timeout: float
     quiet_limit: float = math.inf  # ranks that have been quiet for so long are diagnosed, even if none waits
     least_pause: float = 0.0  # between two diagnoses
-    notice_after: float = math.inf
+    shows_notices: bool = False
     stacks_when_quiet: bool = False  # take stacks without a diagnosis
     stops_when_quiet: bool = False
     excuses_compilations: bool = False
@@ -52,7 +52,7 @@ class Policy:
     @classmethod
     def for_cell(cls, timeout: float | None) -> Policy:
         """For a cell or a script. Its user reads notices, and can interrupt ranks that all sleep or spin."""
-        return cls(timeout=timeout or math.inf, notice_after=NOTICE_SECONDS)
+        return cls(timeout=timeout or math.inf, shows_notices=True)
 
     @classmethod
     def for_test(cls, timeout: float | None) -> Policy:
@@ -236,7 +236,7 @@ def _after_diagnosis(policy: Policy, timers: Timers, outlook: Outlook, now: floa
     stalled = outlook.suspected_for or 0.0
     if outlook.has_lingerers:
         stalled = now - timers.returned_at
-    timers.shows_notice = max(outlook.longest_wait, stalled) >= policy.notice_after
+    timers.shows_notice = policy.shows_notices and max(outlook.longest_wait, stalled) >= NOTICE_SECONDS
     actions = Actions(show_notice=timers.shows_notice)
     if stalled >= max(timers.stacks_due, _FIRST_STACKS_SECONDS):
         actions.take_stacks = True

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import msgspec
 import pytest
 
+from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.frontends.pytest_plugin import exchange, mark, wording
 from allranks.frontends.pytest_plugin.exchange import Invocation, Outcome, Phase
-from allranks.frontends.pytest_plugin.watch import Watch
 from allranks.protocol.agent import ClaimCode
 from allranks.protocol.checks import Checks
 from allranks.report import Report, evidence_of
@@ -84,15 +84,15 @@ class RanksWithTests:
     def _run_cell(self, call: str, timeout: float | None, members: list[int] | None = None) -> Result:
         session = self._session
         source = f"__import__('importlib').import_module('allranks.frontends.pytest_plugin.rank').{call}"
-        watch = Watch(session, timeout)
         # The angle brackets mark the cell's own line as none of the user's.
-        session.start_cell(Job(source, f"<pytest {session.number + 1}>", Checks(timeout=timeout), members), watch)
+        job = Job(source, f"<pytest {session.number + 1}>", Checks(timeout=timeout), members, is_unattended=True)
+        session.start_cell(job, Terminal())
         try:
             report = self._for_a_test(session.finish())
         except pytest.fail.Exception as failure:  # from the signal handler of pytest-timeout
             so_far = self._for_a_test(Report(*session.look(session.number)))
             raise pytest.fail.Exception(f"{failure.msg}\n\n{wording.verdict(so_far)}", pytrace=False) from None
-        if session.interrupted and not watch.expired:
+        if session.interrupted:
             raise KeyboardInterrupt(wording.verdict(report))
         outcomes = {}
         for rank, survey in session.ranks.surveys.items():
@@ -100,7 +100,7 @@ class RanksWithTests:
             if file.exists():
                 outcomes[rank] = exchange.read(file)
                 file.unlink()
-        return Result(report, outcomes, watch.expired)
+        return Result(report, outcomes, session.expired)
 
     @staticmethod
     def _for_a_test(report: Report) -> Report:
