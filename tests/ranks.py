@@ -16,7 +16,6 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
-from allranks.frontends.cli.commands.run.once import run_once
 
 from allranks import ranges
 from allranks.cluster.output.screens import Silent
@@ -26,6 +25,7 @@ from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
+from allranks.frontends.cli.commands.run.once import run_once
 from allranks.protocol.checks import Checks
 from allranks.report import Report
 from allranks.trace import folder

@@ -27,7 +27,11 @@ for step in range(8):
     if elapsed > every:
         x.max()
 """,
-        ["They part at line 5 if elapsed > every:", "elapsed 29.0 on ranks 0-1, 31.0 on rank 2", "every 30.0 on all"],
+        [
+            "They diverge at line 5 if elapsed > every:",
+            "elapsed 29.0 on ranks 0-1, 31.0 on rank 2",
+            "every 30.0 on all",
+        ],
     ),
     "a loop's range": (
         """
@@ -36,7 +40,7 @@ for index, batch in enumerate(loader):
     x.sum()
 """,
         [
-            "They part at line 3 for index, batch in enumerate(loader):",
+            "They diverge at line 3 for index, batch in enumerate(loader):",
             "loader length 100 on ranks 0,2, length 99 on rank 1",
         ],
     ),
@@ -48,7 +52,7 @@ for step in range(5):
     if float(loss) < 0.1:
         break
 """,
-        ["They part at line 5 if float(loss) < 0.1:", "loss 0.0625 on rank 0, 0.125 on ranks 1-2"],
+        ["They diverge at line 5 if float(loss) < 0.1:", "loss 0.0625 on rank 0, 0.125 on ranks 1-2"],
     ),
     "a continue in a method, two frames above the call": (
         """
@@ -65,7 +69,7 @@ class Trainer:
 Trainer().fit()
 """,
         [
-            'They part at line 8 if self.mode == "skip" and self.counts["bad"]:',
+            'They diverge at line 8 if self.mode == "skip" and self.counts["bad"]:',
             "self.mode 'skip' on all",
             "self.counts['bad'] 0 on ranks 0,2, 1 on rank 1",
         ],
@@ -79,7 +83,7 @@ for step in range(8):
             x.max()
 """,
         [
-            "They may part at line 5 if jax.process_index() == 0 and step:",
+            "They may diverge at line 5 if jax.process_index() == 0 and step:",
             "jax.process_index() 0 on rank 0, 1 on rank 1, 2 on rank 2",
             "step 4 on rank 0, 5 on ranks 1-2 (ranks 1-2 have moved on since)",
         ],
@@ -95,7 +99,7 @@ for epoch in range(2):
         x.max()
 """,
         [
-            "They part at line 6 if loss < best:",
+            "They diverge at line 6 if loss < best:",
             "loss 0.5 on ranks 0-1, 1.5 on rank 2",
             "best 0.5 on ranks 0-1, 1.0 on rank 2 (ranks 0-1 have moved on since)",
         ],
@@ -107,7 +111,7 @@ if os.getcwd():
     for _ in iter(range(count)):
         x.sum()
 """,
-        ["They may part at line 4 for _ in iter(range(count)):", "count 3 on ranks 0,2, 2 on rank 1"],
+        ["They may diverge at line 4 for _ in iter(range(count)):", "count 3 on ranks 0,2, 2 on rank 1"],
     ),
     "a later continue that has nothing to do with it": (
         """
@@ -126,7 +130,7 @@ while queue:
     queue.pop()
     x.sum()
 """,
-        ["They may part at line 3 while queue:", "queue length 0 on all (ranks 1-2 have moved on since)"],
+        ["They may diverge at line 3 while queue:", "queue length 0 on all (ranks 1-2 have moved on since)"],
     ),
     "a function that is left through a finally which communicates too": (
         """
@@ -140,7 +144,7 @@ try:
 finally:
     x.sum()
 """,
-        ["They part at line 4 if count > 0:", "count 2 on ranks 0-1, 0 on rank 2"],
+        ["They diverge at line 4 if count > 0:", "count 2 on ranks 0-1, 0 on rank 2"],
     ),
     "no condition, but a scalar": (
         """
@@ -156,7 +160,7 @@ if key and mode == "fast":
     x.sum()
 """,
         [
-            'They part at line 3 if key and mode == "fast":',
+            'They diverge at line 3 if key and mode == "fast":',
             "key a string of 12 characters on all",
             "mode a string of 4 characters (version 1) on rank 0, a string of 4 characters (version 2) on rank 1, "
             "'fast' on rank 2",
@@ -228,4 +232,4 @@ for batch in loader:
 def test_a_rank_that_is_stuck_without_the_guard_is_read_too(ranks):
     ranks.healthy("total = jax.jit(jnp.sum)")
     report = ranks.run("def report(due):\n    if due:\n        float(total(x))\nreport(rank == 1)", guard=False)
-    assert block(report) == ["They part at line 2 if due:", "due True on rank 1; not readable on ranks 0,2"]
+    assert block(report) == ["They diverge at line 2 if due:", "due True on rank 1; not readable on ranks 0,2"]

@@ -77,7 +77,7 @@ def test_a_divergence_is_its_verdict_and_nothing_else(ran):
     case = ran["absent"]
     assert case.message == "rank 0 issues a collective that rank 1 does not  (absent, at collective 1)"
     assert "conftest.py:" in case.text
-    assert f"They part at {place('everyday', 'parts')}" in case.text
+    assert f"They diverge at {place('everyday', 'diverges')}" in case.text
     for ours in ("_pytest/", "pluggy/", "allranks/", "%ranks", "\x1b"):
         assert ours not in ran.output
 

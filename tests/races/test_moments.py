@@ -9,6 +9,7 @@ from allranks.cluster.output.screens import Silent
 from allranks.cluster.scripts import script_job
 from allranks.cluster.start.options import Options
 from allranks.frontends.cli.commands.run.once import run_once
+from allranks.protocol.checks import Checks
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
 MAIN = """
@@ -70,7 +71,7 @@ def test_each_kind_of_call_is_a_moment(pool, tmp_path, runtime, setup, source):
     pool.close()
     (tmp_path / "job.py").write_text(source)
     (tmp_path / "main.py").write_text(MAIN.format(setup=setup, job=str(tmp_path / "job.py"), folder=str(tmp_path)))
-    job = dataclasses.replace(script_job(str(tmp_path / "main.py"), []), seed=0, timeout=60)
+    job = dataclasses.replace(script_job(str(tmp_path / "main.py"), []), seed=0, checks=Checks(timeout=60))
     outcome = run_once(Options(2, runtime, for_script=True), job, Silent(), None)
     assert outcome.report.cause == "none", str(outcome.report)
     delays = [delay for delay in outcome.delays if delay.frame and delay.frame.file.endswith("job.py")]

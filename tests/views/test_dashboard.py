@@ -101,5 +101,6 @@ def test_the_data_is_sent_even_if_no_request_arrives(short_timers, monkeypatch):
     assert notebook.next()["cell"] == 2
 
 
+@pytest.mark.tolerates("answer the dashboard")
 def test_asking_for_a_cell_that_is_gone_shows_an_error():
     assert Notebook().ask(want="cell", cell=7) == {"error": "The dashboard cannot update: 7"}

@@ -145,6 +145,6 @@ def test_the_picture_is_small_and_marks_the_culprits_row_alone():
     cell = training(64, 1_000)
     png = draw(Model(cell, diagnose(cell)))
     image = Image.open(io.BytesIO(png)).convert("RGB")
-    red = {y for y in range(image.height) for x in range(image.width) if image.getpixel((x, y)) == (212, 38, 44)}
+    red = {y for y in range(image.height) for x in range(image.width) if image.getpixel((x, y)) == (0xE5, 0x48, 0x4D)}
     assert {(y - TITLE) // 42 for y in red} == {1}
     assert len(png) < 6_000

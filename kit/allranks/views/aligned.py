@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.findings import Finding
 from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.trace.cell import Call
 from allranks.views.columns import Column, columns_of, group_name, mix, shapes
 from allranks.views.folds import short_label
-from allranks.views.panels import Line, PanelTable, left_out
+from allranks.views.panels import PanelLine, PanelTable
 from allranks.views.spans import call_key, status
-from allranks.views.text import counted
+from allranks.views.text import counted, joined, left_out, place_of
 
 _MAX_COLUMNS = 5
 _MAX_PERIOD = 16
@@ -22,12 +21,24 @@ _MAX_SHAPES = 30
 _MAX_NAMES = 3  # of the operands in a row that stands for many calls
 
 
+class _Block(NamedTuple):
+    """Consecutive rows of a grid: a stretch of `period` rows that comes some `times` in a row."""
+
+    first: int
+    period: int
+    times: int
+
+    @property
+    def last(self) -> int:
+        return self.first + self.period * self.times - 1
+
+
 class Grid:
     """One row per position, and one column for each set of ranks that made the same calls."""
 
-    def __init__(self, alignment: Alignment, finding: Finding | None, divergence: int | None) -> None:
+    def __init__(self, alignment: Alignment, culprits: frozenset[int], divergence: int | None) -> None:
+        """`divergence` is the position at which the ranks diverge in this group, if they do."""
         self.alignment = alignment
-        culprits = frozenset(finding.culprits if finding else ())
         self._culprits = culprits
         every = columns_of(alignment)
         # However many culprits differ, the commonest column stays, to compare them with.
@@ -35,40 +46,62 @@ class Grid:
         every.sort(key=lambda column: (column is not usual, culprits.isdisjoint(column.ranks), -len(column.ranks)))
         self.columns = sorted(every[:_MAX_COLUMNS], key=lambda column: column.ranks[0])
         self._omissions = [left_out(len(every), _MAX_COLUMNS, "column")]
-        shown = (alignment.cell.ranks.get(column.shown) for column in self.columns)
-        if any(seen and seen.unread for seen in shown):
+        if self._has_unread_calls():
             self._omissions.append("— may be a call that was not read")
         self.positions = np.unique(np.concatenate([column.field("seq") for column in self.columns]))
-        found = np.flatnonzero(self.positions == (divergence or 0))
-        self.divergence = int(found[0]) if divergence and len(found) else None  # a row
+        self.divergence: int | None = None  # a row
+        if divergence and divergence in self.positions:
+            self.divergence = int(np.searchsorted(self.positions, divergence))
 
-        signatures = self._spread(("signature",))
-        self._differs = np.any([codes != signatures[0] for codes in signatures], axis=0)
+        signatures = np.array(self._spread(("signature",)))
+        self._differs = np.any(signatures != signatures[0], axis=0)
+
+    def _has_unread_calls(self) -> bool:
+        for column in self.columns:
+            seen = self.alignment.cell.ranks.get(column.shown)
+            if seen and seen.unread:
+                return True
+        return False
 
     def in_order(self) -> PanelTable:
-        """A diff, in which each stretch that repeats is shown once."""
-        codes, at = mix(self._spread()), self.divergence
-        blocks = _last_blocks(codes, len(codes) if at is None else at, _BEFORE)
-        if at is not None:
-            blocks += [(row, 1, 1) for row in range(at, min(len(codes), at + 1 + _AFTER))]
+        """Make a diff around the divergence, or else of the end. Each stretch that repeats is shown once."""
+        codes = mix(self._spread())
+        stop = len(codes)
+        if self.divergence is None:
+            blocks = _last_blocks(codes, _BEFORE)
+        else:
+            blocks = _last_blocks(codes[: self.divergence], _BEFORE)
+            stop = min(stop, self.divergence + 1 + _AFTER)
+            for row in range(self.divergence, stop):
+                blocks.append(_Block(row, 1, 1))
         lines = []
-        for first, period, times in blocks:
-            stretch = int(self.positions[first]), int(self.positions[first + period * times - 1])
-            for row in range(first, first + period):
-                positions = range(int(self.positions[row]), stretch[1] + 1, period)
-                accounts = [self._account(column, positions) for column in self.columns]
-                lead = [f"{stretch[0]}-{stretch[1]}", f"x {times:,}"] if times > 1 else [str(stretch[0]), ""]
-                line = self._line(row, lead if row == first else ["", ""], accounts, stretch)
-                line.look = line.look or ("repeated" if times > 1 else "")
-                lines.append(line)
-        if blocks and (earlier := blocks[0][0]):
-            lines.insert(0, self._remark(counted(earlier, "earlier collective")))
-        if at is not None and (later := len(codes) - at - 1 - _AFTER) > 0:
-            lines.append(self._remark(counted(later, "later collective")))
+        if blocks and blocks[0].first:
+            lines.append(self._remark(counted(blocks[0].first, "earlier collective")))
+        for block in blocks:
+            lines += self._lines_of(block)
+        if stop < len(codes):
+            lines.append(self._remark(counted(len(codes) - stop, "later collective")))
         return self._table(["position", ""], lines)
 
+    def _lines_of(self, block: _Block) -> list[PanelLine]:
+        """Make one line for each row of the block's period. The first says how often they all repeat."""
+        start, end = int(self.positions[block.first]), int(self.positions[block.last])
+        lead = [str(start), ""]
+        if block.times > 1:
+            lead = [f"{start}-{end}", f"x {block.times:,}"]
+        lines = []
+        for row in range(block.first, block.first + block.period):
+            positions = range(int(self.positions[row]), end + 1, block.period)
+            accounts = [self._account(column, positions) for column in self.columns]
+            line = self._line(row, lead, accounts, (start, end))
+            if block.times > 1 and not line.look:
+                line.look = "repeated"
+            lines.append(line)
+            lead = ["", ""]
+        return lines
+
     def by_shape(self) -> PanelTable:
-        """Each distinct row once: the divergence first, then others that differ."""
+        """List each distinct row once: the divergence first, then others that differ."""
         codes = mix(self._spread(("signature", "element", "site", "count")))
         if self.divergence is not None:
             codes[self.divergence] = 0
@@ -78,41 +111,56 @@ class Grid:
         for index in np.lexsort((firsts, ~self._differs[firsts], firsts != self.divergence))[:_MAX_SHAPES]:
             row = int(firsts[index])
             stretch = int(self.positions[row]), int(self.positions[lasts[index]])
-            cells = [shapes(call) if call else "—" for call in self._calls(row)]
+            cells = [_shapes_or_dash(call) for call in self._calls(row)]
             lines.append(self._line(row, [str(stretch[0]), f"{counts[index]:,}"], cells, stretch))
         return self._table(["first at", "times"], lines, left_out(len(firsts), _MAX_SHAPES, "row"))
 
     def _spread(self, *names: tuple[str, ...]) -> list[np.ndarray]:
-        """Each column's codes over all rows, with 0 where it has no call."""
-        spread = [np.zeros(len(self.positions), np.uint64) for _ in self.columns]
-        for codes, column in zip(spread, self.columns):
+        """Return each column's codes over all rows, with 0 where it has no call."""
+        spread = []
+        for column in self.columns:
+            codes = np.zeros(len(self.positions), np.uint64)
             codes[np.searchsorted(self.positions, column.field("seq"))] = column.codes(*names)
+            spread.append(codes)
         return spread
 
     def _calls(self, row: int) -> list[Call | None]:
         return [self._call(column, int(self.positions[row])) for column in self.columns]
 
     def _call(self, column: Column, position: int) -> Call | None:
-        found = column.track.row_at(position) if column.track else None
-        if column.track is None or found is None:
+        if column.track is None:
+            return None
+        found = column.track.row_at(position)
+        if found is None:
             return None
         return self.alignment.cell.call(column.shown, column.track.events[found])
 
     def _account(self, column: Column, positions: range) -> str:
         """Describe a column's calls at these positions, which differ at most in their operands."""
         call = self._call(column, positions[0])
-        if call is None or column.track is None:
+        if call is None:
             return "—"
-        sites = column.track.column("site", positions.start, positions.stop)[:: positions.step]
-        firsts = np.sort(np.unique(sites, return_index=True)[1])
-        calls = filter(None, (self._call(column, positions[index]) for index in firsts.tolist()))
-        names = list(dict.fromkeys(each.name for each in calls if each.site.operands)) or [call.name]
+        names = self._operand_names(column, positions) or [call.name]
         if len(names) > _MAX_NAMES:
             names[_MAX_NAMES:] = ["…"]
-        account = "  ".join(filter(None, [call.describe(), " | ".join(names), str(call.frame or "")]))
-        return f"{account}\n{status(call)}" if status(call) else account
+        account = joined("  ", [call.describe(), " | ".join(names), place_of(call.frame)])
+        if state := status(call):
+            account += f"\n{state}"
+        return account
 
-    def _line(self, row: int, lead: list[str], cells: list[str], stretch: tuple[int, int]) -> Line:
+    def _operand_names(self, column: Column, positions: range) -> list[str]:
+        """List the distinct names of those calls at these positions that recorded their operands."""
+        assert column.track
+        sites = column.track.column("site", positions.start, positions.stop)[:: positions.step]
+        _, firsts = np.unique(sites, return_index=True)
+        names = []
+        for index in sorted(firsts.tolist()):
+            call = self._call(column, positions[index])
+            if call and call.site.operands:
+                names.append(call.name)
+        return list(dict.fromkeys(names))
+
+    def _line(self, row: int, lead: list[str], cells: list[str], stretch: tuple[int, int]) -> PanelLine:
         look, sign = "", ""
         if row == self.divergence:
             look, sign = "divergence", "▶"
@@ -124,45 +172,57 @@ class Grid:
         # A click beside the columns means the call to look at first: a culprit's, if one made any.
         made = [(column, call) for column, call in zip(self.columns, calls) if call]
         column, first = min(made, key=lambda pair: self._culprits.isdisjoint(pair[0].ranks))
-        return Line(
-            cells=[sign, *lead, *cells],
-            ranks=column.ranks if look else (),
-            frame=first.frame,
-            keys=list(dict.fromkeys(call_key(call) for call in (first, *filter(None, calls)))),
-            positions=stretch,
-            look=look,
-            calls=calls if len(cells) > 1 else (),
-        )
+        keys = [call_key(first)]
+        for _, call in made:
+            keys.append(call_key(call))
+        line = PanelLine([sign, *lead, *cells], frame=first.frame, keys=list(dict.fromkeys(keys)), positions=stretch)
+        if look:
+            line.look, line.ranks = look, column.ranks
+        if len(cells) > 1:
+            line.calls = calls
+        return line
 
-    def _remark(self, text: str) -> Line:
-        return Line(["", "⋮", "", text], look="muted")
+    def _remark(self, text: str) -> PanelLine:
+        return PanelLine(["", "⋮", "", text], look="muted")
 
-    def _table(self, lead: list[str], lines: list[Line], footer: str = "") -> PanelTable:
+    def _table(self, lead: list[str], lines: list[PanelLine], footer: str = "") -> PanelTable:
         return PanelTable(
             header=["", *lead, *(short_label(column.ranks, 40) for column in self.columns)],
             lines=lines,
             caption=f"group {group_name(self.alignment)}",
-            footer=", ".join(filter(None, [footer, *self._omissions])),
+            footer=joined(", ", [footer, *self._omissions]),
             lane=f"{self.alignment.group:x}",
             columns=[column.ranks for column in self.columns],
         )
 
 
-def _last_blocks(codes: np.ndarray, stop: int, rows: int) -> list[tuple[int, int, int]]:
-    """Going back from `stop`, stretches as (first, period, times), until they fill some rows."""
+def _shapes_or_dash(call: Call | None) -> str:
+    if call is None:
+        return "—"
+    return shapes(call)
+
+
+def _last_blocks(codes: np.ndarray, lines: int) -> list[_Block]:
+    """Split the end of `codes` into blocks, going back until they fill this many lines."""
     blocks = []
-    while stop and rows > 0:
-        period, times = max(_repeats(codes[:stop]), key=lambda repeat: repeat[0] * repeat[1], default=(1, 1))
-        stop, rows = stop - period * times, rows - period
-        blocks.append((stop, period, times))
+    while len(codes) and lines > 0:
+        block = _longest_repeat(codes)
+        blocks.append(block)
+        codes = codes[: block.first]
+        lines -= block.period
     return blocks[::-1]
 
 
-def _repeats(codes: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The periods with which the end of `codes` repeats, and how often."""
+def _longest_repeat(codes: np.ndarray) -> _Block:
+    """Find the longest block that ends with the last code. If nothing repeats there, it is that code alone."""
+    longest = _Block(len(codes) - 1, 1, 1)
     for period in range(1, min(_MAX_PERIOD, len(codes) // 2) + 1):
-        if codes[-1] == codes[-1 - period]:
-            breaks = np.flatnonzero(codes[period:] != codes[:-period])
-            times = (len(codes) - (int(breaks[-1]) + 1 if len(breaks) else 0)) // period
-            if times > 1:
-                yield period, times
+        if codes[-1] != codes[-1 - period]:
+            continue
+        breaks = np.flatnonzero(codes[period:] != codes[:-period])
+        periodic_from = int(breaks.max(initial=-1)) + 1
+        times = (len(codes) - periodic_from) // period
+        first = len(codes) - period * times
+        if times > 1 and first < longest.first:
+            longest = _Block(first, period, times)
+    return longest

@@ -20,6 +20,8 @@ _COMPARED_FIELDS = ("signature", "element", "site", "count", "state")
 
 @dataclass
 class Column:
+    """Ranks that made the same calls in a group. Without a track, they made none."""
+
     ranks: tuple[int, ...]
     track: Track | None
     shown: int  # the rank whose track that is
@@ -27,15 +29,24 @@ class Column:
 
     @property
     def events(self) -> Events:
-        """At consecutive positions. They are copied on demand, since a view shows few of many columns."""
-        return select(self.track.events, self.track.rows) if self.track else NO_EVENTS
+        """The calls, at consecutive positions. They are copied on demand, since a view shows few of many columns."""
+        if self.track is None:
+            return NO_EVENTS
+        return select(self.track.events, self.track.rows)
 
     def field(self, name: str) -> np.ndarray:
-        return self.track.column(name) if self.track else NO_EVENTS[name]
+        if self.track is None:
+            return NO_EVENTS[name]
+        return self.track.column(name)
 
     def codes(self, names: tuple[str, ...] = _COMPARED_FIELDS) -> np.ndarray:
         """Hash these fields, once per call. No hash is 0."""
-        fields = [self._places if name == "site" else self.field(name) for name in names]
+        fields = []
+        for name in names:
+            if name == "site":
+                fields.append(self._places)
+            else:
+                fields.append(self.field(name))
         codes: np.ndarray = mix(fields) | np.uint64(1 << 63)
         return codes
 
@@ -54,9 +65,11 @@ def mix(columns: list[np.ndarray]) -> np.ndarray:
 
 
 def columns_of(alignment: Alignment) -> list[Column]:
-    """Members that made no call have a column too."""
-    columns, sites = [], alignment.cell.tables.sites
-    for ranks in _alike_in_tails(alignment) if alignment.cell.read_whole else alignment.classes(_COMPARED_FIELDS):
+    """Split a group into columns, in the order of their ranks. Members that made no call have a column too."""
+    classes = _alike_in_tails(alignment) if alignment.cell.read_whole else alignment.classes(_COMPARED_FIELDS)
+    sites = alignment.cell.tables.sites
+    columns = []
+    for ranks in classes:
         rank = min(ranks, key=lambda rank: alignment.tracks[rank].first)
         columns.append(Column(tuple(ranks), alignment.tracks[rank], rank, sites))
     if silent := alignment.members - alignment.tracks.keys():
@@ -65,7 +78,7 @@ def columns_of(alignment: Alignment) -> list[Column]:
 
 
 def _alike_in_tails(alignment: Alignment) -> list[list[int]]:
-    """Equal running hashes stand for the calls that were not read."""
+    """Group the ranks by their last call. Its running hash stands for the calls that were not read."""
 
     def key(track: Track) -> tuple[bytes, ...]:
         return tuple(track.column(name, track.last).tobytes() for name in ("seq", "chain", *_COMPARED_FIELDS))
@@ -74,13 +87,16 @@ def _alike_in_tails(alignment: Alignment) -> list[list[int]]:
 
 
 def group_name(alignment: Alignment) -> str:
+    """Name a group by its members, such as `0-2`, or `rows (0-2)` if it has a name of its own."""
+    members = ranges.spell(alignment.members)
     group = alignment.cell.tables.groups.get(alignment.group)
-    name = group.name if group and group.name != "world" else ""
-    return f"{name} ({ranges.spell(alignment.members)})" if name else ranges.spell(alignment.members)
+    if group is None or group.name in ("", "world"):
+        return members
+    return f"{group.name} ({members})"
 
 
 def shapes(call: Call) -> str:
-    """The kind and shape of each collective in a call."""
+    """Write the kind and shape of each collective in a call."""
     collectives = call.operation.collectives
     if len(collectives) < 2 or call.site.label:
         return call.describe()

@@ -12,6 +12,7 @@ from allranks.english import label
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
 from allranks.trace.shapes import brief
+from allranks.views.text import code_of, place_of
 
 _COLUMNS = ("line", "code", "kind", "axes", "shape", "bytes", "calls", "total", "waited", "ranks", "note")
 _CODE_WIDTH = 48
@@ -35,39 +36,56 @@ class CommsTable:
 
 
 def comms_table(cell: Cell) -> CommsTable:
+    """Make the table that `%ranks comms` and the dashboard show."""
     rows = comms.rows(cell)
     texts = [_texts(cell, row) for row in rows]
-    header = [column for column in _COLUMNS if any(text[column] for text in texts)]
-    return CommsTable(
-        header=header,
-        rows=[[text[column] for column in header] for text in texts],
-        marked={index for index, row in enumerate(rows) if row.flagged},
-        frames=[row.frame for row in rows],
-        caption=" ".join(_caption(cell, rows)),
-    )
+    header = []
+    for column in _COLUMNS:
+        if any(text[column] for text in texts):
+            header.append(column)
+    table = CommsTable(header, rows=[], marked=set(), frames=[], caption=" ".join(_caption(cell, rows)))
+    for index, row in enumerate(rows):
+        table.rows.append([texts[index][column] for column in header])
+        table.frames.append(row.frame)
+        if row.flagged:
+            table.marked.add(index)
+    return table
 
 
-def size_text(size: int) -> str:
-    """Such as `512 B` or `4.2 MB`, in powers of 1,000."""
+def size_text(size: int | None) -> str:
+    """Write bytes as `512 B` or `4.2 MB`, in powers of 1,000. An unknown size gives nothing."""
+    if size is None:
+        return ""
     if size < 1000:
         return f"{size} B"
-    power = next((power for power in range(1, len(_UNITS)) if size < 999.95 * 1000**power), len(_UNITS))
+    power = 1
+    while power < len(_UNITS) and size >= 999.95 * 1000**power:  # which would be rounded to 1,000.0
+        power += 1
     return f"{size / 1000**power:,.1f} {_UNITS[power - 1]}"
 
 
 def _texts(cell: Cell, row: CommsRow) -> dict[str, str]:
-    code = row.frame.code.strip() if row.frame else ""
+    """Return a row's texts by column. What goes without saying is left out: a sum, and all ranks."""
+    code = code_of(row.frame)
+    if len(code) > _CODE_WIDTH:
+        code = f"{code[: _CODE_WIDTH - 3]}..."
+    kind = row.kind
+    if row.reduction not in ("", "sum"):
+        kind += f" {row.reduction}"
+    ranks = ""
+    if len(row.ranks) != cell.size:
+        ranks = label(row.ranks)
     return {
-        "line": str(row.frame or ""),
-        "code": code if len(code) <= _CODE_WIDTH else f"{code[: _CODE_WIDTH - 3]}...",
-        "kind": row.kind if row.reduction in ("", "sum") else f"{row.kind} {row.reduction}",
+        "line": place_of(row.frame),
+        "code": code,
+        "kind": kind,
         "axes": ", ".join(row.axes),
         "shape": brief(row.shape),
-        "bytes": "" if row.bytes is None else size_text(row.bytes),
+        "bytes": size_text(row.bytes),
         "calls": f"{row.calls:,}",
-        "total": "" if row.total is None else size_text(row.total),
+        "total": size_text(row.total),
         "waited": _wait_text(row),
-        "ranks": "" if len(row.ranks) == cell.size else label(row.ranks),
+        "ranks": ranks,
         "note": row.note,
     }
 
@@ -76,21 +94,18 @@ def _wait_text(row: CommsRow) -> str:
     if row.waited is None:
         return ""
     time = f"{row.waited:,.1f} s" if row.waited >= 1 else f"{row.waited * 1000:.1f} ms"
-    return f"({time})" if row.shares_wait else time
+    if row.shares_wait:
+        return f"({time})"
+    return time
 
 
 def _caption(cell: Cell, rows: list[CommsRow]) -> Iterator[str]:
+    """Yield the sentences below the table."""
     caveats = list(comms.caveats(cell))
     if rows:
         yield from _totals(cell, rows)
-    elif cell.source.shows_calls and not cell.source.shows_types:
-        yield "This log lists no calls. Only the debug lines of mpi4jax do."
-    elif caveats or not cell.source.shows_calls:
-        yield "The trace shows no communication."
-    elif cell.cut or not all(seen.ended or seen.death for seen in cell.ranks.values()):
-        yield f"{cell.name or 'The cell'} communicated nothing {'before it was stopped' if cell.cut else 'so far'}."
     else:
-        yield f"{cell.name or 'The cell'} communicated nothing."
+        yield _why_empty(cell, has_caveats=bool(caveats))
     if any(row.flagged for row in rows):
         yield _ADVICE
     if any(row.shares_wait for row in rows):
@@ -98,19 +113,41 @@ def _caption(cell: Cell, rows: list[CommsRow]) -> Iterator[str]:
     yield from caveats
 
 
+def _why_empty(cell: Cell, *, has_caveats: bool) -> str:
+    if cell.source.shows_calls and not cell.source.shows_types:
+        return "This log lists no calls. Only the debug lines of mpi4jax do."
+    if has_caveats or not cell.source.shows_calls:
+        return "The trace shows no communication."
+    if cell.cut:
+        return f"{_name(cell)} communicated nothing before it was stopped."
+    if all(seen.ended or seen.death for seen in cell.ranks.values()):
+        return f"{_name(cell)} communicated nothing."
+    return f"{_name(cell)} communicated nothing so far."
+
+
+def _name(cell: Cell) -> str:
+    return cell.name or "The cell"
+
+
 def _totals(cell: Cell, rows: list[CommsRow]) -> Iterator[str]:
-    totals: Counter[int] = Counter()
-    for row in rows:
-        totals.update(dict.fromkeys(row.ranks, row.total or 0))
-    most = max(totals.values())
-    busiest = [rank for rank, total in totals.items() if total == most]
-    unsized = [row for row in rows if row.bytes is None and row.direction != "from"]
+    """Yield the sentences on how much the busiest ranks communicated."""
     if not cell.source.shows_types:
         yield "A log gives no element types, and so no sizes."
-    elif unsized and not most:
+        return
+    totals: Counter[int] = Counter()
+    has_unknown_sizes = False
+    for row in rows:
+        totals.update(dict.fromkeys(row.ranks, row.total or 0))
+        if row.bytes is None and row.direction != "from":
+            has_unknown_sizes = True
+    most = max(totals.values())
+    if has_unknown_sizes and not most:
         yield "The sizes of these calls are unknown."
+        return
+    busiest = [rank for rank, total in totals.items() if total == most]
+    if len(busiest) == cell.size:
+        yield f"{_name(cell)} communicated {size_text(most)} on each rank."
     else:
-        where = "on each rank" if len(busiest) == cell.size else f"on {label(busiest)}, and less on the others"
-        yield f"{cell.name or 'The cell'} communicated {size_text(most)} {where}."
-        if unsized:
-            yield "Calls of unknown size are not in that total."
+        yield f"{_name(cell)} communicated {size_text(most)} on {label(busiest)}, and less on the others."
+    if has_unknown_sizes:
+        yield "Calls of unknown size are not in that total."

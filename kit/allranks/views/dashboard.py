@@ -23,9 +23,10 @@ from IPython.display import display, update_display
 
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
+from allranks.errors import AllranksError
 from allranks.trace.cell import Cell
 from allranks.trace.run import Run
-from allranks.verbose import logger
+from allranks.verbose import tolerate
 from allranks.views.html import clipped
 from allranks.views.library import library, static
 from allranks.views.model import Model
@@ -106,12 +107,14 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _update_picture(self) -> None:
         """Let the notebook save the cell that the user has picked, and a running cell as it ended."""
-        if self._pictured not in (None, (self._selected, self._live)) and not _runs_only_displayed_widgets():
+        if self._pictured is None or _runs_only_displayed_widgets():
+            return
+        if self._pictured != (self._selected, self._live):
             self._pictured = self._selected, self._live
             update_display(self._repr_mimebundle_(), raw=True, display_id=self._tag)
 
     def _send_unless_requested(self) -> None:
-        """A busy kernel, as under Run All, does not receive the browser's requests, but it can still send."""
+        """Send the data unasked. A busy kernel, as under Run All, receives no requests, but it can still send."""
         if self._got_request:
             return
         if not Dashboard._library_sent:
@@ -123,13 +126,13 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         self._answer(request)
 
     def _answer(self, request: Mapping[str, object]) -> None:
-        with self._lock:
+        with self._lock, tolerate("answer the dashboard's request", AllranksError, Exception):
             try:
                 self._handle(request)
-            except Exception as error:  # if it were raised, only the browser's log would show it
-                logger.debug("could not answer the dashboard's request %s", request, exc_info=True)
+            except Exception as error:  # otherwise only a log would show it
                 self._live = False
                 self.send({"error": clipped(f"The dashboard cannot update: {error}")})
+                raise
 
     def _handle(self, request: Mapping[str, object]) -> None:
         match request:
@@ -185,22 +188,26 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         return dict(sorted((latest | {self._selected: self._model.cell.name}).items()))
 
     def _diagnose_finished_cells(self) -> None:
-        """This takes a while, so it is put off until the user points at the picker."""
+        """Find the cause of each cell in the picker. This takes a while, so it waits until the user points there."""
         for number in self._offered():
             if number not in self._causes and not self._running(number):
                 self._causes[number] = _cause(self._look(number)[1])
 
     def _choices(self) -> list[tuple[int, str]]:
-        return [(number, _label(number, name, self._causes.get(number))) for number, name in self._offered().items()]
+        """List the number and the label of each cell in the picker."""
+        choices = []
+        for number, name in self._offered().items():
+            label = clipped(name, 60) or f"cell {number}"
+            if cause := self._causes.get(number):
+                label += f": {cause}"
+            choices.append((number, label))
+        return choices
 
 
 def _cause(verdict: Verdict) -> str:
-    return verdict.cause.value if verdict.findings else ""
-
-
-def _label(number: int, name: str, cause: str | None) -> str:
-    name = clipped(name, 60) or f"cell {number}"
-    return f"{name}: {cause}" if cause else name
+    if not verdict.findings:
+        return ""
+    return verdict.cause.value
 
 
 def _runs_only_displayed_widgets() -> bool:

@@ -31,11 +31,13 @@ class Fold:
     @property
     def shown(self) -> int:
         """The rank whose records are drawn for all."""
-        return self.ranks[0] if self.drawn is None else self.drawn
+        if self.drawn is None:
+            return self.ranks[0]
+        return self.drawn
 
 
 def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
-    """Such as `ranks 0-2`, or `512 ranks: 0,2,…` if the full label is wider than `width`."""
+    """Write `ranks 0-2`, or `512 ranks: 0,2,…` if the full label is wider than `width`."""
     label = english.label(ranks, in_full=True)
     if len(label) <= width:
         return label
@@ -48,27 +50,33 @@ def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -
     sides: dict[int, str] = {}
     if finding:
         culprits = set(finding.culprits)
-        sides = {rank: side.what for side in finding.sides for rank in side.ranks}
+        for side in finding.sides:
+            sides.update(dict.fromkeys(side.ranks, side.what))
     stragglers = _stragglers(cell, waited_for)
-    # Ranks of which more was read are no different for that.
-    compared = _COMPARED_RECORDS if cell.read_whole else None
 
     def key(rank: int) -> Hashable:
         if rank not in cell.ranks:
             return rank in culprits, sides.get(rank), rank in cell.idle
-        own_row = rank if rank in stragglers else None
-        return rank in culprits, sides.get(rank), own_row, _behaviour(cell, cell.ranks[rank], compared)
+        if rank in stragglers:
+            return rank  # so that it gets a row of its own
+        return rank in culprits, sides.get(rank), _behaviour(cell, cell.ranks[rank])
 
     def importance(ranks: list[int]) -> tuple[bool, bool, int]:
         return ranks[0] in stragglers, ranks[0] in sides, len(ranks)
 
     def unread(rank: int) -> int:
-        return cell.ranks[rank].unread if rank in cell.ranks else 0
+        if rank not in cell.ranks:
+            return 0
+        return cell.ranks[rank].unread
 
     groups = ranges.alike({rank: key(rank) for rank in range(cell.size)})
     groups.sort(key=importance, reverse=True)
-    culprit_groups = [ranks for ranks in groups if ranks[0] in culprits]
-    other_groups = [ranks for ranks in groups if ranks[0] not in culprits]
+    culprit_groups, other_groups = [], []
+    for ranks in groups:
+        if ranks[0] in culprits:
+            culprit_groups.append(ranks)
+        else:
+            other_groups.append(ranks)
     folds = _limited_folds(culprit_groups, MAX_FOLDS // 2, culprit=True)
     folds += _limited_folds(other_groups, MAX_FOLDS - len(folds), culprit=False)
     if cell.read_whole:
@@ -85,9 +93,11 @@ def _limited_folds(groups: list[list[int]], limit: int, *, culprit: bool) -> lis
     return [*folds[: limit - 1], Fold(tuple(rest), culprit, mixed=True)]
 
 
-def _behaviour(cell: Cell, seen: RankCell, compared: int | None) -> Hashable:
+def _behaviour(cell: Cell, seen: RankCell) -> Hashable:
     """Summarise a rank's calls and their outcomes. Times and peers are left out, since they differ on every rank."""
-    events = seen.events[-compared:] if compared else seen.events
+    events = seen.events
+    if cell.read_whole:  # ranks of which more was read are no different for that
+        events = events[-_COMPARED_RECORDS:]
     kinds = events["kind"].copy()  # contiguous, and so faster to compare
     on_device = kinds == Kind.MARK
     on_host = ~on_device

@@ -16,6 +16,7 @@ _MAX_UNMERGED_SPANS = 50_000
 
 
 def page(cell: Cell, verdict: Verdict) -> str:
+    """Return the text of the file, with the scripts and all data inside."""
     model = Model(cell, verdict)
     data = model.json()
     layers = data["timeline"]["layers"]

@@ -22,10 +22,10 @@ from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
 from allranks.views.comms import comms_table
 from allranks.views.folds import Fold, short_label
-from allranks.views.html import clipped
+from allranks.views.html import clipped, rows_to_keep
 from allranks.views.schema import LineJson, TableJson, TargetJson
 from allranks.views.spans import call_key, duration, is_timed, title
-from allranks.views.text import MAX_ROWS, counted, frames_worth_showing
+from allranks.views.text import MAX_ROWS, frame_row, frames_worth_showing, joined, left_out, place_of
 from allranks.views.timeline import Row, Timeline
 
 _MAX_COMPILES = 30
@@ -38,7 +38,7 @@ _WHERE_NOBODY_IS_MISSING = {Kind.UNTRACED: "the trace cannot say", Kind.LOCAL: "
 
 
 @dataclass
-class Line:
+class PanelLine:
     """A row of a table. Selecting one of its ranks or calls, or its frame, elsewhere also selects the row."""
 
     cells: Sequence[str]  # if there are fewer than columns, the last spans the rest
@@ -76,16 +76,20 @@ class PanelTable:
     """One table of a panel."""
 
     header: Sequence[str]
-    lines: list[Line]
+    lines: list[PanelLine]
     caption: str = ""
     footer: str = ""
     lane: str = ""  # the id of the group whose collectives it lists
     columns: Sequence[Sequence[int]] = ()  # if the last columns stand for ranks, the ranks of each
 
+    def add_to_footer(self, remark: str) -> None:
+        self.footer = joined(", ", [self.footer, remark])
+
     def json(self, shown: Mapping[int, int]) -> TableJson:
-        """`shown` maps each rank to the rank that the timeline draws in its place."""
+        """Return the table for the scripts. `shown` maps each rank to the rank that the timeline draws in its place."""
         columns: list[list[int]] = [[] for _ in range(len(self.header) - len(self.columns))]
-        columns += [_shown_ranks(ranks, shown) for ranks in self.columns]
+        for ranks in self.columns:
+            columns.append(_shown_ranks(ranks, shown))
         return {
             "header": list(self.header),
             "lines": [line.json(shown) for line in self.lines],
@@ -97,8 +101,10 @@ class PanelTable:
 
 
 def _target(call: Call | None) -> TargetJson:
-    target: TargetJson = {"key": call_key(call)} if call else {}
-    if call and call.frame:
+    if call is None:
+        return {}
+    target: TargetJson = {"key": call_key(call)}
+    if call.frame:
         target["file"], target["line"] = clipped(call.frame.file), call.frame.line
     return target
 
@@ -107,31 +113,27 @@ def _shown_ranks(ranks: Iterable[int], shown: Mapping[int, int]) -> list[int]:
     return sorted({shown[rank] for rank in ranks if rank in shown})
 
 
-def left_out(total: int, shown: int, noun: str) -> str:
-    """Return a footer such as `and 3 more ranks`, or nothing if all are shown."""
-    if total <= shown:
-        return ""
-    return "and " + counted(total - shown, f"more {noun}")
-
-
-def _place(frame: Frame | None) -> str:
-    return str(frame) if frame else ""
-
-
 def stack_tables(cell: Cell, stacks: Sequence[MergedStack], *, live: bool) -> list[PanelTable]:
-    tables = [_stack_table(stack, _age(cell, stack, live)) for stack in stacks[:MAX_ROWS]]
+    """Make one table for each stack. `live` says that the cell still runs."""
+    tables = [_stack_table(stack, _age(cell, stack, live=live)) for stack in stacks[:MAX_ROWS]]
     if tables:
         tables[-1].footer = left_out(len(stacks), MAX_ROWS, "stack")
     return tables
 
 
-def _age(cell: Cell, stack: MergedStack, live: bool) -> str:
+def _age(cell: Cell, stack: MergedStack, *, live: bool) -> str:
     """Say when the oldest of the merged stacks was taken."""
-    ranks = [cell.ranks[rank] for rank in stack.ranks]
-    ages = [max(0, seen.now - seen.stack.time) / 1e9 for seen in ranks if seen.stack]
+    ages = []
+    has_a_death = False
+    for rank in stack.ranks:
+        seen = cell.ranks[rank]
+        if seen.stack:
+            ages.append(max(0, seen.now - seen.stack.time) / 1e9)
+        if seen.death:
+            has_a_death = True
     if not ages or not cell.source.shows_times:
         return ""
-    if live and not any(seen.death for seen in ranks):
+    if live and not has_a_death:
         return f"taken {max(ages):,.1f} s ago"
     return f"taken {max(ages):,.1f} s before the trace ends"
 
@@ -139,34 +141,54 @@ def _age(cell: Cell, stack: MergedStack, live: bool) -> str:
 def _stack_table(stack: MergedStack, age: str) -> PanelTable:
     lines = []
     for frame in frames_worth_showing(stack.frames):
-        look = "" if frame.user else "muted"
-        lines.append(Line([str(frame), frame.function, frame.code.strip()], stack.ranks, frame, look=look))
-    caption = [short_label(stack.ranks, 60), stack.thread and f"thread {stack.thread}", age, "innermost first"]
-    return PanelTable([], lines, caption=", ".join(filter(None, caption)))
+        line = PanelLine(frame_row(frame), stack.ranks, frame)
+        if not frame.user:
+            line.look = "muted"
+        lines.append(line)
+    whose = short_label(stack.ranks, 60)
+    if stack.thread:
+        whose += f", thread {stack.thread}"
+    return PanelTable([], lines, caption=joined(", ", [whose, age, "innermost first"]))
 
 
 def waiting_table(verdict: Verdict) -> PanelTable:
+    """List who waits for whom, and in which call."""
     waits, timed = verdict.waiting, is_timed(verdict.evidence.cell)
     header = ["who", "for whom", "in", "line"]
     if timed:
         header.append("so far")
     lines = []
     for wait in waits[:MAX_ROWS]:
-        cells = [short_label(wait.ranks), _awaited(verdict.evidence.graph, wait), wait.what, _place(wait.frame)]
+        cells = [short_label(wait.ranks), _awaited(verdict.evidence.graph, wait), wait.what, place_of(wait.frame)]
         if timed:
             cells.append(duration(wait.seconds))
-        lines.append(Line(cells, wait.ranks, wait.frame))
+        lines.append(PanelLine(cells, wait.ranks, wait.frame))
     return PanelTable(header, lines, footer=left_out(len(waits), MAX_ROWS, "group"))
 
 
 def _awaited(graph: WaitGraph, waiting: Waiting) -> str:
     """Name the ranks that have yet to come, and those that came with another call."""
-    calls = (wait.call for wait in graph.by_rank.get(waiting.ranks[0], []))
-    call = next((call for call in calls if (call.describe(), call.frame) == (waiting.what, waiting.frame)), None)
-    parts = [short_label(waiting.awaited)] if waiting.awaited else []
-    if call and (others := tuple(rank for rank in graph.at_other_calls(call) if rank not in waiting.awaited)):
-        parts.append(f"{short_label(others)}, at a different call")
-    return "; ".join(parts) or _WHERE_NOBODY_IS_MISSING.get(call.kind if call else 0, "all have arrived")
+    parts = []
+    if waiting.awaited:
+        parts.append(short_label(waiting.awaited))
+    call = _call_of(graph, waiting)
+    if call:
+        others = tuple(rank for rank in graph.at_other_calls(call) if rank not in waiting.awaited)
+        if others:
+            parts.append(f"{short_label(others)}, at a different call")
+    if parts:
+        return "; ".join(parts)
+    if call and call.kind in _WHERE_NOBODY_IS_MISSING:
+        return _WHERE_NOBODY_IS_MISSING[call.kind]
+    return "all have arrived"
+
+
+def _call_of(graph: WaitGraph, waiting: Waiting) -> Call | None:
+    """Find the call in which the first of these ranks waits."""
+    for wait in graph.by_rank.get(waiting.ranks[0], []):
+        if (wait.call.describe(), wait.call.frame) == (waiting.what, waiting.frame):
+            return wait.call
+    return None
 
 
 def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
@@ -176,19 +198,20 @@ def straggler_table(waited_for: Mapping[int, float]) -> PanelTable:
     lines = []
     for rank in late[:_MAX_STRAGGLERS]:
         seconds = waited_for[rank]
-        lines.append(Line([f"rank {rank}", duration(seconds)], [rank], share=seconds / waited_for[late[0]]))
+        lines.append(PanelLine([f"rank {rank}", duration(seconds)], [rank], share=seconds / waited_for[late[0]]))
     return PanelTable(["rank", "others waited for it"], lines, footer=left_out(len(late), len(lines), "rank"))
 
 
 def communication_table(cell: Cell) -> PanelTable:
-    """What `%ranks comms` prints, without the code, which a click shows. Flagged rows are the last to be left out."""
+    """List what `%ranks comms` prints, without the code, which a click shows."""
     table = comms_table(cell)
     kept = [heading != "code" for heading in table.header]
-    by_interest = sorted(range(len(table.rows)), key=lambda index: index not in table.marked)
     lines = []
-    for index in sorted(by_interest[:_MAX_TRANSFERS]):
-        look = "differs" if index in table.marked else ""
-        lines.append(Line(list(itertools.compress(table.rows[index], kept)), frame=table.frames[index], look=look))
+    for index in rows_to_keep(len(table.rows), table.marked, _MAX_TRANSFERS):
+        line = PanelLine(list(itertools.compress(table.rows[index], kept)), frame=table.frames[index])
+        if index in table.marked:
+            line.look = "differs"
+        lines.append(line)
     header = list(itertools.compress(table.header, kept))
     return PanelTable(header, lines, table.caption, left_out(len(table.rows), len(lines), "row"))
 
@@ -245,7 +268,7 @@ def _longest(group: Sequence[_Compiles]) -> float:
     return max(compiles.nanoseconds for compiles in group) / 1e9
 
 
-def _compile_line(group: Sequence[_Compiles]) -> Line:
+def _compile_line(group: Sequence[_Compiles]) -> PanelLine:
     """Make one line for the folds that compiled the same thing equally often."""
     ranks: list[int] = []
     for compiles in group:
@@ -255,12 +278,14 @@ def _compile_line(group: Sequence[_Compiles]) -> Line:
             ranks.extend(compiles.fold.ranks)
     ranks.sort()
     call, times = group[0].first, group[0].times
-    name = title(call) if call.kind == Kind.TRACE else call.operation.name
+    name = call.operation.name
+    if call.kind == Kind.TRACE:
+        name = title(call)
     if times > 1:
         name += f" x {times}"
-    cells = [short_label(tuple(ranks)), name, _place(call.frame), duration(_longest(group)), call.operation.reason]
+    cells = [short_label(tuple(ranks)), name, place_of(call.frame), duration(_longest(group)), call.operation.reason]
     keys = sorted({call_key(compiles.first) for compiles in group})
-    return Line(cells, ranks, call.frame, keys)
+    return PanelLine(cells, ranks, call.frame, keys)
 
 
 def source_tables(
@@ -289,12 +314,12 @@ def _source_table(
     if site and site.file == file:
         looks[site.line] = "divergence"
     excerpt = _excerpt(cell.tables.sources.get(file, ""), frames)
-    lines: list[Line] = []
+    lines: list[PanelLine] = []
     for number, code in excerpt.items():
         if lines and number - 1 not in excerpt:
-            lines.append(Line(["⋮", "", ""]))
+            lines.append(PanelLine(["⋮", "", ""]))
         cells = [str(number), code, notes_by_line.get(number, "")]
-        lines.append(Line(cells, frame=frames.get(number), look=looks.get(number, "")))
+        lines.append(PanelLine(cells, frame=frames.get(number), look=looks.get(number, "")))
     return PanelTable([], lines, caption=file)
 
 

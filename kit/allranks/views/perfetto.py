@@ -38,13 +38,15 @@ class TraceEvent(TypedDict, total=False):
 
 
 class Export:
-    """The file is made piece by piece, so that its size does not count against the memory."""
+    """A cell as one file for Perfetto. It is made piece by piece, so that its size does not count against memory."""
 
     def __init__(self, cell: Cell, verdict: Verdict, max_records: int = _MAX_RECORDS) -> None:
         self._cell, self._verdict = cell, verdict
         self._rows = _choose_rows(cell, verdict, max_records)
-        shown = sum(len(rows) for rows in self._rows.values())
-        total = sum(len(seen.events) + seen.unread for seen in cell.ranks.values())
+        shown = total = 0
+        for rank, seen in cell.ranks.items():
+            shown += len(self._rows[rank])
+            total += len(seen.events) + seen.unread
         self.left_out = ""  # the end of a sentence about the file
         if shown < total:
             self.left_out = (
@@ -58,8 +60,10 @@ class Export:
         if self.left_out:
             about["left out"] = f"This file {self.left_out}"
         yield '{"traceEvents": ['
-        for number, event in enumerate(self._events()):
-            yield (",\n" if number else "\n") + json.dumps(event)
+        separator = "\n"
+        for event in self._events():
+            yield separator + json.dumps(event)
+            separator = ",\n"
         yield f'\n], "displayTimeUnit": "ms", "otherData": {json.dumps(about)}}}\n'
 
     def _events(self) -> Iterator[TraceEvent]:
@@ -79,16 +83,19 @@ class Export:
 
 
 def _choose_rows(cell: Cell, verdict: Verdict, limit: int) -> dict[int, np.ndarray]:
-    """By rank, the rows to export. Each rank has an equal share of what the shorter ones leave."""
-    marks = verdict.findings[0].marks if verdict.findings else {}
+    """Choose the rows to export, by rank. Each rank has an equal share of what the shorter ones leave."""
+    marks: Mapping[int, int] = {}
+    if verdict.findings:
+        marks = verdict.findings[0].marks
     rows = {}
     for done, seen in enumerate(sorted(cell.ranks.values(), key=lambda seen: len(seen.events))):
         share, events = limit // (len(cell.ranks) - done), seen.events
         chosen = np.arange(len(events), dtype=np.int32)
         if len(events) > share:
             distance = len(events) - chosen
-            for row in np.flatnonzero(events["start"] == marks.get(seen.rank, -1))[-1:]:
-                distance = np.minimum(distance, abs(chosen - row))
+            marked = np.flatnonzero(events["start"] == marks.get(seen.rank, -1))
+            if len(marked):
+                distance = np.minimum(distance, abs(chosen - marked[-1]))
             distance[~is_over(events["state"])] = 0
             chosen = np.sort(chosen[np.argsort(distance, kind="stable")[:share]])
         rows[seen.rank] = chosen
@@ -97,7 +104,7 @@ def _choose_rows(cell: Cell, verdict: Verdict, limit: int) -> dict[int, np.ndarr
 
 
 def _omission_flag(shown: RankCell, count: int, origin: int) -> TraceEvent:
-    """Perfetto does not show a file's own notes on its timeline."""
+    """Flag the records that are left out, since Perfetto does not show a file's own notes on its timeline."""
     time = int(shown.events["start"].min(initial=shown.now))
     return {
         "ph": "i",
@@ -135,12 +142,14 @@ class _Tracks:
 
     def name_events(self) -> Iterator[TraceEvent]:
         for (rank, name, number), tid in self._ids.items():
-            label = f"{name} (overlap {number})" if number else name
+            label = name
+            if number:
+                label += f" (overlap {number})"
             yield {"ph": "M", "name": "thread_name", "pid": _pid(rank), "tid": tid, "args": {"name": label}}
 
 
 def _pid(rank: int) -> int:
-    """Perfetto reserves 0 for the idle process."""
+    """Return a rank's process id in the file. Perfetto reserves 0 for the idle process."""
     return rank + 1
 
 

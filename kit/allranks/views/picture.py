@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from allranks.views import palette
 from allranks.views.html import clipped
 from allranks.views.model import Model
 from allranks.views.spans import STYLES, is_timed
@@ -28,28 +28,6 @@ _COLOURS = 96
 
 _TEXT_COLOUR = "#333333"
 _AXIS_COLOUR = "#cccccc"
-_CULPRIT_COLOUR = "#d4262c"
-_CULPRIT_BACKGROUND = "#fdecec"
-
-
-class _Look(NamedTuple):
-    colour: str
-    half_height: int
-    filled: bool
-
-
-# As close to those of static/timeline.js as the pixels allow.
-_LOOKS = {
-    "trace": _Look("#a98bd8", 6, filled=False),
-    "compile": _Look("#d9921a", 10, filled=False),
-    "local": _Look("#8a97a8", 5, filled=True),
-    "collective": _Look("#2f7fd1", 9, filled=True),
-    "message": _Look("#1a9e8a", 7, filled=True),
-    "untraced": _Look("#8a9a2b", 7, filled=False),
-    "open": _Look("#e0632a", 8, filled=False),
-    "stopped": _Look("#c2458c", 4, filled=False),
-    "wait": _Look("#777777", 1, filled=True),
-}
 
 
 def draw(model: Model, tag: str = "") -> bytes:
@@ -65,16 +43,21 @@ def draw(model: Model, tag: str = "") -> bytes:
     for highlight in timeline.marks:
         canvas.highlight(highlight)
     canvas.axis(with_times=is_timed(timeline.cell))
-    canvas.legend([STYLES[style] for style in sorted({span.style for span in spans})])
+    drawn = dict.fromkeys(STYLES[span.style] for span in spans)
+    canvas.legend(list(drawn))
     return canvas.png(tag)
 
 
 def _title(model: Model) -> list[str]:
-    """The lines above the timeline. The picture of a loaded trace has no verdict beside it."""
+    """Return the lines above the timeline. They give the verdict, which a loaded trace shows nowhere else."""
     verdict = model.headline()
-    summary = heading(verdict.findings[0]) if verdict.findings else quiet_line(model.cell, verdict)
-    name = f"{model.cell.name}, while it ran" if model.live else model.cell.name
-    return textwrap.wrap(clipped(f"{name}: {summary}" if name else summary), _TITLE_WIDTH, max_lines=3)
+    title = heading(verdict.findings[0]) if verdict.findings else quiet_line(model.cell, verdict)
+    name = model.cell.name
+    if model.live:
+        name += ", while it ran"
+    if name:
+        title = f"{name}: {title}"
+    return textwrap.wrap(clipped(title), _TITLE_WIDTH, max_lines=3)
 
 
 class _Canvas:
@@ -97,28 +80,31 @@ class _Canvas:
         return round(_LEFT_MARGIN + (_WIDTH - _LEFT_MARGIN - _RIGHT_MARGIN) * fraction)
 
     def y(self, row: int) -> int:
-        """Bars are below the middle of their row, to leave room for the text of a highlight."""
+        """Return the middle of a row's bars. It is low in the row, to leave room for the text of a highlight."""
         return self._top + _ROW_HEIGHT * row + 28
 
     def row(self, index: int, row: Row) -> None:
         colour = _TEXT_COLOUR
         if row.culprit:
-            colour = _CULPRIT_COLOUR
+            colour = palette.CULPRIT
             top = self._top + _ROW_HEIGHT * index
-            self._pen.rectangle((0, top, _WIDTH, top + _ROW_HEIGHT), _CULPRIT_BACKGROUND)
+            self._pen.rectangle((0, top, _WIDTH, top + _ROW_HEIGHT), palette.CULPRIT_ON_WHITE)
         self._pen.text((_LEFT_MARGIN - 8, self.y(index)), row.label, colour, anchor="rm")
 
     def bar(self, style: str, left: int, right: int, middle: int) -> None:
-        look = _LOOKS[style]
-        top, bottom = middle - look.half_height, middle + look.half_height
-        self._pen.rectangle((left, top, right, bottom), fill=look.colour if look.filled else None, outline=look.colour)
+        look = palette.LOOKS[style]
+        half_height = round(_ROW_HEIGHT * look.height / 2)
+        top, bottom = middle - half_height, middle + half_height
+        fill = None if look.is_hollow else look.colour
+        self._pen.rectangle((left, top, right, bottom), fill=fill, outline=look.colour)
         if style == "open":  # hatched
             for x in range(left, right - 5, 6):
                 self._pen.line((x, bottom, x + 6, top), look.colour)
 
     def highlight(self, highlight: Highlight) -> None:
-        colour = _CULPRIT_COLOUR if highlight.culprit else _TEXT_COLOUR
-        width = 2 if highlight.culprit else 1
+        colour, width = _TEXT_COLOUR, 1
+        if highlight.culprit:
+            colour, width = palette.CULPRIT, 2
         left, right, middle = self.x(highlight.start), self.x(highlight.end), self.y(highlight.row)
         self._pen.rectangle((left - 2, middle - 12, right + 2, middle + 12), outline=colour, width=width)
         text_left = min(left, _WIDTH - 4 - self._pen.textlength(highlight.text))

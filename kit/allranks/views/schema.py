@@ -79,7 +79,7 @@ class TargetJson(TypedDict, total=False):
 
 
 class LineJson(TypedDict, total=False):
-    """A `panels.Line` without its empty fields."""
+    """A `panels.PanelLine` without its empty fields."""
 
     cells: list[str]
     ranks: list[int]

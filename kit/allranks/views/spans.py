@@ -11,9 +11,9 @@ import numpy.typing as npt
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.records import Kind, State, digest
 from allranks.trace.tables import Site
+from allranks.views.palette import LOOKS
 
-# In the order of drawing: a style whose spans may enclose others comes first.
-STYLES = ("trace", "compile", "local", "collective", "message", "untraced", "open", "stopped", "wait")
+STYLES = tuple(LOOKS)  # a span's style is an index into these
 WAIT = STYLES.index("wait")
 _OPEN = STYLES.index("open")
 _STOPPED = STYLES.index("stopped")
@@ -50,7 +50,13 @@ def origins(cell: Cell) -> dict[int, int]:
     earliest: dict[str, int] = {}
     for seen in cell.ranks.values():
         earliest[seen.host] = min(seen.origin, earliest.get(seen.host, seen.origin))
-    return {rank: earliest[seen.host] if seen.host else seen.origin for rank, seen in cell.ranks.items()}
+    origin_of = {}
+    for rank, seen in cell.ranks.items():
+        if seen.host:
+            origin_of[rank] = earliest[seen.host]
+        else:
+            origin_of[rank] = seen.origin
+    return origin_of
 
 
 def is_over(states: np.ndarray) -> np.ndarray:
@@ -81,7 +87,7 @@ def spans_of(seen: RankCell, origin: int) -> Spans:
 
 
 def title(call: Call) -> str:
-    """Such as `compile step` or `all-reduce f32[4]`."""
+    """Name a call, such as `compile step` or `all-reduce f32[4]`."""
     if call.kind == Kind.TRACE:
         return f"trace {call.operation.name}"
     if call.kind == Kind.COMPILE:
@@ -107,6 +113,7 @@ def place_key(site: Site) -> int:
 
 
 def duration(seconds: float) -> str:
+    """Write a time in the unit that suits it, such as `3.0 ms`."""
     if seconds >= 1:
         return f"{seconds:,.1f} s"
     if seconds >= 1e-3:

@@ -9,8 +9,11 @@ import pandas as pd
 
 from allranks import english, ranges
 from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.diagnosis.traffic import comms
+from allranks.diagnosis.traffic.comms import CommsRow
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
+from allranks.trace.entries import Frame
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
 from allranks.views.columns import columns_of, group_name, mix, shapes
 from allranks.views.spans import is_over, is_timed
@@ -20,18 +23,22 @@ _COMMS_TYPES = {
     "shape": "object", "bytes": "Int64", "calls": "int64", "total": "Int64", "waited": "float64", "program": "object",
     "program_waited": "float64", "ranks": "object", "flagged": "bool", "note": "object",
 }  # fmt: skip
+_NO_FRAME = Frame("", 0)
 
 
 def events_frame(cell: Cell) -> pd.DataFrame:
-    """One row per record. Times are seconds since the rank began the cell; what does not apply is missing."""
-    seen = list(cell.ranks.values())
-    lengths = [len(rank.events) for rank in seen]
-    # As bytes, since NumPy joins structured arrays field by field.
-    events = np.frombuffer(b"".join(rank.events.tobytes() for rank in seen), NO_EVENTS.dtype)
-    origin = np.repeat(np.array([rank.origin for rank in seen], np.int64), lengths)
+    """Make one row per record. Times are seconds since the rank began the cell; what does not apply is missing."""
+    lengths, origins, buffers = [], [], []
+    for seen in cell.ranks.values():
+        lengths.append(len(seen.events))
+        origins.append(seen.origin)
+        buffers.append(seen.events.tobytes())  # NumPy would join structured arrays field by field
+    events = np.frombuffer(b"".join(buffers), NO_EVENTS.dtype)
+    origin = np.repeat(np.array(origins, np.int64), lengths)
     calls, which = _distinct(cell, events, ("operation", "site", "count", "group"))
+    frames = [call.frame or _NO_FRAME for call in calls]
     message = np.isin(events["kind"], (Kind.SEND, Kind.RECEIVE))
-    lines = np.array([call.frame.line if call.frame else 0 for call in calls], np.int64)[which]
+    lines = np.array([frame.line for frame in frames], np.int64)[which]
     second = 1e9 if is_timed(cell) else np.nan
     return pd.DataFrame(
         {
@@ -45,7 +52,7 @@ def events_frame(cell: Cell) -> pd.DataFrame:
             "peer": _numbers(events["peer"], events["peer"] >= 0),
             "tag": _numbers(events["tag"], message & (events["tag"] != ANY)),
             "device": _numbers(events["device"], events["device"] != NOBODY),
-            "file": _texts([call.frame.file if call.frame else "" for call in calls], which),
+            "file": _texts([frame.file for frame in frames], which),
             "line": _numbers(lines, lines > 0),
             "start": (events["start"] - origin) / second,
             "end": np.where(is_over(events["state"]) & (events["end"] > 0), (events["end"] - origin) / second, np.nan),
@@ -54,60 +61,82 @@ def events_frame(cell: Cell) -> pd.DataFrame:
 
 
 def shapes_frame(evidence: Evidence) -> pd.DataFrame:
-    """One row per collective, by group and position, and one column for each set of ranks that agree throughout."""
+    """Make one row per collective, by group and position, and a column for each set of ranks that agree throughout."""
     cell = evidence.cell
     parts: dict[int, dict[Hashable, pd.Series]] = {rank: {} for rank in range(cell.size)}
-    names: list[str] = []
-    in_order = sorted(evidence.alignments.values(), key=lambda a: (sorted(a.members), group_name(a), a.group))
-    for alignment in in_order:
-        name = group_name(alignment)
-        names.append(name if name not in names else f"{name} #{len(names) + 1}")
+    for name, alignment in _named_groups(evidence).items():
         for column in columns_of(alignment):
             events = column.events
-            if len(events):
-                calls, which = _distinct(cell, events, ("operation", "site", "count", "peer"))
-                texts = np.array([shapes(call) for call in calls], object)[which]
-                series = pd.Series(texts, pd.MultiIndex.from_product([names[-1:], events["seq"].astype(np.int64)]))
-                key = alignment.group, int(events["seq"][0]), hash((events["signature"].tobytes(), *texts))
-                for rank in parts.keys() & column.ranks:
-                    parts[rank][key] = series
-    groups = ranges.alike({rank: tuple(parts[rank]) for rank in cell.ranks})
-    lowest = {english.label(ranks, in_full=True): ranks[0] for ranks in groups}
-    called = {heading: pd.concat(parts[rank].values()) for heading, rank in lowest.items() if parts[rank]}
-    frame = pd.DataFrame(called, index=None if called else pd.MultiIndex.from_arrays([[], []]))
-    return frame.reindex(columns=list(lowest)).rename_axis(["group", "position"]).sort_index()
+            if not len(events):
+                continue
+            calls, which = _distinct(cell, events, ("operation", "site", "count", "peer"))
+            texts = np.array([shapes(call) for call in calls], object)[which]
+            index = pd.MultiIndex.from_product([[name], events["seq"].astype(np.int64)])
+            series = pd.Series(texts, index)
+            content = hash((events["signature"].tobytes(), *texts))
+            for rank in parts.keys() & column.ranks:
+                parts[rank][alignment.group, int(events["seq"][0]), content] = series
+
+    headings = []
+    columns = {}
+    for ranks in ranges.alike({rank: tuple(parts[rank]) for rank in cell.ranks}):
+        heading = english.label(ranks, in_full=True)
+        headings.append(heading)
+        if parts[ranks[0]]:
+            columns[heading] = pd.concat(parts[ranks[0]].values())
+    frame = pd.DataFrame(columns) if columns else pd.DataFrame({}, index=pd.MultiIndex.from_arrays([[], []]))
+    return frame.reindex(columns=headings).rename_axis(["group", "position"]).sort_index()
+
+
+def _named_groups(evidence: Evidence) -> dict[str, Alignment]:
+    """Return each group's alignment by a name of its own, in the order of their members."""
+
+    def order(alignment: Alignment) -> tuple[object, ...]:
+        return sorted(alignment.members), group_name(alignment), alignment.group
+
+    named: dict[str, Alignment] = {}
+    for alignment in sorted(evidence.alignments.values(), key=order):
+        name = group_name(alignment)
+        if name in named:
+            name += f" #{len(named) + 1}"
+        named[name] = alignment
+    return named
 
 
 def comms_frame(cell: Cell) -> pd.DataFrame:
-    """One row per collective or message, largest total first. `attrs["caveats"]` says what the rows lack."""
-    records = [
-        {
-            "file": row.frame.file if row.frame else None,
-            "line": row.frame.line if row.frame else None,
-            "code": row.frame.code.strip() if row.frame else None,
-            "kind": row.kind,
-            "reduction": row.reduction,
-            "axes": ", ".join(row.axes),
-            "shape": row.shape,
-            "bytes": row.bytes,
-            "calls": row.calls,
-            "total": row.total,
-            "waited": None if row.shares_wait else row.waited,
-            "program": row.program,
-            "program_waited": row.waited if row.program else None,
-            "ranks": ranges.spell(row.ranks),
-            "flagged": row.flagged,
-            "note": row.note,
-        }
-        for row in comms.rows(cell)
-    ]
+    """Make one row per collective or message, largest total first. `attrs["caveats"]` says what the rows lack."""
+    records = [_comms_record(row) for row in comms.rows(cell)]
     frame = pd.DataFrame(records, columns=list(_COMMS_TYPES), dtype=object).astype(_COMMS_TYPES)
     frame.attrs["caveats"] = list(comms.caveats(cell))
     return frame
 
 
+def _comms_record(row: CommsRow) -> dict[str, object]:
+    record: dict[str, object] = dict.fromkeys(_COMMS_TYPES)
+    record.update(
+        kind=row.kind,
+        reduction=row.reduction,
+        axes=", ".join(row.axes),
+        shape=row.shape,
+        bytes=row.bytes,
+        calls=row.calls,
+        total=row.total,
+        program=row.program,
+        ranks=ranges.spell(row.ranks),
+        flagged=row.flagged,
+        note=row.note,
+    )
+    if row.frame:
+        record.update(file=row.frame.file, line=row.frame.line, code=row.frame.code.strip())
+    if not row.shares_wait:
+        record["waited"] = row.waited
+    if row.program:
+        record["program_waited"] = row.waited
+    return record
+
+
 def _distinct(cell: Cell, events: Events, fields: tuple[str, ...]) -> tuple[list[Call], np.ndarray]:
-    """One call for each combination of these fields, and for each event the number of its own."""
+    """Return one call for each combination of these fields, and for each event the number of its own."""
     which, codes = pd.factorize(mix([events[name] for name in fields]))
     examples = np.zeros(len(codes), np.int64)
     examples[which] = np.arange(len(events))
@@ -115,6 +144,7 @@ def _distinct(cell: Cell, events: Events, fields: tuple[str, ...]) -> tuple[list
 
 
 def _texts(texts: Sequence[str], which: np.ndarray) -> pd.Series:
+    """Make a column whose rows are the texts that `which` picks. An empty text is missing."""
     return pd.Series(np.array([text or None for text in texts], object)[which], dtype=object)
 
 

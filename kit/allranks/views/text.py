@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.findings import Finding, Verdict
@@ -28,10 +29,40 @@ def printable(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Write a number with its noun: `1 rank`, `2,048 ranks`."""
+    if number != 1:
+        noun += "s"
+    return f"{number:,} {noun}"
+
+
+def joined(separator: str, parts: Iterable[str]) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(part for part in parts if part)
+
+
+def left_out(total: int, shown: int, noun: str) -> str:
+    """Write a footer such as `and 3 more ranks`, or nothing if all are shown."""
+    if total <= shown:
+        return ""
+    return "and " + counted(total - shown, f"more {noun}")
+
+
+def place_of(frame: Frame | None) -> str:
+    """Write a frame's file and line, or nothing without one."""
+    if frame is None:
+        return ""
+    return str(frame)
+
+
+def code_of(frame: Frame | None) -> str:
+    """Return a frame's line of code, or nothing without one."""
+    if frame is None:
+        return ""
+    return frame.code.strip()
 
 
 def quiet_line(cell: Cell, verdict: Verdict) -> str:
+    """Write the one line of a verdict without findings. It claims no more than the evidence shows."""
     if cell.loose_end:
         return f"no finding, but {cell.loose_end}"
     if not cell.source.shows_calls:
@@ -52,60 +83,80 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
     return f"{words}: {', '.join(counts)}"
 
 
-def _communication(cell: Cell, verdict: Verdict) -> Iterator[str]:
-    """Of a large trace, the line already says that only some records were read."""
-    bound = "at least " if not cell.read_whole and any(seen.overwritten for seen in cell.ranks.values()) else ""
-    remarks = {
-        f"and {verdict.local_collectives:,} within a rank": verdict.local_collectives,
-        "a loop of unknown length counts once": verdict.has_open_loops,
-        "every branch counts": verdict.has_branches,
-    }
-    aside = "; ".join(remark for remark, holds in remarks.items() if holds)
-    if verdict.collectives or aside or not verdict.messages:
-        yield bound + counted(verdict.collectives, "collective") + (f" ({aside})" if aside else "")
+def _communication(cell: Cell, verdict: Verdict) -> list[str]:
+    """Count the collectives and the messages."""
+    bound = ""
+    # Of a large trace, the line already says that only some records were read.
+    if not cell.read_whole and any(seen.overwritten for seen in cell.ranks.values()):
+        bound = "at least "
+    remarks = []
+    if verdict.local_collectives:
+        remarks.append(f"and {verdict.local_collectives:,} within a rank")
+    if verdict.has_open_loops:
+        remarks.append("a loop of unknown length counts once")
+    if verdict.has_branches:
+        remarks.append("every branch counts")
+
+    counts = []
+    collectives = bound + counted(verdict.collectives, "collective")
+    if remarks:
+        counts.append(f"{collectives} ({'; '.join(remarks)})")
+    elif verdict.collectives or not verdict.messages:
+        counts.append(collectives)
     if verdict.messages:
-        yield bound + counted(verdict.messages, "message")
+        counts.append(bound + counted(verdict.messages, "message"))
+    return counts
 
 
 def heading(finding: Finding) -> str:
-    where = f", at collective {finding.position}" if finding.position else ""
-    return f"{finding.summary}  ({finding.cause}{where})"
+    if finding.position:
+        return f"{finding.summary}  ({finding.cause}, at collective {finding.position})"
+    return f"{finding.summary}  ({finding.cause})"
 
 
 def verdict_text(cell: Cell, verdict: Verdict) -> str:
-    blocks = [finding_text(finding) for finding in verdict.findings[:MAX_ROWS]] or [quiet_line(cell, verdict)]
+    """Write the findings, or the line that says that there are none, and then the notes."""
     notes = "".join(f"\nnote: {printable(note)}" for note in verdict.notes)
-    return "\n\n".join(blocks) + ("\n" if notes and verdict.findings else "") + notes
+    if not verdict.findings:
+        return quiet_line(cell, verdict) + notes
+    findings = "\n\n".join(finding_text(finding) for finding in verdict.findings[:MAX_ROWS])
+    if notes:
+        return f"{findings}\n{notes}"
+    return findings
 
 
 def finding_text(finding: Finding) -> str:
+    """Write a finding whole: its heading, what each side did, why, the stacks and the advice."""
     sides = finding.sides[:MAX_ROWS]
-    rows = [
-        [label(s.ranks), s.what, s.name, str(s.frame or ""), s.frame.code.strip() if s.frame else ""] for s in sides
-    ]
-    ordered = [side for side in sides if side.sequence]
-    depth = max((len(side.sequence) for side in ordered), default=0)
-    columns = [[label(side.ranks), *side.sequence, *[""] * (depth - len(side.sequence))] for side in ordered]
+    rows = []
+    sequences = []
+    for side in sides:
+        rows.append([label(side.ranks), side.what, side.name, place_of(side.frame), code_of(side.frame)])
+        if side.sequence:
+            sequences.append([label(side.ranks), *side.sequence])
     blocks = [
         heading(finding),
         table(rows) + _rest(finding.sides, "group"),
-        table(list(zip(*columns))),
-        _reason_text(finding.reason) if finding.reason else "",
+        table(itertools.zip_longest(*sequences, fillvalue="")),
+        _reason_text(finding.reason),
         "\n".join(finding.details),
         stacks_text(finding.stacks),
         finding.advice,
     ]
-    return printable("\n\n".join(filter(None, blocks)))
+    return printable(joined("\n\n", blocks))
 
 
 def reason_heading(reason: Reason) -> str:
     if reason.frame is None:
         return "These variables differ:"
-    return f"They {'part' if reason.certain else 'may part'} at {reason.frame}  {reason.frame.code.strip()}"
+    where = f"{reason.frame}  {code_of(reason.frame)}"
+    if reason.certain:
+        return f"They diverge at {where}"
+    return f"They may diverge at {where}"
 
 
 def reason_rows(reason: Reason) -> list[tuple[str, str]]:
-    """Each value's name, and what it is on which ranks."""
+    """List each value's name, and what it is on which ranks."""
     rows = []
     for value in reason.values:
         groups = alike(value.by_rank)
@@ -123,33 +174,45 @@ def reason_rows(reason: Reason) -> list[tuple[str, str]]:
     return rows
 
 
-def _reason_text(reason: Reason) -> str:
+def _reason_text(reason: Reason | None) -> str:
+    if reason is None:
+        return ""
     return textwrap.indent(f"{reason_heading(reason)}\n{table(reason_rows(reason))}", "  ")
 
 
 def stacks_text(stacks: Sequence[MergedStack]) -> str:
     lines = []
     for stack in stacks[:MAX_ROWS]:
-        thread = f", thread {stack.thread}" if stack.thread else ""
-        lines.append(f"Stack of {label(stack.ranks)}{thread}, innermost first:")
-        lines.append(
-            table([[str(frame), frame.function, frame.code.strip()] for frame in frames_worth_showing(stack.frames)])
-        )
+        whose = label(stack.ranks)
+        if stack.thread:
+            whose += f", thread {stack.thread}"
+        lines.append(f"Stack of {whose}, innermost first:")
+        lines.append(table(frame_row(frame) for frame in frames_worth_showing(stack.frames)))
     return printable("\n".join(lines) + _rest(stacks, "stack"))
 
 
+def frame_row(frame: Frame) -> list[str]:
+    """Return a frame as a row of a stack's table."""
+    return [str(frame), frame.function, code_of(frame)]
+
+
 def frames_worth_showing(frames: Sequence[Frame]) -> list[Frame]:
-    """The two innermost, the user's own, and each library call that the user made."""
-    callers = [*frames[1:], None]
-    kept = [f for i, (f, caller) in enumerate(zip(frames, callers)) if i < 2 or f.user or (caller and caller.user)]
+    """Pick the two innermost frames, the user's own, and each library call that the user made."""
+    kept = []
+    for depth, frame in enumerate(frames):
+        is_called_by_user = depth + 1 < len(frames) and frames[depth + 1].user
+        if depth < 2 or frame.user or is_called_by_user:
+            kept.append(frame)
     return list(dict.fromkeys(kept))[:MAX_ROWS]  # a recursion shows once
 
 
 def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
-    """Who waits for whom and why, while the cell still runs."""
+    """Say who waits for whom and why, while the cell still runs. `way_out` names the key or button that ends it."""
     lines = []
     for waiting in verdict.waiting[:MAX_ROWS]:
-        whom = f" for {label(waiting.awaited)}" if waiting.awaited else ""
+        whom = ""
+        if waiting.awaited:
+            whom = f" for {label(waiting.awaited)}"
         who = subject(waiting.ranks, "has waited", "have waited")
         line = f"{who} {waiting.seconds:.0f} s{whom} in {waiting.what}{at_line(waiting.frame)}"
         if waiting.stalled < waiting.seconds / 2:
@@ -165,25 +228,43 @@ def notice_text(verdict: Verdict, way_out: str = "Interrupt") -> str:
 
 
 def so_far(verdict: Verdict) -> list[str]:
-    """A line on the finding, or on a wait that is long for this job. A call that is merely open gets none."""
-    finding = verdict.findings[0] if verdict.findings else verdict.suspicion
-    if finding is None:
+    """Return a line on the finding, or on a wait that is long for this job. A call that is merely open gets none."""
+    if verdict.findings:
+        finding = verdict.findings[0]
+    elif verdict.suspicion is None:
         return []
-    if not verdict.findings and (finding.waited or 0) < max(_UNUSUAL_SECONDS, usual_wait(verdict.evidence.cell)):
-        return []
+    else:
+        finding = verdict.suspicion
+        waited = finding.waited or 0
+        if waited < max(_UNUSUAL_SECONDS, usual_wait(verdict.evidence.cell)):
+            return []
     return [f"So far: {finding.summary}{_where(finding.site)}"]
 
 
 def _where(frame: Frame | None) -> str:
-    return f" ({frame}  {frame.code.strip()})" if frame else ""
+    if frame is None:
+        return ""
+    return f" ({frame}  {code_of(frame)})"
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    cells = [[printable(text[:_MAX_WIDTH]).replace("\n", " ") for text in row] for row in rows]
+    """Lay out rows in indented columns. A column that is empty throughout takes no room."""
+    cells = []
+    for row in rows:
+        cells.append([printable(text[:_MAX_WIDTH]).replace("\n", " ") for text in row])
     widths = [max(map(len, column)) for column in zip(*cells)]
-    padded = ("  ".join(text.ljust(width) for text, width in zip(row, widths) if width) for row in cells)
-    return "\n".join(f"  {line}".rstrip() for line in padded)
+    lines = []
+    for row in cells:
+        line = ""
+        for text, width in zip(row, widths):
+            if width:
+                line += f"  {text.ljust(width)}"
+        lines.append(line.rstrip())
+    return "\n".join(lines)
 
 
 def _rest(items: Sequence[object], noun: str) -> str:
-    return f"\n  and {counted(len(items) - MAX_ROWS, 'more ' + noun)}" if len(items) > MAX_ROWS else ""
+    """Write the line that ends a table with too many items, if it has."""
+    if footer := left_out(len(items), MAX_ROWS, noun):
+        return f"\n  {footer}"
+    return ""

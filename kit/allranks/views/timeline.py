@@ -60,13 +60,16 @@ class Highlight:
     call: Call | None
 
     def json(self) -> HighlightJson:
+        call = None
+        if self.call:
+            call = _call_json(self.call)
         return {
             "row": self.row,
             "start": self.start,
             "end": self.end,
             "text": self.text,
             "culprit": self.culprit,
-            "call": _call_json(self.call) if self.call else None,
+            "call": call,
         }
 
 
@@ -75,13 +78,16 @@ class Timeline:
 
     def __init__(self, cell: Cell, finding: Finding | None, folds: list[Fold]) -> None:
         self.cell = cell
-        self.rows = _rows(cell, folds, finding.missing_devices if finding else ())
-        ends = [max(row.seen.now - row.origin, row.end_of_spans) for row in self.rows]
-        self.extent = max([*ends, _MIN_EXTENT]) / 1e9
+        self.rows = _rows(cell, folds, finding)
+        nanoseconds = _MIN_EXTENT
+        for row in self.rows:
+            nanoseconds = max(nanoseconds, row.seen.now - row.origin, row.end_of_spans)
+        self.extent = nanoseconds / 1e9
         self.marks: list[Highlight] = []
         if finding:
-            highlights = [self._highlight(fold, finding) for fold in folds]
-            self.marks = [highlight for highlight in highlights if highlight]
+            for fold in folds:
+                if highlight := self._highlight(fold, finding):
+                    self.marks.append(highlight)
 
     @functools.cached_property
     def opening(self) -> tuple[float, float]:
@@ -107,7 +113,9 @@ class Timeline:
         starts = np.concatenate([row.spans["start"] for row in self.rows]) / 1e9
         if len(starts) <= count:
             return 0.0, self.extent
-        centre = self.marks[0].start if self.marks else self.extent
+        centre = self.extent
+        if self.marks:
+            centre = self.marks[0].start
         radius = float(np.partition(np.abs(starts - centre), count)[count])
         return max(0.0, centre - radius), min(self.extent, centre + radius)
 
@@ -153,7 +161,7 @@ class Timeline:
     def _highlight(self, fold: Fold, finding: Finding) -> Highlight | None:
         """Find where the fold stands at the divergence, if the finding involves it."""
         rank = fold.shown
-        side_text = next((side.what for side in finding.sides if rank in side.ranks), "")
+        side_text = _what_it_did(rank, finding)
         row_indices = [index for index, row in enumerate(self.rows) if row.fold is fold]
         if rank in finding.marks:
             for index in row_indices:
@@ -193,7 +201,9 @@ class Timeline:
     def _note(self, row: Row) -> str:
         fold = row.fold
         if fold.shown not in self.cell.ranks:
-            return "did not run this cell" if fold.shown in self.cell.idle else "not in the trace"
+            if fold.shown in self.cell.idle:
+                return "did not run this cell"
+            return "not in the trace"
         notes = []
         if fold.mixed:
             notes.append(f"these ranks differ; only rank {fold.shown} is drawn")
@@ -206,6 +216,14 @@ class Timeline:
         return "; ".join(notes)
 
 
+def _what_it_did(rank: int, finding: Finding) -> str:
+    """Return the text of the finding's side that this rank is on, if any."""
+    for side in finding.sides:
+        if rank in side.ranks:
+            return side.what
+    return ""
+
+
 def _start_of_context(row: Row, time: float) -> float:
     """Return the start of the few spans that lead up to `time`."""
     earlier = row.spans["start"][row.spans["start"] < time * 1e9]
@@ -215,7 +233,12 @@ def _start_of_context(row: Row, time: float) -> float:
 
 
 def _call_json(call: Call) -> CallJson:
-    name = call.operation.reason if call.kind in (Kind.TRACE, Kind.COMPILE) else call.name
+    name = call.name
+    if call.kind in (Kind.TRACE, Kind.COMPILE):
+        name = call.operation.reason
+    lane = ""
+    if call.kind == Kind.COLLECTIVE:
+        lane = f"{call.group_id:x}"
     file, line, where = "", 0, ""
     if call.frame:
         file, line = call.frame.file, call.frame.line
@@ -225,7 +248,7 @@ def _call_json(call: Call) -> CallJson:
         "name": clipped(name, 200),
         "status": status(call),
         "key": call_key(call),
-        "lane": f"{call.group_id:x}" if call.kind == Kind.COLLECTIVE else "",
+        "lane": lane,
         "counts": _POSITION_NOUNS.get(call.kind, ""),
         "file": clipped(file),
         "line": line,
@@ -257,8 +280,11 @@ def _merge(spans: Spans, grain: float) -> tuple[Spans, np.ndarray]:
     return np.concatenate(merged), np.concatenate(counts)
 
 
-def _rows(cell: Cell, folds: list[Fold], missing_devices: tuple[int, ...]) -> list[Row]:
+def _rows(cell: Cell, folds: list[Fold], finding: Finding | None) -> list[Row]:
     """Make a row for each fold, followed by rows for its devices if --deep recorded any."""
+    missing_devices: set[int] = set()
+    if finding:
+        missing_devices.update(finding.missing_devices)
     origin_of = origins(cell)
     rows = []
     for fold in folds:
@@ -272,13 +298,13 @@ def _rows(cell: Cell, folds: list[Fold], missing_devices: tuple[int, ...]) -> li
         device_of_span = seen.events["device"][device_spans["event"]]
         for devices in _devices_per_row(device_of_span, max_rows=max(2, _MAX_DEVICE_ROWS // len(folds))):
             label = short_label(devices).replace("rank", "device")
-            missing = any(device in missing_devices for device in devices)
+            missing = not missing_devices.isdisjoint(devices)
             rows.append(Row(label, fold, seen, origin, device_spans[np.isin(device_of_span, devices)], missing))
     return rows
 
 
 def _devices_per_row(device_of_span: np.ndarray, max_rows: int) -> list[tuple[int, ...]]:
-    """Devices share rows only if there are too many for one row each."""
+    """Deal the devices out to rows. They share rows only if there are too many for one row each."""
     devices = np.unique(device_of_span)
     if not len(devices):
         return []

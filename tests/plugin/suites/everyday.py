@@ -27,7 +27,7 @@ def test_sum(total, rank, note, request):
 
 
 def test_absent(total, rank):
-    if rank == 0:  # parts
+    if rank == 0:  # diverges
         total(1)
 
 

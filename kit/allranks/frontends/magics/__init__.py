@@ -9,14 +9,14 @@ from IPython.core.magic import no_var_expand
 
 from allranks.errors import AllranksError
 from allranks.frontends.magics import commands, completion, grammar
-from allranks.frontends.magics.notebook import Notebook
+from allranks.frontends.magics.notebook import NotebookState
 
 
 def register(shell: Any) -> None:
     """Add the magics to an IPython shell, with their help and their completion."""
     if "allranks" in shell.meta:  # under %reload_ext, the ranks stay
         return
-    notebook = shell.meta.allranks = Notebook(shell)
+    notebook = shell.meta.allranks = NotebookState(shell)
     atexit.register(notebook.shut_down)
 
     def allranks(line: str, cell: str) -> None:

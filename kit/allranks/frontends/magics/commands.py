@@ -17,7 +17,7 @@ from allranks.cluster.variables.push import push
 from allranks.cluster.variables.sync import sync, sync_skew
 from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
-from allranks.frontends.magics.notebook import Notebook
+from allranks.frontends.magics.notebook import NotebookState
 from allranks.report import PATIENCE, load
 from allranks.trace import folder
 from allranks.views import text
@@ -26,7 +26,7 @@ from allranks.views.html import table_html
 
 _MOST_ROWS = 200
 
-Action = Callable[[Notebook, Namespace], object]  # what it returns is the magic's value
+Action = Callable[[NotebookState, Namespace], object]  # what it returns is the magic's value
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class MagicCommand:
         return f"%ranks {self.name} {self.arguments}".strip()
 
 
-def run_line(notebook: Notebook, line: str) -> object:
+def run_line(notebook: NotebookState, line: str) -> object:
     """Do what `%ranks` does. Returns the command's value, if it has one."""
     name, rest = _split(line)
     if not (name in COMMANDS and COMMANDS[name].takes_code):
@@ -71,7 +71,7 @@ def _split(line: str) -> tuple[str, str]:
 # The ranks
 
 
-def _start(notebook: Notebook, flags: Namespace) -> None:
+def _start(notebook: NotebookState, flags: Namespace) -> None:
     options = Options(
         n=flags.n,
         runtime=flags.runtime,
@@ -88,11 +88,11 @@ def _start(notebook: Notebook, flags: Namespace) -> None:
     notebook.start(options)
 
 
-def _attach(notebook: Notebook, flags: Namespace) -> None:
+def _attach(notebook: NotebookState, flags: Namespace) -> None:
     notebook.start(Options(runtime=flags.runtime, attach=flags.target))
 
 
-def _stop(notebook: Notebook, flags: Namespace) -> None:
+def _stop(notebook: NotebookState, flags: Namespace) -> None:
     notebook.shut_down()
     if notebook.options and notebook.options.attach is not None:
         print("detached; the engines keep running")
@@ -100,7 +100,7 @@ def _stop(notebook: Notebook, flags: Namespace) -> None:
         print("ranks stopped")
 
 
-def _restart(notebook: Notebook, flags: Namespace) -> None:
+def _restart(notebook: NotebookState, flags: Namespace) -> None:
     if notebook.options is None:
         raise AllranksError("There are no ranks to restart. Run `%ranks start N`.")
     if notebook.options.attach is not None:
@@ -111,7 +111,7 @@ def _restart(notebook: Notebook, flags: Namespace) -> None:
     notebook.start(notebook.options)
 
 
-def _recover(notebook: Notebook, flags: Namespace) -> None:
+def _recover(notebook: NotebookState, flags: Namespace) -> None:
     session = notebook.live_session()
     if notebook.cells.end_background(session):
         print("The background cell was ended, and has its verdict so far.")
@@ -121,7 +121,7 @@ def _recover(notebook: Notebook, flags: Namespace) -> None:
     print(text.printable(session.recover()))
 
 
-def _auto(notebook: Notebook, flags: Namespace) -> None:
+def _auto(notebook: NotebookState, flags: Namespace) -> None:
     if flags.mode:
         notebook.auto_mode.is_on = flags.mode == "on"
     if notebook.auto_mode.is_on:
@@ -130,7 +130,7 @@ def _auto(notebook: Notebook, flags: Namespace) -> None:
         print("Plain cells run in the notebook's own kernel.")
 
 
-def _doctor(notebook: Notebook, flags: Namespace) -> None:
+def _doctor(notebook: NotebookState, flags: Namespace) -> None:
     from allranks.cluster.doctor import examine
 
     print(examine(notebook.live_session(), flags.timeout).text)
@@ -139,7 +139,7 @@ def _doctor(notebook: Notebook, flags: Namespace) -> None:
 # What they do, and did
 
 
-def _status(notebook: Notebook, flags: Namespace) -> None:
+def _status(notebook: NotebookState, flags: Namespace) -> None:
     if notebook.session is None:
         print("No ranks are running. Run `%ranks start N`.")
         return
@@ -149,15 +149,15 @@ def _status(notebook: Notebook, flags: Namespace) -> None:
         display(report)
 
 
-def _debug(notebook: Notebook, flags: Namespace) -> None:
+def _debug(notebook: NotebookState, flags: Namespace) -> None:
     post_mortem.debug(notebook.live_session(), default_screen(), flags.commands)
 
 
-def _stacks(notebook: Notebook, flags: Namespace) -> None:
+def _stacks(notebook: NotebookState, flags: Namespace) -> None:
     print(status.stacks(notebook.live_session()))
 
 
-def _show(notebook: Notebook, flags: Namespace) -> None:
+def _show(notebook: NotebookState, flags: Namespace) -> None:
     from allranks.views.dashboard import dashboard, dashboard_of_run
 
     if not flags.folder:
@@ -172,7 +172,7 @@ def _show(notebook: Notebook, flags: Namespace) -> None:
         display(load(path).dashboard())
 
 
-def _comms(notebook: Notebook, flags: Namespace) -> None:
+def _comms(notebook: NotebookState, flags: Namespace) -> None:
     session = _session_after_a_cell(notebook)
     cell, _ = session.look_afresh(session.number)
     comms = comms_table(cell)
@@ -180,12 +180,12 @@ def _comms(notebook: Notebook, flags: Namespace) -> None:
     _display_table(table, for_more="`Report.comms` has them all")
 
 
-def _save(notebook: Notebook, flags: Namespace) -> None:
+def _save(notebook: NotebookState, flags: Namespace) -> None:
     saved = notebook.live_session().save(flags.folder.expanduser())
     print(f"trace saved in {saved}")
 
 
-def _session_after_a_cell(notebook: Notebook) -> Session:
+def _session_after_a_cell(notebook: NotebookState) -> Session:
     session = notebook.live_session()
     if not session.number:
         raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
@@ -195,25 +195,25 @@ def _session_after_a_cell(notebook: Notebook) -> Session:
 # Their variables
 
 
-def _shapes(notebook: Notebook, flags: Namespace) -> None:
+def _shapes(notebook: NotebookState, flags: Namespace) -> None:
     _display_table(tables.shapes(notebook.live_session().ranks, flags.expression))
 
 
-def _compare(notebook: Notebook, flags: Namespace) -> None:
+def _compare(notebook: NotebookState, flags: Namespace) -> None:
     ranks = notebook.live_session().ranks
     _display_table(tables.compare(ranks, flags.expression, rtol=flags.rtol, atol=flags.atol))
 
 
-def _pull(notebook: Notebook, flags: Namespace) -> object:
+def _pull(notebook: NotebookState, flags: Namespace) -> object:
     ranks = notebook.live_session().ranks
     return transfer.pull(ranks, flags.expression, lambda remark: print(text.printable(remark)))
 
 
-def _push(notebook: Notebook, flags: Namespace) -> None:
+def _push(notebook: NotebookState, flags: Namespace) -> None:
     print(push(notebook.live_session().ranks, flags.names, notebook.shell.user_ns, notebook.cell_name))
 
 
-def _sync(notebook: Notebook, flags: Namespace) -> None:
+def _sync(notebook: NotebookState, flags: Namespace) -> None:
     session = notebook.live_session()
     if flags.names:
         print(text.printable(sync(session.ranks, flags.names, flags.source)))

@@ -14,7 +14,7 @@ from allranks.cluster.variables import hints
 from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.commands import COMMANDS
-from allranks.frontends.magics.notebook import Notebook
+from allranks.frontends.magics.notebook import NotebookState
 
 _HEADER = re.compile(r"\s*(?:%%\w+.*\n)*?%%allranks\b(?P<flags>.*)\n")
 _EXPRESSION = re.compile(r"\s*(?:[\w, ]+=\s*)?%ranks\s+(?:shapes|compare|pull|sync(?:\s+\S+)*)\s+(?P<code>.*)")
@@ -22,7 +22,7 @@ _TIMING = re.compile(r"\A\s*(?:%%time(?:it)?\b.*\n|%time(?:it)? )")
 _MAGIC = re.compile(r"\s*(?:[\w, ]+=\s*)?(?P<magic>%ranks|%%allranks)\s(?P<words>.*)")
 
 
-def install(shell: Any, notebook: Notebook) -> None:
+def install(shell: Any, notebook: NotebookState) -> None:
     """Hook IPython's completer, and the kernel's inspection."""
     assistant = _Assistant(notebook)
 
@@ -42,7 +42,7 @@ def install(shell: Any, notebook: Notebook) -> None:
 
 
 class _Assistant:
-    def __init__(self, notebook: Notebook) -> None:
+    def __init__(self, notebook: NotebookState) -> None:
         self._notebook = notebook
 
     def complete(self, context: CompletionContext) -> dict[str, object]:

@@ -15,7 +15,7 @@ from allranks.verbose import tolerate
 from allranks.views.text import counted
 
 
-class Notebook:
+class NotebookState:
     """Holds at most one session, which `%%allranks` and the commands of `%ranks` share."""
 
     def __init__(self, shell: Any) -> None:

@@ -117,6 +117,7 @@ class Dashboard {
       this.timeline.node,
       element("div", "ar-panels", ...this.panels.map((panel) => panel.node)),
     );
+    for (const [name, colour] of Object.entries(COLOURS)) this.node.style.setProperty(`--${name}`, colour);
   }
 
   receive({ model, cell, live, cells, detail, error }) {

@@ -1,22 +1,8 @@
 // Draws the timeline that views/timeline.py describes; views/schema.py has its JSON.
 // All spans of a style are one plotly shape, which draws far faster than one bar per span.
 // So plotly cannot tell which span is under the pointer, and this file finds it instead.
+// LOOKS and COLOURS come from views/palette.py.
 
-// Heights, as a share of a row, and patterns tell the styles apart without colour.
-const LOOKS = {
-  trace: { name: "trace", colour: "#a98bd8", height: 0.3, pattern: "." },
-  compile: { name: "compile", colour: "#d9921a", height: 0.46, pattern: "/" },
-  local: { name: "local launch", colour: "#8a97a8", height: 0.24, pattern: "\\" },
-  collective: { name: "collective", colour: "#2f7fd1", height: 0.42 },
-  message: { name: "message", colour: "#1a9e8a", height: 0.32, pattern: "-" },
-  untraced: { name: "untraced MPI call", colour: "#8a9a2b", height: 0.34, pattern: "+" },
-  open: { name: "still open", colour: "#e0632a", height: 0.38, pattern: "x" },
-  stopped: { name: "stopped", colour: "#c2458c", height: 0.2, pattern: "|" },
-  wait: { name: "wait", colour: "#8c8c8c", height: 0.08 },
-};
-const RED = "#e5484d";
-const BLUE = "#2f7fd1";
-const GREY = "#8c8c8c";
 const ROW_HEIGHT = 46;
 const MIDDLE = 0.65; // where the spans are in their row; the label of a highlight goes above them
 const MAX_DRAWN_SPANS = 6000;
@@ -168,7 +154,7 @@ class Timeline {
     this.pixel = (this.range[1] - this.range[0]) / Math.max(100, this.width - this.margin.l - this.margin.r);
     const traces = styles.map((style) => this.trace(style)).filter((trace) => trace.x.length);
     // The legend draws all fills equally high, so a line stands in for the thin spans of waits.
-    const thin = { mode: "lines", name: "wait", line: { color: GREY, width: 3 }, x: [null], y: [null] };
+    const thin = { mode: "lines", name: "wait", line: { color: COLOURS.neutral, width: 3 }, x: [null], y: [null] };
     if (traces.some((trace) => !trace.showlegend)) traces.push(thin);
     const options = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
     await Plotly.react(this.plot, traces, this.layout(), options);
@@ -192,7 +178,7 @@ class Timeline {
       y.push(top, top, bottom, bottom, null);
     }
     const hatching = { shape: pattern, fgcolor: colour, bgcolor: `${colour}55`, fgopacity: 1, size: 6, solidity: 0.4 };
-    const fill = { fill: "toself", fillcolor: colour, fillpattern: pattern && hatching };
+    const fill = { fill: "toself", fillcolor: colour, fillpattern: pattern ? hatching : undefined };
     return { type: "scatter", mode: "none", ...fill, name, showlegend: style !== "wait", x, y };
   }
 
@@ -210,12 +196,13 @@ class Timeline {
       shapes.push({ name, line, x0, x1, y0: span.row + MIDDLE - 0.28, y1: span.row + MIDDLE + 0.28 });
     };
     rows.forEach((row, index) => {
-      if (row.culprit) band("culprit", index, `${RED}1f`);
-      if (row.rank === this.selection?.rank) band("selected row", index, `${BLUE}2b`);
+      if (row.culprit) band("culprit", index, `${COLOURS.culprit}1f`);
+      if (row.rank === this.selection?.rank) band("selected row", index, `${COLOURS.selected}2b`);
     });
     for (const mark of marks.filter(visible)) {
       const dash = mark.call ? "solid" : "3px,3px";
-      box("mark", mark, mark.culprit ? { color: RED, width: 2.5, dash } : { color: GREY, width: 1.5, dash });
+      const line = mark.culprit ? { color: COLOURS.culprit, width: 2.5 } : { color: COLOURS.neutral, width: 1.5 };
+      box("mark", mark, { ...line, dash });
       const [x0, x1] = edges(mark);
       const fits = x0 + 7.5 * mark.text.length * this.pixel < right;
       const place = fits ? { x: Math.max(x0, left), xanchor: "left" } : { x: Math.min(x1, right), xanchor: "right" };
@@ -223,7 +210,9 @@ class Timeline {
       annotations.push({ text, ...place, y: mark.row + 0.2, showarrow: false });
     }
     const hit = this.selection?.hit;
-    if (hit?.call && rows[hit.row]?.rank === this.selection.rank && visible(hit)) box("selected", hit, { color: BLUE });
+    if (hit?.call && rows[hit.row]?.rank === this.selection.rank && visible(hit)) {
+      box("selected", hit, { color: COLOURS.selected });
+    }
     return { shapes, annotations };
   }
 
@@ -240,7 +229,7 @@ class Timeline {
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", ...still },
       xaxis: {
         range: [...this.range], showticklabels: timed, ticksuffix: " s", exponentformat: "none",
-        showgrid: timed, gridcolor, zeroline: false, showline: true, linecolor: GREY,
+        showgrid: timed, gridcolor, zeroline: false, showline: true, linecolor: COLOURS.neutral,
       },
       yaxis: {
         range: [rows.length, 0], fixedrange: true, showgrid: false, zeroline: false, ticklabelstandoff: 6,
