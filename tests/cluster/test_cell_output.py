@@ -123,8 +123,8 @@ wait_for("{tmp_path}/seen")"""
 def test_pauses_leave_each_line_once_and_no_blank_outputs(kernel, tmp_path):
     result = kernel.run(f"""
 import pathlib, time
-from allranks.cluster.output.screens import Notebook
-screen = Notebook()
+from allranks.cluster.output.screens import NotebookScreen
+screen = NotebookScreen()
 for step in range(4):
     screen.open("!", pathlib.Path("{tmp_path}/cell")).add(0, b"step %d\\n" % step, b"")
     time.sleep(0.6 * (step == 2))

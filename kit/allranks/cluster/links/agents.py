@@ -28,7 +28,7 @@ _REMEMBERED_ORDERS = 1000
 
 
 @dataclass
-class _Link:
+class _AgentLink:
     channel: Channel
     heard_at: float = field(default_factory=time.monotonic)
     clock: int = 0  # the rank's, when last heard
@@ -45,6 +45,19 @@ class _Link:
     def estimated_clock(self) -> int:
         return self.clock + int(self.silence * 1e9)
 
+    @property
+    def takes_orders(self) -> bool:
+        return not (self.closed or self.unreachable)
+
+    @property
+    def has_fallen_silent(self) -> bool:
+        if self.silence <= UNREACHABLE_SECONDS or self.closed:
+            return False
+        return not self.channel.has_data()  # unread data means that it is this process that was held up
+
+    def is_done_with(self, order: Order) -> bool:
+        return order.id in self.answered or self.closed
+
 
 class Agents:
     """The notebook's end of the links to all agents. Each link has a thread, which must never fail or print."""
@@ -53,7 +66,7 @@ class Agents:
         self.run = Run(size)
         self.changed = threading.Condition()  # guards `run`
         self.debugger_events: queue.SimpleQueue[tuple[int, DebuggerEvent]] = queue.SimpleQueue()
-        self._links: dict[int, _Link] = {}
+        self._links: dict[int, _AgentLink] = {}
         self._on_output = on_output
         self._order_ids = itertools.count(1)
         self._closing = False
@@ -80,10 +93,14 @@ class Agents:
     @property
     def silent(self) -> set[int]:
         """Ranks that are frozen or unreachable, and so cannot answer."""
+        silent = set()
         with self.changed:
             self._check_silence()
-            conditions = {rank: seen.last(ProcessState) for rank, seen in self.run.ranks.items()}
-        return {rank for rank, condition in conditions.items() if condition and condition.state != "running"}
+            for rank, seen in self.run.ranks.items():
+                condition = seen.last(ProcessState)
+                if condition and condition.state != "running":
+                    silent.add(rank)
+        return silent
 
     @property
     def stalled(self) -> bool:
@@ -93,15 +110,18 @@ class Agents:
             return any(link.stalled or link.unreachable for link in self._links.values())
 
     def order(self, ranks: Iterable[int], order: Order, *, seconds: float = UNREACHABLE_SECONDS) -> None:
-        """Returns once the order is carried out on each rank and its latest records are here, or after `seconds`."""
+        """Send an order, and wait at most `seconds` until it is carried out and the ranks' latest records are here."""
         order = msgspec.structs.replace(order, id=next(self._order_ids))
-        links = [self._links[rank] for rank in ranks if rank in self._links]
-        links = [link for link in links if not (link.closed or link.unreachable)]
-        for link in links:
+        links = []
+        for rank in ranks:
+            link = self._links.get(rank)
+            if link is None or not link.takes_orders:
+                continue
+            links.append(link)
             with tolerate("send an order to an agent", *CLOSED):
                 link.channel.send(order)
         with self.changed:
-            self.changed.wait_for(lambda: all(order.id in link.answered or link.closed for link in links), seconds)
+            self.changed.wait_for(lambda: all(link.is_done_with(order) for link in links), seconds)
             for link in links:  # also forget old answers for which nobody waited
                 link.answered = {other for other in link.answered if other > order.id - _REMEMBERED_ORDERS}
                 link.answered.discard(order.id)
@@ -115,7 +135,7 @@ class Agents:
     def _listen(self, channel: Channel) -> None:
         with contextlib.closing(channel), tolerate("greet an agent", *CLOSED):
             rank = channel.receive(AgentHello).rank
-            link = _Link(channel)
+            link = _AgentLink(channel)
             with self.changed:
                 self._links[rank] = link
             with contextlib.suppress(*CLOSED):
@@ -127,7 +147,7 @@ class Agents:
                     self.note(rank, Death(link.estimated_clock))
                 self.changed.notify_all()
 
-    def _apply(self, rank: int, link: _Link, update: Update) -> None:
+    def _apply(self, rank: int, link: _AgentLink, update: Update) -> None:
         if update.stdout or update.stderr:
             self._on_output(rank, update.stdout, update.stderr)
         with self.changed:
@@ -136,7 +156,9 @@ class Agents:
                 link.clock = self.run.ranks[rank].clock
             if link.unreachable:
                 self.note(rank, ProcessState(link.clock, "running"))
-            link.heard_at, link.stalled, link.unreachable = time.monotonic(), update.stalled, False
+            link.heard_at = time.monotonic()
+            link.stalled = update.stalled
+            link.unreachable = False
             if update.answers:
                 link.answered.add(update.answers)
                 self.changed.notify_all()
@@ -145,8 +167,7 @@ class Agents:
 
     def _check_silence(self) -> None:
         for rank, link in self._links.items():
-            # Unread data means that it is this process that was held up, not the agent.
-            if link.silence > UNREACHABLE_SECONDS and not link.closed and not link.channel.has_data():
+            if link.has_fallen_silent:
                 if not link.unreachable:
                     self.note(rank, ProcessState(link.clock, "unreachable"))
                 link.unreachable = True

@@ -17,7 +17,7 @@ _CLIENT_KEYS = {"interface", "location", "registration", "notification"}  # an e
 
 
 def find_controller(target: str) -> Controller:
-    """`target` is a client file, or a profile, whose newest client file is taken."""
+    """Read how to reach the controller, and check that it answers. `target` is a client file, or a profile."""
     path = _client_file(target)
     try:
         connection = dict(json.loads(path.read_text()))
@@ -29,20 +29,18 @@ def find_controller(target: str) -> Controller:
     host = connection["location"] if interface in addresses.ANY else interface
     if transport == "tcp":
         require_ipv4(host, "Start the controller with an IPv4 address as its --ip and --location.")
-    if transport == "tcp" and not connection.get("ssh"):
-        _check_controller_is_reachable(host, connection["registration"], path)
+        if not connection.get("ssh"):
+            _check_controller_is_reachable(host, connection["registration"], path)
     return _with_our_address(connection, host, interface)
 
 
 def _client_file(target: str) -> Path:
-    from IPython.paths import locate_profile
-
+    """The file itself, or the newest one of a profile."""
     path = Path(target).expanduser()
-    if target and path.is_file():
+    if path.is_file():
         return path
     try:
-        profile = path if target and path.is_dir() else Path(locate_profile(target or "default"))
-        return max(profile.glob("security/ipcontroller*-client.json"), key=os.path.getmtime)
+        return max(_profile_folder(target).glob("security/ipcontroller*-client.json"), key=os.path.getmtime)
     except (OSError, ValueError):
         raise AllranksError(
             f"No running cluster was found for {target or 'the default profile'}. "
@@ -50,8 +48,19 @@ def _client_file(target: str) -> Path:
         ) from None
 
 
+def _profile_folder(target: str) -> Path:
+    from IPython.paths import locate_profile
+
+    if not target:
+        return Path(locate_profile("default"))
+    path = Path(target).expanduser()
+    if path.is_dir():
+        return path
+    return Path(locate_profile(target))
+
+
 def _check_controller_is_reachable(host: str, port: int, path: Path) -> None:
-    """A controller that was killed leaves its file behind, and a client would wait for it in silence."""
+    """Raise unless it answers. One that was killed leaves its file behind, and a client would wait in silence."""
     try:
         socket.create_connection((host, port), timeout=10).close()
     except OSError as error:
@@ -62,7 +71,7 @@ def _check_controller_is_reachable(host: str, port: int, path: Path) -> None:
 
 
 def _with_our_address(connection: dict[str, Any], host: str, interface: str) -> Controller:
-    """The engines can reach this process at the address from which it reaches their controller."""
+    """Add the address at which the engines can reach this process: that from which it reaches their controller."""
     try:
         address = route_to(host)
     except OSError as error:
@@ -73,8 +82,11 @@ def _with_our_address(connection: dict[str, Any], host: str, interface: str) -> 
 
 
 def _used_by_engines(port: int) -> str:
-    """The controller is on this host and listens everywhere, so only its connections tell which address serves."""
+    """Find the address by which engines reach a controller that listens on all interfaces of this host."""
     used = addresses.used_by_clients(port)
     if not used:
         return addresses.facing([], "Start the controller with one of them as its --ip.")
-    return next((address for address in used if not addresses.is_loopback(address)), LOOPBACK)
+    for address in used:
+        if not addresses.is_loopback(address):
+            return address
+    return LOOPBACK

@@ -47,7 +47,7 @@ class Engines:
         return self._evaluate(engine, _VERSION, {})
 
     def call_engine(self, engine: int, request: EngineRequest[Reply]) -> Future[Reply]:
-        """The future's only exception is AllranksError."""
+        """Send a request. The only exception of the future for its reply is AllranksError."""
         return self._evaluate(engine, _HANDLE, {"request": request})
 
     def _evaluate(self, engine: int, expression: str, names: dict[str, object]) -> Future[Any]:

@@ -16,7 +16,7 @@ from allranks.verbose import tolerate
 
 
 @dataclass
-class _Link:
+class _ProcessLink:
     channel: Channel
     version: str
     unanswered: deque[Future[Any]] = field(default_factory=deque)
@@ -26,7 +26,7 @@ class Processes:
     """Stands in for `Engines`. Requests hold arrays, so they are pickled, on links that have proved the key."""
 
     def __init__(self, host: str, key: str) -> None:
-        self._links: list[_Link] = []
+        self._links: list[_ProcessLink] = []
         self.server = Server(host, key, self._listen)
 
     @property
@@ -39,7 +39,7 @@ class Processes:
         return version
 
     def call_engine(self, process: int, request: EngineRequest[Reply]) -> Future[Reply]:
-        """The future of a process that has ended stays open. Its agent tells how it ended."""
+        """Send a request. The future of a process that has ended stays open; its agent tells how it ended."""
         link = self._links[process]
         reply: Future[Reply] = Future()
         link.unanswered.append(reply)
@@ -49,7 +49,7 @@ class Processes:
 
     def _listen(self, channel: Channel) -> None:
         with contextlib.closing(channel), contextlib.suppress(*CLOSED):
-            link = _Link(channel, channel.recv_bytes().decode())
+            link = _ProcessLink(channel, channel.recv_bytes().decode())
             self._links.append(link)
             while True:
                 result = pickle.loads(channel.recv_bytes())

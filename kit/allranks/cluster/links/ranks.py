@@ -74,10 +74,11 @@ class Ranks:
 
     def _start_hub(self) -> tuple[Controller, int]:
         """Returns the controller, and the arbiter's port."""
-        attached = None
+        attached, bind = None, ""
         if self.options.attach is not None:
             attached = find_controller(self.options.attach)
-        self.hub = HubHandle(self.options, attached.bind if attached else "")
+            bind = attached.bind
+        self.hub = HubHandle(self.options, bind)
         self._cleanup.callback(self.hub.stop)
         if not self.options.for_script:
             import ipyparallel  # noqa: F401 (slow, so it loads while the hub starts)
@@ -95,7 +96,8 @@ class Ranks:
         else:
             self._engines = Engines(controller.connection)
         self._cleanup.callback(self._engines.close)
-        while self.options.attach is None and len(self._engines.ids) < self.options.n:
+        expected = self.options.n if self.options.attach is None else 0
+        while len(self._engines.ids) < expected:
             progress(f"{len(self._engines.ids)} of {self.options.n} engines are up")
             self.hub.check()
             time.sleep(0.02)
@@ -110,25 +112,29 @@ class Ranks:
             require_same(VERSION, version, f"engine {engine}")
 
     def _number(self, surveys: dict[int, EngineInfo]) -> None:
-        """A rank is what JAX or MPI says it is, never an engine's id."""
+        """Number the engines. A rank is what JAX or MPI says it is, never an engine's id."""
         fixed = [survey.fixed or () for survey in surveys.values()]
-        if any(fixed) and sorted(fixed) != [(rank, self.size) for rank in range(self.size)]:
+        of_one_job = [(rank, self.size) for rank in range(self.size)]
+        if any(fixed) and sorted(fixed) != of_one_job:
             raise AllranksError(
                 f"The {self.size} engines are not the ranks of one job: they report (rank, size) {fixed[:8]}. "
                 "With MPI, check that mpiexec and mpi4py belong to the same MPI, and that srun has the right --mpi."
             )
 
-        def place(index: int) -> tuple[tuple[int, ...], int, str, int]:
+        def sort_key(index: int) -> tuple[Any, ...]:
             survey = surveys[index]
             return survey.fixed or (), survey.launcher_rank, survey.host, survey.pid
 
-        order = sorted(surveys, key=place)
-        self._ids = {rank: self._ids[index] for rank, index in enumerate(order)}
-        self.surveys = {rank: surveys[index] for rank, index in enumerate(order)}
+        ids, self._ids = self._ids, {}
+        self.surveys: dict[int, EngineInfo] = {}
+        for rank, index in enumerate(sorted(surveys, key=sort_key)):
+            self._ids[rank] = ids[index]
+            self.surveys[rank] = surveys[index]
 
     def _join(self, controller: Controller, arbiter_port: int) -> None:
         options, first = self.options, self.surveys[0]
-        shares = share_out([(survey.host, survey.gpus) for survey in self.surveys.values()], options.devices or 1)
+        views = [(survey.host, survey.gpus) for survey in self.surveys.values()]
+        shares = share_out(views, options.devices or 1)
         futures = {}
         for rank, gpus in enumerate(shares):
             request = Join(
@@ -200,7 +206,7 @@ class Ranks:
         return self.gather({rank: self.call_rank(rank, request) for rank in ranks}, seconds)
 
     def gather(self, futures: Mapping[int, Future[Reply]], seconds: float = math.inf) -> dict[int, Reply]:
-        """Fails as soon as one rank does, since the others may be waiting for it."""
+        """Wait for these replies. This fails as soon as one rank does, since the others may be waiting for it."""
         deadline = time.monotonic() + seconds
         while True:
             wait(futures.values(), timeout=0.2, return_when=FIRST_EXCEPTION)

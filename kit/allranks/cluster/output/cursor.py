@@ -28,7 +28,8 @@ class _Row:
         self.gone = gone  # it stands for a line that could not be taken back
 
     def append(self, style: str, text: str) -> None:
-        self.length, self.gone = self.length + len(text), False
+        self.length += len(text)
+        self.gone = False
         if self.runs and self.runs[-1][0] == style:
             text = self.runs.pop()[1] + text
         if text:
@@ -56,21 +57,36 @@ class Cursor:
         self._style = self._held = ""
 
     def write(self, text: str) -> None:
-        text, self._held = self._held + text, ""
-        if unfinished := _UNFINISHED.search(text):
-            # Nothing of a long string is shown, so its first and last characters do as well as all of it.
-            text, held = text[: unfinished.start()], unfinished[0]
-            self._held = held if len(held) < _LONGEST_HELD else held[:2] + held[-1]
-        has_controls = any(control in text for control in "\x1b\r\b\a")
-        for index, piece in enumerate(_CONTROL.split(_OVERWRITTEN.sub("", text)) if has_controls else [text]):
+        """Take the next piece of the stream. It may end anywhere, also inside a control sequence."""
+        text = self._hold_back_unfinished(self._held + text)
+        pieces = [text]
+        if any(control in text for control in "\x1b\r\b\a"):
+            pieces = _CONTROL.split(_OVERWRITTEN.sub("", text))
+        for index, piece in enumerate(pieces):
             if index % 2:
                 self._obey(piece)
             elif piece:
                 self._type(printable(piece).split("\n"))
 
+    def _hold_back_unfinished(self, text: str) -> str:
+        self._held = ""
+        unfinished = _UNFINISHED.search(text)
+        if unfinished is None:
+            return text
+        self._held = unfinished[0]
+        if len(self._held) >= _LONGEST_HELD:
+            # Nothing of a long string is shown, so its first and last characters do as well as all of it.
+            self._held = self._held[:2] + self._held[-1]
+        return text[: unfinished.start()]
+
     def rows(self) -> list[str]:
         """The lines that are not finished, but for blank ones, which is how a progress bar erases itself."""
-        return [line for line in (paint(row.runs) for row in self._rows) if colourless(line).strip()]
+        lines = []
+        for row in self._rows:
+            line = paint(row.runs)
+            if colourless(line).strip():
+                lines.append(line)
+        return lines
 
     def forget(self) -> None:
         self._rows = deque([_Row()], MOST_ROWS)
@@ -86,8 +102,15 @@ class Cursor:
             self._put(line)
             self._down()
         if whole := lines[one_by_one:]:  # they meet no row, and there may be millions
-            self._finish([line and paint([(self._style, line)]) for line in whole] if self._style else whole)
+            if self._style:
+                whole = [self._painted(line) for line in whole]
+            self._finish(whole)
         self._put(last)
+
+    def _painted(self, line: str) -> str:
+        if not line:
+            return line
+        return paint([(self._style, line)])
 
     def _put(self, text: str) -> None:
         if not text:
@@ -99,7 +122,9 @@ class Cursor:
             self._put(text)
             return
         row = self._rows[0]
-        row.append(self._style, text[: max(0, self._longest + 1 - row.length)] if self._longest else text)
+        if self._longest:
+            text = text[: max(0, self._longest + 1 - row.length)]
+        row.append(self._style, text)
 
     def _down(self) -> None:
         row, self._at_start = self._rows.popleft(), True
@@ -110,7 +135,10 @@ class Cursor:
 
     def _up(self) -> None:
         line = self._take_back()
-        self._rows.appendleft(_Row(line or "", gone=line is None))
+        if line is None:
+            self._rows.appendleft(_Row(gone=True))
+        else:
+            self._rows.appendleft(_Row(line))
 
     def _obey(self, control: str) -> None:
         if control == "\r":
@@ -125,22 +153,38 @@ class Cursor:
             self._style = restyled(self._style, arguments)
             return
         number = int(arguments) if arguments.isdigit() else 0
-        if letter in "AF":
-            for _ in range(min(number or 1, MOST_ROWS - len(self._rows))):
+        steps = max(number, 1)
+        if letter in "AF":  # up
+            for _ in range(min(steps, MOST_ROWS - len(self._rows))):
                 self._up()
-        elif letter in "BE":
-            for _ in range(min(number or 1, len(self._rows) - 1)):
+        elif letter in "BE":  # down
+            for _ in range(min(steps, len(self._rows) - 1)):
                 self._down()
-        elif (letter == "K" and number) or (letter in "JK" and not number and self._at_start):
-            self._rows[0] = _Row(gone=self._rows[0].gone)
-        if letter == "J" and not number:
-            self._rows = deque([self._rows[0]], MOST_ROWS)
-        if letter in "EF" or (letter == "G" and number <= 1):
+        elif letter in "JK":
+            self._erase(letter, number)
+        is_to_first_column = letter == "G" and number <= 1
+        if letter in "EF" or is_to_first_column:
             self._at_start = True
+
+    def _erase(self, letter: str, mode: int) -> None:
+        """K erases in the row, and J in the screen. Mode 0 means from the cursor on."""
+        erases_row = self._at_start
+        if mode:
+            erases_row = letter == "K"
+        if erases_row:
+            self._rows[0] = _Row(gone=self._rows[0].gone)
+        if (letter, mode) == ("J", 0):
+            self._rows = deque([self._rows[0]], MOST_ROWS)
 
 
 def lines_of(text: str) -> list[str]:
     """The lines of a whole text, safe to print."""
     lines: list[str] = []
-    Cursor(lines.extend, lambda: lines.pop() if lines else None).write(text + "\n")
+
+    def take_back() -> str | None:
+        if not lines:
+            return None
+        return lines.pop()
+
+    Cursor(lines.extend, take_back).write(text + "\n")
     return lines

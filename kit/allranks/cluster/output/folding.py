@@ -32,9 +32,13 @@ Part = Folded | str  # a string is a remark of our own, which has no ranks
 
 
 def as_text(parts: Iterable[Part]) -> str:
-    return "".join(
-        part if isinstance(part, str) else with_label(part.ranks, part.item.text.split("\n")) for part in parts
-    )
+    pieces = []
+    for part in parts:
+        if isinstance(part, str):
+            pieces.append(part)
+        else:
+            pieces.append(with_label(part.ranks, part.item.text.split("\n")))
+    return "".join(pieces)
 
 
 def with_label(ranks: Iterable[int], lines: Iterable[str]) -> str:
@@ -44,15 +48,19 @@ def with_label(ranks: Iterable[int], lines: Iterable[str]) -> str:
 
 def fold(items: Mapping[int, Sequence[Item]]) -> Iterator[Folded]:
     """Merge the ranks' items, keeping each rank's order. The result does not depend on when they arrived."""
-    queues = {rank: deque(items[rank]) for rank in sorted(items) if items[rank]}
-    holders = {rank: Counter(queue) for rank, queue in queues.items()}
-    owners = Counter(item for counts in holders.values() for item in counts)
+    queues: dict[int, deque[Item]] = {}
+    holders: dict[int, Counter[Item]] = {}  # how often each item is still in a rank's queue
+    owners: Counter[Item] = Counter()  # in how many queues it is
+    for rank in sorted(items):
+        if items[rank]:
+            queues[rank] = deque(items[rank])
+            holders[rank] = Counter(items[rank])
+            owners.update(holders[rank].keys())
     while queues:
         heads: dict[Item, list[int]] = {}
         for rank, queue in queues.items():
             heads.setdefault(queue[0], []).append(rank)
-        # An item waits for the other ranks that will come to it, unless they all wait for each other.
-        item = next((item for item, ranks in heads.items() if len(ranks) == owners[item]), next(iter(heads)))
+        item = _next_item(heads, owners)
         for rank in heads[item]:
             queues[rank].popleft()
             holders[rank][item] -= 1
@@ -61,3 +69,11 @@ def fold(items: Mapping[int, Sequence[Item]]) -> Iterator[Folded]:
             if not queues[rank]:
                 del queues[rank]
         yield Folded(heads[item], item)
+
+
+def _next_item(heads: Mapping[Item, list[int]], owners: Counter[Item]) -> Item:
+    """An item waits for the other ranks that will come to it, unless they all wait for each other."""
+    for item, ranks in heads.items():
+        if len(ranks) == owners[item]:
+            return item
+    return next(iter(heads))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from pathlib import Path
 
 from allranks.cluster.output.folding import DISPLAYS_GAP, LINES_GAP, Item
@@ -18,7 +18,9 @@ _UNWRITTEN_BYTES = 1 << 20
 Placed = tuple[int, Item]  # the number orders a rank's lines and displays
 
 
-class Lines:
+class KeptLines:
+    """The first and last lines of a rank or, unless `bounded`, all of them."""
+
     def __init__(self, *, bounded: bool) -> None:
         self._bounded = bounded
         self._head: list[Placed] = []
@@ -26,9 +28,12 @@ class Lines:
         self.left_out = 0
 
     def add(self, place: int, stream: str, lines: list[str]) -> None:
-        room = HEAD_LINES - len(self._head) if self._bounded else len(lines)
         if self._tail or self.left_out:
             room = 0
+        elif self._bounded:
+            room = HEAD_LINES - len(self._head)
+        else:
+            room = len(lines)
         self._head += ((place, Item(stream, line)) for line in lines[:room])
         self._tail += ((place, Item(stream, line)) for line in lines[room:][-TAIL_LINES:])
         self.left_out += max(0, len(lines) - room - TAIL_LINES)
@@ -38,7 +43,10 @@ class Lines:
 
     def take_back(self, stream: str) -> str | None:
         """Remove the stream's last line, unless that may be among those left out."""
-        for lines in (self._tail,) if self.left_out else (self._tail, self._head):
+        searched: list[MutableSequence[Placed]] = [self._tail]
+        if not self.left_out:
+            searched.append(self._head)
+        for lines in searched:
             for index in reversed(range(len(lines))):
                 if (item := lines[index][1]).stream == stream:
                     del lines[index]
@@ -51,12 +59,13 @@ class Lines:
     def __iter__(self) -> Iterator[Placed]:
         yield from self._head
         if self.left_out:
-            yield self._head[-1][0] if self._head else 0, LINES_GAP
+            place = self._head[-1][0] if self._head else 0
+            yield place, LINES_GAP
         yield from self._tail
 
 
-class Displays:
-    """The one that has gone longest without an update is left out first."""
+class KeptDisplays:
+    """A rank's displays. Of too many, the one that has gone longest without an update is left out first."""
 
     def __init__(self, *, bounded: bool) -> None:
         self._bounded = bounded
@@ -66,19 +75,34 @@ class Displays:
         self._gap = self.left_out = 0
 
     def add(self, place: int, item: Item, name: str | None, *, update: bool) -> None:
-        """An update of what is not here, such as a display of an earlier cell, is a new display."""
-        places = [at for at, other in self._ids.items() if other == name] if name else []
-        if update and not places and name in self._left_out_ids:
-            self._left_out_ids.remove(name)
-            self.left_out -= 1
-        for at in places if update and places else [*places, place]:
+        """Add a display, or update those of this name. An update of what is not here is a new display."""
+        places = self._places_of(name)
+        if not update:
+            places.append(place)
+        elif not places:
+            places.append(place)
+            if name in self._left_out_ids:
+                self._left_out_ids.remove(name)
+                self.left_out -= 1
+        for at in places:
             self._items.pop(at, None)
-            self._items[at], self._ids[at] = item, name
+            self._items[at] = item
+            self._ids[at] = name
         while self._bounded and self._is_too_much():
-            oldest = next(iter(self._items))
-            del self._items[oldest]
-            self._left_out_ids.append(self._ids.pop(oldest))
-            self._gap, self.left_out = self._gap or oldest, self.left_out + 1
+            self._leave_out_the_oldest()
+
+    def _places_of(self, name: str | None) -> list[int]:
+        if not name:
+            return []
+        return [place for place, other in self._ids.items() if other == name]
+
+    def _leave_out_the_oldest(self) -> None:
+        oldest = next(iter(self._items))
+        del self._items[oldest]
+        self._left_out_ids.append(self._ids.pop(oldest))
+        self.left_out += 1
+        if not self._gap:
+            self._gap = oldest
 
     def _is_too_much(self) -> bool:
         size = sum(len(item.bundle) for item in self._items.values())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -19,7 +18,14 @@ _MOST_COUNTS = 3  # in one notice
 def shorten(
     folded: Iterable[Folded], left_out: Mapping[Item, Counter[int]], *, lost_ends: bool, whereabouts: Callable[[], str]
 ) -> list[Part]:
-    """`left_out` has, for each kind of gap, how much each rank has lost there already. More is added to it."""
+    """Cut the output down to what a notebook can show.
+
+    Args:
+        folded: The output of all ranks.
+        left_out: For each kind of gap, how much each rank has lost there already. More is added to it.
+        lost_ends: Whether some long lines were cut.
+        whereabouts: Says where the whole text is, for the last notice.
+    """
     items = _fewer_displays(list(_line_by_line(folded)), left_out[DISPLAYS_GAP])
     items = _fewer_lines(items, left_out[LINES_GAP])
     parts: list[Part] = []
@@ -38,15 +44,19 @@ def shorten(
         notices[len(parts)] = "the ends of long lines"
         parts.append("")
     for place, what in notices.items():
-        parts[place] = f"... Left out: {what}.{' ' + whereabouts() if place == max(notices) else ''}\n"
+        notice = f"... Left out: {what}."
+        if place == max(notices):
+            notice += f" {whereabouts()}"
+        parts[place] = f"{notice}\n"
     return parts
 
 
 def _line_by_line(folded: Iterable[Folded]) -> Iterator[Folded]:
-    """A value that is only text folds as a whole, but is cut like prints."""
+    """Split the values that are only text into lines. They fold as a whole, but are cut like prints."""
     for ranks, item in folded:
         if item.stream == "display" and not item.bundle:
-            yield from (Folded(ranks, Item("stdout", line)) for line in item.text.split("\n"))
+            for line in item.text.split("\n"):
+                yield Folded(ranks, Item("stdout", line))
         else:
             yield Folded(ranks, item)
 
@@ -60,15 +70,20 @@ def _fewer_displays(items: list[Folded], left_out: Counter[int]) -> list[Folded]
 
 
 def _fewer_lines(items: list[Folded], left_out: Counter[int]) -> list[Folded]:
-    """The cut takes in the ranks' own gaps, so that there is only one. Displays inside it stay."""
-    sizes = [len(colourless(as_text([each]))) if _is_line(each) else 0 for each in items]
+    """Cut lines out of the middle. The cut takes in the ranks' own gaps, so that there is only one."""
+    sizes = [_size(each) for each in items]
     if sum(sizes) <= MOST_CHARACTERS:
         return items
     gaps = [place for place, each in enumerate(items) if each.item == LINES_GAP]
     start = min([_how_many_fit(sizes, MOST_CHARACTERS // 2), *gaps])
-    end = max([len(items) - _how_many_fit(reversed(sizes), MOST_CHARACTERS - sum(sizes[:start])), *gaps])
-    left_out.update(rank for each in items[start:end] if _is_line(each) for rank in each.ranks)
-    staying = (each for each in items[start:end] if not _is_line(each))
+    room = MOST_CHARACTERS - sum(sizes[:start])
+    end = max([len(items) - _how_many_fit(reversed(sizes), room), *gaps])
+    staying = []
+    for each in items[start:end]:
+        if _is_line(each):
+            left_out.update(each.ranks)
+        else:
+            staying.append(each)
     return [*items[:start], Folded([], LINES_GAP), *staying, *items[end:]]
 
 
@@ -76,8 +91,20 @@ def _is_line(folded: Folded) -> bool:
     return folded.item.stream in ("stdout", "stderr")
 
 
+def _size(folded: Folded) -> int:
+    if not _is_line(folded):
+        return 0
+    return len(colourless(as_text([folded])))
+
+
 def _how_many_fit(sizes: Iterable[int], budget: int) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda total: total <= budget, itertools.accumulate(sizes)))
+    count = 0
+    for size in sizes:
+        budget -= size
+        if budget < 0:
+            break
+        count += 1
+    return count
 
 
 def _amounts(by_rank: Counter[int], noun: str) -> str:

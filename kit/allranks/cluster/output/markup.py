@@ -23,16 +23,28 @@ def is_rich(part: Part) -> bool:
 
 
 def as_bundle(parts: Sequence[Part]) -> Bundle:
+    """Make the data of one display: text, and also HTML if some part is more than text."""
     bundle = {"text/plain": as_text(parts).rstrip("\n")}
-    if any(map(is_rich, parts)):
-        groups = itertools.groupby(parts, is_rich)
-        bundle["text/html"] = "".join(_displays(group) if rich else _text(as_text(group)) for rich, group in groups)
+    if any(is_rich(part) for part in parts):
+        pieces = []
+        for rich, group in itertools.groupby(parts, is_rich):
+            if rich:
+                pieces.append(_displays(group))
+            else:
+                pieces.append(_text(as_text(group)))
+        bundle["text/html"] = "".join(pieces)
     return bundle
 
 
 def left_for_the_end(parts: Iterable[Part]) -> list[Folded]:
     """The displays that `as_bundle` only announces."""
-    return [part for part in parts if isinstance(part, Folded) and is_rich(part) and _embedded(part) is None]
+    late = []
+    for part in parts:
+        if isinstance(part, str):
+            continue
+        if is_rich(part) and _embedded(part) is None:
+            late.append(part)
+    return late
 
 
 def _text(painted: str) -> str:
@@ -52,21 +64,28 @@ def _displays(parts: Iterable[Part]) -> str:
 
 
 def _embedded(folded: Folded) -> str | None:
-    """None if only the front end can draw it, or if it has a script, which would run again at each redrawing."""
+    """A display as HTML. None if only the front end can draw it, or if a script would run at each redrawing."""
     display = json.loads(folded.item.bundle)
     data, metadata = display["data"], display["metadata"]
     if "text/html" in data:
         markup = str(data["text/html"])
-        return None if "<script" in markup.lower() else markup
+        if "<script" in markup.lower():
+            return None
+        return markup
     for kind in _PICTURES:
         if kind in data:
             return _picture(kind, str(data[kind]), metadata.get(kind))
-    return html.escape(str(data["text/latex"])) if "text/latex" in data else None
+    if "text/latex" in data:
+        return html.escape(str(data["text/latex"]))
+    return None
 
 
 def _picture(kind: str, content: str, metadata: object) -> str:
     if kind == "image/svg+xml":  # the only one that comes as text
         content = base64.b64encode(content.encode(errors="replace")).decode()
-    given = metadata if isinstance(metadata, dict) else {}
-    size = "".join(f' {side}="{html.escape(str(given[side]))}"' for side in ("width", "height") if side in given)
+    size = ""
+    if isinstance(metadata, dict):
+        for side in ("width", "height"):
+            if side in metadata:
+                size += f' {side}="{html.escape(str(metadata[side]))}"'
     return f'<img src="data:{kind};base64,{html.escape(content)}"{size}>'

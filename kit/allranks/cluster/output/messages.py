@@ -57,6 +57,8 @@ def _decode(message: bytearray) -> Display | Clear:
         return Display({"text/plain": f"(a display of more than {LARGEST_DISPLAY >> 20} MB was left out)"})
     try:
         fields = json.loads(message)
-        return Display(**fields) if "data" in fields else Clear(**fields)
+        if "data" in fields:
+            return Display(**fields)
+        return Clear(**fields)
     except (ValueError, TypeError):  # native code printed into the middle of it
         return Display({"text/plain": "(a display was garbled by other output)"})

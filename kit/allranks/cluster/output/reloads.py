@@ -1,6 +1,7 @@
 """Reach a page that was reloaded while a --background cell ran.
 
-Such a page no longer takes updates of the cell's displays, but it does ask the kernel for the state of each widget.
+Such a page no longer takes updates of the cell's displays, and would never show the rest of its output. But it does
+ask the kernel for the state of each widget.
 So the cell leaves an empty widget below its two displays, and fills it at the end. A page that was not reloaded gets
 the updates, and one of them removes the widget, which a saved notebook could not show.
 """
@@ -25,8 +26,8 @@ STILL_RUNNING = {
 }
 
 
-class StandIn:
-    """The widget. It goes directly below `STILL_RUNNING`, which goes directly below the cell's output."""
+class ReloadWidget:
+    """The empty widget. It goes directly below `STILL_RUNNING`, which goes directly below the cell's output."""
 
     def __init__(self) -> None:
         import ipywidgets

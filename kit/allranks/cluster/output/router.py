@@ -17,8 +17,9 @@ _KEPT_BYTES = 20_000  # per chunk and stream
 
 
 class OutputRouter:
-    """One thread does all the work, in order of arrival. So a print that fails cannot take a rank's link with it.
+    """Hands each chunk of output to the cell that is being shown.
 
+    One thread does all the work, in order of arrival, so that a print that fails cannot take a rank's link with it.
     What ranks print between cells is kept, within bounds, and shown with the next cell.
     """
 
@@ -35,7 +36,7 @@ class OutputRouter:
             self._tasks.put(functools.partial(self._deliver, rank, stdout, stderr))
 
     def direct_to(self, output: Output | None) -> None:
-        """On return, all that was added earlier has been delivered. None stands for no cell."""
+        """Send further output there, once all earlier output has been delivered. None stands for no cell."""
         self._run_and_wait(functools.partial(self._switch, output))
 
     def wait_until_delivered(self) -> None:
@@ -73,5 +74,7 @@ class OutputRouter:
 
     def _switch(self, output: Output | None) -> None:
         self._output = output
-        while output and self._between_cells:
+        if output is None:
+            return
+        while self._between_cells:
             output.add(*self._between_cells.popleft())

@@ -19,7 +19,7 @@ from allranks.cluster.output.folding import Folded, Part, as_text, with_label
 from allranks.cluster.output.limits import MOST_CHARACTERS
 from allranks.cluster.output.markup import Bundle, as_bundle, left_for_the_end
 from allranks.cluster.output.output import Output
-from allranks.cluster.output.reloads import STILL_RUNNING, StandIn
+from allranks.cluster.output.reloads import STILL_RUNNING, ReloadWidget
 from allranks.english import label
 from allranks.report import Report
 from allranks.verbose import tolerate
@@ -27,6 +27,9 @@ from allranks.views.text import printable
 
 _BLANK: Bundle = {"text/plain": ""}
 _QUIET_SECONDS = 0.5  # after a pause: a step that is quicker than this needs no display to redraw
+_LULL_SECONDS = 0.3  # without new output, after which a terminal prints what there is
+_BATCH_SECONDS = 1.5
+_NOTICE_SECONDS = 30.0  # between a terminal's notices
 
 
 def labelled(ranks: Iterable[int], text: str) -> str:
@@ -35,7 +38,7 @@ def labelled(ranks: Iterable[int], text: str) -> str:
 
 
 def _write(file: TextIO, text: str) -> None:
-    """Output that cannot be printed must not cost the cell or its verdict."""
+    """Print without ever raising: output that cannot be printed must not cost the cell or its verdict."""
     with tolerate("print the ranks' output", OSError, ValueError):
         try:
             file.write(text)
@@ -52,23 +55,28 @@ class Terminal:
         self._files: Path | None = None
         self._printed_at = self._noticed_at = 0.0
 
+    @property
+    def _file(self) -> TextIO:
+        return self._stdout or sys.stdout
+
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:
         yield functools.cache(lambda step: print(step, file=sys.stderr))
 
     def open(self, marker: str, files: Path) -> Output:
-        """With the same `files` again, the cell goes on after a pause."""
+        """Begin to show a cell, and return what collects its output. With the same `files`, go on after a pause."""
         if files != self._files:
             self._files, self._output = files, Output(marker, None, self._print)
         self._printed_at = time.monotonic()
         return self._output
 
     def update(self, notice: str) -> None:
+        """Print a batch if one is due, and now and then the notice."""
         now = time.monotonic()
-        if now - self._output.updated_at > 0.3 or now - self._printed_at > 1.5:
+        if now - self._output.updated_at > _LULL_SECONDS or now - self._printed_at > _BATCH_SECONDS:
             self._output.drain()
             self._printed_at = now
-        if notice and now - self._noticed_at > 30:
+        if notice and now - self._noticed_at > _NOTICE_SECONDS:
             self._noticed_at = now
             _write(sys.stderr, notice + "\n")
 
@@ -76,14 +84,14 @@ class Terminal:
         self._output.drain(unfinished=True)
 
     def say(self, text: str) -> None:
-        _write(self._stdout or sys.stdout, text)
+        _write(self._file, text)
 
     def ask(self, prompt: str) -> str:
         """A line from the user. Raises EOFError where nobody can give one."""
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing and history)
         try:
-            with contextlib.redirect_stdout(self._stdout or sys.stdout):
+            with contextlib.redirect_stdout(self._file):
                 line = input(prompt)
         except (EOFError, OSError, RuntimeError, ValueError) as error:  # stdin may also be closed, or pytest's
             self.say("\n")
@@ -94,12 +102,12 @@ class Terminal:
 
     def _print(self, batch: list[Folded]) -> None:
         for to_stderr, lines in itertools.groupby(batch, lambda folded: folded.item.stream == "stderr"):
-            file = sys.stderr if to_stderr else self._stdout or sys.stdout
+            file = sys.stderr if to_stderr else self._file
             _write(file, as_text(lines))
 
 
 class Silent(Terminal):
-    """For cells of our own, such as the doctor's."""
+    """Prints nothing. It is for cells of our own, such as the doctor's."""
 
     def update(self, notice: str) -> None:
         pass
@@ -108,7 +116,7 @@ class Silent(Terminal):
         pass
 
 
-class Notebook:
+class NotebookScreen:
     """Redraws one bounded display while the cell runs, and leaves ordinary outputs when it ends or pauses."""
 
     def __init__(self) -> None:
@@ -127,8 +135,9 @@ class Notebook:
             self._release()
 
     def _reserve(self, blank: Bundle) -> None:
-        """It starts and ends empty, so that what a saved notebook holds does not depend on timing."""
-        self._handle, self._blank, self._shown = _display(blank, display_id=True), blank, _BLANK
+        """Make the display. It starts and ends empty, so that a saved notebook does not depend on timing."""
+        self._handle = _display(blank, display_id=True)
+        self._blank, self._shown = blank, _BLANK
 
     def _release(self) -> None:
         if self._shown != _BLANK:
@@ -136,7 +145,7 @@ class Notebook:
         self._handle, self._shown, self._drawn = None, _BLANK, None
 
     def open(self, marker: str, files: Path) -> Output:
-        """With the same `files` again, the cell goes on after a pause."""
+        """Begin to show a cell, and return what collects its output. With the same `files`, go on after a pause."""
         if files == self._files:
             self._due = time.monotonic() + _QUIET_SECONDS
         else:
@@ -151,7 +160,8 @@ class Notebook:
         state = (self._output.updated_at, notice)
         if state == self._drawn or time.monotonic() < self._due:
             return
-        self._drawn, bundle = state, as_bundle([*self._parts(), notice])
+        self._drawn = state
+        bundle = as_bundle([*self._parts(), notice])
         self._show(bundle)
         # Each update sends everything again, so a large one is redrawn less often.
         seconds = min(len(bundle["text/plain"]), MOST_CHARACTERS) / 20_000 + len(bundle.get("text/html", "")) / 1e6
@@ -160,13 +170,15 @@ class Notebook:
     def close(self) -> None:
         self._release()
         for stream, group in itertools.groupby(self._output.take(), _destination):
-            if stream != "display":
-                _write(sys.stderr if stream == "stderr" else sys.stdout, as_text(group))
-                continue
-            for part in group:
-                assert isinstance(part, Folded)
-                print(f"[{label(part.ranks)}]", flush=True)
-                _display(**json.loads(part.item.bundle))
+            if stream == "stderr":
+                _write(sys.stderr, as_text(group))
+            elif stream != "display":
+                _write(sys.stdout, as_text(group))
+            else:
+                for part in group:
+                    assert isinstance(part, Folded)
+                    print(f"[{label(part.ranks)}]", flush=True)
+                    _display(**json.loads(part.item.bundle))
 
     def say(self, text: str) -> None:
         _write(sys.stdout, text)
@@ -189,8 +201,8 @@ class Notebook:
         self._handle.update(bundle, raw=True)
 
 
-class Background(Notebook):
-    """The cell that started it is over, so everything goes into the displays that it left: output, then verdict."""
+class Background(NotebookScreen):
+    """Shows a --background cell in the two displays that it left in the notebook: output, then verdict."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -202,7 +214,7 @@ class Background(Notebook):
         if self._in_notebook:
             self._reserve(_BLANK)
             self._verdict = _display(STILL_RUNNING, display_id=True)
-            self._stand_in = StandIn()
+            self._widget = ReloadWidget()
 
     def update(self, notice: str) -> None:
         if self._in_notebook:
@@ -213,7 +225,8 @@ class Background(Notebook):
             self._show(as_bundle(self._parts()))
 
     def say(self, text: str) -> None:
-        self._said, self._drawn = (self._said + text)[-MOST_CHARACTERS:], None
+        self._said = (self._said + text)[-MOST_CHARACTERS:]
+        self._drawn = None
 
     def ask(self, prompt: str) -> str:
         raise EOFError
@@ -222,19 +235,29 @@ class Background(Notebook):
         return [*super()._parts(), self._said]
 
     def conclude(self, report: Report | None, remark: str) -> None:
+        """Show the end of the cell: the rest of its output, then the remark and the verdict, if there are any."""
         parts = self._parts()
-        text = "\n".join(filter(None, [remark, str(report or "")]))
+        texts, markup = [], ""
+        if remark:
+            texts.append(remark)
+            markup += f"<pre>{html.escape(remark)}</pre>"
+        if report is not None:
+            texts.append(str(report))
         if not self._in_notebook:
-            _write(sys.stdout, f"{as_text(parts)}{text}\n")
+            _write(sys.stdout, as_text(parts) + "\n".join(texts) + "\n")
             return
-        markup = (f"<pre>{html.escape(remark)}</pre>" if remark else "") + (report._repr_html_() if report else "")
-        output, verdict = as_bundle(parts), {"text/plain": text, "text/html": markup}
+        if report is not None:
+            markup += report._repr_html_()
+        output = as_bundle(parts)
+        verdict = {"text/plain": "\n".join(texts), "text/html": markup}
         self._show(output)
         self._verdict.update(verdict, raw=True)
+
         late = []
         for part in left_for_the_end(parts):
-            late += [{"data": {"text/plain": f"[{label(part.ranks)}]"}}, json.loads(part.item.bundle)]
-        self._stand_in.fill([output, verdict, *(each["data"] for each in late)])
+            late.append({"data": {"text/plain": f"[{label(part.ranks)}]"}})
+            late.append(json.loads(part.item.bundle))
+        self._widget.fill([output, verdict, *(each["data"] for each in late)])
         for each in late:
             self._cell.run(_display, **each)
 
@@ -246,7 +269,9 @@ def _display(data: Bundle, **options: Any) -> Any:
 
 
 def _destination(part: Part) -> str:
-    return "stdout" if isinstance(part, str) else part.item.stream
+    if isinstance(part, str):
+        return "stdout"
+    return part.item.stream
 
 
 def _in_notebook() -> bool:
@@ -254,8 +279,10 @@ def _in_notebook() -> bool:
     return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
 
 
-Screen = Terminal | Notebook
+Screen = Terminal | NotebookScreen
 
 
 def default_screen() -> Screen:
-    return Notebook() if _in_notebook() else Terminal()
+    if _in_notebook():
+        return NotebookScreen()
+    return Terminal()

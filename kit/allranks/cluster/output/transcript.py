@@ -12,7 +12,7 @@ import re
 from allranks.cluster.output.colours import colourless, paint, runs_of
 from allranks.cluster.output.cursor import Cursor, lines_of
 from allranks.cluster.output.folding import Item
-from allranks.cluster.output.kept import Displays, Lines, Overflow
+from allranks.cluster.output.kept import KeptDisplays, KeptLines, Overflow
 from allranks.cluster.output.messages import Clear, Display, Splitter
 
 LONGEST_LINE = 2000
@@ -25,7 +25,10 @@ _GLOO_PIECES = re.compile(r"(\[Gloo\] Rank |\d| is connected to | peer ranks\. |
 
 
 class Transcript:
-    """Without `overflow` it is for a terminal: nothing is left out, and nothing is cleared."""
+    """Turns a rank's two streams into lines and displays.
+
+    Without `overflow` it is for a terminal: nothing is left out, and nothing is cleared.
+    """
 
     def __init__(self, marker: str, overflow: Overflow | None) -> None:
         self.overflow = overflow
@@ -45,7 +48,8 @@ class Transcript:
 
     def forget(self, *, unfinished: bool = True) -> None:
         """Drop what there is so far, with or without the lines that are unfinished. Colours carry on."""
-        self.lines, self.displays = Lines(bounded=bool(self.overflow)), Displays(bounded=bool(self.overflow))
+        self.lines = KeptLines(bounded=self.overflow is not None)
+        self.displays = KeptDisplays(bounded=self.overflow is not None)
         self._cut_a_value = False
         if unfinished:
             for cursor in self._cursors.values():
@@ -87,14 +91,20 @@ class Transcript:
             self._cursors[stream].write(self._decoders[stream].decode(data))
 
     def _add_lines(self, stream: str, lines: list[str]) -> None:
-        if stream == "stdout" and (self._greetings or _GLOO in "".join(lines)):
+        if stream == "stdout" and self._may_hold_greetings(lines):
             lines = [line for line in lines if not self._is_greeting(line)]
         if self.overflow and max(map(len, lines), default=0) > LONGEST_LINE:
             lines = [_start_of(line, LONGEST_LINE + 1) for line in lines]
         self.lines.add(next(self._places), stream, lines)
 
+    def _may_hold_greetings(self, lines: list[str]) -> bool:
+        return self._greetings > 0 or _GLOO in "".join(lines)
+
     def _is_greeting(self, line: str) -> bool:
-        """Gloo prints a line for each device that connects. Their threads mix the pieces, so count the line ends."""
+        """Whether it is the line that gloo prints for a device that connects.
+
+        Their threads mix the pieces of these lines, so count the line ends that are due.
+        """
         due = self._greetings + line.count(_GLOO)
         if not (due and _GLOO_PIECES.fullmatch(line)):
             self._greetings = 0
@@ -112,12 +122,15 @@ class Transcript:
             return
         if not display.update:
             self._cursors["stdout"].end_line()
-        is_empty = not display.data or (not text and _EMPTY_HTML.fullmatch(str(display.data.get("text/html"))))
-        item = _NOTHING if is_empty else self._item_for(display, text)
+        item = self._item_for(display, text)
         self.displays.add(next(self._places), item, display.id, update=display.update)
 
     def _item_for(self, display: Display, text: str) -> Item:
-        """It leaves out the display's id, which differs from rank to rank."""
+        """Make an item that folds. So it leaves out the display's id, which differs from rank to rank."""
+        if not display.data:
+            return _NOTHING
+        if not text and _EMPTY_HTML.fullmatch(str(display.data.get("text/html"))):
+            return _NOTHING
         is_rich = display.data.keys() != {"text/plain"}
         if self.overflow and len(text) > LONGEST_VALUE:
             text = text[:LONGEST_VALUE] + " ..."
@@ -131,10 +144,10 @@ class Transcript:
         items = self._uncut(unfinished=unfinished)
         if not self.overflow:
             return items
-        return [
-            Item(item.stream, _start_of(item.text, LONGEST_LINE) + " ...") if _is_too_long(item) else item
-            for item in items
-        ]
+        for index, item in enumerate(items):
+            if _is_too_long(item):
+                items[index] = Item(item.stream, _start_of(item.text, LONGEST_LINE) + " ...")
+        return items
 
     def has_lost_ends(self) -> bool:
         return self._cut_a_value or any(map(_is_too_long, self._uncut(unfinished=True)))
@@ -143,12 +156,16 @@ class Transcript:
         placed = sorted([*self.lines, *self.displays], key=operator.itemgetter(0))
         items = [item for _, item in placed if item is not _NOTHING]
         if unfinished:
-            items += (Item(stream, row) for stream, cursor in self._cursors.items() for row in cursor.rows())
+            for stream, cursor in self._cursors.items():
+                for row in cursor.rows():
+                    items.append(Item(stream, row))
         return items
 
 
 def _is_too_long(item: Item) -> bool:
-    return item.stream in _STREAMS and len(item.text) > LONGEST_LINE and len(colourless(item.text)) > LONGEST_LINE
+    if len(item.text) <= LONGEST_LINE:
+        return False
+    return item.stream in _STREAMS and len(colourless(item.text)) > LONGEST_LINE
 
 
 def _start_of(line: str, length: int) -> str:

@@ -22,7 +22,7 @@ def is_loopback(address: str) -> bool:
 
 
 def resolve(name: str) -> str:
-    """Empty for a name that is not known here."""
+    """The IPv4 address of a name. It is empty for one that is not known here."""
     try:
         return socket.gethostbyname(name)
     except (OSError, UnicodeError):
@@ -48,10 +48,15 @@ def facing(hosts: Iterable[str], remedy: str) -> str:
     if is_ours(named):
         return named
     interfaces = _interfaces()
-    candidates = interfaces.get(_default_interface()) or [each for found in interfaces.values() for each in found]
+    candidates = list(interfaces.get(_default_interface(), []))
+    if not candidates:
+        for found in interfaces.values():
+            candidates += found
+    if not candidates:
+        return LOOPBACK
     if len(candidates) > 1:
         raise AllranksError(f"The ranks could reach this host at {' or '.join(candidates)}. {remedy}")
-    return candidates[0] if candidates else LOOPBACK
+    return candidates[0]
 
 
 def used_by_clients(port: int) -> list[str]:
@@ -60,18 +65,27 @@ def used_by_clients(port: int) -> list[str]:
         connections = psutil.net_connections("tcp4")
     except psutil.AccessDenied:
         return []
-    established = [each.laddr for each in connections if each.status == psutil.CONN_ESTABLISHED]
-    return [end.ip for end in established if end and end.port == port]
+    used = []
+    for connection in connections:
+        if connection.status != psutil.CONN_ESTABLISHED:
+            continue
+        if connection.laddr and connection.laddr.port == port:
+            used.append(connection.laddr.ip)
+    return used
 
 
 def _interfaces() -> dict[str, list[str]]:
     """The IPv4 addresses of each interface that is up, apart from loopback."""
     states = psutil.net_if_stats()
-    found = {}
+    found: dict[str, list[str]] = {}
     for name, entries in psutil.net_if_addrs().items():
         state = states.get(name.partition(":")[0])  # an alias such as eth0:1 has the state of its interface
-        if state and state.isup:
-            found[name] = [e.address for e in entries if e.family == socket.AF_INET and not is_loopback(e.address)]
+        if state is None or not state.isup:
+            continue
+        found[name] = []
+        for entry in entries:
+            if entry.family == socket.AF_INET and not is_loopback(entry.address):
+                found[name].append(entry.address)
     return found
 
 

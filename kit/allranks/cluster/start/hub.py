@@ -20,7 +20,7 @@ import psutil
 from traitlets import TraitError
 
 from allranks.cluster.start.hub_handle import last_words
-from allranks.cluster.start.launching import Launch
+from allranks.cluster.start.launching import ParallelCluster
 from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
@@ -42,7 +42,7 @@ class Hub:
         self._notebook = notebook
         self._start = notebook.receive(StartHub)
         self._scratch = Path(self._start.scratch)
-        self._launch: Launch | None = None
+        self._cluster: ParallelCluster | None = None
         self._coordinator: Coordinator | None = None
         self._ranks_joined = threading.Event()
         self._scripts_port: Future[int] = Future()
@@ -84,32 +84,31 @@ class Hub:
             # Once, and with any error before ranks start. They may have an MPI that this process cannot load.
             with tolerate("build the shim ahead of the ranks", mpi_library.NoLibrary):
                 shim_build.build_shim(mpi_library.load_library())
-        launch = self._launch = Launch(options, self._scratch)
-        wanted = options.env.get("JAX_COORDINATOR_PORT") or os.environ.get("JAX_COORDINATOR_PORT") or "0"
-        if not wanted.isdigit() or int(wanted) > 65535:
-            raise AllranksError(f"JAX_COORDINATOR_PORT must be a port number, not {wanted!r}.")
-        port = free_port(launch.bind, int(wanted))
+        cluster = self._cluster = ParallelCluster(options, self._scratch)
+        port = free_port(cluster.bind, _wanted_port(options))
+        has_our_certificate = False
         if options.runtime == "jax":
-            address, variables = f"{launch.bind}:{port}", os.environ | options.env
+            address, variables = f"{cluster.bind}:{port}", os.environ | options.env
             self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
+            has_our_certificate = self._coordinator.has_our_certificate
         connection = {}
         if not options.for_script:
-            await launch.start_controller()
-            await launch.start_engines()
-            connection = await launch.connection()
+            await cluster.start_controller()
+            await cluster.start_engines()
+            connection = await cluster.connection()
         controller = Controller(
             connection=connection,
-            bind=launch.bind,
-            address=launch.address,
-            coordinator=f"{launch.address}:{port}",
-            uses_ssh=launch.uses_ssh,
-            has_our_certificate=bool(self._coordinator and self._coordinator.has_our_certificate),
+            bind=cluster.bind,
+            address=cluster.address,
+            coordinator=f"{cluster.address}:{port}",
+            uses_ssh=cluster.uses_ssh,
+            has_our_certificate=has_our_certificate,
         )
-        self._send(HubReady(Arbiter(launch.bind, self._start.key).port, controller))
+        self._send(HubReady(Arbiter(cluster.bind, self._start.key).port, controller))
         if options.for_script:
-            await launch.start_scripts(await asyncio.wrap_future(self._scripts_port), self._start.key)
+            await cluster.start_scripts(await asyncio.wrap_future(self._scripts_port), self._start.key)
         while not self._ranks_joined.is_set():
-            output = launch.failure()
+            output = cluster.failure()
             if output is not None:
                 raise AllranksError(f"The ranks ended while they started. They wrote:\n{output.strip()[-2000:]}")
             await asyncio.sleep(0.5)
@@ -126,13 +125,14 @@ class Hub:
 
     def _end(self) -> None:
         with self._ending:
-            if self._launch:
-                self._launch.stop_engines()
+            if self._cluster:
+                self._cluster.stop_engines()
             while family := psutil.Process().children(recursive=True):
                 for process in family:
                     with contextlib.suppress(psutil.Error):  # it has ended by itself
                         process.kill()
-                if psutil.wait_procs(family, timeout=3)[1]:
+                _, alive = psutil.wait_procs(family, timeout=3)
+                if alive:
                     break
             shutil.rmtree(self._scratch, ignore_errors=True)
             os._exit(0)
@@ -140,6 +140,18 @@ class Hub:
     def _send(self, reply: HubReply) -> None:
         with contextlib.suppress(*CLOSED):  # the notebook has gone
             self._notebook.send(reply)
+
+
+def _wanted_port(options: Options) -> int:
+    """The port that the user has chosen for JAX's coordinator, or else 0."""
+    for variables in (options.env, os.environ):
+        wanted = variables.get("JAX_COORDINATOR_PORT")
+        if not wanted:
+            continue
+        if not wanted.isdigit() or int(wanted) > 65535:
+            raise AllranksError(f"JAX_COORDINATOR_PORT must be a port number, not {wanted!r}.")
+        return int(wanted)
+    return 0
 
 
 def main() -> None:

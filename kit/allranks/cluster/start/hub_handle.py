@@ -108,12 +108,17 @@ def last_words(scratch: Path) -> str:
 
 
 def _scratch_folder(options: Options) -> Path:
-    """A batch job writes its log here, so for those it must be on a shared file system, as home usually is."""
-    site_chooses = options.profile or "Cluster.engine_launcher_class" in options.settings
-    shared = options.launcher == "slurm" or (options.launcher is None and site_chooses)
-    parent = cache_folder() if shared else None
+    """Create the cluster's folder. A batch job writes its log there, so then it must be on a shared file system."""
+    parent, variable = None, "TMPDIR"
+    if _may_be_a_batch_job(options):
+        parent, variable = cache_folder(), "XDG_CACHE_HOME"  # home is usually shared
     try:
         return Path(tempfile.mkdtemp(prefix="allranks-", dir=parent))
     except OSError as error:
-        variable = "XDG_CACHE_HOME" if shared else "TMPDIR"
         raise AllranksError(f"Cannot create the cluster's folder: {error}. Set {variable} to a writable one.") from None
+
+
+def _may_be_a_batch_job(options: Options) -> bool:
+    if options.launcher is not None:
+        return options.launcher == "slurm"
+    return bool(options.profile) or "Cluster.engine_launcher_class" in options.settings

@@ -39,8 +39,8 @@ _WITHOUT_IPV4 = (
 )
 
 
-class Launcher:
-    """Engines that are children of the hub. `engines` is ipyparallel's launcher."""
+class LauncherAdapter:
+    """Drives `engines`, a launcher of ipyparallel. This base suits any whose engines are children of the hub."""
 
     leaves_this_host = False
 
@@ -67,14 +67,14 @@ class Launcher:
         return addresses.facing(self._hosts(), "Choose one with --set Cluster.controller_ip=ADDRESS.")
 
     def _hosts(self) -> list[str]:
-        """Some on which the engines may run, as far as that is known."""
+        """Some of the hosts on which the engines may run, as far as that is known."""
         return []
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         return {}
 
     def start(self) -> object:
-        """A launcher of a third party may return an awaitable."""
+        """Start the engines. A launcher of a third party may return an awaitable."""
         return self.engines.start(self._n)
 
     def has_failed(self) -> bool:
@@ -88,7 +88,7 @@ class Launcher:
         """End what the hub cannot kill as its own children."""
 
 
-class Local(Launcher):
+class Local(LauncherAdapter):
     """Engines on this host. Those whose hash seeds follow from a seed must know their ranks as they start."""
 
     def _prepare(self) -> None:
@@ -103,18 +103,19 @@ class Local(Launcher):
             self.engines.launcher_class = NumberedEngine
 
 
-class Mpi(Launcher):
+class Mpi(LauncherAdapter):
     """Engines under mpiexec."""
 
     def _prepare(self) -> None:
         self.leaves_this_host = int(os.environ.get("SLURM_NNODES", 1)) > 1
-        mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
-        self._default(mpi_cmd=[mpiexec])
+        beside_python = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
+        self._default(mpi_cmd=[beside_python or "mpiexec"])
         _require(self.engines.mpi_cmd, "Load your cluster's MPI module, or on a laptop: pip install mpich.")
 
     def _hosts(self) -> list[str]:
-        nodes = os.environ.get("SLURM_JOB_NODELIST")
-        return _slurm_nodes(f"--nodes={nodes}") if nodes else []
+        if nodes := os.environ.get("SLURM_JOB_NODELIST"):
+            return _slurm_nodes(f"--nodes={nodes}")
+        return []
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
         if not on_loopback:
@@ -123,8 +124,7 @@ class Mpi(Launcher):
         ours = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl": "^tcp"} | _local_ucx()
         ours |= {"HYDRA_IFACE": "lo", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
         ours |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if self._n > cores:
+        if self._n > _cores():
             ours |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
         return {name: value for name, value in ours.items() if name not in os.environ}
 
@@ -133,7 +133,7 @@ class Mpi(Launcher):
         self.engines.process.wait(3)
 
 
-class Batch(Launcher):
+class Batch(LauncherAdapter):
     """Engines in the job of a batch system."""
 
     leaves_this_host = True
@@ -159,10 +159,12 @@ class Slurm(Batch):
         self._export_variables()
 
     def _hosts(self) -> list[str]:
-        return _slurm_nodes(f"--partition={self.engines.queue}") if self.engines.queue else _slurm_nodes()
+        if self.engines.queue:
+            return _slurm_nodes(f"--partition={self.engines.queue}")
+        return _slurm_nodes()
 
     def _export_variables(self) -> None:
-        """The engines learn from a variable where to connect. Only the user's own --export may say otherwise."""
+        """Pass all variables on, unless the user's own --export says otherwise. One tells engines where to connect."""
         engines = self.engines
         for name in _SLURM_EXPORT:  # a site's defaults, or those of the notebook's own job, which beat any template
             os.environ.pop(name, None)
@@ -180,14 +182,18 @@ class Slurm(Batch):
         return not answer.stdout
 
 
-class Ssh(Launcher):
+class Ssh(LauncherAdapter):
     """Engines on other hosts, with one login per engine."""
 
     leaves_this_host = True
 
     def _prepare(self) -> None:
         engines = self.engines
-        places = sum(n.get("n", 1) if isinstance(n, dict) else n for n in engines.engines.values())
+        places = 0
+        for count in engines.engines.values():
+            if isinstance(count, dict):
+                count = count.get("n", 1)
+            places += count
         if places < self._n:
             raise AllranksError(
                 f"The hosts have room for {places} of {self._n} ranks. Name them with "
@@ -199,13 +205,15 @@ class Ssh(Launcher):
         self._logins: dict[Any, Future[None]] = {}
 
     def _hosts(self) -> list[str]:
-        hosts = [login.rpartition("@")[2].partition(":")[0] for login in self.engines.engines]
-        for host in hosts:
+        hosts = []
+        for login in self.engines.engines:  # such as user@host:port
+            host = login.rpartition("@")[2].partition(":")[0]
             require_ipv4(host, _WITHOUT_IPV4)
+            hosts.append(host)
         return hosts
 
     def environment(self, *, on_loopback: bool) -> dict[str, str]:
-        """ssh passes on no variables by itself."""
+        """The variables that the ranks need from here, since ssh passes on none by itself."""
         return {name: os.environ[name] for name in _OVER_SSH if name in os.environ}
 
     def start(self) -> None:
@@ -216,14 +224,14 @@ class Ssh(Launcher):
             to_send: list[tuple[str, str]]
 
             def start(self, **place: object) -> None:
-                """Each engine takes several logins, so they start side by side."""
+                """Start in the pool. Each engine takes several logins, so they start side by side."""
                 self.loop = self.parent.loop
                 self.ssh_args = list(self.ssh_args)  # the host's port gets appended
                 self.to_send = []  # the connection is in the environment
                 logins[self] = pool.submit(super().start, **place)
 
             def get_output(self, remove: bool = False) -> str:
-                """Without scp, which has options of its own."""
+                """Read the end of the log by ssh, since scp has options of its own."""
                 return _run_remotely(self, f"tail -n 100 {shlex.quote(self.remote_output_file)}")
 
         self.engines.launcher_class = Engine
@@ -237,8 +245,10 @@ class Ssh(Launcher):
 
     def stop(self) -> None:
         def end(engine: Any) -> None:
-            kill = f"kill -KILL {engine.pid}; " if engine.running else ""
-            _run_remotely(engine, f"{kill}rm -rf {self._folder}")
+            command = f"rm -rf {self._folder}"
+            if engine.running:
+                command = f"kill -KILL {engine.pid}; {command}"
+            _run_remotely(engine, command)
 
         for login in self._logins.values():
             login.cancel()
@@ -260,18 +270,37 @@ def _slurm_nodes(*selection: str) -> list[str]:
     return sorted(nodes, key=lambda node: addresses.is_ours(addresses.resolve(node)))
 
 
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def _local_ucx() -> dict[str, str]:
-    """Without a transport for GPUs, UCX takes their memory for the host's, and a GPU-aware MPI crashes."""
+    """The variables that keep UCX on this host, unless the user has chosen its transports.
+
+    Without a transport for GPUs, UCX takes their memory for the host's, and a GPU-aware MPI crashes.
+    """
+    if "UCX_TLS" in os.environ:
+        return {}
     for_gpus = [name for file, name in _GPU_TRANSPORTS.items() if (gpus.DEVICES / file).exists()]
-    quiet = {"UCX_WARN_INVALID_CONFIG": "n"} if for_gpus else {}  # this UCX may have been built without them
-    return {} if "UCX_TLS" in os.environ else {"UCX_TLS": ",".join(["self", "sm", *for_gpus])} | quiet
+    variables = {"UCX_TLS": ",".join(["self", "sm", *for_gpus])}
+    if for_gpus:  # this UCX may have been built without them
+        variables["UCX_WARN_INVALID_CONFIG"] = "n"
+    return variables
 
 
 def _has_only_ipv6() -> bool:
-    """By its interfaces, since a host's own name often stands for loopback."""
-    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
-    found = (ipaddress.ip_address(e.address) for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
-    return {address.version for address in found if not (address.is_loopback or address.is_link_local)} == {6}
+    """Judge by the host's interfaces, since its own name often stands for loopback."""
+    versions = set()
+    for entries in psutil.net_if_addrs().values():
+        for entry in entries:
+            if entry.family not in (socket.AF_INET, socket.AF_INET6):
+                continue
+            address = ipaddress.ip_address(entry.address)
+            if not (address.is_loopback or address.is_link_local):
+                versions.add(address.version)
+    return versions == {6}
 
 
 def _ssh(engine: Any) -> list[str]:
@@ -287,23 +316,40 @@ def _require(command: list[str], remedy: str) -> None:
         raise AllranksError(f"{command[0]} is not on PATH. {remedy}")
 
 
-def launcher_for(options: Options, config: Any, **traits: object) -> Launcher:
-    default = "mpi" if options.runtime == "mpi" else "local"
-    kind = options.launcher or config.Cluster.get("engine_launcher_class") or default
+_ADAPTERS: dict[type, type[LauncherAdapter]] = {
+    ipp.SSHEngineSetLauncher: Ssh,
+    ipp.MPILauncher: Mpi,
+    ipp.SlurmLauncher: Slurm,
+    ipp.BatchSystemLauncher: Batch,
+    ipp.LocalEngineSetLauncher: Local,
+}
+
+
+def launcher_for(options: Options, config: Any, **traits: object) -> LauncherAdapter:
+    """Make the launcher that the options or else ipyparallel's `config` ask for, with these traits."""
+    cls = _launcher_class(_chosen_launcher(options, config))
+    engines = cls(config=config, engine_set_id="0", **traits)
+    for theirs, adapter in _ADAPTERS.items():
+        if issubclass(cls, theirs):
+            return adapter(engines, options)
+    return LauncherAdapter(engines, options)
+
+
+def _chosen_launcher(options: Options, config: Any) -> Any:
+    if options.launcher:
+        return options.launcher
+    if configured := config.Cluster.get("engine_launcher_class"):
+        return configured
+    return "mpi" if options.runtime == "mpi" else "local"
+
+
+def _launcher_class(kind: Any) -> Any:
+    """`kind` is a class, its full name, or ipyparallel's short one."""
+    if not isinstance(kind, str):
+        return kind
     try:
-        cls = _find(kind) if isinstance(kind, str) else kind
+        if "." in kind:
+            return import_item(kind)
+        return ipp.find_launcher_class(kind, "engine")
     except (KeyError, ImportError):
         raise AllranksError(f"ipyparallel has no launcher {kind!r}. Correct Cluster.engine_launcher_class.") from None
-    adapters = {
-        ipp.SSHEngineSetLauncher: Ssh,
-        ipp.MPILauncher: Mpi,
-        ipp.SlurmLauncher: Slurm,
-        ipp.BatchSystemLauncher: Batch,
-        ipp.LocalEngineSetLauncher: Local,
-    }
-    adapter = next((ours for theirs, ours in adapters.items() if issubclass(cls, theirs)), Launcher)
-    return adapter(cls(config=config, engine_set_id="0", **traits), options)
-
-
-def _find(name: str) -> Any:
-    return import_item(name) if "." in name else ipp.find_launcher_class(name, "engine")

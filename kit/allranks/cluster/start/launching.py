@@ -46,7 +46,7 @@ _ENGINE = {
 }
 
 
-class Launch:
+class ParallelCluster:
     """One controller and its engines, and the addresses that they use."""
 
     def __init__(self, options: Options, scratch: Path) -> None:
@@ -60,17 +60,22 @@ class Launch:
 
     def _choose_addresses(self) -> tuple[str, str]:
         """The one address on which all servers listen, and the name or address by which the ranks reach it."""
-        bind, location = (str(self._config.Cluster.get(f"controller_{name}") or "") for name in ("ip", "location"))
-        require_ipv4(location or LOOPBACK)
-        located = addresses.resolve(location) if location else ""
-        if not (bind or self._launcher.leaves_this_host):
+        bind, location = self._controller_option("ip"), self._controller_option("location")
+        located = ""
+        if location:
+            require_ipv4(location)
+            located = addresses.resolve(location)
+        if not bind and not self._launcher.leaves_this_host:
             bind = LOOPBACK
-        elif not bind or bind in addresses.ANY:
+        elif bind in ("", *addresses.ANY):
             bind = located if addresses.is_ours(located) else self._launcher.address()
         require_ipv4(bind)
         if not location or addresses.is_loopback(located):  # such a name would lead this host's ranks astray
             return bind, bind
         return bind, location
+
+    def _controller_option(self, name: str) -> str:
+        return str(self._config.Cluster.get(f"controller_{name}") or "")
 
     async def start_controller(self) -> None:
         free_port(self.bind, int(self._config.IPController.get("regport", 0)))  # the controller would fail obscurely
@@ -133,13 +138,18 @@ class Launch:
     def _arguments(self, defaults: Mapping[str, object]) -> list[str]:
         """Our defaults, unless the user's --set or profile says otherwise."""
         classes = {name.partition(".")[0] for name in defaults}
-        given = {f"{cls}.{trait}": value for cls in classes for trait, value in self._config[cls].items()}
-        return [f"--{name}={value}" for name, value in {**defaults, **given}.items()]
+        chosen = dict(defaults)
+        for cls in classes:
+            for trait, value in self._config[cls].items():
+                chosen[f"{cls}.{trait}"] = value
+        return [f"--{name}={value}" for name, value in chosen.items()]
 
     def _environment(self) -> dict[str, str]:
         options = self._options
-        ours = {"JAX_NUM_CPU_DEVICES": str(options.devices)} if options.devices not in (None, 1) else {}
+        ours = {}
+        if options.devices not in (None, 1):
+            ours["JAX_NUM_CPU_DEVICES"] = str(options.devices)
         # A script, or a cell under MPI, may still set JAX's variables before it imports JAX.
-        if options.runtime == "jax" and not (options.late_start or options.for_script):
+        if options.runtime == "jax" and not options.leaves_jax_to_the_user:
             ours["ALLRANKS_PRELOAD"] = "1"
         return ours | self._launcher.environment(on_loopback=self.bind == LOOPBACK)

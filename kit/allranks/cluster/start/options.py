@@ -29,11 +29,20 @@ class Options(Message, frozen=True):
     late_start: bool = False  # JAX is neither imported nor started before the user's code does so
     for_script: bool = False  # the ranks are plain Python processes, which run one script and end
 
+    @property
+    def leaves_jax_to_the_user(self) -> bool:
+        """Whether the user's code is the first to import JAX, and so may still configure it."""
+        return self.late_start or self.for_script
+
+    def _has_valid_devices(self) -> bool:
+        if self.devices is None:
+            return self.leaves_jax_to_the_user
+        return isinstance(self.devices, int) and self.devices >= 1
+
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or not 1 <= self.n <= MAX_LIVE_RANKS:
             raise AllranksError(f"The number of ranks must be from 1 to {MAX_LIVE_RANKS}, not {self.n!r}.")
-        left_open = (self.late_start or self.for_script) and self.devices is None
-        if not left_open and (not isinstance(self.devices, int) or self.devices < 1):
+        if not self._has_valid_devices():
             raise AllranksError(f"The number of devices per rank must be 1 or more, not {self.devices!r}.")
         if self.runtime not in RUNTIMES:
             raise AllranksError(f"There is no runtime {self.runtime!r}. Choose {' or '.join(RUNTIMES)}.")

@@ -18,7 +18,10 @@ from allranks.errors import AllranksError
 
 
 def configuration(options: Options) -> Any:
-    config = _read_profile(options.profile) if options.profile else Config()
+    """Make ipyparallel's `Config` from the profile and the settings."""
+    config = Config()
+    if options.profile:
+        config = _read_profile(options.profile)
     for name, value in options.settings.items():
         class_name, trait = name.split(".")
         config[class_name][trait] = _parse_setting(class_name, trait, value)
@@ -31,8 +34,10 @@ def configuration(options: Options) -> Any:
 
 
 def _read_profile(profile: str) -> Any:
+    folder = profile
     try:
-        folder = profile if os.path.isdir(profile) else locate_profile(profile)
+        if not os.path.isdir(profile):
+            folder = locate_profile(profile)
     except OSError:
         raise AllranksError(
             f"There is no IPython profile {profile!r}. Create it with: ipython profile create --parallel {profile}"
@@ -49,19 +54,23 @@ def _read_profile(profile: str) -> Any:
 
 
 def _parse_setting(class_name: str, trait_name: str, value: object) -> object:
-    """Text is read as ipyparallel would read it from a command line."""
+    """Check that the option exists, and read text as ipyparallel would read it from a command line."""
     from ipyparallel.controller.app import IPController
     from ipyparallel.controller.heartmonitor import HeartMonitor
     from ipyparallel.engine.app import IPEngine
 
     others = {cls.__name__: cls for cls in (ipyparallel.Cluster, IPController, HeartMonitor, IPEngine)}
-    owner: Any = others.get(class_name) or getattr(launchers, class_name, None)
-    trait = owner.class_traits(config=True).get(trait_name) if hasattr(owner, "class_traits") else None
+    owner: Any = others.get(class_name, getattr(launchers, class_name, None))
+    trait = None
+    if hasattr(owner, "class_traits"):
+        trait = owner.class_traits(config=True).get(trait_name)
     if trait is None:
         raise AllranksError(
             f"ipyparallel has no option {class_name}.{trait_name}. `ipcluster start --help-all` lists them."
         )
+    if not isinstance(value, str):
+        return value
     try:
-        return trait.from_string(value) if isinstance(value, str) else value
+        return trait.from_string(value)
     except (ValueError, SyntaxError, TraitError):
         raise AllranksError(f"{class_name}.{trait_name} takes {trait.info()}, not {value!r}.") from None
