@@ -26,6 +26,7 @@ class Content(NamedTuple):
 
 
 def content_of(value: object, *, most_bytes: float = math.inf) -> Content:
+    """Digest a value. Raises `IncomparableError` if it cannot be taken apart, or its arrays exceed `most_bytes`."""
     reader = Reader(most_bytes)
     try:
         return Content(reader.digest(value), reader.has_shards)
@@ -56,7 +57,9 @@ class Reader:
         if kind is np.ndarray or is_jax_array(value):
             return self.array(value)
         if kind in (list, tuple):
-            return value if SCALARS.issuperset(map(type, value)) else list(map(self.digest, value))
+            if SCALARS.issuperset(map(type, value)):
+                return value
+            return list(map(self.digest, value))
         if isinstance(value, set | frozenset):
             return sorted(map(self.digest, value))
         if kind in (dict, types.MappingProxyType):
@@ -75,9 +78,10 @@ class Reader:
         if self._bytes_left < 0:
             raise IncomparableError("it is too large")
         data = local_values(array)
+        if data.dtype.kind in "biufcSUmM":
+            return fingerprint(data)
         # The bytes of a record include its padding, and those of an object are its address.
-        is_plain = data.dtype.kind in "biufcSUmM"
-        return fingerprint(data) if is_plain else (data.shape, str(data.dtype), self.digest(data.tolist()))
+        return data.shape, str(data.dtype), self.digest(data.tolist())
 
 
 def _parts(value: Any) -> object:
@@ -86,12 +90,17 @@ def _parts(value: Any) -> object:
         return value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, closure
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names
-    pandas = sys.modules.get("pandas")  # equal tables may keep their columns in different blocks
-    if pandas and isinstance(value, pandas.DataFrame):
-        return value.columns, value.index, [column for _, column in value.items()]
-    if pandas and isinstance(value, pandas.Series | pandas.Index):
-        index = value.index if isinstance(value, pandas.Series) else value.names[:]
-        return value.name, str(value.dtype), value.to_numpy(), index
+    if pandas := sys.modules.get("pandas"):  # equal tables may keep their columns in different blocks
+        if isinstance(value, pandas.DataFrame):
+            return value.columns, value.index, [column for _, column in value.items()]
+        if isinstance(value, pandas.Series):
+            return value.name, str(value.dtype), value.to_numpy(), value.index
+        if isinstance(value, pandas.Index):
+            return value.name, str(value.dtype), value.to_numpy(), value.names[:]
+    return _as_pickle_sees_it(value)
+
+
+def _as_pickle_sees_it(value: object) -> object:
     reduce = copyreg.dispatch_table.get(type(value))
     reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -101,7 +110,7 @@ def _parts(value: Any) -> object:
 
 
 def _is_placement(value: object) -> bool:
-    """Devices cannot be pickled, but these are spelled in full."""
+    """Whether it is a device, a sharding or a mesh. These cannot be pickled, but their `repr` says all."""
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Device | jax.sharding.Sharding | jax.sharding.Mesh)
 

@@ -53,7 +53,10 @@ def _blocks(data: np.ndarray, length: int = 1 << 16) -> Iterator[np.ndarray]:
 
 
 def digest_of(data: np.ndarray, shape: str, *, is_secret: bool = False) -> Digest:
-    """`shape` is that of the whole array, of which `data` may be a shard."""
+    """Digest an array, or a shard of one. `shape` is that of the whole, such as f32[4,8].
+
+    A few elements are spelled out, unless the array `is_secret`. Of more floats there is also a sketch.
+    """
     if data.size <= MOST_SHOWN and not is_secret:
         return _spelled_out(portable(data), shape)
     precision = precision_of(shape)
@@ -67,21 +70,29 @@ def digest_of(data: np.ndarray, shape: str, *, is_secret: bool = False) -> Diges
 
 
 def _spelled_out(data: np.ndarray, shape: str) -> Digest:
-    """The elements are their own digest. NumPy prints as few digits as tell a number from its neighbours."""
-    words = [str(element) if element else "False" if data.dtype == bool else "0" for element in data.flat]
-    text = f"[{', '.join(words)}]" if data.ndim else words[0]
-    return Digest(shape, text, is_shown=True)
+    """Let the elements be their own digest. NumPy prints as few digits as tell a number from its neighbours."""
+    zero = "False" if data.dtype == bool else "0"  # also for -0.0
+    words = []
+    for element in data.flat:
+        if element:
+            words.append(str(element))
+        else:
+            words.append(zero)
+    if not data.ndim:
+        return Digest(shape, words[0], is_shown=True)
+    return Digest(shape, f"[{', '.join(words)}]", is_shown=True)
 
 
 def _sketch(data: np.ndarray, precision: Precision) -> Sketch:
-    """Block by block, so that it takes a few megabytes whatever the array's size."""
+    """Sketch an array block by block, so that it takes a few megabytes whatever the array's size."""
     sums = np.zeros(min(_MOST_SUMS, data.size // 2))
     by_exponent = np.zeros(_EXPONENTS, np.int64)
     marks, are_counts = 0, True
     for index, block in enumerate(_blocks(data, _BLOCK)):
         numbers = real_numbers(block)
         marks = _clear_marks(numbers, index, marks)
-        are_counts = are_counts and precision.are_counts(numbers)
+        if are_counts:
+            are_counts = precision.are_counts(numbers)
         by_exponent += np.bincount((numbers.view(np.int64) >> 52) & 0x7FF, minlength=_EXPONENTS)
         start = zlib.crc32(index.to_bytes(8)) % _BLOCK
         numbers *= _weights()[start : start + len(numbers)]
@@ -131,7 +142,7 @@ def _limits(by_exponent: np.ndarray, shares: list[float], precision: Precision, 
 
 @functools.cache
 def _weights() -> np.ndarray:
-    """The old generator's stream is the same in all versions of NumPy."""
+    """Draw the weights of the sums. The old generator's stream is the same in all versions of NumPy."""
     random = np.random.RandomState(0)
     count = 3 * _BLOCK  # a complex block is twice as long, and may start anywhere in the first
     return np.copysign(random.uniform(2 - _HEAVIEST, _HEAVIEST, count), random.uniform(-1, 1, count))

@@ -15,11 +15,12 @@ _SAMPLE_LENGTH = 3
 
 
 def describe(cell: int, path: str, sides: Sequence[Sequence[int]], copies: Sequence[np.ndarray]) -> Values:
-    """`copies` has the version of each side, or of the first few."""
+    """Say where and by how much an array differs. `copies` has the version of each side, or of the first few."""
     first, *others = copies
     unequal = np.logical_or.reduce([_unequal(first, other) for other in others])
     start, count = int(unequal.argmax()), int(unequal.sum())
-    difference = f"the largest difference is {max(largest_difference(first, other) for other in others):.3g}"
+    largest = max(largest_difference(first, other) for other in others)
+    difference = f"the largest difference is {largest:.3g}"
     if count < first.size:
         index = ",".join(map(str, np.unravel_index(start, first.shape)))
         where = "differs, at" if count == 1 else "differ, the first at"
@@ -29,7 +30,7 @@ def describe(cell: int, path: str, sides: Sequence[Sequence[int]], copies: Seque
 
 
 def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
-    """NaN equals NaN, and is infinitely far from any number."""
+    """The largest gap between two elements. NaN equals NaN, and is infinitely far from any number."""
     unequal = _unequal(a, b)
     exact = object if a.dtype.kind in "iub" else np.result_type(a, b, np.float64)
     with np.errstate(all="ignore"):
@@ -46,12 +47,17 @@ def _sample(values: np.ndarray, start: int) -> str:
     shown = [_spell(value) for value in values.ravel()[start:stop].tolist()]
     if not values.ndim:
         return shown[0]
-    before, after = ["..."] * (start > 0), ["..."] * (stop < values.size)
-    return f"[{', '.join(before + shown + after)}]"
+    if start > 0:
+        shown.insert(0, "...")
+    if stop < values.size:
+        shown.append("...")
+    return f"[{', '.join(shown)}]"
 
 
 def _spell(value: complex) -> str:
-    """A count keeps all its digits, since the difference may be in the last."""
+    """Spell an element. A count keeps all its digits, since the difference may be in the last."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return f"{value:.0f}"
-    return str(value) if isinstance(value, int) else f"{value:.6g}"
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.6g}"

@@ -12,30 +12,34 @@ from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import Shell, is_array, is_jax_array, is_long_row, is_sharded, local_values, shards
 from allranks.arrays.spelling import shape_of, sharding_of, spell_number, without_addresses
-from allranks.protocol.variables import Layout, State, Statistics, Summary
+from allranks.protocol.variables import LeafLayout, Statistics, Summary, VariableState
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 
 
-def layout_of(leaf: Any) -> Layout:
+def layout_of(leaf: Any) -> LeafLayout:
+    """Describe a leaf for `%ranks shapes`."""
     if not is_array(leaf):
-        is_table = type(leaf).__module__.startswith("pandas") and isinstance(getattr(leaf, "shape", None), tuple)
-        size = f"[{','.join(map(str, leaf.shape))}]" if is_table else ""
-        return Layout(size, size, type(leaf).__name__)
+        size = ""
+        if type(leaf).__module__.startswith("pandas") and isinstance(getattr(leaf, "shape", None), tuple):
+            size = f"[{','.join(map(str, leaf.shape))}]"
+        return LeafLayout(size, size, type(leaf).__name__)
     dtype, _, shape = shape_of(leaf).partition("[")
     local, sharding = leaf.shape, sharding_of(leaf)
     if is_jax_array(leaf):
         local = leaf.sharding.shard_shape(leaf.shape)
         if leaf.is_deleted():
             sharding += " (donated or deleted)"
-    return Layout(f"[{shape}", f"[{','.join(map(str, local))}]", dtype, sharding)
+    return LeafLayout(f"[{shape}", f"[{','.join(map(str, local))}]", dtype, sharding)
 
 
 def summarise(path: str, leaf: Any) -> Summary:
+    """Describe a leaf for `%ranks compare`."""
     if is_jax_array(leaf) and leaf.is_deleted():
         return Summary(None, "donated or deleted")
-    is_minor = isinstance(leaf, Shell) or ("._" in path and not is_array(leaf))
+    is_private = "._" in path and not is_array(leaf)
+    is_minor = is_private or isinstance(leaf, Shell)
     data = _numbers(leaf)
     if data is None:
         return _summarise_object(leaf, is_minor)
@@ -47,13 +51,21 @@ def summarise(path: str, leaf: Any) -> Summary:
 
 
 def _numbers(leaf: Any) -> np.ndarray | None:
-    """None where an array of numbers would not hold all of the leaf."""
-    is_numeric = is_array(leaf) or isinstance(leaf, int | float | complex)
-    is_numeric |= is_long_row(leaf) and len(set(map(type, leaf))) == 1
-    if not is_numeric or isinstance(leaf, np.ma.MaskedArray):
+    """The leaf as an array of numbers, or None where that would not hold all of it."""
+    if not _fits_an_array(leaf):
         return None
     data = local_values(leaf)
-    return data if data.dtype.kind in "biufc" else None
+    if data.dtype.kind not in "biufc":
+        return None
+    return data
+
+
+def _fits_an_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ma.MaskedArray):
+        return False
+    if is_long_row(leaf):
+        return len(set(map(type, leaf))) == 1
+    return is_array(leaf) or isinstance(leaf, int | float | complex)
 
 
 def _summarise_object(leaf: object, is_minor: bool) -> Summary:
@@ -63,7 +75,9 @@ def _summarise_object(leaf: object, is_minor: bool) -> Summary:
         return Summary(None, f"not compared: {without_addresses(str(error))}"[:80])
     if content.has_shards:
         return Summary(None, "not compared: it holds a sharded array")
-    return Summary(content.digest, _name(leaf) if _is_large(leaf) else _text(leaf), is_minor=is_minor)
+    if _is_large(leaf):
+        return Summary(content.digest, _name(leaf), is_minor=is_minor)
+    return Summary(content.digest, _text(leaf), is_minor=is_minor)
 
 
 def _is_large(leaf: object) -> bool:
@@ -75,7 +89,9 @@ def _name(leaf: Any) -> str:
         return leaf.kind.__name__
     if is_long_row(leaf):
         return f"{type(leaf).__name__} of {len(leaf)}"
-    return f"{type(leaf).__name__} {list(leaf.shape)}" if hasattr(leaf, "shape") else type(leaf).__name__
+    if hasattr(leaf, "shape"):
+        return f"{type(leaf).__name__} {list(leaf.shape)}"
+    return type(leaf).__name__
 
 
 def _text(leaf: object) -> str:
@@ -85,21 +101,24 @@ def _text(leaf: object) -> str:
 def _statistics(data: np.ndarray) -> Statistics:
     if data.dtype.kind in "iu" and data.size:  # a float cannot hold every seed
         least, most = int(data.min()), int(data.max())
-        return Statistics(least, most, least if least == most else float(data.mean()), 0, 0)
-    real = np.abs(data) if data.dtype.kind == "c" else data
-    nans, infinities = int(np.isnan(real).sum()), int(np.isinf(real).sum())
-    finite = real[np.isfinite(real)].astype(np.float64)
+        mean = least if least == most else float(data.mean())
+        return Statistics(least, most, mean, nans=0, infinities=0)
+    if data.dtype.kind == "c":
+        data = np.abs(data)
+    nans, infinities = int(np.isnan(data).sum()), int(np.isinf(data).sum())
+    finite = data[np.isfinite(data)].astype(np.float64)
     if not finite.size:
         return Statistics(np.nan, np.nan, np.nan, nans, infinities)
     return Statistics(float(finite.min()), float(finite.max()), float(finite.mean()), nans, infinities)
 
 
-def state_of(variable: Any) -> State:
+def state_of(variable: Any) -> VariableState:
+    """Describe a variable for `%ranks sync`."""
     try:
         digest, has_shards = content_of(variable)
     except IncomparableError:
-        return State(None)
-    return State(digest, in_brief(variable), has_shards)
+        return VariableState(None)
+    return VariableState(digest, in_brief(variable), has_shards)
 
 
 def in_brief(variable: Any) -> str:
@@ -108,7 +127,8 @@ def in_brief(variable: Any) -> str:
         return f"length {len(variable)}"
     if type(variable) in (bool, int, type(None)):
         return _text(variable)
-    if isinstance(variable, float) or (is_array(variable) and not variable.shape):
+    is_scalar_array = is_array(variable) and not variable.shape
+    if is_scalar_array or isinstance(variable, float):
         with contextlib.suppress(TypeError, ValueError):  # a string, or a random key
             return spell_number(local_values(variable).item())
     return ""

@@ -12,10 +12,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from allranks.arrays.private import KEY_DATA, LITERALS_MODULE
 from allranks.protocol.engine import Index
 from allranks.protocol.variables import Leaves
 from allranks.source.names import NOT_THE_USERS
 from allranks.verbose import tolerate
+
+Wanted = Literal["arrays", "public", "everything"]
 
 MOST_NODES = 50_000  # per variable
 _DEEPEST = 12
@@ -28,18 +31,22 @@ _OPAQUE_PACKAGES = ("matplotlib", "pandas", "IPython", "jax", "jaxlib", "logging
 
 
 def user_variables(shell: Any) -> dict[str, object]:
+    """The variables of an IPython shell, without those that IPython has set itself."""
     hidden = shell.user_ns_hidden
     variables = {}
     for name, value in list(shell.user_ns.items()):
-        set_by_ipython = name in hidden and hidden[name] is value
-        if not (set_by_ipython or NOT_THE_USERS.fullmatch(name)):
+        if name in hidden and hidden[name] is value:
+            continue
+        if not NOT_THE_USERS.fullmatch(name):
             variables[name] = value
     return variables
 
 
 def is_jax_array(value: object) -> bool:
     jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    if jax is None:
+        return False
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
 def is_array(value: object) -> bool:
@@ -47,13 +54,15 @@ def is_array(value: object) -> bool:
 
 
 def is_host_data(value: object) -> bool:
-    """A number or a NumPy array, which JAX may have wrapped."""
-    return isinstance(value, _HOST_DATA) or type(value).__module__ == "jax._src.literals"
+    """Whether it is a number or a NumPy array, which JAX may have wrapped."""
+    return isinstance(value, _HOST_DATA) or type(value).__module__ == LITERALS_MODULE
 
 
 def is_sharded(value: Any) -> bool:
     """Whether other ranks hold parts of it that this one lacks."""
-    return is_jax_array(value) and not (value.is_fully_addressable or value.is_fully_replicated)
+    if not is_jax_array(value):
+        return False
+    return not (value.is_fully_addressable or value.is_fully_replicated)
 
 
 def is_copied(value: Any) -> bool:
@@ -71,7 +80,7 @@ def is_copied(value: Any) -> bool:
 
 def plain_array(value: Any) -> Any:
     """The array of numbers behind an array of random keys, without launching anything."""
-    return getattr(value, "_base_array", value)
+    return getattr(value, KEY_DATA, value)
 
 
 class Shell(NamedTuple):
@@ -98,7 +107,7 @@ class _WithoutSlots:
     pass
 
 
-def walk(variables: Mapping[str, object], wanted: Literal["arrays", "public", "everything"]) -> Leaves[object]:
+def walk(variables: Mapping[str, object], wanted: Wanted) -> Leaves[object]:
     """Each leaf with its path. Pytrees are followed, and the attributes of plain objects a few levels deep.
 
     Each variable has a budget of its own, so that a large one cannot hide the others. "everything" leaves nothing out:
@@ -114,9 +123,9 @@ def walk(variables: Mapping[str, object], wanted: Literal["arrays", "public", "e
             parts = _parts(node, arrays_only=wanted == "arrays")
             if parts.steps:
                 stack.extend(reversed(_children(node, parts)))
-            if wanted == "everything":
-                found.by_path[name + node.path] = Shell(type(node.value), parts.rest) if parts.steps else node.value
-            elif is_array(node.value) or (wanted == "public" and not (parts.steps or _is_internal(node))):
+                if wanted == "everything":
+                    found.by_path[name + node.path] = Shell(type(node.value), parts.rest)
+            elif _is_wanted(node, wanted):
                 found.by_path[name + node.path] = node.value
         if stack:
             found.cut_short.append(name)
@@ -125,27 +134,32 @@ def walk(variables: Mapping[str, object], wanted: Literal["arrays", "public", "e
     return found
 
 
-def _is_internal(node: _Node) -> bool:
-    """Of the attributes of a plain object, and of private ones, only arrays are worth showing."""
-    return node.objects > 0 or "._" in node.path
+def _is_wanted(leaf: _Node, wanted: Wanted) -> bool:
+    if wanted == "everything" or is_array(leaf.value):
+        return True
+    if wanted == "arrays":
+        return False
+    # Of the attributes of a plain object, and of private ones, only arrays are worth showing.
+    return leaf.objects == 0 and "._" not in leaf.path
 
 
 def _children(node: _Node, parts: _Parts) -> list[_Node]:
     objects = node.objects + parts.are_attributes
-    return [
-        _Node(node.path + step, part, (*node.lineage, id(part)), objects)
-        for step, part in parts.steps
-        if id(part) not in node.lineage
-    ]
+    children = []
+    for step, part in parts.steps:
+        if id(part) not in node.lineage:
+            children.append(_Node(node.path + step, part, (*node.lineage, id(part)), objects))
+    return children
 
 
 def _parts(node: _Node, *, arrays_only: bool) -> _Parts:
-    """A leaf has none."""
-    if not (is_array(node.value) or isinstance(node.value, _OPAQUE) or len(node.lineage) > _DEEPEST):
-        with tolerate(f"look inside a {type(node.value).__name__}", Exception):  # flattening runs the user's own code
-            parts = _take_apart(node.value, arrays_only)
-            if node.objects + parts.are_attributes <= _DEEPEST_OBJECT:
-                return parts
+    """Take a node apart. A leaf has no parts."""
+    if is_array(node.value) or isinstance(node.value, _OPAQUE) or len(node.lineage) > _DEEPEST:
+        return _Parts([])
+    with tolerate(f"look inside a {type(node.value).__name__}", Exception):  # flattening runs the user's own code
+        parts = _take_apart(node.value, arrays_only)
+        if node.objects + parts.are_attributes <= _DEEPEST_OBJECT:
+            return parts
     return _Parts([])
 
 
@@ -155,7 +169,9 @@ def _take_apart(value: Any, arrays_only: bool) -> _Parts:
             return _Parts([])
         return _Parts([(f"[{key!r}]", item) for key, item in value.items()], rest=getattr(value, "__dict__", None))
     if type(value) in (list, tuple):
-        if (arrays_only and _holds_no_arrays(value)) or is_long_row(value):
+        if arrays_only and _holds_no_arrays(value):
+            return _Parts([])
+        if is_long_row(value):
             return _Parts([])
         return _Parts([(f"[{position}]", item) for position, item in enumerate(value)])
     jax = sys.modules.get("jax")
@@ -164,23 +180,35 @@ def _take_apart(value: Any, arrays_only: bool) -> _Parts:
         return _Parts([(jax.tree_util.keystr(path), part) for path, part in pairs], rest=tree.node_data())
     if type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:
         return _Parts([])
+    return _attributes(value)
+
+
+def _attributes(value: Any) -> _Parts:
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return _Parts([(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)], True)
+        fields = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return _Parts(fields, are_attributes=True)
     attributes = [(f".{name}", attribute) for name, attribute in getattr(value, "__dict__", {}).items()]
-    has_more = type(value).__basicsize__ > _WithoutSlots.__basicsize__  # slots, or a base class in C
-    return _Parts(attributes, True, value if has_more else None)
+    if type(value).__basicsize__ > _WithoutSlots.__basicsize__:  # it has more: slots, or a base class in C
+        return _Parts(attributes, are_attributes=True, rest=value)
+    return _Parts(attributes, are_attributes=True)
 
 
 def is_long_row(value: Any) -> bool:
-    """A long list of numbers or strings is one leaf, like an array."""
-    return type(value) in (list, tuple) and len(value) > _LONGEST_CONTAINER and SCALARS.issuperset(map(type, value))
+    """Whether it is a long list of numbers or strings. That is one leaf, like an array."""
+    if type(value) not in (list, tuple):
+        return False
+    return len(value) > _LONGEST_CONTAINER and SCALARS.issuperset(map(type, value))
 
 
 def _holds_no_arrays(items: Collection[object]) -> bool:
-    """A quick test, so that rows of numbers or strings cost little of a variable's budget."""
+    """Tell by the items' types alone, so that rows of numbers or strings cost little of a variable's budget."""
     if len(items) > _LONGEST_CONTAINER:
         return not is_jax_array(next(iter(items)))
-    return all(issubclass(kind, _OPAQUE) and not issubclass(kind, np.generic) for kind in set(map(type, items)))
+    return all(_is_opaque(kind) for kind in set(map(type, items)))
+
+
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, _OPAQUE) and not issubclass(kind, np.generic)
 
 
 class DeviceShard(NamedTuple):
@@ -231,5 +259,12 @@ def local_values(leaf: object) -> np.ndarray:
 
 
 def portable(data: np.ndarray) -> np.ndarray:
-    """As one of NumPy's own types, so that the notebook needs no JAX to read it. Widening loses nothing."""
-    return data.astype(np.float32) if data.dtype.type.__module__.startswith("ml_dtypes") else data
+    """Widen an array to one of NumPy's own types, so that the notebook needs no JAX to read it. This loses nothing."""
+    if has_type_of_jax(data):
+        return data.astype(np.float32)
+    return data
+
+
+def has_type_of_jax(data: Any) -> bool:
+    """Whether a NumPy array has one of the types that JAX adds, such as bfloat16."""
+    return bool(data.dtype.type.__module__.startswith("ml_dtypes"))

@@ -12,6 +12,7 @@ translations: dict[str, Callable[[list[int]], list[int]]] = {}
 def ranks_of(devices: Iterable[Any]) -> list[int]:
     """The rank of each of these devices of one backend. It waits for no other rank."""
     devices = list(devices)
-    translate = translations.get(devices[0].platform) if devices else None
     indices = [device.process_index for device in devices]
-    return translate(indices) if translate else indices
+    if devices and devices[0].platform in translations:
+        return translations[devices[0].platform](indices)
+    return indices

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from allranks.arrays.leaves import SCALARS, is_array, is_jax_array, plain_array, portable, shards, walk
+from allranks.arrays.leaves import SCALARS, has_type_of_jax, is_array, is_jax_array, plain_array, portable, shards, walk
 from allranks.errors import AllranksError
 from allranks.protocol.variables import Container, GlobalArray, LocalValue, Pickled, Piece
 
@@ -22,7 +22,7 @@ class _NeedsJaxError(Exception):
 
 
 def piece_of(value: Any, path: str) -> Piece:
-    """The `path` names the value in an error."""
+    """Cut this rank's piece out of a value. The `path` names the value in an error."""
     if is_jax_array(value) and not value.is_fully_addressable:
         own = {index: portable(data) for index, data in shards(value).items()}
         return GlobalArray(plain_array(value).shape, own)
@@ -30,7 +30,9 @@ def piece_of(value: Any, path: str) -> Piece:
         return LocalValue(value)
     if _is_numbers(value):
         data = portable(np.asarray(plain_array(value)))
-        return LocalValue(data[()] if isinstance(value, np.generic) else data)
+        if isinstance(value, np.generic):
+            return LocalValue(data[()])
+        return LocalValue(data)
     if type(value) is dict and SCALARS.issuperset(map(type, value)):
         return Container(dict, {key: piece_of(item, f"{path}[{key!r}]") for key, item in value.items()})
     if type(value) in (list, tuple):
@@ -45,18 +47,19 @@ def piece_of(value: Any, path: str) -> Piece:
 
 
 def _is_numbers(value: Any) -> bool:
-    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
-    return is_jax_array(value) or (is_numpy and not value.dtype.hasobject)
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return not value.dtype.hasobject
+    return is_jax_array(value)
 
 
 def _pickled(value: object, path: str) -> Pickled:
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _PiecePickler(file)
     pickler.dump(value)
     return Pickled(file.getvalue(), [piece_of(array, path) for array in pickler.arrays])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _PiecePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sets JAX's arrays aside. A class from a cell goes along with its instances."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -64,37 +67,64 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.arrays: list[object] = []
 
     def persistent_id(self, value: Any) -> int | None:
-        if is_jax_array(value) or (is_array(value) and value.dtype.type.__module__.startswith("ml_dtypes")):
+        if _is_array_of_jax(value):
             self.arrays.append(value)
             return len(self.arrays) - 1
-        module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-        if isinstance(module, str) and _imports_jax(module.partition(".")[0]):
+        module = _module_of(value)
+        if isinstance(module, str) and _imports_jax(_package_of(module)):
             raise _NeedsJaxError
         return None
+
+
+def _is_array_of_jax(value: Any) -> bool:
+    if is_jax_array(value):
+        return True
+    return is_array(value) and has_type_of_jax(value)
+
+
+def _module_of(value: object) -> object:
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    return getattr(value, "__module__", None)
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 @functools.cache
 def _imports_jax(package: str) -> bool:
     if package in ("jax", "jaxlib", "__main__"):
         return package != "__main__"
-    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
-    imported = (each for module in modules for each in list(getattr(module, "__dict__", {}).values()))
-    return any(type(each) is types.ModuleType and each.__name__.partition(".")[0] == "jax" for each in imported)
+    for name, module in list(sys.modules.items()):
+        if _package_of(name) != package:
+            continue
+        for each in list(getattr(module, "__dict__", {}).values()):
+            if type(each) is types.ModuleType and _package_of(each.__name__) == "jax":
+                return True
+    return False
 
 
 def _as_dict(value: Any, path: str) -> Piece:
-    """An object of Flax, Optax or the like becomes a dict of its arrays and numbers."""
+    """Turn an object of Flax, Optax or the like into a dict of its arrays and numbers."""
     if isinstance(value, Mapping):
-        items = {key if type(key) in SCALARS else repr(key): item for key, item in value.items()}
+        items = {}
+        for key, item in value.items():
+            if type(key) not in SCALARS:
+                key = repr(key)
+            items[key] = item
         return piece_of(items, path)
-    name, arrays = type(value).__name__, walk({"": value}, "arrays")
+
+    name = type(value).__name__
+    arrays = walk({"": value}, "arrays")
     if arrays.cut_short:
         raise AllranksError(f"{path}: this {name} has too many parts to pull at once. Name one of them.")
     if list(arrays.by_path) == [".value"]:  # a box around one array, such as a Flax variable
         return piece_of(arrays.by_path[".value"], path)
-    leaves = walk({"": value}, "everything").by_path
-    scalars = {step: leaf for step, leaf in leaves.items() if type(leaf) in SCALARS and "._" not in step}
-    parts = arrays.by_path | scalars
+    parts = dict(arrays.by_path)
+    for step, leaf in walk({"": value}, "everything").by_path.items():
+        if type(leaf) in SCALARS and "._" not in step:
+            parts[step] = leaf
     # A pytree without leaves, such as Optax's EmptyState, is an empty dict.
     if not parts and sys.modules["jax"].tree_util.tree_leaves(value):
         remedy = "Pull a part, or its repr."

@@ -43,7 +43,7 @@ _PRECISIONS = {
 
 
 def precision_of(shape: str) -> Precision | None:
-    """Of a shape such as bf16[4]. None for types that must be equal: integers, and floats of 8 bits or fewer."""
+    """Look up a shape such as bf16[4]. None for types that must be equal: integers, and floats of 8 bits or fewer."""
     return _PRECISIONS.get(shape.partition("[")[0])
 
 
@@ -55,7 +55,7 @@ def real_numbers(data: np.ndarray) -> np.ndarray:
 
 
 def is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
-    """Element by element, where both copies are at hand."""
+    """Whether two copies of an array differ only by rounding, judged element by element. `shape` gives their type."""
     precision = precision_of(shape)
     if precision is None:
         return False

@@ -16,14 +16,16 @@ _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "
 
 @functools.cache
 def dtype_name(dtype: object) -> str:
-    """As XLA spells it, so that arrays and collectives read alike: f32, s64, pred."""
+    """Spell a type as XLA does, so that arrays and collectives read alike: f32, s64, pred."""
     name = str(dtype)
     if getattr(dtype, "names", None):  # the fields of records may come from a file
         return public_path(name)
     match = re.fullmatch(r"([a-z]+)(\d+)", name)
     if match and match[1] in _PREFIXES:
         return _PREFIXES[match[1]] + match[2]
-    return "pred" if name == "bool" else name
+    if name == "bool":
+        return "pred"
+    return name
 
 
 def shape_of(value: Any) -> str:
@@ -41,12 +43,14 @@ def spell_bounds(bounds: Index, shape: tuple[int, ...]) -> str:
 
 
 def spell_number(number: int | float, digits: int = 6) -> str:
-    """An integer is given in full, since it is a count or a seed."""
-    return f"{number:d}" if isinstance(number, int) else f"{number:.{digits}g}"
+    """Spell a float with so many digits. An integer is given in full, since it is a count or a seed."""
+    if isinstance(number, int):
+        return f"{number:d}"
+    return f"{number:.{digits}g}"
 
 
 def without_addresses(text: str) -> str:
-    """A default `repr` holds the object's address, which differs from rank to rank."""
+    """Take out the address that a default `repr` holds, which differs from rank to rank."""
     return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
@@ -61,9 +65,11 @@ def sharding_of(value: Any) -> str:
 def _spell(sharding: Any) -> str:
     if len(sharding.device_set) == 1:
         return "on one device"
-    ranks = label(ranks_of(sharding.device_set))
-    where = "within one rank" if sharding.is_fully_addressable else f"over {ranks}"
+    where = f"over {label(ranks_of(sharding.device_set))}"
+    if sharding.is_fully_addressable:
+        where = "within one rank"
     if sharding.is_fully_replicated:
         return f"replicated {where}"
-    spec = f" P({', '.join(map(repr, sharding.spec))})" if hasattr(sharding, "spec") else ""
-    return f"sharded{spec} {where}"
+    if hasattr(sharding, "spec"):
+        return f"sharded P({', '.join(map(repr, sharding.spec))}) {where}"
+    return f"sharded {where}"

@@ -15,7 +15,7 @@ from allranks.protocol.engine import HasFailed, PostMortem
 
 
 def debug(session: Session, screen: Screen, commands: list[str] | None) -> None:
-    """With `commands`, run those and leave."""
+    """Serve the prompt on `screen` until the user leaves it. With `commands`, run those and leave."""
     ranks = session.ranks
     session.require_no_cell()
     answers = ranks.call(HasFailed(session.number), free_ranks(ranks))

@@ -15,7 +15,7 @@ NO_VALUES = (0, 0)
 
 
 class VoteRequest:
-    """`seq` says which vote is meant: a barrier's occurrence, or the serial of a launch's record."""
+    """What a voter asks. `seq` says which vote is meant: a barrier's occurrence, or the serial of a launch's record."""
 
     LAUNCH = 1  # vote, and wait
     BARRIER = 2  # vote, and wait; occurrences run on across cells

@@ -13,7 +13,7 @@ from allranks.verbose import logger, tolerate
 
 
 class Voter:
-    """Only one thread waits for answers. Others may announce."""
+    """One connection to the arbiter. Only one thread may wait for answers; others may announce."""
 
     def __init__(self, address: Address, key: str, rank: int = 0) -> None:
         self._channel = connect(address, key)
@@ -33,7 +33,19 @@ class Voter:
         values: ValueDigests = NO_VALUES,
         on_unequal: Callable[[], None] = lambda: None,
     ) -> int:
-        """Wait, interruptibly, for the answer. After `patience` seconds, ask to be released."""
+        """Vote, and wait interruptibly for the `Answer`.
+
+        Args:
+            request: One of `VoteRequest`.
+            members: How many ranks the group has.
+            cell: The number of the running cell.
+            group: The id of the group.
+            seq: Says which vote this is, for a later decision on it.
+            signature: What all members must agree on.
+            patience: The seconds after which this rank asks to be released.
+            values: The digests of the inputs that must be equal.
+            on_unequal: Is called if those differ, before the wait goes on.
+        """
         ticket = next(self._tickets)
         try:
             message = REQUEST.pack(request, self._rank, members, cell, ticket, group, seq, signature, *values)
@@ -60,7 +72,9 @@ class Voter:
         found: list[bool] = []
         for start in range(0, len(flags), 64):
             part = flags[start : start + 64]
-            bits = sum(flag << index for index, flag in enumerate(part))
+            bits = 0
+            for index, flag in enumerate(part):
+                bits |= flag << index
             if self.vote(VoteRequest.UNION, members, cell, group, seq, bits) != Answer.GO:
                 return None
             found += [bool(self._flags >> index & 1) for index in range(len(part))]
@@ -85,7 +99,7 @@ class Voter:
         self._tell(VoteRequest.ACCEPT, rank, group, seq)
 
     def close_cell(self, cell: int) -> None:
-        """On return, no rank will be told to go in this cell any more."""
+        """Refuse all open and later votes of a cell. On return, no rank will be told to go in it any more."""
         self.vote(VoteRequest.CLOSE, 0, cell, 0, 0, 0)
 
     def _tell(

@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from allranks.guard.outlines import Outlines
 from allranks.guard.protocol import Answer, VoteRequest
 
 
@@ -33,6 +32,31 @@ class Vote:
         if self.reply:
             self.reply(self.ticket, answer, flags)
 
+    def is_waited_on(self, seq: int) -> bool:
+        return self.seq == seq and self.reply is not None
+
+
+class Outlines:
+    """Knows which signatures stand for one program, on GPUs where some ranks compile it and others deserialise it.
+
+    A deserialised executable has no lowered program, and so another signature. Only its outline can be compared.
+    """
+
+    def __init__(self) -> None:
+        self._outlines: dict[int, int] = {}  # by signature
+        self._deserialised: set[int] = set()
+
+    def add(self, signature: int, outline: int, *, is_deserialised: bool) -> None:
+        self._outlines[signature] = outline
+        if is_deserialised:
+            self._deserialised.add(signature)
+
+    def are_one_program(self, signatures: set[int]) -> bool:
+        """Whether these are one compiled program, and any deserialised ones of its outline."""
+        if len(signatures - self._deserialised) != 1:
+            return False
+        return len({self._outlines.get(signature) for signature in signatures}) == 1
+
 
 class LaunchQueue:
     """The launches of one group that not all of its members have come to.
@@ -51,6 +75,7 @@ class LaunchQueue:
         self._settle(vote.signature)
 
     def credit(self, rank: int, signature: int) -> None:
+        """Count a launch that another thread of the rank has made without waiting."""
         credits = self._credits[signature]
         credits[rank] += 1
         if len(credits) == self._members:
@@ -69,6 +94,7 @@ class LaunchQueue:
         self._go(signature, self._next_up(signature))
 
     def _settle(self, signature: int) -> None:
+        """Answer the votes for this program, if all members have come to it."""
         credits = self._credits.get(signature, Counter())
         if len(self.votes) + len(credits) < self._members:
             return
@@ -81,6 +107,7 @@ class LaunchQueue:
             self._go(signature, votes)
 
     def _next_up(self, signature: int) -> dict[int, Vote]:
+        """The oldest vote of each rank, where that is for this program."""
         votes = {rank: queue[0] for rank, queue in self.votes.items()}
         signatures = {vote.signature for vote in votes.values()}
         if signature in signatures and self._outlines.are_one_program(signatures):
@@ -115,6 +142,7 @@ class Ballots:
         self._closed_cell = -1
 
     def handle(self, message: tuple[int, ...], reply: Reply) -> None:
+        """Take one `REQUEST`. Its answer goes to `reply`, now or when it is decided."""
         request, rank, members, cell, ticket, group, seq, signature, *values = message
         vote = Vote(seq, signature, values, ticket, reply)
         match request:
@@ -164,7 +192,7 @@ class Ballots:
         vote = barrier.get(rank)
         if queue and rank in queue.votes:
             vote = queue.votes[rank][-1]
-        if vote is None or vote.seq != seq or vote.reply is None:
+        if vote is None or not vote.is_waited_on(seq):
             return
         if request == VoteRequest.RELEASE:
             vote.answer(Answer.RELEASED)
@@ -197,8 +225,10 @@ class Ballots:
 
 def _values_differ(votes: list[Vote]) -> bool:
     """Whether the ranks must be held for their values. Once one was let through early, the others must follow it."""
-    digests = zip(*(vote.values for vote in votes))
-    return any(len(set(each) - {0}) > 1 for each in digests) and all(vote.reply for vote in votes)
+    for digests in zip(*(vote.values for vote in votes)):
+        if len(set(digests) - {0}) > 1:
+            return all(vote.reply for vote in votes)
+    return False
 
 
 def _answer_all(votes: Iterable[Vote], answer: int, flags: int = 0) -> None:

@@ -23,14 +23,14 @@ class Leaves(Message, Generic[Leaf], frozen=True):
     remarks: tuple[str, ...] = ()  # on the expression, such as which of its parts failed
 
 
-class Layout(msgspec.Struct, frozen=True):
+class LeafLayout(msgspec.Struct, frozen=True):
     global_shape: str = ""
     local_shape: str = ""
     dtype: str = ""
     sharding: str = ""
 
 
-class GetLayouts(EngineRequest[Leaves[Layout]], frozen=True):
+class GetLayouts(EngineRequest[Leaves[LeafLayout]], frozen=True):
     expression: str  # empty for all arrays
 
 
@@ -101,7 +101,7 @@ class Assign(EngineRequest[None], frozen=True):
     sources: dict[str, str]  # of the notebook's cells in which its functions were defined
 
 
-class State(msgspec.Struct, frozen=True):
+class VariableState(msgspec.Struct, frozen=True):
     """Enough of a variable to tell whether ranks agree on it."""
 
     digest: str | None  # None if it cannot be compared
@@ -109,7 +109,7 @@ class State(msgspec.Struct, frozen=True):
     has_shards: bool = False
 
 
-class GetStates(EngineRequest[Leaves[State]], frozen=True):
+class GetStates(EngineRequest[Leaves[VariableState]], frozen=True):
     """Of those of these global variables that the rank has."""
 
     names: list[str]
@@ -128,7 +128,7 @@ class Glimpse(msgspec.Struct, frozen=True):
     has_communicator: bool = False
 
 
-class Change(msgspec.Struct, frozen=True):
+class VariableChange(msgspec.Struct, frozen=True):
     """A variable before and after the last cell; None where it was not defined."""
 
     before: Glimpse | None = None
@@ -142,7 +142,7 @@ class Change(msgspec.Struct, frozen=True):
     code_binds: frozenset[str] = frozenset()  # globals that they assign
 
 
-class GetChanges(EngineRequest[Leaves[Change]], frozen=True):
+class GetChanges(EngineRequest[Leaves[VariableChange]], frozen=True):
     """Of the global variables that the last cell names, also in the functions and classes that it uses."""
 
 

@@ -180,10 +180,14 @@ class Ranks:
         return range(self.size)
 
     @property
+    def busy(self) -> set[int]:
+        """The ranks that owe the reply to a long request."""
+        return {rank for rank, future in self.running.items() if not future.done()}
+
+    @property
     def free(self) -> list[int]:
         """The ranks that can answer now."""
-        busy = {rank for rank, future in self.running.items() if not future.done()}
-        unable = busy | self.agents.dead | self.agents.silent
+        unable = self.busy | self.agents.dead | self.agents.silent
         return [rank for rank in self.everyone if rank not in unable]
 
     def call_rank(self, rank: int, request: EngineRequest[Reply]) -> Future[Reply]:

@@ -20,8 +20,8 @@ import psutil
 from traitlets import TraitError
 
 from allranks.cluster.start.hub_handle import last_words
-from allranks.cluster.start.launching import ParallelCluster
 from allranks.cluster.start.options import Options
+from allranks.cluster.start.parallel_cluster import ParallelCluster
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.protocol.channel import CLOSED, Channel, LogForwarder, free_port

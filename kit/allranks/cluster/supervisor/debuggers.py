@@ -49,18 +49,19 @@ class Debuggers:
         return {rank for rank, future in self._futures.items() if not future.done()} - self._agents.dead
 
     def send(self, ranks: Collection[int], line: str) -> None:
+        """Give a command to these ranks' debuggers."""
         self.expect(ranks)
         self._agents.order(self._futures, RestartWaits())  # first, since the command may let the cell run to its end
         self._agents.order(ranks, DebugCommand(line))
 
     def expect(self, ranks: Collection[int]) -> None:
-        """These ranks owe a reply."""
+        """Note that these ranks owe a reply."""
         self.paused.difference_update(ranks)
         self._evaluating.update(ranks)
         self._sent_at = time.monotonic()
 
     def forget(self) -> None:
-        """The prompt has been closed, so no rank stays paused."""
+        """Count no rank as paused any more, since the prompt has been closed."""
         self._read_events()
         self.paused.clear()
         self._replies.clear()
@@ -69,34 +70,43 @@ class Debuggers:
         """Whether each rank has paused, ended, or come to wait for a peer. This decides on their proposals too."""
         self._read_events()
         moving = self.unfinished - self.paused - self._proposals.keys() - self._agents.silent
-        compiling = False
+        compiling: set[int] = set()
         if moving:
             graph = self._graph()
             if time.monotonic() - self._sent_at > _REPLY_SECONDS:
                 moving -= _waits_for_peers(graph).keys()
-            compiling = any(now.compiling for rank, now in graph.activities.items() if rank in moving)
-        if self._proposals and not moving & self._evaluating:
-            self._decide()
-            return False
+            compiling = {rank for rank, now in graph.activities.items() if now.compiling}
         if moving & self._evaluating:
             return False
-        patience = _COMPILING_SECONDS if compiling else _ARRIVAL_SECONDS
-        if moving & self.stepping:
-            patience = max(patience, _STEP_SECONDS)
-        return not moving or time.monotonic() - self._arrived_at > patience
+        if self._proposals:
+            self._decide()
+            return False
+        if not moving:
+            return True
+
+        patience = _ARRIVAL_SECONDS
+        if moving & compiling:
+            patience = _COMPILING_SECONDS
+        elif moving & self.stepping:
+            patience = _STEP_SECONDS
+        return time.monotonic() - self._arrived_at > patience
 
     def take_replies(self) -> str:
         """Each reply once for the ranks that gave it, and why any collective was refused."""
         replies = {rank: reply.rstrip("\n") for rank, reply in self._replies.items() if reply.strip()}
-        text = "".join([*(labelled(ranks, replies[ranks[0]]) for ranks in alike(replies)), *self._refusals])
+        text = ""
+        for ranks in alike(replies):
+            text += labelled(ranks, replies[ranks[0]])
+        text += "".join(self._refusals)
         self._replies, self._refusals = {}, []
         return text
 
     def waits(self) -> dict[int, Wait]:
-        """Of the ranks that are not paused, and wait for a peer."""
+        """The waits for a peer of those ranks that are not paused."""
         others = self.unfinished - self.paused
-        waits = _waits_for_peers(self._graph()) if others else {}
-        return {rank: wait for rank, wait in waits.items() if rank in others}
+        if not others:
+            return {}
+        return {rank: wait for rank, wait in _waits_for_peers(self._graph()).items() if rank in others}
 
     def _read_events(self) -> None:
         events = self._agents.debugger_events
@@ -125,15 +135,23 @@ class Debuggers:
         return Evidence(self._agents.cell(self._number, past_cut=True)).graph
 
     def _decide(self) -> None:
-        """A collective goes ahead if all its members propose it. The others may yet be joined, unless none goes."""
-        waiting, groups = _waits_for_peers(self._graph()), alike(self._proposals)
-        whole = [ranks for ranks in groups if self._proposals[ranks[0]].members == set(ranks) - waiting.keys()]
-        if not whole:
+        """Let each collective go ahead that all its members propose. If there is none, refuse all proposals.
+
+        Otherwise the rest stay open, since ranks that go ahead may yet join them.
+        """
+        waiting = _waits_for_peers(self._graph())
+        groups = alike(self._proposals)
+        decided = []
+        for ranks in groups:
+            if self._proposals[ranks[0]].members == set(ranks) - waiting.keys():
+                decided += ranks
+        go = bool(decided)
+        if not go:
             self._refusals.append(self._refusal(groups[0], waiting))
-        decided = [rank for ranks in whole or groups for rank in ranks]
+            decided = sorted(self._proposals)
         for rank in decided:
             del self._proposals[rank]
-        self._agents.order(decided, Decision(go=bool(whole)))
+        self._agents.order(decided, Decision(go=go))
         self._sent_at = time.monotonic()
 
     def _refusal(self, ranks: list[int], waiting: Collection[int]) -> str:
@@ -150,4 +168,10 @@ class Debuggers:
 
 
 def _waits_for_peers(graph: WaitGraph) -> dict[int, Wait]:
-    return {wait.rank: wait for wait in graph.live if wait.missing and not (wait.background or wait.call.end)}
+    waits = {}
+    for wait in graph.live:
+        if wait.background or wait.call.end:
+            continue
+        if wait.missing:
+            waits[wait.rank] = wait
+    return waits

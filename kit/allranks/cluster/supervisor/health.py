@@ -30,20 +30,28 @@ class Health:
         self._disconnected = False
 
     def record(self, cell: Cell, cause: str, *, locations_matter: bool) -> None:
+        """Take note of how a cell has ended. `locations_matter` if programs pair only by their source lines."""
         failed = cause != "none" or bool(cell.cut)
         if failed:
-            self._failed_cells.append(cell.number)
-            if self._lost_communicators >= _MANY_COMMUNICATORS:
-                self._advise_a_restart(cell)
-            errors = (seen.error for seen in cell.ranks.values() if lost_its_peer(seen))
-            self._disconnected |= any(error and "gloo" in error.message.lower() for error in errors)
+            self._record_failure(cell)
         if locations_matter and (failed or cell.idle):
-            whole = self._ranks.agents.cell(cell.number, past_cut=True)
-            compiled = {_compilations(seen) for seen in whole.ranks.values()}
-            if cause == "program" or len(compiled) > 1 or any(map(_caches_unknown, whole.ranks.values())):
-                self._in_step.clear()
-            elif compiled != {b""}:
-                self._in_step &= cell.ranks.keys()
+            self._record_caches(cell, cause)
+
+    def _record_failure(self, cell: Cell) -> None:
+        self._failed_cells.append(cell.number)
+        if self._lost_communicators >= _MANY_COMMUNICATORS:
+            self._advise_a_restart(cell)
+        if any(_has_lost_gloo(seen) for seen in cell.ranks.values()):
+            self._disconnected = True
+
+    def _record_caches(self, cell: Cell, cause: str) -> None:
+        """Narrow down the ranks whose compilation caches are known to be alike."""
+        whole = self._ranks.agents.cell(cell.number, past_cut=True).ranks.values()
+        compiled = {_compilations(seen) for seen in whole}
+        if cause == "program" or len(compiled) > 1 or any(_caches_unknown(seen) for seen in whole):
+            self._in_step.clear()
+        elif compiled != {b""}:
+            self._in_step &= cell.ranks.keys()
 
     def prepare(self, members: list[int]) -> bool:
         """Raises if a cell cannot run on these ranks. Returns whether they must first clear JAX's caches."""
@@ -57,7 +65,7 @@ class Health:
         return clear
 
     def _renew_communicators(self) -> None:
-        """The cells are read only now, since ranks that were stuck have gone on in them."""
+        """Replace what the failed cells have spoilt. They are read only now, since stuck ranks have gone on in them."""
         if self._ranks.options.runtime == "mpi":
             self._lost_communicators += recovery.renew_communicators(self._ranks, self._failed_cells)
         self._failed_cells = []
@@ -72,8 +80,12 @@ class Health:
     def trouble(self, members: Iterable[int] | None = None) -> str:
         """Why a cell could not run on these ranks now; empty if it could."""
         ranks = self._ranks
-        wanted = set(ranks.everyone if members is None else members)
-        others = " Other ranks still answer `%ranks pull` and `%%allranks --ranks`." if ranks.free else ""
+        if members is None:
+            members = ranks.everyone
+        wanted = set(members)
+        others = ""
+        if ranks.free:
+            others = " Other ranks still answer `%ranks pull` and `%%allranks --ranks`."
         if dead := ranks.agents.dead & wanted:
             return f"{subject(dead, 'is', 'are').capitalize()} dead: run `%ranks restart`.{others}"
         if silent := ranks.agents.silent & wanted:
@@ -90,11 +102,15 @@ class Health:
         return ""
 
     def was_refused(self, cell: Cell) -> bool:
+        """Whether the guard refused any call of this cell."""
+        if not cell.guard:
+            return False
         # MPI ranks refuse a call by themselves, and may all have ended before the cell could be cut.
         ranks = self._ranks.agents.cell(cell.number, past_cut=True).ranks.values()
-        return cell.guard and any((seen.events["state"] == State.REFUSED).any() for seen in ranks)
+        return any((seen.events["state"] == State.REFUSED).any() for seen in ranks)
 
     def recover(self) -> str:
+        """Free the ranks that are stuck. Returns what was kept and what was lost."""
         if not self.trouble():
             return "No rank is stuck, so nothing was changed."
         account = recovery.recover(self._ranks, self._failed_cells)
@@ -103,16 +119,28 @@ class Health:
         return account
 
 
+def _has_lost_gloo(seen: RankCell) -> bool:
+    if seen.error is None:
+        return False
+    return lost_its_peer(seen) and "gloo" in seen.error.message.lower()
+
+
 def _caches_unknown(seen: RankCell) -> bool:
-    """Until a program is launched, the trace does not say for which shapes it was compiled."""
-    interrupted = seen.stopped or (seen.error and seen.error.type == "KeyboardInterrupt")
-    compiling = len(seen.events) and seen.events["kind"][-1] in (Kind.TRACE, Kind.COMPILE)
-    return bool(seen.overwritten or (interrupted and compiling))
+    """Whether the trace cannot say what a rank has compiled. A program's shapes show only once it is launched."""
+    if seen.overwritten:
+        return True
+    if not len(seen.events) or seen.events["kind"][-1] not in (Kind.TRACE, Kind.COMPILE):
+        return False
+    if seen.stopped:
+        return True
+    return seen.error is not None and seen.error.type == "KeyboardInterrupt"
 
 
 def _compilations(seen: RankCell) -> bytes:
     """Which functions a rank traced and compiled, from which lines, and which programs came of it."""
     kinds = seen.events["kind"]
     events = seen.events[(kinds == Kind.TRACE) | (kinds == Kind.COMPILE)]
+    if not len(events):
+        return b""
     programs = np.unique(seen.events["operation"][kinds == Kind.COLLECTIVE])
-    return b"".join(part.tobytes() for part in (events["operation"], events["site"], programs)) if len(events) else b""
+    return b"".join([events["operation"].tobytes(), events["site"].tobytes(), programs.tobytes()])

@@ -27,7 +27,10 @@ class Quit(Exception):
 
 
 class Prompt:
-    """`flush` puts the ranks' output so far on the screen for good. With `commands`, nobody is asked."""
+    """Reads commands, sends them to the chosen ranks, and shows their replies.
+
+    `flush` puts the ranks' output so far on the screen for good. With `commands`, nobody is asked.
+    """
 
     def __init__(
         self, debuggers: Debuggers, screen: Screen, flush: Callable[[], None], commands: Iterable[str] | None = None
@@ -38,7 +41,7 @@ class Prompt:
         self._said_of_others = ""
 
     def run(self, must_end: Callable[[], bool]) -> None:
-        """Returns when all ranks have left their debuggers, or it `must_end`. Raises `Quit`, or EOFError."""
+        """Serve the prompt until all ranks have left their debuggers, or it `must_end`. Raises `Quit`, or EOFError."""
         while self._await_ranks(must_end):
             self._flush()
             self._screen.say(self._debuggers.take_replies() + self._news_of_others())
@@ -51,7 +54,7 @@ class Prompt:
         self._screen.say(self._debuggers.take_replies())
 
     def _await_ranks(self, must_end: Callable[[], bool]) -> bool:
-        """Returns whether some are paused."""
+        """Wait until the ranks have come to rest. Returns whether some are paused."""
         while self._debuggers.are_active and not must_end():
             if self._debuggers.are_settled() and self._debuggers.paused:
                 return True
@@ -62,9 +65,11 @@ class Prompt:
     @property
     def _targets(self) -> set[int]:
         paused = self._debuggers.paused
-        if self._chosen and not self._chosen & paused:  # they have gone on
-            self._chosen = None
-        return paused & self._chosen if self._chosen else set(paused)
+        if self._chosen:
+            if targets := paused & self._chosen:
+                return targets
+            self._chosen = None  # they have gone on
+        return set(paused)
 
     def _read(self) -> str:
         prompt = f"(Pdb {label(self._targets)}) "
@@ -92,12 +97,15 @@ class Prompt:
         if choice is None:
             self._screen.say(f"{subject(paused, 'is', 'are')} paused, and commands go to {label(self._targets)}.\n")
             return
+        if choice == "all":
+            self._chosen = None
+            return
         try:
-            chosen = None if choice == "all" else ranges.parse(choice)
+            chosen = ranges.parse(choice)
         except ValueError as error:
             self._screen.say(f"*** {error}.\n")
             return
-        if chosen and chosen - paused:
+        if chosen - paused:
             self._screen.say(f"*** {subject(chosen - paused, 'is', 'are')} not paused. Choose from {label(paused)}.\n")
         else:
             self._chosen = chosen
@@ -106,13 +114,19 @@ class Prompt:
         """Where the ranks that are not paused wait, unless that has been said."""
         waits = self._debuggers.waits()
         places = {rank: _place(wait) for rank, wait in waits.items()}
-        text = "".join(f"{subject(ranks, 'waits', 'wait')} {places[ranks[0]]}\n" for ranks in alike(places))
+        text = ""
+        for ranks in alike(places):
+            text += f"{subject(ranks, 'waits', 'wait')} {places[ranks[0]]}\n"
         if running := self._debuggers.stepping - waits.keys():
             text += f"{subject(running, 'is', 'are')} still running the last step\n"
-        is_new, self._said_of_others = text != self._said_of_others, text
-        return printable(text) if is_new else ""
+        if text == self._said_of_others:
+            return ""
+        self._said_of_others = text
+        return printable(text)
 
 
 def _place(wait: Wait) -> str:
-    awaited = wait.missing - {wait.rank} or wait.missing  # a receive from any rank lists its own too
+    awaited = wait.missing
+    if len(awaited) > 1:  # a receive from any rank lists its own too
+        awaited -= {wait.rank}
     return f"for {label(awaited)} in {wait.call.describe()}{at_line(wait.call.frame)}"

@@ -10,15 +10,20 @@ from concurrent.futures import wait
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.supervisor.stale_traffic import Stale
 from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.protocol import engine
 from allranks.protocol.agent import BreakConnections, Insist, Order, Sync
 from allranks.ranges import alike
+from allranks.trace.cell import Call
 from allranks.trace.records import Flag, Kind, State
 from allranks.views.text import counted
 
 _COST_OF_RENEWAL = 3  # a communicator, its shadow, and the one on which mpi4py reduces objects
+_FREEING_SECONDS = 5
+_GLOO_SECONDS = 35  # a rank that waits for gloo's first contact has no connection to break, and gives up after 30 s
+_MOST_ANSWERS = 8  # to hung MPI calls, of which one may lead to the next
 _RESTART = "Run `%ranks restart`; until then `%ranks pull` can read the variables of the free ranks."
 
 
@@ -28,10 +33,12 @@ def _evidence(ranks: Ranks, cells: list[int]) -> list[Evidence]:
 
 def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
     """Live ranks that are still in one of these cells, or whose devices are."""
-    busy = {rank for rank, future in ranks.running.items() if not future.done()}
-    activities = (item for evidence in _evidence(ranks, cells) for item in evidence.graph.activities.items())
-    on_device = {rank for rank, now in activities if now.device and now.device.state != State.REFUSED}
-    return (busy | on_device) - ranks.agents.dead
+    stuck = ranks.busy
+    for evidence in _evidence(ranks, cells):
+        for rank, now in evidence.graph.activities.items():
+            if now.device and now.device.state != State.REFUSED:
+                stuck.add(rank)
+    return stuck - ranks.agents.dead
 
 
 def renew_communicators(ranks: Ranks, cells: list[int]) -> int:
@@ -39,22 +46,29 @@ def renew_communicators(ranks: Ranks, cells: list[int]) -> int:
     stale = Stale()
     for evidence in _evidence(ranks, cells):
         stale.add(evidence)
-    held = ranks.call(engine.ListCommunicators())
-    holders = Counter(key for keys in held.values() for key in keys)
-    groups = ranks.agents.run.tables.groups
-    whole = {key for key, count in holders.items() if key in groups and count == len(groups[key].members)}
-    traffic, votes = whole & stale.traffic, whole & (stale.votes - stale.traffic)
+    whole = _held_by_all_members(ranks)
+    traffic = whole & stale.traffic
+    votes = whole & (stale.votes - stale.traffic)
     ranks.call(engine.RenewCommunicators(sorted(traffic), sorted(votes)), seconds=60)
     return _COST_OF_RENEWAL * len(traffic)
 
 
+def _held_by_all_members(ranks: Ranks) -> set[int]:
+    """The communicators that no member has freed."""
+    holders: Counter[int] = Counter()
+    for keys in ranks.call(engine.ListCommunicators()).values():
+        holders.update(keys)
+    groups = ranks.agents.run.tables.groups
+    return {key for key in holders.keys() & groups.keys() if holders[key] == len(groups[key].members)}
+
+
 def is_possible(ranks: Ranks) -> bool:
-    """MPI's calls wait on the host, wherever their data is."""
+    """Whether stuck ranks can be freed: on CPUs, and under MPI, whose calls wait on the host wherever their data is."""
     return ranks.options.runtime == "mpi" or all("CPU" in devices for devices in ranks.devices.values())
 
 
 def recover(ranks: Ranks, cells: list[int]) -> str:
-    """Returns what was kept and what was lost."""
+    """Free the ranks that these cells left stuck. Returns what was kept and what was lost."""
     if gone := ranks.agents.dead | ranks.agents.silent:
         raise AllranksError(f"Cannot recover: {subject(gone, 'is', 'are')} dead or frozen. {_RESTART}")
     if ranks.options.runtime == "mpi":
@@ -74,10 +88,8 @@ def recover(ranks: Ranks, cells: list[int]) -> str:
 
 
 def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
-    # A rank that waits for gloo's first contact has no connection to break, and gives up after 30 s.
-    calls = [each.call for evidence in _evidence(ranks, cells) for each in evidence.graph.live]
-    may_await_gloo = any(call.flags & Flag.LAUNCH and call.group_id for call in calls)
-    deadline = time.monotonic() + (35 if may_await_gloo else 5)
+    """Repeat the order until no rank is stuck. Raises if that takes too long."""
+    deadline = time.monotonic() + _patience(ranks, cells)
     while True:
         ranks.agents.order(ranks.everyone, order)
         ranks.agents.order(_in_host_code(ranks, cells), Insist(), seconds=0)
@@ -93,6 +105,14 @@ def _await_freedom(ranks: Ranks, cells: list[int], order: Order) -> None:
         time.sleep(0.1)
 
 
+def _patience(ranks: Ranks, cells: list[int]) -> float:
+    for evidence in _evidence(ranks, cells):
+        for each in evidence.graph.live:
+            if each.call.flags & Flag.LAUNCH and each.call.group_id:
+                return _GLOO_SECONDS
+    return _FREEING_SECONDS
+
+
 def _in_host_code(ranks: Ranks, cells: list[int]) -> set[int]:
     """The ranks that still run a stopped cell, outside any call. They have caught their Interrupt, and gone on."""
     running = set()
@@ -106,14 +126,13 @@ def _in_host_code(ranks: Ranks, cells: list[int]) -> set[int]:
 
 
 def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
-    """A blocking MPI collective cannot be cancelled. But the ranks that it waits for can make it, on dummy data."""
-    for _ in range(8):
+    """Have the absent ranks make each hung MPI collective on dummy data, since it cannot be cancelled."""
+    for _ in range(_MOST_ANSWERS):
         [evidence] = _evidence(ranks, [cell])
-        hung = [w for w in evidence.graph.live if w.call.kind == Kind.COLLECTIVE and w.call.state == State.ENTERED]
-        answerable = [w for w in hung if w.missing and set(ranks.free) >= w.call.group.members - {o.rank for o in hung}]
-        if not answerable:
+        hung = [each for each in evidence.graph.live if _is_inside_collective(each.call)]
+        call = _first_answerable(hung, ranks.free)
+        if call is None:
             return
-        call = answerable[0].call
         calls = evidence.alignments[call.group_id].calls_at(call.seq)
         if len({other.signature for other in calls.values()}) > 1:
             return
@@ -127,12 +146,26 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
         ranks.agents.order(ranks.everyone, Sync())
 
 
+def _is_inside_collective(call: Call) -> bool:
+    return call.kind == Kind.COLLECTIVE and call.state == State.ENTERED
+
+
+def _first_answerable(hung: list[Wait], free: list[int]) -> Call | None:
+    """A hung call whose members are all free or hung themselves."""
+    available = {each.rank for each in hung}.union(free)
+    for each in hung:
+        if each.missing and each.call.group.members <= available:
+            return each.call
+    return None
+
+
 def _account(results: dict[int, engine.Moved]) -> str:
     kept = counted(max(result.kept for result in results.values()), "array")
     lines = [f"The ranks are free. Python variables are kept, and up to {kept} per rank were moved."]
     losses = {rank: tuple(result.lost.items()) for rank, result in results.items() if result.lost}
     for group in alike(losses):
-        lines += [f"Lost on {label(group)}: {path}, since {why}." for path, why in losses[group[0]]]
+        for path, why in losses[group[0]]:
+            lines.append(f"Lost on {label(group)}: {path}, since {why}.")
     if not losses:
         lines.append("No array was lost.")
     return "\n".join([*lines, "Functions will compile again. Arrays inside imported modules were not moved."])

@@ -51,6 +51,7 @@ def _entered_unevenly(cell: Cell) -> set[int]:
     uneven = set()
     for (group, _), by_rank in lasts.items():
         known = cell.tables.groups.get(group)
-        if known is None or by_rank.keys() != known.members or len(set(by_rank.values())) > 1:
+        has_all_members = known is not None and by_rank.keys() == known.members
+        if not has_all_members or len(set(by_rank.values())) > 1:
             uneven.add(group)
     return uneven

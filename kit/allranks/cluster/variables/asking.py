@@ -12,6 +12,7 @@ from allranks.protocol.variables import Leaf, Leaves
 
 
 def free_ranks(ranks: Ranks) -> list[int]:
+    """The ranks that can answer now. Raises if there are none."""
     free = ranks.free
     if not free:
         raise AllranksError("All ranks are busy, stuck or dead. See `%ranks status`, and try `%ranks recover`.")

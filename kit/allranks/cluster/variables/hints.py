@@ -14,10 +14,12 @@ _SECONDS = 5.0
 
 
 def completions(ranks: Ranks, among: Iterable[int], code: str) -> list[Completion]:
+    """Complete the end of this code, on one of the ranks `among`."""
     return _ask_one(ranks, among, Complete(code, _SECONDS)) or []
 
 
 def description(ranks: Ranks, among: Iterable[int], name: str, detail: int) -> dict[str, str] | None:
+    """Get IPython's help on a name, by MIME type, from one of the ranks `among`."""
     return _ask_one(ranks, among, Describe(name, detail, _SECONDS))
 
 

@@ -23,25 +23,30 @@ _IMPURE = re.compile(
 )
 
 
-def own_variables(variables: Mapping[str, Variable], effects: Iterable[Effect]) -> set[str]:
-    own, numpy, changeable = {CHANCE}, set(), set()
-    effects = list(effects)
+def own_variables(variables: Mapping[str, Variable], statements: Iterable[Effect]) -> set[str]:
+    """Name the variables that may hold something of a rank's own, after statements with these effects."""
+    own = {CHANCE}
+    numpy = set()  # the names under which NumPy is known
+    changeable = set()
+    effects = list(statements)
     for name, variable in variables.items():
-        if not (variable.was_equal or variable.is_new) or not all(map(_is_pure, variable.origins)):
+        if _is_own_by_itself(variable):
             own.add(name)
         if "numpy" in variable.origins:
             numpy.add(name)
         if variable.aliases:
             effects.append(Effect(names=variable.aliases, binds={name}))
-        if variable.code:
+        if variable.code:  # a function passes on what it is called with, and the conditions under which it is
             effects.append(variable.code)
-        # A function passes on what it is called with, and the conditions under which it is.
-        if variable.code or (variable.may_have_changed and not variable.is_immutable):
+            changeable.add(name)
+        elif variable.may_have_changed and not variable.is_immutable:
             changeable.add(name)
 
     def reads_own(effect: Effect) -> bool:
         names = effect.names | effect.conditions
-        if names & own or (names & numpy and "random" in names):  # numpy.random has a hidden state
+        if names & own:
+            return True
+        if names & numpy and "random" in names:  # numpy.random has a hidden state
             return True
         return any(_IMPURE.fullmatch(name) for name in names - variables.keys())
 
@@ -52,6 +57,16 @@ def own_variables(variables: Mapping[str, Variable], effects: Iterable[Effect]) 
     return own
 
 
+def _is_own_by_itself(variable: Variable) -> bool:
+    if not (variable.was_equal or variable.is_new):
+        return True
+    return not all(_is_pure(origin) for origin in variable.origins)
+
+
 def _is_pure(origin: str) -> bool:
-    is_exception = origin.startswith("numpy.random") or any(map(_IMPURE.fullmatch, origin.split(".")))
-    return bool(_PURE.fullmatch(origin)) and not is_exception
+    if origin.startswith("numpy.random"):
+        return False
+    for part in origin.split("."):
+        if _IMPURE.fullmatch(part):
+            return False
+    return bool(_PURE.fullmatch(origin))

@@ -21,7 +21,7 @@ from allranks.protocol.variables import Assign
 CellName = Callable[[str], str | None]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends the notebook's functions with their source, and leaves it to the rank to make their globals."""
 
     def __init__(self, file: io.BytesIO, namespace: Mapping[str, object], cell_name: CellName) -> None:
@@ -41,18 +41,28 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _renamed(code: types.CodeType, file: str) -> types.CodeType:
-    constants = (_renamed(each, file) if isinstance(each, types.CodeType) else each for each in code.co_consts)
+    constants = []
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            constant = _renamed(constant, file)
+        constants.append(constant)
     return code.replace(co_filename=file, co_consts=tuple(constants))
 
 
 def push(
     ranks: Ranks, names: list[str], namespace: Mapping[str, object], cell_name: CellName = lambda file: None
 ) -> str:
-    """All names travel in one pickle, so that an object which two of them share is shared on the ranks too."""
-    if unknown := [name for name in names if name not in namespace]:
-        raise AllranksError(f"The notebook has no variable {unknown[0]!r}. Give names defined in an ordinary cell.")
-    listed, free, file = ", ".join(names), free_ranks(ranks), io.BytesIO()
-    pickler = _Pickler(file, namespace, cell_name)
+    """Send these variables of the notebook's `namespace` to the free ranks, and say what was sent.
+
+    All travel in one pickle, so that an object which two of them share is shared on the ranks too.
+    """
+    for name in names:
+        if name not in namespace:
+            raise AllranksError(f"The notebook has no variable {name!r}. Give names defined in an ordinary cell.")
+    listed = ", ".join(names)
+    free = free_ranks(ranks)
+    file = io.BytesIO()
+    pickler = _SourcePickler(file, namespace, cell_name)
     try:
         pickler.dump({name: namespace[name] for name in names})
     except Exception as error:  # pickling runs the value's own code
@@ -62,6 +72,7 @@ def push(
     except AllranksError as error:
         remedy = "Install its package on the ranks, or create it in an %%allranks cell."
         raise AllranksError(f"The ranks cannot rebuild {listed}: {error}. {remedy}") from None
-    others = set(ranks.everyone).difference(free)
-    left_out = f". Left out as busy, stuck or dead: {label(others)}." if others else ""
-    return f"sent {listed} to {label(free)}{left_out}"
+    text = f"sent {listed} to {label(free)}"
+    if others := set(ranks.everyone).difference(free):
+        text += f". Left out as busy, stuck or dead: {label(others)}."
+    return text

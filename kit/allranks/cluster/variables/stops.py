@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -28,101 +27,163 @@ class _Side:
     run: set[ast.stmt] = field(default_factory=set)
     loop: ast.stmt | None = None
 
+    def arms(self) -> list[list[ast.stmt]]:
+        if self.position is None:
+            return []
+        return list(progress.arms_around(self.position))
+
 
 class Stops:
-    """`stacks` say where each rank's cell was stopped; that of a rank which has ended is empty.
+    """Compares the places where the ranks' cell was stopped. The stack of a rank that has ended is empty.
 
     All statements here are those of the cell's top level.
     """
 
     def __init__(self, cell: Cell, stacks: Mapping[int, Stack]) -> None:
         self.cell = parse(cell.tables.sources.get(cell.name, ""))
-        tops = [_locate(cell, stack[0]) for stack in stacks.values() if stack]
-        self.begun = {top.statements[-1] for top in tops if top.statements}  # ranks stand at these
-        self.loops = {loop for top in tops for loop in top.around(*LOOPS)}  # and inside these
+        self.begun: set[ast.stmt] = set()  # ranks stand at these
+        self.loops: set[ast.stmt] = set()  # and inside these
+        for stack in stacks.values():
+            if stack:
+                top = _locate(cell, stack[0])
+                self.begun.update(top.statements[-1:])
+                self.loops.update(top.around(*LOOPS))
         # Some ranks may have run these more often than others. Ranks at one statement may be in different passes.
         self.uneven = _passes(self.loops)
-        self.parting = ""  # in words; empty if all stand on the same lines
+        self.description = ""  # of how the places differ; empty if all ranks stand on the same lines
+        self._compare(cell, stacks)
+        self.are_level = not (self.description or _may_skip_passes(cell, next(iter(stacks.values()))))
+
+    def _compare(self, cell: Cell, stacks: Mapping[int, Stack]) -> None:
+        """Go down the stacks together, to the first depth at which they differ."""
         for depth in range(max(map(len, stacks.values()))):
             frames = {rank: stack[depth] for rank, stack in stacks.items() if len(stack) > depth}
-            if len({(frame.file, frame.function) for frame in frames.values()}) > 1:
-                self.parting = "they were stopped in different functions"
-                break
-            positions = {rank: _locate(cell, frames[rank]) if rank in frames else None for rank in stacks}
-            sides = [_Side(same, positions[same[0]]) for same in alike(positions, lambda at: at and at.line)]
+            functions = {_function_of(frame) for frame in frames.values()}
+            if len(functions) > 1:
+                self.description = "they were stopped in different functions"
+                return
+            sides = _sides(cell, stacks.keys(), frames)
             if len(sides) > 1:
                 frame = next(iter(frames.values()))
                 uneven = _uneven(cell, frame, sides)
-                self.parting = _describe(frame, sides)
+                self.description = _describe(frame, sides)
                 if depth == 0:
                     self.uneven = uneven
-                break
-        self.are_level = not (self.parting or _may_skip_passes(cell, next(iter(stacks.values()))))
+                return
+
+
+def _function_of(frame: Frame) -> tuple[str, str]:
+    return frame.file, frame.function
 
 
 def _locate(cell: Cell, frame: Frame) -> Position:
-    """Statements are compared by identity here, and a cached position may be that of an earlier parse."""
+    """Make a new position. Statements are compared by identity here, and a cached one may be of an earlier parse."""
     return Position(cell.tables.sources.get(frame.file, ""), frame.line)
+
+
+def _sides(cell: Cell, ranks: Iterable[int], frames: Mapping[int, Frame]) -> list[_Side]:
+    """Group the ranks by their statement in one function. Those without a frame have left it."""
+    positions = {rank: _locate(cell, frame) for rank, frame in frames.items()}
+    lines: dict[int, int | None] = dict.fromkeys(ranks)
+    for rank, position in positions.items():
+        lines[rank] = position.line
+    return [_Side(same, positions.get(same[0])) for same in alike(lines)]
 
 
 def _may_skip_passes(cell: Cell, stack: Stack) -> bool:
     """Whether the call at the end of a stack is in a loop that need not reach it in every pass."""
-    around = [statement for frame in stack for statement in _locate(cell, frame).statements[:-1]]
-    in_loops = list(itertools.dropwhile(lambda statement: not isinstance(statement, LOOPS), around))
-    return any(isinstance(statement, ast.If | ast.Match) or has_jump(statement) for statement in in_loops)
+    is_in_loop = False
+    for frame in stack:
+        for statement in _locate(cell, frame).statements[:-1]:
+            is_in_loop |= isinstance(statement, LOOPS)
+            if not is_in_loop:
+                continue
+            if isinstance(statement, ast.If | ast.Match) or has_jump(statement):
+                return True
+    return False
 
 
 def _passes(loops: Iterable[ast.stmt]) -> set[ast.stmt]:
-    return {statement for loop in loops for statement in (loop, *progress.statements(loop))}
+    """These loops, and all statements in them."""
+    statements = set()
+    for loop in loops:
+        statements.add(loop)
+        statements.update(progress.statements(loop))
+    return statements
 
 
 def _uneven(cell: Cell, frame: Frame, sides: Sequence[_Side]) -> set[ast.stmt]:
-    scope, start = _locate(cell, frame).scope, _last_common_line(cell, frame)
+    """The statements of a function that not all sides have run equally often. This fills in the sides' ways."""
+    scope = _locate(cell, frame).scope
+    start = _last_common_line(cell, frame)
     for side in sides:
         side.run, side.loop = progress.way(scope, start, side.position)
         side.run -= set(_arms_of_others(side, sides))
     runs = [side.run for side in sides]
-    return set.union(*runs) - set.intersection(*runs) | _uncounted_passes(start, sides)
+    run_by_some = set.union(*runs) - set.intersection(*runs)
+    return run_by_some | _uncounted_passes(start, sides)
 
 
 def _last_common_line(cell: Cell, within: Frame) -> Position | None:
     """The line of a function at which all ranks made their last collective, if there is one."""
-    found = set()
-    for rank, seen in cell.ranks.items():
-        events = seen.events
-        made = events[(events["kind"] == records.Kind.COLLECTIVE) & (events["state"] == records.State.DONE)]
-        frames = cell.call(rank, made[-1]).site.frames if len(made) else ()
-        found.add(next((f for f in frames if (f.file, f.function) == (within.file, within.function)), None))
-    frame = found.pop() if len(found) == 1 else None
-    return _locate(cell, frame) if frame else None
+    found = {_line_of_last_collective(cell, rank, within) for rank in cell.ranks}
+    if len(found) != 1:
+        return None
+    frame = found.pop()
+    if frame is None:
+        return None
+    return _locate(cell, frame)
+
+
+def _line_of_last_collective(cell: Cell, rank: int, within: Frame) -> Frame | None:
+    events = cell.ranks[rank].events
+    made = events[(events["kind"] == records.Kind.COLLECTIVE) & (events["state"] == records.State.DONE)]
+    if not len(made):
+        return None
+    for frame in cell.call(rank, made[-1]).site.frames:
+        if _function_of(frame) == _function_of(within):
+            return frame
+    return None
 
 
 def _arms_of_others(side: _Side, sides: Sequence[_Side]) -> Iterator[ast.stmt]:
-    """Had this side entered the arm in which another was stopped, it would have been stopped there too."""
-    own = [arm[0] for arm in progress.arms_around(side.position)] if side.position else []
+    """Yield the statements of the arms in which only other sides were stopped.
+
+    Had this side entered such an arm, it would have been stopped there too.
+    """
+    own = [arm[0] for arm in side.arms()]
     for other in sides:
-        for arm in progress.arms_around(other.position) if other.position else ():
+        for arm in other.arms():
             if arm[0] not in own:
                 yield from progress.statements(ast.Module(arm, []))
 
 
 def _uncounted_passes(start: Position | None, sides: Sequence[_Side]) -> set[ast.stmt]:
-    """A loop that does not communicate in every pass may have gone round any number of times."""
-    around = [node for side in sides if side.position for node in side.position.statements]
-    loops = [node for node in around if isinstance(node, LOOPS)]
+    """The statements of loops that do not communicate in every pass, and so may have run any number of times."""
+    loops: set[ast.stmt] = set()
+    for side in sides:
+        if side.position:
+            loops.update(node for node in side.position.statements if isinstance(node, LOOPS))
     if start and not any(progress.arms_around(start)):
-        loops = [loop for loop in loops if loop not in start.statements]
+        loops.difference_update(start.statements)
     return _passes(loops)
 
 
 def _describe(frame: Frame, sides: Sequence[_Side]) -> str:
-    ahead = [side for side in sides if side.loop]
-    ended = [side for side in sides if side.position is None]
-    if ahead and len(ahead) < len(sides) and ahead[0].loop:
-        who = subject((rank for side in ahead for rank in side.ranks), "is", "are")
-        return f"{who} ahead, in a further pass of the loop at {Frame(frame.file, ahead[0].loop.lineno)}"
-    if ended:
-        where = "the cell" if frame.function == "<module>" else frame.function
-        return f"{subject(ended[0].ranks, 'is', 'are')} ahead, at the end of {where}"
-    lines = (f"{label(side.ranks)} at {Frame(frame.file, side.position.line)}" for side in sides if side.position)
+    ahead: list[int] = []
+    loops = []
+    for side in sides:
+        if side.loop:
+            ahead += side.ranks
+            loops.append(side.loop)
+    if 0 < len(loops) < len(sides):
+        loop = Frame(frame.file, loops[0].lineno)
+        return f"{subject(ahead, 'is', 'are')} ahead, in a further pass of the loop at {loop}"
+
+    lines = []
+    for side in sides:
+        if side.position is None:
+            where = "the cell" if frame.function == "<module>" else frame.function
+            return f"{subject(side.ranks, 'is', 'are')} ahead, at the end of {where}"
+        lines.append(f"{label(side.ranks)} at {Frame(frame.file, side.position.line)}")
     return "they were stopped on different lines: " + ", ".join(lines)

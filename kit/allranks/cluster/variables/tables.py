@@ -15,7 +15,16 @@ from allranks.arrays.gaps import largest_difference
 from allranks.arrays.spelling import spell_number
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import ask
-from allranks.protocol.variables import GetLayouts, GetLocalValues, GetSummaries, Layout, Leaf, Leaves, Summary
+from allranks.protocol.variables import (
+    GetLayouts,
+    GetLocalValues,
+    GetSummaries,
+    Leaf,
+    LeafLayout,
+    Leaves,
+    Statistics,
+    Summary,
+)
 from allranks.ranges import alike, spell
 
 _STATISTICS = ("min", "max", "mean", "NaN", "Inf")
@@ -40,6 +49,7 @@ class _Block(NamedTuple):
     differs: bool
     rows: list[list[str]]
     is_unknown: bool = False
+    is_minor: bool = False  # shown only where there is nothing else
 
 
 @dataclass
@@ -53,15 +63,19 @@ class _Version:
     def spell_gap(self) -> str:
         if math.isnan(self.gap):
             return "other shape"
-        return f"{self.gap:.3g}" if self.gap else ""
+        if self.gap:
+            return f"{self.gap:.3g}"
+        return ""
 
 
 def shapes(ranks: Ranks, expression: str) -> RankTable:
+    """Tabulate the shape, type and sharding of each leaf of an expression, or of all arrays if it is empty."""
     answers, remarks = ask(ranks, GetLayouts(expression))
     blocks = []
-    for path, by_rank in _by_path(answers):
-        layouts = {rank: layout or Layout(_UNDEFINED) for rank, layout in by_rank.items()}
-        rows = [[path, spell(group), *msgspec.structs.astuple(layouts[group[0]])] for group in alike(layouts)]
+    for path, layouts in _by_path(answers, LeafLayout(_UNDEFINED)).items():
+        rows = []
+        for group in alike(layouts):
+            rows.append([path, spell(group), *msgspec.structs.astuple(layouts[group[0]])])
         blocks.append(_Block(len(rows) > 1, rows))
     header = ["leaf", "ranks", "global shape", "local shape", "dtype", "sharding"]
     return _table(header, blocks, [*remarks, *_cut_short(answers)])
@@ -75,30 +89,49 @@ class _Copies(NamedTuple):
 
 
 def compare(ranks: Ranks, expression: str, rtol: float, atol: float) -> RankTable:
+    """Tabulate the versions of each leaf of an expression. Numbers within the tolerances of NumPy count as one."""
     answers, remarks = ask(ranks, GetSummaries(expression))
-    leaves = {path: _copies(path, by_rank) for path, by_rank in _by_path(answers)}
-    numeric = [copies for leaf in leaves.values() for copies in leaf if _differ_in_numbers(copies)]
+    leaves: dict[str, list[_Copies]] = {}
+    numeric: list[_Copies] = []
+    for path, summaries in _by_path(answers, Summary("", _UNDEFINED)).items():
+        leaves[path] = _copies(path, summaries)
+        numeric += [copies for copies in leaves[path] if _differ_in_numbers(copies)]
     for batch in _batches(numeric):
         data = _fetch(ranks, expression, batch)
         for copies in batch:
             _merge_close(copies, data[copies.path], rtol, atol)
-    blocks: list[_Block] = []
-    minor: list[_Block] = []
-    for path, leaf in leaves.items():
-        versions = [version for copies in leaf for version in copies.versions]
-        summaries = [version.summary for version in versions]
-        differs = any(len(copies.versions) > 1 for copies in leaf) or any(s.shown == _UNDEFINED for s in summaries)
-        is_unknown = any(summary.digest is None for summary in summaries)
-        digits = _digits_to_tell_apart(summaries)
-        rows = [[path, spell(each.ranks), *_columns(each.summary, digits), each.spell_gap()] for each in versions]
-        is_minor = all(summary.is_minor for summary in summaries) and not (differs or is_unknown)
-        (minor if is_minor else blocks).append(_Block(differs, rows, is_unknown and not differs))
+
+    blocks = [_block_of(path, leaf) for path, leaf in leaves.items()]
+    if major := [block for block in blocks if not block.is_minor]:
+        blocks = major
     header = ["leaf", "ranks", "value", *_STATISTICS, "largest difference"]
-    return _table(header, blocks or minor, [*remarks, *_cut_short(answers)])
+    return _table(header, blocks, [*remarks, *_cut_short(answers)])
 
 
-def _copies(path: str, by_rank: Mapping[int, Summary | None]) -> list[_Copies]:
-    summaries = {rank: summary or Summary("", _UNDEFINED) for rank, summary in by_rank.items()}
+def _block_of(path: str, leaf: list[_Copies]) -> _Block:
+    versions: list[_Version] = []
+    differs = False
+    for copies in leaf:
+        versions += copies.versions
+        differs |= len(copies.versions) > 1
+
+    digits = _digits_to_tell_apart(versions)
+    rows = []
+    is_unknown, is_minor = False, True
+    for version in versions:
+        summary = version.summary
+        rows.append([path, spell(version.ranks), *_columns(summary, digits), version.spell_gap()])
+        differs |= summary.shown == _UNDEFINED
+        is_unknown |= summary.digest is None
+        is_minor &= summary.is_minor
+    if differs:
+        return _Block(True, rows)
+    if is_unknown:
+        return _Block(False, rows, is_unknown=True)
+    return _Block(False, rows, is_minor=is_minor)
+
+
+def _copies(path: str, summaries: Mapping[int, Summary]) -> list[_Copies]:
     found = []
     for holders in alike(summaries, lambda summary: summary.shards):
         groups = alike({rank: summaries[rank] for rank in holders}, _identity)
@@ -108,8 +141,11 @@ def _copies(path: str, by_rank: Mapping[int, Summary | None]) -> list[_Copies]:
 
 
 def _identity(summary: Summary) -> object:
-    """The text of an object may hold more than its value. That of numbers holds their type."""
-    return summary.digest, summary.shown if summary.statistics or not summary.digest else ""
+    """What equal leaves have in common. The text of numbers holds their type, but an object's may hold anything."""
+    is_object = summary.digest and not summary.statistics
+    if is_object:
+        return summary.digest, ""
+    return summary.digest, summary.shown
 
 
 def _differ_in_numbers(copies: _Copies) -> bool:
@@ -117,7 +153,7 @@ def _differ_in_numbers(copies: _Copies) -> bool:
 
 
 def _batches(leaves: list[_Copies]) -> Iterator[list[_Copies]]:
-    """One round trip serves any number of leaves, but the notebook's memory is limited."""
+    """Split the leaves into batches that the notebook's memory can hold. Each takes one round trip."""
     batch: list[_Copies] = []
     size = 0
     for copies in leaves:
@@ -146,52 +182,77 @@ def _merge_close(copies: _Copies, data: Mapping[int, np.ndarray], rtol: float, a
     """Measure how far the versions are apart, and join those that are within tolerance."""
 
     def is_close(own: np.ndarray, other: np.ndarray) -> bool:
-        return bool(rtol or atol) and own.shape == other.shape and np.allclose(own, other, rtol, atol, equal_nan=True)
+        if rtol == atol == 0:
+            return False
+        return own.shape == other.shape and np.allclose(own, other, rtol, atol, equal_nan=True)
 
     first, *others = copies.versions
     kept, usual = [first], data[first.ranks[0]]
     for version in others:
         own = data[version.ranks[0]]
-        version.gap = largest_difference(usual, own) if own.shape == usual.shape else math.nan
-        close = next((each for each in kept if is_close(own, data[each.ranks[0]])), None)
-        if close:
-            close.ranks, close.gap = close.ranks + version.ranks, max(close.gap, version.gap)
+        version.gap = math.nan
+        if own.shape == usual.shape:
+            version.gap = largest_difference(usual, own)
+        for known in kept:
+            if is_close(own, data[known.ranks[0]]):
+                known.ranks = known.ranks + version.ranks
+                known.gap = max(known.gap, version.gap)
+                break
         else:
             kept.append(version)
     copies.versions[:] = kept
 
 
-def _digits_to_tell_apart(summaries: list[Summary]) -> int:
-    statistics = {msgspec.structs.astuple(summary.statistics) for summary in summaries if summary.statistics}
+def _digits_to_tell_apart(versions: list[_Version]) -> int:
+    statistics = {version.summary.statistics for version in versions if version.summary.statistics}
     for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
-        spelled = {tuple(spell_number(number, digits) for number in numbers) for numbers in statistics}
+        spelled = {_spell_statistics(each, digits) for each in statistics}
         if len(spelled) == len(statistics):
             return digits
     return _FEWEST_DIGITS
 
 
+def _spell_statistics(statistics: Statistics, digits: int) -> tuple[str, ...]:
+    return tuple(spell_number(number, digits) for number in msgspec.structs.astuple(statistics))
+
+
 def _columns(summary: Summary, digits: int) -> list[str]:
     if summary.statistics is None:
-        return [summary.shown, *("" for _ in _STATISTICS)]
-    return [summary.shown, *(spell_number(number, digits) for number in msgspec.structs.astuple(summary.statistics))]
+        return [summary.shown] + [""] * len(_STATISTICS)
+    return [summary.shown, *_spell_statistics(summary.statistics, digits)]
 
 
-def _by_path(answers: Mapping[int, Leaves[Leaf] | None]) -> Iterator[tuple[str, dict[int, Leaf | None]]]:
-    """Each path that some rank has, with every rank's leaf there, or None."""
-    leaves = {rank: answer.by_path if answer else {} for rank, answer in answers.items()}
-    for path in dict.fromkeys(path for own in leaves.values() for path in own):
-        yield path, {rank: own.get(path) for rank, own in leaves.items()}
+def _by_path(answers: Mapping[int, Leaves[Leaf] | None], undefined: Leaf) -> dict[str, dict[int, Leaf]]:
+    """For each path that some rank has, every rank's leaf there, or else `undefined`."""
+    by_path: dict[str, dict[int, Leaf]] = {}
+    for rank, answer in answers.items():
+        if answer is None:
+            continue
+        for path, leaf in answer.by_path.items():
+            if path not in by_path:
+                by_path[path] = dict.fromkeys(answers, undefined)
+            by_path[path][rank] = leaf
+    return by_path
 
 
 def _cut_short(answers: Mapping[int, Leaves[Leaf] | None]) -> list[str]:
-    names = {name for answer in answers.values() if answer for name in answer.cut_short}
+    names = set()
+    for answer in answers.values():
+        if answer:
+            names.update(answer.cut_short)
     return [f"{name} has too many parts to show in full. Name one of them to see it." for name in sorted(names)]
 
 
 def _table(header: list[str], blocks: list[_Block], remarks: list[str]) -> RankTable:
-    differing = [row for block in blocks if block.differs for row in block.rows]
-    unknown = [row for block in blocks if block.is_unknown for row in block.rows]
-    equal = [row for block in blocks if not (block.differs or block.is_unknown) for row in block.rows]
+    """Put the rows that differ first, then those that could not be compared."""
+    differing, unknown, equal = [], [], []
+    for block in blocks:
+        if block.differs:
+            differing += block.rows
+        elif block.is_unknown:
+            unknown += block.rows
+        else:
+            equal += block.rows
     if not (blocks or remarks):
         remarks = ["There are no arrays here."]
     doubtful = range(len(differing), len(differing) + len(unknown))

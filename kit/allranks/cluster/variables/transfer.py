@@ -22,7 +22,10 @@ P = TypeVar("P", bound=Piece)
 
 
 def pull(ranks: Ranks, expression: str, tell: Callable[[str], None] = print) -> Any:
-    """Global arrays are assembled. Any other value comes once if all ranks agree, and else as a dict by rank."""
+    """Get the value of an expression from the free ranks. Remarks, such as on ranks that were left out, go to `tell`.
+
+    Global arrays are assembled. Any other value comes once if all ranks agree, and else as a dict by rank.
+    """
     answers, remarks = ask(ranks, GetPiece(expression))
     for remark in remarks:
         tell(remark)
@@ -43,7 +46,9 @@ def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
     items = {}
     for key in first.items:
         items[key] = _assemble({rank: own.items[key] for rank, own in containers.items()}, f"{path}[{key!r}]")
-    return items if first.kind is dict else first.kind(items.values())
+    if first.kind is dict:
+        return items
+    return first.kind(items.values())
 
 
 def _of_kind(pieces: Mapping[int, Piece], kind: type[P]) -> dict[int, P]:
@@ -66,20 +71,26 @@ def _once_if_equal(values: Mapping[int, object]) -> object:
         are_equal = len(alike(values, content_of)) == 1
     except IncomparableError:
         are_equal = len(values) == 1
-    return next(iter(values.values())) if are_equal else values
+    if are_equal:
+        return next(iter(values.values()))
+    return values
 
 
 def _unpickled(pieces: Mapping[int, Pickled], path: str) -> dict[int, object]:
     """Each rank's object, around its own local arrays and the whole global ones."""
     columns = zip(*(piece.arrays for piece in pieces.values()))
-    global_arrays = {
-        position: _assemble(dict(zip(pieces, column)), f"an array in {path}")
-        for position, column in enumerate(columns)
-        if isinstance(column[0], GlobalArray)
-    }
+    global_arrays = {}
+    for position, column in enumerate(columns):
+        if isinstance(column[0], GlobalArray):
+            global_arrays[position] = _assemble(dict(zip(pieces, column)), f"an array in {path}")
     objects = {}
     for rank, piece in pieces.items():
-        arrays = [own.value if isinstance(own, LocalValue) else global_arrays[i] for i, own in enumerate(piece.arrays)]
+        arrays = []
+        for position, own in enumerate(piece.arrays):
+            if isinstance(own, LocalValue):
+                arrays.append(own.value)
+            else:
+                arrays.append(global_arrays[position])
         try:
             objects[rank] = _Unpickler(piece.data, arrays).load()
         except Exception as error:  # unpickling runs the value's own code

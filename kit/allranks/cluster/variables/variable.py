@@ -5,53 +5,89 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from allranks.english import label
-from allranks.protocol.variables import Change, Glimpse
+from allranks.protocol.variables import Glimpse, VariableChange
 from allranks.ranges import alike
 from allranks.source.effects import Effect
 
 
 class Variable:
-    def __init__(self, name: str, changes: Mapping[int, Change]) -> None:
+    """Sums up each rank's `VariableChange`."""
+
+    def __init__(self, name: str, changes: Mapping[int, VariableChange]) -> None:
         self.name = name
         self._after = {rank: change.after for rank, change in changes.items()}
+
         before = {change.before for change in changes.values()}
-        now = [glimpse for glimpse in self._after.values() if glimpse]
-
         self.is_new = before == {None}
-        self.was_equal = len(before) == 1 and all(glimpse and _is_whole(glimpse) for glimpse in before)
-        self.is_whole = all(map(_is_whole, now))
-        self.is_unread = any(glimpse.digest is None for glimpse in now)
-        self.differs = not self.is_unread and len(set(self._after.values())) > 1
-        self.may_have_changed = self.is_unread or any(change.before != change.after for change in changes.values())
-        self.is_immutable = all(glimpse.is_immutable for glimpse in now)
-        self.has_iterator = any(glimpse.has_iterator for glimpse in now)
-        self.has_shards = any(glimpse.has_shards for glimpse in now)
+        self.was_equal = len(before) == 1 and _is_whole(next(iter(before)))
 
-        # A copy of an iterator would be cut off from what it runs over.
-        self.can_be_copied = not (self.has_iterator or any(change.is_code for change in changes.values()))
-        self.has_new_unread_arrays = any(change.has_new_unread_arrays for change in changes.values())
-        self.aliases = {alias for change in changes.values() for alias in change.aliases}
-        self.origins = {origin for change in changes.values() for origin in change.origins}
-        self.code: Effect | None = None  # of the user's functions and methods in it
-        if names := {each for change in changes.values() for each in change.code_names}:
-            binds = {each for change in changes.values() for each in change.code_binds}
-            self.code = Effect(names=names | {name}, binds=binds, uses=names | {name})
+        self.is_whole = self.is_immutable = True
+        self.is_unread = self.has_iterator = self.has_shards = False
+        for glimpse in self._after.values():
+            if glimpse:
+                self._add_glimpse(glimpse)
+        self.differs = not self.is_unread and len(set(self._after.values())) > 1
+
+        self.may_have_changed = self.is_unread
+        self.can_be_copied = not self.has_iterator  # a copy of an iterator would be cut off from what it runs over
+        self.has_new_unread_arrays = False
+        self.aliases: set[str] = set()
+        self.origins: set[str] = set()
+        for change in changes.values():
+            self._add_change(change)
+        self.code = _effect_of_code(name, changes.values())  # of the user's functions and methods in it
+
+    def _add_glimpse(self, glimpse: Glimpse) -> None:
+        self.is_whole &= _is_whole(glimpse)
+        self.is_immutable &= glimpse.is_immutable
+        self.is_unread |= glimpse.digest is None
+        self.has_iterator |= glimpse.has_iterator
+        self.has_shards |= glimpse.has_shards
+
+    def _add_change(self, change: VariableChange) -> None:
+        self.may_have_changed |= change.before != change.after
+        self.can_be_copied &= not change.is_code
+        self.has_new_unread_arrays |= change.has_new_unread_arrays
+        self.aliases |= change.aliases
+        self.origins |= change.origins
 
     def is_touched_by(self, effect: Effect) -> bool:
+        """Whether code with this effect may change the variable."""
         if self.name in effect.binds:
             return True
-        return not self.is_immutable and self.name in (effect.names if self.has_iterator else effect.uses)
+        if self.is_immutable:
+            return False
+        if self.has_iterator:  # merely reading it may change it
+            return self.name in effect.names
+        return self.name in effect.uses
 
     def differs_among(self, ranks: Iterable[int]) -> bool:
         return len({self._after[rank] for rank in ranks}) > 1
 
     def difference(self) -> str:
-        shown = {rank: glimpse.shown if glimpse else "not defined" for rank, glimpse in self._after.items()}
+        """Say how the ranks differ: with their values, where those can be shown."""
+        shown = dict.fromkeys(self._after, "not defined")
+        for rank, glimpse in self._after.items():
+            if glimpse:
+                shown[rank] = glimpse.shown
         if all(shown.values()) and len(set(shown.values())) > 1:
             return ", ".join(f"{shown[same[0]]} on {label(same)}" for same in alike(shown))
-        return "differs between " + " and ".join(map(label, alike(self._after)))
+        return "differs between " + " and ".join(label(same) for same in alike(self._after))
 
 
-def _is_whole(glimpse: Glimpse) -> bool:
+def _effect_of_code(name: str, changes: Iterable[VariableChange]) -> Effect | None:
+    names: set[str] = set()
+    binds: set[str] = set()
+    for change in changes:
+        names |= change.code_names
+        binds |= change.code_binds
+    if not names:
+        return None
+    return Effect(names=names | {name}, binds=binds, uses=names | {name})
+
+
+def _is_whole(glimpse: Glimpse | None) -> bool:
     """Whether equal digests mean equal values. A sharded array is one value to all ranks, and `sync` keeps it."""
-    return glimpse.digest is not None and not (glimpse.has_large_arrays or glimpse.has_communicator)
+    if glimpse is None or glimpse.digest is None:
+        return False
+    return not (glimpse.has_large_arrays or glimpse.has_communicator)

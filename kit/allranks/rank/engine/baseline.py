@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from allranks.protocol.variables import Change, Glimpse
+from allranks.protocol.variables import Glimpse, VariableChange
 from allranks.rank.engine.glimpses import Budget, Glimpser, package_of
 from allranks.source.names import NOT_THE_USERS
 
@@ -43,9 +43,9 @@ class Baseline:
         self._before = {}  # in case of an Interrupt
         self._before = self._read(self._named, _BEFORE)
 
-    def changes(self) -> dict[str, Change]:
+    def changes(self) -> dict[str, VariableChange]:
         after = self._read(self._named | self._before.keys(), _AFTER)
-        changes = {name: Change(self._before[name].glimpse) for name in self._before.keys() - after.keys()}
+        changes = {name: VariableChange(self._before[name].glimpse) for name in self._before.keys() - after.keys()}
         for name, reading in after.items():
             changes[name] = self._change(name, reading, self._aliases(name, after))
         return changes
@@ -58,7 +58,7 @@ class Baseline:
             other for other in after if other != name and not after[other].parts.keys().isdisjoint(changed)
         )
 
-    def _change(self, name: str, now: _Reading, aliases: frozenset[str]) -> Change:
+    def _change(self, name: str, now: _Reading, aliases: frozenset[str]) -> VariableChange:
         before, old_arrays = Glimpse(None) if name in self._existing else None, set()
         if name in self._before:
             before = self._before[name].glimpse
@@ -66,7 +66,7 @@ class Baseline:
         value = self._namespace[name]
         instructions = [instruction for code in now.codes for instruction in dis.get_instructions(code)]
         imported = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
-        return Change(
+        return VariableChange(
             before,
             now.glimpse,
             has_new_unread_arrays=any(id(array()) not in old_arrays for array in now.unread_arrays),

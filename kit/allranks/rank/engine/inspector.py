@@ -83,7 +83,7 @@ class Inspector:
                 timer.cancel()
 
     @answers(variables.GetLayouts)
-    def layouts(self, request: variables.GetLayouts) -> variables.Leaves[variables.Layout]:
+    def layouts(self, request: variables.GetLayouts) -> variables.Leaves[variables.LeafLayout]:
         found = self._leaves(request.expression)
         layouts = {path: inspection.layout_of(leaf) for path, leaf in found.by_path.items()}
         return variables.Leaves(layouts, found.cut_short, found.remarks)
@@ -112,7 +112,7 @@ class Inspector:
                 self.failing.pop(name, None)  # or it would hide what was just pushed
 
     @answers(variables.GetStates)
-    def states(self, request: variables.GetStates) -> variables.Leaves[variables.State]:
+    def states(self, request: variables.GetStates) -> variables.Leaves[variables.VariableState]:
         namespace = self._shell.user_ns
         with self._tracer.looking():
             known = (name for name in request.names if name in namespace)
@@ -120,7 +120,7 @@ class Inspector:
         return variables.Leaves(states, [])
 
     @answers(variables.GetChanges)
-    def changes(self, request: variables.GetChanges) -> variables.Leaves[variables.Change]:
+    def changes(self, request: variables.GetChanges) -> variables.Leaves[variables.VariableChange]:
         return variables.Leaves(self.baseline.changes(), [])
 
     @answers(variables.Pack)

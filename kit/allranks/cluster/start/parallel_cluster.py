@@ -14,9 +14,10 @@ from typing import Any
 import ipyparallel
 
 from allranks.cluster.start import addresses
-from allranks.cluster.start.launchers import Ssh, launcher_for
+from allranks.cluster.start.launchers import launcher_for
 from allranks.cluster.start.options import Options
 from allranks.cluster.start.site import configuration
+from allranks.cluster.start.ssh import Ssh
 from allranks.protocol.channel import LOOPBACK, free_port, require_ipv4
 from allranks.protocol.engine import LINK_VARIABLE
 from allranks.rank.script import main as script_main
