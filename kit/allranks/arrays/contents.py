@@ -86,7 +86,8 @@ class Reader:
 
 def _parts(value: Any) -> object:
     if isinstance(value, types.FunctionType):
-        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        cells = value.__closure__ or ()
+        closure = [cell.cell_contents for cell in cells]
         return value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, closure
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names

@@ -100,7 +100,8 @@ def _sketch(data: np.ndarray, precision: Precision) -> Sketch:
         sums += rows.reshape(-1, len(sums)).sum(axis=0)
         sums[: len(rest)] += rest
     sizes = [size for size in _SAMPLE_SIZES if size <= data.size]
-    limits = _limits(by_exponent, [1, *(_MOST_MISSED / size for size in sizes)], precision, len(sums))
+    shares = [_MOST_MISSED / size for size in sizes]
+    limits = _limits(by_exponent, [1, *shares], precision, len(sums))
     return Sketch(tuple(sums.tolist()), _hash_samples(data, sizes), limits, marks, are_counts)
 
 

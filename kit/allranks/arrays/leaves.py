@@ -167,7 +167,8 @@ def _take_apart(value: Any, arrays_only: bool) -> _Parts:
     if isinstance(value, dict):
         if arrays_only and _holds_no_arrays(value.values()):
             return _Parts([])
-        return _Parts([(f"[{key!r}]", item) for key, item in value.items()], rest=getattr(value, "__dict__", None))
+        steps = [(f"[{key!r}]", item) for key, item in value.items()]
+        return _Parts(steps, rest=getattr(value, "__dict__", None))
     if type(value) in (list, tuple):
         if arrays_only and _holds_no_arrays(value):
             return _Parts([])
@@ -177,7 +178,8 @@ def _take_apart(value: Any, arrays_only: bool) -> _Parts:
     jax = sys.modules.get("jax")
     if jax and not jax.tree_util.all_leaves([value]):
         pairs, tree = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda part: part is not value)
-        return _Parts([(jax.tree_util.keystr(path), part) for path, part in pairs], rest=tree.node_data())
+        steps = [(jax.tree_util.keystr(path), part) for path, part in pairs]
+        return _Parts(steps, rest=tree.node_data())
     if type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:
         return _Parts([])
     return _attributes(value)

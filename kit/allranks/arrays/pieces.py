@@ -6,7 +6,7 @@ import functools
 import io
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -34,9 +34,9 @@ def piece_of(value: Any, path: str) -> Piece:
             return LocalValue(data[()])
         return LocalValue(data)
     if type(value) is dict and SCALARS.issuperset(map(type, value)):
-        return Container(dict, {key: piece_of(item, f"{path}[{key!r}]") for key, item in value.items()})
+        return _container(dict, value.items(), path)
     if type(value) in (list, tuple):
-        return Container(type(value), {index: piece_of(item, f"{path}[{index}]") for index, item in enumerate(value)})
+        return _container(type(value), enumerate(value), path)
     try:
         return _pickled(value, path)
     except _NeedsJaxError:
@@ -44,6 +44,13 @@ def piece_of(value: Any, path: str) -> Piece:
     except Exception as error:  # pickling runs the value's own code
         name = type(value).__name__
         raise AllranksError(f"{path}: this {name} cannot be sent: {error}. Pull a part of it.") from None
+
+
+def _container(kind: type, items: Iterable[tuple[object, object]], path: str) -> Container:
+    pieces = {}
+    for key, item in items:
+        pieces[key] = piece_of(item, f"{path}[{key!r}]")
+    return Container(kind, pieces)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -129,4 +136,7 @@ def _as_dict(value: Any, path: str) -> Piece:
     if not parts and sys.modules["jax"].tree_util.tree_leaves(value):
         remedy = "Pull a part, or its repr."
         raise AllranksError(f"{path}: this {name} needs JAX, which the notebook does not import. {remedy}")
-    return Container(dict, {step.removeprefix("."): piece_of(part, path + step) for step, part in parts.items()})
+    pieces: dict[object, Piece] = {}
+    for step, part in parts.items():
+        pieces[step.removeprefix(".")] = piece_of(part, path + step)
+    return Container(dict, pieces)

@@ -179,15 +179,15 @@ class Ranks:
     def everyone(self) -> range:
         return range(self.size)
 
-    @property
-    def busy(self) -> set[int]:
-        """The ranks that owe the reply to a long request."""
-        return {rank for rank, future in self.running.items() if not future.done()}
+    def still_owing(self, futures: Mapping[int, Future[Any]]) -> set[int]:
+        """The live ranks whose reply has not come."""
+        unanswered = {rank for rank, future in futures.items() if not future.done()}
+        return unanswered - self.agents.dead
 
     @property
     def free(self) -> list[int]:
         """The ranks that can answer now."""
-        unable = self.busy | self.agents.dead | self.agents.silent
+        unable = self.still_owing(self.running) | self.agents.dead | self.agents.silent
         return [rank for rank in self.everyone if rank not in unable]
 
     def call_rank(self, rank: int, request: EngineRequest[Reply]) -> Future[Reply]:

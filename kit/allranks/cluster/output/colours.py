@@ -72,7 +72,11 @@ def _split(codes: str) -> Iterator[list[int]]:
 
 
 def _numbers_in(field: str) -> list[int]:
-    return [int(digits.lstrip("0")[:4] or 0) for digits in field.split(":")]
+    numbers = []
+    for digits in field.split(":"):
+        digits = digits.lstrip("0")[:4]  # more are out of range anyway
+        numbers.append(int(digits or 0))
+    return numbers
 
 
 def _colour(arguments: list[int], fields: Iterator[list[int]]) -> list[int]:

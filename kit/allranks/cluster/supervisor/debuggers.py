@@ -29,7 +29,8 @@ class Debuggers:
     """Follows the events of the debuggers during one cell, or one post-mortem."""
 
     def __init__(self, ranks: Ranks, number: int, futures: Mapping[int, Future[Any]]) -> None:
-        self._agents, self._number, self._futures = ranks.agents, number, futures
+        self._ranks, self._agents = ranks, ranks.agents
+        self._number, self._futures = number, futures
         self.paused: set[int] = set()  # they wait for a command
         self._evaluating: set[int] = set()
         self.stepping: set[int] = set()
@@ -46,7 +47,7 @@ class Debuggers:
 
     @property
     def unfinished(self) -> set[int]:
-        return {rank for rank, future in self._futures.items() if not future.done()} - self._agents.dead
+        return self._ranks.still_owing(self._futures)
 
     def send(self, ranks: Collection[int], line: str) -> None:
         """Give a command to these ranks' debuggers."""

@@ -34,7 +34,8 @@ class Health:
         failed = cause != "none" or bool(cell.cut)
         if failed:
             self._record_failure(cell)
-        if locations_matter and (failed or cell.idle):
+        may_be_uneven = failed or bool(cell.idle)
+        if locations_matter and may_be_uneven:
             self._record_caches(cell, cause)
 
     def _record_failure(self, cell: Cell) -> None:
@@ -48,7 +49,8 @@ class Health:
         """Narrow down the ranks whose compilation caches are known to be alike."""
         whole = self._ranks.agents.cell(cell.number, past_cut=True).ranks.values()
         compiled = {_compilations(seen) for seen in whole}
-        if cause == "program" or len(compiled) > 1 or any(_caches_unknown(seen) for seen in whole):
+        have_diverged = cause == "program" or len(compiled) > 1
+        if have_diverged or any(_caches_unknown(seen) for seen in whole):
             self._in_step.clear()
         elif compiled != {b""}:
             self._in_step &= cell.ranks.keys()

@@ -33,7 +33,7 @@ def _evidence(ranks: Ranks, cells: list[int]) -> list[Evidence]:
 
 def stuck_ranks(ranks: Ranks, cells: list[int]) -> set[int]:
     """Live ranks that are still in one of these cells, or whose devices are."""
-    stuck = ranks.busy
+    stuck = ranks.still_owing(ranks.running)
     for evidence in _evidence(ranks, cells):
         for rank, now in evidence.graph.activities.items():
             if now.device and now.device.state != State.REFUSED:
@@ -64,7 +64,9 @@ def _held_by_all_members(ranks: Ranks) -> set[int]:
 
 def is_possible(ranks: Ranks) -> bool:
     """Whether stuck ranks can be freed: on CPUs, and under MPI, whose calls wait on the host wherever their data is."""
-    return ranks.options.runtime == "mpi" or all("CPU" in devices for devices in ranks.devices.values())
+    if ranks.options.runtime == "mpi":
+        return True
+    return all("CPU" in devices for devices in ranks.devices.values())
 
 
 def recover(ranks: Ranks, cells: list[int]) -> str:
@@ -136,13 +138,15 @@ def _answer_hung_calls(ranks: Ranks, cell: int) -> None:
         calls = evidence.alignments[call.group_id].calls_at(call.seq)
         if len({other.signature for other in calls.values()}) > 1:
             return
-        absent = call.group.members - {rank for rank, other in calls.items() if other.state != State.REFUSED}
+        present = {rank for rank, other in calls.items() if other.state != State.REFUSED}
+        absent = call.group.members - present
         operation = call.operation
         replay = engine.ReplayCollective(
             call.group_id, operation.name, call.count, call.peer, operation.dtype, operation.reduction
         )
         ranks.call(replay, absent, seconds=10)
-        wait([ranks.running[each.rank] for each in hung if each.call.group_id == call.group_id], timeout=3)
+        freed = [each.rank for each in hung if each.call.group_id == call.group_id]
+        wait([ranks.running[rank] for rank in freed], timeout=3)
         ranks.agents.order(ranks.everyone, Sync())
 
 

@@ -34,7 +34,7 @@ class RunningCell:
     @property
     def unfinished(self) -> set[int]:
         """The live ranks that have not replied."""
-        return {rank for rank, future in self.futures.items() if not future.done()} - self.agents.dead
+        return self.ranks.still_owing(self.futures)
 
     @property
     def running(self) -> set[int]:

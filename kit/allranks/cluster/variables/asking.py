@@ -1,14 +1,18 @@
-"""Put one question to all ranks that can answer."""
+"""Put one question to all ranks that can answer, or for completions and help to one of them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from allranks.cluster.links.ranks import Ranks
 from allranks.english import label
 from allranks.errors import AllranksError
-from allranks.protocol.engine import EngineRequest
-from allranks.protocol.variables import Leaf, Leaves
+from allranks.protocol.engine import EngineRequest, Reply
+from allranks.protocol.variables import Complete, Completion, Describe, Leaf, Leaves
+from allranks.verbose import tolerate
+
+_KEYSTROKE_SECONDS = 5.0
 
 
 def free_ranks(ranks: Ranks) -> list[int]:
@@ -39,3 +43,25 @@ def ask(ranks: Ranks, request: EngineRequest[Leaves[Leaf]]) -> tuple[dict[int, L
     if others:
         remarks.append(f"Left out as busy, stuck or dead: {label(others)}.")
     return answers, remarks
+
+
+def completions(ranks: Ranks, among: Iterable[int], code: str) -> list[Completion]:
+    """Complete the end of this code, on one of the ranks `among`."""
+    return _ask_one(ranks, among, Complete(code, _KEYSTROKE_SECONDS)) or []
+
+
+def description(ranks: Ranks, among: Iterable[int], name: str, detail: int) -> dict[str, str] | None:
+    """Get IPython's help on a name, by MIME type, from one of the ranks `among`."""
+    return _ask_one(ranks, among, Describe(name, detail, _KEYSTROKE_SECONDS))
+
+
+def _ask_one(ranks: Ranks, among: Iterable[int], request: EngineRequest[Reply]) -> Reply | None:
+    """Ask the first free rank. This comes at a keystroke, so one that cannot answer just gives nothing."""
+    able = set(ranks.free).intersection(among)
+    if able:
+        rank = min(able)
+        future = ranks.call_rank(rank, request)
+        ranks.running[rank] = future  # if it hangs, it is not asked again
+        with tolerate(f"get a rank's answer to {type(request).__name__}", AllranksError):
+            return ranks.gather({rank: future}, _KEYSTROKE_SECONDS + 1)[rank]
+    return None

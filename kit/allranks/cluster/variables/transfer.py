@@ -29,7 +29,11 @@ def pull(ranks: Ranks, expression: str, tell: Callable[[str], None] = print) -> 
     answers, remarks = ask(ranks, GetPiece(expression))
     for remark in remarks:
         tell(remark)
-    return _assemble({rank: answer.by_path[expression] for rank, answer in answers.items() if answer}, expression)
+    pieces = {}
+    for rank, answer in answers.items():
+        if answer:
+            pieces[rank] = answer.by_path[expression]
+    return _assemble(pieces, expression)
 
 
 def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
@@ -37,7 +41,8 @@ def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
         return {rank: _assemble({rank: piece}, path) for rank, piece in pieces.items()}
     first = next(iter(pieces.values()))
     if isinstance(first, LocalValue):
-        return _once_if_equal({rank: piece.value for rank, piece in _of_kind(pieces, LocalValue).items()})
+        values = {rank: piece.value for rank, piece in _of_kind(pieces, LocalValue).items()}
+        return _once_if_equal(values)
     if isinstance(first, Pickled):
         return _once_if_equal(_unpickled(_of_kind(pieces, Pickled), path))
     if isinstance(first, GlobalArray):
@@ -45,7 +50,8 @@ def _assemble(pieces: Mapping[int, Piece], path: str) -> object:
     containers = _of_kind(pieces, Container)
     items = {}
     for key in first.items:
-        items[key] = _assemble({rank: own.items[key] for rank, own in containers.items()}, f"{path}[{key!r}]")
+        parts = {rank: own.items[key] for rank, own in containers.items()}
+        items[key] = _assemble(parts, f"{path}[{key!r}]")
     if first.kind is dict:
         return items
     return first.kind(items.values())
@@ -118,7 +124,8 @@ def _whole_array(pieces: list[GlobalArray], path: str) -> np.ndarray:
                     "See `%ranks compare`, or pull the array's .addressable_data(0) to get each rank's."
                 )
     shape = pieces[0].shape
-    if not known or sum(data.size for data in known.values()) < np.prod(shape):
+    elements = sum(data.size for data in known.values())
+    if not known or elements < np.prod(shape):
         raise AllranksError(
             f"Part of {path} is on ranks that cannot answer. Pull its .addressable_data(0) to get the other shards."
         )

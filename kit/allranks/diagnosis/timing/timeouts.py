@@ -180,8 +180,8 @@ def _before_diagnosis(policy: Policy, timers: Timers, signs: Signs, now: float) 
         return actions
 
     is_worthwhile = is_alert or now - timers.active_at >= policy.quiet_limit
-    is_affordable = now >= timers.diagnosis_due
-    if (is_worthwhile and is_affordable) or _is_compilation_check_due(policy, timers, now):
+    is_due = is_worthwhile and now >= timers.diagnosis_due
+    if is_due or _is_compilation_check_due(policy, timers, now):
         actions.diagnose = True
         timers.diagnosed_at = now
         timers.diagnosis_due = now + policy.least_pause

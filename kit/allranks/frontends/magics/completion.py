@@ -10,7 +10,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 from IPython.utils.tokenutil import token_at_cursor
 
 from allranks import ranges
-from allranks.cluster.variables import hints
+from allranks.cluster.variables import asking
 from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.commands import COMMANDS
@@ -55,7 +55,7 @@ class _Assistant:
         code, among = self._code_for_the_ranks("\n".join([*lines_above, line]))
         if not (session and among):
             return {"completions": []}
-        found = hints.completions(session.ranks, among, code)
+        found = asking.completions(session.ranks, among, code)
         if not found:  # only a matcher that has a match can suppress the others, so offer what is there already
             return _matches(context.token, [SimpleCompletion(context.token)])
         start = min(each.start for each in found)
@@ -68,7 +68,7 @@ class _Assistant:
         session = self._notebook.session
         if not (session and among):
             return None
-        return hints.description(session.ranks, among, token_at_cursor(cell, cursor), detail)
+        return asking.description(session.ranks, among, token_at_cursor(cell, cursor), detail)
 
     def _complete_a_magic(self, line: str) -> dict[str, object] | None:
         """Complete a command, a flag or a flag's value. Returns None if the line ends in none of these."""
