@@ -2,7 +2,7 @@
 
 import pytest
 
-from allranks.diagnosis.pairing.digests import unequal_replicas
+from allranks.diagnosis.pairing.replicas import unequal_replicas
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.entries import Digest, Replica, Replicas, Values
 from tests.made_up import Job

@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from allranks.diagnosis.divergence.why import ConditionValue, Reason
+from allranks.diagnosis.divergence.readings import ConditionValue
+from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Cause, Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
+
+import numpy as np
 
 from allranks.diagnosis.divergence.differences import Difference, Edit, find_differences
 from allranks.diagnosis.faults import MOST_NOTES
+from allranks.diagnosis.grouping import Variant, variants
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.pairing.deserialised import with_copies_paired
 from allranks.diagnosis.pairing.digests import Comparison, unequal_digests
@@ -14,8 +18,7 @@ from allranks.diagnosis.pairing.threads import with_threads_paired
 from allranks.diagnosis.state.lifecycle import meeting
 from allranks.diagnosis.state.stacks import current_line
 from allranks.diagnosis.waiting.graph import WaitGraph
-from allranks.ranges import alike
-from allranks.trace.cell import Call, Cell
+from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.entries import Frame
 
 
@@ -26,32 +29,60 @@ class Evidence:
         self.cell = cell = with_threads_paired(with_copies_paired(cell))
         self.alignments = align(cell)
         self.graph = WaitGraph(cell, self.alignments)
+        self._flagged: dict[int, list[list[Call]]] = {}
 
     @functools.cached_property
     def differences(self) -> list[Difference]:
+        """The calls at which the ranks diverge: at most one for each group."""
         return find_differences(self.graph)
 
     @functools.cached_property
     def unequal_digests(self) -> list[Comparison]:
+        """The inputs and results of launches that differ between ranks."""
         return list(unequal_digests(self.cell))
 
     @functools.cached_property
-    def parted(self) -> set[int]:
+    def diverged(self) -> set[int]:
         """The ranks that have made a call in which ranks differ. Whatever befalls them later may be its effect."""
-        return {rank for difference in self.differences if difference.waited is None for rank in difference.calls}
+        ranks: set[int] = set()
+        for difference in self.differences:
+            if difference.waited is None:
+                ranks.update(difference.calls)
+        return ranks
 
     def follows_a_difference(self, calls: Mapping[int, Call]) -> bool:
         """Whether one of these calls, by rank, is one in which ranks differ, or comes after such a call."""
-        differing = (call for difference in self.differences for call in difference.calls.values())
-        return any(call.rank in calls and call.start <= calls[call.rank].start for call in differing)
+        for difference in self.differences:
+            for call in difference.calls.values():
+                if call.rank in calls and call.start <= calls[call.rank].start:
+                    return True
+        return False
 
     def edits(self, edit: Edit) -> list[Difference]:
+        """The `differences` of one kind."""
         return [difference for difference in self.differences if difference.edit is edit]
 
-    def in_host_code(self) -> list[tuple[list[int], Frame | None]]:
-        """The ranks that are still in their code, and neither wait nor are waited for, with the line of each group."""
+    def flagged(self, flag: int) -> list[list[Call]]:
+        """For each of the first few lines that made a call with this `Flag`, the first such call of each rank."""
+        if flag not in self._flagged:
+            by_site: dict[int, list[Call]] = defaultdict(list)
+            for rank, seen in self.cell.ranks.items():
+                events = seen.events[seen.events["flags"] & flag > 0]
+                if len(events):
+                    for call in self.cell.calls(rank, _first_of_each_site(events)):
+                        by_site[call.site_id].append(call)
+            self._flagged[flag] = list(by_site.values())[:MOST_NOTES]
+        return self._flagged[flag]
+
+    def in_host_code(self) -> list[Variant[Frame | None]]:
+        """The ranks that are still in their code, and neither wait nor are waited for, by the line where they stand."""
         lines = {}
         for rank, seen in self.cell.ranks.items():
             if not (seen.returned or seen.death or rank in self.graph.involved or meeting(seen)):
                 lines[rank] = current_line(seen)
-        return [(ranks, lines[ranks[0]]) for ranks in alike(lines)[:MOST_NOTES]]
+        return variants(lines)[:MOST_NOTES]
+
+
+def _first_of_each_site(events: Events) -> Events:
+    _, rows = np.unique(events["site"], return_index=True)
+    return events[np.sort(rows)]

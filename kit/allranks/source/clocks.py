@@ -36,6 +36,7 @@ def timed_names(source: str) -> frozenset[str]:
                 return is_time(node.left) and is_time(node.right)
         return ast.unparse(node) in timed
 
+    # Each round finds the names that are computed from those of the round before.
     while found := {name for name in values.keys() - timed if all(map(is_time, values[name]))}:
         timed |= found
     return frozenset(timed)
@@ -44,10 +45,14 @@ def timed_names(source: str) -> frozenset[str]:
 def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:
     """Each name that an import binds, and what it stands for."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                yield alias.asname or alias.name, prefix + alias.name
+        if isinstance(node, ast.Import):
+            prefix = ""
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}."
+        else:
+            continue
+        for alias in node.names:
+            yield alias.asname or alias.name, prefix + alias.name
 
 
 def _assignments(tree: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
@@ -68,4 +73,5 @@ def _pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.ex
     elif isinstance(value, ast.Tuple):
         yield from zip(target.elts, value.elts)
     else:
-        yield from ((each, value) for each in target.elts)
+        for each in target.elts:
+            yield each, value

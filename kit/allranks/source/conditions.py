@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
+from allranks.source.structure import END, LOOPS, SCOPES, Position, children, lines_of, spans
 
 _MUTATORS = ("add", "append", "clear", "extend", "pop", "popleft", "remove", "update")
 
@@ -21,64 +21,99 @@ class Condition(NamedTuple):
 
 
 def conditions(position: Position) -> Iterator[Condition]:
-    """Those around the line, outermost first, those within it, and those that may jump over it."""
-    for node, block in zip(position.statements, position.blocks[1:]):
-        arm = range(block[0].lineno, (block[-1].end_lineno or 0) + 1)
+    """The conditions around a line, outermost first, then those within it, and those that may jump over it."""
+    yield from _around(position)
+    yield from _within(position)
+    for path in _paths_to_jumps(position.scope, []):
+        if _may_skip(path, position.line):
+            for node in path:
+                if isinstance(node, ast.If):
+                    yield Condition(node.test, is_exit=True)
+
+
+def _around(position: Position) -> Iterator[Condition]:
+    for node, block in position.enclosing():
+        arm = range(block[0].lineno, lines_of(block[-1]).stop)
         if isinstance(node, ast.For | ast.AsyncFor):
             yield Condition(node.iter, is_iterable=True, is_exit=True, arm=arm)
-        elif isinstance(node, ast.If | ast.While):
-            yield Condition(node.test, is_exit=isinstance(node, ast.While), arm=arm)
+        elif isinstance(node, ast.While):
+            yield Condition(node.test, is_exit=True, arm=arm)
+        elif isinstance(node, ast.If):
+            yield Condition(node.test, arm=arm)
         elif isinstance(node, ast.Match):
             yield Condition(node.subject, arm=arm)
-    for part in position.expressions():
-        if isinstance(part, ast.IfExp):
-            yield Condition(part.test)
-        elif isinstance(part, ast.BoolOp):
-            yield Condition(part.values[0])
-        elif isinstance(part, ast.comprehension):
-            yield Condition(part.iter, is_iterable=True)
-    for path in _paths_to_jumps(position.scope, []):
-        loops = [node for node in path if isinstance(node, LOOPS)]
-        if isinstance(path[-1], ast.Return):
-            skips_it = path[-1].lineno < position.line or any(spans(loop, position.line) for loop in loops)
-        else:
-            skips_it = bool(loops) and spans(loops[-1], position.line)
-            skips_it &= isinstance(path[-1], ast.Break) or path[-1].lineno < position.line
-        if skips_it:
-            yield from (Condition(node.test, is_exit=True) for node in path if isinstance(node, ast.If))
+
+
+def _within(position: Position) -> Iterator[Condition]:
+    for node in position.expressions():
+        if isinstance(node, ast.IfExp):
+            yield Condition(node.test)
+        elif isinstance(node, ast.BoolOp):
+            yield Condition(node.values[0])
+        elif isinstance(node, ast.comprehension):
+            yield Condition(node.iter, is_iterable=True)
 
 
 def _paths_to_jumps(node: ast.AST, path: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-    for child in (statement for block in blocks(node) for statement in block):
+    """For each `break`, `continue` and `return`, the statements around it, and last the jump itself."""
+    for _, child in children(node):
         if isinstance(child, ast.Break | ast.Continue | ast.Return):
             yield [*path, child]
         elif not isinstance(child, SCOPES):
             yield from _paths_to_jumps(child, [*path, child])
 
 
-def assigned_since(condition: Condition, at: Position, line: int | None) -> set[str]:
-    """The names and attributes assigned on the way from a condition, which is `at`, to a later or earlier `line`.
+def _may_skip(path: list[ast.stmt], line: int) -> bool:
+    """Whether the jump at the end of a path can keep a line from running."""
+    jump, loops = path[-1], _loops(path)
+    comes_first = jump.lineno < line
+    if isinstance(jump, ast.Return):
+        return comes_first or any(spans(loop, line) for loop in loops)
+    if not loops or not spans(loops[-1], line):
+        return False
+    return comes_first or isinstance(jump, ast.Break)
 
+
+def _loops(statements: list[ast.stmt]) -> list[ast.stmt]:
+    return [node for node in statements if isinstance(node, LOOPS)]
+
+
+def assigned_since(condition: Condition, at: Position, line: int | None) -> set[str]:
+    """The names and attributes that may have been assigned since a condition was tested.
+
+    `at` is the position of the condition, and `line` is where the rank now stands, below or above it.
     A line of 0 stands for the end of the function, and None for any number of further passes.
     """
     ran_on = line is None
-    start, line = condition.expression.lineno, line or 2**31
-    loops = [node for node in at.statements if isinstance(node, LOOPS)]
-    lines = [range(start + 1, line)]
+    line = line or END
+    passed = _lines_passed(condition, _loops(at.statements), line, ran_on=ran_on)
+    # Had it gone through the arm, it would have made the call in there.
+    skipped_the_arm = not (ran_on or condition.is_exit or line in condition.arm)
+    names = set()
+    for node in _stores(at.scope):
+        if skipped_the_arm and node.lineno in condition.arm:
+            continue
+        if any(node.lineno in lines for lines in passed):
+            names.add(ast.unparse(node))
+    return names
+
+
+def _lines_passed(condition: Condition, loops: list[ast.stmt], line: int, *, ran_on: bool) -> list[range]:
+    """The lines on the way from a condition to `line`. `loops` are those around the condition, outermost first."""
+    start = condition.expression.lineno
+    left_by_it = condition.is_exit and not ran_on
+    passed = [range(start + 1, line)]
     for loop in reversed(loops):
-        whole = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
+        whole = lines_of(loop)
         if line in whole:
             if line < start:  # the loop has come round
-                lines += [range(whole.start, line), range(start + 1, whole.stop)]
+                passed += [range(whole.start, line), range(start + 1, whole.stop)]
             break
-        if condition.is_exit and not ran_on and loop is loops[-1]:
-            lines = [range(whole.stop, line)]
+        if left_by_it and loop is loops[-1]:
+            passed = [range(whole.stop, line)]
         else:
-            lines.append(whole)
-    stores = list(_stores(at.scope))
-    if line not in condition.arm and not condition.is_exit and not ran_on:  # or it would have made the call in that arm
-        stores = [node for node in stores if node.lineno not in condition.arm]
-    return {ast.unparse(node) for node in stores if any(node.lineno in part for part in lines)}
+            passed.append(whole)
+    return passed
 
 
 def _stores(scope: ast.AST) -> Iterator[ast.expr]:
@@ -93,6 +128,7 @@ def _stores(scope: ast.AST) -> Iterator[ast.expr]:
 
 
 def names_in(expression: str) -> set[str]:
+    """The names and attributes that an expression reads."""
     try:
         nodes = ast.walk(ast.parse(expression, mode="eval"))
     except (SyntaxError, ValueError):

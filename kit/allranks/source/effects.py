@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from allranks.source.progress import assigned_names, root_name
-from allranks.source.structure import LOOPS, SCOPES, blocks
+from allranks.source.structure import LOOPS, SCOPES, blocks, header
 
 _READ_ONLY = frozenset({"print", "len", "float", "int", "str", "repr", "min", "max", "sum", "range", "isinstance"})
 _BINDING = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.For, ast.AsyncFor, ast.With, ast.AsyncWith)
@@ -26,9 +26,15 @@ class Effect:
 def effects(
     block: Sequence[ast.stmt], lockstep: Collection[ast.stmt], conditions: frozenset[str] = frozenset()
 ) -> Iterator[tuple[ast.stmt, Effect]]:
-    """The ranks went through the loops in `lockstep` together, so the headers of those are no conditions."""
+    """Each statement of a block and of the bodies in it, with its effect.
+
+    The ranks went through the loops in `lockstep` together, so the headers of those are no conditions.
+    `conditions` are the names that decide whether the block itself runs.
+    """
     for statement in block:
-        tested = {CHANCE} if isinstance(statement, ast.Try | ast.TryStar) else set()
+        tested = set()
+        if isinstance(statement, ast.Try | ast.TryStar):
+            tested.add(CHANCE)
         for part in _parts(statement):
             effect = _effect(part)
             effect.conditions = set(conditions)
@@ -45,11 +51,12 @@ def effects(
 
 
 def has_jump(statement: ast.stmt) -> bool:
+    """Whether a statement holds a `break` or `continue`."""
     return any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement))
 
 
 def _parts(statement: ast.stmt) -> list[ast.stmt]:
-    """`a, b = 0, rank` is two assignments."""
+    """Split an assignment of several values: `a, b = 0, rank` is two assignments."""
     match statement:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
             return [ast.Assign([target], value) for target, value in zip(targets, values)]
@@ -57,11 +64,9 @@ def _parts(statement: ast.stmt) -> list[ast.stmt]:
 
 
 def _effect(statement: ast.stmt) -> Effect:
-    """Without its bodies."""
+    """The effect of a statement without its bodies."""
     effect = Effect(binds=assigned_names(statement))
-    for child in ast.iter_child_nodes(statement):
-        if isinstance(child, ast.stmt | ast.excepthandler | ast.match_case):
-            continue
+    for child in header(statement):
         effect.names |= _names(child)
         for node in ast.walk(child):
             match node:

@@ -6,9 +6,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allranks.source.structure import LOOPS, SCOPES, Position, blocks, spans
-
-END = 2**31
+from allranks.source.structure import END, LOOPS, SCOPES, Position, children, lines_of, spans
 
 
 class Way(NamedTuple):
@@ -17,20 +15,35 @@ class Way(NamedTuple):
 
 
 def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Way:
-    """From the statement at `start`, or the top, up to but without the one at `stop`, or to the end."""
-    first, last = start.line if start else 0, stop.line if stop else END
-    around = start.statements if start else ()
-    shared_loops = [node for node in around if isinstance(node, LOOPS) and spans(node, last)]
-    lines, loop = [range(first, last)], None
-    if shared_loops and last <= first:
-        loop = shared_loops[-1]
-        lines = [range(first, (loop.end_lineno or first) + 1), range(loop.lineno, last)]
-    return Way({node for node in statements(scope) if any(node.lineno in part for part in lines)}, loop)
+    """What a scope runs from the statement at `start` up to, but without, the one at `stop`.
+
+    Without a `start` the way begins at the top, and without a `stop` it goes to the end.
+    """
+    first = start.line if start else 0
+    last = stop.line if stop else END
+    loop = None
+    if start and last <= first:
+        loop = _innermost_shared_loop(start, last)
+    passed = [range(first, last)]
+    if loop:
+        passed = [range(first, lines_of(loop).stop), range(loop.lineno, last)]
+    ran = set()
+    for node in statements(scope):
+        if any(node.lineno in lines for lines in passed):
+            ran.add(node)
+    return Way(ran, loop)
+
+
+def _innermost_shared_loop(position: Position, line: int) -> ast.stmt | None:
+    for node in reversed(position.statements):
+        if isinstance(node, LOOPS) and spans(node, line):
+            return node
+    return None
 
 
 def statements(node: ast.AST) -> Iterator[ast.stmt]:
-    """All that are inside a statement or scope, without those of inner functions and classes."""
-    for child in (statement for block in blocks(node) for statement in block):
+    """The statements inside a statement or scope, without those of inner functions and classes."""
+    for _, child in children(node):
         yield child
         if not isinstance(child, SCOPES):
             yield from statements(child)
@@ -38,32 +51,40 @@ def statements(node: ast.AST) -> Iterator[ast.stmt]:
 
 def arms_around(position: Position) -> Iterator[list[ast.stmt]]:
     """The arms of `if` and `match` that a line is in."""
-    for node, block in zip(position.statements, position.blocks[1:]):
+    for node, block in position.enclosing():
         if isinstance(node, ast.If | ast.Match):
             yield block
 
 
 def assigned_names(statement: ast.stmt) -> set[str]:
-    """Those that it binds anew or deletes, without its bodies."""
+    """The names that a statement binds anew or deletes, without its bodies."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    names = (node for node in _own_nodes(statement) if isinstance(node, ast.Name))
-    return {name.id for name in names if not isinstance(name.ctx, ast.Load)}
+    names = set()
+    for node in _own_nodes(statement):
+        match node:
+            case ast.Name(ctx=ast.Store() | ast.Del()):
+                names.add(node.id)
+    return names
 
 
 def root_name(node: ast.expr) -> str:
     """The `a` of `a.b[0]`. Empty where the expression does not begin with a variable."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Name):
+        return node.id
+    return ""
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Those of a statement without its bodies. A comprehension's variables are its own."""
+    """The nodes of a statement without its bodies, and without the variables of its comprehensions."""
     for child in ast.iter_child_nodes(node):
-        is_own_variable = isinstance(node, ast.comprehension) and child is node.target
-        if not (is_own_variable or isinstance(child, ast.stmt | ast.Lambda)):
-            yield child
-            yield from _own_nodes(child)
+        if isinstance(child, ast.stmt | ast.Lambda):
+            continue
+        if isinstance(node, ast.comprehension) and child is node.target:
+            continue
+        yield child
+        yield from _own_nodes(child)

@@ -14,7 +14,7 @@ from allranks.arrays.rounding import is_rounding
 from allranks.cluster.links.ranks import Ranks
 from allranks.diagnosis.causes import inputs
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.pairing.digests import unequal_replicas
+from allranks.diagnosis.pairing.replicas import unequal_replicas
 from allranks.errors import AllranksError
 from allranks.protocol.engine import EngineRequest, GetRefusedInput, GetShard
 from allranks.source.progress import root_name

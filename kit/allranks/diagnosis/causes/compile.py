@@ -9,7 +9,6 @@ from allranks.diagnosis.causes.blocked import holding_up, sides_of_stall
 from allranks.diagnosis.causes.program import recompiled_before
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
-from allranks.diagnosis.pairing.compilations import CACHE_ADVICE
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call
@@ -43,6 +42,10 @@ def long_compilations(evidence: Evidence) -> Iterator[Fault]:
             yield holding_up(evidence, stall, compiling.keys(), compiling)
 
 
+CACHE_ADVICE = (
+    "Give all ranks one jax_compilation_cache_dir on a shared file system, or none. Only rank 0 writes to it, so a "
+    "folder on each host's own disk serves only the ranks of one host."
+)
 _IN_TRACE = (
     "Code in a jitted function runs on the host only while JAX traces it, and ranks trace at different times. "
     "Move the call out of the function, or make it part of the program with mpi4jax."

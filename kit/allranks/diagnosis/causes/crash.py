@@ -72,7 +72,7 @@ def _died_of_a_peer(seen: RankCell) -> bool:
 
 def first_deaths(evidence: Evidence) -> Iterator[Fault]:
     """Of ranks that neither waited for a peer, nor had parted from one, nor say that they lost one."""
-    explained = evidence.parted | {wait.rank for wait in evidence.graph.all if wait.missing}
+    explained = evidence.diverged | {wait.rank for wait in evidence.graph.all if wait.missing}
     ranks = evidence.cell.ranks
     explained |= {rank for rank, seen in ranks.items() if _died_of_a_peer(seen) or _was_waiting(seen)}
     return _fault(evidence, [rank for rank in ranks if rank not in explained], OwnFailure)

@@ -34,7 +34,7 @@ def before_cleanup(evidence: Evidence) -> Iterator[Fault]:
 
 def first_errors(evidence: Evidence) -> Iterator[Fault]:
     ranks = evidence.cell.ranks
-    own = [rank for rank in _raised(evidence) if rank not in evidence.parted and not lost_its_peer(ranks[rank])]
+    own = [rank for rank in _raised(evidence) if rank not in evidence.diverged and not lost_its_peer(ranks[rank])]
     failed = [*own, *(rank for fault in first_deaths(evidence) for rank in fault.culprits)] if own else []
     first = min(failed, key=lambda rank: seconds_to_failure(ranks[rank]), default=None)
     return _fault(evidence, own if first in own else [], OwnFailure)

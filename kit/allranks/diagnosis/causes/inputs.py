@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from allranks.diagnosis.divergence import insertions
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import MOST_NOTES, TIE, Explanation, Fault, Side, minority, sentence
-from allranks.diagnosis.pairing.digests import Comparison, identical_shards, typical_difference
-from allranks.english import label, listed
-from allranks.trace.entries import Digest, Found, Role, at_line
+from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
+from allranks.diagnosis.pairing.digests import Comparison, typical_difference
+from allranks.english import listed
+from allranks.trace.entries import Digest, Found, Role
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (
@@ -142,33 +142,3 @@ def _since(evidence: Evidence, comparison: Comparison) -> str:
 
 def _keys(evidence: Evidence) -> list[Comparison]:
     return [each for each in evidence.unequal_digests if each.launch.role == Role.KEY]
-
-
-def notes(evidence: Evidence) -> Iterator[str]:
-    """For a cell without a finding."""
-    keys = _first_of_each(_keys(evidence))
-    for key in keys[:1]:
-        yield (
-            f"The random key {_where(key)} differs between ranks. That is harmless while it only feeds sharded arrays, "
-            "as dropout does. No replicated result was seen to differ."
-        )
-    for rounded in _first_of_each([each for each in evidence.unequal_digests if each.is_rounded])[:1]:
-        yield f"The copies of {_where(rounded)} differ between ranks, but by no more than rounding would explain."
-    if own := [values.path for values in evidence.cell.values_found(Found.OWN)]:
-        yield (
-            f"The ranks have their own copies of {listed(own)}. JAX calls them replicated, as it does any result under "
-            "jax.set_mesh, but that matters only once a collective takes them."
-        )
-    for shards in _first_of_each(list(identical_shards(evidence.cell)))[:MOST_NOTES]:
-        yield (
-            f"The shards of {_where(shards)} are identical on {label(shards.sides[0])}: every rank loads the same "
-            "data. Unless that is meant, give the loader jax.process_index()."
-        )
-
-
-def _first_of_each(comparisons: list[Comparison]) -> list[Comparison]:
-    return list({(each.operation.name, each.name): each for each in reversed(comparisons)}.values())[::-1]
-
-
-def _where(comparison: Comparison) -> str:
-    return f"{comparison.name} (of {comparison.operation.name}{at_line(comparison.frame)})"

@@ -11,7 +11,6 @@ from allranks.diagnosis.faults import Explanation, Fault, sides_of
 from allranks.diagnosis.pairing.messages import accepts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, Events
-from allranks.trace.entries import at_line
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_PER_RANK = 64
@@ -37,7 +36,7 @@ def explain_buffer(evidence: Evidence, fault: Fault) -> Explanation:
 
 def forgotten_requests(evidence: Evidence) -> Iterator[Fault]:
     """In a notebook, a later cell may still wait for them."""
-    return _fault(_open_requests(evidence) if evidence.cell.is_whole_program else {})
+    return _fault(open_requests(evidence) if evidence.cell.is_whole_program else {})
 
 
 def explain_forgotten(evidence: Evidence, fault: Fault) -> Explanation:
@@ -50,18 +49,7 @@ def explain_forgotten(evidence: Evidence, fault: Fault) -> Explanation:
     )
 
 
-def notes(evidence: Evidence) -> Iterator[str]:
-    """For a cell without a finding."""
-    if calls := _open_requests(evidence):
-        call = calls[min(calls)]
-        what = call.operation.name + at_line(call.frame)
-        yield (
-            f"{subject(calls, 'has', 'have').capitalize()} not waited for the request of {what}. "
-            "Until that is done, MPI may still use its buffer."
-        )
-
-
-def _open_requests(evidence: Evidence) -> dict[int, Call]:
+def open_requests(evidence: Evidence) -> dict[int, Call]:
     """Each rank's first, once all have ended. A receive to which nothing was sent does no harm."""
     cell, messages = evidence.cell, evidence.graph.messages
     if not cell.source.shows_ends or cell.cut in ("timeout", "interrupt"):

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
-from allranks.diagnosis.state.lifecycle import is_exiting, is_idle, meetings, users_threads, waits_on_locks
-from allranks.diagnosis.state.stacks import current_line
+from allranks.diagnosis.state.lifecycle import is_exiting, is_idle, meetings, waits_on_locks
+from allranks.diagnosis.state.stacks import current_line, users_threads
 from allranks.english import subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell, RankCell

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from allranks import english, ranges
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
-from allranks.diagnosis.pairing.digests import unequal_replicas
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Found, Values, innermost_of_user
 
@@ -42,25 +41,6 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
     pairs = zip(map(ranges.parse, first.sides), first.samples)
     sides = [Side(tuple(sorted(ranks)), sample, first.path, first.frame) for ranks, sample in pairs]
     return Explanation(f"{first.path} is declared replicated, but differs between ranks", sides, details, _ADVICE)
-
-
-def unfetched_copies(evidence: Evidence) -> Iterator[str]:
-    """A note on variables of which the trace says only that their hashes differ."""
-    cell = evidence.cell
-    fetched = {values.path for values in cell.values}
-    paths = []
-    for comparison in unequal_replicas(cell):
-        if not comparison.is_own and comparison.path not in fetched:
-            paths.append(comparison.path)
-    if not paths:
-        return
-    note = (
-        f"The copies of {english.listed(paths)} differ between ranks, but it was not checked whether by more than "
-        "rounding."
-    )
-    if cell.in_notebook:
-        note += " `%ranks compare` does that."
-    yield note
 
 
 def failed_assertions(evidence: Evidence) -> Iterator[Fault]:

@@ -4,98 +4,162 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from allranks.diagnosis.pairing.alignment import Alignment, locate
-from allranks.source.structure import LOOPS, Position, arms, comes_later
+from allranks.source.branches import arms, comes_later
+from allranks.source.structure import LOOPS, Position
 from allranks.trace.cell import Call, Cell
-from allranks.trace.records import Flag
+
+
+class _Branch(NamedTuple):
+    """A call, and where its stack stands in the outermost function in which it leaves the other's."""
+
+    call: Call
+    position: Position
+
+
+class Slip(NamedTuple):
+    """A call that paired with another by mistake, without any error."""
+
+    extra: Call  # from a line that the other rank never runs
+    met: Call
 
 
 def extra_calls(cell: Cell, alignment: Alignment | None, a: Call, b: Call) -> list[Call] | None:
-    """Those of the two that the other side has not made yet, though it belongs before that side's own.
+    """Those of two calls that the other side has not made yet, though they belong before that side's own.
 
     So one call is an insertion, both are a swap, and neither means that they stand for each other.
-    None where nothing tells.
+    None where nothing tells. What the ranks did next decides, or else the source, or else what they did before.
     """
-    ahead = [call for call, other in ((a, b), (b, a)) if alignment and _goes_on_with(alignment, call, other)]
-    if len(ahead) == 1:
-        return ahead
-    frames = list(zip(a.site.frames[::-1], b.site.frames[::-1]))
-    stacks = [(locate(cell, x), locate(cell, y)) for x, y in frames]
-    depth = next((i for i, (x, y) in enumerate(stacks) if x.scope is not y.scope or x.line != y.line), None)
-    if depth is None or frames[depth][0].file != frames[depth][1].file:
-        return None
-    x, y = stacks[depth]
-    same_mpi_call = a.operation.name == b.operation.name and not a.flags & Flag.LAUNCH
-    if x.scope is not y.scope:  # one statement has called a different function on each side
+    if alignment:
+        ahead = _those_that(_goes_on_with, alignment, a, b)
+        if len(ahead) == 1:
+            return ahead
+
+    shared: list[Position] = []  # the callers that both have, outermost first
+    for ours, theirs in zip(reversed(a.site.frames), reversed(b.site.frames)):
+        x, y = locate(cell, ours), locate(cell, theirs)
+        if x.scope is y.scope and x.line == y.line:
+            shared.append(x)
+        elif ours.file == theirs.file:
+            return _by_source(alignment, shared, _Branch(a, x), _Branch(b, y))
+        else:
+            break
+    return None
+
+
+def _by_source(alignment: Alignment | None, shared: list[Position], a: _Branch, b: _Branch) -> list[Call] | None:
+    same_mpi_call = a.call.operation.name == b.call.operation.name and not a.call.is_launch
+    if a.position.scope is not b.position.scope:  # one statement has called a different function on each side
         return [] if same_mpi_call else None
-    if both := arms(x, y):
+    if both := arms(a.position, b.position):
+        ours, theirs = both
         for exactly in (True, False):
-            later = (
-                comes_later(x, both[0], y, both[1], exactly=exactly),
-                comes_later(y, both[1], x, both[0], exactly=exactly),
-            )
-            if any(later):
-                return [call for call, is_extra in zip((a, b), later) if is_extra]
-        if same_mpi_call or len(a.site.frames) == len(b.site.frames) == depth + 1:
+            extra = []
+            if comes_later(ours, theirs, exactly=exactly):
+                extra.append(a.call)
+            if comes_later(theirs, ours, exactly=exactly):
+                extra.append(b.call)
+            if extra:
+                return extra
+        are_right_in_the_arms = len(a.call.site.frames) == len(b.call.site.frames) == len(shared) + 1
+        if same_mpi_call or are_right_in_the_arms:
             return []
+    if extra_call := _by_order_of_lines(alignment, shared, a, b):
+        return [extra_call]
+    return None
 
-    def order(pair: tuple[Call, Position]) -> tuple[bool, int]:
+
+def _by_order_of_lines(alignment: Alignment | None, shared: list[Position], a: _Branch, b: _Branch) -> Call | None:
+    """Of two lines that run one after the other, the call that one side has passed over."""
+
+    def order(branch: _Branch) -> tuple[bool, int]:
         # A rank that leaves a `with` is shown at its first line.
-        return "__exit__" in [frame.function for frame in pair[0].site.frames[: -depth - 1]], pair[1].line
+        callees = branch.call.site.frames[: -len(shared) - 1]
+        return any(frame.function == "__exit__" for frame in callees), branch.position.line
 
-    (first, early), (second, late) = sorted([(a, x), (b, y)], key=order)
+    early, late = sorted([a, b], key=order)
     # The side at the later line has passed the earlier one without its call, unless a loop has come round.
-    in_a_loop = any(outer.around(*LOOPS) for outer, _ in stacks[:depth]) or early.around(*LOOPS) & late.around(*LOOPS)
-    if not (in_a_loop or _has_come_round(alignment, first)) or _is_new(alignment, first):
-        return [first]
-    conditions = len(early.around(ast.If)) - len(late.around(ast.If))
-    if conditions:
-        return [first if conditions > 0 else second]
-    if early.around(*LOOPS) - late.around(*LOOPS):
-        return [first]
-    if _is_new(alignment, second):
-        return [second]
-    return [call for call, other in ((a, b), (b, a)) if _used_to_precede(alignment, call, other)][:1] or None
+    if not _may_have_come_round(alignment, shared, early, late) or _is_new(alignment, early.call):
+        return early.call
+    # The call under more conditions is the likelier to be left out.
+    early_conditions = len(early.position.around(ast.If))
+    late_conditions = len(late.position.around(ast.If))
+    if early_conditions > late_conditions:
+        return early.call
+    if early_conditions < late_conditions:
+        return late.call
+    if early.position.around(*LOOPS) - late.position.around(*LOOPS):
+        return early.call
+    if _is_new(alignment, late.call):
+        return late.call
+    if alignment and (usually_first := _those_that(_used_to_precede, alignment, a.call, b.call)):
+        return usually_first[0]
+    return None
 
 
-def _goes_on_with(alignment: Alignment, call: Call, other: Call) -> bool:
-    following = alignment.calls_from(call.rank, call.seq + 1, 1)
-    return any(c.signature == other.signature and alignment.place(c) == alignment.place(other) for c in following)
-
-
-def _is_new(alignment: Alignment | None, call: Call) -> bool:
-    return alignment is not None and alignment.place(call) not in alignment.places(call.rank, 1, call.seq)
-
-
-def _has_come_round(alignment: Alignment | None, call: Call) -> bool:
-    """Whether a rank is back at a line after others. That shows a loop which is in a library, and not in the source."""
+def _may_have_come_round(alignment: Alignment | None, shared: list[Position], early: _Branch, late: _Branch) -> bool:
+    if any(caller.around(*LOOPS) for caller in shared):
+        return True
+    if early.position.around(*LOOPS) & late.position.around(*LOOPS):
+        return True
     if alignment is None:
         return False
-    *earlier, here = (place for place, _ in itertools.groupby(alignment.places(call.rank, 1, call.seq + 1)))
+    # A rank that is back at a line after others shows a loop which is in a library, and not in the source.
+    places = alignment.places(early.call.rank, 1, early.call.seq + 1)
+    *earlier, here = (place for place, _ in itertools.groupby(places))
     return here in earlier
 
 
-def _used_to_precede(alignment: Alignment | None, call: Call, other: Call) -> bool:
-    """Whether an earlier pass of a loop went from the last common call to `call`, and then to `other`."""
+def _those_that(test: Callable[[Alignment, Call, Call], bool], alignment: Alignment, a: Call, b: Call) -> list[Call]:
+    """Those of two calls for which a test against the other holds."""
+    found = []
+    if test(alignment, a, b):
+        found.append(a)
+    if test(alignment, b, a):
+        found.append(b)
+    return found
+
+
+def _goes_on_with(alignment: Alignment, call: Call, other: Call) -> bool:
+    """Whether the rank's next call is the one that the other side makes here."""
+    for following in alignment.calls_from(call.rank, call.seq + 1, 1):
+        if following.signature == other.signature and alignment.place(following) == alignment.place(other):
+            return True
+    return False
+
+
+def _is_new(alignment: Alignment | None, call: Call) -> bool:
+    """Whether the rank is known to come to this line for the first time."""
     if alignment is None:
         return False
+    return alignment.place(call) not in alignment.places(call.rank, 1, call.seq)
+
+
+def _used_to_precede(alignment: Alignment, call: Call, other: Call) -> bool:
+    """Whether an earlier pass of a loop went from the last common call to `call`, and then to `other`."""
     places = alignment.places(call.rank, 1, call.seq + 1)
     steps = [*places[-2:], alignment.place(other)]
     return any(places[index : index + 3] == steps for index in range(len(places) - 2))
 
 
-def earlier_slip(alignment: Alignment, ranks: tuple[int, int], position: int) -> tuple[Call, Call] | None:
-    """An extra call that looks like the next regular one pairs with it silently, and is missed only at `position`.
+def earlier_slip(alignment: Alignment, ranks: tuple[int, int], position: int) -> Slip | None:
+    """Find where one of two ranks made an extra call before `position`.
 
-    Returns such a call, from a line that the other rank never runs, and the call that it met.
+    An extra call that looks like the next regular one pairs with it silently, and is missed only at `position`.
     """
-    start = max(alignment.tracks[rank].first for rank in ranks)
-    places = [alignment.places(rank, start, position + 1) for rank in ranks]
-    shared = set(places[0]) & set(places[1])
-    for index, pair in enumerate(list(zip(*places))[: position - start]):
-        for side, other in ((0, 1), (1, 0)):
+    a, b = ranks
+    start = max(alignment.tracks[a].first, alignment.tracks[b].first)
+    places = {rank: alignment.places(rank, start, position + 1) for rank in ranks}
+    shared = set(places[a]) & set(places[b])
+    for index in range(min(len(places[a]), len(places[b]), position - start)):
+        for rank, other in ((a, b), (b, a)):
+            place = places[rank][index]
+            if not place or place in shared:
+                continue
             # The side with the extra call is then one behind: it comes to the other's line next.
-            if pair[side] and pair[side] not in shared and places[side][index + 1 : index + 2] == [pair[other]]:
-                return alignment.call(ranks[side], start + index), alignment.call(ranks[other], start + index)
+            if places[rank][index + 1 : index + 2] == [places[other][index]]:
+                return Slip(alignment.call(rank, start + index), alignment.call(other, start + index))
     return None

@@ -4,69 +4,95 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from allranks.diagnosis.grouping import differ, first_value
 from allranks.diagnosis.pairing.alignment import Alignment, locate, place_of
 from allranks.diagnosis.pairing.callers import without_callers
-from allranks.diagnosis.pairing.threads import pairs_by_order
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
-from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import Collective, Site
 
 Key = Callable[[Call], Hashable]
+_Step = tuple[int, Hashable]  # a call's signature, and its key; the key is empty where the order does not matter
+_MOST_CLASSES = 64
 
 
 class Swap(NamedTuple):
+    """The calls, by rank, at which the orders first differ."""
+
     calls: dict[int, Call]
     key: Key  # what differs between them
     may_be_meant: bool
     position: int | None = None
 
 
+# Calls that differ
+
+
 def is_swap(graph: WaitGraph, alignment: Alignment | None, a: Call, b: Call) -> bool:
-    """For two calls that differ: by what the ranks did next or, as the guard stops them, by what they planned."""
-    if alignment:
-        shorter, longer = sorted((a, b), key=lambda call: alignment.reached(call.rank))
-        stop = alignment.reached(shorter.rank) + 1
-        tracks = alignment.tracks[a.rank], alignment.tracks[b.rank]
-        ours, theirs = (list(zip(t.column("signature", a.seq, stop), t.column("element", a.seq, stop))) for t in tracks)
-        # In a loop, one skipped call also looks like a swap at first. But it leaves its rank a call short.
-        skipped = alignment.reached(longer.rank) >= stop and graph.has_finished(shorter.rank, shorter)
-        length = 0 if skipped else _permuted_length(ours, theirs)
-        if length and (ours[length : length + 1] == theirs[length : length + 1] or Counter(ours) == Counter(theirs)):
-            return True
+    """Whether two calls that differ are the start of the same calls in two orders.
+
+    That shows in what the ranks did next or, as the guard stops them, in what they planned.
+    """
+    if alignment and _were_made_in_two_orders(graph, alignment, a, b):
+        return True
     for whole in (False, True):  # calls of equal size may have passed before the swap showed
-        plans = [list(map(_what, planned(graph.cell, call, whole=whole))) for call in (a, b)]
-        if plans[0] != plans[1] and Counter(plans[0]) == Counter(plans[1]):
+        ours = [_content(step) for step in planned(graph.cell, a, whole=whole)]
+        theirs = [_content(step) for step in planned(graph.cell, b, whole=whole)]
+        if ours != theirs and Counter(ours) == Counter(theirs):
             return True
     return False
 
 
+def _were_made_in_two_orders(graph: WaitGraph, alignment: Alignment, a: Call, b: Call) -> bool:
+    shorter, longer = sorted((a, b), key=lambda call: alignment.reached(call.rank))
+    stop = alignment.reached(shorter.rank) + 1
+    # In a loop, one skipped call also looks like a swap at first. But it leaves its rank a call short.
+    if alignment.reached(longer.rank) >= stop and graph.has_finished(shorter.rank, shorter):
+        return False
+
+    def made_by(rank: int) -> list[tuple[int, int]]:
+        track = alignment.tracks[rank]
+        return list(zip(track.column("signature", a.seq, stop), track.column("element", a.seq, stop)))
+
+    ours, theirs = made_by(a.rank), made_by(b.rank)
+    length = _permuted_length(ours, theirs)
+    if not length:
+        return False
+    agree_afterwards = ours[length : length + 1] == theirs[length : length + 1]
+    return agree_afterwards or Counter(ours) == Counter(theirs)
+
+
 def planned(cell: Cell, call: Call, *, whole: bool = False) -> Sequence[Collective | Site]:
-    """The collectives of the program that a call launches, or those of the program that it is part of, from it on."""
-    if call.flags & Flag.LAUNCH:
+    """The collectives of the program that a call launches, or those of the program that it is part of.
+
+    The latter begin at the call, unless the `whole` program is asked for.
+    """
+    if call.is_launch:
         return call.operation.collectives
-    ids = next((plan.sites for plan in reversed(cell.ranks[call.rank].plans) if call.site_id in plan.sites), ())
-    start = 0 if whole or not ids else ids.index(call.site_id)
-    return [cell.tables.sites[key] for key in ids[start:] if key in cell.tables.sites]
+    for plan in reversed(cell.ranks[call.rank].plans):
+        if call.site_id in plan.sites:
+            start = 0 if whole else plan.sites.index(call.site_id)
+            return [cell.tables.sites[key] for key in plan.sites[start:] if key in cell.tables.sites]
+    return []
 
 
-def _what(step: Collective | Site) -> tuple[str, ...]:
-    return (step.kind, step.shape, step.reduction) if isinstance(step, Collective) else (step.call, step.shape)
+def _content(step: Collective | Site) -> tuple[str, ...]:
+    if isinstance(step, Collective):
+        return step.kind, step.shape, step.reduction
+    return step.call, step.shape
 
 
 def _permuted_length(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> int:
     """The length of the shortest beginning in which both hold the same items; 0 where there is none."""
     balance: Counter[Hashable] = Counter()
-    for length, items in enumerate(zip(ours, theirs), 1):
-        for item, step in zip(items, (1, -1)):
-            balance[item] += step
+    for length, (our, their) in enumerate(zip(ours, theirs), 1):
+        for item, change in ((our, 1), (their, -1)):
+            balance[item] += change
             if not balance[item]:
                 del balance[item]
         if not balance:
@@ -74,120 +100,125 @@ def _permuted_length(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> in
     return 0
 
 
+# Calls that match
+
+
 def silent_swap(alignment: Alignment) -> Swap | None:
-    """Calls that match one by one, but whose lines or operands come in another order. Nothing fails: the sums mix."""
-    cell, start = alignment.cell, alignment.common.start
-    stop = min(alignment.common.stop, alignment.first_unequal_call or alignment.common.stop)
-    if start >= stop or not (cell.is_final or all(seen.returned or seen.death for seen in cell.ranks.values())):
+    """Find calls that match one by one, but whose lines or operands come in another order.
+
+    Nothing fails then: the sums mix.
+    """
+    cell = alignment.cell
+    start, stop = alignment.common.start, alignment.common.stop
+    if alignment.first_unequal_call:
+        stop = min(stop, alignment.first_unequal_call)
+    if start >= stop or not _is_over(cell):
         return None
-    usual, *others = classes = sorted(alignment.classes(("site",), start, stop), key=len, reverse=True)
-    if not others:
+    classes = sorted(alignment.classes(("site",), start, stop), key=len, reverse=True)
+    if len(classes) == 1:
         return None
+    examples = [ranks[0] for ranks in classes[: 1 + _MOST_CLASSES]]
     keys: list[Key] = [
         lambda call: place_of(cell, call.site)[:1],
         lambda call: place_of(cell, without_callers(cell, call)),
-        _operands,
+        operands_of,
         lambda call: call.site.shape,
     ]
     for key in keys:
-        theirs = _steps(alignment, usual[0], key, start, stop)
-        firsts = (_first_swapped(_steps(alignment, ranks[0], key, start, stop), theirs, key) for ranks in others[:64])
-        index = min((index for indices in firsts for index in indices), default=None)
-        if index is not None:
-            calls = alignment.calls_at(start + index)
-            meant = _take_turns(alignment, calls, key, classes) or (key is _operands and _shuffle_data(cell, calls))
-            return Swap(calls, key, meant, start + index)
+        position = _first_swapped(alignment, examples, key, range(start, stop))
+        if position is None:
+            continue
+        calls = alignment.calls_at(position)
+        may_be_meant = _take_turns(alignment, calls, key, classes)
+        if key is operands_of and not may_be_meant:
+            may_be_meant = _shuffle_data(cell, calls)
+        return Swap(calls, key, may_be_meant, position)
     return None
 
 
-def _operands(call: Call) -> tuple[str, ...]:
-    return call.site.operands if any(call.site.operands) else ()
+def _is_over(cell: Cell) -> bool:
+    if cell.is_final:
+        return True
+    return all(seen.returned or seen.death for seen in cell.ranks.values())
 
 
-def _steps(alignment: Alignment, rank: int, key: Key, start: int, stop: int) -> list[tuple[int, Hashable]]:
-    sites, signatures = (alignment.tracks[rank].column(name, start, stop).tolist() for name in ("site", "signature"))
-    examples = {site: position for position, site in enumerate(sites, start)}
+def operands_of(call: Call) -> tuple[str, ...]:
+    """The names of what a call was given; none if all are unknown."""
+    if any(call.site.operands):
+        return call.site.operands
+    return ()
+
+
+def _first_swapped(alignment: Alignment, ranks: list[int], key: Key, positions: range) -> int | None:
+    """The first position at which any of the ranks has another order than the first of them."""
+    usual = _steps(alignment, ranks[0], key, positions)
+    found: list[int] = []
+    for rank in ranks[1:]:
+        own = _steps(alignment, rank, key, positions)
+        unequal = [index for index, (a, b) in enumerate(zip(own, usual)) if a != b]
+        found += _swapped_between_calls(own, usual, unequal)
+        if key is operands_of:
+            found += _swapped_within_calls(own, usual, unequal)
+    if not found:
+        return None
+    return positions.start + min(found)
+
+
+def _steps(alignment: Alignment, rank: int, key: Key, positions: range) -> list[_Step]:
+    track = alignment.tracks[rank]
+    sites = track.column("site", positions.start, positions.stop).tolist()
+    signatures = track.column("signature", positions.start, positions.stop).tolist()
     keys: dict[int, Hashable] = {}
-    for site, position in examples.items():
+    for site, position in dict(zip(sites, positions)).items():
         call = alignment.call(rank, position)
-        # A thread's stack says nothing of the order, and MPI's barriers have no data to mix.
-        is_barrier = not call.flags & Flag.LAUNCH and call.operation.name.lower().endswith("barrier")
-        keys[site] = () if is_barrier or call.flags & Flag.BACKGROUND else key(call)
+        keys[site] = key(call) if _order_matters(call) else ()
     return [(signature, keys[site]) for signature, site in zip(signatures, sites)]
 
 
-def _first_swapped(ours: list[tuple[int, Hashable]], theirs: list[tuple[int, Hashable]], key: Key) -> Iterator[int]:
+def _order_matters(call: Call) -> bool:
+    if call.is_background:  # a thread's stack says nothing of the order
+        return False
+    # MPI's barriers have no data to mix.
+    return call.is_launch or not call.operation.name.lower().endswith("barrier")
+
+
+def _swapped_between_calls(ours: list[_Step], theirs: list[_Step], unequal: list[int]) -> Iterator[int]:
     # A line that only one side uses, such as a root's, is legal and says nothing about order.
-    shared = {step for step in set(ours) & set(theirs) if step[1]}
-    unequal = [index for index, (a, b) in enumerate(zip(ours, theirs)) if a != b]
+    shared = {(signature, key) for signature, key in set(ours) & set(theirs) if key}
     apart = [index for index in unequal if ours[index] in shared and theirs[index] in shared]
     if _permuted_length([ours[index] for index in apart], [theirs[index] for index in apart]):
         yield apart[0]
-    for index in unequal if key is _operands else ():  # or within one launch
-        a, b = ours[index][1], theirs[index][1]
-        if isinstance(a, tuple) and isinstance(b, tuple) and all(a) and sorted(a) == sorted(b):
-            yield index
+
+
+def _swapped_within_calls(ours: list[_Step], theirs: list[_Step], unequal: list[int]) -> Iterator[int]:
+    """The launches that take the same operands in another order."""
+    for index in unequal:
+        match ours[index], theirs[index]:
+            case (_, tuple(our_names)), (_, tuple(their_names)):
+                if all(our_names) and sorted(our_names) == sorted(their_names):
+                    yield index
 
 
 def _take_turns(alignment: Alignment, calls: dict[int, Call], key: Key, classes: list[list[int]]) -> bool:
-    """A correct idiom: each rank in turn contributes its data, while the others pass zeros."""
-    call = next(iter(calls.values()))
-    versions = set(map(key, alignment.calls_from(call.rank, call.seq, len(calls))))
-    return len(classes) == len(calls) > 2 and len(versions) == len(alike(calls, key)) == 2
+    """Whether each rank in turn contributes its data, while the others pass zeros. That idiom is correct."""
+    if len(calls) <= 2 or len(classes) != len(calls):
+        return False
+    call = first_value(calls)
+    one_round = alignment.calls_from(call.rank, call.seq, len(calls))
+    return len(set(map(key, one_round))) == len(alike(calls, key)) == 2
 
 
 def _shuffle_data(cell: Cell, calls: dict[int, Call]) -> bool:
-    """Another: each rank takes the items of a list in an order of its own, or picks its operand on the spot."""
-    call = next(iter(calls.values()))
-    nodes = locate(cell, call.frame).expressions() if call.frame else []
-    stores = (node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
-    if any(isinstance(index, ast.Name) for index in stores):  # a result that is stored by key must be that key's
-        return False
-    if any(isinstance(node, ast.IfExp) for node in nodes) and not any("[" in name for name in call.site.operands):
+    """Whether each rank takes a list's items in its own order, or picks its operand on the spot. That is correct."""
+    call = first_value(calls)
+    is_picked = False
+    if call.frame:
+        for node in locate(cell, call.frame).expressions():
+            match node:
+                case ast.Subscript(ctx=ast.Store(), slice=ast.Name()):
+                    return False  # a result that is stored by key must be that key's
+                case ast.IfExp():
+                    is_picked = True
+    if is_picked and not any("[" in name for name in call.site.operands):
         return True
-    return len({re.sub(r"\[\d+\]", "[]", str(other.site.operands)) for other in calls.values()}) == 1
-
-
-def between_threads(cell: Cell) -> Iterator[Swap]:
-    """Collectives that several threads of a rank issue in one group, and that ranks come to in different orders."""
-    issued = {rank: _from_other_threads(seen.events) for rank, seen in cell.ranks.items() if not seen.overwritten}
-    threaded = {rank for rank, events in issued.items() if len(events) and np.ptp(events["thread"])}
-    if not threaded:
-        return
-    groups: dict[Hashable, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
-    for rank, events in issued.items():
-        for call in (cell.call(rank, event) for event in events):
-            groups[call.group.members if call.flags & Flag.LAUNCH else call.group_id][rank].append(call)
-
-    def key(call: Call) -> Hashable:
-        return call.signature, _operands(call)
-
-    for by_rank in groups.values():
-        contents = {rank: frozenset(Counter(map(key, own)).items()) for rank, own in by_rank.items()}
-        expected = {contents[rank] for rank in threaded & contents.keys()}
-        if len(expected) != 1:
-            continue
-        # A pool may happen to run all of a rank's tasks on one thread. That rank shows an order too.
-        compared = {rank: own for rank, own in by_rank.items() if contents[rank] in expected}
-        steps = (dict(zip(compared, step)) for step in zip(*compared.values()))
-        if calls := next((step for step in steps if len(alike(step, key)) > 1), None):
-            call = next(iter(calls.values()))
-            programs_differ = len(alike(calls, lambda call: call.signature)) > 1
-            yield Swap(calls, key, may_be_meant=programs_differ and not pairs_by_order(cell, call))
-
-
-def equal_from_several_threads(cell: Cell) -> Iterator[Call]:
-    """For each group, a collective that several threads of a rank issue alike, so that the trace shows no order."""
-    found: dict[int, Call] = {}
-    for rank, seen in cell.ranks.items():
-        events = _from_other_threads(seen.events)
-        first_thread: dict[tuple[int, int], int] = {}
-        for row, (group, signature, thread) in enumerate(events[["group", "signature", "thread"]].tolist()):
-            if first_thread.setdefault((group, signature), thread) != thread and group not in found:
-                found[group] = cell.call(rank, events[row])
-    return iter(found.values())
-
-
-def _from_other_threads(events: np.ndarray) -> np.ndarray:
-    rows = np.flatnonzero((events["flags"] & Flag.BACKGROUND > 0) & (events["kind"] == Kind.COLLECTIVE))
-    return events[rows[:1000]]
+    return not differ(re.sub(r"\[\d+\]", "[]", str(other.site.operands)) for other in calls.values())

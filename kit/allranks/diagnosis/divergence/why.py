@@ -1,4 +1,4 @@
-"""Why the ranks parted: the condition that sent them different ways, and the values that it read on each side.
+"""Why the ranks diverged: the condition that sent them different ways, and the values that it read on each side.
 
 The source gives the conditions that could have decided. The supervisor asks the ranks for their values and stores the
 answers in the trace, and those pick the one that did. Nothing here changes a cause or a culprit.
@@ -7,41 +7,27 @@ answers in the trace, and those pick the one that did. Nothing here changes a ca
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from allranks.diagnosis.divergence.readings import ConditionValue, Readings, by_name, readings_of
 from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.grouping import differ, variants
 from allranks.diagnosis.pairing.alignment import locate, place_of
 from allranks.diagnosis.pairing.callers import as_launched
-from allranks.ranges import alike
 from allranks.source.clocks import timed_names
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
-from allranks.trace import privacy
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame, Question, Reading
+from allranks.trace.entries import Frame, Question
 from allranks.trace.records import Kind, State
 
 _CAUSES = (Cause.ABSENT, Cause.ORDER, Cause.MISMATCH, Cause.PROGRAM, Cause.COMPILE, Cause.CYCLE)
 _MOST_STACKS = 4
 _MOST_QUESTIONS = 40
 _MOST_VALUES = 6
-
-
-@dataclass
-class ConditionValue:
-    """A variable, or another part of a condition, on the ranks that could read it."""
-
-    name: str
-    by_rank: Mapping[int, str]
-    moved_on: Sequence[int] = ()  # ranks that may have assigned to it since the condition
-
-    @property
-    def differs(self) -> bool:
-        return len(set(self.by_rank.values())) > 1
+_LONGEST_LINE = 300
 
 
 @dataclass
@@ -56,12 +42,14 @@ class Reason:
 
 @dataclass
 class _Candidate:
+    """A condition that may have decided."""
+
     condition: Condition
     frame: Frame
     arms: dict[int, range] = field(default_factory=dict)  # for each stack that it bears on, `Condition.arm`
 
 
-class _Fit(NamedTuple):
+class _Plausibility(NamedTuple):
     """How well a condition explains the sides. The fields stand in order of weight."""
 
     decides_as_read: bool  # it comes out differently on the two sides, from values that are still current
@@ -73,168 +61,212 @@ class _Fit(NamedTuple):
 
 
 def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
-    if not cell.source.shows_code or not _have_parted(cause, fault):
+    """What to ask the ranks of a fault: each condition that may have decided, and the scalars of each function."""
+    if not cell.source.shows_code or not _have_diverged(cause, fault):
         return []
-    sides = _Sides(cell, fault)
-    scopes = {Question(frame.file, frame.function, frame.line): None for stack in sides.stacks for frame in stack}
-    return [*sides.candidates(), *scopes]
+    fork = _Fork(cell, fault)
+    scopes = []
+    for stack in fork.stacks:
+        scopes += [Question(frame.file, frame.function, frame.line) for frame in stack]
+    return [*fork.candidates(), *dict.fromkeys(scopes)]
 
 
 def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
-    ranks = tuple(rank for rank in sorted(fault.ranks) if rank in cell.ranks)
-    answers: dict[Question, dict[int, Reading]] = defaultdict(dict)
-    for rank in ranks if _have_parted(cause, fault) else ():
-        variables = cell.ranks[rank].variables
-        for reading in variables.readings if variables else ():
-            answers[reading.question][rank] = reading
+    """Why the ranks of a fault diverged, going by their answers. None if those say nothing."""
+    if not _have_diverged(cause, fault):
+        return None
+    ranks = tuple(sorted(fault.ranks & cell.ranks.keys()))
+    answers = readings_of(cell, ranks)
     if not answers:
         return None
-    sides, fitting = _Sides(cell, fault), []
-    for question, candidate in sides.candidates().items():
-        values = sides.values(candidate, answers[question])
-        if fit := sides.fit(candidate, answers[question], values):
-            fitting.append((fit, Reason(ranks, values, candidate.frame)))
-    found = Reason(ranks, [])
-    if fitting:
-        best, found = max(reversed(fitting), key=lambda pair: pair[0])  # of equals, the innermost
-        rivals = [fit for fit, _ in fitting if fit.decides_as_read or not best.decides_as_read]
-        found.certain = len(rivals) == 1 and len(sides.stacks) > 1 and (best.decides or best.encloses_one_side)
+    fork = _Fork(cell, fault)
+    found = _likeliest_condition(fork, ranks, answers)
     says_enough = found.certain and any(value.differs for value in found.values)
     # The two ends of a message differ as a matter of course, so scalars say nothing there without a culprit.
-    if not says_enough and (fault.culprits or not sides.messages):
+    scalars_may_help = bool(fault.culprits) or not fork.has_messages
+    if scalars_may_help and not says_enough:
         shown = {value.name for value in found.values}
-        found.values += [value for value in sides.differing_scalars(answers) if value.name not in shown]
+        found.values += [value for value in fork.differing_scalars(answers) if value.name not in shown]
+    if not found.values:
+        return None
     del found.values[_MOST_VALUES:]
-    return found if found.values else None
+    return found
 
 
-def _have_parted(cause: Cause, fault: Fault) -> bool:
-    is_slow_compilation = cause is Cause.COMPILE and fault.waited is not None
-    return cause in _CAUSES and bool(fault.calls) and not is_slow_compilation
+def _have_diverged(cause: Cause, fault: Fault) -> bool:
+    if cause is Cause.COMPILE and fault.waited is not None:  # it may just be slow
+        return False
+    return cause in _CAUSES and bool(fault.calls)
 
 
-class _Sides:
+def _likeliest_condition(fork: _Fork, ranks: tuple[int, ...], answers: Mapping[Question, Readings]) -> Reason:
+    """The condition that fits best. If none does, the reason has neither a frame nor values."""
+    found = Reason(ranks, [])
+    best = None
+    rivals = []
+    for question, candidate in fork.candidates().items():
+        readings = answers.get(question, {})
+        values = fork.values(candidate, readings)
+        plausibility = fork.weigh(candidate, readings, values)
+        if plausibility is None:
+            continue
+        rivals.append(plausibility)
+        if best is None or plausibility >= best:  # of equals, the innermost
+            best, found = plausibility, Reason(ranks, values, candidate.frame)
+    if best is None:
+        return found
+    if best.decides_as_read:
+        rivals = [rival for rival in rivals if rival.decides_as_read]
+    if len(rivals) == 1 and fork.has_several_ways:
+        found.certain = best.decides or best.encloses_one_side
+    return found
+
+
+class _Fork:
     """Where the ranks of a fault stand, and which of them are the `odd` ones."""
 
     def __init__(self, cell: Cell, fault: Fault) -> None:
-        self.cell, self.fault = cell, fault
-        calls = as_launched(cell, fault.calls)
-        groups = alike(calls, lambda call: (place_of(cell, call.site), call.signature))
-        self.odd = set(fault.culprits or sorted(groups, key=len)[0])
-        self.messages = any(call.kind in (Kind.SEND, Kind.RECEIVE) for call in fault.calls.values())
-        self.stacks = list({calls[ranks[0]].site.frames: None for ranks in groups[:_MOST_STACKS]})
+        self.cell = cell
+        self.fault = fault
+        self.has_messages = any(call.is_message for call in fault.calls.values())
+        sides = variants(as_launched(cell, fault.calls), lambda call: (place_of(cell, call.site), call.signature))
+        self.odd = set(fault.culprits)
+        if not self.odd:
+            self.odd = set(min(sides, key=lambda side: len(side.ranks)).ranks)
+
+        self.stacks = list(dict.fromkeys(call.site.frames for _, call in sides[:_MOST_STACKS]))
         if fault.site and all(fault.site not in stack for stack in self.stacks):  # the divergence began earlier
             self.stacks.append((fault.site,))
         if fault.ranks - fault.calls.keys():  # some have ended their cell
             self.stacks.append(())
+        self.has_several_ways = len(self.stacks) > 1
 
     def candidates(self) -> dict[Question, _Candidate]:
+        """The conditions on the way to any side, outermost first, by the question that asks for each."""
         found: dict[Question, _Candidate] = {}
         for index, stack in enumerate(self.stacks):
             for frame in reversed(stack):
-                if frame.function.startswith("<") and frame.function != "<module>":
-                    continue  # a lambda or a comprehension, which has no statements of its own
-                lines = self.cell.tables.sources.get(frame.file, "").split("\n")
-                for condition in conditions(locate(self.cell, frame)):
-                    line, text = condition.expression.lineno, ast.unparse(condition.expression)
-                    question = Question(frame.file, frame.function, line, text, condition.is_iterable)
-                    where = Frame(frame.file, line, frame.function, "".join(lines[line - 1 : line]).rstrip()[:300])
-                    found.setdefault(question, _Candidate(condition, where)).arms.setdefault(index, condition.arm)
+                for question, candidate in self._candidates_at(frame):
+                    known = found.setdefault(question, candidate)
+                    known.arms.setdefault(index, candidate.condition.arm)
         return dict(list(found.items())[:_MOST_QUESTIONS])
 
-    def fit(self, candidate: _Candidate, readings: dict[int, Reading], values: list[ConditionValue]) -> _Fit | None:
-        """None for a condition that cannot be the one."""
-        is_exit = candidate.condition.is_exit
-        if len(self.stacks) == 1 and (is_exit or candidate.condition.arm):  # all took the same way to one line
+    def _candidates_at(self, frame: Frame) -> Iterator[tuple[Question, _Candidate]]:
+        if frame.function.startswith("<") and frame.function != "<module>":
+            return  # a lambda or a comprehension, which has no statements of its own
+        lines = self.cell.tables.sources.get(frame.file, "").split("\n")
+        for condition in conditions(locate(self.cell, frame)):
+            line = condition.expression.lineno
+            code = "".join(lines[line - 1 : line]).rstrip()[:_LONGEST_LINE]
+            text = ast.unparse(condition.expression)
+            question = Question(frame.file, frame.function, line, text, condition.is_iterable)
+            yield question, _Candidate(condition, Frame(frame.file, line, frame.function, code))
+
+    def weigh(self, candidate: _Candidate, readings: Readings, values: list[ConditionValue]) -> _Plausibility | None:
+        """How well a condition explains the sides. None for one that cannot be the reason."""
+        condition = candidate.condition
+        if not self.has_several_ways and (condition.is_exit or condition.arm):  # all took the same way to one line
             return None
-        between = len({candidate.arms.get(index) for index in range(len(self.stacks))}) > 1
-        if candidate.condition.arm and not is_exit:
-            came_from_it = [
-                self._last_call_was_in(candidate, rank) for rank in self.fault.ranks & self.cell.ranks.keys()
-            ]
-            if self.messages and any(came_from_it):  # it gives ranks their roles in an exchange, as it should
+        between_the_lines = differ(map(candidate.arms.get, range(len(self.stacks))))
+        if condition.arm and not condition.is_exit:
+            ranks = self.fault.ranks & self.cell.ranks.keys()
+            came_from_it = [self._last_call_was_in(candidate, rank) for rank in ranks]
+            if self.has_messages and any(came_from_it):  # it gives ranks their roles in an exchange, as it should
                 return None
-            between &= not all(came_from_it)
-        differ = any(value.differs for value in values)
-        stale = any(value.moved_on for value in values)
+            if all(came_from_it):
+                between_the_lines = False
+
+        is_stale = any(value.moved_on for value in values)
         ours, theirs = self._split({rank: reading.outcome for rank, reading in readings.items() if reading.outcome})
-        if ours & theirs and not (between and stale):
+        may_have_differed_then = between_the_lines and is_stale
+        if ours & theirs and not may_have_differed_then:
             return None
+
         decides = bool(ours and theirs) and ours.isdisjoint(theirs)
-        taken = is_exit and not candidate.condition.arm and "True" in ours ^ theirs
-        if not (decides or between or (len(self.stacks) > 1 and (differ or taken))):
+        guards_a_jump = condition.is_exit and not condition.arm
+        exit_taken = guards_a_jump and "True" in ours ^ theirs
+        values_differ = any(value.differs for value in values)
+        has_a_hint = self.has_several_ways and (values_differ or exit_taken)
+        if not (decides or between_the_lines or has_a_hint):
             return None
-        encloses = between and not is_exit and any(candidate.arms.values())
-        # Loops of unequal length may still have been left by a jump, so they never outweigh one.
-        as_read = decides and not stale and not candidate.condition.is_iterable
-        return _Fit(as_read, decides, encloses, taken, differ, between)
+        return _Plausibility(
+            # Loops of unequal length may still have been left by a jump, so they never outweigh one.
+            decides_as_read=decides and not is_stale and not condition.is_iterable,
+            decides=decides,
+            encloses_one_side=between_the_lines and not condition.is_exit and any(candidate.arms.values()),
+            exit_taken=exit_taken,
+            values_differ=values_differ,
+            between_the_lines=between_the_lines,
+        )
 
     def _last_call_was_in(self, candidate: _Candidate, rank: int) -> bool:
         """Whether a rank completed its last call in the arm of a condition."""
         events = self.cell.ranks[rank].events
         done = events[(events["state"] == State.DONE) & (events["group"] != 0)]
-        frames = self.cell.call(rank, done[-1]).site.frames if len(done) else ()
-        return any(frame.file == candidate.frame.file and frame.line in candidate.condition.arm for frame in frames)
+        if not len(done):
+            return False
+        for frame in self.cell.call(rank, done[-1]).site.frames:
+            if frame.file == candidate.frame.file and frame.line in candidate.condition.arm:
+                return True
+        return False
 
-    def values(self, candidate: _Candidate, readings: dict[int, Reading]) -> list[ConditionValue]:
-        at = locate(self.cell, candidate.frame)
-        since = functools.cache(lambda line: assigned_since(candidate.condition, at, line))
-        assigned = {rank: since(None if self._ran_ahead(rank) else each.line) for rank, each in readings.items()}
-        named = _by_name({rank: reading.values for rank, reading in readings.items()})
-        inside = _by_name({rank: reading.attributes for rank, reading in readings.items()})
-        values = [*named, *(value for value in self._without_times(inside, candidate.frame.file) if value.differs)]
+    def values(self, candidate: _Candidate, readings: Readings) -> list[ConditionValue]:
+        """What a condition names, and those attributes of its objects that differ."""
+        values = by_name(readings, lambda reading: reading.values)
+        attributes = by_name(readings, lambda reading: reading.attributes)
+        values += [value for value in self._without_times(attributes, candidate.frame.file) if value.differs]
+
+        position = locate(self.cell, candidate.frame)
+        assigned_up_to = functools.cache(lambda line: assigned_since(candidate.condition, position, line))
+        assigned = {}
+        for rank, reading in readings.items():
+            assigned[rank] = assigned_up_to(None if self._ran_ahead(rank) else reading.line)
         for value in values:
             names = names_in(value.name)
             value.moved_on = [rank for rank in value.by_rank if names & assigned[rank]]
         return values
 
-    def differing_scalars(self, answers: dict[Question, dict[int, Reading]]) -> list[ConditionValue]:
-        """Those that divide the ranks as the fault does. A rank's own number says nothing."""
+    def differing_scalars(self, answers: Mapping[Question, Readings]) -> list[ConditionValue]:
+        """The scalars of the functions on the stacks that divide the ranks as the fault does."""
         found: dict[str, ConditionValue] = {}
         for question, readings in answers.items():
             if question.expression:
                 continue
-            values = _by_name({rank: reading.values for rank, reading in readings.items()})
-            for value in self._without_times(values, question.file):
-                ours, theirs = self._split(value.by_rank)
-                is_the_rank = all(text == str(rank) for rank, text in value.by_rank.items())
-                if ours and len(theirs) == 1 and ours.isdisjoint(theirs) and not is_the_rank:
-                    value.moved_on = list(filter(self._ran_ahead, value.by_rank))
+            scalars = by_name(readings, lambda reading: reading.values)
+            for value in self._without_times(scalars, question.file):
+                if self._sets_the_odd_apart(value):
+                    value.moved_on = [rank for rank in value.by_rank if self._ran_ahead(rank)]
                     found.setdefault(value.name, value)
         return list(found.values())
+
+    def _sets_the_odd_apart(self, value: ConditionValue) -> bool:
+        ours, theirs = self._split(value.by_rank)
+        if not ours or len(theirs) != 1 or ours & theirs:
+            return False
+        # A rank's own number says nothing.
+        return any(text != str(rank) for rank, text in value.by_rank.items())
 
     def _without_times(self, values: list[ConditionValue], file: str) -> list[ConditionValue]:
         timed = timed_names(self.cell.tables.sources.get(file, ""))
         return [value for value in values if value.name not in timed]
 
     def _split(self, texts: Mapping[int, str]) -> tuple[set[str], set[str]]:
-        """Those of the odd ranks, and those of the rest."""
-        return {texts[rank] for rank in texts.keys() & self.odd}, {texts[rank] for rank in texts.keys() - self.odd}
+        """The texts of the odd ranks, and those of the rest."""
+        ours, theirs = set(), set()
+        for rank, text in texts.items():
+            if rank in self.odd:
+                ours.add(text)
+            else:
+                theirs.add(text)
+        return ours, theirs
 
     def _ran_ahead(self, rank: int) -> bool:
         """Whether the host had gone on past its call, as it does without the guard and with mpi4jax."""
         call, seen = self.fault.calls.get(rank), self.cell.ranks[rank]
         if call is None:
             return not seen.returned
+        if call.state == State.DONE:
+            return True
         queued = (seen.events["kind"] == Kind.PROGRAM) & (seen.events["state"] != State.DONE)
         later = (seen.events["kind"] == Kind.COLLECTIVE) & (seen.events["start"] > call.start)
-        return bool(call.state == State.DONE or later.any() or queued.sum() > 1)
-
-
-def _by_name(values: Mapping[int, Mapping[str, str]]) -> list[ConditionValue]:
-    names = dict.fromkeys(name for own in values.values() for name in own)
-    found = []
-    for name in names:
-        texts = {rank: own[name] for rank, own in values.items() if name in own}
-        found.append(ConditionValue(name, _rounded(privacy.without_marks(texts))))
-    return found
-
-
-def _rounded(texts: dict[int, str]) -> dict[int, str]:
-    """Floats with six digits, unless that would hide a difference."""
-    short = dict(texts)
-    for rank, text in texts.items():
-        with contextlib.suppress(ValueError):
-            if "." in text:
-                short[rank] = repr(float(f"{float(text):.6g}"))
-    return short if len(set(short.values())) == len(set(texts.values())) else texts
+        return bool(later.any() or queued.sum() > 1)

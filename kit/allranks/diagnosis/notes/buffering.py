@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.pairing.messages import Record
 from allranks.english import label
-from allranks.trace.cell import Call, Events
+from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.entries import at_line
 from allranks.trace.records import Flag, Kind, State
 
@@ -31,8 +32,8 @@ class _Step(NamedTuple):
     row: int
 
 
-def notes(evidence: Evidence) -> Iterator[str]:
-    if sends := sends_that_need_a_buffer(evidence):
+def buffered_sends(evidence: Evidence) -> Iterator[str]:
+    if sends := _sends_that_need_a_buffer(evidence):
         call = sends[min(sends)]
         what = call.operation.name + at_line(call.frame)
         yield (
@@ -42,31 +43,43 @@ def notes(evidence: Evidence) -> Iterator[str]:
         )
 
 
-def sends_that_need_a_buffer(evidence: Evidence) -> dict[int, Call]:
+def _sends_that_need_a_buffer(evidence: Evidence) -> dict[int, Call]:
     cell = evidence.cell
-    names = {key for key, operation in cell.tables.operations.items() if operation.name == "Send"}
-    if not names or not cell.source.shows_types:
+    blocking_sends = {key for key, operation in cell.tables.operations.items() if operation.name == "Send"}
+    if not blocking_sends or not _can_be_replayed(cell):
         return {}
-    if not all(seen.ended and not seen.overwritten for seen in cell.ranks.values()):
-        return {}
-    events = {rank: seen.events[: max(16, _MOST_CALLS // cell.size)] for rank, seen in cell.ranks.items()}
+    most = max(16, _MOST_CALLS // cell.size)
+    events = {rank: seen.events[:most] for rank, seen in cell.ranks.items()}
     if any((own["flags"] & Flag.BACKGROUND).any() for own in events.values()):
         return {}  # another thread may receive while this one sends
     meetings = _meetings(evidence, events)
-    steps = {rank: list(_steps(own, meetings[rank], names)) for rank, own in events.items()}
-    calls = {rank: cell.call(rank, events[rank][step.row]) for rank, step in _play(steps).items()}
-    return {rank: call for rank, call in calls.items() if call.kind == Kind.SEND}
+    steps = {}
+    for rank, own in events.items():
+        steps[rank] = sorted(_steps(own, meetings[rank], blocking_sends), key=lambda step: (step.time, step.is_end))
+    sends = {}
+    for rank, step in _play(steps).items():
+        call = cell.call(rank, events[rank][step.row])
+        if call.kind == Kind.SEND:
+            sends[rank] = call
+    return sends
+
+
+def _can_be_replayed(cell: Cell) -> bool:
+    if not cell.source.shows_types:
+        return False
+    return all(seen.ended and not seen.overwritten for seen in cell.ranks.values())
 
 
 def _meetings(evidence: Evidence, events: dict[int, Events]) -> dict[int, dict[int, tuple[Hashable, int]]]:
     """By rank and row: the meeting, and how many of its calls are among `events`."""
-    keys: dict[tuple[int, int], Hashable] = {}
+    keys: dict[Record, Hashable] = {}
     for send, receive in evidence.graph.messages.pairs():
-        keys[send] = keys[receive] = send
+        for rank, row in (send, receive):
+            if row < len(events[rank]):
+                keys[rank, row] = send
     for rank, own in events.items():
         for row in np.flatnonzero(own["kind"] == Kind.COLLECTIVE).tolist():
             keys[rank, row] = "collective", int(own["group"][row]), int(own["seq"][row])
-    keys = {(rank, row): key for (rank, row), key in keys.items() if row < len(events[rank])}
     sizes = Counter(keys.values())
     found: dict[int, dict[int, tuple[Hashable, int]]] = defaultdict(dict)
     for (rank, row), key in keys.items():
@@ -88,8 +101,7 @@ def _steps(events: Events, meetings: dict[int, tuple[Hashable, int]], blocking_s
 
 
 def _play(steps: dict[int, list[_Step]]) -> dict[int, _Step]:
-    """For each rank that cannot go on, the step at which it waits."""
-    steps = {rank: sorted(own, key=lambda step: (step.time, step.is_end)) for rank, own in steps.items()}
+    """Play each rank's steps in order. Returns, for each rank that cannot go on, the step at which it waits."""
     reached = dict.fromkeys(steps, 0)
     begun: Counter[Hashable] = Counter()
     waiting: dict[Hashable, list[int]] = defaultdict(list)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Frame, at_line
 from allranks.trace.records import Flag, Kind
 from allranks.trace.shapes import arrays_in
-from allranks.trace.tables import bare_name
+from allranks.trace.tables import Operation, bare_name
 
 MANY = 5  # compilations of one function in a cell; a last short batch makes fewer
 _MOST_BUCKETS = 16
@@ -29,44 +30,59 @@ class _Function(NamedTuple):
     place: Frame | None  # tells apart those of one name, such as lambdas
 
 
-def notes(cell: Cell) -> Iterator[str]:
+def recompiles(evidence: Evidence) -> Iterator[str]:
+    cell = evidence.cell
     repeated: dict[_Function, dict[int, list[Call]]] = defaultdict(dict)
     for rank, seen in cell.ranks.items():
         for function, compiles in _compiles(cell, seen).items():
             if len(compiles) >= MANY and not _are_buckets(cell, compiles):
                 repeated[function][rank] = compiles
-    longest = {function: max(by_rank.values(), key=len) for function, by_rank in repeated.items()}
-    for function in sorted(longest, key=lambda function: -len(longest[function]))[:MOST_NOTES]:
-        compiles, ranks = longest[function], repeated[function].keys()
-        who = "JAX" if ranks == cell.ranks.keys() else label(ranks).capitalize()
-        bound = "up to " if any(len(own) < len(compiles) for own in repeated[function].values()) else ""
-        yield f"{who} compiled {function.name} {bound}{len(compiles):,} times{_explanation(compiles)}"
-    yield from _lone_recompiles(cell, {function.name for function in repeated})
+    most_compiled = sorted(repeated, key=lambda function: -max(map(len, repeated[function].values())))
+    for function in most_compiled[:MOST_NOTES]:
+        yield _note(cell, function.name, repeated[function])
+    yield from _lone_recompiles(cell, noted={function.name for function in repeated})
+
+
+def _note(cell: Cell, name: str, by_rank: dict[int, list[Call]]) -> str:
+    most = max(by_rank.values(), key=len)
+    who = "JAX"
+    if by_rank.keys() != cell.ranks.keys():
+        who = label(by_rank).capitalize()
+    times = f"{len(most):,} times"
+    if any(len(own) < len(most) for own in by_rank.values()):
+        times = f"up to {times}"
+    return f"{who} compiled {name} {times}{_explanation(most)}"
 
 
 def _compiles(cell: Cell, seen: RankCell) -> dict[_Function, list[Call]]:
-    """Those that the user can do something about."""
+    """A rank's compilations that the user can do something about."""
     found = defaultdict(list)
     for event in seen.events[seen.events["kind"] == Kind.COMPILE]:
         operation = cell.tables.operations.get(int(event["operation"]))
         if operation is None:
             continue
         # Older traces have no `definition`. There only a reason shows that it is the same function.
-        if operation.definition or (operation.user and operation.reason):
+        if operation.definition or _is_users_recompile(operation):
             found[_Function(operation.name, operation.definition)].append(cell.call(seen.rank, event))
-        elif operation.name in _CONTROL_FLOW and (call := cell.call(seen.rank, event)).frame:
-            found[_Function(operation.name, call.frame)].append(call)
+        elif operation.name in _CONTROL_FLOW:
+            call = cell.call(seen.rank, event)
+            if call.frame:
+                found[_Function(operation.name, call.frame)].append(call)
     return found
 
 
 def _are_buckets(cell: Cell, compiles: list[Call]) -> bool:
     """Whether the program keeps to a small set of arguments, as the note would advise."""
-    reasons = [call.operation.reason for call in compiles[1:]]
-    if len(compiles) > _MOST_BUCKETS or not all(" and is now " in reason for reason in reasons):
+    if len(compiles) > _MOST_BUCKETS:
         return False
-    paddings = [_padding(reason) for reason in reasons]
-    is_padded = all(paddings) and math.gcd(*paddings) >= _PADDED_TO
-    return is_padded or _has_settled(cell, compiles)
+    paddings = []
+    for call in compiles[1:]:
+        if " and is now " not in call.operation.reason:
+            return False
+        paddings.append(_padding(call.operation.reason))
+    if all(paddings) and math.gcd(*paddings) >= _PADDED_TO:
+        return True
+    return _has_settled(cell, compiles)
 
 
 def _padding(reason: str) -> int:
@@ -74,7 +90,9 @@ def _padding(reason: str) -> int:
     lengths: list[int] = []
     for old, new in re.findall(r" was (\S+) and is now (\S+)", reason):
         for (_, before), (_, after) in zip(arrays_in(old), arrays_in(new)):
-            lengths += [length for pair in zip(before, after) if pair[0] != pair[1] for length in pair]
+            for old_length, new_length in zip(before, after):
+                if old_length != new_length:
+                    lengths += [old_length, new_length]
     return math.gcd(*lengths)
 
 
@@ -90,9 +108,8 @@ def _has_settled(cell: Cell, compiles: list[Call]) -> bool:
 
 def _explanation(compiles: list[Call]) -> str:
     """The latest example of the most frequent reason, and its remedy."""
-    causes = ["new" if call.operation.is_new else call.operation.reason.partition(" was ")[0] for call in compiles]
-    cause = Counter(causes[1:]).most_common(1)[0][0]
-    call = dict(zip(causes, compiles))[cause]
+    kind, _ = Counter(map(_kind_of_reason, compiles[1:])).most_common(1)[0]
+    call = next(call for call in reversed(compiles) if _kind_of_reason(call) == kind)
     where, reason = at_line(call.frame), call.operation.reason
     if not (call.operation.definition or call.operation.user):
         return f"{where}. Outside jit, it is compiled for each new body function and each new shape. Put it under jit."
@@ -111,26 +128,42 @@ def _explanation(compiles: list[Call]) -> str:
     )
 
 
+def _kind_of_reason(call: Call) -> str:
+    """What had changed, without the old and new value."""
+    if call.operation.is_new:
+        return "new"
+    return call.operation.reason.partition(" was ")[0]
+
+
 def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:
-    """A function that some ranks compiled again, and others that run it did not."""
-    if not any(operation.reason and operation.user for operation in cell.tables.operations.values()):
+    """Notes on functions that some ranks compiled again, and others that run it did not, unless already `noted`."""
+    if not any(map(_is_users_recompile, cell.tables.operations.values())):
         return
-    reasons: dict[tuple[str, str], set[int]] = defaultdict(set)
-    again: dict[str, set[int]] = defaultdict(set)
-    users: dict[str, set[int]] = defaultdict(set)
     read = {rank for rank, seen in cell.ranks.items() if not seen.unread}
+    users: dict[str, set[int]] = defaultdict(set)
+    again: dict[str, set[int]] = defaultdict(set)
+    by_reason: dict[tuple[str, str], set[int]] = defaultdict(set)
     for rank, seen in cell.ranks.items():
         compiles = seen.events[seen.events["kind"] == Kind.COMPILE]
-        for row in np.unique(compiles["operation"], return_index=True)[1]:
-            call = cell.call(rank, compiles[row])
+        _, rows = np.unique(compiles["operation"], return_index=True)
+        for call in cell.calls(rank, compiles[rows]):
             name = call.operation.name
             if call.group_id:
                 users[name] |= call.group.members
+            elif cell.is_whole_program:
+                users[name].add(rank)
             else:  # an earlier cell may have compiled it on any rank
-                users[name] |= {rank} if cell.is_whole_program else read
-            if call.operation.reason and call.operation.user:
-                reasons[name, call.operation.reason].add(rank)
+                users[name] |= read
+            if _is_users_recompile(call.operation):
+                by_reason[name, call.operation.reason].add(rank)
                 again[name].add(rank)
-    lone = [(name, why) for name, why in reasons if (read & users[name]) - again[name] and name not in noted]
-    for name, why in sorted(lone)[:MOST_NOTES]:
-        yield f"Only {label(reasons[name, why])} compiled {name} again: {why}."
+    notes = []
+    for (name, reason), ranks in sorted(by_reason.items()):
+        spared = (read & users[name]) - again[name]
+        if spared and name not in noted:
+            notes.append(f"Only {label(ranks)} compiled {name} again: {reason}.")
+    yield from notes[:MOST_NOTES]
+
+
+def _is_users_recompile(operation: Operation) -> bool:
+    return bool(operation.reason) and operation.user

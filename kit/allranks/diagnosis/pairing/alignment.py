@@ -18,10 +18,12 @@ Place = tuple[tuple[str, int], ...]  # the file and first line of each statement
 
 
 def locate(cell: Cell, frame: Frame) -> Position:
+    """Find a frame's line in the source that the trace holds."""
     return position(cell.tables.sources.get(frame.file, ""), frame.line)
 
 
 def place_of(cell: Cell, site: Site) -> Place:
+    """A site's stack in a form that does not depend on how its statements are spread over lines."""
     return tuple((frame.file, locate(cell, frame).line) for frame in site.frames)
 
 
@@ -41,11 +43,15 @@ class Track:
     def row_at(self, position: int) -> int | None:
         if self.first <= position <= self.last:
             return int(self.rows[position - self.first])
-        return next((int(row) for row in self.singles if self.events["seq"][row] == position), None)
+        for row in self.singles:
+            if self.events["seq"][row] == position:
+                return int(row)
+        return None
 
     def column(self, name: str, start: int = 0, stop: int = 2**62) -> np.ndarray:
         """A field of the positions from `start` up to, but without, `stop`."""
-        values: np.ndarray = self.events[name][self.rows[max(0, start - self.first) : max(0, stop - self.first)]]
+        rows = self.rows[max(0, start - self.first) : max(0, stop - self.first)]
+        values: np.ndarray = self.events[name][rows]
         return values
 
 
@@ -59,8 +65,9 @@ class Alignment:
 
     @property
     def members(self) -> frozenset[int]:
-        known = self.cell.tables.groups.get(self.group)
-        return known.members if known else frozenset(self.tracks)
+        if known := self.cell.tables.groups.get(self.group):
+            return known.members
+        return frozenset(self.tracks)
 
     @functools.cached_property
     def common(self) -> range:
@@ -69,25 +76,36 @@ class Alignment:
         return range(max(track.first for track in tracks), min(track.last for track in tracks) + 1)
 
     def reached(self, rank: int) -> int:
-        return self.tracks[rank].last if rank in self.tracks else 0
+        """The last position of which a rank has a record; 0 if it has none."""
+        if rank in self.tracks:
+            return self.tracks[rank].last
+        return 0
 
     def call(self, rank: int, position: int) -> Call:
         track = self.tracks[rank]
         return self.cell.call(rank, track.events[track.rows[position - track.first]])
 
     def calls_at(self, position: int) -> dict[int, Call]:
-        rows = {rank: track.row_at(position) for rank, track in self.tracks.items()}
-        return {r: self.cell.call(r, self.tracks[r].events[row]) for r, row in rows.items() if row is not None}
+        """The call of each rank that has a record of this position."""
+        calls = {}
+        for rank, track in self.tracks.items():
+            row = track.row_at(position)
+            if row is not None:
+                calls[rank] = self.cell.call(rank, track.events[row])
+        return calls
 
     def calls_from(self, rank: int, position: int, limit: int) -> list[Call]:
+        """A rank's calls at the `limit` positions from this one on, as far as it has records of them."""
         track = self.tracks[rank]
-        return [self.call(rank, p) for p in range(max(position, track.first), min(track.last + 1, position + limit))]
+        positions = range(max(position, track.first), min(track.last + 1, position + limit))
+        return [self.call(rank, each) for each in positions]
 
     def place(self, call: Call) -> Place:
-        """As recorded, so that it compares with `places` even where the call's callers were corrected."""
+        """A call's place as recorded, so that it compares with `places` even where its callers were corrected."""
         return self._place_of_site(call.site_id)
 
     def places(self, rank: int, start: int, stop: int) -> list[Place]:
+        """The places of a rank's calls from `start` up to, but without, `stop`."""
         ids = self.tracks[rank].column("site", start, stop).tolist()
         known = {key: self._place_of_site(key) for key in set(ids)}
         return [known[key] for key in ids]
@@ -106,14 +124,18 @@ class Alignment:
     @functools.cached_property
     def first_unequal_call(self) -> int | None:
         """The first position at which two ranks ask for different things."""
-        found = [self.first_unequal("signature"), self.first_unequal("element", wildcard=True)]
-        return min(filter(None, found), default=None)
+        signature = self.first_unequal("signature")
+        element = self.first_unequal("element", wildcard=True)
+        if signature and element:
+            return min(signature, element)
+        return signature or element or None
 
     def first_unequal(self, name: str, *, wildcard: bool = False) -> int | None:
         """The first position at which a field differs between ranks. With `wildcard`, 0 equals anything."""
+        examples = [self.tracks[ranks[0]] for ranks in self.classes((name,))]
         found = []
         base, agreed = 0, np.zeros(0, np.uint64)  # the values seen so far, from position `base`
-        for track in sorted((self.tracks[ranks[0]] for ranks in self.classes((name,))), key=lambda t: t.first):
+        for track in sorted(examples, key=lambda track: track.first):
             values = track.column(name)
             base, agreed = track.first, agreed[track.first - base :]
             shared = min(len(agreed), len(values))
@@ -128,7 +150,7 @@ class Alignment:
 
 
 def align(cell: Cell) -> dict[int, Alignment]:
-    """By group. Calls from other threads are left out, unless `threads` has found their place in the order."""
+    """Align each group. Calls from other threads are left out, unless `threads` has found their place in the order."""
     alignments: dict[int, Alignment] = {}
     for rank, seen in cell.ranks.items():
         events = seen.events
@@ -136,15 +158,21 @@ def align(cell: Cell) -> dict[int, Alignment]:
         if not len(rows):
             continue
         rows = rows[np.argsort(events["group"][rows], kind="stable")]
-        for part in np.split(rows, np.flatnonzero(np.diff(events["group"][rows])) + 1):
-            group = int(events["group"][part[0]])
-            alignments.setdefault(group, Alignment(cell, group, {})).tracks[rank] = _consecutive(seen, part)
+        boundaries = np.flatnonzero(np.diff(events["group"][rows])) + 1
+        for own in np.split(rows, boundaries):
+            group = int(events["group"][own[0]])
+            if group not in alignments:
+                alignments[group] = Alignment(cell, group, {})
+            alignments[group].tracks[rank] = _track(seen, own)
     return alignments
 
 
-def _consecutive(seen: RankCell, rows: np.ndarray) -> Track:
-    """Positions have no gaps, unless a record is damaged or unread: then keep what follows the last gap."""
+def _track(seen: RankCell, rows: np.ndarray) -> Track:
+    """Make a track of what follows the last gap. Positions have gaps only where a record is damaged or unread."""
     positions = seen.events["seq"][rows]
     gaps = np.flatnonzero(positions[1:] != positions[:-1] + np.uint64(1))
-    start = int(gaps[-1]) + 1 if len(gaps) else 0
-    return Track(seen.events, rows[start:], int(positions[start]), rows[: start if seen.unread else 0])
+    start = 0
+    if len(gaps):
+        start = int(gaps[-1]) + 1
+    singles = rows[:start] if seen.unread else rows[:0]
+    return Track(seen.events, rows[start:], int(positions[start]), singles)

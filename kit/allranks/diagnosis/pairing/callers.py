@@ -43,30 +43,38 @@ def as_launched(cell: Cell, calls: Mapping[int, Call]) -> Mapping[int, Call]:
 
 
 def _was_traced_elsewhere(call: Call, frames: Frames, launch: Call, peers_frames: Frames) -> bool:
-    """A jitted helper keeps its first callers too. Then only a peer that traced it anew shows the way to it."""
+    """Whether a call is in a jitted helper that has kept its first callers.
+
+    Then only a peer that traced the helper anew shows the way to it.
+    """
     if not peers_frames or len(call.site.frames) == MOST_FRAMES:  # a stack that is cut off lacks callers anyway
         return False
-    same_function = bare_name(peers_frames[-1].function) == bare_name(launch.operation.name)
-    return same_function and call.frame == peers_frames[0] and frames == peers_frames[: len(frames)]
+    if bare_name(peers_frames[-1].function) != bare_name(launch.operation.name):
+        return False
+    return call.frame == peers_frames[0] and frames == peers_frames[: len(frames)]
 
 
 def without_callers(cell: Cell, call: Call) -> Site:
     """A call's site, without the frames that lie outside its jitted function."""
-    launches = _possible_launches(cell, call) if call.flags & Flag.IN_PROGRAM else []
-    frames = _frames_within(launches[0], call) if launches else ()
-    return Site(frames) if frames else call.site
+    if not call.flags & Flag.IN_PROGRAM:
+        return call.site
+    launches = _possible_launches(cell, call)
+    if launches and (frames := _frames_within(launches[0], call)):
+        return Site(frames)
+    return call.site
 
 
 def _possible_launches(cell: Cell, call: Call) -> list[Call]:
-    """One for each line that may have launched it. The host runs ahead, and sees a launch end only some time later."""
+    """A launch for each line that may have run a call. The host runs ahead, and sees a launch end only later."""
     events = cell.ranks[call.rank].events
     began_before = events["start"] <= call.start
     ended_after = events["end"] == 0
     if call.end:
         ended_after |= events["end"] >= call.end
     around = events[began_before & ended_after & (events["kind"] == Kind.PROGRAM)]
-    launches = [cell.call(call.rank, event) for event in _first_of_each_site(around)]
-    return [launch for launch in launches if _frames_within(launch, call)] or launches
+    launches = cell.calls(call.rank, _first_of_each_site(around))
+    of_its_function = [launch for launch in launches if _frames_within(launch, call)]
+    return of_its_function or launches
 
 
 def _first_of_each_site(events: Events) -> Events:

@@ -1,22 +1,26 @@
-"""Compare the digests that ranks wrote at their launches, and at the end of a cell."""
+"""Compare the digests that ranks wrote at their launches."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from allranks.arrays.rounding import is_rounding, precision_of
+from allranks.diagnosis.grouping import differ, first_value, variants
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Digest, Digests, Frame, Replica, Role, Sketch
 from allranks.trace.tables import Operation, Site
 
-Holders = dict[Digest, list[int]]
+Holders = dict[Digest, list[int]]  # the ranks that have each version
+_Entries = Mapping[int, list[Digests]]  # of one launch and role, by rank
+_MOST_COMPARED = 8  # where every rank has a version of its own, comparing each with all would take too long
 
 
 @dataclass
@@ -47,94 +51,33 @@ class Comparison:
     @property
     def name(self) -> str:
         """Such as `params['kernel']`."""
-        index, arguments = self.first.index, self.operation.arguments
+        index = self.first.index
         if self.launch.role == Role.RESULT:
             return f"result {index}"
-        arguments = tuple(argument for argument in arguments if not argument.endswith(": token[] on each device"))
-        return arguments[index].rpartition(": ")[0] if 0 <= index < len(arguments) else f"input {index}"
+        arguments = [each for each in self.operation.arguments if not each.endswith(": token[] on each device")]
+        if 0 <= index < len(arguments):
+            return arguments[index].rpartition(": ")[0]
+        return f"input {index}"
 
 
 def unequal_digests(cell: Cell) -> Iterator[Comparison]:
-    """In the order of launches, inputs before results. Of each group, none after its first real difference."""
-    parted: dict[int, int] = {}
+    """The inputs and results that differ between ranks, in the order of launches, and inputs before results.
+
+    Of each group there are none after its first real difference, since that spoils what follows.
+    """
+    diverged_at: dict[int, int] = {}
     for entries in _by_launch(cell, (Role.INPUT, Role.KEY, Role.RESULT)):
-        launch = next(iter(entries.values()))[0]
-        if launch.position > parted.get(launch.group, launch.position):
+        launch = first_value(entries)[0]
+        if launch.position > diverged_at.get(launch.group, launch.position):
             continue
-        for versions in _unequal_shards(entries):
+        for versions in unequal_shards(entries):
             if len(versions) > 1 and launch.role != Role.KEY:
-                parted[launch.group] = launch.position
+                diverged_at[launch.group] = launch.position
             yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
 
 
-@dataclass
-class ReplicaComparison:
-    """A shard of a replicated array in a variable, whose hashes differ. Only its copies can tell rounding apart."""
-
-    path: str
-    versions: Holders  # the commonest first
-    is_own: bool  # it may be meant to differ
-
-    @property
-    def sides(self) -> list[list[int]]:
-        return list(self.versions.values())
-
-    @property
-    def first(self) -> Digest:
-        return next(iter(self.versions))
-
-
-def unequal_replicas(cell: Cell) -> Iterator[ReplicaComparison]:
-    """Compare the replicated arrays that the cell changed on some rank. Yields the first unequal shard of each.
-
-    A cell that did not run to its end on all ranks leaves them unequal as a matter of course, so it yields none.
-    """
-    if not _ran_to_its_end(cell):
-        return
-    new = _new_replicas(cell)
-    latest = _latest_replicas(cell, new.keys())
-    for path, is_own in new.items():
-        versions = next(_unequal_shards(latest[path]), None)
-        if versions:
-            yield ReplicaComparison(path, versions, is_own)
-
-
-def _ran_to_its_end(cell: Cell) -> bool:
-    if cell.cut or cell.unfinished:
-        return False
-    return not any(seen.error or seen.stopped or seen.death for seen in cell.ranks.values())
-
-
-def _new_replicas(cell: Cell) -> dict[str, bool]:
-    """The paths that the cell changed, each with whether it may be meant to differ."""
-    new: dict[str, bool] = {}
-    for rank in sorted(cell.replicas):
-        entries = cell.replicas[rank]
-        if not entries or entries[-1].cell != cell.number:
-            continue
-        for replica in entries[-1].arrays:
-            if replica.is_new:
-                new[replica.path] = replica.is_own or new.get(replica.path, False)
-    return new
-
-
-def _latest_replicas(cell: Cell, paths: Collection[str]) -> dict[str, dict[int, list[Replica]]]:
-    """What each rank last wrote of these paths, by path and rank. That may have been in an earlier cell."""
-    latest: dict[str, dict[int, list[Replica]]] = defaultdict(dict)
-    for rank, entries in cell.replicas.items():
-        missing = set(paths)
-        for entry in reversed(entries):
-            if not missing:
-                break
-            for replica in entry.arrays:
-                if replica.path in missing:
-                    missing.remove(replica.path)
-                    latest[replica.path][rank] = [replica]
-    return latest
-
-
-def _unequal_shards(entries: Mapping[int, Sequence[Digests | Replica]]) -> Iterator[Holders]:
-    """Yield the versions of each shard on whose digests the ranks disagree. A single version means rounding."""
+def unequal_shards(entries: Mapping[int, Sequence[Digests | Replica]]) -> Iterator[Holders]:
+    """The versions of each shard on whose digests the ranks disagree. A single version means rounding."""
     classes = alike(entries, lambda own: tuple(map(id, own)))  # equal lines are one object
     if len(classes) < 2:
         return
@@ -144,8 +87,12 @@ def _unequal_shards(entries: Mapping[int, Sequence[Digests | Replica]]) -> Itera
             for digest in entry.digests:
                 by_shard[digest.index, digest.shard][digest] += ranks
     for _, holders in sorted(by_shard.items()):
-        if len({digest.value for digest in holders}) > 1:
+        if _values_differ(holders):
             yield _merge_close(holders)
+
+
+def _values_differ(digests: Iterable[Digest]) -> bool:
+    return differ(digest.value for digest in digests)
 
 
 def identical_shards(cell: Cell) -> Iterator[Comparison]:
@@ -154,68 +101,96 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
     Not those beside an input that differs, as positions and masks stand beside tokens: that loader knows its rank.
     """
     for entries in _by_launch(cell, (Role.SHARD,)):
-        launch = next(iter(entries.values()))[0]
+        launch = first_value(entries)[0]
         group = cell.tables.groups.get(launch.group)
+        if not group:
+            continue
         by_index: dict[int, dict[int, Digest]] = defaultdict(dict)
         for rank, own in entries.items():
             for digest in own[0].digests:
                 by_index[digest.index][rank] = digest
-        if not group or any(len({d.value for d in digests.values()}) > 1 for digests in by_index.values()):
+        if any(_values_differ(digests.values()) for digests in by_index.values()):
             continue
         for digests in by_index.values():
-            first, shards = next(iter(digests.values())), {d.shard for d in digests.values()}
-            if digests.keys() == group.members and len(shards) > 1 and not first.is_uniform:
+            first = first_value(digests)
+            if first.is_uniform or digests.keys() != group.members:
+                continue
+            if differ(digest.shard for digest in digests.values()):
                 yield Comparison(cell, launch, {first: sorted(digests)})
 
 
 def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:
     """The group and position of each launch that the guard held for its values, once all have written them down."""
-    disputed = {rank: entry for rank, seen in cell.ranks.items() for entry in seen.digests if entry.is_disputed}
-    for ranks in alike(disputed, lambda entry: (entry.group, entry.position)):
-        entry = disputed[ranks[0]]
-        group = cell.tables.groups.get(entry.group)
+    disputed = {}
+    for rank, seen in cell.ranks.items():
+        for entry in seen.digests:
+            if entry.is_disputed:
+                disputed[rank] = entry.group, entry.position
+    for ranks, (key, position) in variants(disputed):
+        group = cell.tables.groups.get(key)
         if group and group.members == set(ranks):
-            yield entry.group, entry.position
+            yield key, position
 
 
-def _by_launch(cell: Cell, roles: tuple[str, ...]) -> Iterator[Mapping[int, list[Digests]]]:
+def _by_launch(cell: Cell, roles: tuple[str, ...]) -> list[_Entries]:
     """For each launch and role, the entries of each rank. Only launches of one program stand for each other."""
-    found: dict[tuple[int, int, int, int], dict[int, list[Digests]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[tuple[int, ...], dict[int, list[Digests]]] = defaultdict(lambda: defaultdict(list))
     for rank, seen in cell.ranks.items():
         for entry in seen.digests:
             if entry.digests and entry.role in roles:
                 found[entry.position, roles.index(entry.role), entry.group, entry.signature][rank].append(entry)
-    return (found[key] for key in sorted(found))
+    return [found[key] for key in sorted(found)]
 
 
 def _merge_close(holders: Holders) -> Holders:
+    """Take versions that differ only by rounding for the commonest of them."""
     merged: Holders = {}
-    for digest in sorted(holders, key=lambda digest: -len(holders[digest])):
-        # Where every rank has a version of its own, comparing each with all would take too long.
-        known = next((other for other, _ in zip(merged, range(8)) if is_close(digest, other)), digest)
+    for digest in _commonest_first(holders):
+        known = _close_one(digest, merged)
         merged.setdefault(known, []).extend(holders[digest])
-    return {digest: sorted(merged[digest]) for digest in sorted(merged, key=lambda digest: -len(merged[digest]))}
+    return {digest: sorted(merged[digest]) for digest in _commonest_first(merged)}
+
+
+def _commonest_first(holders: Holders) -> list[Digest]:
+    return sorted(holders, key=lambda digest: -len(holders[digest]))
+
+
+def _close_one(digest: Digest, known: Iterable[Digest]) -> Digest:
+    """A known version that is close to this one, or else itself."""
+    for other in itertools.islice(known, _MOST_COMPARED):
+        if is_close(digest, other):
+            return other
+    return digest
 
 
 def is_close(a: Digest, b: Digest) -> bool:
-    """Whether they are equal, or differ only by rounding."""
+    """Whether two versions are equal, or differ only by rounding."""
     if a.value == b.value:
         return True
     if a.sketch and b.sketch:
         return _are_sketches_close(a.sketch, b.sketch)
     if a.sums and b.sums:
         return all(abs(x - y) <= max(s, t) for x, y, s, t in zip(a.sums, b.sums, a.slacks, b.slacks))
+    if a.is_shown and b.is_shown:
+        return _are_elements_close(a, b)
+    return False
+
+
+def _are_elements_close(a: Digest, b: Digest) -> bool:
     precision = precision_of(a.shape)
-    if not (precision and a.is_shown and b.is_shown):
+    if not precision:
         return False
     with contextlib.suppress(ValueError):  # a damaged line
-        first, second = (np.array(each.value.strip("[]").split(", ")).astype(precision.dtype) for each in (a, b))
+        first = np.array(a.value.strip("[]").split(", ")).astype(precision.dtype)
+        second = np.array(b.value.strip("[]").split(", ")).astype(precision.dtype)
         return first.size == second.size and is_rounding(first, second, a.shape)
     return False
 
 
 def _are_sketches_close(a: Sketch, b: Sketch) -> bool:
-    if a.marks != b.marks or (a.are_counts and b.are_counts):
+    if a.marks != b.marks:
+        return False
+    if a.are_counts and b.are_counts:  # whole numbers are not rounded
         return False
     limit = 0.0
     for limit_a, limit_b, sample_a, sample_b in zip(a.limits, b.limits, (*a.samples, 0), (*b.samples, 0)):

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from allranks.trace.cell import Call, Cell
+from allranks.diagnosis.grouping import all_of, group_by
+from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.masks import is_message
 from allranks.trace.records import ANY, Flag, Kind, State
 
 _MOST_UNRECEIVED = 1000  # per route
+
+_RowsByTag = dict[int, list[int]]
+Record = tuple[int, int]  # a rank, and a row of its events
 
 
 class Route(NamedTuple):
@@ -21,58 +25,30 @@ class Route(NamedTuple):
     target: int
 
 
+class _Deliveries(NamedTuple):
+    """The rows of the sends of one route and tag, and those of the receives that took them."""
+
+    route: Route
+    sends: list[int]
+    receives: list[int]
+
+
 class PairedMessages:
-    """MPI delivers the messages of one route and tag in order, so the nth send meets the nth receive."""
+    """All messages of a cell. MPI delivers those of one route and tag in order: the nth send meets the nth receive."""
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
-        self._any_overwritten = any(seen.overwritten for seen in cell.ranks.values())
-        self._sent: dict[Route, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # rows, by tag
-        self._received: dict[Route, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self._overwritten = {rank for rank, seen in cell.ranks.items() if seen.overwritten}
+        self._sent: dict[Route, _RowsByTag] = defaultdict(lambda: defaultdict(list))
+        self._received: dict[Route, _RowsByTag] = defaultdict(lambda: defaultdict(list))
         for rank, seen in cell.ranks.items():
             self._sort(rank, seen.events)
-        self.unreceived = [send for route in self._sent for send in self._unreceived(route)]
+        self.unreceived: list[Call] = []
+        for route in self._sent:
+            for row in self._unreceived_rows(route)[:_MOST_UNRECEIVED]:
+                self.unreceived.append(self._call(route.source, row))
         self._unreceived_ids = {(send.rank, send.serial) for send in self.unreceived}
-        self._by_target: dict[int, list[Call]] = defaultdict(list)
-        for send in self.unreceived:
-            self._by_target[send.peer].append(send)
-
-    def _sort(self, rank: int, events: np.ndarray) -> None:
-        rows = np.flatnonzero(is_message(events))
-        if not len(rows):
-            return
-        columns = [events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "tag")]
-        for row, kind, state, flags, group, peer, tag in zip(rows.tolist(), *columns):
-            if kind == Kind.SEND and state != State.FAILED:
-                self._sent[Route(group, rank, peer)][tag].append(row)
-            elif kind == Kind.RECEIVE and state in (State.DONE, State.FAILED) and not flags & Flag.PEEK:
-                self._received[Route(group, peer, rank)][tag].append(row)
-
-    def _countable(self, route: Route) -> bool:
-        cell = self.cell
-        return not cell.is_blind(route.group) and not {route.source, route.target} & cell.untraced
-
-    def _overwritten(self, route: Route) -> bool:
-        return any(self.cell.ranks[rank].overwritten for rank in route[1:] if rank in self.cell.ranks)
-
-    def _call(self, rank: int, row: int) -> Call:
-        return self.cell.call(rank, self.cell.ranks[rank].events[row])
-
-    def _unreceived(self, route: Route) -> list[Call]:
-        if not self._countable(route):
-            return []
-        sent, received = self._sent[route], self._received.get(route, {})
-        if not self._overwritten(route):
-            rows = sorted(row for tag, rows in sent.items() for row in rows[len(received.get(tag, ())) :])
-        elif received:
-            # The rings have lost different stretches, but each record counts its route's messages.
-            numbers = self.cell.ranks[route.target].events["seq"]
-            taken = max(int(numbers[rows].max()) for rows in received.values())
-            numbers = self.cell.ranks[route.source].events["seq"]
-            rows = sorted(row for rows in sent.values() for row in rows if numbers[row] > taken)
-        else:
-            rows = []
-        return [self._call(route.source, row) for row in rows[:_MOST_UNRECEIVED]]
+        self._by_target = group_by(self.unreceived, lambda send: send.peer)
 
     def sent_to(self, rank: int) -> list[Call]:
         """The messages that a rank has not received."""
@@ -80,38 +56,87 @@ class PairedMessages:
 
     def may_have_missed_one(self, rank: int) -> bool:
         """Whether a message may be on its way to a rank, though `sent_to` does not show it."""
-        return self._any_overwritten or len(self.sent_to(rank)) >= _MOST_UNRECEIVED
+        return bool(self._overwritten) or len(self.sent_to(rank)) >= _MOST_UNRECEIVED
 
     def is_unreceived(self, send: Call) -> bool:
-        route = Route(send.group_id, send.rank, send.peer)
-        unknown = not self._countable(route) or self._overwritten(route)
-        return unknown or (send.rank, send.serial) in self._unreceived_ids
+        """Whether no receive has taken a message, or the trace cannot tell."""
+        if not self._is_whole(Route(send.group_id, send.rank, send.peer)):
+            return True
+        return (send.rank, send.serial) in self._unreceived_ids
 
-    def _met(self) -> Iterator[tuple[Route, list[int], list[int]]]:
-        """The rows of sends, and those of the receives that took them, where the trace can tell."""
+    def pairs(self) -> Iterator[tuple[Record, Record]]:
+        """Each send, and its receive."""
+        for route, sends, receives in self._deliveries():
+            for send, receive in zip(sends, receives):
+                yield (route.source, send), (route.target, receive)
+
+    def misfits(self) -> Iterator[tuple[Call, Call]]:
+        """Sends and receives that met, though the message is too long or of another type. One per route and tag."""
+        for route, sends, receives in self._deliveries():
+            sender = self.cell.ranks[route.source].events
+            receiver = self.cell.ranks[route.target].events
+            sent, expected = sender["element"][sends], receiver["element"][receives]
+            is_too_long = sender["count"][sends] > receiver["count"][receives]
+            have_types = (sent != 0) & (expected != 0)
+            for index in np.flatnonzero(have_types & ((sent != expected) | is_too_long))[:1]:
+                yield self._call(route.source, sends[index]), self._call(route.target, receives[index])
+
+    def _sort(self, rank: int, events: Events) -> None:
+        """File a rank's sends and completed receives by route and tag."""
+        rows = np.flatnonzero(is_message(events))
+        if not len(rows):
+            return
+        columns = [events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "tag")]
+        for row, kind, state, flags, group, peer, tag in zip(rows.tolist(), *columns):
+            if kind == Kind.SEND:
+                if state != State.FAILED:
+                    self._sent[Route(group, rank, peer)][tag].append(row)
+            elif state in (State.DONE, State.FAILED) and not flags & Flag.PEEK:
+                self._received[Route(group, peer, rank)][tag].append(row)
+
+    def _is_traced(self, route: Route) -> bool:
+        if self.cell.is_blind(route.group):
+            return False
+        return self.cell.untraced.isdisjoint((route.source, route.target))
+
+    def _is_whole(self, route: Route) -> bool:
+        """Whether both ends still hold all their records of a route."""
+        return self._is_traced(route) and self._overwritten.isdisjoint((route.source, route.target))
+
+    def _call(self, rank: int, row: int) -> Call:
+        return self.cell.call(rank, self.cell.ranks[rank].events[row])
+
+    def _unreceived_rows(self, route: Route) -> list[int]:
+        sent, received = self._sent[route], self._received.get(route, {})
+        if self._is_whole(route):
+            left = []
+            for tag, rows in sent.items():
+                left += rows[len(received.get(tag, ())) :]
+            return sorted(left)
+        if not received or not self._is_traced(route):
+            return []
+        # The rings have lost different stretches, but each record counts its route's messages.
+        taken = int(self.cell.ranks[route.target].events["seq"][all_of(received.values())].max())
+        numbers = self.cell.ranks[route.source].events["seq"]
+        return sorted(row for row in all_of(sent.values()) if numbers[row] > taken)
+
+    def _deliveries(self) -> Iterator[_Deliveries]:
+        """The sends and receives that met, where the trace can tell."""
         for route, by_tag in self._received.items():
-            if route not in self._sent or not self._countable(route) or self._overwritten(route):
+            if route not in self._sent or not self._is_whole(route):
                 continue
             for tag, receives in by_tag.items():
                 sends = self._sent[route].get(tag, [])[: len(receives)]
                 if len(sends) == len(receives):  # else one was sent in an earlier cell, so the pairs are unknown
-                    yield route, sends, receives
-
-    def pairs(self) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
-        """The rank and row of each send, and of its receive."""
-        for route, sends, receives in self._met():
-            yield from (((route.source, send), (route.target, receive)) for send, receive in zip(sends, receives))
-
-    def misfits(self) -> Iterator[tuple[Call, Call]]:
-        """Sends and receives that met, though the message is too long or of another type."""
-        for route, sends, receives in self._met():
-            sender, receiver = self.cell.ranks[route.source].events, self.cell.ranks[route.target].events
-            ours, theirs = sender["element"][sends], receiver["element"][receives]
-            wrong = (ours != theirs) | (sender["count"][sends] > receiver["count"][receives])
-            for index in np.flatnonzero(wrong & (ours != 0) & (theirs != 0))[:1]:
-                yield self._call(route.source, sends[index]), self._call(route.target, receives[index])
+                    yield _Deliveries(route, sends, receives)
 
 
 def accepts(receive: Call, send: Call) -> bool:
-    addressed = (receive.kind, receive.group_id, receive.rank) == (Kind.RECEIVE, send.group_id, send.peer)
-    return addressed and receive.peer in (ANY, send.rank) and receive.tag in (ANY, send.tag)
+    """Whether a call is a receive that would take this message."""
+    if (receive.kind, receive.group_id, receive.rank) != (Kind.RECEIVE, send.group_id, send.peer):
+        return False
+    return receive.peer in (ANY, send.rank) and receive.tag in (ANY, send.tag)
+
+
+def any_accepts(calls: Iterable[Call], send: Call) -> bool:
+    return any(accepts(call, send) for call in calls)

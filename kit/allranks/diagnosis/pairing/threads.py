@@ -13,6 +13,7 @@ from collections import defaultdict
 import msgspec
 import numpy as np
 
+from allranks.diagnosis.grouping import all_of
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries import PAIRING, Digests
 from allranks.trace.records import IN_ORDER, Flag, Kind, digest
@@ -24,8 +25,10 @@ def with_threads_paired(cell: Cell) -> Cell:
     if not any(_is_counted(seen.events).any() for seen in cell.ranks.values()):
         return cell
     rows = {rank: _rows_by_group(cell, seen.events) for rank, seen in cell.ranks.items()}
-    groups = {group for by_group in rows.values() for group in by_group}
-    mixed = [group for group in groups if _is_mixed(cell, {rank: own[group] for rank, own in rows.items()})]
+    mixed = []
+    for group in set(all_of(rows.values())):
+        if _is_mixed(cell, {rank: by_group[group] for rank, by_group in rows.items()}):
+            mixed.append(group)
     ranks = {}
     for rank, seen in cell.ranks.items():
         paired = dataclasses.replace(seen, events=seen.events.copy())
@@ -48,18 +51,19 @@ def _is_counted(events: Events) -> np.ndarray:
 
 
 def _is_threads(events: Events) -> np.ndarray:
+    """Which records are from other threads than the cell's."""
     found: np.ndarray = events["flags"] & Flag.BACKGROUND > 0
     return found
 
 
 def _positions(events: Events) -> np.ndarray:
-    """Among the calls of all threads."""
+    """The position of each record among the calls of all threads."""
     tags = events["tag"].astype(np.uint64)
     return np.where(_is_threads(events), tags, events["seq"] + tags)
 
 
 def _rows_by_group(cell: Cell, events: Events) -> defaultdict[int, np.ndarray]:
-    """A rank's collectives. A thread's launches are stored in a group for each program, and come back from there."""
+    """The rows of a rank's collectives. A thread's launches, stored in a group for each program, rejoin their own."""
     has_position = (events["kind"] == Kind.COLLECTIVE) & (~_is_threads(events) | (events["tag"] > 0))
     groups = np.where(has_position, events["group"], 0)
     is_launch = events["flags"] & Flag.LAUNCH > 0
@@ -76,7 +80,8 @@ def _is_mixed(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
     events = np.concatenate([cell.ranks[rank].events[own] for rank, own in rows.items()])
     owners = np.repeat(list(rows), [len(own) for own in rows.values()])
     positions = _positions(events)
-    threads, own = np.flatnonzero(_is_threads(events)), np.flatnonzero(~_is_threads(events))
+    threads = np.flatnonzero(_is_threads(events))
+    own = np.flatnonzero(~_is_threads(events))
     met, in_threads, in_own = np.intersect1d(positions[threads], positions[own], return_indices=True)
     if not len(met):
         # The ring may have lost that call. The ranks then come to one position with different counts of their own.
@@ -100,28 +105,35 @@ def _was_made_earlier(cell: Cell, call: Call) -> bool:
 
 def _own_calls_agree(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
     """Whether the calls of the cell's threads pair up by themselves."""
-    calls = {rank: cell.ranks[rank].events[own] for rank, own in rows.items()}
-    own = {rank: events[~_is_threads(events)] for rank, events in calls.items()}
+    own = {}
+    for rank, own_rows in rows.items():
+        events = cell.ranks[rank].events[own_rows]
+        own[rank] = events[~_is_threads(events)]
     reached = {rank: events["seq"].max(initial=0) for rank, events in own.items()}
     furthest = max(reached.values())
-    if any(cell.ranks[rank].returned and position < furthest for rank, position in reached.items()):
-        return False
+    for rank, position in reached.items():
+        if position < furthest and cell.ranks[rank].returned:
+            return False
     together = np.concatenate(list(own.values()))
     return len(np.unique(together[["seq", "signature"]])) == len(np.unique(together["seq"]))
 
 
 def _put_in_one_order(seen: RankCell, group: int, rows: np.ndarray) -> None:
+    """Renumber these rows of a rank, in place, as the calls of one group."""
     events = seen.events
     calls = events[rows]
     own = calls[~_is_threads(calls)]
-    seen.digests = [_moved(entry, own) if entry.group == group else entry for entry in seen.digests]
-    events["seq"][rows], events["group"][rows] = _positions(calls), group
+    seen.digests = [_moved(entry, group, own) for entry in seen.digests]
+    events["seq"][rows] = _positions(calls)
+    events["group"][rows] = group
     events["chain"][rows] = 0  # it covers only the rank's own calls
     events["tag"][rows[_is_threads(calls)]] = IN_ORDER
 
 
-def _moved(entry: Digests, own: Events) -> Digests:
+def _moved(entry: Digests, group: int, own: Events) -> Digests:
     """A launch's digests at its new position. If its record is gone, so is that, and they are left empty."""
+    if entry.group != group:
+        return entry
     index = int(np.searchsorted(own["seq"], entry.position))
     if index == len(own) or own["seq"][index] != entry.position:
         return msgspec.structs.replace(entry, digests=())

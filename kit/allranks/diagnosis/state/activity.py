@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import innermost_of_user
+from allranks.trace.entries import Frame, innermost_of_user
 from allranks.trace.masks import is_progress
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_OPEN = 512
+_MOST_RECENT = 20
 
 
 @dataclass
@@ -29,46 +31,66 @@ class Activity:
 
     @property
     def calls(self) -> list[Call]:
-        return [*self.host, *filter(None, [self.device]), *self.background]
+        """The calls in which it may be waiting."""
+        if self.device:
+            return [*self.host, self.device, *self.background]
+        return [*self.host, *self.background]
 
     def add(self, call: Call) -> None:
-        launched = bool(call.flags & Flag.LAUNCH) and call.state in (State.ENTERED, State.PENDING)
-        if call.state == State.PENDING and not launched:
+        """File an open call under the actor that it occupies. Older calls must come first."""
+        is_compilation = call.kind in (Kind.TRACE, Kind.COMPILE)
+        is_launched = call.state in (State.ENTERED, State.PENDING) and call.is_launch
+        if call.state == State.PENDING and not is_launched:
             self.posted.append(call)
-        elif call.flags & Flag.BACKGROUND:
-            if call.kind not in (Kind.TRACE, Kind.COMPILE, Kind.PROGRAM):
+        elif call.is_background:
+            if not is_compilation and call.kind != Kind.PROGRAM:
                 self.background.append(call)
-        elif call.kind in (Kind.TRACE, Kind.COMPILE):
+        elif is_compilation:
             self.compiling = call
-        elif launched or call.flags & Flag.IN_PROGRAM:
-            self.inline |= launched and call.state == State.ENTERED
-            if call.kind == Kind.PROGRAM:
-                self.program = self.program or call
-            else:
-                self.device = self.device or call
+        elif is_launched:
+            self.inline |= call.state == State.ENTERED
+            self._add_to_device(call)
+        elif call.flags & Flag.IN_PROGRAM:
+            self._add_to_device(call)
         else:
             self.host.append(call)
 
+    def _add_to_device(self, call: Call) -> None:
+        if call.kind == Kind.PROGRAM:
+            if self.program is None:
+                self.program = call
+        elif self.device is None:
+            self.device = call
+
 
 def activity(cell: Cell, seen: RankCell) -> Activity:
+    """What a rank is in the middle of, going by its open records."""
     events, earlier = seen.events, seen.earlier
     rows = np.flatnonzero((events["state"] != State.DONE) & (events["state"] != State.FAILED))
     if len(rows) > 2 * _MOST_OPEN:
         rows = np.concatenate([rows[:_MOST_OPEN], rows[-_MOST_OPEN:]])
     now = Activity(inline=seen.returned is not None)
-    for call in (cell.call(seen.rank, events[row]) for row in rows):
+    for row in rows:
+        call = cell.call(seen.rank, events[row])
         if call.kind != Kind.MARK:
             now.add(call)
     for event in earlier[(earlier["kind"] == Kind.BARRIER) & (earlier["state"] == State.ENTERED)]:
         if event["flags"] & Flag.BACKGROUND:  # this cell may be waiting for that thread
             now.background.append(cell.call(seen.rank, event))
     if seen.error and lost_its_peer(seen) and not now.calls:
-        # The call in which it gave up is still the place where it waited, though a `finally` may have made more.
-        waits = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.BARRIER, Kind.KEY))
-        recent = [cell.call(seen.rank, e) for e in events[waits & (events["flags"] & Flag.BACKGROUND == 0)][-20:]]
-        line = innermost_of_user(seen.error.frames)
-        now.host = [call for call in recent if call.state == State.FAILED and call.frame == line][-1:] or recent[-1:]
+        now.host = _where_it_gave_up(cell, seen, innermost_of_user(seen.error.frames))
     return now
+
+
+def _where_it_gave_up(cell: Cell, seen: RankCell, line: Frame | None) -> list[Call]:
+    """The call that raised at `line`, or else the last one. It is still the place where the rank waited."""
+    events = seen.events
+    may_wait = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.BARRIER, Kind.KEY))
+    recent = cell.calls(seen.rank, events[may_wait & (events["flags"] & Flag.BACKGROUND == 0)][-_MOST_RECENT:])
+    for call in reversed(recent):  # a `finally` may have made more calls since
+        if call.state == State.FAILED and call.frame == line:
+            return [call]
+    return recent[-1:]
 
 
 def lost_its_peer(seen: RankCell) -> bool:
@@ -80,6 +102,8 @@ def lost_its_peer(seen: RankCell) -> bool:
 
 
 def seconds_without_progress(seen: RankCell) -> float:
-    """Since the rank last completed any communication."""
+    """The time since the rank last completed any communication; infinite if it never has."""
     last = int(seen.events["end"][is_progress(seen.events)].max(initial=0))
-    return seen.seconds_since(last) if last else float("inf")
+    if not last:
+        return math.inf
+    return seen.seconds_since(last)

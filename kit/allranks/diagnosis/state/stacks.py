@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries import Frame, Thread, innermost_of_user
 
 
 @dataclass(frozen=True)
@@ -19,19 +19,51 @@ class MergedStack:
 
 
 def merge_stacks(cell: Cell, ranks: Iterable[int] | None = None) -> tuple[MergedStack, ...]:
-    """The cell's own thread first, then other threads that run the user's code. Rare stacks lead."""
+    """The distinct stacks of these ranks, or of all.
+
+    The cell's own thread comes first, then other threads that run the user's code. Rare stacks lead.
+    """
+    if ranks is None:
+        ranks = cell.ranks
     shared: dict[tuple[bool, tuple[Frame, ...]], tuple[str, set[int]]] = {}
-    for rank in sorted(cell.ranks.keys() if ranks is None else cell.ranks.keys() & set(ranks)):
-        stack = cell.ranks[rank].stack
-        for thread in stack.threads if stack else ():
-            if thread.frames and (thread.main or innermost_of_user(thread.frames)):
-                name = "" if thread.main or thread.name == "MainThread" else thread.name or "without a name"
-                shared.setdefault((thread.main, thread.frames), (name, set()))[1].add(rank)
-    merged = [MergedStack(tuple(sorted(members)), name, frames) for (_, frames), (name, members) in shared.items()]
+    for rank in sorted(cell.ranks.keys() & set(ranks)):
+        for thread in threads_of(cell.ranks[rank]):
+            if _is_of_interest(thread):
+                _, members = shared.setdefault((thread.main, thread.frames), (_name(thread), set()))
+                members.add(rank)
+    merged = []
+    for (_, frames), (name, members) in shared.items():
+        merged.append(MergedStack(tuple(sorted(members)), name, frames))
     return tuple(sorted(merged, key=lambda stack: (bool(stack.thread), len(stack.ranks), stack.ranks)))
+
+
+def _is_of_interest(thread: Thread) -> bool:
+    if thread.main:
+        return bool(thread.frames)
+    return innermost_of_user(thread.frames) is not None
+
+
+def _name(thread: Thread) -> str:
+    if thread.main or thread.name == "MainThread":
+        return ""
+    return thread.name or "without a name"
+
+
+def threads_of(seen: RankCell) -> tuple[Thread, ...]:
+    """The threads in a rank's latest stack, if it has one."""
+    if seen.stack is None:
+        return ()
+    return seen.stack.threads
+
+
+def users_threads(seen: RankCell) -> list[Thread]:
+    """The threads that run the user's code."""
+    return [thread for thread in threads_of(seen) if innermost_of_user(thread.frames)]
 
 
 def current_line(seen: RankCell) -> Frame | None:
     """The innermost line of the user's code that the cell's thread was last seen in."""
-    threads = seen.stack.threads if seen.stack else ()
-    return next((innermost_of_user(thread.frames) for thread in threads if thread.main), None)
+    for thread in threads_of(seen):
+        if thread.main:
+            return innermost_of_user(thread.frames)
+    return None

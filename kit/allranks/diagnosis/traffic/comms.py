@@ -7,10 +7,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.traffic.tally import communicating, is_alone, meetings, repeats, stays_within, takes_part
+from allranks.diagnosis.traffic.tally import communicating, is_alone, participants, repeats, stays_within, takes_part
 from allranks.english import label
 from allranks.runtimes.calls import Layout, Purpose, find, has_purpose, is_form_of
 from allranks.trace.cell import Call, Cell, RankCell
@@ -22,9 +23,8 @@ from allranks.trace.tables import MOST_COLLECTIVES, PAIRWISE, Collective
 LARGE = 1_000_000  # bytes; to gather less is no cause for concern
 
 _MOST_NAMES = 4
+_DIRECTIONS = {Kind.SEND: "to", Kind.RECEIVE: "from"}
 _DISTINCTIVE = ("operation", "site", "group", "count", "peer", "device", "kind", "state", "flags")
-# MPI is told the size of one member's part, and the result has a part for each.
-
 _NONBLOCKING = re.compile(r"i|persistent ", re.IGNORECASE)
 
 
@@ -46,6 +46,8 @@ class Communication:
 
 @dataclass(frozen=True, kw_only=True)
 class CommsRow(Communication):
+    """A collective or message, and how often some ranks made it."""
+
     ranks: tuple[int, ...]
     calls: int  # on each of those ranks
     waited: float | None  # seconds over all calls, on the rank that waited longest; None where unknown
@@ -53,7 +55,9 @@ class CommsRow(Communication):
 
     @property
     def total(self) -> int | None:
-        return None if self.bytes is None else self.bytes * self.calls
+        if self.bytes is None:
+            return None
+        return self.bytes * self.calls
 
     @property
     def note(self) -> str:
@@ -71,21 +75,38 @@ class _Usage:
     peers: set[int] = field(default_factory=set)
 
 
+class _LikeCalls(NamedTuple):
+    """One rank's calls that agree in all `_DISTINCTIVE` fields."""
+
+    first: Call
+    number: int
+    waited: float  # seconds, over all of them
+
+
 def rows(cell: Cell) -> list[CommsRow]:
-    """Largest total first. Ranks share a row if they made the same number of calls."""
+    """The rows of a cell, the largest total first. Ranks share a row if they made the same number of calls."""
     alike: dict[tuple[Communication, int], dict[int, _Usage]] = defaultdict(dict)
     for rank, seen in cell.ranks.items():
         for transfer, usage in _usages(cell, seen).items():
             alike[transfer, usage.calls][rank] = usage
-    found = [_row(transfer, calls, by_rank) for (transfer, calls), by_rank in alike.items() if calls]
+    found = []
+    for (transfer, calls), by_rank in alike.items():
+        if calls:
+            found.append(_row(transfer, calls, by_rank))
     return sorted(found, key=lambda row: -(row.total or 0))
 
 
 def caveats(cell: Cell) -> Iterator[str]:
     """Sentences on what the rows lack."""
-    if unread := [rank for rank, seen in cell.ranks.items() if seen.unread]:
+    unread, lost = [], []
+    for rank, seen in cell.ranks.items():
+        if seen.unread:
+            unread.append(rank)
+        elif seen.overwritten:
+            lost.append(rank)
+    if unread:
         yield f"Only the last records of {label(unread)} were read, so calls and totals are lower bounds."
-    if lost := [rank for rank, seen in cell.ranks.items() if seen.overwritten and not seen.unread]:
+    if lost:
         yield f"The first records of {label(lost)} were overwritten, so calls and totals are lower bounds."
     yield from cell.gaps
     yield from unseen_calls(cell)
@@ -99,13 +120,15 @@ def caveats(cell: Cell) -> Iterator[str]:
 
 def unseen_calls(cell: Cell) -> Iterator[str]:
     """A sentence on the custom calls that the cell's programs made, if they may have communicated."""
-    launched = [
-        operation for key, operation in cell.tables.operations.items() if operation.unseen and _was_called(cell, key)
-    ]
-    if launched:
-        targets = _some({target for operation in launched for target in operation.unseen})
+    targets: set[str] = set()
+    programs = set()
+    for key, operation in cell.tables.operations.items():
+        if operation.unseen and _was_called(cell, key):
+            targets.update(operation.unseen)
+            programs.add(operation.name)
+    if programs:
         yield (
-            f"allranks cannot see into the custom calls to {targets} (in {_some({each.name for each in launched})}). "
+            f"allranks cannot see into the custom calls to {_some(targets)} (in {_some(programs)}). "
             "If they communicate, that is neither traced nor guarded."
         )
 
@@ -115,21 +138,33 @@ def _was_called(cell: Cell, operation_id: int) -> bool:
 
 
 def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:_MOST_NAMES]) + (" and others" if len(names) > _MOST_NAMES else "")
+    shown = ", ".join(sorted(names)[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        return f"{shown} and others"
+    return shown
 
 
 def _row(transfer: Communication, calls: int, by_rank: dict[int, _Usage]) -> CommsRow:
-    usages, remarks = by_rank.values(), transfer.remarks
-    if peers := {peer for usage in usages for peer in usage.peers}:
-        remarks = f"{transfer.direction} {label(peers)}", *remarks
-    if any(usage.is_unfinished for usage in usages):
-        remarks += ("not all calls have finished",)
+    peers: set[int] = set()
+    waits = []
+    is_unfinished = shares_wait = False
+    for usage in by_rank.values():
+        peers |= usage.peers
+        is_unfinished |= usage.is_unfinished
+        shares_wait |= usage.shares_wait
+        if usage.waited is not None:
+            waits.append(usage.waited)
+    remarks = list(transfer.remarks)
+    if peers:
+        remarks.insert(0, f"{transfer.direction} {label(peers)}")
+    if is_unfinished:
+        remarks.append("not all calls have finished")
     return CommsRow(
-        **vars(replace(transfer, remarks=remarks)),
+        **vars(replace(transfer, remarks=tuple(remarks))),
         ranks=tuple(sorted(by_rank)),
         calls=calls,
-        waited=max((usage.waited for usage in usages if usage.waited is not None), default=None),
-        shares_wait=any(usage.shares_wait for usage in usages),
+        waited=max(waits, default=None),
+        shares_wait=shares_wait,
     )
 
 
@@ -149,8 +184,8 @@ def _usages(cell: Cell, seen: RankCell) -> dict[Communication, _Usage]:
     return usages
 
 
-def _distinct_calls(cell: Cell, seen: RankCell) -> Iterator[tuple[Call, int, float]]:
-    """The first of each set of like calls, in order, with their number and the seconds that they waited."""
+def _distinct_calls(cell: Cell, seen: RankCell) -> Iterator[_LikeCalls]:
+    """A rank's sets of like calls, in the order of their first ones."""
     events = seen.events[communicating(seen.events)]
     keys = np.zeros(len(events), np.uint64)
     for name in _DISTINCTIVE:
@@ -160,13 +195,16 @@ def _distinct_calls(cell: Cell, seen: RankCell) -> Iterator[tuple[Call, int, flo
     until = np.where(events["flags"] & Flag.LAUNCH, events["entered"], events["end"])
     seconds = np.bincount(which, np.maximum(until - events["start"], 0)) / 1e9
     for index in np.argsort(firsts):
-        yield cell.call(seen.rank, events[firsts[index]]), int(counts[index]), float(seconds[index])
+        yield _LikeCalls(cell.call(seen.rank, events[firsts[index]]), int(counts[index]), float(seconds[index]))
 
 
 def _shows_wait(cell: Cell, call: Call) -> bool:
-    if call.flags & Flag.LAUNCH:
-        return cell.guard and call.kind == Kind.COLLECTIVE and not call.flags & Flag.BACKGROUND
-    return call.state == State.DONE and cell.source.shows_times and not _NONBLOCKING.match(call.operation.name)
+    """Whether the times in a call's record say how long it waited."""
+    if call.is_launch:
+        return cell.guard and call.kind == Kind.COLLECTIVE and not call.is_background
+    if call.state != State.DONE or _NONBLOCKING.match(call.operation.name):
+        return False
+    return cell.source.shows_times
 
 
 def _transfers(cell: Cell, call: Call) -> Counter[Communication]:
@@ -184,26 +222,30 @@ def _transfers(cell: Cell, call: Call) -> Counter[Communication]:
 
 
 def _of_program(cell: Cell, call: Call, collective: Collective) -> Communication:
-    size = None if collective.kernel else bytes_of(collective.shape)
-    repeated, met = repeats(collective.context), meetings(collective.groups)
-    # Older traces lack `whole`. With one device on each rank, their groups tell that all devices took part.
-    has_all_devices = met and "|" not in collective.groups and len(met.ranks) == len(call.operation.devices)
-    is_whole = collective.whole or bool(collective.kind == "all-gather" and has_all_devices)
-    is_local = stays_within(call.rank, collective.groups)
-    is_apart = met and ("|" in collective.groups or len(met.ranks) != cell.size)
-    flagged = is_whole and (size or 0) >= LARGE
-    remarks = {
-        "rebuilds the whole array": flagged,
-        f"a kernel ({collective.kernel}) whose transfers are unknown, counted once": collective.kernel,
-        "within one rank": is_local,
-        f"among ranks {collective.groups}": is_apart and not is_local and collective.kind not in PAIRWISE,
-        "in a loop whose trip count is unknown, counted once": repeated.in_open_loop,
-        "in a branch, counted as taken": repeated.in_branch,
-    }
+    size = None
+    if not collective.kernel:
+        size = bytes_of(collective.shape)
+    flagged = (size or 0) >= LARGE and _gathers_whole_array(call, collective)
+    repeated = repeats(collective.context)
+    remarks = []
+    if flagged:
+        remarks.append("rebuilds the whole array")
+    if collective.kernel:
+        remarks.append(f"a kernel ({collective.kernel}) whose transfers are unknown, counted once")
+    if stays_within(call.rank, collective.groups):
+        remarks.append("within one rank")
+    elif _is_among_some(cell, collective):
+        remarks.append(f"among ranks {collective.groups}")
+    if repeated.in_open_loop:
+        remarks.append("in a loop whose trip count is unknown, counted once")
+    if repeated.in_branch:
+        remarks.append("in a branch, counted as taken")
     # No jitted function holds a module's line: older traces give one for JAX's own functions, that of their first call.
-    has_line = collective.frame and collective.frame.function != "<module>"
+    frame = collective.frame
+    if frame is None or frame.function == "<module>":
+        frame = call.frame
     return Communication(
-        frame=collective.frame if has_line else call.frame,
+        frame=frame,
         kind=collective.kind,
         reduction=collective.reduction,
         program=call.operation.name,
@@ -211,30 +253,56 @@ def _of_program(cell: Cell, call: Call, collective: Collective) -> Communication
         shape=collective.shape,
         bytes=size,
         flagged=flagged,
-        remarks=tuple(remark for remark, holds in remarks.items() if holds),
+        remarks=tuple(remarks),
     )
+
+
+def _gathers_whole_array(call: Call, collective: Collective) -> bool:
+    if collective.whole:
+        return True
+    # Older traces lack `whole`. With one device on each rank, their groups tell that all devices took part.
+    if collective.kind != "all-gather" or "|" in collective.groups:
+        return False
+    known = participants(collective.groups)
+    return known is not None and len(known.ranks) == len(call.operation.devices)
+
+
+def _is_among_some(cell: Cell, collective: Collective) -> bool:
+    """Whether a collective's groups are worth naming, since they are not one of all ranks."""
+    known = participants(collective.groups)
+    if known is None or collective.kind in PAIRWISE:
+        return False
+    return "|" in collective.groups or len(known.ranks) != cell.size
 
 
 def _of_mpi(cell: Cell, call: Call) -> Communication:
-    operation, direction = call.operation, {Kind.SEND: "to", Kind.RECEIVE: "from"}.get(call.kind, "")
-    size, shape = _mpi_bytes(cell, call), call.shape
-    if size is not None and size != bytes_of(shape):  # which is that of the first array that was passed
-        shape = f"{operation.dtype}[{8 * size // max(1, bits_of(operation.dtype))}]" if operation.dtype else ""
-    members = call.group.members
-    remarks = {
-        "its size is listed at the sender": call.kind == Kind.RECEIVE,
-        "within one rank": is_alone(cell, call.group),
-        _among(members): not direction and 1 < len(members) < cell.size,
-    }
+    size = _mpi_bytes(cell, call)
+    remarks = []
+    if call.kind == Kind.RECEIVE:
+        remarks.append("its size is listed at the sender")
+    if is_alone(cell, call.group):
+        remarks.append("within one rank")
+    if not call.is_message and 1 < len(call.group.members) < cell.size:
+        remarks.append(_among(call.group.members))
     return Communication(
         frame=call.frame,
-        kind=operation.name,
-        reduction=operation.reduction.lower(),
-        shape=shape,
+        kind=call.operation.name,
+        reduction=call.operation.reduction.lower(),
+        shape=_mpi_shape(call, size),
         bytes=size,
-        direction=direction,
-        remarks=tuple(remark for remark, holds in remarks.items() if holds),
+        direction=_DIRECTIONS.get(call.kind, ""),
+        remarks=tuple(remarks),
     )
+
+
+def _mpi_shape(call: Call, size: int | None) -> str:
+    """A shape of `size` bytes. The call's own is that of the first array that was passed, which may be another."""
+    if size is None or size == bytes_of(call.shape):
+        return call.shape
+    dtype = call.operation.dtype
+    if not dtype:
+        return ""
+    return f"{dtype}[{8 * size // max(1, bits_of(dtype))}]"
 
 
 @functools.lru_cache(maxsize=1024)  # each member asks, and the answer takes a look at all members
@@ -243,16 +311,21 @@ def _among(members: frozenset[int]) -> str:
 
 
 def _mpi_bytes(cell: Cell, call: Call) -> int | None:
-    """A receive states only the room that it has. Logs and collectives of Python objects state no element type."""
+    """The size of an MPI call, where it is known. Logs and collectives of Python objects state no element type."""
     name, dtype = call.operation.name, call.operation.dtype
-    if call.kind == Kind.RECEIVE:
+    if call.kind == Kind.RECEIVE:  # it states only the room that it has
         return None
     if is_form_of(name, "Barrier") or name.endswith("_init"):
         return 0
     if dtype and not is_form_of(name, "Alltoallv"):  # its count is only of what the rank receives
-        function, parts = find(name), 1
-        if function and function.receives is Layout.EQUAL:
-            parts = len(call.group.members)
-        return parts * call.count * bits_of(dtype) // 8
-    counts = cell.tables.counts.get((call.group_id, call.rank, call.device)) if call.flags & Flag.UNEVEN else None
-    return max(sum(counts.sent.values()), sum(counts.expected.values())) if counts else None
+        count = call.count
+        function = find(name)
+        if function and function.receives is Layout.EQUAL:  # MPI is told one member's part, and gets one of each
+            count *= len(call.group.members)
+        return count * bits_of(dtype) // 8
+    if not call.flags & Flag.UNEVEN:
+        return None
+    counts = cell.tables.counts.get((call.group_id, call.rank, call.device))
+    if counts is None:
+        return None
+    return max(sum(counts.sent.values()), sum(counts.expected.values()))

@@ -32,7 +32,7 @@ class Repeats(NamedTuple):
     in_branch: bool
 
 
-class Meetings(NamedTuple):
+class Participants(NamedTuple):
     """Who takes part in one collective of a program."""
 
     ranks: frozenset[int]
@@ -41,6 +41,8 @@ class Meetings(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
+    """How much a cell communicated and compiled."""
+
     collectives: int = 0  # between ranks, on the rank that has most
     local_collectives: int = 0  # among one rank's own devices, likewise
     messages: int = 0  # sent by all ranks together
@@ -51,30 +53,43 @@ class Totals:
 
 @functools.lru_cache(maxsize=1024)
 def repeats(context: str) -> Repeats:
-    """`context` is a `Collective`'s. A loop's condition runs once more than its body."""
-    loops = _LOOP.findall(context)
+    """Read a `Collective`'s context."""
     times = 1
-    for is_condition, steps in loops:
-        times *= int(steps) + bool(is_condition) if steps else 1
-    return Repeats(times, any(not steps for _, steps in loops), "in branch" in context)
+    in_open_loop = False
+    for is_condition, steps in _LOOP.findall(context):
+        if not steps:
+            in_open_loop = True
+        elif is_condition:  # it runs once more than the body
+            times *= int(steps) + 1
+        else:
+            times *= int(steps)
+    return Repeats(times, in_open_loop, "in branch" in context)
 
 
 @functools.lru_cache(maxsize=1024)
-def meetings(groups: str) -> Meetings | None:
-    """`groups` is a `Collective`'s. None where the trace does not say."""
+def participants(groups: str) -> Participants | None:
+    """Read a `Collective`'s groups. None where the trace does not say."""
     with tolerate("read a collective's groups", ValueError):
-        sets = [ranges.parse(group) for group in groups.split("|")]
-        return Meetings(frozenset().union(*sets), frozenset().union(*(ranks for ranks in sets if len(ranks) > 1)))
+        everyone: set[int] = set()
+        joined: set[int] = set()
+        for group in groups.split("|"):
+            ranks = ranges.parse(group)
+            everyone |= ranks
+            if len(ranks) > 1:
+                joined |= ranks
+        return Participants(frozenset(everyone), frozenset(joined))
     return None
 
 
 def takes_part(rank: int, groups: str) -> bool:
-    known = meetings(groups)
+    """Whether a rank is in one of a `Collective`'s groups, or may be."""
+    known = participants(groups)
     return known is None or rank in known.ranks
 
 
 def stays_within(rank: int, groups: str) -> bool:
-    known = meetings(groups)
+    """Whether a rank's devices are known to meet no other rank in a `Collective`'s groups."""
+    known = participants(groups)
     return known is not None and rank not in known.joined
 
 
@@ -91,10 +106,12 @@ def communicating(events: Events) -> npt.NDArray[np.bool_]:
 
 
 def tally(evidence: Evidence) -> Totals:
+    """Count the collectives, messages and compilations of a cell."""
     cell = evidence.cell
     operations: dict[int, Operation] = {}
     per_call: dict[int, Counter[str]] = {}
-    between, within = _lost_positions(evidence), Counter[int]()
+    between = _lost_positions(evidence)
+    within: Counter[int] = Counter()
     alone = np.array([key for key, group in cell.tables.groups.items() if is_alone(cell, group)], np.uint64)
     messages = compiles = 0
     for rank, seen in cell.ranks.items():
@@ -112,9 +129,15 @@ def tally(evidence: Evidence) -> Totals:
                 operations[key] = cell.tables.operations.get(key, Operation())
                 per_call[key] = _by_groups(operations[key])
             for groups, times in per_call[key].items():
-                if takes_part(rank, groups):
-                    (within if stays_within(rank, groups) else between)[rank] += calls * times
-    repeated = {repeats(each.context) for operation in operations.values() for each in operation.collectives}
+                if not takes_part(rank, groups):
+                    continue
+                if stays_within(rank, groups):
+                    within[rank] += calls * times
+                else:
+                    between[rank] += calls * times
+    repeated: set[Repeats] = set()
+    for operation in operations.values():
+        repeated.update(repeats(collective.context) for collective in operation.collectives)
     return Totals(
         collectives=max(between.values(), default=0),
         local_collectives=max(within.values(), default=0),
@@ -127,10 +150,12 @@ def tally(evidence: Evidence) -> Totals:
 
 def _by_groups(operation: Operation) -> Counter[str]:
     """The number of collectives in one call, by their groups. An MPI call or a barrier is one."""
+    if not operation.collectives:
+        return Counter({"": 1})
     times: Counter[str] = Counter()
     for collective in operation.collectives:
         times[collective.groups] += repeats(collective.context).times
-    return times or Counter({"": 1})
+    return times
 
 
 def _lost_positions(evidence: Evidence) -> Counter[int]:

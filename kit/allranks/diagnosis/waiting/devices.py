@@ -6,25 +6,33 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from allranks.diagnosis.grouping import variants
 from allranks.english import label
-from allranks.ranges import alike
-from allranks.trace.cell import Call, Cell
-from allranks.trace.records import Flag, Kind, State
+from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.records import Kind, State
+
+_MOST_LINES = 8
 
 
 @dataclass
 class StuckDevices:
+    """The devices that are inside a collective of their program."""
+
     marks: dict[int, Call]  # by device
     first: Call
     missing: tuple[int, ...]  # the devices that never came to the first
 
     def describe(self, mark: Call, where: str = "") -> str:
-        in_loop = mark.seq > 1 or any("loop" in collective.context for collective in mark.operation.collectives)
-        return mark.describe() + where + (f" in iteration {mark.seq}" if in_loop else "")
+        """Such as `all-reduce f32[] in iteration 3`. `where` goes before the iteration."""
+        in_loop = any("loop" in collective.context for collective in mark.operation.collectives)
+        if in_loop or mark.seq > 1:
+            return f"{mark.describe()}{where} in iteration {mark.seq}"
+        return f"{mark.describe()}{where}"
 
     def lines(self) -> Iterator[str]:
-        for devices in alike(self.marks, lambda mark: (mark.operation_id, mark.seq))[:8]:
-            mark, ranks = self.marks[devices[0]], label(self.marks[device].rank for device in devices)
+        """Sentences on where the devices are."""
+        for devices, mark in variants(self.marks, lambda mark: (mark.operation_id, mark.seq))[:_MOST_LINES]:
+            ranks = label(self.marks[device].rank for device in devices)
             inside = self.describe(mark, f" at {mark.frame or 'no source line'}")
             yield f"{label(devices, 'device').capitalize()} (on {ranks}): inside {inside}."
         if self.missing:
@@ -32,21 +40,29 @@ class StuckDevices:
 
 
 def stuck_devices(cell: Cell, launches: Mapping[int, Call]) -> StuckDevices | None:
-    marks = {}
+    """Where the devices are inside these launches, given by rank. None if no device is in a collective."""
+    marks: dict[int, Events] = {}
+    stuck = []
     for rank, launch in launches.items():
+        if not launch.is_launch:
+            continue
         events = cell.ranks[rank].events
-        if launch.flags & Flag.LAUNCH:
-            marks[rank] = events[(events["kind"] == Kind.MARK) & (events["start"] >= launch.start)]
-    stuck = [cell.call(rank, e) for rank, events in marks.items() for e in events[events["state"] == State.ENTERED]]
+        own = marks[rank] = events[(events["kind"] == Kind.MARK) & (events["start"] >= launch.start)]
+        stuck += cell.calls(rank, own[own["state"] == State.ENTERED])
     if not stuck:
         return None
     first = min(stuck, key=lambda mark: (mark.seq, mark.rank, mark.start))
+
     # Counts, not iterations, say who arrived: several launches of the program may be queued.
-    visits = Counter(int(d) for own in marks.values() for d in own["device"][own["operation"] == first.operation_id])
+    visits: Counter[int] = Counter()
+    marked: set[int] = set()
+    for own in marks.values():
+        visits.update(own["device"][own["operation"] == first.operation_id].tolist())
+        marked.update(own["device"].tolist())
     devices = set(range(len(launches[first.rank].operation.devices)))
     # Devices without any mark may belong to ranks that are not compared here, or whose marks are lost.
     if len(launches) < cell.size or cell.untraced:
-        devices &= {int(device) for own in marks.values() for device in own["device"]}
+        devices &= marked
     devices -= {mark.device for mark in stuck if mark.operation_id == first.operation_id}
     missing = sorted(device for device in devices if visits[device] < visits[first.device])
     return StuckDevices({mark.device: mark for mark in stuck}, first, tuple(missing))
