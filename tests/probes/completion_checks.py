@@ -1,6 +1,5 @@
-"""Checks of the watcher of launches. test_completions.py runs each in a process of its own, which may import JAX."""
+"""The watcher of launches. test_with_jax.py runs these."""
 
-import sys
 import threading
 
 import jax
@@ -30,7 +29,7 @@ def states(ring):
     return read_ring(ring.memory).events["state"].tolist()
 
 
-def an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept():
+def test_an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept():
     ring, ready = Ring(8), jnp.ones(3).block_until_ready()
     completions = Completions(ring)
     follow(completions, ring, long_launch())
@@ -41,14 +40,10 @@ def an_unfinished_launch_hides_no_other_and_its_dropped_result_is_not_kept():
     completions.close()
 
 
-def closing_ends_the_thread_even_while_a_launch_runs():
+def test_closing_ends_the_thread_even_while_a_launch_runs():
     ring, before = Ring(8), set(threading.enumerate())
     completions = Completions(ring)
     [thread] = set(threading.enumerate()) - before
     follow(completions, ring, long_launch())
     completions.close()
     assert not thread.is_alive()
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]]()

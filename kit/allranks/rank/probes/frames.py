@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 
 from allranks.trace.entries import Frame
 
@@ -29,16 +30,25 @@ def claim(folder: str) -> None:
 
 @functools.cache
 def is_users(file: str) -> bool:
+    """Whether the code in this file is the user's own, and not that of a library or of allranks."""
     if file.startswith(tuple(_claimed)):
         return True
     if file.endswith((".pyx", ".pxi", ".pxd")):  # Cython gives a library's frames relative paths
         return False
-    return not (file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file)
+    if "/site-packages/" in file or "/dist-packages/" in file:
+        return False
+    return not file.startswith(_LIBRARIES)
 
 
 def register_source(file: str, text: str) -> None:
-    """Without a modification time, linecache never looks for the file on disk."""
-    linecache.cache[file] = (len(text), None, [line + "\n" for line in text.split("\n")], file)
+    """Make `text` the source of `file` in tracebacks and in the trace, whatever is on disk."""
+    lines = [line + "\n" for line in text.split("\n")]
+    linecache.cache[file] = (len(text), None, lines, file)  # without a modification time, it is never read again
+
+
+def places_of(stack: Iterable[tuple[FrameType, int | None]]) -> list[tuple[str, int, str]]:
+    """The file, line and function of each frame that `traceback.walk_stack` or `walk_tb` gives."""
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
 
 
 def describe(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
@@ -48,12 +58,16 @@ def describe(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
         if file == BOUNDARY:
             break
         if not file.startswith(PACKAGE):
-            frames.append(Frame(file, line, function, linecache.getline(file, line).rstrip()[:300], is_users(file)))
+            code = linecache.getline(file, line).rstrip()[:300]
+            frames.append(Frame(file, line, function, code, is_users(file)))
     return tuple(frames)
+
+
+def describe_users(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    """Like `describe`, but without the frames of libraries."""
+    return tuple(frame for frame in describe(places) if frame.user)
 
 
 def current() -> tuple[Frame, ...]:
     """The user's frames of the calling thread, innermost first."""
-    stack = traceback.walk_stack(sys._getframe(1))
-    places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
-    return tuple(frame for frame in describe(places) if frame.user)
+    return describe_users(places_of(traceback.walk_stack(sys._getframe(1))))

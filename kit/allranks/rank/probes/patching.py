@@ -22,7 +22,7 @@ class Patches:
         self._undo: list[Callable[[], None]] = []
 
     def set(self, owner: object, name: str, value: object) -> Any:
-        """Returns what was there. Raises AttributeError if nothing was."""
+        """Replace an attribute, and return what was there. Raises AttributeError if nothing was."""
         original = getattr(owner, name)
         setattr(owner, name, value)
         self.on_undo(lambda: setattr(owner, name, original))
@@ -37,6 +37,7 @@ class Patches:
         self._undo.append(action)
 
     def undo(self) -> None:
+        """Put all back, the latest first."""
         while self._undo:
             self._undo.pop()()
 
@@ -48,12 +49,12 @@ class Patches:
         if name in sys.modules:
             after()
             return
-        finder = _Watcher(name, before, after, failed)
+        finder = _ImportWatcher(name, before, after, failed)
         sys.meta_path.insert(0, finder)
         self.on_undo(finder.retire)
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _ImportWatcher(importlib.abc.MetaPathFinder):
     """Finds nothing itself, but wraps the loader that the other finders choose for one module."""
 
     def __init__(self, name: str, before: Action | None, after: Action, failed: Action | None) -> None:
@@ -89,9 +90,9 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
-    """A spec may be looked up and never loaded, so the watcher acts, and retires, only here."""
+    """Calls the watcher's actions around the real loader. A spec may be looked up and never loaded."""
 
-    def __init__(self, loader: importlib.abc.Loader, watcher: _Watcher) -> None:
+    def __init__(self, loader: importlib.abc.Loader, watcher: _ImportWatcher) -> None:
         self._loader, self._watcher = loader, watcher
 
     def __getattr__(self, name: str) -> object:

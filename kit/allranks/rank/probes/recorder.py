@@ -74,12 +74,13 @@ class Recorder:
         self.ring.memory[records.LOST_AT] = 1
 
     def detach(self) -> None:
-        """For a forked child: what it does is not the rank's doing."""
+        """Stop writing to the trace. What a forked child does is not the rank's doing."""
         self.tables.muted = self.status.muted = True
         for ring in self.rings.values():
             ring.detach()
 
     def identify(self, rank: int, size: int, run: str = "") -> None:
+        """Write which rank this is, of how many, unless that is known. `run` tells one job from another."""
         if self.identity is None:
             self.identity = Identity(rank, size, time_ns(), socket.gethostname(), os.getpid(), run)
             self.note(self.identity)
@@ -95,7 +96,9 @@ class Recorder:
     def flags(self) -> int:
         """How a call from the current thread is to be marked."""
         thread = threading.get_ident()
-        flags = 0 if thread == self.thread else Flag.BACKGROUND
+        flags = 0
+        if thread != self.thread:
+            flags |= Flag.BACKGROUND
         if thread in self.tracing:
             flags |= Flag.TRACING
         return flags
@@ -119,15 +122,22 @@ class Recorder:
             )
 
     def operation(self, operation: Operation) -> int:
+        """The id by which records refer to an operation."""
         return self._intern(operation)
 
     def group(self, members: Iterable[int], name: str = "") -> int:
+        """The id of a group of ranks. Those with another `name`, such as a barrier's, count their calls apart."""
         return self._intern(Group(ranges.spell(members), name))
 
     def site_of(self, places: Iterable[tuple[str, int, str] | Frame], **details: Any) -> int:
         """The id for the user's own among `places`: frames or (file, line, function), innermost first."""
-        triples = ((p.file, p.line, p.function) if isinstance(p, Frame) else p for p in places)
-        own = tuple(frame for frame in frames.describe(triples) if frame.user)
+        triples = []
+        for place in places:
+            if isinstance(place, Frame):
+                triples.append((place.file, place.line, place.function))
+            else:
+                triples.append(place)
+        own = frames.describe_users(triples)
         for frame in own:
             self.source(frame.file)
         return self._intern(Site(own, **details))
@@ -135,7 +145,9 @@ class Recorder:
     def source(self, file: str) -> None:
         """Store a file of the user's, so that the trace can be read where the file is not at hand."""
         lines = linecache.getlines(file)
-        if self._is_new(digest(file, id(lines) if lines else 0)) and 0 < sum(map(len, lines)) <= _LARGEST_SOURCE:
+        if not lines or not self._is_new(digest(file, id(lines))):
+            return
+        if 0 < sum(map(len, lines)) <= _LARGEST_SOURCE:
             self.tables.add(Source(file, "".join(lines)))
 
     def _intern(self, entry: TableEntry) -> int:

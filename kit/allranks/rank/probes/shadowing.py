@@ -22,7 +22,7 @@ def forget_shadowed() -> None:
 
 @contextlib.contextmanager
 def standard_library() -> Iterator[None]:
-    """For our own imports while the user's program runs."""
+    """Let our own imports get the standard modules, while the user's program runs."""
     names = _shadowed()
     if not names:
         yield
@@ -39,10 +39,12 @@ def standard_library() -> Iterator[None]:
 
 
 def _folders_ahead() -> list[str]:
+    """Those that Python searches before the standard library."""
     return list(itertools.takewhile(lambda folder: folder != _STANDARD_LIBRARY, sys.path))
 
 
 def _shadowed() -> set[str]:
+    """The standard modules in whose place an import would find one of the user's."""
     folders = _folders_ahead()
     names: set[str] = set()
     for folder in folders:
@@ -59,4 +61,9 @@ def _is_imported_from(name: str, folders: list[str]) -> bool:
 
 
 def _unload(packages: set[str]) -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
+    """Take these packages and their modules out of `sys.modules`, and return them."""
+    unloaded = {}
+    for name in list(sys.modules):
+        if name.partition(".")[0] in packages:
+            unloaded[name] = sys.modules.pop(name)
+    return unloaded

@@ -57,7 +57,10 @@ class Readings:
         self._monitoring: Any = None
 
     def install(self, patches: Patches) -> None:
-        """A rank that leaves its loop early has often left `main` by the verdict. Python 3.12 can tell us when."""
+        """Prepare to copy a function's variables as it returns, which needs Python 3.12.
+
+        A rank that leaves its loop early has often left `main` by the time of the verdict.
+        """
         monitoring = getattr(sys, "monitoring", None)
         if monitoring and monitoring.get_tool(_MONITORING_TOOL) is None:
             self._monitoring = monitoring
@@ -67,7 +70,7 @@ class Readings:
             patches.on_undo(lambda: monitoring.register_callback(_MONITORING_TOOL, monitoring.events.PY_RETURN, None))
 
     def watch(self, code: CodeType) -> None:
-        """Called once for each function of the user's that communicates."""
+        """Copy this function's variables at its returns. It is one of the user's that communicates."""
         if self._monitoring and not code.co_name.startswith("<"):
             self._monitoring.set_local_events(_MONITORING_TOOL, code, self._monitoring.events.PY_RETURN)
 
@@ -86,7 +89,10 @@ class Readings:
         self._failed, self._returned, self._next_copy = {}, {}, {}
 
     def cell_failed(self, error: BaseException | None) -> None:
-        """A `with` or `finally` may have raised again, so that only an earlier traceback holds the call."""
+        """Keep the variables in the tracebacks of the error that ended the cell, and of those before it.
+
+        A `with` or `finally` may have raised again, so that only an earlier traceback holds the call.
+        """
         self._failed = {}
         for _ in range(_MOST_CHAINED_ERRORS):
             if error is not None:
@@ -94,45 +100,87 @@ class Readings:
                 error = error.__context__
 
     def read(self, questions: Iterable[Question], thread: int, namespace: Mapping[str, object]) -> Iterator[Reading]:
-        """`thread` runs the cell, and may be stuck in it. `namespace` holds the cell's global variables."""
-        innermost = sys._current_frames().get(thread)
-        stack = list(traceback.walk_stack(innermost)) if innermost else []
-        scopes = self._returned | self._failed | _scopes(reversed(stack))
+        """Answer the questions whose function can be found.
+
+        `thread` runs the cell, and may be stuck in it. `namespace` holds the cell's global variables.
+        """
+        scopes = self._returned | self._failed
+        if innermost := sys._current_frames().get(thread):
+            scopes |= _scopes(reversed(list(traceback.walk_stack(innermost))))
         for question in questions:
-            scope = next((scope for code, scope in scopes.items() if _holds(code, question)), None)
-            if scope is None and question.function == "<module>":
-                scope = Scope(0, namespace, namespace)
-            if scope:
-                with tolerate(f"read {question.expression or question.function}", Exception):
-                    yield _condition(question, scope) if question.expression else _all_scalars(question, scope)
+            scope = _scope_of(question, scopes, namespace)
+            if scope is None:
+                continue
+            with tolerate(f"read {question.expression or question.function}", Exception):  # of any object
+                if question.expression:
+                    yield _condition(question, scope)
+                else:
+                    yield _all_scalars(question, scope)
+
+
+def _scope_of(question: Question, scopes: Scopes, namespace: Mapping[str, object]) -> Scope | None:
+    for code, scope in scopes.items():
+        if _holds(code, question):
+            return scope
+    if question.function == "<module>":
+        return Scope(0, namespace, namespace)
+    return None
 
 
 def _holds(code: CodeType, question: Question) -> bool:
     if (code.co_filename, code.co_name) != (question.file, question.function):
         return False
+    if code.co_name == "<module>":
+        return True
     lines = [line for _, _, line in code.co_lines() if line]
-    return code.co_name == "<module>" or min(lines) <= question.line <= max(lines)
+    return min(lines) <= question.line <= max(lines)
 
 
 def _scopes(stack: Iterable[tuple[FrameType, int]]) -> Scopes:
-    """Outermost first, so that the innermost call of a function counts."""
-    own = ((frame, line) for frame, line in stack if frames.is_users(frame.f_code.co_filename))
-    return {f.f_code: Scope(line or 0, variables(f), f.f_globals) for f, line in own}
+    """Of the user's functions on a stack, which is outermost first, so that the innermost call of each counts."""
+    scopes = {}
+    for frame, line in stack:
+        if frames.is_users(frame.f_code.co_filename):
+            scopes[frame.f_code] = Scope(line or 0, variables(frame), frame.f_globals)
+    return scopes
 
 
 def _all_scalars(question: Question, scope: Scope) -> Reading:
-    named = (item for item in reversed(list(scope.local.items())) if not NOT_THE_USERS.fullmatch(item[0]))
-    found = (pair for name, value in named for pair in scalars(name, stand_in(value, depth=1), depth=1))
-    return Reading(question, scope.line, values=dict(islice(found, _MOST_SCALARS)))
+    def found() -> Iterator[tuple[str, str]]:
+        for name, value in reversed(list(scope.local.items())):
+            if not NOT_THE_USERS.fullmatch(name):
+                yield from scalars(name, stand_in(value, depth=1), depth=1)
+
+    return Reading(question, scope.line, values=dict(islice(found(), _MOST_SCALARS)))
+
+
+def _stand_ins(tree: ast.AST, scope: Scope) -> dict[str, object]:
+    """A stand-in for each variable that an expression names."""
+    known = ChainMap(dict(scope.local), dict(scope.module))
+    copies, by_id = {}, {}  # one for each object, so that `is` holds
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in known:
+            value = known[node.id]
+            if id(value) not in by_id:
+                by_id[id(value)] = stand_in(value)
+            copies[node.id] = by_id[id(value)]
+    return copies
+
+
+def _only_reads(node: ast.AST, source: str) -> bool:
+    """Whether this part of an expression is worth showing: a variable, a part of one, a getter or a length."""
+    if isinstance(node, ast.Call):
+        return not node.args or source.startswith("len(")
+    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
 
 
 def _condition(question: Question, scope: Scope) -> Reading:
+    """Evaluate a condition, or the length of a loop, and the values that it reads."""
     tree = ast.parse(question.expression, mode="eval").body
-    known = ChainMap(dict(scope.local), dict(scope.module))
-    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    by_id = {id(known[name]): stand_in(known[name]) for name in names if name in known}  # so that `is` holds
-    copies = {name: by_id[id(known[name])] for name in names if name in known}
-    functions = _BUILTINS | _AROUND_ITERABLES if question.is_iterable else _BUILTINS
+    copies = _stand_ins(tree, scope)
+    functions, measure = _BUILTINS, "bool"
+    if question.is_iterable:
+        functions, measure = _BUILTINS | _AROUND_ITERABLES, "len"
     literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     values: dict[str, str] = {}
     attributes: dict[str, str] = {}
@@ -145,8 +193,7 @@ def _condition(question: Question, scope: Scope) -> Reading:
 
     def collect(node: ast.AST) -> None:
         source = ast.unparse(node)
-        is_getter = isinstance(node, ast.Call) and (not node.args or source.startswith("len("))
-        if is_getter or isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        if _only_reads(node, source):
             value = evaluate(source)
             if text := text_of(value, literals):
                 values[source] = text
@@ -156,5 +203,5 @@ def _condition(question: Question, scope: Scope) -> Reading:
             collect(child)
 
     collect(tree)
-    outcome = evaluate(f"{'len' if question.is_iterable else 'bool'}({question.expression})")
+    outcome = evaluate(f"{measure}({question.expression})")
     return Reading(question, scope.line, text_of(outcome), values, attributes)

@@ -24,7 +24,6 @@ from allranks.rank.probes import frames
 from allranks.trace import privacy
 from allranks.verbose import tolerate
 
-_PLAIN = {id(kind) for kind in (type(None), bool, float, complex, range)}  # by id, since a class may define ==
 _COLLECTIONS = (list, tuple, set, frozenset, dict, deque)
 _DEPTH = 3
 _MOST_ITEMS = 32
@@ -60,7 +59,8 @@ class _Communicator:
 
     def _ask(self, getter: str) -> int:
         mpi = sys.modules["mpi4py.MPI"]
-        if mpi.Is_finalized() or not mpi.Is_initialized() or not self._comm:
+        is_running = mpi.Is_initialized() and not mpi.Is_finalized()
+        if not is_running or not self._comm:
             raise ValueError("the communicator is gone")
         return int(getattr(self._comm, getter)())
 
@@ -68,7 +68,12 @@ class _Communicator:
     rank, size = property(lambda self: self.Get_rank()), property(lambda self: self.Get_size())
 
 
+# The types whose values need no copy. By id, since a class may define ==.
+_KEPT = {id(kind) for kind in (type(None), bool, float, complex, range, StandIn, _Communicator)}
+
+
 def stand_in(value: object, depth: int = _DEPTH) -> object:
+    """An inert copy of any value, which follows its items and attributes to this depth."""
     with tolerate("copy a variable", Exception):  # one odd value must not cost the others
         return _copy(value, depth)
     return StandIn({})
@@ -77,24 +82,40 @@ def stand_in(value: object, depth: int = _DEPTH) -> object:
 def _copy(value: Any, depth: int) -> object:
     # By type, since isinstance would ask a proxy for its __class__.
     kind = type(value)
-    if id(kind) in _PLAIN or kind is StandIn or kind is _Communicator:
+    if id(kind) in _KEPT:
         return value
     if kind is int:
-        return value if value.bit_length() <= _LONGEST_KEPT else StandIn({})
+        if value.bit_length() > _LONGEST_KEPT:
+            return StandIn({})
+        return value
     if kind is str or kind is bytes:
-        return value if len(value) <= _LONGEST_KEPT else StandIn({}, len(value), privacy.describe(value))
+        if len(value) > _LONGEST_KEPT:
+            return StandIn({}, len(value), privacy.describe(value))
+        return value
     if kind is tuple and _is_shape(value):  # at any depth, or ranks that were copied at different ones would differ
         return value
-    if kind is np.ndarray or issubclass(kind, np.generic) or (kind.__name__ == "ArrayImpl" and is_jax_array(value)):
+    if _is_array(value):
         return _array(value)
     for base in _COLLECTIONS:
-        if issubclass(kind, base) and kind.__len__ is base.__len__ and not hasattr(kind, "__bool__"):
+        if issubclass(kind, base) and _keeps_length(kind, base):
             return _collection(value, base, depth)
     if kind is types.ModuleType and value.__name__ == "jax":
         return StandIn({"process_index": value.process_index, "process_count": value.process_count})
     if kind.__module__ == "mpi4py.MPI" and hasattr(kind, "Get_rank"):
         return _Communicator(value)
     return _object(value, depth)
+
+
+def _keeps_length(kind: Any, base: Any) -> bool:
+    """Whether a subclass of a collection has the length and the truth of a plain one."""
+    return kind.__len__ is base.__len__ and not hasattr(kind, "__bool__")
+
+
+def _is_array(value: object) -> bool:
+    kind = type(value)
+    if kind.__name__ == "ArrayImpl":
+        return is_jax_array(value)
+    return kind is np.ndarray or issubclass(kind, np.generic)
 
 
 def _object(value: object, depth: int) -> StandIn:
@@ -104,10 +125,17 @@ def _object(value: object, depth: int) -> StandIn:
     if not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
         return StandIn({})
     attributes = getter.__get__(value)
-    if type(value) is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
-        return StandIn({})
-    public = [(name, item) for name, item in list(attributes.items()) if not name.startswith("__")]
-    return StandIn({name: stand_in(item, depth - 1) for name, item in public[: 2 * _MOST_ITEMS]})
+    if type(value) is types.ModuleType:
+        file = attributes.get("__file__")
+        if not file or not frames.is_users(file):
+            return StandIn({})
+    copies: dict[str, object] = {}
+    for name, item in list(attributes.items()):
+        if len(copies) == 2 * _MOST_ITEMS:
+            break
+        if not name.startswith("__"):
+            copies[name] = stand_in(item, depth - 1)
+    return StandIn(copies)
 
 
 def _array(array: Any) -> object:
@@ -119,8 +147,10 @@ def _array(array: Any) -> object:
     elif array.size == 1 and not array.is_deleted() and array.is_ready():
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
             return np.array(array.addressable_data(0))
+    if not array.ndim:
+        return StandIn({})
     attributes = {"shape": array.shape, "size": array.size, "ndim": array.ndim}
-    return StandIn(attributes, array.shape[0], shape_of(array)) if array.ndim else StandIn({})
+    return StandIn(attributes, array.shape[0], shape_of(array))
 
 
 def _collection(value: Any, base: Any, depth: int) -> object:
@@ -135,7 +165,9 @@ def _collection(value: Any, base: Any, depth: int) -> object:
         return base(items)
     if not all(isinstance(key, str | int) for key in items):
         return only_its_length
-    return dict(zip(items, (stand_in(item, depth - 1) for item in dict.values(value)))) if base is dict else base(items)
+    if base is dict:
+        return {key: stand_in(item, depth - 1) for key, item in zip(items, dict.values(value))}
+    return base(items)
 
 
 def _is_shape(items: tuple[object, ...]) -> bool:
@@ -152,14 +184,20 @@ def text_of(value: object, literals: Container[object] = ()) -> str:
     if isinstance(value, StandIn):
         return value.known_text_
     if isinstance(value, np.ndarray | np.generic):
-        return str(value.flat[0]) if value.size == 1 else shape_of(value)
+        if value.size == 1:
+            return str(value.flat[0])
+        return shape_of(value)
     if isinstance(value, str | bytes):
-        return repr(value) if value in literals else privacy.marked(value)
+        if value in literals:
+            return repr(value)
+        return privacy.marked(value)
     if isinstance(value, tuple) and _is_shape(value):
         return repr(value)
     if isinstance(value, list | tuple | dict | set | frozenset):
         return f"length {len(value)}"
-    return repr(value) if value is None or isinstance(value, int | float | complex) else ""
+    if isinstance(value, int | float | complex | None):
+        return repr(value)
+    return ""
 
 
 def scalars(name: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
@@ -184,4 +222,5 @@ def _is_clock_reading(value: object) -> bool:
         return False
     age = time.monotonic() - _BEGAN
     # Soon after the machine's start, the monotonic clock shows numbers as small as any program's.
-    return any(max(now - age, _LEAST_CLOCK_SECONDS) <= seconds <= now for now in (time.time(), time.monotonic()))
+    clocks = time.time(), time.monotonic()
+    return any(max(now - age, _LEAST_CLOCK_SECONDS) <= seconds <= now for now in clocks)
