@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from allranks.trace import folder, records
+from allranks.trace import layout, records
 from allranks.trace.entries import Begin, Death, Frame, Settings, Stack, Thread
 from allranks.trace.records import CAPACITY, Flag, Kind, State
+from allranks.trace.storage import locate
 from allranks.trace.tables import Operation, Source
-from allranks.trace.writer import encode
+from allranks.trace.writing.live import encode
 from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.on_disk import ring_bytes, table_lines
 
@@ -32,11 +33,11 @@ FAULTS = {
 }
 AGENT = """
 import sys
-from pathlib import Path
+from allranks.trace.storage import locate
 from allranks.agent.to_storage import judge
 from allranks.agent.to_storage import placement
 from allranks.views.text import verdict_text
-print(verdict_text(*judge._diagnose(placement.Place(Path(sys.argv[1]), 0, int(sys.argv[2])))))
+print(verdict_text(*judge._diagnose(placement.RankPlace(locate(sys.argv[1]), 0, int(sys.argv[2])))))
 """
 
 
@@ -76,7 +77,7 @@ def measure(title, arguments):
 
 def write(scratch, fault):
     trace = scratch / "trace"
-    folder.create(trace, SIZE)
+    layout.ensure_manifest(locate(trace), SIZE)
     for name, is_culprit in (("usual", False), ("odd", True)):
         (scratch / name).mkdir()
         for file, data in files_of(fault, is_culprit).items():

@@ -5,11 +5,12 @@ import pickle
 
 import numpy as np
 
-from allranks.trace import folder, records
-from allranks.trace.changes import Change
+from allranks.trace import layout, records
 from allranks.trace.entries import Begin, Identity
 from allranks.trace.records import State
-from allranks.trace.writer import encode
+from allranks.trace.storage import locate
+from allranks.trace.writing.live import encode
+from allranks.trace.writing.save import save_rank
 from tests.made_up import EPOCH, Job
 
 CULPRIT = 3
@@ -29,14 +30,14 @@ def write_ours(path, size, length):
     )
     header = records.HEADER.pack(records.MAGIC, records.FORMAT, records.RECORD.size, records.CAPACITY, length)
     rings = [header.ljust(records.HEADER_SIZE, b"\0") + np.ndarray.tobytes(seen.events) for seen in cell.ranks.values()]
-    folder.create(path, size)
+    layout.ensure_manifest(locate(path), size)
     for rank in range(size):
         status = encode(Identity(rank, size, EPOCH, f"host{rank // 4}", rank)) + encode(
             Begin(1, EPOCH + rank, "train.py")
         )
         files = {records.TABLES: lines, "host.ring": rings[rank == CULPRIT], records.STATUS: status}
         files[records.CLOCK] = b"%d\n" % cell.ranks[0].now
-        folder.write(path, rank, [Change(name, 0, data) for name, data in files.items()])
+        save_rank(locate(path), rank, files)
     return path
 
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from allranks.trace import folder, records
-from allranks.trace.changes import Change
+from allranks.trace import layout, records
 from allranks.trace.entries import Begin, End
 from allranks.trace.records import Flag, Kind
-from allranks.trace.writer import encode
+from allranks.trace.storage import locate
+from allranks.trace.writing.live import encode
+from allranks.trace.writing.save import save_rank
 
 
 def ring_bytes(events, capacity):
@@ -23,7 +24,7 @@ def table_lines(tables):
 
 
 def write_cell(path, cell, capacity=records.CAPACITY):
-    folder.create(path, cell.size)
+    layout.ensure_manifest(locate(path), cell.size)
     tables = table_lines(cell.tables)
     for rank, seen in cell.ranks.items():
         events = seen.events
@@ -42,5 +43,5 @@ def write_cell(path, cell, capacity=records.CAPACITY):
             files["mpi.ring"] = ring_bytes(events[of_mpi], capacity)
         else:  # as on a rank that has made no MPI call
             files[records.TABLES] = b"".join(line for line in tables.splitlines(True) if b'"dtype"' not in line)
-        folder.write(path, rank, [Change(name, 0, data) for name, data in files.items()])
+        save_rank(locate(path), rank, files)
     return path

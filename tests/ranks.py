@@ -28,7 +28,7 @@ from allranks.errors import AllranksError
 from allranks.frontends.cli.commands.run.once import run_once
 from allranks.protocol.checks import Checks
 from allranks.report import Report
-from allranks.trace import folder
+from allranks.trace.reading.load import load_run
 
 ALLRANKS = str(Path(sys.executable).with_name("allranks"))
 JAX_VERSION = [int(part) for part in importlib.metadata.version("jax").split(".")[:2]]
@@ -90,7 +90,7 @@ class Ranks:
 
     def stored_report(self, path):
         """Save the trace, and return the report that its files give on the last cell."""
-        cell = folder.load(self.session.save(path)).cell(self.session.number)
+        cell = load_run(self.session.save(path)).cell(self.session.number)
         return Report(cell, diagnose(cell))
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report
-from allranks.trace import folder
+from allranks.trace import layout
+from allranks.trace.reading.load import load_run
 
 
 def main():
@@ -17,8 +18,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--text", action="store_true", help="print each verdict whole")
     arguments = parser.parse_args()
-    for manifest in sorted(arguments.folder.rglob(folder.MANIFEST)):
-        run = folder.load(manifest.parent)
+    for manifest in sorted(arguments.folder.rglob(layout.MANIFEST)):
+        run = load_run(manifest.parent)
         for number in run.cell_numbers():
             cell = run.cell(number)
             report = Report(cell, diagnose(cell))

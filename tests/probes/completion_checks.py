@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from allranks.rank.probes.jax.completions import Completions
 from allranks.rank.probes.jax.witnesses import Witnesses
+from allranks.trace.reading.rings import read_ring
 from allranks.trace.records import Flag, Kind, State
-from allranks.trace.rings import read_ring
-from allranks.trace.writer import Ring
+from allranks.trace.writing.live import Ring
 from tests.ranks import eventually
 
 

@@ -11,8 +11,8 @@ from allranks.rank.probes.hlo.collectives import collectives_in
 from allranks.rank.probes.jax.deep import Markers
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Begin
+from allranks.trace.reading.rings import read_ring
 from allranks.trace.records import STATE_NAMES
-from allranks.trace.rings import read_ring
 
 recorder = Recorder()
 recorder.begin(Begin(7, 0), Checks(guard=False))

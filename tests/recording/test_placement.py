@@ -2,13 +2,14 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 
 from allranks.agent.to_storage.placement import Placement
 from allranks.protocol.rank import StartRecording
 from allranks.rank.recorded.launcher import launch_id
-from allranks.trace import folder
+from allranks.trace import layout
 from allranks.trace.entries import Identity
 
 IN_SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
@@ -36,8 +37,8 @@ def test_the_ranks_of_a_launch_share_an_id_that_the_next_launch_lacks(monkeypatc
 def join(out, rank, entered):
     options = StartRecording(str(out), 300, False, "alone", "same-id", None, None, None)
     place = Placement(options).in_mpi_world(Identity(rank, 3, entered), entered)
-    folder.create(place.folder, place.size)
-    return place.folder
+    layout.ensure_manifest(place.folder, place.size)
+    return Path(str(place.folder))
 
 
 def test_jobs_with_one_id_never_share_a_folder(tmp_path):
@@ -51,6 +52,6 @@ def test_jobs_with_one_id_never_share_a_folder(tmp_path):
 
 def test_a_rank_does_not_take_the_free_place_in_an_earlier_job(tmp_path):
     earlier = join(tmp_path, 0, time.time_ns())
-    os.utime(earlier / folder.MANIFEST, (0, time.time() - 3600))
+    os.utime(earlier / layout.MANIFEST, (0, time.time() - 3600))
     entered = time.time_ns()
     assert join(tmp_path, 1, entered) == join(tmp_path, 0, entered) != earlier

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import allranks
-from allranks.trace.folder import MAX_FILE_SIZE
+from allranks.trace.layout import MAX_FILE_SIZE
 from tests.ranks import ALLRANKS, CASES, eventually
 from tests.ranks import allranks as command
 from tests.recording.jobs import has_ended, kill, recorded, report_so_far

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 
-from allranks.trace.folder import MANIFEST
+from allranks.trace.layout import MANIFEST
 
 
 def remove(dice, data):

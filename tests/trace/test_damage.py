@@ -9,12 +9,17 @@ import pytest
 
 import allranks
 from allranks.report import evidence_of
-from allranks.trace import folder, records, stored
+from allranks.trace import layout, records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.checksums import CHECKSUMS, WRITING
 from allranks.trace.entries import Begin
+from allranks.trace.reading import stored_run
+from allranks.trace.reading.load import load_run
 from allranks.trace.records import Kind, State
-from allranks.trace.writer import Journal, Ring
+from allranks.trace.storage import locate
+from allranks.trace.writing.in_place import InPlaceWriter
+from allranks.trace.writing.live import Journal, Ring
+from allranks.trace.writing.save import save
 from allranks.views.html import verdict_html
 from tests.made_up import Job
 from tests.on_disk import write_cell
@@ -80,7 +85,8 @@ def check_damage(trace, scratch, count):
 
 @pytest.mark.parametrize("name", ["jax", "mpi"])
 def test_damage_to_a_saved_trace(tmp_path, name):
-    check_damage(folder.save(folder.load(STORED / name), tmp_path / "trace"), tmp_path, 100)
+    save(load_run(STORED / name), tmp_path / "trace")
+    check_damage(tmp_path / "trace", tmp_path, 100)
 
 
 @pytest.mark.slow
@@ -97,7 +103,7 @@ def test_damage_to_a_recorded_trace(tmp_path, cause):
 @pytest.mark.parametrize("size", [1, 2, 30])
 def test_a_wrong_size_is_noted_and_changes_nothing_else(tmp_path, size):
     trace = Path(shutil.copytree(STORED / "jax", tmp_path / "trace"))
-    (trace / folder.MANIFEST).write_text(f'{{"format": 1, "size": {size}, "created": 0}}')
+    (trace / layout.MANIFEST).write_text(f'{{"format": 1, "size": {size}, "created": 0}}')
     report = allranks.load(trace)
     assert report.findings == allranks.load(STORED / "jax").findings
     assert report.notes == [f"trace.json is damaged: its size is {size}, and the ranks say 3."]
@@ -132,7 +138,7 @@ def test_a_ring_of_an_earlier_release_whose_count_is_lost_is_not_taken_for_empty
 
 
 def test_of_a_large_trace_what_is_read_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "Budget", lambda: SHORT_TAILS)
+    monkeypatch.setattr(stored_run, "ReadBudget", lambda: SHORT_TAILS)
     trace = write_cell(tmp_path, long_job().mpi(range(40)).end().cell())
     flip(trace / "rank-7" / "mpi.ring", -records.RECORD.size + records.OFFSET["signature"])
     report = allranks.load(trace)
@@ -146,8 +152,9 @@ class LiveRank:
         fds = {name: Ring(1).fd for name in records.RINGS} | {records.TABLES: Journal().fd}
         self.tail = Tail(fds | {records.RINGS[0]: self.ring.fd, records.STATUS: status.fd})
         status.add(Begin(1, 0))
-        folder.create(trace, 1)
-        self.copy = folder.write(trace, 0, self.tail.changes())
+        layout.ensure_manifest(locate(trace), 1)
+        self.copy = InPlaceWriter(layout.rank_folder(locate(trace), 0))
+        self.copy.apply(self.tail.changes())
 
     def work(self, calls):
         for _ in range(calls):
@@ -159,17 +166,17 @@ class LiveRank:
 def test_a_trace_that_grows_and_wraps_while_it_is_read_is_not_damaged(tmp_path):
     rank = LiveRank(tmp_path)
     for calls in (1, 200, 150, 1000, 0, 7):
-        opened_before = folder.load(tmp_path)
+        opened_before = load_run(tmp_path)
         rank.work(calls)
         assert not opened_before.cell(1).damaged
-        assert not folder.load(tmp_path).cell(1).damaged
+        assert not load_run(tmp_path).cell(1).damaged
 
 
 def test_a_writer_that_fails_halfway_leaves_no_damage(tmp_path):
     rank = LiveRank(tmp_path)
     rank.work(5)
-    with pytest.raises(FileNotFoundError):
-        rank.copy.apply([Change(records.RINGS[0], records.HEADER_SIZE + 8, b"new"), Change("no/folder", 0, b"")])
+    with pytest.raises(NotADirectoryError):
+        rank.copy.apply([Change(records.RINGS[0], records.HEADER_SIZE + 8, b"new"), Change("clock/no", 0, b"")])
     assert (tmp_path / "rank-0" / CHECKSUMS).read_bytes().startswith(WRITING)
-    cell = folder.load(tmp_path).cell(1)
+    cell = load_run(tmp_path).cell(1)
     assert (len(cell.ranks[0].events), cell.damaged) == (5, set())

@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 
 import allranks
 from allranks.report import evidence_of
-from allranks.trace import folder, records
+from allranks.trace import layout, records
 from allranks.trace.changes import Tail
 from allranks.trace.entries import JAX_INIT, Join
+from allranks.trace.reading.load import load_run
+from allranks.trace.reading.rings import read_ring
+from allranks.trace.reading.run import Run
 from allranks.trace.records import Kind, State
-from allranks.trace.rings import read_ring
-from allranks.trace.run import Run
-from allranks.trace.writer import Journal, Ring, encode
+from allranks.trace.writing.live import Journal, Ring, encode
+from allranks.trace.writing.save import save
 from allranks.views.html import verdict_html
 from tests.made_up import EPOCH, Job
 from tests.on_disk import write_cell
@@ -90,13 +92,13 @@ def test_a_manifest_that_cannot_be_used_is_refused_by_name(trace, manifest, mess
 
 def test_a_trace_past_the_size_limit_is_refused_before_it_is_read(trace):
     with open(trace / "rank-0" / "host.ring", "ab") as ring:
-        ring.truncate(folder.MAX_FILE_SIZE + 1)
+        ring.truncate(layout.MAX_FILE_SIZE + 1)
     with pytest.raises(allranks.AllranksError, match="past the limits of 512 MiB"):
         allranks.load(trace)
 
 
 def test_saving_into_a_used_folder_keeps_both_runs_apart(trace):
-    second = folder.save(folder.load(STORED / "mpi"), trace)
+    second = str(save(load_run(STORED / "mpi"), trace))
     assert allranks.load(trace).cause == allranks.load(second).cause == "order"
     assert "holds 2 runs" in allranks.load(trace).notes[0]
     shutil.rmtree(second)

@@ -12,10 +12,10 @@ from allranks.runtimes.messages import standing
 from allranks.trace import records
 from allranks.trace.changes import Tail
 from allranks.trace.entries import Begin, Message
+from allranks.trace.reading.rings import read_ring
+from allranks.trace.reading.run import Run
 from allranks.trace.records import Kind, State
-from allranks.trace.rings import read_ring
-from allranks.trace.run import Run
-from allranks.trace.writer import Journal, Ring
+from allranks.trace.writing.live import Journal, Ring
 
 COUNTING_READER = """
 import mmap, sys

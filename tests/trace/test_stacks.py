@@ -7,9 +7,9 @@ import pytest
 from allranks.trace import records
 from allranks.trace.changes import Tail
 from allranks.trace.entries import Begin, Cut, End, Return, Stack
+from allranks.trace.reading.run import Run
 from allranks.trace.records import Kind, State
-from allranks.trace.run import Run
-from allranks.trace.writer import Journal, Ring
+from allranks.trace.writing.live import Journal, Ring
 
 
 class Rank:

@@ -9,22 +9,23 @@ import pytest
 import allranks
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, evidence_of
-from allranks.trace import folder, stored
+from allranks.trace.reading import stored_run
+from allranks.trace.reading.load import load_run
+from allranks.trace.reading.tails.partial import ReadBudget
 from allranks.trace.records import CAPACITY, State
-from allranks.trace.tails.budget import Budget
 from allranks.views.page import page
 from allranks.views.perfetto import Export
 from tests.made_up import Job
 from tests.on_disk import write_cell
 from tests.trace.simulated import FAULTS, HEALTHY, simulate
 
-SHORT_TAILS = Budget(whole_trace=0, tails=0, shortest_tail=8)
+SHORT_TAILS = ReadBudget(whole_trace=0, tails=0, shortest_tail=8)
 ONLY_TAILS = dataclasses.replace(SHORT_TAILS, whole_ranks=0, rare_groups=0, search=0)
 SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 100))]
 
 
 def read(trace, budget):
-    run = folder.load(trace)
+    run = load_run(trace)
     run.budget = budget
     cell = run.cell(1)
     return Report(cell, diagnose(cell))
@@ -42,7 +43,7 @@ def admits_doubt(report):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tails_give_the_verdict_of_whole_rings(tmp_path, seed, fault):
     trace = write_cell(tmp_path, simulate(seed, fault), capacity=100 if seed % 3 == 2 else CAPACITY)
-    whole, tails, starved = (read(trace, budget) for budget in (Budget(), SHORT_TAILS, ONLY_TAILS))
+    whole, tails, starved = (read(trace, budget) for budget in (ReadBudget(), SHORT_TAILS, ONLY_TAILS))
     assert tails.findings == whole.findings
     assert not admits_doubt(tails)
     assert essence(starved) == essence(whole) or admits_doubt(starved)
@@ -56,7 +57,7 @@ def test_a_wait_whose_earlier_passes_lie_outside_the_tail_is_in_doubt(tmp_path):
         job.send(0, 1, line=4).receive(1, 0, line=5).mpi(job.all, line=6)
     job.mpi([0], line=7, state=State.ENTERED).receive(1, 0, line=3, state=State.ENTERED)
     trace = write_cell(tmp_path, job.cell(after=60))
-    assert read(trace, Budget()).cause == read(trace, SHORT_TAILS).cause == "absent"
+    assert read(trace, ReadBudget()).cause == read(trace, SHORT_TAILS).cause == "absent"
     assert not admits_doubt(read(trace, SHORT_TAILS))
     assert admits_doubt(read(trace, ONLY_TAILS))
 
@@ -73,7 +74,7 @@ def long_job(odd_step=None, **odd):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """Write a cell as a trace that `load` takes for large."""
-    monkeypatch.setattr(stored, "Budget", lambda: SHORT_TAILS)
+    monkeypatch.setattr(stored_run, "ReadBudget", lambda: SHORT_TAILS)
     return lambda cell: write_cell(tmp_path / "trace", cell)
 
 
@@ -85,7 +86,7 @@ def test_an_early_divergence_is_found_in_a_small_share_of_the_records(large):
 
 def test_a_trace_that_was_read_in_part_is_never_declared_free_of_divergence(large):
     trace = large(long_job(20, dtype="i32").end().cell())  # no running hash covers an element type
-    assert read(trace, Budget()).cause == "mismatch"
+    assert read(trace, ReadBudget()).cause == "mismatch"
     report = allranks.load(trace)
     assert report.summary == "no finding in the records that were read: 40 ranks, 200 collectives, 0 compiles"
     assert "512 of its 8,000 records were read" in report.notes[0]
@@ -107,8 +108,8 @@ def test_the_tables_hold_every_record_wherever_the_user_has_gone(large, monkeypa
     report = allranks.load(".")
     monkeypatch.chdir(trace / "rank-0")
     assert len(report.events) == 8_001
-    assert report.events.equals(read(trace, Budget()).events)
-    assert report.shapes.equals(read(trace, Budget()).shapes)
+    assert report.events.equals(read(trace, ReadBudget()).events)
+    assert report.shapes.equals(read(trace, ReadBudget()).shapes)
 
 
 def test_the_events_are_read_on_demand(large):

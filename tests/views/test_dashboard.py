@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace import folder
+from allranks.trace.reading.load import load_run
 from allranks.views import dashboard as module
 from tests.made_up import Job
 from tests.trace.test_files import STORED
@@ -69,7 +69,7 @@ def test_a_cell_keeps_its_cause_when_another_is_picked():
 
 
 def test_a_stored_trace_opens_with_its_cells():
-    widget, sent = module.dashboard_of_run(folder.load(STORED / "jax"), patience=5), []
+    widget, sent = module.dashboard_of_run(load_run(STORED / "jax"), patience=5), []
     widget.send = sent.append
     widget._handle_custom_msg({"want": "model"}, [])
     assert sent[0]["cells"] == [(1, "train.py: absent")]

@@ -7,7 +7,7 @@ from collections import deque
 
 from allranks.runtimes.messages import StandingMessages, classify, is_withdrawal
 from allranks.trace.entries import Message
-from allranks.trace.writer import Journal
+from allranks.trace.writing.live import Journal
 
 _WRITTEN_AT_ONCE = 1000
 _HELD = 50

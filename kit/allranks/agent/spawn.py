@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from allranks.agent.ptrace import allow_reading_by
 from allranks.protocol.channel import Channel
 from allranks.protocol.rank import WatchMe
-from allranks.trace.writer import anonymous_file
+from allranks.trace.writing.live import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless by default, and used by neither MPI nor Slurm
 # Prints the pid of its arguments' process, and exits. The shell would give a background job no stdin.

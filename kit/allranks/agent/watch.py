@@ -23,7 +23,7 @@ from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries import Death, Message, ProcessState, Stack
-from allranks.trace.writer import Journal
+from allranks.trace.writing.live import Journal
 from allranks.verbose import tolerate
 
 _SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)

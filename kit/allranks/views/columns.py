@@ -11,7 +11,7 @@ import numpy as np
 from allranks import ranges
 from allranks.diagnosis.pairing.alignment import Alignment, Track
 from allranks.trace.cell import NO_EVENTS, Call, Events
-from allranks.trace.rings import select
+from allranks.trace.reading.rings import select
 from allranks.trace.tables import Site
 from allranks.views.spans import place_key
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.reading.rings import select
 from allranks.trace.records import KIND_NAMES, STATE_NAMES, Flag, Kind
-from allranks.trace.rings import select
 from allranks.views.html import clipped
 from allranks.views.spans import STYLES, WAIT, is_over, origins, spans_of, title
 

@@ -12,14 +12,14 @@ import msgspec
 
 from allranks import ranges
 from allranks.agent.to_storage.judge import Judge
-from allranks.agent.to_storage.placement import Place, Placement
+from allranks.agent.to_storage.placement import Placement, RankPlace
 from allranks.agent.to_storage.stderr import ErrorOutput, tell_user
-from allranks.agent.to_storage.store import Store
+from allranks.agent.to_storage.trace_copy import TraceCopy, reason_of
 from allranks.agent.watch import Watch
 from allranks.errors import AllranksError
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.rank import Flush, Flushed, StartRecording, WatchMe
-from allranks.trace import folder, records
+from allranks.trace import layout, records
 from allranks.trace.changes import Change
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Cut, End, Exit, Identity, Join, ProcessState, Stop
 from allranks.verbose import tolerate
@@ -81,8 +81,8 @@ class RecordingAgent:
         self._stderr = ErrorOutput(self._watch, options.stderr)
         self._milestones = Milestones()
         self._placement = Placement(options)
-        self._store = Store(self._watch.fds)
-        self._judge = Judge(self._store, options.timeout, options.abort)
+        self._copy = TraceCopy(self._watch.fds)
+        self._judge = Judge(self._copy, options.timeout, options.abort)
         self._is_starting = False  # in the start-up folder
         self._has_final_place = False
         self._is_waiting = False
@@ -109,7 +109,7 @@ class RecordingAgent:
                 self._note_activity()
             if changed or asked or watch.tail.has_status() or time.monotonic() - self._flushed_at >= self._period:
                 self._flush(last=asked or watch.dead)
-                if self._options.abort and not watch.dead and (self._judge.ends_job or self._store.is_aborted()):
+                if self._options.abort and not watch.dead and (self._judge.ends_job or self._is_aborted()):
                     self._abort()
             if asked:
                 with tolerate("answer the rank", *CLOSED):
@@ -117,7 +117,11 @@ class RecordingAgent:
 
     @property
     def _period(self) -> float:
-        return records.flush_seconds(self._store.place.size if self._store.place else 1)
+        return records.flush_seconds(self._copy.place.size if self._copy.place else 1)
+
+    def _is_aborted(self) -> bool:
+        place = self._copy.place
+        return place is not None and place.board.is_aborted()
 
     def _wait_for_flush_request(self) -> bool:
         """Waits for one tick at most. Returns whether a request came."""
@@ -147,13 +151,14 @@ class RecordingAgent:
         try:
             self._choose_place(last)
         except (OSError, AllranksError) as error:
-            self._warn(getattr(error, "strerror", None) or str(error))
-        self._store.write(changes, last=last)
-        if self._store.error:
-            self._warn(self._store.error)
+            self._warn(reason_of(error))
+        self._copy.write(changes, last=last)
+        if self._copy.error:
+            self._warn(self._copy.error)
         self._flushed_at = time.monotonic()
         if self._marked_at < self._active_at and self._flushed_at - self._marked_at >= self._options.timeout / 4:
-            self._store.mark_progress()
+            if self._copy.place:
+                self._copy.place.board.mark_progress()
             self._marked_at = self._flushed_at
         if self._watch.dead or self._has_timed_out.is_set():
             self._has_timed_out.clear()
@@ -178,22 +183,22 @@ class RecordingAgent:
             watch.status.add(Cut(1, max(self._terminated_at, before_peers_failed), "interrupt"))
 
     def _choose_place(self, last: bool) -> None:
-        milestones, placement, store = self._milestones, self._placement, self._store
+        milestones, placement, copy = self._milestones, self._placement, self._copy
         expected = self._expected_rank_and_size()
         if milestones.identity:
             if not self._has_final_place:
-                store.move_to(self._place_in_job(milestones.identity))
+                copy.move_to(self._place_in_job(milestones.identity))
                 self._is_starting, self._has_final_place = False, True
-        elif self._is_starting and store.place and expected:
-            folder.create(store.place.folder, max(store.place.size, expected[1]))
+        elif self._is_starting and copy.place and expected:
+            layout.ensure_manifest(copy.place.folder, max(copy.place.size, expected[1]))
         elif expected:
             if last or milestones.is_lone_world or placement.is_slow_to_join(expected[1]):
-                store.move_to(placement.starting(*expected))
+                copy.move_to(placement.starting(*expected))
                 self._is_starting = True
-        elif store.place is None and (last or milestones.joins or milestones.is_exiting or self._watch.tail.progress()):
-            store.move_to(placement.alone())
+        elif copy.place is None and (last or milestones.joins or milestones.is_exiting or self._watch.tail.progress()):
+            copy.move_to(placement.alone())
 
-    def _place_in_job(self, identity: Identity) -> Place:
+    def _place_in_job(self, identity: Identity) -> RankPlace:
         if identity.run:
             return self._placement.in_named_run(identity)
         join = self._milestones.joins.get(MPI_INIT)
@@ -210,16 +215,15 @@ class RecordingAgent:
         return None
 
     def _note_job_formed_without_us(self, last: bool) -> None:
-        join, place = self._milestones.joins.get(JAX_INIT), self._store.place
+        join, place = self._milestones.joins.get(JAX_INIT), self._copy.place
         if not (self._is_starting and join and place) or join.formed_size:
             return
         with tolerate("look for the job of the others", OSError, AllranksError):
             if size := self._placement.formed_size(join, place):
                 self._watch.status.add(msgspec.structs.replace(join, formed_size=size))
-                (place.folder / folder.MANIFEST).unlink(missing_ok=True)
-                folder.create(place.folder, place.size)  # as the newest run, which is the one that a report opens
+                layout.write_manifest(place.folder, place.size)  # as the newest run, which a report opens
                 if last:  # no further copy will be made
-                    self._store.write(self._watch.changes(), last=True)
+                    self._copy.write(self._watch.changes(), last=True)
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
@@ -242,7 +246,7 @@ class RecordingAgent:
         timeout, stack_due = self._options.timeout, FIRST_STACK_SECONDS
         while True:
             time.sleep(TICK_SECONDS)
-            place, now = self._store.place, time.monotonic()
+            place, now = self._copy.place, time.monotonic()
             if place is None or self._watch.stopped or self._was_suspended:
                 continue
             quiet = now - self._active_at
@@ -259,7 +263,7 @@ class RecordingAgent:
         is_stale = now - self._stack_at >= max(timeout, FIRST_STACK_SECONDS) and not self._judge.has_verdict
         return self._stack_at < self._active_at + timeout or is_stale
 
-    def _take_stack(self, place: Place, *, is_overdue: bool) -> None:
+    def _take_stack(self, place: RankPlace, *, is_overdue: bool) -> None:
         is_first = is_overdue and self._stack_at < self._active_at + self._options.timeout
         self._stack_at = time.monotonic()
         if is_first:
@@ -267,7 +271,7 @@ class RecordingAgent:
             self._has_timed_out.set()
         self._watch.take_stacks(native=is_first and self._is_waiting and place.rank < 2)
 
-    def _look(self, place: Place, quiet: float) -> None:
+    def _look(self, place: RankPlace, quiet: float) -> None:
         if self._milestones.is_lone_world:
             self._judge.look_for_lone_worlds(place)
         elif self._is_starting and not self._milestones.is_joining:

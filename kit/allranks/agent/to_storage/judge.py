@@ -7,11 +7,10 @@ import shlex
 import time
 from typing import TYPE_CHECKING
 
-from allranks.agent.to_storage.placement import ABORT, Place
+from allranks.agent.to_storage.placement import RankPlace
 from allranks.agent.to_storage.stderr import tell_user
-from allranks.agent.to_storage.store import Store
+from allranks.agent.to_storage.trace_copy import TraceCopy
 from allranks.errors import AllranksError
-from allranks.trace import folder
 from allranks.trace.records import digest
 
 if TYPE_CHECKING:
@@ -24,34 +23,34 @@ _ATTEMPTS = 3
 class Judge:
     """A job's agents take turns to read the whole trace. One file per verdict keeps it from being printed twice."""
 
-    def __init__(self, store: Store, timeout: float, abort: bool) -> None:
-        self._store, self._timeout, self._abort = store, timeout, abort
+    def __init__(self, copy: TraceCopy, timeout: float, abort: bool) -> None:
+        self._copy, self._timeout, self._abort = copy, timeout, abort
         self._period = max(timeout / 2, 2.0)
         self._due = 0.0
         self._failed_reads = 0
         self.has_verdict = False
         self.ends_job = False
 
-    def look_for_hang(self, place: Place, *, is_waiting: bool) -> None:
+    def look_for_hang(self, place: RankPlace, *, is_waiting: bool) -> None:
         """`is_waiting` says whether our own rank is inside a call that waits for others."""
         if not self._is_due():
             return
-        if self._store.error:
-            self._without_trace(f"The trace cannot be written: {self._store.error}.", is_waiting)
+        if self._copy.error:
+            self._without_trace(place, f"The trace cannot be written: {self._copy.error}.", is_waiting)
         elif self._failed_reads >= _ATTEMPTS or self._take_turn(place, is_waiting):
             try:
                 cell, verdict = _diagnose(place)
             except (AllranksError, MemoryError) as error:
                 self._failed_reads += 1
                 if self._failed_reads >= _ATTEMPTS:
-                    self._without_trace(str(error) or "The trace does not fit into memory.", is_waiting)
+                    self._without_trace(place, str(error) or "The trace does not fit into memory.", is_waiting)
                 return
             self._failed_reads = 0
             self._weigh(place, cell, verdict, is_waiting)
 
-    def _weigh(self, place: Place, cell: Cell, verdict: Verdict, is_waiting: bool) -> None:
+    def _weigh(self, place: RankPlace, cell: Cell, verdict: Verdict, is_waiting: bool) -> None:
         # A rank whose trace is behind looks stuck, so then the whole job must have come to a halt.
-        if cell.untraced and not self._has_job_halted():
+        if cell.untraced and not self._has_job_halted(place):
             return
         if not is_waiting and any(seen.restarted for seen in cell.ranks.values()):
             return  # the job has got over that failure
@@ -62,11 +61,11 @@ class Judge:
 
             # Ranks that are not recorded may be at work, however long the others wait.
             if cell.damaged or _has_failed(cell):
-                self._announce("undecided", verdict_text(cell, verdict))
+                self._announce(place, "undecided", verdict_text(cell, verdict))
             else:
-                self._tell("undecided", verdict_text(cell, verdict))
+                self._tell(place, "undecided", verdict_text(cell, verdict))
 
-    def look_for_lone_worlds(self, place: Place) -> None:
+    def look_for_lone_worlds(self, place: RankPlace) -> None:
         """Processes that each form a world of their own never wait, so no timeout would find them."""
         if self._is_due() and self._take_turn(place, is_waiting=False):
             with contextlib.suppress(AllranksError):
@@ -80,45 +79,38 @@ class Judge:
         self._due = time.monotonic() + self._period
         return True
 
-    def _take_turn(self, place: Place, is_waiting: bool) -> bool:
+    def _take_turn(self, place: RankPlace, is_waiting: bool) -> bool:
         """Only a waiting rank reports an unreadable trace. Agents tick in step, so another could win every turn."""
-        turn, suffix = int(time.time() / self._period), ".waiting" if is_waiting else ""
-        if not self._store.claim(f".turn-{turn}{suffix}"):
-            return False
-        with contextlib.suppress(OSError):
-            for old in place.folder.glob(".turn-*"):
-                if int(old.stem.removeprefix(".turn-")) < turn - 2:
-                    old.unlink(missing_ok=True)
-        return True
+        return place.board.take_turn(int(time.time() / self._period), ".waiting" if is_waiting else "")
 
-    def _has_job_halted(self) -> bool:
-        return self._store.seconds_without_progress() >= self._timeout
+    def _has_job_halted(self, place: RankPlace) -> bool:
+        return place.board.seconds_without_progress() >= self._timeout
 
-    def _without_trace(self, reason: str, is_waiting: bool) -> None:
-        if is_waiting and self._has_job_halted():
+    def _without_trace(self, place: RankPlace, reason: str, is_waiting: bool) -> None:
+        if is_waiting and self._has_job_halted(place):
             text = "a rank has waited past the timeout and no rank communicates, but there is no verdict."
-            self._announce("none", f"{text} {reason}")
+            self._announce(place, "none", f"{text} {reason}")
 
-    def _announce_verdict(self, place: Place, cell: Cell, verdict: Verdict) -> None:
+    def _announce_verdict(self, place: RankPlace, cell: Cell, verdict: Verdict) -> None:
         from allranks.views.text import verdict_text
 
         first = verdict.findings[0]
         name = f"{digest(first.culprits, sorted(first.marks.items())):016x}"
         hint = f"\n\nFor the timeline: allranks report {shlex.quote(str(place.folder))} --html report.html"
         if _runs_on(cell, verdict):
-            self._tell(name, verdict_text(cell, verdict), hint)
+            self._tell(place, name, verdict_text(cell, verdict), hint)
         else:
-            self._announce(name, verdict_text(cell, verdict), hint)
+            self._announce(place, name, verdict_text(cell, verdict), hint)
 
-    def _tell(self, name: str, text: str, hint: str = "") -> None:
-        if self._store.claim(f"verdict-{name}.txt", text + "\n"):
+    def _tell(self, place: RankPlace, name: str, text: str, hint: str = "") -> None:
+        if place.board.claim(f"verdict-{name}.txt", text + "\n"):
             tell_user(text + hint)
 
-    def _announce(self, name: str, text: str, hint: str = "") -> None:
+    def _announce(self, place: RankPlace, name: str, text: str, hint: str = "") -> None:
         self.has_verdict = True
-        self._tell(name, text, hint)
+        self._tell(place, name, text, hint)
         if self._abort:
-            self._store.claim(ABORT)
+            place.board.order_abort()
             self.ends_job = True
 
 
@@ -132,8 +124,9 @@ def _has_failed(cell: Cell) -> bool:
     return any(seen.error or seen.death for seen in cell.ranks.values())
 
 
-def _diagnose(place: Place) -> tuple[Cell, Verdict]:
+def _diagnose(place: RankPlace) -> tuple[Cell, Verdict]:
     from allranks.diagnosis.verdict import diagnose  # loads NumPy, which a healthy job never pays for
+    from allranks.trace.reading.load import load_run
 
-    cell = folder.load(place.folder).cell(1)
+    cell = load_run(place.folder).cell(1)
     return cell, diagnose(cell)

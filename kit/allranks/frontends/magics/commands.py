@@ -19,7 +19,7 @@ from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.notebook import NotebookState
 from allranks.report import PATIENCE, load
-from allranks.trace import folder
+from allranks.trace.reading.load import load_run
 from allranks.views import text
 from allranks.views.comms import comms_table
 from allranks.views.html import table_html
@@ -167,7 +167,7 @@ def _show(notebook: NotebookState, flags: Namespace) -> None:
         return
     path = flags.folder.expanduser()
     if path.is_dir():
-        display(dashboard_of_run(folder.load(path), PATIENCE))
+        display(dashboard_of_run(load_run(path), PATIENCE))
     else:
         display(load(path).dashboard())
 

@@ -21,7 +21,7 @@ from allranks.trace import records
 from allranks.trace.entries import Begin, Frame, Identity, Problem, StatusEntry
 from allranks.trace.records import Flag, digest
 from allranks.trace.tables import Group, Operation, Site, Source, TableEntry
-from allranks.trace.writer import Journal, Ring
+from allranks.trace.writing.live import Journal, Ring
 
 _LARGEST_SOURCE = 1 << 20
 _MOST_IDS = 200_000

@@ -13,7 +13,7 @@ import jax
 
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.trace.records import Flag, State
-from allranks.trace.writer import Ring
+from allranks.trace.writing.live import Ring
 
 _POLL_SECONDS = 0.02
 _POLLS_PER_SEARCH = 10  # looking at every live array is slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.trace import disk
+from allranks.trace.reading import retries
 from tests.made_up import Job
 from tests.on_disk import write_cell
 
@@ -25,7 +25,7 @@ def trace(tmp_path):
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     seconds = []
-    monkeypatch.setattr(disk.time, "sleep", seconds.append)
+    monkeypatch.setattr(retries.time, "sleep", seconds.append)
     return seconds
 
 
@@ -53,9 +53,9 @@ def fail(monkeypatch):
     ("owner", "name", "ending"),
     [
         *((os, name, f"rank-1/{file}") for name in ("open", "pread") for file in FILES),
-        (os, "listdir", "run-1"),
+        (os, "scandir", "run-1"),
         (os, "scandir", "rank-1"),
-        (Path, "read_bytes", "trace.json"),
+        (os, "open", "trace.json"),
     ],
 )
 def test_a_read_that_fails_for_a_while_is_retried(trace, fail, owner, name, ending, code):
@@ -66,7 +66,7 @@ def test_a_read_that_fails_for_a_while_is_retried(trace, fail, owner, name, endi
 
 
 def test_a_failed_search_for_the_runs_is_retried(trace, fail):
-    left = fail(os, "listdir", trace.name, times=3)
+    left = fail(os, "scandir", trace.name, times=3)
     assert allranks.load(trace).notes == left == []
 
 
@@ -94,7 +94,7 @@ def test_a_lost_file_is_mentioned_and_blames_nobody(trace, lose, file):
 
 
 def test_an_outage_is_an_error_after_a_few_seconds_in_all(trace, fail, pauses):
-    fail(os, "pread", "", times=1000)
+    fail(os, "pread", "status.jsonl", times=1000)
     with pytest.raises(allranks.AllranksError, match=r"Input/output error\. Try again"):
         allranks.load(trace)
     assert 1 <= sum(pauses) <= 5

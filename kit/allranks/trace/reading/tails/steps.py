@@ -17,10 +17,10 @@ import numpy as np
 from allranks import english
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.masks import is_ordered
+from allranks.trace.reading.tails import hashes, search
+from allranks.trace.reading.tails.partial import PartialCell, usual_then_rarest
+from allranks.trace.reading.tails.routes import Routes
 from allranks.trace.records import Kind
-from allranks.trace.tails import hashes, search
-from allranks.trace.tails.partial import PartialCell, usual_then_rarest
-from allranks.trace.tails.routes import Routes
 
 _COMPARED_COLLECTIVES = 8
 

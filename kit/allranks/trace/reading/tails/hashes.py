@@ -12,7 +12,7 @@ import numpy as np
 
 from allranks.trace.cell import Events
 from allranks.trace.masks import is_ordered
-from allranks.trace.tails.partial import PartialCell, usual_then_rarest
+from allranks.trace.reading.tails.partial import PartialCell, usual_then_rarest
 
 _COMPARED = ("seq", "chain", "signature", "element")
 _MOST_SIDES = 8

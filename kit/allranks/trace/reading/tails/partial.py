@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -11,11 +12,29 @@ import numpy as np
 from allranks import ranges
 from allranks.trace.cell import RankCell
 from allranks.trace.masks import is_ordered
+from allranks.trace.reading.tails.excerpt import Excerpt
+from allranks.trace.records import CAPACITY
 from allranks.trace.tables import Group
-from allranks.trace.tails.budget import Budget
-from allranks.trace.tails.excerpt import Excerpt
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ReadBudget:
+    """How many records may be read. The numbers keep a verdict on 16,384 ranks under a minute and 2 GB."""
+
+    whole_trace: int = 9_000_000  # a trace up to this size is read whole
+    tails: int = 1 << 21  # for all rings together
+    shortest_tail: int = 32
+    longest_tail: int = 4096
+    whole_ranks: int = 48 * CAPACITY  # for the ranks that are read whole
+
+    # These cost time and no memory, since nearly all records are dropped again.
+    rare_groups: int = 1 << 23  # to find the last call in groups that no tail shows
+    search: int = 1024 * CAPACITY  # for each of the two steps that search the rings
+
+    def tail_length(self, rings: int) -> int:
+        return min(max(self.tails // max(rings, 1), self.shortest_tail), self.longest_tail)
 
 
 class PartialCell:
@@ -26,7 +45,7 @@ class PartialCell:
         excerpts: Mapping[int, Mapping[str, Excerpt]],
         rank_cell: Callable[[int], RankCell],
         group: Callable[[int], Group | None],
-        budget: Budget,
+        budget: ReadBudget,
     ) -> None:
         self.excerpts = excerpts  # by rank and ring
         self.budget = budget

@@ -9,7 +9,7 @@ import numpy as np
 from allranks.trace.cell import NO_EVENTS, Events
 from allranks.trace.entries import Cut
 from allranks.trace.masks import is_meeting, is_open, is_ordered, is_progress
-from allranks.trace.rings import Contents, RingReader, join, select
+from allranks.trace.reading.rings import Contents, RingReader, join, select
 
 _NEAR = 32  # records on each side of a guess
 _MOST_OPEN = 32  # from each end of a block, since a program may leave all its requests open

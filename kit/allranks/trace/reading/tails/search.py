@@ -10,8 +10,8 @@ import numpy as np
 
 from allranks.trace.cell import Events, RankCell
 from allranks.trace.masks import is_meeting, is_open, is_progress
+from allranks.trace.reading.tails.partial import PartialCell
 from allranks.trace.records import RINGS, WAITING_KINDS, Flag, State
-from allranks.trace.tails.partial import PartialCell
 
 OpenCalls = frozenset[tuple[int, ...]]  # the kind, state and site of each
 

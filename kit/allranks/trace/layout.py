@@ -1,0 +1,99 @@
+"""How a run lies in a storage: a manifest, and a `rank-N` folder with the files of each rank.
+
+See docs/trace-format.md.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from time import time_ns
+from typing import NamedTuple
+
+from allranks import ranges
+from allranks.errors import AllranksError
+from allranks.trace import records
+from allranks.trace.storage.interface import FolderListing, Location
+
+MANIFEST = "trace.json"
+RUN_PREFIX = "run-"  # of the folders in one that holds several runs
+RANK_PREFIX = "rank-"
+MAX_FILE_SIZE = 512 << 20
+
+_RANK = re.compile(RANK_PREFIX + r"(0|[1-9][0-9]*)")
+_RESTART = re.compile(r"restart-([0-9]{1,9})-of-rank-([0-9]{1,9})")
+
+
+class Manifest(NamedTuple):
+    size: int  # the number of ranks
+    created: int  # in nanoseconds; of several runs, a reader opens the newest
+
+
+def rank_folder(run: Location, rank: int) -> Location:
+    return run / f"{RANK_PREFIX}{rank}"
+
+
+def restart_folder(run: Location, rank: int, number: int) -> Location:
+    """Where a run keeps the trace of a later process of a rank. It is laid out like a run."""
+    return run / f"restart-{number}-of-rank-{rank}"
+
+
+def ranks_in(listing: FolderListing) -> list[int]:
+    """The ranks that have a folder in a run, in order."""
+    ranks = []
+    for name in listing.folders:
+        match = _RANK.fullmatch(name)
+        if match and int(match[1]) < ranges.MAX_RANKS:
+            ranks.append(int(match[1]))
+    return sorted(ranks)
+
+
+def restarts_in(listing: FolderListing) -> dict[int, str]:
+    """For each rank of a run that was restarted, the name of the folder of its latest process."""
+    latest: dict[int, tuple[int, str]] = {}
+    for name in listing.folders:
+        if match := _RESTART.fullmatch(name):
+            rank, restart = int(match[2]), (int(match[1]), name)
+            latest[rank] = max(restart, latest.get(rank, restart))
+    return {rank: name for rank, (_, name) in latest.items()}
+
+
+def write_manifest(run: Location, size: int) -> None:
+    """Declare a run of `size` ranks that begins now."""
+    fields = {"format": records.FORMAT, "size": size, "created": time_ns()}
+    (run / MANIFEST).put(json.dumps(fields).encode())
+
+
+def ensure_manifest(run: Location, size: int) -> None:
+    """Give a run a manifest for at least `size` ranks, unless it has one. Several ranks may do this at once."""
+    try:
+        is_enough = read_manifest(run).size >= size
+    except FileNotFoundError:
+        is_enough = False
+    if not is_enough:
+        write_manifest(run, size)
+
+
+def read_manifest(run: Location) -> Manifest:
+    """Raises OSError if it cannot be read, and AllranksError if it cannot be used."""
+    try:
+        fields = json.loads((run / MANIFEST).read())
+        _check_format(run, int(fields["format"]))  # first, since a newer format may have other fields
+        manifest = Manifest(int(fields["size"]), int(fields["created"]))
+        if manifest.size < 1:
+            raise ValueError(manifest.size)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise AllranksError(f"{run / MANIFEST} is damaged. Copy the trace again, or record it anew.") from None
+    if manifest.size > ranges.MAX_RANKS:
+        raise AllranksError(f"The trace in {run} has {manifest.size} ranks; the limit is {ranges.MAX_RANKS:,}.")
+    return manifest
+
+
+def _check_format(run: Location, version: int) -> None:
+    if version < 1:
+        raise ValueError(version)
+    if version > records.FORMAT:
+        raise AllranksError(
+            f"The trace in {run} has format {version}, and this allranks reads up to format {records.FORMAT}. "
+            "Upgrade allranks."
+        )

@@ -1,0 +1,50 @@
+"""Store a trace as whole files, which every storage can take."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from allranks.errors import AllranksError
+from allranks.trace import checksums, layout, records
+from allranks.trace.changes import Change
+from allranks.trace.storage import Address, locate
+from allranks.trace.storage.interface import Location
+
+if TYPE_CHECKING:
+    from allranks.trace.reading.run import Run
+
+
+def save(run: Run, address: Address) -> Location:
+    """Store a run at `address`, or in a new folder there if that is not empty. Return the folder used."""
+    folder = given = locate(address)
+    try:
+        if not _is_empty(given):
+            folder = given / f"{layout.RUN_PREFIX}{os.urandom(6).hex()}"
+        layout.write_manifest(folder, run.size)
+        for rank in run.ranks:
+            save_rank(folder, rank, run.files_of(rank))
+    except OSError as error:
+        raise AllranksError(f"Cannot write the trace to {given}: {error.strerror}. Choose another folder.") from None
+    return folder
+
+
+def save_rank(run: Location, rank: int, files: Mapping[str, bytes]) -> None:
+    """Store a rank's files, given by name, in the folder of a run. Their checksums come last."""
+    folder, sums = layout.rank_folder(run, rank), checksums.Sums()
+    for name, data in files.items():
+        if name == records.CLOCK:
+            data = checksums.checked_clock(data)
+        else:
+            sums.add(Change(name, 0, data))
+        (folder / name).put(data)
+    (folder / checksums.CHECKSUMS).put(checksums.WRITTEN + sums.encode())
+
+
+def _is_empty(folder: Location) -> bool:
+    try:
+        listing = folder.list()
+    except FileNotFoundError:
+        return True
+    return not listing.files and not listing.folders
