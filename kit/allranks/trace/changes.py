@@ -76,11 +76,16 @@ class _RingTail:
         return changes
 
     def _checked(self, count: int, capacity: int) -> int:
-        """A count may be read while it changes or, on some CPUs, before its record. Then the next look gets it."""
+        """Return `count` if its record is there, or else the earlier count.
+
+        A count may be read while it changes or, on some CPUs, before its record. Then the next look gets it.
+        """
         if count <= self._records_sent:
             return self._records_sent
         newest = int.from_bytes(os.pread(self._fd, 8, slot_at(count, capacity)), "little")
-        return count if newest >= count else self._records_sent
+        if newest < count:
+            return self._records_sent
+        return count
 
     def _updated_records(self) -> list[Change]:
         changes = []
@@ -145,5 +150,7 @@ class Tail:
         """
         clock = Change(records.CLOCK, 0, b"%d\n" % time_ns())
         status = self._status.changes()
-        rings = [change for ring in self._rings for change in ring.changes()]
+        rings = []
+        for ring in self._rings:
+            rings += ring.changes()
         return [*self._tables.changes(), *rings, *status, clock]

@@ -30,14 +30,16 @@ class FileSums(msgspec.Struct, frozen=True):
 
 
 def checked_clock(text: bytes) -> bytes:
-    """The clock changes with every flush, so it checks itself: it is rounded up to a multiple of a prime."""
+    """Round a clock up to a multiple of a prime. It changes with every flush, so it must check itself."""
     time = int(text)
     return b"%d\n" % (time + -time % _CLOCK_DIVISOR)
 
 
 def is_checked_clock(text: bytes) -> bool:
     digits = text.removesuffix(b"\n")
-    return digits != text and digits.isdigit() and len(digits) < 20 and int(digits) % _CLOCK_DIVISOR == 0
+    if digits == text or not digits.isdigit():
+        return False
+    return len(digits) < 20 and int(digits) % _CLOCK_DIVISOR == 0
 
 
 class _JournalSum:
@@ -54,7 +56,7 @@ class _JournalSum:
 
 
 class _RingSums:
-    """Keeps a copy of the ring, since a change may cover only part of a block."""
+    """Sums each block of a ring. It keeps a copy of the ring, since a change may cover only part of a block."""
 
     def __init__(self) -> None:
         self._ring = bytearray()
@@ -88,7 +90,7 @@ class Sums:
         self._files[change.file].add(change)
 
     def encode(self) -> bytes:
-        """What follows the first line."""
+        """The file of checksums, after its first line."""
         line = msgspec.json.encode({name: file.current() for name, file in self._files.items()}) + b"\n"
         return _line_of_sum(line) + line
 
@@ -111,7 +113,7 @@ class Checker:
                 self.suspect(CHECKSUMS)
 
     def suspect(self, name: str) -> None:
-        """A file that does not fit its sums is damaged, unless the agent has written since those were read."""
+        """Take a file that does not fit its sums for damaged, unless the agent has written since those were read."""
         if not (self.is_being_written or self.damaged):
             self.is_being_written = zlib.crc32(self._read()) != self._version
         if not self.is_being_written:
@@ -122,7 +124,9 @@ class Checker:
         stored = self.files.get(name)
         if stored and _sum_of(memoryview(data)[: stored.length]) != stored.sums:
             self.suspect(name)
-        return b"" if name in self.damaged else data
+        if name in self.damaged:
+            return b""
+        return data
 
     def ring(self, name: str, read: Callable[[int, int], bytes], offset: int, length: int) -> bytes | memoryview:
         """Read a stretch of a ring, or nothing if it is damaged."""
@@ -135,7 +139,9 @@ class Checker:
         sums = b"".join(_sum_of(summed[at : at + BLOCK]) for at in range(0, len(summed), BLOCK))
         if sums and not stored.sums.startswith(sums, start // BLOCK * _SUM.size):
             self.suspect(name)
-        return b"" if name in self.damaged else blocks[offset - start : stop - start]
+        if name in self.damaged:
+            return b""
+        return blocks[offset - start : stop - start]
 
 
 def _sum_of(data: bytes | bytearray | memoryview) -> bytes:

@@ -39,11 +39,17 @@ class Frame(Part, frozen=True):
 
 def at_line(frame: Frame | None) -> str:
     """Words to append, such as " at train.py:12"; none where the line is unknown."""
-    return f" at {frame}" if frame else ""
+    if frame is None:
+        return ""
+    return f" at {frame}"
 
 
 def innermost_of_user(frames: tuple[Frame, ...]) -> Frame | None:
-    return next((frame for frame in frames if frame.user), None)
+    """The first of the frames that is in the user's own code."""
+    for frame in frames:
+        if frame.user:
+            return frame
+    return None
 
 
 class Identity(Entry, tag="identity", frozen=True):
@@ -249,7 +255,7 @@ class Role:
 
 
 class Sketch(Part, frozen=True):
-    """Of a larger array of floats: enough to tell whether another version differs from it only by rounding."""
+    """A summary of a larger array of floats, which tells whether another version differs only by rounding."""
 
     sums: tuple[float, ...]  # with random weights, each of a part of the finite elements
     samples: tuple[int, ...]  # hashes of ever larger random samples
@@ -275,7 +281,7 @@ class Digest(Part, frozen=True):
 
 
 class Digests(Entry, tag="digests", frozen=True):
-    """Of what one launch takes for the same on all ranks. A launch may have several such entries."""
+    """The digests of what one launch takes for the same on all ranks. A launch may have several such entries."""
 
     cell: CellNumber
     group: int

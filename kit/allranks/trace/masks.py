@@ -7,10 +7,11 @@ import numpy as np
 from allranks.trace.cell import Events
 from allranks.trace.records import IN_ORDER, WAITING_KINDS, Flag, Kind, State
 
-_COMMUNICATES = np.isin(range(256), [kind for kind in WAITING_KINDS if kind != Kind.LOCAL])  # by kind
+_COMMUNICATES = np.isin(range(256), list(set(WAITING_KINDS) - {Kind.LOCAL}))  # by kind
 
 
 def is_open(events: Events) -> np.ndarray:
+    """Which records are calls that have neither completed nor failed."""
     over = (events["state"] == State.DONE) | (events["state"] == State.FAILED)
     found: np.ndarray = ~over & (events["kind"] != Kind.MARK)
     return found
@@ -24,6 +25,7 @@ def is_ordered(events: Events) -> np.ndarray:
 
 
 def is_meeting(events: Events) -> np.ndarray:
+    """Which records are calls that all members of their group must make."""
     found: np.ndarray = (events["kind"] == Kind.COLLECTIVE) | (events["kind"] == Kind.BARRIER)
     return found
 

@@ -42,18 +42,21 @@ def use_key(secret: str) -> None:
 
 
 def describe(text: str | bytes) -> str:
+    """Say how long a text is, and nothing of its content."""
     if isinstance(text, bytes):
         return _size(text)
-    return f"a string of {_size(text)}" if text else "an empty string"
+    if not text:
+        return "an empty string"
+    return f"a string of {_size(text)}"
 
 
 def marked(text: str | bytes) -> str:
-    """Its description, with a mark that shows which ranks agree. `without_marks` puts those into words."""
+    """Describe a text, with a mark that shows which ranks agree. `without_marks` puts those into words."""
     return f"{describe(text)} #{_mark(text)}"
 
 
 def without_marks(texts: Mapping[int, str]) -> dict[int, str]:
-    """What the ranks say of one value. Unequal texts of one length are numbered."""
+    """Take the marks out of what the ranks say of one value. Unequal texts of one length are numbered instead."""
     versions: dict[str, list[str]] = defaultdict(list)
     for text in dict.fromkeys(texts.values()):
         if match := _MARKED.fullmatch(text):
@@ -61,12 +64,14 @@ def without_marks(texts: Mapping[int, str]) -> dict[int, str]:
     words = {}
     for description, own in versions.items():
         for number, text in enumerate(own, 1):
-            words[text] = f"{description} (version {number})" if len(own) > 1 else description
+            words[text] = description
+            if len(own) > 1:
+                words[text] += f" (version {number})"
     return {rank: words.get(text, text) for rank, text in texts.items()}
 
 
 def conceal(text: str | bytes) -> str:
-    """What takes its place within a longer line, such as a path or a flag."""
+    """Give what takes the place of a text within a longer line, such as a path or a flag."""
     return f"<{_size(text)} #{_mark(text)}>"
 
 
@@ -80,30 +85,38 @@ def is_name(key: str) -> bool:
 
 
 def public_name(name: str) -> str:
-    """What the user has called something, such as a thread."""
-    return name if is_name(name) else conceal(name)
+    """What the user has called something, such as a thread, concealed unless it looks like a name."""
+    if is_name(name):
+        return name
+    return conceal(name)
 
 
 def public_path(path: str) -> str:
     """A path such as `grads['dense'].kernel`, without the keys that are data."""
 
     def public(part: re.Match[str]) -> str:
-        text = part[2] if part[1] else part[0]
-        return part[0] if is_name(text) or _NUMPY_TYPE.fullmatch(text) else conceal(text)
+        is_quoted = bool(part[1])
+        text = part[2] if is_quoted else part[0]
+        if is_name(text) or _NUMPY_TYPE.fullmatch(text):
+            return part[0]
+        return conceal(text)
 
     return _PART_OF_PATH.sub(public, path)
 
 
 def public_instruction(line: str) -> str:
     """A line of HLO, without the texts that came from `set_xla_metadata` or the attributes of a foreign call."""
-    if '"' not in line or not (start := _ATTRIBUTES.search(line)):
+    if '"' not in line:
+        return line
+    start = _ATTRIBUTES.search(line)
+    if not start:
         return line
     rest = _TEXT_ATTRIBUTE.sub(lambda found: f'{found[1]}"{public_name(found[2])}"', line[start.end() :])
     return line[: start.end()] + rest
 
 
 def spell(value: object) -> str:
-    """In place of `repr`, which may print anything that an object holds."""
+    """Write a value without its texts. Use it in place of `repr`, which may print anything that an object holds."""
     if isinstance(value, str | bytes) and not isinstance(value, enum.Enum):
         return describe(value)
     return _spell(value, depth=3)
@@ -121,18 +134,30 @@ def _spell(value: object, depth: int) -> str:
         return name
     if _has_safe_repr(value):
         return public_path(str(value))
-    parts = _parts(value, depth - 1) if depth else ["..."]
-    shown = list(islice(parts, _MOST_ITEMS + 1))
-    inside = ", ".join([*shown[:_MOST_ITEMS], "..."] if len(shown) > _MOST_ITEMS else shown)
+    return _spell_container(value, depth)
+
+
+def _spell_container(value: object, depth: int) -> str:
+    """Write the first items or fields of a value, in its brackets."""
+    kind, shown = type(value), ["..."]
+    if depth:
+        shown = list(islice(_parts(value, depth - 1), _MOST_ITEMS + 1))
+    if len(shown) > _MOST_ITEMS:
+        shown[-1] = "..."
+    inside = ", ".join(shown)
     if kind is tuple:
-        return f"({inside},)" if len(shown) == 1 and depth else f"({inside})"
+        if depth and len(shown) == 1:
+            inside += ","
+        return f"({inside})"
     if kind is list:
         return f"[{inside}]"
-    return f"{{{inside}}}" if kind is dict else f"{kind.__name__}({inside})"
+    if kind is dict:
+        return f"{{{inside}}}"
+    return f"{kind.__name__}({inside})"
 
 
 def _has_safe_repr(value: object) -> bool:
-    """Numbers, dtypes and shardings. A subclass of the user's may print more."""
+    """Whether it is a number, a dtype or a sharding. A subclass of the user's may print more."""
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     if package == "builtins":
@@ -159,15 +184,20 @@ def _parts(value: object, depth: int) -> Iterable[str]:
 
 
 def _spell_key(key: object, depth: int) -> str:
-    return repr(key) if type(key) is str and is_name(key) else _spell(key, depth)
+    if type(key) is str and is_name(key):
+        return repr(key)
+    return _spell(key, depth)
 
 
 def _size(text: str | bytes | bytearray) -> str:
     unit = "character" if isinstance(text, str) else "byte"
-    return f"{len(text):,} {unit}{'' if len(text) == 1 else 's'}"
+    if len(text) != 1:
+        unit += "s"
+    return f"{len(text):,} {unit}"
 
 
 def _mark(text: str | bytes) -> str:
-    """With the key, nobody can test a guess against it. Without, it is so short that one guess in 256 fits."""
-    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
-    return hashlib.blake2b(data, key=_key, digest_size=4 if _key else 1).hexdigest()
+    """Hash a text. With the key, nobody can test a guess against that. Without, one guess in 256 fits."""
+    if isinstance(text, str):
+        text = text.encode(errors="backslashreplace")
+    return hashlib.blake2b(text, key=_key, digest_size=4 if _key else 1).hexdigest()

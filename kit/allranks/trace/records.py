@@ -50,7 +50,17 @@ FIELDS = {
     "flags": "H",
 }
 RECORD = struct.Struct("<" + "".join(FIELDS.values()))
-OFFSET = {name: struct.calcsize("<" + "".join(list(FIELDS.values())[:i])) for i, name in enumerate(FIELDS)}
+
+
+def _offsets() -> dict[str, int]:
+    offsets, offset = {}, 0
+    for name, code in FIELDS.items():
+        offsets[name] = offset
+        offset += struct.calcsize("<" + code)
+    return offsets
+
+
+OFFSET = _offsets()
 
 NOBODY = -1
 ANY = -2
@@ -76,7 +86,11 @@ class Kind:
 WAITING_KINDS = (Kind.COLLECTIVE, Kind.LOCAL, Kind.BARRIER, Kind.KEY, Kind.SEND, Kind.RECEIVE, Kind.UNTRACED)
 
 
-KIND_NAMES = {value: name.lower() for name, value in vars(Kind).items() if name.isupper()}
+def _names_of(constants: type) -> dict[int, str]:
+    return {value: name.lower() for name, value in vars(constants).items() if name.isupper()}
+
+
+KIND_NAMES = _names_of(Kind)
 
 
 class State:
@@ -88,7 +102,7 @@ class State:
     REFUSED = 6  # stopped by the guard, or cancelled
 
 
-STATE_NAMES = {value: name.lower() for name, value in vars(State).items() if name.isupper()}
+STATE_NAMES = _names_of(State)
 
 
 class Flag:
@@ -122,12 +136,15 @@ def flush_seconds(ranks: int) -> float:
 
 def digest(*parts: object) -> int:
     """An id that is the same on every rank for the same content."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1 or 1
+    hashed = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return max(1, int.from_bytes(hashed) >> 1)  # it fits a signed field, and 0 stands for none
 
 
 def extend(chain: int, signature: int) -> int:
+    """Add a signature to a running hash."""
     return (chain * 0x100000001B3 + signature) & 0xFFFFFFFFFFFFFFFF
 
 
 def slot_at(serial: int, capacity: int) -> int:
+    """The offset of a record in its ring."""
     return HEADER_SIZE + (serial - 1) % capacity * RECORD.size

@@ -13,18 +13,25 @@ _BITS = re.compile(r"[a-z]+([0-9]{1,4})")
 
 
 def arrays_in(shape: str) -> list[tuple[str, Dimensions]]:
-    """The element type and dimensions of each."""
-    return [(dtype, tuple(map(int, re.findall("[0-9]+", lengths)))) for dtype, lengths in _ARRAY.findall(shape)]
+    """The element type and the dimensions of each array in a shape."""
+    arrays = []
+    for dtype, lengths in _ARRAY.findall(shape):
+        dimensions = tuple(int(length) for length in re.findall("[0-9]+", lengths))
+        arrays.append((dtype, dimensions))
+    return arrays
 
 
 def bits_of(dtype: str) -> int:
-    """Of the types without a number, `pred` and MPI's `bytes` take a byte."""
-    number = _BITS.match(dtype)
-    return int(number[1]) if number else 0 if dtype == "token" else 8
+    """The size of an element type. Of those without a number, `pred` and MPI's `bytes` take a byte."""
+    if number := _BITS.match(dtype):
+        return int(number[1])
+    if dtype == "token":
+        return 0
+    return 8
 
 
 def bytes_of(shape: str) -> int | None:
-    """None for what is no shape, or only the beginning of one."""
+    """The size of all arrays in a shape. None for what is no shape, or only the beginning of one."""
     arrays = arrays_in(shape)
     if not arrays or shape.count("(") != shape.count(")"):
         return None
@@ -32,6 +39,8 @@ def bytes_of(shape: str) -> int | None:
 
 
 def brief(shape: str) -> str:
-    """XLA combines the gradients of a whole model into one collective."""
+    """Shorten a long tuple of shapes. XLA combines the gradients of a whole model into one collective."""
     arrays = shape.strip("()").split(", ")
-    return shape if len(arrays) <= 3 else f"({arrays[0]}, {arrays[1]} and {len(arrays) - 2} more)"
+    if len(arrays) <= 3:
+        return shape
+    return f"({arrays[0]}, {arrays[1]} and {len(arrays) - 2} more)"

@@ -29,7 +29,7 @@ class Site(Entry, tag="site", frozen=True):
 
     @property
     def frame(self) -> Frame | None:
-        return self.frames[0] if self.frames else None
+        return next(iter(self.frames), None)
 
 
 PAIRWISE = ("collective-permute", "send", "recv")  # the kinds whose groups are pairs of a source and a target
@@ -86,7 +86,9 @@ class Group(Entry, tag="group", dict=True, frozen=True):
 
     @functools.cached_property
     def members(self) -> frozenset[int]:
-        return ranges.parse(self.ranks) if self.ranks else frozenset()
+        if not self.ranks:
+            return frozenset()
+        return ranges.parse(self.ranks)
 
 
 class Source(Entry, tag="source", frozen=True):
@@ -137,7 +139,7 @@ TableEntry = Operation | Site | Group | Source | Blind | Counts | Misuse
 
 @dataclass
 class Tables:
-    """Shared by all ranks, since ids are hashes of their content."""
+    """All entries of the tables journals. The ranks share them, since ids are hashes of their content."""
 
     operations: dict[int, Operation] = field(default_factory=dict)
     sites: dict[int, Site] = field(default_factory=dict)

@@ -63,7 +63,9 @@ class RingReader:
     def _slots(self, start: int, stop: int) -> Events:
         length = (stop - start) * RECORD.size
         data = self._fetch(slot_at(start, self._capacity), length)
-        return np.frombuffer(data if len(data) == length else bytes(data).ljust(length, b"\0"), EVENT)
+        if len(data) != length:
+            data = bytes(data).ljust(length, b"\0")
+        return np.frombuffer(data, EVENT)
 
 
 def read_ring(data: bytes | bytearray) -> Contents:
@@ -77,12 +79,15 @@ def _read_header(header: bytes | memoryview) -> tuple[int, int]:
     if len(header) < HEADER_SIZE:
         return 0, 0
     magic, version, record_size, capacity, count = HEADER.unpack_from(header)
-    known_layout = (magic, version, record_size) == (records.MAGIC, records.FORMAT, RECORD.size)
-    return (capacity, count) if known_layout and capacity and count < _MAX_COUNT else (0, 0)
+    if (magic, version, record_size) != (records.MAGIC, records.FORMAT, RECORD.size):
+        return 0, 0
+    if not capacity or count >= _MAX_COUNT:
+        return 0, 0
+    return capacity, count
 
 
 def _stored_serials(capacity: int, count: int, slots: int) -> range:
-    """Of a file that is cut short, only the lap that begins in its first slot."""
+    """The serials that a ring holds. Of a file that is cut short, only the lap that begins in its first slot."""
     if slots >= min(count, capacity):
         return range(max(1, count - capacity + 1), count + 1)
     first = count - (count - 1) % capacity

@@ -72,6 +72,7 @@ class Ring:
         count: int = 0,
         tag: int = 0,
     ) -> int:
+        """Add a record, and return its serial. `records.FIELDS` explains the arguments."""
         now = time_ns()
         with self._lock:
             serial = self.count + 1
@@ -89,8 +90,10 @@ class Ring:
         if self.count - serial >= self.capacity:
             return
         at = HEADER_SIZE + (serial - 1) % self.capacity * RECORD.size
-        if state != records.State.PENDING:
-            self._words[(at + (_ENTERED if state == records.State.ENTERED else _END)) // 8] = time_ns()
+        if state == records.State.ENTERED:
+            self._words[(at + _ENTERED) // 8] = time_ns()
+        elif state != records.State.PENDING:
+            self._words[(at + _END) // 8] = time_ns()
         if flags:
             self.add_flags(serial, flags)
         self.memory[at + _STATE] = state
@@ -101,7 +104,7 @@ class Ring:
             self._shorts[at // 2] |= flags
 
     def set_group(self, serial: int, group: int, signature: int) -> None:
-        """For a record that was appended before these were known. A reader goes by the group, so that comes last."""
+        """Complete a record that was appended before these were known. A reader goes by the group, so it comes last."""
         if self.count - serial < self.capacity:
             at = records.slot_at(serial, self.capacity)
             self._words[(at + OFFSET["signature"]) // 8] = signature
@@ -138,7 +141,7 @@ class Journal:
             self._on_loss()
 
     def _size(self) -> int:
-        """A program may close descriptors that it did not open, and then reuse their numbers."""
+        """The file's size. A program may close descriptors that it did not open, and then reuse their numbers."""
         try:
             file = os.fstat(self.fd)
         except OSError:

@@ -16,7 +16,10 @@ _MOST_OPEN = 32  # from each end of a block, since a program may leave all its r
 
 
 class Excerpt:
-    """The tail has up to `length` records, and ends with the cell or at its cut. Records are counted by serial."""
+    """The records that have been read of a ring, for one cell. They are counted by serial.
+
+    The tail has up to `length` records, and ends with the cell or at its cut.
+    """
 
     def __init__(self, ring: RingReader, cell: int, cut: Cut | None, length: int) -> None:
         self._ring, self._cell = ring, cell
@@ -41,12 +44,17 @@ class Excerpt:
     @property
     def searched_since(self) -> int:
         """The time from which on every record has been looked at."""
-        return 0 if self.is_searched else int(self._oldest_searched["start"].max(initial=0))
+        if self.is_searched:
+            return 0
+        return int(self._oldest_searched["start"].max(initial=0))
 
     def contents(self) -> Contents:
-        events = join([self._singles, self._tail]) if len(self._singles) else self._tail
-        begins_before_the_cell = len(self._tail) and self._tail["cell"][0] < self._cell
-        unread = 0 if begins_before_the_cell else self.skipped - len(self._singles)
+        events = self._tail
+        if len(self._singles):
+            events = join([self._singles, self._tail])
+        unread = self.skipped - len(self._singles)
+        if len(self._tail) and self._tail["cell"][0] < self._cell:  # the tail begins before the cell
+            unread = 0
         return Contents(events, self._ring.torn, self._ring.damaged, unread)
 
     def holds(self, group: int) -> bool:
@@ -59,7 +67,7 @@ class Excerpt:
         return cost
 
     def read_whole(self) -> None:
-        """The tail stays as it was read, since a running rank may have overwritten it by now."""
+        """Read all older records. The tail stays as it was, since a running rank may have overwritten it by now."""
         older = self._ring.read(self._first, self._start)
         is_unbroken = len(older) and older["serial"][-1] + 1 in self._tail["serial"][:1]
         if is_unbroken or not len(self._tail):
@@ -114,7 +122,7 @@ class Excerpt:
         return None
 
     def _search(self, start: int, groups: set[int] | None) -> None:
-        """Besides the last call in each group, keep open calls and the latest progress."""
+        """Go back to `start`, and keep the last call in each group, the open calls and the latest progress."""
         start = max(self._first, start)
         if start >= self._searched:
             return

@@ -1,4 +1,4 @@
-"""Follow running hashes that differ back to the position at which the ranks parted.
+"""Follow running hashes that differ back to the position at which the ranks diverged.
 
 One rank of each side is read whole, which shows the position. The record there is then fetched from all others.
 """
@@ -6,6 +6,7 @@ One rank of each side is read whole, which shows the position. The record there 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from allranks.trace.reading.tails.partial import PartialCell, usual_then_rarest
 
 _COMPARED = ("seq", "chain", "signature", "element")
 _MOST_SIDES = 8
-_MOST_PARTINGS = 16
+_MOST_DIVERGENCES = 16
 _MOST_OTHER_GROUPS = 8
 
 
@@ -27,15 +28,15 @@ class _Collective(NamedTuple):
     element: int
 
 
-def find_partings(partial: PartialCell) -> None:
-    """Ranks part at a position where they differ, or right after the one at which the slowest stands."""
-    partings = []
+def find_divergences(partial: PartialCell) -> None:
+    """Read where the ranks diverge: at a position where they differ, or right after that of the slowest."""
+    divergences = []
     for group in list(partial.last_positions):
         _make_tails_overlap(partial, group)
         for position in (_trace_back(partial, group), partial.slowest_position(group)):
             if position is not None:
-                partings.append((group, position))
-    _fetch_from_other_groups(partial, partings[:_MOST_PARTINGS])
+                divergences.append((group, position))
+    _fetch_from_other_groups(partial, divergences[:_MOST_DIVERGENCES])
 
 
 def _make_tails_overlap(partial: PartialCell, group: int) -> None:
@@ -48,36 +49,45 @@ def _make_tails_overlap(partial: PartialCell, group: int) -> None:
     _fetch(partial, group, slowest)
     _fetch(partial, group, slowest + 1)
     # One fetched record would pass for a rank's last.
-    partial.misleading.update(rank for rank in last.keys() - known if partial.ranks[rank].unread)
+    partial.misleading.update(partial.with_unread(last.keys() - known))
 
 
 def _trace_back(partial: PartialCell, group: int) -> int | None:
     """Return the first position at which the members are known to differ."""
     known, needed = None, []
-    while (position := _first_difference(partial, group)) and position != known:
+    while True:
+        position = _first_difference(partial, group)
+        if not position or position == known:
+            break
         known = position
         calls = _fetch(partial, group, position)
         sides = usual_then_rarest(calls, lambda call: call.chain)
-        parted_earlier = len(sides) > 1
-        if not parted_earlier:
+        diverged_earlier = len(sides) > 1
+        if not diverged_earlier:
             sides = usual_then_rarest(calls, lambda call: (call.signature, call.element))
-        examples = [min(side, key=lambda rank: partial.ranks[rank].unread) for side in sides]
-        partial.read_whole(examples[:_MOST_SIDES])
-        needed = examples if parted_earlier else examples[:2]
-    partial.in_doubt.update(rank for rank in needed if partial.ranks[rank].unread)
+        needed = [min(side, key=lambda rank: partial.ranks[rank].unread) for side in sides]  # one of each side
+        partial.read_whole(needed[:_MOST_SIDES])
+        if not diverged_earlier:
+            needed = needed[:2]
+    partial.in_doubt.update(partial.with_unread(needed))
     return known
 
 
-def _fetch_from_other_groups(partial: PartialCell, partings: list[tuple[int, int]]) -> None:
-    """The diagnosis breaks a tie within a group by what the other groups of its mesh did at that position."""
+def _fetch_from_other_groups(partial: PartialCell, divergences: list[tuple[int, int]]) -> None:
+    """Read what the other groups of a mesh did at each position, by which the diagnosis breaks a tie in a group."""
     members = {group: partial.members(group) for group in partial.last_positions}
-    for group, position in partings:
-        ours = members[group]
-        others = (other for other, theirs in members.items() if len(theirs) == len(ours) and theirs.isdisjoint(ours))
-        for other in itertools.islice(others, _MOST_OTHER_GROUPS):
+    for group, position in divergences:
+        for other in itertools.islice(_siblings(members[group], members), _MOST_OTHER_GROUPS):
             if partial.last_positions[other].keys() >= members[other]:
                 _fetch(partial, other, position)
                 _fetch(partial, other, position + 1)
+
+
+def _siblings(ours: frozenset[int], members: Mapping[int, frozenset[int]]) -> Iterator[int]:
+    """Yield the groups that are as large as ours, and have none of its members."""
+    for group, theirs in members.items():
+        if len(theirs) == len(ours) and theirs.isdisjoint(ours):
+            yield group
 
 
 def _first_difference(partial: PartialCell, group: int) -> int | None:
@@ -91,7 +101,9 @@ def _first_difference(partial: PartialCell, group: int) -> int | None:
     differs = (chains[1:] != chains[:-1]) | (signatures[1:] != signatures[:-1])
     differs |= (elements[1:] != elements[:-1]) & (elements[:-1] != 0)  # 0 matches any, and is sorted first
     found = positions[1:][differs & (positions[1:] == positions[:-1])]
-    return int(found[0]) if len(found) else None
+    if not len(found):
+        return None
+    return int(found[0])
 
 
 def _fetch(partial: PartialCell, group: int, position: int) -> dict[int, _Collective]:
@@ -99,23 +111,33 @@ def _fetch(partial: PartialCell, group: int, position: int) -> dict[int, _Collec
     if not position:
         return {}
     last = partial.last_positions[group]
-    traced = (rank for rank in partial.members(group) if rank in partial.ranks)
-    members = sorted(rank for rank in traced if last.get(rank, position) >= position)
-    calls = {rank: _call_at(partial.ranks[rank].events, group, position) for rank in members}
-    guess = next((call.serial for call in calls.values() if call), 0)  # ranks mostly have it in the same place
+    calls: dict[int, _Collective] = {}
+    lacking = []
+    for rank in sorted(partial.members(group)):
+        if rank not in partial.ranks or last.get(rank, position) < position:
+            continue
+        if call := _call_at(partial.ranks[rank].events, group, position):
+            calls[rank] = call
+        else:
+            lacking.append(rank)
+    guess = 0
+    if calls:  # ranks mostly have it in the same place
+        guess = calls[min(calls)].serial
     ring = _ring_of(partial, group)
-    for rank in members:
-        if calls[rank] or not partial.ranks[rank].unread or ring not in partial.excerpts[rank]:
+    for rank in lacking:
+        if not partial.ranks[rank].unread or ring not in partial.excerpts[rank]:
             continue
         if rank not in last and group in partial.unused_groups.get(rank, ()):
             continue
         if partial.search_left <= 0:
             partial.in_doubt.add(rank)
             continue
-        guess = partial.excerpts[rank][ring].find(group, position, guess) or guess
+        if serial := partial.excerpts[rank][ring].find(group, position, guess):
+            guess = serial
         partial.update(rank)
-        calls[rank] = _call_at(partial.ranks[rank].events, group, position)
-    return {rank: call for rank, call in calls.items() if call}
+        if call := _call_at(partial.ranks[rank].events, group, position):
+            calls[rank] = call
+    return calls
 
 
 def _ring_of(partial: PartialCell, group: int) -> str:
@@ -133,4 +155,7 @@ def _compared_fields(events: Events, group: int) -> bytes:
 
 def _call_at(events: Events, group: int, position: int) -> _Collective | None:
     rows = np.flatnonzero((events["seq"] == position) & (events["group"] == group) & is_ordered(events))
-    return _Collective(*(int(events[name][rows[0]]) for name in _Collective._fields)) if len(rows) else None
+    if not len(rows):
+        return None
+    values = [int(events[name][rows[0]]) for name in _Collective._fields]
+    return _Collective(*values)

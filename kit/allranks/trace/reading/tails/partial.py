@@ -38,7 +38,10 @@ class ReadBudget:
 
 
 class PartialCell:
-    """`rank_cell` builds a rank from its `excerpts` as they stand, and `group` looks an id up in the tables."""
+    """The ranks of a cell, as far as they have been read, and what remains of the budget.
+
+    `rank_cell` builds a rank from its `excerpts` as they stand, and `group` looks an id up in the tables.
+    """
 
     def __init__(
         self,
@@ -83,16 +86,25 @@ class PartialCell:
                     excerpt.read_whole()
                 self.update(rank)
 
+    def with_unread(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` that have not been read whole."""
+        return [rank for rank in ranks if self.ranks[rank].unread]
+
     def members(self, group: int) -> frozenset[int]:
-        known = self._group(group)
-        return (known.members if known else frozenset()).union(self.last_positions.get(group, ()))
+        """The ranks that the tables list for a group, and any others that have made a call in it."""
+        callers = self.last_positions.get(group, ())
+        if known := self._group(group):
+            return known.members.union(callers)
+        return frozenset(callers)
 
     def slowest_position(self, group: int) -> int | None:
         """The position of the member that is furthest behind, if any is."""
         last = self.last_positions[group]
         never_called = (self.members(group) & self._complete) - last.keys()
         position = 0 if never_called else min(last.values())
-        return position if position < max(last.values()) else None
+        if position < max(last.values()):
+            return position
+        return None
 
 
 def usual_then_rarest(values: Mapping[int, T], key: Callable[[T], Hashable]) -> list[list[int]]:

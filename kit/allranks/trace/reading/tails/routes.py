@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,19 +11,26 @@ from allranks.trace.cell import RankCell
 from allranks.trace.masks import is_message
 from allranks.trace.records import ANY, Flag, Kind, State
 
-Route = tuple[int, int, int]  # the group, the source and the target
-
 _SAMPLES = 2  # routes that seem to be in order, and of which the sizes and types can then be compared
 
 
+class _Route(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
 class Routes:
-    """Each record counts the messages of its route, so the last one on each end says whether any is outstanding."""
+    """The routes of messages in the tails of some ranks.
+
+    Each record counts the messages of its route, so the last one on each end says whether any is outstanding.
+    """
 
     def __init__(self, ranks: Iterable[RankCell]) -> None:
-        self.sent: dict[Route, int] = {}
-        self.received: dict[Route, int] = {}
-        self.awaited: list[Route] = []  # by a call that has not succeeded
-        self.posted: list[Route] = []  # by a request that nobody waits for yet
+        self.sent: dict[_Route, int] = {}
+        self.received: dict[_Route, int] = {}
+        self.awaited: list[_Route] = []  # by a call that has not succeeded
+        self.posted: list[_Route] = []  # by a request that nobody waits for yet
         self.at_new_lines: set[int] = set()  # ranks that wait at a line of which their tail holds no earlier pass
         for seen in ranks:
             self._count(seen)
@@ -31,18 +39,34 @@ class Routes:
 
     def ends(self) -> list[int]:
         """The ranks whose history matters, the most telling first."""
-        outstanding = [route for route, count in self.sent.items() if count > self.received.get(route, count)]
-        unanswered = [route for route in self.sent if route not in self.received]
-        stuck = set(outstanding).intersection(self.awaited)
-        first = [route for route in self.awaited if route in stuck]
-        first += [route for route in self.awaited if route not in self.sent or route not in self.received]
-        routes = [*first, *outstanding, *self.awaited, *self.posted, *unanswered, *list(self.received)[:_SAMPLES]]
-        return list(dict.fromkeys(rank for route in routes for rank in route[1:]))
+        outstanding, unanswered = [], []
+        for route, count in self.sent.items():
+            if route not in self.received:
+                unanswered.append(route)
+            elif count > self.received[route]:
+                outstanding.append(route)
+        is_outstanding = set(outstanding)
+        stuck, uncounted = [], []
+        for route in self.awaited:
+            if route in is_outstanding:
+                stuck.append(route)
+            elif route not in self.sent or route not in self.received:
+                uncounted.append(route)
+        samples = list(self.received)[:_SAMPLES]
+        ranks = []
+        for route in (*stuck, *uncounted, *outstanding, *self.awaited, *self.posted, *unanswered, *samples):
+            ranks += [route.source, route.target]
+        return list(dict.fromkeys(ranks))
 
     def uncounted(self) -> set[int]:
         """The ends of awaited routes whose tails hold no earlier message of that route."""
-        sources = {route[1] for route in self.awaited if route not in self.sent}
-        return sources | {route[2] for route in self.awaited if route not in self.received and route[1] >= 0}
+        ranks = set()
+        for route in self.awaited:
+            if route not in self.sent:
+                ranks.add(route.source)
+            if route not in self.received and route.source >= 0:
+                ranks.add(route.target)
+        return ranks
 
     def _count(self, seen: RankCell) -> None:
         events = seen.events
@@ -50,18 +74,23 @@ class Routes:
         columns = (events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "seq"))
         for kind, state, flags, group, peer, number in zip(*columns):
             if kind == Kind.SEND:
-                route = group, seen.rank, peer
+                route = _Route(group, seen.rank, peer)
                 self.sent[route] = number
             else:
-                route = group, peer, seen.rank
+                route = _Route(group, peer, seen.rank)
                 if state == State.DONE and not flags & Flag.PEEK:
                     self.received[route] = max(number, self.received.get(route, 0))
-            if state != State.DONE:
-                (self.posted if state == State.PENDING else self.awaited).append(route)
+            if state == State.PENDING:
+                self.posted.append(route)
+            elif state != State.DONE:
+                self.awaited.append(route)
 
 
 def _waits_at_new_line(seen: RankCell) -> bool:
-    """An earlier pass with the same peer tells a loop that ended too soon from a circle or a wrong tag."""
+    """Whether a rank waits for a message at a line that its tail shows it passing with that peer at no other time.
+
+    Such an earlier pass tells a loop that ended too soon from a circle or a wrong tag.
+    """
     messages = seen.events[is_message(seen.events)]
     done = messages[messages["state"] == State.DONE]
     for call in messages[(messages["state"] != State.DONE) & (messages["state"] != State.PENDING)]:

@@ -33,7 +33,7 @@ class _Wanted(NamedTuple):
         return self.groups.difference(seen.events["group"][is_meeting(seen.events)].tolist())
 
     def is_found(self, seen: RankCell, since: int) -> bool:
-        """All records from the time `since` on have been looked at."""
+        """Whether nothing more is wanted, once all records from the time `since` on have been looked at."""
         if self.absent_groups(seen) or self.open_calls - open_calls(seen.events):
             return False
         if seen.ended:
@@ -59,12 +59,16 @@ def find_rare_groups(partial: PartialCell, example: int, groups_in_tails: set[in
 
 
 def complete_tails(partial: PartialCell, alike: list[list[int]], groups_in_tails: set[int]) -> None:
-    """`alike` lists the ranks that end alike. The first of each has been read whole, if the budget allowed."""
+    """Search each rank for what its tail lacks.
+
+    `alike` lists the ranks that end alike. The first of each has been read whole, if the budget allowed.
+    """
     uneven = {group for group in partial.last_positions if partial.slowest_position(group) is not None}
     groups, anyone_waits = groups_in_tails | uneven, False
     for seen in partial.ranks.values():
         calls = seen.events[is_open(seen.events)]
-        anyone_waits = anyone_waits or bool(np.isin(calls["kind"], WAITING_KINDS).any())
+        if not anyone_waits:
+            anyone_waits = bool(np.isin(calls["kind"], WAITING_KINDS).any())
         groups.update(calls["group"][is_meeting(calls)].tolist())
     groups_of: dict[int, set[int]] = defaultdict(set)
     for group in groups:
@@ -77,7 +81,10 @@ def complete_tails(partial: PartialCell, alike: list[list[int]], groups_in_tails
 def _complete_alike(
     partial: PartialCell, ranks: list[int], groups_of: Mapping[int, set[int]], anyone_waits: bool
 ) -> None:
-    """To prove that a call was never made takes a whole ring. So a few samples prove it for all these ranks."""
+    """Search ranks that end alike.
+
+    To prove that a call was never made takes a whole ring. So a few samples prove it for all these ranks.
+    """
     example = partial.ranks[ranks[0]].events
     expected, example_is_in_a_call = open_calls(example), _is_in_a_call(example)
     depths = {ring: excerpt.depths_of_open_calls() for ring, excerpt in partial.excerpts[ranks[0]].items()}
@@ -101,7 +108,7 @@ def _complete_alike(
 
 
 def _look_at(partial: PartialCell, rank: int, depths: Mapping[str, list[int]]) -> None:
-    """Ranks that end alike mostly have their open calls in the same places."""
+    """Look for a rank's open calls where a rank that ends like it has its own."""
     for ring, excerpt in partial.excerpts[rank].items():
         for depth in depths.get(ring, [])[-_MOST_DEPTHS:]:
             excerpt.look_at(depth)
