@@ -15,6 +15,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from allranks.runtimes import calls
+from allranks.runtimes.calls import Layout, MayLeave
+
 _MOST_CACHED = 1000
 # Kinds are NumPy's, though it is not imported here: the program may have yet to configure it.
 _KIND_NAMES = {"f": "float", "c": "complex", "i": "int", "u": "uint"}
@@ -39,14 +42,22 @@ class _Message(NamedTuple):
 
     @property
     def numbers(self) -> _Numbers | None:
-        """None for bytes, which may hold anything, and for what most MPIs have no datatype for, such as float16."""
+        """How its bits are read. None for bytes, and for what most MPIs have no datatype for, such as float16."""
         if (self.kind, self.itemsize) in (("i", 1), ("u", 1), ("f", 1), ("f", 2)):
             return None
         return _numbers(self.kind, self.itemsize)
 
     @property
+    def is_empty(self) -> bool:
+        if not self.nbytes:
+            return True
+        return self.counts is not None and not _total(self.counts)
+
+    @property
     def dtype(self) -> str:
-        return "bool" if self.kind == "b" else f"{_KIND_NAMES[self.kind]}{8 * self.itemsize}"
+        if self.kind == "b":
+            return "bool"
+        return f"{_KIND_NAMES[self.kind]}{8 * self.itemsize}"
 
 
 class DeclaredTypes:
@@ -57,7 +68,7 @@ class DeclaredTypes:
         self._differs: dict[tuple[str, int, int], bool] = {}
 
     def check(self, name: str, comm: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """For a call of a communicator's method, whose site the shim already knows."""
+        """Check the buffers in a call of the method `name` of `comm`. The shim must already know its site."""
         for argument in (*args, *kwargs.values()):
             if type(argument) in (list, tuple) and self._is_misnamed(self._read(argument)):
                 with contextlib.suppress(TypeError, ValueError):  # mpi4py says itself what is wrong with the call
@@ -80,18 +91,25 @@ class DeclaredTypes:
                 self._shim.allranks_misdeclared(name.encode(), message.dtype.encode(), declared.encode())
 
     def _messages_in_use(self, name: str, comm: Any, arguments: dict[str, Any]) -> list[_Message]:
-        """Any array may stand in for an empty one, or for one that only the root needs."""
+        """The buffers that MPI touches. Any array may stand in for an empty one, or for one that only a root needs."""
         keys = ["buf", "sendbuf", "recvbuf"]
         if arguments.get("root", comm.rank) != comm.rank:
-            keys.remove("sendbuf" if "scatter" in name.lower() else "recvbuf")
-        messages = [self._read(arguments.get(key)) for key in keys]
-        return [each for each in messages if each and each.nbytes and (each.counts is None or _total(each.counts))]
+            is_from_root = calls.who_may_leave(name) is MayLeave.ROOT
+            keys.remove("sendbuf" if is_from_root else "recvbuf")
+        messages = []
+        for key in keys:
+            message = self._read(arguments.get(key))
+            if message and not message.is_empty:
+                messages.append(message)
+        return messages
 
     def _read(self, argument: Any) -> _Message | None:
-        """None for what is no array of numbers."""
+        """Take a buffer argument apart. None for what is no array of numbers."""
         if type(argument) not in (list, tuple):
             return _array(argument)
-        array = _array(argument[0]) if argument else None
+        if not argument:
+            return None
+        array = _array(argument[0])
         if array is None:
             return None
         counts, datatype = argument[1:], argument[-1]
@@ -117,25 +135,27 @@ class DeclaredTypes:
             if len(self._differs) > _MOST_CACHED:
                 self._differs.clear()
             held, declared = message.numbers, _declared_numbers(message.datatype)
-            self._differs[key] = held is not None and declared is not None and held != declared
+            self._differs[key] = None not in (held, declared) and held != declared
         return self._differs[key]
 
     def _computes(self, op: Any) -> bool:
-        """Bitwise reductions read no numbers, and the program's own may read any."""
+        """Whether a reduction reads numbers. Bitwise ones do not, and the program's own may read any."""
         mpi = self._mpi
-        return isinstance(op, mpi.Op) and op.is_predefined and op not in (mpi.BAND, mpi.BOR, mpi.BXOR)
+        if not isinstance(op, mpi.Op) or not op.is_predefined:
+            return False
+        return op not in (mpi.BAND, mpi.BOR, mpi.BXOR)
 
 
 @functools.cache
 def _signature(cls: type, name: str) -> inspect.Signature:
-    """mpi4py's own, which a program's subclass may have replaced."""
+    """The signature of mpi4py's own method, which a program's subclass may have replaced."""
     base = next(each for each in cls.__mro__ if each.__module__ == "mpi4py.MPI")
     return inspect.signature(getattr(base, name))
 
 
 def _array(data: Any) -> _Message | None:
-    dtype = getattr(data, "dtype", None)
-    if dtype is not None and hasattr(dtype, "kind") and hasattr(dtype, "itemsize"):
+    dtype: Any = getattr(data, "dtype", None)
+    if hasattr(dtype, "kind") and hasattr(dtype, "itemsize"):
         return _Message(dtype.kind, dtype.itemsize, getattr(data, "nbytes", 0))
     try:
         with memoryview(data) as view:
@@ -145,7 +165,7 @@ def _array(data: Any) -> _Message | None:
 
 
 def _without_displacements(layout: Sequence[Any]) -> Any:
-    """From what stands between an array and its datatype: `counts`, `counts, at` or `(counts, at)`."""
+    """Take the counts from what stands between an array and its datatype: `counts`, `counts, at` or `(counts, at)`."""
     if not layout:
         return None
     if len(layout) == 1 and type(layout[0]) is tuple and len(layout[0]) == 2:
@@ -168,7 +188,7 @@ def _total(counts: Any) -> int:
 
 
 def _declared_numbers(datatype: Any) -> _Numbers | None:
-    """None for bytes and derived types, which may stand for anything."""
+    """How a datatype reads bits. None for bytes and derived types, which may stand for anything."""
     if not datatype or not datatype.is_named or datatype.size <= 1:
         return None
     return _numbers(datatype.typestr[:1], datatype.size)
@@ -179,5 +199,12 @@ def _is_whole(name: str, comm: Any, message: _Message) -> bool:
     if message.counts is None or message.itemsize == message.datatype.size:
         return True
     size = _total(message.counts) * message.datatype.size
-    is_per_rank = not hasattr(message.counts, "__len__") and re.search("gather|scatter|alltoall", name, re.IGNORECASE)
-    return size == message.nbytes or bool(is_per_rank and size * comm.size == message.nbytes)
+    if size == message.nbytes:
+        return True
+    is_per_rank = not hasattr(message.counts, "__len__") and _has_a_block_per_rank(name)
+    return bool(is_per_rank and size * comm.size == message.nbytes)
+
+
+def _has_a_block_per_rank(name: str) -> bool:
+    call = calls.find(name)
+    return call is not None and not {call.sends, call.receives} <= {Layout.ABSENT, Layout.WHOLE}

@@ -57,7 +57,8 @@ def watch(patches: Patches, on_load: Callable[[Path], None]) -> None:
         try:
             plain_ctypes(library, *args, **kwargs)
         except OSError as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            if error.__traceback__:
+                error.__traceback__ = error.__traceback__.tb_next  # without this frame
             raise
         look_at(library._name, _IF_LOADED)
 

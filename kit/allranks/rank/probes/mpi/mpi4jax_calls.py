@@ -49,7 +49,7 @@ class Mpi4jaxCalls:
         patches.on_undo(lambda: self._shim.allranks_observe(None))
 
     def note_plan(self) -> None:
-        """Call when this thread has lowered a program."""
+        """Note the plan of the program that this thread has just lowered."""
         plan = Plan(tuple(self._lowering.sites))
         self._lowering.sites.clear()
         if len(plan.sites) > 1 and plan not in self._plans:
@@ -58,8 +58,13 @@ class Mpi4jaxCalls:
 
     def _site_of(self, traced: TracedCall | None, call: str, operand: object) -> int:
         places, name = traced or ([], "")
-        shape = shape_of(operand) if hasattr(operand, "dtype") else ""
-        site = self._recorder.site_of(places, operands=(name,) if name else (), call=call, shape=shape)
+        operands: tuple[str, ...] = ()
+        if name:
+            operands = (name,)
+        shape = ""
+        if hasattr(operand, "dtype"):
+            shape = shape_of(operand)
+        site = self._recorder.site_of(places, operands=operands, call=call, shape=shape)
         self._lowering.sites.append(site)
         if self._observed is not None:
             self._observed[site] = places, call

@@ -38,7 +38,7 @@ def _has_data(call: MpiCall) -> bool:
 
 
 class Mpi4pyCalls:
-    """The shim sees every MPI call, but no Python. These wrappers leave it a note before each call."""
+    """Wrappers that leave the shim a note before each call, since it sees every MPI call, but no Python."""
 
     def __init__(self, mpi: ModuleType, shim: ctypes.CDLL, recorder: Recorder, sites: Sites) -> None:
         self._mpi, self._shim, self._recorder, self._sites = mpi, shim, recorder, sites
@@ -50,7 +50,9 @@ class Mpi4pyCalls:
             cls = getattr(self._mpi, class_name)
             for name in list(vars(cls)):
                 call = calls.find_method(cls, name)
-                if call and _is_recorded(call) and name != "free":
+                if call is None or name == "free":  # that one only calls `Free`
+                    continue
+                if _is_recorded(call):
                     mpi_private.replace_method(patches, cls, name, functools.partial(self._wrap, name, call))
         mpi_private.replace_method(patches, self._mpi.Comm, "Iagree", self._hide)
 
@@ -58,7 +60,7 @@ class Mpi4pyCalls:
         self._named.clear()
 
     def _hide(self, method: Callable[..., object]) -> Callable[..., object]:
-        """An agreement takes no place among the collectives, though mpi4py makes it of one where MPI has none."""
+        """Keep a method's calls out of the trace. This is for an agreement, which mpi4py may make of a collective."""
 
         def call(*args: object, **kwargs: object) -> object:
             self._shim.allranks_unseen(True)
@@ -70,6 +72,7 @@ class Mpi4pyCalls:
         return call
 
     def _wrap(self, name: str, function: MpiCall, method: Callable[..., object]) -> Callable[..., object]:
+        """Tell the shim where each call of a method comes from. Its name is in lower case if it takes objects."""
         set_context, mpi = self._shim.allranks_at, self._mpi
         is_buffer = name[0].isupper()
         has_data = _has_data(function)
@@ -82,7 +85,10 @@ class Mpi4pyCalls:
             flags = self._recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            site = self._site_with_data(args, is_buffer) if has_data and args else self._sites.here()[0]
+            if has_data and args:
+                site = self._site_with_data(args, is_buffer)
+            else:
+                site = self._sites.here()[0]
             set_context(site, flags, not is_buffer)
             try:
                 if has_arrays:

@@ -32,7 +32,11 @@ class NoLibrary(AllranksError):
 
 
 def load_shim(library: Path, *, for_mpi4py: bool) -> ctypes.CDLL:
-    """Only mpi4py's is open to all that is loaded later. Any other could lead mpi4py to another MPI than its own."""
+    """Load the shim for the MPI in `library`.
+
+    Only the one `for_mpi4py` is open to all that is loaded later. Any other could lead mpi4py to another MPI than its
+    own.
+    """
     file = build_shim(library)
     try:
         shim = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL if for_mpi4py else ctypes.RTLD_LOCAL)

@@ -68,6 +68,7 @@ class MpiProbe:
         after_lowering.append(self._mpi4jax.note_plan)
 
     def hook(self) -> None:
+        """Wrap mpi4py, and mpi4jax once that is imported, and begin to trace."""
         self._mpi = importlib.import_module("mpi4py.MPI")
         if self._is_past_the_shim() and not self._mpi.Is_finalized():
             self._mpi.COMM_WORLD.Iprobe()  # any call lets the shim catch up, if it may
@@ -87,14 +88,14 @@ class MpiProbe:
         return bool(self._mpi.Is_initialized() and not self._shim.allranks_refusal())
 
     def trace_libraries(self, on_start: Callable[[int, int], None]) -> None:
-        """`on_start` gets a size of 0 before MPI starts, and then the rank and size."""
+        """Trace the calls of C libraries. `on_start` gets a size of 0 before MPI starts, and then the rank and size."""
         self._start_observer = _START_OBSERVER(on_start)  # it must outlive the calls
         self._shim.allranks_observe_start(self._start_observer)
         if not self.is_tracing:
             self._start_tracing()
 
     def observe_end(self, on_end: Callable[[int], None]) -> None:
-        """`on_end` gets 1 before MPI ends, and then 0. Call `stop_tracing` before Python itself ends."""
+        """Have `on_end` called with 1 before MPI ends, and then with 0. Call `stop_tracing` before Python ends."""
         self._end_observer = _END_OBSERVER(on_end)
         self._shim.allranks_observe_end(self._end_observer)
 
@@ -143,7 +144,7 @@ class MpiProbe:
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
-        """For MPI calls of our own, which are neither recorded nor guarded."""
+        """Neither record nor guard the calls inside this block, which are our own."""
         self._shim.allranks_unseen(True)
         try:
             yield
@@ -152,6 +153,8 @@ class MpiProbe:
 
     @contextlib.contextmanager
     def looking(self, permit: Permit) -> Iterator[None]:
+        """Ask `permit` before each collective inside this block."""
+
         def ask(members: Any, size: int, signature: int) -> bool:
             with contextlib.suppress(KeyboardInterrupt):  # after an exception, ctypes returns an arbitrary value
                 return permit(frozenset(members[:size]), signature)

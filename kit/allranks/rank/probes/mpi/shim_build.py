@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import re
 import shlex
@@ -22,6 +23,7 @@ _FAMILY_MARKS = ("ompi_mpi_comm_world", "MPIR_Dup_fn")
 
 
 def build_shim(library: Path) -> Path:
+    """Return the file of the shim for the MPI in `library`, from the cache or else newly built."""
     named, plain = _named_compiler(), build.c_compiler("Tracing MPI")  # mpicc is only a wrapper around one
 
     def make(out: Path) -> None:
@@ -40,26 +42,40 @@ def build_shim(library: Path) -> Path:
 
 
 def compile_shim(compiler: list[str], library: Path, out: Path) -> None:
-    """Writes other files beside `out`."""
+    """Compile the shim to `out`, if `compiler` has the headers of `library`. Other files are written beside it."""
     symbols, includer = ctypes.CDLL(str(library)), out.with_name("mpi_header.c")
     includer.write_text("#include <mpi.h>\n")
     declared = set(re.findall(r"\w+", build.run_compiler(compiler, includer, ["-E"])))
-    if any((mark in declared) != hasattr(symbols, mark) for mark in _FAMILY_MARKS):
-        raise AllranksError(f"{shlex.join(compiler)} belongs to another MPI.")
-    # Newer forms too: headers that lack them then fail to compile, where the calls would go unseen.
-    names = {name + form for name in declared if name.startswith("PMPI_") for form in ("", "_c", "_init")}
-    present = [name.removeprefix("PMPI_") for name in sorted(names) if hasattr(symbols, name)]
-    out.with_name("mpi_functions.h").write_text("".join(f"#define HAS_{name} 1\n" for name in present))
+    for mark in _FAMILY_MARKS:
+        if (mark in declared) != hasattr(symbols, mark):
+            raise AllranksError(f"{shlex.join(compiler)} belongs to another MPI.")
+    out.with_name("mpi_functions.h").write_text(_functions_header(declared, symbols))
     # A wrapper appends its own library, which must not be loaded into the job.
     no_other = "-Wl,-dead_strip_dylibs" if sys.platform == "darwin" else "-Wl,--as-needed"
     build.compile_library(compiler, _SOURCE, out, [f"-I{out.parent}", no_other, str(library)])
 
 
+def _functions_header(declared: set[str], symbols: ctypes.CDLL) -> str:
+    """Write a header that says which functions the library has, of those that its own headers declare."""
+    names = set()
+    for name in declared:
+        if name.startswith("PMPI_"):
+            # Newer forms too: headers that lack them then fail to compile, where the calls would go unseen.
+            names.update([name, f"{name}_c", f"{name}_init"])
+    lines = []
+    for name in sorted(names):
+        if hasattr(symbols, name):
+            lines.append(f"#define HAS_{name.removeprefix('PMPI_')} 1\n")
+    return "".join(lines)
+
+
 def _named_compiler() -> list[str]:
-    """MPICC, which may have arguments."""
+    """The command in MPICC, which may have arguments. Empty if that is not set."""
     text = os.environ.get("MPICC", "")
+    if shutil.which(text):  # a path, which may hold spaces
+        return [text]
     try:
-        words = [text] if shutil.which(text) else shlex.split(text)
+        words = shlex.split(text)
     except ValueError as error:
         raise AllranksError(f"MPICC is no command: {error}. Correct it, or unset it.") from None
     if words and not shutil.which(words[0]):
@@ -70,14 +86,19 @@ def _named_compiler() -> list[str]:
 
 
 def _compilers(library: Path, named: list[str], plain: str) -> Iterator[list[str]]:
-    """The likeliest first."""
+    """Yield the compilers that may have the headers of `library`, the likeliest first."""
     if named:
         yield named
     prefixes = library.parents[1:3]  # of lib, or of a folder inside that
     for prefix in prefixes:
         if (prefix / "include" / "mpi.h").exists():
             yield [plain, f"-I{prefix / 'include'}"]
-    folders = [*(f"{prefix}/bin" for prefix in prefixes), sysconfig.get_path("scripts"), *os.get_exec_path()]
-    wrappers = (shutil.which(name, path=folder) for folder in folders for name in _WRAPPERS)
-    yield from ([wrapper] for wrapper in dict.fromkeys(wrappers) if wrapper)
+    folders = [f"{prefix}/bin" for prefix in prefixes]
+    folders += [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    tried = set()
+    for folder, name in itertools.product(folders, _WRAPPERS):
+        wrapper = shutil.which(name, path=folder)
+        if wrapper and wrapper not in tried:
+            tried.add(wrapper)
+            yield [wrapper]
     yield [plain]  # on a Cray it knows MPI

@@ -21,9 +21,9 @@ _FFI_HEADER = "xla/ffi/api/c_api.h"
 
 
 def c_compiler(purpose: str) -> str:
-    for name in (os.environ.get("CC"), "cc", "gcc", "clang"):
-        found = name and shutil.which(name)
-        if found:
+    """Find a C compiler. `purpose` begins the error if there is none."""
+    for name in (os.environ.get("CC", "cc"), "cc", "gcc", "clang"):
+        if found := shutil.which(name):
             return found
     raise AllranksError(f"{purpose} needs a C compiler, and none is on PATH. Install gcc or clang, or set CC.")
 
@@ -34,11 +34,13 @@ def xla_headers() -> Path | None:
     if not spec or not spec.origin:
         return None
     folder = Path(spec.origin).parent / "include"
-    return folder if (folder / _FFI_HEADER).exists() else None
+    if not (folder / _FFI_HEADER).exists():
+        return None
+    return folder
 
 
 def build(source: str, compiler: str, flags: Sequence[str] = ()) -> Path:
-    """The shared library for `source`."""
+    """Return the shared library for `source`, the name of one of our C files, from the cache or else newly built."""
     return cached(source, [compiler, *flags], lambda out: compile_library([compiler], source, out, flags))
 
 
@@ -49,7 +51,10 @@ def cached(source: str, identity: Sequence[object], make: Callable[[Path], None]
     if headers:
         inputs.append(headers / _FFI_HEADER)
     recipe = repr([*identity, platform.machine(), platform.libc_ver()]).encode()
-    key = hashlib.sha256(b"".join([recipe, *(path.read_bytes() for path in inputs)])).hexdigest()[:16]
+    hashed = hashlib.sha256(recipe)
+    for path in inputs:
+        hashed.update(path.read_bytes())
+    key = hashed.hexdigest()[:16]
     library = cache_folder() / f"{Path(source).stem}-{key}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -59,13 +64,15 @@ def cached(source: str, identity: Sequence[object], make: Callable[[Path], None]
 
 
 def compile_library(compiler: Sequence[str], source: str, out: Path, flags: Sequence[str]) -> None:
-    headers = xla_headers()
-    includes = ["-DWITH_XLA", f"-I{headers}"] if headers else []
+    """Compile one of our C files to the shared library `out`, with XLA's headers if jaxlib has them."""
+    includes = []
+    if headers := xla_headers():
+        includes = ["-DWITH_XLA", f"-I{headers}"]
     run_compiler(compiler, SOURCES / source, ["-O2", "-shared", "-fPIC", *includes, *flags, "-o", str(out)])
 
 
 def run_compiler(compiler: Sequence[str], source: Path, flags: Sequence[str]) -> str:
-    """Returns what it prints."""
+    """Run a compiler on a file, and return what it prints."""
     command = [*compiler, str(source), *flags]
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

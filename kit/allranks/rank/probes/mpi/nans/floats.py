@@ -18,6 +18,8 @@ from allranks.arrays.leaves import portable
 
 
 class Tally(NamedTuple):
+    """What some floats hold."""
+
     size: int = 0
     nans: int = 0
     first: int = 0  # the position of the first NaN
@@ -34,6 +36,7 @@ class Block(NamedTuple):
 
 
 def tally(arrays: Iterable[np.ndarray]) -> Tally:
+    """Count the floats in some arrays, and the NaNs among them."""
     size, nans, first, has_infinity = 0, 0, 0, False
     for floats in _float_fields(arrays):
         if not np.isfinite(floats).all():
@@ -58,7 +61,7 @@ def _float_fields(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def as_array(buffer: Any) -> np.ndarray:
-    """A row over the same memory. Raises for a buffer on a GPU, and for one with gaps, which mpi4py refuses."""
+    """View a buffer as one row. Raises for a buffer on a GPU, and for one with gaps, which mpi4py refuses."""
     if not isinstance(buffer, np.ndarray):
         try:
             buffer = memoryview(buffer)
@@ -78,8 +81,10 @@ def read(block: Block) -> np.ndarray:
         packed = np.empty(datatype.Pack_size(length, MPI.COMM_SELF), np.uint8)
         end = datatype.Pack(memory, packed, 0, MPI.COMM_SELF)
         return packed[:end].view(_packed_type(datatype))
-    if datatype == MPI.BYTE and not (offset % buffer.itemsize or len(memory) % buffer.itemsize):
-        return memory.view(buffer.dtype)
+    if datatype == MPI.BYTE:
+        has_whole_items = offset % buffer.itemsize == len(memory) % buffer.itemsize == 0
+        if has_whole_items:
+            return memory.view(buffer.dtype)
     return memory.view(dtlib.to_numpy_dtype(datatype))
 
 
@@ -106,7 +111,7 @@ def _packed_type(datatype: MPI.Datatype) -> np.dtype[Any]:
 
 
 class _Collector(pickle.Pickler):
-    """Pickle itself knows best which parts of an object travel. It asks `persistent_id` about each."""
+    """Collects the floats of an object. Pickle knows best which parts travel, and asks `persistent_id` about each."""
 
     def __init__(self, sink: Any) -> None:
         super().__init__(sink, protocol=pickle.HIGHEST_PROTOCOL)
@@ -126,6 +131,7 @@ class _Collector(pickle.Pickler):
 
 
 def arrays_in(value: object) -> list[np.ndarray]:
+    """The numbers that would travel with an object when it is pickled."""
     with open(os.devnull, "wb") as sink:
         collector = _Collector(sink)
         collector.dump(value)

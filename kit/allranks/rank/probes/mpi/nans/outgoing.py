@@ -26,7 +26,7 @@ class OutgoingCall:
         self._function = function
         self._is_pickled = name[0].islower()
         self._message = next(iter(arguments.values()))
-        self._is_in_place = not self._is_pickled and (self._message is None or self._message is MPI.IN_PLACE)
+        self._is_in_place = not self._is_pickled and _is_no_buffer(self._message)
         if self._is_in_place:
             self._message = arguments.get("recvbuf")
 
@@ -38,20 +38,24 @@ class OutgoingCall:
         return self._message
 
     def sent(self) -> list[np.ndarray]:
+        """The data that leaves this rank."""
         if self._message is None or not self._sends():
             return []
-        if self._is_pickled and self._function.base == "Neighbor_alltoall":
+        if not self._is_pickled:
+            return [floats.read(block) for block in self._blocks() if block.length]
+        if self._function.base == "Neighbor_alltoall":
             return floats.arrays_in(self._to_real_peers(self._message))
-        if self._is_pickled:
-            return floats.arrays_in(self._message)
-        return [floats.read(block) for block in self._blocks() if block.length]
+        return floats.arrays_in(self._message)
 
     def reduced(self, result: object) -> list[np.ndarray]:
         """After the call: what a blocking reduction has given this rank."""
         if self.name in ("allreduce", "reduce", "scan"):
             return floats.arrays_in(result)
-        if self.name in ("Allreduce", "Scan") or (self.name == "Reduce" and self._is_root()):
-            return [floats.read(block) for block in _equal_blocks(self._arguments["recvbuf"], 1)]
+        if self.name == "Reduce" and not self._is_root():
+            return []
+        if self.name in ("Allreduce", "Reduce", "Scan"):
+            [whole] = _equal_blocks(self._arguments["recvbuf"], 1)
+            return [floats.read(whole)]
         return []
 
     def _sends(self) -> bool:
@@ -71,7 +75,7 @@ class OutgoingCall:
         return bool(self._arguments.get("root", 0) == own)
 
     def _peers(self) -> list[int]:
-        """Those for which the buffer has a block each."""
+        """The ranks for which the buffer has a block each."""
         if self._function.is_among_neighbours:
             return list(self._owner.outedges)
         if self._owner.is_inter and not self._function.reduces:
@@ -83,10 +87,11 @@ class OutgoingCall:
 
     def _blocks(self) -> list[Block]:
         function, message = self._function, self._message
-        if self._is_in_place and function.receives is Layout.EQUAL and function.sends is Layout.WHOLE:
-            return [_equal_blocks(message, self._owner.size)[self._owner.rank]]
-        if self._is_in_place and function.receives is Layout.UNEVEN and function.sends is Layout.WHOLE:
-            return [_uneven_blocks(message, self._owner.size)[self._owner.rank]]
+        if self._is_in_place and function.sends is Layout.WHOLE:  # a gather sends its own part of the result
+            if function.receives is Layout.EQUAL:
+                return [_equal_blocks(message, self._owner.size)[self._owner.rank]]
+            if function.receives is Layout.UNEVEN:
+                return [_uneven_blocks(message, self._owner.size)[self._owner.rank]]
         if function.sends is Layout.EQUAL:
             return self._to_real_peers(_equal_blocks(message, len(self._peers())))
         if function.sends is Layout.UNEVEN and not function.reduces:  # Reduce_scatter has its counts apart
@@ -96,12 +101,18 @@ class OutgoingCall:
         return _equal_blocks(message, 1)
 
 
+def _is_no_buffer(message: object) -> bool:
+    return message is None or message is MPI.IN_PLACE
+
+
 # The three forms of mpi4py's buffer specifications
 
 
 def _equal_blocks(message: Any, number: int) -> list[Block]:
     buffer, count, displacement, datatype = _take_apart(message, pairs=(list, tuple))
-    start = (displacement or 0) * datatype.extent
+    start = 0
+    if displacement:
+        start = displacement * datatype.extent
     if count is None:
         count = (buffer.nbytes - start) // datatype.extent // number
     return [Block(buffer, start + index * count * datatype.extent, count, datatype) for index in range(number)]
@@ -111,7 +122,7 @@ def _uneven_blocks(message: Any, number: int) -> list[Block]:
     buffer, counts, displacements, datatype = _take_apart(message, pairs=(tuple,))
     if counts is None:
         each, left_over = divmod(buffer.nbytes // datatype.extent, number)
-        counts = [each + (index < left_over) for index in range(number)]
+        counts = [each + 1] * left_over + [each] * (number - left_over)
     elif not np.ndim(counts):
         counts = [counts] * number
     if displacements is None:
@@ -132,7 +143,9 @@ def _typed_blocks(message: Any) -> list[Block]:
 
 def _take_apart(message: Any, pairs: tuple[type, ...]) -> tuple[np.ndarray, Any, Any, MPI.Datatype]:
     """The buffer, the counts and displacements or None, and the datatype."""
-    buffer, *layout = message if isinstance(message, list | tuple) else [message]
+    if not isinstance(message, list | tuple):
+        message = [message]
+    buffer, *layout = message
     buffer, datatype = floats.as_array(buffer), None
     if layout and isinstance(layout[-1], MPI.Datatype | str | None):
         datatype = layout.pop()
@@ -142,7 +155,7 @@ def _take_apart(message: Any, pairs: tuple[type, ...]) -> tuple[np.ndarray, Any,
 
 
 def _counts_and_displacements(layout: list[Any], pairs: tuple[type, ...]) -> tuple[Any, Any]:
-    """They stand side by side, or together in one of the types of `pairs`."""
+    """Find the counts and displacements, which stand side by side, or together in one of the types of `pairs`."""
     if len(layout) == 1 and isinstance(layout[0], pairs):
         [layout] = layout
     counts, displacements, *_ = *layout, None, None

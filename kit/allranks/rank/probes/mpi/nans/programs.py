@@ -28,7 +28,7 @@ Note = Callable[[NanMessage], None]
 
 
 def install(patches: Patches, recorder: Recorder, note: Note) -> None:
-    """Programs are compiled anew when the checks come, and again when they go."""
+    """Put checks around mpi4jax's calls. Programs are compiled anew when those come, and again when they go."""
     for name in OPERATIONS:
         checks = functools.partial(_checks, recorder, note, name)
         lowering_rules.surround(patches, f"{name}_mpi", checks)
@@ -42,13 +42,23 @@ def _checks(recorder: Recorder, note: Note, name: str, parameters: Mapping[str, 
 
     def report(data: Any, *, is_received: bool) -> Any:
         found = floats.tally([np.asarray(data)])
-        where = recorder.cell, name.capitalize(), shape_of(data), own_frames
         if recorder.checks.nans:  # a program that was compiled ahead of time keeps its checks
-            note(NanMessage(*where, 0, found.nans, found.size, found.first, is_received))
+            note(
+                NanMessage(
+                    recorder.cell,
+                    call=name.capitalize(),
+                    data=shape_of(data),
+                    frames=own_frames,
+                    nans=found.nans,
+                    size=found.size,
+                    first=found.first,
+                    is_received=is_received,
+                )
+            )
         return data
 
     def check(data: Any, *, is_received: bool) -> Any:
-        """The data passes through the callback, so that XLA can neither drop nor delay that."""
+        """Report data that holds a NaN. It passes through the callback, so that XLA cannot drop or delay that."""
         if not jnp.issubdtype(data.dtype, jnp.inexact):
             return data
         on_host = functools.partial(report, is_received=is_received)
@@ -56,8 +66,11 @@ def _checks(recorder: Recorder, note: Note, name: str, parameters: Mapping[str, 
         return jax.lax.cond(jnp.isnan(data).any(), lambda: jax.pure_callback(on_host, shape, data), lambda: data)
 
     sends, receives = _directions(name, parameters)
-    before = functools.partial(check, is_received=False) if sends else None
-    after = functools.partial(check, is_received=True) if receives else None
+    before = after = None
+    if sends:
+        before = functools.partial(check, is_received=False)
+    if receives:
+        after = functools.partial(check, is_received=True)
     return lowering_rules.Filters(before, after)
 
 

@@ -115,10 +115,11 @@ class MessageWatch:
     def _check_request(self, request: object) -> None:
         if self._recorder.looking:
             return
-        calls = self._persistent.get(request)
-        if calls is None:
+        prepared = self._persistent.get(request)
+        if prepared is None:
             self._note_unread("a request that is partitioned, or was made without --nans, and starts")
-        for call in calls or ():
+            return
+        for call in prepared:
             self._check(call)
 
     def _check(self, call: OutgoingCall) -> tuple[int, Tally]:
@@ -136,8 +137,20 @@ class MessageWatch:
     def _stop(
         self, call: OutgoingCall, number: int, found: Tally, *, is_received: bool = False, sent_infinity: bool = False
     ) -> None:
-        where = self._recorder.cell, call.name, shape_of(call.data), frames.current(), number
-        self._note(NanMessage(*where, found.nans, found.size, found.first, is_received, sent_infinity))
+        """Note the NaNs that were found in a call's data, and refuse it."""
+        entry = NanMessage(
+            self._recorder.cell,
+            call=call.name,
+            data=shape_of(call.data),
+            frames=frames.current(),
+            number=number,
+            nans=found.nans,
+            size=found.size,
+            first=found.first,
+            is_received=is_received,
+            sent_infinity=sent_infinity,
+        )
+        self._note(entry)
         raise Refused(f"{REFUSAL_TEXT}, since its data holds a NaN")
 
     def _note(self, entry: NanMessage) -> None:
@@ -153,7 +166,7 @@ class MessageWatch:
 
 
 def _arguments_of(call: MethodCall) -> dict[str, Any]:
-    """Those that the caller gave, by name."""
+    """The arguments that the caller gave, by name."""
     return dict(zip(_parameters_of(call.method), call.args)) | call.kwargs
 
 
