@@ -1,0 +1,5 @@
+"""Moved to `reading.run`."""
+
+from allranks.trace.reading.run import Run
+
+__all__ = ["Run"]
