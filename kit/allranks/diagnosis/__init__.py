@@ -1,5 +1,12 @@
-"""Turn a cell's trace into a verdict, with pure functions.
+"""Turn a cell into a verdict, with pure functions. `verdict.diagnose` is the way in.
 
-`evidence` builds two structures: an alignment of each group's collectives, and one graph of who waits for whom.
-Each module in `causes` reads them, and `verdict` holds the table that says which cause wins.
+`evidence` gathers what the folders find, each from those above it:
+
+    state/       where each rank stands by itself
+    pairing/     which records of different ranks stand for each other
+    waiting/     who waits for whom
+    divergence/  where the calls first differ, and which condition led there
+
+Each module in `causes` finds `faults` in that evidence, and puts them into words. One list says which cause wins,
+`doubts` holds back what the evidence does not decide, and `notes` adds what is no finding. `findings` has the result.
 """

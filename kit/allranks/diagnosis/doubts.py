@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import math
 
-from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.faults import Cause, Fault, sentence
+from allranks.diagnosis.grouping import only
 from allranks.diagnosis.state.activity import lost_its_peer
-from allranks.diagnosis.state.lifecycle import BUSY_CORES
+from allranks.diagnosis.state.lifecycle import is_busy
 from allranks.diagnosis.state.pace import longest_wait, usual_wait
 from allranks.english import label
 from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import is_progress
-from allranks.trace.records import Flag
 
 FIRST_PASS_SECONDS = 30.0  # for a line that no rank has passed yet, of whose pace the trace says nothing
 _FAILURES = (Cause.ERROR, Cause.CRASH, Cause.NAN)
@@ -26,7 +26,8 @@ def doubt_about(cell: Cell, cause: Cause, fault: Fault) -> str:
     """Why a fault is no finding; empty if it is one."""
     if cell.damaged and not _is_beyond_damage(cell, cause, fault):
         return f"The trace of {label(cell.damaged)} is damaged or lost, and the cause may lie there."
-    if (unrecorded := _unrecorded(cell)) and _may_stem_from(unrecorded, cell, cause, fault):
+    unrecorded = _unrecorded(cell)
+    if unrecorded and _may_stem_from(unrecorded, cell, cause, fault):
         return f"There is no record of {label(unrecorded)}, which may be busy, stuck or dead. Record all ranks."
     if is_early(cell, fault) and _may_be_slow(cell, cause, fault):
         return f"A slow step looks the same. {about_pace(cell)} Ask again later."
@@ -35,17 +36,24 @@ def doubt_about(cell: Cell, cause: Cause, fault: Fault) -> str:
 
 def is_early(cell: Cell, fault: Fault) -> bool:
     """Whether a fault rests on a wait that the recorded job's own timeout still allows."""
-    return cell.recorded and not cell.cut and fault.waited is not None and fault.waited < (cell.timeout or math.inf)
+    if not cell.recorded or cell.cut or fault.waited is None:
+        return False
+    return fault.waited < (cell.timeout or math.inf)
 
 
 def about_pace(cell: Cell) -> str:
-    timeout = f", and the job's timeout is {cell.timeout:g} s" if cell.timeout else ""
-    return f"The longest wait that has ended took {longest_wait(cell):.1f} s{timeout}."
+    """A sentence on what a wait can be measured against."""
+    words = f"the longest wait that has ended took {longest_wait(cell):.1f} s"
+    if cell.timeout:
+        words += f", and the job's timeout is {cell.timeout:g} s"
+    return sentence(words)
 
 
 def _is_beyond_damage(cell: Cell, cause: Cause, fault: Fault) -> bool:
-    """Intact ranks that contradict each other do so whatever a third did. A wait or a failure may be its effect."""
-    return fault.waited is None and cause not in _FAILURES and cell.damaged.isdisjoint([*fault.culprits, *fault.calls])
+    """Whether intact ranks contradict each other, which they do whatever a third did."""
+    if fault.waited is not None or cause in _FAILURES:  # that may be an effect of the third
+        return False
+    return cell.damaged.isdisjoint([*fault.culprits, *fault.calls])
 
 
 def _unrecorded(cell: Cell) -> set[int]:
@@ -69,13 +77,14 @@ def _may_stem_from(unrecorded: set[int], cell: Cell, cause: Cause, fault: Fault)
 
 
 def _may_be_echo(seen: RankCell) -> bool:
-    """When one rank fails, its peers lose it, or the launcher kills them."""
+    """Whether a failure may follow from another rank's, whose peers then lose it, or are killed by the launcher."""
     if seen.error:
         return lost_its_peer(seen)
     if seen.death is None:
         return False
-    has_lost_a_peer = any(classify(message.text).is_echo for message in seen.messages)
-    return has_lost_a_peer or not (seen.death.how or seen.death.out_of_memory)
+    if any(classify(message.text).is_echo for message in seen.messages):
+        return True
+    return not (seen.death.how or seen.death.out_of_memory)
 
 
 def _may_be_slow(cell: Cell, cause: Cause, fault: Fault) -> bool:
@@ -95,9 +104,8 @@ def _is_at_work(cell: Cell, cause: Cause, fault: Fault) -> bool:
     """Whether an awaited rank uses the CPU. That says nothing of a rank inside MPI, which spins while it waits."""
     ranks = set(fault.culprits)
     if cause is Cause.RUNTIME:
-        ranks = {rank for rank, call in fault.calls.items() if call.flags & Flag.LAUNCH}
-    stacks = [cell.ranks[rank].stack for rank in ranks & cell.ranks.keys()]
-    return any(stack and (stack.cores or 0) >= BUSY_CORES for stack in stacks)
+        ranks = {rank for rank, call in fault.calls.items() if call.is_launch}
+    return any(map(is_busy, only(cell.ranks, ranks).values()))
 
 
 def _has_ended_before(cell: Cell, call: Call) -> bool:

@@ -4,45 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from allranks.diagnosis.divergence.differences import Difference, Edit, unanswered
-from allranks.diagnosis.divergence.insertions import earlier_slip
+from allranks.diagnosis.divergence.insertions import Slip, earlier_slip
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
-from allranks.diagnosis.pairing.messages import accepts
+from allranks.diagnosis.faults import Doing, Explanation, Fault, Side, first_frame, sides_doing, sides_of
+from allranks.diagnosis.grouping import all_of, first_value
+from allranks.diagnosis.pairing.messages import any_accepts
+from allranks.diagnosis.waiting.graph import Deadlock, WaitGraph
 from allranks.english import subject
-from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell
-from allranks.trace.entries import Frame
-from allranks.trace.records import Flag, Kind, State
-
-_MEETINGS = (Kind.COLLECTIVE, Kind.BARRIER)
+from allranks.trace.records import Kind, State
 
 
 def inserted_calls(evidence: Evidence) -> Iterator[Difference]:
-    return (_from_its_start(evidence, difference) for difference in evidence.edits(Edit.INSERT))
+    """One side makes a call that the other passes over on the way to a later one."""
+    for difference in evidence.edits(Edit.INSERT):
+        yield _from_its_start(evidence, difference)
 
 
 def appended_calls(evidence: Evidence) -> Iterator[Difference]:
-    yield from (_from_its_start(evidence, difference) for difference in evidence.edits(Edit.APPEND))
-    for stuck in evidence.graph.abandoned:
-        call = stuck.waits[0].call
-        if call.kind in _MEETINGS:  # those that no alignment covers
-            waited = stuck.waited if call.kind == Kind.BARRIER else stuck.waits[0].seconds
-            yield replace(unanswered(evidence.graph, stuck.calls, stuck.others), waited=waited)
+    """One side makes a call after the other has ended its cell."""
+    for difference in evidence.edits(Edit.APPEND):
+        yield _from_its_start(evidence, difference)
+    for stuck in evidence.graph.abandoned:  # those that no alignment covers
+        wait = stuck.waits[0]
+        if wait.call.is_meeting:
+            difference = unanswered(evidence.graph, stuck.calls, stuck.others)
+            difference.waited = stuck.waited if wait.call.kind == Kind.BARRIER else wait.seconds
+            yield difference
 
 
 def _from_its_start(evidence: Evidence, difference: Difference) -> Difference:
-    slip = _slip(evidence, difference)
-    return replace(difference, site=slip[0].frame) if slip else difference
+    if slip := _slip(evidence, difference):
+        return replace(difference, site=slip.extra.frame)
+    return difference
 
 
-def _slip(evidence: Evidence, fault: Fault) -> tuple[Call, Call] | None:
+def _slip(evidence: Evidence, fault: Fault) -> Slip | None:
     alignment = evidence.alignments.get(fault.group)
-    if not (alignment and fault.position and fault.culprits and fault.culprits[0] in alignment.tracks):
+    if alignment is None or not fault.position or not fault.culprits:
         return None
+    culprit = fault.culprits[0]
     peers = alignment.tracks.keys() - set(fault.culprits)
-    return earlier_slip(alignment, (fault.culprits[0], min(peers)), fault.position) if peers else None
+    if culprit not in alignment.tracks or not peers:
+        return None
+    return earlier_slip(alignment, (culprit, min(peers)), fault.position)
 
 
 def unanswered_messages(evidence: Evidence) -> Iterator[Fault]:
@@ -50,20 +58,33 @@ def unanswered_messages(evidence: Evidence) -> Iterator[Fault]:
     graph = evidence.graph
     for stuck in graph.abandoned:
         call = stuck.waits[0].call
-        if call.kind not in _MEETINGS:
-            behind = {r: c for r, c in graph.waiting_for(stuck.calls).items() if c.frame and c.frame == call.frame}
-            ended = [rank for rank in stuck.others if graph.has_finished(rank, call)]
-            yield _left_behind(stuck, {**stuck.calls, **behind}, ended)
+        if call.is_meeting:
+            continue
+        staying = dict(stuck.calls)
+        for rank, behind in graph.waiting_for(stuck.calls).items():
+            if behind.frame and behind.frame == call.frame:
+                staying[rank] = behind
+        yield _left_behind(stuck, staying, left=graph.finished_among(stuck.others, call))
     for stuck in graph.deadlocks:
-        staying = {rank: call for rank, call in stuck.calls.items() if call.kind not in _MEETINGS}
+        staying = _outside_meetings(stuck)
         if 0 < len(staying) < len(stuck.calls) and all(map(graph.has_completed_before, staying.values())):
-            yield _left_behind(stuck, staying, sorted(stuck.calls.keys() - staying.keys()))
+            yield _left_behind(stuck, staying, left=sorted(stuck.calls.keys() - staying.keys()))
 
 
-def _left_behind(stuck: Fault, staying: dict[int, Call], left: list[int]) -> Fault:
-    culprits = tuple(sorted(left if len(left) < len(staying) else staying))
-    site, calls = first_frame(staying.values()), {**stuck.calls, **staying}
-    return Fault(culprits=culprits, calls=calls, others=left, site=site, waited=stuck.waited)
+def _outside_meetings(fault: Fault) -> dict[int, Call]:
+    return {rank: call for rank, call in fault.calls.items() if not call.is_meeting}
+
+
+def _left_behind(stuck: Deadlock, staying: dict[int, Call], left: list[int]) -> Fault:
+    """Blame the smaller side, and on a tie those that stay."""
+    culprits = min(list(staying), left, key=len)
+    return Fault(
+        culprits=tuple(sorted(culprits)),
+        calls={**stuck.calls, **staying},
+        others=left,
+        site=first_frame(staying.values()),
+        waited=stuck.waited,
+    )
 
 
 def unreceived_messages(evidence: Evidence) -> Iterator[Fault]:
@@ -72,11 +93,17 @@ def unreceived_messages(evidence: Evidence) -> Iterator[Fault]:
     if not all(seen.ended for seen in cell.ranks.values()):
         return
     for send in graph.messages.unreceived:
-        if send.peer in cell.ranks and graph.has_finished(send.peer, send):
-            now, earlier = graph.activities[send.peer], cell.ranks[send.peer].earlier
-            posted = [cell.call(send.peer, event) for event in earlier[earlier["state"] == State.PENDING]]
-            if not any(accepts(receive, send) for receive in [*now.posted, *now.background, *posted]):
-                yield Fault(culprits=(send.rank,), calls={send.rank: send}, others=[send.peer])
+        if send.peer not in cell.ranks or not graph.has_finished(send.peer, send):
+            continue
+        if not any_accepts(_outliving_the_cell(graph, send.peer), send):
+            yield Fault(culprits=(send.rank,), calls={send.rank: send}, others=[send.peer])
+
+
+def _outliving_the_cell(graph: WaitGraph, rank: int) -> list[Call]:
+    """A rank's open requests and the calls of its other threads, which may still take a message."""
+    now, earlier = graph.activities[rank], graph.cell.ranks[rank].earlier
+    posted_earlier = graph.cell.calls(rank, earlier[earlier["state"] == State.PENDING])
+    return [*now.posted, *now.background, *posted_earlier]
 
 
 _EXTRA = (
@@ -99,94 +126,129 @@ def explain_call(evidence: Evidence, difference: Difference) -> Explanation:
     sides = sorted([*sides_of(difference.calls), *_sides_without(evidence, difference)], key=lambda side: side.ranks)
     if not culprits:
         return Explanation("the ranks issue different collectives, from different lines", sides, advice=_SKIPPED)
-    rest = {rank for side in difference.sides for rank in side}.difference(culprits)
+
+    rest = set(all_of(difference.sides)).difference(culprits)
     is_extra = not difference.issuers or difference.issuers[0] in culprits
-    call = difference.calls[culprits[0] if is_extra else difference.issuers[0]]
-    noun = "a barrier" if call.kind == Kind.BARRIER or call.site.label else "a collective"
     if is_extra:
-        summary = f"{subject(culprits, 'issues', 'issue')} {noun} that {subject(rest, 'does', 'do')} not"
+        call = difference.calls[culprits[0]]
+        summary = f"{subject(culprits, 'issues', 'issue')} {_noun(call)} that {subject(rest, 'does', 'do')} not"
     else:
-        summary = f"{subject(culprits, 'never issues', 'never issue')} {noun} that {subject(rest, 'waits', 'wait')} in"
+        call = difference.calls[difference.issuers[0]]
+        who = subject(culprits, "never issues", "never issue")
+        summary = f"{who} {_noun(call)} that {subject(rest, 'waits', 'wait')} in"
+
     details = list(_history(evidence, difference, call))
     if difference.tie:
         details.append(_EVEN)
+
     if evidence.cell.idle.intersection(difference.others):
         advice = "This call needs ranks that --ranks left out. Run it on all."
-    elif (
-        is_extra
-        and call.flags & Flag.LAUNCH
-        and noun == "a collective"
-        and not _ran_just_before(evidence, difference, call)
-    ):
+    elif is_extra and _may_be_unwitting(evidence, difference, call):
         advice = _EXTRA
     else:
         advice = _SKIPPED
     return Explanation(summary, sides, details, advice)
 
 
+def _is_barrier(call: Call) -> bool:
+    return call.kind == Kind.BARRIER or bool(call.site.label)
+
+
+def _noun(call: Call) -> str:
+    return "a barrier" if _is_barrier(call) else "a collective"
+
+
+def _may_be_unwitting(evidence: Evidence, difference: Difference, call: Call) -> bool:
+    """Whether the user may not know that the line communicates. That is so for a launch, unless a loop repeats it."""
+    if not call.is_launch or _is_barrier(call):
+        return False
+    return not _ran_just_before(evidence, difference, call)
+
+
 def _history(evidence: Evidence, difference: Difference, call: Call) -> Iterator[str]:
+    """Sentences on how the ranks came to the call."""
     if slip := _slip(evidence, difference):
         extra, met = slip
         yield (
             f"It seems to begin at collective {extra.seq}. There rank {extra.rank} ran {extra.frame}, which "
             f"rank {met.rank} never runs, and it paired with {met.frame or 'another call'}."
         )
-    if difference.edit is Edit.INSERT:  # where both are in one helper, its callers are what differs
-        pair = difference.pair
-        callers = next((both for both in zip(*(each.site.frames for each in pair)) if both[0] != both[1]), ())
-        for each, frame in zip(pair, callers):
-            if frame != each.frame:
-                yield f"Rank {each.rank} came here from {frame}  {frame.code.strip()}"
+    if difference.edit is Edit.INSERT:
+        yield from _other_callers(*difference.pair)
     elif _ran_just_before(evidence, difference, call):
         yield _REPEATED
 
 
+def _other_callers(a: Call, b: Call) -> Iterator[str]:
+    """Sentences on the callers of two calls. Where both are in one helper, those are what differs."""
+    for ours, theirs in zip(a.site.frames, b.site.frames):
+        if ours == theirs:
+            continue
+        for call, frame in ((a, ours), (b, theirs)):
+            if frame != call.frame:
+                yield f"Rank {call.rank} came here from {frame}  {frame.code.strip()}"
+        return
+
+
 def _ran_just_before(evidence: Evidence, difference: Difference, call: Call) -> bool:
-    if difference.edit is Edit.INSERT or not (difference.position and call.site_id):
+    if difference.edit is Edit.INSERT or not difference.position or not call.site_id:
         return False
     track = evidence.alignments[difference.group].tracks[call.rank]
     return call.site_id in track.column("site", call.seq - 1, call.seq)
 
 
+class _Exchange(NamedTuple):
+    """The words for one end of an exchange."""
+
+    verb: str
+    what: str
+    answer: str  # the verb for the other end
+
+
+_EXCHANGES = {
+    Kind.SEND: _Exchange("send", "a message", "receive"),
+    Kind.RECEIVE: _Exchange("wait", "for a message", "send"),
+    Kind.KEY: _Exchange("wait", "for a key", "set"),
+}
+
+
 def explain_message(evidence: Evidence, fault: Fault) -> Explanation:
-    waiters = [rank for rank, call in fault.calls.items() if call.kind not in _MEETINGS]
-    verb, noun, answer = {
-        Kind.SEND: ("send", "a message", "receive"),
-        Kind.RECEIVE: ("wait", "for a message", "send"),
-        Kind.KEY: ("wait", "for a key", "set"),
-    }[fault.calls[waiters[0]].kind]
+    waiters = _outside_meetings(fault)
+    verb, what, answer = _EXCHANGES[first_value(waiters).kind]
+    who = subject(waiters, f"{verb}s", verb)
     peers = subject(fault.others, f"never {answer}s", f"never {answer}")
-    when = ", in the same cell" if evidence.cell.in_notebook else ""
+    where = "on the other rank"
+    if evidence.cell.in_notebook:
+        where += ", in the same cell"
     return Explanation(
-        summary=f"{subject(waiters, f'{verb}s', verb)} {noun} that {peers}",
+        summary=f"{who} {what} that {peers}",
         sides=[*sides_of(fault.calls), *_sides_without(evidence, fault)],
         details=["The trace does not decide whether this call is one too many, or its answer is missing."],
-        advice=f"Each call needs its answer on the other rank{when}. Compare the loops on both sides: they "
+        advice=f"Each call needs its answer {where}. Compare the loops on both sides: they "
         "must end in the same pass, so decide when to stop on a value that all ranks share.",
     )
 
 
 def _sides_without(evidence: Evidence, fault: Fault) -> list[Side]:
+    """What the ranks do that lack the call."""
     cell, graph = evidence.cell, evidence.graph
-    states: dict[int, tuple[str, Frame | None]] = {}
+    doings = {}
     elsewhere = {}
     for rank in set(fault.others) - fault.calls.keys():
         if rank in cell.idle:
-            states[rank] = "not in --ranks", None
-        elif graph.has_finished(rank, next(iter(fault.calls.values()))):
-            states[rank] = _ending(cell.ranks[rank])
+            doings[rank] = Doing("not in --ranks")
+        elif graph.has_finished(rank, first_value(fault.calls)):
+            doings[rank] = _ending(cell.ranks[rank])
         elif rank in graph.by_rank:
             elsewhere[rank] = graph.by_rank[rank][0].call
+        elif rank in cell.untraced:
+            doings[rank] = Doing("no trace")
         else:
-            states[rank] = "no trace" if rank in cell.untraced else "had not got here", None
-    sides = []
-    for ranks in alike(states):
-        what, frame = states[ranks[0]]
-        sides.append(Side(tuple(ranks), what, frame=frame))
-    return sides + sides_of(elsewhere)
+            doings[rank] = Doing("had not got here")
+    return sides_doing(doings) + sides_of(elsewhere)
 
 
-def _ending(seen: RankCell) -> tuple[str, Frame | None]:
+def _ending(seen: RankCell) -> Doing:
     if seen.returned and seen.returned.exit_at:
-        return "ended without it, by an exit", seen.returned.exit_at
-    return "ended without it", None
+        return Doing("ended without it, by an exit", frame=seen.returned.exit_at)
+    return Doing("ended without it")

@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, first_frame, sides_of
+from allranks.diagnosis.faults import Doing, Explanation, Fault, Side, first_frame, sides_doing, sides_of
+from allranks.diagnosis.grouping import first_value, without
 from allranks.diagnosis.state.stacks import current_line
 from allranks.diagnosis.waiting.graph import Stall
 from allranks.english import label, subject
-from allranks.ranges import alike
 from allranks.trace.cell import Call
-from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
 
 
 def late_ranks(evidence: Evidence) -> Iterator[Fault]:
+    """Ranks at the end of a chain of waits that are still running."""
     for stall in evidence.graph.stalls:
         if running := [rank for rank in stall.culprits if rank not in evidence.graph.gone]:
             yield holding_up(evidence, stall, running, {})
 
 
 def holding_up(evidence: Evidence, stall: Stall, culprits: Collection[int], own_calls: Mapping[int, Call]) -> Fault:
+    """The fault in which `culprits` keep others waiting. `own_calls` are those that the culprits are in, by rank."""
     waiters = evidence.graph.waiting_for(culprits)
     fault = Fault(culprits=tuple(culprits), calls={**waiters, **own_calls}, others=stall.others, waited=stall.waited)
-    fault.site = _doing(evidence, fault.culprits[0])[2] or first_frame(waiters.values())
-    first = next(iter(waiters.values()), None)
-    if first and first.kind == Kind.COLLECTIVE and first.group_id in evidence.alignments:
-        fault.group, fault.position = first.group_id, first.seq
+    fault.site = _doing(evidence, fault.culprits[0]).frame or first_frame(waiters.values())
+    if waiters:
+        call = first_value(waiters)
+        if call.kind == Kind.COLLECTIVE and call.group_id in evidence.alignments:
+            fault.group, fault.position = call.group_id, call.seq
     return fault
 
 
@@ -37,7 +39,7 @@ _ADVICE = (
 
 
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
-    cell, graph, culprits = evidence.cell, evidence.graph, fault.culprits
+    cell, culprits = evidence.cell, fault.culprits
     waiting = subject(fault.calls, "waits", "wait")
     if not cell.source.shows_code:
         summary = f"{subject(culprits, 'has', 'have')} not reached the call in which {waiting}"
@@ -45,9 +47,7 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
     elif cell.untraced.issuperset(culprits):
         summary = f"{waiting} for {label(culprits)}, whose trace is missing or torn"
         advice = "Without that trace the evidence does not decide whether it ended, died, differs or is busy."
-    elif cell.cut == "interrupt" and any(
-        graph.stalled(w) < w.seconds / 2 for rank in fault.calls for w in graph.by_rank.get(rank, [])
-    ):
+    elif cell.cut == "interrupt" and _saw_progress(evidence, fault):
         summary = f"{subject(culprits, 'keeps', 'keep')} communicating elsewhere while {waiting}"
         advice = "Nothing shows that it is stuck. If it should have finished, look at what ends its loop."
     else:
@@ -56,20 +56,36 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
     return Explanation(summary, sides_of_stall(evidence, fault), advice=advice)
 
 
+def _saw_progress(evidence: Evidence, fault: Fault) -> bool:
+    """Whether the awaited ranks were communicating for most of some wait."""
+    graph = evidence.graph
+    for rank in fault.calls:
+        for wait in graph.by_rank.get(rank, []):
+            if graph.stalled(wait) < wait.seconds / 2:
+                return True
+    return False
+
+
 def sides_of_stall(evidence: Evidence, fault: Fault) -> list[Side]:
-    doing = {rank: _doing(evidence, rank) for rank in fault.culprits}
-    waiters = {rank: call for rank, call in fault.calls.items() if rank not in doing}
-    return [*(Side(tuple(ranks), *doing[ranks[0]]) for ranks in alike(doing)), *sides_of(waiters)]
+    """What the culprits do, and then the calls of those that wait for them."""
+    doings = {rank: _doing(evidence, rank) for rank in fault.culprits}
+    return [*sides_doing(doings), *sides_of(without(fault.calls, fault.culprits))]
 
 
-def _doing(evidence: Evidence, rank: int) -> tuple[str, str, Frame | None]:
+def _doing(evidence: Evidence, rank: int) -> Doing:
     if rank in evidence.cell.untraced:
-        return "no trace", "", None
+        return Doing("no trace")
     if not evidence.cell.source.shows_code:
-        return "no further call in the log", "", None
-    now, line = evidence.graph.activities[rank], current_line(evidence.cell.ranks[rank])
-    if call := now.compiling:
-        return "tracing" if call.kind == Kind.TRACE else "compiling", call.operation.name, line or call.frame
-    if call := now.program or now.device:
-        return "runs a compiled program", call.operation.name, line or call.frame
-    return "in host code", "", line
+        return Doing("no further call in the log")
+    now = evidence.graph.activities[rank]
+    line = current_line(evidence.cell.ranks[rank])
+    call = now.compiling or now.program or now.device
+    if call is None:
+        return Doing("in host code", frame=line)
+    if call is not now.compiling:
+        what = "runs a compiled program"
+    elif call.kind == Kind.TRACE:
+        what = "tracing"
+    else:
+        what = "compiling"
+    return Doing(what, call.operation.name, line or call.frame)

@@ -9,6 +9,8 @@ from allranks.diagnosis.causes.blocked import holding_up, sides_of_stall
 from allranks.diagnosis.causes.program import recompiled_before
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
+from allranks.diagnosis.grouping import only, variants
+from allranks.diagnosis.waiting.waits import calls_of
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Call
@@ -16,29 +18,44 @@ from allranks.trace.records import Flag, Kind
 
 
 def calls_while_tracing(evidence: Evidence) -> Iterator[Fault]:
-    for each in evidence.differences:
-        tracing = tuple(rank for rank, call in sorted(each.calls.items()) if call.flags & Flag.TRACING)
-        if tracing and (len(tracing) < len(each.calls) or tracing == each.culprits == each.issuers):
-            yield replace(each, culprits=tracing, site=None)
+    """Differences in which one side makes its call while JAX traces a function."""
+    for difference in evidence.differences:
+        tracing = tuple(sorted(rank for rank, call in difference.calls.items() if call.flags & Flag.TRACING))
+        if not tracing:
+            continue
+        others_make_no_call = tracing == difference.culprits == difference.issuers
+        if len(tracing) < len(difference.calls) or others_make_no_call:
+            yield replace(difference, culprits=tracing, site=None)
 
 
 def lone_compilations(evidence: Evidence) -> Iterator[Fault]:
-    """Under the guard such a rank goes on alone, and its launch gets the verdict. Elsewhere it hangs here."""
+    """Ranks that wait in a compilation for peers that do not come to it.
+
+    Under the guard such a rank goes on alone, and its launch gets the verdict. Elsewhere it hangs here.
+    """
     graph = evidence.graph
-    if waits := graph.lone_compilations:
-        compiling = {wait.rank: wait.call for wait in waits}
-        awaited = set().union(*(wait.missing for wait in waits)) - compiling.keys()
-        elsewhere = {rank: graph.by_rank[rank][0].call for rank in awaited if rank in graph.by_rank}
-        culprits = tuple(sorted(compiling)) if awaited else minority(alike(compiling, lambda call: call.signature))
-        waited = max(map(graph.stalled, waits))
-        yield Fault(culprits=culprits, calls=compiling | elsewhere, others=sorted(awaited), waited=waited)
+    waits = graph.lone_compilations
+    if not waits:
+        return
+    compiling = calls_of(waits)
+    awaited = set().union(*(wait.missing for wait in waits)) - compiling.keys()
+    elsewhere = {rank: graph.by_rank[rank][0].call for rank in awaited if rank in graph.by_rank}
+    culprits = tuple(sorted(compiling))
+    if not awaited:  # all compile, but different programs
+        culprits = minority(alike(compiling, lambda call: call.signature))
+    yield Fault(
+        culprits=culprits, calls=compiling | elsewhere, others=sorted(awaited), waited=graph.longest_stall(waits)
+    )
 
 
 def long_compilations(evidence: Evidence) -> Iterator[Fault]:
-    activities = evidence.graph.activities
+    """Ranks at the end of a chain of waits that are tracing or compiling."""
     for stall in evidence.graph.stalls:
-        traced = (rank for rank in stall.culprits if rank in activities and rank not in evidence.cell.untraced)
-        if compiling := {rank: call for rank in traced if (call := activities[rank].compiling)}:
+        compiling = {}
+        for rank, now in only(evidence.graph.activities, stall.culprits).items():
+            if now.compiling and rank not in evidence.cell.untraced:
+                compiling[rank] = now.compiling
+        if compiling:
             yield holding_up(evidence, stall, compiling.keys(), compiling)
 
 
@@ -63,42 +80,51 @@ _UNSEEN_TUNING = (
 
 
 def explain_call(evidence: Evidence, fault: Fault) -> Explanation:
-    who, others = subject(fault.culprits, "communicates", "communicate"), fault.ranks.difference(fault.culprits)
-    summary = f"{who} while tracing a function, and {subject(others, 'does', 'do')} not"
-    reason = recompiled_before(evidence.cell, fault.calls[fault.culprits[0]])
-    return Explanation(
-        summary, sides_of(fault.calls), [f"Rank {fault.culprits[0]} {reason}."] if reason else [], _IN_TRACE
-    )
+    who = subject(fault.culprits, "communicates", "communicate")
+    others = subject(fault.ranks.difference(fault.culprits), "does", "do")
+    details = []
+    if reason := recompiled_before(evidence.cell, fault.calls[fault.culprits[0]]):
+        details.append(f"Rank {fault.culprits[0]} {reason}.")
+    return Explanation(f"{who} while tracing a function, and {others} not", sides_of(fault.calls), details, _IN_TRACE)
 
 
 def explain_lone(evidence: Evidence, fault: Fault) -> Explanation:
+    compilations = evidence.graph.compilations
     compiling = {rank: call for rank, call in fault.calls.items() if call.kind == Kind.COMPILE}
-    call = compiling[fault.culprits[0] if fault.culprits else min(compiling)]
-    compilations, name = evidence.graph.compilations, call.operation.name
-    who = subject(compilations.compiled(call), "compiles", "compile")
+    call = compiling[min(fault.culprits or compiling)]
+    who_and_what = f"{subject(compilations.compiled(call), 'compiles', 'compile')} {call.operation.name}"
+    advice = _COMPILE_TOGETHER
     if cached := compilations.cached(call):
-        summary, advice = f"{who} {name}, which {label(cached)} took from the persistent cache", CACHE_ADVICE
+        summary = f"{who_and_what}, which {label(cached)} took from the persistent cache"
+        advice = CACHE_ADVICE
     elif fault.others:
-        summary, advice = f"{who} {name}, and {subject(fault.others, 'does', 'do')} not", _COMPILE_TOGETHER
+        summary = f"{who_and_what}, and {subject(fault.others, 'does', 'do')} not"
     else:
-        summary, advice = "the ranks compile different programs", _COMPILE_TOGETHER
-    ended = tuple(rank for rank in fault.others if rank not in fault.calls)
-    sides = [*sides_of(fault.calls), *([Side(ended, "not in any call")] if ended else [])]
+        summary = "the ranks compile different programs"
+    sides = sides_of(fault.calls)
+    if outside := tuple(rank for rank in fault.others if rank not in fault.calls):
+        sides.append(Side(outside, "not in any call"))
     return Explanation(summary, sides, [_SHARED_TUNING, *_reasons(compiling)], advice)
 
 
 def _reasons(compiling: Mapping[int, Call]) -> Iterator[str]:
-    for ranks in alike(compiling, lambda call: call.operation.reason)[:4]:
-        operation = compiling[ranks[0]].operation
-        if operation.reason:
-            yield f"{label(ranks).capitalize()} started on {operation.name} again: {operation.reason}."
+    for ranks, call in variants(compiling, lambda call: call.operation.reason)[:4]:
+        if call.operation.reason:
+            yield f"{label(ranks).capitalize()} started on {call.operation.name} again: {call.operation.reason}."
 
 
 def explain_stall(evidence: Evidence, fault: Fault) -> Explanation:
-    compiling = {rank: fault.calls[rank] for rank in fault.culprits}
-    unseen = (rank for rank, call in compiling.items() if call.kind == Kind.COMPILE and not call.flags & Flag.SHARED)
-    backends = {evidence.cell.ranks[rank].settings.get("backend") for rank in unseen}
+    compiling = only(fault.calls, fault.culprits)
     waiting = subject(fault.calls.keys() - compiling.keys(), "waits", "wait")
     summary = f"{subject(compiling, 'is', 'are')} still tracing or compiling while {waiting}"
-    advice = _SLOW + _UNSEEN_TUNING if "gpu" in backends else _SLOW
+    advice = _SLOW
+    if any(_may_wait_unseen(evidence, call) for call in compiling.values()):
+        advice += _UNSEEN_TUNING
     return Explanation(summary, sides_of_stall(evidence, fault), list(_reasons(compiling)), advice)
+
+
+def _may_wait_unseen(evidence: Evidence, call: Call) -> bool:
+    """Whether XLA may be waiting for peers in a compilation, though the record does not say so."""
+    if call.kind != Kind.COMPILE or call.flags & Flag.SHARED:
+        return False
+    return evidence.cell.ranks[call.rank].settings.get("backend") == "gpu"

@@ -10,9 +10,9 @@ import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
+from allranks.diagnosis.grouping import first_value, group_by
 from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.english import label, subject
-from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
 from allranks.trace.records import Flag
 
@@ -36,70 +36,93 @@ class UnequalCounts(Fault):
 
 
 def unequal_counts(evidence: Evidence) -> Iterator[UnequalCounts]:
+    """For each group, the first collective with a count for each member in which the counts do not add up."""
     for alignment in evidence.alignments.values():
         position = _first_imbalance(alignment)
-        if position and not evidence.follows_a_difference(calls := alignment.calls_at(position)):
-            misfits = list(_misfits(evidence.cell, calls))
-            culprits = _culprits(misfits) if next(iter(calls.values())).peer < 0 else ()
-            yield UnequalCounts(
-                misfits=misfits, culprits=culprits, calls=calls, group=alignment.group, position=position
-            )
+        if not position:
+            continue
+        calls = alignment.calls_at(position)
+        if evidence.follows_a_difference(calls):
+            continue
+        misfits = list(_misfits(evidence.cell, calls))
+        fault = UnequalCounts(misfits=misfits, calls=calls, group=alignment.group, position=position)
+        has_root = first_value(calls).peer >= 0  # which is in every pair, whoever is wrong
+        if not has_root:
+            fault.culprits = _culprits(misfits)
+        yield fault
 
 
 def _first_imbalance(alignment: Alignment) -> int | None:
-    """`rank/probes/native/mpi_counts.h` explains the balances."""
+    """The first position at which the members' balances do not cancel. `mpi_counts.h` explains them."""
     start, stop = alignment.common.start, alignment.common.stop
     if alignment.tracks.keys() != alignment.members or start >= stop:
         return None
-    is_uneven, total = np.ones(stop - start, bool), np.zeros(stop - start, np.int32)
+    is_uneven = np.ones(stop - start, bool)
+    total = np.zeros(stop - start, np.int32)
     for track in alignment.tracks.values():
         is_uneven &= track.column("flags", start, stop) & Flag.UNEVEN > 0
         if not is_uneven.any():
             return None
         total += track.column("device", start, stop)
     rows = np.flatnonzero(is_uneven & (total != 0))
-    return start + int(rows[0]) if len(rows) else None
+    if not len(rows):
+        return None
+    return start + int(rows[0])
 
 
 def _misfits(cell: Cell, calls: Mapping[int, Call]) -> Iterator[Misfit]:
-    found = {rank: cell.tables.counts.get((call.group_id, rank, call.device)) for rank, call in calls.items()}
-    counts = {rank: each for rank, each in found.items() if each}
-    routes = {(rank, peer) for rank, each in counts.items() for peer in each.sent}
-    routes |= {(peer, rank) for rank, each in counts.items() for peer in each.expected}
+    counts = {}
+    routes = set()
+    for rank, call in calls.items():
+        if own := cell.tables.counts.get((call.group_id, rank, call.device)):
+            counts[rank] = own
+            for peer in own.sent:
+                routes.add((rank, peer))
+            for peer in own.expected:
+                routes.add((peer, rank))
     for source, target in sorted(routes):
-        if source in counts and target in counts:
-            sender, receiver = counts[source], counts[target]
-            sent, expected = sender.sent.get(target, 0), receiver.expected.get(source, 0)
-            if sent != expected:
-                yield Misfit(source, target, _spell(sent, sender.sent_type), _spell(expected, receiver.expected_type))
+        if source not in counts or target not in counts:
+            continue
+        sender, receiver = counts[source], counts[target]
+        sent, expected = sender.sent.get(target, 0), receiver.expected.get(source, 0)
+        if sent != expected:
+            yield Misfit(source, target, _spell(sent, sender.sent_type), _spell(expected, receiver.expected_type))
 
 
 def _spell(size: int, dtype: str) -> str:
-    bits = dtype[1:]
+    """Write a size in bytes as a shape, where the type allows."""
     if not size:
         return "nothing"
-    return f"{dtype}[{8 * size // int(bits)}]" if bits.isdigit() and int(bits) else f"{size:,} bytes"
+    bits = dtype[1:]
+    if bits.isdigit() and int(bits):
+        return f"{dtype}[{8 * size // int(bits)}]"
+    return f"{size:,} bytes"
 
 
 def _culprits(misfits: list[Misfit]) -> tuple[int, ...]:
-    """Of one pair, either rank may be wrong. One that disagrees with several others is."""
-    pairs = {frozenset(misfit[:2]) for misfit in misfits if misfit.source != misfit.target}
+    """The rank that disagrees with several others, if there is one. Of one pair, either rank may be wrong."""
+    parties = {frozenset((misfit.source, misfit.target)) for misfit in misfits}
+    pairs = [ranks for ranks in parties if len(ranks) == 2]
     if len(pairs) < 2:
         return ()
-    return tuple(frozenset.intersection(*(frozenset(misfit[:2]) for misfit in misfits)))
+    return tuple(frozenset.intersection(*parties))
 
 
 def explain(evidence: Evidence, fault: UnequalCounts) -> Explanation:
     lines = []
-    for same in alike(dict(enumerate(fault.misfits)), lambda misfit: (misfit.source, misfit.sent, misfit.expected)):
-        source, _, sent, expected = fault.misfits[same[0]]
-        targets = subject((fault.misfits[index].target for index in same), "expects", "expect")
-        lines.append(f"Rank {source} sends {sent}, where {targets} {expected} from it.")
-    details = lines[:_MOST_LISTED] or ["Their checksums of the counts differ. The trace does not hold the counts."]
+    for same in group_by(fault.misfits, lambda misfit: (misfit.source, misfit.sent, misfit.expected)).values():
+        first = same[0]
+        targets = subject((misfit.target for misfit in same), "expects", "expect")
+        lines.append(f"Rank {first.source} sends {first.sent}, where {targets} {first.expected} from it.")
+    details = lines[:_MOST_LISTED]
+    if not lines:
+        details.append("Their checksums of the counts differ. The trace does not hold the counts.")
     if len(lines) > _MOST_LISTED:
         details.append(f"There are {len(lines) - _MOST_LISTED:,} more such differences.")
-    if not fault.culprits:
+    if fault.culprits:
+        who = f"{label(fault.culprits)} and its peers"
+    else:
+        who = "the ranks"
         details.append("The trace does not decide whether the sender or the receiver is wrong.")
-    name = next(iter(fault.calls.values())).operation.name
-    who = f"{label(fault.culprits)} and its peers" if fault.culprits else "the ranks"
+    name = first_value(fault.calls).operation.name
     return Explanation(f"{who} disagree on the counts of {name}", sides_of(fault.calls), details, _ADVICE)

@@ -6,19 +6,34 @@ Deaths are ordered by the time since the cell began. All ranks begin together, s
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from allranks.diagnosis.causes.shutdown import late_ranks, looks_stuck
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, OwnFailure, Side, first_frame, sides_of
+from allranks.diagnosis.faults import (
+    Doing,
+    Explanation,
+    Fault,
+    OwnFailure,
+    Side,
+    first_frame,
+    sentence,
+    sides_doing,
+    sides_of,
+)
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.state.activity import lost_its_peer
-from allranks.diagnosis.state.lifecycle import TOGETHER_SECONDS, meeting, meetings
+from allranks.diagnosis.state.lifecycle import (
+    TOGETHER_SECONDS,
+    Meeting,
+    as_timed_out,
+    meeting,
+    meetings,
+    seconds_into_cell,
+)
 from allranks.diagnosis.state.pace import usual_wait
-from allranks.diagnosis.waiting.waits import Waits
+from allranks.diagnosis.waiting.waits import Wait, Waits
 from allranks.english import label
-from allranks.ranges import alike
 from allranks.runtimes.messages import Role, classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries import Death, Message, innermost_of_user
@@ -28,58 +43,86 @@ _HUNG_SECONDS = 5.0
 
 
 def seconds_to_failure(seen: RankCell) -> float:
-    return min(entry.time - seen.origin for entry in (seen.returned, seen.death) if entry) / 1e9
+    """When a rank raised or died, counted from the start of the cell."""
+    times = [entry.time for entry in (seen.returned, seen.death) if entry]
+    return seconds_into_cell(seen, min(times))
 
 
 def without_deaths_from_outside(cell: Cell) -> Cell:
-    """Where a job that had long hung was killed as a whole, the hang is the finding."""
-    running = [seen for seen in cell.ranks.values() if not seen.ended or seen.is_in_last_barrier]
-    ends = {seen.rank: end for seen in running if (end := seen.death or seen.exited) and not end.how}
-    # Before they have joined, processes have no moment in common.
-    times = [(end.time - cell.ranks[rank].origin) / 1e9 for rank, end in ends.items()]
-    is_apart = bool(times) and max(times) - min(times) > TOGETHER_SECONDS and not meetings(cell, at_exit=False)
-    is_lone = len(ends) < min(2, cell.size) and len(cell.ranks) == cell.size
-    if is_apart or is_lone or len(ends) < len(running) or not _has_hung(cell):
+    """The cell without its deaths, if a job that had long hung was killed as a whole. Then the hang is the finding."""
+    if not _was_killed_as_a_whole(cell) or not _has_hung(cell):
         return cell
     ranks = {rank: dataclasses.replace(seen, death=None) for rank, seen in cell.ranks.items()}
-    note = "All ranks then died together. The trace cannot tell what ended the job."
-    return dataclasses.replace(cell, ranks=ranks, cut=cell.cut or "timeout", problems=(*cell.problems, note))
+    return as_timed_out(cell, ranks, "All ranks then died together. The trace cannot tell what ended the job.")
+
+
+def _was_killed_as_a_whole(cell: Cell) -> bool:
+    """Whether all ranks that still ran ended together, and none in a known way."""
+    times = []
+    for seen in cell.ranks.values():
+        if seen.ended and not seen.is_in_last_barrier:
+            continue
+        end = seen.death or seen.exited
+        if end is None or end.how:
+            return False
+        times.append(seconds_into_cell(seen, end.time))
+    all_are_traced = len(cell.ranks) == cell.size
+    if all_are_traced and len(times) < min(2, cell.size):  # one alone may have died of anything
+        return False
+    if max(times, default=0) - min(times, default=0) <= TOGETHER_SECONDS:
+        return True
+    # Before they have joined, processes have no moment in common.
+    return bool(meetings(cell, at_exit=False))
 
 
 def _has_hung(cell: Cell) -> bool:
+    """Whether some rank has died, and some wait had lasted unusually long by then."""
     if not any(seen.death for seen in cell.ranks.values()):
         return False
-    seconds = [wait.seconds for wait in Waits(cell, align(cell)).all]
-    seconds += [stay.seconds for stay in meetings(cell, at_exit=False).values()]
+    stays: list[Wait | Meeting] = [*Waits(cell, align(cell)).all, *meetings(cell, at_exit=False).values()]
     if any(looks_stuck(cell.ranks[rank]) for rank in late_ranks(cell)):
-        seconds += [stay.seconds for stay in meetings(cell, at_exit=True).values()]
-    return max(seconds, default=0) >= min(max(_HUNG_SECONDS, usual_wait(cell)), cell.timeout or math.inf)
+        stays += meetings(cell, at_exit=True).values()
+    limit = max(_HUNG_SECONDS, usual_wait(cell))
+    if cell.timeout:
+        limit = min(limit, cell.timeout)
+    return any(stay.seconds >= limit for stay in stays)
 
 
 def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:
     """Ranks whose trace breaks off, where all that failed later did so for the loss of a peer."""
     ranks = evidence.cell.ranks
-    if silent := tuple(rank for rank, seen in ranks.items() if seen.seconds_behind):
-        failed = [seen for seen in ranks.values() if seen.error or seen.death]
-        if failed and all(lost_its_peer(seen) or _died_of_a_peer(seen) for seen in failed):
-            yield Fault(culprits=silent, calls=held_up_by(evidence, silent), others=list(ranks))
+    silent = tuple(rank for rank, seen in ranks.items() if seen.seconds_behind)
+    if not silent:
+        return
+    failed = [seen for seen in ranks.values() if seen.error or seen.death]
+    if failed and all(map(_failed_for_a_peer, failed)):
+        yield Fault(culprits=silent, calls=held_up_by(evidence, silent), others=list(ranks))
+
+
+def _failed_for_a_peer(seen: RankCell) -> bool:
+    return lost_its_peer(seen) or _died_of_a_peer(seen)
 
 
 def _died_of_a_peer(seen: RankCell) -> bool:
-    words = [message for message in seen.messages if classify(message.text).is_fatal]
-    return bool(seen.death and seen.death.how and words) and all(classify(message.text).is_echo for message in words)
+    """Whether a rank died with no other fatal words than that it had lost a peer."""
+    if seen.death is None or not seen.death.how:
+        return False
+    fatal = [message for message in seen.messages if classify(message.text).is_fatal]
+    return bool(fatal) and all(classify(message.text).is_echo for message in fatal)
 
 
 def first_deaths(evidence: Evidence) -> Iterator[Fault]:
-    """Of ranks that neither waited for a peer, nor had parted from one, nor say that they lost one."""
+    """Deaths of ranks that neither waited for a peer, nor had diverged from one, nor say that they lost one."""
     explained = evidence.diverged | {wait.rank for wait in evidence.graph.all if wait.missing}
-    ranks = evidence.cell.ranks
-    explained |= {rank for rank, seen in ranks.items() if _died_of_a_peer(seen) or _was_waiting(seen)}
-    return _fault(evidence, [rank for rank in ranks if rank not in explained], OwnFailure)
+    unexplained = []
+    for rank, seen in evidence.cell.ranks.items():
+        if not (rank in explained or _died_of_a_peer(seen) or _was_waiting(seen)):
+            unexplained.append(rank)
+    return _fault(evidence, unexplained, OwnFailure)
 
 
 def _was_waiting(seen: RankCell) -> bool:
-    """At start-up or exit, without a fatal error of its own."""
+    """Whether a rank waited at start-up or exit, without a fatal error of its own."""
     return meeting(seen) is not None and not _own_words(seen)
 
 
@@ -88,32 +131,55 @@ def _own_words(seen: RankCell) -> list[Message]:
 
 
 def any_deaths(evidence: Evidence) -> Iterator[Fault]:
+    """The earliest deaths, whatever may have led to them."""
     return _fault(evidence, evidence.cell.ranks, Fault)
 
 
 def _fault(evidence: Evidence, candidates: Collection[int], kind: type[Fault]) -> Iterator[Fault]:
-    ranks = evidence.cell.ranks
-    deaths = {r: death for r in candidates if (death := ranks[r].death) and (ranks[r].stopped or not ranks[r].error)}
+    cell = evidence.cell
+    deaths = {}
+    for rank, death in _deaths(cell, candidates).items():
+        seen = cell.ranks[rank]
+        if seen.stopped or not seen.error:  # else its exception came first
+            deaths[rank] = death
     if not deaths:
         return
-    # A launcher kills the rest when one rank dies, and JAX aborts them later: keep those that went first.
-    times = {rank: (death.time - ranks[rank].origin) / 1e9 for rank, death in deaths.items()}
+    culprits = _first_to_die(cell, deaths)
+    site = innermost_of_user(deaths[culprits[0]].frames)
+    if site is None:
+        dead = set(culprits)
+        site = first_frame(wait.call for wait in evidence.graph.all if wait.rank in dead)
+    yield kind(culprits=tuple(culprits), calls=held_up_by(evidence, culprits), others=culprits, site=site)
+
+
+def _deaths(cell: Cell, ranks: Collection[int]) -> dict[int, Death]:
+    return {rank: death for rank in ranks if (death := cell.ranks[rank].death)}
+
+
+def _first_to_die(cell: Cell, deaths: dict[int, Death]) -> list[int]:
+    """The ranks that went first. A launcher kills the rest when one rank dies, and JAX aborts them later."""
+    times = {rank: seconds_into_cell(cell.ranks[rank], death.time) for rank, death in deaths.items()}
     limit = min(times.values()) + TOGETHER_SECONDS
     first = [rank for rank in deaths if times[rank] <= limit]
-    first = [rank for rank in first if not _died_of_a_peer(ranks[rank])] or first
-    culprits = [rank for rank in first if deaths[rank].how or deaths[rank].out_of_memory] or first
-    waiters, dead = held_up_by(evidence, culprits), set(culprits)
-    own_calls = (wait.call for wait in evidence.graph.all if wait.rank in dead)
-    site = innermost_of_user(deaths[culprits[0]].frames) or first_frame(own_calls)
-    yield kind(culprits=tuple(culprits), calls=waiters, others=culprits, site=site)
+    first = _preferably(first, lambda rank: not _died_of_a_peer(cell.ranks[rank]))
+    return _preferably(first, lambda rank: bool(deaths[rank].how) or deaths[rank].out_of_memory)
+
+
+def _preferably(ranks: list[int], test: Callable[[int], bool]) -> list[int]:
+    """The ranks that pass a test, or all if none does."""
+    return [rank for rank in ranks if test(rank)] or ranks
 
 
 def held_up_by(evidence: Evidence, failed: Collection[int]) -> dict[int, Call]:
     """The calls of those that wait for the failed ranks, or are in a call that they entered together."""
-    gone, graph = set(failed), evidence.graph
-    entered = (wait.call for wait in reversed(graph.all) if not wait.missing and wait.rank not in gone)
-    shared = {c.rank: c for c in entered if c.kind == Kind.UNTRACED or not gone.isdisjoint(c.group.members)}
-    return shared | graph.waiting_for(failed)
+    gone = set(failed)
+    entered = {}
+    for wait in reversed(evidence.graph.all):
+        if wait.missing or wait.rank in gone:
+            continue
+        if wait.call.kind == Kind.UNTRACED or not gone.isdisjoint(wait.call.group.members):
+            entered[wait.rank] = wait.call
+    return entered | evidence.graph.waiting_for(failed)
 
 
 _ECHOES = " Errors that the other ranks print after this only follow from it."
@@ -123,23 +189,31 @@ _UNKNOWN = "The trace does not say what ended it. The launcher's output, sacct o
 
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
     cell = evidence.cell
-    deaths = {rank: death for rank in fault.culprits if (death := cell.ranks[rank].death)}
+    deaths = _deaths(cell, fault.culprits)
     first = deaths[fault.culprits[0]]
-    ways = {rank: (death.how or "died", "", innermost_of_user(death.frames)) for rank, death in deaths.items()}
-    details = list(dict.fromkeys(line for rank in fault.culprits[:2] for line in _quotations(cell.ranks[rank])))
+    summary = f"{label(deaths)} died"
+    if first.how:
+        summary += f": {first.how}"
+
+    doings = {rank: Doing(death.how or "died", frame=innermost_of_user(death.frames)) for rank, death in deaths.items()}
+    quotations: list[str] = []
+    for rank in fault.culprits[:2]:
+        quotations += _quotations(cell.ranks[rank])
+    details = list(dict.fromkeys(quotations))
     if first.out_of_memory:
         details.append("Just then the kernel killed a process of its control group for lack of memory.")
     if len(deaths) > 1 and not first.how:
-        details.append(f"{label(deaths).capitalize()} died together: any may have been first.")
-    sides = [*(Side(tuple(ranks), *ways[ranks[0]]) for ranks in alike(ways)), *sides_of(fault.calls)]
-    advice = _advice(cell, fault, first)
-    return Explanation(f"{label(deaths)} died: {first.how}".removesuffix(": "), sides, details, advice)
+        details.append(sentence(f"{label(deaths)} died together: any may have been first"))
+    return Explanation(summary, [*sides_doing(doings), *sides_of(fault.calls)], details, _advice(cell, fault, first))
 
 
 def _quotations(seen: RankCell) -> Iterator[str]:
+    """A rank's first fatal words, or else its last words."""
     for message in _own_words(seen)[:2] or seen.messages[-2:]:
-        source = "In the job's error output" if message.shared else f"Rank {seen.rank} wrote"
-        yield f"{source}: {message.text}"
+        if message.shared:
+            yield f"In the job's error output: {message.text}"
+        else:
+            yield f"Rank {seen.rank} wrote: {message.text}"
 
 
 def _advice(cell: Cell, fault: Fault, death: Death) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, sides_of
 from allranks.diagnosis.waiting.graph import Deadlock
@@ -15,51 +17,68 @@ _LONGEST_SHOWN = 12
 
 
 def circles(evidence: Evidence) -> list[Deadlock]:
+    """Every circle of waits that has no way out."""
     return evidence.graph.deadlocks
 
 
 def explain(evidence: Evidence, deadlock: Deadlock) -> Explanation:
-    calls = deadlock.calls.values()
-    messages = [call for call in calls if call.kind in (Kind.SEND, Kind.RECEIVE)]
+    summary = subject(deadlock.calls, "waits for itself", "wait for each other in a circle")
+    details = list(_spell_out(deadlock.waits))
+    return Explanation(summary, sides_of(deadlock.calls), details, _advice(evidence, deadlock))
+
+
+def _advice(evidence: Evidence, deadlock: Deadlock) -> str:
+    messages = [call for call in deadlock.calls.values() if call.is_message]
     if not messages:
-        advice = "Where groups overlap, all ranks must go through them in one agreed order, such as by lowest member."
-    elif len(messages) < len(calls):
-        advice = (
+        return "Where groups overlap, all ranks must go through them in one agreed order, such as by lowest member."
+    if len(messages) < len(deadlock.calls):
+        return (
             "A rank in a collective can neither send nor receive. Put both ends of each message on the same side "
             "of the collective, and check that no send is left out."
         )
-    elif any(_is_sendrecv(evidence, call) for call in messages[:_LONGEST_SHOWN]):
-        advice = "All ranks must take their neighbours in the same order, each receiving from the one that sends to it."
-    elif any(call.operation.name.startswith("I") for call in messages):
-        advice = "Start all of a rank's sends and receives before it waits for any of them."
-    else:
-        advice = "Use sendrecv or non-blocking calls, or let even ranks send first while odd ranks receive."
-    summary = subject(deadlock.calls, "waits for itself", "wait for each other in a circle")
-    return Explanation(summary, sides_of(deadlock.calls), _spell_out(deadlock.waits), advice)
+    if any(_is_sendrecv(evidence, call) for call in messages[:_LONGEST_SHOWN]):
+        return "All ranks must take their neighbours in the same order, each receiving from the one that sends to it."
+    if any(call.operation.name.startswith("I") for call in messages):
+        return "Start all of a rank's sends and receives before it waits for any of them."
+    return "Use sendrecv or non-blocking calls, or let even ranks send first while odd ranks receive."
 
 
 def _is_sendrecv(evidence: Evidence, call: Call) -> bool:
-    """mpi4py's form for objects shows as a send and a receive from one line."""
+    if has_purpose(call.operation.name, Purpose.EXCHANGE):
+        return True
+    if call.frame is None:
+        return False
+    # mpi4py's form for objects shows as a send and a receive from one line.
     events = evidence.cell.ranks[call.rank].events
-    kinds = set(events["kind"][events["site"] == call.site_id].tolist()) if call.frame else set()
-    return has_purpose(call.operation.name, Purpose.EXCHANGE) or kinds >= {Kind.SEND, Kind.RECEIVE}
+    kinds = set(events["kind"][events["site"] == call.site_id].tolist())
+    return kinds >= {Kind.SEND, Kind.RECEIVE}
 
 
-def _spell_out(waits: list[Wait]) -> list[str]:
+def _spell_out(waits: list[Wait]) -> Iterator[str]:
+    """A sentence for each step round one circle."""
     by_rank = {wait.rank: wait for wait in waits}
+    circle = _one_circle(by_rank)
+    for rank, awaited in circle[:_LONGEST_SHOWN]:
+        wait = by_rank[rank]
+        others = wait.missing - {rank}
+        whom = f"rank {awaited}"
+        if wait.either and len(others) > 1:
+            whom = f"any of {label(others)}"
+        where = wait.call.describe()
+        if wait.call.kind == Kind.COLLECTIVE:
+            where += f" among {label(wait.call.group.members)}"
+        yield f"Rank {rank} waits for {whom} in {where}."
+    if len(circle) > _LONGEST_SHOWN:
+        yield f"And so on, through {len(circle)} ranks."
+
+
+def _one_circle(by_rank: dict[int, Wait]) -> list[tuple[int, int]]:
+    """Each rank of a circle, and the one that it waits for. It is found by going on to the lowest awaited rank."""
     path: dict[int, int] = {}
     rank = min(by_rank)
     while rank not in path:
-        awaited = (other for other in by_rank[rank].missing if other in by_rank and other != rank)
+        awaited = [other for other in by_rank[rank].missing if other in by_rank and other != rank]
         path[rank] = min(awaited, default=rank)
         rank = path[rank]
-    circle = list(path)[list(path).index(rank) :]
-    lines = []
-    for member in circle[:_LONGEST_SHOWN]:
-        call, others = by_rank[member].call, by_rank[member].missing - {member}
-        whom = f"any of {label(others)}" if by_rank[member].either and len(others) > 1 else f"rank {path[member]}"
-        among = f" among {label(call.group.members)}" if call.kind == Kind.COLLECTIVE else ""
-        lines.append(f"Rank {member} waits for {whom} in {call.describe()}{among}.")
-    if len(circle) > _LONGEST_SHOWN:
-        lines.append(f"And so on, through {len(circle)} ranks.")
-    return lines
+    start = list(path).index(rank)
+    return list(path.items())[start:]

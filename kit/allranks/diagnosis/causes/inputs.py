@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from allranks.diagnosis.divergence import insertions
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, sentence
+from allranks.diagnosis.grouping import all_of, group_by
 from allranks.diagnosis.pairing.digests import Comparison, typical_difference
 from allranks.english import listed
-from allranks.trace.entries import Digest, Found, Role
+from allranks.trace.entries import Digest, Found, Role, Values
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (
@@ -35,34 +36,42 @@ class UnequalValue(Fault):
 
 
 def in_step(evidence: Evidence) -> Iterator[UnequalValue]:
-    return (fault for fault in _faults(evidence) if fault.is_in_step)
+    """Values that differ at a launch which the ranks came to through the same calls."""
+    for fault in _faults(evidence):
+        if fault.is_in_step:
+            yield fault
 
 
 def out_of_step(evidence: Evidence) -> Iterator[UnequalValue]:
-    """A call that only some ranks make explains more than the values that it shifts. It shows when the cell ends."""
+    """Values that differ after a call that only some ranks make, once the cell has ended.
+
+    That call explains more than the values that it shifts, but it shows only then.
+    """
     ranks = evidence.cell.ranks
-    return (f for f in _faults(evidence) if not f.is_in_step and all(ranks[rank].returned for rank in f.others))
+    for fault in _faults(evidence):
+        if not fault.is_in_step and all(ranks[rank].returned for rank in fault.others):
+            yield fault
 
 
 def _faults(evidence: Evidence) -> Iterator[UnequalValue]:
-    groups = set()
-    for comparison in _differing(evidence):
-        group, position = comparison.launch.group, comparison.launch.position
-        if group in groups:
+    """The first value that differs in each group."""
+    for group, (comparison, *_) in group_by(_differing(evidence), lambda each: each.launch.group).items():
+        position = comparison.launch.position
+        calls = {}
+        if group in evidence.alignments:
+            calls = evidence.alignments[group].calls_at(position)
+        if evidence.follows_a_difference(calls):
             continue
-        groups.add(group)
-        calls = evidence.alignments[group].calls_at(position) if group in evidence.alignments else {}
-        if not evidence.follows_a_difference(calls):
-            yield UnequalValue(
-                comparison=comparison,
-                is_in_step=not _has_extra_call(evidence, comparison),
-                culprits=minority(comparison.sides),
-                calls=calls,
-                others=[rank for side in comparison.sides for rank in side],
-                site=None if calls else comparison.frame,
-                group=group,
-                position=position,
-            )
+        yield UnequalValue(
+            comparison=comparison,
+            is_in_step=not _has_extra_call(evidence, comparison),
+            culprits=minority(comparison.sides),
+            calls=calls,
+            others=all_of(comparison.sides),
+            site=None if calls else comparison.frame,
+            group=group,
+            position=position,
+        )
 
 
 def _differing(evidence: Evidence) -> list[Comparison]:
@@ -70,75 +79,130 @@ def _differing(evidence: Evidence) -> list[Comparison]:
 
 
 def _has_extra_call(evidence: Evidence, comparison: Comparison) -> bool:
-    alignment, position = evidence.alignments.get(comparison.launch.group), comparison.launch.position
-    ranks = [side[0] for side in comparison.sides[:2]]
-    if alignment is None or any(rank not in alignment.tracks for rank in ranks):
+    """Whether one of the two largest sides may have made a call before the launch that the other passed over."""
+    alignment = evidence.alignments.get(comparison.launch.group)
+    a, b = comparison.sides[0][0], comparison.sides[1][0]
+    if alignment is None or not alignment.tracks.keys() >= {a, b}:
         return False
-    start = max(alignment.tracks[rank].first for rank in ranks)
-    places = [alignment.places(rank, start, position + 1) for rank in ranks]
-    for at, (ours, theirs) in enumerate(zip(*places), start):
+    start = max(alignment.tracks[a].first, alignment.tracks[b].first)
+    stop = comparison.launch.position + 1
+    places = zip(alignment.places(a, start, stop), alignment.places(b, start, stop))
+    for position, (ours, theirs) in enumerate(places, start):
         if ours and theirs and ours != theirs:
-            a, b = (alignment.call(rank, at) for rank in ranks)
-            return insertions.extra_calls(evidence.cell, alignment, a, b) != []
+            calls = alignment.call(a, position), alignment.call(b, position)
+            return insertions.extra_calls(evidence.cell, alignment, *calls) != []
     return False
 
 
 def explain(evidence: Evidence, fault: UnequalValue) -> Explanation:
     comparison = fault.comparison
-    launch, name, function = comparison.launch, comparison.name, comparison.operation.name
-    fetched = next((each for each in evidence.cell.values_found(Found.AT_LAUNCH) if each.path == name), None)
-    samples = fetched.samples if fetched else [_spell(digest) for digest in comparison.versions]
-    frames = {rank: call.frame for rank, call in fault.calls.items()}
-    sides = [
-        Side(tuple(ranks), f"{name} = {sample}", function, frames.get(ranks[0], comparison.frame))
-        for ranks, sample in zip(comparison.sides[:_MOST_SIDES], samples)
-    ]
-    details = [sentence(fetched.difference) if fetched else _estimate(comparison), _since(evidence, comparison)]
+    fetched = _fetched(evidence, comparison)
+    sides = _sides(fault, fetched)
+
+    details = []
+    if fetched:
+        details.append(sentence(fetched.difference))
+    else:
+        details += _estimate(comparison)
+    details += _since(evidence, comparison)
     if len(comparison.sides) > len(sides):
         details.append(f"There are {len(comparison.sides):,} versions in all.")
     if comparison.first.shard:
         details.append(f"These ranks all hold its shard {comparison.first.shard}.")
     if not fault.culprits:
         details.append(TIE)
-    here = [c for c in _differing(evidence) if (c.launch.group, c.launch.position) == (launch.group, launch.position)]
-    if others := {each.name: None for each in here if each.launch.role == launch.role and each.name != name}:
-        details.append(f"These differ too: {listed(list(others))}.")
-    advice = _FOR_INPUTS
-    if launch.role == Role.RESULT:
-        keys = {each.name: None for each in _keys(evidence) if each.launch.position == launch.position}
-        if keys:
-            details.append(f"The random key {listed(list(keys))} differs too, and is the likely reason.")
-        advice = _FOR_KEYS if keys else _FOR_RESULTS
-    what = name if launch.role == Role.RESULT else f"the argument {name}"
-    summary = f"{what} of {function} must be the same on all ranks, but differs"
-    return Explanation(summary, sides, list(filter(None, details)), advice)
+    if others := _differing_too(evidence, comparison):
+        details.append(f"These differ too: {listed(others)}.")
+
+    what = comparison.name
+    if comparison.launch.role != Role.RESULT:
+        what = f"the argument {what}"
+        advice = _FOR_INPUTS
+    elif keys := _differing_keys(evidence, comparison.launch.position):
+        details.append(f"The random key {listed(keys)} differs too, and is the likely reason.")
+        advice = _FOR_KEYS
+    else:
+        advice = _FOR_RESULTS
+    summary = f"{what} of {comparison.operation.name} must be the same on all ranks, but differs"
+    return Explanation(summary, sides, details, advice)
+
+
+def _fetched(evidence: Evidence, comparison: Comparison) -> Values | None:
+    """What the copies themselves showed, if they were fetched after the guard had stopped the launch."""
+    for values in evidence.cell.values_found(Found.AT_LAUNCH):
+        if values.path == comparison.name:
+            return values
+    return None
+
+
+def _sides(fault: UnequalValue, fetched: Values | None) -> list[Side]:
+    comparison = fault.comparison
+    samples = fetched.samples if fetched else map(_spell, comparison.versions)
+    sides = []
+    for ranks, sample in zip(comparison.sides[:_MOST_SIDES], samples):
+        frame = comparison.frame
+        if call := fault.calls.get(ranks[0]):
+            frame = call.frame
+        sides.append(Side(tuple(ranks), f"{comparison.name} = {sample}", comparison.operation.name, frame))
+    return sides
 
 
 def _spell(digest: Digest) -> str:
-    return digest.value if digest.is_shown else f"{digest.shape} with hash {digest.value[:6]}"
+    if digest.is_shown:
+        return digest.value
+    return f"{digest.shape} with hash {digest.value[:6]}"
 
 
-def _estimate(comparison: Comparison) -> str:
+def _estimate(comparison: Comparison) -> Iterator[str]:
+    """A sentence on the size of the difference, if the digests tell it."""
     first, *others = comparison.versions
-    size = max(typical_difference(first, other) for other in others[:_MOST_SIDES])
-    if not size:
-        return ""
-    return f"Going by their checksums, the elements differ by roughly {size:.1g} (root mean square)."
+    if size := max(typical_difference(first, other) for other in others[:_MOST_SIDES]):
+        yield f"Going by their checksums, the elements differ by roughly {size:.1g} (root mean square)."
 
 
-def _since(evidence: Evidence, comparison: Comparison) -> str:
-    """Not every launch is checked."""
-    launch, rank = comparison.launch, comparison.sides[0][0]
-    same = (e for e in evidence.cell.ranks[rank].digests if (e.signature, e.role) == (launch.signature, launch.role))
-    checked = [e.number for e in same if any(digest.index == comparison.first.index for digest in e.digests)]
-    previous = max((number for number in checked if number < launch.number), default=0)
+def _since(evidence: Evidence, comparison: Comparison) -> Iterator[str]:
+    """A sentence on when the value was last seen to agree. Not every launch is checked."""
+    launch = comparison.launch
+    previous = _last_compared(evidence, comparison)
     this = f"This is launch {launch.number:,} of {comparison.operation.name}"
     # The guard compares small inputs at every launch, and they are written down only when it finds them unequal.
     is_guarded = evidence.cell.guard and comparison.first.is_shown and launch.role == Role.INPUT
     if is_guarded or previous == launch.number - 1:
-        return f"{this}, and the first at which it differs." if launch.number > 1 else ""
-    return f"{this}. It was last compared at launch {previous:,}." if previous else f"{this}, where it was first read."
+        if launch.number > 1:
+            yield f"{this}, and the first at which it differs."
+    elif previous:
+        yield f"{this}. It was last compared at launch {previous:,}."
+    else:
+        yield f"{this}, where it was first read."
 
 
-def _keys(evidence: Evidence) -> list[Comparison]:
-    return [each for each in evidence.unequal_digests if each.launch.role == Role.KEY]
+def _last_compared(evidence: Evidence, comparison: Comparison) -> int:
+    """The number of the latest earlier launch that has a digest of this value; 0 if none has."""
+    launch = comparison.launch
+    latest = 0
+    for entry in evidence.cell.ranks[comparison.sides[0][0]].digests:
+        if (entry.signature, entry.role) != (launch.signature, launch.role) or entry.number >= launch.number:
+            continue
+        if any(digest.index == comparison.first.index for digest in entry.digests):
+            latest = max(latest, entry.number)
+    return latest
+
+
+def _differing_too(evidence: Evidence, comparison: Comparison) -> list[str]:
+    """The names of the launch's other inputs that differ, or of its other results."""
+    by_launch = group_by(_differing(evidence), _launch_and_role)
+    names = dict.fromkeys(other.name for other in by_launch[_launch_and_role(comparison)])
+    del names[comparison.name]
+    return list(names)
+
+
+def _launch_and_role(comparison: Comparison) -> Hashable:
+    return comparison.launch.group, comparison.launch.position, comparison.launch.role
+
+
+def _differing_keys(evidence: Evidence, position: int) -> list[str]:
+    names = []
+    for comparison in evidence.unequal_digests:
+        if comparison.launch.role == Role.KEY and comparison.launch.position == position:
+            names.append(comparison.name)
+    return list(dict.fromkeys(names))

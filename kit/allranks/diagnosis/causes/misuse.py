@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.diagnosis.grouping import Variant, variants
 from allranks.english import subject
-from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.tables import Misuse, Site
 
@@ -22,59 +22,67 @@ class Misused(Fault):
 
 
 def wrong_types(evidence: Evidence) -> Iterator[Misused]:
+    """Calls whose own arguments disagree on a type or a size."""
     return _fault(evidence.cell, [each for each in _certain(evidence.cell) if each.kind != _SHARED])
 
 
 def shared_buffers(evidence: Evidence) -> Iterator[Misused]:
+    """Receives that were open at once on the same memory."""
     return _fault(evidence.cell, [each for each in _certain(evidence.cell) if each.kind == _SHARED])
 
 
 def _certain(cell: Cell) -> Iterator[Misuse]:
-    """Where no member of a group sends the type that it receives, and all differ alike, none gets what it expects."""
+    """The cell's misuses that cannot be right.
+
+    One member of a group may send another type than it receives. But if all differ alike, none gets what it expects.
+    """
     misuses = [each for each in cell.tables.misuses if each.cell == cell.number and each.rank in cell.ranks]
     sharing = defaultdict(set)
-    for each in misuses:
-        sharing[each.group, each.call, each.given, each.other].add(each.rank)
-    for each in misuses:
-        group = cell.tables.groups.get(each.group)
-        if not each.group or (group and sharing[each.group, each.call, each.given, each.other] == group.members):
-            yield each
+    for misuse in misuses:
+        sharing[_mistake(misuse)].add(misuse.rank)
+    for misuse in misuses:
+        group = cell.tables.groups.get(misuse.group)
+        is_on_all_members = group is not None and sharing[_mistake(misuse)] == group.members
+        if is_on_all_members or not misuse.group:
+            yield misuse
+
+
+def _mistake(misuse: Misuse) -> Hashable:
+    return misuse.group, misuse.call, misuse.given, misuse.other
 
 
 def _fault(cell: Cell, misuses: list[Misuse]) -> Iterator[Misused]:
     if not misuses:
         return
-    first = min(misuses, key=lambda each: each.rank)
     by_rank: dict[int, Misuse] = {}
-    for each in misuses:
-        if each.kind == first.kind:
-            by_rank.setdefault(each.rank, each)
-    ranks = tuple(sorted(by_rank))
-    # Ranks that all make one mistake do not diverge, so none is to blame.
-    culprits = () if len(ranks) == cell.size and first.kind != _SHARED else ranks
-    yield Misused(
-        misuses=dict(sorted(by_rank.items())), culprits=culprits, others=ranks, site=_site(cell, first.site).frame
-    )
+    in_order = sorted(misuses, key=lambda misuse: misuse.rank)
+    first = in_order[0]
+    for misuse in in_order:
+        if misuse.kind == first.kind:
+            by_rank.setdefault(misuse.rank, misuse)
+    culprits = tuple(by_rank)
+    if len(by_rank) == cell.size and first.kind != _SHARED:
+        culprits = ()  # ranks that all make one mistake do not diverge
+    yield Misused(misuses=by_rank, culprits=culprits, others=tuple(by_rank), site=_site(cell, first.site).frame)
 
 
 def _site(cell: Cell, key: int) -> Site:
-    return cell.tables.sites.get(key) or Site()
+    return cell.tables.sites.get(key, Site())
 
 
-def _side(cell: Cell, ranks: list[int], what: str, key: int) -> Side:
+def _side(cell: Cell, ranks: tuple[int, ...], what: str, key: int) -> Side:
     site = _site(cell, key)
-    return Side(tuple(ranks), what, ", ".join(filter(None, site.operands)), site.frame)
+    return Side(ranks, what, ", ".join(filter(None, site.operands)), site.frame)
 
 
-def _groups(fault: Misused) -> Iterator[tuple[list[int], Misuse]]:
-    for ranks in alike(fault.misuses, lambda each: (each.call, each.given, each.other, each.site, each.earlier_site)):
-        yield list(ranks), fault.misuses[ranks[0]]
+def _groups(fault: Misused) -> list[Variant[Misuse]]:
+    return variants(fault.misuses, lambda each: (each.call, each.given, each.other, each.site, each.earlier_site))
 
 
 def explain_types(evidence: Evidence, fault: Misused) -> Explanation:
-    ranks, first = next(_groups(fault))
+    ranks, first = _groups(fault)[0]
     if first.kind == "declared":
-        row = "{0.call} {0.given} as {0.other}"
+        link = "as"
         summary = f"{subject(ranks, 'declares', 'declare')} an array of {first.given} as {first.other} in {first.call}"
         detail = "MPI converts nothing: it cuts the array's bytes into items of the declared type."
         advice = (
@@ -82,7 +90,7 @@ def explain_types(evidence: Evidence, fault: Misused) -> Explanation:
             "mpi4py.util.dtlib.from_numpy_dtype(array.dtype) gives that datatype too."
         )
     else:
-        row = "{0.call} {0.given} into {0.other}"
+        link = "into"
         summary = f"{subject(ranks, 'sends', 'send')} {first.given} in {first.call}, to be received as {first.other}"
         if first.kind == "sizes":
             detail = "These are the sizes of one rank's part. Without counts, mpi4py divides a buffer into equal parts."
@@ -90,7 +98,9 @@ def explain_types(evidence: Evidence, fault: Misused) -> Explanation:
         else:
             detail = "MPI converts nothing: it copies the bytes, which then stand for other numbers."
             advice = "Give both buffers the same dtype, as with np.empty(length, dtype=sent.dtype)."
-    sides = [_side(evidence.cell, same, row.format(each), each.site) for same, each in _groups(fault)]
+    sides = []
+    for same, misuse in _groups(fault):
+        sides.append(_side(evidence.cell, same, f"{misuse.call} {misuse.given} {link} {misuse.other}", misuse.site))
     return Explanation(summary, sides, [detail], advice)
 
 

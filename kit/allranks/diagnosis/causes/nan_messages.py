@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.diagnosis.faults import Doing, Explanation, Fault, sentence, sides_doing
+from allranks.diagnosis.grouping import first_value, without
 from allranks.english import label, subject
-from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, NanMessage, at_line
 
@@ -31,26 +31,24 @@ class MessageFault(Fault):
 
 
 def first(cell: Cell) -> MessageFault | None:
+    """The fault of the ranks that sent a NaN or, if none did, of those that received one."""
     messages = {rank: seen.nan_message for rank, seen in cell.ranks.items() if seen.nan_message}
     if not messages:
         return None
     roots = {rank: message for rank, message in messages.items() if not message.is_received}
     shown = dict(sorted((roots or messages).items(), key=lambda item: item[1].number))
-    is_everywhere = len(roots) == len(cell.ranks) > 1
-    return MessageFault(
-        messages=shown,
-        echoes=[rank for rank in messages if rank not in shown],
-        culprits=() if is_everywhere else tuple(sorted(roots)),
-        others=list(cell.ranks),
-        site=_line(next(iter(shown.values()))),
+    fault = MessageFault(
+        messages=shown, echoes=list(without(messages, shown)), others=list(cell.ranks), site=_line(first_value(shown))
     )
+    is_everywhere = len(roots) == len(cell.ranks) > 1
+    if not is_everywhere:
+        fault.culprits = tuple(sorted(roots))
+    return fault
 
 
 def explain(evidence: Evidence, fault: MessageFault) -> Explanation:
-    sides = []
-    for ranks in alike(fault.messages, lambda each: (each.call, each.data, _line(each)))[:_MOST_SIDES]:
-        own = fault.messages[ranks[0]]
-        sides.append(Side(tuple(sorted(ranks)), f"{own.call} of {own.data}", "", _line(own)))
+    doings = {rank: Doing(f"{own.call} of {own.data}", frame=_line(own)) for rank, own in fault.messages.items()}
+    sides = sides_doing(doings)[:_MOST_SIDES]
     rank, message = next(iter(fault.messages.items()))
     details = [_how_many(rank, message)]
     if message.is_received:
@@ -64,10 +62,12 @@ def explain(evidence: Evidence, fault: MessageFault) -> Explanation:
     if launch and launch.argument:
         details.append(f"It came into {launch.function} with {launch.argument}.")
     if fault.echoes:
-        details.append(f"{subject(fault.echoes, 'has', 'have').capitalize()} only received it.")
+        details.append(sentence(f"{subject(fault.echoes, 'has', 'have')} only received it"))
     if len(fault.messages) > 1:
         details.append("Each of these ranks has a NaN of its own.")
-    who = subject(fault.culprits, "sends", "send") if fault.culprits else "all ranks send"
+    who = "all ranks send"
+    if fault.culprits:
+        who = subject(fault.culprits, "sends", "send")
     return Explanation(f"{who} a NaN, in {message.call}", sides, details, _SENT)
 
 
@@ -84,9 +84,11 @@ def _how_many(rank: int, message: NanMessage) -> str:
     verb = "gets" if message.is_received else "sends"
     if message.size == 1:
         return f"It is the only float that rank {rank} {verb} there."
-    found = "1 is NaN, at" if message.nans == 1 else f"{message.nans:,} are NaN, the first at"
-    return f"Of the {message.size:,} floats that rank {rank} {verb} there, {found} position {message.first:,}."
+    floats = f"Of the {message.size:,} floats that rank {rank} {verb} there"
+    if message.nans == 1:
+        return f"{floats}, 1 is NaN, at position {message.first:,}."
+    return f"{floats}, {message.nans:,} are NaN, the first at position {message.first:,}."
 
 
 def _line(message: NanMessage) -> Frame | None:
-    return message.frames[0] if message.frames else None
+    return next(iter(message.frames), None)

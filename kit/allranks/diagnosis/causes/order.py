@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.divergence.swaps import planned
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
+from allranks.diagnosis.grouping import differ
 from allranks.english import subject
 from allranks.trace.cell import Call
-from allranks.trace.tables import Collective
+from allranks.trace.tables import Collective, Site
 
 _SHOWN = 8
 _ADVICE = (
@@ -20,16 +22,18 @@ _ADVICE = (
 
 
 def moved_calls(evidence: Evidence) -> list[Difference]:
+    """Differences in which the sides make the same calls in different orders."""
     return evidence.edits(Edit.MOVE)
 
 
 def explain(evidence: Evidence, difference: Difference) -> Explanation:
-    calls, details = difference.calls, []
+    calls = difference.calls
     if difference.culprits:
         summary = f"{subject(difference.culprits, 'issues', 'issue')} the same collectives in another order"
     else:
         summary = "the ranks issue the same collectives in different orders"
-    if len({call.signature for call in calls.values()}) == 1:
+    details = []
+    if not differ(call.signature for call in calls.values()):
         details.append("The sizes are equal, so nothing failed: each result mixes one array with another.")
     if difference.tie:
         details.append(TIE)
@@ -40,12 +44,21 @@ def explain(evidence: Evidence, difference: Difference) -> Explanation:
 def _from_here(evidence: Evidence, call: Call) -> tuple[str, ...]:
     """What the rank did from this call on or, where it was stopped, what its program would have done."""
     alignment = evidence.alignments.get(call.group_id)
-    made = alignment.calls_from(call.rank, call.seq, _SHOWN) if alignment and call.rank in alignment.tracks else []
-    if len(made) > 1:
-        rows = [[each.describe(), each.name, each.frame] for each in made]
-    else:
-        steps = planned(evidence.cell, call)[:_SHOWN]
-        rows = [
-            [s.kind, s.shape, s.frame] if isinstance(s, Collective) else [s.call, s.shape, *s.operands] for s in steps
-        ]
-    return tuple(" ".join(str(word) for word in row if word) for row in rows) if len(rows) > 1 else ()
+    if alignment and call.rank in alignment.tracks:
+        made = alignment.calls_from(call.rank, call.seq, _SHOWN)
+        if len(made) > 1:
+            return tuple(_words([each.describe(), each.name, each.frame]) for each in made)
+    steps = planned(evidence.cell, call)[:_SHOWN]
+    if len(steps) > 1:
+        return tuple(map(_describe_step, steps))
+    return ()
+
+
+def _describe_step(step: Collective | Site) -> str:
+    if isinstance(step, Collective):
+        return _words([step.kind, step.shape, step.frame])
+    return _words([step.call, step.shape, *step.operands])
+
+
+def _words(words: Iterable[object]) -> str:
+    return " ".join(str(word) for word in words if word)

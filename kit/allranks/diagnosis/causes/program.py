@@ -6,12 +6,13 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
+from allranks.diagnosis.grouping import all_of, differ, variants
 from allranks.english import label, subject
-from allranks.ranges import alike
 from allranks.trace.cell import Call, Cell
 from allranks.trace.packing import unpack
 from allranks.trace.records import Kind
@@ -19,7 +20,7 @@ from allranks.trace.tables import Operation, bare_name
 
 
 def replaced_calls(evidence: Evidence) -> list[Difference]:
-    """`mismatch` comes first, and takes those in which a collective differs."""
+    """Calls at one position that differ. `mismatch` comes first, and takes those in which a collective does."""
     return evidence.edits(Edit.REPLACE)
 
 
@@ -46,101 +47,164 @@ _SAME_ORDER = (
     "all ranks, and let them share their tuning, or turn it off with XLA_FLAGS=--xla_gpu_autotune_level=0."
 )
 _MOST_SETTINGS = 6
+_MOST_DEVICES = 32
+_MOST_LINES = 200  # that are matched up after the first that differs
+_CONSTANT = re.compile(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$")
+
+
+class _Contrast(NamedTuple):
+    """The first thing in which two programs differ."""
+
+    what: str
+    ours: str
+    theirs: str
+    advice: str
 
 
 def explain(evidence: Evidence, difference: Difference) -> Explanation:
     odd, usual = difference.pair
-    cached = [evidence.graph.compilations.is_from_the_cache(call) for call in (odd, usual)]
-    if odd.operation.program == usual.operation.program and cached[0] != cached[1]:
-        return _explain_cache(difference, odd if cached[0] else usual)
-    what, versions, advice = _first_difference(odd.operation, usual.operation)
-    details = ["The first difference:", *_by_side(difference, versions), *other_history(evidence.cell, difference)]
+    if odd.operation.program == usual.operation.program:
+        cached = [call for call in (odd, usual) if evidence.graph.compilations.is_from_the_cache(call)]
+        if len(cached) == 1:
+            return _explain_cache(difference, cached[0])
+    contrast = _first_difference(odd.operation, usual.operation)
+    details = ["The first difference:", *_by_side(difference, contrast.ours, contrast.theirs)]
+    details += other_history(evidence.cell, difference)
     if difference.culprits:
-        summary = f"{subject(difference.culprits, 'runs', 'run')} another program: {what} differs"
+        summary = f"{subject(difference.culprits, 'runs', 'run')} another program: {contrast.what} differs"
     else:
-        summary, details = f"the ranks run different programs: {what} differs", [TIE, *details]
-    return Explanation(summary, sides_of(difference.calls), details, advice)
+        summary = f"the ranks run different programs: {contrast.what} differs"
+        details.insert(0, TIE)
+    return Explanation(summary, sides_of(difference.calls), details, contrast.advice)
 
 
 def _explain_cache(difference: Difference, cached: Call) -> Explanation:
-    [ranks] = (side for side in difference.sides if cached.rank in side)
-    summary = f"only {label(ranks)} took {cached.operation.name} from the persistent cache"
+    summary = f"only {label(difference.side_of(cached.rank))} took {cached.operation.name} from the persistent cache"
     return Explanation(summary, sides_of(difference.calls), [_CACHED_FINGERPRINT], _NO_CACHE)
 
 
-def _first_difference(a: Operation, b: Operation) -> tuple[str, Sequence[str], str]:
+def _first_difference(a: Operation, b: Operation) -> _Contrast:
     if a.devices != b.devices:
-        return "the mesh order", [f"devices {list(each.devices[:32])}" for each in (a, b)], _SAME_MESH
+        return _Contrast("the mesh order", _devices(a), _devices(b), _SAME_MESH)
     if a.program == b.program:
-        places = _first_lines(unpack(a.locations), unpack(b.locations))
-        return "a source location", places or ["the same lines, but another column or order of calls"] * 2, _SAME_LINES
+        unknown = "the same lines, but another column or order of calls"
+        places = _first_lines(unpack(a.locations), unpack(b.locations), unknown)
+        return _Contrast("a source location", *places, _SAME_LINES)
     if arguments := _first_arguments(a, b):
-        return "an argument", arguments, "Pass arrays of the same shape, dtype and sharding on all ranks."
-    texts = [unpack(each.text) for each in (a, b)]
+        return _Contrast("an argument", *arguments, "Pass arrays of the same shape, dtype and sharding on all ranks.")
+    return _first_instructions(a, b)
+
+
+def _devices(operation: Operation) -> str:
+    return f"devices {list(operation.devices[:_MOST_DEVICES])}"
+
+
+def _first_instructions(a: Operation, b: Operation) -> _Contrast:
+    our_text, their_text = unpack(a.text), unpack(b.text)
     if a.is_deserialised != b.is_deserialised:  # the one has compiled instructions, and the other lowered ones
-        texts = [[line for line in text if line.startswith("collective ")] for text in texts]
-    lines = _first_lines(*texts) or ["(beyond what the trace keeps)"] * 2
-    if all(line.startswith("collective ") for line in lines):
-        return "the order of its collectives", lines, _SAME_ORDER
-    constants = [re.search(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$", line) for line in lines]
-    if all(constants):
-        return "a constant", [f"{match[1]} {match[2]}" for match in constants if match], _SAME_VALUES
-    return "an instruction", lines, _SAME_VALUES
+        our_text = [line for line in our_text if _is_collective(line)]
+        their_text = [line for line in their_text if _is_collective(line)]
+    ours, theirs = _first_lines(our_text, their_text, "(beyond what the trace keeps)")
+    if _is_collective(ours) and _is_collective(theirs):
+        return _Contrast("the order of its collectives", ours, theirs, _SAME_ORDER)
+    our_constant, their_constant = _constant(ours), _constant(theirs)
+    if our_constant and their_constant:
+        return _Contrast("a constant", our_constant, their_constant, _SAME_VALUES)
+    return _Contrast("an instruction", ours, theirs, _SAME_VALUES)
 
 
-def _first_arguments(a: Operation, b: Operation) -> Sequence[str]:
-    pairs = zip_longest(a.arguments, b.arguments, fillvalue="no such argument")
-    return next(((x, y) for x, y in pairs if x.partition(": ")[2] != y.partition(": ")[2]), ())
+def _is_collective(line: str) -> bool:
+    return line.startswith("collective ")
 
 
-def _first_lines(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
-    start = next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), None)
-    if start is None:
-        return []
-    ours, theirs = ours[start : start + 200], theirs[start : start + 200]
+def _constant(line: str) -> str | None:
+    """The shape and value of an instruction that is a constant."""
+    if match := _CONSTANT.search(line):
+        return f"{match[1]} {match[2]}"
+    return None
+
+
+def _first_arguments(a: Operation, b: Operation) -> tuple[str, str] | None:
+    """The first arguments that differ in more than their names."""
+    for ours, theirs in zip_longest(a.arguments, b.arguments, fillvalue="no such argument"):
+        if ours.partition(": ")[2] != theirs.partition(": ")[2]:
+            return ours, theirs
+    return None
+
+
+def _first_lines(ours: Sequence[str], theirs: Sequence[str], if_equal: str) -> tuple[str, str]:
+    """What each of two texts has where they first differ."""
+    for start, (a, b) in enumerate(zip_longest(ours, theirs)):
+        if a != b:
+            return _first_change(ours[start : start + _MOST_LINES], theirs[start : start + _MOST_LINES])
+    return if_equal, if_equal
+
+
+def _first_change(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str]:
     changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
-    _, i, i_end, j, j_end = next(change for change in changes if change[0] != "equal")
-    return [lines[0].strip() if lines else "(nothing here)" for lines in (ours[i:i_end], theirs[j:j_end])]
+    _, our_start, our_stop, their_start, their_stop = next(change for change in changes if change[0] != "equal")
+    return _first_line(ours[our_start:our_stop]), _first_line(theirs[their_start:their_stop])
 
 
-def _by_side(difference: Difference, versions: Sequence[str]) -> list[str]:
-    sides = {rank: side for side in difference.sides for rank in side}
-    return [f"  {label(sides[call.rank])}: {text}" for call, text in zip(difference.pair, versions)]
+def _first_line(lines: Sequence[str]) -> str:
+    if not lines:
+        return "(nothing here)"
+    return lines[0].strip()
+
+
+def _by_side(difference: Difference, ours: str, theirs: str) -> list[str]:
+    """A line for each call of `difference.pair`, after the ranks of its side."""
+    odd, usual = difference.pair
+    return [
+        f"  {label(difference.side_of(odd.rank))}: {ours}",
+        f"  {label(difference.side_of(usual.rank))}: {theirs}",
+    ]
 
 
 def other_arguments(difference: Difference) -> list[str]:
-    arguments = _first_arguments(*(call.operation for call in difference.pair))
-    return ["The first argument that differs:", *_by_side(difference, arguments)] if arguments else []
+    """Lines on the first argument in which the sides' programs differ, if there is one."""
+    odd, usual = difference.pair
+    if arguments := _first_arguments(odd.operation, usual.operation):
+        return ["The first argument that differs:", *_by_side(difference, *arguments)]
+    return []
 
 
 def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
-    """What else may have led to calls that differ, and who has yet to make one."""
+    """Sentences on what else may have led to calls that differ, and on who has yet to make one."""
     reasons = {side[0]: recompiled_before(cell, difference.calls[side[0]]) for side in difference.sides[:8]}
-    if len(set(reasons.values())) > 1:
-        yield from (f"Rank {rank} {reason}." for rank, reason in reasons.items() if reason)
+    if differ(reasons.values()):
+        for rank, reason in reasons.items():
+            if reason:
+                yield f"Rank {rank} {reason}."
     yield from other_settings(cell, sorted(difference.calls))
     if late := difference.pair[0].group.members - difference.calls.keys():
         yield f"The trace shows no call of {label(late)} at this position."
 
 
 def recompiled_before(cell: Cell, call: Call) -> str:
+    """Words on what the rank compiled again between its last collective and this call; empty if nothing."""
     events = cell.ranks[call.rank].events
     for event in events[events["start"] < call.start][:-200:-1]:
         if event["kind"] == Kind.COLLECTIVE:
             break
         operation = cell.call(call.rank, event).operation
-        if operation.reason and (operation.user or bare_name(operation.name) == bare_name(call.operation.name)):
+        if not operation.reason:
+            continue
+        if operation.user or bare_name(operation.name) == bare_name(call.operation.name):
             return f"compiled {operation.name} again: {operation.reason}"
     return ""
 
 
 def other_settings(cell: Cell, ranks: Sequence[int]) -> list[str]:
-    """Versions, jax.config options and XLA flags that are not the same on all ranks."""
+    """Sentences on the versions, jax.config options and XLA flags that are not the same on all of these ranks."""
     settings = {rank: cell.ranks[rank].settings for rank in ranks if cell.ranks[rank].settings}
-    distinct = alike(settings, lambda values: tuple(values.items()))
+    distinct = variants(settings, lambda own: tuple(own.items()))
+    if len(distinct) < 2:
+        return []
     lines = []
-    for key in sorted({key for group in distinct for key in settings[group[0]]}) if len(distinct) > 1 else ():
-        values = {rank: own.get(key, "unset") for rank, own in settings.items()}
-        if len(groups := alike(values)) > 1:
-            lines.append(f"{key} is {'; '.join(f'{values[group[0]]} on {label(group)}' for group in groups[:4])}.")
+    for key in sorted(set(all_of(own for _, own in distinct))):
+        values = variants({rank: own.get(key, "unset") for rank, own in settings.items()})
+        if len(values) > 1:
+            where = "; ".join(f"{value} on {label(holders)}" for holders, value in values[:4])
+            lines.append(f"{key} is {where}.")
     return lines[:_MOST_SETTINGS]

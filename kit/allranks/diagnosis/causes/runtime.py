@@ -3,61 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
-from allranks.diagnosis.state.lifecycle import BUSY_CORES
-from allranks.diagnosis.waiting.devices import stuck_devices
+from allranks.diagnosis.grouping import all_of, first_value, only, variants, without
+from allranks.diagnosis.state.lifecycle import is_busy
+from allranks.diagnosis.waiting.devices import StuckDevices, stuck_devices
+from allranks.diagnosis.waiting.graph import Stall, WaitGraph
+from allranks.diagnosis.waiting.waits import Wait, calls_of
 from allranks.english import label, subject
-from allranks.ranges import alike
 from allranks.runtimes.messages import standing
-from allranks.trace.cell import Cell
-from allranks.trace.records import Flag, Kind
+from allranks.trace.cell import Call, Cell
+from allranks.trace.records import Kind
 
 
 def frozen_ranks(evidence: Evidence) -> Iterator[Fault]:
-    cell, live = evidence.cell, evidence.graph.live
-    since = {rank: seen.condition.time for rank, seen in cell.ranks.items() if seen.condition and not seen.ended}
-    if since:
-        waited = max(cell.ranks[rank].seconds_since(time) for rank, time in since.items())
-        waited = max([waited, *map(evidence.graph.stalled, live)])
-        calls = {wait.rank: wait.call for wait in reversed(live)}
-        yield Fault(culprits=tuple(since), calls=calls, others=list(cell.ranks), waited=waited)
+    """Ranks whose process is stopped, or whose host cannot be reached."""
+    cell, graph = evidence.cell, evidence.graph
+    frozen_for = {}
+    for rank, seen in cell.ranks.items():
+        if seen.condition and not seen.ended:
+            frozen_for[rank] = seen.seconds_since(seen.condition.time)
+    if frozen_for:
+        yield Fault(
+            culprits=tuple(frozen_for),
+            calls=calls_of(reversed(graph.live)),
+            others=list(cell.ranks),
+            waited=max(*frozen_for.values(), graph.longest_stall(graph.live)),
+        )
 
 
 def untraced_calls(evidence: Evidence) -> Iterator[Fault]:
-    """Whom such a call waits for is unknown, so nobody is blamed."""
+    """Ranks in an MPI call of which it is unknown whom it waits for. So nobody is blamed."""
     graph = evidence.graph
-    if inside := [wait for wait in graph.live if wait.call.kind == Kind.UNTRACED]:
-        calls = {wait.rank: wait.call for wait in inside}
+    if inside := graph.live_in(Kind.UNTRACED):
+        calls = calls_of(inside)
         calls |= graph.waiting_for(calls)
         unoccupied = [rank for rank in evidence.cell.ranks if rank not in graph.involved]
-        yield Fault(calls=calls, others=unoccupied, waited=max(map(graph.stalled, inside)))
+        yield Fault(calls=calls, others=unoccupied, waited=graph.longest_stall(inside))
 
 
 def entered_calls(evidence: Evidence) -> Iterator[Fault]:
-    graph = evidence.graph
+    """Calls that lack no peer, and still do not end."""
     reported: set[int] = set()
-    for stall in graph.stalls:
-        # A rank at the end of the stall that is itself in a call holds things up only if that call has lasted.
-        own = (wait for rank in stall.culprits for wait in graph.by_rank.get(rank, []))
-        waits = [
-            wait for wait in (stall.waits[0], *own) if not wait.missing and 2 * wait.seconds >= (stall.waited or 0)
-        ]
-        if not waits or waits[0].rank in reported or waits[0].call.kind == Kind.UNTRACED:
+    for stall in evidence.graph.stalls:
+        wait = _wait_for_nobody(evidence.graph, stall)
+        if wait is None or wait.rank in reported or wait.call.kind == Kind.UNTRACED:
             continue
-        call = waits[0].call
-        fault = Fault(calls={call.rank: call}, others=stall.others, waited=stall.waited)
-        if call.kind == Kind.COLLECTIVE and call.group_id in evidence.alignments and not waits[0].background:
-            fault.group, fault.position = call.group_id, call.seq
-            fault.calls = evidence.alignments[call.group_id].calls_at(call.seq) or fault.calls
-        inside = tuple(rank for rank, each in sorted(fault.calls.items()) if not each.finished)
-        if len(inside) < len(fault.calls):
-            fault.culprits = inside
-        if devices := stuck_devices(evidence.cell, fault.calls):
-            fault.site = devices.first.frame
+        fault = _entered(evidence, stall, wait.call)
         reported.update(fault.calls)
         yield fault
+
+
+def _wait_for_nobody(graph: WaitGraph, stall: Stall) -> Wait | None:
+    """The wait at the start or at the end of a stall that lacks no peer."""
+    candidates = [stall.waits[0], *all_of(only(graph.by_rank, stall.culprits).values())]
+    # A rank at the end of the stall that is itself in a call holds things up only if that call has lasted.
+    least = (stall.waited or 0) / 2
+    for wait in candidates:
+        if not wait.missing and wait.seconds >= least:
+            return wait
+    return None
+
+
+def _entered(evidence: Evidence, stall: Stall, call: Call) -> Fault:
+    fault = Fault(calls={call.rank: call}, others=stall.others, waited=stall.waited)
+    alignment = evidence.alignments.get(call.group_id)
+    if alignment and call.kind == Kind.COLLECTIVE and not call.is_background:
+        fault.group, fault.position = call.group_id, call.seq
+        if calls := alignment.calls_at(call.seq):
+            fault.calls = calls
+    inside = sorted(rank for rank, each in fault.calls.items() if not each.finished)
+    if len(inside) < len(fault.calls):
+        fault.culprits = tuple(inside)
+    if devices := stuck_devices(evidence.cell, fault.calls):
+        fault.site = devices.first.frame
+    return fault
 
 
 _DATA_DEPENDENT = (
@@ -79,13 +101,15 @@ def explain_frozen(evidence: Evidence, fault: Fault) -> Explanation:
     cell, ranks = evidence.cell, fault.culprits
     lost = {seen.host for seen in cell.ranks.values() if seen.condition and seen.condition.state == "unreachable"}
     if lost:
-        state, summary = "unreachable", f"{label(ranks)} cannot be reached on host {', '.join(sorted(lost))}"
+        state = "unreachable"
+        summary = f"{label(ranks)} cannot be reached on host {', '.join(sorted(lost))}"
         advice = "Check that the host is up and on the network."
     else:
-        state, summary = "stopped", f"{subject(ranks, 'is', 'are')} frozen: the process is stopped"
+        state = "stopped"
+        summary = f"{subject(ranks, 'is', 'are')} frozen: the process is stopped"
         advice = "A signal or a debugger stopped it. SIGCONT lets it go on."
-    others = {rank: fault.calls[rank] for rank in fault.calls.keys() - set(ranks)}
-    return Explanation(summary, [Side(ranks, state), *sides_of(others)], _from_below(cell, cell.ranks), advice)
+    sides = [Side(ranks, state), *sides_of(without(fault.calls, ranks))]
+    return Explanation(summary, sides, _from_below(cell, cell.ranks), advice)
 
 
 def explain_untraced(evidence: Evidence, fault: Fault) -> Explanation:
@@ -99,48 +123,84 @@ def explain_untraced(evidence: Evidence, fault: Fault) -> Explanation:
 
 
 def explain_entered(evidence: Evidence, fault: Fault) -> Explanation:
-    cell, call = evidence.cell, next(iter(fault.calls.values()))
-    inside = {rank: fault.calls[rank] for rank in fault.culprits or fault.calls}
-    done, name = fault.calls.keys() - inside.keys(), call.operation.name
-    sides, details = sides_of(inside), _from_below(cell, fault.calls)
-    advice = _IF_LONG if cell.source.shows_times else _IF_COPIED
-    who, none = ("all ranks", "none has") if fault.position else (f"rank {call.rank}", "has not")
-    summary = f"{who} entered {name}, and {none} come out"
+    cell, call = evidence.cell, first_value(fault.calls)
+    inside = only(fault.calls, fault.culprits or fault.calls)
+    done = tuple(sorted(fault.calls.keys() - inside.keys()))
     # A rank that waits in gloo uses no CPU. In MPI, and for a GPU, it spins.
-    busy = [rank for rank in inside if call.flags & Flag.LAUNCH and _is_computing(cell, rank)]
+    computing = []
+    if call.is_launch:
+        computing = [rank for rank in inside if _is_computing(cell, rank)]
+
+    sides = sides_of(inside)
+    name = call.operation.name
     if done:
         summary = f"{subject(inside, 'is', 'are')} still inside {name}, which {subject(done, 'has', 'have')} completed"
-        sides.append(Side(tuple(sorted(done)), "completed it"))
-    if busy:
-        summary, advice = f"{summary}: {subject(busy, 'is', 'are')} still computing", _COMPUTING
-    elif done and call.flags & Flag.LAUNCH:
+        sides.append(Side(done, "completed it"))
+    elif fault.position:
+        summary = f"all ranks entered {name}, and none has come out"
+    else:
+        summary = f"rank {call.rank} entered {name}, and has not come out"
+
+    if computing:
+        summary += f": {subject(computing, 'is', 'are')} still computing"
+        advice = _COMPUTING
+    elif done and call.is_launch:
         advice = _DATA_DEPENDENT
+    elif cell.source.shows_times:
+        advice = _IF_LONG
+    else:
+        advice = _IF_COPIED
+
+    details = _from_below(cell, fault.calls)
     if fault.position:
-        agreed = "the same program" if call.flags & Flag.LAUNCH else "the same call"
-        if not cell.source.shows_types:
-            agreed += " as far as a log shows, which is without dtype, reduction and communicator"
-        details.insert(0, f"Ruled out: {label(fault.calls)} all entered, at the same position, with {agreed}.")
-    devices = stuck_devices(cell, fault.calls)
-    if devices is None:
-        is_deep = any((seen.events["kind"] == Kind.MARK).any() for seen in cell.ranks.values())
-        if is_deep:
-            details.append("No device is inside a collective.")
-        elif call.flags & Flag.LAUNCH and not busy:
-            advice += _DEEP
-        return Explanation(summary, sides, details, advice)
+        details.insert(0, _ruled_out(cell, fault))
+    explanation = Explanation(summary, sides, details, advice)
+
+    if devices := stuck_devices(cell, fault.calls):
+        return _with_devices(explanation, fault, devices)
+    if any((seen.events["kind"] == Kind.MARK).any() for seen in cell.ranks.values()):  # it ran with --deep
+        return replace(explanation, details=[*details, "No device is inside a collective."])
+    if call.is_launch and not computing:
+        return replace(explanation, advice=advice + _DEEP)
+    return explanation
+
+
+def _ruled_out(cell: Cell, fault: Fault) -> str:
+    agreed = "the same program" if first_value(fault.calls).is_launch else "the same call"
+    if not cell.source.shows_types:
+        agreed += " as far as a log shows, which is without dtype, reduction and communicator"
+    return f"Ruled out: {label(fault.calls)} all entered, at the same position, with {agreed}."
+
+
+def _with_devices(explanation: Explanation, fault: Fault, devices: StuckDevices) -> Explanation:
+    """Add what --deep shows of each device."""
+    summary, advice = explanation.summary, explanation.advice
     if devices.missing:
         summary += f"; {label(devices.missing, 'device')} never reached the {devices.describe(devices.first)}"
-        advice = advice if fault.culprits else _HELD_UP
-    return Explanation(summary, sides, [*devices.lines(), *details], advice, devices.missing)
+        if not fault.culprits:
+            advice = _HELD_UP
+    details = [*devices.lines(), *explanation.details]
+    return Explanation(summary, explanation.sides, details, advice, missing_devices=devices.missing)
 
 
 def _is_computing(cell: Cell, rank: int) -> bool:
     seen = cell.ranks[rank]
-    return seen.settings.get("backend") == "cpu" and seen.stack is not None and (seen.stack.cores or 0) >= BUSY_CORES
+    return seen.settings.get("backend") == "cpu" and is_busy(seen)
 
 
 def _from_below(cell: Cell, ranks: Iterable[int]) -> list[str]:
-    said = {rank: tuple(standing([message.text for message in cell.ranks[rank].messages])[-3:]) for rank in ranks}
-    native = {rank: stack.native for rank in said if (stack := cell.ranks[rank].stack) and stack.native}
-    lines = [f"{label(ranks).capitalize()} wrote: {text}" for ranks in alike(said)[:4] for text in said[ranks[0]]]
-    return lines + [f"Native stack of {label(ranks)}: {' < '.join(native[ranks[0]])}" for ranks in alike(native)[:4]]
+    """Sentences on what the runtime wrote on these ranks, and on their native stacks."""
+    written = {}
+    native = {}
+    for rank in ranks:
+        seen = cell.ranks[rank]
+        written[rank] = tuple(standing([message.text for message in seen.messages])[-3:])
+        if seen.stack and seen.stack.native:
+            native[rank] = seen.stack.native
+    lines = []
+    for writers, texts in variants(written)[:4]:
+        for text in texts:
+            lines.append(f"{label(writers).capitalize()} wrote: {text}")
+    for holders, functions in variants(native)[:4]:
+        lines.append(f"Native stack of {label(holders)}: {' < '.join(functions)}")
+    return lines

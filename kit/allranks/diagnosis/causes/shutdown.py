@@ -7,13 +7,14 @@ if the rank looks stuck, or if the wait has ended the job.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side
+from allranks.diagnosis.faults import Doing, Explanation, Fault, sides_doing
+from allranks.diagnosis.grouping import first_value, only, without
 from allranks.diagnosis.state.lifecycle import is_exiting, is_idle, meetings, waits_on_locks
 from allranks.diagnosis.state.stacks import current_line, users_threads
 from allranks.english import subject
-from allranks.ranges import alike
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS, Frame, innermost_of_user
 
@@ -21,69 +22,109 @@ from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS, Frame
 def late_ranks(cell: Cell) -> list[int]:
     """The ranks that others wait for at exit."""
     waiting = meetings(cell, at_exit=True)
-    ranks = cell.ranks.items() if waiting else ()
-    return [rank for rank, seen in ranks if rank not in waiting and not (seen.ended or seen.torn)]
+    if not waiting:
+        return []
+    return [rank for rank, seen in without(cell.ranks, waiting).items() if not (seen.ended or seen.torn)]
 
 
 def looks_stuck(seen: RankCell) -> bool:
-    return (is_exiting(seen) and is_idle(seen)) or waits_on_locks(seen)
+    """Whether a rank idles in its exit, or all its threads wait on locks."""
+    if is_exiting(seen) and is_idle(seen):
+        return True
+    return waits_on_locks(seen)
 
 
 def held_up_exits(evidence: Evidence) -> Iterator[Fault]:
+    """Ranks that others wait for at exit, and that look stuck or were still missing when the job was stopped."""
     cell = evidence.cell
+    stuck = []
+    for rank in late_ranks(cell):
+        seen = cell.ranks[rank]
+        if seen.death or rank in evidence.graph.by_rank:
+            continue
+        if cell.cut or looks_stuck(seen):
+            stuck.append(rank)
+    if not stuck:
+        return
     waiting = meetings(cell, at_exit=True)
-    late = [rank for rank in late_ranks(cell) if not (cell.ranks[rank].death or rank in evidence.graph.by_rank)]
-    stuck = [rank for rank in late if cell.cut or looks_stuck(cell.ranks[rank])]
-    if stuck:
-        waited = max(stay.seconds for stay in waiting.values())
-        if not cell.cut:
-            waited = min(waited, *(_seconds_quiet(cell.ranks[rank]) for rank in stuck))
-        yield Fault(culprits=tuple(stuck), others=list(waiting), site=_line(cell.ranks[stuck[0]]), waited=waited)
+    waited = max(stay.seconds for stay in waiting.values())
+    if not cell.cut:
+        waited = min(waited, _seconds_quiet(cell, stuck))
+    yield Fault(culprits=tuple(stuck), others=list(waiting), site=_line(cell.ranks[stuck[0]]), waited=waited)
 
 
 def endless_exits(evidence: Evidence) -> Iterator[Fault]:
-    """Nobody waits for these, but the job cannot end."""
-    ranks = evidence.cell.ranks
-    running = [rank for rank, seen in ranks.items() if not (seen.death or seen.exited)]
-    if not evidence.cell.recorded:  # under `run`, a rank that has ended only waits for the verdict
-        running = [rank for rank in running if not ranks[rank].ended]
-    if running and all(is_exiting(ranks[rank]) and waits_on_locks(ranks[rank]) for rank in running):
-        waited = min(_seconds_quiet(ranks[rank]) for rank in running)
-        yield Fault(culprits=tuple(running), site=_line(ranks[running[0]]), waited=waited)
+    """All remaining ranks are stuck in their exits. Nobody waits for them, but the job cannot end."""
+    cell = evidence.cell
+    stuck = []
+    for rank, seen in cell.ranks.items():
+        if seen.death or seen.exited:
+            continue
+        if seen.ended and not cell.recorded:  # under `run`, it only waits for the verdict
+            continue
+        if not (is_exiting(seen) and waits_on_locks(seen)):
+            return
+        stuck.append(rank)
+    if stuck:
+        yield Fault(culprits=tuple(stuck), site=_line(cell.ranks[stuck[0]]), waited=_seconds_quiet(cell, stuck))
 
 
 def endless_teardowns(evidence: Evidence) -> Iterator[Fault]:
     """Ranks that `run` killed after their exit hooks. Those outside the user's code may only wait for the others."""
-    ranks = evidence.cell.ranks
-    late = [rank for rank, seen in ranks.items() if seen.exit and seen.exit.step == TEARDOWN and not seen.exited]
-    if late:
-        culprits = [rank for rank in late if _line(ranks[rank])] or late
-        first = ranks[culprits[0]]
-        yield Fault(culprits=tuple(culprits), site=_line(first), waited=_seconds_quiet(first))
+    cell = evidence.cell
+    late = [rank for rank, seen in cell.ranks.items() if _step(seen) == TEARDOWN and not seen.exited]
+    in_users_code = [rank for rank in late if _line(cell.ranks[rank])]
+    if culprits := in_users_code or late:
+        first = culprits[0]
+        yield Fault(culprits=tuple(culprits), site=_line(cell.ranks[first]), waited=_seconds_quiet(cell, [first]))
 
 
-def _seconds_quiet(seen: RankCell) -> float:
-    times = [seen.origin, int(seen.events["end"].max(initial=0)), seen.exit.time if seen.exit else 0]
-    return seen.seconds_since(max(times))
+def _step(seen: RankCell) -> str:
+    """The step of its exit that a rank is in; empty while it is in the script."""
+    if seen.exit is None:
+        return ""
+    return seen.exit.step
+
+
+def _seconds_quiet(cell: Cell, ranks: list[int]) -> float:
+    """The time since any of these ranks ended a call, or came to another step of its exit."""
+    seconds = []
+    for seen in only(cell.ranks, ranks).values():
+        latest = max(seen.origin, int(seen.events["end"].max(initial=0)))
+        if seen.exit:
+            latest = max(latest, seen.exit.time)
+        seconds.append(seen.seconds_since(latest))
+    return min(seconds)
 
 
 def _line(seen: RankCell) -> Frame | None:
-    threads = users_threads(seen)
-    return current_line(seen) or (innermost_of_user(threads[0].frames) if threads else None)
+    """Where the main thread stands in the user's code, or else the first other thread."""
+    if line := current_line(seen):
+        return line
+    if threads := users_threads(seen):
+        return innermost_of_user(threads[0].frames)
+    return None
+
+
+class _StepWords(NamedTuple):
+    what: str
+    advice: str
 
 
 _STEPS = {
-    THREADS: (
+    THREADS: _StepWords(
         "joining a thread at exit",
         "Python waits for every thread that is no daemon. Stop it before the script ends, or pass daemon=True.",
     ),
-    HOOKS: ("in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."),
-    TEARDOWN: (
+    HOOKS: _StepWords(
+        "in an exit hook", "Its stack shows the hook, and what holds it. If it is only slow, raise --timeout."
+    ),
+    TEARDOWN: _StepWords(
         "in Python's teardown",
         "Destructors run there in no fixed order, and their calls are not traced. Close such objects before the "
         "script ends. If it is only slow, raise --timeout.",
     ),
-    "": ("still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),
+    "": _StepWords("still in the script", "Its stack shows what holds it. If it is only slow, raise --timeout."),
 }
 _LIMIT = (
     " JAX ends all processes if they do not exit within {limit:.0f} s of each other: for long work at the end, "
@@ -93,15 +134,16 @@ _LIMIT = (
 
 def explain(evidence: Evidence, fault: Fault) -> Explanation:
     cell = evidence.cell
-    steps = {rank: step.step if (step := cell.ranks[rank].exit) else "" for rank in fault.culprits}
-    doing = {rank: (_STEPS[step][0], "", _line(cell.ranks[rank])) for rank, step in steps.items()}
-    waiting = meetings(cell, at_exit=True) if fault.others else {}
-    sides = [Side(tuple(ranks), *doing[ranks[0]]) for ranks in alike(doing)]
-    for ranks in alike(waiting, lambda stay: (stay.call, stay.frame)):
-        sides.append(Side(tuple(ranks), waiting[ranks[0]].call, frame=waiting[ranks[0]].frame))
-    summary, advice = f"{subject(fault.culprits, 'does', 'do')} not exit", _STEPS[steps[fault.culprits[0]]][1]
-    if first := next(iter(waiting.values()), None):
+    culprits = only(cell.ranks, fault.culprits)
+    sides = sides_doing({rank: Doing(_STEPS[_step(seen)].what, frame=_line(seen)) for rank, seen in culprits.items()})
+    summary = f"{subject(culprits, 'does', 'do')} not exit"
+    advice = _STEPS[_step(first_value(culprits))].advice
+    if fault.others:
+        waiting = meetings(cell, at_exit=True)
+        sides += sides_doing({rank: Doing(stay.call, frame=stay.frame) for rank, stay in waiting.items()})
+        first = first_value(waiting)
         place = "JAX's shutdown barrier" if first.call == JAX_SHUTDOWN else first.call
         summary += f", while {subject(waiting, 'waits', 'wait')} in {place}"
-        advice += _LIMIT.format(limit=first.limit) if first.limit else ""
+        if first.limit:
+            advice += _LIMIT.format(limit=first.limit)
     return Explanation(summary, sides, advice=advice)
