@@ -1,11 +1,14 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from allranks.frontends.cli.main import main
 from tests.ranks import allranks, printers
 
 STORED = Path(__file__).parent / "trace" / "format-1"
@@ -13,7 +16,8 @@ STORED = Path(__file__).parent / "trace" / "format-1"
 
 def test_the_demo_prints_the_verdict_that_the_readme_shows_and_writes_its_page(tmp_path):
     result = allranks("demo", cwd=tmp_path)
-    shown = (Path(__file__).parents[1] / "README.md").read_text().split("```text\n")[1].partition("```")[0]
+    blocks = re.findall(r"```text\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.S)
+    [shown] = [block for block in blocks if "jnp.max(field)" in block]
     assert result.returncode == 0
     # The README has the set-up and the loop in one cell.
     assert re.sub(r"In\[2\]:(\d+)", lambda line: f"mistake:{int(line[1]) - 12}", shown) in result.stdout
@@ -125,16 +129,35 @@ def test_the_doctor_passes_a_sound_machine():
         (["run", "job.py", "--html", "-"], "only --json can write to stdout"),
         (["run", "job.py", "--out", "job.py/trace"], "job.py is not a writable folder"),
         (["run", "missing.py"], "Cannot read missing.py: No such file"),
-        (["record", "--out", "trace", "missing.py"], "Cannot read missing.py: No such file"),
-        (["record", "--out", "trace", "-m", "missing"], "There is no module named missing"),
         (["report", "missing"], "missing does not exist"),
         (["report", "."], ". holds no trace"),
         (["report", "job.py"], "job.py"),
         ([], "the following arguments are required: COMMAND"),
     ],
 )
-def test_a_wrong_call_exits_2_with_one_message(tmp_path, words, message):
+def test_a_wrong_call_exits_2_with_one_message(tmp_path, monkeypatch, capsys, words, message):
     (tmp_path / "job.py").write_text("print('hello')\n")
-    result = allranks(*words, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    status = main(words)
+    stdout, stderr = capsys.readouterr()
+    assert (status, stdout, stderr.count("\n")) == (2, "", 1)
+    assert message in stderr
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [(["missing.py"], "Cannot read missing.py: No such file"), (["-m", "missing"], "There is no module named missing")],
+)
+def test_record_exits_2_with_one_message_if_there_is_no_such_program(tmp_path, program, message):
+    result = allranks("record", "--out", "trace", *program, cwd=tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+def test_the_parser_of_all_subcommands_imports_nothing_heavy():
+    """`record` builds it inside the user's job."""
+    code = "import sys; from allranks.frontends.cli.main import parser; parser(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    heavy = {"numpy", "jax", "IPython", "psutil", "allranks.cluster", "allranks.diagnosis", "allranks.report"}
+    assert "allranks.frontends.cli.commands.record" in loaded
+    assert heavy.isdisjoint(loaded)

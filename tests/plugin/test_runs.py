@@ -36,6 +36,7 @@ def test_a_suite_that_runs_no_marked_test_imports_nothing_heavy(pytester, monkey
         assert "loaded: ['allranks']" in result.outlines
 
 
+@pytest.mark.slow
 def test_hangs_and_a_death_fail_only_their_own_tests(pytester):
     prepare(pytester, "hangs")
     ran = run(pytester)
@@ -55,6 +56,7 @@ def test_hangs_and_a_death_fail_only_their_own_tests(pytester):
     assert ran.left_running == []
 
 
+@pytest.mark.slow
 def test_mpi(pytester, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     monkeypatch.setenv("A_TOKEN", "hf_madeUpToken")
@@ -116,10 +118,14 @@ def test_ranks_are_replaced_after_the_worst_and_ctrl_c_leaves_nothing(pytester):
     assert ran.left_running == []
 
 
-@pytest.mark.slow
-def test_xdist_and_then_the_last_failures_uncaptured(pytester):
+def run_under_xdist(pytester):
     prepare(pytester, "everyday")
-    ran = run(pytester, "-n", "2", "-k", "test_absent or test_output or test_folders or test_last or skip_on_one")
+    return run(pytester, "-n", "2", "-k", "test_absent or test_output or test_folders or test_last or skip_on_one")
+
+
+@pytest.mark.slow
+def test_xdist(pytester):
+    ran = run_under_xdist(pytester)
     outcomes = [ran[name].outcome for name in ("absent", "output", "folders", "last", "skip_on_one")]
     assert outcomes == ["failure", "failure", "passed", "passed", "skipped"]
     assert ran["output"].message == "[ranks 0-1] Failed: on purpose"
@@ -127,6 +133,10 @@ def test_xdist_and_then_the_last_failures_uncaptured(pytester):
     assert ran.counts["session-up"] == ran.counts["session-down"]
     assert ran.left_running == []
 
+
+@pytest.mark.exhaustive
+def test_the_last_failures_uncaptured(pytester):
+    run_under_xdist(pytester)
     ran = run(pytester, "--lf", "-x", "-s", "-k", "not absent")
     assert list(ran.cases) == ["test_output"]
     assert printers(ran.output, "from all") == [0, 1]

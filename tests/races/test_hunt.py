@@ -36,6 +36,7 @@ def run(*words):
     return subprocess.run([ALLRANKS, "run", *map(str, words)], capture_output=True, text=True, timeout=800)
 
 
+@pytest.mark.slow
 def test_a_hunt_stops_at_the_finding_and_its_command_repeats_it():
     source = "import os, sys\nprint('hash seed', os.environ['PYTHONHASHSEED'], sys.argv[1:])\n"
     Path("my job.py").write_text(source + (PROGRAMS / "file_mpi.py").read_text())
@@ -63,7 +64,7 @@ def test_a_hunt_stops_at_the_finding_and_its_command_repeats_it():
     [
         ("set_order", 1),
         pytest.param("wildcard", 3000010, marks=pytest.mark.slow),
-        pytest.param("file_jax", 0, marks=pytest.mark.slow),
+        pytest.param("file_jax", 0, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_known_seed_finds_the_race_at_once(name, seed):
@@ -96,7 +97,7 @@ def test_a_plain_run_does_not_show_the_race(name):
     ("name", "flags", "seed", "runs"),
     [
         pytest.param("corrected_jax", [], 0, 1, marks=pytest.mark.slow),
-        pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 3000010, 2, marks=pytest.mark.slow),
+        pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 3000010, 2, marks=pytest.mark.exhaustive),
         pytest.param("corrected_jax", [], 1, 20, marks=pytest.mark.exhaustive),
         pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 1, 20, marks=pytest.mark.exhaustive),
     ],

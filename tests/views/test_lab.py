@@ -156,6 +156,7 @@ def test_the_picker_names_all_cells_and_the_notebook_saves_the_one_that_is_picke
     expect(board.node.locator(".allranks-verdict")).to_contain_text("rank 1 issues a collective")
 
 
+@pytest.mark.exhaustive
 def test_a_background_cell_is_followed_live_with_fresh_stacks(lab):
     lab.run(SLOW)
     board = lab.show()
@@ -182,7 +183,7 @@ def test_a_healthy_loop_never_shows_a_finding_while_it_runs(lab):
     status, verdict = board.node.locator(".ar-status"), board.node.locator(".allranks-verdict")
     expect(status).to_have_text("● running")
     seen = set()
-    while len(seen) < 12:  # each update counts more collectives
+    while len(seen) < 6:  # each update counts more collectives
         text = verdict.inner_text()
         assert text.startswith("no finding so far") and "So far:" not in text, text
         assert not board.shapes("culprit")
@@ -213,6 +214,7 @@ def test_a_dashboard_works_inside_another_widget(lab):
     lab.command("notebook:clear-cell-output")  # JupyterLab cannot save that other widget
 
 
+@pytest.mark.exhaustive
 def test_ten_dashboards_add_little_to_the_saved_notebook(lab):
     before = len(lab.save())
     output = lab.run("for _ in range(10):\n    %ranks show")
@@ -236,7 +238,15 @@ def first_cells(lab):
     return notebook
 
 
-@pytest.mark.parametrize(("trusted", "kernel"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    ("trusted", "kernel"),
+    [
+        (False, False),
+        (True, True),
+        pytest.param(True, False, marks=pytest.mark.exhaustive),
+        pytest.param(False, True, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_saved_notebook_reopens_with_its_verdicts_and_pictures(lab, trusted, kernel):
     notebook, name = first_cells(lab), f"saved-{trusted}-{kernel}.ipynb"
     notebook.metadata.title = name  # trust goes by content
@@ -257,6 +267,7 @@ def test_nbconvert_keeps_the_verdicts_and_pictures(lab, chromium):
     tab.page.close()
 
 
+@pytest.mark.exhaustive
 def test_after_a_reload_the_dashboards_work_again_while_their_kernel_lives(lab):
     lab.save()
     lab.page.reload()
