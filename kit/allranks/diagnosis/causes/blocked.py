@@ -45,7 +45,7 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
         summary = f"{subject(culprits, 'has', 'have')} not reached the call in which {waiting}"
         advice = "Look at what came after its last call: an early stop, an error, a recompile, or an mpi4py call."
     elif cell.untraced.issuperset(culprits):
-        summary = f"{waiting} for {label(culprits)}, whose trace is missing or torn"
+        summary = f"{waiting} for {label(culprits)}, whose trace is missing or damaged"
         advice = "Without that trace the evidence does not decide whether it ended, died, differs or is busy."
     elif cell.cut == "interrupt" and _saw_progress(evidence, fault):
         summary = f"{subject(culprits, 'keeps', 'keep')} communicating elsewhere while {waiting}"

@@ -227,7 +227,8 @@ def _advice(cell: Cell, fault: Fault, death: Death) -> str:
     if death.frames:
         return "The fault is in native code below this line."
     if unseen := cell.untraced.difference(fault.culprits):
-        return f"The trace of {label(unseen)} is missing or torn, so the evidence does not decide what failed first."
+        who = label(unseen)
+        return f"The trace of {who} is missing or damaged, so the evidence does not decide what failed first."
     return _UNKNOWN + _ECHOES
 
 

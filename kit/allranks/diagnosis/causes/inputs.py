@@ -1,4 +1,4 @@
-"""`values` at a launch: an input or a result that the program takes for the same on all ranks, though it differs."""
+"""`values` at a launch: an input or a result that must be the same on all ranks, but differs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from allranks.trace.entries import Digest, Found, Role, Values
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (
-    "JAX takes a Python number, a NumPy array or a replicated array for the same on all ranks, and never checks it. "
-    "Compute it from the same seed and host values on all, or send rank 0's with multihost_utils.broadcast_one_to_all. "
-    "If it is meant to differ, as a batch is, make it a sharded array with jax.make_array_from_process_local_data."
+    "JAX assumes that a Python number, a NumPy array or a replicated array is the same on all ranks, and never "
+    "checks it. Compute it from the same seed and host values on all, or send rank 0's with "
+    "multihost_utils.broadcast_one_to_all. If it is meant to differ, as a batch is, make it a sharded array with "
+    "jax.make_array_from_process_local_data."
 )
 _FOR_KEYS = (
     "Each rank computes its own copy of a replicated result. Give all ranks the same key. Random arrays that are "

@@ -38,8 +38,8 @@ _CACHED_FINGERPRINT = (
 )
 _NO_CACHE = (
     "On CPUs, turn the persistent cache off: JAX_ENABLE_COMPILATION_CACHE=false. A shared folder does not help there, "
-    "since only rank 0 writes, and each rank has keys of its own. So the ranks part whenever a program is compiled "
-    "again: in the next run, or after jax.clear_caches()."
+    "since only rank 0 writes, and each rank has keys of its own. So the ranks diverge whenever a program is "
+    "compiled again: in the next run, or after jax.clear_caches()."
 )
 _SAME_MESH = "Build the mesh from the same list of devices, in one order, on all ranks."
 _SAME_ORDER = (

@@ -118,7 +118,7 @@ def explain_untraced(evidence: Evidence, fault: Fault) -> Explanation:
         f"{subject(inside, 'is', 'are')} inside MPI, in {' or '.join(sorted(set(inside.values())))}",
         sides_of(fault.calls),
         ["allranks does not follow whom this call waits for, so the trace does not decide which rank is at fault."],
-        "Check that every rank which this call needs makes its part of it. The stacks show where the others are.",
+        "Check that every rank that this call needs makes the matching call. The stacks show where the others are.",
     )
 
 

@@ -61,7 +61,7 @@ def _last_words(cell: Cell) -> list[str]:
 
 
 def lone_worlds(cell: Cell) -> dict[int, Join]:
-    """The ranks that a launcher started, and that MPI takes for a world of one process."""
+    """The ranks that a launcher started, and to which MPI reports a world size of 1."""
     return {rank: join for rank, join in _joins(cell, MPI_INIT).items() if join.size == 1 and join.launcher}
 
 

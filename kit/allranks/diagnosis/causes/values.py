@@ -1,4 +1,4 @@
-"""`values`: arrays that JAX takes for replicated, though their copies differ."""
+"""`values`: arrays that JAX treats as replicated, though their copies differ."""
 
 from __future__ import annotations
 

@@ -45,8 +45,8 @@ def unfinished_trace(evidence: Evidence) -> Iterator[str]:
     cell = evidence.cell
     if cell.recorded and cell.unfinished:
         yield (
-            f"The trace tells of no end of {label(cell.unfinished)}. Unless the job still runs, the rest is missing: "
-            "it was killed together with its agents, or the folder could no longer be written."
+            f"The trace does not show that {label(cell.unfinished)} ended. Unless the job still runs, the rest is "
+            "missing: it was killed together with its agents, or the folder could no longer be written."
         )
 
 
@@ -65,7 +65,7 @@ def waiting_at_exit(evidence: Evidence) -> Iterator[str]:
 
 def lone_worlds(evidence: Evidence) -> Iterator[str]:
     if lone := startup.lone_worlds(evidence.cell):
-        yield f"MPI takes {label(lone)} for a world of one process, though the launcher started several."
+        yield f"MPI reports a world size of 1 on {label(lone)}, though the launcher started several processes."
 
 
 def deaths_after_exit(evidence: Evidence) -> Iterator[str]:
