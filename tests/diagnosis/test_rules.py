@@ -1,11 +1,12 @@
 import dataclasses
 
+import msgspec
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.entries import JAX_INIT, Frame, Join, Launcher, ProcessState, Stack, Thread, Values
 from allranks.trace.records import ANY, Flag, Kind, State
-from allranks.trace.tables import Operation
+from allranks.trace.tables import Collective, Operation
 from allranks.views.text import verdict_text
 from tests.invariance import HOUR, outcome, shifted
 from tests.made_up import EPOCH, Job
@@ -428,3 +429,22 @@ def test_a_recompile_is_lone_only_if_another_rank_runs_that_function(members, is
     job = Job(3).compile([0, 1], "step", "a new shape", members=members)
     notes = diagnose(job.end().cell()).notes
     assert ("Only ranks 0-1 compiled step again: a new shape." in notes) == is_noted
+
+
+@pytest.mark.parametrize(("field", "change"), [("reduction", {"reduction": "max"}), ("group", {"groups": "0|1-2"})])
+def test_programs_that_differ_in_one_field_of_a_collective_are_a_mismatch_in_that_field(field, change):
+    usual = Collective("all-reduce", "f32[4]", "sum")
+    job = Job(3)
+    for program, (ranks, second) in enumerate([([0], msgspec.structs.replace(usual, **change)), ([1, 2], usual)], 1):
+        operation = Operation("step", (usual, second), program=program)
+        job.add(ranks, Kind.COLLECTIVE, operation, signature=program, flags=Flag.LAUNCH, **HELD)
+    assert diagnose(job.cell()).findings[0].summary == f"rank 0 departs from the others in the {field}"
+
+
+def test_a_long_circle_is_spelled_out_only_in_its_first_steps():
+    job = Job(20)
+    for rank in job.all:
+        job.receive(rank, (rank + 1) % 20, **ENTERED)
+    details = diagnose(job.cell(3)).findings[0].details
+    assert details[11].startswith("Rank 11 waits for rank 12 ")
+    assert details[12:] == ["And so on, through 20 ranks."]

@@ -22,7 +22,7 @@ from allranks.trace.records import Flag, Kind, State
 _MOST_CALLS = 100_000  # of all ranks together, from the cell's beginning
 
 
-class _Step(NamedTuple):
+class _Moment(NamedTuple):
     """The beginning of a call, which announces it, or its end, which may have to wait for other beginnings."""
 
     time: int
@@ -87,7 +87,7 @@ def _meetings(evidence: Evidence, events: dict[int, Events]) -> dict[int, dict[i
     return found
 
 
-def _steps(events: Events, meetings: dict[int, tuple[Hashable, int]], blocking_sends: set[int]) -> Iterator[_Step]:
+def _steps(events: Events, meetings: dict[int, tuple[Hashable, int]], blocking_sends: set[int]) -> Iterator[_Moment]:
     # A receive that was only tested, or was one of several, does not hold its rank up.
     waits = (events["kind"] == Kind.RECEIVE) & (events["flags"] & (Flag.EITHER | Flag.TESTED) == 0)
     waits |= (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & (Flag.RELEASABLE | Flag.TESTED) == 0)
@@ -95,12 +95,12 @@ def _steps(events: Events, meetings: dict[int, tuple[Hashable, int]], blocking_s
     waits &= events["state"] == State.DONE
     starts, ends = events["start"].tolist(), events["end"].tolist()
     for row, (meeting, size) in meetings.items():
-        yield _Step(starts[row], False, meeting, size, row)
+        yield _Moment(starts[row], False, meeting, size, row)
         if waits[row]:
-            yield _Step(max(starts[row], ends[row]), True, meeting, size, row)
+            yield _Moment(max(starts[row], ends[row]), True, meeting, size, row)
 
 
-def _play(steps: dict[int, list[_Step]]) -> dict[int, _Step]:
+def _play(steps: dict[int, list[_Moment]]) -> dict[int, _Moment]:
     """Play each rank's steps in order. Returns, for each rank that cannot go on, the step at which it waits."""
     reached = dict.fromkeys(steps, 0)
     begun: Counter[Hashable] = Counter()
