@@ -13,8 +13,8 @@ from allranks.protocol.checks import Checks
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
 MAIN = """
-from allranks.rank.probes.delays import delays
-delays.Schedule.seconds, delays.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
+from allranks.rank.probes.delays import moments
+moments.Schedule.seconds, moments.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
 {setup}
 folder = {folder!r}
 with open({job!r}) as file:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allranks.rank.probes.delays import schedule
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.delays.schedule import Moment, Series
 
 seeds = st.integers(0, 2**70)

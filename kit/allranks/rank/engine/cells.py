@@ -15,9 +15,9 @@ from typing import Any
 from allranks.protocol.engine import RunCell
 from allranks.rank.engine import ipython
 from allranks.rank.probes import frames
-from allranks.rank.probes.callsite.operands import variables
 from allranks.rank.probes.execution import execute
-from allranks.rank.probes.jax.private.jax_frames import is_tracing
+from allranks.rank.probes.frames import variables
+from allranks.rank.probes.jax_frames import is_tracing
 from allranks.trace.entries import Frame
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

@@ -8,7 +8,7 @@ from time import time_ns
 from types import TracebackType
 
 from allranks.errors import Refused
-from allranks.rank.probes import frames
+from allranks.rank.probes import frames, jax_frames
 from allranks.trace.entries import Error, Return, innermost_of_user
 
 REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_start.h
@@ -16,6 +16,7 @@ _LONGEST_TEXT = 6000
 
 
 def execute(code: Callable[[], object]) -> BaseException | None:
+    """Call `code`, and return what it raised, if anything."""
     try:
         code()
     except BaseException as error:
@@ -24,6 +25,7 @@ def execute(code: Callable[[], object]) -> BaseException | None:
 
 
 def outcome(cell: int, error: BaseException | None) -> Return:
+    """The trace's entry for a cell that has ended with this error, or with none."""
     if error is None:
         return Return(cell, time_ns())
     if isinstance(error, SystemExit) and error.code in (None, 0):
@@ -32,15 +34,18 @@ def outcome(cell: int, error: BaseException | None) -> Return:
         return Return(cell, time_ns(), _describe(error))
     # The refused call may be the cleanup after an exception, which must not get lost.
     earlier = error.__context__
-    # JAX replays a step with a NaN while it handles an error of its own, which the user never sees.
-    while earlier and (is_refusal(earlier) or type(earlier).__name__ == "InternalFloatingPointError"):
+    while earlier:
+        if not is_refusal(earlier) and not jax_frames.is_nan_signal(earlier):
+            return Return(cell, time_ns(), _describe(earlier), stopped=True)
         earlier = earlier.__context__
-    return Return(cell, time_ns(), _describe(earlier) if earlier else None, stopped=True)
+    return Return(cell, time_ns(), stopped=True)
 
 
 def is_refusal(error: BaseException) -> bool:
-    """It also comes out as an error of MPI's or, inside a compiled program, of XLA's."""
-    return isinstance(error, Refused) or (isinstance(error, RuntimeError | ValueError) and REFUSAL_TEXT in str(error))
+    """Whether allranks has stopped a call. That may come out as an error of MPI's or, in a program, of XLA's."""
+    if isinstance(error, Refused):
+        return True
+    return isinstance(error, RuntimeError | ValueError) and REFUSAL_TEXT in str(error)
 
 
 def users_part(trace: TracebackType | None) -> TracebackType | None:
@@ -53,7 +58,7 @@ def users_part(trace: TracebackType | None) -> TracebackType | None:
 
 def _describe(error: BaseException) -> Error:
     trace = users_part(error.__traceback__)
-    places = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
+    places = frames.places_of(traceback.walk_tb(trace))
     if isinstance(error, SyntaxError) and error.filename and not places:
         places.append((error.filename, error.lineno or 0, "<module>"))
     summary = traceback.TracebackException(type(error), error, trace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -10,6 +11,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 from allranks.trace.entries import Frame
 
@@ -44,6 +46,22 @@ def register_source(file: str, text: str) -> None:
     """Make `text` the source of `file` in tracebacks and in the trace, whatever is on disk."""
     lines = [line + "\n" for line in text.split("\n")]
     linecache.cache[file] = (len(text), None, lines, file)  # without a modification time, it is never read again
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's locals. Read them only through this, which leaves the frame as it was."""
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    if sys.version_info >= (3, 13):
+        return copy
+    # The frame keeps this snapshot, and with it every array that its variables hold now.
+    # If the frame is being traced, Python writes the snapshot back, so that emptying it would unbind them.
+    code = frame.f_code
+    is_unused = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
+    if code.co_flags & inspect.CO_OPTIMIZED and is_unused:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return copy
 
 
 def places_of(stack: Iterable[tuple[FrameType, int | None]]) -> list[tuple[str, int, str]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.execution import outcome
 from allranks.rank.probes.jax import settings
 from allranks.rank.probes.jax.observers import JaxObserver
-from allranks.rank.probes.jax.private import dispatching, locations, versions
+from allranks.rank.probes.jax.private import dispatching, locations
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Permit, Recorder, refuse_all
 from allranks.trace.entries import Begin, End, Return, Settings
@@ -56,6 +55,7 @@ class Tracer:
         self._settings: dict[str, str] = {}
 
     def install(self) -> None:
+        """Hook JAX as soon as it is imported, which may be now."""
         self.patches.on_import("jax", lambda: self.recorder.attempt("JAX", self._hook_jax))
 
     def remove(self) -> None:
@@ -77,9 +77,10 @@ class Tracer:
         return self.mpi
 
     def _hook_jax(self) -> None:
-        from allranks.rank.probes.jax import fast_path, processes
+        from allranks.rank.probes.jax import processes
         from allranks.rank.probes.jax.compiles import Compiles
         from allranks.rank.probes.jax.coordination import Coordination
+        from allranks.rank.probes.jax.fast_path import FastPath
         from allranks.rank.probes.jax.launches import Launches
         from allranks.rank.probes.jax.private import lowered
         from allranks.rank.probes.jax.rendezvous import Rendezvous
@@ -90,9 +91,7 @@ class Tracer:
         rendezvous = Rendezvous(self.recorder, compiles.open_record)
         launches = Launches(self.recorder, self.sites, rendezvous, self.jax_observers)
         values = ValueChecks(self.recorder, launches.completions)
-        # The fast path leans on details of C++ dispatch, so it is used only on versions that it was checked on.
-        keep_fast = (0, 7) <= versions.version() <= (0, 12) and os.environ.get("ALLRANKS_DISPATCH") != "python"
-        fast_path.install(self.patches, launches, keep_fast=keep_fast)
+        FastPath(launches).install(self.patches)
         processes.install(self.patches, self.recorder)
         launches.install(self.patches)
         values.install(self.patches)
@@ -124,10 +123,12 @@ class Tracer:
         return self.values.own_values.among(variables)
 
     def set_deep(self, deep: bool) -> None:
+        """Switch --deep on or off, after which all programs are compiled anew."""
         if deep != self._deep:
             from allranks.rank.probes.jax.deep import Markers
 
-            self._markers = self._markers or Markers(self.recorder)
+            if self._markers is None:
+                self._markers = Markers(self.recorder)
             self._markers.switch(deep)
             self._deep = deep
             self.clear_caches()
@@ -153,6 +154,7 @@ class Tracer:
                 recorder.looking, recorder.permit = False, refuse_all
 
     def begin(self, entry: Begin, checks: Checks) -> None:
+        """Begin a cell, which the calling thread is to run."""
         self.recorder.begin(entry, checks)
         if self.launches:
             self._begin_jax()
@@ -160,6 +162,7 @@ class Tracer:
             self.mpi.begin_cell()
 
     def returned(self, error: BaseException | None) -> Return:
+        """Write that the cell's code has returned, or has raised `error`."""
         if self.launches:
             self.launches.abandon()
         if self.values:
@@ -171,13 +174,16 @@ class Tracer:
         return entry
 
     def interrupted(self) -> None:
-        """In place of `returned`. An Interrupt that came during a native call may strike only after that has failed."""
+        """Write, in place of `returned`, that the cell was stopped.
+
+        An Interrupt that came during a native call may strike only after that has failed.
+        """
         if self.launches:
             self.launches.abandon()
         self.recorder.note(Return(self.recorder.cell, time_ns(), stopped=True))
 
     def end(self) -> None:
-        """A cell is over when its asynchronous work is. Interrupt ends the wait."""
+        """Wait for the cell's asynchronous work, and write that the cell is over. Interrupt ends the wait."""
         if self.launches:
             self.launches.completions.drain()
         if self.values:
@@ -187,7 +193,7 @@ class Tracer:
         self.recorder.note(End(self.recorder.cell, time_ns()))
 
     def _note_settings(self) -> None:
-        """Options matter when a program is compiled, and a cell may have just changed them."""
+        """Write the options that have changed. They matter when a program is compiled."""
         now = settings.current()
         changed = {name: value for name, value in now.items() if self._settings.get(name) != value}
         if changed:

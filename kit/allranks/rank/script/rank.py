@@ -18,7 +18,7 @@ from allranks.protocol import engine
 from allranks.protocol.channel import CLOSED, Channel, connect
 from allranks.protocol.version import VERSION
 from allranks.rank.probes.delays import hooks as delay_hooks
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.execution import execute, is_refusal
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.mpi import mpi_library

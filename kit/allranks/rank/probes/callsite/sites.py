@@ -7,12 +7,13 @@ import traceback
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
 
-from allranks.rank.probes import frames
-from allranks.rank.probes.callsite.operands import leaf_being_mapped, leaf_in_line, name_of, variables
+from allranks.rank.probes import frames, jax_frames
+from allranks.rank.probes.callsite.operands import leaf_in_line, name_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.privacy import public_path
 from allranks.trace.tables import MOST_FRAMES
 
+# What a frame on the stack is to us.
 _LIBRARY, _USER, _BOUNDARY, _NAMED_BARRIER, _NAN_REPLAY = range(5)
 # Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
 NAMED_CALLS = 256
@@ -36,6 +37,7 @@ class Sites:
     def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
         """The id of the current site, and the name of the sync_global_devices that it lies in.
 
+        `operands` are the arrays whose names the site is to have, and `shape` is that of the call's data.
         `stack` saves the walk through the frames next time. It must stand for the code and instruction of each.
         """
         if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
@@ -44,34 +46,44 @@ class Sites:
             return site, ""
         if max(len(self._cache), len(self._codes), len(self._by_stack), len(self._streaks)) > _MOST_CACHED:
             self._cache, self._roles, self._codes, self._by_stack, self._streaks = {}, {}, [], {}, {}
-        roles, label, in_barrier = self._roles, "", False
+        roles = self._roles
         key: list[int] = []
         own: list[FrameType] = []
+        label, in_barrier = "", False
         replays: tuple[str, ...] = ()
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = id(frame.f_code)
             role = roles.get(code)
             if role != _LIBRARY:
-                role = self._learn(frame.f_code) if role is None else role
+                if role is None:
+                    role = self._learn(frame.f_code)
                 if role == _USER:
                     own.append(frame)
                     key += code, frame.f_lasti
-                elif role == _NAMED_BARRIER:
-                    label, in_barrier = str(variables(frame).get("name"))[:200], True
-                elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
-                    key, own, replays = [], [], (*replays, _replayed_error(frame))
-                if role == _BOUNDARY or len(own) == MOST_FRAMES:
+                    if len(own) == MOST_FRAMES:
+                        break
+                elif role == _BOUNDARY:
                     break
+                elif role == _NAMED_BARRIER:
+                    label, in_barrier = jax_frames.barrier_name(frame), True
+                elif role == _NAN_REPLAY:  # the line that counts is the call which is being replayed
+                    key, own = [], []
+                    replays += (jax_frames.replayed_error(frame),)
             frame = frame.f_back
-        names = tuple(name_of(operand, own) for operand in operands) if operands else ()
+
+        names: tuple[str, ...] = ()
+        if operands:
+            names = tuple(name_of(operand, own) for operand in operands)
         whole = (*key, label, names, shape, replays)
         site = self._cache.get(whole)
         if site is None:
-            public = tuple(map(public_path, names)) if any(names) else ()
-            details = {"operands": public, "label": label, "shape": shape, "replays": replays}
-            site = self._cache[whole] = self._recorder.site_of(_places(own), **details)
-        if stack is not None and not (in_barrier or replays):  # those depend on variables too
+            public: tuple[str, ...] = ()
+            if any(names):
+                public = tuple(map(public_path, names))
+            site = self._recorder.site_of(_places(own), operands=public, label=label, shape=shape, replays=replays)
+            self._cache[whole] = site
+        if stack is not None and not in_barrier and not replays:  # those depend on variables too
             self._remember(stack, site, names)
         return site, label
 
@@ -81,38 +93,44 @@ class Sites:
             return
         last, count = self._streaks.get(stack, ((), 0))
         are_variables = all(name.isidentifier() for name in names if name)  # a container has other leaves to come
-        self._streaks[stack] = names, count + 1 if names == last and are_variables else 1
+        if names != last or not are_variables:
+            count = 0
+        self._streaks[stack] = names, count + 1
 
     def traced(self, operand: object) -> tuple[list[tuple[str, int, str]], str]:
         """The user's frames and the operand's name, for a call that is only being traced."""
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        files = [frame.f_code.co_filename for frame in stack]
-        stack = stack[: files.index(frames.BOUNDARY)] if frames.BOUNDARY in files else stack
-        own = [frame for frame in stack if frames.is_users(frame.f_code.co_filename)][:MOST_FRAMES]
+        stack: list[FrameType] = []
+        own: list[FrameType] = []
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            file = frame.f_code.co_filename
+            if file == frames.BOUNDARY:
+                break
+            stack.append(frame)
+            if frames.is_users(file) and len(own) < MOST_FRAMES:
+                own.append(frame)
         # Under tree_map the leaf says more than the operand, which may be computed from it.
-        name = name_of(leaf_being_mapped(stack), own) or name_of(operand, own) or leaf_in_line(own)
+        name = name_of(jax_frames.leaf_being_mapped(stack), own)
+        if not name:
+            name = name_of(operand, own)
+        if not name:
+            name = leaf_in_line(own)
         return _places(own), public_path(name)
 
     def _learn(self, code: CodeType) -> int:
-        role = _USER if frames.is_users(code.co_filename) else _LIBRARY
+        role = _LIBRARY
         if code.co_filename == frames.BOUNDARY:
             role = _BOUNDARY
-        elif code.co_name == "sync_global_devices" and code.co_filename.endswith("multihost_utils.py"):
+        elif jax_frames.is_named_barrier(code):
             role = _NAMED_BARRIER
-        elif code.co_name == "maybe_recursive_nan_check":
+        elif jax_frames.is_nan_replay(code):
             role = _NAN_REPLAY
-        elif role == _USER:
+        elif frames.is_users(code.co_filename):
+            role = _USER
             self.on_user_function(code)
         self._codes.append(code)
         self._roles[id(code)] = role
         return role
 
 
-def _replayed_error(frame: FrameType) -> str:
-    arguments = variables(frame)
-    kind, name = getattr(arguments.get("e"), "ty", "nan"), getattr(arguments.get("fun"), "__name__", "a function")
-    return f"invalid value ({kind}) in the result of {name}"
-
-
 def _places(stack: list[FrameType]) -> list[tuple[str, int, str]]:
-    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in stack]
+    return frames.places_of((frame, frame.f_lineno) for frame in stack)

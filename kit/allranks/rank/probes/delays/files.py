@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from allranks.rank.probes import frames
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.patching import Patches
 
@@ -28,7 +28,7 @@ _MOST_LIBRARY_FRAMES = 6
 
 
 def install(delays: Delays, patches: Patches) -> None:
-    """An audit hook cannot be removed, but the ranks of a script end with it."""
+    """Hook the uses of files. An audit hook cannot be removed, but the ranks of a script end with it."""
 
     def audit(event: str, arguments: tuple[object, ...]) -> None:
         if event in _EVENTS and _is_the_users_doing(sys._getframe().f_back):
@@ -48,13 +48,15 @@ def install(delays: Delays, patches: Patches) -> None:
         for name in names:
             wrapper = late(getattr(owner, name))
             # pickle looks a function up by these names, as in pool.map(os.path.exists, ...).
-            where = ("pathlib", f"Path.{name}") if owner is pathlib.Path else ("os.path", name)
-            wrapper.__module__, wrapper.__qualname__ = where
+            if owner is pathlib.Path:
+                wrapper.__module__, wrapper.__qualname__ = "pathlib", f"Path.{name}"
+            else:
+                wrapper.__module__, wrapper.__qualname__ = "os.path", name
             patches.set(owner, name, wrapper)
 
 
 def _is_the_users_doing(frame: FrameType | None) -> bool:
-    """As opposed to that of an import, of allranks, or of a library's inner workings."""
+    """Whether the user asked for what this frame does, and not an import, allranks or a library's inner workings."""
     for _ in range(_MOST_LIBRARY_FRAMES + 1):
         if frame is None or frame.f_code.co_filename.startswith(("<frozen importlib", frames.PACKAGE)):
             return False

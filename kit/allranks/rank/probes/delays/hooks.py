@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from allranks.rank.probes.delays import files, jax_calls
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.delays.schedule import Moment, late_rank
 from allranks.rank.probes.tracer import Tracer
 

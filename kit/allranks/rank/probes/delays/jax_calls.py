@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import backends, distributed

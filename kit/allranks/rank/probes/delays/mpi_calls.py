@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from allranks.rank.probes.delays.delays import Delays
+from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.mpi.observers import MethodCall
 from allranks.rank.probes.mpi.probe import MpiProbe

@@ -52,7 +52,7 @@ TOTAL_SECONDS = LONGEST_SECONDS * (_FILE_LINES + sum(map(len, _WIDTHS.values()))
 
 
 def seed_of_run(first_seed: int, run: int) -> int:
-    """Runs count from 0."""
+    """The seed of one of several runs, which count from 0."""
     return first_seed + run * _SEED_STEP
 
 
@@ -62,7 +62,7 @@ def hash_seed(seed: int, rank: int) -> int:
 
 
 def late_rank(seed: int, size: int) -> int:
-    """Only one, since delays on several could cancel out."""
+    """The rank that gets the delays. It is only one, since delays on several could cancel out."""
     return seed % size
 
 
@@ -74,7 +74,9 @@ class Schedule:
         self._turn, rank = divmod(seed, size)
         self._chosen: set[tuple[Series, int]] = set()
         for series, widths in _WIDTHS.items():
-            start = _FILE_LINES if series == _NEW_FILE_LINES else 0
+            start = 0
+            if series == _NEW_FILE_LINES:
+                start = _FILE_LINES
             for width in widths:
                 offset = digest(series.moment.name, series.is_first_visit, start, rank)
                 self._chosen.add((series, start + (self._turn + offset) % width))
@@ -84,8 +86,9 @@ class Schedule:
         """The delay at the moment with this number in its series, from 0. `line` is the user's file and line."""
         if series == _NEW_FILE_LINES and number < _FILE_LINES and line:
             code = linecache.getline(*line).strip()
-            return self._length(code) if (self._turn + digest(code)) % 2 else 0.0
-        if (series, number) in self._chosen:
+            if (self._turn + digest(code)) % 2:
+                return self._length(code)
+        elif (series, number) in self._chosen:
             return self._length(series.moment.name, series.is_first_visit, number)
         return 0.0
 

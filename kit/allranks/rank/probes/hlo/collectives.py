@@ -83,7 +83,7 @@ def locations(text: str) -> list[str]:
     return list(dict.fromkeys(spelled))
 
 
-class _Step(NamedTuple):
+class _Visit(NamedTuple):
     """A collective, or a call of another computation."""
 
     line: HloLine
@@ -97,7 +97,7 @@ class _Walk:
     def __init__(self, module: Module, slices: Sequence[int]) -> None:
         self.module, self.slices = module, slices
         self.visits = 0
-        self.steps: dict[str, list[_Step]] = {}
+        self.steps: dict[str, list[_Visit]] = {}
         self.reductions: dict[str, str] = {}
         self.neighbours: dict[str, _Neighbours] = {}
         self.described: dict[int, Instruction] = {}
@@ -115,7 +115,7 @@ class _Walk:
                 self.described[line.row] = self._describe(line, computation)
             yield line, replace(self.described[line.row], context=", ".join(filter(None, context)))
 
-    def _steps(self, computation: str, depth: int) -> list[_Step]:
+    def _steps(self, computation: str, depth: int) -> list[_Visit]:
         """Its collectives, and the calls that lead to any."""
         if depth > MAX_DEPTH:
             raise ValueError(f"the HLO computations call each other more than {MAX_DEPTH} deep")
@@ -124,7 +124,7 @@ class _Walk:
         steps = []
         for line in self.module.computations.get(computation, ()):
             if _kind(line):
-                steps.append(_Step(line))
+                steps.append(_Visit(line))
                 continue
             for call in _calls(line):
                 if self._steps(call.callee, depth + 1):
@@ -262,25 +262,25 @@ def _result(line: HloLine) -> str:
     return shape
 
 
-def _calls(line: HloLine) -> Iterator[_Step]:
+def _calls(line: HloLine) -> Iterator[_Visit]:
     """A step for each computation that this instruction runs."""
     if line.opcode == "while":
         loop = _words_for_loop(line)
         for name in line.names("condition"):
-            yield _Step(line, name, f"in the condition of {loop}")
+            yield _Visit(line, name, f"in the condition of {loop}")
         for name in line.names("body"):
-            yield _Step(line, name, f"in {loop}")
+            yield _Visit(line, name, f"in {loop}")
     elif line.opcode == "conditional":
         # As in lax.cond, the false branch is number 0.
         branches = line.names("branch_computations|false_computation") + line.names("true_computation")
         for index, name in enumerate(branches):
-            yield _Step(line, name, f"in branch {index}")
+            yield _Visit(line, name, f"in branch {index}")
     elif line.opcode in ("call", "call-start"):
         for name in line.names("to_apply"):
-            yield _Step(line, name)
+            yield _Visit(line, name)
     elif line.opcode in ("fusion", "custom-call") or line.opcode.endswith("-start"):
         for name in line.names("calls|called_computations"):
-            yield _Step(line, name)
+            yield _Visit(line, name)
 
 
 def _words_for_loop(line: HloLine) -> str:

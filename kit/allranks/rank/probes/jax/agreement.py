@@ -25,13 +25,18 @@ class Agreement(NamedTuple):
 
 
 def agreement_on(executable: Executable, platform: str, collectives: Sequence[Instruction]) -> Agreement:
-    """Ranks that tune alone get different instructions, which fit together if their collectives are in one order."""
+    """What the ranks must agree on: the compiled instructions, or on GPUs those from before the compilation.
+
+    Ranks that tune alone get different instructions, which fit together if their collectives are in one order.
+    """
     compiled, kernels = executable.canonical_lines(), _kernels(collectives)
     if platform not in GPU_PLATFORMS:
         return Agreement(compiled + kernels)
     outline, source = kernels + _schedule(collectives), lowered.program_lines(executable)
-    lines = source or [_SCRATCH.sub("", line) for line in compiled]
-    return Agreement(lines + outline, hash_of(compiled), hash_of(outline), is_deserialised=not source)
+    if source:
+        return Agreement(source + outline, hash_of(compiled), hash_of(outline))
+    lines = [_SCRATCH.sub("", line) for line in compiled]
+    return Agreement(lines + outline, hash_of(compiled), hash_of(outline), is_deserialised=True)
 
 
 def hash_of(lines: Sequence[str], *more: object) -> int:
@@ -39,22 +44,27 @@ def hash_of(lines: Sequence[str], *more: object) -> int:
 
 
 def _kernels(collectives: Sequence[Instruction]) -> list[str]:
-    """Their code says where the data goes, and is not among the instructions."""
-    codes = dict.fromkeys(each.code for each in collectives if each.code)
-    return [line for code in codes for line in lowered.kernel_text(code).splitlines()]
+    """The lines of each distinct kernel. Its code says where the data goes, and is not among the instructions."""
+    lines, seen = [], set()
+    for each in collectives:
+        if each.code and each.code not in seen:
+            seen.add(each.code)
+            lines += lowered.kernel_text(each.code).splitlines()
+    return lines
 
 
 def _schedule(collectives: Sequence[Instruction]) -> list[str]:
-    """Collectives that look alike are numbered by the order of their source lines. Tuning changes their names."""
-    looks = [
-        f"{each.kind} {each.shape} {each.reduction} on channel {each.channel}, "
-        f"groups #{digest(each.groups):x} {each.context}"
-        for each in collectives
-    ]
-    places = defaultdict(set)
-    for look, each in zip(looks, collectives):
+    """A line for each collective. Those that look alike go by their order in the source, since tuning renames them."""
+    looks, places = [], defaultdict(set)
+    for each in collectives:
+        look = (
+            f"{each.kind} {each.shape} {each.reduction} on channel {each.channel}, "
+            f"groups #{digest(each.groups):x} {each.context}"
+        )
+        looks.append(look)
         places[look].add(each.frames[:1])
-    return [
-        f"collective {position}: {look} (number {sorted(places[look]).index(each.frames[:1]) + 1} in the source)"
-        for position, (look, each) in enumerate(zip(looks, collectives), 1)
-    ]
+    lines = []
+    for position, (look, each) in enumerate(zip(looks, collectives), 1):
+        number = sorted(places[look]).index(each.frames[:1]) + 1
+        lines.append(f"collective {position}: {look} (number {number} in the source)")
+    return lines

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-import os
 import re
-import sys
-import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from threading import get_ident
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from allranks.rank.probes import frames
+from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.callsite.sites import Sites
-from allranks.rank.probes.jax.private import compiler, jax_frames
+from allranks.rank.probes.jax.private import compiler
 from allranks.rank.probes.jax.signatures import Signature
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
@@ -33,7 +29,19 @@ _KINDS = {
     "jaxpr_to_mlir_module_duration": Kind.TRACE,
     "backend_compile_duration": Kind.COMPILE,
 }
-_JAX = os.path.dirname(jax.__file__) + os.sep
+
+
+class _Stage(NamedTuple):
+    """Tracing, lowering or compiling, while it is under way."""
+
+    serial: int
+    is_tracing: bool
+
+
+class _LatestCall(NamedTuple):
+    signature: Signature
+    reason: str = ""  # why the function is being compiled
+    is_new: bool = False  # whether for the first time
 
 
 class Compiles:
@@ -41,9 +49,8 @@ class Compiles:
 
     def __init__(self, recorder: Recorder, sites: Sites, after_lowering: list[Callable[[], None]]) -> None:
         self._recorder, self._sites = recorder, sites
-        self._open: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by thread: serial, and whether it traces
-        # By function: its latest arguments, why it is being compiled, and whether for the first time.
-        self._last: weakref.WeakKeyDictionary[object, tuple[Signature, str, bool]] = weakref.WeakKeyDictionary()
+        self._open: dict[int, list[_Stage]] = defaultdict(list)  # by thread
+        self._last: weakref.WeakKeyDictionary[object, _LatestCall] = weakref.WeakKeyDictionary()  # by function
         self._after_lowering = after_lowering
 
     def install(self, patches: Patches) -> None:
@@ -54,7 +61,9 @@ class Compiles:
     def open_record(self) -> int:
         """The serial of what this thread is compiling, or 0."""
         stages = self._open[get_ident()]
-        return stages[-1][0] if stages and not self._is_inspection() else 0
+        if not stages or self._is_inspection():
+            return 0
+        return stages[-1].serial
 
     def forget(self) -> None:
         self._last.clear()
@@ -73,55 +82,57 @@ class Compiles:
         serial = recorder.ring.append(
             kind, State.ENTERED, flags, recorder.cell, recorder.operation(operation), site, thread=thread
         )
-        self._open[thread].append((serial, event.endswith("trace_duration")))
+        self._open[thread].append(_Stage(serial, is_tracing=event.endswith("trace_duration")))
         self._note_tracing(thread)
 
     def _ended(self, event: str, start: float, end: float, **details: object) -> None:
         thread = get_ident()
-        if event.rpartition("/")[2] in _KINDS and self._open[thread] and not self._is_inspection():
-            self._recorder.ring.advance(self._open[thread].pop()[0], State.DONE)
-            self._note_tracing(thread)
-            if event.endswith("module_duration"):
-                for action in self._after_lowering:
-                    action()
+        if event.rpartition("/")[2] not in _KINDS or not self.open_record():
+            return
+        self._recorder.ring.advance(self._open[thread].pop().serial, State.DONE)
+        self._note_tracing(thread)
+        if event.endswith("module_duration"):
+            for action in self._after_lowering:
+                action()
 
     def _is_inspection(self) -> bool:
-        """What the user compiles at the prompt is no part of the cell."""
+        """Whether the user compiles this at the prompt, which is no part of the cell."""
         recorder = self._recorder
         return recorder.looking and not recorder.replaying and get_ident() == recorder.thread
 
     def _note_tracing(self, thread: int) -> None:
-        if any(tracing for _, tracing in self._open[thread]):
+        if any(stage.is_tracing for stage in self._open[thread]):
             self._recorder.tracing.add(thread)
         else:
             self._recorder.tracing.discard(thread)
 
     def _explain(self, name: str, kind: int) -> Operation:
+        """Describe the function that is being compiled, and how its arguments differ from the last call's."""
         call = jax_frames.jit_call_in_progress()
         if call is None:
             return Operation(name)
         now = Signature.of(call)
-        before, reason, is_new = self._last.get(call.function, (now, "", True))
-        reason = now.changes_since(before) or reason  # without any, this is the next stage of the same compilation
-        is_last_stage = kind == Kind.COMPILE
-        self._last[call.function] = (now, "", False) if is_last_stage else (now, reason, is_new)
+        before, reason, is_new = self._last.get(call.function, _LatestCall(now, is_new=True))
+        if changes := now.changes_since(before):  # without any, this is the next stage of the same compilation
+            reason = changes
+        if kind == Kind.COMPILE:  # the last stage
+            self._last[call.function] = _LatestCall(now)
+        else:
+            self._last[call.function] = _LatestCall(now, reason, is_new)
         code = code_of(call.function)
-        is_users = bool(code and frames.is_users(code.co_filename))
+        if code is None:
+            return Operation(name, reason=reason, user=False, is_new=is_new)
+        if name == jax_frames.PMAP_WRAPPER:
+            name = code.co_name
+        is_users = frames.is_users(code.co_filename)
+        is_within_reach = is_users or jax_frames.jit_is_called_by_user()
         definition = None
-        if code and not code.co_filename.startswith(_JAX) and (is_users or _is_called_by_user()):
+        if is_within_reach and not jax_frames.is_in_jax(code.co_filename):
             definition = Frame(code.co_filename, code.co_firstlineno, code.co_name, user=is_users)
-        name = code.co_name if code and name == "_fun" else name  # pmap calls every program so
         return Operation(name, reason=reason, user=is_users, definition=definition, is_new=is_new)
 
 
 def code_of(function: Any) -> CodeType | None:
-    """Of the function that lies under partials and decorators, or of a callable object."""
+    """The code of the function that lies under partials and decorators, or of a callable object."""
     function = inspect.unwrap(getattr(function, "func", function))
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-
-
-def _is_called_by_user() -> bool:
-    """As in `jax.jit(model.apply)(x)`. What a library compiles for its own use is beyond the user's reach."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = itertools.dropwhile(lambda file: not file.endswith("pjit.py"), files)
-    return frames.is_users(next((file for file in callers if not file.startswith((_JAX, frames.PACKAGE))), "<none>"))

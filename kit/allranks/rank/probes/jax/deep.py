@@ -39,7 +39,7 @@ class Markers:
         return _load()
 
     def switch(self, on: bool) -> None:
-        """Affects the programs compiled from now on. Neither imports JAX nor starts its backend."""
+        """Mark the programs that are compiled from now on, or stop. Neither imports JAX nor starts its backend."""
         if on and not self._patches:
             _check_that_it_can_work()
             memory = self._recorder.rings["deep.ring"].memory
@@ -52,7 +52,10 @@ class Markers:
             self._library.allranks_mark_into(None)
 
     def _await_a_compilation(self) -> None:
-        """Registering a pass starts the backend, after which a script could no longer set up its devices."""
+        """Register the pass only at the first compilation.
+
+        That starts the backend, after which a script could no longer set up its devices.
+        """
         monitoring = sys.modules["jax"].monitoring
 
         def started(event: str, value: float, **details: object) -> None:
@@ -86,6 +89,7 @@ class Markers:
             patches.on_undo(lambda: use_persistent_cache(True))
 
     def _rewrite(self, serialized: bytes) -> bytes | None:
+        """The compiler pass: a module with markers, or None to leave it as it is."""
         if not any(kind.encode() in serialized for kind in KINDS):
             return None
         name = "a program"
@@ -115,18 +119,27 @@ class Markers:
 
 
 def _check_that_it_can_work() -> None:
-    jax = sys.modules.get("jax")
-    if jax:
-        platforms = jax.default_backend() if backends.backend_is_up() else jax.config.jax_platforms
-    else:
-        platforms = os.environ.get("JAX_PLATFORMS")
-    platform = (platforms or "cpu").partition(",")[0]
+    platform = _expected_platform()
     if platform != "cpu":
         raise AllranksError(_only_on_cpu(platform))
     installed = importlib.metadata.version("jaxlib")
     if tuple(map(int, re.findall(r"[0-9]+", installed)[:3])) < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         raise AllranksError(f"--deep needs jax {oldest} or later, and this is {installed}. Upgrade, or leave it out.")
+
+
+def _expected_platform() -> str:
+    """The platform that JAX uses or is told to, found without importing it or starting its backend."""
+    jax = sys.modules.get("jax")
+    if jax is None:
+        platforms = os.environ.get("JAX_PLATFORMS")
+    elif backends.backend_is_up():
+        platforms = jax.default_backend()
+    else:
+        platforms = jax.config.jax_platforms
+    if not platforms:
+        return "cpu"
+    return platforms.partition(",")[0]
 
 
 def _only_on_cpu(platform: str) -> str:

@@ -2,12 +2,15 @@
 
 C++ dispatch offers no hook, but it calls back into Python in two places. It hands over an argument whose layout
 is wrong, just before the launch, and it rebuilds custom pytree nodes among the results, just after.
+A change in jaxlib could end either without any error, so both are tried once before they are relied on.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import operator
+import os
+from collections.abc import Callable, Sequence
 from threading import get_ident
 
 import jax
@@ -17,6 +20,9 @@ from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.dispatching import Dispatch, LayoutHook
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.patching import Patches
+from allranks.verbose import logger, tolerate
+
+_Finish = Callable[[Sequence[object]], object]
 
 
 class _Hooks:
@@ -46,38 +52,92 @@ class _Hooks:
     def _last(self, argument: object) -> None:
         inputs = self._inputs.pop(get_ident(), {})
         inputs[self._last_index] = argument
-        named = self._names_operands and self._launches.wants_names(self._program)
-        self._launches.before(self._program, tuple(inputs.values()) if named else (), inputs)
+        operands: tuple[object, ...] = ()
+        if self._names_operands and self._launches.wants_names(self._program):
+            operands = tuple(inputs.values())
+        self._launches.before(self._program, operands, inputs)
 
     def finish(self, results: Sequence[object]) -> object:
         self._launches.after(self._program, results, results[self._watched])
         return self._tree.unflatten(results)
 
 
+class _Trial:
+    """Takes the place of `_Hooks` at the launch of an empty program, and notes what is called."""
+
+    def __init__(self) -> None:
+        self.calls: list[str] = []
+
+    def layouts(self) -> list[LayoutHook | None]:
+        return [LayoutHook(lambda argument: self.calls.append("before"))]
+
+    def finish(self, results: Sequence[object]) -> None:
+        self.calls.append("after")
+
+
 class _Results:
-    """A pytree node around all results. Rebuilding it calls `_Hooks.finish`."""
+    """A pytree node around all results. Rebuilding it calls `finish` with them."""
 
-    def __init__(self, hooks: _Hooks, count: int) -> None:
-        self.hooks, self.leaves = hooks, [0] * count
-
-
-jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.hooks), _Hooks.finish)
+    def __init__(self, finish: _Finish, count: int) -> None:
+        self.finish, self.leaves = finish, [0] * count
 
 
-def install(patches: Patches, launches: Launches, *, keep_fast: bool) -> None:
-    def is_traced(key: int) -> bool:
-        return launches.stays_in_python(key) or launches.programs.get(key, True) is not None
+# `operator.call` adds no frame of Python's to a launch.
+jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.finish), operator.call)
 
-    def rewrite(key: int, dispatch: Dispatch) -> Dispatch | None:
-        program = launches.programs.get(key)
-        hookable = dispatch.layouts and dispatch.output_types and all(layout is None for layout in dispatch.layouts)
-        if not (keep_fast and program and hookable) or launches.stays_in_python(key):
+
+def _with_hooks(hooks: _Hooks | _Trial, dispatch: Dispatch) -> Dispatch:
+    return dispatch.changed(_Results(hooks.finish, len(dispatch.output_types)), hooks.layouts())
+
+
+class FastPath:
+    """Decides, for each program that C++ dispatch is about to keep, between hooks and Python dispatch."""
+
+    def __init__(self, launches: Launches) -> None:
+        self._launches = launches
+        self._may_hook: bool | None = None  # until the first program, by which time the backend is up
+
+    def install(self, patches: Patches) -> None:
+        if os.environ.get("ALLRANKS_DISPATCH") == "python":
+            self._may_hook = False
+        else:
+            dispatching.hook_layouts(patches)
+        dispatching.hook_cpp_dispatch(patches, self._is_traced, self._rewrite)
+        dispatching.forget_dispatch()
+
+    def _is_traced(self, key: int) -> bool:
+        """All are, but those that are known to communicate nothing."""
+        programs = self._launches.programs
+        if key not in programs or programs[key] is not None:
+            return True
+        return self._launches.stays_in_python(key)
+
+    def _rewrite(self, dispatch: Dispatch) -> Dispatch | None:
+        program = self._launches.programs.get(dispatch.key)
+        if program is None or self._launches.stays_in_python(dispatch.key):
             return None
-        hooks = _Hooks(launches, program, dispatch)
-        tree = dispatching.dispatch_tree(_Results(hooks, len(dispatch.output_types)))
-        return Dispatch(tree, dispatch.output_types, hooks.layouts())
+        if not _has_room_for_hooks(dispatch):
+            return None
+        if self._may_hook is None:
+            self._may_hook = _hooks_are_reached(dispatch)
+        if not self._may_hook:
+            return None
+        return _with_hooks(_Hooks(self._launches, program, dispatch), dispatch)
 
-    if keep_fast:
-        dispatching.hook_layouts(patches)
-    dispatching.hook_cpp_dispatch(patches, is_traced, rewrite)
-    dispatching.forget_dispatch()
+
+def _has_room_for_hooks(dispatch: Dispatch) -> bool:
+    """Whether it has arguments and results, and no argument needs a layout of its own."""
+    if not dispatch.layouts or not dispatch.output_types:
+        return False
+    return all(layout is None for layout in dispatch.layouts)
+
+
+def _hooks_are_reached(like: Dispatch) -> bool:
+    """Whether a launch from C++ dispatch calls each of the two hooks once, and in order."""
+    trial = _Trial()
+    with tolerate("try the hooks in JAX's C++ dispatch", Exception):  # an unknown jaxlib may fail in any way
+        dispatching.trial_launch(like, functools.partial(_with_hooks, trial))
+        if trial.calls == ["before", "after"]:
+            return True
+    logger.debug("JAX's C++ dispatch does not call our hooks, so launches take its slower Python dispatch")
+    return False

@@ -18,4 +18,6 @@ class ByArray(Generic[T]):
 
     def get(self, array: object) -> T | None:
         item = self._items.get(id(array))
-        return item[1] if item else None
+        if item is None:
+            return None
+        return item[1]

@@ -17,7 +17,7 @@ from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax import programs
 from allranks.rank.probes.jax.completions import Completions
 from allranks.rank.probes.jax.observers import JaxObserver
-from allranks.rank.probes.jax.private import dispatching, jax_frames
+from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.rendezvous import Rendezvous
@@ -45,7 +45,7 @@ class Launches:
     ) -> None:
         self._recorder, self._sites, self._rendezvous = recorder, sites, rendezvous
         self._observers = observers
-        self._current_stack = jax_frames.stack_reader()
+        self._current_stack = dispatching.stack_reader()
         self.completions = Completions(recorder.ring)
         self.programs: dict[int, Program | None] = {}  # by `Executable.key`
         self._sequences: dict[int, tuple[int, int]] = {}  # by group: position and running hash, in this cell

@@ -36,24 +36,33 @@ class Shardings:
         self._add(sharding, math.prod(whole) // shards, shards)
 
     def axes_of(self, instruction: Instruction) -> tuple[str, ...]:
-        """Empty where its groups follow the axes of no mesh."""
+        """The mesh axes along which a collective runs. Empty where its groups follow those of no mesh."""
         if instruction.is_opaque:
             return ()
         key = instruction.groups, instruction.kind in PAIRWISE
         if key not in self._axes:
-            self._axes[key] = next(filter(None, (_axes_along(mesh, *key) for mesh in self._meshes)), ())
+            self._axes[key] = ()
+            for mesh in self._meshes:
+                if axes := _axes_along(mesh, *key):
+                    self._axes[key] = axes
+                    break
         return self._axes[key]
 
     def gathers_whole(self, instruction: Instruction) -> bool:
-        """A gather among some devices may leave the array sharded along other axes. In doubt, it is taken to."""
+        """Whether a collective rebuilds a whole array on each device.
+
+        A gather among some devices may leave the array sharded along other axes. In doubt, it is taken to.
+        """
         if instruction.kind != "all-gather" or instruction.is_opaque:
             return False
         members = len(instruction.groups[0])
         if members == self._device_count:
             return True
         partial = {elements * members for elements, shards in self._shards if shards > members}
-        results = (dimensions for _, dimensions in arrays_in(instruction.shape))
-        return all(result in self._whole and math.prod(result) not in partial for result in results)
+        for _, dimensions in arrays_in(instruction.shape):
+            if dimensions not in self._whole or math.prod(dimensions) in partial:
+                return False
+        return True
 
     def _cuts(self, sharding: Any, ndim: int) -> list[int]:
         """Into how many parts each dimension is cut. The number of devices is a length that all cuts divide."""
@@ -61,16 +70,23 @@ class Shardings:
 
     def _add(self, sharding: Any, elements: int, shards: int) -> None:
         self._shards.add((elements, shards))
-        mesh = dict(sharding.mesh.shape) if hasattr(sharding, "mesh") else {}
+        mesh = {}
+        if hasattr(sharding, "mesh"):
+            mesh = dict(sharding.mesh.shape)
         if math.prod(mesh.values()) == self._device_count and mesh not in self._meshes:
             self._meshes.append(mesh)
 
 
 def _axes_along(mesh: dict[str, int], groups: Sequence[Sequence[int]], is_pairwise: bool) -> tuple[str, ...]:
-    """A program numbers its devices in the order of the mesh, so a position gives a device's coordinates."""
+    """The axes of this mesh that the groups span, or none if they fill no whole axes.
+
+    A program numbers its devices in the order of the mesh, so a position gives a device's coordinates.
+    """
     varies = np.zeros(len(mesh), bool)
     for group in groups:
         varies |= np.ptp(np.unravel_index(group, tuple(mesh.values())), axis=1) > 0
     axes = [axis for axis, is_used in zip(mesh, varies) if is_used]
     size = math.prod(mesh[axis] for axis in axes)
-    return tuple(map(str, axes)) if is_pairwise or all(len(group) == size for group in groups) else ()
+    if is_pairwise or all(len(group) == size for group in groups):
+        return tuple(map(str, axes))
+    return ()

@@ -27,7 +27,7 @@ _GUESSED = (
 
 def install(patches: Patches, recorder: Recorder) -> None:
     def started(backend: Any) -> None:
-        with tolerate("tell the other processes this one's rank", Exception):
+        with tolerate("tell the other processes this one's rank", RuntimeError, Exception):
             _introduce(backend, recorder)
 
     backends.for_each_backend(patches, started)
@@ -43,7 +43,8 @@ def _introduce(backend: Any, recorder: Recorder) -> None:
         translations[backend.platform] = numbering.translate
         numbering.publish()
     else:  # its programs then count as this rank's own, and so cannot seem to wait for ranks that the run lacks
-        translations[backend.platform] = lambda indices: [identity.rank if identity else 0] * len(indices)
+        rank = identity.rank if identity else 0
+        translations[backend.platform] = lambda indices: [rank] * len(indices)
         recorder.problem(_STRANGERS.format(count=count))
 
 
@@ -66,16 +67,24 @@ class _Numbering:
         distributed.client().key_value_set(f"{self._folder}{self._index}", str(rank), allow_overwrite=True)
 
     def translate(self, indices: list[int]) -> list[int]:
+        """The ranks of the processes with these indices. It does not wait for those that have yet to tell."""
         wanted = set(indices)
         if not wanted <= self._known.keys():
             self._read()
-        ranks = self._known if wanted <= self._known.keys() else self._guess(wanted)
+        ranks = self._known
+        if not wanted <= ranks.keys():
+            ranks = self._guess(wanted)
         return [ranks[index] for index in indices]
 
     def _read(self) -> None:
-        with tolerate("read the other processes' ranks", Exception):  # jax.distributed may have been shut down
-            told = distributed.client().key_value_dir_get(self._folder)
-            self._known = {int(key.rpartition("/")[2]): int(rank) for key, rank in told} | self._known
+        client = distributed.client()
+        if client is None:  # jax.distributed has been shut down
+            return
+        with tolerate("read the other processes' ranks", RuntimeError):
+            known = dict(self._known)  # another thread may be reading it
+            for key, rank in client.key_value_dir_get(self._folder):
+                known.setdefault(int(key.rpartition("/")[2]), int(rank))
+            self._known = known
 
     def _guess(self, wanted: set[int]) -> dict[int, int]:
         """The remaining ranks, in order. That is right for CPUs and GPUs, and for a program that spans all of them."""
@@ -84,4 +93,5 @@ class _Numbering:
         is_shuffled = self._has_own_order or any(index != rank for index, rank in known.items())
         if is_shuffled and not unknown <= wanted:
             self._recorder.note(Problem(_GUESSED))
-        return known | dict(zip(sorted(unknown), sorted(set(range(self._size)) - set(known.values()))))
+        remaining = set(range(self._size)) - set(known.values())
+        return known | dict(zip(sorted(unknown), sorted(remaining)))

@@ -8,14 +8,14 @@ from typing import Any
 
 from allranks import ranges
 from allranks.arrays.owners import ranks_of
-from allranks.rank.probes import frames
+from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.hlo import custom_calls
 from allranks.rank.probes.hlo.collectives import Instruction, collectives_in, has_collectives, locations
 from allranks.rank.probes.hlo.groups import Groups
 from allranks.rank.probes.jax.agreement import agreement_on, hash_of
 from allranks.rank.probes.jax.compiles import code_of
 from allranks.rank.probes.jax.meshes import Shardings
-from allranks.rank.probes.jax.private import jax_frames, keys, versions
+from allranks.rank.probes.jax.private import keys, versions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.rank.probes.recorder import Recorder
@@ -30,7 +30,6 @@ from allranks.verbose import tolerate
 _MPI_CALL = re.compile(f'custom_call_target="{custom_calls.MPI_TARGET}"')
 _PARAMETER = re.compile(r'^\s+(?:ROOT )?%?(\S+) = (\w+\[[^\]]*\])\S* parameter\((\d+)\)(?:.*op_name="([^"]*)")?', re.M)
 _MOST_ARGUMENTS = 2000
-_WRAPPERS = ("_fun", "_unnamed_function")  # the programs of pmap, and of shard_map outside jit
 
 
 @dataclass(slots=True)
@@ -53,7 +52,7 @@ class Program:
 
 
 def describe(executable: Executable, recorder: Recorder) -> Program | None:
-    """None for a program that is known to communicate nothing."""
+    """Read a compiled program, and write its description to the trace. None if it is known to communicate nothing."""
     devices = executable.devices()
     if len(devices) == 1 and not executable.has_ordered_effects:
         return None
@@ -63,23 +62,33 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
         if not _MPI_CALL.search(text):
             return None
         return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name)), witnesses)
+
     owners = ranks_of(devices)
-    unseen = custom_calls.unknown_targets(text) if len(set(owners)) > 1 else ()
-    slices = [getattr(device, "slice_index", 0) for device in devices]
-    found = collectives_in(text, len(devices), slices) if has_collectives(text) else []
-    instructions = [instruction for instruction in found if any(len(set(group)) > 1 for group in instruction.groups)]
+    unseen: tuple[str, ...] = ()
+    if len(set(owners)) > 1:
+        unseen = custom_calls.unknown_targets(text)
+    instructions = _collectives_between_devices(text, devices)
     if not instructions:
         if not unseen:
             return None
         return Program(Kind.PROGRAM, recorder.operation(Operation(executable.name, unseen=unseen)), witnesses)
-    meetings = {groups: _meetings(groups, owners) for groups in {instruction.groups for instruction in instructions}}
-    members = _connected(_own_rank(devices), set().union(*meetings.values()))
-    spelled = {groups: " | ".join(map(ranges.spell, sorted(sets, key=sorted))) for groups, sets in meetings.items()}
+
+    meetings: set[frozenset[int]] = set()
+    spelled: dict[Groups, str] = {}
+    for instruction in instructions:
+        if instruction.groups not in spelled:
+            own = _meetings(instruction.groups, owners)
+            spelled[instruction.groups] = " | ".join(map(ranges.spell, sorted(own, key=sorted)))
+            meetings |= own
+    members = _connected(_own_rank(devices), meetings)
     operation = _operation(executable, text, instructions, spelled, unseen)
     if len(members) == 1:
         return Program(Kind.LOCAL, recorder.operation(operation), witnesses)
-    located = versions.pairs_by_source_location(devices[0].platform)
-    signature = digest(operation.program, executable.fingerprint if located else b"")
+
+    fingerprint = b""
+    if versions.pairs_by_source_location(devices[0].platform):
+        fingerprint = executable.fingerprint
+    signature = digest(operation.program, fingerprint)
     if operation.outline and recorder.voter:
         recorder.voter.describe(signature, operation.outline, is_deserialised=operation.is_deserialised)
     return Program(
@@ -95,6 +104,18 @@ def describe(executable: Executable, recorder: Recorder) -> Program | None:
     )
 
 
+def _collectives_between_devices(text: str, devices: list[Any]) -> list[Instruction]:
+    """All but those in which each device meets only itself."""
+    if not has_collectives(text):
+        return []
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    found = []
+    for instruction in collectives_in(text, len(devices), slices):
+        if any(len(set(group)) > 1 for group in instruction.groups):
+            found.append(instruction)
+    return found
+
+
 def _witnesses(executable: Executable, text: str) -> Witnesses:
     with tolerate("find a program's donated results", AttributeError):  # they only guide the choice of a witness
         return Witnesses(executable.aliased_results(text))
@@ -102,13 +123,18 @@ def _witnesses(executable: Executable, text: str) -> Witnesses:
 
 
 def _own_rank(devices: list[Any]) -> int:
-    own = [device for device in devices if device.process_index == device.client.process_index()]
-    return ranks_of(own)[0] if own else -1
+    for device in devices:
+        if device.process_index == device.client.process_index():
+            return ranks_of([device])[0]
+    return -1
 
 
 def _meetings(groups: Groups, owners: list[int]) -> set[frozenset[int]]:
     """The sets of ranks that meet, for groups given as positions in the device assignment."""
-    return {frozenset(owners[position] for position in group if position < len(owners)) for group in groups}
+    meetings = set()
+    for group in groups:
+        meetings.add(frozenset(owners[position] for position in group if position < len(owners)))
+    return meetings
 
 
 def _connected(rank: int, meetings: set[frozenset[int]]) -> set[int]:
@@ -129,52 +155,60 @@ def _operation(
     spelled: dict[Groups, str],
     unseen: tuple[str, ...],
 ) -> Operation:
+    """The trace's description of a program. `spelled` has the ranks that meet, for the groups of each collective."""
     devices = executable.devices()
     ids = tuple(device.id for device in devices)
     agreement = agreement_on(executable, devices[0].platform, instructions)
     parameters = _parameters(text)
     shardings = _shardings(executable, parameters, len(ids))
     library_function = _library_function(executable)
-    collectives = tuple(
-        Collective(
-            i.kind,
-            i.shape[:20_000],
-            i.reduction,
-            spelled[i.groups],
-            i.context,
-            _own_frame(i, library_function),
-            shardings.axes_of(i),
-            shardings.gathers_whole(i),
-            i.kernel,
+    collectives = []
+    for instruction in instructions[:MOST_COLLECTIVES]:
+        collective = Collective(
+            instruction.kind,
+            instruction.shape[:20_000],
+            instruction.reduction,
+            spelled[instruction.groups],
+            instruction.context,
+            _own_frame(instruction, library_function),
+            shardings.axes_of(instruction),
+            shardings.gathers_whole(instruction),
+            instruction.kernel,
         )
-        for i in instructions[:MOST_COLLECTIVES]
-    )
+        collectives.append(collective)
+    outline = 0
+    if agreement.outline:
+        outline = digest(agreement.outline, ids, [shape for _, shape in parameters])
     return Operation(
         name=_readable_name(executable.name, collectives[0].frame),
-        collectives=collectives,
+        collectives=tuple(collectives),
         program=hash_of(agreement.lines, ids),
         arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
         text=pack([public_instruction(line) for line in agreement.lines]),
         locations=pack(locations(text)),
         tuning=agreement.tuning,
-        outline=digest(agreement.outline, ids, [shape for _, shape in parameters]) if agreement.outline else 0,
+        outline=outline,
         is_deserialised=agreement.is_deserialised,
         unseen=unseen,
     )
 
 
 def _readable_name(name: str, frame: Frame | None) -> str:
-    """pmap calls every program `_fun`, and JAX's own functions have a leading underscore."""
-    if name == "_fun" and frame and frame.function:
+    """The user's function in place of pmap's wrapper, and JAX's own functions without their underscores."""
+    if name == jax_frames.PMAP_WRAPPER and frame and frame.function:
         return frame.function.rpartition(".")[2]
     return name.strip("_") or name
 
 
 def _parameters(text: str) -> list[tuple[str, str]]:
     """The entry computation's parameters, with the shape that each has on one device."""
-    found = sorted(_PARAMETER.findall(text[text.find("\nENTRY ") :]), key=lambda match: int(match[2]))
-    return [(public_path(given.replace("\\", "") or name), shape) for name, shape, _, given in found]
+    found = _PARAMETER.findall(text[text.find("\nENTRY ") :])
+    parameters = []
+    for name_in_hlo, shape, _, users_name in sorted(found, key=lambda match: int(match[2])):
+        name = users_name.replace("\\", "") or name_in_hlo
+        parameters.append((public_path(name), shape))
+    return parameters
 
 
 def _shardings(executable: Executable, parameters: list[tuple[str, str]], device_count: int) -> Shardings:
@@ -190,18 +224,26 @@ def _shardings(executable: Executable, parameters: list[tuple[str, str]], device
 
 def _library_function(executable: Executable) -> str:
     """The program's name, if the function that is being launched is a library's."""
+    if executable.name in (jax_frames.PMAP_WRAPPER, *jax_frames.SHARD_MAP_WRAPPERS):
+        return ""
     code = None
     with tolerate("find a program's function", Exception):  # it may be any object of the user's
-        call = jax_frames.jit_call_in_progress()
-        code = code_of(call.function) if call and executable.name not in _WRAPPERS else None
-    return executable.name if code and not frames.is_users(code.co_filename) else ""
+        if call := jax_frames.jit_call_in_progress():
+            code = code_of(call.function)
+    if code is None or frames.is_users(code.co_filename):
+        return ""
+    return executable.name
 
 
 def _own_frame(instruction: Instruction, library_function: str) -> Frame | None:
-    """A function such as `jnp.sum` keeps the line of its first call, which is wrong for all other calls.
+    """The user's line for a collective, unless it may be that of another call.
 
-    A library may also jit a wrapper that it names after the user's function, whose lines are right.
+    A function such as `jnp.sum` keeps the line of its first call. But a library may also jit a wrapper that it
+    names after the user's function, whose lines are right.
     """
     stack = frames.describe(instruction.frames)
-    names = {bare_name(frame.function.rpartition(".")[2]) for frame in stack if frame.user}
-    return innermost_of_user(stack) if not library_function or bare_name(library_function) in names else None
+    if library_function:
+        names = {bare_name(frame.function.rpartition(".")[2]) for frame in stack if frame.user}
+        if bare_name(library_function) not in names:
+            return None
+    return innermost_of_user(stack)

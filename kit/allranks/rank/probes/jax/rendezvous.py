@@ -29,7 +29,7 @@ _CUSTOM_PARTITIONING = "@CustomSPMDPartitioning"
 
 @dataclass
 class _Request:
-    """For a program of several processes."""
+    """A request for the executable of a program of several processes."""
 
     serial: int  # of its record, or 0
     has_reached_xla: bool = False
@@ -45,7 +45,10 @@ class _Substitute:
 
 
 class Rendezvous:
-    """`open_record` gives the serial of this thread's record of the compilation in progress, or 0."""
+    """Records which ranks a compilation waits for, and frees it when told to.
+
+    `open_record` gives the serial of this thread's record of the compilation in progress, or 0.
+    """
 
     def __init__(self, recorder: Recorder, open_record: Callable[[], int]) -> None:
         self._recorder, self._open_record = recorder, open_record
@@ -78,9 +81,12 @@ class Rendezvous:
         return executable
 
     def _record(self, module: Any, devices: Sequence[Any]) -> _Request | None:
-        members, process = set(ranks_of(devices)), distributed.process()
+        """Give the open record its group of ranks. None if the compilation waits for no other."""
+        members = set(ranks_of(devices))
+        if len(members) == 1 or not distributed.process():
+            return None
         # Devices that are only described, for compiling ahead of time, belong to no process of this job.
-        if len(members) == 1 or not process or not set(devices) <= set(backends.default_backend().devices()):
+        if not set(devices) <= set(backends.default_backend().devices()):
             return None
         text = compiler.module_text(module)
         if _CUSTOM_PARTITIONING in text or compiler.one_process_compiles_for_all():
@@ -101,16 +107,17 @@ class Rendezvous:
         request.has_reached_xla = True
         if not compilation.shares_tuning:
             return compilation.run()
-        is_cells_thread = threading.get_ident() == recorder.thread
-        if is_cells_thread and recorder.looking:  # the user may be inspecting this rank alone
-            compile_alone = compilation.lone_copy()
-            return compile_alone()
-        if is_cells_thread and recorder.voter and request.serial:
-            return self._compile_in_a_thread(compilation, request)
+        if threading.get_ident() == recorder.thread:
+            if recorder.looking:  # the user may be inspecting this rank alone
+                compile_alone = compilation.lone_copy()
+                return compile_alone()
+            if recorder.voter and request.serial:
+                return self._compile_in_a_thread(compilation, request)
         self._flag(request, Flag.SHARED)
         return compilation.run()
 
     def _compile_in_a_thread(self, compilation: Compilation, request: _Request) -> Any:
+        """Wait for the real compilation, or on `release` compile a substitute alone."""
         compile_alone = compilation.lone_copy()
         real = _in_a_thread(compilation.run)
         signal = self._go_alone[request.serial] = Future()
@@ -130,7 +137,10 @@ class Rendezvous:
         return executable
 
     def prefer_the_real_one(self, executable: Executable, *, peers_have_it: bool) -> None:
-        """Just before a launch. Peers that launch it too have given their shares, unless it came from their cache."""
+        """Just before a launch, put the real executable in the place of a substitute, if it is ready.
+
+        Peers that launch it too have given their shares, unless it came from their cache. So it is then waited for.
+        """
         substitute = self.substitutes.get(executable.key)
         if substitute is None:
             return
@@ -142,7 +152,7 @@ class Rendezvous:
 
 
 def _in_a_thread(work: Callable[[], Any]) -> Future[Any]:
-    """An executor's threads are joined at exit, and this one may never end."""
+    """Start `work` in a daemon thread, since it may never end. An executor would join its thread at exit."""
     future: Future[Any] = Future()
 
     def run() -> None:

@@ -26,6 +26,7 @@ _SWITCH_OR_NUMBER = re.compile(r"true|false|[-+.\de]{1,12}", re.IGNORECASE)
 
 
 def current() -> dict[str, str]:
+    """The settings of this process by name, without private text. It starts no backend."""
     settings = {"python": platform.python_version()}
     for name in _PACKAGES:
         version = getattr(sys.modules.get(name), "__version__", "")
@@ -40,18 +41,24 @@ def current() -> dict[str, str]:
 
 
 def _public_value(value: re.Match[str]) -> str:
-    """A flag's value may be a path, or any other text."""
-    return value[0] if _SWITCH_OR_NUMBER.fullmatch(value[0]) else privacy.conceal(value[0])
+    """A flag's value, concealed unless it is a switch or a number. It may be a path, or any other text."""
+    if _SWITCH_OR_NUMBER.fullmatch(value[0]):
+        return value[0]
+    return privacy.conceal(value[0])
 
 
 def _jax_options() -> dict[str, str]:
     jax = sys.modules["jax"]
     options = {}
     for name, value in jax.config.values.items():
-        if isinstance(value, int | float | str | None) and not name.endswith(_LEFT_OUT) and "mtls" not in name:
-            kind = jax.config.meta.get(name, [type(value)])[0]  # "enum" for a choice among words
-            is_free_text = kind is str and name not in _PLATFORM_OPTIONS
-            options[name] = privacy.conceal(str(value)) if value and is_free_text else str(value)
+        is_left_out = name.endswith(_LEFT_OUT) or "mtls" in name
+        if is_left_out or not isinstance(value, int | float | str | None):
+            continue
+        kind = jax.config.meta.get(name, [type(value)])[0]  # "enum" for a choice among words
+        options[name] = str(value)
+        is_free_text = kind is str and name not in _PLATFORM_OPTIONS
+        if value and is_free_text:
+            options[name] = privacy.conceal(str(value))
     with tolerate("read JAX's backend", AttributeError, ImportError):  # a JAX whose private names have moved
         if backends.backend_is_up():
             options["backend"] = jax.default_backend()

@@ -49,13 +49,13 @@ class Witnesses:
         return best
 
     def note_donation(self) -> None:
-        """A result was donated or deleted before we saw it ready. Later ones will be, too."""
+        """Use a follower from now on: a result was donated or deleted before we saw it ready."""
         self._use_follower = True
 
     def make(self, result: Any) -> list[Any]:
         """Arrays that are all ready once `result` is."""
         if self._use_follower and self._can_follow:
-            with tolerate("follow a launch with an empty program", Exception):
+            with tolerate("follow a launch with an empty program", RuntimeError, Exception):
                 if self._follower is None:
                     self._follower = _compile_follower(result)
                 return self._follower(result)
@@ -73,4 +73,9 @@ def _compile_follower(like: Any) -> Callable[[Any], list[Any]]:
         [device] = shard.devices()
         text = _FOLLOWER.format(type=unseen.tensor_type(shard.shape, shard.dtype))
         programs.append(unseen.compile_unseen(text, device))
-    return lambda array: [program([shard]) for program, shard in zip(programs, buffers.local_handles(array))]
+
+    def follow(array: Any) -> list[Any]:
+        shards = buffers.local_handles(array)
+        return [program([shard]) for program, shard in zip(programs, shards)]
+
+    return follow

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from allranks.rank.probes.callsite.operands import variables
+from allranks.rank.probes.frames import variables
 from allranks.rank.probes.patching import Patches
 from allranks.runtimes.calls import MPI4JAX
 

@@ -43,28 +43,42 @@ class Census(NamedTuple):
 
 
 def count(values: Iterable[Any]) -> Census:
-    """On the host."""
-    with jax.transfer_guard("allow"):
-        parts = [portable(part) for value in values if is_inexact(value) for part in shards(value).values()]
-    return Census(sum(int(np.isnan(part).sum()) for part in parts), sum(int(np.isinf(part).sum()) for part in parts))
+    """Count on the host."""
+    nans, infinities = 0, 0
+    for value in values:
+        if not is_inexact(value):
+            continue
+        with jax.transfer_guard("allow"):
+            for shard in shards(value).values():
+                part = portable(shard)
+                nans += int(np.isnan(part).sum())
+                infinities += int(np.isinf(part).sum())
+    return Census(nans, infinities)
 
 
 def count_results(results: Sequence[Any]) -> Census:
-    """A sum is finite only if all its terms are. So each device adds up its shards, and mostly that settles it."""
-    arrays = [result for result in results if is_jax_array(result) and is_inexact(result)]
-    by_device = defaultdict(list)
-    for array in arrays:
-        for shard in buffers.local_handles(array):
-            by_device[shard.sharding].append(shard)
-    with tolerate("add up the results on their devices", Exception), jax.transfer_guard("allow"):
-        sums = [_adder(sharding, tuple((s.shape, s.dtype) for s in own))(own) for sharding, own in by_device.items()]
-        if all(np.isfinite(np.asarray(each)) for each in sums):
+    """Count, mostly without reading the arrays: each device adds up its shards, and a finite sum settles it."""
+    arrays, by_device = [], defaultdict(list)
+    for result in results:
+        if is_jax_array(result) and is_inexact(result):
+            arrays.append(result)
+            for shard in buffers.local_handles(result):
+                by_device[shard.sharding].append(shard)
+    with tolerate("add up the results on their devices", RuntimeError, Exception), jax.transfer_guard("allow"):
+        sums = []
+        for sharding, own in by_device.items():
+            types = tuple((shard.shape, shard.dtype) for shard in own)
+            sums.append(_adder(sharding, types)(own))
+        if np.isfinite([np.asarray(each) for each in sums]).all():
             return Census()
     return count(arrays)
 
 
 def is_inexact(value: Any) -> bool:
-    return isinstance(value, float | complex) or (hasattr(value, "dtype") and _is_inexact_type(value.dtype))
+    """Whether its type has NaNs."""
+    if isinstance(value, float | complex):
+        return True
+    return hasattr(value, "dtype") and _is_inexact_type(value.dtype)
 
 
 @functools.cache
@@ -74,9 +88,12 @@ def _is_inexact_type(dtype: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _adder(sharding: Any, types: tuple[Type, ...]) -> Callable[[Sequence[Any]], Any]:
+    """A program that adds up all elements of arrays of these types, on the one device of `sharding`."""
     parts, arguments = [], []
     for index, (shape, dtype) in enumerate(types):
-        wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype  # or the sum would soon overflow
+        wide = dtype
+        if dtype.itemsize < 4:  # its sum would soon overflow
+            wide = np.dtype(np.float32)
         real = np.finfo(wide).dtype
         names = {"array": (shape, dtype), "wide": (shape, wide), "scalar": ((), wide), "real": ((), real)}
         spelled = {name: unseen.tensor_type(*each) for name, each in names.items()}
@@ -89,5 +106,5 @@ def _adder(sharding: Any, types: tuple[Type, ...]) -> Callable[[Sequence[Any]], 
 
 
 def forget() -> None:
-    """The programs would keep an old backend alive."""
+    """Drop the programs, which would keep an old backend alive."""
     _adder.cache_clear()

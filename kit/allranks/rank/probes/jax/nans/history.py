@@ -32,11 +32,15 @@ class Step(NamedTuple):
 
 
 class StepOutput(NamedTuple):
+    """Where an array that is yet to be judged came from."""
+
     step: Step
     output: int
 
 
 class ArrayHistory:
+    """`from_hosts` has the arrays that were built from each host's own data."""
+
     def __init__(self, from_hosts: Container[object]) -> None:
         self._from_hosts = from_hosts
         self._meant: ByArray[bool] = ByArray()
@@ -50,6 +54,7 @@ class ArrayHistory:
                 self._old[array] = True
 
     def is_leftover(self, array: object) -> bool:
+        """Whether an earlier cell has computed it."""
         return bool(self._old.get(array)) and array not in self._from_hosts
 
     def mark_as_meant(self, arrays: Sequence[Any]) -> None:
@@ -69,7 +74,12 @@ class ArrayHistory:
         return self._unjudged.get(array)
 
     def sources(self, launch: JaxprCall) -> dict[int, StepOutput]:
-        return {index: source for index, data in enumerate(launch.arguments) if (source := self.source(data))}
+        """By argument, for those that are yet to be judged."""
+        sources = {}
+        for index, data in enumerate(launch.arguments):
+            if source := self.source(data):
+                sources[index] = source
+        return sources
 
     def replay(self, last: Step, replay: Replay) -> list[Value]:
         """Run a launch again, after the unjudged ones that led to it. Returns the outputs of its jaxpr."""
@@ -77,7 +87,9 @@ class ArrayHistory:
 
         def run(step: Step) -> list[Value]:
             if id(step) not in known:
-                earlier = {index: run(source.step)[source.output] for index, source in step.sources.items()}
+                earlier = {}
+                for index, source in step.sources.items():
+                    earlier[index] = run(source.step)[source.output]
                 arguments = self._arguments(step, earlier, replay)
                 known[id(step)] = replay.run(step.launch.jaxpr, arguments, _context(step, is_last=step is last))
             return known[id(step)]
@@ -86,8 +98,9 @@ class ArrayHistory:
 
     def _arguments(self, step: Step, earlier: Mapping[int, Value], replay: Replay) -> list[Value]:
         launch = step.launch
-        if not all(is_jax_array(data) or is_host_data(data) for data in launch.arguments):
-            raise CannotRun("the launch may have changed its own arguments", [])
+        for data in launch.arguments:
+            if not is_jax_array(data) and not is_host_data(data):
+                raise CannotRun("the launch may have changed its own arguments", [])
         is_of_jax = is_jax_function(launch.jaxpr)
         names = dict(enumerate(launch.argument_names))
         values = []
@@ -95,11 +108,18 @@ class ArrayHistory:
             if index in earlier:
                 values.append(earlier[index])
                 continue
-            is_constant = is_of_jax and not is_jax_array(data) and not np.ndim(data)  # as in jnp.where(ok, x, jnp.nan)
+            is_meant = bool(self._meant.get(given))
+            if is_of_jax and _is_number(data):  # as in jnp.where(ok, x, jnp.nan)
+                is_meant = True
             # Ranks that replay together cannot go into what only some have left unjudged. Those do that afterwards.
-            is_meant = is_constant or bool(self._meant.get(given) or self.source(given))
+            if self.source(given):
+                is_meant = True
             values.append(replay.argument(names.get(index) or f"argument {index}", data, is_meant=is_meant))
         return values
+
+
+def _is_number(data: Any) -> bool:
+    return not is_jax_array(data) and not np.ndim(data)
 
 
 def _context(step: Step, *, is_last: bool) -> Context:

@@ -22,16 +22,21 @@ class Context:
     passes: tuple[str, ...] = ()  # of the enclosing loops, outermost first
 
     def inside(self, jaxpr: Any) -> Context:
+        """The context within a function that is called from here."""
         if self.function or not is_jax_function(jaxpr):
             return self
         return replace(self, function=jaxprs.function_name(jaxpr))
 
     def of(self, equation: Any) -> Context:
+        """The context of an equation of the function that we are in."""
         stack = jaxprs.stack_of(equation)
         if self.function:
             # JAX's functions keep the trace of their first call. Only user code that they call back is news.
             names = [name.rpartition(".")[2] for _, _, name, _ in stack]
-            stack = stack[: names.index(self.function)] if self.function in names else []
+            if self.function in names:
+                del stack[names.index(self.function) :]
+            else:
+                stack = []
         transforms = f"{self.transforms}/{equation.source_info.name_stack}"
         if own := tuple(place for place in stack if frames.is_users(place[0])):
             return replace(self, places=own, transforms=transforms, function="")
@@ -58,6 +63,7 @@ class Origin:
     went_backward: bool = False
 
     def reaches(self, context: Context) -> None:
+        """Note that its NaN or infinity has come to an equation in this context."""
         if context.is_backward:
             self.went_backward = True
         elif "jvp(" in context.transforms and context.places[:1] != self.context.places[:1]:
@@ -65,9 +71,13 @@ class Origin:
 
     @property
     def is_in_gradient(self) -> bool:
-        """JAX computes a derivative's factors beside the function, but they skip the rest of the forward pass."""
-        is_factor = "jvp(" in self.context.transforms and self.went_backward and not self.went_forward
-        return self.context.is_backward or is_factor
+        """Whether it arose in the backward pass, or in a factor of a derivative.
+
+        JAX computes those factors beside the function, but they skip the rest of the forward pass.
+        """
+        if self.context.is_backward:
+            return True
+        return "jvp(" in self.context.transforms and self.went_backward and not self.went_forward
 
 
 # The program asked for it, as for a mask of -inf.
@@ -94,14 +104,19 @@ def earliest(origins: Iterable[Origin | None]) -> Origin | None:
 
 
 def merge(taints: Iterable[Taint]) -> Taint:
+    """The earliest origin of a NaN, and of an infinity."""
     return Taint(*map(earliest, zip(CLEAN, *taints)))
 
 
 def culprit(taints: Iterable[Taint]) -> Origin | None:
+    """The earliest origin of either kind, unless all were meant."""
     origin = earliest(merge(taints))
-    return None if origin is MEANT else origin
+    if origin is MEANT:
+        return None
+    return origin
 
 
 def is_jax_function(jaxpr: Any) -> bool:
+    """Whether it is the trace of one of JAX's own functions."""
     file = jaxprs.source_file(jaxpr)
     return "/jax/" in file and not frames.is_users(file)

@@ -30,51 +30,65 @@ class CannotRun(Exception):
 
     def __init__(self, reason: str, operands: Sequence[Value]) -> None:
         super().__init__(reason)
-        self.origin = culprit(operand.taint for operand in operands)
+        self.origin = culprit(_taints_of(operands))
 
 
 class Replay:
+    """`on_step` is told the number of each operation. A replay that `is_alone` may launch no collective."""
+
     def __init__(self, union: Union, on_step: Callable[[int], None], *, is_alone: bool) -> None:
         self._union, self._on_step, self._is_alone = union, on_step, is_alone
         self._step = 0
 
     def argument(self, name: str, data: Any, *, is_meant: bool) -> Value:
-        """An infinity that comes in is taken for a mask."""
+        """The value for an input of the launch. An infinity that comes in is taken for a mask."""
         [(found, own)] = self._survey([data])
         is_here = own.nans > 0 and not is_meant
-        nan = MEANT if found.nans else None
-        if nan and self._union([is_here])[0]:
+        nan = MEANT
+        if found.nans and self._union([is_here])[0]:
             nan = Origin(0, "NaN", is_here, argument=name, operands=(data,))
-        return Value(data, Taint(nan, MEANT if found.infinities else None))
+        return Value(data, _only_found(Taint(nan, MEANT), found))
 
     def run(self, jaxpr: Any, arguments: Sequence[Value], context: Context) -> list[Value]:
+        """Evaluate a jaxpr, and return its outputs. Each value in between is dropped after its last use."""
         body, constants = jaxprs.opened(jaxpr)
         values = dict(zip(body.invars, arguments))
         for variable, constant in zip(body.constvars, constants):
             values[variable] = self.argument("a constant of the function", constant, is_meant=np.size(constant) == 1)
-        last_use = {v: equation for equation in body.eqns for v in equation.invars if not isinstance(v, Literal)}
-        last_use |= {v: None for v in body.outvars if not isinstance(v, Literal)}
+        last_use = _last_uses(body)
 
-        def read(variable: Any, context: Context) -> Value:
-            return self._literal(variable.val, context) if isinstance(variable, Literal) else values[variable]
+        def read(variables: Sequence[Any], context: Context) -> list[Value]:
+            found = []
+            for variable in variables:
+                if isinstance(variable, Literal):
+                    found.append(self._literal(variable.val, context))
+                else:
+                    found.append(values[variable])
+            return found
 
         for equation in body.eqns:
             here = context.of(equation)
-            results = self._equation(equation, [read(variable, here) for variable in equation.invars], here)
-            values |= {variable: result for variable, result in zip(equation.outvars, results) if variable in last_use}
+            results = self._equation(equation, read(equation.invars, here), here)
+            for variable, result in zip(equation.outvars, results):
+                if variable in last_use:
+                    values[variable] = result
             for variable in equation.invars:
                 if not isinstance(variable, Literal) and last_use[variable] is equation:
                     values.pop(variable, None)
-        return [read(variable, context) for variable in body.outvars]
+        return read(body.outvars, context)
 
     def _literal(self, data: Any, context: Context) -> Value:
-        """JAX's own functions write a NaN where they have no answer, as for the variance of one number."""
-        nans, infinities = census.count([data])
-        function = context.function.strip("_")
-        nan = Origin(self._step, "NaN", True, function, context=context) if function else MEANT
-        return Value(data, Taint(nan if nans else None, MEANT if infinities else None))
+        """A NaN that is written out is meant, except in JAX's own functions.
+
+        Those write one where they have no answer, as for the variance of one number.
+        """
+        nan = MEANT
+        if function := context.function.strip("_"):
+            nan = Origin(self._step, "NaN", True, function, context=context)
+        return Value(data, _only_found(Taint(nan, MEANT), census.count([data])))
 
     def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
+        """Run one operation, and work out where the NaNs and infinities in its results come from."""
         name = equation.primitive.name
         if (called := jaxprs.called_jaxpr(equation)) is not None:
             return self.run(called, operands, context.inside(called))
@@ -89,17 +103,21 @@ class Replay:
         obstacle = ""
         if enter := self._ways_in.get(name):
             try:
-                return [Value(*pair) for pair in zip(results, enter(equation, operands, context), strict=True)]
+                return _with_taints(results, enter(equation, operands, context))
             except Exception as error:  # all ranks fail alike
                 obstacle = _first_line(error)
-        sources = self._selected(equation, operands) if name == "select_n" else [each.taint for each in operands]
+        taints = _taints_of(operands)
+        if name == "select_n":
+            taints = self._selected(equation, operands)
+        data = tuple(jaxprs.concrete(operand.data) for operand in operands)
         values = []
         for result, (found, own) in zip(results, survey):
-            kind = "NaN" if found.nans else "infinity"
-            data = tuple(jaxprs.concrete(operand.data) for operand in operands)
-            born = Origin(self._step, kind, bool(own.nans if found.nans else own.infinities), name, "", context, data)
-            born.obstacle = obstacle
-            values.append(Value(result, _inherit(found, merge(sources), born)))
+            if found.nans:
+                kind, is_here = "NaN", bool(own.nans)
+            else:
+                kind, is_here = "infinity", bool(own.infinities)
+            born = Origin(self._step, kind, is_here, name, context=context, operands=data, obstacle=obstacle)
+            values.append(Value(result, _inherit(found, merge(taints), born)))
         return values
 
     def _bind(self, equation: Any, operands: Sequence[Value]) -> list[Any]:
@@ -107,7 +125,7 @@ class Replay:
         if any(map(_acts_outside, equation.effects)):
             raise CannotRun(f"{name} acts on the world outside, so it must not run twice", operands)
         try:
-            return jaxprs.bind(equation, [operand.data for operand in operands])
+            return jaxprs.bind(equation, _data_of(operands))
         except Refused:
             if not self._is_alone:  # the cell is being stopped
                 raise
@@ -117,17 +135,29 @@ class Replay:
 
     def _survey(self, results: Sequence[Any]) -> list[tuple[census.Census, census.Census]]:
         """For each: whether any rank has NaNs and infinities in it, and how many this one has."""
-        own = [census.count([jaxprs.concrete(result)]) for result in results]
-        flags = [bool(number) for each in own for number in each]
-        found = self._union(flags) if any(map(census.is_inexact, results)) else flags
-        return [(census.Census(*found[2 * index : 2 * index + 2]), each) for index, each in enumerate(own)]
+        own, flags = [], []
+        for result in results:
+            counted = census.count([jaxprs.concrete(result)])
+            own.append(counted)
+            flags += [counted.nans > 0, counted.infinities > 0]
+        if any(map(census.is_inexact, results)):
+            flags = self._union(flags)
+        anywhere = map(census.Census, flags[0::2], flags[1::2])
+        return list(zip(anywhere, own))
 
     def _selected(self, equation: Any, operands: Sequence[Value]) -> list[Taint]:
-        """Of each case of a `where`, only what was chosen counts."""
+        """The taints of the cases of a `where`, as far as their elements were chosen."""
         which, *cases = operands
         taints = []
-        for case in (case for case in cases if case.taint != CLEAN):
-            alone = [Value(each.data if each is case else jnp.zeros_like(each.data)) for each in cases]
+        for case in cases:
+            if case.taint == CLEAN:
+                continue
+            alone = []
+            for each in cases:
+                if each is case:
+                    alone.append(each)
+                else:
+                    alone.append(Value(jnp.zeros_like(each.data)))
             [(found, _)] = self._survey(self._bind(equation, [which, *alone]))
             taints.append(_only_found(case.taint, found))
         return taints
@@ -144,12 +174,16 @@ class Replay:
         carried, stacked = rest[:carried_count], rest[carried_count:]
         length, one_pass = equation.params["length"], self._passes(equation.params["jaxpr"], context)
         outputs = [CLEAN] * (len(equation.outvars) - carried_count)
-        for index in reversed(range(length)) if equation.params["reverse"] else range(length):
+        indices = range(length)
+        if equation.params["reverse"]:
+            indices = indices[::-1]
+        for index in indices:
             slices = [self._slice(each, index) for each in stacked]
             results = one_pass([*constants, *carried, *slices], f"pass {index} of the scan (of {length}, from 0)")
             carried = results[:carried_count]
-            outputs = [merge([known, new.taint]) for known, new in zip(outputs, results[carried_count:], strict=True)]
-        return [*(each.taint for each in carried), *outputs]
+            for position, result in enumerate(results[carried_count:]):
+                outputs[position] = merge([outputs[position], result.taint])
+        return _taints_of(carried) + outputs
 
     def _while(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
         parameters = equation.params
@@ -157,15 +191,15 @@ class Replay:
         test, one_pass = _jitted(parameters["cond_jaxpr"]), self._passes(parameters["body_jaxpr"], context)
         carried = operands[start:]
         for index in itertools.count():
-            if not self._choice(test(*(each.data for each in [*operands[:tested], *carried]))[0], 2):
+            if not self._choice(test(*_data_of([*operands[:tested], *carried]))[0], 2):
                 break
             carried = one_pass([*operands[tested:start], *carried], f"pass {index} of the while_loop (from 0)")
-        return [each.taint for each in carried]
+        return _taints_of(carried)
 
     def _cond(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
         branches = equation.params["branches"]
         branch = branches[self._choice(operands[0].data, len(branches))]
-        return [result.taint for result in self.run(branch, operands[1:], context)]
+        return _taints_of(self.run(branch, operands[1:], context))
 
     def _shard_map(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
         taints: list[Taint] = []
@@ -173,29 +207,32 @@ class Replay:
         def body(*shards: Any) -> list[Any]:
             arguments = [Value(shard, operand.taint) for shard, operand in zip(shards, operands)]
             results = self.run(equation.params["jaxpr"], arguments, context)
-            taints.extend(result.taint for result in results)
-            return [result.data for result in results]
+            taints.extend(_taints_of(results))
+            return _data_of(results)
 
         jaxprs.shard_map_like(equation, body)(*(jnp.asarray(operand.data) for operand in operands))
         return taints
 
     def _passes(self, body: Any, context: Context) -> Callable[[list[Value], str], list[Value]]:
-        """Runs each pass whole. It is entered if its results are not finite, and no earlier pass was alike."""
+        """A function that runs one pass of a loop whole.
+
+        It enters the pass if its results are not finite, and no earlier pass was alike.
+        """
         whole = _jitted(body)
         known: dict[object, list[Taint]] = {}
 
         def one_pass(arguments: list[Value], name: str) -> list[Value]:
             self._step += 1
             self._on_step(self._step)
-            results = whole(*(argument.data for argument in arguments))
+            results = whole(*_data_of(arguments))
             found = tuple(found for found, _ in self._survey(results))
             if not any(map(any, found)):
                 return [Value(result) for result in results]
-            key = found, tuple(argument.taint for argument in arguments)
+            key = found, tuple(_taints_of(arguments))
             if key not in known:
                 inside = replace(context, passes=(*context.passes, name))
-                known[key] = [result.taint for result in self.run(body, arguments, inside)]
-            return [Value(*pair) for pair in zip(results, known[key])]
+                known[key] = _taints_of(self.run(body, arguments, inside))
+            return _with_taints(results, known[key])
 
         return one_pass
 
@@ -207,6 +244,7 @@ class Replay:
         return Value(data, _only_found(stacked.taint, found))
 
     def _choice(self, index: Any, count: int) -> int:
+        """Which of `count` ways all devices take."""
         own = np.clip(local_values(jaxprs.concrete(index)).astype(int), 0, count - 1)
         chosen = np.flatnonzero(self._union([bool((own == each).any()) for each in range(count)]))
         if len(chosen) != 1:
@@ -214,16 +252,50 @@ class Replay:
         return int(chosen[0])
 
 
+def _data_of(values: Sequence[Value]) -> list[Any]:
+    return [value.data for value in values]
+
+
+def _taints_of(values: Sequence[Value]) -> list[Taint]:
+    return [value.taint for value in values]
+
+
+def _with_taints(results: Sequence[Any], taints: Sequence[Taint]) -> list[Value]:
+    return [Value(*pair) for pair in zip(results, taints, strict=True)]
+
+
+def _last_uses(body: Any) -> dict[Any, Any]:
+    """By variable: the last equation that reads it, or None for an output."""
+    last_use = {}
+    for equation in body.eqns:
+        for variable in equation.invars:
+            if not isinstance(variable, Literal):
+                last_use[variable] = equation
+    for variable in body.outvars:
+        if not isinstance(variable, Literal):
+            last_use[variable] = None
+    return last_use
+
+
 def _only_found(taint: Taint, found: census.Census) -> Taint:
     """The taint of a part of a value, which may lack the NaNs or the infinities of the whole."""
-    return Taint(taint.nan if found.nans else None, taint.infinity if found.infinities else None)
+    nan, infinity = taint
+    if not found.nans:
+        nan = None
+    if not found.infinities:
+        infinity = None
+    return Taint(nan, infinity)
 
 
 def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:
-    """A NaN that an infinity leads to, as in inf / inf, is put down to that infinity, unless it was meant."""
-    overflow = None if operands.infinity is MEANT else operands.infinity
-    nan = earliest([operands.nan, overflow]) if operands.nan is not MEANT else MEANT
-    taint = Taint((nan or born) if found.nans else None, (operands.infinity or born) if found.infinities else None)
+    """The taint of an operation's result: that of its operands, or else `born`, the operation itself.
+
+    A NaN that an infinity leads to, as in inf / inf, is put down to that infinity, unless it was meant.
+    """
+    nan, infinity = operands
+    if nan is not MEANT and infinity is not MEANT:
+        nan = earliest([nan, infinity])
+    taint = _only_found(Taint(nan or born, infinity or born), found)
     for origin in taint:
         if origin and origin is not MEANT:
             origin.reaches(born.context)
@@ -235,8 +307,9 @@ def _jitted(jaxpr: Any) -> Any:
 
 
 def _acts_outside(effect: object) -> bool:
-    """Prints in the body of a loop do repeat. Reading an axis's name is an effect to JAX, too."""
-    return not any(word in type(effect).__name__ for word in ("Debug", "NamedAxis"))
+    """Whether an effect must not happen twice. Prints may, and to JAX even reading an axis's name is an effect."""
+    name = type(effect).__name__
+    return "Debug" not in name and "NamedAxis" not in name
 
 
 def _first_line(error: Exception) -> str:

@@ -19,7 +19,7 @@ from allranks.arrays.leaves import is_jax_array
 from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
-from allranks.rank.probes import frames
+from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax.nans import census, library
 from allranks.rank.probes.jax.nans.census import Census
@@ -147,7 +147,7 @@ class NanWatch(JaxObserver):
             if peers and any(news):
                 self._investigate(Step(launch, entry, {}), launch.outputs, peers)
             if sources or not peers:
-                if function := library.current_function():
+                if function := jax_frames.numerical_function():
                     self._defer(Step(launch, entry, sources, function.f_code.co_name), results, function)
                     return
                 self._investigate(Step(launch, entry, sources), launch.outputs, None)

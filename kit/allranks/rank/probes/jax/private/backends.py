@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from allranks.rank.probes.jax.private.dispatching import forget_effects
@@ -17,7 +17,7 @@ def backend_is_up() -> bool:
 
 
 def default_backend() -> Any:
-    """JAX's own functions for this must not be called while one of them starts the backend."""
+    """The backend, if it is up. JAX's own functions for this must not be called while one of them starts it."""
     return jax_module("xla_bridge")._default_backend
 
 
@@ -26,8 +26,11 @@ def around_backend_start(patches: Patches, context: Callable[[], AbstractContext
     lock = threading.RLock()
 
     def backends() -> Any:
-        with lock, nullcontext() if backend_is_up() else context():
-            return original()
+        with lock:
+            if backend_is_up():
+                return original()
+            with context():
+                return original()
 
     original = patches.wrap(jax_module("xla_bridge"), "backends", backends)
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from allranks.rank.probes.jax.private.imports import jax_module
+from allranks.rank.probes.patching import Patches
 
 
 def local_handles(array: Any) -> list[Any]:
     """Other arrays on the buffers of this one. They do not hinder donation, which deletes them too."""
-    return [array._fully_replicated_shard()] if array.sharding.is_fully_replicated else list(array._arrays)
+    if array.sharding.is_fully_replicated:
+        return [array._fully_replicated_shard()]
+    return list(array._arrays)
 
 
 def is_committed(array: Any) -> bool:
@@ -17,4 +22,24 @@ def is_committed(array: Any) -> bool:
 
 
 def ambient_mesh() -> Any:
+    """The mesh that `jax.set_mesh` has put around all operations of this thread."""
     return jax_module("mesh").get_concrete_mesh()
+
+
+def has_ambient_mesh() -> bool:
+    mesh = ambient_mesh()
+    return mesh is not None and not mesh.empty
+
+
+def hook_set_mesh(patches: Patches, on_set: Callable[[], None]) -> None:
+    """Call `on_set` whenever the program sets a mesh.
+
+    JAX's own helpers, such as `process_allgather`, set one only around their own launch, and do not count.
+    """
+
+    def initialise(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("jax."):
+            on_set()
+
+    original = patches.wrap(jax_module("sharding_impls").set_mesh, "__init__", initialise)

@@ -56,7 +56,7 @@ class Compilation(NamedTuple):
 
 
 def module_text(module: Any) -> str:
-    """Without source locations, which XLA's exchange ignores too."""
+    """A lowered program without source locations, which XLA's exchange ignores too."""
     return str(module.operation.get_asm(enable_debug_info=False))
 
 
@@ -65,8 +65,10 @@ def one_process_compiles_for_all() -> bool:
 
 
 def hook_requests(patches: Patches, request: Callable[[Any, Sequence[Any], Callable[[], Any]], Any]) -> None:
-    """`request(module, devices, proceed)` must return `proceed()`, which asks the persistent cache and then XLA."""
+    """Send each request for an executable to `request(module, devices, proceed)`.
 
+    That must return `proceed()`, which asks the persistent cache and then XLA.
+    """
     signature = inspect.signature(compiler.compile_or_get_cached)
 
     def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
@@ -79,6 +81,8 @@ def hook_requests(patches: Patches, request: Callable[[Any, Sequence[Any], Calla
 
 
 def hook_compilations(patches: Patches, run: Callable[[Compilation], Any]) -> None:
+    """Send each compilation that reaches XLA to `run`, which must return an executable for it."""
+
     def backend_compile_and_load(
         backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
     ) -> Any:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from allranks.rank.probes.jax.private import unseen
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.imports import jax_module, jaxlib
 from allranks.rank.probes.patching import Patches
 
+_NOTHING = """
+module @allranks_trial {{
+  func.func @main({arguments}) -> tensor<0xi1> {{
+    %nothing = stablehlo.constant dense<> : tensor<0xi1>
+    return %nothing : tensor<0xi1>
+  }}
+}}
+"""
+
 
 def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tuple[Any, ...]], Any]) -> None:
-    """`launch(executable, call, arguments)` must return `call(executable.owner, *arguments)`."""
+    """Send all launches from Python to `launch(executable, call, arguments)`.
+
+    That must return `call(executable.owner, *arguments)`.
+    """
 
     def call(owner: Any, *arguments: Any) -> Any:
         return launch(Executable(owner, id(owner.xla_executable)), original, arguments)
@@ -20,34 +33,89 @@ def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tu
 
 
 class Dispatch(NamedTuple):
-    """What C++ dispatch keeps for a program, as far as we change it."""
+    """What C++ dispatch keeps for a program."""
 
-    output_tree: Any
-    output_types: Sequence[Any]
-    layouts: Sequence[Any]  # one for each argument that the program uses
+    data: Any
+
+    @property
+    def key(self) -> int:
+        """As in `Executable`."""
+        return id(self.data.xla_executable)
+
+    @property
+    def output_tree(self) -> Any:
+        return self.data.out_pytree_def
+
+    @property
+    def output_types(self) -> Sequence[Any]:
+        return list(self.data.out_avals)
+
+    @property
+    def layouts(self) -> Sequence[Any]:
+        """One for each argument that the program uses."""
+        return list(self.data.in_device_local_layouts)
+
+    def changed(self, results: Any, layouts: Sequence[Any]) -> Dispatch:
+        """A copy with these layouts, which puts the program's results into a pytree like `results`."""
+        tree = jax_module("tree_util").dispatch_registry.flatten(results, None)[1]
+        return Dispatch(self.data._replace(out_pytree_def=tree, in_device_local_layouts=layouts))
 
 
 def hook_cpp_dispatch(
-    patches: Patches, is_traced: Callable[[int], bool], rewrite: Callable[[int, Dispatch], Dispatch | None]
+    patches: Patches, is_traced: Callable[[int], bool], rewrite: Callable[[Dispatch], Dispatch | None]
 ) -> None:
-    """Programs are named by `Executable.key`. Where `rewrite` gives None, the program takes the Python path."""
+    """Have C++ dispatch keep what `rewrite` gives for the programs that are traced. With None, they stay in Python.
+
+    `is_traced` takes an `Executable.key`.
+    """
 
     def fastpath_data(*fields: Any) -> Any:
-        data = original(*fields)
-        if not is_traced(id(data.xla_executable)):
-            return data
-        dispatch = Dispatch(data.out_pytree_def, data.out_avals, data.in_device_local_layouts)
-        new = rewrite(id(data.xla_executable), dispatch)
-        if new is None:
+        dispatch = Dispatch(original(*fields))
+        if not is_traced(dispatch.key):
+            return dispatch.data
+        rewritten = rewrite(dispatch)
+        if rewritten is None:
             return None
-        return data._replace(out_pytree_def=new.output_tree, in_device_local_layouts=new.layouts)
+        return rewritten.data
 
     def pmap_data(**fields: Any) -> Any:
-        return None if is_traced(id(fields["xla_executable"])) else original_for_pmap(**fields)
+        if is_traced(id(fields["xla_executable"])):
+            return None
+        return original_for_pmap(**fields)
 
     original = patches.wrap(jax_module("interpreters.pxla"), "MeshExecutableFastpathData", fastpath_data)
     if hasattr(jax_module("api"), "_PmapFastpathData"):
         original_for_pmap = patches.wrap(jax_module("api"), "_PmapFastpathData", pmap_data)
+
+
+def trial_launch(like: Dispatch, rewrite: Callable[[Dispatch], Dispatch]) -> None:
+    """Launch an empty program of one argument and one result from C++ dispatch, as `rewrite` has changed it.
+
+    It runs on one of the local devices of `like`, and nothing waits for it. It has a dispatch cache of its own, and
+    is neither traced nor lowered, so that JAX's caches, counters and events know nothing of it.
+    """
+    device = like.data.xla_executable.local_devices()[0]
+    argument = unseen.compile_unseen(_NOTHING.format(arguments=""), device)([])
+    pxla = jax_module("interpreters.pxla")
+    data = like.data._replace(
+        xla_executable=unseen.load_unseen(_NOTHING.format(arguments="%argument: tensor<0xi1>"), device),
+        in_shardings=[argument.sharding],
+        in_device_local_layouts=[None],
+        kept_var_bitvec=[True],
+        const_args=[],
+        out_shardings=[argument.sharding],
+        out_avals=[argument.aval],
+        out_committed=[True],
+    )
+    rewritten = rewrite(Dispatch(data))
+
+    def cache_miss(argument: object) -> object:
+        return None, rewritten.data, False
+
+    keys, registry = pxla.JitGlobalCppCacheKeys(), jax_module("tree_util").dispatch_registry
+    function = jaxlib().pjit("allranks_trial", None, cache_miss, [], [], keys, registry, pxla.cc_shard_arg)
+    function(argument)  # only fills the cache
+    function(argument)
 
 
 class LayoutHook:
@@ -63,6 +131,7 @@ class LayoutHook:
 
 
 def hook_layouts(patches: Patches) -> None:
+    """Make a `LayoutHook` call its callback with the argument that C++ dispatch hands over."""
     array_type = jax_module("array").ArrayImpl
     LayoutHook.foreign_layout = jax_module("lib").xla_client.Layout(tuple(range(33)))
 
@@ -81,8 +150,13 @@ def hook_layouts(patches: Patches) -> None:
     original = patches.wrap(jax_module("interpreters.pxla"), "shard_args", shard_args)
 
 
-def dispatch_tree(value: Any) -> Any:
-    return jax_module("tree_util").dispatch_registry.flatten(value, None)[1]
+def stack_reader() -> Callable[[], Hashable]:
+    """A function in C that gives the code and instruction of every frame as one key.
+
+    That key is None while JAX keeps no tracebacks.
+    """
+    reader: Callable[[], Hashable] = jaxlib().Traceback.get_traceback
+    return reader
 
 
 def forget_dispatch() -> None:
@@ -96,5 +170,5 @@ def effect_tokens() -> list[Any]:
 
 
 def forget_effects() -> None:
-    """Otherwise the next program would raise a cancelled one's error again."""
+    """Drop the tokens of ordered effects, or the next program would raise a cancelled one's error again."""
     jax_module("dispatch").runtime_tokens.clear()

@@ -21,7 +21,9 @@ def client() -> Any:
 def process() -> tuple[int, int] | None:
     """This process's rank and the number of ranks, once jax.distributed is initialised. Starts no backend."""
     state = jax_module("distributed").global_state
-    return (state.process_id, state.num_processes) if state.client else None
+    if not state.client:
+        return None
+    return state.process_id, state.num_processes
 
 
 def distributed_state_class() -> Any:
@@ -51,17 +53,17 @@ def start_coordinator(address: str, size: int, options: Mapping[str, object]) ->
 
 
 def coordinator_takes(option: str) -> bool:
-    """A native function has its signature in its docstring."""
+    """Whether this JAX's service has an option. A native function has its signature in its docstring."""
     return f" {option}: " in (jaxlib().get_distributed_runtime_service.__doc__ or "")
 
 
 def use_external_coordinator(patches: Patches) -> None:
-    """Rank 0 would host the service, and take all ranks with it when it dies."""
+    """Keep rank 0 from hosting the service, which would take all ranks with it when it dies."""
     patches.wrap(jaxlib(), "get_distributed_runtime_service", lambda *args, **kwargs: None)
 
 
 def bind_gloo(patches: Patches, address: str) -> None:
-    """Gloo listens on the host name's address, and JAX has no option for it."""
+    """Make gloo listen on this address. It would take the host name's, and JAX has no option for it."""
 
     def make(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "hostname": address})

@@ -33,9 +33,13 @@ class Executable(NamedTuple):
         if owner.name == "parallel computation":  # pmap before 0.10, whose shardings name local devices only
             local = owner.xla_executable.local_devices()
             every = sorted(local[0].client.devices(), key=lambda device: device.process_index)
-            return every if every[-1].process_index else list(local)
+            if every[-1].process_index:
+                return every
+            return list(local)
         shardings = [*owner.in_handler.in_shardings, *owner.out_handler.out_shardings]
-        return list(shardings[0]._device_assignment if shardings else owner.xla_executable.local_devices())
+        if shardings:
+            return list(shardings[0]._device_assignment)
+        return list(owner.xla_executable.local_devices())
 
     def argument_shardings(self) -> list[Any]:
         return list(self.owner.in_handler.in_shardings)
@@ -51,12 +55,14 @@ class Executable(NamedTuple):
         """The positions of the results that reuse the buffer of a donated argument. `text` is the program's."""
         header = text.partition("\n")[0]
         tokens = len(self.owner.ordered_effects)  # XLA's results begin with these
-        return frozenset(int(position or 0) - tokens for position in re.findall(r"\{(\d*)\}: \(\d+,", header))
+        positions = re.findall(r"\{(\d*)\}: \(\d+,", header)  # empty for an only result
+        return frozenset(int(position or 0) - tokens for position in positions)
 
     def canonical_lines(self) -> list[str]:
         return canonical_lines(self._module())
 
     def kept(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments that the program uses."""
         return [argument for index, argument in enumerate(arguments) if index in self.owner.kept_var_idx]
 
     def replace(self, compiled: Any) -> None:

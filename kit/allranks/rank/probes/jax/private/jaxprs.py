@@ -82,7 +82,7 @@ class JitHooks:
         patches.on_undo(self._fast_path.undo)
 
     def watch_fast_path(self, wanted: bool) -> None:
-        """Through the hook of jax_debug_nans, for this thread. JAX must not reset it meanwhile."""
+        """See this thread's calls from C++ dispatch, or stop. It takes the hook of jax_debug_nans away from JAX."""
         self._fast_path.undo()
         self.fast_keys.clear()
         if wanted and hasattr(_api, "_post_hook_state"):  # from 0.8 on
@@ -116,7 +116,7 @@ def evaluate(jaxpr: Any, *arguments: Any) -> list[Any]:
 
 
 def source_file(jaxpr: Any) -> str:
-    """Of the function that was traced."""
+    """The file of the function that was traced."""
     return str(opened(jaxpr)[0].debug_info.func_filename or "")
 
 
@@ -125,20 +125,23 @@ def function_name(jaxpr: Any) -> str:
 
 
 def called_jaxpr(equation: Any) -> Any:
-    """None unless the equation merely calls a function."""
+    """The function that an equation merely calls. None for any other equation."""
     if equation.primitive.name not in _CALLS:
         return None
     return next(equation.params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in equation.params)
 
 
 def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Run an equation's primitive on these operands."""
     primitive, functions = equation.primitive, ()
     parameters = primitive.get_bind_params(equation.params)
     if isinstance(parameters, tuple):  # before 0.10
         functions, parameters = parameters
     with equation.ctx.manager:
         results = primitive.bind(*functions, *operands, **parameters)
-    return list(results) if primitive.multiple_results else [results]
+    if primitive.multiple_results:
+        return list(results)
+    return [results]
 
 
 def scan_counts(equation: Any) -> tuple[int, int]:
@@ -159,7 +162,9 @@ def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Any:
 
 def concrete(value: Any) -> Any:
     """Within such a body, the array that has each device's value along its first axis."""
-    return value.val if isinstance(value, jax.core.Tracer) else value
+    if isinstance(value, jax.core.Tracer):
+        return value.val
+    return value
 
 
 def under_transformations(value: Any) -> Any:
@@ -177,5 +182,9 @@ def untransformed() -> AbstractContextManager[None]:
 def stack_of(equation: Any) -> list[tuple[str, int, str, int]]:
     """Where it was traced, innermost first: file, line, function, and the instruction within the function."""
     trace = equation.source_info.traceback
-    frames = zip(*trace.raw_frames()) if trace else ()
-    return [(code.co_filename, trace.code_addr2line(code, at), code.co_qualname, at) for code, at in frames]
+    if not trace:
+        return []
+    places = []
+    for code, at in zip(*trace.raw_frames()):
+        places.append((code.co_filename, trace.code_addr2line(code, at), code.co_qualname, at))
+    return places

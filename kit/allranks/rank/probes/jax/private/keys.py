@@ -5,6 +5,7 @@ A raw key is a plain array of two or four words, as a pair of indices may be. On
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ _positions: ByArray[frozenset[int]] = ByArray()  # by the set of kept arguments,
 
 
 def install(patches: Patches) -> None:
-    """An executable does not know its jaxpr, so we look at that as JAX drops the unused arguments."""
+    """Find each program's keys as JAX drops its unused arguments. An executable does not know its jaxpr."""
 
     def prune(*args: Any, **kwargs: Any) -> Any:
         pruned = original(*args, **kwargs)
@@ -39,7 +40,7 @@ def install(patches: Patches) -> None:
 
 
 def positions(executable: Executable) -> frozenset[int] | None:
-    """Among the inputs that it uses. None if we did not see it lowered, as when it was deserialised."""
+    """The keys among the inputs that a program uses. None if we did not see it lowered, as when deserialised."""
     return _positions.get(executable.owner.kept_var_idx)
 
 
@@ -52,12 +53,16 @@ def has_key_type(array: Any) -> bool:
 
 
 def keys_among(jaxpr: Any) -> frozenset[int]:
+    """The positions of the inputs that are typed keys, or raw ones that it draws from or only carries along."""
     found = set()
     for position, variable in enumerate(jaxpr.invars):
-        if has_key_type(variable.aval):
-            uses = _follow(jaxpr, {variable}) if variable.aval.dtype == np.uint32 else set()
-            if uses & _DRAWS or uses <= _MOVES:
-                found.add(position)
+        if not has_key_type(variable.aval):
+            continue
+        uses: set[str] = set()
+        if variable.aval.dtype == np.uint32:
+            uses = _follow(jaxpr, {variable})
+        if uses & _DRAWS or uses <= _MOVES:
+            found.add(position)
     return frozenset(found)
 
 
@@ -67,6 +72,11 @@ def _follow(jaxpr: Any, reached: set[Any]) -> set[str]:
     def is_reached(atom: Any) -> bool:
         return not hasattr(atom, "val") and atom in reached  # a literal cannot be hashed
 
+    def pass_on(sources: Iterable[Any], targets: Iterable[Any]) -> None:
+        for source, target in zip(sources, targets):
+            if is_reached(source):
+                reached.add(target)
+
     uses = set()
     for equation in jaxpr.eqns:
         if not any(map(is_reached, equation.invars)):
@@ -74,12 +84,13 @@ def _follow(jaxpr: Any, reached: set[Any]) -> set[str]:
         bodies = list(jax_module("core").jaxprs_in_params(equation.params))
         if not bodies or equation.primitive.name.startswith(("scatter", "reduce")):  # their bodies only combine
             uses.add(equation.primitive.name)
-            reached.update(each for each in equation.outvars if getattr(each.aval, "dtype", None) == np.uint32)
+            for result in equation.outvars:
+                if getattr(result.aval, "dtype", None) == np.uint32:
+                    reached.add(result)
             continue
         for body in bodies:
             # From the end, since a branch's index and the constants of a loop's condition come first.
-            pairs = zip(reversed(equation.invars), reversed(body.invars))
-            reached.update(inner for outer, inner in pairs if is_reached(outer))
+            pass_on(reversed(equation.invars), reversed(body.invars))
             uses |= _follow(body, reached)
-            reached.update(outer for outer, inner in zip(equation.outvars, body.outvars) if is_reached(inner))
+            pass_on(body.outvars, equation.outvars)
     return uses

@@ -30,7 +30,7 @@ def salt_fingerprints(patches: Patches, salt: str) -> None:
     """Change the fingerprint of every later program.
 
     Where gloo pairs by fingerprint, it also pairs by the number of launches with that fingerprint. That count outlives
-    the backend, so a launch that only some ranks made would part them for good.
+    the backend, so a launch that only some ranks made would keep them out of step for good.
     """
 
     def compile_salted(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

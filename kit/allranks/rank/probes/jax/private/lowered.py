@@ -14,7 +14,7 @@ _modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # S
 
 
 def install(patches: Patches) -> None:
-    """An executable does not know its source, so that is kept for as long as the executable lives."""
+    """Keep each lowered program for as long as its executable lives, which does not know its source."""
 
     def from_hlo(name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = original(name, module, *args, **kwargs)

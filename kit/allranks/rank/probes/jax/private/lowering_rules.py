@@ -21,7 +21,10 @@ class Filters(NamedTuple):
 
 
 def surround(patches: Patches, name: str, choose: Callable[[Mapping[str, Any]], Filters]) -> None:
-    """On each platform that has a rule of its own for this primitive. `choose` gets an equation's parameters."""
+    """Put filters around the primitive `name`, on each platform that has a rule of its own for it.
+
+    `choose` gives them for an equation's parameters.
+    """
     for rules in _mlir._platform_specific_lowerings.values():
         for primitive, entry in list(rules.items()):
             if primitive.name == name:

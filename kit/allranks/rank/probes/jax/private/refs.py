@@ -15,6 +15,7 @@ _EFFECTS = (*_WRITES, "ReadEffect", "InternalMutableArrayEffect")
 
 
 def are_used(jaxpr: Any) -> bool:
+    """Whether it reads, writes or makes a ref."""
     return any(type(effect).__name__ in _EFFECTS for effect in jaxpr.effects)
 
 
@@ -43,12 +44,18 @@ def written(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
         return []
     body = getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*body.constvars, *body.invars]
-    targets = {effect.input if hasattr(effect, "input") else variables[effect.input_index] for effect in writes}
-    return [contents(ref) for variable, ref in zip(variables, [*jaxpr.consts, *arguments]) if variable in targets]
+    targets = set()
+    for effect in writes:
+        if hasattr(effect, "input"):
+            targets.add(effect.input)
+        else:
+            targets.add(variables[effect.input_index])
+    values = [*jaxpr.consts, *arguments]
+    return [contents(ref) for variable, ref in zip(variables, values) if variable in targets]
 
 
 def copies(arrays: Sequence[Any]) -> dict[int, Any]:
-    """By the id of the original. A launch overwrites a ref in place, and a replay needs what it held before."""
+    """A copy of each, by its id. A launch overwrites a ref in place, and a replay needs what it held before."""
     return {id(array): jax.numpy.copy(array) for array in arrays}
 
 
@@ -56,6 +63,10 @@ def discharged(jaxpr: Any, arguments: Sequence[Any], changed: Sequence[Any]) -> 
     """The pure jaxpr and its inputs, and which of its outputs are the call's results, followed by those `changed`."""
     pure, _, mutation = jax_module("interpreters.pxla")._discharge_refs(jaxpr)
     inputs = [contents(each) for each in (*arguments, *mutation.in_mut)]
-    results = [position for position, source in enumerate(mutation.out_mut) if source is None]
-    by_array = {id(inputs[source]): position for position, source in enumerate(mutation.out_mut) if source is not None}
+    results, by_array = [], {}
+    for position, source in enumerate(mutation.out_mut):
+        if source is None:
+            results.append(position)
+        else:
+            by_array[id(inputs[source])] = position
     return pure, inputs, results + [by_array[id(array)] for array in changed]

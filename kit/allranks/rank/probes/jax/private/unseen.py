@@ -11,20 +11,26 @@ from allranks.rank.probes.jax.private.imports import jax_module
 
 @functools.cache
 def tensor_type(shape: tuple[int, ...], dtype: Any) -> str:
+    """As MLIR spells it, such as `tensor<2xf32>`."""
     mlir = jax_module("interpreters.mlir")
     with mlir.make_ir_context(), mlir.ir.Location.unknown():
         return str(mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(dtype)))
 
 
-def compile_unseen(text: str, device: Any) -> Callable[[Sequence[Any]], Any]:
-    """A program of one device with one result. JAX's caches, logs and compilation events know nothing of it."""
+def load_unseen(text: str, device: Any) -> Any:
+    """XLA's executable for a program of one device. JAX's caches, logs and compilation events know nothing of it."""
     import numpy as np
 
     xla = jax_module("lib").xla_client
     options = xla.CompileOptions()
     options.device_assignment = xla.DeviceAssignment.create(np.array([[device.id]]))
     options.env_option_overrides = [("xla_gpu_shard_autotuning", False)]  # other ranks may never compile it
-    executable = device.client.compile_and_load(text, xla.DeviceList((device,)), options)
+    return device.client.compile_and_load(text, xla.DeviceList((device,)), options)
+
+
+def compile_unseen(text: str, device: Any) -> Callable[[Sequence[Any]], Any]:
+    """Like `load_unseen` for a program with one result, but gives a function from its arguments to that."""
+    executable = load_unseen(text, device)
     return lambda arrays: executable.execute_sharded(arrays).disassemble_into_single_device_arrays()[0][0]
 
 
@@ -44,7 +50,7 @@ module @allranks_first_contact {
 
 
 def all_reduce_unseen(devices: Sequence[Any]) -> None:
-    """It goes straight to XLA, so it leaves no record, and works under any options and while a function is traced."""
+    """Have these devices meet. That leaves no record, and works under any options and while a function is traced."""
     import numpy as np
 
     xla = jax_module("lib").xla_client

@@ -11,7 +11,7 @@ from allranks.arrays.digests import fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.owners import ranks_of
 from allranks.ranges import alike
-from allranks.rank.probes.jax.private import jax_frames
+from allranks.rank.probes import jax_frames
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries import Found, Problem
 
@@ -22,15 +22,19 @@ _NANS = (
 
 
 def explain(error: BaseException, recorder: Recorder) -> None:
+    """Write what JAX found unequal into the trace, if `error` is that of its check."""
     compared = jax_frames.failed_equality_check(error)
     if compared is None:
         return
     own, gathered, has_all = compared
-    if has_all and jax.process_index():
-        return  # rank 0 tells
-    ranks = dict(zip((device.process_index for device in jax.devices()), ranks_of(jax.devices())))
+    copy_count = 1
+    if has_all:
+        if jax.process_index():
+            return  # rank 0 tells
+        copy_count = jax.process_count()
+    ranks = {device.process_index: rank for device, rank in zip(jax.devices(), ranks_of(jax.devices()))}
     for (path, leaf), other in zip(jax.tree_util.tree_leaves_with_path(own), jax.tree.leaves(gathered)):
-        if np.size(other) != np.size(leaf) * (jax.process_count() if has_all else 1):
+        if np.size(other) != np.size(leaf) * copy_count:
             continue
         copies = dict(enumerate(portable(np.asarray(other)).reshape(-1, *np.shape(leaf))))
         copies.setdefault(jax.process_index(), portable(np.asarray(leaf)))

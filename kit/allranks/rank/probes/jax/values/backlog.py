@@ -30,6 +30,8 @@ class CheckedLaunch(NamedTuple):
 
 
 class Backlog:
+    """Holds what is yet to be digested. `read_copies` digests the shards that were copied on the devices."""
+
     def __init__(self, recorder: Recorder, read_copies: Callable[[list[Shard]], RoleDigests]) -> None:
         self._recorder, self._read_copies = recorder, read_copies
         self.snapshots: deque[tuple[CheckedLaunch, Snapshots]] = deque()
@@ -37,7 +39,7 @@ class Backlog:
         self._lock = threading.RLock()
 
     def write(self, launch: CheckedLaunch, readings: RoleDigests) -> None:
-        """One line for each role. Ranks that agree then write the same lines, which a reader keeps only once."""
+        """Write one line for each role. Ranks that agree then write the same lines, which a reader keeps once."""
         by_role = defaultdict(list)
         for role, digest in readings:
             by_role[role].append(digest)
@@ -45,16 +47,20 @@ class Backlog:
             self._recorder.note(Digests(*launch, role, tuple(digests)))
 
     def work_off(self, *, wait: bool = False) -> bool:
-        """Returns whether all is written. Only wait once all launches have finished."""
+        """Write what is ready, and return whether that was all. Only `wait` once all launches have finished."""
         with self._lock:
             while self.snapshots:
                 launch, snapshots = self.snapshots.popleft()
                 with tolerate("digest the inputs of a launch", Exception):
-                    shards = (shard for index, data in snapshots for shard in shards_of(data, index, Role.INPUT))
+                    shards = []
+                    for index, data in snapshots:
+                        shards += shards_of(data, index, Role.INPUT)
                     self.write(launch, readings_of(shards))
-            while self.copies and (wait or _are_ready(self.copies[0][1])):
+            while self.copies:
+                if not wait and not _are_ready(self.copies[0][1]):
+                    break
                 launch, copies = self.copies.popleft()
-                with tolerate("read a copy of an array", Exception), jax.transfer_guard("allow"):
+                with tolerate("read a copy of an array", RuntimeError, Exception), jax.transfer_guard("allow"):
                     self.write(launch, self._read_copies(copies))
             return not self.copies
 

@@ -140,7 +140,7 @@ class ValueChecks(JaxObserver):
         else:
             return None
         launch = CheckedLaunch(recorder.cell, program.group, position, signature, program.operation, site, number)
-        with tolerate("read the inputs of a launch", Exception):  # the launch must go ahead, or fail by itself
+        with tolerate("read the inputs of a launch", RuntimeError, Exception):  # one may have been deleted
             vote = read(launch, program, inputs)
             if recorder.guarded and self._disputes[signature] < _MOST_DISPUTES:
                 return vote
@@ -174,7 +174,7 @@ class ValueChecks(JaxObserver):
             return
         readings: RoleDigests = []
         later: list[Shard] = []
-        with tolerate("read the results of a launch", Exception), jax.transfer_guard("allow"):
+        with tolerate("read the results of a launch", RuntimeError, Exception), jax.transfer_guard("allow"):
             for index in islice(_comparable(results, skip_keys=check.has_keys), _MOST_RESULTS):
                 if own := self._reader.read(results[index], index, Role.RESULT, later):
                     readings += own

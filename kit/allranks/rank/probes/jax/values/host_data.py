@@ -17,6 +17,8 @@ _MULTIHOST = "jax.experimental.multihost_utils"
 
 
 class HostData:
+    """The set of those arrays. `on_array` is told of each new one."""
+
     def __init__(self, on_array: Callable[[Any], None]) -> None:
         self._on_array = on_array
         self._arrays: ByArray[bool] = ByArray()

@@ -41,7 +41,10 @@ RoleDigests = list[tuple[str, Digest]]  # each with its role
 
 
 class DigestReader:
-    """An array that is still being computed may be donated next, so it is copied on its device and read later."""
+    """Reads arrays within a cell's budget, and calls `on_budget` for each that it leaves out.
+
+    An array that is still being computed may be donated next, so it is copied on its device and read later.
+    """
 
     def __init__(self, on_budget: Callable[[], None]) -> None:
         self._on_budget = on_budget
@@ -53,7 +56,10 @@ class DigestReader:
         self._budget, self._copied_bytes = CHECKED_BYTES, 0
 
     def read(self, value: Any, index: int, role: str, later: list[Shard]) -> RoleDigests | None:
-        """None if it cannot be read now. Within the budget, copies of its shards are then added to `later`."""
+        """The digests of a launch's input or result with this index, or None if it cannot be read now.
+
+        Within the budget, copies of its shards are then added to `later`.
+        """
         if (known := self._known.get(value)) is not None:
             return [(role, replace(each, index=index)) for each in known]
         is_on_device = is_jax_array(value)
@@ -82,20 +88,26 @@ class DigestReader:
             return []
         parts = [np.asarray(shard.data) for shard in shards]
         hashes = [fingerprint(part) for part in parts]
-        split = [axis for axis, size in enumerate(plain_array(array).shape) if parts[0].shape[axis] < size]
+        whole = plain_array(array).shape
+        split = [axis for axis, size in enumerate(parts[0].shape) if size < whole[axis]]
         is_uniform = len(set(hashes)) == 1 and _is_uniform(parts[0], split, is_repeated=len(parts) > 1)
         bounds = " ".join(shard.bounds for shard in shards)
         digest = Digest(shape_of(array), fingerprint(np.array(hashes)), index, bounds, is_uniform=is_uniform)
         return [(Role.SHARD, digest)]
 
     def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
+        """Take these shards out of the budget, if it has room for them."""
         size = _bytes(shards)
-        cost = size if shards[0].data.size > SMALL else 0
-        if cost > self._budget or (needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES):
+        cost = size
+        if shards[0].data.size <= SMALL:
+            cost = 0
+        copies_too_much = needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES
+        if cost > self._budget or copies_too_much:
             self._on_budget()
             return False
         self._budget -= cost
-        self._copied_bytes += size if needs_copy else 0
+        if needs_copy:
+            self._copied_bytes += size
         return True
 
 
@@ -115,16 +127,21 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
         value = np.asarray(value)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
         by_bounds = {"": value}
-    return [Shard(role, index, shape_of(value), bounds, data) for bounds, data in sorted(by_bounds.items())]
+    shape = shape_of(value)
+    return [Shard(role, index, shape, bounds, by_bounds[bounds]) for bounds in sorted(by_bounds)]
 
 
 def _is_uniform(part: np.ndarray, split: list[int], *, is_repeated: bool) -> bool:
     """Whether it does not vary along the axes that are split. A single row shows that only if it is constant."""
     axes = [axis for axis in split if part.shape[axis] > 1]
-    if not axes and is_repeated:
-        return True
-    first = part[tuple(slice(1 if axis in axes or not axes else None) for axis in range(part.ndim))]
-    return fingerprint(np.broadcast_to(first, part.shape)) == fingerprint(part)
+    if not axes:
+        if is_repeated:
+            return True
+        axes = list(range(part.ndim))
+    first = [slice(None)] * part.ndim
+    for axis in axes:
+        first[axis] = slice(1)
+    return fingerprint(np.broadcast_to(part[tuple(first)], part.shape)) == fingerprint(part)
 
 
 def size_of(value: object) -> int:

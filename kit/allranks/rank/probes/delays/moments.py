@@ -21,7 +21,7 @@ _NEGLIGIBLE_SECONDS = 0.05
 
 
 class Delays:
-    """Only the late rank has one."""
+    """Only the late rank has one. `made` lists its delays so far."""
 
     def __init__(self, recorder: Recorder, seed: int, size: int) -> None:
         self.made: list[Delay] = []
@@ -33,11 +33,11 @@ class Delays:
         self._lock = threading.RLock()  # a finalizer that removes a file may run while it is held
 
     def communicated(self) -> None:
-        """The peers' timeouts start anew, so the rank may fall behind again."""
+        """Let the rank fall behind again, since the peers' timeouts start anew."""
         self._seconds_behind = 0.0
 
     def here(self, moment: Moment) -> None:
-        """Threads that run none of the user's code, such as ours, are left alone."""
+        """Like `at`, for the calling thread's lines. One that runs none of the user's code is left alone."""
         lines = []
         for frame, line in traceback.walk_stack(sys._getframe(1)):
             file = frame.f_code.co_filename
@@ -49,12 +49,13 @@ class Delays:
             self.at(moment, tuple(lines))
 
     def at(self, moment: Moment, lines: Lines) -> None:
+        """Count a moment at these lines, and sleep if the schedule has chosen it."""
         if os.getpid() != self._pid or self._recorder.looking:
             return
         with self._lock:
             series = Series(moment, (moment, lines) not in self._visited)
             self._visited.add((moment, lines))
-            line = lines[0] if lines else None
+            line = next(iter(lines), None)
             planned = self._schedule.seconds(series, self._counts[series], line)
             self._counts[series] += 1
             seconds = min(planned, MOST_SECONDS_BEHIND - self._seconds_behind)
