@@ -50,13 +50,13 @@ class Report:
     def findings(self) -> list[Finding]:
         """The root first, then any that involve other ranks only. Empty where nothing was found."""
         return [
-            Finding(f.cause.value, list(f.culprits), _site(f.site), f.summary, f.position, finding_text(f))
+            Finding(str(f.cause), list(f.culprits), _site(f.site), f.summary, f.position, finding_text(f))
             for f in self._verdict.findings
         ]
 
     @property
     def cause(self) -> str:
-        return self._verdict.cause.value
+        return str(self._verdict.cause)
 
     @property
     def culprits(self) -> list[int]:

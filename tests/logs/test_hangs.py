@@ -7,7 +7,7 @@ import pytest
 from allranks.diagnosis.verdict import diagnose
 from allranks.views.text import verdict_text
 from tests.logs.conftest import outcome
-from tests.logs.cuts import CUTS, REAL_HEALTHY, STEPS, by_rank, cut_logs
+from tests.logs.cuts import CUTS, REAL_HEALTHY, STEPS, by_rank, cut_logs, healthy_log
 from tests.logs.simulation import allreduce, barrier, bcast, recv, simulate
 from tests.logs.test_reader import RECORDS, SAMPLES, STOPPED, noted
 
@@ -44,12 +44,34 @@ FAULTS = {
 
 @pytest.mark.parametrize("program", ["one sum", "training", "a ring and a sum", "a pipeline"])
 @pytest.mark.parametrize(("last_calls", "is_cancelled", "expected"), FAULTS.values(), ids=FAULTS)
-def test_a_hang_is_found_in_the_whole_log_and_in_its_tails(read, program, last_calls, is_cancelled, expected):
+def test_a_hang_is_found_in_the_whole_log_and_no_tail_gives_another(read, program, last_calls, is_cancelled, expected):
     chance = random.Random(program)
     lines = simulate([STEPS[program](rank, 3) * 12 + last for rank, last in enumerate(last_calls)], chance.random())
     tails = [own[-chance.randint(12, 20) :] for own in by_rank(lines)]
-    for files in ([lines], [lines[-41:]], by_rank(lines), tails):
-        assert outcome(read(*files, *[[STOPPED]] * is_cancelled)) == expected
+    ending = [[STOPPED]] * is_cancelled
+    for files in ([lines], by_rank(lines)):
+        assert outcome(read(*files, *ending)) == expected
+    for files in ([lines[-41:]], tails):
+        assert outcome(read(*files, *ending)) in (expected, ("none", []))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("by_file", [lambda lines: [lines], by_rank], ids=["one file", "a file per rank"])
+def test_a_root_that_left_its_broadcast_differs_from_peers_that_never_made_it(read, by_file, steps):
+    usual = [allreduce(1)] * steps
+    lines = simulate([[*usual, bcast(3), allreduce(5)], [*usual, allreduce(5)], [*usual, allreduce(5)]])
+    assert outcome(read(*by_file(lines))) == ("mismatch", [0])
+
+
+@pytest.mark.parametrize(
+    ("cut", "program", "seed"),
+    [("tail while it runs", "broadcasts", 6), ("each rank's tail while it runs", "a ring", 47)],
+)
+def test_tails_that_begin_at_different_calls_are_not_compared(read, cut, program, seed):
+    chance = random.Random(f"{program} {seed}")
+    cell = read(*CUTS[cut](healthy_log(STEPS[program], chance), chance))
+    assert outcome(cell) == ("none", [])
+    assert noted(cell, "may begin at different calls")
 
 
 @pytest.mark.parametrize("ending", ["^C", "Terminated", "=>> PBS: job killed: walltime 3605 exceeded limit 3600"])
@@ -80,7 +102,7 @@ def test_a_call_that_others_completed_is_undecided_even_if_the_job_was_ended(rea
     cell = read([*simulate([[allreduce(5)] * 2] * 3)[:-1], STOPPED])
     assert outcome(cell) == ("none", [])
     assert noted(cell, "may only be late")
-    assert "is in MPI_Allreduce of 5 items" in cell.loose_end
+    assert "is in MPI_Allreduce of 5 items" in diagnose(cell).loose_end
 
 
 def test_a_log_that_breaks_off_inside_a_line_blames_nobody(read):

@@ -1,9 +1,11 @@
 """The samples are real output of mpi4jax 0.9 under MPICH, and of jax 0.12 on CPU devices."""
 
+import base64
 import bz2
 import contextlib
 import gzip
 import lzma
+import random
 import re
 from pathlib import Path
 
@@ -61,7 +63,7 @@ def test_a_real_log_gets_its_verdict(sample, expected):
 
 def test_every_call_of_mpi4jax_is_read_with_its_arguments_and_wildcards_are_resolved():
     cell = read_logs([SAMPLES / "every_call.log"])
-    assert cell.problems == ()
+    assert diagnose(cell).notes == ()
     assert described(cell, 1) == [
         "Allreduce 5 items",
         "Bcast 5 items root 1",
@@ -107,6 +109,7 @@ DISGUISES = {
     "CRLF": "\r\n".join,
     "pasted spaces": lambda lines: [line.replace(" ", "\xa0") for line in lines],
     "UTF-16": lambda lines: "\n".join(lines).encode("utf-16"),
+    "a byte order mark": lambda lines: "\n".join(lines).encode("utf-8-sig"),
     "zeros and stray bytes": lambda lines: b"\0\0\xff\n".join(map(str.encode, lines)),
     "gzip": lambda lines: gzip.compress("\n".join(lines).encode()),
     "bzip2": lambda lines: bz2.compress("\n".join(lines).encode(), 3),
@@ -123,29 +126,22 @@ def test_a_log_in_any_form_gives_the_clean_result(read, disguise, monkeypatch):
     assert (finding.sides, finding.position) == (diagnose(read(HANG)).findings[0].sides, 8)
 
 
-def test_every_tail_of_a_hang_names_the_same_rank(read):
+def test_no_tail_of_a_hang_names_another_rank(read):
     for length in range(5, len(RECORDS)):
-        assert outcome(read([*RECORDS[-length:], STOPPED])) == ("blocked", [1])
-        assert "ranks 0,2 wait for rank 1" in read(RECORDS[-length:]).loose_end
-    assert noted(read(RECORDS[-15:]), "The start of the log is cut off")
+        assert outcome(read([*RECORDS[-length:], STOPPED])) in [("blocked", [1]), ("none", [])]
 
 
-def test_one_file_per_rank_gives_the_same_rank_wherever_each_begins(read):
+def test_files_that_begin_at_different_calls_do_not_decide_and_say_what_would(read):
     first, second, third = by_rank(RECORDS)
     assert outcome(read(first, second, third, [STOPPED])) == ("blocked", [1])
     cell = read(first[-4:], second[-9:], third[-7:], [STOPPED])
-    assert outcome(cell) == ("blocked", [1])
-    assert noted(cell, "which is an assumption")
+    assert outcome(cell) == ("none", [])
+    assert diagnose(cell).loose_end == "the calls in the log could not be compared"
+    assert noted(cell, "Pass the whole log")
+    assert noted(cell, "At its end, ranks 0,2 are in MPI_Allreduce of 1 item.")
 
 
 STEP = [allreduce(1), allreduce(1), bcast(2), allreduce(144), allreduce(12)]
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_tail_shows_the_rank_whose_size_differs(read, seed):
-    lines = log_of(*([*STEP * 6, allreduce(size)] for size in (5, 5, 7)), seed=seed)
-    assert outcome(read(lines[-40 - seed :])) == ("mismatch", [2])
-    assert outcome(read(*(own[-12 - 3 * rank :] for rank, own in enumerate(by_rank(lines))))) == ("mismatch", [2])
 
 
 @pytest.mark.parametrize("device", ["GPU", "XPU"])
@@ -153,13 +149,6 @@ def test_the_calls_of_an_accelerator_are_read_with_their_arguments(read, device)
     cell = read(re.sub(r"(MPI_\w+)", rf"\1 ({device})", (SAMPLES / "wrong_tag.log").read_text()))
     assert diagnose(cell).findings[0].summary == "rank 1 waits for tag 1, but rank 0 sent tag 0"
     assert noted(cell, f"line 3 | r1 | USgNQ2Hp | MPI_Recv ({device}) <- 0")
-
-
-def test_files_that_end_at_different_calls_are_lined_up_by_content(read):
-    first, second, third = by_rank(log_of(*[STEP * 6] * 3))
-    cell = read(first[3:], second[8:-5], third[1:-2])
-    assert outcome(cell) == ("none", [])
-    assert noted(cell, "the sizes and kinds of their calls")
 
 
 def test_broadcasts_of_one_line_are_complete_once_all_ranks_have_written_them(read):
@@ -220,8 +209,10 @@ def test_a_long_log_keeps_only_its_last_calls_and_still_counts_them_all(read, mo
 
 
 def test_a_cut_archive_is_read_as_far_as_it_goes(read):
-    cell = read(gzip.compress(HANG.encode())[:-300])
+    noise = base64.encodebytes(random.Random(0).randbytes(2_000_000))  # decompressors give nothing of a small one
+    cell = read(gzip.compress(HANG.encode() + noise, compresslevel=1)[:-300], [STOPPED])
     assert outcome(cell) == ("none", [])
+    assert "wait for rank 1" in diagnose(cell).loose_end
     assert noted(cell, "unpacked only in part")
 
 
@@ -229,9 +220,8 @@ def test_a_cut_archive_is_read_as_far_as_it_goes(read):
     ("content", "words"),
     [
         (b"", "is empty"),
-        (b"\x7fELF\0\0\1", "binary file"),
-        (b"\x7fELF\0\nTask 1 heartbeat timeout\n", "binary file"),
-        (b"import jax\nprint('Barrier timed out. Id: a.')\n", "is a Python script"),
+        (b"\x7fELF\0\0\1", "A log must be text"),
+        pytest.param(HANG.encode("utf-16-le"), "saved as UTF-8", id="UTF-16 without a mark"),
         (gzip.compress(b"It was a dark night, and the job hung.\n", mtime=0), "no trace, and holds no line"),
         (b"\x1f\x8bnot an archive", "damaged archive"),
         (b"epoch 1: loss 0.3\n", r"no trace, and holds no line.*Slurm.*XLA.*MPI4JAX_DEBUG=1"),
@@ -243,11 +233,14 @@ def test_an_unusable_file_says_why(read, content, words):
         read(content)
 
 
-def test_a_missing_file_a_folder_and_too_much_input_say_so(read, tmp_path, monkeypatch):
+def test_a_missing_file_a_folder_a_script_and_too_much_input_say_so(read, tmp_path, monkeypatch):
     with pytest.raises(AllranksError, match="No such file"):
         read_logs([tmp_path / "missing.log"])
     with pytest.raises(AllranksError, match="is a folder"):
         read_logs([tmp_path])
+    (tmp_path / "train.py").write_text("print('Barrier timed out. Id: a.')\n")
+    with pytest.raises(AllranksError, match="is a Python script"):
+        read_logs([tmp_path / "train.py"])
     monkeypatch.setattr(text, "MAX_BYTES", 100)
     with pytest.raises(AllranksError, match="tail -c"):
         read(HANG)

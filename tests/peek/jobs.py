@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
+from allranks.agent.stacks import dump
 from allranks.protocol.channel import LOOPBACK, free_port
+from allranks.readers.stacks.discovery import Tree
 from tests.ranks import eventually
 from tests.recording.jobs import kill
 
@@ -88,3 +91,24 @@ def running(folder, commands, size, **variables):
         yield [job.pid for job in jobs]
     finally:
         kill(jobs)
+
+
+def wait_until_still(pids):
+    """Wait until the main thread of each rank is at one line of the job for a while, as someone would who peeks."""
+    ranks = Tree().named_ranks(pids)
+
+    def is_still():
+        before = [_lines(rank.pid) for rank in ranks]
+        time.sleep(0.4)
+        return before == [_lines(rank.pid) for rank in ranks]
+
+    eventually(is_still)
+
+
+def _lines(pid):
+    try:
+        threads = dump(pid, "--nonblocking", seconds=20)
+    except (OSError, ValueError, subprocess.SubprocessError):  # its interpreter has gone, or its stack changed
+        return None
+    frames = [frame for thread in threads if thread["os_thread_id"] == pid for frame in thread["frames"]]
+    return [frame["line"] for frame in frames if frame["filename"].endswith("job.py")]

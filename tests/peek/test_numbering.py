@@ -4,7 +4,7 @@ import pytest
 
 from allranks.errors import AllranksError
 from allranks.readers.stacks.numbering import launcher_variables, number
-from allranks.readers.stacks.sightings import Process, Sighting, Stage, Start
+from allranks.trace.sightings import Process, Sighting, Stage, Start
 
 
 def seen(pid, stage=Stage.JOINED, start=None, given=None, **environment):

@@ -1,6 +1,5 @@
 """peek on real jobs. The line that a verdict must name is marked `# here`."""
 
-import time
 from typing import NamedTuple
 
 import pytest
@@ -18,6 +17,12 @@ class Case(NamedTuple):
     says: str = ""
     size: int = 2
     devices: int = 1
+    second_watch: float = 1.0  # its seconds, if there is one
+
+    @property
+    def moves(self):
+        """Whether it may be peeked at any moment. A job that hangs must first get there."""
+        return self.cause == "none" and not self.says.startswith("no finding, but")
 
 
 CASES = {
@@ -180,7 +185,7 @@ CASES = {
     ),
     "jax: healthy, in collectives": Case("jax", "while True:\n    total(x).block_until_ready()"),
     "jax: healthy, with unequal load": Case(
-        "jax", "for step in itertools.count():\n    work(0.5 * rank)\n    float(total(x))", says="The ranks move"
+        "jax", "for step in itertools.count():\n    work(0.5 * rank)\n    float(total(x))"
     ),
     "jax: healthy, with unequal load and a prefetching thread": Case(
         "jax",
@@ -256,28 +261,28 @@ CASES = {
         "mpi", "while rank == 1 and not comm.Iprobe(): pass  # here\ncomm.Barrier()", "blocked", [1], "to poll"
     ),
     "mpi: a step that sleeps for longer than the first watch": Case(
-        "mpi", "for step in range(99):\n    time.sleep(8 * rank)\n    comm.Barrier()", says="The ranks move"
+        "mpi", "for step in range(99):\n    time.sleep(6 * rank)\n    comm.Barrier()", second_watch=8
     ),
     "mpi: a step that reads many slow files": Case(
         "mpi",
         """
         for step in range(99):
-            for file in range(80 * rank):
+            for file in range(60 * rank):
                 time.sleep(0.1)
             comm.Barrier()
         """,
-        says="The ranks move",
+        second_watch=8,
     ),
     "mpi: a step that waits for a busy child": Case(
         "mpi",
         """
         for step in range(99):
             if rank == 1:
-                loader = multiprocessing.get_context("fork").Process(target=work, args=[8])
+                loader = multiprocessing.get_context("fork").Process(target=work, args=[6])
                 loader.start(), loader.join()
             comm.Barrier()
         """,
-        says="The ranks move",
+        second_watch=8,
     ),
     "mpi: blocked in a thread that the main one joins": Case(
         "mpi",
@@ -308,15 +313,16 @@ CASES = {
     "mpi: one collective on two communicators": Case(
         "mpi",
         """
-        comms = [comm.Dup(), comm.Dup()]
-        for step in range(9):
-            comms[rank].Allreduce(a, b)  # here
+        def main(comms):
+            for step in range(9):
+                comms[rank].Allreduce(a, b)  # here
+        main([comm.Dup(), comm.Dup()])
         """,
         "runtime", says="cannot tell slow from stuck",
     ),
     "mpi: all receive first": Case("mpi", "comm.recv(source=1 - rank)  # here", "runtime", says="sendrecv"),
     "mpi: healthy, in large collectives": Case(
-        "mpi", "a, b = np.ones((2, 2**22))\nfor step in range(10**9):\n    comm.Allreduce(a, b)", says="The ranks move"
+        "mpi", "a, b = np.ones((2, 2**22))\nfor step in range(10**9):\n    comm.Allreduce(a, b)"
     ),
     "mpi: healthy, in large collectives in a function": Case(
         "mpi",
@@ -374,10 +380,10 @@ CASES = {
         "mpi4jax",
         """
         if rank == 1:
-            queue.Queue().get()  # here
+            queue.Queue().get()
         float(step(x)[0, 0])
         """,
-        "blocked", [1],
+        says="no finding, but rank 0 computes or waits in a compiled program, while rank 1 is in host code",
     ),
     "mpi4jax: all receive first": Case(
         "mpi4jax",
@@ -395,29 +401,30 @@ CASES = {
             return x / comm.allreduce(1)  # here
         if rank == 1:
             jax.jit(scaled)(x)
-        float(step(x)[0, 0])
+        comm.Barrier()
         """,
         "compile", [1], "communicates while tracing",
     ),
+    "mpi4jax: a long program, while the peer has nothing to do": Case(
+        "mpi4jax",
+        """
+        spin = jax.jit(lambda y: jax.lax.while_loop(lambda y: y[0, 0] > 0, lambda y: y @ y / 200, y))
+        spin(0 * x).block_until_ready()
+        ready()
+        if rank == 0:
+            spin(x).block_until_ready()
+        queue.Queue().get()
+        """,
+        says="no finding, but rank 0 computes or waits in a compiled program",
+    ),
     "mpi4jax: healthy": Case("mpi4jax", "while True:\n    x = step(x).block_until_ready()"),
 }  # fmt: skip
-SAMPLE = {
+SAMPLE = {"mpi: a skipped barrier", "mpi: healthy, in large collectives"}
+SLOW = {
+    "jax: a rank ends early",
     "jax: tracing",
     "mpi: an empty queue, beside a worker process and a busy thread",
-    "mpi: a skipped barrier",
-    "mpi: healthy, in large collectives",
-}
-SLOW = {
-    "jax: a rank that never starts its backend",
-    "mpi: a long computation",
-    "mpi: a step that sleeps for longer than the first watch",
-    "jax: a rank ends early",
-    "jax: fewer processes than declared",
-    "jax: healthy, with unequal load",
-    "mpi: one collective on two communicators",
-    "mpi: healthy, with unequal load and a prefetching thread",
-    "mpi: healthy, with an idle worker",
-    "mpi4jax: an empty queue",
+    "mpi4jax: a long program, while the peer has nothing to do",
 }
 
 
@@ -427,21 +434,30 @@ def marks(name):
     return pytest.mark.slow if name in SLOW else pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
-def test_a_job_gets_its_verdict(name, tmp_path, monkeypatch):
-    case = CASES[name]
-    monkeypatch.setattr(watching, "SECONDS", 3.0 if "healthy" in name else 1.0)
-    monkeypatch.setattr(watching, "LONGEST", 20.0 if "a step that" in name else 2.0)
-    source = jobs.write(tmp_path, case.runtime, case.body)
+def check(case, folder):
+    source = jobs.write(folder, case.runtime, case.body)
     commands = jobs.commands(case.runtime, case.size)
-    with jobs.running(tmp_path, commands, case.size, JAX_NUM_CPU_DEVICES=str(case.devices)) as pids:
-        time.sleep(0.3)
+    with jobs.running(folder, commands, case.size, JAX_NUM_CPU_DEVICES=str(case.devices)) as pids:
+        if not case.moves:
+            jobs.wait_until_still(pids)
         report = peek(pids, None)
-        if case.cause not in ("none", report.cause):  # on a loaded machine, a rank may still have been on its way
-            report = peek(pids, None)
     print(report)
     assert (report.cause, report.culprits) == (case.cause, list(case.culprits))
     assert case.says in str(report)
     assert "peek has no history" in report.notes[-1]
     if "# here" in source:
-        assert report.site == (str(tmp_path / "job.py"), source.partition("# here")[0].count("\n") + 1)
+        assert report.site == (str(folder / "job.py"), source.partition("# here")[0].count("\n") + 1)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
+def test_a_job_gets_its_verdict(name, tmp_path, monkeypatch):
+    """A job that hangs looks the same for any time. A healthy one looks the more like it, the shorter the watch."""
+    monkeypatch.setattr(watching, "SECONDS", 2.0)
+    monkeypatch.setattr(watching, "LONGEST", CASES[name].second_watch)
+    check(CASES[name], tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["jax: an empty queue", "mpi: healthy, with unequal load"])
+def test_a_watch_of_the_usual_length_gives_the_same_verdict(name, tmp_path):
+    check(CASES[name], tmp_path)

@@ -7,9 +7,10 @@ import numpy as np
 from allranks.diagnosis.divergence.readings import ConditionValue
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause, Side
+from allranks.diagnosis.faults import Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.state.stacks import MergedStack
+from allranks.trace.cause import Cause
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Group

@@ -6,10 +6,11 @@ import sys
 from allranks.diagnosis.divergence.readings import ConditionValue
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause, Side
+from allranks.diagnosis.faults import Side
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.verdict import diagnose
+from allranks.trace.cause import Cause
 from allranks.trace.entries import Frame
 from allranks.views.html import table_html, verdict_html
 from allranks.views.text import verdict_text

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 
-from allranks.diagnosis.faults import Cause, Fault, sentence
+from allranks.diagnosis.faults import Fault, sentence
 from allranks.diagnosis.grouping import only
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.diagnosis.state.lifecycle import is_busy
 from allranks.diagnosis.state.pace import longest_wait, usual_wait
 from allranks.english import label
 from allranks.runtimes.messages import classify
+from allranks.trace.cause import Cause
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import is_progress
 
@@ -22,7 +23,7 @@ _FAILURES = (Cause.ERROR, Cause.CRASH, Cause.NAN)
 _STALLS = (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME)
 
 
-def doubt_about(cell: Cell, cause: Cause, fault: Fault) -> str:
+def doubt_about(cell: Cell, cause: str, fault: Fault) -> str:
     """Why a fault is no finding; empty if it is one."""
     if cell.damaged and not _is_beyond_damage(cell, cause, fault):
         return f"The trace of {label(cell.damaged)} is damaged or lost, and the cause may lie there."
@@ -49,7 +50,7 @@ def about_pace(cell: Cell) -> str:
     return sentence(words)
 
 
-def _is_beyond_damage(cell: Cell, cause: Cause, fault: Fault) -> bool:
+def _is_beyond_damage(cell: Cell, cause: str, fault: Fault) -> bool:
     """Whether intact ranks contradict each other, which they do whatever a third did."""
     if fault.waited is not None or cause in _FAILURES:  # that may be an effect of the third
         return False
@@ -68,7 +69,7 @@ def _joined_untraced(seen: RankCell) -> bool:
     return any(join.untraced for join in seen.joins.values())
 
 
-def _may_stem_from(unrecorded: set[int], cell: Cell, cause: Cause, fault: Fault) -> bool:
+def _may_stem_from(unrecorded: set[int], cell: Cell, cause: str, fault: Fault) -> bool:
     if fault.waited is not None:
         return not fault.culprits or not unrecorded.isdisjoint(fault.culprits)
     if cause in (Cause.ERROR, Cause.CRASH):
@@ -87,7 +88,7 @@ def _may_be_echo(seen: RankCell) -> bool:
     return not (seen.death.how or seen.death.out_of_memory)
 
 
-def _may_be_slow(cell: Cell, cause: Cause, fault: Fault) -> bool:
+def _may_be_slow(cell: Cell, cause: str, fault: Fault) -> bool:
     waited = fault.waited or 0.0
     if any(seen.condition for seen in cell.ranks.values()):  # a stopped process is not at work
         return False
@@ -95,15 +96,15 @@ def _may_be_slow(cell: Cell, cause: Cause, fault: Fault) -> bool:
         return True
     if fault.calls and cause not in _STALLS:
         return False
-    if cause is Cause.COMPILE or _is_at_work(cell, cause, fault):
+    if cause == Cause.COMPILE or _is_at_work(cell, cause, fault):
         return True
     return waited < FIRST_PASS_SECONDS and not any(_has_ended_before(cell, call) for call in fault.calls.values())
 
 
-def _is_at_work(cell: Cell, cause: Cause, fault: Fault) -> bool:
+def _is_at_work(cell: Cell, cause: str, fault: Fault) -> bool:
     """Whether an awaited rank uses the CPU. That says nothing of a rank inside MPI, which spins while it waits."""
     ranks = set(fault.culprits)
-    if cause is Cause.RUNTIME:
+    if cause == Cause.RUNTIME:
         ranks = {rank for rank, call in fault.calls.items() if call.is_launch}
     return any(map(is_busy, only(cell.ranks, ranks).values()))
 

@@ -11,6 +11,7 @@ import numpy as np
 from allranks.diagnosis.divergence.differences import Difference, Edit, find_differences
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.grouping import Variant, variants
+from allranks.diagnosis.logs.first_cause import WeighedFailures, weigh_failures
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.pairing.deserialised import with_copies_paired
 from allranks.diagnosis.pairing.digests import Comparison, unequal_digests
@@ -35,6 +36,10 @@ class Evidence:
     def differences(self) -> list[Difference]:
         """The calls at which the ranks diverge: at most one for each group."""
         return find_differences(self.graph)
+
+    @functools.cached_property
+    def logged_failures(self) -> WeighedFailures:
+        return weigh_failures(self.cell)
 
     @functools.cached_property
     def unequal_digests(self) -> list[Comparison]:

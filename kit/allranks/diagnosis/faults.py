@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,22 +13,6 @@ from allranks.trace.entries import Frame
 
 MOST_NOTES = 3  # of one kind, in a verdict
 TIE = "The trace does not decide which side is wrong: either may need the change."
-
-
-class Cause(enum.StrEnum):
-    ABSENT = "absent"
-    ORDER = "order"
-    MISMATCH = "mismatch"
-    PROGRAM = "program"
-    COMPILE = "compile"
-    BLOCKED = "blocked"
-    ERROR = "error"
-    CRASH = "crash"
-    CYCLE = "cycle"
-    RUNTIME = "runtime"
-    VALUES = "values"
-    NAN = "nan"
-    NONE = "none"
 
 
 @dataclass(kw_only=True)

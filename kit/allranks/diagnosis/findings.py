@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause, Explanation
+from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.traffic.tally import Totals
+from allranks.trace.cause import Cause
 from allranks.trace.entries import Frame, Question
 
 
@@ -16,7 +17,7 @@ from allranks.trace.entries import Frame, Question
 class Finding(Explanation):
     """A fault with its explanation. `Fault` describes the fields that come from it."""
 
-    cause: Cause
+    cause: str
     culprits: tuple[int, ...] = ()
     site: Frame | None = None
     group: int = 0
@@ -44,11 +45,12 @@ class Verdict(Totals):
     evidence: Evidence
     findings: tuple[Finding, ...] = ()  # the root first, then any that involve other ranks only
     notes: tuple[str, ...] = ()
+    loose_end: str = ""  # what a log or stacks without a finding leave open; completes "no finding, but ..."
     suspicion: Finding | None = None  # what the verdict will be if the ranks keep waiting
     doubts: tuple[str, ...] = ()  # the notes on findings that were held back, since the evidence does not decide
     waiting: tuple[Waiting, ...] = ()
     questions: tuple[Question, ...] = ()  # what to read on live ranks, to say why they parted
 
     @property
-    def cause(self) -> Cause:
+    def cause(self) -> str:
         return self.findings[0].cause if self.findings else Cause.NONE

@@ -6,9 +6,10 @@ import re
 
 import numpy as np
 
-from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.faults import Fault
 from allranks.diagnosis.grouping import only
 from allranks.diagnosis.state.stacks import threads_of
+from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Flag, Kind, State
@@ -31,21 +32,21 @@ _THREADS = (
 )
 
 
-def well_known_reason(cell: Cell, cause: Cause, fault: Fault) -> str:
+def well_known_reason(cell: Cell, cause: str, fault: Fault) -> str:
     """The advice for a fault that has a well-known reason; empty for any other."""
     ranks = fault.culprits or sorted(fault.ranks)
     suspects = list(only(cell.ranks, ranks[:_MOST_SUSPECTS]).values())
-    if cause is Cause.ERROR:
+    if cause == Cause.ERROR:
         if any(_overran_irecv(cell, seen) for seen in suspects):
             return _BUFFER
         if fault.culprits and any(map(_misses_a_folder, suspects)):
             return _FOLDER
         return ""
-    if cause is Cause.MISMATCH and _are_named_after_clocks(fault):
+    if cause == Cause.MISMATCH and _are_named_after_clocks(fault):
         return _FOLDER
-    if cause is Cause.BLOCKED and suspects and all(map(_is_in_orbax, suspects)):
+    if cause == Cause.BLOCKED and suspects and all(map(_is_in_orbax, suspects)):
         return f"It waits inside Orbax, for a slow disk or for a folder that rank 0 created elsewhere. {_FOLDER}"
-    may_be_from_threads = cause is Cause.CRASH or any(call.is_background for call in fault.calls.values())
+    may_be_from_threads = cause == Cause.CRASH or any(call.is_background for call in fault.calls.values())
     if may_be_from_threads and any(map(_races_collectives, suspects)):
         return _THREADS
     return ""

@@ -12,8 +12,10 @@ import numpy.typing as npt
 
 from allranks.trace import entries, records
 from allranks.trace.entries import Frame
+from allranks.trace.logged import Log
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.trace.shapes import brief
+from allranks.trace.sightings import Sightings
 from allranks.trace.tables import Blind, Group, Operation, Site, Tables
 
 EVENT = np.dtype([(name, "<" + code) for name, code in records.FIELDS.items()])
@@ -100,18 +102,6 @@ class RankCell:
         return max(0.0, (self.now - max(time, self.resumed)) / 1e9)
 
 
-@dataclass(frozen=True)
-class LoggedFailure:
-    """The first failure that a log tells of in words. Unlike an error or a death, it need not have a rank."""
-
-    cause: str
-    summary: str
-    culprits: tuple[int, ...]
-    site: Frame | None
-    quotation: str  # the deciding lines
-    advice: str
-
-
 @dataclass
 class Cell:
     number: int
@@ -133,9 +123,9 @@ class Cell:
     problems: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # sentences about evidence that was lost
     aftermath: str = ""  # the state in which the cell left the ranks
-    logged_failure: LoggedFailure | None = None
+    log: Log | None = None  # what a log states besides the calls in `ranks`
+    sightings: Sightings | None = None  # what was seen of the ranks besides their stacks
     read_whole: Callable[[], Cell] | None = None  # set where some records are `unread`
-    loose_end: str = ""  # what a log without a finding leaves open, such as a wait at its end
 
     @functools.cached_property
     def everyone(self) -> frozenset[int]:
@@ -149,7 +139,9 @@ class Cell:
     @property
     def in_notebook(self) -> bool:
         """Whether its user thinks in cells, and has magics. The phases of a marked test are named in angle brackets."""
-        return not (self.is_whole_program or self.source is not TRACE or self.name.startswith("<"))
+        if self.is_whole_program or self.source is not TRACE:
+            return False
+        return not self.name.startswith("<")
 
     @functools.cached_property
     def untraced(self) -> frozenset[int]:

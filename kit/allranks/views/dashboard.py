@@ -207,7 +207,7 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
 def _cause(verdict: Verdict) -> str:
     if not verdict.findings:
         return ""
-    return verdict.cause.value
+    return str(verdict.cause)
 
 
 def _runs_only_displayed_widgets() -> bool:

@@ -63,8 +63,8 @@ def code_of(frame: Frame | None) -> str:
 
 def quiet_line(cell: Cell, verdict: Verdict) -> str:
     """Write the one line of a verdict without findings. It claims no more than the evidence shows."""
-    if cell.loose_end:
-        return f"no finding, but {cell.loose_end}"
+    if verdict.loose_end:
+        return f"no finding, but {verdict.loose_end}"
     if not cell.source.shows_calls:
         return f"no finding in the {cell.source.name} of {counted(len(cell.ranks), 'rank')}"
     if not cell.source.shows_ends and not (verdict.collectives or verdict.messages):

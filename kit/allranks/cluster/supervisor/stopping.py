@@ -8,12 +8,12 @@ from allranks.cluster.output.screens import Screen
 from allranks.cluster.supervisor import held_calls
 from allranks.cluster.supervisor.debuggers import Debuggers
 from allranks.cluster.supervisor.running_cell import RunningCell
-from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.timing import grace
 from allranks.diagnosis.timing.timeouts import StopReason
 from allranks.english import label
 from allranks.protocol.agent import ClosePrompt, HaltMpi, Insist, Interrupt, RestartWaits, Sync, TakeStacks
+from allranks.trace.cause import Cause
 from allranks.trace.records import Halt
 
 _STACKS_SECONDS = 3.0
@@ -28,7 +28,7 @@ def take_last_stacks(cell: RunningCell, reason: StopReason, verdict: Verdict | N
     findings = verdict.findings if verdict else ()
     if reason is StopReason.FINDING and all(finding.waited is None for finding in findings):
         return
-    if reason is StopReason.TIMEOUT and any(finding.cause is Cause.RUNTIME for finding in findings):
+    if reason is StopReason.TIMEOUT and any(finding.cause == Cause.RUNTIME for finding in findings):
         cell.agents.order(cell.unfinished, TakeStacks(native=True), seconds=_NATIVE_STACKS_SECONDS)
     else:
         cell.agents.order(cell.unfinished, TakeStacks(), seconds=_STACKS_SECONDS)

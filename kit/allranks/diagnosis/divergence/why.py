@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allranks.diagnosis.divergence.readings import ConditionValue, Readings, by_name, readings_of
-from allranks.diagnosis.faults import Cause, Fault
+from allranks.diagnosis.faults import Fault
 from allranks.diagnosis.grouping import differ, variants
 from allranks.diagnosis.pairing.alignment import locate, place_of
 from allranks.diagnosis.pairing.callers import as_launched
 from allranks.source.clocks import timed_names
 from allranks.source.conditions import Condition, assigned_since, conditions, names_in
+from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, Question
 from allranks.trace.records import Kind, State
@@ -60,7 +61,7 @@ class _Plausibility(NamedTuple):
     between_the_lines: bool  # it bears on the line of one side, and not on that of another
 
 
-def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
+def questions(cell: Cell, cause: str, fault: Fault) -> list[Question]:
     """What to ask the ranks of a fault: each condition that may have decided, and the scalars of each function."""
     if not cell.source.shows_code or not _have_diverged(cause, fault):
         return []
@@ -71,7 +72,7 @@ def questions(cell: Cell, cause: Cause, fault: Fault) -> list[Question]:
     return [*fork.candidates(), *dict.fromkeys(scopes)]
 
 
-def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
+def reason(cell: Cell, cause: str, fault: Fault) -> Reason | None:
     """Why the ranks of a fault diverged, going by their answers. None if those say nothing."""
     if not _have_diverged(cause, fault):
         return None
@@ -93,8 +94,8 @@ def reason(cell: Cell, cause: Cause, fault: Fault) -> Reason | None:
     return found
 
 
-def _have_diverged(cause: Cause, fault: Fault) -> bool:
-    if cause is Cause.COMPILE and fault.waited is not None:  # it may just be slow
+def _have_diverged(cause: str, fault: Fault) -> bool:
+    if cause == Cause.COMPILE and fault.waited is not None:  # it may just be slow
         return False
     return cause in _CAUSES and bool(fault.calls)
 

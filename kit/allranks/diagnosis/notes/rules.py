@@ -6,33 +6,33 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.notes import blind_spots, buffering, compiling, endings, order, recompiles, values, waits
+from allranks.trace.cause import Cause
 
 
 class NoteRule(NamedTuple):
     write: Callable[[Evidence], Iterable[str]]
-    applies: Callable[[Cause], bool]  # to a verdict with this cause
+    applies: Callable[[str], bool]  # to a verdict with this cause
 
 
-def _always(cause: Cause) -> bool:
+def _always(cause: str) -> bool:
     return True
 
 
-def _without_finding(cause: Cause) -> bool:
-    return cause is Cause.NONE
+def _without_finding(cause: str) -> bool:
+    return cause == Cause.NONE
 
 
-def _with_finding(cause: Cause) -> bool:
-    return cause is not Cause.NONE
+def _with_finding(cause: str) -> bool:
+    return cause != Cause.NONE
 
 
-def _after_failure(cause: Cause) -> bool:
+def _after_failure(cause: str) -> bool:
     return cause in (Cause.ERROR, Cause.CRASH)
 
 
-def _unless_compile(cause: Cause) -> bool:
-    return cause is not Cause.COMPILE
+def _unless_compile(cause: str) -> bool:
+    return cause != Cause.COMPILE
 
 
 # In the order in which a verdict shows them.
@@ -74,7 +74,7 @@ NOTES = [
 ]
 
 
-def notes(evidence: Evidence, cause: Cause) -> Iterator[str]:
+def notes(evidence: Evidence, cause: str) -> Iterator[str]:
     """The notes of a verdict with this cause."""
     for rule in NOTES:
         if rule.applies(cause):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from allranks.diagnosis.faults import Cause
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.state.activity import seconds_without_progress
 from allranks.diagnosis.state.lifecycle import is_exiting, is_idle
 from allranks.diagnosis.timing.timeouts import NOTICE_SECONDS, Outlook, StopReason
 from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from allranks.cluster.start.options import LAUNCHERS, RUNTIMES
-from allranks.diagnosis.faults import Cause
+from allranks.diagnosis.precedence import all_causes
 from allranks.errors import AllranksError
 from allranks.frontends.flags import add_check_flags, add_timeout_flag
 from allranks.protocol.checks import Checks
 
-CAUSES = [cause.value for cause in Cause]
+CAUSES = all_causes()
 
 _TOLERANCE = re.compile(r"(?:^|\s)--(rtol|atol)[=\s]+(\S+)")
 

@@ -11,11 +11,12 @@ import pytest
 from _pytest.skipping import evaluate_skip_marks
 
 from allranks.cluster.start.options import Options
-from allranks.diagnosis.faults import Cause
+from allranks.diagnosis.precedence import all_causes
 from allranks.errors import AllranksError
 from allranks.protocol.checks import is_duration
+from allranks.trace.cause import Cause
 
-_CAUSES = [cause.value for cause in Cause if cause is not Cause.NAN]  # the mark has no way to ask for that check
+_CAUSES = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
 
 
 @dataclass(frozen=True)

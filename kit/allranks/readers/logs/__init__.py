@@ -1,7 +1,6 @@
-"""Read the logs that users already have into the same `Cell` as a trace. See docs/logs.md.
+"""Read the logs that users already have into a `Cell`. Nothing is judged here: `diagnosis.logs` does that.
 
 `reader` is the entry point. It takes plain text from `text`, in which the `formats` find MPI calls and failures.
-`attempts` sets aside those from before a requeue, by the lines that `starts` has found.
-`job` turns the calls into records, with the help of `numbering`, `pairing` and `events`. `precedence` tells the
-failure that came first from its echoes, and `first_cause` finds its culprits.
+`attempts` sets aside those from before a requeue, by the lines that `starts` has found. `events` turns the calls into
+records, once `numbering` and `pairing` have said which belong together.
 """

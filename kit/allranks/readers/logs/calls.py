@@ -1,6 +1,6 @@
 """The MPI calls that a log tells of, whatever the format of its lines.
 
-A format fills `Calls` with one `History` per rank. `numbering` and `pairing` then work out which calls belong
+A format fills `Calls` with one `CallHistory` per rank. `numbering` and `pairing` then work out which calls belong
 together, and `events` turns them into the records of a trace.
 """
 
@@ -11,62 +11,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allranks.errors import AllranksError
-from allranks.runtimes.calls import MPI4JAX, MayLeave, Purpose, has_purpose, who_may_leave
-from allranks.trace.records import NOBODY
+from allranks.trace.logged import COLLECTIVES, LoggedCall, Quote
 
 MAX_MPI_RANKS = 16_384  # that log their calls; other lines may name as many ranks as a trace
 MAX_CALLS = 131_072  # of all ranks together
 
-COLLECTIVES = tuple(name for name in MPI4JAX if has_purpose(name, Purpose.COLLECTIVE))
-# No rank leaves one of these before all have entered it.
-SYNCHRONISING = tuple(name for name in COLLECTIVES if who_may_leave(name) is MayLeave.NOBODY)
-
-Place = tuple[int, int, str]  # a record's file, line number and text; a plain tuple, since millions are made
-
-
-class Transfer(NamedTuple):
-    """One direction of a point-to-point call. A Sendrecv has two."""
-
-    sends: bool
-    peer: int
-    tag: int
-    items: int
-
-
-class CallSignature(NamedTuple):
-    """An MPI function, and all that the log says about its arguments."""
-
-    name: str
-    items: int | None = None  # None if the line that states it is lost
-    root: int = NOBODY
-    transfers: tuple[Transfer, ...] = ()
-
-    def __str__(self) -> str:
-        if self.items:
-            return f"MPI_{self.name} of {self.items} {'item' if self.items == 1 else 'items'}"
-        return f"MPI_{self.name}"
-
-
-@dataclass(slots=True, eq=False)
-class LoggedCall:
-    """One call on one rank. A log has no clock, so `start` and `end` count its records instead."""
-
-    signature: CallSignature
-    id: str
-    start: int  # 0 if the first line is lost
-    line: Place  # of its first record
-    end: int = 0  # 0 without a "done" line
-    code: int = 0  # MPI's error code
-    expects_done_line: bool = True  # old versions of mpi4jax write one line per call
-    finished: bool = False  # seen or inferred
-
-    @property
-    def awaits_done_line(self) -> bool:
-        return self.expects_done_line and not self.end
-
 
 @dataclass
-class History:
+class CallHistory:
     """The latest calls that were logged under one rank number."""
 
     file: int  # the index of the file that they are in
@@ -83,16 +35,22 @@ class History:
         return len(self.calls) >= 2 and self.calls[-2].awaits_done_line
 
 
+class FailedCall(NamedTuple):
+    name: str  # of the MPI function
+    code: int
+    line: Quote
+
+
 class Calls:
     """The histories of all ranks."""
 
     def __init__(self) -> None:
-        self.ranks: dict[int, History] = {}
-        self.failures: dict[int, tuple[str, int, Place]] = {}  # by rank: the MPI function and its error code
+        self.ranks: dict[int, CallHistory] = {}
+        self.failures: dict[int, FailedCall] = {}  # by rank, its first
         self.records = 0  # the number read so far
         self.trimmed = False
 
-    def history(self, rank: int, file: int) -> History:
+    def history(self, rank: int, file: int) -> CallHistory:
         """Return the rank's history. A new one starts in `file`."""
         if rank >= MAX_MPI_RANKS:
             raise AllranksError(
@@ -100,22 +58,23 @@ class Calls:
                 "delete it; otherwise pass the lines of the lower ranks."
             )
         if rank not in self.ranks:
-            self.ranks[rank] = History(file)
+            self.ranks[rank] = CallHistory(file)
         return self.ranks[rank]
 
     def forget_before(self, begins: Mapping[int, float]) -> None:
         """Forget the calls before a line of each file, from which the ranks count anew."""
 
-        def is_kept(line: Place) -> bool:
-            return line[1] >= begins[line[0]]
+        def is_kept(line: Quote) -> bool:
+            file, number, _ = line
+            return number >= begins[file]
 
-        self.failures = {rank: failure for rank, failure in self.failures.items() if is_kept(failure[2])}
+        self.failures = {rank: failure for rank, failure in self.failures.items() if is_kept(failure.line)}
         for rank, history in list(self.ranks.items()):
             kept = [call for call in history.calls if is_kept(call.line)]
             if not kept and rank not in self.failures:
                 del self.ranks[rank]
             elif len(kept) < len(history.calls):
-                self.ranks[rank] = History(history.file, kept, interleaved=history.interleaved)
+                self.ranks[rank] = CallHistory(history.file, kept, interleaved=history.interleaved)
             elif begins[history.file] and history.forgotten:  # of which some were the earlier attempt's
                 history.forgotten, history.cut = 0, True
 

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from allranks.readers.logs.calls import Calls
-from allranks.readers.logs.failures import Failure
-from allranks.readers.logs.lines import Line
-from allranks.readers.logs.progress import Progress
 from allranks.readers.logs.starts import Starts
 from allranks.runtimes.messages import StandingMessages, is_withdrawal
+from allranks.trace.logged import LoggedFailure, LoggedLine, LoggedSteps
 
 _MAX_FAILURES = 32_768
 _MAX_WRITERS = 1024
@@ -23,10 +21,10 @@ class Warnings:
     def __init__(self, rank: int | None) -> None:
         self.rank = rank
         self.messages = StandingMessages()
-        self.standing: dict[str, Line] = {}  # by the message
+        self.standing: dict[str, LoggedLine] = {}  # by the message
         self.last_withdrawal = ""
 
-    def add(self, line: Line) -> None:
+    def add(self, line: LoggedLine) -> None:
         self.messages.add(line.text)
         if is_withdrawal(line.text):
             self.last_withdrawal = line.text
@@ -40,15 +38,16 @@ class LogContents:
     """The MPI calls, failures and warnings of one job. Files are known by their index."""
 
     calls: Calls = field(default_factory=Calls)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[LoggedFailure] = field(default_factory=list)
     warnings: dict[tuple[int, str], Warnings] = field(default_factory=dict)  # by writer
-    progress: Progress = field(default_factory=Progress)
+    steps: LoggedSteps = field(default_factory=LoggedSteps)
     starts: dict[int, Starts] = field(default_factory=dict)  # by file
     exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
     useful_files: set[int] = field(default_factory=set)  # those in which a format found something
     has_mpirun: bool = False  # or another launcher that may itself run under srun
 
-    def add(self, failure: Failure) -> None:
+    def add(self, failure: LoggedFailure) -> None:
+        """Add a failure that a format has found."""
         self.useful_files.add(failure.line.file)
         self.failures.append(failure)
         if len(self.failures) > _MAX_FAILURES:
@@ -56,10 +55,10 @@ class LogContents:
             del self.failures[_MAX_FAILURES // 4 : _MAX_FAILURES // 2]
             self.exception_lines.clear()
 
-    def forget_before(self, begins: Mapping[int, float]) -> list[Failure]:
+    def forget_before(self, begins: Mapping[int, float]) -> list[LoggedFailure]:
         """Take out what comes before a line of each file. Returns the failures among that."""
 
-        def is_kept(line: Line) -> bool:
+        def is_kept(line: LoggedLine) -> bool:
             return line.number >= begins[line.file]
 
         self.calls.forget_before(begins)
@@ -69,7 +68,8 @@ class LogContents:
         self.failures = [failure for failure in self.failures if is_kept(failure.line)]
         return forgotten
 
-    def add_warning(self, line: Line) -> None:
+    def add_warning(self, line: LoggedLine) -> None:
+        """Add a warning of XLA's that a thread may be stuck, or its withdrawal."""
         self.useful_files.add(line.file)
         if line.writer not in self.warnings and len(self.warnings) < _MAX_WRITERS:
             self.warnings[line.writer] = Warnings(line.rank)

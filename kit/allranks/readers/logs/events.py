@@ -7,17 +7,80 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from allranks import ranges
-from allranks.readers.logs.calls import LoggedCall, Transfer
-from allranks.trace.cell import EVENT, Events
+from allranks.readers.logs.calls import MAX_MPI_RANKS, CallHistory, Calls
+from allranks.readers.logs.numbering import number_collectives
+from allranks.readers.logs.pairing import Pairing, pair
+from allranks.trace.cell import EVENT, LOG, Cell, Events, RankCell
+from allranks.trace.entries import Error, Return
+from allranks.trace.logged import TICK, LoggedCall, LoggedCalls, Transfer
 from allranks.trace.records import FIELDS, NOBODY, Flag, Kind, State, digest
 from allranks.trace.tables import Group, Operation, Site, Tables
-
-TICK = 1000  # a log has no clock, so each of its records counts as this many nanoseconds
 
 _Fields = dict[str, int]  # some of a record's fields, by name; the others are 0
 
 
-class Transcriber:
+def transcribe(calls: Calls) -> tuple[Cell, LoggedCalls]:
+    """Return a cell with the records of the calls, and what the log tells of them beyond those."""
+    histories = dict(sorted(calls.ranks.items()))
+    _mark_failures(calls)
+    logged = LoggedCalls(
+        by_rank={rank: history.calls for rank, history in histories.items()},
+        errors=[failure.line for failure in calls.failures.values()],
+        shared_ranks=[rank for rank, history in histories.items() if history.shared],
+        may_begin_apart=not number_collectives(histories.values()),
+        lacks_start=any(history.cut for history in histories.values()),
+        trimmed=calls.trimmed,
+    )
+    pairing = Pairing()
+    if logged.are_comparable:
+        _finish_one_line_calls(logged)
+        pairing = pair(histories, cut=logged.lacks_start or logged.trimmed)
+        logged.lacks_start |= pairing.unpaired > 0
+        logged.messages_counted, logged.receive_unknown = pairing.counted, pairing.uncounted
+
+    size = _size(histories)
+    transcriber = _Transcriber(size, pairing.transfers)
+    ranks = {}
+    for rank, history in histories.items():
+        events = transcriber.events(history.calls if logged.are_comparable else [])
+        now = max((call.end or call.start for call in history.calls), default=0) * TICK
+        seen = ranks[rank] = RankCell(rank, events, now, origin=int(events["start"].min(initial=now)))
+        if failure := calls.failures.get(rank):
+            message = f"MPI_{failure.name} returned error code {failure.code}"
+            seen.returned = Return(1, now, Error("MPI error", message, traceback=message))
+    return Cell(1, "", size, ranks, transcriber.tables, source=LOG), logged
+
+
+def _mark_failures(calls: Calls) -> None:
+    """End the calls whose error was written apart from their other lines, to stderr."""
+    for rank, failure in calls.failures.items():
+        for call in calls.ranks[rank].calls[-1:]:
+            if call.signature.name == failure.name and not call.end:
+                call.code, call.finished = failure.code, True
+
+
+def _finish_one_line_calls(logged: LoggedCalls) -> None:
+    """End each rank's last call if it has no "done" line by its spelling, unless it lacks a partner."""
+    reached_by_all = min(map(logged.reached, logged.by_rank), default=0)
+    for call in logged.open().values():
+        if call.expects_done_line:
+            continue
+        if 0 < call.position <= reached_by_all or call.signature.name == "Send":
+            call.finished = True
+
+
+def _size(histories: Mapping[int, CallHistory]) -> int:
+    """Return the size of the smallest job that has all the ranks which write, or which a call names."""
+    named = set(histories)
+    for history in histories.values():
+        for call in history.calls:
+            named.add(call.signature.root)
+            for transfer in call.signature.transfers:
+                named.add(transfer.peer)
+    return max((rank for rank in named if 0 <= rank < MAX_MPI_RANKS), default=0) + 1
+
+
+class _Transcriber:
     """Makes the records of each rank in turn, and collects in `tables` the entries that they refer to."""
 
     def __init__(self, size: int, transfers: Mapping[LoggedCall, list[Transfer]]) -> None:
@@ -27,26 +90,25 @@ class Transcriber:
         self._descriptions: dict[tuple[str, int | None], _Fields] = {}
         self.tables = Tables(groups={self._group: world})
 
-    def events(self, calls: list[LoggedCall], positions: Mapping[int, LoggedCall]) -> Events:
+    def events(self, calls: list[LoggedCall]) -> Events:
         """Return one rank's records. A call with neither a position nor a transfer is left out."""
-        position_of = {call: position for position, call in positions.items()}
         rows = []
         for call in calls:
-            for record in self._records(call, position_of.get(call)):
+            for record in self._records(call):
                 rows.append(tuple(record.get(name, 0) for name in FIELDS))
         events = np.array(rows, EVENT)
         events["serial"] = np.arange(1, len(events) + 1)
         return events
 
-    def _records(self, call: LoggedCall, position: int | None) -> Iterator[_Fields]:
+    def _records(self, call: LoggedCall) -> Iterator[_Fields]:
         signature = call.signature
         common = self._common_fields(call)
-        if position:
+        if call.position:
             yield {
                 **common,
                 **self._describe(signature.name, signature.items),
                 "kind": Kind.COLLECTIVE,
-                "seq": position,
+                "seq": call.position,
                 "signature": digest(signature),
                 "peer": signature.root,
             }
@@ -63,7 +125,7 @@ class Transcriber:
             }
 
     def _common_fields(self, call: LoggedCall) -> _Fields:
-        start = (call.start or call.end) * TICK
+        start = call.time
         fields = {
             "start": start,
             "entered": start,

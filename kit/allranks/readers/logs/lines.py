@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from allranks.ranges import MAX_RANKS
+from allranks.trace.logged import LoggedLine
 
 _MAX_LENGTH = 8000
+_MAX_HEADLINE = 160
 
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]{2}| UTC)?"
 _DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ]|(?:[A-Z][a-z]{2} ){1,2}[0-9]{1,2} "
@@ -34,33 +36,18 @@ _QUOTED = r"(?:> ?)*"  # as in a mail or a ticket
 _PREFIX = re.compile(rf" ?{_QUOTED}(?:{_TIMESTAMP})?(?P<label>{'|'.join(_LABELS)})? ?(?:{_TIMESTAMP})?")
 
 
-class Line(NamedTuple):
-    """One line. Lines sort in the order of the log."""
-
-    file: int  # the index of its file
-    number: int
-    label: str  # what the launcher put before it, to tell its writer from others
-    rank: int | None
-    text: str  # without label and timestamp
-    whole: str  # with them
-
-    @property
-    def writer(self) -> tuple[int, str]:
-        return self.file, self.label
-
-
 class Piece:
     """Whole lines of one file, few enough to search at once. A message may go on in `next_text`."""
 
-    def __init__(self, text: str, next_text: str, file: int, first_number: int, rank: int | None = None) -> None:
+    def __init__(self, text: str, next_text: str, *, file: int, first_number: int, rank: int | None) -> None:
         self.text = text
         self.file = file
         self.first_number = first_number
         self._next_text = next_text
         self._rank = rank  # of lines without a label
-        self._parsed: dict[int, Line] = {}
+        self._parsed: dict[int, LoggedLine] = {}
 
-    def lines_with(self, keywords: Iterable[str]) -> list[Line]:
+    def lines_with(self, keywords: Iterable[str]) -> list[LoggedLine]:
         """Return the lines that hold any of the keywords. Most pieces have none, which is quick to see."""
         starts = set()
         for keyword in filter(self._characters.issuperset, keywords):
@@ -70,7 +57,7 @@ class Piece:
                 start = self.text.find(keyword, start + 1)
         return self.lines_at(sorted(starts))
 
-    def lines_at(self, offsets: Iterable[int]) -> list[Line]:
+    def lines_at(self, offsets: Iterable[int]) -> list[LoggedLine]:
         """Return the lines in which these ascending offsets lie, each once."""
         indices = {}
         index = previous = 0
@@ -80,26 +67,32 @@ class Piece:
             indices[index] = self._line(index)
         return list(indices.values())
 
-    def first_lines(self, limit: int) -> Iterator[Line]:
+    def first_lines(self, limit: int) -> Iterator[LoggedLine]:
         return map(self._line, range(min(limit, self.text.count("\n"))))
 
-    def following(self, line: Line, limit: int) -> Iterator[Line]:
+    def following(self, line: LoggedLine, limit: int) -> Iterator[LoggedLine]:
         """Yield up to `limit` lines that the same writer wrote next."""
         indices = self._indices_by_label[line.label]
         start = bisect.bisect_right(indices, line.number - self.first_number)
         return map(self._line, indices[start : start + limit])
 
-    def preceding(self, line: Line) -> Line | None:
+    def preceding(self, line: LoggedLine) -> LoggedLine | None:
         """Return the line that the same writer wrote before, if it is in this piece."""
         indices = self._indices_by_label[line.label]
         start = bisect.bisect_left(indices, line.number - self.first_number)
-        return self._line(indices[start - 1]) if start else None
+        if start == 0:
+            return None
+        return self._line(indices[start - 1])
 
-    def last_of(self, rank: int, before: Line) -> Line | None:
+    def last_of(self, rank: int, before: LoggedLine) -> LoggedLine | None:
         """Return the last line with any text that the rank wrote before another line, if it is in this piece."""
         indices = self._indices_by_rank.get(rank, [])
         end = bisect.bisect_left(indices, before.number - self.first_number)
-        return next((line for line in map(self._line, reversed(indices[:end])) if line.text), None)
+        for index in reversed(indices[:end]):
+            line = self._line(index)
+            if line.text:
+                return line
+        return None
 
     @functools.cached_property
     def _indices_by_rank(self) -> dict[int | None, list[int]]:
@@ -121,19 +114,47 @@ class Piece:
     def _texts(self) -> list[str]:
         return (self.text + self._next_text).split("\n")
 
-    def _line(self, index: int) -> Line:
+    def _line(self, index: int) -> LoggedLine:
         if index not in self._parsed:
             self._parsed[index] = self._parse(self._texts[index], self.first_number + index)
         return self._parsed[index]
 
-    def _parse(self, text: str, number: int) -> Line:
+    def _parse(self, text: str, number: int) -> LoggedLine:
         prefix = _prefix(text)
         rest = text[prefix.end() :].strip()[-_MAX_LENGTH:]
-        digits = prefix[2] or prefix[3] or prefix[4]
-        label = _label(prefix)
+        digits = prefix[2] or prefix[3] or prefix[4]  # those of the labels that hold a rank
+        rank = self._rank
         if digits and int(digits) < MAX_RANKS:
-            return Line(self.file, number, label, int(digits), rest, text)
-        return Line(self.file, number, label, self._rank, rest, text)
+            rank = int(digits)
+        return LoggedLine(self.file, number, _label(prefix), rank, rest, text)
+
+
+def ranks_of(*numbers: str | int | None) -> frozenset[int]:
+    """Return those of the numbers that are given and can be ranks."""
+    ranks = set()
+    for number in numbers:
+        if number is not None and int(number) < MAX_RANKS:
+            ranks.add(int(number))
+    return frozenset(ranks)
+
+
+def shortened(text: str) -> str:
+    """Cut a text down to what fits into the first line of a verdict."""
+    if len(text) <= _MAX_HEADLINE:
+        return text
+    return text[:_MAX_HEADLINE].rstrip() + " ..."
+
+
+class LineMatch(NamedTuple):
+    match: re.Match[str]
+    line: LoggedLine
+
+
+def first_match(pattern: re.Pattern[str], lines: Iterable[LoggedLine]) -> LineMatch | None:
+    for line in lines:
+        if match := pattern.search(line.text):
+            return LineMatch(match, line)
+    return None
 
 
 def _prefix(text: str) -> re.Match[str]:

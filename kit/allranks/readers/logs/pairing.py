@@ -10,7 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from allranks.readers.logs.calls import SYNCHRONISING, History, LoggedCall, Transfer
+from allranks.readers.logs.calls import CallHistory
+from allranks.trace.logged import LoggedCall, Transfer
 from allranks.trace.records import ANY
 
 _Route = tuple[int, int]  # a message's source and tag
@@ -27,7 +28,7 @@ class Pairing:
     uncounted: bool = False  # a receive waits, and it is unknown whether its message was sent
 
 
-def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
+def pair(histories: Mapping[int, CallHistory], *, cut: bool) -> Pairing:
     """Pair sends with receives. `cut` says that the log is known to lack its beginning."""
     calls = {rank: history.calls for rank, history in sorted(histories.items())}
     if not cut:
@@ -50,26 +51,41 @@ def pair(histories: Mapping[int, History], *, cut: bool) -> Pairing:
 def _last_synchronised(calls: list[LoggedCall]) -> int | None:
     """Return the index of the last completed synchronising call."""
     for index in reversed(range(len(calls))):
-        if calls[index].finished and calls[index].signature.name in SYNCHRONISING:
+        if calls[index].met_all_ranks:
             return index
     return None
 
 
 def _drop_routine_messages(pairing: Pairing, calls: Mapping[int, list[LoggedCall]]) -> None:
-    """Where messages cannot be counted, a send that is left over on a route that works is no sign of a fault."""
-    completed = [(rank, call) for rank, own in calls.items() for call in own if call.finished and not call.code]
+    """Drop the messages on routes that work. Where they cannot be counted, one left over is no sign of a fault."""
+    completed = {rank: _succeeded(own) for rank, own in calls.items()}
+    working = set()
+    for rank, own in completed.items():
+        for call in own:
+            for transfer in pairing.transfers[call]:
+                if not transfer.sends:
+                    working.add(_path(rank, transfer))
+    for rank, own in completed.items():
+        for call in own:
+            pairing.transfers[call] = [each for each in pairing.transfers[call] if _path(rank, each) not in working]
 
-    def route(rank: int, transfer: Transfer) -> tuple[int, int, int]:
-        return (rank, transfer.peer, transfer.tag) if transfer.sends else (transfer.peer, rank, transfer.tag)
 
-    working = {route(rank, each) for rank, call in completed for each in pairing.transfers[call] if not each.sends}
-    for rank, call in completed:
-        pairing.transfers[call] = [each for each in pairing.transfers[call] if route(rank, each) not in working]
+def _succeeded(calls: list[LoggedCall]) -> list[LoggedCall]:
+    return [call for call in calls if call.succeeded]
+
+
+def _path(rank: int, transfer: Transfer) -> tuple[int, _Route]:
+    """Return the receiver and the route of one of a rank's transfers."""
+    if transfer.sends:
+        return transfer.peer, (rank, transfer.tag)
+    return rank, (transfer.peer, transfer.tag)
 
 
 def _any_open_receive_fits_a_send(calls: Mapping[int, list[LoggedCall]]) -> bool:
     for source, own in calls.items():
-        sends = {send for call in own for send in _sends(call)}
+        sends: set[Transfer] = set()
+        for call in own:
+            sends.update(_sends(call))
         for send in sends:
             peer_calls = calls.get(send.peer)
             if not peer_calls or peer_calls[-1].finished:
@@ -91,11 +107,11 @@ def _pair_in_order(calls: Mapping[int, list[LoggedCall]], *, by_line: bool = Fal
     for rank, own in calls.items():
         for call in own:
             for receive in _receives(call):
-                _pair_receive(pairing, inboxes[rank], call, receive, by_line)
+                _pair_receive(pairing, inboxes[rank], call, receive, by_line=by_line)
     return pairing
 
 
-def _pair_receive(pairing: Pairing, inbox: _Inbox, call: LoggedCall, receive: Transfer, by_line: bool) -> None:
+def _pair_receive(pairing: Pairing, inbox: _Inbox, call: LoggedCall, receive: Transfer, *, by_line: bool) -> None:
     if not call.finished and call.expects_done_line:  # it still waits
         pairing.transfers[call].append(receive)
         return
@@ -115,7 +131,7 @@ def _sends(call: LoggedCall) -> list[Transfer]:
 
 
 def _receives(call: LoggedCall) -> list[Transfer]:
-    """A receive whose arguments are lost accepts any message."""
+    """Return the receives of a call. One whose arguments are lost accepts any message."""
     signature = call.signature
     if signature.items is None and signature.name in ("Recv", "Sendrecv"):
         return [Transfer(sends=False, peer=ANY, tag=ANY, items=0)]
@@ -124,7 +140,9 @@ def _receives(call: LoggedCall) -> list[Transfer]:
 
 def _accepts(receive: Transfer, route: _Route) -> bool:
     source, tag = route
-    return not receive.sends and receive.peer in (ANY, source) and receive.tag in (ANY, tag)
+    if receive.sends:
+        return False
+    return receive.peer in (ANY, source) and receive.tag in (ANY, tag)
 
 
 def _take(inbox: _Inbox, receive: Transfer, sent_before: int) -> _Route | None:

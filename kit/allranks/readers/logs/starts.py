@@ -8,9 +8,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from allranks.readers.logs.failures import Failure
-from allranks.readers.logs.lines import Line, Piece
-from allranks.readers.logs.progress import step_of
+from allranks.readers.logs.lines import Piece
+from allranks.readers.logs.steps import step_of
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 _SUBMITIT = re.compile(r"submitit [A-Z]+ \(([0-9-]{10} [0-9:,]{12})\) - (.*)")
 _TASK = re.compile(r"Starting with JobEnvironment.*?(global_rank=[0-9]+|$)")
@@ -37,12 +37,14 @@ class Dated(NamedTuple):
     """A line of submitit's. Those of one task have one clock, in both of its files."""
 
     time: str
-    line: Line
+    line: LoggedLine
 
 
 class Starts:
+    """Collects the signs of a start in one file."""
+
     def __init__(self) -> None:
-        self.signs: deque[tuple[Line, Sign]] = deque(maxlen=_MOST_KEPT)
+        self.signs: deque[tuple[LoggedLine, Sign]] = deque(maxlen=_MOST_KEPT)
         self.dated: deque[Dated] = deque(maxlen=_MOST_KEPT)
         self.began_at = ""  # when submitit last started a task
         self.completed = False  # and whether it then saw that end well
@@ -51,18 +53,22 @@ class Starts:
         self._first_step = 0  # the number of its line
         self._openings: Counter[tuple[str, str]] = Counter()  # the labels and texts of the program's first lines
         self._repeats: Counter[tuple[str, str]] = Counter()  # how often each came again, before any end of the job
-        self._end: Line | None = None  # the first
+        self._end: LoggedLine | None = None  # the first
 
     def repeats_of_opening(self) -> set[float]:
-        """How often each of its first lines came again. Where the scheduler writes to stderr, stdout shows no more."""
+        """Count how often each of its first lines came again. stdout may show no other sign of a restart."""
         return {self._repeats[key] / count for key, count in self._openings.items()}
 
-    def read(self, piece: Piece, failures: Sequence[Failure]) -> None:
-        """`failures` are those of this piece."""
+    def read(self, piece: Piece, failures: Sequence[LoggedFailure]) -> None:
+        """Look for the signs in one piece. `failures` are those that the formats found in it."""
         if piece.first_number == 1:
             self._read_opening(piece, min((failure.line.number for failure in failures), default=_HEAD_LINES))
-        self._end = self._end or min((failure.line for failure in failures if failure.ends_attempt), default=None)
-        keywords = {*_ANYWHERE, *(_AFTER_AN_END if self._end else ()), *(text for _, text in self._openings)}
+        if self._end is None:
+            self._end = min((failure.line for failure in failures if failure.ends_attempt), default=None)
+        keywords = {text for _, text in self._openings}
+        keywords.update(_ANYWHERE)
+        if self._end:
+            keywords.update(_AFTER_AN_END)
         for line in piece.lines_with(keywords):
             if submitit := _SUBMITIT.search(line.text):
                 self._read_submitit(line, submitit[1], submitit[2])
@@ -81,8 +87,8 @@ class Starts:
             del self._openings[key]
 
     def _read_opening(self, piece: Piece, first_failure: int) -> None:
-        """Only what comes before a step, and before any failure, is surely no part of an error."""
-        head: list[Line] = []
+        """Remember the first lines, up to a step. Only those before any failure are surely no part of an error."""
+        head: list[LoggedLine] = []
         for line in piece.first_lines(min(first_failure - 1, _HEAD_LINES)):
             if step_of(line):
                 texts = list(dict.fromkeys(each.text for each in head))[:_MOST_OPENINGS]
@@ -92,14 +98,15 @@ class Starts:
             if len(line.text) >= _SHORTEST_OPENING:
                 head.append(line)
 
-    def _read_count(self, line: Line, count: int) -> None:
-        """Each rank may print it. And if the file begins with it, the earlier attempts were written over."""
+    def _read_count(self, line: LoggedLine, count: int) -> None:
+        """Note a new count of restarts. If the file begins with it, the earlier attempts were written over."""
         is_opening = self._count is None and line.number < self._first_step
-        if count and count != self._count and not is_opening:
+        is_new = count not in (0, self._count)
+        if is_new and not is_opening:
             self.signs.append((line, Sign.RESTART))
         self._count = count
 
-    def _read_submitit(self, line: Line, time: str, message: str) -> None:
+    def _read_submitit(self, line: LoggedLine, time: str, message: str) -> None:
         self.dated.append(Dated(time, line))
         self.completed |= message.startswith("Job completed successfully")
         if task := _TASK.match(message):
@@ -112,9 +119,10 @@ class Starts:
                 self.began_at, self.completed = time, False
             self._tasks.add(task[1])
 
-    def _read_after_an_end(self, line: Line) -> None:
+    def _read_after_an_end(self, line: LoggedLine) -> None:
         key = line.label, line.text
-        if _RUNTIME.search(line.text) or (key in self._openings and not self._repeats[key]):
+        is_opening = key in self._openings and not self._repeats[key]
+        if is_opening or _RUNTIME.search(line.text):
             self.signs.append((line, Sign.START))
         elif _RESUMING.search(line.text):
             self.signs.append((line, Sign.RESUMING))

@@ -1,6 +1,6 @@
-"""`allranks peek`: a verdict from the stacks of a job that was started without us. See docs/clusters.md.
+"""Read the stacks of a job that was started without us into a `Cell`, for `allranks peek`.
 
-`command` is the entry point. On each host, `discovery` finds the ranks and `watching` samples them, with `motion` to
-tell whether they move and `places` to say what they are in. `slurm` has that done on all nodes of a job. The resulting
-`sightings` get their ranks from `numbering`, and are judged in `verdict`.
+On each host, `discovery` finds the ranks and `watching` samples them, with `kernel` to tell whether they run and
+`places` to say what they are in. `slurm` has that done on all nodes of a job. `numbering` gives the resulting
+sightings their ranks, and `reader` makes the cell. Nothing is judged here: `diagnosis.sightings` does that.
 """

@@ -3,46 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from allranks.errors import AllranksError
 from allranks.ranges import MAX_RANKS
-from allranks.readers.stacks.sightings import Doing, Process, Sighting, Stage
 from allranks.runtimes.launchers import CONVENTIONS, LAUNCHERS, OPEN_MPI, PMI, SLURM_STEP, TPU_POD, RankVariables
+from allranks.trace.sightings import Process, Sighting, Sightings, Stage, ThreadState
 
 _VARIABLES = (*LAUNCHERS, *CONVENTIONS)
 _MAX_LISTED = 16
 
 
-@dataclass(frozen=True)
-class Job:
-    ranks: dict[int, Sighting]
-    size: int
-    numbering: str = ""  # how the ranks were numbered, if not by a launcher
-
-    @property
-    def unseen(self) -> set[int]:
-        return set(range(self.size)) - self.ranks.keys()
-
-    @property
-    def seconds(self) -> float:
-        return max(seen.seconds for seen in self.ranks.values())
-
-
 def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    names = {SLURM_STEP, *(each.rank for each in _VARIABLES), *(each.size for each in _VARIABLES)}
-    values = {name: environment.get(name, "") for name in names}
-    if hosts := values[TPU_POD.size]:
-        values[TPU_POD.size] = str(len(hosts.split(",")))
-    return {name: value for name, value in values.items() if value.isdecimal() and int(value) <= MAX_RANKS}
+    """Pick the variables that give a process's rank, its job's size or its Slurm step."""
+    names = {SLURM_STEP}
+    for variables in _VARIABLES:
+        names.update([variables.rank, variables.size])
+    found = {}
+    for name in names:
+        value = environment.get(name, "")
+        if value and name == TPU_POD.size:
+            value = str(len(value.split(",")))
+        if value.isdecimal() and int(value) <= MAX_RANKS:
+            found[name] = value
+    return found
 
 
 def claims(process: Process) -> set[tuple[str, str]]:
-    """The variables that give it a rank, with their values."""
+    """Return the variables that give it a rank, with their values."""
     return {(each.rank, process.variables[each.rank]) for each in _VARIABLES if each.rank in process.variables}
 
 
-def number(sightings: Sequence[Sighting]) -> Job:
+def number(sightings: Sequence[Sighting]) -> Sightings:
+    """Give ranks to the processes that were seen, and leave out those that are none."""
     stage = max(seen.process.stage for seen in sightings)
     surest = [seen.process for seen in sightings if seen.process.stage == stage]
     steps = {process.variables.get(SLURM_STEP) for process in surest}
@@ -55,25 +47,26 @@ def number(sightings: Sequence[Sighting]) -> Job:
         if None in values:
             continue
         if len(set(values)) == len(values):
-            return _by_variable(
-                [seen for seen in sightings if seen.process.variables.get(SLURM_STEP) in steps], variables
-            )
-        if variables in (OPEN_MPI, PMI) and not any(SLURM_STEP in process.variables for process in surest):
+            in_step = [seen for seen in sightings if seen.process.variables.get(SLURM_STEP) in steps]
+            return _by_variable(in_step, variables)
+        if variables in (OPEN_MPI, PMI) and not named_steps:
             raise AllranksError(
                 f"Several processes have the same {variables.rank}, so they belong to several jobs. Give the PID of "
                 "one launcher."
             )
     candidates = _without_bystanders(sightings, stage)
     by_id = {seen.start.rank: seen for seen in candidates if seen.start}
-    return _job(by_id) if len(by_id) == len(candidates) else _by_order(candidates)
+    if len(by_id) == len(candidates):
+        return _job(by_id)
+    return _by_order(candidates)
 
 
-def _job(ranks: Mapping[int, Sighting], launched: int = 0, numbering: str = "") -> Job:
+def _job(ranks: Mapping[int, Sighting], launched: int = 0, numbering: str = "") -> Sightings:
     declared = [seen.start.size for seen in ranks.values() if seen.start]
-    return Job(dict(sorted(ranks.items())), max(max(ranks) + 1, launched, *declared), numbering)
+    return Sightings(dict(sorted(ranks.items())), max(max(ranks) + 1, launched, *declared), numbering)
 
 
-def _by_variable(sightings: Sequence[Sighting], variables: RankVariables) -> Job:
+def _by_variable(sightings: Sequence[Sighting], variables: RankVariables) -> Sightings:
     ranks: dict[int, Sighting] = {}
     # A wrapper script may start a monitor beside each rank, with the same variables.
     for seen in sorted(sightings, key=lambda seen: -seen.process.stage):
@@ -83,30 +76,35 @@ def _by_variable(sightings: Sequence[Sighting], variables: RankVariables) -> Job
 
 
 def _without_bystanders(sightings: Sequence[Sighting], stage: Stage) -> list[Sighting]:
-    """A process that has not joined can be a rank only while the others still wait for all to join."""
+    """Keep the processes that can be ranks. One that has not joined can only while the others wait for it."""
     surest = [seen for seen in sightings if seen.process.stage == stage]
-    starting = stage < Stage.JOINED or any(Doing.STARTING in seen.passed for seen in surest)
+    starting = stage < Stage.JOINED or any(ThreadState.STARTING in seen.passed for seen in surest)
     programs = {seen.process.program for seen in surest}
 
     def is_rank(process: Process) -> bool:
-        return process.stage == stage or process.given is not None or (starting and process.program in programs)
+        if process.stage == stage or process.given is not None:
+            return True
+        return starting and process.program in programs
 
     return [seen for seen in sightings if is_rank(seen.process)]
 
 
-def _by_order(sightings: Sequence[Sighting]) -> Job:
+def _by_order(sightings: Sequence[Sighting]) -> Sightings:
     if all(seen.process.given is not None for seen in sightings):
         how = "in the order of the PIDs given"
         ordered = sorted(sightings, key=lambda seen: seen.process.given or 0)
     else:
         how = "in the order in which they started"
         ordered = sorted(sightings, key=lambda seen: (seen.process.host, seen.process.started, seen.process.pid))
-    processes = [seen.process for seen in ordered]
-    several_hosts = len({process.host for process in processes}) > 1
-    names = [f"{process.pid} on {process.host}" if several_hosts else str(process.pid) for process in processes]
-    listed = ", ".join(f"rank {rank} is process {name}" for rank, name in enumerate(names[:_MAX_LISTED]))
+    several_hosts = len({seen.process.host for seen in ordered}) > 1
+    listed = []
+    for rank, seen in enumerate(ordered[:_MAX_LISTED]):
+        where = f" on {seen.process.host}" if several_hosts else ""
+        listed.append(f"rank {rank} is process {seen.process.pid}{where}")
+    if len(ordered) > _MAX_LISTED:
+        listed.append("and so on")
     numbering = (
         f"No launcher's variable tells the processes apart, so they are numbered {how}, which need not be the "
-        f"program's: {listed}{', and so on' if len(names) > _MAX_LISTED else ''}."
+        f"program's: {', '.join(listed)}."
     )
     return _job(dict(enumerate(ordered)), numbering=numbering)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from allranks.agent.stacks import communication_layer
-from allranks.readers.stacks.sightings import Doing, Place
 from allranks.runtimes import calls
 from allranks.runtimes.calls import Form, Purpose
-from allranks.source.structure import LOOPS, position
+from allranks.source.structure import position
 from allranks.trace.entries import Frame
+from allranks.trace.sightings import ThreadPlace, ThreadState
 
 # Queues, sockets, strings, arrays and files have methods of these names too.
 _COMMON_WORDS = (
@@ -36,112 +37,103 @@ _IN_A_PROGRAM = re.compile(r"BlockUntilReady|LoadedExecutable::Execute|PjitFunct
 _COORDINATING = re.compile(r"Coordination\w+::\w*(Barrier|KeyValue|GetAliveTasks)")
 _CLIENT_METHODS = {"wait_at_barrier", "get_live_nodes", "blocking_key_value_get", "blocking_key_value_get_bytes"}
 
-IN_MPI_FINALIZE = Place(Doing.EXITING, "has ended, and is in MPI_Finalize")
+IN_MPI_FINALIZE = ThreadPlace(ThreadState.EXITING, "has ended, and is in MPI_Finalize")
 
 
-def place_of(frames: tuple[Frame, ...], native: Sequence[str], sources: Mapping[str, str], *, has_mpi: bool) -> Place:
-    """`native` holds the functions inside the innermost Python frame. It is empty where they were not read."""
+class _Spot(NamedTuple):
+    state: ThreadState
+    what: str
+
+
+def place_of(
+    frames: tuple[Frame, ...], native: Sequence[str], sources: Mapping[str, str], *, has_mpi: bool
+) -> ThreadPlace:
+    """Say what a thread is in. `native` holds the functions inside its innermost Python frame, if they were read."""
     names = [f"{frame.file}:{frame.function}" for frame in frames]
-    tracing = any(map(_TRACING.search, names))
-    methods = _methods(frames[0], sources) if frames and not native else []
-    found = _in_runtime(names, native, methods) or (has_mpi and _in_mpi(frames, native, methods))
-    if not found and (tracing or any(map(_COMPILING.search, names))):
-        found = Doing.COMPILING, "tracing" if tracing else "compiling"
-    found = found or _in_program(names, native)
-    guessed = not found and not native and bool(frames) and frames[0].user
-    doing, what = found or (Doing.HOST, "in host code")
-    return Place(doing, what, frames, communication_layer(native), tracing, guessed)
-
-
-def _in_runtime(names: Sequence[str], native: Sequence[str], methods: Sequence[str]) -> tuple[Doing, str] | None:
     innermost = names[0] if names else ""
+    tracing = any(map(_TRACING.search, names))
+    is_by_source = bool(frames) and not native
+    methods = _methods(frames[0], sources) if is_by_source else []
+
+    spot = _in_runtime(innermost, native, methods)
+    if spot is None and has_mpi:
+        spot = _in_mpi(native, methods)
+    if spot is None:
+        spot = _in_jax(names, native, tracing=tracing)
+    guessed = False
+    if spot is None:
+        spot = _Spot(ThreadState.HOST, "in host code")
+        guessed = is_by_source and frames[0].user
+    return ThreadPlace(spot.state, spot.what, frames, communication_layer(native), tracing=tracing, guessed=guessed)
+
+
+def _in_runtime(innermost: str, native: Sequence[str], methods: Sequence[str]) -> _Spot | None:
     if _STARTING.search(innermost):
-        return Doing.STARTING, "in jax.distributed.initialize"
+        return _Spot(ThreadState.STARTING, "in jax.distributed.initialize")
     if _EXITING.search(innermost):
-        return Doing.EXITING, "has ended, and is in JAX's shutdown barrier"
+        return _Spot(ThreadState.EXITING, "has ended, and is in JAX's shutdown barrier")
     if _BACKEND.search(innermost):
-        return Doing.COLLECTIVE, "in the start of JAX's backend"
+        return _Spot(ThreadState.COLLECTIVE, "in the start of JAX's backend")
     if any("gloo::" in function or "Gloo" in function for function in native):
-        kind = next(filter(None, map(_XLA_COLLECTIVE.search, reversed(native))), None)
-        return Doing.COLLECTIVE, "in " + (re.sub(r"\B([A-Z])", r"-\1", kind[0]).lower() if kind else "a collective")
+        return _Spot(ThreadState.COLLECTIVE, f"in {_collective_in(native)}")
     if any(map(_COORDINATING.search, native)) or _CLIENT_METHODS.intersection(methods):
-        return Doing.COLLECTIVE, "in a barrier or key of JAX's coordinator"
+        return _Spot(ThreadState.COLLECTIVE, "in a barrier or key of JAX's coordinator")
     return None
 
 
-def _in_mpi(frames: Sequence[Frame], native: Sequence[str], methods: Sequence[str]) -> tuple[Doing, str] | None:
+def _collective_in(native: Sequence[str]) -> str:
+    """Name the outermost of XLA's collectives on a stack, such as `all-reduce`."""
+    for function in reversed(native):
+        if kind := _XLA_COLLECTIVE.search(function):
+            return re.sub(r"\B([A-Z])", r"-\1", kind[0]).lower()
+    return "a collective"
+
+
+def _in_mpi(native: Sequence[str], methods: Sequence[str]) -> _Spot | None:
     functions = [match[1] for match in map(_MPI_FUNCTION.fullmatch, native) if match]
     if functions:
         name = functions[-1]
-        return _mpi_kind(name) or Doing.COLLECTIVE, f"in MPI_{name}"
+        return _Spot(_mpi_kind(name) or ThreadState.COLLECTIVE, f"in MPI_{name}")
     if any(function.startswith("libmpi") for function in native):  # a library without names
-        return Doing.COLLECTIVE, "in MPI"
+        return _Spot(ThreadState.COLLECTIVE, "in MPI")
     for method in methods:
         kind = _mpi_kind(method)
         if kind and method not in _COMMON_WORDS:
-            return kind, f"in {method}"
+            return _Spot(kind, f"in {method}")
     return None
 
 
-def _mpi_kind(name: str) -> Doing | None:
-    """What a thread does that is in this function of MPI's. None for a function that returns at once."""
+def _mpi_kind(name: str) -> ThreadState | None:
+    """Say what a thread does that is in this function of MPI's. None for a function that returns at once."""
     call = calls.find(name)
     if call is None:
         return None
     if call.purpose is Purpose.INIT:
-        return Doing.STARTING
+        return ThreadState.STARTING
     if call.purpose is Purpose.FINALIZE:
-        return Doing.EXITING
+        return ThreadState.EXITING
     if call.purpose is Purpose.TEST:
-        return Doing.POLLING
+        return ThreadState.POLLING
     if call.purpose is Purpose.PROBE:
-        return Doing.MESSAGE if call.form is Form.BLOCKING else Doing.POLLING
+        return ThreadState.MESSAGE if call.form is Form.BLOCKING else ThreadState.POLLING
     if not call.awaits_completion:
         return None
     if call.purpose in (Purpose.COLLECTIVE, Purpose.SHARED):
-        return Doing.COLLECTIVE
-    return Doing.MESSAGE
+        return ThreadState.COLLECTIVE
+    return ThreadState.MESSAGE
 
 
-def _in_program(names: Sequence[str], native: Sequence[str]) -> tuple[Doing, str] | None:
+def _in_jax(names: Sequence[str], native: Sequence[str], *, tracing: bool) -> _Spot | None:
+    if tracing:
+        return _Spot(ThreadState.COMPILING, "tracing")
+    if any(map(_COMPILING.search, names)):
+        return _Spot(ThreadState.COMPILING, "compiling")
     if any(map(_AWAITING.search, names[:1])) or any(map(_IN_A_PROGRAM.search, native)):
-        return Doing.DEVICE, "in a compiled program"
+        return _Spot(ThreadState.DEVICE, "in a compiled program")
     return None
 
 
 def _methods(frame: Frame, sources: Mapping[str, str]) -> list[str]:
-    """The methods that a frame's statement calls."""
+    """Return the methods that a frame's statement calls."""
     nodes = position(sources.get(frame.file, ""), frame.line).expressions()
     return [node.func.attr for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
-
-
-def may_loop_unseen(frames: Sequence[Frame], sources: Mapping[str, str], has_busy_threads: bool) -> bool:
-    """Whether no pass of the innermost loop around a place would show.
-
-    That is so for a `while` that assigns nothing else. And py-spy reads no global variables, so a loop outside any
-    function shows only in the interpreter's own data, which other threads change too.
-    """
-    for frame, loop, statement in _loops(frames, sources):
-        keeps_no_count = isinstance(loop, ast.While) and _stores(loop) == _stores(statement)
-        return keeps_no_count or (has_busy_threads and frame.function == "<module>")
-    return False
-
-
-def is_in_for_loop(frames: Sequence[Frame], sources: Mapping[str, str]) -> bool:
-    """Whether the innermost loop around a place is likely to run out, unlike a `while` that polls."""
-    for _, loop, _ in _loops(frames, sources):
-        return isinstance(loop, ast.For)
-    return False
-
-
-def _loops(frames: Sequence[Frame], sources: Mapping[str, str]) -> Iterator[tuple[Frame, ast.stmt, ast.stmt]]:
-    """The user's loops around a place, innermost first, each with its frame and that frame's statement."""
-    for frame in frames:
-        statements = position(sources.get(frame.file, ""), frame.line).statements if frame.user else []
-        for loop in reversed(statements):
-            if isinstance(loop, LOOPS):
-                yield frame, loop, statements[-1]
-
-
-def _stores(statement: ast.stmt) -> int:
-    return sum(isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) for node in ast.walk(statement))

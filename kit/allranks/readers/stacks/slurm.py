@@ -18,9 +18,11 @@ import psutil
 
 from allranks.errors import AllranksError
 from allranks.readers.stacks.discovery import Tree
-from allranks.readers.stacks.sightings import JobEndedError, Sighting, Survey
+from allranks.readers.stacks.reader import JobEndedError, as_cell
 from allranks.readers.stacks.watching import watch
 from allranks.runtimes.launchers import SLURM_JOB, SLURM_STEP
+from allranks.trace.cell import Cell
+from allranks.trace.sightings import Sighting
 from allranks.verbose import tolerate
 
 _PATIENCE = 60  # seconds, beyond the watch itself
@@ -29,13 +31,13 @@ _LINE_LENGTH = 500  # srun mixes the longer lines of different nodes
 _BY_HAND = "Otherwise log in to a node and run `allranks peek PID` there."
 
 
-class Answer(msgspec.Struct):
+class NodeAnswer(msgspec.Struct):
     sightings: list[Sighting] = []
     error: str = ""
 
 
 def step_of_srun(pids: Iterable[int]) -> str | None:
-    """The step that an srun among these processes runs. Its tasks descend from Slurm's daemons, and not from it."""
+    """Return the step that an srun among these processes runs. Its tasks descend from Slurm's daemons."""
     sruns = set()
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -55,39 +57,44 @@ def step_of_srun(pids: Iterable[int]) -> str | None:
     return str(steps[0])
 
 
-def survey(name: str, seconds: float) -> Survey:
-    """`name` is a job as squeue shows it, with or without a step."""
+def watch_job(name: str, seconds: float) -> Cell:
+    """Watch all nodes of a job for `seconds`. `name` is the job as squeue shows it, with or without a step."""
     match = re.fullmatch(r"([0-9]+(?:[_+][0-9]+)?)(?:\.([0-9]+))?", name)
     if not match:
         raise AllranksError(f"{name!r} is not a Slurm job. Give its id as `squeue` shows it, such as 123 or 123_4.")
     job, nodes = _running_job(match[1])
     output, complaint = _run_on_nodes(job, len(nodes), [job, match[2] or "", str(seconds)], seconds + _PATIENCE)
     answers = dict(_answers(output))
-    silence = f"It did not answer{f' ({complaint})' if complaint else ''}. It must be up, and see {sys.executable}."
+    silence = "It did not answer"
+    if complaint:
+        silence += f" ({complaint})"
+    silence += f". It must be up, and see {sys.executable}."
     failed = defaultdict(list)
     for node in nodes:
-        if error := answers.get(node, Answer(error=silence)).error:
+        if error := answers.get(node, NodeAnswer(error=silence)).error:
             failed[error].append(node)
     gaps = [f"Nothing was seen on {', '.join(some)}. {error}" for error, some in failed.items()]
-    sightings = [seen for each in answers.values() for seen in each.sightings]
+    sightings = []
+    for reply in answers.values():
+        sightings += reply.sightings
     if gaps and not sightings:
         raise AllranksError(f"{gaps[0]} {_BY_HAND}")
     if not sightings:
         raise JobEndedError(f"No Python program runs in Slurm job {name} now.")
-    return Survey(sightings, gaps)
+    return as_cell(f"Slurm job {name}", sightings, gaps=gaps, all_hosts=True)
 
 
 def _running_job(name: str) -> tuple[str, list[str]]:
-    """The id that the job's processes know it by, which differs for the task of an array, and its nodes."""
+    """Return the id that the job's processes know it by, which differs for the task of an array, and its nodes."""
     try:
-        rows = [
-            row.split() for row in _ask("squeue", "--noheader", f"--jobs={name}", "--format=%A %T %i %N").splitlines()
-        ]
+        listing = _ask("squeue", "--noheader", f"--jobs={name}", "--format=%A %T %i %N")
     except AllranksError as error:
         if "Invalid job id" not in str(error):
             raise
-        rows = []
-    rows = [row for row in rows if row[2] == name] or rows
+        listing = ""
+    rows = [row.split() for row in listing.splitlines()]
+    if exact := [row for row in rows if row[2] == name]:
+        rows = exact
     if not rows:
         raise JobEndedError(f"Slurm has no job {name}. If it has ended, try `allranks report slurm-{name}.out`.")
     if len(rows) > 1:
@@ -111,7 +118,7 @@ def _ask(*command: str) -> str:
 
 
 def _run_on_nodes(job: str, nodes: int, arguments: list[str], seconds: float) -> tuple[str, str]:
-    """Returns what the nodes wrote, even if some never finish, and the first complaint."""
+    """Run `answer` on each node. Return what the nodes wrote, even if some never finish, and the first complaint."""
     srun = ["srun", f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     srun += [
         "--job-name=allranks-peek",
@@ -135,7 +142,7 @@ def _run_on_nodes(job: str, nodes: int, arguments: list[str], seconds: float) ->
 
 
 def _environment() -> dict[str, str]:
-    """Slurm's commands take these variables for options. Inside an allocation, they are those of that job."""
+    """Return ours without the variables that Slurm takes for options. In an allocation, those are that job's."""
     options = re.compile(r"(SLURM|SRUN|SQUEUE)_(?!CONF|JWT|CLUSTERS)")
     return {name: value for name, value in os.environ.items() if not options.match(name)}
 
@@ -143,21 +150,21 @@ def _environment() -> dict[str, str]:
 def answer(job: str, step: str, seconds: float) -> None:
     """On a node: watch the job's ranks, and print what was seen."""
     try:
-        reply = Answer(watch(Tree().ranks(list(_processes_of(job, step))), seconds))
+        reply = NodeAnswer(watch(Tree().ranks(list(_processes_of(job, step))), seconds))
     except AllranksError as error:
-        reply = Answer(error=str(error))
+        reply = NodeAnswer(error=str(error))
     text = base64.b64encode(zlib.compress(msgspec.json.encode(reply))).decode()
     for start in range(0, len(text), _LINE_LENGTH):
         print(_MARK, os.environ["SLURMD_NODENAME"], text[start : start + _LINE_LENGTH], flush=True)
 
 
-def _answers(output: str) -> Iterator[tuple[str, Answer]]:
+def _answers(output: str) -> Iterator[tuple[str, NodeAnswer]]:
     texts: dict[str, str] = defaultdict(str)
     for node, text in re.findall(rf"{_MARK} (\S+) (\S+)$", output, re.M):
         texts[node] += text
     for node, text in texts.items():
         with tolerate("read the answer of a node", ValueError, zlib.error, msgspec.DecodeError):
-            yield node, msgspec.json.decode(zlib.decompress(base64.b64decode(text)), type=Answer)
+            yield node, msgspec.json.decode(zlib.decompress(base64.b64decode(text)), type=NodeAnswer)
 
 
 def _processes_of(job: str, step: str) -> Iterator[int]:
@@ -165,5 +172,7 @@ def _processes_of(job: str, step: str) -> Iterator[int]:
     for process in psutil.process_iter(["environ"]):
         variables = process.info["environ"] or {}
         its_step = variables.get(SLURM_STEP)
-        if variables.get(SLURM_JOB) == job and its_step != own_step and step in ("", its_step):
+        if variables.get(SLURM_JOB) != job or its_step == own_step:
+            continue
+        if step in ("", its_step):
             yield process.pid

@@ -6,16 +6,21 @@ import os
 import re
 import tokenize
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from allranks.rank.probes.frames import is_users
-from allranks.readers.stacks.sightings import Process
 from allranks.trace.entries import Frame
+from allranks.trace.sightings import Process
 from allranks.verbose import tolerate
 
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
 _RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 
-Location = tuple[str, int, str]  # file, line and function
+
+class Location(NamedTuple):
+    file: str
+    line: int
+    function: str
 
 
 class Sources:
@@ -24,10 +29,8 @@ class Sources:
         self.texts: dict[str, str] = {}  # of the files that `frames` has met
 
     def frames(self, stack: Sequence[Location]) -> tuple[Frame, ...]:
-        files = {file for file, _, _ in stack if not _STANDARD_LIBRARY.search(file)}
-        # A program that is installed as a package has no file outside site-packages.
-        own = set(filter(is_users, files)) or {file for file in files if not _RUNTIME.search(file)}
-        own |= {file for file, _, _ in stack[-1:] if file in ("<string>", "<stdin>")}
+        """Give each location of a stack its code, and say which are the user's."""
+        own = _users_files(stack)
         frames = []
         for file, line, function in stack:
             if file not in self.texts:
@@ -37,12 +40,24 @@ class Sources:
         return tuple(frames)
 
     def is_edited(self, file: str) -> bool:
-        # A process's start is known only to a second or so.
-        return os.path.isfile(self._path(file)) and os.path.getmtime(self._path(file)) > self._process.started + 2
+        """Whether a file is newer than the process, whose start is known only to a second or so."""
+        path = self._path(file)
+        return os.path.isfile(path) and os.path.getmtime(path) > self._process.started + 2
 
     def _path(self, file: str) -> str:
-        """A file as the process sees it, which may be in a container."""
-        return f"/proc/{self._process.pid}/{'root' if os.path.isabs(file) else 'cwd'}/{file}"
+        """Return the path of a file as the process sees it, which may be in a container."""
+        base = "root" if os.path.isabs(file) else "cwd"
+        return f"/proc/{self._process.pid}/{base}/{file}"
+
+
+def _users_files(stack: Sequence[Location]) -> set[str]:
+    files = {location.file for location in stack if not _STANDARD_LIBRARY.search(location.file)}
+    own = {file for file in files if is_users(file)}
+    if not own:  # a program that is installed as a package has no file outside site-packages
+        own = {file for file in files if not _RUNTIME.search(file)}
+    if stack and stack[-1].file in ("<string>", "<stdin>"):
+        own.add(stack[-1].file)
+    return own
 
 
 def _read(path: str) -> str:

@@ -1,7 +1,18 @@
 """The kinds of log line that can be read, one module each.
 
 Two modules are no formats: `endings` holds what the launchers have in common, and `tracebacks` parses for `python`.
-To add a format, write a module with the two names that `Format` lists, and put it in `FORMATS`.
+
+To add a format, write one module here with the two names that `Format` lists. `ucx.py` is a short example.
+
+    SOURCE = "My scheduler"
+
+    def read(piece: Piece, contents: LogContents) -> None:
+        for line in piece.lines_with(["evicted"]):
+            summary = "{ranks} was evicted"
+            contents.add(LoggedFailure(Role.ORIGIN, Cause.CRASH, summary, [line], ranks_of(line.rank), "Run it again."))
+
+Then import it here, and add it to `FORMATS`. A format only states what a line says. Its `Role` tells the diagnosis
+whether that is a cause or an effect, and `LoggedFailure` explains the other fields.
 """
 
 from __future__ import annotations

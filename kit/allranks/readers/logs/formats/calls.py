@@ -10,18 +10,10 @@ from __future__ import annotations
 import functools
 import re
 
-from allranks.readers.logs.calls import (
-    COLLECTIVES,
-    MAX_MPI_RANKS,
-    Calls,
-    CallSignature,
-    History,
-    LoggedCall,
-    Place,
-    Transfer,
-)
+from allranks.readers.logs.calls import MAX_MPI_RANKS, CallHistory, Calls, FailedCall
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.lines import Piece
+from allranks.trace.logged import COLLECTIVES, CallSignature, LoggedCall, Quote, Transfer
 from allranks.trace.records import ANY, NOBODY
 
 SOURCE = "mpi4jax (MPI4JAX_DEBUG=1)"
@@ -88,13 +80,13 @@ def is_torn(line: str) -> bool:
     return _signature(record["name"], record["arguments"] or "").items is None
 
 
-def _add_record(calls: Calls, line: Place, rank: int, call_id: str, signature: CallSignature, stage: str) -> None:
+def _add_record(calls: Calls, line: Quote, rank: int, call_id: str, signature: CallSignature, stage: str) -> None:
     file = line[0]
     calls.records += 1
     history = calls.history(rank, file)
     if stage.startswith("returned"):
         # This goes to stderr, so another file is no sign of a second process.
-        calls.failures.setdefault(rank, (signature.name, _error_code(stage), line))
+        calls.failures.setdefault(rank, FailedCall(signature.name, _error_code(stage), line))
         return
     if history.file != file:
         history.file = file
@@ -107,7 +99,7 @@ def _add_record(calls: Calls, line: Place, rank: int, call_id: str, signature: C
         call.finished = True
         if stage not in ("DONE", "done with code 0"):
             call.code = _error_code(stage)
-            calls.failures.setdefault(rank, (signature.name, call.code, line))
+            calls.failures.setdefault(rank, FailedCall(signature.name, call.code, line))
     elif open_call and call_id:
         # The same id again: a "done" line that was broken after the function's name.
         open_call.end = calls.records
@@ -123,7 +115,7 @@ def _error_code(stage: str) -> int:
     return int(stage.split()[-1])
 
 
-def _open_call(history: History, call_id: str) -> LoggedCall | None:
+def _open_call(history: CallHistory, call_id: str) -> LoggedCall | None:
     """Return the rank's last call, if it has this id and has not ended."""
     if not history.calls:
         return None
@@ -133,7 +125,7 @@ def _open_call(history: History, call_id: str) -> LoggedCall | None:
     return None
 
 
-def _call_of_stray_end(history: History, call_id: str, signature: CallSignature, line: Place) -> LoggedCall:
+def _call_of_stray_end(history: CallHistory, call_id: str, signature: CallSignature, line: Quote) -> LoggedCall:
     """Find the call of a "done" record that does not follow its first record. If that is lost, add the call."""
     for call in reversed(history.calls[-_MAX_OVERLAP:]):
         if call.id == call_id and call.awaits_done_line:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Piece
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure
 
 SOURCE = "Gloo"
 
@@ -21,4 +21,6 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(endings.truncated([line]))
         else:
             lines = [line, *piece.following(line, 1)]
-            contents.add(Failure(Role.ECHO, Cause.RUNTIME, "Gloo lost a peer", lines, advice=endings.PEER_OR_NETWORK))
+            contents.add(
+                LoggedFailure(Role.ECHO, Cause.RUNTIME, "Gloo lost a peer", lines, advice=endings.PEER_OR_NETWORK)
+            )

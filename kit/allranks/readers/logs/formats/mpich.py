@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, first_match, ranks_of
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, first_match, ranks_of
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "MPICH"
 
@@ -50,7 +50,7 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(failure)
 
 
-def _failure(piece: Piece, line: Line) -> Failure | None:
+def _failure(piece: Piece, line: LoggedLine) -> LoggedFailure | None:
     if "BAD TERMINATION OF" in line.text:
         return _bad_termination(list(piece.following(line, 16)))
     if _NO_PROGRAM in line.text:
@@ -61,35 +61,48 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
         return endings.mpi_not_running(line)
     if _LOST_PROXY in line.text:
         summary = "mpiexec lost its connection to a host"
-        return Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=endings.PEER_OR_NETWORK, vague=True)
+        return LoggedFailure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=endings.PEER_OR_NETWORK, vague=True)
     if _TRUNCATED.search(line.text):
         sizes = first_match(_TRUNCATED, piece.following(line, 6))
-        return endings.truncated([line, sizes[1]] if sizes else [line])
-    world_rank = _WORLD_RANK.search(line.text)
-    ranks = ranks_of(*world_rank.groups()) if world_rank else frozenset()
+        if sizes:
+            return endings.truncated([line, sizes.line])
+        return endings.truncated([line])
     if abort := _ABORT.search(line.text):
-        return endings.aborted([line], ranks or ranks_of(abort[1]) or ranks_of(line.rank))
+        return endings.aborted([line], _world_rank(line, stated=abort[1]))
     if fatal := _FATAL.search(line.text):
-        return endings.mpi_error([line], ranks or ranks_of(line.rank), f"MPI_{fatal[1]}", fatal[2])
+        return endings.mpi_error([line], _world_rank(line), f"MPI_{fatal[1]}", fatal[2])
     return None
 
 
-def _bad_termination(banner: list[Line]) -> Failure | None:
+def _world_rank(line: LoggedLine, stated: str | None = None) -> frozenset[int]:
+    """Return the rank that the start of the line gives, or else the one stated later in it, or else its label's."""
+    match = _WORLD_RANK.search(line.text)
+    numbers = match.groups() if match else ()
+    for number in (*numbers, stated, line.rank):
+        if ranks := ranks_of(number):
+            return ranks
+    return frozenset()
+
+
+def _bad_termination(banner: list[LoggedLine]) -> LoggedFailure | None:
     found = first_match(_CODE, banner)
     if not found:
         return None
-    code, code_line = found
-    process = first_match(_PROCESS, banner[:3])
-    lines = [process[1], code_line] if process else [code_line]
-    ranks = ranks_of(process[0][1]) if process else frozenset()
-    number = int(code[2])
-    if code[1] == "KILLED BY SIGNAL" and number == _KILL:
-        # Intel MPI lists in this way each rank that it has killed itself.
-        return replace(endings.signalled(lines, frozenset(), number), vague=True)
-    if code[1] == "KILLED BY SIGNAL":
+    how, number = found.match[1], int(found.match[2])
+    lines = [found.line]
+    ranks: frozenset[int] = frozenset()
+    if process := first_match(_PROCESS, banner[:3]):
+        lines.insert(0, process.line)
+        ranks = ranks_of(process.match[1])
+
+    if how == "KILLED BY SIGNAL":
+        if number == _KILL:  # Intel MPI lists in this way each rank that it has killed itself
+            return replace(endings.signalled(lines, frozenset(), number), vague=True)
         return endings.signalled(lines, ranks, number)
-    signal = first_match(_SIGNAL, banner)
     # The "exit code" is the number of a signal, where there was one.
-    if (signal and int(signal[0][1]) == number) or number in _LIKELY_SIGNALS:
+    signals = set(_LIKELY_SIGNALS)
+    if signal := first_match(_SIGNAL, banner):
+        signals.add(int(signal.match[1]))
+    if number in signals:
         return endings.signalled(lines, ranks, number)
     return endings.exited(lines, ranks, number)

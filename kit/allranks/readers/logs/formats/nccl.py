@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, ranks_of, shortened
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, ranks_of, shortened
 from allranks.runtimes.messages import Role, classify
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "NCCL"
 
@@ -37,30 +37,35 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(_failure(line))
 
 
-def _failure(line: Line) -> Failure:
+def _failure(line: LoggedLine) -> LoggedFailure:
     advice = endings.PEER_OR_NETWORK
     if peer := _PEER.search(line.text):
-        return Failure(Role.ECHO, Cause.RUNTIME, f"NCCL lost its connection to {peer[1]}", [line], advice=advice)
+        return LoggedFailure(Role.ECHO, Cause.RUNTIME, f"NCCL lost its connection to {peer[1]}", [line], advice=advice)
     if _LOST.search(line.text):
-        return Failure(Role.ECHO, Cause.RUNTIME, "NCCL lost a peer", [line], advice=advice, vague=True)
+        return LoggedFailure(Role.ECHO, Cause.RUNTIME, "NCCL lost a peer", [line], advice=advice, vague=True)
     warning = _WARNING.search(line.text)
     if not warning:
         return _failed_operation(line)
-    if not warning[1] and line.label.startswith("[") and "<" not in line.label:
+    where = ""
+    if warning[1]:
+        where = f" on {warning[1]}"
+    elif line.label.startswith("[") and "<" not in line.label:
         line = line._replace(rank=None)  # the host is cut off, and so the GPU's number looks like a label
-    where = f" on {warning[1]}" if warning[1] else ""
     if _LOCAL.search(warning[2]):
         summary = f"NCCL failed in {{ranks}}{where}: {shortened(warning[2])}"
-        return Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _ADVICE)
-    return Failure(Role.WARNING, Cause.RUNTIME, f"NCCL warns{where}: {shortened(warning[2])}", [line], advice=_ADVICE)
+        return LoggedFailure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _ADVICE)
+    return LoggedFailure(
+        Role.WARNING, Cause.RUNTIME, f"NCCL warns{where}: {shortened(warning[2])}", [line], advice=_ADVICE
+    )
 
 
-def _failed_operation(line: Line) -> Failure:
-    """XLA gives NCCL's error, and then its last warning."""
-    reason = _REASON.search(line.text)
-    because = f": {shortened(reason[1].strip())}" if reason else ""
+def _failed_operation(line: LoggedLine) -> LoggedFailure:
+    """Read the line in which XLA gives NCCL's error, and then its last warning."""
+    because = ""
+    if reason := _REASON.search(line.text):
+        because = f": {shortened(reason[1].strip())}"
     if _LOCAL.search(line.text):
         summary = f"NCCL failed in {{ranks}}{because}"
-        return Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _ADVICE)
+        return LoggedFailure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _ADVICE)
     summary = f"an operation of NCCL failed{because}"
-    return Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_ADVICE, vague=True)
+    return LoggedFailure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_ADVICE, vague=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, first_match, ranks_of
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, first_match, ranks_of
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "Open MPI"
 
@@ -55,33 +55,41 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(endings.not_started([line], reason))
 
 
-def _lost_host(line: Line, following: list[Line]) -> Failure:
-    found = first_match(_REMOTE_HOST, following)
-    host, lines = (found[0][1], [line, found[1]]) if found else ("another host", [line])
+def _lost_host(line: LoggedLine, following: list[LoggedLine]) -> LoggedFailure:
+    host, lines = "another host", [line]
+    if found := first_match(_REMOTE_HOST, following):
+        host = found.match[1]
+        lines.append(found.line)
     if _LOST_PEER in line.text:
-        return Failure(
+        return LoggedFailure(
             Role.ECHO, Cause.RUNTIME, f"Open MPI lost a peer on {host}", lines, advice=endings.PEER_OR_NETWORK
         )
     advice = "That host failed, ran out of memory or left the network. Look at its dmesg."
-    return Failure(Role.LOSS, Cause.CRASH, f"mpirun lost its daemon on {host}", lines, advice=advice)
+    return LoggedFailure(Role.LOSS, Cause.CRASH, f"mpirun lost its daemon on {host}", lines, advice=advice)
 
 
-def _failure(line: Line, following: list[Line]) -> Failure | None:
-    process = first_match(_PROCESS, [line, *following[:2]])
-    ranks = ranks_of(process[0][1]) if process else frozenset()
-    lines = sorted({line, process[1]}) if process else [line]
+def _failure(line: LoggedLine, following: list[LoggedLine]) -> LoggedFailure | None:
+    lines = [line]
+    ranks: frozenset[int] = frozenset()
+    if process := first_match(_PROCESS, [line, *following[:2]]):
+        lines = sorted({line, process.line})
+        ranks = ranks_of(process.match[1])
     if abort := _ABORT.search(line.text):
-        return endings.aborted(lines, ranks_of(abort[1]) if abort[2] else ranks)
+        if abort[2]:
+            ranks = ranks_of(abort[1])
+        return endings.aborted(lines, ranks)
     if function := _FUNCTION.search(line.text):
         return _fatal_error(function[1], lines, ranks, following)
     if "MPI_ERR_TRUNCATE: " in line.text:
         return endings.truncated([line])
     if "Process name: [" in line.text and (status := first_match(_STATUS, following)):
-        return endings.exited([line, status[1]], ranks, int(status[0][1]))
+        return endings.exited([line, status.line], ranks, int(status.match[1]))
     rank = _RANK.search(line.text)
     if not rank:
         return None
-    lines = [line, *following[:1]] if line.text[-1] != "." else [line]  # mpirun wraps its lines
+    lines = [line]
+    if not line.text.endswith("."):  # mpirun wraps its lines
+        lines += following[:1]
     sentence = " ".join(each.text for each in lines)
     if signal := _SIGNAL.search(sentence):
         return endings.signalled(lines, ranks_of(rank[1]), int(signal[1]))
@@ -90,7 +98,9 @@ def _failure(line: Line, following: list[Line]) -> Failure | None:
     return None
 
 
-def _fatal_error(function: str, lines: list[Line], ranks: frozenset[int], following: list[Line]) -> Failure:
+def _fatal_error(
+    function: str, lines: list[LoggedLine], ranks: frozenset[int], following: list[LoggedLine]
+) -> LoggedFailure:
     found = first_match(_ERROR, following)
     if not found:
         return endings.mpi_error(lines, ranks, function, "a fatal error")

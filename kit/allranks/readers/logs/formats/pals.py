@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import ranks_of
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Piece
+from allranks.readers.logs.lines import Piece, ranks_of
 
 SOURCE = "PALS"
 

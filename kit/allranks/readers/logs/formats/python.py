@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, ranks_of, shortened
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.formats.tracebacks import (
     FATAL,
@@ -18,8 +16,10 @@ from allranks.readers.logs.formats.tracebacks import (
     read_chain,
     starts,
 )
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, ranks_of, shortened
 from allranks.runtimes.messages import Role, classify
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "Python"
 
@@ -51,46 +51,65 @@ _PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process t
 
 
 def read(piece: Piece, contents: LogContents) -> None:
-    taken = contents.exception_lines
     for line in piece.lines_with([FATAL]):
         _add_fatal_error(line, contents)
     for line in starts(piece):
-        if (line.file, line.number) not in taken and (chain := read_chain(piece, line, taken)):
-            if _is_harmless(piece, line, chain[-1]):
-                contents.useful_files.add(line.file)
-            else:
-                contents.add(_failure(chain, caught=_was_caught(piece, line, chain[-1])))
+        if line.place not in contents.exception_lines:
+            _add_traceback(piece, line, contents)
     for line in piece.lines_with(_ALONE):
-        if (line.file, line.number) not in taken and (alone := exception_alone(piece, line)):
-            is_fatal = _FATAL_ALONE.search(alone.type) and not LOGGER.match(line.text)
-            contents.add(_failure([alone], caught=not is_fatal))
+        if line.place not in contents.exception_lines:
+            _add_exception_alone(piece, line, contents)
     for line in piece.lines_with((": can't open file ", ": No module named ")):
         if no_script := _NO_SCRIPT.search(line.whole):  # `python3:` looks like the label of a host
             contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
 
 
-def _add_fatal_error(line: Line, contents: LogContents) -> None:
+def _add_fatal_error(line: LoggedLine, contents: LogContents) -> None:
     for signal, name in endings.SIGNALS.items():
         if FATAL + name in line.text:
             contents.add(endings.signalled([line], ranks_of(line.rank), signal))
 
 
-def _is_harmless(piece: Piece, start: Line, traceback: Traceback) -> bool:
-    """Without labels, the line before may be another process's, so the traceback itself must fit too."""
-    before = piece.preceding(start)
-    is_announced = bool(before and any(words in before.text for words in _NEVER_FATAL))
-    return is_announced and not traceback.reached_top and not _is_echo(traceback)
+def _add_traceback(piece: Piece, start: LoggedLine, contents: LogContents) -> None:
+    chain = read_chain(piece, start, contents.exception_lines)
+    if not chain:
+        return
+    before = _text_of(piece.preceding(start))
+    if _is_harmless(before, chain[-1]):
+        contents.useful_files.add(start.file)
+        return
+    after = _text_of(next(piece.following(chain[-1].line, 1), None))
+    contents.add(_failure(chain, caught=_was_caught(start, chain[-1], before=before, after=after)))
 
 
-def _was_caught(piece: Piece, start: Line, traceback: Traceback) -> bool:
-    before = piece.preceding(start)
-    if before and _HYDRA in before.text:
+def _add_exception_alone(piece: Piece, line: LoggedLine, contents: LogContents) -> None:
+    if alone := exception_alone(piece, line):
+        is_fatal = _FATAL_ALONE.search(alone.type) and not LOGGER.match(line.text)
+        contents.add(_failure([alone], caught=not is_fatal))
+
+
+def _text_of(line: LoggedLine | None) -> str:
+    return line.text if line else ""
+
+
+def _is_harmless(before: str, traceback: Traceback) -> bool:
+    """Whether the line before announces a traceback that never ends a program.
+
+    Without labels, that line may be another process's, so the traceback itself must fit too.
+    """
+    if traceback.reached_top or _is_echo(traceback):
+        return False
+    return any(words in before for words in _NEVER_FATAL)
+
+
+def _was_caught(start: LoggedLine, traceback: Traceback, *, before: str, after: str) -> bool:
+    """Whether the program printed the traceback itself, by its frames and by the lines around it."""
+    if _HYDRA in before:
         return False
     # Many a harmless warning ends in "falling back", so the line before must speak of a failure too.
-    if before and _GOES_ON.search(before.text) and _OF_A_FAILURE.search(before.text):
+    if _GOES_ON.search(before) and _OF_A_FAILURE.search(before):
         return True
-    after = next(piece.following(traceback.line, 1), None)
-    if after and _GOES_ON.search(after.text) and "exit status" not in after.text:  # gcloud goes on, the worker does not
+    if _GOES_ON.search(after) and "exit status" not in after:  # gcloud goes on, the worker does not
         return True
     return HEADING in start.text and not traceback.reached_top
 
@@ -100,10 +119,12 @@ def _is_echo(traceback: Traceback) -> bool:
     return classify(traceback.message, raised_as=traceback.type).role is not Role.ORIGIN
 
 
-def _failure(chain: list[Traceback], *, caught: bool) -> Failure:
+def _failure(chain: list[Traceback], *, caught: bool) -> LoggedFailure:
     first, last = chain[0], chain[-1]
     # A `finally` may wait for peers after an error of its own, and a handler may wrap the loss of a peer.
-    shown = first if _is_echo(first) or _is_echo(last) else last
+    shown = last
+    if _is_echo(first) or _is_echo(last):
+        shown = first
     name = shown.type.rpartition(".")[2]
     what = shortened(f"{name}: {shown.message}".removesuffix(": "))
     if last.type == "KeyboardInterrupt":
@@ -114,13 +135,15 @@ def _failure(chain: list[Traceback], *, caught: bool) -> Failure:
         cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
         summary = f"a process lost its peers: {what}"
         caught = caught and not _BROKEN_COLLECTIVE.search(shown.message)
-        return Failure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)
+        return LoggedFailure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)
 
     ranks = ranks_of(shown.line.rank)
-    failure = Failure(Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught)
+    failure = LoggedFailure(
+        Role.ORIGIN, Cause.ERROR, f"{{ranks}} raised {what}", [shown.line], ranks, _ADVICE, caught=caught
+    )
     for words, (cause, summary, advice) in _DISAGREEMENTS.items():
         if words in shown.message:
-            failure = Failure(Role.ORIGIN, cause, summary, [shown.line], advice=advice)
+            failure = LoggedFailure(Role.ORIGIN, cause, summary, [shown.line], advice=advice)
     own_frames = [(frame, line) for frame, line in shown.frames if frame.user]
     if own_frames and not shown.mixed:
         failure.site, frame_line = own_frames[-1]

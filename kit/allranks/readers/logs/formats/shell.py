@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, ranks_of
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, ranks_of
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "the shell"
 
@@ -41,7 +41,7 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(failure)
 
 
-def _failure(line: Line) -> Failure | None:
+def _failure(line: LoggedLine) -> LoggedFailure | None:
     if _INTERRUPTED.search(line.text):
         return endings.interrupted([line])
     if _TIME_LIMIT.search(line.text):

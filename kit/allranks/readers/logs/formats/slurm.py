@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from allranks import ranges
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, first_match
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, first_match
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "Slurm"
 
@@ -48,7 +48,7 @@ def read(piece: Piece, contents: LogContents) -> None:
             contents.add(failure)
 
 
-def without_blame_on_daemons(contents: LogContents) -> Iterator[Failure]:
+def without_blame_on_daemons(contents: LogContents) -> Iterator[LoggedFailure]:
     """Yield all failures. Where mpirun starts the ranks, the tasks of srun are its daemons, one to a host."""
     for failure in contents.failures:
         if contents.has_mpirun and _TASKS.search(failure.line.text):
@@ -57,7 +57,7 @@ def without_blame_on_daemons(contents: LogContents) -> Iterator[Failure]:
             yield failure
 
 
-def _failure(piece: Piece, line: Line) -> Failure | None:
+def _failure(piece: Piece, line: LoggedLine) -> LoggedFailure | None:
     if tasks := _TASKS.search(line.text):
         return _failure_of_tasks(line, tasks[1], tasks[2])
     if _MEMORY.search(line.text):
@@ -67,35 +67,39 @@ def _failure(piece: Piece, line: Line) -> Failure | None:
     if "srun: First task exited" in line.text:
         return _uneven_exit(line, list(piece.following(line, 4)))
     if node := _NODE.search(line.text):
-        return Failure(Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE, may_requeue=True)
+        return LoggedFailure(
+            Role.ORIGIN, Cause.CRASH, f"node {node[1]} failed", [line], advice=_OTHER_NODE, may_requeue=True
+        )
     if _PMIX_ERROR.search(line.text):
         # Its source may be any of the processes that the end of the job took down.
         summary = "Slurm ended the job, since a process left without finalizing MPI"
-        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=_LEFT_PMIX, vague=True)
+        return LoggedFailure(Role.ENDING, Cause.CRASH, summary, [line], advice=_LEFT_PMIX, vague=True)
     cancelled = _CANCELLED.search(line.text)
     reason = cancelled[1] if cancelled else None
     if reason == "NODE FAILURE":
-        failure = Failure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, vague=True)
+        failure = LoggedFailure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, vague=True)
         return replace(failure, ends_job=True, may_requeue=True)
     if reason == "TIME LIMIT":
         return endings.out_of_time([line], "Slurm")
     if reason in _REASONS:
         summary, advice = _REASONS[reason]
-        return Failure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True, may_requeue=True)
+        return LoggedFailure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True, may_requeue=True)
     if cancelled or _TERMINATING.search(line.text):
-        return Failure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
+        return LoggedFailure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
     return None
 
 
-def _uneven_exit(line: Line, following: list[Line]) -> Failure:
-    """With --wait, srun ends the tasks that outlast the first one. Either side may be at fault."""
+def _uneven_exit(line: LoggedLine, following: list[LoggedLine]) -> LoggedFailure:
+    """Read how srun, with --wait, ends the tasks that outlast the first one. Either side may be at fault."""
     summary = "srun ended the job, since some ranks had exited and others had not"
     advice = "Look for work that only some ranks do at the end, and for ranks that leave a loop early."
-    running = first_match(_STILL_RUNNING, following)
-    return Failure(Role.ECHO, Cause.BLOCKED, summary, [line, running[1]] if running else [line], advice=advice)
+    lines = [line]
+    if running := first_match(_STILL_RUNNING, following):
+        lines.append(running.line)
+    return LoggedFailure(Role.ECHO, Cause.BLOCKED, summary, lines, advice=advice)
 
 
-def _failure_of_tasks(line: Line, tasks: str, how: str) -> Failure | None:
+def _failure_of_tasks(line: LoggedLine, tasks: str, how: str) -> LoggedFailure | None:
     try:
         ranks = ranges.parse(tasks)
     except ValueError:

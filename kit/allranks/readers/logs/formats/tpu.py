@@ -8,12 +8,12 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, first_match, shortened
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, first_match, shortened
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "TPUs"
 
@@ -43,26 +43,27 @@ def read(piece: Piece, contents: LogContents) -> None:
         contents.add(_failure(line, list(piece.following(line, 8))))
     for line in piece.lines_with([_SLOW_START]):
         summary = "the TPU backend was slow to start, as it is when the program does not run on every host of the slice"
-        contents.add(Failure(Role.WARNING, Cause.NONE, summary, [line]))
+        contents.add(LoggedFailure(Role.WARNING, Cause.NONE, summary, [line]))
     for line in piece.lines_with(("SLICE_FAILURE_", "Command execution on worker")):
         if reason := _SLICE_FAILURE.search(line.text):
             summary = f"the TPU slice failed: {reason[1]}"
-            contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_SLICE_ADVICE))
+            contents.add(LoggedFailure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_SLICE_ADVICE))
         elif worker := _WORKER_EXIT.search(line.text):
             # A worker's number need not be its process_id.
             ending = endings.exited([line], frozenset(), int(worker[2]))
             contents.add(replace(ending, summary=ending.summary.replace("{ranks}", f"TPU worker {worker[1]}")))
 
 
-def _failure(line: Line, following: list[Line]) -> Failure:
-    hosts = first_match(_HOSTS, following)
-    lines = [line, hosts[1]] if hosts else [line]
+def _failure(line: LoggedLine, following: list[LoggedLine]) -> LoggedFailure:
+    lines = [line]
+    if hosts := first_match(_HOSTS, following):
+        lines.append(hosts.line)
     if found := first_match(_OTHER_PROGRAM, [line, *following[:3]]):
         summary = "the TPU workers launched different programs"
-        return Failure(Role.ORIGIN, Cause.PROGRAM, summary, sorted({*lines, found[1]}), advice=_COMPARE)
+        return LoggedFailure(Role.ORIGIN, Cause.PROGRAM, summary, sorted({*lines, found.line}), advice=_COMPARE)
     if "Megascale" not in line.text:
-        return Failure(Role.LOSS, Cause.RUNTIME, "a TPU core halted", lines, advice=_HALT_ADVICE)
+        return LoggedFailure(Role.LOSS, Cause.RUNTIME, "a TPU core halted", lines, advice=_HALT_ADVICE)
     summary = "Megascale detects a hang between TPU slices"
     if reason := _REASON.search(line.text):
         summary += f", and suspects {shortened(reason[1])}"
-    return Failure(Role.LOSS, Cause.RUNTIME, summary, lines, advice=_HANG_ADVICE)
+    return LoggedFailure(Role.LOSS, Cause.RUNTIME, summary, lines, advice=_HANG_ADVICE)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from allranks.diagnosis.faults import Cause
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Piece
 from allranks.runtimes.messages import Role
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure
 
 SOURCE = "UCX"
 
@@ -19,4 +19,6 @@ _LOST = re.compile(r"Transport retry count exceeded|UCX ERROR .*(?:Endpoint time
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with(("Transport retry", "UCX ERROR")):
         if _LOST.search(line.text):
-            contents.add(Failure(Role.ECHO, Cause.RUNTIME, "UCX lost a peer", [line], advice=endings.PEER_OR_NETWORK))
+            contents.add(
+                LoggedFailure(Role.ECHO, Cause.RUNTIME, "UCX lost a peer", [line], advice=endings.PEER_OR_NETWORK)
+            )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from allranks.diagnosis.faults import Cause
 from allranks.english import label
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.failures import Failure, ranks_of
 from allranks.readers.logs.formats import endings
-from allranks.readers.logs.lines import Line, Piece
+from allranks.readers.logs.lines import Piece, ranks_of
 from allranks.runtimes.messages import GPU_KEYWORDS, STUCK, WAIT_KEYWORDS, Role, classify, is_withdrawal
+from allranks.trace.cause import Cause
+from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "XLA"
 
@@ -48,30 +48,32 @@ def read(piece: Piece, contents: LogContents) -> None:
             # XLA logs this and then raises it, and a program that searches for its batch size catches it.
             summary = "{ranks} ran out of device memory"
             contents.add(
-                Failure(Role.ORIGIN, Cause.ERROR, summary, [line], ranks_of(line.rank), _LESS_MEMORY, caught=True)
+                LoggedFailure(Role.ORIGIN, Cause.ERROR, summary, [line], ranks_of(line.rank), _LESS_MEMORY, caught=True)
             )
 
 
-def _add(piece: Piece, line: Line, contents: LogContents) -> None:
+def _add(piece: Piece, line: LoggedLine, contents: LogContents) -> None:
     if STUCK in line.text or is_withdrawal(line.text):
         contents.add_warning(line)
     elif any(keyword in line.text for keyword in WAIT_KEYWORDS):
         summary = "XLA gave up waiting, and ended the process"
-        contents.add(Failure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_WAIT_ADVICE))
+        contents.add(LoggedFailure(Role.ECHO, Cause.RUNTIME, summary, [line], advice=_WAIT_ADVICE))
     elif "CCL" in line.text:
         return  # for the format of NCCL
     elif _ONLY_A_WARNING.search(line.text) or _continues_a_warning(piece, line):
-        contents.add(Failure(Role.WARNING, Cause.NONE, "the GPU runtime gave a warning", [line]))
+        contents.add(LoggedFailure(Role.WARNING, Cause.NONE, "the GPU runtime gave a warning", [line]))
     else:
         summary = "the GPU runtime reports an error in {ranks}"
-        contents.add(Failure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
+        contents.add(LoggedFailure(Role.LOSS, Cause.RUNTIME, summary, [line], ranks_of(line.rank), _GPU_ADVICE))
 
 
-def _continues_a_warning(piece: Piece, line: Line) -> bool:
+def _continues_a_warning(piece: Piece, line: LoggedLine) -> bool:
     """Whether the line is a later part of a warning that has several lines, or that a terminal has wrapped."""
     for _ in range(_MAX_WRAPS):
-        before = None if _SEVERITY.match(line.text) else piece.preceding(line)
-        if not before or not before.text or before.text.endswith("."):
+        if _SEVERITY.match(line.text):
+            return False
+        before = piece.preceding(line)
+        if before is None or before.text[-1:] in ("", "."):
             return False
         if severity := _SEVERITY.match(before.text):
             return severity[1] == "W"
@@ -79,29 +81,34 @@ def _continues_a_warning(piece: Piece, line: Line) -> bool:
     return False
 
 
-def standing_warnings(contents: LogContents) -> Iterator[Failure]:
+def standing_warnings(contents: LogContents) -> Iterator[LoggedFailure]:
     """Yield a failure for each writer whose warnings XLA had not withdrawn when the log ended."""
     for warnings in contents.warnings.values():
         # A rendezvous ends for all of its threads, even if the log stops before each has said so.
         ended = _KEY.findall(warnings.last_withdrawal)
-        lines = [line for line in warnings.standing.values() if not any(key in line.text for key in ended)]
+        lines = list(warnings.standing.values())
+        for key in ended:
+            lines = [line for line in lines if key not in line.text]
         if not lines:
             continue
         summary = "XLA reports a stuck collective"
         if missing := _missing_devices(lines):
             summary += f": {label(missing, 'device')} never arrived"
-        yield Failure(Role.ECHO, Cause.RUNTIME, summary, lines[:4], advice=_WAIT_ADVICE + _IF_COPIED)
+        yield LoggedFailure(Role.ECHO, Cause.RUNTIME, summary, lines[:4], advice=_WAIT_ADVICE + _IF_COPIED)
 
 
-def _missing_devices(lines: list[Line]) -> set[int]:
-    """Older versions name the waiting device. That is its global number only if one process has all the devices."""
+def _missing_devices(lines: list[LoggedLine]) -> set[int]:
+    """Return the devices that did not warn. Older versions name each, globally if one process has them all."""
     devices = _DEVICES.search(lines[0].text)
     key = _KEY.search(lines[0].text)
     if not devices or not key:
         return set()
     members = {int(number[:9]) for number in re.findall("[0-9]+", devices[1])}
-    waiting = {int(number) for line in lines if key[0] in line.text for number in _ORDINAL.findall(line.text)}
-    if len(members) != int(devices[2]) or not waiting or not waiting <= members:
+    waiting: set[int] = set()
+    for line in lines:
+        if key[0] in line.text:
+            waiting.update(map(int, _ORDINAL.findall(line.text)))
+    if len(members) != int(devices[2]) or not waiting <= members:
         return set()
     if 2 * len(waiting) < len(members):  # more likely, the other warnings are cut off
         return set()

@@ -1,12 +1,17 @@
-"""What was seen of a process from outside. It travels as JSON from the nodes of a Slurm job."""
+"""What was seen of a job's processes from outside.
+
+`readers.stacks` collects these facts for `Cell.sightings`, and `diagnosis.sightings` judges them. A `Sighting` travels
+as JSON from the nodes of a Slurm job.
+"""
 
 from __future__ import annotations
 
 import enum
+import functools
+from dataclasses import dataclass
 
 import msgspec
 
-from allranks.errors import AllranksError
 from allranks.trace.entries import Frame, Thread, innermost_of_user
 
 
@@ -29,7 +34,7 @@ class Process(msgspec.Struct, frozen=True):
     given: int | None = None  # its position among the PIDs, if the user named it
 
 
-class Doing(enum.Enum):
+class ThreadState(enum.Enum):
     HOST = "host"
     COMPILING = "compiling"
     POLLING = "polling"  # an MPI test or probe, which returns without a peer
@@ -42,13 +47,13 @@ class Doing(enum.Enum):
 
     @property
     def is_wait(self) -> bool:
-        return self not in (Doing.HOST, Doing.COMPILING, Doing.POLLING, Doing.COMPUTING)
+        return self not in (ThreadState.HOST, ThreadState.COMPILING, ThreadState.POLLING, ThreadState.COMPUTING)
 
 
-class Place(msgspec.Struct, frozen=True):
+class ThreadPlace(msgspec.Struct, frozen=True):
     """Where a thread is."""
 
-    doing: Doing
+    state: ThreadState
     what: str
     frames: tuple[Frame, ...] = ()  # innermost first
     native: tuple[str, ...] = ()  # the functions of the communication layer
@@ -73,14 +78,15 @@ class Sighting(msgspec.Struct, frozen=True):
 
     process: Process
     seconds: float
-    place: Place | None = None  # where it mostly was; None if no stack could be read
+    place: ThreadPlace | None = None  # where it mostly was; None if no stack could be read
     failure: str = ""  # why not
-    passed: frozenset[Doing] = frozenset()  # all that it was seen doing
+    passed: frozenset[ThreadState] = frozenset()  # all that it was seen doing
     moved: bool = False
     ran: bool = False  # its thread woke up or spun, which a stuck one may do too
     may_loop: bool = False  # it ran, in a loop that would look the same in every pass
     busy: bool = False  # it used the CPU, and not merely to poll
     computes: bool = False  # the very thread that its peers may wait for did so, or XLA for it
+    may_spin: bool = False  # or so it seems: inside its compiled program, MPI may use the CPU only to wait
     awaits_accelerator: bool = False  # which may be computing, or waiting
     may_go_on: bool = False  # its sleep or loop will end, or its other threads, its children or its files are busy
     stopped: bool = False
@@ -90,13 +96,32 @@ class Sighting(msgspec.Struct, frozen=True):
     sources: dict[str, str] = {}
     edited: tuple[str, ...] = ()  # the files among `sources` that are newer than the process
 
+    @property
+    def stayed_in_a_wait(self) -> bool:
+        if self.place is None or self.moved:
+            return False
+        return self.place.state.is_wait
 
-class Survey(msgspec.Struct, frozen=True):
+
+@dataclass(frozen=True)
+class Sightings:
     """One watch of a job."""
 
-    sightings: list[Sighting]
-    gaps: list[str]  # a sentence for each node that could not be watched
+    ranks: dict[int, Sighting]
+    size: int
+    numbering: str = ""  # how the ranks were numbered, if not by a launcher
+    gaps: tuple[str, ...] = ()  # a sentence for each node that could not be watched
+    covers_all_hosts: bool = False  # so a rank that was not found does not run
 
+    @property
+    def unseen(self) -> set[int]:
+        return set(range(self.size)) - self.ranks.keys()
 
-class JobEndedError(AllranksError):
-    """No process of the job runs."""
+    @property
+    def seconds(self) -> float:
+        return max(seen.seconds for seen in self.ranks.values())
+
+    @functools.cached_property
+    def places(self) -> dict[int, ThreadPlace]:
+        """The place of each rank whose stack was read."""
+        return {rank: seen.place for rank, seen in self.ranks.items() if seen.place}

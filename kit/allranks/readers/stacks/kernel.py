@@ -1,4 +1,4 @@
-"""Signs that a process which stays at one line is at work, so that its peers' wait may end by itself."""
+"""What the kernel shows of whether a process that stays at one line runs, sleeps or is at work."""
 
 from __future__ import annotations
 
@@ -58,9 +58,32 @@ class Usage:
 
     @property
     def has_any_work(self) -> bool:
-        """In any of its threads, in its children, such as loaders, or with files."""
+        """Whether it is busy in any of its threads, in its children, such as loaders, or with files."""
         children, transferred = self._rates.get("children", 0), self._rates.get("bytes", 0)
-        return self.is_busy or children >= _BUSY_CORES or transferred >= _BUSY_BYTES_PER_SECOND
+        if self.is_busy:
+            return True
+        return children >= _BUSY_CORES or transferred >= _BUSY_BYTES_PER_SECOND
+
+
+def host_thread_ids(pid: int) -> dict[int, int]:
+    """Return the ids that a process's threads have here, by those that they have in its own PID namespace."""
+    ids = {}
+    for status in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if found := re.search(r"^NSpid:(.+)", status.read_text(errors="replace"), re.MULTILINE):
+                ids[int(found[1].split()[-1])] = int(status.parent.name)
+    return ids
+
+
+def switches(pid: int, thread: int) -> int | None:
+    """Return how often a thread has left the CPU, or None while it runs. The count stands still while it sleeps."""
+    try:
+        status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+    except OSError:
+        return None
+    if "\nState:\tR" in status:
+        return None
+    return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
 
 
 def has_accelerator(pid: int) -> bool:
@@ -71,7 +94,7 @@ def has_accelerator(pid: int) -> bool:
 
 
 def sleep_left(pid: int, thread: int) -> float:
-    """The seconds until a thread's `time.sleep` ends, or 0. Python gives the kernel the time at which to wake."""
+    """Return the seconds until a thread's `time.sleep` ends, or 0. Python tells the kernel when to wake it."""
     with tolerate("read when a thread wakes", OSError, ValueError, struct.error):
         call, *arguments = Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()
         if call == _CLOCK_NANOSLEEP:

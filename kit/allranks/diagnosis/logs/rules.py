@@ -1,0 +1,99 @@
+"""The first failure that a log states in words. Its role decides whether it comes before what the MPI calls show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from allranks.diagnosis.causes.blocked import late_ranks
+from allranks.diagnosis.causes.crash import held_up_by
+from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.faults import Explanation, sides_of
+from allranks.diagnosis.logs.hangs import are_waits_undecided
+from allranks.diagnosis.rule import StatedFault
+from allranks.runtimes.messages import Role
+from allranks.trace.logged import Log, LoggedFailure, Quote
+
+_MAX_LINES_QUOTED = 12
+_QUOTED_END = 200  # characters from each end of a long line
+
+
+@dataclass(kw_only=True)
+class LoggedFault(StatedFault):
+    failure: LoggedFailure
+
+
+def origins(evidence: Evidence) -> Iterator[LoggedFault]:
+    """Find a failure to which nothing on another rank leads, such as an exception."""
+    first = evidence.logged_failures.first
+    if first and first.role is Role.ORIGIN:
+        yield from _as_fault(evidence, first)
+
+
+def lost_ranks(evidence: Evidence) -> Iterator[LoggedFault]:
+    """Find the loss of a rank that explains why others wait."""
+    first = evidence.logged_failures.first
+    if first is None or first.role is not Role.LOSS:
+        return
+    # A process that crashed by itself may be any rank, so the silent one is not to blame.
+    has_crashed = first.own_doing and first.is_crash
+    if first.culprits or has_crashed:
+        yield from _as_fault(evidence, first)
+
+
+def any_failures(evidence: Evidence) -> Iterator[LoggedFault]:
+    """Find the first failure, though it may be a mere echo, or the end of a job that hung."""
+    if first := evidence.logged_failures.first:
+        yield from _as_fault(evidence, first)
+
+
+def _as_fault(evidence: Evidence, failure: LoggedFailure) -> Iterator[LoggedFault]:
+    if not failure.may_be_finding:
+        return
+    waiters = {}
+    if not are_waits_undecided(evidence):
+        failure = _with_silent_rank(evidence, failure)
+        waiters = held_up_by(evidence, failure.culprits)
+    yield LoggedFault(
+        cause=failure.cause,
+        failure=failure,
+        culprits=tuple(sorted(failure.culprits)),
+        calls=waiters,
+        others=range(evidence.cell.size),  # a log tells of one job, which fails once
+        site=failure.site,
+    )
+
+
+def _with_silent_rank(evidence: Evidence, failure: LoggedFailure) -> LoggedFailure:
+    """Give an exception without a label to the one rank that the others wait for."""
+    if not failure.lacks_its_rank:
+        return failure
+    silent: set[int] = set()
+    for stall in late_ranks(evidence):
+        silent.update(stall.culprits)
+    if len(silent) != 1:
+        return failure
+    return replace(failure, culprits=frozenset(silent))
+
+
+def explain(evidence: Evidence, fault: LoggedFault) -> Explanation:
+    failure, log = fault.failure, evidence.cell.log
+    assert log
+    return Explanation(failure.headline, sides_of(fault.calls), [quote_failure(log, failure)], failure.advice)
+
+
+def quote_failure(log: Log, failure: LoggedFailure) -> str:
+    return quote_lines(log, [(line.file, line.number, line.whole) for line in sorted(failure.lines)])
+
+
+def quote_lines(log: Log, quotes: Iterable[Quote]) -> str:
+    """Show lines of the log, each with its number."""
+    rows = []
+    for file, number, text in list(quotes)[:_MAX_LINES_QUOTED]:
+        where = f"line {number}"
+        if len(log.files) > 1:
+            where = f"{log.files[file].name}, {where}"
+        if len(text) > 2 * _QUOTED_END:
+            text = f"{text[:_QUOTED_END]} ... {text[-_QUOTED_END:]}"
+        rows.append(f"  {where} | {text.strip()}")
+    return "\n".join(rows)
