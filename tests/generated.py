@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from allranks.report import evidence_of
 from tests.ranks import JAX_SETUP, MPI_SETUP
@@ -82,35 +83,55 @@ def ranks_for(seed):
     return 2 + seed % 3
 
 
+class _Meeting(NamedTuple):
+    members: tuple
+    kind: str
+    length: int
+    index: int  # of its line
+    position: int | None  # among the collectives of its members
+
+
 def random_program(seed, runtime, *, faulty, salt=""):
-    """`salt` keeps barrier names apart when one cluster runs a seed twice."""
+    """A few collectives and barriers among random teams, with one planted fault if it is to be `faulty`.
+
+    `salt` keeps barrier names apart when one cluster runs a seed twice.
+    """
     rng, size = random.Random(seed), ranks_for(seed)
     lines, meetings, positions = [], [], {}
-    for step in range(rng.randint(4, 8)):
+    for length in range(1, rng.randint(4, 8) + 1):
         members = tuple(sorted(rng.sample(range(size), rng.choice([size, rng.randint(2, size)]))))
         if rng.random() < 0.4:
             lines.append(f"if rank == {rng.randrange(size)}: {rng.choice(['work()', 'time.sleep(0.03)'])}")
         # One barrier at most in an MPI team: two would be alike, so that skipping the first is legal.
-        is_barrier = rng.random() < 0.2 and not any(m[:2] == (members, "barrier") for m in meetings)
+        has_barrier = any(each.members == members and each.kind == "barrier" for each in meetings)
+        is_barrier = rng.random() < 0.2 and not has_barrier
         kind = "barrier" if is_barrier else rng.choice(["sum", "max", "gather"])
-        counted = not is_barrier or runtime == "mpi"
-        positions[members] = positions.get(members, 0) + counted
-        meetings.append((members, kind, step + 1, len(lines), positions[members] if counted else None))
-        lines.append(_line(members, kind, step + 1, f"{seed}{salt}"))
+        position = None
+        if not is_barrier or runtime == "mpi":
+            position = positions[members] = positions.get(members, 0) + 1
+        meetings.append(_Meeting(members, kind, length, len(lines), position))
+        lines.append(_line(members, kind, length, f"{seed}{salt}"))
     if not faulty:
         return Program("\n".join(lines))
+    return _with_fault(rng, lines, rng.choice(meetings), runtime)
 
-    members, kind, n, index, position = rng.choice(meetings)
+
+def _with_fault(rng, lines, meeting, runtime):
+    members, kind, n, index, position = meeting
     rank = rng.choice(members)
-    varied = ["shape", "kind"] if kind != "barrier" else ["name"] * (runtime == "jax")
-    fault = rng.choice(["skip", "extra", "raise", *varied])
+    faults = ["skip", "extra", "raise"]
+    if kind != "barrier":
+        faults += ["shape", "kind"]
+    elif runtime == "jax":
+        faults.append("name")
+    fault = rng.choice(faults)
     causes = {"mismatch"}
     if fault == "skip":
         lines[index] = lines[index].replace(":", f" and rank != {rank}:", 1)
         causes = {"absent", "cycle"}
     elif fault == "extra":
         lines.insert(index, f"if rank == {rank}: collective({members}, 'sum', 11)()")
-        causes, position = {"absent"}, position or None
+        causes = {"absent"}
     elif fault == "raise":
         lines.insert(index, f"if rank == {rank}: raise ValueError('planted')")
         causes = {"error"}
@@ -160,22 +181,27 @@ _CALL_LINE = next(n for n, line in enumerate(MATRIX_SETUP.split("\n"), 2) if "ge
 
 def matrix():
     """(name, faulty program, healthy twin) on three ranks. The fault is always at the second collective."""
-    first = "('allreduce', {'n': 5})"
-    faults = [(f"{a} and {b} swapped", "order", [b, a], [a, b]) for a, b in itertools.combinations(COLLECTIVES, 2)]
-    faults = [(name, cause, *([f"({n!r}, {{}})" for n in side] for side in sides)) for name, cause, *sides in faults]
-    faults += [(f"{name} missing", "absent", [], [f"({name!r}, {{}})"]) for name in COLLECTIVES]
-    for field, (option, value, names) in _WRONG.items():
-        faults += [
-            (
-                f"{name} with another {field}",
-                "mismatch",
-                [f"({name!r}, {{{option!r}: {value}}})"],
-                [f"({name!r}, {{}})"],
-            )
-            for name in names
-        ]
-    for index, (name, cause, odd, usual) in enumerate(faults):
+    for index, (name, cause, odd, usual) in enumerate(_matrix_faults()):
         rank = index % 3
-        odd, usual = (f"[{', '.join([first, *steps])}]" for steps in (odd, usual))
         source = f"launch(*({odd} if rank == {rank} else {usual}))"
         yield name, Program(source, frozenset([cause]), rank, (0, 1, 2), _CALL_LINE, 2), Program(f"launch(*{odd})")
+
+
+def _matrix_faults():
+    """The name and cause of each fault, the odd rank's steps, and the others'."""
+    for a, b in itertools.combinations(COLLECTIVES, 2):
+        yield f"{a} and {b} swapped", "order", _steps(b, a), _steps(a, b)
+    for name in COLLECTIVES:
+        yield f"{name} missing", "absent", _steps(), _steps(name)
+    for field, (option, value, names) in _WRONG.items():
+        for name in names:
+            odd = _steps(name, options=f"{option!r}: {value}")
+            yield f"{name} with another {field}", "mismatch", odd, _steps(name)
+
+
+def _steps(*names, options=""):
+    """The source of a list of steps for `launch`, after one that all ranks agree on."""
+    steps = ["('allreduce', {'n': 5})"]
+    for name in names:
+        steps.append(f"({name!r}, {{{options}}})")
+    return f"[{', '.join(steps)}]"
