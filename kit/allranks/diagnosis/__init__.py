@@ -7,6 +7,7 @@
     waiting/     who waits for whom
     divergence/  where the calls first differ, and which condition led there
 
-Each module in `causes` finds `faults` in that evidence, and puts them into words. One list says which cause wins,
-`doubts` holds back what the evidence does not decide, and `notes` adds what is no finding. `findings` has the result.
+Each module in `causes` finds `faults` in that evidence, and puts them into words; `logs` and `sightings` do the same
+for what a log or a stack shows. `precedence` says which fault wins, `doubts` holds back what the evidence does not
+decide, and `notes` adds what is no finding. `findings` has the result, and `timing` says when a watcher asks again.
 """

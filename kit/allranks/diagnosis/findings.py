@@ -49,7 +49,7 @@ class Verdict(Totals):
     suspicion: Finding | None = None  # what the verdict will be if the ranks keep waiting
     doubts: tuple[str, ...] = ()  # the notes on findings that were held back, since the evidence does not decide
     waiting: tuple[Waiting, ...] = ()
-    questions: tuple[Question, ...] = ()  # what to read on live ranks, to say why they parted
+    questions: tuple[Question, ...] = ()  # what to read on live ranks, to say why they diverged
 
     @property
     def cause(self) -> str:
