@@ -111,7 +111,9 @@ def test_tracing_mpi_leaves_numpy_for_the_program_to_configure(library, tmp_path
     assert (status, report.cause) == (0, "none"), str(report)
 
 
-@pytest.mark.parametrize("order", ["an extension ahead of mpi4py", "without mpi4py"])
+@pytest.mark.parametrize(
+    "order", ["an extension ahead of mpi4py", pytest.param("without mpi4py", marks=pytest.mark.exhaustive)]
+)
 def test_record_ends_a_hang_in_a_library_that_came_first(library, tmp_path, order):
     source = f"{ORDERS[order]}\nstorage.flush()\nif rank == 0: storage.flush()"
     status, report = record(library, tmp_path, source, "--timeout", 1, "--abort")

@@ -47,6 +47,7 @@ ENDINGS = {
     "error": "1 / (comm.rank - 1)\ncomm.Barrier()",
     "crash": "os._exit(3) if comm.rank == 1 else comm.Barrier()",
 }
+HANGS = ("absent", "blocked", "error")  # these wait for the timeout
 
 
 def without_checksums(trace):
@@ -83,14 +84,16 @@ def check_damage(trace, scratch, count):
     assert sum(1 for _ in damaged_copies(trace, scratch, count // 2)) > count // 4
 
 
-@pytest.mark.parametrize("name", ["jax", "mpi"])
+@pytest.mark.parametrize("name", ["format-1/jax", "format-1/mpi", "format-1-a4e341e/mpi-hang"])
 def test_damage_to_a_saved_trace(tmp_path, name):
-    save(load_run(STORED / name), tmp_path / "trace")
+    save(load_run(STORED.parent / name), tmp_path / "trace")
     check_damage(tmp_path / "trace", tmp_path, 100)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cause", ENDINGS)
+@pytest.mark.parametrize(
+    "cause", ["none", "mismatch", "crash", *(pytest.param(cause, marks=pytest.mark.exhaustive) for cause in HANGS)]
+)
 def test_damage_to_a_recorded_trace(tmp_path, cause):
     with recorded(tmp_path, LOOP + ENDINGS[cause], 3, "mpi", flags=["--timeout", 2, "--abort"]) as [job]:
         job.wait(100)

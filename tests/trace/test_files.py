@@ -30,19 +30,6 @@ def trace(tmp_path):
     return Path(shutil.copytree(STORED / "jax", tmp_path / "trace"))
 
 
-@pytest.mark.parametrize(
-    ("name", "verdict"),
-    [("jax", ("absent", [0], ("train.py", 25), 6)), ("mpi", ("order", [1], ("train.py", 19), 2))],
-)
-def test_a_trace_of_format_1_opens_whole_with_the_same_verdict(name, verdict):
-    report = allranks.load(STORED / name)
-    assert (report.cause, report.culprits, report.site, report.findings[0].position) == verdict
-    assert report.notes == []
-    assert "train.py" in evidence_of(report)[0].tables.sources
-    stored = sum(len(read_ring(ring.read_bytes()).events) for ring in (STORED / name).glob("*/*.ring"))
-    assert len(report.events) == stored > 10
-
-
 def test_the_mirror_of_a_ring_follows_wraps_and_changes_in_place():
     ring = Ring(capacity=8)
     others = {name: Ring(1).fd for name in records.RINGS[1:]} | {
@@ -105,7 +92,7 @@ def test_saving_into_a_used_folder_keeps_both_runs_apart(trace):
     assert allranks.load(trace).cause == "absent"
 
 
-FILES = sorted(str(path.relative_to(STORED)) for path in STORED.rglob("*") if path.is_file())
+FILES = sorted(str(path.relative_to(STORED)) for path in STORED.glob("*/**/*") if path.is_file())
 damages = st.lists(
     st.tuples(st.floats(0, 1), st.binary(max_size=9) | st.sampled_from([b"9", b"-", b"null"])), max_size=6
 )

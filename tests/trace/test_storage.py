@@ -19,6 +19,7 @@ from allranks.trace.storage import locate
 from allranks.trace.storage.interface import FileInfo, FolderListing, Location, Storage
 from allranks.trace.writing.save import save
 from tests.on_disk import write_cell
+from tests.trace.test_releases import TRACES
 from tests.trace.test_tails import SHORT_TAILS, long_job
 
 STORED = Path(__file__).with_name("format-1")
@@ -116,10 +117,10 @@ def test_a_folder_keeps_runs_from_other_users(tmp_path):
     assert modes == [0o700, 0o700, 0o600]
 
 
-@pytest.mark.parametrize("trace", sorted(STORED.rglob(layout.MANIFEST)), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace.name)
 def test_a_trace_gives_the_same_report_from_a_bucket(bucket, trace):
-    expected = report_of(load_run(trace.parent))
-    assert save(load_run(trace.parent), bucket) == bucket
+    expected = report_of(load_run(trace))
+    assert save(load_run(trace), bucket) == bucket
     report = report_of(load_run(bucket))
     assert report.findings == expected.findings != []
     assert report.notes == expected.notes
