@@ -12,9 +12,10 @@ from allranks.diagnosis import findings as diagnosed
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.trace import folder
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame
+from allranks.trace.layout import MANIFEST
+from allranks.trace.reading.load import load_run
 from allranks.views.text import finding_text, quiet_line, verdict_text
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class Report:
         if needed > free:
             raise AllranksError(
                 f"A table of all {count:,} records needs about {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB are "
-                f"free. Copy {folder.MANIFEST} and the ranks that matter to a folder of their own, and load that."
+                f"free. Copy {MANIFEST} and the ranks that matter to a folder of their own, and load that."
             )
         return cell.read_whole()
 
@@ -158,10 +159,10 @@ def load(path: str | os.PathLike[str]) -> Report:
 
 
 def load_all(paths: list[Path]) -> Report:
-    if len(paths) == 1 and paths[0].name == folder.MANIFEST:
+    if len(paths) == 1 and paths[0].name == MANIFEST:
         paths = [paths[0].parent]
     if len(paths) == 1 and _may_be_trace(paths[0]):
-        run = folder.load(paths[0])
+        run = load_run(paths[0])
         cell = run.cell(run.most_telling_cell())
         return Report(cell, diagnose(cell, PATIENCE))
     if folders := [path for path in paths if path.is_dir()]:

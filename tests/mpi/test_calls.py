@@ -133,8 +133,9 @@ def test_waiting_ranks_sleep(ranks):
     assert ranks.session.trouble() == ""
 
 
-def test_recover_answers_an_unguarded_collective_and_keeps_the_variables(ranks):
-    report = ranks.run("out = np.zeros(3)\nif rank: comm.Allreduce(np.ones(3), out); reached = True", guard=False)
+@pytest.mark.parametrize("call", ["Allreduce(np.ones(3), out)", "Reduce_scatter_block(np.ones(9), out)"])
+def test_recover_answers_an_unguarded_collective_and_keeps_the_variables(ranks, call):
+    report = ranks.run(f"out = np.zeros(3)\nif rank: comm.{call}; reached = True", guard=False)
     assert (report.cause, report.culprits) == ("absent", [0])
     assert "Ranks 1-2 are still stuck" in str(report)
     assert "The ranks are free" in ranks.session.recover()

@@ -247,7 +247,9 @@ class Values(Entry, tag="values", frozen=True):
             ranges.parse(side)
 
 
-class Role:
+class DigestRole:
+    """What an array with a digest is to its launch."""
+
     INPUT = "input"
     KEY = "key"  # an input that is a random key
     RESULT = "result"
@@ -290,7 +292,7 @@ class Digests(Entry, tag="digests", frozen=True):
     operation: int
     site: int
     number: int  # among the launches of this program in this cell, from 1
-    role: str = Role.INPUT
+    role: str = DigestRole.INPUT
     digests: tuple[Digest, ...] = ()
     is_disputed: bool = False  # the guard found the ranks' digests unequal, and this rank's are all written
 

@@ -25,7 +25,7 @@ from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.trace.cell import Cell
-from allranks.trace.run import Run
+from allranks.trace.reading.run import Run
 from allranks.verbose import tolerate
 from allranks.views.html import clipped
 from allranks.views.library import library, static

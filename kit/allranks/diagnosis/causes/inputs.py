@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, s
 from allranks.diagnosis.grouping import all_of, group_by
 from allranks.diagnosis.pairing.digests import Comparison, typical_difference
 from allranks.english import listed
-from allranks.trace.entries import Digest, Found, Role, Values
+from allranks.trace.entries import Digest, DigestRole, Found, Values
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (
@@ -76,7 +76,7 @@ def _faults(evidence: Evidence) -> Iterator[UnequalValue]:
 
 
 def _differing(evidence: Evidence) -> list[Comparison]:
-    return [each for each in evidence.unequal_digests if not each.is_rounded and each.launch.role != Role.KEY]
+    return [each for each in evidence.unequal_digests if not each.is_rounded and each.launch.role != DigestRole.KEY]
 
 
 def _has_extra_call(evidence: Evidence, comparison: Comparison) -> bool:
@@ -116,7 +116,7 @@ def explain(evidence: Evidence, fault: UnequalValue) -> Explanation:
         details.append(f"These differ too: {listed(others)}.")
 
     what = comparison.name
-    if comparison.launch.role != Role.RESULT:
+    if comparison.launch.role != DigestRole.RESULT:
         what = f"the argument {what}"
         advice = _FOR_INPUTS
     elif keys := _differing_keys(evidence, comparison.launch.position):
@@ -167,7 +167,7 @@ def _since(evidence: Evidence, comparison: Comparison) -> Iterator[str]:
     previous = _last_compared(evidence, comparison)
     this = f"This is launch {launch.number:,} of {comparison.operation.name}"
     # The guard compares small inputs at every launch, and they are written down only when it finds them unequal.
-    is_guarded = evidence.cell.guard and comparison.first.is_shown and launch.role == Role.INPUT
+    is_guarded = evidence.cell.guard and comparison.first.is_shown and launch.role == DigestRole.INPUT
     if is_guarded or previous == launch.number - 1:
         if launch.number > 1:
             yield f"{this}, and the first at which it differs."
@@ -204,6 +204,6 @@ def _launch_and_role(comparison: Comparison) -> Hashable:
 def _differing_keys(evidence: Evidence, position: int) -> list[str]:
     names = []
     for comparison in evidence.unequal_digests:
-        if comparison.launch.role == Role.KEY and comparison.launch.position == position:
+        if comparison.launch.role == DigestRole.KEY and comparison.launch.position == position:
             names.append(comparison.name)
     return list(dict.fromkeys(names))

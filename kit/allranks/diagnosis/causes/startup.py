@@ -15,11 +15,11 @@ from allranks.diagnosis.state.lifecycle import meetings
 from allranks.diagnosis.state.stacks import current_line
 from allranks.english import label, subject
 from allranks.ranges import MAX_RANKS, alike
+from allranks.runtimes import calls
 from allranks.runtimes.messages import shorten
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
 
-_MOVES_DATA = re.compile("reduce|bcast|gather|scatter|alltoall|barrier|send|recv|scan", re.IGNORECASE)
 _LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")
 
 
@@ -79,7 +79,8 @@ def _needs_one_world(cell: Cell, seen: RankCell, join: Join) -> bool:
         operation = cell.tables.operations.get(key)
         if operation is None or operation.program or operation.user:
             continue
-        if _MOVES_DATA.search(operation.name):
+        call = calls.find(operation.name)
+        if call and call.moves_data:
             return True
     if join.launcher is None or not seen.returned:
         return False

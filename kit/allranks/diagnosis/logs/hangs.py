@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label
+from allranks.runtimes.calls import MayLeave, who_may_leave
 from allranks.runtimes.messages import Role
 from allranks.trace.logged import Log, LoggedCall, LoggedCalls
 from allranks.trace.records import Kind
@@ -107,8 +108,9 @@ def _must_wait(wait: Wait, calls: LoggedCalls) -> bool:
         return len(history) > _MIN_HISTORY and not is_routine(history)
     if call.kind == Kind.SEND:
         return call.count > _MAX_BUFFERED_ITEMS and not is_routine(history)
-    if call.operation.name in ("Bcast", "Scatter"):
+    may_leave = who_may_leave(call.operation.name)
+    if may_leave is MayLeave.ROOT:
         return call.peer in wait.missing
-    if call.operation.name in ("Gather", "Reduce"):
+    if may_leave is MayLeave.OTHERS:
         return call.peer == call.rank
-    return call.operation.name != "Scan"
+    return may_leave is MayLeave.NOBODY

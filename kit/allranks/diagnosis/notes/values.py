@@ -9,11 +9,11 @@ from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.pairing.digests import Comparison, identical_shards
 from allranks.diagnosis.pairing.replicas import unequal_replicas
 from allranks.english import label, listed
-from allranks.trace.entries import Found, Role, at_line
+from allranks.trace.entries import DigestRole, Found, at_line
 
 
 def unequal_keys(evidence: Evidence) -> Iterator[str]:
-    keys = [each for each in evidence.unequal_digests if each.launch.role == Role.KEY]
+    keys = [each for each in evidence.unequal_digests if each.launch.role == DigestRole.KEY]
     for key in _one_for_each_value(keys)[:1]:
         yield (
             f"The random key {_where(key)} differs between ranks. That is harmless while it only feeds sharded arrays, "

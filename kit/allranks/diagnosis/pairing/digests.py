@@ -15,7 +15,7 @@ from allranks.arrays.rounding import is_rounding, precision_of
 from allranks.diagnosis.grouping import differ, first_value, variants
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, Digests, Frame, Replica, Role, Sketch
+from allranks.trace.entries import Digest, DigestRole, Digests, Frame, Replica, Sketch
 from allranks.trace.tables import Operation, Site
 
 Holders = dict[Digest, list[int]]  # the ranks that have each version
@@ -52,7 +52,7 @@ class Comparison:
     def name(self) -> str:
         """Such as `params['kernel']`."""
         index = self.first.index
-        if self.launch.role == Role.RESULT:
+        if self.launch.role == DigestRole.RESULT:
             return f"result {index}"
         arguments = [each for each in self.operation.arguments if not each.endswith(": token[] on each device")]
         if 0 <= index < len(arguments):
@@ -66,12 +66,12 @@ def unequal_digests(cell: Cell) -> Iterator[Comparison]:
     Of each group there are none after its first real difference, since that spoils what follows.
     """
     diverged_at: dict[int, int] = {}
-    for entries in _by_launch(cell, (Role.INPUT, Role.KEY, Role.RESULT)):
+    for entries in _by_launch(cell, (DigestRole.INPUT, DigestRole.KEY, DigestRole.RESULT)):
         launch = first_value(entries)[0]
         if launch.position > diverged_at.get(launch.group, launch.position):
             continue
         for versions in unequal_shards(entries):
-            if len(versions) > 1 and launch.role != Role.KEY:
+            if len(versions) > 1 and launch.role != DigestRole.KEY:
                 diverged_at[launch.group] = launch.position
             yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
 
@@ -100,7 +100,7 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
 
     Not those beside an input that differs, as positions and masks stand beside tokens: that loader knows its rank.
     """
-    for entries in _by_launch(cell, (Role.SHARD,)):
+    for entries in _by_launch(cell, (DigestRole.SHARD,)):
         launch = first_value(entries)[0]
         group = cell.tables.groups.get(launch.group)
         if not group:

@@ -11,7 +11,7 @@ import jax
 
 from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, readings_of, shards_of
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Digests, Role
+from allranks.trace.entries import DigestRole, Digests
 from allranks.verbose import tolerate
 
 Snapshots = list[tuple[int, object]]  # host copies of small inputs, each with its index
@@ -54,7 +54,7 @@ class Backlog:
                 with tolerate("digest the inputs of a launch", Exception):
                     shards = []
                     for index, data in snapshots:
-                        shards += shards_of(data, index, Role.INPUT)
+                        shards += shards_of(data, index, DigestRole.INPUT)
                     self.write(launch, readings_of(shards))
             while self.copies:
                 if not wait and not _are_ready(self.copies[0][1]):

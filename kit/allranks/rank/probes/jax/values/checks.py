@@ -30,7 +30,7 @@ from allranks.rank.probes.jax.values.own_values import OwnValues
 from allranks.rank.probes.jax.values.reader import SMALL, DigestReader, RoleDigests, Shard, shards_of, size_of
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Digests, Problem, Role
+from allranks.trace.entries import DigestRole, Digests, Problem
 from allranks.trace.records import digest
 from allranks.verbose import tolerate
 
@@ -110,7 +110,7 @@ class ValueChecks(JaxObserver):
         on_host, on_device, count = [], [], 0
         if self._enabled:
             for index, value in enumerate(executable.kept(arguments)):
-                if not _is_shared(value) or _role(program, index, value) != Role.INPUT:
+                if not _is_shared(value) or _role(program, index, value) != DigestRole.INPUT:
                     continue
                 count += 1
                 if not _is_small(value):
@@ -160,7 +160,7 @@ class ValueChecks(JaxObserver):
         check = self._current
         if check is None or check.launch.position != position or index not in check.inputs:
             return None
-        for shard in shards_of(check.inputs[index], index, Role.INPUT):
+        for shard in shards_of(check.inputs[index], index, DigestRole.INPUT):
             if shard.bounds == bounds:
                 return portable(np.array(shard.data))
         return None
@@ -176,7 +176,7 @@ class ValueChecks(JaxObserver):
         later: list[Shard] = []
         with tolerate("read the results of a launch", RuntimeError, Exception), jax.transfer_guard("allow"):
             for index in islice(_comparable(results, skip_keys=check.has_keys), _MOST_RESULTS):
-                if own := self._reader.read(results[index], index, Role.RESULT, later):
+                if own := self._reader.read(results[index], index, DigestRole.RESULT, later):
                     readings += own
         self._write(check.launch, readings, later)
 
@@ -217,7 +217,7 @@ class ValueChecks(JaxObserver):
         """Digest all inputs that must be equal, the smallest first, and vote on the digests."""
         self._up_to_date.add(launch.signature)
         roles = {index: _role(program, index, value) for index, value in inputs.items()}
-        self._current = _Check(launch, inputs, True, [], has_keys=Role.KEY in roles.values())
+        self._current = _Check(launch, inputs, True, [], has_keys=DigestRole.KEY in roles.values())
         shared = [index for index in inputs if _is_shared(inputs[index])]
         shared.sort(key=lambda index: (size_of(inputs[index]), index))
         most = schedule.most_arrays(len(program.ranks))
@@ -276,7 +276,7 @@ def _vote_on(inputs: list[RoleDigests | None]) -> int:
         if readings is None:
             return 0
         for role, each in readings:
-            if role == Role.INPUT and not each.shard:
+            if role == DigestRole.INPUT and not each.shard:
                 values.append((each.index, each.value))
     return digest(values)
 
@@ -296,10 +296,10 @@ def _comparable(results: Sequence[object], *, skip_keys: bool) -> Iterator[int]:
 def _role(program: Program, index: int, value: object) -> str:
     if program.keys is None:  # its jaxpr is unknown, so the type must tell
         if keys.has_key_type(value):
-            return Role.KEY
+            return DigestRole.KEY
     elif index in program.keys:
-        return Role.KEY
-    return Role.INPUT
+        return DigestRole.KEY
+    return DigestRole.INPUT
 
 
 def _has_copies(value: object) -> bool:

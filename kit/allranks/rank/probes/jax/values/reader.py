@@ -16,7 +16,7 @@ from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.rank.probes.jax.identity import ByArray
 from allranks.rank.probes.jax.private.keys import has_key_type
-from allranks.trace.entries import Digest, Role
+from allranks.trace.entries import Digest, DigestRole
 
 SMALL = 1024  # elements; such an array is read whatever the budget
 _MOST_COPIED_BYTES = 32 << 20  # on the devices, at one time
@@ -83,7 +83,7 @@ class DigestReader:
 
     def read_own_shards(self, array: Any, index: int) -> RoleDigests:
         """One digest for all that this rank holds of a sharded array."""
-        shards = shards_of(array, index, Role.SHARD)
+        shards = shards_of(array, index, DigestRole.SHARD)
         if not plain_array(array).is_ready() or not self._afford(shards, needs_copy=False):
             return []
         parts = [np.asarray(shard.data) for shard in shards]
@@ -93,7 +93,7 @@ class DigestReader:
         is_uniform = len(set(hashes)) == 1 and _is_uniform(parts[0], split, is_repeated=len(parts) > 1)
         bounds = " ".join(shard.bounds for shard in shards)
         digest = Digest(shape_of(array), fingerprint(np.array(hashes)), index, bounds, is_uniform=is_uniform)
-        return [(Role.SHARD, digest)]
+        return [(DigestRole.SHARD, digest)]
 
     def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
         """Take these shards out of the budget, if it has room for them."""

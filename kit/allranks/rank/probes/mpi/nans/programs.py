@@ -22,6 +22,7 @@ from allranks.rank.probes.mpi.mpi_private import OPERATIONS
 from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
+from allranks.runtimes.calls import MayLeave, who_may_leave
 from allranks.trace.entries import NanMessage
 
 Note = Callable[[NanMessage], None]
@@ -80,7 +81,7 @@ def _directions(name: str, parameters: Mapping[str, Any]) -> tuple[bool, bool]:
         return False, False
     if "root" in parameters:
         is_root = parameters["comm"].wrapped.rank == parameters["root"]
-        if name in ("bcast", "scatter"):
+        if who_may_leave(name) is MayLeave.ROOT:
             return is_root, not is_root
         return True, is_root
     sends = name != "recv" and parameters.get("dest") != MPI.PROC_NULL
