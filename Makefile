@@ -74,9 +74,9 @@ test-gpu:
 	$(UV) pip install --quiet --python .venv-gpu/bin/python --constraint $(PINS) "jax[$(CUDA)]"
 	.venv-gpu/bin/pytest -m gpu --timeout 900 tests/gpu
 
-# Needs root, and the Debian packages that .ci/run installs.
+# Needs root, and the Debian packages that .ci/run installs. `pytest -m hosts` adds the exhaustive ones.
 test-hosts: setup
-	UV=$(UV) $(BIN)/pytest -m hosts tests/hosts
+	UV=$(UV) $(BIN)/pytest -m 'hosts and not exhaustive' tests/hosts
 
 test-install: setup
 	UV=$(UV) PYTHON=$(BIN)/python tests/install/run $(FROM)
@@ -85,7 +85,7 @@ test-install: setup
 accuracy: setup
 	$(BIN)/python -m tests.accuracy
 	ALLRANKS_DISPATCH=python $(BIN)/pytest -m '' tests/test_cases.py
-	$(BIN)/pytest -m exhaustive tests
+	$(BIN)/pytest -m 'exhaustive and not hosts' tests
 
 bench: setup
 	$(BIN)/python -m benchmarks

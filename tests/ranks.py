@@ -248,6 +248,16 @@ CASES = [Case(path) for path in sorted(Path(__file__).with_name("cases").glob("*
 CASES_BY_NAME = {case.name: case for case in CASES}
 
 
+def sample(values, *in_ci):
+    """Parameters for a test of which CI runs only the variants `in_ci`. `make accuracy` runs the others."""
+    assert all(value in values for value in in_ci)
+    params = []
+    for value in values:
+        marks = [] if value in in_ci else [pytest.mark.exhaustive]
+        params.append(pytest.param(value, marks=marks))
+    return params
+
+
 def words(report):
     """A report's text on one line, with single spaces."""
     return " ".join(str(report).split())

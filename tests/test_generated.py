@@ -3,18 +3,17 @@
 import pytest
 
 from tests import accuracy, generated
+from tests.ranks import sample
 
 pytestmark = pytest.mark.slow
 
 
-def on(size, runtime, *marks):
-    return pytest.param(runtime, size, marks=[pytest.mark.cluster(size, runtime), *marks])
+def on_three_ranks(runtime):
+    return pytest.param(runtime, marks=pytest.mark.cluster(3, runtime))
 
 
-@pytest.mark.parametrize(
-    ("runtime", "size"),
-    [on(2, "jax"), on(3, "jax"), on(4, "jax"), on(2, "mpi"), on(3, "mpi"), on(4, "mpi", pytest.mark.exhaustive)],
-)
+@pytest.mark.parametrize("size", sample([2, 3, 4], 3))
+@pytest.mark.parametrize("runtime", [on_three_ranks("jax"), on_three_ranks("mpi")])
 def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
     seeds = [seed for seed in range(9) if generated.ranks_for(seed) == size]
     assert len(seeds) == 3

@@ -6,7 +6,7 @@ import allranks
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job
 from allranks.protocol.checks import Checks
-from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when
+from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when, sample
 from tests.recording.jobs import recorded
 
 pytestmark = pytest.mark.slow
@@ -89,7 +89,7 @@ class Notices(Silent):
         self.seen.update(notice.splitlines()[:-1])
 
 
-@pytest.mark.parametrize("name", sampled("results dropped", "a worker thread", "an idle worker at a barrier"))
+@pytest.mark.parametrize("name", sampled("an idle worker at a barrier"))
 def test_a_long_cell_runs_to_its_end(ranks, name):
     _, source = PROGRAMS[name]
     session, notices = ranks.session, Notices()
@@ -108,7 +108,7 @@ def test_interrupt_gives_a_verdict_on_ranks_that_make_progress(ranks):
     assert "communicating elsewhere while" in report.summary
 
 
-@pytest.mark.parametrize("poll", ["comm.Iprobe(0)", "request.Test()", "comm.Probe(0, tag=1)"])
+@pytest.mark.parametrize("poll", sample(["comm.Iprobe(0)", "request.Test()", "comm.Probe(0, tag=1)"], "request.Test()"))
 @pytest.mark.cluster(3, "mpi")
 def test_polling_is_not_progress(ranks, poll):
     report = ranks.run(
@@ -119,7 +119,7 @@ def test_polling_is_not_progress(ranks, poll):
     assert (report.cause, report.culprits) == ("blocked", [1])
 
 
-@pytest.mark.parametrize("name", sampled("a deep queue of donations", "rings that wrap, beside an idle rank"))
+@pytest.mark.parametrize("name", sampled("rings that wrap, beside an idle rank"))
 def test_abort_spares_a_long_recorded_job(name, tmp_path):
     runtime, source = PROGRAMS[name]
     setup = {"jax": JAX_SETUP, "mpi": MPI_SETUP}[runtime]

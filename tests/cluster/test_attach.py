@@ -95,6 +95,7 @@ def test_attach_initialises_jax_and_stop_leaves_the_engines_running_and_unhooked
     notebook.run("%ranks stop")
 
 
+@pytest.mark.exhaustive
 def test_attach_keeps_the_ranks_and_programs_of_engines_that_run_jax_already(engines, notebook, tmp_path):
     engines["coordinator"] = f"{LOOPBACK}:{free_port(LOOPBACK)}"
     engines.execute(INITIALIZE + SETUP.removeprefix("%%allranks") + "float(total(x))\n" + HOOKS)

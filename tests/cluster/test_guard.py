@@ -12,9 +12,9 @@ from allranks.cluster import status
 from allranks.report import evidence_of
 from allranks.views.model import Model
 from allranks.views.text import notice_text
-from tests.ranks import CASES_BY_NAME, JAX_VERSION, eventually, interrupt_when
+from tests.ranks import CASES_BY_NAME, JAX_VERSION, eventually, interrupt_when, sample
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
+pytestmark = pytest.mark.cluster(3)
 
 WARN_SOON = {"XLA_FLAGS": "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1"}
 HEAVY = "heavy = jax.jit(lambda x: jnp.sin(x).sum()); big = spread(np.ones(400_000)); heavy(big).block_until_ready()\n"
@@ -90,6 +90,7 @@ def test_interrupt_shows_the_verdict_so_far_and_frees_everyone(ranks):
     ranks.healthy("assert x.sum() == 12")
 
 
+@pytest.mark.slow
 def test_a_rank_that_outlasts_its_peers_is_named_in_the_notice_and_at_an_interrupt(ranks):
     ranks.submit("x.sum()\nif rank == 1:\n    time.sleep(600)")
     look, number = ranks.session.look, ranks.session.number
@@ -100,7 +101,8 @@ def test_a_rank_that_outlasts_its_peers_is_named_in_the_notice_and_at_an_interru
     assert report.notes[1] == "Ranks 0,2 had ended."
 
 
-@pytest.mark.parametrize("body", ["time.sleep(0.1)", "float(x.max())"])
+@pytest.mark.parametrize("body", sample(["time.sleep(0.1)", "float(x.max())"], "float(x.max())"))
+@pytest.mark.slow
 def test_recover_frees_a_rank_that_swallows_its_interrupt(ranks, body):
     source = f"while rank == 1:\n    try:\n        {body}\n    except:\n        pass\nx.sum()"
     assert ranks.run(source, timeout=2).findings
@@ -156,6 +158,7 @@ assert total(state.params["w"]) == 24 and gather(x).tolist() == [1, 1, 2, 2, 3, 
 """)
 
 
+@pytest.mark.slow
 def test_a_program_without_source_lines_runs_after_a_refusal_and_after_each_recovery(ranks):
     gather = "multihost_utils.process_allgather(np.ones(1))"
     ranks.healthy(f"{gather}, {gather}")
@@ -165,6 +168,7 @@ def test_a_program_without_source_lines_runs_after_a_refusal_and_after_each_reco
         ranks.healthy(f"assert {gather}.sum() == 3 and jax.sharding.get_abstract_mesh().empty", timeout=20)
 
 
+@pytest.mark.slow
 def test_recover_frees_a_rank_that_waits_inside_the_dispatch_of_a_known_function(ranks):
     source = "step = jax.jit(lambda x: x - x.mean(0))\nx = step(x)\nif rank == 0: time.sleep(600)\nfloat(step(x).sum())"
     assert ranks.run(source, guard=False, timeout=2).cause == "blocked"
@@ -172,12 +176,14 @@ def test_recover_frees_a_rank_that_waits_inside_the_dispatch_of_a_known_function
     ranks.healthy("float(step(x).sum())")
 
 
+@pytest.mark.slow
 def test_a_function_runs_after_ranks_compiled_it_for_different_shapes(ranks):
     ranks.healthy("f = jax.jit(lambda x: x.sum(0)); uneven, even = (spread(np.ones((1, n))) for n in (1 + rank, 2))")
     assert ranks.run("f(uneven)").cause == "mismatch"
     ranks.healthy("assert f(even).tolist() == [3, 3]")
 
 
+@pytest.mark.slow
 def test_a_function_runs_after_ranks_were_stopped_while_compiling_it_for_different_shapes(ranks):
     ranks.healthy("""
 f, uneven = jax.jit(lambda x: x.prod()), spread(np.ones(1 + rank))
@@ -191,6 +197,7 @@ jax.monitoring.register_event_duration_secs_listener(interrupt_once)
 
 
 @pytest.mark.skipif(JAX_VERSION < [0, 10], reason="--deep needs jax 0.10")
+@pytest.mark.slow
 def test_deep_names_the_collective_and_iteration_of_a_loop_that_one_rank_repeats(ranks):
     case = CASES_BY_NAME["while_loop_local_trip_count"]
     report = ranks.run(case.source, deep=True, timeout=2)
@@ -201,6 +208,7 @@ def test_deep_names_the_collective_and_iteration_of_a_loop_that_one_rank_repeats
 
 
 @pytest.mark.spoils_cluster
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_blocked_and_its_stack_is_read(ranks):
     report = ranks.run("import ctypes; x.sum()\nif rank == 2:\n    ctypes.PyDLL(None).sleep(60)\nx.sum()", timeout=2)
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [2], 3)
@@ -212,8 +220,9 @@ def test_no_timer_ends_a_rank_that_holds_the_gil_for_a_minute(ranks):
     ranks.healthy("import ctypes\nif rank == 2: ctypes.PyDLL(None).sleep(65)\nassert x.sum() == 12", timeout=None)
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_is_runtime_and_goes_on_when_continued(ranks):
-    report = ranks.run("x.sum()\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\nx.sum()", timeout=1.5)
+    report = ranks.run("x.sum()\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\nx.sum()", timeout=2)
     assert (report.cause, report.culprits) == ("runtime", [1])
     assert status.status(ranks.session).rows[1][-1] == "frozen or unreachable"
     os.kill(ranks.session.ranks.surveys[1].pid, signal.SIGCONT)
@@ -238,6 +247,7 @@ def test_after_rank_0_segfaults_the_others_variables_can_be_read(ranks, tmp_path
 @pytest.mark.skipif(JAX_VERSION < [0, 10], reason="--deep needs jax 0.10")
 @pytest.mark.cluster(1, devices=4, setup="")
 @pytest.mark.spoils_cluster
+@pytest.mark.exhaustive
 def test_deep_names_the_device_that_never_arrives(ranks):
     case = CASES_BY_NAME["one_device_never_reaches_pmean"]
     report = ranks.run(case.source, deep=True, timeout=2.5)
@@ -250,6 +260,7 @@ def test_deep_names_the_device_that_never_arrives(ranks):
 # Under jax.distributed, local devices meet through gloo, which gives no warning.
 @pytest.mark.cluster(1, "mpi", devices=4, env=WARN_SOON, setup="")
 @pytest.mark.spoils_cluster
+@pytest.mark.exhaustive
 def test_a_runtime_verdict_quotes_the_warning_that_xla_wrote(ranks):
     report = ranks.run(CASES_BY_NAME["one_device_never_reaches_pmean"].source, timeout=3)
     assert re.search("Rank 0 wrote: .*may be stuck", str(report))

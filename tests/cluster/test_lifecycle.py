@@ -11,7 +11,7 @@ import pytest
 import allranks
 from allranks.protocol.channel import LOOPBACK, listen
 from tests.kernel import Kernel
-from tests.ranks import JAX_SETUP, eventually, printers
+from tests.ranks import JAX_SETUP, eventually, printers, sample
 
 pytestmark = pytest.mark.slow
 
@@ -20,13 +20,12 @@ def alive(processes):
     living = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
     return living
 
 
-@pytest.mark.parametrize(
-    "ending", ["SIGKILL", *(pytest.param(e, marks=pytest.mark.exhaustive) for e in ("shutdown", "restart"))]
-)
+@pytest.mark.parametrize("ending", sample(["SIGKILL", "shutdown", "restart"], "SIGKILL"))
 def test_when_the_kernel_ends_no_process_or_file_is_left_even_with_a_stuck_rank(tmp_path, ending):
     kernel = Kernel(tmp_path)
     result = kernel.run(f"%%allranks --no-guard\n{JAX_SETUP}\nif rank == 0: float(x.sum())")
@@ -41,7 +40,10 @@ def test_when_the_kernel_ends_no_process_or_file_is_left_even_with_a_stuck_rank(
         kernel.manager.shutdown_kernel()
     eventually(lambda: not alive(family))
     assert list((tmp_path / "tmp").iterdir()) == []
-    kernel.client.stop_channels() if ending == "shutdown" else kernel.close()
+    if ending == "shutdown":
+        kernel.client.stop_channels()
+    else:
+        kernel.close()
 
 
 def test_two_clusters_run_side_by_side_on_loopback_only(capsys):
@@ -61,7 +63,7 @@ def test_two_clusters_run_side_by_side_on_loopback_only(capsys):
     assert {address.removeprefix("::ffff:") for address in listening} == {LOOPBACK}
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", sample([2, 20], 2))
 def test_rounds_of_start_and_stop_leak_nothing(tmp_path, monkeypatch, rounds):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
@@ -86,6 +88,7 @@ def test_a_port_in_use_gives_one_clear_message():
             allranks.Cluster(1, env={"JAX_COORDINATOR_PORT": port})
 
 
+@pytest.mark.exhaustive
 def test_a_users_own_timer_wins_over_ours(capsys):
     flag = "--xla_cpu_collective_timeout_seconds=77"
     with allranks.Cluster(1, runtime="jax", env={"XLA_FLAGS": flag}) as cluster:

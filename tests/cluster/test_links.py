@@ -86,7 +86,10 @@ def test_a_stack_says_how_many_cores_the_rank_uses(ranks):
         ranks.session.finish()
 
 
-@pytest.mark.parametrize(("module", "place"), [(hub_handle, "the hub that it started"), (control, "engine 0")])
+@pytest.mark.parametrize(
+    ("module", "place"),
+    [(hub_handle, "the hub that it started"), pytest.param(control, "engine 0", marks=pytest.mark.exhaustive)],
+)
 def test_another_version_on_the_other_side_gives_one_clear_message(monkeypatch, module, place):
     monkeypatch.setattr(module, "VERSION", "0.0.1")
     message = rf"has allranks 0\.0\.1, but {place} has .*\. Install the same allranks on both sides"

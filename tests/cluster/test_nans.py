@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ranks import words
+from tests.ranks import sample, words
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
@@ -70,7 +70,9 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(
+    "name", sample(BODIES, "forward", "after a dropped one", "while", "scan in shard_map", "custom_vjp")
+)
 def test_the_operation_its_line_and_its_rank_are_named(ranks, name):
     body, expected = BODIES[name]
     report = ranks.run(launch(body), nans=True)
@@ -248,6 +250,7 @@ def test_a_function_of_jaxs_is_placed_at_this_call_and_not_at_its_first(ranks):
 
 
 @pytest.mark.cluster(1)
+@pytest.mark.exhaustive
 def test_it_works_on_one_rank(ranks):
     report = ranks.run("f = jax.jit(lambda y: jnp.var(y, ddof=1))\nf(jnp.ones(1)).ndim", nans=True)
     assert (report.cause, report.culprits, report.site.line) == ("nan", [0], 1), str(report)

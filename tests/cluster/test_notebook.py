@@ -9,7 +9,7 @@ import pytest
 
 import allranks
 from tests.kernel import Kernel
-from tests.ranks import JAX_SETUP, eventually
+from tests.ranks import JAX_SETUP, eventually, sample
 
 
 @pytest.fixture(scope="module")
@@ -113,12 +113,15 @@ def test_a_background_cell_can_be_watched_and_ended(kernel):
     assert kernel.run("type(later).__name__").text == "'Report'"
 
 
-@pytest.mark.parametrize("flood", ["print('x' * 100_000_000)", "for n in range(1_000_000): print(n)"])
+ONE_LINE, MANY_LINES = "print('x' * 100_000_000)", "for n in range(1_000_000): print(n)"
+
+
+@pytest.mark.parametrize("flood", sample([ONE_LINE, MANY_LINES], MANY_LINES))
 def test_a_flood_of_output_is_bounded_and_kept_in_a_file(kernel, flood):
     before = psutil.Process(kernel.pid).memory_info().rss
     result = kernel.run(f"%%allranks\n{flood}")
     files = re.findall(r"/\S+rank-\d\.txt", result.text)
-    assert [Path(file).stat().st_size for file in files] == [100_000_001 if "x" in flood else 6_888_890] * 2
+    assert [Path(file).stat().st_size for file in files] == [100_000_001 if flood == ONE_LINE else 6_888_890] * 2
     assert len(json.dumps([message["content"] for message in result.messages])) < 2_000_000
     assert len(result.text) < 50_000
     assert psutil.Process(kernel.pid).memory_info().rss - before < 80e6

@@ -14,7 +14,7 @@ from allranks.cluster.session import Job
 from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
-from tests.ranks import ALLRANKS, allranks, eventually, printers
+from tests.ranks import ALLRANKS, allranks, eventually, printers, sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
@@ -140,6 +140,7 @@ def test_a_rank_that_steps_ahead_waits_for_those_that_stay(ranks):
     assert person.report.cause == "none"
 
 
+@pytest.mark.exhaustive
 def test_a_step_that_waits_unseen_for_a_paused_rank_gives_the_prompt_back(ranks, tmp_path):
     gate = str(tmp_path / "gate")
     source = f"def meet():\n    while rank and not os.path.exists({gate!r}): time.sleep(0.01)\n"
@@ -164,7 +165,7 @@ def test_a_divergence_after_the_prompt_gets_its_verdict(ranks):
     assert (person.report.cause, person.report.culprits) == ("absent", [2])
 
 
-@pytest.mark.parametrize("way_out", ["quit", press_interrupt])
+@pytest.mark.parametrize("way_out", sample(["quit", press_interrupt], "quit"))
 def test_leaving_stops_the_cell_blames_nobody_and_keeps_the_ranks(ranks, way_out):
     def think():
         time.sleep(1.2)
@@ -230,6 +231,7 @@ def test_a_death_at_the_prompt_is_a_crash_and_the_others_still_answer(ranks):
     assert ranks.pull("rank") == {0: 0, 2: 2}
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_has_line_editing_and_history(tmp_path):
     (tmp_path / "paused.py").write_text("breakpoint()\npass\n")
     arguments = ["run", str(tmp_path / "paused.py"), "-n", "1", "--runtime", "mpi"]

@@ -86,7 +86,7 @@ def test_the_prompt_compiles_without_its_peers(ranks):
 
 def sampled(case):
     marks = [pytest.mark.cluster(case.ranks, devices=case.devices, env=OWN_RANKS, setup=STAND_IN)]
-    if case.needs or case.ranks != 3:
+    if case.needs or case.ranks != 3 or case.name == "healthy_roll_call_times_out":
         marks.append(pytest.mark.exhaustive)
     return pytest.param(case, id=case.name, marks=marks)
 
@@ -118,6 +118,7 @@ print(float(jax.jit(step)(x)))
 """
 
 
+@pytest.mark.exhaustive
 def test_a_cache_that_only_some_ranks_hit_is_named(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(CACHED_JOB)

@@ -18,8 +18,6 @@ from allranks.rank.supervised import gpus
 from tests.ranks import eventually
 from tests.recording.test_surroundings import UNSHARE, needs_namespaces
 
-pytestmark = pytest.mark.slow
-
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
@@ -64,13 +62,15 @@ def test_each_rank_asks_for_gpus_of_its_own(view, name):
 
 
 @pytest.mark.skipif(bool(gpus.visible().files), reason="here the ranks do see the same GPU")
+@pytest.mark.slow
 @pytest.mark.cluster(2, env={CUDA: "0"})
 def test_ranks_that_each_see_a_gpu_0_all_ask_for_it(ranks):
     ranks.healthy("assert jax.config.values['jax_cuda_visible_devices'] == '0'")
     ranks.healthy("assert jax.config.values['jax_rocm_visible_devices'] == '0'")
 
 
-@pytest.mark.cluster(2, env={CUDA: "0"})
+@pytest.mark.slow
+@pytest.mark.cluster(2)
 def test_the_runtimes_flags_are_named_where_programs_differ(ranks):
     ranks.healthy("os.environ['LIBTPU_INIT_ARGS'] = f'--xla_tpu_scoped_vmem_limit_kib={rank}'")
     report = ranks.run("jax.jit(lambda x: (x + rank).sum())(x)")
@@ -78,7 +78,8 @@ def test_the_runtimes_flags_are_named_where_programs_differ(ranks):
     assert "LIBTPU_INIT_ARGS" in str(report)
 
 
-@pytest.mark.cluster(2, env={CUDA: "0"})
+@pytest.mark.slow
+@pytest.mark.cluster(2)
 def test_nccls_warnings_count_though_they_go_to_stdout(ranks, tmp_path):
     warning = "alder:12:34 [0] misc/socket.cc:49 NCCL WARN socketProgress: Connection closed by remote peer"
     text, session = f"no CUDA error or NCCL WARN so far; Check failed: 0\n{warning}\n".encode(), ranks.session
@@ -91,7 +92,8 @@ def test_nccls_warnings_count_though_they_go_to_stdout(ranks, tmp_path):
     assert [message.text for message in messages] == [warning]
 
 
-@pytest.mark.cluster(2, env={CUDA: "0"})
+@pytest.mark.slow
+@pytest.mark.cluster(2)
 @pytest.mark.spoils_cluster
 def test_recover_says_why_it_cannot_free_a_gpu(ranks, monkeypatch):
     ranks.healthy("float(x.sum())")
@@ -137,6 +139,7 @@ def test_slurm_exports_all_variables_unless_the_user_says_otherwise(launcher, mo
 
 
 @pytest.mark.parametrize("trait", ["controller_ip", "controller_location"])
+@pytest.mark.slow
 def test_an_ipv6_address_gets_a_clear_message(trait):
     with pytest.raises(allranks.AllranksError, match="::1 has only IPv6, and allranks connects its ranks over IPv4"):
         allranks.Cluster(1, settings={f"Cluster.{trait}": "::1"})
@@ -151,6 +154,7 @@ def test_a_controller_on_ipv6_gets_a_clear_message(tmp_path):
 
 @needs_namespaces
 @pytest.mark.skipif(not shutil.which("ip"), reason="iproute2 is not installed")
+@pytest.mark.slow
 def test_a_network_without_ipv4_gets_a_clear_message_before_a_job_is_submitted():
     start = (
         "import allranks; allranks.Cluster(2, launcher='slurm', settings={'SlurmLauncher.submit_command': ['false']})"

@@ -88,6 +88,7 @@ def test_a_rank_may_make_its_calls_first_and_only_then_release_a_peer_through_a_
 
 
 @pytest.mark.cluster(3, "mpi")
+@pytest.mark.exhaustive
 def test_a_peer_may_leave_its_wait_for_the_file_to_a_pool(ranks, tmp_path):
     source = f"""{POOL}
 import pathlib
@@ -101,12 +102,13 @@ if rank == 0: pipe.write_text("go")
 
 
 def test_a_peer_that_waits_for_its_own_queue_is_blocked_and_all_stay_free(warm):
-    report = warm.run("import queue\nif rank == 0: queue.Queue().get()\nother()", timeout=5)
+    report = warm.run("import queue\nif rank == 0: queue.Queue().get()\nother()", timeout=4)
     assert (report.cause, report.culprits, report.notes) == ("blocked", [0], [])
     assert warm.session.trouble() == ""
 
 
 @pytest.mark.cluster(3, "mpi")
+@pytest.mark.exhaustive
 def test_a_root_that_was_let_through_still_waits_for_a_peer_that_never_comes(ranks):
     report = ranks.run("if rank == 2: time.sleep(600)\ncomm.bcast(1)", timeout=3)
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [2], 1)

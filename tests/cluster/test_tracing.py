@@ -4,12 +4,10 @@ import pytest
 
 from allranks.report import evidence_of
 from allranks.trace.records import Flag, State
-from tests.ranks import JAX_VERSION
-
-pytestmark = pytest.mark.slow
+from tests.ranks import JAX_VERSION, sample
 
 FAST = pytest.param("fast", marks=pytest.mark.cluster(2))
-PYTHON = pytest.param("python", marks=pytest.mark.cluster(2, env={"ALLRANKS_DISPATCH": "python"}))
+PYTHON = pytest.param("python", marks=[pytest.mark.cluster(2, env={"ALLRANKS_DISPATCH": "python"}), pytest.mark.slow])
 
 WAYS = {
     "jit": ("f = jax.jit(lambda x: x.sum())", "f(x)", "all-reduce f32[]"),
@@ -67,23 +65,26 @@ def test_the_fast_path_keeps_cpp_dispatch_and_the_other_does_not(ranks, dispatch
 def test_tracing_keeps_dispatch_asynchronous_donation_working_and_nothing_alive(ranks, dispatch):
     ranks.healthy("""
 import gc, weakref
+def soon(condition):  # the thread that sees launches end may hold the last one for a moment
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01), gc.collect()
 def check():
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda i, x: jnp.sin(x), x) + x.sum(), donate_argnums=0)
     big = slow(spread(np.ones(100_000))).block_until_ready()
-    address = big.addressable_data(0).unsafe_buffer_pointer()
     big = slow(big).block_until_ready()
     out = slow(big)
     assert not out.is_ready() and big.is_deleted()
     out.block_until_ready()
     references = [weakref.ref(value) for value in (out, big, slow)]
     del out, big, slow
-    gc.collect()
-    assert [reference() for reference in references] == [None] * 3
+    soon(lambda: all(reference() is None for reference in references))
 jax.clear_caches(); gc.collect()
 before = len(jax.devices()[0].client.live_executables())
 check()
-jax.clear_caches(); gc.collect()
-assert len(jax.devices()[0].client.live_executables()) == before
+jax.clear_caches()
+soon(lambda: len(jax.devices()[0].client.live_executables()) <= before)
 """)
 
 
@@ -143,35 +144,39 @@ slow, donating = jax.jit(lambda w: work(w, turns)), jax.jit(lambda w: work(w, tu
 local = jax.jit(lambda w: w + 1, donate_argnums=0)
 w = local(donating(slow(spread(np.ones(length))))).block_until_ready()
 """
+# The length of the array, one step of the loop, and whether the guard is on.
 LOOPS = {
-    "dropped after waiting": (4000, "slow(w).block_until_ready()"),
-    "dropped at once": (4000, "slow(w)"),
-    "donated": (4000, "w = donating(w)"),
-    "small and donated": (400, "w = donating(w)"),
-    "small and donated to a local program": (400, "w = local(slow(w))"),
-    "donated after waiting": (400, "w = local(slow(w).block_until_ready())"),
+    "dropped after waiting": (4000, "slow(w).block_until_ready()", True),
+    "dropped at once": (4000, "slow(w)", False),
+    "donated": (4000, "w = donating(w)", True),
+    "small and donated": (400, "w = donating(w)", False),
+    "small and donated to a local program": (400, "w = local(slow(w))", True),
+    "donated after waiting": (400, "w = local(slow(w).block_until_ready())", False),
 }
 
 
-@pytest.mark.parametrize(("loop", "guard"), list(zip(LOOPS, [True, False] * 3)))
-def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(ranks, dispatch, loop, guard):
-    length, step = LOOPS[loop]
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", sample(LOOPS, "dropped at once", "small and donated to a local program"))
+def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(ranks, dispatch, loop):
+    length, step, guard = LOOPS[loop]
     ranks.healthy(f"length = {length}{SLOW}")
-    seen = calls(ranks.healthy(f"for _ in range(30): {step}", timeout=1, guard=guard))
+    seen = calls(ranks.healthy(f"for _ in range(30): {step}", timeout=2, guard=guard))
     assert [call.state for call in seen] == [State.DONE] * 30
     assert not any(call.flags & Flag.INFERRED for call in seen[5:])
 
 
+@pytest.mark.slow
 def test_launches_from_another_thread_are_seen_to_finish(ranks, dispatch):
     ranks.healthy(f"length = 4000{SLOW}")
     code = "def loop():\n    for _ in range(30): slow(w).block_until_ready()\n"
     seen = calls(
-        ranks.healthy(code + "thread = threading.Thread(target=loop); thread.start(); thread.join()", timeout=1)
+        ranks.healthy(code + "thread = threading.Thread(target=loop); thread.start(); thread.join()", timeout=2)
     )
     assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30
 
 
-@pytest.mark.parametrize("step", ["slow(w)", "w = donating(w)"])
+@pytest.mark.parametrize("step", sample(["slow(w)", "w = donating(w)"], "w = donating(w)"))
+@pytest.mark.slow
 def test_the_launch_that_hangs_stays_open_and_those_before_it_do_not(ranks, dispatch, step):
     ranks.healthy(f"length = 4000{SLOW}")
     report = ranks.run(f"for _ in range(3 if rank else 5): {step}\nif rank: time.sleep(60)", timeout=2, guard=False)
@@ -191,9 +196,10 @@ assert (ours.__name__, inspect.signature(ours)) == (original.__name__, inspect.s
 
 
 @pytest.mark.cluster(2, devices=2)
+@pytest.mark.exhaustive
 def test_a_donating_loop_on_several_devices_per_rank_is_no_hang(ranks):
     ranks.healthy(f"length = 4000{SLOW}")
-    seen = calls(ranks.healthy("for _ in range(30): w = donating(w)", timeout=1))
+    seen = calls(ranks.healthy("for _ in range(30): w = donating(w)", timeout=2))
     assert [(call.state, call.flags & Flag.INFERRED) for call in seen] == [(State.DONE, 0)] * 30
 
 

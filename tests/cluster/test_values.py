@@ -55,7 +55,7 @@ def test_the_guard_holds_launches_that_the_trace_no_longer_lists(ranks):
         ("params = jax.tree.map(lambda w: w * (0.5 if rank == 1 and step > 9 else 1.0), params)", 32),
     ],
 )
-def test_weights_that_part_later_in_a_function_are_found(ranks, change, launch):
+def test_weights_that_diverge_later_in_a_function_are_found(ranks, change, launch):
     body = f"    for step in range(40):\n        {change}\n        params = train(params, x)"
     report = ranks.run(f"def main(params):\n{body}\nmain(model())")
     assert (report.cause, report.culprits) == ("values", [1]), str(report)

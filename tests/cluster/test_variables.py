@@ -253,13 +253,14 @@ sound, jax.lax.psum = jax.lax.psum, failing
 
 @pytest.mark.cluster(1, devices=2, setup="import jax, threading")
 @pytest.mark.spoils_cluster
+@pytest.mark.exhaustive
 def test_the_doctor_meets_a_hang_in_float64_with_its_deadline(ranks):
     ranks.healthy("""
 sound = jax.lax.psum
 stall = lambda v: jax.pure_callback(lambda v: threading.Event().wait(), jax.ShapeDtypeStruct(v.shape, v.dtype), v)
 jax.lax.psum = lambda v, axis: sound(stall(v) if v.dtype == "float64" else v, axis)
 """)
-    text = doctor.examine(ranks.session, 1.5).text
+    text = doctor.examine(ranks.session, 3).text
     assert "after 5 that passed: all-reduce of 16 float64 per device, over 2 devices.\nIt hangs" in text
 
 

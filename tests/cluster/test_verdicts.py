@@ -3,6 +3,7 @@
 import pytest
 
 from tests.invariance import check_that_only_the_structure_counts
+from tests.ranks import sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
@@ -130,6 +131,11 @@ MPI = {
     "an error beside a rank that never ends": ("1 / rank\nif rank == 2: time.sleep(600)", ("error", [0], 1)),
     "objects that cannot be added": ("comm.allreduce(np.ones(3 + (rank == 2)))", ("error", [0], 1)),
 }
+WAIT_FOR_THE_TIMEOUT = [
+    "an error beside a stall",
+    "an error beside a rank that never ends",
+    "a window that nobody starts",
+]
 
 
 def said(report):
@@ -152,9 +158,9 @@ def test_a_corrected_cell_on_some_ranks_runs(ranks):
     ranks.healthy("assert y.prod() == 1", ranks=[0, 1])
 
 
-@pytest.mark.parametrize("name", MPI)
+@pytest.mark.parametrize("name", sample(MPI, *MPI.keys() - WAIT_FOR_THE_TIMEOUT[1:]))
 def test_an_mpi_program_gets_its_verdict_and_the_ranks_go_on(ranks, name):
-    report = ranks.run(MPI[name][0], timeout=3 if name.startswith(("a window", "an error")) else 60)
+    report = ranks.run(MPI[name][0], timeout=3 if name in WAIT_FOR_THE_TIMEOUT else 60)
     assert said(report) == MPI[name][1], str(report)
     ranks.healthy("assert comm.allreduce(1) == 3")
 

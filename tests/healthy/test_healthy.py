@@ -16,7 +16,7 @@ from tests.recording.jobs import launched, mpiexec
 pytestmark = pytest.mark.slow
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
-SAMPLE = ("jax_launch_boilerplate", "jax_background_shard_writer", "mpi_futures_grid_search", "mpi_io_server_rank")
+SAMPLE = ("jax_background_shard_writer", "mpi_futures_grid_search")
 SECONDS = 200
 
 

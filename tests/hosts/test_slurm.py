@@ -148,6 +148,7 @@ def test_a_hang_is_logged_once_and_can_be_read_before_and_after_scancel(node):
     assert "train.py:16  queue.Queue().get()" in job.log
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_outlives_sigterm_and_then_hangs_still_gets_its_verdict(node):
     job = Job(node, "--out preempted --timeout 2 --abort train.py starve preempted")
     until(lambda: job.log.count("total") == 2)
@@ -266,6 +267,7 @@ def test_peek_finds_a_blocked_rank_on_another_node_and_leaves_the_job_running(no
     assert log().count("total") == 4
 
 
+@pytest.mark.exhaustive
 def test_peek_names_a_task_that_ended_before_it_joined(node):
     ready = "import jax; print('ready', flush=True)\n"
     node.path("starting.py").write_text(ready + TRAIN)
