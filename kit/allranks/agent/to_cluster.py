@@ -16,6 +16,7 @@ from allranks.protocol.channel import CLOSED, Channel, LogForwarder, connect
 from allranks.protocol.message import Message
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
+from allranks.protocol.testing import PhaseOutcome
 from allranks.rank.probes import frames
 from allranks.trace import records
 from allranks.trace.entries import Cut, ProcessState
@@ -76,7 +77,13 @@ class Relay:
             shutil.rmtree(self._start.remote_profile_to_delete, ignore_errors=True)
 
     def _send(
-        self, *, with_trace: bool, quiet: bool = True, answers: int = 0, debugger: DebuggerEvent | None = None
+        self,
+        *,
+        with_trace: bool,
+        quiet: bool = True,
+        answers: int = 0,
+        debugger: DebuggerEvent | None = None,
+        phase_outcome: PhaseOutcome | None = None,
     ) -> bool:
         """Send an update. Returns whether output arrives faster than we look."""
         with self._sending:
@@ -90,7 +97,7 @@ class Relay:
                 self._waiting = quiet and self._watch.tail.waiting()
             if with_trace or stdout or stderr:
                 stalled = self._waiting or self._watch.stopped
-                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers, debugger))
+                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers, debugger, phase_outcome))
             return len(stdout) + len(stderr) > _FLOOD_BYTES
 
     def _obey(self, order: agent.Order) -> None:
@@ -137,6 +144,8 @@ class Relay:
                     self._send(with_trace=True, answers=message.id)
                 elif isinstance(message, DebuggerEvent):
                     self._send(with_trace=True, debugger=message)
+                elif isinstance(message, PhaseOutcome):
+                    self._send(with_trace=True, phase_outcome=message)
 
 
 def _read_available(fd: int) -> bytes:

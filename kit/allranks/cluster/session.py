@@ -30,6 +30,7 @@ from allranks.errors import AllranksError
 from allranks.protocol.agent import ClaimCode, ReadVariables, Sync, TakeStacks
 from allranks.protocol.checks import Checks
 from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
+from allranks.protocol.testing import PytestStep
 from allranks.report import Report
 from allranks.trace import folder
 from allranks.trace.cell import Cell
@@ -50,6 +51,7 @@ class Job:
     ranks: str | Iterable[int] | None = None
     script: Script | None = None
     seed: int | None = None  # makes one rank of a script late
+    pytest_step: PytestStep | None = None  # to take in place of any source
     is_unattended: bool = False  # nobody could interrupt it, so it also ends when no rank communicates
 
 
@@ -84,7 +86,7 @@ class Session:
 
         some = ranges.spell(members) if len(members) < self.ranks.size else ""
         begin = Begin(self.number, 0, job.name, some, is_script=job.script is not None)
-        request: EngineRequest[CellResult] = RunCell(begin, job.checks, job.source, clear_caches)
+        request: EngineRequest[CellResult] = RunCell(begin, job.checks, job.source, clear_caches, job.pytest_step)
         if job.script and self.ranks.options.for_script:
             request = RunScript(begin, job.checks, job.script, job.seed)
             if job.script.root:

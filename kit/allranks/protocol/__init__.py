@@ -5,6 +5,7 @@
     notebook <-> agent     `agent`
     rank     <-> agent     `rank`, which also has the keeper's one message
     debugger  -> notebook  `prompt`, by way of the agent
+    pytest   <-> its ranks `testing`, inside a cell's request, and back by way of the agent
 
 To add a message, subclass the base class of its link, and handle it where the docstring of that class says.
 Only the guard's votes (`allranks.guard.protocol`) and the control words of a ring are binary, for speed.

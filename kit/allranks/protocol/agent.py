@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from allranks.protocol.message import Message
 from allranks.protocol.prompt import DebuggerEvent
+from allranks.protocol.testing import PhaseOutcome
 from allranks.trace.changes import Change
 from allranks.trace.entries import Question
 
@@ -23,6 +24,7 @@ class Update(Message, frozen=True):
     stalled: bool  # the rank sits in a call that may wait for others, or is stopped
     answers: int  # the id of the order that has just been carried out, or 0
     debugger: DebuggerEvent | None = None  # it follows all that the rank printed before
+    phase_outcome: PhaseOutcome | None = None
 
 
 class Order(Message, frozen=True, kw_only=True):
@@ -76,6 +78,10 @@ class RankOrder(Order, frozen=True):
     That runs in a thread of its own, so it works while the cell is stuck, unless the cell holds the GIL. The agent
     answers when the rank is done, so whatever the rank wrote to its trace arrives with the answer.
     """
+
+
+class Ping(RankOrder, frozen=True):
+    """Do nothing. Whatever the rank has sent to its agent before arrives ahead of the answer."""
 
 
 class BreakConnections(RankOrder, frozen=True):

@@ -12,6 +12,7 @@ import msgspec
 from allranks.protocol.checks import Checks
 from allranks.protocol.message import Message
 from allranks.protocol.rank import Address
+from allranks.protocol.testing import PytestStep
 from allranks.trace.entries import Begin, Frame
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ class RunCell(EngineRequest[CellResult], frozen=True):
     checks: Checks
     source: str
     clear_caches: bool
+    pytest_step: PytestStep | None = None  # to take in place of any source
 
 
 class Script(msgspec.Struct, frozen=True):

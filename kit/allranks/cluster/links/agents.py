@@ -15,6 +15,7 @@ import msgspec
 from allranks.protocol.agent import AgentHello, Order, Update
 from allranks.protocol.channel import CLOSED, Channel, Server
 from allranks.protocol.prompt import DebuggerEvent
+from allranks.protocol.testing import PhaseOutcome
 from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.changes import Change
@@ -67,6 +68,7 @@ class Agents:
         self.changed = threading.Condition()  # guards `run`
         self.debugger_events: queue.SimpleQueue[tuple[int, DebuggerEvent]] = queue.SimpleQueue()
         self._links: dict[int, _AgentLink] = {}
+        self.phase_outcomes: dict[int, PhaseOutcome] = {}  # by rank, that of the latest phase of a test
         self._on_output = on_output
         self._order_ids = itertools.count(1)
         self._closing = False
@@ -162,6 +164,8 @@ class Agents:
             if update.answers:
                 link.answered.add(update.answers)
                 self.changed.notify_all()
+        if update.phase_outcome:
+            self.phase_outcomes[rank] = update.phase_outcome
         if update.debugger:
             self.debugger_events.put((rank, update.debugger))
 

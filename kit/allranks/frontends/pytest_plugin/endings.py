@@ -11,13 +11,14 @@ from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import label
 from allranks.errors import Divergence
 from allranks.frontends.pytest_plugin import wording
-from allranks.frontends.pytest_plugin.exchange import Outcome
-from allranks.frontends.pytest_plugin.remote import Result
+from allranks.frontends.pytest_plugin.remote import StepResult
+from allranks.protocol.testing import OutcomeKind, PhaseOutcome
 from allranks.report import evidence_of
+from allranks.views.text import joined
 
 
 @dataclass
-class Ending:
+class PhaseEnding:
     """What the phase raises in the pytest process, and how the report that pytest makes of that is corrected."""
 
     error: BaseException | None = None
@@ -26,10 +27,16 @@ class Ending:
     xfail_reason: str | None = None
 
     def correct(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        if (call.excinfo.value if call.excinfo else None) is not self.error:
+        """Change the report that pytest has made of `call`, so that it shows what happened on the ranks."""
+        raised = None
+        if call.excinfo:
+            raised = call.excinfo.value
+        if raised is not self.error:
             return  # something else has failed in the pytest process
         if self.outcome:
-            report.outcome, report.longrepr = self.outcome, self.explanation or report.longrepr
+            report.outcome = self.outcome
+            if self.explanation:
+                report.longrepr = self.explanation
             vars(report).pop("wasxfail", None)
             if self.xfail_reason is not None:
                 report.wasxfail = self.xfail_reason
@@ -38,51 +45,79 @@ class Ending:
 
 
 def _without_traceback(raised: pytest.ExceptionInfo[Any], error: Divergence, report: pytest.TestReport) -> Any:
+    """Explain a divergence by its verdict alone, and place it at the verdict's line, or else at the test."""
     explanation = raised.getrepr(style="value", chain=False)
     if crash := explanation.reprcrash:
-        file, line, _ = report.location
-        crash.path, crash.lineno = (error.report and error.report.site) or (file, (line or 0) + 1)
         crash.message = str(error).partition("\n")[0]
+        if error.report and error.report.site:
+            crash.path, crash.lineno = error.report.site
+        else:
+            crash.path, crash.lineno = report.location[0], first_line(report.location)
     return explanation
 
 
-def decide(result: Result, expect: str | None, timeout: float | None) -> Ending:
+def first_line(location: tuple[str, int | None, str]) -> int:
+    """Return the line at which a test begins. pytest's locations count from 0, and may have none."""
+    return (location[1] or 0) + 1
+
+
+def decide(result: StepResult, expect: str | None) -> PhaseEnding:
+    """Choose how a phase ends. The first of these steps that applies counts. `expect` is the mark's cause."""
     report = result.report
     if exits := _of_kind(result, "exit"):
-        first = exits[min(exits)]
-        return Ending(pytest.exit.Exception(first.message, first.returncode))
-    if expect and report.cause == expect:
-        return Ending()
-    preface = f"expected {expect}, but found {report.cause}" if expect else ""
-    failures, xfailed, skipped = (_of_kind(result, kind) for kind in ("failed", "xfailed", "skipped"))
-    if report.cause in ("error", "none"):
+        first = _of_lowest_rank(exits)
+        return PhaseEnding(pytest.exit.Exception(first.summary, first.returncode))
+    if report.cause == expect:
+        return PhaseEnding()
+    preface = ""
+    if expect:
+        preface = f"expected {expect}, but found {report.cause}"
+
+    failures = _of_kind(result, "failed")
+    if report.cause in ("error", "none"):  # so pytest's own account is the better one
         if failures:
-            remark = "\n\n".join(filter(None, [preface, wording.around_an_error(report)]))
-            error = pytest.fail.Exception(failures[min(failures)].message, pytrace=False)
-            return Ending(error, "failed", wording.explanation(failures, remark))
-        if xfailed:
-            reason = xfailed[min(xfailed)].message
-            return Ending(pytest.xfail.Exception(reason, pytrace=False), "skipped", xfail_reason=reason)
-    if report.findings or result.expired or (expect and not skipped):
-        verdict = wording.verdict(report, timeout if result.expired else None)
-        text = f"{preface}: {verdict}" if preface else verdict
-        return Ending(Divergence(f"{text}\n\n{wording.by_rank(failures | skipped)}".strip(), report))
+            remark = joined("\n\n", [preface, wording.around_an_error(report)])
+            error = pytest.fail.Exception(_of_lowest_rank(failures).summary, pytrace=False)
+            return PhaseEnding(error, "failed", wording.explanation(failures, remark))
+        if xfailed := _of_kind(result, "xfailed"):
+            reason = _of_lowest_rank(xfailed).summary
+            return PhaseEnding(pytest.xfail.Exception(reason, pytrace=False), "skipped", xfail_reason=reason)
+
+    skipped = _of_kind(result, "skipped")
+    expected_in_vain = expect and not skipped
+    if result.has_failed or expected_in_vain:
+        text = joined(": ", [preface, result.verdict])
+        return PhaseEnding(Divergence(f"{text}\n\n{wording.by_rank(failures | skipped)}".strip(), report))
     if skipped:
-        file, line, _ = skipped[min(skipped)].explanation
-        reason = skipped[min(skipped)].message
-        if len(skipped) < len(result.outcomes):
-            reason = f"[{label(skipped)}] {reason}"
-        return Ending(pytest.skip.Exception(reason), "skipped", (file, line, f"Skipped: {reason}"))
+        return _skip(skipped, on_all=len(skipped) == len(result.outcomes))
+
     if xpassed := _of_kind(result, "xpassed"):  # the mark may have been added on the ranks, by a fixture
-        first = xpassed[min(xpassed)]
-        if first.explanation:
-            return Ending(None, "failed", first.explanation)
-        return Ending(None, "passed", xfail_reason=first.message)
-    return Ending()
+        first = _of_lowest_rank(xpassed)
+        if first.explanation:  # the mark is strict
+            return PhaseEnding(None, "failed", first.explanation)
+        return PhaseEnding(None, "passed", xfail_reason=first.summary)
+    return PhaseEnding()
 
 
-def _of_kind(result: Result, kind: str) -> dict[int, Outcome]:
-    """Without errors that only follow from another rank's death."""
-    seen = evidence_of(result.report)[0].ranks
-    followers = {rank for rank in seen if result.report.cause != "error" and lost_its_peer(seen[rank])}
-    return {rank: each for rank, each in result.outcomes.items() if each.kind == kind and rank not in followers}
+def _skip(skipped: dict[int, PhaseOutcome], *, on_all: bool) -> PhaseEnding:
+    first = _of_lowest_rank(skipped)
+    assert first.place
+    reason = first.summary
+    if not on_all:
+        reason = f"[{label(skipped)}] {reason}"
+    return PhaseEnding(pytest.skip.Exception(reason), "skipped", (*first.place, f"Skipped: {reason}"))
+
+
+def _of_lowest_rank(outcomes: dict[int, PhaseOutcome]) -> PhaseOutcome:
+    return outcomes[min(outcomes)]
+
+
+def _of_kind(result: StepResult, kind: OutcomeKind) -> dict[int, PhaseOutcome]:
+    """Pick the outcomes of one kind, without errors that only follow from another rank's death."""
+    cell, _ = evidence_of(result.report)
+    picked = {}
+    for rank, outcome in result.outcomes.items():
+        is_an_echo = result.report.cause != "error" and rank in cell.ranks and lost_its_peer(cell.ranks[rank])
+        if outcome.kind == kind and not is_an_echo:
+            picked[rank] = outcome
+    return picked

@@ -13,14 +13,16 @@ from _pytest.skipping import evaluate_skip_marks
 from allranks.cluster.start.options import Options
 from allranks.diagnosis.precedence import all_causes
 from allranks.errors import AllranksError
-from allranks.protocol.checks import is_duration
 from allranks.trace.cause import Cause
+from allranks.protocol.checks import Checks
 
 _CAUSES = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
 
 
 @dataclass(frozen=True)
 class Mark:
+    """The arguments of `pytest.mark.allranks`."""
+
     n: int = 2
     runtime: str = "jax"
     devices: int = 1
@@ -29,13 +31,19 @@ class Mark:
 
     @property
     def options(self) -> Options:
-        """Tests with equal options can share ranks. As under `run`, a conftest may configure JAX before it starts."""
+        """How to start the ranks. Tests with equal options share them. A conftest may still configure JAX."""
         return Options(self.n, self.runtime, self.devices, late_start=True)
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(timeout=self.timeout)
 
 
 def read(item: pytest.Item) -> Mark:
-    """Of each argument, the innermost mark that gives it counts: a parameter's, the function's, its class's, ..."""
-    marks = [mark for node in item.listchain() for mark in node.own_markers]
+    """Merge a test's marks. For each argument the innermost counts: a parameter's, the function's, its class's, ..."""
+    marks = []
+    for node in item.listchain():
+        marks += node.own_markers
     if hasattr(item, "callspec"):
         marks += item.callspec.marks
     given: dict[str, Any] = {}
@@ -50,18 +58,23 @@ def read(item: pytest.Item) -> Mark:
 
 
 def options_of(item: pytest.Item) -> Options | None:
-    """None for a test that will need no ranks. A wrong mark is reported when its own test comes."""
+    """Return the options of a test's ranks, or None if it will need none. A wrong mark is reported in its own turn."""
+    if not item.get_closest_marker("allranks"):
+        return None
     try:
-        return read(item).options if item.get_closest_marker("allranks") and not evaluate_skip_marks(item) else None
+        if evaluate_skip_marks(item):
+            return None
+        return read(item).options
     except (AllranksError, pytest.fail.Exception):
         return None
 
 
 def _checked(mark: Mark) -> Mark:
-    Options(mark.n, mark.runtime, mark.devices)
-    timeout = mark.timeout
-    if timeout is not None and not is_duration(timeout):
-        raise AllranksError(f"The timeout must be a positive number of seconds, or None, not {timeout!r}.")
+    """Return the mark, or raise if an argument is wrong."""
+    Options(mark.n, mark.runtime, mark.devices)  # these two check their own arguments
+    Checks(timeout=mark.timeout)
     if mark.expect is not None and mark.expect not in _CAUSES:
         raise AllranksError(f"A test cannot expect {mark.expect!r}. Choose one of {', '.join(_CAUSES)}.")
-    return dataclasses.replace(mark, expect=None) if mark.expect == Cause.NONE else mark
+    if mark.expect == Cause.NONE:
+        return dataclasses.replace(mark, expect=None)
+    return mark

@@ -16,10 +16,11 @@ from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.frontends.pytest_plugin import exchange, mark, wording
-from allranks.frontends.pytest_plugin.exchange import Invocation, Outcome, Phase
-from allranks.protocol.agent import ClaimCode
+from allranks.frontends.pytest_plugin import mark, wording
+from allranks.protocol.agent import ClaimCode, Ping
 from allranks.protocol.checks import Checks
+from allranks.protocol.testing import CollectTests, FinishTests, Phase, PhaseOutcome, PytestStep, RunPhase
+from allranks.rank.pytest_session.outcomes import address_of
 from allranks.report import Report, evidence_of
 from allranks.verbose import tolerate
 
@@ -29,12 +30,20 @@ _SET_BY_ENGINES = ("TERM", "CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "PAGER",
 
 
 @dataclass
-class Result:
-    """How one phase of a test ended on all ranks."""
+class StepResult:
+    """How one step, such as a phase of a test, ended on all ranks."""
 
     report: Report
-    outcomes: dict[int, Outcome]  # none from a rank that died or is stuck
-    expired: bool  # no rank communicated for the whole timeout
+    expired_after: float | None  # the timeout, if no rank communicated for all of it
+    outcomes: dict[int, PhaseOutcome] = dataclasses.field(default_factory=dict)  # none from a rank that died or hangs
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.report.findings) or self.expired_after is not None
+
+    @property
+    def verdict(self) -> str:
+        return wording.verdict(self.report, self.expired_after)
 
 
 class RanksWithTests:
@@ -44,36 +53,42 @@ class RanksWithTests:
         self.options = options
         with warnings.catch_warnings(action="ignore"):  # the suite's filters are not meant for our libraries
             self._session = Session(_with_one_hash_seed(options))
-        self._folder = self._session.ranks.hub.scratch
 
-    def collect(self, tests: pytest.Session, timeout: float | None) -> None:
-        invocation, ranks = _invocation(tests, self.options), self._session.ranks
-        exchange.write(exchange.invocation_file(self._folder), invocation)
-        for file in invocation.files:
+    def collect(self, tests: pytest.Session, checks: Checks) -> None:
+        """Have the ranks import the conftests, and the files of the tests that they will run."""
+        ranks = self._session.ranks
+        step = _collection(tests, self.options, scratch=str(ranks.hub.scratch))
+        for file in step.files:
             ranks.agents.order(ranks.everyone, ClaimCode(file))
-        timeout = timeout and max(timeout, _COLLECTION_SECONDS)
-        result = self._run_cell(f"start({str(self._folder)!r})", timeout)
-        if result.report.findings or result.expired:
-            text = wording.verdict(result.report, timeout if result.expired else None)
-            raise AllranksError(f"This happened while they imported the tests and conftests:\n{text}")
+        if checks.timeout is not None:
+            checks = msgspec.structs.replace(checks, timeout=max(checks.timeout, _COLLECTION_SECONDS))
+        result = self._take(step, checks)
+        if result.has_failed:
+            raise AllranksError(f"This happened while they imported the tests and conftests:\n{result.verdict}")
 
-    def run(self, phase: Phase, item: pytest.Item, following: pytest.Item | None, timeout: float | None) -> Result:
-        """Teardown keeps the fixtures that `following` shares. It runs on whichever ranks are still free."""
-        addresses = exchange.address_of(item), following and exchange.address_of(following)
-        members = self._session.ranks.free if phase == "teardown" and not self.are_healthy() else None
-        return self._run_cell(f"run{(self._session.number + 1, phase, *addresses)!r}", timeout, members)
+    def run(self, phase: Phase, item: pytest.Item, following: pytest.Item | None, checks: Checks) -> StepResult:
+        """Run a phase of a test. Teardown keeps the fixtures that `following` shares, and needs only the free ranks."""
+        next_address = None
+        if following:
+            next_address = address_of(following)
+        members = None
+        if phase == "teardown" and not self.are_healthy():
+            members = self._session.ranks.free
+        result = self._take(RunPhase(phase, address_of(item), next_address), checks, members)
+        result.outcomes = self._outcomes()
+        return result
 
     def are_healthy(self) -> bool:
         return not self._session.trouble()
 
-    def stop(self, timeout: float | None) -> str:
-        """Tears down the fixtures that are left. Returns the verdict if healthy ranks failed at that."""
+    def stop(self, checks: Checks) -> str:
+        """Tear down the fixtures that are left, and end the ranks. Returns the verdict if healthy ranks failed."""
         try:
             with tolerate("tear down the last fixtures", AllranksError):
-                healthy = self.are_healthy()
-                result = self._run_cell("finish()", timeout, self._session.ranks.free)
-                if healthy and (result.report.findings or result.expired):
-                    return wording.verdict(result.report, timeout if result.expired else None)
+                were_healthy = self.are_healthy()
+                result = self._take(FinishTests(), checks, self._session.ranks.free)
+                if were_healthy and result.has_failed:
+                    return result.verdict
             return ""
         finally:
             self.kill()
@@ -81,66 +96,87 @@ class RanksWithTests:
     def kill(self) -> None:
         self._session.stop()
 
-    def _run_cell(self, call: str, timeout: float | None, members: list[int] | None = None) -> Result:
+    def _take(self, step: PytestStep, checks: Checks, members: list[int] | None = None) -> StepResult:
+        """Run a step as one cell, on these ranks or on all."""
         session = self._session
-        source = f"__import__('importlib').import_module('allranks.frontends.pytest_plugin.rank').{call}"
-        # The angle brackets mark the cell's own line as none of the user's.
-        job = Job(source, f"<pytest {session.number + 1}>", Checks(timeout=timeout), members, is_unattended=True)
+        job = Job("", f"<pytest {session.number + 1}>", checks, members, pytest_step=step, is_unattended=True)
         session.start_cell(job, Terminal())
         try:
-            report = self._for_a_test(session.finish())
+            report = _without_aftermath(session.finish())
         except pytest.fail.Exception as failure:  # from the signal handler of pytest-timeout
-            so_far = self._for_a_test(Report(*session.look(session.number)))
+            so_far = _without_aftermath(Report(*session.look(session.number)))
             raise pytest.fail.Exception(f"{failure.msg}\n\n{wording.verdict(so_far)}", pytrace=False) from None
         if session.interrupted:
             raise KeyboardInterrupt(wording.verdict(report))
-        outcomes = {}
-        for rank, survey in session.ranks.surveys.items():
-            file = exchange.outcome_file(self._folder, session.number, survey.pid)
-            if file.exists():
-                outcomes[rank] = exchange.read(file)
-                file.unlink()
-        return Result(report, outcomes, session.expired)
+        if session.expired:
+            return StepResult(report, expired_after=checks.timeout)
+        return StepResult(report, expired_after=None)
 
-    @staticmethod
-    def _for_a_test(report: Report) -> Report:
-        """Without the advice on how to go on with these ranks, which is for a notebook."""
-        cell, _ = evidence_of(report)
-        if not cell.aftermath:
-            return report
-        cell = dataclasses.replace(cell, aftermath="")
-        return Report(cell, diagnose(cell))
+    def _outcomes(self) -> dict[int, PhaseOutcome]:
+        """Return what the ranks have said about the phase that has just ended, by rank."""
+        ranks = self._session.ranks
+        # A rank's reply may have overtaken its outcome, but its answer to this cannot.
+        ranks.agents.order(ranks.free, Ping())
+        outcomes = {}
+        for rank in ranks.everyone:
+            outcome = ranks.agents.phase_outcomes.get(rank)
+            if outcome and outcome.cell == self._session.number:
+                outcomes[rank] = outcome
+        return outcomes
+
+
+def _without_aftermath(report: Report) -> Report:
+    """Leave out the advice on how to go on with these ranks, which is for a notebook."""
+    cell, _ = evidence_of(report)
+    if not cell.aftermath:
+        return report
+    cell = dataclasses.replace(cell, aftermath="")
+    return Report(cell, diagnose(cell))
 
 
 def _with_one_hash_seed(options: Options) -> Options:
-    """Each rank builds its own parameters, and those that come from a set must come in one order.
+    """Give all ranks one hash seed. Each builds its own parameters, and those from a set must come in one order.
 
     The seed is fixed, so that ranks which replace these, and those of other workers, give a test's id the same meaning.
     """
-    given = os.environ.get("PYTHONHASHSEED", "")
-    return msgspec.structs.replace(options, env={"PYTHONHASHSEED": given if given.isdecimal() else "0"})
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    if not seed.isdecimal():
+        seed = "0"
+    return msgspec.structs.replace(options, env={"PYTHONHASHSEED": seed})
 
 
-def _invocation(tests: pytest.Session, options: Options) -> Invocation:
+def _collection(tests: pytest.Session, options: Options, *, scratch: str) -> CollectTests:
+    """Describe how pytest was started, and which files hold the tests that ask for these options."""
     config = tests.config
-    given = config.invocation_params
+    files = [str(item.path) for item in tests.items if mark.options_of(item) == options]
+    plugins = config.invocation_params.plugins or ()
+    basetemp = None
+    if factory := getattr(config, "_tmp_path_factory", None):
+        basetemp = str(factory.getbasetemp())
+    return CollectTests(
+        files=list(dict.fromkeys(files)),
+        arguments=_arguments(config),
+        plugins=[plugin for plugin in plugins if isinstance(plugin, str)],
+        folder=str(config.invocation_params.dir),
+        search_path=list(sys.path),
+        environment={name: os.environ.get(name) for name in _SET_BY_ENGINES},
+        basetemp=basetemp,
+        scratch=scratch,
+        runtime=options.runtime,
+        worker=getattr(config, "workerinput", None),
+    )
+
+
+def _arguments(config: pytest.Config) -> list[str]:
+    """Return pytest's command line for a rank: the user's, with a few flags of ours."""
     # A rank has imported some packages with plugins, such as this one, before pytest can rewrite their asserts.
     ours = ["-Wignore::pytest.PytestAssertRewriteWarning"]
     if config.pluginmanager.has_plugin("capture"):
         ours.append("--capture=no")  # the agents carry the output
     if hasattr(config.option, "no_cov"):
         ours.append("--no-cov")  # each rank would erase the data of the run
-    arguments = list(map(str, given.args))
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    factory = getattr(config, "_tmp_path_factory", None)
-    return Invocation(
-        arguments=[*arguments[:end], *ours, *arguments[end:]],
-        plugins=[plugin for plugin in given.plugins or () if isinstance(plugin, str)],
-        folder=given.dir,
-        search_path=list(sys.path),
-        environment={name: os.environ.get(name) for name in _SET_BY_ENGINES},
-        files=list(dict.fromkeys(str(item.path) for item in tests.items if mark.options_of(item) == options)),
-        basetemp=factory.getbasetemp() if factory else None,
-        runtime=options.runtime,
-        worker=getattr(config, "workerinput", None),
-    )
+    given = list(map(str, config.invocation_params.args))
+    if "--" not in given:
+        return given + ours
+    end = given.index("--")
+    return given[:end] + ours + given[end:]

@@ -7,7 +7,6 @@ import functools
 import shutil
 import warnings
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,11 +14,13 @@ import pytest
 from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError, without_magics
 from allranks.frontends.pytest_plugin import endings, mark, wording
-from allranks.frontends.pytest_plugin.endings import Ending
-from allranks.frontends.pytest_plugin.exchange import Phase
-from allranks.frontends.pytest_plugin.remote import RanksWithTests, Result
+from allranks.frontends.pytest_plugin.endings import PhaseEnding
+from allranks.frontends.pytest_plugin.remote import RanksWithTests, StepResult
+from allranks.protocol.checks import Checks
+from allranks.protocol.testing import Phase, RecordedWarning
+from allranks.rank.pytest_session.outcomes import category_of
 
-_HASTY_SECONDS = 10  # for the last fixtures, after an interrupt or a failure that has been reported
+_HASTY = Checks(timeout=10)  # for the last fixtures, after an interrupt or a failure that has been reported
 
 
 class Runner:
@@ -28,15 +29,15 @@ class Runner:
     def __init__(self) -> None:
         self._ranks: RanksWithTests | None = None
         self._cannot_start: list[tuple[Options, str]] = []  # so that many tests do not each wait for the same error
-        self._ending: Ending | None = None  # of the phase that has just run
+        self._ending: PhaseEnding | None = None  # of the phase that has just run
         self._mark = mark.Mark()
         self._began = False  # the ranks have begun to set up a test, and not yet torn it down
         self._spoilt = False  # the ranks' fixtures may no longer be alike
-        self._tmp_path: Path | None = None  # to remove, unless the test fails
+        self._tmp_path = ""  # to remove, unless the test fails
         self._interrupted = ""  # the verdict at Ctrl-C
 
     def take_over(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        """An item's `setup` is what requests its fixtures, so none of them runs in this process."""
+        """Send a test's phases to the ranks. Its `setup` is what requests fixtures, so none runs in this process."""
         vars(item).update(
             setup=functools.partial(self._set_up, item),
             runtest=functools.partial(self._call, item),
@@ -50,7 +51,7 @@ class Runner:
         if ending:
             ending.correct(report, call)
         if report.when == "call" and not report.passed:
-            self._tmp_path = None
+            self._tmp_path = ""
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -73,7 +74,10 @@ class Runner:
         self._began = True
         result = self._run(item, "setup")
         self._spoilt = _is_uneven(result)
-        self._tmp_path = next((outcome.tmp_path for outcome in result.outcomes.values() if outcome.tmp_path), None)
+        self._tmp_path = ""
+        for outcome in result.outcomes.values():
+            if outcome.tmp_path:  # which is the same on all ranks
+                self._tmp_path = outcome.tmp_path
         self._end(result)
 
     def _call(self, item: pytest.Item) -> None:
@@ -86,7 +90,7 @@ class Runner:
         if self._spoilt or not self._ranks.are_healthy():
             # The test has been reported already, and whatever goes wrong now follows from that.
             with contextlib.suppress(AllranksError):
-                self._ranks.run("teardown", item, None, self._mark.timeout)
+                self._ranks.run("teardown", item, None, self._mark.checks)
             self._kill_ranks()
             return
         result = self._run(item, "teardown", self._following(item, nextitem))
@@ -97,19 +101,21 @@ class Runner:
         self._end(result)
 
     def _following(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.Item | None:
-        """The next test that these ranks will run, as far as this process knows."""
+        """Find the next test that these ranks will run, as far as this process knows."""
         session = item.session
         if nextitem not in session.items or session.shouldfail or session.shouldstop:
             return None
         for other in session.items[session.items.index(nextitem) :]:
             if options := mark.options_of(other):
-                return other if options == self._mark.options else None
+                if options == self._mark.options:
+                    return other
+                break
         return None
 
-    def _run(self, item: pytest.Item, phase: Phase, following: pytest.Item | None = None) -> Result:
+    def _run(self, item: pytest.Item, phase: Phase, following: pytest.Item | None = None) -> StepResult:
         assert self._ranks
         try:
-            result = self._ranks.run(phase, item, following, self._mark.timeout)
+            result = self._ranks.run(phase, item, following, self._mark.checks)
         except AllranksError as error:
             self._kill_ranks()
             message = without_magics(f"The ranks could not run this test. {error}")
@@ -124,14 +130,15 @@ class Runner:
         _pass_on(result, item, phase)
         return result
 
-    def _end(self, result: Result, expect: str | None = None) -> None:
-        self._ending = endings.decide(result, expect, self._mark.timeout)
+    def _end(self, result: StepResult, expect: str | None = None) -> None:
+        self._ending = endings.decide(result, expect)
         if self._ending.error:
             raise self._ending.error
 
     # The ranks
 
     def _provide_ranks(self, item: pytest.Item) -> None:
+        """Keep the ranks if they are healthy and suit the mark, and otherwise start new ones."""
         options = self._mark.options
         if self._ranks and self._ranks.options == options and self._ranks.are_healthy():
             return
@@ -141,7 +148,7 @@ class Runner:
         self._stop_ranks(item.session)
         try:
             self._ranks = RanksWithTests(options)
-            self._ranks.collect(item.session, self._mark.timeout)
+            self._ranks.collect(item.session, self._mark.checks)
         except BaseException as error:
             self._kill_ranks()
             if not isinstance(error, AllranksError):
@@ -152,10 +159,13 @@ class Runner:
 
     def _stop_ranks(self, session: pytest.Session, *, quietly: bool = False) -> None:
         ranks, self._ranks = self._ranks, None
-        timeout = _HASTY_SECONDS if quietly else self._mark.timeout
-        if ranks and (verdict := ranks.stop(timeout)) and not quietly:
+        if ranks is None:
+            return
+        if quietly:
+            ranks.stop(_HASTY)
+        elif verdict := ranks.stop(self._mark.checks):
             text = f"The ranks failed to tear down their last fixtures: {verdict}"
-            _warn(session, text, pytest.PytestWarning, str(session.path), 0)
+            _warn(session, RecordedWarning(text, "PytestWarning", str(session.path), 0))
 
     def _kill_ranks(self) -> None:
         ranks, self._ranks = self._ranks, None
@@ -163,25 +173,30 @@ class Runner:
             ranks.kill()
 
 
-def _is_uneven(result: Result) -> bool:
+def _is_uneven(result: StepResult) -> bool:
     """Whether some ranks may have got further with their fixtures than others."""
-    endings = {(outcome.kind, outcome.message) for outcome in result.outcomes.values()}
-    return result.expired or len(endings) > 1 or result.report.cause not in ("none", "error")
+    endings = {(outcome.kind, outcome.summary) for outcome in result.outcomes.values()}
+    if len(endings) > 1 or result.expired_after is not None:
+        return True
+    return result.report.cause not in ("none", "error")
 
 
-def _pass_on(result: Result, item: pytest.Item, phase: Phase) -> None:
-    """What the ranks have logged, recorded and warned of. What several have in common comes once."""
-    outcomes = result.outcomes.values()
+def _pass_on(result: StepResult, item: pytest.Item, phase: Phase) -> None:
+    """Give pytest what the ranks have logged, recorded and warned of. What several have in common comes once."""
     item.add_report_section(phase, "log", wording.log(result.outcomes))
-    item.user_properties += dict.fromkeys(pair for outcome in outcomes for pair in outcome.properties)
-    for warning in dict.fromkeys(warning for outcome in outcomes for warning in outcome.warnings):
-        _warn(item, *warning)
+    properties, recorded = [], []
+    for outcome in result.outcomes.values():
+        properties += outcome.properties
+        recorded += outcome.warnings
+    item.user_properties += dict.fromkeys(properties)
+    for warning in dict.fromkeys(recorded):
+        _warn(item, warning)
     if text := wording.unequal_parameters(result.outcomes):
-        _warn(item, text, pytest.PytestWarning, str(item.path), (item.location[1] or 0) + 1)
+        _warn(item, RecordedWarning(text, "PytestWarning", str(item.path), endings.first_line(item.location)))
 
 
-def _warn(node: pytest.Item | pytest.Session, text: str, category: type[Warning], file: str, line: int) -> None:
-    """Straight into pytest's summary: the filters have been applied on the ranks."""
-    message = warnings.WarningMessage(text, category, file, line)
+def _warn(node: pytest.Item | pytest.Session, warning: RecordedWarning) -> None:
+    """Put a warning straight into pytest's summary. The filters have been applied on the ranks."""
+    message = warnings.WarningMessage(warning.text, category_of(warning), warning.file, warning.line)
     details = {"warning_message": message, "when": "runtest", "nodeid": node.nodeid, "location": None}
     node.ihook.pytest_warning_recorded.call_historic(kwargs=details)

@@ -12,8 +12,9 @@ from allranks.cluster.output.folding import Item, as_text, fold
 from allranks.diagnosis.findings import Finding
 from allranks.diagnosis.state.stacks import MergedStack, merge_stacks
 from allranks.english import label
-from allranks.frontends.pytest_plugin.exchange import Outcome
+from allranks.protocol.testing import PhaseOutcome
 from allranks.ranges import alike
+from allranks.rank.pytest_session.outcomes import explanation_of
 from allranks.report import Report, evidence_of
 from allranks.views.text import finding_text, printable, stacks_text, verdict_text
 
@@ -22,6 +23,7 @@ _OTHER_FLAGS = re.compile(r"[^.]*--(no-guard|deep)[^.]*\.")  # a sentence about 
 
 
 def verdict(report: Report, expired_after: float | None = None) -> str:
+    """Write the verdict for a test's report. `expired_after` is the timeout, if no rank communicated for that long."""
     cell, found = evidence_of(report)
     findings = tuple(map(_for_a_test, found.findings))
     text = verdict_text(cell, dataclasses.replace(found, findings=findings))
@@ -35,45 +37,57 @@ def verdict(report: Report, expired_after: float | None = None) -> str:
 
 
 def around_an_error(report: Report) -> str:
-    """What the verdict adds to pytest's own explanation, such as where the other ranks waited."""
+    """Write what the verdict adds to pytest's own explanation, such as where the other ranks waited."""
     findings = evidence_of(report)[1].findings
     if not findings:
         return ""
     first, *others = map(_for_a_test, findings)
-    blocks = [finding_text(dataclasses.replace(first, details=[]))] if first.advice else []
+    blocks = []
+    if first.advice:  # its details are the traceback, which pytest shows
+        blocks.append(finding_text(dataclasses.replace(first, details=[])))
     return "\n\n".join([*blocks, *map(finding_text, others)])
 
 
-def explanation(failures: Mapping[int, Outcome], remark: str) -> Any:
-    """pytest's explanation of the lowest rank's failure. Sections below it give the ranks, and failures that differ."""
-    groups = alike(failures, _likeness)
-    first = failures[groups[0][0]]
-    sections = [(f"failed on {label(groups[0])}", "")]
-    for ranks in groups[1:]:
+def explanation(failures: Mapping[int, PhaseOutcome], remark: str) -> Any:
+    """Return pytest's explanation of the lowest rank's failure, with sections for the other ranks and the `remark`."""
+    first_ranks, *other_groups = alike(failures, _likeness)
+    first = failures[first_ranks[0]]
+    sections = [(f"failed on {label(first_ranks)}", "")]
+    for ranks in other_groups:
         other = failures[ranks[0]]
-        same_line = _place(other) and _place(other) == _place(first)
-        sections.append((f"failed on {label(ranks)}", other.message if same_line else str(other.explanation)))
+        if other.place and other.place == first.place:
+            sections.append((f"failed on {label(ranks)}", other.summary))
+        else:
+            sections.append((f"failed on {label(ranks)}", str(explanation_of(other))))
     if remark:
         sections.append(("allranks", remark))
-    if isinstance(first.explanation, str):
-        return "\n\n".join([first.explanation, *(f"--- {title} ---\n{text}".strip() for title, text in sections)])
-    first.explanation.reprcrash.message = f"[{label(groups[0])}] {first.message}"
+
+    explained = explanation_of(first)
+    if isinstance(explained, str):
+        for title, text in sections:
+            explained += f"\n\n--- {title} ---\n{text}".rstrip()
+        return explained
+    explained.reprcrash.message = f"[{label(first_ranks)}] {first.summary}"
     for title, text in sections:
-        first.explanation.addsection(title, text)
-    return first.explanation
+        explained.addsection(title, text)
+    return explained
 
 
-def by_rank(outcomes: Mapping[int, Outcome]) -> str:
-    """How these ranks ended, in plain text."""
+def by_rank(outcomes: Mapping[int, PhaseOutcome]) -> str:
+    """Say how these ranks ended, in plain text."""
     blocks = []
     for ranks in alike(outcomes, _likeness):
         outcome = outcomes[ranks[0]]
-        text = f"\n{outcome.explanation}" if outcome.kind == "failed" else f" {printable(outcome.message)}"
-        blocks.append(f"The test {outcome.kind} on {label(ranks)}:{text}")
+        heading = f"The test {outcome.kind} on {label(ranks)}:"
+        if outcome.kind == "failed":
+            blocks.append(f"{heading}\n{explanation_of(outcome)}")
+        else:
+            blocks.append(f"{heading} {printable(outcome.summary)}")
     return "\n\n".join(blocks)
 
 
-def unequal_parameters(outcomes: Mapping[int, Outcome]) -> str:
+def unequal_parameters(outcomes: Mapping[int, PhaseOutcome]) -> str:
+    """Write a warning if the ranks have built different values of a test's parameters."""
     digests = defaultdict(set)
     for outcome in outcomes.values():
         for name, digest in outcome.parameters.items():
@@ -87,26 +101,30 @@ def unequal_parameters(outcomes: Mapping[int, Outcome]) -> str:
     )
 
 
-def log(outcomes: Mapping[int, Outcome]) -> str:
-    lines = {rank: [Item("stdout", line) for line in outcome.log.splitlines()] for rank, outcome in outcomes.items()}
+def log(outcomes: Mapping[int, PhaseOutcome]) -> str:
+    """Fold the ranks' logs into one, as their output is folded."""
+    lines = {}
+    for rank, outcome in outcomes.items():
+        lines[rank] = [Item("stdout", line) for line in outcome.log.splitlines()]
     return as_text(fold(lines)).rstrip()
 
 
 def _for_a_test(finding: Finding) -> Finding:
+    """Fit a finding's advice to the mark, and take pytest out of its stacks."""
     advice = _OTHER_FLAGS.sub("", finding.advice).replace("--timeout", "the mark's timeout").strip()
     return dataclasses.replace(finding, advice=advice, stacks=tuple(map(_without_pytest, finding.stacks)))
 
 
 def _without_pytest(stack: MergedStack) -> MergedStack:
-    """Up to the outermost of the user's frames."""
+    """Cut a stack off at the outermost of the user's frames."""
     users = [depth for depth, frame in enumerate(stack.frames) if frame.user]
-    return dataclasses.replace(stack, frames=stack.frames[: users[-1] + 1]) if users else stack
+    if not users:
+        return stack
+    return dataclasses.replace(stack, frames=stack.frames[: users[-1] + 1])
 
 
-def _place(outcome: Outcome) -> tuple[str, int] | None:
-    crash = getattr(outcome.explanation, "reprcrash", None)
-    return (crash.path, crash.lineno) if crash else None
-
-
-def _likeness(outcome: Outcome) -> tuple[object, ...]:
-    return outcome.kind, _place(outcome), _ADDRESS.sub("", outcome.message)
+def _likeness(outcome: PhaseOutcome) -> tuple[object, ...]:
+    """Return a key that is equal for outcomes that are shown as one."""
+    if outcome.kind != "failed":
+        return outcome.kind, _ADDRESS.sub("", outcome.summary)
+    return outcome.kind, outcome.place, _ADDRESS.sub("", outcome.summary)

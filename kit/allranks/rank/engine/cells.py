@@ -38,8 +38,13 @@ def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseE
             if data:
                 shell.display_pub.publish(data, metadata)
 
+    return call(shell, cell, source, after_reload)
+
+
+def call(shell: Any, code: Callable[[], None], source: str, after_reload: Callable[[], None]) -> BaseException | None:
+    """Call `code` in the surroundings of a cell with this source. Returns the error with which it ended, if any."""
     with ipython.events(shell, source, after_reload), _outside_the_event_loop(), shell.builtin_trap:
-        return execute(cell)
+        return execute(code)
 
 
 def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import signal
 import sys
@@ -10,8 +11,8 @@ import threading
 import weakref
 from collections.abc import Mapping
 from time import time_ns
-from types import CodeType, TracebackType
-from typing import Any
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from IPython import get_ipython
@@ -32,6 +33,9 @@ from allranks.rank.supervised.rank import Rank, close_all
 from allranks.rank.supervised.requests import answers, method_for
 from allranks.trace.entries import Frame, Return
 
+if TYPE_CHECKING:
+    from allranks.rank.pytest_session.steps import RankTests
+
 _current: NotebookRank | None = None
 
 
@@ -46,12 +50,6 @@ def handle(request: EngineRequest[Reply]) -> object:
     if is_survey or _current is None:
         _current = NotebookRank()
     return _current.answer(request)
-
-
-def keep_variables_of(code: CodeType) -> None:
-    """Let a verdict quote this function's variables, even if it returns without ever having communicated."""
-    if _current:
-        _current.readings.watch(code)
 
 
 class NotebookRank(Rank):
@@ -159,7 +157,7 @@ class NotebookRank(Rank):
             if not request.begin.is_script:
                 self.inspector.baseline.take(request.source)
             with self._breakpoints.enabled():
-                error = cells.run(self._shell, request, after_reload=tracer.clear_caches)
+                error = self._run_code(request)
             self._keep_failure(error)
             ending = tracer.returned(error)
             tracer.end()
@@ -168,6 +166,19 @@ class NotebookRank(Rank):
         if ending is None:
             tracer.interrupted()
         return self._after_cell(compare=False)
+
+    def _run_code(self, request: engine.RunCell) -> BaseException | None:
+        """Run the cell's source, or take its step of a test run. Returns the error with which that ended, if any."""
+        step, after_reload = request.pytest_step, self._tracer.clear_caches
+        if step is None:
+            return cells.run(self._shell, request, after_reload)
+        return cells.call(self._shell, lambda: self._tests.take(step, request.begin.cell), "", after_reload)
+
+    @functools.cached_property
+    def _tests(self) -> RankTests:
+        from allranks.rank.pytest_session.steps import RankTests
+
+        return RankTests(self._tell_agent, self.readings.watch)
 
     def _keep_failure(self, error: BaseException | None) -> None:
         self._failure = error.__traceback__ if error else None

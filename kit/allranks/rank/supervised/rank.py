@@ -151,7 +151,8 @@ class Rank:
         close_all([launchers_stderr, *passed])
         recorder.tables.holder = recorder.status.holder = process.pid
         patches.on_undo(process.stop_dumping_stacks)
-        self._breakpoints.install(process.channel.send)
+        self._tell_agent = process.channel.send
+        self._breakpoints.install(self._tell_agent)
         patches.set(logger, "handlers", [LogForwarder(process.channel, f"rank {request.rank}")])
         _thread.start_new_thread(self._read_orders, (process,))  # a program may join every thread that it can see
 

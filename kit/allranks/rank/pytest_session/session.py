@@ -1,6 +1,6 @@
 """Start a pytest session inside a rank, like that of the pytest process but without its reports.
 
-pytest has no public way to run a session step by step, so this file and `rank` use a few of its private names.
+pytest has no public way to run a session step by step, so this file and `steps` use a few of its private names.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any
 import pytest
 from _pytest.config import _prepareconfig
 
-from allranks.frontends.pytest_plugin import hooks
-from allranks.frontends.pytest_plugin.exchange import Invocation
+from allranks.protocol.testing import INSIDE_A_RANK, CollectTests
 from allranks.rank.probes import frames
 
 # The pytest process chooses the tests, and owns the terminal, the cache and the files of reports.
 _OPTIONS = {
+    INSIDE_A_RANK: True,
     "cacheclear": False,
     "dist": "no",
     "lf": False,
@@ -34,26 +34,26 @@ _OPTIONS = {
 }
 
 
-def start(invocation: Invocation, listener: object) -> pytest.Session:
-    """`listener` is a plugin. The session is never finished, since that is when plugins write their reports."""
-    os.chdir(invocation.folder)
-    sys.path[:] = invocation.search_path
-    for name, value in invocation.environment.items():
+def start(step: CollectTests, listener: object) -> pytest.Session:
+    """Start a session with `listener` as a plugin. It is never finished, since plugins then write their reports."""
+    os.chdir(step.folder)
+    sys.path[:] = step.search_path
+    for name, value in step.environment.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    for file in invocation.files:
+    for file in step.files:
         frames.claim(file)  # tests may be installed with their package
-    config = _prepareconfig(invocation.arguments, [*invocation.plugins, listener])
+    config = _prepareconfig(step.arguments, [*step.plugins, listener])
     plugins = config.pluginmanager
     vars(config.option).update(_OPTIONS)
-    if invocation.worker:
-        vars(config)["workerinput"] = invocation.worker
+    if step.worker:
+        vars(config)["workerinput"] = step.worker
     _remove(config, "faulthandler")  # the rank's agent reads its crashes
     session = pytest.Session.from_config(config)
     config._do_configure()
-    _remove(config, "timeout", "pytest_timeout", plugins.get_name(hooks))  # only now, so that their marks are known
+    _remove(config, "timeout", "pytest_timeout")  # only now, so that its mark is known
     if terminal := plugins.get_plugin("terminalreporter"):
         terminal._tw._file = _Nowhere()
     _hide_lost_interrupts()
@@ -61,18 +61,19 @@ def start(invocation: Invocation, listener: object) -> pytest.Session:
     return session
 
 
-def collect(session: pytest.Session, invocation: Invocation) -> None:
+def collect(session: pytest.Session, step: CollectTests) -> None:
+    """Collect the step's files, and then start JAX's backend."""
     config = session.config
-    config.args, config.option.pyargs = invocation.files, False
+    config.args, config.option.pyargs = step.files, False
     config.hook.pytest_collection(session=session)
-    if invocation.runtime == "jax":
+    if step.runtime == "jax":
         import jax
 
         jax.devices()  # the ranks must start their backends together, and a test may use JAX on one rank only
 
 
 def _hide_lost_interrupts() -> None:
-    """One of ours may strike in a callback of the garbage collector, and pytest would blame a test for it."""
+    """Keep pytest from blaming a test for an interrupt of ours that strikes in a callback of the garbage collector."""
     report = sys.unraisablehook
 
     def report_others(unraisable: Any) -> None:
@@ -82,9 +83,9 @@ def _hide_lost_interrupts() -> None:
     sys.unraisablehook = report_others
 
 
-def _remove(config: pytest.Config, *names: str | None) -> None:
+def _remove(config: pytest.Config, *names: str) -> None:
     for name in names:
-        if name and config.pluginmanager.has_plugin(name):
+        if config.pluginmanager.has_plugin(name):
             config.pluginmanager.unregister(name=name)
 
 

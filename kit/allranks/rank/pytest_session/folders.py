@@ -20,7 +20,7 @@ class SharedFolders:
         factory.mktemp = self._mktemp  # type: ignore[method-assign]
 
     def begin_cell(self, number: int) -> None:
-        """Counting anew keeps the ranks in step, even if one has asked for more folders than the others."""
+        """Count anew. That keeps the ranks in step, even if one has asked for more folders than the others."""
         self._cell = number
         self._asked: Counter[str] = Counter()
 
