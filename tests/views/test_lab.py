@@ -59,7 +59,10 @@ def session(chromium, tmp_path_factory):
 @pytest.fixture
 def lab(session):
     yield session
-    assert session.errors == session.outside == []
+    # JupyterLab's own debugger says this if a kernel is shut down just after its start.
+    errors = [error for error in session.errors if not error.startswith("Could not restore the debugger state")]
+    session.errors.clear()
+    assert errors == session.outside == []
 
 
 def test_the_dashboard_highlights_the_rank_and_the_call_that_diverge(lab):

@@ -13,8 +13,8 @@ from _pytest.skipping import evaluate_skip_marks
 from allranks.cluster.start.options import Options
 from allranks.diagnosis.precedence import all_causes
 from allranks.errors import AllranksError
-from allranks.trace.cause import Cause
 from allranks.protocol.checks import Checks
+from allranks.trace.cause import Cause
 
 _CAUSES = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
 
