@@ -37,3 +37,15 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     if len(names) > most:
         return f"{shown} and {len(names) - most} more"
     return shown
+
+
+def counted(number: int, noun: str) -> str:
+    """Write a number with its noun: `1 rank`, `2,048 ranks`."""
+    if number != 1:
+        noun += "s"
+    return f"{number:,} {noun}"
+
+
+def joined(separator: str, parts: Iterable[str]) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(part for part in parts if part)

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.frontends.cli.peek import watch_until_sure
+from allranks.frontends.cli.commands.peek.watch import watch_until_sure
 from allranks.readers.stacks import watching
 from allranks.readers.stacks.loops import may_loop_unseen
 from allranks.readers.stacks.reader import JobEndedError, as_cell

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from allranks.frontends.cli.peek import peek
+from allranks.frontends.cli.commands.peek.watch import peek
 from allranks.readers.stacks import watching
 from tests.peek import jobs
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Job, Session
 from allranks.diagnosis.causes.program import other_settings
-from allranks.english import label
+from allranks.english import counted, label
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from allranks.ranges import alike
 from allranks.report import Report, evidence_of
 from allranks.trace.cell import Cell
-from allranks.views.text import counted, printable
+from allranks.views.text import printable
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 DTYPES = ("float32", "float64")

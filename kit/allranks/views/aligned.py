@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.pairing.alignment import Alignment
+from allranks.english import counted, joined
 from allranks.trace.cell import Call
 from allranks.views.columns import Column, columns_of, group_name, mix, shapes
 from allranks.views.folds import short_label
 from allranks.views.panels import PanelLine, PanelTable
 from allranks.views.spans import call_key, status
-from allranks.views.text import counted, joined, left_out, place_of
+from allranks.views.text import left_out, place_of
 
 _MAX_COLUMNS = 5
 _MAX_PERIOD = 16
@@ -21,7 +22,7 @@ _MAX_SHAPES = 30
 _MAX_NAMES = 3  # of the operands in a row that stands for many calls
 
 
-class _Block(NamedTuple):
+class _RowBlock(NamedTuple):
     """Consecutive rows of a grid: a stretch of `period` rows that comes some `times` in a row."""
 
     first: int
@@ -73,7 +74,7 @@ class Grid:
             blocks = _last_blocks(codes[: self.divergence], _BEFORE)
             stop = min(stop, self.divergence + 1 + _AFTER)
             for row in range(self.divergence, stop):
-                blocks.append(_Block(row, 1, 1))
+                blocks.append(_RowBlock(row, 1, 1))
         lines = []
         if blocks and blocks[0].first:
             lines.append(self._remark(counted(blocks[0].first, "earlier collective")))
@@ -83,7 +84,7 @@ class Grid:
             lines.append(self._remark(counted(len(codes) - stop, "later collective")))
         return self._table(["position", ""], lines)
 
-    def _lines_of(self, block: _Block) -> list[PanelLine]:
+    def _lines_of(self, block: _RowBlock) -> list[PanelLine]:
         """Make one line for each row of the block's period. The first says how often they all repeat."""
         start, end = int(self.positions[block.first]), int(self.positions[block.last])
         lead = [str(start), ""]
@@ -202,7 +203,7 @@ def _shapes_or_dash(call: Call | None) -> str:
     return shapes(call)
 
 
-def _last_blocks(codes: np.ndarray, lines: int) -> list[_Block]:
+def _last_blocks(codes: np.ndarray, lines: int) -> list[_RowBlock]:
     """Split the end of `codes` into blocks, going back until they fill this many lines."""
     blocks = []
     while len(codes) and lines > 0:
@@ -213,9 +214,9 @@ def _last_blocks(codes: np.ndarray, lines: int) -> list[_Block]:
     return blocks[::-1]
 
 
-def _longest_repeat(codes: np.ndarray) -> _Block:
+def _longest_repeat(codes: np.ndarray) -> _RowBlock:
     """Find the longest block that ends with the last code. If nothing repeats there, it is that code alone."""
-    longest = _Block(len(codes) - 1, 1, 1)
+    longest = _RowBlock(len(codes) - 1, 1, 1)
     for period in range(1, min(_MAX_PERIOD, len(codes) // 2) + 1):
         if codes[-1] != codes[-1 - period]:
             continue
@@ -224,5 +225,5 @@ def _longest_repeat(codes: np.ndarray) -> _Block:
         times = (len(codes) - periodic_from) // period
         first = len(codes) - period * times
         if times > 1 and first < longest.first:
-            longest = _Block(first, period, times)
+            longest = _RowBlock(first, period, times)
     return longest

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from allranks.diagnosis.findings import Verdict
-from allranks.english import label
+from allranks.english import counted, label
 from allranks.trace.cell import Cell
 from allranks.views import palette, text
 
@@ -32,7 +32,7 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters.update(clipped=clipped, label=label, counted=text.counted, worth_showing=text.frames_worth_showing)
+templates.filters.update(clipped=clipped, label=label, counted=counted, worth_showing=text.frames_worth_showing)
 templates.filters.update(reason_heading=text.reason_heading, reason_rows=text.reason_rows)
 templates.globals.update(zip_longest=itertools.zip_longest, palette=palette)
 

@@ -17,6 +17,7 @@ import numpy as np
 from allranks.diagnosis.findings import Verdict, Waiting
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.waiting.graph import WaitGraph
+from allranks.english import joined
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries import Frame
 from allranks.trace.records import Kind
@@ -25,7 +26,7 @@ from allranks.views.folds import Fold, short_label
 from allranks.views.html import clipped, rows_to_keep
 from allranks.views.schema import LineJson, TableJson, TargetJson
 from allranks.views.spans import call_key, duration, is_timed, title
-from allranks.views.text import MAX_ROWS, frame_row, frames_worth_showing, joined, left_out, place_of
+from allranks.views.text import MAX_ROWS, frame_row, frames_worth_showing, left_out, place_of
 from allranks.views.timeline import Row, Timeline
 
 _MAX_COMPILES = 30

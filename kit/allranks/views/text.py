@@ -11,7 +11,7 @@ from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.state.pace import usual_wait
 from allranks.diagnosis.state.stacks import MergedStack
-from allranks.english import label, subject
+from allranks.english import counted, joined, label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Frame, at_line
@@ -26,18 +26,6 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def printable(text: str) -> str:
     """Spell out control characters, so that users' text cannot steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def counted(number: int, noun: str) -> str:
-    """Write a number with its noun: `1 rank`, `2,048 ranks`."""
-    if number != 1:
-        noun += "s"
-    return f"{number:,} {noun}"
-
-
-def joined(separator: str, parts: Iterable[str]) -> str:
-    """Join the parts that are not empty."""
-    return separator.join(part for part in parts if part)
 
 
 def left_out(total: int, shown: int, noun: str) -> str:

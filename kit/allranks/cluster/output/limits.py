@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from allranks.cluster.output.colours import colourless
 from allranks.cluster.output.folding import DISPLAYS_GAP, LINES_GAP, Folded, Item, Part, as_text
-from allranks.english import label
-from allranks.views.text import counted
+from allranks.english import counted, label
 
 MOST_CHARACTERS = 40_000
 MOST_RICH_DISPLAYS = 100

@@ -11,14 +11,13 @@ from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.supervisor.stale_traffic import Stale
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.waiting.waits import Wait
-from allranks.english import label, subject
+from allranks.english import counted, label, subject
 from allranks.errors import AllranksError
 from allranks.protocol import engine
 from allranks.protocol.agent import BreakConnections, Insist, Order, Sync
 from allranks.ranges import alike
 from allranks.trace.cell import Call
 from allranks.trace.records import Flag, Kind, State
-from allranks.views.text import counted
 
 _COST_OF_RENEWAL = 3  # a communicator, its shadow, and the one on which mpi4py reduces objects
 _FREEING_SECONDS = 5

@@ -10,6 +10,7 @@ from IPython.display import display
 
 from allranks.cluster.output.screens import Background, default_screen
 from allranks.cluster.session import Job, Session
+from allranks.english import joined
 from allranks.errors import AllranksError, CellError, Divergence
 from allranks.frontends.flags import checks_of
 from allranks.report import Report, evidence_of
@@ -106,5 +107,5 @@ def _failure(report: Report, expected: str | None, *, interrupted: bool) -> Allr
         parts = [*first.details, first.advice]
         for note in report.notes:
             parts.append(f"note: {note}")
-        return CellError(summary, report, printable("\n".join(part for part in parts if part)))
+        return CellError(summary, report, printable(joined("\n", parts)))
     return Divergence(f"{summary} ({report.cause})", report)

@@ -114,15 +114,6 @@ class _Assistant:
         if self._notebook.auto_mode.would_send(code):
             return code, among
         return code, set()
-        if header := _HEADER.match(text):
-            with contextlib.suppress(AllranksError, ValueError):  # the flags are the cell's business, when it runs
-                if chosen := grammar.CELL.read(header["flags"]).ranks:
-                    among &= ranges.parse(chosen)
-            return text[header.end() :], among
-        if expression := _EXPRESSION.fullmatch(text.rpartition("\n")[2]):
-            return expression["code"], among
-        code = _TIMING.sub("", text)
-        return code, among if self._commands.auto_mode.would_send(code) else set()
 
 
 def _matches(fragment: str, completions: list[SimpleCompletion]) -> dict[str, object]:

@@ -7,12 +7,12 @@ from typing import Any
 from allranks.cluster.output.screens import default_screen
 from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
+from allranks.english import counted
 from allranks.errors import AllranksError
 from allranks.frontends.magics.auto import AutoMode
 from allranks.frontends.magics.cells import Cells
 from allranks.frontends.magics.grammar import CELL
 from allranks.verbose import tolerate
-from allranks.views.text import counted
 
 
 class NotebookState:

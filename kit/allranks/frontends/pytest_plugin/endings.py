@@ -8,13 +8,12 @@ from typing import Any, Literal
 import pytest
 
 from allranks.diagnosis.state.activity import lost_its_peer
-from allranks.english import label
+from allranks.english import joined, label
 from allranks.errors import Divergence
 from allranks.frontends.pytest_plugin import wording
 from allranks.frontends.pytest_plugin.remote import StepResult
 from allranks.protocol.testing import OutcomeKind, PhaseOutcome
 from allranks.report import evidence_of
-from allranks.views.text import joined
 
 
 @dataclass

@@ -17,13 +17,14 @@ import msgspec
 
 from allranks.cluster.session import Job
 from allranks.cluster.start.options import Options
+from allranks.english import counted
 from allranks.frontends.cli.commands.run.held import HeldTerminal
 from allranks.frontends.cli.commands.run.once import FinishedRun, run_once
 from allranks.rank.probes.delays import schedule
 from allranks.rank.supervised.hash_seed import SEED_VARIABLE
 from allranks.report import evidence_of
 from allranks.trace.entries import at_line
-from allranks.views.text import counted, printable
+from allranks.views.text import printable
 
 # Added to the timeout. A rank may be late on both sides of a launch that has yet to end.
 _ALLOWANCE_SECONDS = 2 * schedule.MOST_SECONDS_BEHIND

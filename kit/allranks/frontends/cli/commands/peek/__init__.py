@@ -16,7 +16,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from allranks.frontends.cli.peek import peek
+    from allranks.frontends.cli.commands.peek.watch import peek
 
     if bool(arguments.pids) == (arguments.job is not None):
         raise AllranksError("peek needs either process ids or --job. See `allranks peek --help`.")
