@@ -1,6 +1,6 @@
 """`python -m allranks.engine`: start an ipyparallel engine that a notebook can attach to as a rank."""
 
-from allranks.rank.engine.main import main
+from allranks.rank.notebook.main import main
 
 if __name__ == "__main__":
     main()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from allranks.rank.engine.baseline import Baseline
+from allranks.rank.notebook.baseline import Baseline
 
 SETUP = """
 import collections, dataclasses, functools, itertools, pathlib, random, threading

@@ -178,7 +178,8 @@ def test_mpi_imported_too_early_is_refused_with_its_remedy(tmp_path, monkeypatch
 @pytest.mark.spoils_cluster
 def test_an_engine_that_is_detached_while_the_guard_holds_it_goes_on(ranks):
     ranks.submit(
-        "from allranks.rank.engine.rank import _current\nif rank == 0: threading.Timer(0.3, _current.detach).start()\n"
+        "from allranks.rank.notebook.rank import _current\n"
+        "if rank == 0: threading.Timer(0.3, _current.detach).start()\n"
         "time.sleep(2 * bool(rank))\ncomm.Barrier()"
     )
     eventually(lambda: ranks.session.ranks.agents.dead or ranks.session.ranks.running[0].done())

@@ -8,7 +8,7 @@ import pytest
 
 from allranks.agent.to_storage.placement import Placement
 from allranks.protocol.rank import StartRecording
-from allranks.rank.recorded.launcher import launch_id
+from allranks.rank.record.launcher import launch_id
 from allranks.trace import layout
 from allranks.trace.entries import Identity
 

@@ -29,7 +29,7 @@ class EngineRequest(Message, Generic[Reply], frozen=True):
     """Sent by `Ranks.call`. The engine's method that is marked `@answers(TheRequest)` returns the `Reply`."""
 
 
-class Failure(Message, frozen=True):
+class RequestFailed(Message, frozen=True):
     """In place of any reply. The notebook raises the text as an `AllranksError`."""
 
     text: str
@@ -58,12 +58,12 @@ class EngineInfo(Message, frozen=True):
     public_key: str  # for `credentials.seal`
 
 
-class Survey(EngineRequest[EngineInfo], frozen=True):
+class DescribeEngine(EngineRequest[EngineInfo], frozen=True):
     runtime: str
     notebook_host: str
 
 
-class Join(EngineRequest[str], frozen=True):
+class BecomeRank(EngineRequest[str], frozen=True):
     """Become a rank. The reply describes its devices, such as "1 CPU device"."""
 
     rank: int

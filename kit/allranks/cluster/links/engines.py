@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from allranks.errors import AllranksError
-from allranks.protocol.engine import EngineRequest, Failure, Reply
+from allranks.protocol.engine import EngineRequest, Reply, RequestFailed
 from allranks.verbose import tolerate
 
 # Sent as text, so that the notebook need not import what runs in a rank.
-_HANDLE = "__import__('importlib').import_module('allranks.rank.engine.rank').handle(request)"
+_HANDLE = "__import__('importlib').import_module('allranks.rank.notebook.rank').handle(request)"
 # This must work whichever allranks an engine has, if any, so it is no message.
 _VERSION = """(
     'no allranks' if not (find := __import__('importlib.util').util.find_spec)('allranks')
@@ -74,12 +74,12 @@ def _result_of(sent: Future[Any]) -> object:
         return sent.result()
     except Exception as error:  # ipyparallel's own: the engine has gone, or could not unpickle the request
         name, text = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
-        return Failure(f"{name}: {text}")
+        return RequestFailed(f"{name}: {text}")
 
 
 def resolve(reply: Future[Any], result: object) -> None:
     """Complete a request's future with what the rank has sent."""
-    if isinstance(result, Failure):
+    if isinstance(result, RequestFailed):
         reply.set_exception(AllranksError(result.text))
     else:
         reply.set_result(result)

@@ -24,7 +24,7 @@ from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.guard.voter import Voter
 from allranks.protocol.credentials import seal
-from allranks.protocol.engine import EngineInfo, EngineRequest, Join, Leave, Reply, Survey
+from allranks.protocol.engine import BecomeRank, DescribeEngine, EngineInfo, EngineRequest, Leave, Reply
 from allranks.protocol.hub import Controller
 from allranks.protocol.version import VERSION, require_same
 from allranks.verbose import logger
@@ -63,7 +63,7 @@ class Ranks:
         self._cleanup.callback(self.agents.close)
         progress("connecting the ranks")
         self._check_versions()
-        self._number(self.call(Survey(self.options.runtime, controller.address)))
+        self._number(self.call(DescribeEngine(self.options.runtime, controller.address)))
         self._join(controller, arbiter_port)
         self._wait_for_agents(controller)
         self.arbiter = Voter((controller.bind, arbiter_port), self.hub.key)
@@ -137,7 +137,7 @@ class Ranks:
         shares = share_out(views, options.devices or 1)
         futures = {}
         for rank, gpus in enumerate(shares):
-            request = Join(
+            request = BecomeRank(
                 rank=rank,
                 size=self.size,
                 runtime=options.runtime,

@@ -20,7 +20,7 @@ from allranks.cluster.start.site import configuration
 from allranks.cluster.start.ssh import Ssh
 from allranks.protocol.channel import LOOPBACK, free_port, require_ipv4
 from allranks.protocol.engine import LINK_VARIABLE
-from allranks.rank.script import main as script_main
+from allranks.rank.run import main as script_main
 from allranks.verbose import tolerate
 
 _STOP_SECONDS = 5.0

@@ -1,1 +1,1 @@
-"""A rank of `allranks run`: a plain Python process that runs one script."""
+"""A rank that is a plain Python process, as under `run` and `record`: how its program starts and ends."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from allranks.errors import AllranksError
 from allranks.protocol.channel import LOOPBACK, route_to
-from allranks.protocol.engine import Join
+from allranks.protocol.engine import BecomeRank
 from allranks.rank.probes.jax.private import backends, distributed, locations, unseen, versions
 from allranks.rank.probes.patching import Patches
 from allranks.rank.supervised import coordinator
@@ -63,7 +63,7 @@ def bind_gloo(patches: Patches, notebook_host: str) -> None:
         distributed.bind_gloo(patches, route_to(notebook_host))
 
 
-def initialize(patches: Patches, request: Join) -> None:
+def initialize(patches: Patches, request: BecomeRank) -> None:
     import jax
 
     if distributed.process() is None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from allranks.errors import Refused
 from allranks.guard.protocol import Answer, VoteRequest
-from allranks.protocol.engine import Join
+from allranks.protocol.engine import BecomeRank
 from allranks.rank.probes.jax.private import backends
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.supervised import bootstrap
@@ -21,7 +21,7 @@ from allranks.trace.tables import Operation
 class LateStart:
     """The ranks connect as the script imports JAX, and start their backends together when it first needs a device."""
 
-    def __init__(self, tracer: Tracer, request: Join) -> None:
+    def __init__(self, tracer: Tracer, request: BecomeRank) -> None:
         self._tracer, self._request = tracer, request
         self._pid = os.getpid()
         self._meetings = Meetings(tracer, request.size)

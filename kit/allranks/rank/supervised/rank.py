@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from allranks.arrays.replicas import ReplicaTracker
-    from allranks.rank.probes.callsite.readings import Readings
+    from allranks.rank.variables.reader import Readings
 
 
 class Rank:
@@ -55,14 +55,14 @@ class Rank:
         self._breakpoints = Breakpoints(self._tracer)
 
     def answer(self, request: EngineRequest[Any]) -> object:
-        """Returns the reply, or a `Failure`."""
+        """Returns the reply, or a `RequestFailed`."""
         try:
             return self._dispatch(request)
         except AllranksError as error:
-            return engine.Failure(str(error))
+            return engine.RequestFailed(str(error))
         except Exception as error:
             logger.debug("could not answer %s", type(request).__name__, exc_info=True)
-            return engine.Failure(f"{type(error).__name__}: {error}")
+            return engine.RequestFailed(f"{type(error).__name__}: {error}")
 
     def _dispatch(self, request: EngineRequest[Any]) -> object:
         return method_for(request)(self, request)
@@ -73,11 +73,11 @@ class Rank:
         """The rank and size, if JAX or MPI sets them before the rank joins."""
         raise NotImplementedError
 
-    def _adapt(self, request: engine.Join, pipes: Pipes) -> None:
+    def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         """Prepare the process for the user's code, before its agent starts."""
         raise NotImplementedError
 
-    def _start_runtime(self, request: engine.Join) -> str:
+    def _start_runtime(self, request: engine.BecomeRank) -> str:
         """Start JAX and MPI, now or when the user's code comes to them. Returns a description of the devices."""
         raise NotImplementedError
 
@@ -87,8 +87,8 @@ class Rank:
 
     # Becoming a rank
 
-    @answers(engine.Survey)
-    def survey(self, request: engine.Survey) -> engine.EngineInfo:
+    @answers(engine.DescribeEngine)
+    def survey(self, request: engine.DescribeEngine) -> engine.EngineInfo:
         address = route_to(request.notebook_host)
         return engine.EngineInfo(
             host=socket.gethostname(),
@@ -101,8 +101,8 @@ class Rank:
             public_key=self._recipient.public_key,
         )
 
-    @answers(engine.Join)
-    def join(self, request: engine.Join) -> str:
+    @answers(engine.BecomeRank)
+    def join(self, request: engine.BecomeRank) -> str:
         tracer, patches = self._tracer, self._tracer.patches
         request = msgspec.structs.replace(request, key=self._recipient.unseal(request.key))
         if request.verbose:  # ssh and attached engines do not inherit the notebook's environment
@@ -124,7 +124,7 @@ class Rank:
             tracer.launches.connected_anew(request.size)
         return devices
 
-    def _start_agent(self, request: engine.Join) -> None:
+    def _start_agent(self, request: engine.BecomeRank) -> None:
         recorder, patches = self._tracer.recorder, self._tracer.patches
         launchers_stderr = os.dup(2)
         pipes = Pipes(patches)
@@ -187,7 +187,7 @@ class Rank:
     @functools.cached_property
     def readings(self) -> Readings:
         with standard_library():
-            from allranks.rank.probes.callsite.readings import Readings
+            from allranks.rank.variables.reader import Readings
 
         readings = Readings()
         readings.install(self._tracer.patches)

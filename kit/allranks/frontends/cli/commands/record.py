@@ -20,7 +20,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from allranks.rank.recorded.rank import record
+    from allranks.rank.record.rank import record
 
     is_module = arguments.module is not None
     argv = arguments.script

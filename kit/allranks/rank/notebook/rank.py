@@ -20,9 +20,9 @@ from IPython import get_ipython
 from allranks.arrays import leaves
 from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
-from allranks.rank.engine import cells, ipython, recovery
-from allranks.rank.engine.inspector import Inspector
-from allranks.rank.engine.streams import Streams
+from allranks.rank.notebook import cells, ipython, recovery
+from allranks.rank.notebook.inspector import Inspector
+from allranks.rank.notebook.streams import Streams
 from allranks.rank.probes import frames
 from allranks.rank.probes.jax.private import backends, distributed, locations, versions
 from allranks.rank.supervised import bootstrap
@@ -40,11 +40,11 @@ _current: NotebookRank | None = None
 
 
 def handle(request: EngineRequest[Reply]) -> object:
-    """What the notebook calls through ipyparallel. Returns the reply, or a `Failure`."""
+    """What the notebook calls through ipyparallel. Returns the reply, or a `RequestFailed`."""
     global _current
-    is_survey = isinstance(request, engine.Survey)
+    is_survey = isinstance(request, engine.DescribeEngine)
     if is_survey and _current and _current.joined:
-        return engine.Failure("These engines are already attached to a notebook. Run `%ranks stop` there first.")
+        return engine.RequestFailed("These engines are already attached to a notebook. Run `%ranks stop` there first.")
     if is_survey and _current:
         _current.detach()  # an earlier attempt may have got no further than this
     if is_survey or _current is None:
@@ -85,14 +85,14 @@ class NotebookRank(Rank):
             return mpi.world()
         return distributed.process() if "jax" in sys.modules else None
 
-    def _adapt(self, request: engine.Join, pipes: Pipes) -> None:
+    def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         self.joined = True
         patches = self._tracer.patches
         Streams(patches, pipes, self._shell, request.display_marker)
         ipython.show_help_and_errors(patches, self._shell)
         patches.on_import("jax", bootstrap.hide_the_engine)
 
-    def _start_runtime(self, request: engine.Join) -> str:
+    def _start_runtime(self, request: engine.BecomeRank) -> str:
         if request.owned:
             bootstrap.unlink_shared_memory()
         if request.late_start:

@@ -18,9 +18,9 @@ from IPython.utils.capture import capture_output
 from allranks.arrays import copies, inspection, leaves, pieces
 from allranks.errors import AllranksError, Refused
 from allranks.protocol import variables
-from allranks.rank.engine import expressions
-from allranks.rank.engine.baseline import Baseline
-from allranks.rank.engine.pushed import Pushed
+from allranks.rank.notebook import expressions
+from allranks.rank.notebook.baseline import Baseline
+from allranks.rank.notebook.pushed import Pushed
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.supervised.interrupts import interruptible
 from allranks.rank.supervised.requests import answers

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from allranks.protocol.variables import Glimpse, VariableChange
-from allranks.rank.engine.glimpses import Budget, Glimpser, package_of
+from allranks.rank.notebook.glimpses import Budget, Glimpser, package_of
 from allranks.source.names import NOT_THE_USERS
 
 _BEFORE = Budget(2000, 1 << 20)

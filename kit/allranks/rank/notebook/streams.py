@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from allranks.rank.engine.displays import Displays
+from allranks.rank.notebook.displays import Displays
 from allranks.rank.probes.patching import Patches
 from allranks.rank.supervised.pipes import FDS, Pipes, Stream, open_stream
 from allranks.verbose import tolerate

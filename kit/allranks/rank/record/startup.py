@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from allranks.rank.probes import frames
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.tracer import Tracer
-from allranks.rank.process.mpi_libraries import MpiLibraries
-from allranks.rank.recorded.launcher import new_run_name
+from allranks.rank.record.launcher import new_run_name
+from allranks.rank.script.mpi_libraries import MpiLibraries
 from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
 from allranks.verbose import tolerate
 

@@ -23,10 +23,10 @@ from allranks.rank.probes.execution import execute, is_refusal
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.mpi import mpi_library
 from allranks.rank.probes.tracer import Tracer
-from allranks.rank.process.descriptors import high_descriptors
-from allranks.rank.process.ending import Ending
-from allranks.rank.process.program import prepare, raise_as_python_would
-from allranks.rank.script.late_mpi import LateMpi, NeedsMpi, notice_lone_mpi
+from allranks.rank.run.late_mpi import LateMpi, NeedsMpi, notice_lone_mpi
+from allranks.rank.script.descriptors import high_descriptors
+from allranks.rank.script.ending import Ending
+from allranks.rank.script.program import prepare, raise_as_python_would
 from allranks.rank.supervised.hash_seed import RANK_VARIABLE, restart_with_own_hash_seed
 from allranks.rank.supervised.interrupts import interruptible
 from allranks.rank.supervised.late_start import LateStart
@@ -43,7 +43,7 @@ def main() -> None:
     host, port, key = os.environ.pop(engine.LINK_VARIABLE).split()
     with high_descriptors():
         fork_under_keeper()
-        rank = ScriptRank(connect((host, int(port)), key))
+        rank = RunRank(connect((host, int(port)), key))
         request = rank.serve()
     for name in _LAUNCHERS_VARIABLES:
         os.environ.pop(name, None)
@@ -51,7 +51,7 @@ def main() -> None:
         rank.run(request)
 
 
-class ScriptRank(Rank):
+class RunRank(Rank):
     """Answers requests before its script, and again after the script's last exit hook."""
 
     _hides_its_agent = True  # the script may wait for all its children, or kill them
@@ -63,7 +63,7 @@ class ScriptRank(Rank):
         self._ending = _SupervisedEnding(self._tracer, self._conclude)
         self._delays: Delays | None = None
         self._compares = False
-        self._refusal: engine.Failure | None = None  # why the script cannot run on these ranks
+        self._refusal: engine.RequestFailed | None = None  # why the script cannot run on these ranks
         self._shut_down_jax: Callable[[], None] | None = None
         link.send_bytes(VERSION.encode())
 
@@ -86,14 +86,14 @@ class ScriptRank(Rank):
         if runtime == "mpi":
             mpi_library.load_library()  # so that a missing MPI is no error of the script's
 
-    def _adapt(self, request: engine.Join, pipes: Pipes) -> None:
+    def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         self._stderr = sys.stderr, os.fstat(2)
         sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def _start_runtime(self, request: engine.Join) -> str:
+    def _start_runtime(self, request: engine.BecomeRank) -> str:
         self._join = request
         LateStart(self._tracer, request).install()
         if request.runtime == "mpi":
@@ -140,7 +140,7 @@ class ScriptRank(Rank):
     def _refuse(self, reason: str) -> None:
         """The reason is kept, since a bare `except` or the end of a thread may swallow the exception."""
         if os.getpid() == self._pid:  # a forked worker is no rank
-            self._refusal = engine.Failure(reason)
+            self._refusal = engine.RequestFailed(reason)
             raise NeedsMpi(reason)
 
     def _returned(self, error: BaseException | None, request: engine.RunScript) -> None:

@@ -7,6 +7,6 @@ if __name__ == "__main__":
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.__file__)  # until the script's folder takes this place
 
-    from allranks.rank.script.rank import main
+    from allranks.rank.run.rank import main
 
     main()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from allranks.protocol.engine import RunCell
-from allranks.rank.engine import ipython
+from allranks.rank.notebook import ipython
 from allranks.rank.probes import frames
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.frames import variables

@@ -12,13 +12,13 @@ from allranks.protocol.rank import StartRecording
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.shadowing import standard_library
 from allranks.rank.probes.tracer import Tracer
-from allranks.rank.process.descriptors import high_descriptors
-from allranks.rank.process.program import prepare, raise_as_python_would
-from allranks.rank.recorded.ending import RecordedEnding
-from allranks.rank.recorded.keeper import fork_under_keeper
-from allranks.rank.recorded.launcher import find_launcher, launch_id, new_run_name
-from allranks.rank.recorded.link import AgentLink
-from allranks.rank.recorded.startup import Startup
+from allranks.rank.record.ending import RecordedEnding
+from allranks.rank.record.keeper import fork_under_keeper
+from allranks.rank.record.launcher import find_launcher, launch_id, new_run_name
+from allranks.rank.record.link import AgentLink
+from allranks.rank.record.startup import Startup
+from allranks.rank.script.descriptors import high_descriptors
+from allranks.rank.script.program import prepare, raise_as_python_would
 from allranks.trace.entries import Begin, Problem
 
 

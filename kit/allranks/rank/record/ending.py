@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 
 from allranks.rank.probes.tracer import Tracer
-from allranks.rank.process.ending import Ending
-from allranks.rank.recorded.link import AgentLink
-from allranks.rank.recorded.startup import Startup
+from allranks.rank.record.link import AgentLink
+from allranks.rank.record.startup import Startup
+from allranks.rank.script.ending import Ending
 from allranks.trace.entries import MPI_FINALIZE
 
 

@@ -9,8 +9,8 @@ import types
 import numpy as np
 import pytest
 
-from allranks.rank.probes.callsite.readings import Readings
-from allranks.rank.probes.callsite.standins import scalars, stand_in
+from allranks.rank.variables.reader import Readings
+from allranks.rank.variables.standins import scalars, stand_in
 from allranks.source.clocks import timed_names
 from allranks.trace.entries import Question
 
@@ -97,8 +97,8 @@ def test_a_communicator_is_not_asked_after_mpi_has_ended():
     pytest.importorskip("mpi4py")
     code = """
 from mpi4py import MPI
-from allranks.rank.probes.callsite.readings import Question
-from allranks.rank.probes.callsite.readings import Readings
+from allranks.rank.variables.reader import Question
+from allranks.rank.variables.reader import Readings
 ask = lambda: next(Readings().read([Question("", "<module>", 1, "comm.rank == 0")], 0, {"comm": MPI.COMM_WORLD}))
 print(ask().outcome), MPI.Finalize(), print(ask().outcome)
 """

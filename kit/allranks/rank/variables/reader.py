@@ -14,9 +14,9 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from allranks.rank.probes import frames
-from allranks.rank.probes.callsite.standins import StandIn, scalars, stand_in, text_of
 from allranks.rank.probes.frames import variables
 from allranks.rank.probes.patching import Patches
+from allranks.rank.variables.standins import StandIn, scalars, stand_in, text_of
 from allranks.source.names import NOT_THE_USERS
 from allranks.trace.entries import Question, Reading
 from allranks.verbose import tolerate

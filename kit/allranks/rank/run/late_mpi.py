@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 from allranks.errors import AllranksError, Refused
-from allranks.protocol.engine import Join
+from allranks.protocol.engine import BecomeRank
 from allranks.rank.probes import frames
 from allranks.rank.probes.shadowing import standard_library
 from allranks.rank.probes.tracer import Tracer
-from allranks.rank.process.mpi_libraries import MpiLibraries
+from allranks.rank.script.mpi_libraries import MpiLibraries
 from allranks.rank.supervised import bootstrap
 from allranks.rank.supervised.late_start import Meetings
 
@@ -26,7 +26,7 @@ class NeedsMpi(BaseException):
 class LateMpi:
     """The ranks meet first, since a wait inside MPI_Init leaves no record and ignores Interrupt."""
 
-    def __init__(self, tracer: Tracer, request: Join, refuse: Callable[[str], None]) -> None:
+    def __init__(self, tracer: Tracer, request: BecomeRank, refuse: Callable[[str], None]) -> None:
         self._tracer, self._place, self._refuse = tracer, (request.rank, request.size), refuse
         self._meetings = Meetings(tracer, request.size)
         self._libraries = MpiLibraries(tracer, self._on_start, cancellable=True)

@@ -1,0 +1,1 @@
+"""A rank of `allranks run`: a plain Python process that runs one script."""

@@ -1,0 +1,1 @@
+"""Read the values of the conditions that may have sent the ranks different ways."""
