@@ -7,7 +7,6 @@ import sys
 import jax
 import numpy as np
 import pytest
-from allranks.trace.rings import read_ring
 from jax._src.lib import xla_client
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
