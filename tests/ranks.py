@@ -19,7 +19,7 @@ import pytest
 
 from allranks import ranges
 from allranks.cluster.output.screens import Silent
-from allranks.cluster.scripts import script_job
+from allranks.cluster.script_jobs import script_job
 from allranks.cluster.session import Job, Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer

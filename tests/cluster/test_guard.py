@@ -193,7 +193,7 @@ def interrupt_once(event, *args, pending=[KeyboardInterrupt], **details):
 jax.monitoring.register_event_duration_secs_listener(interrupt_once)
 """)
     assert ranks.run("f(uneven)").cause == "error"
-    ranks.healthy("assert f(x) == 36")
+    ranks.healthy("jax._src.monitoring._event_duration_secs_listeners.remove(interrupt_once)\nassert f(x) == 36")
 
 
 @pytest.mark.skipif(JAX_VERSION < [0, 10], reason="--deep needs jax 0.10")

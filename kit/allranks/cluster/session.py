@@ -32,9 +32,9 @@ from allranks.protocol.checks import Checks
 from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
 from allranks.protocol.testing import PytestStep
 from allranks.report import Report
-from allranks.trace import folder
 from allranks.trace.cell import Cell
 from allranks.trace.entries import Aftermath, Begin, Found
+from allranks.trace.writing.save import save
 from allranks.verbose import tolerate
 
 _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
@@ -275,7 +275,7 @@ class Session:
         agents = self.ranks.agents
         agents.order(self.ranks.everyone, Sync())
         with agents.changed:
-            saved = folder.save(agents.run, path)
+            saved = Path(str(save(agents.run, path)))
         with tolerate("copy the long output", OSError):
             shutil.copytree(self.ranks.hub.scratch / "output", saved / "output")
         return saved

@@ -20,8 +20,8 @@ from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.changes import Change
 from allranks.trace.entries import Death, Entry, ProcessState
-from allranks.trace.run import Run
-from allranks.trace.writer import encode
+from allranks.trace.reading.run import Run
+from allranks.trace.writing.live import encode
 from allranks.verbose import tolerate
 
 UNREACHABLE_SECONDS = 5.0  # an agent reports at least once a second

@@ -56,7 +56,7 @@ def _whole_number(least: int, text: str) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from allranks.cluster.output.screens import Terminal
-    from allranks.cluster.scripts import choose_runtime, module_job, script_job
+    from allranks.cluster.script_jobs import choose_runtime, module_job, script_job
     from allranks.cluster.start.options import Options
     from allranks.frontends.cli.commands.run.once import run_once
 
