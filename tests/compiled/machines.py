@@ -71,6 +71,7 @@ def of_compiled(compiled, platform, rank=0, **overrides):
     owner = SimpleNamespace(
         xla_executable=loaded.xla_executable,
         kept_var_idx=set(),
+        ordered_effects=[],
         in_handler=SimpleNamespace(in_shardings=loaded._in_shardings),
         out_handler=SimpleNamespace(out_shardings=loaded._out_shardings, out_avals=loaded.out_avals),
     )
@@ -80,8 +81,9 @@ def of_compiled(compiled, platform, rank=0, **overrides):
 def of_text(text, platform, rank=0):
     """Without shardings. Like XLA's canonical form, its instructions lack metadata and the code of kernels."""
     lines = [re.split(", metadata=|, backend_config=", row)[0] for row in text.splitlines() if " = " in row]
-    owner = SimpleNamespace(xla_executable=None, kept_var_idx=set())
+    owner = SimpleNamespace(xla_executable=None, kept_var_idx=set(), ordered_effects=[])
     overrides = {"name": "step", "text": lambda self: text, "canonical_lines": lambda self: lines}
+    overrides |= {"results": lambda self: [], "argument_shardings": lambda self: []}
     return recorded(owner, platform, rank, **overrides)
 
 

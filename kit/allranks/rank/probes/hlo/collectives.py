@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from allranks.rank.probes.hlo import custom_calls
 from allranks.rank.probes.hlo.groups import Groups, groups_in_each_slice, groups_of
-from allranks.rank.probes.hlo.syntax import HloLine, Location, Module, elements, number, without_layout
+from allranks.rank.probes.hlo.syntax import HloLine, Module, SourceLocation, elements, number, without_layout
 
 KINDS = (
     "all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter", "collective-permute",
@@ -38,7 +38,7 @@ class Instruction:
     reduction: str
     groups: Groups  # positions in the device assignment; source and target for a permute
     context: str = ""  # the enclosing loops and branches, innermost first
-    frames: tuple[Location, ...] = ()  # innermost first
+    frames: tuple[SourceLocation, ...] = ()  # innermost first
     channel: int = 0
     is_opaque: bool = False  # the text does not say which devices meet, so `groups` has them all
     kernel: str = ""  # the target of a custom call
@@ -167,7 +167,7 @@ class _Walk:
             return groups_in_each_slice(kind, attributes, partitions, self.slices)
         return groups_of(kind, attributes, replicas, partitions, device_count)
 
-    def _frames(self, line: HloLine, computation: str) -> tuple[Location, ...]:
+    def _frames(self, line: HloLine, computation: str) -> tuple[SourceLocation, ...]:
         if frames := self.module.frames(line):
             return frames
         if computation not in self.neighbours:
@@ -202,7 +202,7 @@ class _Neighbours:
             if line.root and line.opcode == "tuple":
                 self._has_several_results = True
 
-    def frames_for(self, line: HloLine) -> tuple[Location, ...]:
+    def frames_for(self, line: HloLine) -> tuple[SourceLocation, ...]:
         if line.names("to_apply"):  # a reduction completes the sum that its operand has begun
             return self._frames_of_operand(line)
         if frames := self._frames_of_user(line):  # the data is moved because a later line needs it
@@ -211,13 +211,13 @@ class _Neighbours:
             return self._frames_of_operand(line)
         return ()
 
-    def _frames_of_operand(self, line: HloLine) -> tuple[Location, ...]:
+    def _frames_of_operand(self, line: HloLine) -> tuple[SourceLocation, ...]:
         operands = line.operands
         if not operands or operands[0] not in self._by_name:
             return ()
         return self._module.frames(self._by_name[operands[0]])
 
-    def _frames_of_user(self, line: HloLine) -> tuple[Location, ...]:
+    def _frames_of_user(self, line: HloLine) -> tuple[SourceLocation, ...]:
         """Follow the result to an instruction with frames. Copies and the like may stand in between."""
         for _ in range(_MOST_STEPS_TO_A_USER):
             if line.name not in self._first_user:

@@ -19,7 +19,7 @@ _FUNCTION = re.compile(rf'op_type="{FUNCTION_MARK}((?:[^"\\]|\\.)*+)"')
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 
 
-class Location(NamedTuple):
+class SourceLocation(NamedTuple):
     """A place in Python source."""
 
     file: str
@@ -61,8 +61,8 @@ class Module:
         self.entry = ""
         self.computations: dict[str, list[HloLine]] = {}
         self._tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
-        self._locations: dict[int, Location | None] = {}
-        self._stacks: dict[int, tuple[Location, ...]] = {}
+        self._locations: dict[int, SourceLocation | None] = {}
+        self._stacks: dict[int, tuple[SourceLocation, ...]] = {}
         self._parents: dict[int, tuple[int, int]] = {}
         self._read_rows()
         self.replicas = number(self.rows[0], "replica_count") or 1
@@ -89,7 +89,7 @@ class Module:
                 if match[1]:
                     self.entry = match[2]
 
-    def frames(self, line: HloLine) -> tuple[Location, ...]:
+    def frames(self, line: HloLine) -> tuple[SourceLocation, ...]:
         """The Python stack on which an instruction was traced, innermost first."""
         start = number(line.rest, "stack_frame_id")
         if start:
@@ -99,7 +99,7 @@ class Module:
                 return self._stacks[start]
         return _inline_location(line)
 
-    def locations(self) -> list[Location]:
+    def locations(self) -> list[SourceLocation]:
         """All that the module names: in its tables or, where it has none, in its instructions."""
         listed = []
         for key in self._tables["FileLocations"]:
@@ -112,7 +112,7 @@ class Module:
                 listed += _inline_location(line)
         return listed
 
-    def _stack(self, frame: int) -> tuple[Location, ...]:
+    def _stack(self, frame: int) -> tuple[SourceLocation, ...]:
         stack = []
         for _ in range(MAX_FRAMES):
             key, parent = self._frame(frame)
@@ -131,7 +131,7 @@ class Module:
             self._parents[frame] = number(row, "file_location_id"), number(row, "parent_frame_id")
         return self._parents[frame]
 
-    def _location(self, key: int) -> Location | None:
+    def _location(self, key: int) -> SourceLocation | None:
         if key not in self._locations:
             row = self._tables["FileLocations"].get(key, "")
             file = self._tables["FileNames"].get(number(row, "file_name_id"), "")
@@ -139,7 +139,7 @@ class Module:
             self._locations[key] = None
             if file:
                 line = number(row, "line")
-                self._locations[key] = Location(_unescaped(file[1:-1]), line, _unescaped(function[1:-1]))
+                self._locations[key] = SourceLocation(_unescaped(file[1:-1]), line, _unescaped(function[1:-1]))
         return self._locations[key]
 
 
@@ -173,7 +173,7 @@ def elements(shape: str) -> list[str]:
     return members
 
 
-def _inline_location(line: HloLine) -> tuple[Location, ...]:
+def _inline_location(line: HloLine) -> tuple[SourceLocation, ...]:
     """The one file and line that an instruction names itself, as before jax 0.9 and under --deep."""
     at = line.rest.find('source_file="')
     if at < 0:
@@ -184,7 +184,7 @@ def _inline_location(line: HloLine) -> tuple[Location, ...]:
     function = ""
     if marked := _FUNCTION.search(line.rest, 0, at):
         function = _unescaped(marked[1])
-    return (Location(_unescaped(source[1]), int(source[2]), function),)
+    return (SourceLocation(_unescaped(source[1]), int(source[2]), function),)
 
 
 def _unescaped(text: str) -> str:
