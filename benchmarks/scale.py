@@ -37,7 +37,7 @@ from allranks.trace.storage import locate
 from allranks.agent.to_storage import judge
 from allranks.agent.to_storage import placement
 from allranks.views.text import verdict_text
-print(verdict_text(*judge._diagnose(placement.RankPlace(locate(sys.argv[1]), 0, int(sys.argv[2])))))
+print(verdict_text(*judge.diagnose_job(placement.RankPlace(locate(sys.argv[1]), 0, int(sys.argv[2])))))
 """
 
 

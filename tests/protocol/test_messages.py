@@ -29,7 +29,7 @@ def link():
 @pytest.mark.parametrize(
     "message",
     [
-        StartRecording(f"/data/{UNDECODABLE}", 1.5, True, "\ud800\n", "launch", None, None, None),
+        StartRecording(f"/data/{UNDECODABLE}", 1.5, True, "\ud800\n", "launch", None, None, 3),
         agent.Update(b"\xff\n", b"", [Change("jax.ring", 64, bytes(range(256)))], False, 3),
         agent.ReleaseMpi(2**64 - 1, id=7),
         Question({UNDECODABLE: (1, 2)}, id=1),

@@ -9,7 +9,7 @@ import types
 import numpy as np
 import pytest
 
-from allranks.rank.variables.reader import Readings
+from allranks.rank.variables.reader import VariableReader
 from allranks.rank.variables.standins import scalars, stand_in
 from allranks.source.clocks import timed_names
 from allranks.trace.entries import Question
@@ -37,7 +37,7 @@ VARIABLES = {
 
 
 def read(expression, **options):
-    [reading] = Readings().read([Question("cell", "<module>", 1, expression, **options)], 0, VARIABLES)
+    [reading] = VariableReader().read([Question("cell", "<module>", 1, expression, **options)], 0, VARIABLES)
     return reading
 
 
@@ -97,9 +97,9 @@ def test_a_communicator_is_not_asked_after_mpi_has_ended():
     pytest.importorskip("mpi4py")
     code = """
 from mpi4py import MPI
-from allranks.rank.variables.reader import Question
-from allranks.rank.variables.reader import Readings
-ask = lambda: next(Readings().read([Question("", "<module>", 1, "comm.rank == 0")], 0, {"comm": MPI.COMM_WORLD}))
+from allranks.trace.entries import Question
+from allranks.rank.variables.reader import VariableReader
+ask = lambda: VariableReader().read([Question("", "<module>", 1, "comm.rank == 0")], 0, {"comm": MPI.COMM_WORLD})[0]
 print(ask().outcome), MPI.Finalize(), print(ask().outcome)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "True\n\n"

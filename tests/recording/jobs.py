@@ -57,6 +57,12 @@ def has_ended(folder):
     return all(process.info["cwd"] != str(folder) for process in psutil.process_iter(["cwd"]))
 
 
+def processes(folder, word):
+    """Those of the job in this folder whose command has the word."""
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [each for each in found if each.info["cwd"] == str(folder) and word in " ".join(each.info["cmdline"])]
+
+
 def kill(jobs):
     family = [psutil.Process(job.pid) for job in jobs if job.poll() is None]
     for process in [*family, *(child for parent in family for child in parent.children(recursive=True))]:

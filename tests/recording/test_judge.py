@@ -1,19 +1,74 @@
-"""What a job's agent writes to the log, for a trace that is made up."""
+"""What a job's agents ask of each other and write to the log, without any process."""
 
+import os
 import shlex
+import socket
+from types import SimpleNamespace
 
+from allranks.agent.to_storage import inquiries
+from allranks.agent.to_storage.inquiries import Inquiries
 from allranks.agent.to_storage.judge import Judge
+from allranks.agent.to_storage.milestones import Milestones
 from allranks.agent.to_storage.placement import RankPlace
 from allranks.agent.to_storage.trace_copy import TraceCopy
+from allranks.diagnosis.timing.timeouts import Policy
+from allranks.protocol.agent import ReadVariables
+from allranks.protocol.channel import Channel
+from allranks.protocol.inquiry import Inquiry
+from allranks.protocol.rank import OrderDone
+from allranks.trace.entries import Identity, Question, Variables
 from allranks.trace.storage import locate
 from tests.made_up import Job
 from tests.on_disk import write_cell
+
+
+class Agent:
+    """The inquiries of an agent whose rank never answers by itself."""
+
+    def __init__(self):
+        self.progress, self.entries = 1, []
+        self.rank, ours = map(Channel, socket.socketpair())
+        milestones = Milestones()
+        milestones.identity = Identity(0, 2, 0)
+        tail, status = SimpleNamespace(progress=lambda: self.progress), SimpleNamespace(add=self.entries.append)
+        watch = SimpleNamespace(dead=False, stopped=False, tail=tail, status=status)
+        self.inquiries = Inquiries(ours, watch, milestones, os.memfd_create("history"))
+
+    def orders(self):
+        orders = []
+        while self.rank.has_data():
+            orders.append(self.rank.receive(ReadVariables))
+        return orders
 
 
 def test_the_command_under_a_verdict_quotes_the_folder(tmp_path, capfd):
     cell = Job(2).launch([0]).end([1]).cell()
     copy = TraceCopy({})
     copy.move_to(RankPlace(locate(write_cell(tmp_path / "Ada's runs; $HOME", cell)), rank=0, size=2))
-    Judge(copy, timeout=1, abort=False).look_for_hang(copy.place, is_waiting=True)
+    judge = Judge(copy, Agent().inquiries, abort=False)
+    judge.look_for_hang(copy.place, Policy.for_recorded_job(timeout=1, lag=0), is_waiting=True)
     command = capfd.readouterr().err.partition("For the timeline: ")[2]
     assert shlex.split(command) == ["allranks", "report", str(copy.place.folder), "--html", "report.html"]
+
+
+def test_each_rank_is_asked_once_however_many_agents_judge(tmp_path, monkeypatch):
+    monkeypatch.setattr(inquiries.time, "sleep", lambda seconds: None)
+    inquiry = Inquiry((Question("job.py", "main", 3, "step > 2"),), ())
+    agents = [Agent(), Agent()]
+    for rank, agent in [*enumerate(agents)] * 2:
+        agent.inquiries.ask(RankPlace(locate(tmp_path), rank, 2), inquiry)
+    assert os.listdir(tmp_path) == [".inquiry-1"]
+    assert [agent.orders() for agent in agents] == [[ReadVariables(1, inquiry.questions)]] * 2
+
+
+def test_the_answers_of_a_pause_are_withdrawn_when_the_rank_goes_on():
+    agent = Agent()
+    agent.inquiries.at_pause()
+    agent.inquiries.at_pause()
+    [order] = agent.orders()
+    agent.inquiries.hear(OrderDone(order.id))
+    agent.inquiries.withdraw_outdated()
+    assert agent.entries == []
+    agent.progress += 1
+    agent.inquiries.withdraw_outdated()
+    assert agent.entries == [Variables(1, (), unasked=True)]

@@ -10,7 +10,7 @@ import pytest
 
 import allranks
 from tests.ranks import eventually
-from tests.recording.jobs import has_ended, kill, launched, mpiexec, record, recorded, report_so_far
+from tests.recording.jobs import has_ended, kill, launched, mpiexec, processes, record, recorded, report_so_far
 
 pytestmark = pytest.mark.slow
 
@@ -30,11 +30,7 @@ def wait_until_ready(folder, size):
     eventually(lambda: len(list(folder.glob("trace/run-[0-9]*/rank-*/clock*"))) == size)
 
 
-def processes(folder, word):
-    found = psutil.process_iter(["cwd", "cmdline"])
-    return [each for each in found if each.info["cwd"] == str(folder) and word in " ".join(each.info["cmdline"])]
-
-
+@pytest.mark.exhaustive
 def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
     source = (
         MPI + "if comm.rank:\n    print('ready', flush=True)\n    for _ in range(15): time.sleep(0.1)\ncomm.Barrier()"
@@ -51,6 +47,7 @@ def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
     assert "allranks" not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.exhaustive
 def test_a_trace_whose_folder_is_cleared_is_written_again(tmp_path):
     with recorded(tmp_path, MPI + WAIT_FOR_GO + LONE_BARRIER, 2, "mpi", flags=["--timeout", 2, "--abort"]) as [job]:
         wait_until_ready(tmp_path, 2)
@@ -111,6 +108,7 @@ def test_a_kill_is_not_put_down_to_memory_without_evidence(tmp_path):
     assert "usually" not in str(report)
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_is_killed_as_a_whole_keeps_the_verdict_on_its_hang(tmp_path):
     hang = "for step in range(2):\n    time.sleep(600 * step * comm.rank)\n    comm.Barrier()"
     with recorded(tmp_path, MPI + hang, 2, "mpi") as jobs:

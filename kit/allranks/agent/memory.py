@@ -12,7 +12,7 @@ _SAMPLE_SECONDS = 2.0  # a large process takes a moment to die after the kill is
 
 
 class MemoryKills:
-    """An agent is in the control group of its rank, where Linux counts such kills."""
+    """Follows Linux's count of such kills. An agent is in the control group of its rank."""
 
     def __init__(self) -> None:
         self._file = _counter_file()
@@ -29,19 +29,26 @@ class MemoryKills:
         return self._count() > self._counts[0]
 
     def _count(self) -> int:
+        if self._file is None:
+            return 0
         with contextlib.suppress(OSError):
-            if self._file and (count := re.search(r"^oom_kill ([0-9]+)$", self._file.read_text(), re.M)):
+            if count := re.search(r"^oom_kill ([0-9]+)$", self._file.read_text(), re.M):
                 return int(count[1])
         return 0
 
 
 def _counter_file() -> Path | None:
-    """The file of the innermost group that accounts for memory, in version 1 or 2 of control groups."""
+    """Return the file of the innermost group that accounts for memory, in version 1 or 2 of control groups."""
     with contextlib.suppress(OSError):
-        groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        groups = {}
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            groups[controller] = path
         if "memory" in groups:
-            folder, name = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.oom_control"
+            innermost, name = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.oom_control"
         else:
-            folder, name = Path("/sys/fs/cgroup" + groups.get("", "")), "memory.events"
-        return next((each / name for each in (folder, *folder.parents) if (each / name).exists()), None)
+            innermost, name = Path("/sys/fs/cgroup" + groups.get("", "")), "memory.events"
+        for folder in (innermost, *innermost.parents):
+            if (folder / name).exists():
+                return folder / name
     return None

@@ -13,31 +13,33 @@ _WRITTEN_AT_ONCE = 1000
 _HELD = 50
 
 
-class _Budget:
+class _Quota:
     def __init__(self) -> None:
         self.left = _WRITTEN_AT_ONCE
         self.held: deque[Message] = deque(maxlen=_HELD)
 
 
 class RuntimeMessages:
-    """The first messages are written at once. After those, the latest are held until something is wrong."""
+    """Writes the first messages at once. After those, it holds the latest until something is wrong."""
 
     def __init__(self, status: Journal) -> None:
         self._status = status
-        self._fatal, self._warnings = _Budget(), _Budget()  # apart, so that no flood of warnings pushes last words out
+        self._fatal, self._warnings = _Quota(), _Quota()  # apart, so that no flood of warnings pushes last words out
         self._written = StandingMessages()
         self._lock = threading.Lock()
 
     def add(self, message: Message) -> None:
-        budget = self._fatal if classify(message.text).is_fatal else self._warnings
+        quota = self._warnings
+        if classify(message.text).is_fatal:
+            quota = self._fatal
         with self._lock:
             if is_withdrawal(message.text) and self._written.withdraw(message.text):
-                self._status.add(message)  # whatever the budget, or its warning would stand for good
-            elif budget.left:
-                budget.left -= 1
+                self._status.add(message)  # whatever the quota, or its warning would stand for good
+            elif quota.left:
+                quota.left -= 1
                 self._write(message)
             else:
-                budget.held.append(message)
+                quota.held.append(message)
 
     def write_held(self) -> None:
         with self._lock:

@@ -18,13 +18,14 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 def allow_reading_by(agent: int) -> None:
+    """Name the process with this id as our ptracer, if it could not read us otherwise."""
     with tolerate("allow the agent to read stacks", AttributeError, OSError):
-        # Only in scope 1 does the ptracer count.
-        if _SCOPE.exists() and _SCOPE.read_text().strip() == "1" and not _others_may_read():
+        ptracer_counts = _SCOPE.exists() and _SCOPE.read_text().strip() == "1"
+        if ptracer_counts and not _others_may_read():
             ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent), 0, 0, 0)
 
 
 def _others_may_read() -> bool:
-    """Opening a process's memory takes the same permission as attaching to it, and does not disturb it."""
+    """Whether a child can open our memory. That takes the same permission as attaching, and disturbs nothing."""
     child = subprocess.run(["/bin/sh", "-c", "exec 2>/dev/null </proc/$PPID/mem; echo yes"], stdout=subprocess.PIPE)
     return bool(child.stdout)  # a program that ignores SIGCHLD gets no exit status

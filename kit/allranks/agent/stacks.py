@@ -12,44 +12,54 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from allranks.agent.spawn import STACK_SIGNAL
+from allranks.protocol.rank import STACK_SIGNAL
 from allranks.rank.probes import frames
 from allranks.trace.entries import Thread
 from allranks.trace.privacy import public_name
 from allranks.verbose import tolerate
 
+_PYTHON_SECONDS = 3
 _NATIVE_SECONDS = 8
+_MOST_NATIVE = 6
 _COMMUNICATION = re.compile(r"gloo::|nccl|rccl|MPI|Thunk::|Rendezvous|Communicator|cu[A-Z]\w+Synchronize|hip[A-Z]")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _DEEPEST = 100
 
 
 def python_stacks(pid: int, dumps: int) -> tuple[Thread, ...]:
-    # py-spy reads without stopping the process, which now and then fails on a stack that is changing.
-    threads = _py_spy(pid, "--nonblocking", seconds=3) or _py_spy(pid, "--nonblocking", seconds=3)
-    if not threads:
+    """Return the threads of a process. `dumps` is the file to which its faulthandler writes them."""
+    dumped = _py_spy(pid, "--nonblocking", seconds=_PYTHON_SECONDS)
+    if not dumped:  # reading without stopping the process fails now and then, on a stack that is changing
+        dumped = _py_spy(pid, "--nonblocking", seconds=_PYTHON_SECONDS)
+    if not dumped:
         return _by_signal(pid, dumps)
-    return tuple(
-        _thread(thread.get("thread_name") or "", [(f["filename"], f["line"], f["name"]) for f in thread["frames"]])
-        for thread in threads
-    )
+    threads = []
+    for thread in dumped:
+        places = [(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]]
+        threads.append(_thread(thread.get("thread_name") or "", places))
+    return tuple(threads)
 
 
 def native_stack(pid: int) -> tuple[str, ...]:
-    """The functions of the communication layer that a thread is in, innermost first."""
+    """Return the functions of the communication layer that a thread is in, innermost first."""
     for thread in _py_spy(pid, "--native", seconds=_NATIVE_SECONDS):
-        if functions := communication_layer(frame["name"] for frame in thread["frames"] if not frame["line"]):
+        native = [frame["name"] for frame in thread["frames"] if not frame["line"]]
+        if functions := communication_layer(native):
             return functions
     return ()
 
 
 def communication_layer(functions: Iterable[str]) -> tuple[str, ...]:
-    """The few of a native stack's functions that say how it communicates."""
-    names = [re.sub(r"[<(].*", "", function) for function in functions]
-    communicating = [name for name in names if _COMMUNICATION.search(name)]
-    # Further out there is only XLA's executor, for which py-spy guesses the nearest exported name.
-    thunk = next((i for i, name in enumerate(communicating) if "Thunk::" in name), 5)
-    return tuple(dict.fromkeys(communicating[: thunk + 1]))[-6:]
+    """Return the few of a native stack's functions that say how it communicates."""
+    communicating = []
+    for function in functions:
+        name = re.sub(r"[<(].*", "", function)
+        if _COMMUNICATION.search(name):
+            communicating.append(name)
+            # Further out there is only XLA's executor, for which py-spy guesses the nearest exported name.
+            if "Thunk::" in name:
+                return tuple(dict.fromkeys(communicating))[-_MOST_NATIVE:]
+    return tuple(dict.fromkeys(communicating[:_MOST_NATIVE]))
 
 
 def find_py_spy() -> str | None:
@@ -57,7 +67,7 @@ def find_py_spy() -> str | None:
 
 
 def dump(pid: int, *flags: str, seconds: float) -> list[dict[str, Any]]:
-    """The threads as py-spy gives them. If it fails, the SubprocessError has its words."""
+    """Return the threads as py-spy gives them. If it fails, the SubprocessError has its words."""
     command = [find_py_spy() or "py-spy", "dump", "--json", *flags, "--pid", str(pid)]
     result = subprocess.run(command, capture_output=True, timeout=seconds)
     if result.returncode:
@@ -66,11 +76,13 @@ def dump(pid: int, *flags: str, seconds: float) -> list[dict[str, Any]]:
 
 
 def parse_dump(text: str) -> tuple[Thread, ...]:
-    """The threads in faulthandler's output."""
+    """Return the threads in faulthandler's output."""
     blocks = re.split(r"^(?:Current thread|Thread|Stack) .*most recent call first\):$", text, flags=re.M)[1:]
-    return tuple(
-        _thread("", [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(block)]) for block in blocks
-    )
+    threads = []
+    for block in blocks:
+        places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(block)]
+        threads.append(_thread("", places))
+    return tuple(threads)
 
 
 def _thread(name: str, places: list[tuple[str, int, str]]) -> Thread:

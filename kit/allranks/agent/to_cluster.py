@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 
-from allranks.agent.watch import Watch
+from allranks.agent.watch import RankWatch
 from allranks.protocol import agent
 from allranks.protocol.channel import CLOSED, Channel, LogForwarder, connect
 from allranks.protocol.message import Message
@@ -37,7 +37,7 @@ class Relay:
         self._rank = rank
         watched = rank.receive(WatchMe)
         self._start = start = rank.receive(StartRelay)
-        self._watch = Watch(watched, start.keeper)
+        self._watch = RankWatch(watched)
         self._notebook = connect(start.notebook, start.key)
         self._notebook.send(agent.AgentHello(start.rank))
         logger.handlers = [LogForwarder(self._notebook, f"the agent of rank {start.rank}")]
@@ -49,25 +49,35 @@ class Relay:
         os.set_blocking(start.stderr, False)
 
     def run(self) -> None:
-        """Returns when the notebook has gone."""
+        """Relay until the notebook has gone."""
         threading.Thread(target=self._pass_orders_on, daemon=True).start()
         threading.Thread(target=self._hear_the_rank, daemon=True).start()
-        watch, progress, was_quiet, flooded = self._watch, 0, True, False
+        progress, was_quiet = 0, True
+        pause = TICK_SECONDS
         with contextlib.suppress(*CLOSED):
             while True:
-                if self._notebook.has_data(0 if flooded else TICK_SECONDS):
+                if self._notebook.has_data(pause):
                     self._obey(self._notebook.receive(agent.Order))
                     continue
-                before, progress = progress, watch.tail.progress()
+                before, progress = progress, self._watch.tail.progress()
                 quiet = before == progress
-                period = WAITING_SECONDS if self._waiting and quiet else BULK_SECONDS
-                overdue = time.monotonic() - self._sent_at > period
-                news = watch.check() or (quiet and (not was_quiet or watch.tail.has_status()))
-                flooded = self._send(with_trace=news or overdue, quiet=quiet)
+                is_flooded = self._send(with_trace=self._is_trace_due(quiet, was_quiet), quiet=quiet)
+                pause = 0 if is_flooded else TICK_SECONDS
                 was_quiet = quiet
 
+    def _is_trace_due(self, quiet: bool, was_quiet: bool) -> bool:
+        """Whether to send the trace now. `quiet` says that the rank has added no record in this tick."""
+        if self._watch.check():
+            return True
+        if quiet and (not was_quiet or self._watch.tail.has_status()):
+            return True
+        period = BULK_SECONDS
+        if quiet and self._waiting:
+            period = WAITING_SECONDS
+        return time.monotonic() - self._sent_at > period
+
     def finish(self) -> None:
-        """A rank that allranks started ends with the notebook. An attached one is unhooked, and keeps running."""
+        """End a rank that allranks started. An attached one is unhooked, and keeps running."""
         if not self._start.owned:
             with tolerate("tell the rank to detach", *CLOSED):
                 self._rank.send(agent.Detach())
@@ -131,7 +141,7 @@ class Relay:
             self._send(with_trace=True, answers=order.id)
 
     def _pass_orders_on(self) -> None:
-        """Sending blocks once a rank that holds the GIL has let the socket fill up."""
+        """Send the rank its orders. That blocks once a rank that holds the GIL has let the socket fill up."""
         with tolerate("pass an order on to the rank", *CLOSED):
             while True:
                 self._rank.send(self._rank_orders.get())

@@ -22,7 +22,7 @@ from allranks.rank.probes.frames import register_source
 from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
-from allranks.trace.entries import Death, Message, ProcessState, Stack
+from allranks.trace.entries import Death, Frame, Message, ProcessState, Stack
 from allranks.trace.writing.live import Journal
 from allranks.verbose import tolerate
 
@@ -47,7 +47,7 @@ class _CpuMeter:
             self._samples.append(self._read())
 
     def cores(self) -> float:
-        """CPU seconds per second, over the last half second or so."""
+        """Return the CPU seconds per second, over the last half second or so."""
         began, used_before = self._samples[0]
         missing = began + _SAMPLE_SECONDS - time.monotonic()
         if missing > 0:  # the agent has only just started
@@ -56,17 +56,19 @@ class _CpuMeter:
         return round((used - used_before) / (now - began), 2)
 
 
-class Watch:
+class RankWatch:
     """What both kinds of agent know of their rank: its trace, its stacks, and whether it is stopped or dead."""
 
-    def __init__(self, rank: WatchMe, keeper: int | None = None) -> None:
+    def __init__(self, rank: WatchMe) -> None:
         self.pid, self.fds = rank.pid, rank.trace
         self.tail = Tail(self.fds)
         self.status = Journal(self.fds[records.STATUS])
         self.dead = False
         self.stopped = False
         self._faults, self._dumps = rank.faults, rank.dumps
-        self._keeper = None if keeper is None else Channel.inherited(keeper)
+        self._keeper: Channel | None = None
+        if rank.keeper is not None:
+            self._keeper = Channel.inherited(rank.keeper)
         self.messages = RuntimeMessages(self.status)
         self._memory_kills = MemoryKills()
         self._process: psutil.Process | None = None
@@ -85,11 +87,12 @@ class Watch:
             self.status.add(self._death())
             return True
         self._memory_kills.sample()
-        if self.stopped != (state == psutil.STATUS_STOPPED):
-            self.stopped = not self.stopped
-            self.status.add(ProcessState(time.time_ns(), "stopped" if self.stopped else "running"))
-            return True
-        return False
+        is_stopped = state == psutil.STATUS_STOPPED
+        if is_stopped == self.stopped:
+            return False
+        self.stopped = is_stopped
+        self.status.add(ProcessState(time.time_ns(), "stopped" if is_stopped else "running"))
+        return True
 
     def _state(self) -> str:
         try:
@@ -105,6 +108,7 @@ class Watch:
         return psutil.STATUS_RUNNING
 
     def changes(self) -> list[Change]:
+        """Return what is new in the rank's files since the last call."""
         if self.dead:
             self.messages.write_held()
         changes = self.tail.changes()
@@ -118,6 +122,7 @@ class Watch:
         return changes
 
     def take_stacks(self, *, native: bool = False) -> None:
+        """Add the rank's stacks to its trace. With `native` also the C++ frames, which takes seconds."""
         if self.dead or self._meter is None:
             return
         cores = None
@@ -137,22 +142,28 @@ class Watch:
                 self.messages.add(Message(time.time_ns(), line.strip()[:600], shared))
 
     def read_stdout(self, data: bytes, *, shared: bool = False) -> None:
-        """NCCL warns there. All else is the program's own text, whatever it looks like."""
-        if b"CCL WARN" in data:
-            warnings = (_NCCL_WARNING.search(line) for line in data.split(b"\n") if b"CCL WARN" in line)
-            self.read_stderr(b"\n".join(warning[0] for warning in warnings if warning), shared=shared)
+        """Keep NCCL's warnings, which go there. All else is the program's own text, whatever it looks like."""
+        if b"CCL WARN" not in data:
+            return
+        for line in data.split(b"\n"):
+            if b"CCL WARN" in line and (warning := _NCCL_WARNING.search(line)):
+                self.read_stderr(warning[0], shared=shared)
 
     def signal(self, number: int) -> None:
         if not self.dead:
             with tolerate("signal the rank", OSError):
                 os.kill(self.pid, number)
 
+    def has_lost_entries(self) -> bool:
+        """Whether the rank has failed to add to one of its journals."""
+        return os.pread(self.fds[records.RINGS[0]], 1, records.LOST_AT) != b"\0"
+
     def set_control_word(self, offset: int, layout: str, value: int) -> None:
         """Set a word that the MPI shim polls."""
         os.pwrite(self.fds["mpi.ring"], struct.pack(layout, value), offset)
 
     def halt_mpi(self, level: int) -> None:
-        """The level only rises: a rank that was cancelled early must not go back to being frozen."""
+        """Raise the level of `records.Halt`. A rank that was cancelled early must not go back to being frozen."""
         [current] = os.pread(self.fds["mpi.ring"], 1, records.HALT_AT)
         self.set_control_word(records.HALT_AT, "<B", max(level, current))
 
@@ -163,11 +174,13 @@ class Watch:
         fatal = re.search(r"Fatal Python error: (.*)", fault)
         if fatal and not how:
             how = fatal[1].lower()
-        threads = stacks.parse_dump(fault)
-        return Death(now, how, threads[0].frames if threads else (), out_of_memory=self._memory_kills.is_recent())
+        frames: tuple[Frame, ...] = ()
+        if threads := stacks.parse_dump(fault):
+            frames = threads[0].frames
+        return Death(now, how, frames, out_of_memory=self._memory_kills.is_recent())
 
     def _exit_status(self) -> str:
-        """Only a parent learns how a process ended. Where that is a keeper of ours, it tells us."""
+        """Return how the rank ended, if it has a keeper. Only a parent learns that."""
         if self._keeper and self._keeper.has_data(1.0):
             with tolerate("hear the exit status from the keeper", *CLOSED):
                 return _describe_exit(self._keeper.receive(RankExited).code)

@@ -96,7 +96,11 @@ class ReadVariables(RankOrder, frozen=True):
     """Write the answers to the trace, as a `Variables` entry."""
 
     cell: int
-    questions: tuple[Question, ...]
+    questions: tuple[Question, ...] | None  # None for all that a diagnosis could ask
+
+
+class Flushed(RankOrder, frozen=True):
+    """A recorded rank may end, since its trace is written. Its agent sends this in answer to a `Flush`."""
 
 
 class CompileAlone(RankOrder, frozen=True):

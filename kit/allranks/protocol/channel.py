@@ -116,7 +116,7 @@ class LogForwarder(logging.Handler):
 
 
 def _authenticate(sock: socket.socket, key: str, *, accepted: bool) -> Channel:
-    """Each side proves that it knows the key. The socket is closed if either fails to."""
+    """Have each side prove that it knows the key. The socket is closed if either fails to."""
     steps = [deliver_challenge, answer_challenge]
     if not accepted:
         steps.reverse()
@@ -136,11 +136,12 @@ def _authenticate(sock: socket.socket, key: str, *, accepted: bool) -> Channel:
 
 
 def connect(address: Address, key: str) -> Channel:
+    """Connect to a `Server` that has this key."""
     return _authenticate(socket.create_connection(address, timeout=30), key, accepted=False)
 
 
 def require_ipv4(host: str, remedy: str = "Give a name or an address that has IPv4.") -> None:
-    """A name that cannot be resolved here passes, since other hosts or ssh may know it."""
+    """Raise if a host has only IPv6. A name that is unknown here passes, since other hosts or ssh may know it."""
     try:
         families = {found[0] for found in socket.getaddrinfo(host.strip("[]"), None)}
     except (OSError, UnicodeError):
@@ -154,7 +155,9 @@ def listen(host: str, port: int = 0) -> socket.socket:
     try:
         return socket.create_server((host, port), backlog=4096)
     except OSError as error:
-        remedy = "Choose another port, or leave it unset to get a free one." if port else "Check the address."
+        remedy = "Check the address."
+        if port:
+            remedy = "Choose another port, or leave it unset to get a free one."
         raise AllranksError(f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}. {remedy}") from None
 
 
@@ -164,7 +167,7 @@ def free_port(host: str, wanted: int = 0) -> int:
 
 
 def route_to(address: str) -> str:
-    """The address of this host by which it reaches `address`. Nothing is sent."""
+    """Return the address of this host by which it reaches `address`. Nothing is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
         return str(probe.getsockname()[0])
@@ -192,7 +195,7 @@ class Server:
                 threading.Thread(target=self._greet, args=(sock,), name="allranks channel", daemon=True).start()
 
     def _pause_after(self, error: OSError) -> None:
-        """Most such errors pass: a client gave up, or the process ran out of descriptors for a moment."""
+        """Note an error, and wait a moment. Most pass: a client gave up, or the process ran out of descriptors."""
         if self._closed:
             return
         if self.error is None or self.error.errno != error.errno:

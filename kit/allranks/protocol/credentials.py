@@ -36,13 +36,14 @@ class Recipient:
 
 
 def seal(secret: str, public_key: str) -> str:
+    """Encrypt a secret for the `Recipient` with this key."""
     sender = Recipient()
     token = sender._cipher(public_key).encrypt(secret.encode())
     return f"{sender.public_key}:{token.decode()}"
 
 
 def certificates(cluster_key: str) -> tuple[bytes, bytes, bytes]:
-    """A new certificate, its private key, and the certificate of the cluster's authority, each as PEM.
+    """Return a new certificate, its private key, and the certificate of the cluster's authority, each as PEM.
 
     The authority's key follows from the cluster's, so each process makes its own files and none has to travel.
     """

@@ -14,7 +14,7 @@ _CLASSES: dict[str, type[Message]] = {}
 
 
 class Message(msgspec.Struct, tag=True, tag_field="message", frozen=True):
-    """Subclasses are found by name, so there is no list to keep up to date."""
+    """What one process sends to another. Subclasses are found by name, so there is no list to keep up to date."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -1,15 +1,20 @@
 """Between a rank and its agent, over the agent's stdin.
 
-The rank sends `WatchMe`, then `StartRelay` or `StartRecording`. After that a notebook's rank receives
-`agent.RankOrder`s and sends `prompt.DebuggerEvent`s, and a recorded rank sends a `Flush` before it exits.
+The rank sends `WatchMe`, then `StartRelay` or `StartRecording`. After that it receives `agent.RankOrder`s, and answers
+each with `OrderDone`. A supervised rank also sends `prompt.DebuggerEvent`s, and a recorded one a `Flush`.
 """
 
 from __future__ import annotations
+
+import signal
 
 from allranks.protocol.message import Message
 from allranks.trace.entries import Launcher
 
 Address = tuple[str, int]
+
+STACK_SIGNAL = signal.SIGURG  # asks a rank for its stacks; harmless by default, and used by neither MPI nor Slurm
+RECORDED_CELL = 1  # a recorded job is one cell
 
 
 class WatchMe(Message, frozen=True):
@@ -19,9 +24,12 @@ class WatchMe(Message, frozen=True):
     trace: dict[str, int]  # by file name
     faults: int  # where faulthandler writes at a fatal signal
     dumps: int  # where it writes when the agent asks for stacks
+    keeper: int | None  # a socket, on which `RankExited` arrives
 
 
 class StartRelay(Message, frozen=True):
+    """Tells the agent of a supervised rank where to send what it sees."""
+
     rank: int
     notebook: Address
     key: str
@@ -29,7 +37,6 @@ class StartRelay(Message, frozen=True):
     remote_profile_to_delete: str
     stdout: int  # the reading end of a pipe
     stderr: int
-    keeper: int | None  # a socket, on which `RankExited` arrives
 
 
 class OrderDone(Message, frozen=True):
@@ -43,6 +50,8 @@ class RankExited(Message, frozen=True):
 
 
 class StartRecording(Message, frozen=True):
+    """Tells the agent of a recorded rank where to write, and when to judge."""
+
     out: str
     timeout: float
     abort: bool
@@ -50,12 +59,8 @@ class StartRecording(Message, frozen=True):
     launch: str  # the same for all processes that were started together
     launcher: Launcher | None
     stderr: int | None  # the reading end of a pipe, whose contents the agent passes on to its own stderr
-    keeper: int | None
+    history: int  # the file in which the rank keeps its numbers at each call
 
 
 class Flush(Message, frozen=True):
-    """The process is about to end. Write the trace now, and answer with `Flushed`."""
-
-
-class Flushed(Message, frozen=True):
-    pass
+    """The process is about to end. Write the trace now, and answer with `agent.Flushed`."""

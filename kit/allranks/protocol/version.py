@@ -18,7 +18,7 @@ def release() -> str:
 
 
 def _digest_of_messages() -> str:
-    """Two installs from git may have the same release number and different messages."""
+    """Hash this package's files. Two installs from git may have the same release number and different messages."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
@@ -30,6 +30,6 @@ VERSION = f"{release()} (protocol {_digest_of_messages()})"
 
 
 def require_same(notebook: str, other: str, place: str) -> None:
-    """`place` names the other side, such as "the hub"."""
+    """Raise unless two versions are equal. `place` names the other side, such as "the hub"."""
     if other != notebook:
         raise AllranksError(f"This process has allranks {notebook}, but {place} has {other}. {SAME_VERSION}")

@@ -1,1 +1,8 @@
-"""What runs inside the user's process: the probes, and one folder for each way in which a rank is started."""
+"""What runs inside the user's process. `rank.Rank` is what every rank has, and `probes` write its trace.
+
+    notebook   an ipyparallel engine, which runs cells and marked tests
+    run        a process of `allranks run`
+    record     a process of `allranks record`
+
+`supervised` is what the first two share, and `script` what the last two do.
+"""

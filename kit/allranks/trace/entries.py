@@ -391,8 +391,12 @@ class Reading(Part, frozen=True):
 
 
 class Variables(Entry, tag="variables", frozen=True):
+    """A rank's answers. A recorded rank may give several: the last counts, and one that was asked for goes first."""
+
     cell: CellNumber
     readings: tuple[Reading, ...]
+    unasked: bool = False  # they are to all questions that could come, since the job may end before any does
+    call: Time = 0  # the start of the call at which the values were copied; 0 if they were read when asked
 
 
 StatusEntry = (

@@ -8,12 +8,13 @@ import select
 import stat
 import threading
 
-from allranks.agent.watch import Watch
+from allranks.agent.watch import RankWatch
 
 _TAIL_BYTES = 1 << 15
 
 
 def tell_user(text: str) -> None:
+    """Write a message of ours to the job's log."""
     _pass_on(f"allranks: {text}\n".encode(errors="replace"))
 
 
@@ -32,13 +33,17 @@ class _LogFile:
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.stat(path).st_mode):
                 self._fd = os.open(path, os.O_RDONLY)  # now, since the path goes away with the rank
-        self._offset = 0 if self._fd is None else os.fstat(self._fd).st_size
+        self._offset = 0
+        if self._fd is not None:
+            self._offset = os.fstat(self._fd).st_size
 
     def is_same(self, other: _LogFile) -> bool:
-        return self._fd is not None and other._fd is not None and os.path.sameopenfile(self._fd, other._fd)
+        if self._fd is None or other._fd is None:
+            return False
+        return os.path.sameopenfile(self._fd, other._fd)
 
     def last_lines(self) -> bytes:
-        """Of those that were not returned before."""
+        """Return the last of the lines that were not returned before."""
         if self._fd is None:
             return b""
         # NFS shows what other hosts have added only to a file that is opened anew.
@@ -53,7 +58,7 @@ class _LogFile:
 class ErrorOutput:
     """Reads the rank's stderr from `pipe`, if the rank has diverted it there, and the files that its output goes to."""
 
-    def __init__(self, watch: Watch, pipe: int | None) -> None:
+    def __init__(self, watch: RankWatch, pipe: int | None) -> None:
         self._watch, self._pipe = watch, pipe
         self._reading = threading.Lock()
         self._partial_line = b""
@@ -64,11 +69,12 @@ class ErrorOutput:
             threading.Thread(target=self._relay, args=(pipe,)).start()
 
     def catch_up(self) -> None:
+        """Read what the rank has just written, without waiting for the thread that does so."""
         if self._pipe is not None:
             self._forward(self._pipe)
 
     def read_end_of_file(self) -> None:
-        """All ranks may write to one file, so each reads only its end, and only when something is wrong."""
+        """Look for the runtime's messages at the end of the logs. All ranks may share those, so this is done rarely."""
         self._watch.read_stderr(self._stderr_file.last_lines(), shared=True)
         if not self._stdout_file.is_same(self._stderr_file):
             self._watch.read_stdout(self._stdout_file.last_lines(), shared=True)
@@ -80,7 +86,7 @@ class ErrorOutput:
             pass
 
     def _forward(self, pipe: int) -> bool:
-        """Returns whether more may come."""
+        """Pass on what is in the pipe. Returns whether more may come."""
         with self._reading:
             try:
                 data = os.read(pipe, 1 << 16)

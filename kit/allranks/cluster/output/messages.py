@@ -1,24 +1,15 @@
-"""Separate a rank's displays from its prints. The engine writes each message as a marker, JSON and a newline."""
+"""Separate a rank's displays from its prints. `protocol.displays` has their form."""
 
 from __future__ import annotations
 
-import json
+import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+
+from allranks.errors import AllranksError
+from allranks.protocol.displays import ClearOutput, Display
+from allranks.protocol.message import decode
 
 LARGEST_DISPLAY = 32 << 20
-
-
-class Display(NamedTuple):
-    data: dict[str, Any]
-    metadata: dict[str, Any] | None = None
-    id: str | None = None
-    update: bool = False
-
-
-class Clear(NamedTuple):
-    number: int  # it comes on both streams, and this pairs the two
-    wait: bool
 
 
 class Splitter:
@@ -29,7 +20,7 @@ class Splitter:
         self._held = b""  # may be the start of a marker
         self._message: bytearray | None = None
 
-    def split(self, data: bytes) -> Iterator[bytes | Display | Clear]:
+    def split(self, data: bytes) -> Iterator[bytes | Display | ClearOutput]:
         data, self._held = self._held + data, b""
         for index, piece in enumerate(self._hold_back(data).split(self._marker)):
             if index:
@@ -52,13 +43,11 @@ class Splitter:
         return data
 
 
-def _decode(message: bytearray) -> Display | Clear:
+def _decode(message: bytearray) -> Display | ClearOutput:
     if len(message) > LARGEST_DISPLAY:
         return Display({"text/plain": f"(a display of more than {LARGEST_DISPLAY >> 20} MB was left out)"})
-    try:
-        fields = json.loads(message)
-        if "data" in fields:
-            return Display(**fields)
-        return Clear(**fields)
-    except (ValueError, TypeError):  # native code printed into the middle of it
-        return Display({"text/plain": "(a display was garbled by other output)"})
+    with contextlib.suppress(AllranksError):  # native code printed into the middle of it
+        decoded = decode(bytes(message))
+        if isinstance(decoded, Display | ClearOutput):
+            return decoded
+    return Display({"text/plain": "(a display was garbled by other output)"})

@@ -13,7 +13,8 @@ from allranks.cluster.output.colours import colourless, paint, runs_of
 from allranks.cluster.output.cursor import Cursor, lines_of
 from allranks.cluster.output.folding import Item
 from allranks.cluster.output.kept import KeptDisplays, KeptLines, Overflow
-from allranks.cluster.output.messages import Clear, Display, Splitter
+from allranks.cluster.output.messages import Splitter
+from allranks.protocol.displays import ClearOutput, Display
 
 LONGEST_LINE = 2000
 LONGEST_VALUE = 16_000  # the text of a display
@@ -59,7 +60,7 @@ class Transcript:
         known = max(self._passed.values())
         for stream, data in zip(_STREAMS, (stdout, stderr)):
             for piece in self._splitters[stream].split(data):
-                if isinstance(piece, Clear):
+                if isinstance(piece, ClearOutput):
                     self._pass(stream, piece)
                 elif isinstance(piece, Display):
                     self._display(piece)
@@ -68,7 +69,7 @@ class Transcript:
             # No stream lags by more than one chunk. If it seems to, its message was lost between two cells.
             self._passed[stream] = max(self._passed[stream], known)
 
-    def _pass(self, stream: str, clear: Clear) -> None:
+    def _pass(self, stream: str, clear: ClearOutput) -> None:
         if self.overflow:
             self._passed[stream] = clear.number
             if not clear.wait:

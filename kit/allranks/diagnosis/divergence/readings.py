@@ -29,12 +29,15 @@ class ConditionValue:
 
 
 def readings_of(cell: Cell, ranks: Iterable[int]) -> dict[Question, Readings]:
-    """The answers that these ranks have given."""
+    """The answers that these ranks have given. Those on a function's scalars count as one, whatever their line."""
     answers: dict[Question, Readings] = defaultdict(dict)
     for rank in ranks:
         if variables := cell.ranks[rank].variables:
             for reading in variables.readings:
-                answers[reading.question][rank] = reading
+                question = reading.question
+                if not question.expression:
+                    question = Question(question.file, question.function)
+                answers[question][rank] = reading
     return dict(answers)
 
 

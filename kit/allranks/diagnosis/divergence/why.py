@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -230,8 +231,9 @@ class _Fork:
     def differing_scalars(self, answers: Mapping[Question, Readings]) -> list[ConditionValue]:
         """The scalars of the functions on the stacks that divide the ranks as the fault does."""
         found: dict[str, ConditionValue] = {}
+        on_stacks = {Question(frame.file, frame.function) for frame in itertools.chain(*self.stacks)}
         for question, readings in answers.items():
-            if question.expression:
+            if question not in on_stacks:
                 continue
             scalars = by_name(readings, lambda reading: reading.values)
             for value in self._without_times(scalars, question.file):
@@ -262,10 +264,12 @@ class _Fork:
         return ours, theirs
 
     def _ran_ahead(self, rank: int) -> bool:
-        """Whether the host had gone on past its call, as it does without the guard and with mpi4jax."""
+        """Whether a rank answered after it had gone on past its call, as without the guard and with mpi4jax."""
         call, seen = self.fault.calls.get(rank), self.cell.ranks[rank]
         if call is None:
             return not seen.returned
+        if seen.variables and seen.variables.call == call.start:
+            return False
         if call.state == State.DONE:
             return True
         queued = (seen.events["kind"] == Kind.PROGRAM) & (seen.events["state"] != State.DONE)

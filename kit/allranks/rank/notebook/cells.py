@@ -6,7 +6,6 @@ import ast
 import asyncio
 import contextlib
 import inspect
-import itertools
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ _LAST_VALUE = "__last_value__"
 
 
 def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseException | None:
-    """Returns the error with which the cell ended, if any. Its last value is shown."""
+    """Run a cell, and show its last value. Returns the error with which it ended, if any."""
     source, name = request.source, request.begin.name
 
     def cell() -> None:
@@ -65,7 +64,7 @@ def _evaluate(code: types.CodeType, namespace: dict[str, object]) -> None:
 
 @contextlib.contextmanager
 def _outside_the_event_loop() -> Iterator[None]:
-    """The engine calls us from its loop, where the cell's own `asyncio.run` would fail."""
+    """Hide the loop from which the engine calls us, where the cell's own `asyncio.run` would fail."""
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)
     try:
@@ -75,21 +74,24 @@ def _outside_the_event_loop() -> Iterator[None]:
         asyncio.set_event_loop(loop)
 
 
-def failing_variables(error: BaseException | None) -> dict[str, object]:
-    """The local variables of the user's functions that an error passed through; the innermost win."""
+def failing_variables(trace: types.TracebackType) -> dict[str, object]:
+    """Return the local variables of the user's functions that an error passed through; the innermost win."""
     found: dict[str, object] = {}
-    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+    for frame, _ in traceback.walk_tb(trace):
         if frames.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
             found |= variables(frame)
     return found
 
 
-def failing_frames(error: BaseException | None) -> tuple[Frame, ...]:
-    """The user's frames that an error passed through, outermost first.
+def failing_frames(trace: types.TracebackType) -> tuple[Frame, ...]:
+    """Return the user's frames that an error passed through, outermost first.
 
     A rank that traces a function is no further than one that runs its compiled program, so those are left out.
     """
-    stack = traceback.walk_tb(error.__traceback__ if error else None)
-    stack = itertools.takewhile(lambda place: not is_tracing(place[0]), stack)
-    places = (Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack)
-    return tuple(frame for frame in places if frames.is_users(frame.file))
+    passed = []
+    for frame, line in traceback.walk_tb(trace):
+        if is_tracing(frame):
+            break
+        if frames.is_users(frame.f_code.co_filename):
+            passed.append(Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name))
+    return tuple(passed)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import itertools
-import json
 import sys
 import threading
 from typing import Any, TextIO
 
+from allranks.protocol.displays import ClearOutput, Display, as_line
 from allranks.rank.probes.patching import Patches
 from allranks.verbose import tolerate
 
@@ -20,9 +19,15 @@ class _Entered(threading.local):
 
     ids: tuple[str, ...] = ()
 
+    @property
+    def innermost(self) -> str:
+        if not self.ids:
+            return ""
+        return self.ids[-1]
 
-class Displays:
-    """Each message travels as one marked line among the prints.
+
+class DisplayPublisher:
+    """Takes the place of the shell's own publisher, and prints the lines of `protocol.displays`.
 
     A widget would need a channel from the browser to this rank, so it shows as text. But libraries such as rich draw
     again and again in an `ipywidgets.Output`, and that becomes a display with updates.
@@ -45,28 +50,28 @@ class Displays:
         self, data: Any, metadata: Any = None, *_: object, transient: Any = None, update: bool = False, **__: object
     ) -> None:
         bundle = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
-        name = (transient or {}).get("display_id")
+        name = None
+        if transient and transient.get("display_id"):
+            name = str(transient["display_id"])
+        widget = self._entered.innermost
         if _WIDGET in data and str(bundle.get("text/plain")).startswith("Output("):
             bundle, name = {}, data[_WIDGET]["model_id"]
-        elif not name and self._entered.ids and self._entered.ids[-1] in self._emptied:
-            name, update = self._entered.ids[-1], True
-            self._emptied.discard(name)
+        elif name is None and widget in self._emptied:
+            name, update = widget, True
+            self._emptied.discard(widget)
         _flush_prints()
         with self._lock:
-            self._send(self._stdout, data=bundle, metadata=dict(metadata or {}), id=name, update=update)
+            self._stdout.write(as_line(self._marker, Display(bundle, dict(metadata or {}), name, bool(update))))
 
     def _clear(self, wait: bool = False) -> None:
         if self._entered.ids:
-            self._emptied.add(self._entered.ids[-1])
+            self._emptied.add(self._entered.innermost)
             return
         _flush_prints()
         with self._lock:
-            number = next(self._clearings)
-            for stream in (self._stderr, self._stdout):
-                self._send(stream, number=number, wait=bool(wait))
-
-    def _send(self, stream: TextIO, **message: object) -> None:
-        stream.write(f"{self._marker}{json.dumps(message, default=_encode)}\n")
+            line = as_line(self._marker, ClearOutput(next(self._clearings), bool(wait)))
+            self._stderr.write(line)
+            self._stdout.write(line)
 
     def _follow(self, patches: Patches, widget_class: type) -> None:
         def enter(widget: Any) -> object:
@@ -85,7 +90,3 @@ def _flush_prints() -> None:
     for name in ("stdout", "stderr"):
         with tolerate("flush the prints before a display", Exception):
             getattr(sys, name).flush()
-
-
-def _encode(value: object) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

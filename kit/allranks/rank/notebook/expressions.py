@@ -16,10 +16,12 @@ def parse(expression: str) -> ast.expr:
 
 
 def parts(expression: str) -> dict[str, ast.expr]:
-    """By name. `a, b` has the parts `a` and `b`, which reads better than `a, b[0]`, and lets each fail alone."""
+    """Split an expression into named parts. `a, b` gives `a` and `b`, which read well and may each fail alone."""
     tree = parse(expression)
-    if isinstance(tree, ast.Tuple | ast.List) and not any(isinstance(item, ast.Starred) for item in tree.elts):
-        return {ast.unparse(item): item for item in tree.elts}
+    if isinstance(tree, ast.Tuple | ast.List):
+        is_unpacking = any(isinstance(item, ast.Starred) for item in tree.elts)
+        if not is_unpacking:
+            return {ast.unparse(item): item for item in tree.elts}
     if isinstance(tree, ast.Dict):
         labels = [str(key.value) for key in tree.keys if isinstance(key, ast.Constant)]
         if len(labels) == len(tree.keys):
@@ -39,7 +41,7 @@ class Namespace:
         return eval(compile(ast.Expression(tree), "<expression>", "eval"), variables)
 
     def remarks(self, expression: str) -> Iterator[str]:
-        """On each name that stands for a local variable, where the user may mean a global."""
+        """Yield a remark on each name that stands for a local variable, where the user may mean a global."""
         names = {node.id for node in ast.walk(parse(expression)) if isinstance(node, ast.Name)}
         for name in sorted(names & self._failing.keys() & self._globals.keys()):
             if self._failing[name] is not self._globals[name]:

@@ -7,7 +7,7 @@ import types
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,8 @@ _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__"
 _CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 
 
-class Budget(NamedTuple):
-    """For one variable."""
+class GlimpseLimit(NamedTuple):
+    """How much of one variable is read: how many parts, and how many bytes."""
 
     parts: int
     size: int
@@ -38,9 +38,9 @@ class Budget(NamedTuple):
 class Glimpser(Reader):
     """Digests one variable, along with what the user's functions and classes in it have stored."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, limit: GlimpseLimit) -> None:
         super().__init__()
-        self._budget = budget
+        self._limit = limit
         self.parts = self._size = 0
         self.global_names: set[str] = set()
         self.codes: list[types.CodeType] = []
@@ -48,7 +48,7 @@ class Glimpser(Reader):
         self._has_iterator = self._has_large_arrays = self._has_communicator = False
 
     def glimpse(self, value: Any) -> Glimpse:
-        is_immutable = type(value) in SCALARS or is_jax_array(value) or package_of(type(value)) in _STATELESS
+        """Digest a variable. One that cannot be read gets a glimpse without a digest."""
         try:
             digest, shown = self.digest(value), ""
             if not (self.has_shards or self._has_large_arrays):
@@ -58,7 +58,7 @@ class Glimpser(Reader):
         return Glimpse(
             digest,
             shown,
-            is_immutable=is_immutable,
+            is_immutable=_is_immutable(value),
             has_shards=self.has_shards,
             has_large_arrays=self._has_large_arrays,
             has_iterator=self._has_iterator,
@@ -66,11 +66,11 @@ class Glimpser(Reader):
         )
 
     def digest(self, value: Any) -> str:
-        self._spend(1, len(value) if type(value) in (str, bytes) else 0)
+        self._spend(1, _text_size(value))
         return super().digest(value)
 
     def part_digests(self) -> dict[int, int]:
-        """Of the parts that were met, by their id. The views of an array all count as that array."""
+        """Return the digests of the parts that were met, by their id. An array's views count as that array."""
         digests: dict[int, int] = {}
         for part, digest in self._known.values():
             while type(part) is np.ndarray and part.base is not None:
@@ -81,7 +81,7 @@ class Glimpser(Reader):
     def _spend(self, parts: int, size: int) -> None:
         self.parts += parts
         self._size += size
-        if self.parts > self._budget.parts or self._size > self._budget.size:
+        if self.parts > self._limit.parts or self._size > self._limit.size:
             raise IncomparableError("it is too large")
 
     def describe(self, value: Any) -> object:
@@ -93,7 +93,7 @@ class Glimpser(Reader):
             return self.array(np.asarray(value))
         if kind in _CONTAINERS:
             self._spend(0, 16 * len(value))
-            self._spend(0, sum(len(item) for item in value if type(item) in (str, bytes)))
+            self._spend(0, sum(_text_size(item) for item in value))
             return super().describe(value)
         if kind is types.FunctionType:
             return self._function(value)
@@ -109,7 +109,7 @@ class Glimpser(Reader):
         return self._object(value)
 
     def _jax_array(self, array: Any) -> object:
-        """It cannot change in place, so it is left unread wherever reading would take time."""
+        """Describe an array, and leave it unread wherever reading would take time. It cannot change in place."""
         if array.is_deleted():
             return "deleted"
         if is_sharded(array):
@@ -127,7 +127,7 @@ class Glimpser(Reader):
         if frames.is_users(function.__code__.co_filename):
             codes, module = list(_with_inner(function.__code__)), function.__globals__
             self.codes += codes
-            names = {name for code in codes for name in code.co_names}
+            names = names_used_by(codes)
             if module.get("__name__") == "__main__":
                 self.global_names |= names
             else:
@@ -164,9 +164,31 @@ class Glimpser(Reader):
         raise IncomparableError("only its own code can take it apart")
 
 
+def _is_immutable(value: object) -> bool:
+    if type(value) in SCALARS or is_jax_array(value):
+        return True
+    return package_of(type(value)) in _STATELESS
+
+
+def _text_size(value: Any) -> int:
+    if type(value) in (str, bytes):
+        return len(value)
+    return 0
+
+
 def _is_output(value: Any) -> bool:
-    """A file that is closed or written to is no iterator. Advice to open it again would empty it."""
-    return type(value).__module__ == "_io" and (value.closed or value.writable())
+    """Whether it is a file that is closed or written to. Advice to open that again would empty it."""
+    if type(value).__module__ != "_io":
+        return False
+    return bool(value.closed or value.writable())
+
+
+def names_used_by(codes: Iterable[types.CodeType]) -> set[str]:
+    """Return the names of the globals and attributes that some code refers to."""
+    names: set[str] = set()
+    for code in codes:
+        names.update(code.co_names)
+    return names
 
 
 def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -177,7 +199,7 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _class_attributes(cls: type) -> Iterator[object]:
-    """Its methods, and the data that its instances share."""
+    """Yield a class's methods, and the data that its instances share."""
     for name, value in vars(cls).items():
         kind = type(value)
         if kind is types.FunctionType:
@@ -186,8 +208,12 @@ def _class_attributes(cls: type) -> Iterator[object]:
             yield value.__func__
         elif kind is property:
             yield value.fget, value.fset
-        elif not name.startswith("__") and (kind in SCALARS or kind in _CONTAINERS or is_array(value)):
+        elif not name.startswith("__") and _is_data(value):
             yield value
+
+
+def _is_data(value: object) -> bool:
+    return type(value) in (*SCALARS, *_CONTAINERS) or is_array(value)
 
 
 def package_of(thing: object) -> str:
@@ -204,13 +230,14 @@ def _is_users(module: object) -> bool:
 def _has_trusted_hooks(kind: type) -> bool:
     """Whether pickling would run only the code of Python, NumPy or pandas."""
     for base in kind.__mro__:
-        if package_of(base) not in _TRUSTED:
-            hooks = [vars(base)[name] for name in _PICKLE_HOOKS if name in vars(base)]
-            if any(package_of(hook) not in _TRUSTED for hook in hooks):
+        if package_of(base) in _TRUSTED:
+            continue
+        for name in _PICKLE_HOOKS:
+            if name in vars(base) and package_of(vars(base)[name]) not in _TRUSTED:
                 return False
     return True
 
 
 def _is_written_in_python(kind: type) -> bool:
-    """Then all of an instance's state is in its attributes."""
+    """Whether no base but `object` is native, so that all of an instance's state is in its attributes."""
     return not any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1])

@@ -29,6 +29,8 @@ _MOST_COMPLETIONS = 1000
 
 
 class Inspector:
+    """Answers the requests of `protocol.variables`."""
+
     def __init__(self, shell: Any, tracer: Tracer) -> None:
         self._shell, self._tracer = shell, tracer
         self._pushed = Pushed(shell.user_ns)
@@ -73,7 +75,7 @@ class Inspector:
 
     @contextlib.contextmanager
     def _at_a_keystroke(self, seconds: float) -> Iterator[None]:
-        """A property may run for ever, and nobody would know to interrupt it. What it prints is of no cell."""
+        """Run the user's code briefly and silently. Nobody would know to interrupt a property that never ends."""
         timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
         with self._running_users_code(), capture_output():
             timer.start()
@@ -115,8 +117,7 @@ class Inspector:
     def states(self, request: variables.GetStates) -> variables.Leaves[variables.VariableState]:
         namespace = self._shell.user_ns
         with self._tracer.looking():
-            known = (name for name in request.names if name in namespace)
-            states = {name: inspection.state_of(namespace[name]) for name in known}
+            states = {name: inspection.state_of(namespace[name]) for name in request.names if name in namespace}
         return variables.Leaves(states, [])
 
     @answers(variables.GetChanges)

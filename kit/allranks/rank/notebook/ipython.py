@@ -18,7 +18,7 @@ from allranks.verbose import tolerate
 
 
 def show_help_and_errors(patches: Patches, shell: Any) -> None:
-    """The engine would send `name?`, and the errors that magics catch, to a front end that it does not have."""
+    """Show `name?`, and the errors that magics catch, in the output. An engine has no front end for them."""
 
     def print_traceback(kind: type, error: BaseException, lines: list[str]) -> None:
         print(shell.InteractiveTB.stb2text(lines), file=sys.stderr)
@@ -28,7 +28,7 @@ def show_help_and_errors(patches: Patches, shell: Any) -> None:
 
 
 def as_python(shell: Any, source: str) -> str:
-    # IPython drops leading blank lines, which would shift every line number.
+    """Translate a cell's magics, and keep its line numbers. IPython drops leading blank lines."""
     return "\n" * _blank_lines(source) + str(shell.transform_cell(source))
 
 
@@ -44,14 +44,19 @@ def run_line_magics(shell: Any, lines: Iterable[str]) -> None:
 
 
 def _module_times(shell: Any) -> dict[str, float]:
-    """Of the files from which autoreload has last loaded each module."""
+    """Return the times of the files from which autoreload has last loaded each module."""
     extension = shell.magics_manager.registry.get("AutoreloadMagics")
-    return dict(extension._reloader.modules_mtimes) if extension else {}
+    if not extension:
+        return {}
+    return dict(extension._reloader.modules_mtimes)
 
 
 @contextlib.contextmanager
 def events(shell: Any, source: str, after_reload: Callable[[], None]) -> Iterator[None]:
-    """Extensions listen to these: autoreload before a cell, and matplotlib after it, to show its figures."""
+    """Trigger IPython's events around a cell. Autoreload listens before it, and matplotlib after it.
+
+    `after_reload` is called if autoreload has loaded a module anew.
+    """
     before = _module_times(shell)
     cell = ExecutionInfo(source, store_history=False, silent=False, shell_futures=True, cell_id=None)
     shell.events.trigger("pre_execute")
@@ -65,7 +70,7 @@ def events(shell: Any, source: str, after_reload: Callable[[], None]) -> Iterato
 
 
 def run_cell_magic(shell: Any, source: str, name: str) -> object:
-    """The code under `%%time` or the like gets the cell's name and line numbers, as if the magic were not there."""
+    """Run a cell such as `%%time`. Its code gets the cell's name and line numbers, as without the magic."""
     header, _, body = source.lstrip().partition("\n")
     magic, _, line = header.removeprefix("%%").partition(" ")
     if magic.endswith("?"):
@@ -83,7 +88,7 @@ def run_cell_magic(shell: Any, source: str, name: str) -> object:
 
 
 class _BodyCompiler(CachingCompiler):  # type: ignore[misc]
-    """Magics parse their body with the shell's compiler, and then compile its statements under a name of their own."""
+    """Gives a magic's body the cell's name. Magics parse it with the shell's compiler, but use a name of their own."""
 
     def __init__(self, body: str, name: str, first_line: int) -> None:
         super().__init__()
@@ -98,5 +103,6 @@ class _BodyCompiler(CachingCompiler):  # type: ignore[misc]
         return tree
 
     def __call__(self, source: Any, filename: str, symbol: str, **options: Any) -> Any:
-        is_of_body = isinstance(source, ast.AST) and not self._nodes.isdisjoint(ast.walk(source))
-        return super().__call__(source, self._name if is_of_body else filename, symbol, **options)
+        if isinstance(source, ast.AST) and not self._nodes.isdisjoint(ast.walk(source)):
+            filename = self._name
+        return super().__call__(source, filename, symbol, **options)

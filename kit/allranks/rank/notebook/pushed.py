@@ -28,7 +28,7 @@ class Pushed:
         self._names: set[str] = set()
 
     def assign(self, request: Assign) -> list[str]:
-        """Returns the names of the variables."""
+        """Assign the pushed variables. Returns their names."""
         shared = self._globals
 
         class Unpickler(pickle.Unpickler):

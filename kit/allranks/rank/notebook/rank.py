@@ -6,13 +6,12 @@ import contextlib
 import functools
 import gc
 import signal
-import sys
 import threading
 import weakref
 from collections.abc import Mapping
 from time import time_ns
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from IPython import get_ipython
@@ -20,17 +19,19 @@ from IPython import get_ipython
 from allranks.arrays import leaves
 from allranks.protocol import agent, engine
 from allranks.protocol.engine import EngineRequest, Reply
-from allranks.rank.notebook import cells, ipython, recovery
+from allranks.rank.descriptors import close_all
+from allranks.rank.notebook import cells, ipython
 from allranks.rank.notebook.inspector import Inspector
+from allranks.rank.notebook.moving import Move
+from allranks.rank.notebook.recovery import EngineRecovery
 from allranks.rank.notebook.streams import Streams
 from allranks.rank.probes import frames
-from allranks.rank.probes.jax.private import backends, distributed, locations, versions
 from allranks.rank.supervised import bootstrap
 from allranks.rank.supervised.interrupts import interruptible
 from allranks.rank.supervised.late_start import LateStart
 from allranks.rank.supervised.pipes import Pipes, flush_output
-from allranks.rank.supervised.rank import Rank, close_all
-from allranks.rank.supervised.requests import answers, method_for
+from allranks.rank.supervised.rank import SupervisedRank
+from allranks.rank.supervised.requests import answers
 from allranks.trace.entries import Frame, Return
 
 if TYPE_CHECKING:
@@ -40,19 +41,20 @@ _current: NotebookRank | None = None
 
 
 def handle(request: EngineRequest[Reply]) -> object:
-    """What the notebook calls through ipyparallel. Returns the reply, or a `RequestFailed`."""
+    """Answer a request, as `SupervisedRank.answer` does. This is what the notebook calls through ipyparallel."""
     global _current
-    is_survey = isinstance(request, engine.DescribeEngine)
-    if is_survey and _current and _current.joined:
-        return engine.RequestFailed("These engines are already attached to a notebook. Run `%ranks stop` there first.")
-    if is_survey and _current:
+    if _current and isinstance(request, engine.DescribeEngine):  # the first request of a cluster
+        if _current.joined:
+            text = "These engines are already attached to a notebook. Run `%ranks stop` there first."
+            return engine.RequestFailed(text)
         _current.detach()  # an earlier attempt may have got no further than this
-    if is_survey or _current is None:
+        _current = None
+    if _current is None:
         _current = NotebookRank()
     return _current.answer(request)
 
 
-class NotebookRank(Rank):
+class NotebookRank(SupervisedRank):
     """The state of an engine from the notebook's first request until it detaches."""
 
     def __init__(self) -> None:
@@ -65,15 +67,16 @@ class NotebookRank(Rank):
         self.inspector = Inspector(self._shell, self._tracer)
         self._failure: TracebackType | None = None  # of the last cell
         self._stopped_at: tuple[Frame, ...] = ()
-        self._gloo_ports: set[int] = set()
+        self._recovery = EngineRecovery(self._tracer)
         self._detaching = threading.Lock()
         self._detached = False
 
-    def _dispatch(self, request: EngineRequest[Any]) -> object:
-        method = method_for(request)
-        return method(self.inspector if method in vars(Inspector).values() else self, request)
+    def _handlers(self) -> list[object]:
+        if self._detached:
+            return [self]
+        return [self, self.inspector, self._recovery]
 
-    def _variables(self) -> Mapping[str, object]:
+    def _global_variables(self) -> Mapping[str, object]:
         return leaves.user_variables(self._shell)
 
     # Becoming a rank
@@ -83,7 +86,7 @@ class NotebookRank(Rank):
             mpi = self._tracer.load_mpi(cancellable=True)
             mpi.hook()
             return mpi.world()
-        return distributed.process() if "jax" in sys.modules else None
+        return bootstrap.place_in_jax_job()
 
     def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         self.joined = True
@@ -97,29 +100,23 @@ class NotebookRank(Rank):
             bootstrap.unlink_shared_memory()
         if request.late_start:
             LateStart(self._tracer, request).install()
-            return "MPI" if request.runtime == "mpi" else "not started"
-        bootstrap.relax_timers()
+        else:
+            bootstrap.relax_timers()
         if request.runtime == "mpi":
             return "MPI"
+        if request.late_start:
+            return "not started"
         bootstrap.initialize(self._tracer.patches, request)
-        return self._start_backend()
+        return self._recovery.start_backend()
 
     def _obey(self, order: agent.RankOrder) -> None:
         match order:
             case agent.BreakConnections():
-                recovery.break_connections(self._gloo_ports)
+                self._recovery.break_connections()
             case agent.Detach():
                 self.detach()
             case _:
                 super()._obey(order)
-
-    def _start_backend(self) -> str:
-        before = recovery.listening_ports()
-        devices = bootstrap.start_backend()
-        self._gloo_ports = recovery.listening_ports() - before
-        self._tracer.recorder.cell, self._tracer.recorder.guarded = 0, False  # what follows belongs to no cell
-        bootstrap.make_first_contact()
-        return devices
 
     @answers(engine.Leave)
     def leave(self, request: engine.Leave) -> None:
@@ -135,7 +132,7 @@ class NotebookRank(Rank):
             if self._tracer.recorder.voter:
                 self._tracer.recorder.voter.close()
             # Without these references the trace's files are closed, as soon as no thread uses them any more.
-            del self._tracer, self.inspector, self._breakpoints
+            del self._tracer, self.inspector, self._recovery, self._breakpoints
             vars(self).pop("_replicas", None)
             self._failure = None
             gc.collect()
@@ -178,18 +175,23 @@ class NotebookRank(Rank):
     def _tests(self) -> RankTests:
         from allranks.rank.pytest_session.steps import RankTests
 
-        return RankTests(self._tell_agent, self.readings.watch)
+        return RankTests(self._agent.channel.send, self.variables.watch)
 
     def _keep_failure(self, error: BaseException | None) -> None:
-        self._failure = error.__traceback__ if error else None
-        self.inspector.failing, self._stopped_at = cells.failing_variables(error), cells.failing_frames(error)
+        """Keep the frames in which a cell failed, for the verdict, for looking and for a post-mortem."""
+        if error and error.__traceback__:
+            self._failure = error.__traceback__
+            self.inspector.failing = cells.failing_variables(self._failure)
+            self._stopped_at = cells.failing_frames(self._failure)
         if self._tracer.nans and self._tracer.nans.operands:
             self.inspector.failing["nan_inputs"] = self._tracer.nans.operands
-        self.readings.cell_failed(error)
+        self.variables.keep_failure(error)
 
     def _forget_failure(self) -> None:
-        self._failure, self._stopped_at, self.inspector.failing = None, (), {}
-        self.readings.forget()
+        self._failure = None
+        self._stopped_at = ()
+        self.inspector.failing = {}
+        self.variables.forget()
 
     def _after_cell(self, *, compare: bool) -> engine.CellResult:
         return msgspec.structs.replace(self._result(compare=compare), stopped_at=self._stopped_at)
@@ -211,39 +213,12 @@ class NotebookRank(Rank):
 
     # Recovery
 
-    @answers(engine.ForgetRendezvous)
-    def forget_rendezvous(self, request: engine.ForgetRendezvous) -> None:
-        distributed.forget_rendezvous()
-
     @answers(engine.RebuildBackend)
     def rebuild_backend(self, request: engine.RebuildBackend) -> engine.Moved:
-        launches, recorder = self._tracer.launches, self._tracer.recorder
-        assert launches and recorder.identity
-        launches.completions.abandon()
-        launches.connected_anew(recorder.identity.size)
-        if self._tracer.nans:
-            self._tracer.nans.forget_backend()
-        backends.drop_backends()
-        if versions.pairs_by_source_location("cpu"):
-            locations.salt_fingerprints(self._tracer.patches, request.salt)
-        self._start_backend()
+        self._recovery.replace_backend(request.salt)
         self._forget_failure()
-        move = recovery.Move()
-        move.variables(self._shell.user_ns, list(leaves.user_variables(self._shell)))
+        move = Move()
+        move.variables(self._shell.user_ns, list(self._global_variables()))
         self._tracer.clear_caches()
-        self._replicas.follow(leaves.user_variables(self._shell))
+        self._replicas.follow(self._global_variables())
         return engine.Moved(move.kept, move.lost)
-
-    @answers(engine.ListCommunicators)
-    def list_communicators(self, request: engine.ListCommunicators) -> list[int]:
-        return self._tracer.mpi.communicators() if self._tracer.mpi else []
-
-    @answers(engine.RenewCommunicators)
-    def renew_communicators(self, request: engine.RenewCommunicators) -> None:
-        if self._tracer.mpi:
-            self._tracer.mpi.renew(request.groups, request.voting)
-
-    @answers(engine.ReplayCollective)
-    def replay_collective(self, call: engine.ReplayCollective) -> None:
-        if self._tracer.mpi:
-            self._tracer.mpi.replay(call.group, call.name, call.count, call.root, call.dtype, call.reduction)

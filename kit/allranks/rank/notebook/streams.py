@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from allranks.rank.notebook.displays import Displays
+from allranks.rank.notebook.displays import DisplayPublisher
 from allranks.rank.probes.patching import Patches
 from allranks.rank.supervised.pipes import FDS, Pipes, Stream, open_stream
 from allranks.verbose import tolerate
@@ -19,7 +19,8 @@ class Streams:
     def __init__(self, patches: Patches, pipes: Pipes, shell: Any, marker: str) -> None:
         self._spares = pipes.writers
         self._depth = 0  # a magic such as %%capture runs a cell inside the cell
-        Displays(patches, shell, marker, *map(open_stream, self._spares.values()))
+        stdout, stderr = open_stream(self._spares["stdout"]), open_stream(self._spares["stderr"])
+        DisplayPublisher(patches, shell, marker, stdout, stderr)
         for event, callback in (("pre_execute", self._before_cell), ("post_execute", self._after_cell)):
             shell.events.register(event, callback)
             patches.on_undo(functools.partial(shell.events.unregister, event, callback))
@@ -32,14 +33,18 @@ class Streams:
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
 
     def _before_cell(self) -> None:
-        """Each cell prints, wherever the last one has left its streams."""
+        """Replace each stream that the last cell has left leading elsewhere."""
         self._depth += 1
         if self._depth > 1:
             return
         for name, fd in FDS.items():
             spare = self._spares[name]
-            if not _leads_to(getattr(sys, name, None), spare):
-                setattr(sys, name, open_stream(fd if _is_same_file(fd, spare) else spare))
+            if _leads_to(getattr(sys, name, None), spare):
+                continue
+            if _is_same_file(fd, spare):
+                setattr(sys, name, open_stream(fd))
+            else:
+                setattr(sys, name, open_stream(spare))
 
     def _after_cell(self) -> None:
         """Reopen a descriptor that the cell has closed, before some other file gets its number."""

@@ -20,12 +20,14 @@ def find_launcher() -> Launcher | None:
         with contextlib.suppress(KeyError, ValueError):
             rank, size = int(os.environ[variables.rank]), int(os.environ[variables.size])
             is_mpi = variables != SRUN or PMIX.rank in os.environ
-            return Launcher(variables.launcher, rank, size, is_mpi) if 0 <= rank < size and size > 1 else None
+            if size <= 1 or not 0 <= rank < size:
+                return None
+            return Launcher(variables.launcher, rank, size, is_mpi)
     return None
 
 
 def launch_id() -> str:
-    """A short name that processes share if they were started together. Jobs that follow each other may share it too."""
+    """Return a short name that processes share if they were started together. Later jobs may get it too."""
     return f"{digest(_launch()):016x}"[-10:]
 
 
@@ -34,7 +36,7 @@ def new_run_name() -> str:
 
 
 def _launch() -> list[str | None]:
-    """Only the innermost launcher counts: what it was given by an outer one may differ from host to host."""
+    """Return what names this launch for the innermost launcher. An outer one's variables may differ by host."""
     if PMI.rank in os.environ and (mpiexec := _mpich_launch()):
         return mpiexec
     if find_launcher() or PMIX.rank in os.environ or PALS.rank in os.environ:
@@ -47,7 +49,7 @@ def _launch() -> list[str | None]:
 
 
 def _mpich_launch() -> list[str | None]:
-    """MPICH's mpiexec sets no id, but tells each host's proxy its port, and which of its worlds that one starts."""
+    """Return the port of MPICH's mpiexec and the number of its world, from its proxy's arguments. It sets no id."""
     import psutil
 
     with contextlib.suppress(psutil.Error):

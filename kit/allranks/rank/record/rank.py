@@ -2,77 +2,238 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import sys
+import threading
 import time
 from pathlib import Path
+from typing import Any
 
+from allranks.agent.keeper import fork_under_keeper
+from allranks.protocol import agent
+from allranks.protocol.channel import CLOSED
 from allranks.protocol.checks import Checks
-from allranks.protocol.rank import StartRecording
+from allranks.protocol.rank import RECORDED_CELL, Flush, StartRecording
+from allranks.rank.descriptors import high_descriptors
 from allranks.rank.probes.execution import execute
+from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.shadowing import standard_library
-from allranks.rank.probes.tracer import Tracer
-from allranks.rank.record.ending import RecordedEnding
-from allranks.rank.record.keeper import fork_under_keeper
+from allranks.rank.rank import Rank
 from allranks.rank.record.launcher import find_launcher, launch_id, new_run_name
-from allranks.rank.record.link import AgentLink
 from allranks.rank.record.startup import Startup
-from allranks.rank.script.descriptors import high_descriptors
+from allranks.rank.record.stderr import StderrDetour
+from allranks.rank.script.ending import ScriptEnding
 from allranks.rank.script.program import prepare, raise_as_python_would
-from allranks.trace.entries import Begin, Problem
+from allranks.rank.variables.history import HistoryWriter
+from allranks.trace.entries import MPI_FINALIZE, Begin, Problem
+from allranks.verbose import tolerate
+
+_FLUSH_SECONDS = 10
+_UNASKED_FLUSH_SECONDS = 0.5  # in which the agent notices by itself that there is something to write
 
 
 def record(argv: list[str], checks: Checks, *, is_module: bool, out: Path, abort: bool) -> int:
-    assert checks.timeout is not None
+    """Run a program as `python` would, and record it. Returns 0, or raises what the program raised.
+
+    Args:
+        argv: The words that would follow `python`, or `python -m`.
+        checks: What is checked. Its timeout must be set.
+        is_module: Whether the first word names a module.
+        out: The folder in which the job's ranks write their trace.
+        abort: End a job that hangs, once its verdict is in the log.
+    """
     program = prepare(argv, is_module=is_module)
-    recording = None
+    rank = None
     try:
         with high_descriptors(), standard_library():
-            recording = _Recording(out, checks.timeout, abort)
+            if os.getpid() == 1:
+                fork_under_keeper(forwards_signals=True)
+            rank = RecordedRank(checks, out, abort=abort)
     except (OSError, ValueError) as error:
         print(f"allranks: cannot record this process, which runs without a trace: {error}", file=sys.stderr)
-    if recording:
-        name = os.path.basename(argv[0])
-        recording.begin(Begin(1, time.time_ns(), name, recorded=True), checks)
+    if rank:
+        rank.begin(os.path.basename(argv[0]))
     failure = execute(program)
-    if recording:
-        recording.ending.script_returned(failure)
+    if rank:
+        rank.script_returned(failure)
     if failure:
         raise_as_python_would(failure)
     return 0
 
 
-class _Recording:
-    """The probes and the agent of this process."""
+class RecordedRank(Rank):
+    """A rank of a job that the user's own launcher started. Its program must not notice the kit.
 
-    def __init__(self, out: Path, timeout: float, abort: bool) -> None:
-        keeper = fork_under_keeper() if os.getpid() == 1 else None
-        launcher, launch = find_launcher(), launch_id()
-        options = StartRecording(str(out.absolute()), timeout, abort, new_run_name(), launch, launcher, None, keeper)
-        self._tracer = Tracer()
-        self._agent = AgentLink(self._tracer.recorder, options)
-        self._startup = Startup(self._tracer, launcher, launch, self._before_joining)
-        self.ending = RecordedEnding(self._tracer, self._agent, self._startup)
+    So it starts no thread and copies no variable until the program has peers.
+    """
+
+    def __init__(self, checks: Checks, out: Path, *, abort: bool) -> None:
+        super().__init__()
+        assert checks.timeout is not None
+        self._checks = checks
+        self._history = HistoryWriter()
+        self._stderr = StderrDetour()
+        self._flushed = threading.Event()
+        self._disguise = Patches()
+        self._has_peers = False
         self._is_fork = False
 
-    def begin(self, entry: Begin, checks: Checks) -> None:
+        launcher, launch = find_launcher(), launch_id()
+        start = StartRecording(
+            out=str(out.absolute()),
+            timeout=checks.timeout,
+            abort=abort,
+            fallback_run=new_run_name(),
+            launch=launch,
+            launcher=launcher,
+            stderr=self._stderr.reader,
+            history=self._history.fd,
+        )
+        fds = [fd for fd in (start.stderr, start.history) if fd is not None]
+        self._start_agent("allranks.agent.to_storage.agent", start, fds)
+        if self._agent.handles_faults:
+            self._hide_faulthandler()
+        self._startup = Startup(
+            self._tracer, launcher, launch, before_joining=self._before_joining, on_peers=self._on_peers
+        )
+        self._ending = _RecordedEnding(self)
+
+    def begin(self, name: str) -> None:
+        """Install the probes, and begin the trace of the program with this name."""
         self._tracer.install()
         self._startup.install()
-        self.ending.install()
-        self._tracer.set_deep(checks.deep)
+        self._ending.install()
+        self._tracer.set_deep(self._checks.deep)
         os.register_at_fork(after_in_child=self._after_fork)
-        self._tracer.begin(entry, checks)
+        self._tracer.begin(Begin(RECORDED_CELL, time.time_ns(), name, recorded=True), self._checks)
+
+    def script_returned(self, error: BaseException | None) -> None:
+        if self._has_peers:
+            with tolerate("keep the variables of a failure", Exception):
+                self.variables.keep_failure(error)
+                self.variables.release_objects()
+        self._ending.script_returned(error)
+
+    def _hide_faulthandler(self) -> None:
+        """Say that it is off. A program that finds it on does not enable it, and would lose its crash's traceback."""
+
+        def enable(*args: Any, **kwargs: Any) -> None:
+            self._disguise.undo()
+            original(*args, **kwargs)
+
+        original = self._disguise.wrap(faulthandler, "enable", enable)
+        self._disguise.wrap(faulthandler, "is_enabled", lambda: False)
+
+    # Joining a job
 
     def _before_joining(self) -> None:
-        if not self._is_fork:
-            self._agent.share_stderr()
+        """Let the agent see the runtime's own error output from now on."""
+        if self._is_fork:
+            text = "A forked child of the recorded process joined a job, and is not traced. Record each rank itself."
+            self._tracer.recorder.status.add_anyway(Problem(text, gap=True))
+        elif self._stderr.can_divert and self._agent.is_open:
+            with tolerate("pass stderr through the agent", OSError, RuntimeError):
+                self._start_taking_orders()  # that thread takes over if the agent dies
+                self._stderr.divert()
+
+    def _on_peers(self) -> None:
+        """Prepare to say why the ranks diverged."""
+        if self._has_peers or self._is_fork:
             return
-        text = "A forked child of the recorded process joined a job, and is not traced. Record each rank itself."
-        self._tracer.recorder.status.add_anyway(Problem(text, gap=True))
+        self._has_peers = True
+        self._follow_returns()
+        self._tracer.sites.before_call = self._history.before_call
+        with tolerate("start the thread for orders", RuntimeError):
+            self._start_taking_orders()
 
     def _after_fork(self) -> None:
-        self._is_fork = True
-        self._tracer.recorder.detach()
-        self._agent.leave_to_parent()
+        """Leave the agent to the parent. A child's crash is not the rank's."""
+        super()._after_fork()
+        self._is_fork, self._has_peers = True, False
+        self._tracer.sites.before_call = None
+        self.variables.stop()
+        self._agent.close()
+        self._stderr.close()
+        if not faulthandler.is_enabled():
+            faulthandler.disable()
+        self._disguise.undo()
+
+    # The agent
+
+    def _obey(self, order: agent.RankOrder) -> None:
+        if isinstance(order, agent.Flushed):
+            self._flushed.set()
+        else:
+            super()._obey(order)
+
+    def _after_last_order(self) -> None:
+        self._flushed.set()
+        if self._agent.is_open:  # so it is the agent that has gone
+            self._stderr.take_over()
+
+    def flush(self) -> None:
+        """Wait until the agent has written the trace. A scheduler kills the agent as soon as its rank has gone."""
+        self._stderr.restore()
+        if not self._agent.is_open:
+            time.sleep(_UNASKED_FLUSH_SECONDS)
+            return
+        self._flushed.clear()
+        with tolerate("have the agent write the trace", *CLOSED):
+            self._agent.channel.send(Flush())
+            if self._takes_orders:
+                self._flushed.wait(_FLUSH_SECONDS)
+            else:
+                self._agent.next_order(_FLUSH_SECONDS)
+
+    def answer_in_advance(self) -> None:
+        """Answer all that could be asked. In MPI_Finalize a rank waits for its peers, but runs no Python."""
+        if self._has_peers:
+            with tolerate("answer before MPI_Finalize", Exception):
+                self._write_answers(RECORDED_CELL, None)
+
+    def leave(self) -> None:
+        """Let go of the program's objects and of the agent, as the last thing that we do in this process."""
+        self.variables.stop()  # or the script's open files would never be flushed
+        self.flush()
+        self._agent.close()
+
+    @property
+    def shutdown_seconds(self) -> float | None:
+        return self._startup.shutdown_seconds
+
+
+class _RecordedEnding(ScriptEnding):
+    """The end of a recorded process, whose trace must be stored before it goes."""
+
+    def __init__(self, rank: RecordedRank) -> None:
+        super().__init__(rank._tracer)
+        self._rank = rank
+
+    @property
+    def _shutdown_seconds(self) -> float | None:
+        return self._rank.shutdown_seconds
+
+    def _flush(self) -> None:
+        self._rank.flush()
+
+    def _before_mpi_finalize(self) -> None:
+        self._rank.answer_in_advance()
+
+    def _after_exit_hooks(self) -> None:
+        self._no_more_calls()
         if self._tracer.mpi:
             self._tracer.mpi.stop_tracing()
+        if _mpi4py_will_finalize():
+            self._before_mpi_finalize()
+            self._reach(MPI_FINALIZE)
+        else:
+            self._reach("")
+        self._rank.leave()
+
+
+def _mpi4py_will_finalize() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None:
+        return False
+    return mpi.Is_initialized() and not mpi.Is_finalized()

@@ -31,11 +31,28 @@ _RANK_0_MILLISECONDS = 2_000
 
 
 class Startup:
-    """Hooks `jax.distributed.initialize` and `MPI_Init`. Calls `on_join` before either."""
+    """Hooks `jax.distributed.initialize` and `MPI_Init`.
 
-    def __init__(self, tracer: Tracer, launcher: Launcher | None, launch: str, on_join: Callable[[], None]) -> None:
+    Args:
+        tracer: This process's.
+        launcher: What the launcher's variables say, if there is one.
+        launch: The id that processes share if they were started together.
+        before_joining: Called as either call begins.
+        on_peers: Called once the process knows that it is one of several ranks.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        launcher: Launcher | None,
+        launch: str,
+        *,
+        before_joining: Callable[[], None],
+        on_peers: Callable[[], None],
+    ) -> None:
         self._tracer, self._recorder = tracer, tracer.recorder
-        self._launcher, self._launch, self._on_join = launcher, launch, on_join
+        self._launcher, self._launch = launcher, launch
+        self._before_joining, self._on_peers = before_joining, on_peers
         self._pid = os.getpid()
         self._joins: dict[str, Join] = {}  # by call, since JAX may start MPI inside its own
         self._libraries = MpiLibraries(tracer, self._on_library_start, cancellable=False)
@@ -53,7 +70,7 @@ class Startup:
         )
 
     def _enter(self, call: str, **arguments: Any) -> None:
-        self._on_join()
+        self._before_joining()
         self._joins[call] = Join(time_ns(), call, frames.current(), socket.gethostname(), self._launcher)
         self._update(call, **arguments)
 
@@ -96,9 +113,14 @@ class Startup:
         distributed.before_connecting(self._tracer.patches, connecting)
 
     def _identify_through_jax(self) -> None:
-        """Rank 0 goes first, since its size is the one which the coordinator goes by. But it may not be recorded."""
+        """Read the run's name and size from the key-value store, or else put them there.
+
+        Rank 0 goes first, since its size is the one which the coordinator goes by. But it may not be recorded.
+        """
         rank, size = distributed.process() or (0, 1)
-        told = _read_run(_RANK_0_MILLISECONDS) if rank else None
+        told = None
+        if rank != 0:
+            told = _read_run(_RANK_0_MILLISECONDS)
         if told is None:
             with tolerate("name the run", RuntimeError):  # another rank has done so meanwhile
                 distributed.client().key_value_set(_RUN_KEY, f"{new_run_name()}-{self._launch} {size}")
@@ -106,11 +128,13 @@ class Startup:
         if told:
             run, run_size = told.split()
             self._recorder.identify(rank, int(run_size), run)
+        if size > 1:
+            self._on_peers()
 
     # MPI
 
     def _before_importing_mpi(self) -> None:
-        """The import calls MPI_Init, unless the program has asked to do that itself."""
+        """Load the shim. The import then calls MPI_Init, unless the program has asked to do that itself."""
         if os.getpid() == self._pid:
             self._recorder.attempt("mpi4py", self._libraries.load_for_mpi4py)
         self._enter(MPI_INIT)
@@ -142,10 +166,11 @@ class Startup:
         original = self._tracer.patches.wrap(mpi, name, init)
 
     def _identify_through_mpi(self, rank: int, size: int) -> None:
-        """The run stays unnamed. Any message could reach a rank that is not recorded, as data of its program's."""
+        """Note the rank, but name no run. A message could reach a rank that is not recorded, as its program's data."""
         probe = self._tracer.mpi
         if size > 1:
             self._recorder.identify(rank, size)
+            self._on_peers()
         is_traced = probe is not None and probe.is_tracing
         self._update(MPI_INIT, rank=rank, size=size, state="done", untraced=not is_traced)
 
@@ -157,5 +182,7 @@ def _read_run(milliseconds: int) -> str | None:
 
 
 def _number(argument: object) -> int | None:
-    """JAX itself says what is wrong with anything else."""
-    return int(argument) if isinstance(argument, int) else None
+    """Return an argument if it is an integer. JAX itself says what is wrong with anything else."""
+    if isinstance(argument, int):
+        return int(argument)
+    return None

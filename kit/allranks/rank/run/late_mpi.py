@@ -14,7 +14,7 @@ from allranks.rank.probes.shadowing import standard_library
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.script.mpi_libraries import MpiLibraries
 from allranks.rank.supervised import bootstrap
-from allranks.rank.supervised.late_start import Meetings
+from allranks.rank.supervised.late_start import StartBarriers
 
 _START = "the start of MPI"
 
@@ -24,14 +24,18 @@ class NeedsMpi(BaseException):
 
 
 class LateMpi:
-    """The ranks meet first, since a wait inside MPI_Init leaves no record and ignores Interrupt."""
+    """Lets the ranks meet before MPI_Init, where a wait would leave no record and ignore Interrupt.
+
+    `refuse` ends the script, with the reason why it cannot run on these ranks.
+    """
 
     def __init__(self, tracer: Tracer, request: BecomeRank, refuse: Callable[[str], None]) -> None:
-        self._tracer, self._place, self._refuse = tracer, (request.rank, request.size), refuse
-        self._meetings = Meetings(tracer, request.size)
+        self._tracer, self._refuse = tracer, refuse
+        self._place = request.rank, request.size
+        self._barriers = StartBarriers(tracer, request.size)
         self._libraries = MpiLibraries(tracer, self._on_start, cancellable=True)
         self._pid = os.getpid()
-        self._world = self._place
+        self._world = self._place  # as MPI has it
 
     def install(self) -> None:
         self._libraries.install()
@@ -39,7 +43,7 @@ class LateMpi:
 
     def _before_import(self) -> None:
         if os.getpid() == self._pid:
-            self._meetings.meet(_START)
+            self._barriers.meet(_START)
             with self._needed_by_the_guard():
                 self._libraries.load_for_mpi4py()
             assert self._tracer.mpi
@@ -52,13 +56,15 @@ class LateMpi:
             bootstrap.unlink_shared_memory()
             return
         with contextlib.suppress(Refused, KeyboardInterrupt):  # neither can pass through C
-            self._meetings.meet(_START)
+            self._barriers.meet(_START)
 
     def _after_import(self) -> None:
         if self._world != self._place:
+            rank, size = self._place
+            mpi_rank, mpi_size = self._world
             self._refuse(
-                f"The {self._place[1]} ranks are not one job: MPI takes rank {self._place[0]} for "
-                f"rank {self._world[0]} of {self._world[1]}. Check that mpiexec and mpi4py belong to the same MPI."
+                f"The {size} ranks are not one job: MPI takes rank {rank} for rank {mpi_rank} of {mpi_size}. "
+                "Check that mpiexec and mpi4py belong to the same MPI."
             )
         if self._tracer.mpi and os.getpid() == self._pid:
             with self._needed_by_the_guard():
@@ -66,7 +72,7 @@ class LateMpi:
 
     @contextlib.contextmanager
     def _needed_by_the_guard(self) -> Iterator[None]:
-        """A rank that went on without the shim would cast no votes, and its peers would wait for ever."""
+        """Refuse the script if this fails. Without the shim a rank casts no votes, and its peers wait for ever."""
         try:
             with standard_library():
                 yield
@@ -75,13 +81,14 @@ class LateMpi:
 
 
 def notice_lone_mpi(tracer: Tracer, refuse: Callable[[str], None], *, may_stop: bool) -> None:
-    """Ranks that JAX connects are each a world of one to MPI, where no call can hang and nothing is compared.
+    """Tell the trace if a script imports MPI on ranks that JAX connects.
 
+    Each of those is a world of one to MPI, where no call can hang and nothing is compared.
     `may_stop` ends such a script, unless it is only some library that brings MPI into a JAX program.
     """
 
     def before_import() -> None:
-        if may_stop and ("jax" not in sys.modules or _is_imported_by_the_user()):
+        if may_stop and _is_an_mpi_program():
             refuse(
                 "This script uses MPI, and its ranks were started for JAX, so each would be rank 0 of 1. "
                 "Pass --runtime mpi. If it does not communicate through MPI, pass --runtime jax."
@@ -94,6 +101,9 @@ def notice_lone_mpi(tracer: Tracer, refuse: Callable[[str], None], *, may_stop: 
     tracer.patches.on_import("mpi4py.MPI", lambda: None, before=before_import)
 
 
-def _is_imported_by_the_user() -> bool:
-    """Whether the user's own line names mpi4py or mpi4jax, as opposed to a library that imports one of them."""
-    return any("mpi4" in frame.code for frame in frames.current()[:1])
+def _is_an_mpi_program() -> bool:
+    """Whether MPI comes before JAX or by the user's own line, as opposed to a library's import in a JAX program."""
+    if "jax" not in sys.modules:
+        return True
+    stack = frames.current()
+    return bool(stack) and "mpi4" in stack[0].code

@@ -7,7 +7,7 @@ import ctypes
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import time_ns
 from typing import Any
 
@@ -17,6 +17,7 @@ from allranks.agent.keeper import fork_under_keeper
 from allranks.protocol import engine
 from allranks.protocol.channel import CLOSED, Channel, connect
 from allranks.protocol.version import VERSION
+from allranks.rank.descriptors import high_descriptors, is_same_file
 from allranks.rank.probes.delays import hooks as delay_hooks
 from allranks.rank.probes.delays.moments import Delays
 from allranks.rank.probes.execution import execute, is_refusal
@@ -24,21 +25,20 @@ from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.mpi import mpi_library
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.run.late_mpi import LateMpi, NeedsMpi, notice_lone_mpi
-from allranks.rank.script.descriptors import high_descriptors
-from allranks.rank.script.ending import Ending
+from allranks.rank.script.ending import ScriptEnding
 from allranks.rank.script.program import prepare, raise_as_python_would
 from allranks.rank.supervised.hash_seed import RANK_VARIABLE, restart_with_own_hash_seed
 from allranks.rank.supervised.interrupts import interruptible
 from allranks.rank.supervised.late_start import LateStart
 from allranks.rank.supervised.pipes import Pipes
-from allranks.rank.supervised.rank import Rank
-from allranks.source.names import NOT_THE_USERS
+from allranks.rank.supervised.rank import SupervisedRank
 from allranks.verbose import tolerate
 
 _LAUNCHERS_VARIABLES = ("IPP_CLUSTER_ID", "IPP_PROFILE_DIR", RANK_VARIABLE)
 
 
 def main() -> None:
+    """Connect to the command, become a rank, and run the script that it sends."""
     restart_with_own_hash_seed()
     host, port, key = os.environ.pop(engine.LINK_VARIABLE).split()
     with high_descriptors():
@@ -51,7 +51,7 @@ def main() -> None:
         rank.run(request)
 
 
-class RunRank(Rank):
+class RunRank(SupervisedRank):
     """Answers requests before its script, and again after the script's last exit hook."""
 
     _hides_its_agent = True  # the script may wait for all its children, or kill them
@@ -102,22 +102,13 @@ class RunRank(Rank):
         return "not started"
 
     def _keep_jax_alive(self) -> None:
-        """The verdict may still need the ranks' arrays, and JAX's last barrier would wait for ranks that are stuck."""
+        """Put off JAX's shutdown. The verdict may need the arrays, and its barrier would wait for stuck ranks."""
         self._shut_down_jax = distributed.take_exit_hook()
-
-    def _after_fork(self) -> None:
-        self._tracer.recorder.detach()
-        if self._tracer.mpi:
-            self._tracer.mpi.stop_tracing()
-
-    def _variables(self) -> Mapping[str, object]:
-        namespace = vars(sys.modules["__main__"])
-        return {name: value for name, value in list(namespace.items()) if not NOT_THE_USERS.fullmatch(name)}
 
     # The script
 
     def run(self, request: engine.RunScript) -> None:
-        """Returns, or raises, into Python's own exit."""
+        """Run the script. This returns, or raises, into Python's own exit."""
         tracer, script = self._tracer, request.script
         if self._join.runtime == "jax" and self._join.size > 1:
             notice_lone_mpi(tracer, self._refuse, may_stop=not script.runtime_was_given)
@@ -138,16 +129,15 @@ class RunRank(Rank):
             raise_as_python_would(error)
 
     def _refuse(self, reason: str) -> None:
-        """The reason is kept, since a bare `except` or the end of a thread may swallow the exception."""
+        """End the script. The reason is kept, since a bare `except` or a thread's end may swallow the exception."""
         if os.getpid() == self._pid:  # a forked worker is no rank
             self._refusal = engine.RequestFailed(reason)
             raise NeedsMpi(reason)
 
     def _returned(self, error: BaseException | None, request: engine.RunScript) -> None:
-        is_finished = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._compares = is_finished and request.checks.values
+        self._compares = _is_success(error) and request.checks.values
         if error:
-            self.readings.cell_failed(error)
+            self.variables.keep_failure(error)
             # Tracebacks may outlive the exit. Python clears a module that is still alive, which flushes its files.
             self._failed_main = sys.modules["__main__"]
             if self._verdict_replaces_traceback() or _is_our_stop(error):
@@ -156,32 +146,32 @@ class RunRank(Rank):
         self._ending.script_returned(error)
 
     def _verdict_replaces_traceback(self) -> bool:
-        """It shows one for all ranks. A hook or a log file of the script's own still gets the error."""
+        """Whether the traceback would go only to us. The verdict shows one for all ranks."""
         stream, pipe = self._stderr
-        with contextlib.suppress(OSError):  # the script has closed its stderr
-            return sys.excepthook is sys.__excepthook__ and sys.stderr is stream and os.path.samestat(os.fstat(2), pipe)
-        return False
+        if sys.excepthook is not sys.__excepthook__ or sys.stderr is not stream:
+            return False
+        return is_same_file(2, pipe)
 
     def _conclude(self, has_ended: bool) -> None:
-        """Runs as the last exit hook."""
+        """Send the result, and answer requests until the process may end. This is the last exit hook."""
         result = self._result(compare=self._compares and has_ended)
         if self._delays:
             result = msgspec.structs.replace(result, delays=tuple(self._delays.made))
         with tolerate("send the script's result", *CLOSED):
             self._reply(self._refusal or result)
         request = self.serve()
-        if "readings" in vars(self):
-            self.readings.forget()  # or the script's open files would never be flushed
+        self.variables.forget()  # or the script's open files would never be flushed
         if self._tracer.mpi:
             self._tracer.mpi.stop_tracing()
-        if not (isinstance(request, engine.EndProcess) and request.together):
+        ends_together = isinstance(request, engine.EndProcess) and request.together
+        if not ends_together:
             _skip_last_barriers()
         elif self._shut_down_jax:
             self._shut_down_jax()
 
 
-class _SupervisedEnding(Ending):
-    """The script's threads and exit hooks may be saving its work, so they end only if the supervisor insists."""
+class _SupervisedEnding(ScriptEnding):
+    """Interrupts threads and exit hooks only if the supervisor insists. They may be saving the script's work."""
 
     def __init__(self, tracer: Tracer, conclude: Callable[[bool], None]) -> None:
         super().__init__(tracer)
@@ -204,12 +194,20 @@ class _SupervisedEnding(Ending):
         self._conclude(self._ended.is_set())
 
 
+def _is_success(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return not error.code
+    return error is None
+
+
 def _is_our_stop(error: BaseException | None) -> bool:
-    return error is not None and (is_refusal(error) or isinstance(error, KeyboardInterrupt | NeedsMpi))
+    if error is None:
+        return False
+    return is_refusal(error) or isinstance(error, KeyboardInterrupt | NeedsMpi)
 
 
 def _silence_our_stops() -> None:
-    """Python would print a traceback for each thread or exit hook that the supervisor stops."""
+    """Keep Python from printing a traceback for each thread or exit hook that the supervisor stops."""
     users_hook = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
@@ -220,7 +218,7 @@ def _silence_our_stops() -> None:
 
 
 def _skip_last_barriers() -> None:
-    """Some rank will never come to them. Python still runs its destructors and flushes its files before it ends."""
+    """Leave out JAX's and MPI's last barriers, to which some rank will never come. Destructors still run."""
     if "jax" in sys.modules:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(distributed.client()))  # its destructor waits for all ranks
     ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None)._exit)  # ahead of mpi4py's MPI_Finalize

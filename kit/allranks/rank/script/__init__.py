@@ -1,1 +1,1 @@
-"""A rank that is a plain Python process, as under `run` and `record`: how its program starts and ends."""
+"""What `run` and `record` share: start a script as `python` would, and follow its exit."""

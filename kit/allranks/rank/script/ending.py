@@ -41,8 +41,11 @@ _STANDARD_HOOKS = (
 )
 
 
-class Ending:
-    """Python ends in this order: the script, its threads, exit hooks (JAX's barrier among them), MPI_Finalize."""
+class ScriptEnding:
+    """Writes to the trace how far the process has come.
+
+    Python ends in this order: the script, its threads, exit hooks (JAX's barrier among them), MPI_Finalize.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._recorder = tracer, tracer.recorder
@@ -65,6 +68,7 @@ class Ending:
             self._announce(os, name, self._before_exec)
 
     def script_returned(self, error: BaseException | None) -> None:
+        """Note that the script's own code is over, with the error that it raised, if any."""
         if not self._is_rank():
             return
         self._tracer.returned(error)
@@ -87,7 +91,10 @@ class Ending:
         self._ended.set()
 
     def _no_more_calls(self) -> None:
-        if self._step and self._is_rank() and not self._calls_are_over.is_set():
+        """End the cell if the script has returned, and give its last launches a moment."""
+        if not self._step or not self._is_rank():
+            return
+        if not self._calls_are_over.is_set():
             self._calls_are_over.set()
             self._ended.wait(_LAUNCHES_SECONDS)
 
@@ -103,6 +110,9 @@ class Ending:
     def _flush(self) -> None:
         """The process is about to end on the spot."""
 
+    def _before_mpi_finalize(self) -> None:
+        """The process is about to wait for its peers where it can take no orders."""
+
     @property
     def _shutdown_seconds(self) -> float | None:
         """The time limit of JAX's last barrier."""
@@ -117,6 +127,8 @@ class Ending:
         self._reach(self._step)
 
     def _enter(self, step: str, limit: float | None = None) -> None:
+        if step == MPI_FINALIZE:
+            self._before_mpi_finalize()
         self._recorder.note(Exit(time_ns(), step, frames.current(), limit))
         self._no_more_calls()
 
@@ -128,8 +140,10 @@ class Ending:
 
     def _hook_jax(self) -> None:
         def shutdown(state: Any) -> None:
-            barrier = self._inside(JAX_SHUTDOWN, self._shutdown_seconds)
-            with barrier if state.client else contextlib.nullcontext():
+            if not state.client:  # there is no barrier
+                original(state)
+                return
+            with self._inside(JAX_SHUTDOWN, self._shutdown_seconds):
                 original(state)
 
         original = self._tracer.patches.wrap(distributed.distributed_state_class(), "shutdown", shutdown)
@@ -177,14 +191,16 @@ class Ending:
             self._before_death(f"called MPI_Abort with code {code}")
 
     def _before_death(self, how: str) -> None:
-        """A program that ends itself while it handles an exception does so because of that exception."""
+        """Note that the program ends itself. If it is handling an exception, it does so because of that."""
         if error := sys.exception():
             self._recorder.note(outcome(1, error))
         self._recorder.note(Death(time_ns(), how, frames.current(), by_call=True))
         self._flush()
 
     def _before_exec(self, path: Any, *_: object, **__: object) -> None:
-        if isinstance(path, int) or not (os.path.isfile(path) and os.access(path, os.X_OK)):
-            return  # os.execvp tries each folder of PATH
+        if isinstance(path, int):
+            return
+        if not (os.path.isfile(path) and os.access(path, os.X_OK)):  # os.execvp tries each folder of PATH
+            return
         self._recorder.note(Stop(time_ns(), f"the process replaced itself with {os.fsdecode(path)}"))
         self._flush()

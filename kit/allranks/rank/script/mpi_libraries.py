@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 
 class MpiLibraries:
-    """`on_start` hears when a library starts MPI: a size of 0 before, and then the rank and size."""
+    """Traces the first MPI that the program loads, and says which others it cannot.
+
+    `on_start` hears when a library starts MPI: a size of 0 before, and then the rank and size. `cancellable` says
+    whether the guard may have to refuse calls.
+    """
 
     def __init__(self, tracer: Tracer, on_start: Callable[[int, int], None], *, cancellable: bool) -> None:
         self._tracer, self._on_start, self._cancellable = tracer, on_start, cancellable
@@ -66,7 +70,7 @@ class MpiLibraries:
             probe.observe_end(self._tracer.on_mpi_end)
 
     def _give_up(self, library: Path, reason: str) -> None:
-        """Many libraries are linked with an MPI that the program never starts, so only the end can tell."""
+        """Leave a library untraced, and say so at the end if it was used. Many are linked, but never started."""
         self._untraced.add(library)
         atexit.register(self._tell_if_used, library, reason)
 
@@ -81,6 +85,6 @@ class MpiLibraries:
             )
 
     def _stop(self) -> None:
-        """mpi4py may have brought another MPI since, whose shim is the only one that the tracer knows."""
+        """Stop the shim that libraries use. The tracer may know only that of another MPI, which mpi4py brought."""
         if self._observing:
             self._observing.stop_tracing()

@@ -23,11 +23,14 @@ Program = Callable[[], object]
 
 
 def prepare(argv: list[str], *, is_module: bool) -> Program:
-    """Sets `sys.argv` and `sys.path`. Returns the function that runs the program."""
+    """Set `sys.argv` and `sys.path`, and return the function that runs the program.
+
+    `argv` are the words that would follow `python`, or with `is_module` those after `python -m`.
+    """
     sys.argv = list(argv)
     if is_module:
         program = _module(argv[0])
-    elif os.path.isdir(argv[0]) or (os.path.isfile(argv[0]) and zipfile.is_zipfile(argv[0])):
+    elif _is_archive(argv[0]):
         program = _archive(argv[0])
     else:
         program = _script(argv[0])
@@ -79,7 +82,9 @@ def _script(name: str) -> Program:
 def _module(name: str) -> Program:
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd()
-    package = importlib.util.find_spec(name.partition(".")[0]) if name[:1].isidentifier() else None
+    package = None
+    if name[:1].isidentifier():
+        package = importlib.util.find_spec(name.partition(".")[0])
     if package is None:
         raise AllranksError(f"There is no module named {name}. Check the name, and the current folder.")
     for place in package.submodule_search_locations or []:
@@ -89,8 +94,14 @@ def _module(name: str) -> Program:
     return functools.partial(_run_as_main, name)
 
 
+def _is_archive(name: str) -> bool:
+    if os.path.isfile(name):
+        return zipfile.is_zipfile(name)
+    return os.path.isdir(name)
+
+
 def _archive(name: str) -> Program:
-    """A folder or zip file that holds a `__main__.py`."""
+    """Prepare a folder or zip file that holds a `__main__.py`."""
     if not sys.flags.safe_path:
         del sys.path[0]
     sys.path.insert(0, os.path.join(os.getcwd(), name))

@@ -1,1 +1,1 @@
-"""What an engine and a rank of `allranks run` share: they join a cluster, take its requests, and have the guard."""
+"""What `notebook` and `run` share: their ranks join a cluster, take its requests, and have the guard."""

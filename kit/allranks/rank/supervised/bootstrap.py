@@ -22,7 +22,15 @@ from allranks.verbose import tolerate
 NO_TIMER_SECONDS = 14 * 24 * 3600
 
 
+def place_in_jax_job() -> tuple[int, int] | None:
+    """Return the rank and size if jax.distributed is initialised, without importing JAX."""
+    if "jax" not in sys.modules:
+        return None
+    return distributed.process()
+
+
 def relax_timers() -> None:
+    """Switch off XLA's limits on collectives, except those that the user has set."""
     given = os.environ.get("XLA_FLAGS", "")
     if os.path.isfile(given):  # XLA takes either flags or the name of a file of them
         given = Path(given).read_text()
@@ -31,7 +39,7 @@ def relax_timers() -> None:
 
 
 def keep_nccl_on_loopback() -> None:
-    """NCCL prefers any other interface. A variable would beat the user's choice in NCCL's own file."""
+    """Tell NCCL to use loopback, unless the user has chosen an interface. It would prefer any other."""
     settings = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     with contextlib.suppress(OSError):  # few have that file
         if re.search(rb"^NCCL_SOCKET_IFNAME=", Path(settings).read_bytes(), re.M):
@@ -40,14 +48,14 @@ def keep_nccl_on_loopback() -> None:
 
 
 def unlink_shared_memory() -> None:
-    """MPICH removes its segments in MPI_Finalize, which a killed rank never calls. All have mapped them by now."""
+    """Remove MPICH's segments, which all ranks have mapped by now. A killed rank would leave them behind."""
     with tolerate("remove MPICH's shared memory", OSError):
         for name in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.M):
             Path(name).unlink(missing_ok=True)
 
 
 def hide_the_engine() -> None:
-    """JAX compiles its callers' lines and columns into programs, and the engine's differ from rank to rank."""
+    """Keep the engine's own frames out of compiled programs, since they differ from rank to rank."""
     for package in ("ipykernel", "ipyparallel", "tornado"):
         locations.hide_from_source_locations(os.path.dirname(str(sys.modules[package].__file__)) + os.sep)
     locations.hide_from_source_locations("<string>")  # ipyparallel's call, which spells out a message id
@@ -64,30 +72,45 @@ def bind_gloo(patches: Patches, notebook_host: str) -> None:
 
 
 def initialize(patches: Patches, request: BecomeRank) -> None:
+    """Initialise jax.distributed unless that is done, and make the user's own call of it harmless."""
     import jax
 
     if distributed.process() is None:
-        if backends.backend_is_up():
-            raise AllranksError(
-                "JAX has already computed something on this engine, without jax.distributed. "
-                "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
-            )
-        is_certified = request.has_our_certificate if request.owned else coordinator.needs_our_certificate(os.environ)
-        mtls: dict[str, Any] = coordinator.our_certificate(request.key) if is_certified else {}
-        if request.owned:
-            distributed.use_external_coordinator(patches)
-        jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        jax.distributed.initialize(
-            coordinator_address=request.coordinator,
-            coordinator_bind_address=request.coordinator,
-            num_processes=request.size,
-            process_id=request.rank,
-            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else request.gpus,
-            cluster_detection_method="deactivate",
-            heartbeat_timeout_seconds=NO_TIMER_SECONDS,
-            **mtls,
-        )
+        _connect(patches, request)
     patches.wrap(jax.distributed, "initialize", _already_initialized)
+
+
+def _connect(patches: Patches, request: BecomeRank) -> None:
+    import jax
+
+    if backends.backend_is_up():
+        raise AllranksError(
+            "JAX has already computed something on this engine, without jax.distributed. "
+            "Restart the engines, and attach before they use JAX or after they call jax.distributed.initialize()."
+        )
+    options: dict[str, Any] = {}
+    if _needs_our_certificate(request):
+        options |= coordinator.our_certificate(request.key)
+    if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        options["local_device_ids"] = request.gpus
+    if request.owned:
+        distributed.use_external_coordinator(patches)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(
+        coordinator_address=request.coordinator,
+        coordinator_bind_address=request.coordinator,
+        num_processes=request.size,
+        process_id=request.rank,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=NO_TIMER_SECONDS,
+        **options,
+    )
+
+
+def _needs_our_certificate(request: BecomeRank) -> bool:
+    if request.owned:
+        return request.has_our_certificate
+    return coordinator.needs_our_certificate(os.environ)  # rank 0 runs the coordinator of attached engines
 
 
 def _already_initialized(*args: object, **kwargs: object) -> None:
@@ -95,7 +118,7 @@ def _already_initialized(*args: object, **kwargs: object) -> None:
 
 
 def start_backend() -> str:
-    """Returns a description of this rank's devices."""
+    """Start JAX's backend. Returns a description of this rank's devices."""
     import jax
 
     try:
@@ -105,11 +128,14 @@ def start_backend() -> str:
             "JAX could not set up this rank's devices. Each rank needs a GPU of its own: start fewer ranks, "
             f"or use the CPU with --env JAX_PLATFORMS=cpu. JAX said: {error}"
         ) from None
-    return f"{len(devices)} {devices[0].platform.upper()} device{'s' if len(devices) > 1 else ''}"
+    platform = devices[0].platform.upper()
+    if len(devices) == 1:
+        return f"1 {platform} device"
+    return f"{len(devices)} {platform} devices"
 
 
 def make_first_contact() -> None:
-    """Gloo gives peers a fixed 30 s to show up for their first collective, so connect while all are here."""
+    """Connect the ranks while all are here. Gloo gives peers a fixed 30 s to come to their first collective."""
     backend = backends.default_backend()
     if backend.platform == "cpu" and backend.device_count() > backend.local_device_count():
         unseen.all_reduce_unseen(backend.devices())

@@ -42,11 +42,13 @@ class Coordinator:
 
 
 def needs_our_certificate(variables: Mapping[str, str]) -> bool:
-    return _has_mtls() and not any(variables.get(name) for name in _MTLS_FILES.values())
+    """Whether JAX can use mutual TLS, and these environment variables give it no certificate."""
+    has_users_files = any(variables.get(name) for name in _MTLS_FILES.values())
+    return _has_mtls() and not has_users_files
 
 
 def our_certificate(key: str) -> dict[str, str]:
-    """The options with which a coordinator or a client trusts only those who know the cluster's key."""
+    """Return the options with which a coordinator or a client trusts only those who know the cluster's key."""
     if not _has_mtls():
         raise AllranksError(
             "The JAX that started this cluster uses mutual TLS, which this rank's older JAX lacks. "
@@ -72,7 +74,7 @@ def _has_mtls() -> bool:
 
 
 def _private_file(content: bytes) -> str:
-    """The path of a file that is in no folder, so that it goes with this process, however that ends."""
+    """Return the path of a file that is in no folder, so that it goes with this process, however that ends."""
     with tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)

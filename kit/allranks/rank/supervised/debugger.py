@@ -50,10 +50,12 @@ class Console(io.StringIO):
         raise Refused(_STOPPED)
 
     def propose(self, members: frozenset[int], signature: int) -> bool:
+        """Ask the prompt whether a command may make this collective."""
         order = self._exchange(Proposal(members, signature))
         return isinstance(order, Decision) and order.go
 
     def resume(self, *, is_stepping: bool) -> None:
+        """Tell the prompt that the rank runs again."""
         if not self.closing:
             self._send(Resumed(self._take_reply(), is_stepping))
 
@@ -103,17 +105,28 @@ class Debugger(pdb.Pdb):
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
         stack, index = super().get_stack(f, t)
         files = [frame.f_code.co_filename for frame, _ in stack]
-        first = files.index(frames.BOUNDARY) if frames.BOUNDARY in files else 0
-        shown = [place for place in range(first, len(stack)) if self._is_shown(stack[place][0])] or [index]
-        current = max(0, sum(place <= index for place in shown) - 1)
-        return [stack[place] for place in shown], current
+        first = 0
+        if frames.BOUNDARY in files:
+            first = files.index(frames.BOUNDARY)
+        shown: list[tuple[FrameType, int]] = []
+        current = 0
+        for place in range(first, len(stack)):
+            if self._is_shown(stack[place][0]):
+                if place <= index:
+                    current = len(shown)
+                shown.append(stack[place])
+        if not shown:
+            return [stack[index]], 0
+        return shown, current
 
     def canonic(self, filename: str) -> str:
-        """A cell's name is no path."""
-        return super().canonic(filename) if os.path.exists(filename) else filename
+        """Leave a cell's name as it is, since it is no path."""
+        if not os.path.exists(filename):
+            return filename
+        return super().canonic(filename)
 
     def user_exception(self, frame: FrameType, exc_info: Any) -> None:
-        """A rank that is being stopped must not pause on its way out, or that exception and its frames are lost."""
+        """Pause at an exception, unless it stops the rank. That one and its frames would be lost."""
         if is_refusal(exc_info[1]) or isinstance(exc_info[1], KeyboardInterrupt):
             self.set_continue()
             self._console.resume(is_stepping=False)
@@ -135,7 +148,7 @@ class Debugger(pdb.Pdb):
         self._console.resume(is_stepping=self._is_stepping)
 
     def onecmd(self, line: str) -> bool:
-        """Some commands, such as `restart`, would raise into the user's program."""
+        """Run a command, and report its error. Some, such as `restart`, would raise into the user's program."""
         try:
             with self._keeping_assignments():
                 return super().onecmd(line)
@@ -145,12 +158,12 @@ class Debugger(pdb.Pdb):
 
     @contextlib.contextmanager
     def _keeping_assignments(self) -> Iterator[None]:
-        """Before Python 3.13, pdb assigns to a snapshot of a function's locals, which any reader of the frame resets.
+        """Give a command its own copy of a function's locals, and store what it changes in the frame at once.
 
-        So a command gets a copy of its own, and what it has changed is stored in the frame at once.
+        Before Python 3.13, pdb assigns to a snapshot of them, which any reader of the frame resets.
         """
         frame = self.curframe
-        if sys.version_info >= (3, 13) or not (frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED):
+        if sys.version_info >= (3, 13) or frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             yield
             return
         before = dict(frame.f_locals)
@@ -190,6 +203,7 @@ class Breakpoints:
         self._cell_thread: tuple[int, int] | None = None  # the process and thread, while a cell runs
 
     def install(self, send: Callable[[DebuggerEvent], None]) -> None:
+        """Replace the ways into a debugger. `send` takes its events to the prompt."""
         self._send, self._console = send, Console(send)
         patches = self._tracer.patches
         patches.set(sys, "breakpointhook", self._breakpoint)
@@ -202,7 +216,9 @@ class Breakpoints:
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:
-        self._console, self._cell_thread = Console(self._send), (os.getpid(), threading.get_ident())
+        """Let the calling thread pause at breakpoints meanwhile."""
+        self._console = Console(self._send)
+        self._cell_thread = os.getpid(), threading.get_ident()
         try:
             yield
         finally:
@@ -226,5 +242,6 @@ class Breakpoints:
             return
         if header:
             print(header, file=self._console)
-        self._debugger = self._debugger or Debugger(self._console, self._tracer)
+        if self._debugger is None:
+            self._debugger = Debugger(self._console, self._tracer)
         self._debugger.pause_in(sys._getframe(1))

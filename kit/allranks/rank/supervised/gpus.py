@@ -16,9 +16,14 @@ _FILES = ("nvidia[0-9]*", "dri/renderD*", "dxg")  # of NVIDIA, of AMD and Intel,
 
 
 def visible() -> Gpus:
-    """Slurm confines a task by denying it the other GPUs' files, and then numbers the task's own from 0."""
-    files = (file for pattern in _FILES for file in DEVICES.glob(pattern))
-    return Gpus(
-        variables=tuple((name, os.environ[name]) for name in _VARIABLES if name in os.environ),
-        files=tuple(sorted(file.name for file in files if os.access(file, os.R_OK | os.W_OK))),
-    )
+    """Return the variables that choose GPUs, and the device files that this process may use.
+
+    Slurm confines a task by denying it the other GPUs' files, and then numbers the task's own from 0.
+    """
+    usable = []
+    for pattern in _FILES:
+        for file in DEVICES.glob(pattern):
+            if os.access(file, os.R_OK | os.W_OK):
+                usable.append(file.name)
+    variables = tuple((name, os.environ[name]) for name in _VARIABLES if name in os.environ)
+    return Gpus(variables, tuple(sorted(usable)))

@@ -13,13 +13,18 @@ RANK_VARIABLE = "ALLRANKS_LOCAL_RANK"  # from our local launcher, which has no v
 
 
 def launcher_rank() -> int:
-    """The rank that the launcher gave this engine, or 0."""
-    names = [RANK_VARIABLE, *(each.rank for each in LAUNCHERS)]
-    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+    """Return the rank that the launcher gave this process, or 0."""
+    for name in [RANK_VARIABLE, *(launcher.rank for launcher in LAUNCHERS)]:
+        if name in os.environ:
+            return int(os.environ[name])
+    return 0
 
 
 def restart_with_own_hash_seed() -> None:
-    """Python reads the variable only as it starts, and a launcher gives all its processes the same one."""
+    """Start this process anew if the run has a seed.
+
+    Python reads PYTHONHASHSEED only as it starts, and a launcher gives all its processes the same one.
+    """
     if seed := os.environ.pop(SEED_VARIABLE, None):
         os.environ["PYTHONHASHSEED"] = str(hash_seed(int(seed), launcher_rank()))
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

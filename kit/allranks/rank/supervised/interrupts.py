@@ -52,7 +52,7 @@ def insist(thread: int) -> None:
 
 
 def _raise_again_where_caught(innermost: FrameType | None) -> None:
-    """The next line that runs is that of an `except`, and an exception raised there is outside its `try`."""
+    """Raise KeyboardInterrupt again at the user's next line. That is the `except`, which is outside its `try`."""
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         if event == "line":

@@ -24,14 +24,14 @@ class LateStart:
     def __init__(self, tracer: Tracer, request: BecomeRank) -> None:
         self._tracer, self._request = tracer, request
         self._pid = os.getpid()
-        self._meetings = Meetings(tracer, request.size)
+        self._barriers = StartBarriers(tracer, request.size)
 
     def install(self) -> None:
         self._tracer.patches.on_import("jax", self._after_import, before=lambda: self._meet("the import of JAX"))
 
     @property
     def _is_distributed(self) -> bool:
-        """Under MPI each rank has a JAX of its own, and so has a worker that was forked before the import."""
+        """Whether this JAX has peers. Under MPI it has none, nor in a worker that was forked before the import."""
         return self._request.runtime == "jax" and os.getpid() == self._pid
 
     def _after_import(self) -> None:
@@ -62,10 +62,10 @@ class LateStart:
 
     def _meet(self, step: str) -> None:
         if self._is_distributed:
-            self._meetings.meet(step)
+            self._barriers.meet(step)
 
 
-class Meetings:
+class StartBarriers:
     """Barriers ahead of a runtime's own waits, which leave no record, ignore Interrupt and may have a time limit."""
 
     def __init__(self, tracer: Tracer, size: int) -> None:
@@ -80,9 +80,18 @@ class Meetings:
         self._met.add(step)  # a script may try again after an error
         size, flags = self._size, recorder.flags() & Flag.BACKGROUND | Flag.ADDED
         operation, group = recorder.operation(Operation(step)), recorder.group(range(size), step)
-        site, thread = self._tracer.sites.here()[0], threading.get_ident()
+        site, _ = self._tracer.sites.here()
         serial = recorder.ring.append(
-            Kind.BARRIER, State.HELD, flags, recorder.cell, operation, site, group, 1, group, 0, thread
+            Kind.BARRIER,
+            State.HELD,
+            flags,
+            recorder.cell,
+            operation,
+            site,
+            group=group,
+            seq=1,
+            signature=group,
+            thread=threading.get_ident(),
         )
         answer = Answer.REFUSED
         try:

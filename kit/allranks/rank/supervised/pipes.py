@@ -18,7 +18,7 @@ _PIPE_SIZE = 1 << 20
 
 
 class _Pipe(io.FileIO):
-    """A print must not fail because nobody listens any more."""
+    """Drops what it cannot write. A print must not fail because nobody listens any more."""
 
     def write(self, data: Any) -> int:
         try:
@@ -66,12 +66,13 @@ class Pipes:
 
 
 def open_stream(fd: int) -> TextIO:
+    """Return a text stream to one of the pipes, which leaves the descriptor open."""
     pipe = io.BufferedWriter(_Pipe(fd, "w", closefd=False))
     return Stream(pipe, "utf-8", "backslashreplace", line_buffering=True)
 
 
 def flush_output() -> None:
-    """Replace a stream that the cell has closed or broken. An engine flushes both, and would send no reply."""
+    """Flush both streams, and replace one that the cell has broken. With that, an engine would send no reply."""
     for name, fd in FDS.items():
         try:
             getattr(sys, name).flush()

@@ -1,76 +1,67 @@
-"""What every supervised rank does, whether it is a notebook's engine or the process of a script."""
+"""What a notebook's engine and a rank of `allranks run` both do: join a cluster, and answer its requests."""
 
 from __future__ import annotations
 
-import _thread
-import contextlib
 import functools
 import os
 import socket
 import sys
-from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from allranks.agent import keeper
-from allranks.agent.spawn import AgentProcess
 from allranks.errors import AllranksError
 from allranks.guard.voter import Voter
 from allranks.protocol import agent, engine
-from allranks.protocol.channel import CLOSED, LOOPBACK, LogForwarder, free_port, route_to
+from allranks.protocol.channel import LOOPBACK, LogForwarder, free_port, route_to
 from allranks.protocol.credentials import Recipient
 from allranks.protocol.engine import EngineRequest
-from allranks.protocol.rank import OrderDone, StartRelay
-from allranks.rank.probes.jax.private import backends, distributed, versions
-from allranks.rank.probes.shadowing import standard_library
-from allranks.rank.probes.tracer import Tracer
+from allranks.protocol.rank import StartRelay
+from allranks.rank.descriptors import close_all
+from allranks.rank.probes.jax.private import backends, versions
+from allranks.rank.rank import Rank
 from allranks.rank.supervised import bootstrap, gpus, interrupts
 from allranks.rank.supervised.debugger import Breakpoints
 from allranks.rank.supervised.hash_seed import launcher_rank
 from allranks.rank.supervised.pipes import Pipes, flush_output
-from allranks.rank.supervised.requests import answers, method_for
+from allranks.rank.supervised.requests import answers, dispatch
 from allranks.trace import privacy
-from allranks.trace.entries import Variables
-from allranks.verbose import be_verbose, logger, tolerate
+from allranks.verbose import be_verbose, logger
 
 if TYPE_CHECKING:
     import numpy as np
 
     from allranks.arrays.replicas import ReplicaTracker
-    from allranks.rank.variables.reader import Readings
 
 
-class Rank:
-    """Answers the requests of `allranks.protocol`, and the orders that come through the rank's agent.
-
-    It imports neither NumPy nor JAX ahead of the user's code, which must be free to configure them.
-    """
+class SupervisedRank(Rank):
+    """A rank with the guard and a debugger. It answers the requests of `protocol.engine`."""
 
     _hides_its_agent = False
 
     def __init__(self) -> None:
+        super().__init__()
         self._recipient = Recipient()
-        self._tracer = Tracer()
         self._breakpoints = Breakpoints(self._tracer)
 
     def answer(self, request: EngineRequest[Any]) -> object:
-        """Returns the reply, or a `RequestFailed`."""
+        """Return the reply to a request, or a `RequestFailed`."""
         try:
-            return self._dispatch(request)
+            return dispatch(request, self._handlers())
         except AllranksError as error:
             return engine.RequestFailed(str(error))
         except Exception as error:
             logger.debug("could not answer %s", type(request).__name__, exc_info=True)
             return engine.RequestFailed(f"{type(error).__name__}: {error}")
 
-    def _dispatch(self, request: EngineRequest[Any]) -> object:
-        return method_for(request)(self, request)
+    def _handlers(self) -> list[object]:
+        """Return the objects whose methods answer requests."""
+        return [self]
 
     # What each kind of rank does in its own way
 
     def _place_in_job(self, runtime: str) -> tuple[int, int] | None:
-        """The rank and size, if JAX or MPI sets them before the rank joins."""
+        """Return the rank and size, if JAX or MPI sets them before the rank joins."""
         raise NotImplementedError
 
     def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
@@ -81,14 +72,10 @@ class Rank:
         """Start JAX and MPI, now or when the user's code comes to them. Returns a description of the devices."""
         raise NotImplementedError
 
-    def _variables(self) -> Mapping[str, object]:
-        """The user's global variables."""
-        raise NotImplementedError
-
     # Becoming a rank
 
     @answers(engine.DescribeEngine)
-    def survey(self, request: engine.DescribeEngine) -> engine.EngineInfo:
+    def describe_engine(self, request: engine.DescribeEngine) -> engine.EngineInfo:
         address = route_to(request.notebook_host)
         return engine.EngineInfo(
             host=socket.gethostname(),
@@ -102,14 +89,14 @@ class Rank:
         )
 
     @answers(engine.BecomeRank)
-    def join(self, request: engine.BecomeRank) -> str:
+    def become_rank(self, request: engine.BecomeRank) -> str:
         tracer, patches = self._tracer, self._tracer.patches
         request = msgspec.structs.replace(request, key=self._recipient.unseal(request.key))
         if request.verbose:  # ssh and attached engines do not inherit the notebook's environment
             be_verbose()
         privacy.use_key(request.key)
         tracer.recorder.identify(request.rank, request.size)
-        self._start_agent(request)
+        self._start_relay(request)
         if request.owned:
             if os.path.isdir(request.folder):
                 os.chdir(request.folder)
@@ -119,24 +106,17 @@ class Rank:
         devices = self._start_runtime(request)
         tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
         tracer.install()
-        tracer.sites.on_user_function = lambda code: self.readings.watch(code)
+        self._follow_returns()
         if tracer.launches and request.runtime == "jax":
             tracer.launches.connected_anew(request.size)
         return devices
 
-    def _start_agent(self, request: engine.BecomeRank) -> None:
-        recorder, patches = self._tracer.recorder, self._tracer.patches
+    def _start_relay(self, request: engine.BecomeRank) -> None:
+        """Lead this process's output and log to an agent, which sends them to the cluster with the trace."""
+        patches = self._tracer.patches
         launchers_stderr = os.dup(2)
         pipes = Pipes(patches)
         self._adapt(request, pipes)
-        keepers_socket = None
-        passed = list(pipes.readers.values())
-        if keeper.VARIABLE in os.environ:
-            keepers_socket = int(os.environ.pop(keeper.VARIABLE))
-            passed.append(keepers_socket)
-        process = AgentProcess(
-            "allranks.agent.to_cluster", recorder.fds, passed, launchers_stderr, detached=self._hides_its_agent
-        )
         start = StartRelay(
             rank=request.rank,
             notebook=request.notebook,
@@ -145,53 +125,33 @@ class Rank:
             remote_profile_to_delete=_profile_folder(request.remote_profile_to_delete),
             stdout=pipes.readers["stdout"],
             stderr=pipes.readers["stderr"],
-            keeper=keepers_socket,
         )
-        process.channel.send(start)
-        close_all([launchers_stderr, *passed])
-        recorder.tables.holder = recorder.status.holder = process.pid
-        patches.on_undo(process.stop_dumping_stacks)
-        self._tell_agent = process.channel.send
-        self._breakpoints.install(self._tell_agent)
-        patches.set(logger, "handlers", [LogForwarder(process.channel, f"rank {request.rank}")])
-        _thread.start_new_thread(self._read_orders, (process,))  # a program may join every thread that it can see
+        readers = list(pipes.readers.values())
+        self._start_agent(
+            "allranks.agent.to_cluster", start, readers, stderr=launchers_stderr, detached=self._hides_its_agent
+        )
+        close_all([launchers_stderr, *readers])
+        channel = self._agent.channel
+        patches.on_undo(self._agent.stop_dumping_stacks)
+        self._breakpoints.install(channel.send)
+        patches.set(logger, "handlers", [LogForwarder(channel, f"rank {request.rank}")])
+        self._start_taking_orders()
 
-    def _read_orders(self, process: AgentProcess) -> None:
-        """Runs in a thread of its own, since the main one may be stuck."""
-        with contextlib.suppress(*CLOSED):
-            while True:
-                order = process.channel.receive(agent.RankOrder)
-                with tolerate(f"carry out {type(order).__name__}", Exception):
-                    self._obey(order)
-                # If the agent has gone, its last order may still be waiting to be read.
-                with contextlib.suppress(*CLOSED):
-                    process.channel.send(OrderDone(order.id))
-        with contextlib.suppress(OSError):  # the program has closed our descriptors
-            process.wait()
+    def _after_last_order(self) -> None:
+        self._agent.reap()
 
     def _obey(self, order: agent.RankOrder) -> None:
         match order:
-            case agent.ReadVariables():
-                recorder = self._tracer.recorder
-                readings = self.readings.read(order.questions, recorder.thread, self._variables())
-                recorder.note(Variables(order.cell, tuple(readings)))
             case agent.CompileAlone() if self._tracer.rendezvous:
                 self._tracer.rendezvous.release(order.serial)
             case agent.DebuggerOrder():
                 self._breakpoints.receive(order)
             case agent.Insist():
                 interrupts.insist(self._tracer.recorder.thread)
+            case _:
+                super()._obey(order)
 
     # The user's variables
-
-    @functools.cached_property
-    def readings(self) -> Readings:
-        with standard_library():
-            from allranks.rank.variables.reader import Readings
-
-        readings = Readings()
-        readings.install(self._tracer.patches)
-        return readings
 
     @functools.cached_property
     def _replicas(self) -> ReplicaTracker:
@@ -202,11 +162,11 @@ class Rank:
     def _result(self, *, compare: bool) -> engine.CellResult:
         """Tell the trace what the user's code has done to the replicated arrays. Only with `compare` are they read."""
         flush_output()
-        process = distributed.process() if "jax" in sys.modules else None
-        if process is None or process[1] == 1:
+        _, size = bootstrap.place_in_jax_job() or (0, 1)
+        if size == 1:
             return engine.CellResult(locations_matter=False)
         recorder = self._tracer.recorder
-        for entry in self._replicas.entries(recorder.cell, self._variables(), read=compare):
+        for entry in self._replicas.entries(recorder.cell, self._global_variables(), read=compare):
             recorder.note(entry)
         locations_matter = False
         if backends.backend_is_up():
@@ -217,21 +177,18 @@ class Rank:
     def shard(self, request: engine.GetShard) -> np.ndarray | None:
         from allranks.arrays.replicas import read_shard
 
-        return read_shard(self._variables(), request.path, request.bounds)
+        return read_shard(self._global_variables(), request.path, request.bounds)
 
     @answers(engine.GetRefusedInput)
     def refused_input(self, request: engine.GetRefusedInput) -> np.ndarray | None:
         values = self._tracer.values
-        return values.refused_input(request.position, request.index, request.shard) if values else None
-
-
-def close_all(fds: Iterable[int]) -> None:
-    for fd in fds:
-        os.close(fd)
+        if values is None:
+            return None
+        return values.refused_input(request.position, request.index, request.shard)
 
 
 def _profile_folder(name: str) -> str:
-    """The path of the engine's profile folder if it has this name, and so is ours. Otherwise empty."""
+    """Return the path of the engine's profile folder if it has this name, and so is ours. Otherwise empty."""
     profile = os.environ.get("IPP_PROFILE_DIR", "")
     if name and os.path.basename(profile) == name:
         return os.path.abspath(profile)

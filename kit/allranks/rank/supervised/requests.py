@@ -1,8 +1,8 @@
-"""Find the method that answers a request of the notebook."""
+"""Find the method that answers a request of the cluster."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from allranks.protocol.engine import EngineRequest, Reply
@@ -12,7 +12,7 @@ _methods: dict[type, Callable[[Any, Any], object]] = {}
 
 
 def answers(kind: type[EngineRequest[Reply]]) -> Callable[[Callable[[Any, Any], Reply]], Callable[[Any, Any], Reply]]:
-    """Marks the method that handles one kind of request. mypy checks the type of its reply."""
+    """Mark the method that handles one kind of request. mypy checks the type of its reply."""
 
     def register(method: Callable[[Any, Any], Reply]) -> Callable[[Any, Any], Reply]:
         _methods[kind] = method
@@ -21,5 +21,10 @@ def answers(kind: type[EngineRequest[Reply]]) -> Callable[[Callable[[Any, Any], 
     return register
 
 
-def method_for(request: EngineRequest[Reply]) -> Callable[[Any, Any], object]:
-    return _methods[type(request)]
+def dispatch(request: EngineRequest[Reply], handlers: Iterable[object]) -> object:
+    """Have a request answered by whichever of the `handlers` has the method for its kind."""
+    method = _methods[type(request)]
+    for handler in handlers:
+        if getattr(type(handler), method.__name__, None) is method:
+            return method(handler, request)
+    raise TypeError(f"this rank does not answer {type(request).__name__}")

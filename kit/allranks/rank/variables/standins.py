@@ -2,6 +2,8 @@
 
 An expression can be evaluated on them without running any of the user's code, launching anything or waiting for a
 device. They keep no large object alive. Whatever they cannot answer raises an exception.
+
+NumPy is used only once the program has imported it. Until then no value can be an array.
 """
 
 from __future__ import annotations
@@ -16,17 +18,16 @@ from collections.abc import Container, Iterator, Mapping
 from functools import partialmethod
 from typing import Any, NoReturn
 
-import numpy as np
-
-from allranks.arrays.leaves import is_jax_array
-from allranks.arrays.spelling import shape_of
 from allranks.rank.probes import frames
+from allranks.rank.probes.jax.private import backends, buffers
 from allranks.trace import privacy
 from allranks.verbose import tolerate
 
+_PLAIN = {id(kind) for kind in (type(None), bool, float, complex, range)}  # by id, since a class may define ==
 _COLLECTIONS = (list, tuple, set, frozenset, dict, deque)
 _DEPTH = 3
 _MOST_ITEMS = 32
+_MOST_ATTRIBUTES = 64
 _LONGEST_KEPT = 1000  # characters of a string, or bits of an integer
 _LONGEST_SHAPE = 8
 _BEGAN = time.monotonic()
@@ -60,29 +61,46 @@ class _Communicator:
     def _ask(self, getter: str) -> int:
         mpi = sys.modules["mpi4py.MPI"]
         is_running = mpi.Is_initialized() and not mpi.Is_finalized()
-        if not is_running or not self._comm:
+        if not (is_running and self._comm):
             raise ValueError("the communicator is gone")
         return int(getattr(self._comm, getter)())
 
-    Get_rank, Get_size = partialmethod(_ask, "Get_rank"), partialmethod(_ask, "Get_size")
-    rank, size = property(lambda self: self.Get_rank()), property(lambda self: self.Get_size())
-
-
-# The types whose values need no copy. By id, since a class may define ==.
-_KEPT = {id(kind) for kind in (type(None), bool, float, complex, range, StandIn, _Communicator)}
+    Get_rank = partialmethod(_ask, "Get_rank")
+    Get_size = partialmethod(_ask, "Get_size")
+    rank = property(lambda self: self.Get_rank())
+    size = property(lambda self: self.Get_size())
 
 
 def stand_in(value: object, depth: int = _DEPTH) -> object:
-    """An inert copy of any value, which follows its items and attributes to this depth."""
+    """Return a copy of a small value, or else a `StandIn`. `depth` is how many levels of its parts are copied."""
     with tolerate("copy a variable", Exception):  # one odd value must not cost the others
         return _copy(value, depth)
     return StandIn({})
 
 
+def of_length(length: int) -> StandIn:
+    """Return the stand-in for a collection whose items are unknown."""
+    return StandIn({}, length, f"length {length}")
+
+
+def attributes_of(value: object) -> Mapping[str, object]:
+    """Return what an object stores, without running any code of its class. Classes and libraries' modules give none."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return {}
+    getter = inspect.getattr_static(value, "__dict__", None)
+    if not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return {}
+    attributes = getter.__get__(value)
+    if kind is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
+        return {}
+    return {name: item for name, item in list(attributes.items()) if not name.startswith("__")}
+
+
 def _copy(value: Any, depth: int) -> object:
     # By type, since isinstance would ask a proxy for its __class__.
     kind = type(value)
-    if id(kind) in _KEPT:
+    if id(kind) in _PLAIN or kind is StandIn or kind is _Communicator:
         return value
     if kind is int:
         if value.bit_length() > _LONGEST_KEPT:
@@ -94,77 +112,94 @@ def _copy(value: Any, depth: int) -> object:
         return value
     if kind is tuple and _is_shape(value):  # at any depth, or ranks that were copied at different ones would differ
         return value
-    if _is_array(value):
-        return _array(value)
-    for base in _COLLECTIONS:
-        if issubclass(kind, base) and _keeps_length(kind, base):
-            return _collection(value, base, depth)
+    if _is_numpy(value):
+        return _numpy_array(value)
+    if buffers.is_concrete_array_type(kind):
+        return _jax_array(value)
+    if base := _collection_type(kind):
+        return _collection(value, base, depth)
     if kind is types.ModuleType and value.__name__ == "jax":
-        return StandIn({"process_index": value.process_index, "process_count": value.process_count})
+        return _jax_module(value)
     if kind.__module__ == "mpi4py.MPI" and hasattr(kind, "Get_rank"):
         return _Communicator(value)
     return _object(value, depth)
 
 
-def _keeps_length(kind: Any, base: Any) -> bool:
-    """Whether a subclass of a collection has the length and the truth of a plain one."""
-    return kind.__len__ is base.__len__ and not hasattr(kind, "__bool__")
-
-
-def _is_array(value: object) -> bool:
-    kind = type(value)
-    if kind.__name__ == "ArrayImpl":
-        return is_jax_array(value)
-    return kind is np.ndarray or issubclass(kind, np.generic)
-
-
 def _object(value: object, depth: int) -> StandIn:
-    if not depth or issubclass(type(value), type):
+    if not depth:
         return StandIn({})
-    getter = inspect.getattr_static(value, "__dict__", None)
-    if not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
-        return StandIn({})
-    attributes = getter.__get__(value)
-    if type(value) is types.ModuleType:
-        file = attributes.get("__file__")
-        if not file or not frames.is_users(file):
-            return StandIn({})
-    copies: dict[str, object] = {}
-    for name, item in list(attributes.items()):
-        if len(copies) == 2 * _MOST_ITEMS:
-            break
-        if not name.startswith("__"):
-            copies[name] = stand_in(item, depth - 1)
-    return StandIn(copies)
+    attributes = list(attributes_of(value).items())[:_MOST_ATTRIBUTES]
+    return StandIn({name: stand_in(item, depth - 1) for name, item in attributes})
 
 
-def _array(array: Any) -> object:
-    if isinstance(array, np.ndarray | np.generic):
-        # Records and texts may hold anything. JAX's own small floats have the kind of records.
-        is_number = array.dtype.kind in "biufc" or array.dtype.type.__module__.startswith("ml_dtypes")
-        if array.size <= _MOST_ITEMS and is_number:
-            return array.copy()
-    elif array.size == 1 and not array.is_deleted() and array.is_ready():
+def _jax_module(jax: Any) -> StandIn:
+    if not backends.backend_is_up():  # these functions would start it
+        return StandIn({})
+    return StandIn({"process_index": jax.process_index, "process_count": jax.process_count})
+
+
+# Arrays
+
+
+def _is_numpy(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    if not hasattr(numpy, "generic"):  # it may be halfway through its import
+        return False
+    return type(value) is numpy.ndarray or issubclass(type(value), numpy.generic)  # type: ignore[union-attr]
+
+
+def _numpy_array(array: Any) -> object:
+    # Records and texts may hold anything. JAX's own small floats have the kind of records.
+    is_number = array.dtype.kind in "biufc" or array.dtype.type.__module__.startswith("ml_dtypes")
+    if is_number and array.size <= _MOST_ITEMS:
+        return array.copy()
+    return _shape_only(array)
+
+
+def _jax_array(array: Any) -> object:
+    is_readable = array.size == 1 and not array.is_deleted() and array.is_ready()
+    if is_readable:
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
-            return np.array(array.addressable_data(0))
+            # An explicit transfer, of which the program's own transfer guard does not complain.
+            return sys.modules["jax"].device_get(array.addressable_data(0)).copy()
+    return _shape_only(array)
+
+
+def _shape_only(array: Any) -> StandIn:
     if not array.ndim:
         return StandIn({})
     attributes = {"shape": array.shape, "size": array.size, "ndim": array.ndim}
-    return StandIn(attributes, array.shape[0], shape_of(array))
+    return StandIn(attributes, array.shape[0], _shape_text(array))
+
+
+def _shape_text(array: Any) -> str:
+    from allranks.arrays.spelling import shape_of
+
+    return shape_of(array)
+
+
+# Collections
+
+
+def _collection_type(kind: Any) -> Any:
+    """Return the built-in collection as which a value behaves, if there is one."""
+    for base in _COLLECTIONS:
+        if issubclass(kind, base) and kind.__len__ is base.__len__ and not hasattr(kind, "__bool__"):
+            return base
+    return None
 
 
 def _collection(value: Any, base: Any, depth: int) -> object:
     length = base.__len__(value)
-    only_its_length = StandIn({}, length, f"length {length}")
     if not depth or length > _MOST_ITEMS or base is deque:
-        return only_its_length
+        return of_length(length)
     items = [stand_in(item, depth - 1) for item in base.__iter__(value)]
     if fields := vars(type(value)).get("_fields"):  # a named tuple
         return StandIn(dict(zip(fields, items)), length)
     if base in (list, tuple):
         return base(items)
     if not all(isinstance(key, str | int) for key in items):
-        return only_its_length
+        return of_length(length)
     if base is dict:
         return {key: stand_in(item, depth - 1) for key, item in zip(items, dict.values(value))}
     return base(items)
@@ -176,17 +211,20 @@ def _is_shape(items: tuple[object, ...]) -> bool:
     return all(type(item) is int and item.bit_length() <= _LONGEST_KEPT for item in items)
 
 
-def text_of(value: object, literals: Container[object] = ()) -> str:
-    """A number, boolean, length, shape or description of a text. Empty for anything else.
+# Putting them into words
+
+
+def text_of(value: Any, literals: Container[object] = ()) -> str:
+    """Return a number, boolean, length, shape or description of a text. Empty for anything else.
 
     A text is quoted only if it is among the `literals`, which the reader sees anyway.
     """
     if isinstance(value, StandIn):
         return value.known_text_
-    if isinstance(value, np.ndarray | np.generic):
+    if _is_numpy(value):
         if value.size == 1:
             return str(value.flat[0])
-        return shape_of(value)
+        return _shape_text(value)
     if isinstance(value, str | bytes):
         if value in literals:
             return repr(value)
@@ -201,11 +239,11 @@ def text_of(value: object, literals: Container[object] = ()) -> str:
 
 
 def scalars(name: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
-    """The text of a stand-in and of its attributes, by path. Not of strings and clock readings, which often differ."""
+    """Yield the text of a stand-in and of its attributes, by path. Not of strings and clocks, which often differ."""
     if isinstance(value, str) or _is_clock_reading(value):
         return
-    if text_of(value):
-        yield name, text_of(value)
+    if text := text_of(value):
+        yield name, text
     elif isinstance(value, StandIn) and depth:
         for attribute, item in vars(value).items():
             if privacy.is_name(attribute):
@@ -221,6 +259,6 @@ def _is_clock_reading(value: object) -> bool:
     else:
         return False
     age = time.monotonic() - _BEGAN
-    # Soon after the machine's start, the monotonic clock shows numbers as small as any program's.
     clocks = time.time(), time.monotonic()
+    # Soon after the machine's start, the monotonic clock shows numbers as small as any program's.
     return any(max(now - age, _LEAST_CLOCK_SECONDS) <= seconds <= now for now in clocks)

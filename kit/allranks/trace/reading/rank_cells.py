@@ -85,7 +85,7 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         digests=trace.during_cell(entries.Digests, number),
         nan=next(reversed(trace.during_cell(entries.Nan, number)), None),
         nan_message=trace.of_cell(entries.NanMessage, number),
-        variables=trace.of_cell(entries.Variables, number),
+        variables=_best_answers(trace, number),
         torn=records.STATUS in trace.damaged,  # a lost line may be the one that tells of the rank's end or death
     )
     _add_state_of_rings(seen, rings, number)
@@ -216,3 +216,13 @@ def _as_of(events: Events, time: int) -> Events:
     events["state"][later] = State.ENTERED
     events["end"][later] = 0
     return events
+
+
+def _best_answers(trace: RankTrace, number: int) -> entries.Variables | None:
+    """The last answers that a rank was asked for in a cell, or else the last that it gave by itself."""
+    best = None
+    for answers in trace.during_cell(entries.Variables, number):
+        is_worse = answers.unasked and best is not None and not best.unasked
+        if answers.cell == number and not is_worse:
+            best = answers
+    return best

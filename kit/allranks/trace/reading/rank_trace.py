@@ -7,11 +7,11 @@ from collections import defaultdict
 from typing import TypeVar, cast
 
 from allranks.trace import records
-from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, NanMessage, Return, Variables
+from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, NanMessage, Return
 
 T = TypeVar("T", bound=Entry)
 
-_ONCE_PER_CELL = (Begin, Return, End, Cut, Aftermath, Variables, NanMessage)
+_ONCE_PER_CELL = (Begin, Return, End, Cut, Aftermath, NanMessage)
 
 
 class RankTrace:

@@ -27,6 +27,7 @@ class Sites:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.on_user_function: Callable[[CodeType], None] = lambda code: None
+        self.before_call: Callable[[], None] | None = None  # ahead of each record that has a site
         # By id, since hashing a code object is slow. The second dict keeps those ids from being reused.
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
@@ -40,6 +41,8 @@ class Sites:
         `operands` are the arrays whose names the site is to have, and `shape` is that of the call's data.
         `stack` saves the walk through the frames next time. It must stand for the code and instruction of each.
         """
+        if self.before_call:
+            self.before_call()
         if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
             operands = ()
         if not operands and (site := self._by_stack.get(stack)):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -43,3 +45,15 @@ def hook_set_mesh(patches: Patches, on_set: Callable[[], None]) -> None:
             on_set()
 
     original = patches.wrap(jax_module("sharding_impls").set_mesh, "__init__", initialise)
+
+
+def is_concrete_array_type(kind: type) -> bool:
+    """Whether this is the class of JAX's arrays. Unlike `isinstance`, it asks no object for its class."""
+    return kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jax")
+
+
+def closures_of_jitted(value: object) -> list[types.FunctionType]:
+    """The Python functions that a jitted one calls back, and in which its shardings live. Empty for other values."""
+    if type(value).__name__ != "PjitFunction":
+        return []
+    return [held for held in gc.get_referents(value) if isinstance(held, types.FunctionType)]

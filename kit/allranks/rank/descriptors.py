@@ -1,11 +1,11 @@
-"""Keep our own files out of a program's way."""
+"""Keep our own files out of a program's way, and notice when it has closed one."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _OWN_DESCRIPTORS = 40
 
@@ -21,5 +21,17 @@ def high_descriptors() -> Iterator[None]:
     try:
         yield
     finally:
-        for fd in placeholders:
-            os.close(fd)
+        close_all(placeholders)
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def is_same_file(fd: int, file: os.stat_result) -> bool:
+    """Whether a descriptor is open, and leads to this file."""
+    try:
+        return os.path.samestat(os.fstat(fd), file)
+    except OSError:
+        return False

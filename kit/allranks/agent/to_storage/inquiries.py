@@ -1,0 +1,129 @@
+"""Get the values that say why the ranks diverged into a recorded job's trace.
+
+The agent that judges the job posts the verdict's questions in the run's folder, and each agent answers for its rank.
+But a job may end before anybody asks. So an agent also has all possible questions answered when its rank pauses in a
+call, and when it dies. A rank does that by itself before MPI_Finalize.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from allranks.agent.to_storage.milestones import Milestones
+from allranks.agent.to_storage.placement import RankPlace
+from allranks.agent.watch import RankWatch
+from allranks.errors import AllranksError
+from allranks.protocol.agent import ReadVariables
+from allranks.protocol.channel import CLOSED, Channel
+from allranks.protocol.inquiry import Inquiry
+from allranks.protocol.message import decode, encode
+from allranks.protocol.rank import RECORDED_CELL, OrderDone
+from allranks.rank.variables.answers import answer, possible_questions
+from allranks.rank.variables.history import HistoryReader
+from allranks.trace import records
+from allranks.trace.entries import Variables
+from allranks.trace.storage.interface import Location
+
+_ANSWER_SECONDS = 1.0  # for a rank to answer, and its agent to store that; one that holds the GIL never does
+_UNASKED = 1  # the id of the orders that no inquiry has caused
+
+
+class Inquiries:
+    """One agent's part in this. Nothing here waits for the rank, which may be frozen."""
+
+    def __init__(self, rank: Channel, watch: RankWatch, milestones: Milestones, history_fd: int) -> None:
+        self._rank, self._watch, self._milestones = rank, watch, milestones
+        self._history = HistoryReader(history_fd)
+        self._seen: dict[Inquiry, float] = {}  # with the time at which each was first seen
+        self._posts_read = 0
+        self._paused_at: int | None = None  # the rank's progress when it was last told to answer unasked
+        self._has_answered_unasked = False
+        self.is_rank_leaving = False
+
+    # Posted questions
+
+    def ask(self, place: RankPlace, inquiry: Inquiry) -> float:
+        """Post an inquiry unless another agent has, and give all agents a fixed time to answer.
+
+        Returns when that time was over, on the monotonic clock. A trace that was read earlier may lack answers.
+        """
+        self.answer_new(place)
+        if inquiry not in self._seen:
+            with contextlib.suppress(OSError):  # the verdict then lacks the values
+                self._next_post(place).create(encode(inquiry))
+            self.answer_new(place)
+        posted_at = self._seen.get(inquiry, time.monotonic())
+        answered_at = posted_at + records.flush_seconds(place.size) + _ANSWER_SECONDS
+        time.sleep(max(0.0, answered_at - time.monotonic()))
+        return answered_at
+
+    def answer_new(self, place: RankPlace) -> None:
+        """Answer the inquiries that were posted since the last look."""
+        while inquiry := self._read_next_post(place):
+            self._posts_read += 1
+            if inquiry not in self._seen:
+                self._seen[inquiry] = time.monotonic()
+                self._answer(inquiry, place.rank)
+
+    def _next_post(self, place: RankPlace) -> Location:
+        """They are numbered, so that an agent finds the next one with a single read."""
+        return place.folder / f".inquiry-{self._posts_read + 1}"
+
+    def _read_next_post(self, place: RankPlace) -> Inquiry | None:
+        with contextlib.suppress(OSError, AllranksError):  # there is none, or it is still being written
+            post = decode(self._next_post(place).read())
+            if isinstance(post, Inquiry):
+                return post
+        return None
+
+    def _answer(self, inquiry: Inquiry, rank: int) -> None:
+        """Answer from the history, and let the rank replace that by a fuller answer if it still is in its call."""
+        if call := inquiry.call_of(rank):
+            scopes = self._history.scopes_at(call.start)
+            if scopes and scopes[0].line == call.line:
+                readings = tuple(answer(inquiry.questions, scopes))
+                self._watch.status.add(Variables(RECORDED_CELL, readings, call=call.start))
+                if call.is_past:
+                    return
+        self._order(ReadVariables(RECORDED_CELL, inquiry.questions))
+
+    def _order(self, order: ReadVariables) -> None:
+        milestones, watch = self._milestones, self._watch
+        is_gone = self.is_rank_leaving or milestones.has_reached_mpi_finalize or watch.dead
+        if milestones.identity and not (is_gone or watch.stopped):
+            with contextlib.suppress(*CLOSED):
+                self._rank.send(order)
+
+    # Answers that nobody has asked for
+
+    def at_pause(self) -> None:
+        """Have the rank answer all that could be asked, once in each pause."""
+        progress = self._watch.tail.progress()
+        if progress != self._paused_at:
+            self._paused_at = progress
+            self._order(ReadVariables(RECORDED_CELL, None, id=_UNASKED))
+
+    def hear(self, done: OrderDone) -> None:
+        if done.id == _UNASKED:
+            self._has_answered_unasked = True
+
+    def withdraw_outdated(self) -> None:
+        """Take back the answers of a pause after which the rank went on."""
+        if not self._has_answered_unasked or self._watch.tail.progress() == self._paused_at:
+            return
+        self._has_answered_unasked = False
+        if not self._milestones.has_reached_mpi_finalize:  # it has answered anew
+            self._watch.status.add(Variables(RECORDED_CELL, (), unasked=True))
+
+    def at_death(self) -> bool:
+        """Answer for a rank that was cut short, from its last call. Returns whether that added to the trace."""
+        milestones = self._milestones
+        has_finished = milestones.is_exiting and not milestones.has_raised
+        if has_finished or milestones.has_reached_mpi_finalize or self._has_answered_unasked:
+            return False
+        scopes = self._history.scopes_at(time.time_ns())
+        if scopes:
+            readings = tuple(answer(possible_questions(scopes), scopes))
+            self._watch.status.add(Variables(RECORDED_CELL, readings, unasked=True))
+        return bool(scopes)

@@ -1,0 +1,64 @@
+"""Follow how far a recorded rank has come, by its status journal."""
+
+from __future__ import annotations
+
+import json
+
+import msgspec
+
+from allranks.trace import records
+from allranks.trace.changes import Change
+from allranks.trace.entries import MPI_FINALIZE, MPI_INIT, End, Exit, Identity, Join, Return
+from allranks.verbose import tolerate
+
+_Milestone = Identity | Join | Return | Exit | End
+_STARTS = tuple(b'{"entry":"%s"' % tag for tag in (b"identity", b"join", b"return", b"exit", b"end"))
+
+
+class Milestones:
+    """What the agent needs to know of its rank's start-up and exit, without loading the trace."""
+
+    def __init__(self) -> None:
+        self.identity: Identity | None = None
+        self.joins: dict[str, Join] = {}
+        self.has_raised = False
+        self.is_exiting = False
+        self.has_reached_mpi_finalize = False
+        self.has_ended = False
+
+    def read(self, changes: list[Change]) -> bool:
+        """Take in the latest changes of the rank's files. Returns whether it has come further."""
+        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
+        has_come_further = False
+        for line in journal.splitlines():
+            if line.startswith(_STARTS):
+                has_come_further = True
+                with tolerate("read a milestone", ValueError):
+                    self._add(msgspec.convert(json.loads(line), _Milestone))
+        return has_come_further
+
+    def _add(self, entry: _Milestone) -> None:
+        match entry:
+            case Identity():
+                self.identity = entry
+            case Join():
+                self.joins[entry.call] = entry.after(self.joins.get(entry.call))
+            case Return():
+                self.has_raised = entry.error is not None
+            case Exit():
+                self.is_exiting = True
+                self.has_reached_mpi_finalize |= entry.step == MPI_FINALIZE
+            case End():
+                self.has_ended = True
+
+    @property
+    def is_joining(self) -> bool:
+        return any(join.state == "entered" for join in self.joins.values())
+
+    @property
+    def is_lone_world(self) -> bool:
+        """Whether MPI takes the process for the only one, though an MPI launcher has started several."""
+        join = self.joins.get(MPI_INIT)
+        if join is None or join.launcher is None or self.identity:
+            return False
+        return join.size == 1 and join.launcher.is_mpi

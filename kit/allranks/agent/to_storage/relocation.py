@@ -1,0 +1,84 @@
+"""Move a rank's trace to the right folder as the rank joins its job. `placement` names and claims the folders."""
+
+from __future__ import annotations
+
+import msgspec
+
+from allranks import ranges
+from allranks.agent.to_storage.milestones import Milestones
+from allranks.agent.to_storage.placement import Placement, RankPlace
+from allranks.agent.to_storage.trace_copy import TraceCopy
+from allranks.agent.watch import RankWatch
+from allranks.errors import AllranksError
+from allranks.protocol.rank import StartRecording
+from allranks.trace import layout
+from allranks.trace.entries import JAX_INIT, MPI_INIT, Identity
+from allranks.verbose import tolerate
+
+
+class Relocation:
+    """Decides when the trace moves. Only the agent's main thread may use it."""
+
+    def __init__(self, options: StartRecording, watch: RankWatch, milestones: Milestones, copy: TraceCopy) -> None:
+        self._launcher = options.launcher
+        self._placement = Placement(options)
+        self._watch, self._milestones, self._copy = watch, milestones, copy
+        self.is_in_startup_folder = False
+        self._has_final_place = False
+
+    def update(self, *, last: bool) -> None:
+        """Move the trace if it is time to. `last` says that there may be no other chance to write it."""
+        if self._has_final_place:
+            return
+        milestones, copy = self._milestones, self._copy
+        if milestones.identity:
+            copy.move_to(self._place_in_job(milestones.identity))
+            self.is_in_startup_folder, self._has_final_place = False, True
+        elif expected := self._expected_rank_and_size():
+            self._await_peers(*expected, last=last)
+        elif copy.place is None and (last or self._has_something_to_show()):
+            copy.move_to(self._placement.alone())
+
+    def _has_something_to_show(self) -> bool:
+        milestones = self._milestones
+        return bool(milestones.joins) or milestones.is_exiting or self._watch.tail.progress() > 0
+
+    def _place_in_job(self, identity: Identity) -> RankPlace:
+        if identity.run:
+            return self._placement.in_named_run(identity)
+        entered = self._milestones.joins.get(MPI_INIT, identity).time
+        return self._placement.in_mpi_world(identity, entered)
+
+    def _await_peers(self, rank: int, size: int, *, last: bool) -> None:
+        place = self._copy.place
+        if self.is_in_startup_folder and place:
+            layout.ensure_manifest(place.folder, max(place.size, size))
+        elif last or self._milestones.is_lone_world or self._placement.is_slow_to_join(size):
+            self._copy.move_to(self._placement.starting(rank, size))
+            self.is_in_startup_folder = True
+
+    def _expected_rank_and_size(self) -> tuple[int, int] | None:
+        """Return what the launcher or the arguments of `initialize` say, if the process has peers to meet."""
+        join = self._milestones.joins.get(JAX_INIT)
+        declared_size = 0
+        if join and join.size:
+            declared_size = min(join.size, ranges.MAX_RANKS)
+        if self._launcher:
+            return self._launcher.rank, max(self._launcher.size, declared_size)
+        if join is None or join.rank is None or declared_size <= 1:
+            return None
+        if 0 <= join.rank < ranges.MAX_RANKS:
+            return join.rank, declared_size
+        return None
+
+    def note_job_formed_without_us(self, *, last: bool) -> None:
+        """If the rank is still outside a JAX job that the others have formed, say so in its trace."""
+        join, place = self._milestones.joins.get(JAX_INIT), self._copy.place
+        if not self.is_in_startup_folder or join is None or place is None or join.formed_size:
+            return
+        with tolerate("look for the job of the others", OSError, AllranksError):
+            if size := self._placement.formed_size(join, place):
+                self._watch.status.add(msgspec.structs.replace(join, formed_size=size))
+                layout.write_manifest(place.folder, place.size)  # as the newest run, which a report opens
+                if last:  # no further copy will be made
+                    self._copy.write(self._watch.changes(), last=True)

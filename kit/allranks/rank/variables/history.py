@@ -1,0 +1,188 @@
+"""Keep the numbers that the user's functions held at a recorded rank's latest calls.
+
+Without the guard nothing holds a rank at its divergence: it may run far ahead, or die in the call. So the rank copies
+its numbers before each call, into memory that it shares with its agent. They reach the trace only as answers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import numbers
+import os
+import resource
+import struct
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import msgspec
+
+from allranks.rank.probes import frames
+from allranks.rank.probes.frames import variables
+from allranks.rank.variables.answers import MODULE, Function, Scope
+from allranks.rank.variables.reader import TimeAllowance
+from allranks.rank.variables.standins import StandIn, attributes_of, of_length
+from allranks.trace.writing.live import anonymous_file
+
+_SLOTS = 512
+_SLOT_SIZE = 4096
+_HEADER = struct.Struct("<qI")  # the time, and the length of what follows: 0 from a call on that was not copied
+_MOST_ATTRIBUTES = 64
+_UNCHANGED = {id(kind) for kind in (type(None), bool, float)}  # by id, since a class may define ==
+_SIZED = {id(kind) for kind in (list, dict, set)}
+_LARGEST_INT = 2**63 - 1
+
+
+class _Summary(msgspec.Struct, array_like=True):
+    """A collection's length, or the numbers among an object's attributes."""
+
+    length: int | None
+    attributes: dict[str, bool | int | float | _Summary | None]
+
+
+_Copy = bool | int | float | _Summary | None
+_Copies = dict[str, _Copy]
+
+
+class _ScopeCopy(msgspec.Struct, array_like=True):
+    function: Function
+    line: int
+    local: _Copies
+    module: _Copies
+
+
+_function_of = functools.lru_cache(maxsize=1024)(Function.of)
+
+
+class HistoryWriter:
+    """The rank's side. Where calls follow each other too fast for its allowance of time, it leaves gaps."""
+
+    def __init__(self) -> None:
+        self._slots = _SLOTS
+        largest_file, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if largest_file != resource.RLIM_INFINITY:  # `ulimit -f` holds for anonymous files too
+            self._slots = max(1, min(_SLOTS, largest_file // _SLOT_SIZE))
+        self.fd = anonymous_file()
+        os.ftruncate(self.fd, self._slots * _SLOT_SIZE)
+        self._memory = mmap.mmap(self.fd, 0)
+        self._thread = threading.get_ident()
+        self._allowance = TimeAllowance()
+        self._count = 0
+        self._is_in_gap = True
+
+    def before_call(self) -> None:
+        """Copy the numbers on the stack, if it is the main thread's and there is time for that."""
+        began = time.monotonic()
+        is_due = began >= self._allowance.due
+        if (self._is_in_gap and not is_due) or threading.get_ident() != self._thread:
+            return
+        if not is_due:
+            self._write(b"")
+            return
+        data = b""
+        with contextlib.suppress(Exception):  # such as a dict that another thread changes
+            data = msgspec.msgpack.encode(_copy_stack(sys._getframe(1)))
+        if len(data) > _SLOT_SIZE - _HEADER.size:
+            data = b""
+        self._write(data)
+        self._allowance.spend(began)
+
+    def _write(self, data: bytes) -> None:
+        slot = _HEADER.pack(time.time_ns(), len(data)) + data
+        start = self._count % self._slots * _SLOT_SIZE
+        self._memory[start : start + len(slot)] = slot
+        self._count += 1
+        self._is_in_gap = not data
+
+
+class HistoryReader:
+    """The agent's side. It needs no help from the rank, which may be frozen or dead."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def scopes_at(self, moment: int) -> list[Scope]:
+        """Return the scopes at the last call before a moment, innermost first. Empty if that call has no copy."""
+        memory = os.pread(self._fd, _SLOTS * _SLOT_SIZE, 0)
+        latest, data = 0, b""
+        for start in range(0, len(memory), _SLOT_SIZE):
+            written, length = _HEADER.unpack_from(memory, start)
+            if latest < written <= moment:
+                latest = written
+                data = memory[start + _HEADER.size : start + _HEADER.size + length]
+        try:
+            copies = msgspec.msgpack.decode(data, type=list[_ScopeCopy])
+        except ValueError:  # a gap, or a slot that is being written
+            return []
+        return [Scope(each.function, each.line, _stand_ins(each.local), _stand_ins(each.module)) for each in copies]
+
+
+def _copy_stack(innermost: FrameType) -> list[_ScopeCopy]:
+    copies = []
+    frame: FrameType | None = innermost
+    while frame is not None and frame.f_code.co_filename != frames.BOUNDARY:
+        if frames.is_users(frame.f_code.co_filename):
+            copies.append(_copy_scope(frame))
+        frame = frame.f_back
+    return copies
+
+
+def _copy_scope(frame: FrameType) -> _ScopeCopy:
+    code, namespace = frame.f_code, frame.f_globals
+    function, line = _function_of(code), frame.f_lineno or 0
+    named_globals = _copy_all((name, namespace[name]) for name in code.co_names if name in namespace)
+    if code.co_name == MODULE:
+        return _ScopeCopy(function, line, named_globals, {})
+    local = variables(frame)
+    for name in local:  # a local variable that has no copy must not be taken for the global of its name
+        named_globals.pop(name, None)
+    return _ScopeCopy(function, line, _copy_all(local.items()), named_globals)
+
+
+def _copy_all(named: Iterable[tuple[str, Any]], *, enters_objects: bool = True) -> _Copies:
+    """Copy numbers and lengths. This reads no text and no array, and touches no device."""
+    copies: _Copies = {}
+    for name, value in named:
+        kind = type(value)
+        if id(kind) in _UNCHANGED:
+            copies[name] = value
+        elif kind is int:
+            if abs(value) <= _LARGEST_INT:
+                copies[name] = value
+        elif id(kind) in _SIZED:
+            copies[name] = _Summary(len(value), {})
+        elif kind.__module__ == "numpy":
+            _copy_numpy_scalar(copies, name, value)
+        elif enters_objects and not callable(value):
+            attributes = islice(attributes_of(value).items(), _MOST_ATTRIBUTES)
+            if inner := _copy_all(attributes, enters_objects=False):
+                copies[name] = _Summary(None, inner)
+    return copies
+
+
+def _copy_numpy_scalar(copies: _Copies, name: str, value: Any) -> None:
+    kind = type(value)
+    if kind.__name__ == "bool":
+        copies[name] = bool(value)
+    elif kind.__name__.startswith(("int", "uint")):
+        copies[name] = int(value)
+    elif issubclass(kind, numbers.Real) and kind.__name__.startswith("float"):
+        copies[name] = float(str(value))  # with the digits that a live rank would show
+
+
+def _stand_ins(copies: Mapping[str, _Copy]) -> dict[str, object]:
+    stand_ins: dict[str, object] = {}
+    for name, copy in copies.items():
+        if not isinstance(copy, _Summary):
+            stand_ins[name] = copy
+        elif copy.length is None:
+            stand_ins[name] = StandIn(_stand_ins(copy.attributes))
+        else:
+            stand_ins[name] = of_length(copy.length)
+    return stand_ins

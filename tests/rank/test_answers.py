@@ -1,0 +1,75 @@
+"""What a recorded rank answers unasked, and from the history of its calls."""
+
+import time
+import types
+
+import numpy as np
+import pytest
+
+from allranks.rank.probes.execution import execute
+from allranks.rank.probes.frames import register_source
+from allranks.rank.variables import reader
+from allranks.rank.variables.answers import Function, answer, conditions_of
+from allranks.rank.variables.history import HistoryReader, HistoryWriter
+from allranks.source.conditions import conditions
+from allranks.source.structure import position
+from allranks.trace.entries import Question
+from tests.ranks import CASES
+
+LOOP = """
+def train(trainer, batches, token):
+    for step in range(3):
+        loss = np.float32(0.1) * step
+        if step % trainer.every == 0 and len(batches) > LIMIT:
+            pass
+        call()
+"""
+
+
+def functions_in(code):
+    yield Function.of(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from functions_in(constant)
+
+
+@pytest.mark.parametrize("case", CASES[::4], ids=lambda case: case.name)
+def test_unasked_answers_cover_each_condition_that_the_diagnosis_may_ask_for(case):
+    register_source(case.name, case.source)
+    covered = set()
+    for function in functions_in(compile(case.source, case.name, "exec")):
+        covered |= {(question.line, question.is_iterable) for question in conditions_of(function)}
+    for line in range(1, case.source.count("\n") + 1):
+        for condition in conditions(position(case.source, line)):
+            assert (condition.expression.lineno, condition.is_iterable) in covered
+
+
+def run_loop():
+    """Return the history of three calls, and a moment after each."""
+    writer, moments = HistoryWriter(), []
+
+    def call():
+        writer.before_call()
+        moments.append(time.time_ns())
+
+    namespace = {"np": np, "LIMIT": 1, "call": call}
+    exec(compile(LOOP, "/loop.py", "exec"), namespace)
+    trainer = types.SimpleNamespace(every=2, key="secret")
+    assert execute(lambda: namespace["train"](trainer, [1, 2], "secret")) is None
+    return HistoryReader(writer.fd), moments
+
+
+def test_the_history_has_the_numbers_of_each_call_and_no_text():
+    history, moments = run_loop()
+    condition = Question("/loop.py", "train", 5, "step % trainer.every == 0 and len(batches) > LIMIT")
+    outcomes = [answer([condition], history.scopes_at(moment))[0].outcome for moment in moments]
+    assert outcomes == ["True", "False", "True"]
+    [scalars] = answer([Question("/loop.py", "train", 5)], history.scopes_at(moments[1]))
+    assert scalars.values == {"step": "1", "loss": "0.1", "batches": "length 2", "trainer.every": "2"}
+    assert history.scopes_at(0) == []
+
+
+def test_a_call_for_which_there_was_no_time_does_not_get_the_values_of_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(reader, "_TIME_SHARE", 1e-12)
+    history, moments = run_loop()
+    assert [bool(history.scopes_at(moment)) for moment in moments] == [True, False, False]
