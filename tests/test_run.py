@@ -58,6 +58,7 @@ def test_a_package_runs_with_its_arguments_and_with_what_its_helper_sets(tmp_pat
     assert "1 collective," in verdict["summary"]
 
 
+@pytest.mark.exhaustive
 def test_an_installed_module_is_the_users_code_while_its_peers_wait_for_the_backend(tmp_path):
     files = {
         "site-packages/lab/__init__.py": "",
@@ -105,7 +106,7 @@ def test_a_script_may_initialise_and_shut_down_jax_distributed_itself(tmp_path):
         pytest.param("import jax\nif first: jax.numpy.ones(1)", "absent", marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_rank_that_parts_before_jax_has_started_is_the_one_finding(tmp_path, rest, cause):
+def test_a_rank_that_diverges_before_jax_has_started_is_the_one_finding(tmp_path, rest, cause):
     verdict, _ = run(tmp_path, {"job.py": ONE_RANK + rest}, "job.py", "-n", 3)
     assert [(finding["cause"], len(finding["culprits"])) for finding in verdict["findings"]] == [(cause, 1)]
 
@@ -116,8 +117,10 @@ AT_EXIT = {
     "mpi": "from mpi4py import MPI\nrank, total = MPI.COMM_WORLD.rank, lambda: MPI.COMM_WORLD.allreduce(1)\n",
 }
 
+RUNTIMES = [pytest.param("jax", marks=pytest.mark.exhaustive), "mpi"]
 
-@pytest.mark.parametrize("runtime", AT_EXIT)
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
 def test_threads_and_exit_hooks_communicate_after_the_script(tmp_path, runtime):
     script = f"""{AT_EXIT[runtime]}
 import atexit, threading, time
@@ -149,6 +152,7 @@ total()
     assert [(tmp_path / f"log-{rank}").read_text() for rank in (0, 1)] == ["hook", "hook"]
 
 
+@pytest.mark.exhaustive
 def test_after_a_finding_a_slow_exit_hook_finishes_and_a_stuck_thread_does_not_hold_it_up(tmp_path):
     script = f"""{AT_EXIT["mpi"]}
 import atexit, os, threading, time
@@ -164,12 +168,13 @@ total()
     assert {"checkpoint", "saved-0", "saved-1"} <= set(os.listdir(tmp_path))
 
 
-@pytest.mark.parametrize("runtime", AT_EXIT)
+@pytest.mark.parametrize("runtime", RUNTIMES)
 def test_ranks_may_leave_at_once_with_status_0(tmp_path, runtime):
     verdict, _ = run(tmp_path, {"job.py": f"{AT_EXIT[runtime]}import os\ntotal()\nos._exit(0)"}, "job.py")
     assert (verdict["cause"], verdict["notes"]) == ("none", [])
 
 
+@pytest.mark.exhaustive
 def test_child_processes_and_finalizers_may_outlast_the_timeout(tmp_path):
     script = """\
 import multiprocessing, os, time, weakref
@@ -209,6 +214,7 @@ log = Log()
 """
 
 
+@pytest.mark.exhaustive
 def test_a_destructor_that_hangs_at_exit_is_named_at_the_timeout(tmp_path):
     verdict, _ = run(tmp_path, {"job.py": DESTRUCTOR.format(action="comm.Barrier()")}, "job.py", "--timeout", 2)
     assert (verdict["cause"], verdict["culprits"], verdict["site"]["line"]) == ("blocked", [0], 6)
@@ -219,6 +225,7 @@ def test_a_death_in_a_destructor_is_told(tmp_path):
     assert verdict["notes"] == ["After the script and its exit hooks had ended, rank 0 died: killed by SIGABRT."]
 
 
+@pytest.mark.exhaustive
 def test_a_thread_that_never_ends_is_named_at_the_timeout(tmp_path):
     script = "import queue, threading\ndef work():\n    queue.Queue().get()\nthreading.Thread(target=work).start()"
     verdict, _ = run(tmp_path, {"job.py": script}, "job.py", "--timeout", 3)

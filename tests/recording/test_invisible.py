@@ -9,7 +9,7 @@ import pytest
 
 from tests.ranks import ALLRANKS, eventually
 from tests.recording.corpus import CORPUS
-from tests.recording.jobs import has_ended
+from tests.recording.jobs import has_ended, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +40,30 @@ def observe(folder, program, command):
 def test_a_recorded_program_behaves_as_a_plain_one(tmp_path, name):
     program = CORPUS[name]
     plain = observe(tmp_path / "work", program, [sys.executable, *program.words])
-    recorded = observe(tmp_path / "work", program, [ALLRANKS, "record", "--out", tmp_path / "trace", *program.words])
-    assert recorded == plain
+    under_record = observe(
+        tmp_path / "work", program, [ALLRANKS, "record", "--out", tmp_path / "trace", *program.words]
+    )
+    assert under_record == plain
     assert list(tmp_path.glob("trace/run-*/rank-0"))
+
+
+def test_the_thread_for_orders_takes_no_signal_and_a_rank_without_numpy_stays_so(tmp_path):
+    source = """
+import atexit, os, signal, sys, threading, time
+from mpi4py import MPI
+def main(steps=2):
+    for step in range(steps):
+        MPI.COMM_WORLD.Barrier()
+main()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+os.kill(os.getpid(), signal.SIGUSR2)
+signal.sigwait([signal.SIGUSR2])
+MPI.Finalize()
+print("seen", threading.active_count(), "numpy" in sys.modules)
+"""
+    with recorded(tmp_path, source, 2, "mpi") as [job]:
+        assert job.wait(100) == 0
+    assert (tmp_path / "log").read_text().count("seen 1 False") == 2
 
 
 # What sets a supervised rank apart, as the manual lists it.
@@ -56,7 +77,26 @@ OTHER_UNDER_RUN = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in CORPUS if name not in OTHER_UNDER_RUN])
+# Both commands start and end a script by the same code, so a sample is enough for the second.
+SAMPLE_UNDER_RUN = {
+    "main_as_module",
+    "wait_for_all_children",
+    "closerange",
+    "exec",
+    "order_at_exit",
+    "unclosed_file_after_exception",
+}
+
+
+def programs_under_run():
+    for name in CORPUS:
+        if name in SAMPLE_UNDER_RUN:
+            yield name
+        elif name not in OTHER_UNDER_RUN:
+            yield pytest.param(name, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("name", list(programs_under_run()))
 def test_a_program_under_run_prints_writes_and_ends_as_a_plain_one(tmp_path, name):
     program = CORPUS[name]
     plain = observe(tmp_path / "work", program, [sys.executable, *program.words])

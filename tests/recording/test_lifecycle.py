@@ -239,8 +239,7 @@ HEALTHY = {
     "os_exit_after_the_work": Job("initialize()\njax.distributed.shutdown()\nos._exit(0)", "none", timeout=12),
 }
 
-SAMPLE = {"fewer_processes", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
-SAMPLE |= {"one_id_twice", "tasks_that_are_independent", "initialize_that_starts_mpi"}
+SAMPLE = {"one_id_twice", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
 
 
 def sampled(jobs):

@@ -1,3 +1,5 @@
+"""`allranks record` on real jobs: its log, `--abort`, and what the program keeps of its own."""
+
 import shutil
 import signal
 import subprocess
@@ -7,36 +9,23 @@ import pytest
 
 import allranks
 from allranks.trace.layout import MAX_FILE_SIZE
-from tests.ranks import ALLRANKS, CASES, eventually
+from tests.ranks import ALLRANKS, CASES_BY_NAME, eventually
 from tests.ranks import allranks as command
-from tests.recording.jobs import has_ended, kill, recorded, report_so_far
-
-pytestmark = pytest.mark.slow
-
-BY_NAME = {case.name: case for case in CASES}
-SAMPLE = ["rank_killed_mid_run", "healthy_pmap_pmean", "equal_size_leaves_swapped", "learning_rate_differs"]
-EVERY = [
-    pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.exhaustive)
-    for name, case in BY_NAME.items()
-    if not case.nans
-]
+from tests.recording.jobs import kill, recorded, report_so_far
 
 
-@pytest.mark.parametrize("name", EVERY)
-def test_a_case_gets_its_verdict_from_the_trace_alone(tmp_path, name):
-    case = BY_NAME[name]
-    timeout = 30 if case.needs == ["netket"] and case.cause == "none" else 5
-    with recorded(tmp_path, case.source, case.ranks, case.runtime, case.devices, ["--timeout", timeout]):
-        if case.cause == "crash":
-            eventually(lambda: (report := report_so_far(tmp_path)) and report.site)
-        else:
-            log = tmp_path / "log"
-            eventually(lambda: has_ended(tmp_path) or "allranks: " in log.read_text(), 200)
-        case.check(eventually(lambda: report_so_far(tmp_path)))
+def test_a_healthy_job_ends_as_usual_and_gets_no_finding(tmp_path):
+    case = CASES_BY_NAME["healthy_pmap_pmean"]
+    with recorded(tmp_path, case.checked_source, case.ranks, devices=case.devices, flags=["--abort"]) as jobs:
+        assert [job.wait(100) for job in jobs] == [0, 0]
+    assert "allranks" not in (tmp_path / "log").read_text()
+    report = allranks.load(tmp_path / "trace")
+    assert report.summary.startswith("no divergence: 2 ranks")
 
 
+@pytest.mark.slow
 def test_a_hang_is_logged_once_can_be_read_meanwhile_and_survives_sigkill(tmp_path):
-    case = BY_NAME["prefetch_queue_starves"]
+    case = CASES_BY_NAME["prefetch_queue_starves"]
     with recorded(tmp_path, case.source, 2, flags=["--timeout", 2]) as jobs:
         eventually(lambda: "For the timeline" in (tmp_path / "log").read_text())
         case.check(allranks.load(tmp_path / "trace"))
@@ -48,6 +37,7 @@ def test_a_hang_is_logged_once_can_be_read_meanwhile_and_survives_sigkill(tmp_pa
     assert "local = ready.get()" in str(report)
 
 
+@pytest.mark.slow
 def test_abort_ends_the_job_and_a_second_run_does_not_mix_with_it(tmp_path):
     hang = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: MPI.COMM_WORLD.Barrier()\n"
     with recorded(tmp_path, hang, 3, "mpi", flags=["--timeout", 1, "--abort"]) as [job]:
@@ -59,6 +49,7 @@ def test_abort_ends_the_job_and_a_second_run_does_not_mix_with_it(tmp_path):
     assert allranks.load(tmp_path / "trace").summary == "no divergence: 2 ranks, 1 collective, 0 compiles"
 
 
+@pytest.mark.exhaustive
 def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path):
     hang = "from mpi4py import MPI\nimport time\nMPI.COMM_WORLD.Barrier() if MPI.COMM_WORLD.rank else time.sleep(600)\n"
     with recorded(tmp_path, hang, 2, "mpi", flags=["--timeout", 1, "--abort"]) as [job]:
@@ -72,17 +63,23 @@ def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path
     assert (tmp_path / "log").read_text().count("there is no verdict. The trace in") == 1
 
 
+@pytest.mark.slow
 def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_path):
-    source = BY_NAME["learning_rate_differs"].source
+    source = CASES_BY_NAME["learning_rate_differs"].source
     source += "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nprint('went on')\n"
     with recorded(tmp_path, source, 3, flags=["--timeout", 2, "--abort"]) as jobs:
         eventually(lambda: "lr = 0.5" in (tmp_path / "log").read_text())
-        time.sleep(3)  # agents look for an order to abort once a second
+        # An order to abort would come with the verdict, and no agent would take another turn to judge.
+        [run] = (tmp_path / "trace").iterdir()
+        turns = set(run.glob(".turn-*"))
+        eventually(lambda: set(run.glob(".turn-*")) - turns)
+        assert not (run / "abort").exists()
         (tmp_path / "go").touch()
         assert [job.wait(100) for job in jobs] == [0, 0, 0]
     assert (tmp_path / "log").read_text().count("went on") == 3
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_lingers_after_an_error_gets_its_verdict_and_is_ended(tmp_path):
     # Rank 1 then sits in JAX's shutdown barrier, where no collective is open.
     source = "\nimport time\n1 / 0 if jax.process_index() else time.sleep(600)\n"
@@ -101,6 +98,7 @@ def test_the_script_keeps_its_arguments_and_exit_status_and_nothing_heavy_is_imp
     assert result.stdout == "__main__ ['job.py', '--out', '-m', '--', 'x'] set()\nset()\n"
 
 
+@pytest.mark.slow
 def test_a_module_gets_its_arguments_and_its_error_is_the_verdict(tmp_path):
     (tmp_path / "job.py").write_text("import sys\nraise ValueError(sys.argv[1:])\n")
     result = command("record", "--out", "trace", "-m", "job", "--abort", cwd=tmp_path)
@@ -108,6 +106,7 @@ def test_a_module_gets_its_arguments_and_its_error_is_the_verdict(tmp_path):
     assert allranks.load(tmp_path / "trace").summary == "rank 0 raised ValueError: ['--abort']"
 
 
+@pytest.mark.slow
 def test_pytest_has_nothing_to_warn_of(tmp_path):
     (tmp_path / "test_job.py").write_text("def test_nothing(): pass\n")
     result = command("record", "--out", "trace", "-m", "pytest", "-q", "-W", "error", cwd=tmp_path)
@@ -115,6 +114,7 @@ def test_pytest_has_nothing_to_warn_of(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_ends_the_script_as_it_would_without_us(tmp_path, number):
     (tmp_path / "job.py").write_text("import time\nprint(flush=True)\ntime.sleep(600)\n")
     words = [ALLRANKS, "record", "--out", "trace", "job.py"]
@@ -130,6 +130,7 @@ def _default_sigint():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background inherits "ignore"
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_warns_once_and_the_job_goes_on(tmp_path):
     (tmp_path / "job.py").write_text("import jax, time\nprint(jax.numpy.ones(3).sum())\ntime.sleep(1.5)\n")
     result = command("record", "--out", "/proc/trace", "job.py", cwd=tmp_path)
@@ -137,6 +138,7 @@ def test_an_unwritable_folder_warns_once_and_the_job_goes_on(tmp_path):
     assert result.stderr.count("cannot write the trace to /proc/trace") == result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_jax_that_cannot_be_hooked_is_said_to_be_untraced(tmp_path):
     (tmp_path / "jax").mkdir()
     (tmp_path / "jax" / "__init__.py").write_text("__version__ = '9.9'\n")
@@ -150,6 +152,7 @@ def test_a_jax_that_cannot_be_hooked_is_said_to_be_untraced(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_report_on_a_job_with_slow_steps_never_has_a_finding(tmp_path):
     source = "import time\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
     source += "for _ in range(2):\n    time.sleep(7.5 * comm.rank)\n    comm.Barrier()\n"

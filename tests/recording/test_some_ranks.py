@@ -43,7 +43,9 @@ comm.Barrier()
 """
 
 
-@pytest.mark.parametrize(("recorded", "others"), [([0, 2], "rank 1"), ([2], "ranks 0-1")])
+@pytest.mark.parametrize(
+    ("recorded", "others"), [([0, 2], "rank 1"), pytest.param([2], "ranks 0-1", marks=pytest.mark.exhaustive)]
+)
 def test_a_healthy_job_is_neither_disturbed_nor_ended_nor_blamed(tmp_path, recorded, others):
     status, log = run_mixed(tmp_path, HEALTHY, recorded)
     assert status == 0, log
@@ -53,6 +55,7 @@ def test_a_healthy_job_is_neither_disturbed_nor_ended_nor_blamed(tmp_path, recor
     assert report.notes == [f"The trace holds nothing of {others}."]
 
 
+@pytest.mark.exhaustive
 def test_recorded_ranks_that_disagree_get_their_verdict(tmp_path):
     source = "comm.Barrier()\ncomm.Bcast(np.zeros(1), root=comm.rank) if comm.rank else time.sleep(1)\n"
     run_mixed(tmp_path, source, [1, 2])
@@ -97,6 +100,7 @@ time.sleep(1 - rank)
 
 
 @pytest.mark.skipif(JAX_VERSION < [0, 10], reason="recoverability is tested from jax 0.10 on")
+@pytest.mark.exhaustive
 def test_a_restarted_rank_keeps_its_predecessors_trace_and_the_job_is_not_ended(tmp_path):
     (tmp_path / "job.py").write_text(RECOVERABLE)
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
