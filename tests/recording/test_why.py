@@ -51,8 +51,8 @@ def test_a_hang_is_ended_and_both_log_and_report_give_the_condition_but_no_text(
         assert all(job.wait(100) for job in jobs)
     for text in reports_of(tmp_path):
         assert "They diverge at job.py:15 if elapsed > every and token:" in text
-        assert "elapsed 29.6 (rank 0) 30.4 (rank 1)" in text
-        assert "step 41 (rank 0) 40 (rank 1)" in text
+        assert "elapsed 29.6 on rank 0, 30.4 on rank 1" in text
+        assert "step 41 on rank 0, 40 on rank 1" in text
     for file in (tmp_path / "trace").rglob("*"):
         assert file.is_dir() or SECRET.encode() not in file.read_bytes()
 
@@ -62,7 +62,7 @@ def test_a_rank_that_waits_in_mpi_finalize_has_answered_beforehand(tmp_path):
         assert job.wait(100) != 0
     for text in reports_of(tmp_path):
         assert "They diverge at job.py:7 if losses[1] < 0.3:" in text
-        assert "losses[1] 1.0 (rank 0) 0.25 (rank 1)" in text
+        assert "losses[1] 1.0 on rank 0, 0.25 on rank 1" in text
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_a_job_that_the_scheduler_ends_before_the_timeout_has_its_reason(tmp_pat
         job.wait(100)
     log, report = reports_of(tmp_path)
     assert "allranks:" not in log
-    assert "losses[1] 1.0 (rank 0) 0.25 (rank 1)" in report
+    assert "losses[1] 1.0 on rank 0, 0.25 on rank 1" in report
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ main()
     with recorded(tmp_path, source, 2, "mpi") as [job]:
         assert job.wait(100) != 0
     _, report = reports_of(tmp_path)
-    assert "width 8 (rank 0) 4000 (rank 1)" in report
+    assert "width 8 on rank 0, 4000 on rank 1" in report
 
 
 @pytest.mark.slow
@@ -105,4 +105,4 @@ ctypes.PyDLL(None).sleep(600) if comm.rank else comm.Barrier()
     with recorded(tmp_path, source, 2, "mpi", flags=["--timeout", 1, "--abort"]) as [job]:
         assert job.wait(100) != 0
     for text in reports_of(tmp_path):
-        assert "They diverge at job.py:7 if is_due: is_due True (rank 0) False (rank 1)" in text
+        assert "They diverge at job.py:7 if is_due: is_due True on rank 0, False on rank 1" in text

@@ -86,13 +86,27 @@ def reason(cell: Cell, cause: str, fault: Fault) -> Reason | None:
     says_enough = found.certain and any(value.differs for value in found.values)
     # The two ends of a message differ as a matter of course, so scalars say nothing there without a culprit.
     scalars_may_help = bool(fault.culprits) or not fork.has_messages
+    further = []
     if scalars_may_help and not says_enough:
-        shown = {value.name for value in found.values}
-        found.values += [value for value in fork.differing_scalars(answers) if value.name not in shown]
+        further = fork.differing_scalars(answers)
+    elif found.frame and cell.is_whole_program:  # after a cell, the state of its ranks says which are ahead
+        counters = _loop_counters(cell, found.frame)
+        further = [value for value in fork.differing_scalars(answers) if value.name in counters]
+    shown = {value.name for value in found.values}
+    found.values += [value for value in further if value.name not in shown]
     if not found.values:
         return None
     del found.values[_MOST_VALUES:]
     return found
+
+
+def _loop_counters(cell: Cell, frame: Frame) -> set[str]:
+    """The variables of the `for` loops around a line."""
+    names = set()
+    for statement in locate(cell, frame).statements:
+        if isinstance(statement, ast.For):
+            names |= names_in(ast.unparse(statement.target))
+    return names
 
 
 def _have_diverged(cause: str, fault: Fault) -> bool:
