@@ -9,7 +9,7 @@ import pytest
 
 from tests.ranks import ALLRANKS, eventually
 from tests.recording.corpus import CORPUS
-from tests.recording.jobs import has_ended, recorded
+from tests.recording.jobs import has_ended, launched, mpiexec, record
 
 pytestmark = pytest.mark.slow
 
@@ -47,23 +47,29 @@ def test_a_recorded_program_behaves_as_a_plain_one(tmp_path, name):
     assert list(tmp_path.glob("trace/run-*/rank-0"))
 
 
-def test_the_thread_for_orders_takes_no_signal_and_a_rank_without_numpy_stays_so(tmp_path):
-    source = """
-import atexit, os, signal, sys, threading, time
+RANK_WITH_PEERS = r"""
+import glob, re, signal, sys, threading
 from mpi4py import MPI
 def main(steps=2):
     for step in range(steps):
         MPI.COMM_WORLD.Barrier()
 main()
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
-os.kill(os.getpid(), signal.SIGUSR2)
-signal.sigwait([signal.SIGUSR2])
+masks = [re.search(r"SigBlk:\s*(\w+)", open(task).read())[1] for task in glob.glob("/proc/self/task/*/status")]
+takers = sum(not int(mask, 16) >> (signal.SIGUSR2 - 1) & 1 for mask in masks)
+rank = MPI.COMM_WORLD.rank
 MPI.Finalize()
-print("seen", threading.active_count(), "numpy" in sys.modules)
+if rank == 0:
+    print(threading.active_count(), takers, signal.pthread_sigmask(signal.SIG_BLOCK, []), "numpy" in sys.modules)
 """
-    with recorded(tmp_path, source, 2, "mpi") as [job]:
-        assert job.wait(100) == 0
-    assert (tmp_path / "log").read_text().count("seen 1 False") == 2
+
+
+def test_a_rank_with_peers_shows_no_further_thread_loses_no_signal_and_gets_no_numpy(tmp_path):
+    (tmp_path / "job.py").write_text(RANK_WITH_PEERS)
+    for command in ([sys.executable, "job.py"], record()):
+        with launched(tmp_path, [mpiexec(2) + command]) as [job]:
+            assert job.wait(100) == 0
+    plain, under_record = (tmp_path / "log").read_text().splitlines()
+    assert under_record == plain
 
 
 # What sets a supervised rank apart, as the manual lists it.

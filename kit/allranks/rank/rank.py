@@ -70,13 +70,17 @@ class Rank:
 
     def _start_taking_orders(self) -> None:
         """Start a thread for them, since the main one may be stuck. Later calls do nothing."""
-        if not self._takes_orders:
+        if self._takes_orders:
+            return
+        # The thread inherits this mask. A program that blocks a signal, to wait for it, must not lose it to us.
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        try:
             _thread.start_new_thread(self._take_orders, ())  # a program may join every thread that it can see
-            self._takes_orders = True
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
+        self._takes_orders = True
 
     def _take_orders(self) -> None:
-        # A program that blocks a signal, in order to wait for it, must not lose it to this thread.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         while order := self._agent.next_order():
             self._carry_out(order)
         self._after_last_order()
