@@ -8,12 +8,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from allranks.diagnosis import findings as diagnosed
 from allranks.diagnosis.evidence import Evidence
+from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame
 from allranks.trace.layout import MANIFEST
 from allranks.trace.reading.load import load_run
 from allranks.views.text import finding_text, quiet_line, verdict_text
@@ -26,53 +25,69 @@ PATIENCE = 5.0
 _BYTES_PER_ROW = 600  # at the peak of building a table
 
 
-class Site(NamedTuple):
+class ReportedSite(NamedTuple):
+    """A line of the user's code."""
+
     file: str
     line: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
-    cause: str
-    culprits: list[int]
-    site: Site | None
-    summary: str
-    position: int | None
-    text: str
+class ReportedFinding:
+    """One fault, as `Report.findings` lists it."""
+
+    cause: str  # such as "absent" or "mismatch"
+    culprits: list[int]  # empty where the evidence does not decide whose fault it is
+    site: ReportedSite | None  # the line to look at
+    summary: str  # its first line
+    position: int | None  # the number of the collective at which the ranks diverge, from 1
+    text: str  # all of it, as it is printed
 
 
 class Report:
-    """The verdict on one cell or one recorded job. Print it, or show it in a notebook, to read it whole."""
+    """The verdict on one cell, job or log. Print it, or show it in a notebook, to read it whole.
 
-    def __init__(self, cell: Cell, verdict: diagnosed.Verdict) -> None:
+    `cause`, `culprits`, `site` and `summary` are those of the first of its `findings`. `events`, `shapes` and `comms`
+    give the evidence as tables. Get one from `load` or `Cluster.run`.
+    """
+
+    def __init__(self, cell: Cell, verdict: Verdict) -> None:
         self._cell, self._verdict = cell, verdict
 
     @functools.cached_property
-    def findings(self) -> list[Finding]:
-        """The root first, then any that involve other ranks only. Empty where nothing was found."""
-        return [
-            Finding(str(f.cause), list(f.culprits), _site(f.site), f.summary, f.position, finding_text(f))
-            for f in self._verdict.findings
-        ]
+    def findings(self) -> list[ReportedFinding]:
+        """The root cause first, then any faults that involve other ranks only. Empty where nothing was found."""
+        return [_reported(finding) for finding in self._verdict.findings]
 
     @property
     def cause(self) -> str:
+        """The name of the root cause, such as "absent" or "mismatch". It is "none" where nothing was found."""
         return str(self._verdict.cause)
 
     @property
     def culprits(self) -> list[int]:
-        return self.findings[0].culprits if self.findings else []
+        """The ranks at fault. Empty where nothing was found, or where the evidence does not decide between them."""
+        if not self.findings:
+            return []
+        return self.findings[0].culprits
 
     @property
-    def site(self) -> Site | None:
-        return self.findings[0].site if self.findings else None
+    def site(self) -> ReportedSite | None:
+        """The file and line to look at, if the evidence names any."""
+        if not self.findings:
+            return None
+        return self.findings[0].site
 
     @property
     def summary(self) -> str:
-        return self.findings[0].summary if self.findings else quiet_line(self._cell, self._verdict)
+        """The verdict in one line. Where nothing was found, it says what was checked or is left open."""
+        if not self.findings:
+            return quiet_line(self._cell, self._verdict)
+        return self.findings[0].summary
 
     @property
     def notes(self) -> list[str]:
+        """What is worth a word though it is no finding, such as a check that was skipped or evidence that was lost."""
         return list(self._verdict.notes)
 
     @functools.cached_property
@@ -87,7 +102,9 @@ class Report:
         """A pandas DataFrame with one row per collective and one column per group of ranks."""
         from allranks.views.tables import shapes_frame
 
-        return shapes_frame(Evidence(self._whole_cell()) if self._cell.read_whole else self._verdict.evidence)
+        if self._cell.read_whole:
+            return shapes_frame(Evidence(self._whole_cell()))
+        return shapes_frame(self._verdict.evidence)
 
     @functools.cached_property
     def comms(self) -> pd.DataFrame:
@@ -97,6 +114,7 @@ class Report:
         return comms_frame(self._whole_cell())
 
     def _whole_cell(self) -> Cell:
+        """Return the cell with all of its records. For the verdict on a large trace, only the last were read."""
         import psutil
 
         cell = self._cell
@@ -112,6 +130,7 @@ class Report:
         return cell.read_whole()
 
     def dashboard(self) -> object:
+        """Return the dashboard of this report, with its timeline, tables and stacks, to display in a notebook."""
         from allranks.views.dashboard import dashboard
 
         number = self._cell.number
@@ -128,51 +147,78 @@ class Report:
         return verdict_html(self._cell, self._verdict)
 
 
-def _site(frame: Frame | None) -> Site | None:
-    return Site(frame.file, frame.line) if frame else None
+def _reported(finding: Finding) -> ReportedFinding:
+    site = None
+    if finding.site:
+        site = ReportedSite(finding.site.file, finding.site.line)
+    return ReportedFinding(
+        cause=str(finding.cause),
+        culprits=list(finding.culprits),
+        site=site,
+        summary=finding.summary,
+        position=finding.position,
+        text=finding_text(finding),
+    )
 
 
 def as_json(report: Report) -> dict[str, object]:
-    def site(site: Site | None) -> dict[str, object] | None:
-        return site._asdict() if site else None
-
+    """Return what `--json` writes."""
     return {
         "cause": report.cause,
         "culprits": report.culprits,
-        "site": site(report.site),
+        "site": _site_as_json(report.site),
         "summary": report.summary,
-        "findings": [{**vars(finding), "site": site(finding.site)} for finding in report.findings],
+        "findings": [{**vars(finding), "site": _site_as_json(finding.site)} for finding in report.findings],
         "notes": report.notes,
     }
 
 
-def evidence_of(report: Report) -> tuple[Cell, diagnosed.Verdict]:
+def _site_as_json(site: ReportedSite | None) -> dict[str, object] | None:
+    if site is None:
+        return None
+    return site._asdict()
+
+
+def evidence_of(report: Report) -> tuple[Cell, Verdict]:
+    """Return what a report was made from, for the views. It is no method, to keep it out of the public interface."""
     return report._cell, report._verdict
 
 
 def load(path: str | os.PathLike[str]) -> Report:
-    """Read a trace folder, of a job that has ended or still runs, or a log file.
+    """Diagnose a stored trace or a log, and return the verdict.
 
-    Of a notebook's trace this is the last cell with a finding, or else the last cell.
+    Args:
+        path: A trace folder, of a job that has ended or still runs, or a log file, which may be packed. Of a folder
+            with several runs, the newest is read. Of a notebook's trace, the verdict is that on the last cell with a
+            finding, or else on the last cell.
+
+    Raises:
+        AllranksError: If `path` cannot be read, or is neither a trace nor a log with any line that allranks knows.
     """
     return load_all([Path(path)])
 
 
 def load_all(paths: list[Path]) -> Report:
-    if len(paths) == 1 and paths[0].name == MANIFEST:
-        paths = [paths[0].parent]
-    if len(paths) == 1 and _may_be_trace(paths[0]):
-        run = load_run(paths[0])
+    """Diagnose one trace folder, or the log files of one job. `-` is standard input."""
+    if len(paths) == 1 and (folder := _trace_folder(paths[0])):
+        run = load_run(folder)
         cell = run.cell(run.most_telling_cell())
         return Report(cell, diagnose(cell, PATIENCE))
-    if folders := [path for path in paths if path.is_dir()]:
-        raise AllranksError(f"{folders[0]} is a folder. Give one trace folder, or only log files.")
+    for path in paths:
+        if path.is_dir():
+            raise AllranksError(f"{path} is a folder. Give one trace folder, or only log files.")
     from allranks.readers.logs.reader import read_logs
 
     cell = read_logs(paths)
     return Report(cell, diagnose(cell))
 
 
-def _may_be_trace(path: Path) -> bool:
-    """A pipe holds a log, and so does `-`, which is standard input."""
-    return str(path) != "-" and (path.is_dir() or not path.exists())
+def _trace_folder(path: Path) -> Path | None:
+    """Return the trace folder that a path stands for. None for a log: a file, a pipe or standard input."""
+    if path.name == MANIFEST:
+        path = path.parent
+    if str(path) == "-":
+        return None
+    if path.is_dir() or not path.exists():
+        return path
+    return None

@@ -53,6 +53,11 @@ class _Match(NamedTuple):
     def stands_among_waits(self) -> bool:
         return self.fault.waited is not None or self.rule.after_waits
 
+    def is_due(self, longest_allowed_wait: float) -> bool:
+        if self.fault.waited is None:
+            return True
+        return self.fault.waited >= longest_allowed_wait
+
 
 class _Choice(NamedTuple):
     due: list[_Match]  # the faults that are findings now
@@ -124,7 +129,7 @@ def _matches(evidence: Evidence) -> list[_Match]:
 def _choose(cell: Cell, matches: list[_Match], patience: float | None) -> _Choice:
     matches = list(_independent(matches))
     limit = _longest_allowed_wait(cell, patience)
-    due = [match for match in matches if match.fault.waited is None or match.fault.waited >= limit]
+    due = [match for match in matches if match.is_due(limit)]
     if due or not matches:
         return _Choice(due)
     longest = max(matches, key=lambda match: match.fault.waited or 0)

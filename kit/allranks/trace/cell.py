@@ -48,6 +48,8 @@ STACKS = EvidenceSource(
 
 @dataclass
 class RankCell:
+    """What one rank did in a cell."""
+
     rank: int
     events: Events  # of this cell, in order
     now: int  # the last moment that the evidence covers, on this rank's clock
@@ -91,19 +93,30 @@ class RankCell:
 
     @property
     def has_joined(self) -> bool:
-        return any(join.state == "done" and (join.size or 0) > 1 for join in self.joins.values())
+        """Whether it has joined a job of several processes."""
+        sizes = [join.size or 0 for join in self.joins.values() if join.state == "done"]
+        return max(sizes, default=0) > 1
+
+    @property
+    def may_still_run(self) -> bool:
+        """Whether its trace is whole so far, and tells of no end."""
+        if self.torn:
+            return False
+        return not self.ended and self.death is None
 
     @property
     def is_in_last_barrier(self) -> bool:
         return self.exit is not None and self.exit.step in (entries.JAX_SHUTDOWN, entries.MPI_FINALIZE)
 
     def seconds_since(self, time: int) -> float:
-        """A suspension starts every wait anew."""
+        """Return the seconds from `time` to now. A suspension starts every wait anew."""
         return max(0.0, (self.now - max(time, self.resumed)) / 1e9)
 
 
 @dataclass
 class Cell:
+    """What all ranks did in a cell, a job or a test, as far as its `source` shows."""
+
     number: int
     name: str
     size: int
@@ -154,7 +167,7 @@ class Cell:
         """The ranks whose trace tells of no end: they still run, or the rest of it is lost."""
         if self.is_final:
             return []
-        return [rank for rank, seen in self.ranks.items() if not (seen.ended or seen.death or seen.torn)]
+        return [rank for rank, seen in self.ranks.items() if seen.may_still_run]
 
     def values_found(self, where: str) -> list[entries.Values]:
         return [values for values in self.values if values.found == where]
@@ -234,36 +247,58 @@ class Call:
     def name(self) -> str:
         """The function that was launched, or the array that was passed."""
         operands = ", ".join(filter(None, self.site.operands))
-        if not self.flags & Flag.LAUNCH:
+        if not self.is_launch:
             return operands
-        return f"{self.operation.name}({operands})" if "[" in operands else self.operation.name
+        if "[" in operands:
+            return f"{self.operation.name}({operands})"
+        return self.operation.name
 
     @property
     def shape(self) -> str:
         operation = self.operation
         if operation.collectives:
             return operation.collectives[0].shape
-        return self.site.shape or (f"{operation.dtype}[{self.count}]" if operation.dtype else "")
+        if self.site.shape:
+            return self.site.shape
+        if operation.dtype:
+            return f"{operation.dtype}[{self.count}]"
+        return ""
 
     def describe(self, collective: int = 0) -> str:
-        """Such as `all-reduce f32[]` or `Bcast f32[3] root 1`. `collective` picks one of a program's."""
-        operation = self.operation
+        """Say what it is, such as `all-reduce f32[]` or `Bcast f32[3] root 1`.
+
+        Of a program with several collectives, `collective` is the index of the one to show.
+        """
         if self.site.label:
             return f"barrier {self.site.label!r}"
         if self.kind == Kind.COMPILE:
-            return f"the compilation of {operation.name}"
-        if operation.collectives:
-            shown = operation.collectives[min(collective, len(operation.collectives) - 1)]
-            others = len(operation.collectives) - 1
-            words = [shown.kind, brief(shown.shape), shown.reduction if shown.reduction != "sum" else ""]
-            return " ".join(filter(None, [*words, f"(+{others} more)" if others else ""]))
-        words = [operation.name, self.shape, operation.reduction]
-        if self.kind in (Kind.SEND, Kind.RECEIVE):
-            words.append("to" if self.kind == Kind.SEND else "from")
-            words.append("any rank" if self.peer == ANY else f"rank {self.peer}")
-            words.append("" if self.tag == ANY else f"tag {self.tag}")
+            return f"the compilation of {self.operation.name}"
+        if self.operation.collectives:
+            words = self._words_of_program(collective)
+        else:
+            words = [self.operation.name, self.shape, self.operation.reduction, *self._words_of_peers()]
+        return " ".join(filter(None, words))
+
+    def _words_of_program(self, collective: int) -> list[str]:
+        others = len(self.operation.collectives) - 1
+        shown = self.operation.collectives[min(collective, others)]
+        words = [shown.kind, brief(shown.shape)]
+        if shown.reduction != "sum":
+            words.append(shown.reduction)
+        if others:
+            words.append(f"(+{others} more)")
+        return words
+
+    def _words_of_peers(self) -> list[str]:
+        words = []
+        if self.is_message:
+            direction = "to" if self.kind == Kind.SEND else "from"
+            peer = "any rank" if self.peer == ANY else f"rank {self.peer}"
+            words.append(f"{direction} {peer}")
+            if self.tag != ANY:
+                words.append(f"tag {self.tag}")
         elif self.peer >= 0:
             words.append(f"root {self.peer}")
         if self.kind != Kind.BARRIER and self.group.name not in ("", "world"):
             words.append(f"on {self.group.name}")
-        return " ".join(filter(None, words))
+        return words

@@ -12,7 +12,7 @@ from allranks.diagnosis.logs.first_cause import is_same
 from allranks.diagnosis.logs.rules import LoggedFault, quote_failure, quote_lines
 from allranks.diagnosis.logs.standing import standing
 from allranks.diagnosis.rule import Remarks
-from allranks.english import label, subject
+from allranks.english import counted, label, subject
 from allranks.ranges import alike
 from allranks.runtimes.messages import Role
 from allranks.trace.cause import Cause
@@ -186,7 +186,7 @@ def _on_other_lines(remarks: Remarks, log: Log, first: LoggedFailure | None) -> 
         remarks.add(f"The job went on after this, or may have, so it is no finding:\n{quote_failure(log, last)}")
 
     if log.withdrawn_warnings:
-        warnings = "a warning" if log.withdrawn_warnings == 1 else f"{log.withdrawn_warnings:,} warnings"
+        warnings = counted(log.withdrawn_warnings, "warning")
         remarks.add(
             f"XLA withdrew {warnings} that a thread may be stuck: that wait ended. "
             "This does not show that the job is healthy, since XLA does not warn of most hangs."

@@ -66,8 +66,11 @@ def _differ(calls: Sequence[LoggedCall]) -> bool:
 def _outruns_a_rank(meetings: _Meetings, reached_by_all: int) -> bool:
     """Whether a rank has completed a synchronising call that another has not entered, which cannot be."""
     for position, calls in meetings.items():
-        if position > reached_by_all and any(call.met_all_ranks and call.succeeded for call in calls):
-            return True
+        if position <= reached_by_all:
+            continue
+        for call in calls:
+            if call.succeeded and call.signature.synchronises:
+                return True
     return False
 
 

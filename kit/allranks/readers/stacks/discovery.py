@@ -75,8 +75,11 @@ class Tree:
         if own is None or any(_has_launched(own, child) for child in below):
             return below
         # Rank 0 may start its peers itself.
-        peers = [child for child in below if child.program == own.program and _has_grpc_threads(child.pid)]
-        return [own, *peers]
+        return [own, *(child for child in below if _is_peer(own, child))]
+
+
+def _is_peer(parent: Process, child: Process) -> bool:
+    return child.program == parent.program and _has_grpc_threads(child.pid)
 
 
 def _has_launched(parent: Process, child: Process) -> bool:

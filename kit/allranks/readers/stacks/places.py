@@ -20,6 +20,7 @@ _COMMON_WORDS = (
     "create", "open", "close", "Create", "Open", "Close",
 )  # fmt: skip
 _MPI_FUNCTION = re.compile(r"P?MPI_([A-Z][a-z_]+?)(_c)?")
+_GLOO = re.compile(r"gloo::|Gloo")
 _XLA_COLLECTIVE = re.compile(r"(AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)")
 
 # JAX's own frames, as `file:function`.
@@ -74,7 +75,7 @@ def _in_runtime(innermost: str, native: Sequence[str], methods: Sequence[str]) -
         return _Spot(ThreadState.EXITING, "has ended, and is in JAX's shutdown barrier")
     if _BACKEND.search(innermost):
         return _Spot(ThreadState.COLLECTIVE, "in the start of JAX's backend")
-    if any("gloo::" in function or "Gloo" in function for function in native):
+    if any(map(_GLOO.search, native)):
         return _Spot(ThreadState.COLLECTIVE, f"in {_collective_in(native)}")
     if any(map(_COORDINATING.search, native)) or _CLIENT_METHODS.intersection(methods):
         return _Spot(ThreadState.COLLECTIVE, "in a barrier or key of JAX's coordinator")
@@ -136,4 +137,5 @@ def _in_jax(names: Sequence[str], native: Sequence[str], *, tracing: bool) -> _S
 def _methods(frame: Frame, sources: Mapping[str, str]) -> list[str]:
     """Return the methods that a frame's statement calls."""
     nodes = position(sources.get(frame.file, ""), frame.line).expressions()
-    return [node.func.attr for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    return [function.attr for function in called if isinstance(function, ast.Attribute)]

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from allranks.ranges import MAX_RANKS
-from allranks.readers.stacks.sources import Location
+from allranks.readers.stacks.sources import BareFrame
 from allranks.trace.sightings import Start
 
 Dumped = dict[str, Any]  # a thread or a frame, as py-spy's JSON has it
@@ -16,9 +16,9 @@ _LIBC = re.compile(r"/lib(c|pthread)[.-]|vdso|^$")
 _SLEEPS = re.compile(r"sleep|poll|select")
 
 
-def locations(frames: list[Dumped]) -> tuple[Location, ...]:
+def locations(frames: list[Dumped]) -> tuple[BareFrame, ...]:
     """Return where each frame is. Some versions of py-spy put the class before a method's name, which is dropped."""
-    return tuple(Location(frame["filename"], frame["line"], frame["name"].rpartition(".")[2]) for frame in frames)
+    return tuple(BareFrame(frame["filename"], frame["line"], frame["name"].rpartition(".")[2]) for frame in frames)
 
 
 def hash_of_locals(frames: list[Dumped]) -> int:

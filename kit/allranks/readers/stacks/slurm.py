@@ -49,7 +49,10 @@ def step_of_srun(pids: Iterable[int]) -> str | None:
     listed = re.findall(
         r"^StepId=(\S+) .* SrunHost:Pid=([^.:\s]+)\S*:(\d+)", _ask("scontrol", "-o", "show", "step"), re.M
     )
-    steps = [step for step, host, pid in listed if host == here and int(pid) in sruns]
+    steps = []
+    for step, host, srun in listed:
+        if host == here and int(srun) in sruns:
+            steps.append(step)
     if len(steps) > 1:
         raise AllranksError(f"Several Slurm steps run under that process: {', '.join(steps)}. Choose one with --job.")
     if not steps:

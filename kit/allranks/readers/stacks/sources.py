@@ -17,7 +17,9 @@ _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-package
 _RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 
 
-class Location(NamedTuple):
+class BareFrame(NamedTuple):
+    """A frame as py-spy gives it, without its code."""
+
     file: str
     line: int
     function: str
@@ -28,7 +30,7 @@ class Sources:
         self._process = process
         self.texts: dict[str, str] = {}  # of the files that `frames` has met
 
-    def frames(self, stack: Sequence[Location]) -> tuple[Frame, ...]:
+    def frames(self, stack: Sequence[BareFrame]) -> tuple[Frame, ...]:
         """Give each location of a stack its code, and say which are the user's."""
         own = _users_files(stack)
         frames = []
@@ -50,7 +52,7 @@ class Sources:
         return f"/proc/{self._process.pid}/{base}/{file}"
 
 
-def _users_files(stack: Sequence[Location]) -> set[str]:
+def _users_files(stack: Sequence[BareFrame]) -> set[str]:
     files = {location.file for location in stack if not _STANDARD_LIBRARY.search(location.file)}
     own = {file for file in files if is_users(file)}
     if not own:  # a program that is installed as a package has no file outside site-packages

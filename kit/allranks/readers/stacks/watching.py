@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from allranks.agent.stacks import dump
 from allranks.readers.stacks import access, kernel, loops, places, pyspy
-from allranks.readers.stacks.sources import Location, Sources
+from allranks.readers.stacks.sources import BareFrame, Sources
 from allranks.trace.entries import Thread
 from allranks.trace.privacy import public_name
 from allranks.trace.sightings import Process, Sighting, Start, ThreadPlace, ThreadState
@@ -32,7 +32,7 @@ _NATIVE_ATTEMPTS = 3
 _NATIVE_READERS = 2  # each loads the symbols of XLA, and under Slurm that counts against the memory of the job
 _AWAITS_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/concurrent/futures/")
 
-_Stack = tuple[Location, ...]  # innermost first
+_Stack = tuple[BareFrame, ...]  # innermost first
 _Natives = dict[_Stack, list[str]]  # by Python stack, the native functions inside its innermost frame
 
 

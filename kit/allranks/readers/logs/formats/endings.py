@@ -43,7 +43,9 @@ _NATIVE = "The fault is in native code. With PYTHONFAULTHANDLER=1, Python prints
 
 
 def signalled(lines: list[LoggedLine], ranks: frozenset[int], signal: int) -> LoggedFailure:
-    name = f"signal {signal} ({SIGNALS[signal]})" if signal in SIGNALS else f"signal {signal}"
+    name = f"signal {signal}"
+    if signal in SIGNALS:
+        name += f" ({SIGNALS[signal]})"
     if signal in _REQUESTS:
         return LoggedFailure(Role.ENDING, Cause.NONE, f"the job was stopped by {name}", lines)
     failure = LoggedFailure(Role.LOSS, Cause.CRASH, f"{{ranks}} died of {name}", lines, ranks)

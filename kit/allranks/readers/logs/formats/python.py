@@ -31,6 +31,7 @@ _GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|sk
 _OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECASE)
 # Python prints the first kind without a traceback, and people paste the second without one.
 _FATAL_ALONE = re.compile(r"^(?:Syntax|Indentation|Tab)Error$|\.(?:Xla|Jax)RuntimeError$")
+_TIMED_OUT = re.compile(r"DEADLINE_EXCEEDED|[Tt]imed out")
 _BROKEN_COLLECTIVE = re.compile(r"Gloo|[NR]CCL ")  # a program may catch this, but cannot go on as it was
 # JAX's own checks that the ranks agree. The rank that raises need not be the odd one.
 _DISAGREEMENTS = {
@@ -132,7 +133,7 @@ def _failure(chain: list[Traceback], *, caught: bool) -> LoggedFailure:
     if name == "ChildFailedError":  # torchrun's own, after the line that says how the process ended
         return replace(endings.left("a process under torchrun failed", [shown.line], frozenset()), vague=True)
     if _is_echo(shown):
-        cause = Cause.BLOCKED if re.search("DEADLINE_EXCEEDED|[Tt]imed out", shown.message) else Cause.RUNTIME
+        cause = Cause.BLOCKED if _TIMED_OUT.search(shown.message) else Cause.RUNTIME
         summary = f"a process lost its peers: {what}"
         caught = caught and not _BROKEN_COLLECTIVE.search(shown.message)
         return LoggedFailure(Role.ECHO, cause, summary, [shown.line], advice=_PEER_ADVICE, caught=caught, vague=True)

@@ -75,7 +75,12 @@ def _failure(piece: Piece, line: LoggedLine) -> LoggedFailure | None:
         summary = "Slurm ended the job, since a process left without finalizing MPI"
         return LoggedFailure(Role.ENDING, Cause.CRASH, summary, [line], advice=_LEFT_PMIX, vague=True)
     cancelled = _CANCELLED.search(line.text)
-    reason = cancelled[1] if cancelled else None
+    if cancelled or _TERMINATING.search(line.text):
+        return _cancellation(line, reason=cancelled[1] if cancelled else None)
+    return None
+
+
+def _cancellation(line: LoggedLine, reason: str | None) -> LoggedFailure:
     if reason == "NODE FAILURE":
         failure = LoggedFailure(Role.ORIGIN, Cause.CRASH, "a node failed", [line], advice=_OTHER_NODE, vague=True)
         return replace(failure, ends_job=True, may_requeue=True)
@@ -84,9 +89,7 @@ def _failure(piece: Piece, line: LoggedLine) -> LoggedFailure | None:
     if reason in _REASONS:
         summary, advice = _REASONS[reason]
         return LoggedFailure(Role.ENDING, Cause.CRASH, summary, [line], advice=advice, ends_job=True, may_requeue=True)
-    if cancelled or _TERMINATING.search(line.text):
-        return LoggedFailure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
-    return None
+    return LoggedFailure(Role.ENDING, Cause.NONE, "the job was cancelled", [line], ends_job=True)
 
 
 def _uneven_exit(line: LoggedLine, following: list[LoggedLine]) -> LoggedFailure:
