@@ -8,7 +8,7 @@ import pytest
 from allranks import AllranksError
 from allranks.protocol import agent
 from allranks.protocol.channel import Channel
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import StartRecording
 from allranks.trace.changes import Change
 
@@ -37,7 +37,7 @@ def link():
 )
 def test_a_message_arrives_equal_with_its_bytes_and_lone_surrogates(link, message):
     link[0].send(message)
-    assert link[1].receive(Message) == message
+    assert link[1].receive(WireMessage) == message
 
 
 @pytest.mark.parametrize(
@@ -58,5 +58,5 @@ def test_a_message_of_another_link_is_refused(link):
 def test_two_modules_cannot_give_messages_the_same_name():
     with pytest.raises(TypeError, match="already has a message named Sync"):
 
-        class Sync(Message, frozen=True):
+        class Sync(WireMessage, frozen=True):
             pass

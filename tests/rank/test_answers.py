@@ -1,5 +1,7 @@
 """What a recorded rank answers unasked, and from the history of its calls."""
 
+import subprocess
+import sys
 import time
 import types
 
@@ -9,7 +11,7 @@ import pytest
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.frames import register_source
 from allranks.rank.variables import reader
-from allranks.rank.variables.answers import Function, answer, conditions_of
+from allranks.rank.variables.answers import Function, Scope, answer, conditions_of
 from allranks.rank.variables.history import HistoryReader, HistoryWriter
 from allranks.source.conditions import conditions
 from allranks.source.structure import position
@@ -42,6 +44,17 @@ def test_unasked_answers_cover_each_condition_that_the_diagnosis_may_ask_for(cas
     for line in range(1, case.source.count("\n") + 1):
         for condition in conditions(position(case.source, line)):
             assert (condition.expression.lineno, condition.is_iterable) in covered
+
+
+def test_a_condition_that_warns_does_so_silently(recwarn):
+    scope = Scope(Function("job.py", "<module>"), 0, {"total": np.float32(1), "count": np.float32(0)}, {})
+    [reading] = answer([Question("job.py", "<module>", 1, "total / count > 1")], [scope])
+    assert (reading.outcome, recwarn.list) == ("True", [])
+
+
+def test_the_agent_of_a_healthy_job_needs_no_numpy():
+    code = "import sys, allranks.agent.to_storage.agent; print('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
 def run_loop():

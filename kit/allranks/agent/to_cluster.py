@@ -13,7 +13,7 @@ import time
 from allranks.agent.watch import RankWatch
 from allranks.protocol import agent
 from allranks.protocol.channel import CLOSED, Channel, LogForwarder, connect
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
 from allranks.protocol.testing import PhaseOutcome
@@ -149,7 +149,7 @@ class Relay:
     def _hear_the_rank(self) -> None:
         with contextlib.suppress(*CLOSED):
             while True:
-                message = self._rank.receive(Message)
+                message = self._rank.receive(WireMessage)
                 if isinstance(message, OrderDone):
                     self._send(with_trace=True, answers=message.id)
                 elif isinstance(message, DebuggerEvent):

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.testing import PhaseOutcome
 from allranks.trace.changes import Change
 from allranks.trace.entries import Question
 
 
-class AgentHello(Message, frozen=True):
+class AgentHello(WireMessage, frozen=True):
     """An agent's first message."""
 
     rank: int
 
 
-class Update(Message, frozen=True):
+class Update(WireMessage, frozen=True):
     """What is new on a rank. One comes at least every second."""
 
     stdout: bytes
@@ -27,7 +27,7 @@ class Update(Message, frozen=True):
     phase_outcome: PhaseOutcome | None = None
 
 
-class Order(Message, frozen=True, kw_only=True):
+class Order(WireMessage, frozen=True, kw_only=True):
     """Sent by `Agents.order` and carried out by `Relay._obey`, which answers with an update."""
 
     id: int = 0  # filled in when the order is sent

@@ -19,7 +19,7 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import Any, TypeVar
 
 from allranks.errors import AllranksError
-from allranks.protocol.message import SAME_VERSION, LogLine, Message, decode, encode
+from allranks.protocol.message import SAME_VERSION, LogLine, WireMessage, decode, encode
 from allranks.protocol.rank import Address
 from allranks.verbose import logger, tolerate
 
@@ -32,7 +32,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the user's program may have 
 _UNREACHABLE_MILLISECONDS = 600_000
 _RETRY_SECONDS = 0.1
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=WireMessage)
 
 
 class Channel:
@@ -47,7 +47,7 @@ class Channel:
     def inherited(cls, fd: int) -> Channel:
         return cls(socket.socket(fileno=fd))
 
-    def send(self, message: Message) -> None:
+    def send(self, message: WireMessage) -> None:
         self.send_bytes(encode(message))
 
     def receive(self, expected: type[M]) -> M:

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 
 
-class Display(Message, frozen=True):
+class Display(WireMessage, frozen=True):
     """What `IPython.display.display` shows."""
 
     data: dict[str, Any]  # by MIME type
@@ -23,7 +23,7 @@ class Display(Message, frozen=True):
     update: bool = False  # it replaces the display with this id
 
 
-class ClearOutput(Message, frozen=True):
+class ClearOutput(WireMessage, frozen=True):
     number: int  # it comes on both streams, and this pairs the two
     wait: bool  # until the next output
 

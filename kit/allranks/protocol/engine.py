@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import msgspec
 
 from allranks.protocol.checks import Checks
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import Address
 from allranks.protocol.testing import PytestStep
 from allranks.trace.entries import Begin, Frame
@@ -25,11 +25,11 @@ Reply = TypeVar("Reply")
 Index = tuple[tuple[int, int], ...]  # a shard's start and stop on each axis
 
 
-class EngineRequest(Message, Generic[Reply], frozen=True):
+class EngineRequest(WireMessage, Generic[Reply], frozen=True):
     """Sent by `Ranks.call`. The engine's method that is marked `@answers(TheRequest)` returns the `Reply`."""
 
 
-class RequestFailed(Message, frozen=True):
+class RequestFailed(WireMessage, frozen=True):
     """In place of any reply. The notebook raises the text as an `AllranksError`."""
 
     text: str
@@ -45,7 +45,7 @@ class Gpus(msgspec.Struct, frozen=True):
     files: tuple[str, ...]  # the device files that it may use
 
 
-class EngineInfo(Message, frozen=True):
+class EngineInfo(WireMessage, frozen=True):
     """What the notebook needs in order to number the ranks and share out the GPUs."""
 
     host: str
@@ -99,7 +99,7 @@ class Delay(msgspec.Struct, frozen=True):
     frame: Frame | None
 
 
-class CellResult(Message, frozen=True):
+class CellResult(WireMessage, frozen=True):
     locations_matter: bool  # the backend pairs only programs that were compiled from the same source lines
     stopped_at: tuple[Frame, ...] = ()  # the user's frames, outermost first; none if the cell ran to its end
     delays: tuple[Delay, ...] | None = None  # from the rank that a seed made late
@@ -174,7 +174,7 @@ class ForgetRendezvous(EngineRequest[None], frozen=True):
     """Delete the addresses that gloo left with JAX's coordinator."""
 
 
-class Moved(Message, frozen=True):
+class Moved(WireMessage, frozen=True):
     kept: int  # arrays
     lost: dict[str, str]  # the reason, by path
 

@@ -10,23 +10,23 @@ from typing import Any
 
 import msgspec
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 
 
-class StartHub(Message, frozen=True):
+class StartHub(WireMessage, frozen=True):
     version: str
     key: str
     scratch: str
     bind: str  # where the arbiter listens for attached engines; otherwise the launcher decides
 
 
-class StartScripts(Message, frozen=True):
+class StartScripts(WireMessage, frozen=True):
     """Under `allranks run`, after `HubReady`: start the ranks, which get their requests from this port."""
 
     port: int
 
 
-class RanksJoined(Message, frozen=True):
+class RanksJoined(WireMessage, frozen=True):
     """From now on the agents notice a rank's death, so the hub stops asking the launcher."""
 
 
@@ -41,7 +41,7 @@ class Controller(msgspec.Struct, frozen=True):
     has_our_certificate: bool = False  # said of the coordinator
 
 
-class HubReply(Message, frozen=True):
+class HubReply(WireMessage, frozen=True):
     """What the hub sends. `HubHandle` reads it."""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.trace.entries import Question
 
 
@@ -17,7 +17,7 @@ class DivergentCall(msgspec.Struct, frozen=True):
     is_past: bool  # the rank has gone on from it, so that its variables are no longer those of the call
 
 
-class Inquiry(Message, frozen=True):
+class Inquiry(WireMessage, frozen=True):
     """A verdict's questions. Each agent has the answers written to its rank's trace."""
 
     questions: tuple[Question, ...]

@@ -10,10 +10,10 @@ from allranks.errors import AllranksError
 
 SAME_VERSION = "Install the same allranks on both sides, and restart the notebook's kernel and any attached engines."
 
-_CLASSES: dict[str, type[Message]] = {}
+_CLASSES: dict[str, type[WireMessage]] = {}
 
 
-class Message(msgspec.Struct, tag=True, tag_field="message", frozen=True):
+class WireMessage(msgspec.Struct, tag=True, tag_field="message", frozen=True):
     """What one process sends to another. Subclasses are found by name, so there is no list to keep up to date."""
 
     def __init_subclass__(cls) -> None:
@@ -23,18 +23,18 @@ class Message(msgspec.Struct, tag=True, tag_field="message", frozen=True):
             raise TypeError(f"{known.__module__} already has a message named {cls.__name__}")
 
 
-class LogLine(Message, frozen=True):
+class LogLine(WireMessage, frozen=True):
     """A line of the `--verbose` log. It may arrive on any link, and is passed on until it reaches the user."""
 
     text: str
 
 
-def encode(message: Message) -> bytes:
+def encode(message: WireMessage) -> bytes:
     # Users' text and paths may hold lone surrogates, which msgspec's own codecs refuse.
     return json.dumps(msgspec.to_builtins(message), separators=(",", ":")).encode()
 
 
-def decode(data: bytes | str) -> Message:
+def decode(data: bytes | str) -> WireMessage:
     try:
         fields = json.loads(data)
         return msgspec.convert(fields, _CLASSES[fields["message"]])

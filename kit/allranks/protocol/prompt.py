@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 
 
-class Paused(Message, frozen=True):
+class Paused(WireMessage, frozen=True):
     """The debugger waits for a `DebugCommand`."""
 
     reply: str  # all that it has printed since its last message
 
 
-class Resumed(Message, frozen=True):
+class Resumed(WireMessage, frozen=True):
     """The rank has left the debugger, and runs its cell again."""
 
     reply: str
     is_stepping: bool  # it will pause again at once, unless its cell ends
 
 
-class Proposal(Message, frozen=True):
+class Proposal(WireMessage, frozen=True):
     """A command has come to a collective, and waits for a `Decision`."""
 
     members: frozenset[int]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import signal
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.trace.entries import Launcher
 
 Address = tuple[str, int]
@@ -17,7 +17,7 @@ STACK_SIGNAL = signal.SIGURG  # asks a rank for its stacks; harmless by default,
 RECORDED_CELL = 1  # a recorded job is one cell
 
 
-class WatchMe(Message, frozen=True):
+class WatchMe(WireMessage, frozen=True):
     """The rank's process, and the descriptors that its agent has inherited."""
 
     pid: int
@@ -27,7 +27,7 @@ class WatchMe(Message, frozen=True):
     keeper: int | None  # a socket, on which `RankExited` arrives
 
 
-class StartRelay(Message, frozen=True):
+class StartRelay(WireMessage, frozen=True):
     """Tells the agent of a supervised rank where to send what it sees."""
 
     rank: int
@@ -39,17 +39,17 @@ class StartRelay(Message, frozen=True):
     stderr: int
 
 
-class OrderDone(Message, frozen=True):
+class OrderDone(WireMessage, frozen=True):
     id: int
 
 
-class RankExited(Message, frozen=True):
+class RankExited(WireMessage, frozen=True):
     """From the keeper, the rank's parent, which alone learns how the rank ended."""
 
     code: int  # the exit status, or minus the number of a signal
 
 
-class StartRecording(Message, frozen=True):
+class StartRecording(WireMessage, frozen=True):
     """Tells the agent of a recorded rank where to write, and when to judge."""
 
     out: str
@@ -62,5 +62,5 @@ class StartRecording(Message, frozen=True):
     history: int  # the file in which the rank keeps its numbers at each call
 
 
-class Flush(Message, frozen=True):
+class Flush(WireMessage, frozen=True):
     """The process is about to end. Write the trace now, and answer with `agent.Flushed`."""

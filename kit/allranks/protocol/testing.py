@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 
 Phase = Literal["setup", "call", "teardown"]
 ItemAddress = tuple[str, ...]  # a test's file, and the names from there down
@@ -19,7 +19,7 @@ OutcomeKind = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "stop
 INSIDE_A_RANK = "inside_allranks"  # an option of a rank's session, under which the plugin leaves marked tests alone
 
 
-class CollectTests(Message, frozen=True, kw_only=True):
+class CollectTests(WireMessage, frozen=True, kw_only=True):
     """Start a session as the pytest process was started, and collect these files."""
 
     files: list[str]
@@ -34,7 +34,7 @@ class CollectTests(Message, frozen=True, kw_only=True):
     worker: dict[str, Any] | None  # what pytest-xdist has told the pytest process, if that is one of its workers
 
 
-class RunPhase(Message, frozen=True):
+class RunPhase(WireMessage, frozen=True):
     """Run one phase of a test, and send a `PhaseOutcome`."""
 
     phase: Phase
@@ -42,7 +42,7 @@ class RunPhase(Message, frozen=True):
     following: ItemAddress | None  # the next test, whose fixtures a teardown keeps
 
 
-class FinishTests(Message, frozen=True):
+class FinishTests(WireMessage, frozen=True):
     """Tear down the fixtures that are left."""
 
 
@@ -56,7 +56,7 @@ class RecordedWarning(msgspec.Struct, frozen=True):
     line: int
 
 
-class PhaseOutcome(Message, frozen=True):
+class PhaseOutcome(WireMessage, frozen=True):
     """How one phase of a test ended on one rank."""
 
     kind: OutcomeKind

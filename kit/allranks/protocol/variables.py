@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 
 from allranks.protocol.engine import EngineRequest, Index
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 
 Leaf = TypeVar("Leaf")
 
 
-class Leaves(Message, Generic[Leaf], frozen=True):
+class Leaves(WireMessage, Generic[Leaf], frozen=True):
     by_path: dict[str, Leaf]
     cut_short: list[str]  # variables that have too many parts to search in full
     remarks: tuple[str, ...] = ()  # on the expression, such as which of its parts failed

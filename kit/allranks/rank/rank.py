@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from allranks.protocol import agent
 from allranks.protocol.channel import CLOSED
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import OrderDone
 from allranks.rank.agent_link import AgentLink
 from allranks.rank.probes.tracer import Tracer
@@ -38,7 +38,7 @@ class Rank:
     def _start_agent(
         self,
         module: str,
-        start: Message,
+        start: WireMessage,
         fds: Iterable[int],
         *,
         stderr: int | None = None,

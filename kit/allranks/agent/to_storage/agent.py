@@ -19,7 +19,7 @@ from allranks.diagnosis.timing.timeouts import Policy, Signs, Timers, next_actio
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Flushed
 from allranks.protocol.channel import CLOSED, Channel
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import RECORDED_CELL, Flush, OrderDone, StartRecording, WatchMe
 from allranks.trace import records
 from allranks.trace.entries import Cut, ProcessState, Stop
@@ -117,12 +117,12 @@ class RecordingAgent:
         self._inquiries.is_rank_leaving = True
         return True
 
-    def _next_message(self) -> Message | None:
+    def _next_message(self) -> WireMessage | None:
         if self._rank_has_hung_up:
             time.sleep(TICK_SECONDS)
         elif self._rank.has_data(TICK_SECONDS):
             try:
-                return self._rank.receive(Message)
+                return self._rank.receive(WireMessage)
             except CLOSED:
                 self._rank_has_hung_up = True
         return None

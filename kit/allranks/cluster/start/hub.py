@@ -26,7 +26,7 @@ from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.protocol.channel import CLOSED, Channel, LogForwarder, free_port
 from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.version import VERSION, require_same
 from allranks.rank.supervised.bootstrap import NO_TIMER_SECONDS
 from allranks.rank.supervised.coordinator import Coordinator
@@ -116,7 +116,7 @@ class Hub:
     def _wait_for_the_notebook(self) -> None:
         with contextlib.suppress(*CLOSED):
             while True:
-                match self._notebook.receive(Message):
+                match self._notebook.receive(WireMessage):
                     case StartScripts(port):
                         self._scripts_port.set_result(port)
                     case RanksJoined():

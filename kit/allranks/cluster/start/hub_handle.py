@@ -19,7 +19,7 @@ from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.hub import HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
-from allranks.protocol.message import Message
+from allranks.protocol.message import WireMessage
 from allranks.protocol.version import VERSION
 from allranks.verbose import tolerate
 
@@ -78,7 +78,7 @@ class HubHandle:
         self._channel.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: WireMessage) -> None:
         with tolerate("reach the hub", *CLOSED):
             self._channel.send(message)
 

@@ -8,14 +8,14 @@ from typing import Any
 from msgspec import field
 
 from allranks.errors import AllranksError
-from allranks.protocol.message import Message, encode
+from allranks.protocol.message import WireMessage, encode
 
 RUNTIMES = ("jax", "mpi")
 LAUNCHERS = ("local", "mpi", "ssh", "slurm")
 MAX_LIVE_RANKS = 1024
 
 
-class Options(Message, frozen=True):
+class Options(WireMessage, frozen=True):
     """The options of `%ranks start` or `%ranks attach`. The notebook sends them to the hub as they are."""
 
     n: int = 2

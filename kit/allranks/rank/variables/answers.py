@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -65,7 +66,9 @@ def answer(questions: Iterable[Question], scopes: Sequence[Scope]) -> list[Readi
         scope = _scope_for(question, scopes)
         if scope is None:
             continue
-        with tolerate(f"read {question.expression or question.function}", Exception):
+        # A warning, such as NumPy's for a division by zero, would land in the program's own output.
+        action = f"read {question.expression or question.function}"
+        with tolerate(action, Exception), warnings.catch_warnings(action="ignore"):
             if question.expression:
                 readings.append(_Evaluation(question, scope).reading())
             else:
