@@ -4,10 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 import pytest
-from allranks.cluster.scripts import script_job
 
 import allranks
 from allranks.cluster.output.screens import Silent
+from allranks.cluster.script_jobs import script_job
 from allranks.cluster.start.options import Options
 from allranks.frontends.cli.commands.run.once import run_once
 from allranks.protocol.checks import Checks
