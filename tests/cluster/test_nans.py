@@ -257,10 +257,9 @@ def test_it_works_on_one_rank(ranks):
 
 
 @pytest.mark.cluster(3, "mpi")
-def test_under_mpi4jax_the_rank_that_sent_it_is_named(ranks):
-
+def test_under_mpi4jax_the_rank_that_sent_it_is_named(pool):
     source = """import jax, jax.numpy as jnp, mpi4jax
 step = jax.jit(lambda y: mpi4jax.allreduce(jnp.log(y), MPI.SUM, comm=comm))
 step(jnp.full(2, -1.0 if rank == 2 else 1.0)).ndim"""
-    report = ranks.run(source, nans=True)
+    report = pool.get(3, "mpi").run(source, nans=True)
     assert (report.cause, report.culprits, report.site.line) == ("nan", [2], 2), str(report)
