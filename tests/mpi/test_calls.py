@@ -166,7 +166,7 @@ def test_a_missing_tool_is_named_with_its_remedy(tmp_path, monkeypatch, variable
 
 def test_mpi_imported_too_early_is_refused_with_its_remedy(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif sys.orig_argv[1].endswith('script_main.py'):\n"
+        "import sys\nif sys.orig_argv[1].endswith('rank/run/main.py'):\n"
         "    import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import sysconfig
 from typing import Any
 
+import psutil
 from ipyparallel.cluster import launcher as ipp
 from traitlets import import_item
 
@@ -62,8 +64,9 @@ class Mpi(LauncherAdapter):
         return {name: value for name, value in ours.items() if name not in os.environ}
 
     def stop(self) -> None:
-        self.engines.process.terminate()  # so that mpiexec removes its files
-        self.engines.process.wait(3)
+        with contextlib.suppress(psutil.NoSuchProcess):  # it ends by itself when a rank aborts
+            self.engines.process.terminate()  # so that mpiexec removes its files
+            self.engines.process.wait(3)
 
 
 def _cores() -> int:

@@ -121,7 +121,7 @@ def _end_of_evidence(trace: RankTrace, last: Cut | End | None, death: entries.De
 def _settings(trace: RankTrace, number: int) -> dict[str, str]:
     settings: dict[str, str] = {}
     for update in trace.up_to_cell(entries.Settings, number):
-        if settings:  # noqa: SIM108
+        if settings:
             settings = settings | update.values
         else:
             settings = update.values  # no copy, since most ranks share this one

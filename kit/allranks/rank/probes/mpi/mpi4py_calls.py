@@ -85,7 +85,7 @@ class Mpi4pyCalls:
             flags = self._recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            if has_data and args:  # noqa: SIM108
+            if has_data and args:
                 site = self._site_with_data(args, is_buffer)
             else:
                 site = self._sites.here()[0]

@@ -129,7 +129,8 @@ class MessageWatch:
         return number, sent
 
     def _tally(self, name: str, read: Callable[[], list[np.ndarray]]) -> Tally:
-        with tolerate("look for NaNs in a message", Exception):  # if the arguments are wrong, mpi4py will say how
+        # A buffer may be on a GPU. If the arguments are wrong, mpi4py will say how.
+        with tolerate("look for NaNs in a message", ValueError, BufferError, Exception):
             return floats.tally(read())
         self._note_unread(name)
         return Tally()

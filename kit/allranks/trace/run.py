@@ -1,5 +1,0 @@
-"""Moved to `reading.run`."""
-
-from allranks.trace.reading.run import Run
-
-__all__ = ["Run"]

@@ -1,5 +1,0 @@
-"""Moved to `writing.live`."""
-
-from allranks.trace.writing.live import encode
-
-__all__ = ["encode"]
