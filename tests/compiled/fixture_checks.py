@@ -51,6 +51,7 @@ def test_a_reduction_that_has_lost_its_line_gets_that_of_its_operand():
     ("name", "platform", "kernel"),
     [("h100_remote_copy", "gpu", "mosaic_gpu_v2"), ("tpu_lowered_remote_copy", "tpu", "tpu_custom_call")],
 )
+@pytest.mark.tolerates("read a kernel")  # an older JAX cannot read the stored code
 def test_a_marked_kernel_is_a_collective_of_all_ranks_whose_size_is_not_guessed(name, platform, kernel):
     report = report_of(lambda rank: of_text(fixture(name), platform, rank))
     assert (report.cause, report.notes) == ("none", [])
@@ -61,6 +62,7 @@ def test_a_marked_kernel_is_a_collective_of_all_ranks_whose_size_is_not_guessed(
     assert row.note == f"a kernel ({kernel}) whose transfers are unknown, counted once"
 
 
+@pytest.mark.tolerates("read a kernel")  # its code is changed here
 def test_a_kernel_is_known_by_its_mark_or_by_nvshmem():
     local = fixture("tpu_lowered_remote_copy").replace('"has_communication": true', '"other": true')
     assert of_text(local, "tpu") == (None, None)
