@@ -26,7 +26,7 @@ class Difference(NamedTuple):
     reason: str
 
 
-WITHOUT_THE_GUARD = {}
+WITHOUT_THE_GUARD: dict[str, Difference] = {}  # by the name of the case
 
 
 def essentials(report):
@@ -78,7 +78,6 @@ def test_a_case_gets_one_verdict_by_every_way_in(pool, case, tmp_path, monkeypat
         return
 
     record = under_record(case, tmp_path / "record")
-    case.check(record)
     differing = {part for part, value in essentials(record).items() if value != essentials(cell)[part]}
-    allowed = WITHOUT_THE_GUARD.get(case.name, Difference(set(), "")).parts
-    assert differing <= allowed, f"{cell}\n\nUnder record:\n{record}"
+    listed = WITHOUT_THE_GUARD.get(case.name, Difference(set(), "")).parts
+    assert differing == listed, f"{cell}\n\nUnder record:\n{record}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -9,7 +10,6 @@ from typing import Any, TextIO
 
 from allranks.protocol.displays import ClearOutput, Display, as_line
 from allranks.rank.probes.patching import Patches
-from allranks.verbose import tolerate
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -88,5 +88,5 @@ class DisplayPublisher:
 
 def _flush_prints() -> None:
     for name in ("stdout", "stderr"):
-        with tolerate("flush the prints before a display", Exception):
+        with contextlib.suppress(Exception):  # the cell may have closed or deleted it, or put anything in its place
             getattr(sys, name).flush()

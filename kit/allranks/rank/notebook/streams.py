@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -10,7 +11,6 @@ from typing import Any
 from allranks.rank.notebook.displays import DisplayPublisher
 from allranks.rank.probes.patching import Patches
 from allranks.rank.supervised.pipes import FDS, Pipes, Stream, open_stream
-from allranks.verbose import tolerate
 
 
 class Streams:
@@ -67,11 +67,11 @@ def _leads_to(stream: Any, pipe: int) -> bool:
     """Whether what is written to the stream comes out of the pipe, as with one that also copies it to a log."""
     if isinstance(stream, Stream):
         return _is_same_file(stream.fileno(), pipe)
-    with tolerate("find the file behind the cell's stream", Exception):
+    with contextlib.suppress(Exception):  # it may be any object, and need have no file
         if _is_same_file(stream.fileno(), pipe):
             return True
     Stream.reached = False
-    with tolerate("write to the cell's stream", Exception):
+    with contextlib.suppress(Exception):
         stream.write("")
     return Stream.reached
 
