@@ -45,7 +45,7 @@ exec env --ignore-signal=CHLD cat
 def require(*programs: str) -> None:
     assert os.geteuid() == 0, "These tests create namespaces, so they need root."
     missing = [name for name in programs if not shutil.which(name, path=ENVIRONMENT["PATH"])]
-    assert not missing, f"{missing} must be installed: docs/clusters.md lists the packages."
+    assert not missing, f"{missing} must be installed: .ci/run lists the packages."
 
 
 class Host(contextlib.AbstractContextManager):

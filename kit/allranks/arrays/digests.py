@@ -21,7 +21,7 @@ from allranks.arrays.rounding import Precision, precision_of, real_numbers
 from allranks.trace.entries import Digest, Sketch
 
 CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
-MOST_SHOWN = 8  # elements; docs/privacy.md states this number
+MOST_SHOWN = 8  # elements; docs/reference/privacy.md states this number
 _MOST_SUMS = 31  # a prime, so that each column of a matrix is spread over all sums
 _BLOCK = _MOST_SUMS * 1024  # elements
 _SAMPLE_SIZES = (256, 1024, 4096, 16384, 65536)

@@ -3,19 +3,32 @@
 Of two faults that share a rank, that of the earlier rule is the cause, and the other is its effect. A fault that rests
 on waiting, and so has `waited`, yields to all that do not.
 
-To add a cause, write one module in `causes/` with two functions. `causes/cycle.py` is a short example.
+To add a cause, write one module in `causes/` with two functions: one finds the facts, and one words them.
 
-    def slow_starts(evidence: Evidence) -> Iterator[Fault]:     # the facts, from `evidence.cell` and the like
-        yield Fault(culprits=(1,))
+    from allranks.diagnosis.faults import Explanation, Fault, sides_of
+    from allranks.trace.records import Kind
 
-    def explain(evidence: Evidence, fault: Fault) -> Explanation:
-        return Explanation("rank 1 started late", advice="Start it earlier.")
+    def busy_senders(evidence):
+        for rank, seen in evidence.cell.ranks.items():
+            sends = seen.events[seen.events["kind"] == Kind.SEND]
+            if len(sends) > 50:
+                last = evidence.cell.call(rank, sends[-1])  # which gives the finding its site
+                yield Fault(culprits=(rank,), calls={rank: last})
 
-Then import it here, and add one line to the list, below the faults that can lead to it:
+    def explain(evidence, fault):
+        summary = f"rank {fault.culprits[0]} sends many messages"
+        return Explanation(summary, sides_of(fault.calls), advice="Send fewer.")
 
-    Rule("late", Needs.TRACE, late.slow_starts, late.explain),
+Then import it here, and add one line to the list, below the faults that can lead to it. If in doubt, put it under
+"What a cell leaves behind".
 
-A new cause is just a word. It needs no entry in `Cause`: verdicts, views and `--expect` take it from this list.
+    Rule("chatty", Needs.TRACE, chatty.busy_senders, chatty.explain),
+
+A new cause is just a word: verdicts, views and `%%allranks --expect` take it from this list, and not from `Cause`.
+
+Rules also see cells that still run, where a finding stops the ranks, and traces that lack some ranks. So check
+`cell.unfinished` and `cell.untraced` before you conclude anything from what is missing. To try a rule, pass a made-up
+cell from `Job` in tests/made_up.py to `diagnose`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """How a run lies in a storage: a manifest, and a `rank-N` folder with the files of each rank.
 
-See docs/trace-format.md.
+See docs/reference/trace-format.md.
 """
 
 from __future__ import annotations

@@ -2,17 +2,27 @@
 
 Two modules are no formats: `endings` holds what the launchers have in common, and `tracebacks` parses for `python`.
 
-To add a format, write one module here with the two names that `Format` lists. `ucx.py` is a short example.
+To add a format, write one module here with the two names that `Format` lists:
+
+    import re
+
+    from allranks.readers.logs.lines import ranks_of
+    from allranks.runtimes.messages import Role
+    from allranks.trace.cause import Cause
+    from allranks.trace.logged import LoggedFailure
 
     SOURCE = "My scheduler"
 
-    def read(piece: Piece, contents: LogContents) -> None:
-        for line in piece.lines_with(["evicted"]):
-            summary = "{ranks} was evicted"
-            contents.add(LoggedFailure(Role.ORIGIN, Cause.CRASH, summary, [line], ranks_of(line.rank), "Run it again."))
+    def read(piece, contents):
+        for line in piece.lines_with(["was evicted"]):
+            if match := re.search("task ([0-9]+) was evicted", line.text):
+                culprits = ranks_of(match[1])  # `line.rank` is the rank that wrote the line
+                summary = "{ranks} was evicted"
+                contents.add(LoggedFailure(Role.ORIGIN, Cause.CRASH, summary, [line], culprits, "Run it again."))
 
-Then import it here, and add it to `FORMATS`. A format only states what a line says. Its `Role` tells the diagnosis
-whether that is a cause or an effect, and `LoggedFailure` explains the other fields.
+Then import it here, and add it at the top of `FORMATS`. A format only states what a line says. Its `Role` tells the
+diagnosis whether that is a cause or an effect; of two origins, the earlier line wins. `LoggedFailure` explains the
+other fields.
 """
 
 from __future__ import annotations
