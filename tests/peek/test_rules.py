@@ -39,7 +39,7 @@ CASES = {
     "stopped": ([WAITS, seen(ThreadState.HOST, stopped=True)], "runtime", [1], "kill -CONT 11"),
     "compiling": ([WAITS, SLEEPS, seen(ThreadState.COMPILING)], "compile", [2], "It uses no CPU"),
     "blocked": ([WAITS, SLEEPS], "blocked", [1], "rank 1 stays in host code while rank 0 waits"),
-    "blocked, beside a loop": ([LOOPS, LOOPS, SLEEPS], "blocked", [2], "ranks 0-1 wait"),
+    "blocked, beside a loop": ([LOOPS, LOOPS, SLEEPS], "blocked", [2], "may be going round their loop"),
     "tracing": ([WAITS, seen(ThreadState.COLLECTIVE, 9, tracing=True)], "compile", [1], "while tracing"),
     "different lines": ([WAITS, WAITS, seen(ThreadState.COLLECTIVE, 9)], "absent", [2], "different lines"),
     "an early end": ([WAITS, seen(ThreadState.EXITING)], "absent", [0], "rank 1 has ended without it"),

@@ -351,9 +351,11 @@ CASES = {
     "mpi: healthy, with an idle worker": Case(
         "mpi",
         """
-        for step in range(10**9 if rank < 2 else 0):
-            comm.sendrecv(rank, 1 - rank, source=1 - rank)
-            time.sleep(0.1 * rank)
+        def main():
+            for step in range(10**9 if rank < 2 else 0):
+                comm.sendrecv(rank, 1 - rank, source=1 - rank)
+                time.sleep(0.1 * rank)
+        main()
         comm.Barrier()
         """,
         says="cannot tell an idle rank from a stuck one", size=3,

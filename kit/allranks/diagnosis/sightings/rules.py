@@ -96,7 +96,11 @@ def explain_blocked(evidence: Evidence, fault: SightedFault) -> Explanation:
         advice = "It uses the CPU, but to poll or in another thread. Its stacks show what holds it."
     else:
         advice = "Its stack shows what holds it, such as an empty queue, a lock or a file."
-    return Explanation(summary, sides_seen(job), [_slow_or_stuck(job)], f"{advice} {_AGAIN}")
+    details = [_slow_or_stuck(job)]
+    looping = [rank for rank in fault.waiting if job.ranks[rank].may_loop]
+    if len(looping) > 1:
+        details.append(f"If {label(looping)} communicate only with each other, they may be going round their loop.")
+    return Explanation(summary, sides_seen(job), details, f"{advice} {_AGAIN}")
 
 
 def gone_ranks(evidence: Evidence) -> Iterator[SightedFault]:
