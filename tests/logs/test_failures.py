@@ -186,6 +186,7 @@ def test_labels_times_and_line_ends_change_neither_the_verdict_nor_the_line_numb
 
 
 @pytest.mark.parametrize("name", ["slurm_raise", "slurm_barrier", "slurm_freeze", "slurm_bare_kill", "slurm_fewer"])
+@pytest.mark.slow
 def test_no_head_or_tail_of_a_log_blames_an_innocent_rank(read, name):
     lines = job(name).splitlines()
     for cut in range(len(lines)):

@@ -17,6 +17,7 @@ def test_a_healthy_log_gives_no_alarm_however_it_is_cut(read, cut):
     assert [(name, seed) for name, seed, files in cut_logs(cut, 5) if outcome(read(*files)) != ("none", [])] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", REAL_HEALTHY)
 def test_a_real_healthy_log_gives_no_alarm_wherever_it_is_cut(read, sample):
     lines = [line for line in (SAMPLES / sample).read_text().splitlines() if "MPI_" in line]
