@@ -7,6 +7,8 @@ from tests.ranks import printers
 
 pytest_plugins = "pytester"
 
+NEEDS_SUBTESTS = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest has subtests from version 9 on")
+
 
 @pytest.fixture(scope="module")
 def kept():
@@ -63,7 +65,7 @@ def test_passes(ran, name):
         ("xfail_passes", "failure", "[XPASS(strict)] mended"),
         ("teardown_fails", "error", "[ranks 0-1] OSError: in teardown"),
         ("unknown_fixture", "error", "fixture 'nowhere' not found"),
-        ("subtests", "failure", "[rank 1] assert (1 * 1) == 0"),
+        pytest.param("subtests", "failure", "[rank 1] assert (1 * 1) == 0", marks=NEEDS_SUBTESTS),
         ("case_fails", "failure", "[rank 1] AssertionError: 1 != 0"),
         ("case_diverges", "failure", "rank 0 issues a barrier that rank 1 does not"),
     ],
