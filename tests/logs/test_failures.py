@@ -170,6 +170,7 @@ FORMS = {
     "quoted": before_each_line("> "),
     "colours": before_each_line("\x1b[0m\x1b[1;31m"),
     "CRLF": lambda log: log.replace("\n", "\r\n"),
+    "CR": lambda log: log.replace("\n", "\r"),
     "progress bars": lambda log: log.replace("Traceback", "\r 10%|#  |\r 20%|## |Traceback"),
     "gzip": lambda log: gzip.compress(log.encode()),
 }

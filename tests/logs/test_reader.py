@@ -107,6 +107,7 @@ DISGUISES = {
     "progress bars": lambda lines: "".join(f"\r 40%|██  | 4/10 [00:01<00:02]{line}7 r1| step\n" for line in lines),
     "one line": "".join,
     "CRLF": "\r\n".join,
+    "CR": "\r".join,
     "pasted spaces": lambda lines: [line.replace(" ", "\xa0") for line in lines],
     "UTF-16": lambda lines: "\n".join(lines).encode("utf-16"),
     "a byte order mark": lambda lines: "\n".join(lines).encode("utf-8-sig"),

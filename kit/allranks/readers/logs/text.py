@@ -86,7 +86,8 @@ class LogFile:
 
 def _end_of_piece(text: str) -> int:
     """Cut after the last whole line. A line that is longer than a block is cut before a record, if it has one."""
-    end = text.rfind("\n") + 1
+    line_end = "\n" if "\n" in text else "\r"
+    end = text.rfind(line_end) + 1
     if len(text) - end <= BLOCK:
         return end
     record = _RECORD_START.search(text, len(text) - BLOCK // 2)
@@ -99,8 +100,10 @@ def _plain(text: str) -> str:
     """Remove colours, and make each run of blanks one space. The checks are much faster than the substitutions."""
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    if "\r" in text:
-        # A carriage return alone redraws a progress bar. Editors do not count it as a line, and so neither do we.
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    elif "\r" in text:
+        # Within a line, a carriage return redraws a progress bar. grep does not count it, so neither do we.
         text = text.replace("\r\n", "\n").replace("\r", " ")
     if "  " in text or "\t" in text or "\xa0" in text:
         text = _SPACES.sub(" ", text)
