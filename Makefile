@@ -58,7 +58,7 @@ test-cases: setup
 
 # The oldest JAX and pytest that we support. Needs Python 3.11.
 test-oldest: setup-oldest
-	.venv-oldest/bin/pytest tests/test_cases.py tests/cluster/test_tracing.py tests/plugin/test_everyday.py
+	.venv-oldest/bin/pytest tests/test_cases.py tests/probes/test_tracing.py tests/plugin/test_everyday.py
 
 # Compiles for GPUs that are not there, and for TPUs if libtpu has been added to the environment. Needs Linux and
 # Python 3.12 or later. It runs without a network, since libtpu would look for a cloud's metadata server.
@@ -85,7 +85,7 @@ test-install: setup
 accuracy: setup
 	$(BIN)/python -m tests.accuracy
 	ALLRANKS_DISPATCH=python $(BIN)/pytest -m '' tests/test_cases.py
-	$(BIN)/pytest -m 'exhaustive and not hosts' tests
+	$(BIN)/pytest --nbval -m 'exhaustive and not hosts'
 
 bench: setup
 	$(BIN)/python -m benchmarks

@@ -38,7 +38,9 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if item.path.stem != "01_first_hang":
+    if item.path.stem == "05_netket_hang":  # half a minute
+        item.add_marker(pytest.mark.exhaustive)
+    elif item.path.stem != "01_first_hang":
         item.add_marker(pytest.mark.slow)
 
 

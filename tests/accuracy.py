@@ -20,7 +20,10 @@ PARTS = [*RANDOM_PARTS, *SILENT_PARTS, "matrix"]
 
 
 def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
-    """Yields a description of each. The cluster is set up again only when a program has broken it."""
+    """Run these named programs, and yield a description of each wrong verdict.
+
+    The cluster is set up again only when a program has broken it.
+    """
     ranks = None
     for name, program in programs:
         if ranks is None or ranks.session.trouble():
@@ -32,6 +35,7 @@ def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
 
 
 def random_part(pool, part, seeds):
+    """Yield the wrong verdicts on one of the `RANDOM_PARTS`: programs that are healthy, or have a planted fault."""
     runtime, kind, *mode = part.split("-")
     for size in sorted({generated.ranks_for(seed) for seed in seeds}):
         programs = [
@@ -44,6 +48,7 @@ def random_part(pool, part, seeds):
 
 
 def silent_part(pool, part, seeds):
+    """Yield the wrong verdicts on one of the `SILENT_PARTS`: programs with wrong values, and their healthy twins."""
     runtime = part.partition("-")[0]
     for size in sorted({generated.ranks_for(seed) for seed in seeds}):
         own = (seed for seed in seeds if generated.ranks_for(seed) == size)
@@ -53,6 +58,7 @@ def silent_part(pool, part, seeds):
 
 
 def matrix_part(pool, entries):
+    """Yield the wrong verdicts on each kind of fault in each collective of mpi4jax, and on their healthy twins."""
     programs = [pair for name, faulty, twin in entries for pair in ((name, faulty), (f"twin of {name}", twin))]
     yield from wrong_verdicts(pool, programs, size=3, runtime="mpi", setup=generated.MATRIX_SETUP, guard=True)
 

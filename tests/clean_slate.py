@@ -1,8 +1,10 @@
-"""Undo what a test has changed in a rank's process. The pool loads this file on each rank, before any test."""
+"""`%clean_slate` undoes what a test has changed on a rank. The pool loads this file there, before any test."""
 
 import gc
 import os
 import sys
+
+from IPython import get_ipython
 
 _folder = os.getcwd()
 _environment = dict(os.environ)
@@ -11,7 +13,8 @@ _path = list(sys.path)
 _jax_options = {}
 
 
-def restore():
+def clean_slate(line):
+    get_ipython().run_line_magic("reset", "-f")
     _forget_the_tests_modules()
     os.chdir(_folder)
     sys.argv[:] = _argv
@@ -43,3 +46,6 @@ def _restore_jax(jax):
         if value != first:
             jax.config.update(name, first)
     jax.clear_caches()
+
+
+get_ipython().register_magic_function(clean_slate)

@@ -62,11 +62,21 @@ def reformatted(text):
     return after, {line: new.lineno for old, new in zip(*statements) for line in range(old.lineno, old.end_lineno + 1)}
 
 
+def own_sources(cell):
+    """The Python sources that the cell ran in. Its tables also hold those of all earlier tests on the same ranks."""
+    files = {cell.name}
+    for seen in cell.ranks.values():
+        for key in set(seen.events["site"].tolist()) & cell.tables.sites.keys():
+            files.update(frame.file for frame in cell.tables.sites[key].frames)
+        if seen.error:
+            files.update(frame.file for frame in seen.error.frames)
+    return {file: text for file, text in cell.tables.sources.items() if file in files and not text.startswith("%")}
+
+
 def rewritten(cell, rewrite, rename=lambda text: text):
     tables, numbers = cell.tables.copy(), {}
-    for file, text in cell.tables.sources.items():
-        if not text.startswith("%"):
-            tables.sources[file], numbers[file] = rewrite(text)
+    for file, text in own_sources(cell).items():
+        tables.sources[file], numbers[file] = rewrite(text)
 
     def moved(frame):
         if frame.line not in numbers.get(frame.file, ()):
@@ -90,7 +100,7 @@ def rewritten(cell, rewrite, rename=lambda text: text):
 
 def renamed(cell):
     """Every assigned variable gets a name that holds keywords, as a search of the text would find them."""
-    trees = [ast.parse(text) for text in cell.tables.sources.values() if not text.startswith("%")]
+    trees = [ast.parse(text) for text in own_sources(cell).values()]
     nodes = (node for tree in trees for node in ast.walk(tree))
     names = sorted({node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)})
 

@@ -9,16 +9,25 @@ from jupyter_client.manager import KernelManager
 
 @dataclass
 class Result:
+    """The messages that one cell made the kernel send."""
+
     messages: list = field(default_factory=list)
 
     def of(self, kind):
+        """The contents of the messages of one type."""
         return [message["content"] for message in self.messages if message["msg_type"] == kind]
 
     @property
     def text(self):
         """What a saved notebook would show."""
-        shown = (m["content"] for m in self.messages if m["msg_type"] in ("stream", "display_data", "execute_result"))
-        return "".join(c["text"] if "text" in c else c["data"].get("text/plain", "") for c in shown)
+        text = ""
+        for message in self.messages:
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                text += content["text"]
+            elif kind in ("display_data", "execute_result"):
+                text += content["data"].get("text/plain", "")
+        return text
 
     @property
     def outputs(self):
@@ -37,10 +46,15 @@ class Result:
 
     @property
     def error(self):
-        return next((f"{error['ename']}: {error['evalue']}" for error in self.of("error")), None)
+        """The name and message of the error with which the cell failed, or None."""
+        for error in self.of("error"):
+            return f"{error['ename']}: {error['evalue']}"
+        return None
 
 
 class Kernel:
+    """A kernel with the extension loaded. It works in `folder`, and keeps its temporary files in `folder/tmp`."""
+
     def __init__(self, folder):
         self.manager = KernelManager()
         self.manager.kernel_spec.argv[0] = sys.executable
@@ -53,6 +67,7 @@ class Kernel:
         self.run("%load_ext allranks")
 
     def run(self, code, on_update=lambda text: None):
+        """Run a cell to its end. `on_update` gets the text of each display that is updated meanwhile."""
         result = Result()
 
         def keep(message):

@@ -58,7 +58,6 @@ spec = importlib.util.spec_from_file_location("clean_slate", {str(Path(__file__)
 sys.modules["clean_slate"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["clean_slate"])
 """
-_RESET = "%reset -f\n__import__('clean_slate').restore()\n"
 # Ends a case whose result is right, or has been put right.
 _CHECK = "\nimport numpy as np\nnp.testing.assert_allclose(result, expected, rtol=1e-4)\n"
 
@@ -109,7 +108,7 @@ class Pool:
             self._start(options)
         if setup is None:
             setup = SETUPS[runtime]
-        self._ranks.healthy(_RESET + setup)
+        self._ranks.healthy(f"%clean_slate\n{setup}")
         return self._ranks
 
     def _start(self, options):

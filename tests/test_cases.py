@@ -17,7 +17,7 @@ def is_quick(case):
 
 
 def marks(case):
-    if "netket" in case.needs:  # half a minute each, and a tutorial runs NetKet too
+    if "netket" in case.needs:  # half a minute each
         return [pytest.mark.exhaustive]
     if case.faulty_from_jax or not is_quick(case):  # CI runs the slow tests on the newest JAX
         return [pytest.mark.slow]

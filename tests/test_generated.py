@@ -26,4 +26,4 @@ def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
 
 @pytest.mark.cluster(3, "mpi")
 def test_each_kind_of_fault_in_mpi4jax_collectives_is_found_and_its_twin_is_not(pool):
-    assert list(accuracy.matrix_part(pool, list(generated.matrix())[::7])) == []
+    assert list(accuracy.matrix_part(pool, list(generated.matrix())[::13])) == []

@@ -119,7 +119,7 @@ def test_polling_is_not_progress(ranks, poll):
     assert (report.cause, report.culprits) == ("blocked", [1])
 
 
-@pytest.mark.parametrize("name", sampled("rings that wrap, beside an idle rank"))
+@pytest.mark.parametrize("name", sampled())
 def test_abort_spares_a_long_recorded_job(name, tmp_path):
     runtime, source = PROGRAMS[name]
     setup = {"jax": JAX_SETUP, "mpi": MPI_SETUP}[runtime]

@@ -64,7 +64,9 @@ def assert_unhooked_and_working(engines):
     engines.execute("before = hooks\n" + HOOKS + "unhooked = [a == b for a, b in zip(before, hooks)]")
     assert engines["unhooked"] == [[True] * 5] * 2
     assert engines.execute("print(float(total(x)), float(x.max()))").stdout == ["3.0 2.0\n"] * 2
-    eventually(lambda: not leftovers(engines), 20)
+    with contextlib.suppress(AssertionError):  # the next line says what is left
+        eventually(lambda: not leftovers(engines), 20)
+    assert leftovers(engines) == []
 
 
 def leftovers(engines):

@@ -153,6 +153,7 @@ for step in range(4):
         "os.close(1); taken = open(os.devnull, 'w')",
     ],
 )
+@pytest.mark.tolerates("flush the prints", "find the file behind", "write to the cell's stream")
 def test_a_cell_that_breaks_its_streams_ends_and_the_next_one_prints(kernel, code):
     assert lines(kernel, f"print('first')\n{code}\n'value'") == ["[ranks 0-1] first", "[ranks 0-1] 'value'"]
     assert lines(kernel, "print('out')") == ["[ranks 0-1] out"]
@@ -162,6 +163,7 @@ def test_a_cell_that_breaks_its_streams_ends_and_the_next_one_prints(kernel, cod
     assert lines(kernel, "os.write(1, b'native');") == ["[ranks 0-1] native"]
 
 
+@pytest.mark.tolerates("find the file behind")
 def test_a_stream_that_passes_its_text_on_stays_and_capture_still_captures(kernel):
     tee = """class Tee:
     def __init__(self, *files): self.files = files

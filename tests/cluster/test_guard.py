@@ -208,7 +208,7 @@ def test_deep_names_the_collective_and_iteration_of_a_loop_that_one_rank_repeats
 
 
 @pytest.mark.spoils_cluster
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_rank_that_holds_the_gil_is_blocked_and_its_stack_is_read(ranks):
     report = ranks.run("import ctypes; x.sum()\nif rank == 2:\n    ctypes.PyDLL(None).sleep(60)\nx.sum()", timeout=2)
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [2], 3)
@@ -220,7 +220,7 @@ def test_no_timer_ends_a_rank_that_holds_the_gil_for_a_minute(ranks):
     ranks.healthy("import ctypes\nif rank == 2: ctypes.PyDLL(None).sleep(65)\nassert x.sum() == 12", timeout=None)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stopped_rank_is_runtime_and_goes_on_when_continued(ranks):
     report = ranks.run("x.sum()\nif rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\nx.sum()", timeout=2)
     assert (report.cause, report.culprits) == ("runtime", [1])

@@ -63,14 +63,14 @@ def test_two_clusters_run_side_by_side_on_loopback_only(capsys):
     assert {address.removeprefix("::ffff:") for address in listening} == {LOOPBACK}
 
 
-@pytest.mark.parametrize("rounds", sample([2, 20], 2))
-def test_rounds_of_start_and_stop_leak_nothing(tmp_path, monkeypatch, rounds):
+@pytest.mark.exhaustive
+def test_rounds_of_start_and_stop_leak_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
     def held():
         return psutil.Process().num_fds(), threading.active_count(), len(psutil.Process().children())
 
-    for round in range(rounds):
+    for round in range(20):
         with allranks.Cluster(1) as cluster:
             cluster.run("pass")
         if round == 0:

@@ -119,6 +119,7 @@ def test_what_the_program_asks_for_is_innocent(ranks, source):
     ranks.healthy(source, nans=True)
 
 
+@pytest.mark.exhaustive
 def test_weights_that_an_earlier_run_spoiled_are_not_taken_for_missing_data(ranks):
     ranks.healthy("""
 train = jax.jit(lambda w, x: w + jnp.log(x).mean())

@@ -74,7 +74,7 @@ def test_a_certificates_files_are_private_and_in_no_folder():
 
 
 @needs_mtls
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_users_own_certificate_serves_the_coordinator_too(tmp_path):
     files, port = write_certificates(tmp_path, "the site's key"), free_port(LOOPBACK)
     env = dict(zip(coordinator.VARIABLES, [*files, credentials.DOMAIN])) | {"JAX_COORDINATOR_PORT": str(port)}

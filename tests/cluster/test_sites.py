@@ -62,7 +62,7 @@ def test_each_rank_asks_for_gpus_of_its_own(view, name):
 
 
 @pytest.mark.skipif(bool(gpus.visible().files), reason="here the ranks do see the same GPU")
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.cluster(2, env={CUDA: "0"})
 def test_ranks_that_each_see_a_gpu_0_all_ask_for_it(ranks):
     ranks.healthy("assert jax.config.values['jax_cuda_visible_devices'] == '0'")

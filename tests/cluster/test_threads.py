@@ -19,7 +19,17 @@ TOTAL = {
 AWAIT_FILE = "import os\nwhile rank == 2 and not os.path.exists(signal_file): time.sleep(0.05)\n"
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.cluster(3, name)) for name in TOTAL])
+def runtimes(*in_ci):
+    params = []
+    for name in TOTAL:
+        marks = [pytest.mark.cluster(3, name)]
+        if name not in in_ci:
+            marks.append(pytest.mark.exhaustive)
+        params.append(pytest.param(name, marks=marks))
+    return params
+
+
+@pytest.fixture(params=runtimes("jax", "mpi"))
 def runtime(request):
     return request.param
 
@@ -77,6 +87,7 @@ list(ThreadPoolExecutor(2).map(task, range(2)))
     assert "Several threads issue the same" in note
 
 
+@pytest.mark.parametrize("runtime", runtimes("mpi"))
 def test_a_rank_may_make_its_calls_first_and_only_then_release_a_peer_through_a_file(warm, runtime, tmp_path):
     call = {"jax": "heavy(big)", "mpi": "comm.bcast(3, root=0)"}[runtime]
     if runtime == "jax":  # large, or the launch would not return before its peers have come
@@ -101,6 +112,7 @@ if rank == 0: pipe.write_text("go")
     assert ranks.healthy(source, timeout=6).notes == []
 
 
+@pytest.mark.parametrize("runtime", runtimes("jax"))
 def test_a_peer_that_waits_for_its_own_queue_is_blocked_and_all_stay_free(warm):
     report = warm.run("import queue\nif rank == 0: queue.Queue().get()\nother()", timeout=4)
     assert (report.cause, report.culprits, report.notes) == ("blocked", [0], [])

@@ -156,7 +156,7 @@ LOOPS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", sample(LOOPS, "dropped at once", "small and donated to a local program"))
+@pytest.mark.parametrize("loop", sample(LOOPS, "small and donated to a local program"))
 def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_results(ranks, dispatch, loop):
     length, step, guard = LOOPS[loop]
     ranks.healthy(f"length = {length}{SLOW}")
@@ -165,7 +165,7 @@ def test_a_loop_that_outlasts_the_timeout_is_no_hang_whatever_becomes_of_its_res
     assert not any(call.flags & Flag.INFERRED for call in seen[5:])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_launches_from_another_thread_are_seen_to_finish(ranks, dispatch):
     ranks.healthy(f"length = 4000{SLOW}")
     code = "def loop():\n    for _ in range(30): slow(w).block_until_ready()\n"

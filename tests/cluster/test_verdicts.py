@@ -158,7 +158,7 @@ def test_a_corrected_cell_on_some_ranks_runs(ranks):
     ranks.healthy("assert y.prod() == 1", ranks=[0, 1])
 
 
-@pytest.mark.parametrize("name", sample(MPI, *MPI.keys() - WAIT_FOR_THE_TIMEOUT[1:]))
+@pytest.mark.parametrize("name", sample(MPI, *MPI.keys() - WAIT_FOR_THE_TIMEOUT))
 def test_an_mpi_program_gets_its_verdict_and_the_ranks_go_on(ranks, name):
     report = ranks.run(MPI[name][0], timeout=3 if name in WAIT_FOR_THE_TIMEOUT else 60)
     assert said(report) == MPI[name][1], str(report)

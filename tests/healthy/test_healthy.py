@@ -16,7 +16,7 @@ from tests.recording.jobs import launched, mpiexec
 pytestmark = pytest.mark.slow
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
-SAMPLE = ("jax_background_shard_writer", "mpi_futures_grid_search")
+SAMPLE = ("jax_background_shard_writer",)
 SECONDS = 200
 
 
@@ -26,13 +26,15 @@ def sampled():
 
 
 class Program:
+    """One of the programs, and the ways to start its ranks."""
+
     def __init__(self, path, tmp_path):
         self._path, self._tmp_path = path, tmp_path
         header = json.loads(path.read_text().splitlines()[0].removeprefix("# case:"))
         self.runtime, self.size, self.devices = header["runtime"], header["ranks"], header.get("devices", 1)
 
     def launch(self, name, commands):
-        """Returns the exit statuses and all output."""
+        """Run the commands side by side in a new folder. Return their exit statuses and all output."""
         folder = self._tmp_path / name
         folder.mkdir()
         shutil.copy(self._path, folder / "job.py")
@@ -47,7 +49,7 @@ class Program:
         return [[*self.with_variables(address, rank), *command] for rank in range(self.size)]
 
     def with_variables(self, address, rank):
-        """With its devices named too, JAX looks for no cluster."""
+        """The start of a rank's command. It names the devices too, so that JAX looks for no cluster."""
         variables = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
         variables |= {"WORLD_SIZE": self.size, "RANK": rank, "JAX_LOCAL_DEVICE_IDS": 0}
         return ["env", *(f"{name}={value}" for name, value in variables.items())]
@@ -58,7 +60,7 @@ def answers(output):
 
 
 def unexpected(notes):
-    """Which rank is slower depends on the machine's load."""
+    """All notes but those on which rank is slower, which depends on the machine's load."""
     return [note for note in notes if not note.startswith("The others waited")]
 
 

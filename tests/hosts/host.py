@@ -43,6 +43,7 @@ exec env --ignore-signal=CHLD cat
 
 
 def require(*programs: str) -> None:
+    """Fail, and never skip, unless we are root and have these programs."""
     assert os.geteuid() == 0, "These tests create namespaces, so they need root."
     missing = [name for name in programs if not shutil.which(name, path=ENVIRONMENT["PATH"])]
     assert not missing, f"{missing} must be installed: .ci/run lists the packages."
@@ -66,10 +67,12 @@ class Host(contextlib.AbstractContextManager):
         return Path(f"/proc/{self.pid}/root{Path(HOME, name)}")
 
     def enter(self, *command: str) -> list[str]:
+        """The command line that runs a command on the host."""
         namespaces = ["--net", "--uts", "--ipc", "--pid", "--mount"]
         return ["nsenter", "--target", str(self.pid), *namespaces, "env", f"--chdir={HOME}", *command]
 
     def run(self, *command: str, status: int = 0) -> str:
+        """Run a command on the host, check its exit status, and return its stdout."""
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 100}
         result = subprocess.run(self.enter(*command), env=ENVIRONMENT, **options)
         assert result.returncode == status, result.stdout + result.stderr

@@ -215,6 +215,8 @@ def _shardings(executable: Executable, parameters: list[tuple[str, str]], device
     shardings = Shardings(device_count)
     with tolerate("read a program's shardings", Exception):  # the launches are traced without axes then
         for sharding, value in executable.results():
+            if type(sharding).__name__ == "PmapSharding":  # in jax 0.7; it knows no mesh, and only this rank's devices
+                return shardings
             shardings.add_result(sharding, getattr(value, "shape", ()))
         # From the end, since the tokens of effects come first.
         for sharding, (_, shape) in zip(reversed(executable.argument_shardings()), reversed(parameters)):
