@@ -24,7 +24,7 @@ from allranks.rank.supervised import bootstrap, gpus, interrupts
 from allranks.rank.supervised.debugger import Breakpoints
 from allranks.rank.supervised.hash_seed import launcher_rank
 from allranks.rank.supervised.pipes import Pipes, flush_output
-from allranks.rank.supervised.requests import answers, dispatch
+from allranks.rank.supervised.requests import answers, method_for
 from allranks.trace import privacy
 from allranks.verbose import be_verbose, logger
 
@@ -47,7 +47,8 @@ class SupervisedRank(Rank):
     def answer(self, request: EngineRequest[Any]) -> object:
         """Return the reply to a request, or a `RequestFailed`."""
         try:
-            return dispatch(request, self._handlers())
+            method = method_for(request, self._handlers())
+            return method(request)
         except AllranksError as error:
             return engine.RequestFailed(str(error))
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,10 +22,13 @@ def answers(kind: type[EngineRequest[Reply]]) -> Callable[[Callable[[Any, Any], 
     return register
 
 
-def dispatch(request: EngineRequest[Reply], handlers: Iterable[object]) -> object:
-    """Have a request answered by whichever of the `handlers` has the method for its kind."""
+def method_for(request: EngineRequest[Reply], handlers: Iterable[object]) -> Callable[[Any], object]:
+    """Return the method for a request, bound to whichever of the `handlers` has it.
+
+    The caller makes the call, so that nothing holds the other handlers meanwhile. An engine that detaches frees them.
+    """
     method = _methods[type(request)]
     for handler in handlers:
         if getattr(type(handler), method.__name__, None) is method:
-            return method(handler, request)
+            return functools.partial(method, handler)
     raise TypeError(f"this rank does not answer {type(request).__name__}")
