@@ -5,9 +5,7 @@ from playwright.sync_api import expect
 
 from tests.views.lab import NOTEBOOK, Lab, serve
 
-pytestmark = (
-    pytest.mark.exhaustive
-)  # tests/magics and tests/cluster have the same features in a kernel without a browser
+pytestmark = pytest.mark.exhaustive  # other tests have the same features in a kernel without a browser
 
 SETUP = """%%allranks
 import os, time, jax, matplotlib.pyplot as plt

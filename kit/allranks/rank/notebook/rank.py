@@ -51,7 +51,10 @@ def handle(request: EngineRequest[Reply]) -> object:
         _current = None
     if _current is None:
         _current = NotebookRank()
-    return _current.answer(request)
+    reply = _current.answer(request)
+    if isinstance(request, engine.Leave):
+        gc.collect()  # its handlers held the recorder, and so the trace's files, until it was answered
+    return reply
 
 
 class NotebookRank(SupervisedRank):
