@@ -1,7 +1,6 @@
 """What is kept of the ranks' output, and how it folds. No ranks run here."""
 
 import io
-import json
 
 import pytest
 from hypothesis import given
@@ -13,6 +12,7 @@ from allranks.cluster.output.markup import as_bundle, left_for_the_end
 from allranks.cluster.output.output import Output
 from allranks.cluster.output.screens import Terminal, labelled
 from allranks.english import label
+from allranks.protocol.displays import ClearOutput, Display, as_line
 
 MARKER = "\x1e!"
 RED, END, UP = "\x1b[31m", "\x1b[0m", "\x1b[A"
@@ -37,11 +37,11 @@ def write(output, rank, stdout="", stderr=""):
 
 
 def display(data, **fields):
-    return MARKER + json.dumps({"data": {"text/plain": data} if isinstance(data, str) else data, **fields}) + "\n"
+    return as_line(MARKER, Display({"text/plain": data} if isinstance(data, str) else data, **fields))
 
 
 def clear(number, wait=False):
-    return MARKER + json.dumps({"number": number, "wait": wait}) + "\n"
+    return as_line(MARKER, ClearOutput(number, wait))
 
 
 def counting(count, width=0):
