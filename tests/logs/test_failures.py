@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
+from allranks.errors import AllranksError
 from allranks.readers.logs import text
 from allranks.readers.logs.reader import read_logs
 from allranks.views.text import verdict_text
@@ -565,6 +566,12 @@ def test_a_log_can_come_through_a_pipe_and_be_shown_in_every_view(path, tmp_path
     verdict = json.loads(result.stdout)
     assert (verdict["culprits"], verdict["site"]) == ([1], {"file": "/srv/proj/train.py", "line": 18})
     assert "raised FileNotFoundError" in (tmp_path / "page.html").read_text()
+
+
+def test_a_closed_standard_input_is_refused_in_words(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(AllranksError, match="Cannot read standard input"):
+        read_logs([text.STDIN])
 
 
 def test_a_reader_that_closes_the_pipe_early_causes_no_error():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
@@ -68,6 +69,8 @@ class LogFile:
     def _open(self) -> io.BufferedIOBase:
         if self.path.suffix == ".py":  # it may quote errors, which would be taken for a job's
             raise AllranksError(f"{self.name} is a Python script, not a log or a trace. `allranks run` runs it.")
+        if self.path == STDIN and sys.stdin is None:
+            raise AllranksError("Cannot read standard input: it is closed. Pipe a log into it, or give its path.")
         try:
             return cast(io.BufferedIOBase, xopen(str(self.path), "rb", threads=0))  # 0: no other programs or threads
         except IsADirectoryError:
