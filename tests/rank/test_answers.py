@@ -4,6 +4,8 @@ import subprocess
 import sys
 import time
 import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from allranks.rank.variables import reader
 from allranks.rank.variables.answers import Function, Scope, answer, conditions_of
 from allranks.rank.variables.history import HistoryReader, HistoryWriter
 from allranks.source.conditions import conditions
+from allranks.source.silence import silenced
 from allranks.source.structure import position
 from allranks.trace.entries import Question
 from tests.ranks import CASES
@@ -50,6 +53,20 @@ def test_a_condition_that_warns_does_so_silently(recwarn):
     scope = Scope(Function("job.py", "<module>"), 0, {"total": np.float32(1), "count": np.float32(0)}, {})
     [reading] = answer([Question("job.py", "<module>", 1, "total / count > 1")], [scope])
     assert (reading.outcome, recwarn.list) == ("True", [])
+
+
+def test_answering_leaves_the_programs_warnings_as_they_are(recwarn):
+    def warn():
+        warnings.warn("the program's own", stacklevel=1)
+
+    warnings.simplefilter("default")
+    filters = list(warnings.filters)
+    with silenced(), ThreadPoolExecutor() as program:
+        program.submit(warn)
+    assert len(recwarn) == 1
+    answer([Question("job.py", "<module>", 1, "1 > 0")], [Scope(Function("job.py", "<module>"), 0, {}, {})])
+    warn()
+    assert (len(recwarn), warnings.filters) == (1, filters)
 
 
 def test_the_agent_of_a_healthy_job_needs_no_numpy():

@@ -6,8 +6,9 @@ import ast
 import builtins
 import functools
 import re
-import warnings
 from collections.abc import Iterator
+
+from allranks.source.silence import silenced
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -24,7 +25,7 @@ def parse(text: str) -> ast.Module:
     without_magics = re.sub(r"(?m)^([ \t]*)(?:\w+ *= *)?[%!].*", r"\1pass", without_time)
     for version in (text, without_magics):
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with silenced():
                 tree = ast.parse(version)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             continue

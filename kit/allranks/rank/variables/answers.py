@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import linecache
-import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from allranks.rank.variables.standins import StandIn, scalars, stand_in, text_of
 from allranks.source.names import NOT_THE_USERS
+from allranks.source.silence import silenced
 from allranks.source.structure import SCOPES, parse, spans
 from allranks.trace.entries import Question, Reading
 from allranks.verbose import tolerate
@@ -68,7 +68,7 @@ def answer(questions: Iterable[Question], scopes: Sequence[Scope]) -> list[Readi
             continue
         # A warning, such as NumPy's for a division by zero, would land in the program's own output.
         action = f"read {question.expression or question.function}"
-        with tolerate(action, Exception), warnings.catch_warnings(action="ignore"):
+        with tolerate(action, Exception), silenced():
             if question.expression:
                 readings.append(_Evaluation(question, scope).reading())
             else:
