@@ -5,6 +5,8 @@ import shlex
 import socket
 from types import SimpleNamespace
 
+import pytest
+
 from allranks.agent.to_storage import inquiries
 from allranks.agent.to_storage.inquiries import Inquiries
 from allranks.agent.to_storage.judge import Judge
@@ -12,13 +14,16 @@ from allranks.agent.to_storage.milestones import Milestones
 from allranks.agent.to_storage.placement import RankPlace
 from allranks.agent.to_storage.trace_copy import TraceCopy
 from allranks.diagnosis.timing.timeouts import Policy
+from allranks.diagnosis.verdict import diagnose
 from allranks.protocol.agent import ReadVariables
 from allranks.protocol.channel import Channel
 from allranks.protocol.inquiry import Inquiry
 from allranks.protocol.rank import OrderDone
-from allranks.trace.entries import Identity, Question, Variables
+from allranks.trace.entries import Identity, Question, Reading, Variables
+from allranks.trace.records import State
 from allranks.trace.storage import locate
-from tests.made_up import Job
+from allranks.views.text import verdict_text
+from tests.made_up import EPOCH, MILLISECOND, Job
 from tests.on_disk import write_cell
 
 
@@ -28,7 +33,7 @@ class Agent:
     def __init__(self):
         self.progress, self.entries = 1, []
         self.rank, ours = map(Channel, socket.socketpair())
-        milestones = Milestones()
+        self.milestones = milestones = Milestones()
         milestones.identity = Identity(0, 2, 0)
         tail, status = SimpleNamespace(progress=lambda: self.progress), SimpleNamespace(add=self.entries.append)
         watch = SimpleNamespace(dead=False, stopped=False, tail=tail, status=status)
@@ -72,3 +77,33 @@ def test_the_answers_of_a_pause_are_withdrawn_when_the_rank_goes_on():
     agent.progress += 1
     agent.inquiries.withdraw_outdated()
     assert agent.entries == [Variables(1, (), unasked=True)]
+
+
+def test_a_rank_whose_script_ends_after_a_pause_answers_anew():
+    agent = Agent()
+    agent.inquiries.at_pause()
+    agent.milestones.is_exiting = True
+    agent.inquiries.at_pause()
+    assert len(agent.orders()) == 2
+
+
+@pytest.mark.parametrize(
+    ("rank", "moment", "is_shown"),
+    [
+        (0, {"call": 3}, True),
+        (0, {"call": 2}, False),
+        (0, {"read_at": 4}, True),
+        (0, {"read_at": 2}, False),
+        (1, {"read_at": 4}, True),
+        (1, {"read_at": 1}, False),
+        (1, {"call": 4}, False),
+    ],
+)
+def test_values_from_before_the_divergence_give_no_reason(rank, moment, is_shown):
+    job = Job(2, recorded=True).mpi([0, 1]).mpi([0, 1]).mpi([0], state=State.ENTERED).end([1])
+    for each in job.all:
+        readings = (Reading(Question("train.py", "<module>"), values={"step": str(40 + each)}),)
+        times = {name: EPOCH + when * MILLISECOND for name, when in moment.items() if each == rank}
+        job.set([each], variables=Variables(1, readings, **times))
+    cell = job.cell()
+    assert ("40 on rank 0, 41 on rank 1" in verdict_text(cell, diagnose(cell))) == is_shown

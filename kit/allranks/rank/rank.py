@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import signal
 import sys
+import time
 from collections.abc import Iterable, Mapping
 
 from allranks.protocol import agent
@@ -102,7 +103,10 @@ class Rank:
         """Add the answers to the trace. Without questions, answer all that could be asked."""
         recorder = self._tracer.recorder
         readings = self.variables.read(questions, recorder.thread, self._global_variables())
-        recorder.note(Variables(cell, tuple(readings), unasked=questions is None))
+        if questions is None:
+            recorder.note(Variables(cell, tuple(readings), unasked=True))
+        else:
+            recorder.note(Variables(cell, tuple(readings), read_at=time.time_ns()))
 
     def _after_last_order(self) -> None:
         """Runs in the thread for orders, once the agent has gone or the link was closed."""

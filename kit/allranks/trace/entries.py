@@ -396,7 +396,8 @@ class Variables(Entry, tag="variables", frozen=True):
     cell: CellNumber
     readings: tuple[Reading, ...]
     unasked: bool = False  # they are to all questions that could come, since the job may end before any does
-    call: Time = 0  # the start of the call at which the values were copied; 0 if they were read when asked
+    call: Time = 0  # the values were copied at the last call that had begun by then; 0 if they were read live
+    read_at: Time = 0  # of live answers to questions
 
 
 StatusEntry = (

@@ -37,7 +37,7 @@ class Inquiries:
         self._history = HistoryReader(history_fd)
         self._seen: dict[Inquiry, float] = {}  # with the time at which each was first seen
         self._posts_read = 0
-        self._paused_at: int | None = None  # the rank's progress when it was last told to answer unasked
+        self._paused_at: tuple[int, bool] | None = None  # the rank's progress when last told to answer unasked
         self._has_answered_unasked = False
         self.is_rank_leaving = False
 
@@ -99,10 +99,14 @@ class Inquiries:
 
     def at_pause(self) -> None:
         """Have the rank answer all that could be asked, once in each pause."""
-        progress = self._watch.tail.progress()
+        progress = self._progress()
         if progress != self._paused_at:
             self._paused_at = progress
             self._order(ReadVariables(RECORDED_CELL, None, id=_UNASKED))
+
+    def _progress(self) -> tuple[int, bool]:
+        """Return the number of records, and whether the script has ended. It may do that without a further call."""
+        return self._watch.tail.progress(), self._milestones.is_exiting
 
     def hear(self, done: OrderDone) -> None:
         if done.id == _UNASKED:
@@ -110,7 +114,7 @@ class Inquiries:
 
     def withdraw_outdated(self) -> None:
         """Take back the answers of a pause after which the rank went on."""
-        if not self._has_answered_unasked or self._watch.tail.progress() == self._paused_at:
+        if not self._has_answered_unasked or self._progress() == self._paused_at:
             return
         self._has_answered_unasked = False
         if not self._milestones.has_reached_mpi_finalize:  # it has answered anew
@@ -122,8 +126,9 @@ class Inquiries:
         has_finished = milestones.is_exiting and not milestones.has_raised
         if has_finished or milestones.has_reached_mpi_finalize or self._has_answered_unasked:
             return False
-        scopes = self._history.scopes_at(time.time_ns())
+        now = time.time_ns()
+        scopes = self._history.scopes_at(now)
         if scopes:
             readings = tuple(answer(possible_questions(scopes), scopes))
-            self._watch.status.add(Variables(RECORDED_CELL, readings, unasked=True))
+            self._watch.status.add(Variables(RECORDED_CELL, readings, unasked=True, call=now))
         return bool(scopes)

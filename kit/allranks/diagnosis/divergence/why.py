@@ -78,7 +78,7 @@ def reason(cell: Cell, cause: str, fault: Fault) -> Reason | None:
     if not _have_diverged(cause, fault):
         return None
     ranks = tuple(sorted(fault.ranks & cell.ranks.keys()))
-    answers = readings_of(cell, ranks)
+    answers = readings_of(cell, [rank for rank in ranks if not _answered_too_early(cell, fault, rank)])
     if not answers:
         return None
     fork = _Fork(cell, fault)
@@ -98,6 +98,22 @@ def reason(cell: Cell, cause: str, fault: Fault) -> Reason | None:
         return None
     del found.values[_MOST_VALUES:]
     return found
+
+
+def _answered_too_early(cell: Cell, fault: Fault, rank: int) -> bool:
+    """Whether a recorded rank's values are from before it diverged, as are those of a stall that the job got over."""
+    seen, call = cell.ranks[rank], fault.calls.get(rank)
+    if not cell.recorded or seen.variables is None:
+        return False
+    moment = seen.variables.call or seen.variables.read_at
+    if not moment:
+        return False
+    if call:
+        return moment < call.start
+    if seen.variables.call:  # a rank that never came has left the others' way after its calls
+        return True
+    later = (seen.events["kind"] == Kind.COLLECTIVE) & (seen.events["start"] > moment)
+    return bool(later.any())
 
 
 def _loop_counters(cell: Cell, frame: Frame) -> set[str]:
