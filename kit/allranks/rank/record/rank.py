@@ -183,8 +183,10 @@ class RecordedRank(Rank):
             self._agent.channel.send(Flush())
             if self._takes_orders:
                 self._flushed.wait(_FLUSH_SECONDS)
-            else:
-                self._agent.next_order(_FLUSH_SECONDS)
+                return
+            while order := self._agent.next_order(_FLUSH_SECONDS):
+                if isinstance(order, agent.Flushed):  # orders that no thread has taken come first
+                    return
 
     def answer_in_advance(self) -> None:
         """Answer all that could be asked. In MPI_Finalize a rank waits for its peers, but runs no Python."""
