@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import select
 import socket
@@ -67,6 +68,8 @@ class Channel:
             poller.register(self.socket, select.POLLIN)
         except ValueError:  # this end is closed
             return False
+        if seconds == math.inf:
+            return bool(poller.poll())
         return bool(poller.poll(min(seconds * 1000, 2**31 - 1)))
 
     def hang_up(self) -> None:
