@@ -25,7 +25,8 @@ class Batch(LauncherAdapter):
         self.engines.batch_file = os.path.join(self.engines.profile_dir, self.engines.batch_file_name)
 
     def stop(self) -> None:
-        self.engines.stop()
+        if self.engines.job_id:  # the job may have been refused
+            self.engines.stop()
 
 
 class Slurm(Batch):
