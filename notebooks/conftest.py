@@ -2,6 +2,9 @@
 
 import pytest
 
+# NetKet takes half a minute, and the faults of the other two are among the cases.
+ONLY_IN_ACCURACY_RUNS = ("02_recompile_on_one_rank", "03_reordered_allreduce", "05_netket_hang")
+
 # Patterns and their replacements, by tutorial. They apply to saved and to fresh outputs, as text and as HTML.
 VARYING = {
     "01_first_hang": {
@@ -38,7 +41,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if item.path.stem == "05_netket_hang":  # half a minute
+    if item.path.stem in ONLY_IN_ACCURACY_RUNS:
         item.add_marker(pytest.mark.exhaustive)
     elif item.path.stem != "01_first_hang":
         item.add_marker(pytest.mark.slow)

@@ -6,6 +6,8 @@ from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import CASES
 
 BUSIEST_CLUSTERS = [(2, "jax", 1), (3, "jax", 1), (3, "mpi", 1)]
+# Beside those of NetKet. Other cases test the same rules in CI.
+LONGEST = ["checkpoint_folder_named_by_local_clock", "healthy_task_farm_with_idle_worker"]
 # It imports and compiles what it can beforehand, so that a short timeout meets only the planted fault.
 SETUP = "import os; os.chdir({folder!r})\nimport jax.numpy as jnp; jnp.ones(3).sum()"
 
@@ -17,7 +19,7 @@ def is_quick(case):
 
 
 def marks(case):
-    if "netket" in case.needs:  # half a minute each
+    if "netket" in case.needs or case.name in LONGEST:
         return [pytest.mark.exhaustive]
     if case.faulty_from_jax or not is_quick(case):  # CI runs the slow tests on the newest JAX
         return [pytest.mark.slow]

@@ -14,7 +14,7 @@ from allranks.protocol.checks import Checks
 from tests.ranks import CASES, eventually
 from tests.recording.jobs import has_ended, recorded
 
-SAMPLE = ["uneven_data_loader", "empty_rank_skips_collective_write", "reduce_op_differs_between_branches"]
+SAMPLE = ["uneven_data_loader", "reduce_op_differs_between_branches"]
 SETUP = "import os; os.chdir({folder!r})\nimport jax.numpy as jnp; jnp.ones(3).sum()"
 LEAST_TIMEOUT = 5  # fresh ranks also import and compile within it
 

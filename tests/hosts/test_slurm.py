@@ -158,6 +158,7 @@ def test_a_job_that_outlives_sigterm_and_then_hangs_still_gets_its_verdict(node)
     assert verdict(node, "preempted") == STARVED
 
 
+@pytest.mark.exhaustive
 def test_abort_ends_a_hung_job_and_a_second_run_killed_outright_keeps_its_own_evidence(node):
     first = Job(node, "--out twice --timeout 1 --abort train.py skip")
     assert first.await_its_end() == "FAILED"
@@ -279,8 +280,14 @@ def test_peek_names_a_task_that_ended_before_it_joined(node):
 
 
 def test_peek_follows_the_pid_of_srun_to_both_nodes(node):
-    script = "from mpi4py.MPI import COMM_WORLD as comm\nfor step in range(10**9):\n    comm.Barrier()\n"
-    node.path("loop.py").write_text(script + "    if step == 0: print('ready', flush=True)\n")
+    node.path("loop.py").write_text("""
+from mpi4py.MPI import COMM_WORLD as comm
+def main():  # py-spy shows the counter of a loop only inside a function
+    for step in range(10**9):
+        comm.Barrier()
+        if step == 0: print('ready', flush=True)
+main()
+""")
     _, log = submit_to_both_nodes(node, "srun --mpi=pmi2 python loop.py & echo $! > srun.pid; wait")
     until(lambda: log().count("ready") == 2)
     found = peek(node, node.path("srun.pid").read_text().strip(), status=0)

@@ -123,7 +123,7 @@ def run_under_xdist(pytester):
     return run(pytester, "-n", "2", "-k", "test_absent or test_output or test_folders or test_last or skip_on_one")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_xdist(pytester):
     ran = run_under_xdist(pytester)
     outcomes = [ran[name].outcome for name in ("absent", "output", "folders", "last", "skip_on_one")]

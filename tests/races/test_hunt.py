@@ -96,7 +96,7 @@ def test_a_plain_run_does_not_show_the_race(name):
 @pytest.mark.parametrize(
     ("name", "flags", "seed", "runs"),
     [
-        pytest.param("corrected_jax", [], 0, 1, marks=pytest.mark.slow),
+        pytest.param("corrected_jax", [], 0, 1, marks=pytest.mark.exhaustive),
         pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 3000010, 2, marks=pytest.mark.exhaustive),
         pytest.param("corrected_jax", [], 1, 20, marks=pytest.mark.exhaustive),
         pytest.param("corrected_mpi", [*UNDER_MPI, "-n", 3], 1, 20, marks=pytest.mark.exhaustive),

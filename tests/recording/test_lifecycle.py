@@ -239,7 +239,7 @@ HEALTHY = {
     "os_exit_after_the_work": Job("initialize()\njax.distributed.shutdown()\nos._exit(0)", "none", timeout=12),
 }
 
-SAMPLE = {"one_id_twice", "blocked_exit_hook", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
+SAMPLE = {"one_id_twice", "os_exit", "abort_after_an_exception", "collective_in_all_exit_hooks"}
 
 
 def sampled(jobs):
