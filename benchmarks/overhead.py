@@ -56,6 +56,14 @@ def late_psum():
         pass
     psum()
 
+def without_board(measure):
+    from allranks.rank.notebook import rank as notebook
+    voter = notebook._current._tracer.recorder.voter
+    board, voter.board = voter.board, None
+    result = measure()
+    voter.board = board
+    return result
+
 train(), psum(), local_call()
 """
 # A step's warm-up passes a cell's first launches, at which all weights are compared.
@@ -80,4 +88,5 @@ def main():
                 ways["with the guard, --nans"] = functools.partial(traced.measure, STEP, nans=True)
             if expression == PSUM:
                 ways["plain, after a busy wait of 40 us"] = lambda: plain.measure("mean_time(late_psum, 500, 40)")
+                ways["with the guard, as across hosts"] = lambda: traced.measure(f"without_board(lambda: {PSUM})")
             report(title, interleave(ways, 31))

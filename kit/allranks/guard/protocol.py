@@ -9,6 +9,8 @@ REQUEST = struct.Struct("<BIIIQQQQQQ")
 # ticket, answer, and the flags of a UNION
 REPLY = struct.Struct("<QBQ")
 
+# A launch's cell, group, position and signature.
+Ballot = tuple[int, int, int, int]
 # Of the inputs that must be equal: those from the host, and those on the devices. 0 matches any.
 ValueDigests = tuple[int, int]
 NO_VALUES = (0, 0)

@@ -6,6 +6,7 @@ import itertools
 import socket
 from collections.abc import Callable, Sequence
 
+from allranks.guard.board import Board
 from allranks.guard.protocol import NO_VALUES, REPLY, REQUEST, Answer, ValueDigests, VoteRequest
 from allranks.protocol.channel import connect
 from allranks.protocol.rank import Address
@@ -15,7 +16,11 @@ from allranks.verbose import logger, tolerate
 class Voter:
     """One connection to the arbiter. Only one thread may wait for answers; others may announce."""
 
-    def __init__(self, address: Address, key: str, rank: int = 0) -> None:
+    def __init__(self, address: Address, key: str, rank: int = 0, board: str = "") -> None:
+        self.board: Board | None = None
+        if board:
+            with tolerate("open the board of votes", OSError):
+                self.board = Board(board, rank)
         self._channel = connect(address, key)
         self._socket, self._rank = self._channel.socket, rank
         self._tickets = itertools.count(1)
@@ -100,6 +105,8 @@ class Voter:
 
     def close_cell(self, cell: int) -> None:
         """Refuse all open and later votes of a cell. On return, no rank will be told to go in it any more."""
+        if self.board:
+            self.board.close_cell(cell)
         self.vote(VoteRequest.CLOSE, 0, cell, 0, 0, 0)
 
     def _tell(
@@ -111,3 +118,4 @@ class Voter:
     def close(self) -> None:
         self._channel.hang_up()  # releases a thread that waits for an answer
         self._channel.close()
+        self.board = None  # which closes it, once no thread votes there

@@ -76,6 +76,7 @@ class BecomeRank(EngineRequest[str], frozen=True):
     key: str  # the cluster's, which travels sealed for this engine
     notebook: Address
     arbiter: Address
+    board: str  # the guard's shared memory, or nothing
     coordinator: str
     has_our_certificate: bool  # the hub's coordinator has, so its clients need one too
     display_marker: str

@@ -22,7 +22,9 @@ from allranks.cluster.start.hub_handle import HubHandle
 from allranks.cluster.start.options import Options
 from allranks.english import label, subject
 from allranks.errors import AllranksError
+from allranks.guard.board import new_board
 from allranks.guard.voter import Voter
+from allranks.protocol.channel import LOOPBACK
 from allranks.protocol.credentials import seal
 from allranks.protocol.engine import BecomeRank, DescribeEngine, EngineInfo, EngineRequest, Leave, Reply
 from allranks.protocol.hub import Controller
@@ -64,9 +66,10 @@ class Ranks:
         progress("connecting the ranks")
         self._check_versions()
         self._number(self.call(DescribeEngine(self.options.runtime, controller.address)))
-        self._join(controller, arbiter_port)
+        board = self._make_board(controller)
+        self._join(controller, arbiter_port, board)
         self._wait_for_agents(controller)
-        self.arbiter = Voter((controller.bind, arbiter_port), self.hub.key)
+        self.arbiter = Voter((controller.bind, arbiter_port), self.hub.key, board=board)
         self._cleanup.callback(self.arbiter.close)
         if self.options.attach is not None:
             self._cleanup.callback(self._leave)
@@ -131,7 +134,13 @@ class Ranks:
             self._ids[rank] = ids[index]
             self.surveys[rank] = surveys[index]
 
-    def _join(self, controller: Controller, arbiter_port: int) -> None:
+    def _make_board(self, controller: Controller) -> str:
+        """Create the guard's board and return its path, or nothing unless we started the ranks on this host."""
+        if self.options.attach is not None or controller.uses_ssh or controller.address != LOOPBACK:
+            return ""
+        return self._cleanup.enter_context(new_board(self.size))
+
+    def _join(self, controller: Controller, arbiter_port: int, board: str) -> None:
         options, first = self.options, self.surveys[0]
         views = [(survey.host, survey.gpus) for survey in self.surveys.values()]
         shares = share_out(views, options.devices or 1)
@@ -148,6 +157,7 @@ class Ranks:
                 key=seal(self.hub.key, self.surveys[rank].public_key),
                 notebook=(controller.address, self.agents.server.port),
                 arbiter=(controller.address, arbiter_port),
+                board=board,
                 # Attached engines outlive us, so there rank 0 runs the coordinator, as in plain JAX.
                 coordinator=controller.coordinator or f"{first.address}:{first.free_port}",
                 has_our_certificate=controller.has_our_certificate,

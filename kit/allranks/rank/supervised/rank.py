@@ -105,7 +105,7 @@ class SupervisedRank(Rank):
                 bootstrap.keep_nccl_on_loopback()
         patches.on_import("jax", lambda: bootstrap.bind_gloo(patches, request.notebook[0]))
         devices = self._start_runtime(request)
-        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank)
+        tracer.recorder.voter = Voter(request.arbiter, request.key, request.rank, request.board)
         tracer.install()
         self._follow_returns()
         if tracer.launches and request.runtime == "jax":

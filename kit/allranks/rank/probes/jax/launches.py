@@ -139,7 +139,7 @@ class Launches:
             group, position, signature, chain, thread, count, tag,
         )  # fmt: skip
         if is_held:
-            self._hold(serial, program, signature, values)
+            self._hold(serial, program, position + tag, signature, values)
         self._entered[thread] = serial
 
     def after(self, program: Program, results: Results, watched: object) -> None:
@@ -170,17 +170,21 @@ class Launches:
     def _is_first_contact(self, program: Program) -> bool:
         return program.over_gloo and program.group not in self._connected
 
-    def _hold(self, serial: int, program: Program, signature: int, values: ValueDigests) -> None:
-        """Vote on a launch, and wait for the guard's answer."""
+    def _hold(self, serial: int, program: Program, position: int, signature: int, values: ValueDigests) -> None:
+        """Vote on a launch, and wait for the guard's answer. `position` counts the launches of all threads."""
         recorder, answer, patience = self._recorder, Answer.REFUSED, None
-        assert recorder.voter
+        voter, cell, group = recorder.voter, recorder.cell, program.group
+        assert voter
         if not recorder.guarded:
             patience = FIRST_CONTACT_SECONDS
         try:
-            answer = recorder.voter.vote(
-                VoteRequest.LAUNCH, len(program.ranks), recorder.cell, program.group, serial, signature,
-                patience, values, self._note_dispute,
-            )  # fmt: skip
+            if voter.board and voter.board.agree(program.ranks, (cell, group, position, signature), values):
+                answer = Answer.GO
+            else:
+                answer = voter.vote(
+                    VoteRequest.LAUNCH, len(program.ranks), cell, group, serial, signature,
+                    patience, values, self._note_dispute,
+                )  # fmt: skip
         finally:
             if answer == Answer.REFUSED:
                 recorder.ring.advance(serial, State.REFUSED)
