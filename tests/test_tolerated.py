@@ -1,5 +1,6 @@
 """An error that allranks tolerates, and does not expect, fails the test during which it happens."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -106,5 +107,9 @@ def test_the_ranks_and_their_agents_and_hub_reach_the_file(ranks):
     path = os.environ[FAULTS_VARIABLE]
     latest = [json.loads(line)["action"] for line in Path(path).read_text().splitlines()[-2:]]
     assert sorted(latest) == ["act on rank 0", "act on rank 1"]
+    paths = []
     for process in psutil.Process().children(recursive=True):
-        assert process.environ()[FAULTS_VARIABLE] == path
+        with contextlib.suppress(psutil.NoSuchProcess):  # an earlier test's child, which nobody has waited for
+            paths.append(process.environ().get(FAULTS_VARIABLE))
+    assert set(paths) == {path}
+    assert len(paths) >= 5  # the hub, two ranks and their agents
