@@ -1,18 +1,55 @@
-"""Interleaved rounds, medians, and ratios with their spread."""
+"""What all benchmarks share: interleaved rounds, ratios with their confidence, and the cost of whole jobs."""
 
+import contextlib
+import ctypes
+import math
+import os
+import re
+import resource
 import statistics
+import subprocess
+import sys
+import tempfile
+import threading
 import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from allranks.protocol.channel import LOOPBACK, free_port
+from tests.ranks import ALLRANKS
+from tests.recording.jobs import INITIALIZE, kill, mpiexec
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+# Rounds and ratios
 
 
-def timed(action):
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
+class Ratio(NamedTuple):
+    """A median over rounds, and its 95% confidence interval."""
+
+    middle: float
+    low: float
+    high: float
+
+    def __str__(self):
+        return f"{self.middle:.3f}x ({self.low:.3f}-{self.high:.3f})"
 
 
-def duration(seconds):
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
+def ratio(values, baseline):
+    """Compare two variants round by round, so that a change of the machine's speed falls on both."""
+    return Ratio(*median_with_interval([value / base for value, base in zip(values, baseline)]))
+
+
+def median_with_interval(values):
+    """Return the median and its 95% interval by the sign test. With fewer than nine values, that is their range."""
+    ordered, count = sorted(values), len(values)
+    left_out, chance = 0, (1 + count) / 2**count
+    while chance <= 0.025:
+        left_out += 1
+        chance += math.comb(count, left_out + 1) / 2**count
+    return statistics.median(ordered), ordered[left_out], ordered[-1 - left_out]
 
 
 def interleave(variants, rounds):
@@ -25,9 +62,136 @@ def interleave(variants, rounds):
 
 
 def report(title, samples):
-    """The first variant is the baseline. A ratio is the median over rounds, with its quartiles."""
+    """Print seconds by variant, as `interleave` gives them. The first variant is the baseline."""
     (base_name, base), *others = samples.items()
     print(f"{title}: {base_name} {duration(statistics.median(base))}")
     for name, values in others:
-        low, middle, high = statistics.quantiles([v / b for v, b in zip(values, base)], n=4, method="inclusive")
-        print(f"    {name}: {duration(statistics.median(values))}, {middle:.3f}x ({low:.3f}-{high:.3f})", flush=True)
+        print(f"    {name}: {duration(statistics.median(values))}, {ratio(values, base)}", flush=True)
+
+
+def timed(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def duration(seconds):
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if abs(seconds) * scale >= 1:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us"
+
+
+def mebibytes(size):
+    return f"{size / 2**20:,.0f} MiB"
+
+
+# Whole jobs
+
+
+class Usage(NamedTuple):
+    """What some commands took, with all that they started. That includes agents, which are nobody's children."""
+
+    seconds: float  # until the commands had ended
+    cpu: float
+    peak: int  # the sum of each process's largest resident size, in bytes. It may miss the last tenth of a job.
+    output: str  # stdout and stderr
+
+
+def run_job(source, way, runtime="jax", *, size=2, flags=(), env=(), folder=None):
+    """Run a script on fresh ranks, and return its `Usage`. Under JAX it finds `jax.distributed` initialised.
+
+    Args:
+        source: the script's text.
+        way: "plain", "record" or "run".
+        runtime: "jax" or "mpi".
+        size: the number of ranks.
+        flags: for `allranks record` or `allranks run`.
+        env: further variables.
+        folder: where to run. A recorded job leaves its `trace` there. By default, a temporary one.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(folder or scratch)
+        if runtime == "jax":
+            source = f"{INITIALIZE}\n{source}"
+        (folder / "job.py").write_text(source)
+        return run_commands(_job_commands(way, runtime, size, flags), folder, env=env)
+
+
+def _job_commands(way, runtime, size, flags):
+    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    if way == "run":
+        return [[ALLRANKS, "run", "job.py", "-n", size, "--runtime", runtime, *flags, "--", address, size, 0]]
+    starters = {"plain": [sys.executable], "record": [ALLRANKS, "record", "--out", "trace", *flags]}
+    command = [*starters[way], "job.py"]
+    if runtime == "mpi":
+        return [mpiexec(size) + command]
+    return [[*command, address, size, rank] for rank in range(size)]
+
+
+def run_commands(commands, folder=None, *, env=(), status=0):
+    """Run commands side by side, which must all end with this status, and return their `Usage`."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans come to us, and with them their CPU time
+    strangers = set(psutil.Process().children(recursive=True))
+    cpu_before = _cpu_of_ended_children()
+    with tempfile.TemporaryFile("w+", errors="replace") as log, _watching_memory(strangers) as peaks:
+        options = {"cwd": folder, "env": _environment(env), "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        began = time.perf_counter()
+        jobs = [subprocess.Popen(list(map(str, command)), **options) for command in commands]
+        try:
+            statuses = {job.wait() for job in jobs}
+        finally:
+            kill(jobs)
+        seconds = time.perf_counter() - began
+        psutil.wait_procs(_family(strangers), timeout=30)
+        log.seek(0)
+        output = log.read()
+    assert statuses == {status}, output[-4000:]
+    return Usage(seconds, _cpu_of_ended_children() - cpu_before, sum(peaks.values()), output)
+
+
+def _environment(further):
+    """Return the variables of a usual job, whose Python keeps its compiled modules and buffers its output."""
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "FI_TCP_IFACE": "lo"}
+    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
+        variables.pop(name, None)
+    return variables | dict(further)
+
+
+def _cpu_of_ended_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _family(strangers):
+    return set(psutil.Process().children(recursive=True)) - strangers
+
+
+@contextlib.contextmanager
+def _watching_memory(strangers):
+    """Yield the peak of each new process, by pid. `ru_maxrss` would not do: a child inherits that of its parent."""
+    peaks, done = {}, threading.Event()
+
+    def watch():
+        pause = 0.02  # it grows, since a look takes its time from the ranks
+        while not done.wait(pause):
+            pause = min(1.1 * pause, 0.5)
+            for process in _family(strangers):
+                if peak := peak_memory(process.pid):
+                    peaks[process.pid] = peak
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+
+
+def peak_memory(pid="self"):
+    """Return the largest resident size of a process so far, in bytes, or 0 if it has ended."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024
+    return 0
