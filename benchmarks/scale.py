@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from allranks.trace import layout, records
-from allranks.trace.entries import Begin, Death, Frame, Settings, Stack, Thread
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Death, Settings, Stack, Thread
 from allranks.trace.records import CAPACITY, Flag, Kind, State
 from allranks.trace.storage import locate
 from allranks.trace.tables import Operation, Source

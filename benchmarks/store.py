@@ -17,7 +17,7 @@ from unittest import mock
 from allranks.agent.to_storage import trace_copy
 from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.trace import layout
-from allranks.trace.entries import Message
+from allranks.trace.entries.process import Message
 from allranks.trace.records import CAPACITY
 from allranks.trace.storage import locate
 from allranks.trace.storage.interface import Location

@@ -6,7 +6,8 @@ import pickle
 import numpy as np
 
 from allranks.trace import layout, records
-from allranks.trace.entries import Begin, Identity
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Identity
 from allranks.trace.records import State
 from allranks.trace.storage import locate
 from allranks.trace.writing.live import encode

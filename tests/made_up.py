@@ -4,7 +4,9 @@ import numpy as np
 
 from allranks import ranges
 from allranks.trace.cell import EVENT, Cell, RankCell
-from allranks.trace.entries import Death, Error, Frame, Return
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Error, Return
+from allranks.trace.entries.process import Death
 from allranks.trace.records import NOBODY, Flag, Kind, State, digest, extend
 from allranks.trace.tables import Collective, Group, Operation, Site, Tables
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from allranks.trace import layout, records
-from allranks.trace.entries import Begin, End
+from allranks.trace.entries.cells import Begin, End
 from allranks.trace.records import Flag, Kind
 from allranks.trace.storage import locate
 from allranks.trace.writing.live import encode

@@ -14,7 +14,7 @@ from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import is_rounding
 from allranks.arrays.spelling import shape_of
 from allranks.diagnosis.pairing.digests import is_close, typical_difference
-from allranks.trace.entries import Digest
+from allranks.trace.entries.values import Digest
 
 ARRAYS = given(
     st.sampled_from([1, 3, 9, 100, 4096, 100_000]),

@@ -16,7 +16,7 @@ from allranks.cluster.start import hub_handle
 from allranks.cluster.supervisor import supervisor
 from allranks.protocol.agent import TakeStacks
 from allranks.protocol.checks import Checks
-from allranks.trace.entries import Stack
+from allranks.trace.entries.process import Stack
 from tests.ranks import eventually, printers
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(2)]

@@ -6,7 +6,7 @@ import pytest
 from allranks.diagnosis.divergence.why import questions
 from allranks.diagnosis.faults import Fault
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import NOBODY, Flag, State
 from tests.made_up import Job
 

@@ -8,7 +8,7 @@ import allranks
 from allranks.diagnosis.traffic.comms import rows
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, evidence_of
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.shapes import bytes_of
 from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation

@@ -4,7 +4,8 @@ import pytest
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.runtimes.launchers import PMI, SRUN
-from allranks.trace.entries import JAX_INIT, MPI_INIT, Death, Join, Launcher, Message
+from allranks.trace.entries.process import Death, Message
+from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, Join, Launcher
 from allranks.trace.records import State
 from tests.made_up import EPOCH, Job
 

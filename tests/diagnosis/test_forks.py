@@ -1,7 +1,7 @@
 """The comparison of whole stacks."""
 
 from allranks.diagnosis.forks import compare_stacks
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.stacks import MOST_FRAMES, telling_frames
 
 SITE = "/env/lib/python3.12/site-packages"

@@ -7,7 +7,8 @@ import pytest
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.timing import grace
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import HOOKS, Exit, Return
+from allranks.trace.entries.cells import Return
+from allranks.trace.entries.process import HOOKS, Exit
 from allranks.trace.records import State
 from tests.made_up import EPOCH, Job
 

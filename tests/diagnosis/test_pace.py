@@ -5,7 +5,7 @@ import dataclasses
 from allranks.diagnosis.state.pace import usual_wait
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import PATIENCE, Report
-from allranks.trace.entries import Stack
+from allranks.trace.entries.process import Stack
 from allranks.trace.records import Flag, State
 from tests.made_up import EPOCH, Job
 

@@ -4,7 +4,7 @@ import pytest
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import without_magics
-from allranks.trace.entries import Nan
+from allranks.trace.entries.nans import Nan
 from allranks.trace.records import State
 from allranks.views.text import notice_text, verdict_text
 from tests.made_up import Job

@@ -3,7 +3,7 @@
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Question, Reading, Variables
+from allranks.trace.entries.variables import Question, Reading, Variables
 from allranks.trace.records import State
 from tests.made_up import Job
 

@@ -4,7 +4,7 @@ import pytest
 
 from allranks.diagnosis.pairing.replicas import unequal_replicas
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Digest, Replica, Replicas, Values
+from allranks.trace.entries.values import Digest, Replica, Replicas, Values
 from tests.made_up import Job
 
 EARLIER, THIS = 0, 1  # the numbers of cells

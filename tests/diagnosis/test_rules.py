@@ -4,7 +4,10 @@ import msgspec
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import JAX_INIT, Frame, Join, Launcher, ProcessState, Stack, Thread, Values
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import ProcessState, Stack, Thread
+from allranks.trace.entries.startup import JAX_INIT, Join, Launcher
+from allranks.trace.entries.values import Values
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.trace.tables import Collective, Operation
 from allranks.views.text import verdict_text

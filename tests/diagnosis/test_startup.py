@@ -6,7 +6,9 @@ from msgspec.structs import replace
 from allranks.diagnosis.verdict import diagnose
 from allranks.readers.logs.reader import read_logs
 from allranks.source.joining import Program, always_runs
-from allranks.trace.entries import JAX_INIT, Alone, Backend, Frame, Join, Launcher, Message
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Message
+from allranks.trace.entries.startup import JAX_INIT, Alone, Backend, Join, Launcher
 from allranks.views.text import verdict_text
 from tests.made_up import EPOCH, Job
 

@@ -9,7 +9,7 @@ import pytest
 from allranks.diagnosis.timing.outlook import outlook_of
 from allranks.diagnosis.timing.timeouts import Outlook, Policy, Signs, Timers, next_actions
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Stack
+from allranks.trace.entries.process import Stack
 from allranks.trace.records import State
 from tests.made_up import EPOCH, Job
 

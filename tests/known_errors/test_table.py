@@ -5,7 +5,8 @@ import pytest
 from allranks.diagnosis.verdict import diagnose
 from allranks.readers.logs.reader import read_logs
 from allranks.runtimes.known_errors import KNOWN_ERRORS, recognise
-from allranks.trace.entries import Frame, Message
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Message
 from allranks.trace.records import State
 from tests.known_errors import programs
 from tests.made_up import EPOCH, Job

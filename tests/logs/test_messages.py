@@ -5,7 +5,7 @@ import pytest
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.runtimes.messages import Role, classify, standing
 from allranks.trace.cell import NO_EVENTS, RankCell
-from allranks.trace.entries import Error, Return
+from allranks.trace.entries.cells import Error, Return
 from tests.logs.conftest import outcome
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from allranks.agent.nccl import client
 from allranks.protocol.channel import LOOPBACK, free_port
-from allranks.trace.entries import NcclMember
+from allranks.trace.entries.nccl import NcclMember
 from tests.nccl import service
 
 

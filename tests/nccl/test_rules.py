@@ -8,7 +8,7 @@ import pytest
 from allranks.agent.nccl.answers import from_json, from_text
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report
-from allranks.trace.entries import NcclProcess, NcclStatus
+from allranks.trace.entries.nccl import NcclProcess, NcclStatus
 from allranks.trace.records import State
 from allranks.trace.sightings import ThreadState
 from tests.made_up import EPOCH, Job

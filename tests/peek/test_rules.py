@@ -9,7 +9,7 @@ from allranks.readers.stacks import watching
 from allranks.readers.stacks.loops import may_loop_unseen
 from allranks.readers.stacks.reader import JobEndedError, as_cell
 from allranks.report import Report
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.sightings import Process, Sighting, ThreadPlace, ThreadState
 
 

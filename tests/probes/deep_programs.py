@@ -10,7 +10,7 @@ from allranks.protocol.checks import Checks
 from allranks.rank.probes.hlo.collectives import collectives_in
 from allranks.rank.probes.jax.deep import Markers
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Begin
+from allranks.trace.entries.cells import Begin
 from allranks.trace.reading.rings import read_ring
 from allranks.trace.records import STATE_NAMES
 

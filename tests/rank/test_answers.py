@@ -18,7 +18,7 @@ from allranks.rank.variables.history import HistoryReader, HistoryWriter
 from allranks.source.conditions import conditions
 from allranks.source.silence import silenced
 from allranks.source.structure import position
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 from tests.ranks import CASES
 
 LOOP = """

@@ -12,7 +12,7 @@ import pytest
 from allranks.rank.variables.reader import VariableReader
 from allranks.rank.variables.standins import scalars, stand_in
 from allranks.source.clocks import timed_names
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 
 
 class Never(list):
@@ -97,7 +97,7 @@ def test_a_communicator_is_not_asked_after_mpi_has_ended():
     pytest.importorskip("mpi4py")
     code = """
 from mpi4py import MPI
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 from allranks.rank.variables.reader import VariableReader
 ask = lambda: VariableReader().read([Question("", "<module>", 1, "comm.rank == 0")], 0, {"comm": MPI.COMM_WORLD})[0]
 print(ask().outcome), MPI.Finalize(), print(ask().outcome)

@@ -19,7 +19,8 @@ from allranks.protocol.agent import ReadVariables
 from allranks.protocol.channel import Channel
 from allranks.protocol.posts import Inquiry
 from allranks.protocol.rank import OrderDone
-from allranks.trace.entries import Identity, Question, Reading, Variables
+from allranks.trace.entries.process import Identity
+from allranks.trace.entries.variables import Question, Reading, Variables
 from allranks.trace.records import State
 from allranks.trace.storage import locate
 from allranks.views.text import verdict_text

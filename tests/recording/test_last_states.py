@@ -12,7 +12,9 @@ import allranks
 from allranks.agent.to_storage.standing import Standing
 from allranks.diagnosis.verdict import diagnose
 from allranks.source.skeleton import merge_skeletons, skeleton
-from allranks.trace.entries import MPI_INIT, Join, Message, ProcessState, Question, Reading, Variables
+from allranks.trace.entries.process import Message, ProcessState
+from allranks.trace.entries.startup import MPI_INIT, Join
+from allranks.trace.entries.variables import Question, Reading, Variables
 from allranks.trace.last_state.abridging import abridge
 from allranks.trace.last_state.calls import latest_records, pack_calls, unpack_rings
 from allranks.trace.last_state.lines import StateName, to_lines

@@ -9,7 +9,7 @@ import pytest
 import allranks
 from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.rank.record.launcher import find_launcher, launch_id, launcher_of
-from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, Launcher
+from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, Join, Launcher
 from tests.ranks import eventually
 from tests.recording.jobs import launched, record, report_so_far
 

@@ -15,7 +15,7 @@ from allranks.agent.to_storage.noticeboard import Noticeboard
 from allranks.diagnosis.timing.suspicions import acquitted, comparison_period, is_judgement_due
 from allranks.trace import records
 from allranks.trace.changes import Change
-from allranks.trace.entries import Digest, Digests
+from allranks.trace.entries.values import Digest, Digests
 from allranks.trace.records import State
 from allranks.trace.storage import locate
 from allranks.trace.storage.interface import Location

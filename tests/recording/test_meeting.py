@@ -20,7 +20,7 @@ from allranks.protocol.posts import Conclusion, Inquiry, RollCall
 from allranks.rank.probes.frames import register_source
 from allranks.trace import layout, records, snapshots
 from allranks.trace.changes import Change
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 from allranks.trace.reading.load import load_run
 from allranks.trace.records import State
 from allranks.trace.snapshots import Schedule

@@ -10,7 +10,7 @@ from allranks.agent.to_storage.placement import Placement
 from allranks.protocol.rank import StartRecording
 from allranks.rank.record.launcher import launch_id
 from allranks.trace import layout
-from allranks.trace.entries import Identity
+from allranks.trace.entries.process import Identity
 from allranks.trace.storage import locate
 
 IN_SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}

@@ -9,7 +9,8 @@ from allranks.agent.to_storage.trace_copy import open_copy
 from allranks.protocol.rank import StartRecording
 from allranks.trace import records
 from allranks.trace.changes import Tail
-from allranks.trace.entries import Begin, Identity
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Identity
 from allranks.trace.records import Kind, State
 from allranks.trace.writing.live import Journal, Ring
 

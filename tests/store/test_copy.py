@@ -15,7 +15,7 @@ from allranks.agent.to_storage.timetable import Timetable
 from allranks.protocol.rank import StartRecording
 from allranks.trace import layout, records
 from allranks.trace.changes import Change
-from allranks.trace.entries import Death, Identity, Message, Stack
+from allranks.trace.entries.process import Death, Identity, Message, Stack
 from allranks.trace.reading.load import load_run
 from allranks.trace.snapshots import Schedule, pack
 from allranks.trace.storage import deadlines

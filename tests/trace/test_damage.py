@@ -12,7 +12,7 @@ from allranks.report import evidence_of
 from allranks.trace import layout, records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.checksums import CHECKSUMS, WRITING
-from allranks.trace.entries import Begin
+from allranks.trace.entries.cells import Begin
 from allranks.trace.reading import stored_run
 from allranks.trace.reading.load import load_run
 from allranks.trace.records import Kind, State

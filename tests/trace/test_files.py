@@ -11,7 +11,7 @@ import allranks
 from allranks.report import evidence_of
 from allranks.trace import layout, records
 from allranks.trace.changes import Tail
-from allranks.trace.entries import JAX_INIT, Join
+from allranks.trace.entries.startup import JAX_INIT, Join
 from allranks.trace.reading.load import load_run
 from allranks.trace.reading.rings import read_ring
 from allranks.trace.reading.run import Run

@@ -11,7 +11,8 @@ from allranks.agent.messages import RuntimeMessages
 from allranks.runtimes.messages import standing
 from allranks.trace import records
 from allranks.trace.changes import Tail
-from allranks.trace.entries import Begin, Message
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Message
 from allranks.trace.reading.rings import read_ring
 from allranks.trace.reading.run import Run
 from allranks.trace.records import Kind, State

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import allranks
-from allranks.trace.entries import Cut
+from allranks.trace.entries.cells import Cut
 from allranks.trace.reading.load import load_run
 from allranks.trace.records import STATUS, State
 from allranks.trace.storage import locate

@@ -15,7 +15,7 @@ import pytest
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report
 from allranks.trace import records
-from allranks.trace.entries import StatusEntry
+from allranks.trace.entries.status import StatusEntry
 from allranks.trace.reading.load import load_run
 from allranks.trace.tables import Source, TableEntry
 

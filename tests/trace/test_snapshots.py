@@ -8,7 +8,9 @@ import pytest
 from allranks.errors import AllranksError
 from allranks.trace import layout, records, snapshots
 from allranks.trace.changes import Change
-from allranks.trace.entries import MPI_INIT, Begin, Identity, Join, Message, Stack
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Identity, Message, Stack
+from allranks.trace.entries.startup import MPI_INIT, Join
 from allranks.trace.reading.latest_snapshot import LatestSnapshot
 from allranks.trace.reading.load import load_run
 from allranks.trace.reading.rings import read_ring

@@ -6,7 +6,8 @@ import pytest
 
 from allranks.trace import records
 from allranks.trace.changes import Tail
-from allranks.trace.entries import Begin, Cut, End, Return, Stack
+from allranks.trace.entries.cells import Begin, Cut, End, Return
+from allranks.trace.entries.process import Stack
 from allranks.trace.reading.run import Run
 from allranks.trace.records import Kind, State
 from allranks.trace.writing.live import Journal, Ring

@@ -13,7 +13,7 @@ from allranks.errors import AllranksError
 from allranks.protocol.rank import StartRecording
 from allranks.report import Report
 from allranks.trace import layout
-from allranks.trace.entries import Identity
+from allranks.trace.entries.process import Identity
 from allranks.trace.reading.load import load_run
 from allranks.trace.storage import locate
 from allranks.trace.storage.interface import Location

@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Group
 from tests.made_up import EPOCH, MILLISECOND, Job

@@ -11,7 +11,7 @@ from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.views.html import table_html, verdict_html
 from allranks.views.text import verdict_text
 from tests.made_up import Job

@@ -4,7 +4,8 @@ import pytest
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.cell import LOG
-from allranks.trace.entries import Frame, Stack, Thread
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Stack, Thread
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Collective, Operation
 from allranks.views.model import Model

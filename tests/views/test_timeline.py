@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.entries import Return
+from allranks.trace.entries.cells import Return
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Operation
 from allranks.views.folds import MAX_FOLDS

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 
 from allranks.runtimes.messages import StandingMessages, classify, is_withdrawal
-from allranks.trace.entries import Message
+from allranks.trace.entries.process import Message
 from allranks.trace.writing.live import Journal
 
 _WRITTEN_AT_ONCE = 1000

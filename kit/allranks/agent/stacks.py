@@ -15,7 +15,7 @@ from typing import Any
 from allranks.protocol.rank import STACK_SIGNAL
 from allranks.rank.probes import frames
 from allranks.source.structure import position
-from allranks.trace.entries import Thread
+from allranks.trace.entries.process import Thread
 from allranks.trace.privacy import public_name
 from allranks.verbose import tolerate
 

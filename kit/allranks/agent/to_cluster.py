@@ -19,7 +19,8 @@ from allranks.protocol.rank import OrderDone, StartRelay, WatchMe
 from allranks.protocol.testing import PhaseOutcome
 from allranks.rank.probes import frames
 from allranks.trace import records
-from allranks.trace.entries import Cut, ProcessState
+from allranks.trace.entries.cells import Cut
+from allranks.trace.entries.process import ProcessState
 from allranks.verbose import logger, tolerate
 
 TICK_SECONDS = 0.04

@@ -24,7 +24,8 @@ from allranks.protocol.rank import GotSigterm, RankExited, WatchMe
 from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
-from allranks.trace.entries import RAS_PORT, Death, Frame, Message, ProcessState, Stack
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import RAS_PORT, Death, Message, ProcessState, Stack
 from allranks.trace.writing.live import Journal
 from allranks.verbose import tolerate
 

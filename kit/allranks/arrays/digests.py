@@ -18,7 +18,7 @@ import numpy as np
 
 from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import Precision, precision_of, real_numbers
-from allranks.trace.entries import Digest, Sketch
+from allranks.trace.entries.values import Digest, Sketch
 
 CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
 MOST_SHOWN = 8  # elements; docs/reference/privacy.md states this number

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from allranks.ranges import spell
-from allranks.trace.entries import Values
+from allranks.trace.entries.values import Values
 from allranks.trace.privacy import public_path
 
 MOST_SAMPLED = 8  # versions of one array

@@ -15,7 +15,8 @@ from allranks.arrays import digests
 from allranks.arrays.leaves import is_copied, plain_array, portable, shards, walk
 from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.english import listed
-from allranks.trace.entries import Digest, Problem, Replica, Replicas
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.values import Digest, Replica, Replicas
 from allranks.trace.privacy import public_path
 from allranks.verbose import tolerate
 

@@ -32,7 +32,8 @@ from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, 
 from allranks.protocol.testing import PytestStep
 from allranks.report import Report
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Aftermath, Begin, Found
+from allranks.trace.entries.cells import Aftermath, Begin
+from allranks.trace.entries.values import Found
 from allranks.trace.storage import Address
 from allranks.trace.storage.urls import is_url
 from allranks.trace.writing.save import save, save_folder

@@ -10,7 +10,8 @@ from allranks.diagnosis.state.stacks import merge_stacks
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import label
 from allranks.protocol.agent import Sync, TakeStacks
-from allranks.trace.entries import Death, Stack, at_line
+from allranks.trace.entries.base import at_line
+from allranks.trace.entries.process import Death, Stack
 from allranks.views.text import stacks_text
 
 

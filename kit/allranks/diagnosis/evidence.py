@@ -20,7 +20,7 @@ from allranks.diagnosis.state.lifecycle import meeting
 from allranks.diagnosis.state.stacks import current_line
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.trace.cell import Call, Cell, Events
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 
 class Evidence:

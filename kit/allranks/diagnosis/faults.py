@@ -10,7 +10,7 @@ from typing import NamedTuple
 from allranks.diagnosis.forks import Callers
 from allranks.diagnosis.grouping import all_of, variants
 from allranks.trace.cell import Call
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 MOST_NOTES = 3  # of one kind, in a verdict
 TIE = "The trace does not decide which side is wrong: either may need the change."

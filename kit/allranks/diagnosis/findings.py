@@ -10,7 +10,8 @@ from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.traffic.tally import Totals
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Frame, Question
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.variables import Question
 
 
 @dataclass(frozen=True, kw_only=True)

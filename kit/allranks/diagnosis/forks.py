@@ -12,7 +12,7 @@ from typing import NamedTuple
 from allranks.diagnosis.grouping import differ, variants
 from allranks.english import label
 from allranks.source.structure import position
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.stacks import Frames, outline_name, plain_function, telling_frames
 
 Sources = Mapping[str, str]  # as in `Tables`

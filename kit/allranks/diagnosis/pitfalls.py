@@ -21,7 +21,8 @@ from allranks.runtimes.known_errors.checkpoints import UNSHARED_FOLDER
 from allranks.runtimes.known_errors.entry import KnownError
 from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Frame, Message
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Message
 from allranks.trace.logged import LoggedFailure
 from allranks.trace.records import Flag, Kind
 

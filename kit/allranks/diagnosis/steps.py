@@ -12,7 +12,7 @@ import numpy as np
 from allranks.diagnosis.grouping import variants
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, Events
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.trace.masks import is_numbered
 from allranks.trace.records import Flag, stack_of
 

@@ -39,7 +39,8 @@ from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import label
 from allranks.trace.cause import Cause
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame, Question
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.variables import Question
 from allranks.trace.records import Flag, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job

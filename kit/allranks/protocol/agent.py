@@ -6,7 +6,7 @@ from allranks.protocol.message import WireMessage
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.testing import PhaseOutcome
 from allranks.trace.changes import Change
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 
 
 class AgentHello(WireMessage, frozen=True):

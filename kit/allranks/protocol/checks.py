@@ -7,7 +7,7 @@ import math
 import msgspec
 
 from allranks.errors import AllranksError
-from allranks.trace.entries import Begin
+from allranks.trace.entries.cells import Begin
 
 
 class Checks(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,7 +13,8 @@ from allranks.protocol.checks import Checks
 from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import Address
 from allranks.protocol.testing import PytestStep
-from allranks.trace.entries import Begin, Frame
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Begin
 
 if TYPE_CHECKING:
     import numpy as np  # noqa: F401 (it is named in quotes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from allranks.protocol.message import WireMessage
-from allranks.trace.entries import Question
+from allranks.trace.entries.variables import Question
 
 
 class DivergentCall(msgspec.Struct, frozen=True):

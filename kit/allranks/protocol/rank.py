@@ -9,7 +9,7 @@ from __future__ import annotations
 import signal
 
 from allranks.protocol.message import WireMessage
-from allranks.trace.entries import Launcher
+from allranks.trace.entries.startup import Launcher
 
 Address = tuple[str, int]
 

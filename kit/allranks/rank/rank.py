@@ -18,7 +18,7 @@ from allranks.rank.agent_link import AgentLink
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.variables.reader import VariableReader
 from allranks.source.names import NOT_THE_USERS
-from allranks.trace.entries import Question, Variables
+from allranks.trace.entries.variables import Question, Variables
 from allranks.verbose import tolerate
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}

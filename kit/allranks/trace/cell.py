@@ -11,8 +11,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from allranks.trace import entries, records
-from allranks.trace.entries import Frame
+from allranks.trace import records
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Error, Return
+from allranks.trace.entries.nans import Nan, NanMessage, NanResult
+from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.process import (
+    JAX_SHUTDOWN,
+    MPI_FINALIZE,
+    Death,
+    Exit,
+    Message,
+    Plan,
+    ProcessState,
+    Stack,
+    Stop,
+)
+from allranks.trace.entries.startup import UNKNOWN_POINT, Backend, Child, Join
+from allranks.trace.entries.values import Digests, Replicas, Values
+from allranks.trace.entries.variables import Variables
 from allranks.trace.logged import Log
 from allranks.trace.records import ANY, Flag, Kind, State
 from allranks.trace.shapes import arrays_in, brief
@@ -58,22 +75,22 @@ class RankCell:
     host: str = ""
     pid: int = 0
     earlier: Events = field(default_factory=lambda: NO_EVENTS)  # what is still of use from earlier cells
-    returned: entries.Return | None = None
+    returned: Return | None = None
     ended: bool = False  # its asynchronous work is over too
-    death: entries.Death | None = None
-    condition: entries.ProcessState | None = None  # set while it is stopped or unreachable
-    stack: entries.Stack | None = None  # the latest, unless the rank is known to have moved on
-    passed_stack: entries.Stack | None = None  # the latest, if it has moved on but its code still runs
-    messages: tuple[entries.Message, ...] = ()
-    nccl_process: entries.NcclProcess | None = None
-    nccl: entries.NcclStatus | None = None  # the latest
+    death: Death | None = None
+    condition: ProcessState | None = None  # set while it is stopped or unreachable
+    stack: Stack | None = None  # the latest, unless the rank is known to have moved on
+    passed_stack: Stack | None = None  # the latest, if it has moved on but its code still runs
+    messages: tuple[Message, ...] = ()
+    nccl_process: NcclProcess | None = None
+    nccl: NcclStatus | None = None  # the latest
     settings: dict[str, str] = field(default_factory=dict)
-    plans: tuple[entries.Plan, ...] = ()
-    digests: Sequence[entries.Digests] = ()
-    nan: entries.Nan | None = None  # the latest
-    nan_message: entries.NanMessage | None = None
-    nan_results: Sequence[entries.NanResult] = ()
-    variables: entries.Variables | None = None  # as read after a finding
+    plans: tuple[Plan, ...] = ()
+    digests: Sequence[Digests] = ()
+    nan: Nan | None = None  # the latest
+    nan_message: NanMessage | None = None
+    nan_results: Sequence[NanResult] = ()
+    variables: Variables | None = None  # as read after a finding
     overwritten: bool = False  # `events` lacks the cell's first records: the ring has lost them, or they are `unread`
     unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`
     torn: bool = False  # its last records are damaged, so that a missing call proves nothing
@@ -81,18 +98,18 @@ class RankCell:
     resumed: int = 0  # when it last went on after being suspended
 
     # Only in a recorded job or, as to its way out, in a script under `run`:
-    joins: Mapping[str, entries.Join] = field(default_factory=dict)  # by call
-    backend: entries.Backend | None = None
-    children: Sequence[entries.Child] = ()
-    exit: entries.Exit | None = None
-    exited: entries.Death | None = None  # the end of a process that had ended its work, which is no `death`
-    stop: entries.Stop | None = None
+    joins: Mapping[str, Join] = field(default_factory=dict)  # by call
+    backend: Backend | None = None
+    children: Sequence[Child] = ()
+    exit: Exit | None = None
+    exited: Death | None = None  # the end of a process that had ended its work, which is no `death`
+    stop: Stop | None = None
     restarted: bool = False  # a later process has taken this one's place in the job
     seconds_behind: float = 0.0  # by which its trace stops before the others'
     is_outdated: bool = False  # its snapshot is older than the others', and the next is not due yet
 
     @property
-    def error(self) -> entries.Error | None:
+    def error(self) -> Error | None:
         return self.returned.error if self.returned else None
 
     @property
@@ -126,7 +143,7 @@ class RankCell:
 
     @property
     def is_in_last_barrier(self) -> bool:
-        return self.exit is not None and self.exit.step in (entries.JAX_SHUTDOWN, entries.MPI_FINALIZE)
+        return self.exit is not None and self.exit.step in (JAX_SHUTDOWN, MPI_FINALIZE)
 
     def seconds_since(self, time: int) -> float:
         """Return the seconds from `time` to now. A suspension starts every wait anew."""
@@ -138,7 +155,7 @@ def have_common_start(ranks: Collection[RankCell]) -> bool:
     if not any(seen.may_lack_calls for seen in ranks):
         return True
     points = {seen.start_point for seen in ranks}
-    return len(points) == 1 and entries.UNKNOWN_POINT not in points
+    return len(points) == 1 and UNKNOWN_POINT not in points
 
 
 @dataclass
@@ -159,8 +176,8 @@ class Cell:
     is_whole_program: bool = False  # no other cell can follow
     no_values: bool = False
     cut: str = ""  # why the cell was stopped: finding, timeout or interrupt
-    values: tuple[entries.Values, ...] = ()
-    replicas: Mapping[int, Sequence[entries.Replicas]] = field(default_factory=dict)  # up to this cell, of all ranks
+    values: tuple[Values, ...] = ()
+    replicas: Mapping[int, Sequence[Replicas]] = field(default_factory=dict)  # up to this cell, of all ranks
     problems: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # sentences about evidence that was lost
     aftermath: str = ""  # the state in which the cell left the ranks
@@ -202,7 +219,7 @@ class Cell:
             return []
         return [rank for rank, seen in self.ranks.items() if seen.may_still_run]
 
-    def values_found(self, where: str) -> list[entries.Values]:
+    def values_found(self, where: str) -> list[Values]:
         return [values for values in self.values if values.found == where]
 
     def is_blind(self, group: int) -> bool:

@@ -14,7 +14,8 @@ from allranks.english import label
 from allranks.runtimes.calls import MPI4JAX, MayLeave, Purpose, has_purpose, who_may_leave
 from allranks.runtimes.messages import Role
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Error, Frame
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Error
 from allranks.trace.records import NOBODY
 from allranks.trace.thunks import DeviceProgress
 

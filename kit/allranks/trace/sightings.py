@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from allranks.trace.entries import Frame, NcclProcess, NcclStatus, Thread, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.process import Thread
 
 DETECTING_THE_CLUSTER = "in jax.distributed.initialize, detecting the cluster"
 IN_A_PROGRAM = "in a compiled program"

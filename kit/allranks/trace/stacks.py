@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 
 Frames = tuple[Frame, ...]  # innermost first
 

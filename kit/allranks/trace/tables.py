@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from allranks import ranges
-from allranks.trace.entries import CellNumber, Entry, Frame, Part
+from allranks.trace.entries.base import CellNumber, Entry, Frame, Part
 
 NEAREST_FRAMES = 6  # of the user's, kept for a site that lacks its whole stack
 

@@ -10,7 +10,7 @@ from allranks.diagnosis.traffic import comms
 from allranks.diagnosis.traffic.comms import CommsRow
 from allranks.english import label
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.shapes import brief
 from allranks.views.text import code_of, place_of
 

@@ -14,7 +14,7 @@ from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.diagnosis.state.stacks import merge_stacks
 from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind
 from allranks.views import panels
 from allranks.views.aligned import Grid

@@ -19,7 +19,7 @@ from allranks.diagnosis.state.stacks import MergedStack
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import joined
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind
 from allranks.views.comms import comms_table
 from allranks.views.folds import Fold, short_label

@@ -13,7 +13,7 @@ from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.diagnosis.traffic import comms
 from allranks.diagnosis.traffic.comms import CommsRow
 from allranks.trace.cell import NO_EVENTS, Call, Cell, Events
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import ANY, KIND_NAMES, NOBODY, STATE_NAMES, Kind
 from allranks.views.columns import columns_of, group_name, mix, shapes
 from allranks.views.spans import is_over, is_timed

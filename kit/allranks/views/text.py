@@ -15,7 +15,7 @@ from allranks.diagnosis.state.stacks import MergedStack
 from allranks.english import counted, joined, label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame, at_line
+from allranks.trace.entries.base import Frame, at_line
 
 MAX_ROWS = 12
 _UNUSUAL_SECONDS = 5.0  # a first step or compilation may take this long, before the trace shows the job's pace

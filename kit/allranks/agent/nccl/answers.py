@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from allranks.trace.entries import NcclAnswer, NcclCount, NcclMember
+from allranks.trace.entries.nccl import NcclAnswer, NcclCount, NcclMember
 
 _MOST_EVEN = 256  # counts that are kept of one answer, of those on which all GPUs agree
 

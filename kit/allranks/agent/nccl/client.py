@@ -15,7 +15,7 @@ import psutil
 
 from allranks.agent.nccl import answers
 from allranks.runtimes.nccl import ras_port
-from allranks.trace.entries import NcclAnswer, NcclProcess, NcclStatus
+from allranks.trace.entries.nccl import NcclAnswer, NcclProcess, NcclStatus
 from allranks.verbose import tolerate
 
 PAUSE_SECONDS = 1.0  # between the two queries

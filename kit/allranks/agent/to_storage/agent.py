@@ -27,7 +27,8 @@ from allranks.protocol.message import WireMessage
 from allranks.protocol.posts import Conclusion, Inquiry, RollCall
 from allranks.protocol.rank import RECORDED_CELL, Flush, OrderDone, StartRecording, WatchMe
 from allranks.trace import records
-from allranks.trace.entries import Aftermath, Cut, ProcessState, Stop
+from allranks.trace.entries.cells import Aftermath, Cut
+from allranks.trace.entries.process import ProcessState, Stop
 from allranks.verbose import tolerate
 
 TICK_SECONDS = 0.1

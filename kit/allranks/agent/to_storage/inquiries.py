@@ -19,7 +19,7 @@ from allranks.protocol.posts import Inquiry
 from allranks.protocol.rank import RECORDED_CELL, OrderDone
 from allranks.rank.variables.answers import answer, possible_questions
 from allranks.rank.variables.history import HistoryReader
-from allranks.trace.entries import Reading, Variables
+from allranks.trace.entries.variables import Reading, Variables
 
 _UNASKED = 1  # the id of the orders that no inquiry has caused
 

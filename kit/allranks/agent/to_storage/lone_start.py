@@ -14,7 +14,7 @@ from allranks.agent.to_storage.judge import Judge
 from allranks.agent.to_storage.meeting.choice import Meetings
 from allranks.agent.to_storage.milestones import Milestones
 from allranks.errors import AllranksError
-from allranks.trace.entries import JAX_INIT
+from allranks.trace.entries.startup import JAX_INIT
 from allranks.verbose import tolerate
 
 _PAUSES = (1, 1, 2, 4, 8, 16, 32, 64)  # in seconds, between the looks for a second process's trace

@@ -8,19 +8,9 @@ import msgspec
 
 from allranks.trace import records
 from allranks.trace.changes import Change
-from allranks.trace.entries import (
-    JAX_SHUTDOWN,
-    MPI_FINALIZE,
-    MPI_INIT,
-    Alone,
-    Backend,
-    Death,
-    End,
-    Exit,
-    Identity,
-    Join,
-    Return,
-)
+from allranks.trace.entries.cells import End, Return
+from allranks.trace.entries.process import JAX_SHUTDOWN, MPI_FINALIZE, Death, Exit, Identity
+from allranks.trace.entries.startup import MPI_INIT, Alone, Backend, Join
 from allranks.verbose import tolerate
 
 _Milestone = Identity | Join | Backend | Return | Exit | Death | End

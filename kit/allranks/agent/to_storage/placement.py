@@ -23,7 +23,8 @@ from allranks.agent.to_storage.timetable import PERIOD
 from allranks.protocol.rank import StartRecording
 from allranks.trace import layout, records
 from allranks.trace.checksums import CHECKSUMS
-from allranks.trace.entries import JAX_INIT, Identity, Join
+from allranks.trace.entries.process import Identity
+from allranks.trace.entries.startup import JAX_INIT, Join
 from allranks.trace.reading.latest_snapshot import LatestSnapshot
 from allranks.trace.storage.interface import Location
 from allranks.verbose import tolerate

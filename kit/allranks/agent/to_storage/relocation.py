@@ -11,7 +11,8 @@ from allranks.agent.watch import RankWatch
 from allranks.errors import AllranksError
 from allranks.protocol.rank import StartRecording
 from allranks.trace import layout
-from allranks.trace.entries import JAX_INIT, MPI_INIT, Identity
+from allranks.trace.entries.process import Identity
+from allranks.trace.entries.startup import JAX_INIT, MPI_INIT
 from allranks.trace.storage.interface import Location
 from allranks.verbose import tolerate
 

@@ -9,21 +9,11 @@ import msgspec
 
 from allranks.runtimes.messages import classify
 from allranks.trace import records
-from allranks.trace.entries import (
-    JAX_SHUTDOWN,
-    MPI_FINALIZE,
-    Death,
-    Exit,
-    Frame,
-    Identity,
-    Join,
-    Message,
-    Return,
-    Stack,
-    StatusEntry,
-    at_line,
-    innermost_of_user,
-)
+from allranks.trace.entries.base import Frame, at_line, innermost_of_user
+from allranks.trace.entries.cells import Return
+from allranks.trace.entries.process import JAX_SHUTDOWN, MPI_FINALIZE, Death, Exit, Identity, Message, Stack
+from allranks.trace.entries.startup import Join
+from allranks.trace.entries.status import StatusEntry
 from allranks.trace.last_state.abridging import MOST_RECORDS, entries_of
 from allranks.trace.last_state.calls import Fields, is_open, latest_records
 from allranks.trace.records import Flag, Kind

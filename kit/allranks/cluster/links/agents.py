@@ -19,7 +19,8 @@ from allranks.protocol.testing import PhaseOutcome
 from allranks.trace import records
 from allranks.trace.cell import Cell
 from allranks.trace.changes import Change
-from allranks.trace.entries import Death, Entry, ProcessState
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.process import Death, ProcessState
 from allranks.trace.reading.run import Run
 from allranks.trace.writing.live import encode
 from allranks.verbose import tolerate

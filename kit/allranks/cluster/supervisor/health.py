@@ -13,7 +13,7 @@ from allranks.english import subject
 from allranks.errors import AllranksError
 from allranks.protocol.agent import Sync
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Problem
+from allranks.trace.entries.cells import Problem
 from allranks.trace.records import Kind, State
 
 _MANY_COMMUNICATORS = 1500

@@ -14,7 +14,7 @@ from allranks.cluster.supervisor.sigint import on_sigint
 from allranks.diagnosis.waiting.waits import Wait
 from allranks.english import label, subject
 from allranks.ranges import alike
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.views.text import printable
 
 _TICK_SECONDS = 0.01

@@ -13,7 +13,8 @@ from allranks.diagnosis.timing.timeouts import StopReason
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.protocol.agent import CutCell, Order, Sync
 from allranks.protocol.engine import CellResult
-from allranks.trace.entries import Cut, Entry
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.cells import Cut
 
 _TICK_SECONDS = 0.03
 

@@ -16,7 +16,8 @@ from allranks.diagnosis.timing.outlook import outlook_of
 from allranks.diagnosis.timing.timeouts import Actions, Policy, Signs, StopReason, Timers, next_actions
 from allranks.diagnosis.verdict import diagnose
 from allranks.protocol.agent import ClosePrompt, RestartWaits, Sync, TakeStacks
-from allranks.trace.entries import NanMessage, Return
+from allranks.trace.entries.cells import Return
+from allranks.trace.entries.nans import NanMessage
 from allranks.views.text import notice_text
 
 

@@ -10,7 +10,7 @@ from allranks.diagnosis.timing.grace import teardown_limit
 from allranks.diagnosis.timing.timeouts import StopReason
 from allranks.protocol.agent import Sync, TakeStacks
 from allranks.protocol.engine import EndProcess
-from allranks.trace.entries import TEARDOWN, Death, Exit
+from allranks.trace.entries.process import TEARDOWN, Death, Exit
 
 _BRIEF_SECONDS = 3.0  # after a finding or a death, a destructor may wait for a rank that never comes
 _POLL_SECONDS = 0.01

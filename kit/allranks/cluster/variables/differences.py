@@ -20,7 +20,8 @@ from allranks.protocol.engine import EngineRequest, GetRefusedInput, GetShard
 from allranks.source.progress import root_name
 from allranks.source.structure import parse
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Found, Frame, Values
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.values import Found, Values
 from allranks.verbose import logger
 
 _MOST_FETCHED = 20

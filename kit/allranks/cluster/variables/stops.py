@@ -13,7 +13,7 @@ from allranks.source.effects import has_jump
 from allranks.source.structure import LOOPS, Position, parse
 from allranks.trace import records
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 Stack = tuple[Frame, ...]  # the user's frames, outermost first
 

@@ -20,7 +20,7 @@ from allranks.diagnosis.waiting.graph import Deadlock, WaitGraph
 from allranks.english import subject
 from allranks.source.conditions import conditions
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.records import Kind, State
 from allranks.trace.stacks import are_on_one_line
 

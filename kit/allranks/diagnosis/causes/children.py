@@ -12,7 +12,9 @@ from allranks.runtimes.known_errors import recognise
 from allranks.runtimes.known_errors.starting import SAME_ID
 from allranks.runtimes.messages import classify, shorten
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import JAX_INIT, Child, Frame, Message, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.process import Message
+from allranks.trace.entries.startup import JAX_INIT, Child
 
 SPAWN_ADVICE = (
     "A worker that multiprocessing spawns, as data loaders do, imports the script again. Move the call of initialize, "

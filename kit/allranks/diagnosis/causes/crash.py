@@ -38,7 +38,8 @@ from allranks.english import label, subject
 from allranks.runtimes.launchers import RAY_WORKER
 from allranks.runtimes.messages import Role, classify
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Death, Message, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.process import Death, Message
 from allranks.trace.records import Kind, State
 
 _HUNG_SECONDS = 5.0

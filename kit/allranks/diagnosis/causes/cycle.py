@@ -12,7 +12,7 @@ from allranks.diagnosis.waiting.waits import Wait, calls_of
 from allranks.english import label, subject
 from allranks.runtimes.calls import Purpose, has_purpose
 from allranks.trace.cell import Call
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.trace.records import Kind
 
 _LONGEST_SHOWN = 12

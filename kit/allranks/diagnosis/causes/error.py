@@ -16,7 +16,9 @@ from allranks.runtimes.known_errors import recognise
 from allranks.runtimes.known_errors.entry import KnownError
 from allranks.runtimes.known_errors.starting import EARLY_BACKEND
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Backend, Error, at_line, innermost_of_user
+from allranks.trace.entries.base import at_line, innermost_of_user
+from allranks.trace.entries.cells import Error
+from allranks.trace.entries.startup import Backend
 
 _MOST_SHOWN = 4  # tracebacks, or messages of one kind of error
 _LONGEST_HEADLINE = 120

@@ -11,7 +11,8 @@ from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import label
 from allranks.runtimes.known_errors.starting import NO_CUDA, NO_TPU
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Backend, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.startup import Backend
 
 
 def backends(cell: Cell) -> dict[int, Backend]:

@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, s
 from allranks.diagnosis.grouping import all_of, group_by
 from allranks.diagnosis.pairing.digests import Comparison, typical_difference
 from allranks.english import listed
-from allranks.trace.entries import Digest, DigestRole, Digests, Found, Values
+from allranks.trace.entries.values import Digest, DigestRole, Digests, Found, Values
 
 _MOST_SIDES = 8
 _FOR_INPUTS = (

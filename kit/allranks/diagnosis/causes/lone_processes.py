@@ -12,7 +12,8 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Doing, Explanation, Fault, sides_doing
 from allranks.diagnosis.grouping import differ, first_value
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import JAX_INIT, Alone, Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.startup import JAX_INIT, Alone
 
 ARGUMENTS = "Under a launcher that JAX does not know, pass coordinator_address, num_processes and process_id."
 

@@ -15,7 +15,8 @@ from allranks.diagnosis.faults import Explanation, Fault, Side
 from allranks.diagnosis.grouping import variants, without
 from allranks.english import label
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame, Nan
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.nans import Nan
 
 _PULL = "In a notebook, `%ranks pull nan_inputs[0]` gives the first input of {what}, and so on."
 _IN_GRADIENT = (

@@ -10,7 +10,8 @@ from allranks.diagnosis.faults import Doing, Explanation, Fault, sentence, sides
 from allranks.diagnosis.grouping import first_value, without
 from allranks.english import label, subject
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame, NanMessage, at_line
+from allranks.trace.entries.base import Frame, at_line
+from allranks.trace.entries.nans import NanMessage
 
 _MOST_SIDES = 8
 _SENT = (

@@ -14,7 +14,7 @@ from allranks.diagnosis.faults import TIE, Explanation, sides_of
 from allranks.diagnosis.grouping import all_of, differ, variants
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import RAS_PORT
+from allranks.trace.entries.process import RAS_PORT
 from allranks.trace.packing import unpack
 from allranks.trace.records import Kind
 from allranks.trace.tables import Operation, bare_name

@@ -16,7 +16,8 @@ from allranks.diagnosis.state.lifecycle import is_exiting, is_idle, meetings, wa
 from allranks.diagnosis.state.stacks import current_line, users_threads
 from allranks.english import subject
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS, Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.process import HOOKS, JAX_SHUTDOWN, TEARDOWN, THREADS
 
 
 def late_ranks(cell: Cell) -> list[int]:

@@ -13,7 +13,7 @@ from allranks.diagnosis.forks import compare_stacks
 from allranks.diagnosis.pairing.messages import Route
 from allranks.english import subject
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame, at_line
+from allranks.trace.entries.base import Frame, at_line
 from allranks.trace.records import Kind
 from allranks.trace.stacks import Frames
 

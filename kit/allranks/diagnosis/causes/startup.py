@@ -18,7 +18,8 @@ from allranks.ranges import MAX_RANKS, alike
 from allranks.runtimes import calls
 from allranks.runtimes.messages import shorten
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import JAX_INIT, MPI_INIT, Join, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, Join
 
 _LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")
 

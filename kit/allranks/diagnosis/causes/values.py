@@ -11,7 +11,9 @@ from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, minority, s
 from allranks.diagnosis.grouping import all_of
 from allranks.source.structure import END
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Error, Found, Values, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.cells import Error
+from allranks.trace.entries.values import Found, Values
 
 _ADVICE = (
     "JAX never checks or repairs the copies of a replicated array. Use the same seed and the same host values on "

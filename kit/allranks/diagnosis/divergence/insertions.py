@@ -12,7 +12,7 @@ from allranks.diagnosis.pairing.alignment import Alignment, locate, place_of, us
 from allranks.source.branches import Arm, are_chosen_by_turn, arms, comes_later, have_one_destination
 from allranks.source.structure import LOOPS, Position
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.stacks import plain_function
 
 

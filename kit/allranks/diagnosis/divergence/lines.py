@@ -10,7 +10,7 @@ from allranks.diagnosis.forks import Place, shared_depth
 from allranks.diagnosis.pairing.alignment import locate, place_of
 from allranks.source.structure import LOOPS
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind, State
 from allranks.trace.stacks import users_frames
 from allranks.trace.tables import Site

@@ -13,7 +13,7 @@ from allranks.diagnosis.forks import first_copies
 from allranks.diagnosis.grouping import differ
 from allranks.trace import privacy
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Question, Reading
+from allranks.trace.entries.variables import Question, Reading
 
 Readings = dict[int, Reading]  # the answers to one question, by rank
 

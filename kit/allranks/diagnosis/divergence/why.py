@@ -27,7 +27,8 @@ from allranks.source.conditions import Condition, assigned_since, conditions, is
 from allranks.source.influences import counters, reads
 from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame, Question
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.variables import Question
 from allranks.trace.records import Kind, State
 
 _CAUSES = (Cause.ABSENT, Cause.ORDER, Cause.MISMATCH, Cause.PROGRAM, Cause.COMPILE, Cause.CYCLE)

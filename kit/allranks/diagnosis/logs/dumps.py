@@ -18,7 +18,7 @@ from allranks.diagnosis.sightings.rules import callers_seen, sides_seen
 from allranks.english import label, subject
 from allranks.runtimes.messages import Role
 from allranks.trace.cause import Cause
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.trace.logged import LoggedFailure
 from allranks.trace.sightings import IN_A_PROGRAM, Sighting, Sightings, ThreadState
 

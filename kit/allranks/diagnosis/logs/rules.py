@@ -13,7 +13,7 @@ from allranks.diagnosis.logs.hangs import are_waits_undecided
 from allranks.diagnosis.logs.thunks import with_thunks
 from allranks.diagnosis.rule import StatedFault
 from allranks.runtimes.messages import Role
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.logged import Log, LoggedFailure, Quote
 
 _MAX_LINES_QUOTED = 12

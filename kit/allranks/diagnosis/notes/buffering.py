@@ -16,7 +16,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.pairing.messages import Record
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, Events
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_CALLS = 100_000  # of all ranks together, from the cell's beginning

@@ -16,7 +16,7 @@ from allranks.diagnosis.pairing.compilations import Compilations, differing_cons
 from allranks.diagnosis.pairing.deserialised import counterparts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Frame, at_line
+from allranks.trace.entries.base import Frame, at_line
 from allranks.trace.records import CAPACITY, Flag, Kind
 from allranks.trace.tables import bare_name
 

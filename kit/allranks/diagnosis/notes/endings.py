@@ -11,7 +11,7 @@ from allranks.diagnosis.grouping import first_value, variants
 from allranks.diagnosis.state.lifecycle import is_exiting, meetings
 from allranks.diagnosis.state.stacks import current_line
 from allranks.english import label, subject
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 
 
 def stopped_by_timeout(evidence: Evidence) -> Iterator[str]:

@@ -11,7 +11,8 @@ from allranks.diagnosis.state.nan_results import open_nan_results
 from allranks.english import joined, label, listed
 from allranks.source.assignments import name_of_result
 from allranks.trace.cell import Cell
-from allranks.trace.entries import HostInput, NanResult, at_line
+from allranks.trace.entries.base import at_line
+from allranks.trace.entries.nans import HostInput, NanResult
 from allranks.trace.tables import Operation, Site, argument_name, called_name
 
 _MOST_NAMED = 3  # results in one note

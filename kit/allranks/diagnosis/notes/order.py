@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from allranks.diagnosis.divergence import races, swaps
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES, sides_of
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 
 
 def other_orders(evidence: Evidence) -> Iterator[str]:

@@ -14,7 +14,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Frame, at_line
+from allranks.trace.entries.base import Frame, at_line
 from allranks.trace.records import Flag, Kind
 from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import Operation, bare_name

@@ -16,7 +16,7 @@ from allranks.english import label
 from allranks.runtimes.calls import MayLeave, who_may_leave
 from allranks.source.results import taken_for_result
 from allranks.trace.cell import Call, Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Flag, Kind, State
 
 

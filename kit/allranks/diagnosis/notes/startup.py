@@ -9,7 +9,8 @@ from allranks.diagnosis.causes.error import early_backends
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.grouping import first_value
 from allranks.english import label
-from allranks.trace.entries import JAX_INIT, at_line
+from allranks.trace.entries.base import at_line
+from allranks.trace.entries.startup import JAX_INIT
 from allranks.trace.logged import LoggedLine
 
 _LONGEST_QUOTE = 300

@@ -10,7 +10,8 @@ from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.pairing.digests import Comparison, identical_shards
 from allranks.diagnosis.pairing.replicas import unequal_replicas
 from allranks.english import label, listed
-from allranks.trace.entries import DigestRole, Found, at_line
+from allranks.trace.entries.base import at_line
+from allranks.trace.entries.values import DigestRole, Found
 
 
 def unequal_keys(evidence: Evidence) -> Iterator[str]:

@@ -9,7 +9,7 @@ from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS
 from allranks.english import label
 from allranks.trace.cell import Call
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.trace.records import Flag
 
 STRAGGLER_SECONDS = 2.0

@@ -12,7 +12,7 @@ from allranks.diagnosis.forks import Place, place_of_frames, source_of
 from allranks.ranges import alike
 from allranks.source.structure import Position, position
 from allranks.trace.cell import Call, Cell, Events, RankCell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.masks import is_ordered
 from allranks.trace.tables import Site
 

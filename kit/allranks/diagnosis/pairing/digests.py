@@ -15,7 +15,8 @@ from allranks.arrays.rounding import is_rounding, precision_of
 from allranks.diagnosis.grouping import differ, first_value, variants
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, DigestRole, Digests, Frame, Replica, Sketch
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.values import Digest, DigestRole, Digests, Replica, Sketch
 from allranks.trace.tables import Operation, Site, argument_name, called_name
 
 Holders = dict[Digest, list[int]]  # the ranks that have each version

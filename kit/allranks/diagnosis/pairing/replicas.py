@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from allranks.diagnosis.pairing.digests import Holders, unequal_shards
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Digest, Replica
+from allranks.trace.entries.values import Digest, Replica
 
 
 @dataclass

@@ -15,7 +15,8 @@ import numpy as np
 
 from allranks.diagnosis.grouping import all_of
 from allranks.trace.cell import Call, Cell, Events, RankCell
-from allranks.trace.entries import PAIRING, Digests
+from allranks.trace.entries.process import PAIRING
+from allranks.trace.entries.values import Digests
 from allranks.trace.records import IN_ORDER, Flag, Kind, digest
 from allranks.trace.tables import Group
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.masks import is_only_matched, is_progress
 from allranks.trace.records import Flag, Kind, State
 

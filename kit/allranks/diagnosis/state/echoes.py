@@ -12,7 +12,8 @@ from allranks.diagnosis.state.pace import usual_wait
 from allranks.runtimes.launchers import RAY_WORKER, SRUN
 from allranks.runtimes.messages import Role, classify
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import MPI_INIT, Death
+from allranks.trace.entries.process import Death
+from allranks.trace.entries.startup import MPI_INIT
 
 _HELD_UP_SECONDS = 1.0
 _KILLS = ("", "killed by SIGKILL")

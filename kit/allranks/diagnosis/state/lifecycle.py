@@ -11,7 +11,9 @@ from typing import NamedTuple
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.diagnosis.state.stacks import users_threads
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import HOOKS, THREADS, Exit, Frame, Join, Thread, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.process import HOOKS, THREADS, Exit, Thread
+from allranks.trace.entries.startup import Join
 
 TOGETHER_SECONDS = 2.0  # failures this close count as one event
 BUSY_CORES = 0.1

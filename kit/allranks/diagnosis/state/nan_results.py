@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from allranks.trace.cell import RankCell
-from allranks.trace.entries import NanResult
+from allranks.trace.entries.nans import NanResult
 
 
 def open_nan_results(seen: RankCell) -> list[NanResult]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import Frame, Thread, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.process import Thread
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from allranks.diagnosis.traffic.tally import communicating, is_alone, participan
 from allranks.english import label
 from allranks.runtimes.calls import Layout, Purpose, find, has_purpose, is_form_of
 from allranks.trace.cell import Call, Cell, RankCell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.masks import is_numbered
 from allranks.trace.records import NOBODY, Flag, Kind, State
 from allranks.trace.shapes import bits_of, bytes_of

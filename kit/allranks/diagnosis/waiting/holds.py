@@ -14,7 +14,8 @@ from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS, Wait, position_of
 from allranks.ranges import alike
 from allranks.trace.cell import Call, RankCell
-from allranks.trace.entries import Thread, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.process import Thread
 from allranks.trace.records import Flag, Kind, State
 
 # A script's ranks end with it. Those of a notebook need `recover` if they are let through and then disagree.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from allranks.english import counted, label, listed
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries import NcclCount, NcclMember, NcclStatus
+from allranks.trace.entries.nccl import NcclCount, NcclMember, NcclStatus
 
 _MOST_SHOWN = 4
 

@@ -17,7 +17,7 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.frames import variables
 from allranks.rank.probes.jax_frames import is_tracing
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LAST_VALUE = "__last_value__"

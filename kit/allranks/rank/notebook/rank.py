@@ -32,7 +32,8 @@ from allranks.rank.supervised.late_start import LateStart
 from allranks.rank.supervised.pipes import Pipes, flush_output
 from allranks.rank.supervised.rank import SupervisedRank
 from allranks.rank.supervised.requests import answers
-from allranks.trace.entries import Frame, Return
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Return
 
 if TYPE_CHECKING:
     from allranks.rank.pytest_session.steps import RankTests

@@ -11,7 +11,8 @@ from allranks import ranges
 from allranks.errors import Refused
 from allranks.rank.probes import frames, jax_frames
 from allranks.runtimes.known_errors.arrays import HELD_ELSEWHERE
-from allranks.trace.entries import Error, Return, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.cells import Error, Return
 from allranks.verbose import tolerate
 
 REFUSAL_TEXT = "allranks stopped this call"  # also in native/mpi_start.h

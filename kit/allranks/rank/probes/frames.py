@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from allranks.source.silence import silenced
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.stacks import is_runtime
 
 _PROBES = os.path.dirname(__file__)

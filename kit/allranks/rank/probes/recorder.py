@@ -18,7 +18,10 @@ from allranks.protocol.checks import Checks
 from allranks.rank.probes import frames
 from allranks.rank.probes.shadowing import standard_library
 from allranks.trace import records
-from allranks.trace.entries import Begin, Frame, Identity, Problem, StatusEntry
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Begin, Problem
+from allranks.trace.entries.process import Identity
+from allranks.trace.entries.status import StatusEntry
 from allranks.trace.records import Flag, digest
 from allranks.trace.tables import Constants, Group, Operation, Site, Source, TableEntry
 from allranks.trace.writing.live import Journal, Ring

@@ -18,7 +18,8 @@ from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import dispatching, locations
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Permit, Recorder, refuse_all
-from allranks.trace.entries import Begin, End, Return, Settings
+from allranks.trace.entries.cells import Begin, End, Return
+from allranks.trace.entries.process import Settings
 
 if TYPE_CHECKING:
     from allranks.rank.probes.jax.compiles import Compiles

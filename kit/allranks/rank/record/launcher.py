@@ -27,7 +27,7 @@ from allranks.runtimes.launchers import (
     RankVariables,
     numbers_in,
 )
-from allranks.trace.entries import JAX_INIT, Join, Launcher
+from allranks.trace.entries.startup import JAX_INIT, Join, Launcher
 from allranks.trace.records import digest
 
 

@@ -9,7 +9,7 @@ from time import time_ns
 from allranks.rank.probes.tracer import Tracer
 from allranks.rank.record.outcomes import OnEnd, ThreadWatch
 from allranks.rank.variables.history import HistoryWriter
-from allranks.trace.entries import MainThread
+from allranks.trace.entries.process import MainThread
 from allranks.verbose import tolerate
 
 

@@ -29,7 +29,8 @@ from allranks.rank.script.backend_start import BackendStart
 from allranks.rank.script.children import Children
 from allranks.rank.script.ending import ScriptEnding
 from allranks.rank.variables.history import HistoryWriter
-from allranks.trace.entries import MPI_FINALIZE, Begin, Problem
+from allranks.trace.entries.cells import Begin, Problem
+from allranks.trace.entries.process import MPI_FINALIZE
 from allranks.verbose import tolerate
 
 _FLUSH_SECONDS = 10

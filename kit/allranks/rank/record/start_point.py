@@ -18,7 +18,7 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.hlo.collectives import has_collectives
 from allranks.rank.probes.jax.private import backends, distributed
 from allranks.source.structure import LOOPS, position
-from allranks.trace.entries import UNKNOWN_POINT
+from allranks.trace.entries.startup import UNKNOWN_POINT
 from allranks.trace.records import digest
 from allranks.verbose import tolerate
 

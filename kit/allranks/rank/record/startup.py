@@ -23,7 +23,8 @@ from allranks.rank.probes.tracer import Tracer
 from allranks.rank.record.launcher import launcher_of, new_run_name
 from allranks.rank.record.start_point import may_have_communicated, start_point
 from allranks.rank.script.mpi_libraries import MpiLibraries
-from allranks.trace.entries import JAX_INIT, MPI_INIT, UNKNOWN_POINT, Join, Launcher, Problem
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, UNKNOWN_POINT, Join, Launcher
 from allranks.verbose import tolerate
 
 _RUN_KEY = "allranks/run"

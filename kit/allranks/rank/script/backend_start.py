@@ -20,7 +20,8 @@ from allranks.rank.probes.tracer import Tracer
 from allranks.runtimes.launchers import differs_anyway
 from allranks.source.joining import Place, Program
 from allranks.trace import privacy
-from allranks.trace.entries import Alone, Backend, Frame, Launcher
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.startup import Alone, Backend, Launcher
 from allranks.verbose import tolerate
 
 _MOST_MODULES = 300

@@ -14,7 +14,8 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.tracer import Tracer
 from allranks.source.joining import always_runs, calls_initialize
-from allranks.trace.entries import Child, Frame
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.startup import Child
 from allranks.verbose import tolerate
 
 

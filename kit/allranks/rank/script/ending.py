@@ -19,18 +19,9 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.execution import outcome
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.tracer import Tracer
-from allranks.trace.entries import (
-    HOOKS,
-    JAX_SHUTDOWN,
-    MPI_FINALIZE,
-    THREADS,
-    Death,
-    End,
-    Exit,
-    Return,
-    Stop,
-    innermost_of_user,
-)
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.cells import End, Return
+from allranks.trace.entries.process import HOOKS, JAX_SHUTDOWN, MPI_FINALIZE, THREADS, Death, Exit, Stop
 
 _LAUNCHES_SECONDS = 0.5
 # Our own imports register these ahead of our last hook, but their work is the program's, such as joining its children.

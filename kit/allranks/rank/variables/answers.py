@@ -15,7 +15,7 @@ from allranks.rank.variables.standins import StandIn, scalars, stand_in, text_of
 from allranks.source.names import NOT_THE_USERS
 from allranks.source.silence import silenced
 from allranks.source.structure import SCOPES, parse, spans, steering_expression
-from allranks.trace.entries import Question, Reading
+from allranks.trace.entries.variables import Question, Reading
 from allranks.verbose import tolerate
 
 MODULE = "<module>"

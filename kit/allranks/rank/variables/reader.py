@@ -16,7 +16,7 @@ from allranks.rank.probes.frames import variables
 from allranks.rank.probes.patching import Patches
 from allranks.rank.variables.answers import MODULE, Function, Scope, answer, possible_questions
 from allranks.rank.variables.standins import stand_in
-from allranks.trace.entries import Question, Reading
+from allranks.trace.entries.variables import Question, Reading
 from allranks.verbose import tolerate
 
 _MOST_CHAINED_ERRORS = 8

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allranks.trace.entries import Frame, Thread
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Thread
 from allranks.trace.logged import LoggedLine
 
 _MAX_PROCESSES = 16_384

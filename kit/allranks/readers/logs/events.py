@@ -11,7 +11,7 @@ from allranks.readers.logs.calls import MAX_MPI_RANKS, CallHistory, Calls
 from allranks.readers.logs.numbering import number_collectives
 from allranks.readers.logs.pairing import Pairing, pair
 from allranks.trace.cell import EVENT, LOG, Cell, Events, RankCell
-from allranks.trace.entries import Error, Return
+from allranks.trace.entries.cells import Error, Return
 from allranks.trace.logged import TICK, LoggedCall, LoggedCalls, Transfer
 from allranks.trace.records import FIELDS, NOBODY, Flag, Kind, State, digest
 from allranks.trace.tables import Group, Operation, Site, Tables

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.logged import LoggedLine
 
 # MPICH and Open MPI label each write, and an unbuffered Python needs several writes for one line of a stack.

@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 _INSTALLED = (
     r"/(?:site|dist)-packages/|\.egg/",

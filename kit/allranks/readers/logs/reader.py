@@ -23,7 +23,8 @@ from allranks.readers.logs.steps import read_steps
 from allranks.readers.logs.text import BLOCK, LogFile
 from allranks.runtimes.messages import Role
 from allranks.trace.cell import NO_EVENTS, Cell, RankCell
-from allranks.trace.entries import Message, innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.process import Message
 from allranks.trace.logged import Log, LoggedFailure, LoggedFile
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)

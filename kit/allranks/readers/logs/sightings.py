@@ -13,7 +13,7 @@ from allranks.readers.logs.dumps import Dump, Dumps, DumpSeries, Occasion
 from allranks.readers.stacks.places import awaits_a_thread, place_of
 from allranks.readers.stacks.reader import cell_of
 from allranks.trace.cell import Cell
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.logged import Log, LoggedSteps
 from allranks.trace.sightings import IN_A_PROGRAM, Process, Sighting, Sightings, ThreadPlace, ThreadState
 

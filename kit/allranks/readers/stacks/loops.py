@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from allranks.source.structure import LOOPS, position
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 
 class _EnclosingLoop(NamedTuple):

@@ -11,7 +11,7 @@ from allranks.agent.stacks import communication_layer
 from allranks.runtimes import calls
 from allranks.runtimes.calls import Form, Purpose
 from allranks.source.structure import position
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.sightings import DETECTING_THE_CLUSTER, IN_A_PROGRAM, ThreadPlace, ThreadState
 
 # Queues, sockets, strings, arrays and files have methods of these names too.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from allranks.errors import AllranksError
 from allranks.readers.stacks.numbering import number
 from allranks.trace.cell import NO_EVENTS, STACKS, Cell, RankCell
-from allranks.trace.entries import Stack
+from allranks.trace.entries.process import Stack
 from allranks.trace.sightings import Sighting, Sightings
 from allranks.trace.tables import Tables
 

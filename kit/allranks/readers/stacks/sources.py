@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from allranks.rank.probes.frames import PICKLED, is_users
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.sightings import Process
 from allranks.verbose import tolerate
 

@@ -18,7 +18,8 @@ from allranks.agent.nccl.client import find_service
 from allranks.agent.stacks import dump
 from allranks.readers.stacks import access, kernel, loops, places, pyspy
 from allranks.readers.stacks.sources import BareFrame, Sources
-from allranks.trace.entries import NcclStatus, Thread
+from allranks.trace.entries.nccl import NcclStatus
+from allranks.trace.entries.process import Thread
 from allranks.trace.privacy import public_name
 from allranks.trace.sightings import Process, Sighting, Start, ThreadPlace, ThreadState
 from allranks.verbose import tolerate

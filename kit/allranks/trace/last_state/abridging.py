@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from allranks.source.skeleton import skeleton
-from allranks.trace.entries import PAIRING
+from allranks.trace.entries.process import PAIRING
 from allranks.trace.last_state.calls import Fields, PackedCalls, latest_records, pack_calls, unpack_rings
 from allranks.trace.records import CLOCK, STATUS, TABLES
 from allranks.trace.redaction import Json, redact_answers, redact_source

@@ -8,7 +8,8 @@ import numpy as np
 
 from allranks.trace import records
 from allranks.trace.cell import Events, RankCell
-from allranks.trace.entries import MPI_INIT, Begin
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.startup import MPI_INIT
 from allranks.trace.masks import is_ordered
 from allranks.trace.reading.rank_trace import RankTrace
 from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES, Flag, Kind, State

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from allranks.english import listed
 from allranks.errors import AllranksError
 from allranks.trace import layout
-from allranks.trace.entries import Begin, Cut, Identity
+from allranks.trace.entries.cells import Begin, Cut
+from allranks.trace.entries.process import Identity
 from allranks.trace.layout import Manifest
 from allranks.trace.reading.rank_trace import RankTrace
 from allranks.trace.reading.run import Run

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from allranks.english import label
 from allranks.ranges import alike
 from allranks.trace.cell import RankCell, have_common_start
-from allranks.trace.entries import MPI_FINALIZE, MPI_INIT, Death, Exit, Join, Stop
+from allranks.trace.entries.process import MPI_FINALIZE, Death, Exit, Stop
+from allranks.trace.entries.startup import MPI_INIT, Join
 from allranks.trace.reading.origins import share_origin
 from allranks.trace.snapshots import Schedule
 

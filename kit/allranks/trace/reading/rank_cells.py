@@ -6,9 +6,27 @@ from typing import TypeVar
 
 import numpy as np
 
-from allranks.trace import entries, records
+from allranks.trace import records
 from allranks.trace.cell import NO_EVENTS, Events, RankCell
-from allranks.trace.entries import Begin, Cut, End, Entry, Return
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.cells import Begin, Cut, End, Return
+from allranks.trace.entries.nans import Nan, NanMessage, NanResult
+from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.process import (
+    TEARDOWN,
+    Death,
+    Exit,
+    Identity,
+    Message,
+    Plan,
+    ProcessState,
+    Settings,
+    Stack,
+    Stop,
+)
+from allranks.trace.entries.startup import Backend, Child, Join
+from allranks.trace.entries.values import Digests
+from allranks.trace.entries.variables import Variables
 from allranks.trace.masks import is_joint_compilation
 from allranks.trace.reading import lifecycle
 from allranks.trace.reading.rank_trace import RankTrace
@@ -65,7 +83,7 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         last = trace.of_cell(End, number)
     until = _Until(trace, last)
     end = until.of_cell(End, number)
-    death = until.first(entries.Death)  # a rank may announce its own, and knows best
+    death = until.first(Death)  # a rank may announce its own, and knows best
 
     events, earlier = _split_by_cell(rings, number)
     if cut:
@@ -79,28 +97,28 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         returned=until.of_cell(Return, number),
         ended=end is not None,
         death=death,
-        messages=tuple(message for message in until.all(entries.Message) if message.time >= began),
-        nccl_process=until.latest(entries.NcclProcess),
-        nccl=until.latest(entries.NcclStatus),
+        messages=tuple(message for message in until.all(Message) if message.time >= began),
+        nccl_process=until.latest(NcclProcess),
+        nccl=until.latest(NcclStatus),
         settings=_settings(trace, number),
-        plans=tuple(trace.up_to_cell(entries.Plan, number)),
-        digests=trace.during_cell(entries.Digests, number),
-        nan=next(reversed(trace.during_cell(entries.Nan, number)), None),
-        nan_message=trace.of_cell(entries.NanMessage, number),
-        nan_results=trace.during_cell(entries.NanResult, number),
+        plans=tuple(trace.up_to_cell(Plan, number)),
+        digests=trace.during_cell(Digests, number),
+        nan=next(reversed(trace.during_cell(Nan, number)), None),
+        nan_message=trace.of_cell(NanMessage, number),
+        nan_results=trace.during_cell(NanResult, number),
         variables=_best_answers(trace, number),
         torn=records.STATUS in trace.damaged,  # a lost line may be the one that tells of the rank's end or death
     )
     _add_state_of_rings(seen, rings, number)
-    if identity := trace.last(entries.Identity):
+    if identity := trace.last(Identity):
         seen.origin, seen.host = max(began, identity.time), identity.host
         seen.pid = identity.pid
-    if condition := until.latest(entries.ProcessState):
+    if condition := until.latest(ProcessState):
         if condition.state == "running":
             seen.resumed = condition.time
         else:
             seen.condition = condition
-    stack = until.latest(entries.Stack)
+    stack = until.latest(Stack)
     if stack and stack.time >= began:
         _add_stack(seen, stack, cut, end)
     if begin:
@@ -111,10 +129,10 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
 def _goes_on_to_exit(trace: RankTrace, begin: Begin | None) -> bool:
     if begin and begin.recorded:
         return True
-    return any(step.step == entries.TEARDOWN for step in trace.all(entries.Exit))
+    return any(step.step == TEARDOWN for step in trace.all(Exit))
 
 
-def _end_of_evidence(trace: RankTrace, last: Cut | End | None, death: entries.Death | None) -> int:
+def _end_of_evidence(trace: RankTrace, last: Cut | End | None, death: Death | None) -> int:
     if last:
         return last.time
     if death:
@@ -124,7 +142,7 @@ def _end_of_evidence(trace: RankTrace, last: Cut | End | None, death: entries.De
 
 def _settings(trace: RankTrace, number: int) -> dict[str, str]:
     settings: dict[str, str] = {}
-    for update in trace.up_to_cell(entries.Settings, number):
+    for update in trace.up_to_cell(Settings, number):
         if settings:
             settings = settings | update.values
         else:
@@ -145,17 +163,17 @@ def _add_state_of_rings(seen: RankCell, rings: list[Contents], number: int) -> N
 
 def _add_lifecycle(seen: RankCell, begin: Begin, until: _Until, goes_on: bool) -> None:
     """Add the start-up and exit of a recorded process, or the exit of a script."""
-    seen.backend, seen.children = until.latest(entries.Backend), until.all(entries.Child)
+    seen.backend, seen.children = until.latest(Backend), until.all(Child)
     if begin.recorded:
-        lifecycle.add(seen, until.all(entries.Join), until.latest(entries.Exit), until.latest(entries.Stop))
+        lifecycle.add(seen, until.all(Join), until.latest(Exit), until.latest(Stop))
     elif begin.is_script:
         step = None
         if goes_on or not seen.ended:
-            step = until.latest(entries.Exit)
-        lifecycle.add(seen, [], step, until.latest(entries.Stop))
+            step = until.latest(Exit)
+        lifecycle.add(seen, [], step, until.latest(Stop))
 
 
-def _add_stack(seen: RankCell, stack: entries.Stack, cut: Cut | None, end: End | None) -> None:
+def _add_stack(seen: RankCell, stack: Stack, cut: Cut | None, end: End | None) -> None:
     """Add a stack. It holds until the rank begins or completes a call, or comes to the end of its code."""
     for ending in (seen.returned, end):
         if ending and stack.time < ending.time:
@@ -223,10 +241,10 @@ def _as_of(events: Events, time: int) -> Events:
     return events
 
 
-def _best_answers(trace: RankTrace, number: int) -> entries.Variables | None:
+def _best_answers(trace: RankTrace, number: int) -> Variables | None:
     """The last answers that a rank was asked for in a cell, or else the last that it gave by itself."""
     best = None
-    for answers in trace.during_cell(entries.Variables, number):
+    for answers in trace.during_cell(Variables, number):
         is_worse = answers.unasked and best is not None and not best.unasked
         if answers.cell == number and not is_worse:
             best = answers

@@ -7,7 +7,10 @@ from collections import defaultdict
 from typing import TypeVar, cast
 
 from allranks.trace import records
-from allranks.trace.entries import Aftermath, Begin, Cut, End, Entry, MainThread, NanMessage, Return
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.cells import Aftermath, Begin, Cut, End, Return
+from allranks.trace.entries.nans import NanMessage
+from allranks.trace.entries.process import MainThread
 from allranks.trace.snapshots import Schedule
 
 T = TypeVar("T", bound=Entry)

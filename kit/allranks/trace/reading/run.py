@@ -10,10 +10,14 @@ import msgspec
 
 from allranks import ranges
 from allranks.english import label
-from allranks.trace import entries, records
+from allranks.trace import records
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.changes import Change
-from allranks.trace.entries import Aftermath, Begin, Cut, Entry, Problem, StatusEntry
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.cells import Aftermath, Begin, Cut, Problem
+from allranks.trace.entries.process import Settings, Stack, Thread
+from allranks.trace.entries.status import StatusEntry
+from allranks.trace.entries.values import Digests, Replicas, Values
 from allranks.trace.reading import lifecycle
 from allranks.trace.reading.rank_cells import rank_cell
 from allranks.trace.reading.rank_trace import RankTrace
@@ -37,7 +41,7 @@ class Run:
         self.problems: list[str] = []
         self._table_lines: set[bytes] = set()
         self._tables_are_shared = False
-        self._threads: dict[tuple[entries.Thread, ...], tuple[entries.Thread, ...]] = {}
+        self._threads: dict[tuple[Thread, ...], tuple[Thread, ...]] = {}
         self._shared: dict[bytes, Entry] = {}
 
     def apply(self, rank: int, changes: Iterable[Change]) -> None:
@@ -115,8 +119,8 @@ class Run:
             recorded=begin.recorded,
             is_whole_program=begin.recorded or begin.is_script,
             no_values=begin.no_values,
-            values=tuple(entry for entry in self._of_all_ranks(entries.Values) if entry.cell == number),
-            replicas={rank: trace.up_to_cell(entries.Replicas, number) for rank, trace in self.ranks.items()},
+            values=tuple(entry for entry in self._of_all_ranks(Values) if entry.cell == number),
+            replicas={rank: trace.up_to_cell(Replicas, number) for rank, trace in self.ranks.items()},
             problems=(*self.problems, *self._written_problems(number, gap=False)),
             gaps=tuple(gaps),
         )
@@ -184,9 +188,9 @@ class Run:
         entry = self._shared.get(line) or _decode_status(line)
         if entry is None:
             return
-        if isinstance(entry, entries.Settings | entries.Digests | entries.Replicas):
+        if isinstance(entry, Settings | Digests | Replicas):
             self._shared[line] = entry
-        elif isinstance(entry, entries.Stack):
+        elif isinstance(entry, Stack):
             entry = msgspec.structs.replace(entry, threads=self._threads.setdefault(entry.threads, entry.threads))
         trace.add(entry)
 

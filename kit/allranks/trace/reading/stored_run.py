@@ -13,7 +13,8 @@ from allranks.english import label
 from allranks.errors import AllranksError
 from allranks.trace import layout
 from allranks.trace.cell import Cell, Events, RankCell
-from allranks.trace.entries import Cut, Identity
+from allranks.trace.entries.cells import Cut
+from allranks.trace.entries.process import Identity
 from allranks.trace.reading import lifecycle
 from allranks.trace.reading.checked_files import CheckedFiles
 from allranks.trace.reading.damage import is_plausible, lost_files

@@ -19,7 +19,7 @@ from time import time_ns
 import msgspec
 
 from allranks.trace import records
-from allranks.trace.entries import Entry
+from allranks.trace.entries.base import Entry
 from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD
 from allranks.verbose import tolerate
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from allranks.agent.to_storage.lookout.written import WrittenRecords, entries_in
 from allranks.rank.probes.jax.values.schedule import THOROUGH
 from allranks.trace.changes import Change
-from allranks.trace.entries import Digest, DigestRole, Digests
+from allranks.trace.entries.values import Digest, DigestRole, Digests
 from allranks.trace.records import Flag, Kind, State, digest
 
 _BLOCK = 16  # collectives in a row, so that a sample holds each call of a short loop

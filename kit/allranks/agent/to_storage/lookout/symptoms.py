@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from allranks.agent.to_storage.lookout.written import WrittenRecords, entries_in
 from allranks.trace.changes import Change
-from allranks.trace.entries import NanResult, Return
+from allranks.trace.entries.cells import Return
+from allranks.trace.entries.nans import NanResult
 from allranks.trace.records import Flag
 from allranks.trace.tables import Misuse
 

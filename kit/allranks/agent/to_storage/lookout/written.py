@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from allranks.trace.changes import Change
-from allranks.trace.entries import Entry
+from allranks.trace.entries.base import Entry
 from allranks.trace.records import FIELDS, OFFSET, RECORD, RINGS
 from allranks.verbose import tolerate
 

@@ -18,7 +18,7 @@ from allranks.agent.to_storage.trace_copy import TraceCopy
 from allranks.protocol.channel import Channel
 from allranks.protocol.key_values import MEETING_FOLDER
 from allranks.protocol.rank import StartRecording
-from allranks.trace.entries import JAX_INIT
+from allranks.trace.entries.startup import JAX_INIT
 from allranks.trace.records import digest
 from allranks.trace.storage.interface import Location
 from allranks.verbose import tolerate

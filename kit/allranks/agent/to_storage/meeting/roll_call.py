@@ -25,7 +25,9 @@ from allranks.protocol.posts import Conclusion, Inquiry, Post, RollCall
 from allranks.protocol.rank import RECORDED_CELL
 from allranks.source.structure import parse
 from allranks.trace import records, snapshots
-from allranks.trace.entries import Begin, Death, Question, Stop
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Death, Stop
+from allranks.trace.entries.variables import Question
 from allranks.trace.redaction import redact_files, redact_source
 from allranks.trace.storage.interface import Location
 from allranks.trace.writing.latest import latest_files

@@ -16,7 +16,7 @@ import psutil
 from allranks.agent.to_storage.placement import RankPlace
 from allranks.runtimes.launchers import LOCAL_SIZES, SLURM_HOSTS
 from allranks.trace import layout
-from allranks.trace.entries import Join
+from allranks.trace.entries.startup import Join
 from allranks.trace.records import digest
 from allranks.trace.storage.mounted import is_in_bucket
 

@@ -15,7 +15,7 @@ from allranks.rank.probes import frames
 from allranks.rank.probes.recorder import Recorder
 from allranks.source.outline import outline
 from allranks.source.silence import silenced
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.stacks import Frames, outline_name, telling_frames
 from allranks.trace.tables import Source
 from allranks.verbose import tolerate

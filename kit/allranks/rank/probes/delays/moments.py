@@ -13,7 +13,7 @@ from allranks.protocol.engine import Delay
 from allranks.rank.probes import frames
 from allranks.rank.probes.delays.schedule import MOST_SECONDS_BEHIND, Moment, Schedule, Series
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 Lines = tuple[tuple[str, int], ...]  # the user's files and lines behind a call, innermost first
 

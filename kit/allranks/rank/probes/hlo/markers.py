@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from allranks.rank.probes.hlo.collectives import KINDS, Instruction, collective_lines
 from allranks.rank.probes.hlo.syntax import FUNCTION_MARK, HloLine, Module, elements
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 
 ENTER = "allranks_enter"
 LEAVE = "allranks_leave"

@@ -19,7 +19,7 @@ from allranks.rank.probes.jax.private import compiler
 from allranks.rank.probes.jax.signatures import Signature
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Frame
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Operation
 from allranks.verbose import tolerate

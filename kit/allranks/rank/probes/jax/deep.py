@@ -18,7 +18,7 @@ from allranks.rank.probes.jax.private import backends, executables
 from allranks.rank.probes.native import build
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import innermost_of_user
+from allranks.trace.entries.base import innermost_of_user
 from allranks.trace.tables import Collective, Operation
 
 OLDEST_JAX = (0, 10, 2)  # the first that lets us rewrite a partitioned program

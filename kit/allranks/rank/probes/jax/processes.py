@@ -12,7 +12,7 @@ from allranks.arrays.owners import translations
 from allranks.rank.probes.jax.private import backends, distributed
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Problem
+from allranks.trace.entries.cells import Problem
 from allranks.verbose import tolerate
 
 _STRANGERS = (

@@ -21,7 +21,7 @@ from allranks.rank.probes.jax.private import functions, versions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Frame, innermost_of_user
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.packing import pack
 from allranks.trace.privacy import public_instruction, public_path
 from allranks.trace.records import Kind, digest

@@ -10,7 +10,7 @@ import sys
 from allranks.rank.probes.jax.private import backends, versions
 from allranks.runtimes.nccl import ras_port
 from allranks.trace import privacy
-from allranks.trace.entries import PAIRING, RAS_PORT
+from allranks.trace.entries.process import PAIRING, RAS_PORT
 from allranks.verbose import tolerate
 
 # No other environment variable is ever stored: they hold secrets.

@@ -11,7 +11,7 @@ from allranks.rank.probes.callsite.sites import Places, Sites, TracedCall
 from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Plan
+from allranks.trace.entries.process import Plan
 
 # Takes a call's name, its user's frames as (file, line, function), and whether it has ended or is about to begin.
 Observer = Callable[[str, Places, bool], None]

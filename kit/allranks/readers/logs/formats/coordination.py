@@ -14,7 +14,7 @@ from allranks.runtimes.known_errors import recognise
 from allranks.runtimes.known_errors.starting import COORDINATOR_UNREACHED, JOB_INCOMPLETE, SLICE_INCOMPLETE
 from allranks.runtimes.messages import TASK, Role, classify
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Error
+from allranks.trace.entries.cells import Error
 from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "JAX"

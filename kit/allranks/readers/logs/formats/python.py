@@ -23,7 +23,8 @@ from allranks.readers.logs.formats.tracebacks import (
 from allranks.readers.logs.lines import Piece, ranks_of, shortened
 from allranks.runtimes.messages import Role, classify
 from allranks.trace.cause import Cause
-from allranks.trace.entries import Frame, Thread
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Thread
 from allranks.trace.logged import LoggedFailure, LoggedLine
 
 SOURCE = "Python"

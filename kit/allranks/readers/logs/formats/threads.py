@@ -16,7 +16,8 @@ from allranks.readers.logs.formats.tracebacks import FRAME
 from allranks.readers.logs.interleaving import LoggedFrame, doubtful, untangle
 from allranks.readers.logs.libraries import frame_at
 from allranks.readers.logs.lines import Piece, first_match, ranks_of
-from allranks.trace.entries import Frame, Thread
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Thread
 from allranks.trace.logged import LoggedLine
 from allranks.trace.privacy import public_name
 

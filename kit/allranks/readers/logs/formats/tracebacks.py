@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from allranks.readers.logs.interleaving import LoggedFrame, Strand, doubtful, untangle
 from allranks.readers.logs.libraries import frame_at
 from allranks.readers.logs.lines import Piece, ranks_of
-from allranks.trace.entries import Error, Frame
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.cells import Error
 from allranks.trace.logged import LoggedLine
 
 HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it

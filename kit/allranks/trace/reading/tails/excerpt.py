@@ -7,7 +7,7 @@ import bisect
 import numpy as np
 
 from allranks.trace.cell import NO_EVENTS, Events
-from allranks.trace.entries import Cut
+from allranks.trace.entries.cells import Cut
 from allranks.trace.masks import is_meeting, is_open, is_ordered, is_progress
 from allranks.trace.reading.rings import Contents, RingReader, join, select
 

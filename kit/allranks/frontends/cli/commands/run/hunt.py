@@ -23,7 +23,7 @@ from allranks.frontends.cli.commands.run.once import FinishedRun, run_once
 from allranks.rank.probes.delays import schedule
 from allranks.rank.supervised.hash_seed import SEED_VARIABLE
 from allranks.report import evidence_of
-from allranks.trace.entries import at_line
+from allranks.trace.entries.base import at_line
 from allranks.views.text import printable
 
 # Added to the timeout. A rank may be late on both sides of a launch that has yet to end.

@@ -14,7 +14,7 @@ from allranks.rank.probes.jax.nans.origins import Context, Value, is_jax_functio
 from allranks.rank.probes.jax.nans.replay import CannotRun, Replay
 from allranks.rank.probes.jax.private import backends
 from allranks.rank.probes.jax.private.jaxprs import JaxprCall
-from allranks.trace.entries import Nan
+from allranks.trace.entries.nans import Nan
 
 
 class Step(NamedTuple):

@@ -33,7 +33,8 @@ from allranks.rank.probes.jax.private.jaxprs import JaxprCall, JitHooks
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Nan, Problem
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.nans import Nan
 from allranks.trace.privacy import public_path
 from allranks.trace.records import Kind
 

@@ -14,7 +14,8 @@ from allranks.arrays.paths import written_leaves
 from allranks.ranges import alike
 from allranks.rank.probes import jax_frames
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Found, Problem
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.values import Found
 
 _NANS = (
     "The value that JAX compared is the same on all ranks, but holds a NaN, which JAX takes for unequal to itself. "

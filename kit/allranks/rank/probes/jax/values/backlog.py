@@ -11,7 +11,7 @@ import jax
 
 from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, are_ready, readings_of, shards_of
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import DigestRole, Digests
+from allranks.trace.entries.values import DigestRole, Digests
 from allranks.verbose import tolerate
 
 Snapshots = list[tuple[int, object]]  # host copies of small inputs, each with its index

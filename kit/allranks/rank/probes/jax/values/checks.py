@@ -31,7 +31,8 @@ from allranks.rank.probes.jax.values.own_values import OwnValues
 from allranks.rank.probes.jax.values.reader import SMALL, DigestReader, RoleDigests, Shard, shards_of, size_of
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import DigestRole, Problem
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.values import DigestRole
 from allranks.trace.records import digest
 from allranks.verbose import tolerate
 

@@ -27,7 +27,7 @@ from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values.backlog import CheckedLaunch
 from allranks.rank.probes.jax.values.reader import Shard, are_ready, bytes_of, shards_of, size_of
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import Digest, DigestRole
+from allranks.trace.entries.values import Digest, DigestRole
 from allranks.trace.privacy import public_path
 from allranks.trace.records import digest
 from allranks.trace.tables import Operation

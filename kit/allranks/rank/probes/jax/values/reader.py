@@ -16,7 +16,7 @@ from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.rank.probes.jax.identity import ByArray
 from allranks.rank.probes.jax.private.keys import has_key_type
-from allranks.trace.entries import Digest
+from allranks.trace.entries.values import Digest
 from allranks.verbose import tolerate
 
 SMALL = 1024  # elements; such an array is read whatever the budget

@@ -24,7 +24,7 @@ from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.reader import shards_of
 from allranks.rank.probes.jax.values.series import LaunchSeries, QueuedLaunch, result_path
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import DigestRole
+from allranks.trace.entries.values import DigestRole
 from allranks.trace.records import stack_of
 from allranks.verbose import tolerate
 

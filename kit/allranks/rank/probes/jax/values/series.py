@@ -20,7 +20,8 @@ from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.reader import shards_of
 from allranks.rank.probes.jax.values.streaks import Streak, flaw_of
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries import DigestRole, HostInput, NanResult
+from allranks.trace.entries.nans import HostInput, NanResult
+from allranks.trace.entries.values import DigestRole
 from allranks.trace.privacy import public_path
 from allranks.verbose import tolerate
 

@@ -24,7 +24,7 @@ from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes.calls import MayLeave, who_may_leave
-from allranks.trace.entries import NanMessage
+from allranks.trace.entries.nans import NanMessage
 
 Note = Callable[[NanMessage], None]
 

@@ -29,7 +29,9 @@ from allranks.rank.probes.mpi.observers import MethodCall, MpiObservers
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes import calls
-from allranks.trace.entries import NanMessage, Problem, at_line
+from allranks.trace.entries.base import at_line
+from allranks.trace.entries.cells import Problem
+from allranks.trace.entries.nans import NanMessage
 from allranks.verbose import tolerate
 
 _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Win, pkl5.Comm)
