@@ -1,17 +1,19 @@
 """One workload, run by plain processes and by allranks in turn. Whichever is not being measured is suspended."""
 
+import ast
 import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 
 from allranks.cluster.start.options import Options
 from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import Ranks
-from tests.recording.jobs import INITIALIZE, kill
+from tests.ranks import ALLRANKS, Ranks, eventually
+from tests.recording.jobs import INITIALIZE, has_ended, kill, mpiexec, processes
 
 # A suspended job misses its heartbeats.
 PATIENT = INITIALIZE.removesuffix(")") + ", heartbeat_timeout_seconds=3600)"
@@ -26,7 +28,7 @@ SERVE = {
 
 class Suspendable:
     def suspend(self):
-        for process in self.family:
+        for process in reversed(self.family):
             process.suspend()
 
     @contextlib.contextmanager
@@ -38,29 +40,68 @@ class Suspendable:
 
 
 class Plain(Suspendable):
-    def __init__(self, workload, runtime="jax", env=()):
-        address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
-        script = [sys.executable, "-c", "\n".join([PATIENT * (runtime == "jax"), workload, SERVE[runtime]])]
-        mpiexec = [str(Path(sys.executable).with_name("mpiexec")), "-iface", "lo", "-n", "2"]
-        commands = [[*script, address, "2", str(rank)] for rank in range(2)] if runtime == "jax" else [mpiexec + script]
+    """Ranks that run the workload as a script, and then evaluate whatever they are asked to `measure`."""
+
+    starter = (sys.executable,)
+
+    def __init__(self, workload, runtime="jax", env=(), size=2):
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self._scratch.name).resolve()
+        script = f"{workload}\n{SERVE[runtime]}"
+        commands = [[*mpiexec(size), *self.starter, "job.py"]]
+        if runtime == "jax":
+            script, address = f"{PATIENT}\n{script}", f"{LOOPBACK}:{free_port(LOOPBACK)}"
+            commands = [[*self.starter, "job.py", address, str(size), str(rank)] for rank in range(size)]
+        (self.folder / "job.py").write_text(script)
+        variables = os.environ | dict(env)
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        self.jobs = [subprocess.Popen(c, env=os.environ | dict(env), text=True, **pipes) for c in commands]
+        self.jobs = [subprocess.Popen(each, cwd=self.folder, env=variables, text=True, **pipes) for each in commands]
         self.family = []
         self.measure("0")
-        self.family = [
-            p for job in self.jobs for p in [psutil.Process(job.pid), *psutil.Process(job.pid).children(True)]
-        ]
+        # Agents come last, so that none ever sees its rank suspended.
+        self.family = sorted(processes(self.folder, ""), key=lambda each: "allranks.agent" in str(each.info["cmdline"]))
         self.suspend()
 
     def measure(self, expression):
+        """Return rank 0's value of an expression, which must be made of Python's own numbers."""
         with self.running():
             for job in self.jobs:
                 print(expression, file=job.stdin, flush=True)
-            answers = [next(line for line in job.stderr if line.startswith("= ")) for job in self.jobs]
-            return float(answers[0][2:])
+            answers = [_answer_of(job) for job in self.jobs]
+        return answers[0]
+
+    def finish(self):
+        """Let the script end by itself."""
+        for process in self.family:
+            process.resume()
+        self.family = []
+        for job in self.jobs:
+            job.stdin.close()
+        for job in self.jobs:
+            assert job.wait() == 0, job.stderr.read()
 
     def close(self):
+        for process in self.family:
+            process.kill()
         kill(self.jobs)
+        eventually(lambda: has_ended(self.folder))
+        self._scratch.cleanup()
+
+
+class Recorded(Plain):
+    """The same under `allranks record`. The agents are suspended with their ranks, so their work counts too."""
+
+    starter = (ALLRANKS, "record", "--out", "trace", "--timeout", "3600")
+
+
+def _answer_of(job):
+    lines = []
+    for line in job.stderr:
+        if line.startswith("= "):
+            return ast.literal_eval(line[2:])
+        lines.append(line)
+    raise RuntimeError(f"A rank has ended:\n{''.join(lines)}")
 
 
 class Traced(Suspendable):
@@ -78,8 +119,10 @@ class Traced(Suspendable):
     def measure(self, expression, **options):
         with self.running():
             self.ranks.healthy(f"_result = {expression}", **options)
-            result = self.ranks.pull("_result")
-            return result[0] if isinstance(result, dict) else result
+            answers = self.ranks.pull("repr(_result)")
+        if isinstance(answers, dict):  # by rank, since they differ
+            answers = answers[0]
+        return ast.literal_eval(answers)
 
     def close(self):
         for process in self.family:

@@ -1,60 +1,56 @@
-"""What tracing and the guard add to a launch."""
+"""What the kit adds to a JAX launch, with default settings: in cells, without and with the guard, and recorded."""
 
 import functools
-from contextlib import closing
+import statistics
+from contextlib import ExitStack, closing
 
-from benchmarks.jobs import Plain, Traced, variants
-from benchmarks.measuring import interleave, report
+from benchmarks.jobs import Plain, Recorded, Traced
+from benchmarks.measuring import duration, interleave, median_with_interval, ratio, report
 
 WORKLOAD = """
-import threading, time
+import itertools, time
 import jax, jax.numpy as jnp, numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 mesh = Mesh(np.array(jax.devices()), ("data",))
 rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
-rng = np.random.default_rng(0)
-place = lambda where, *shape: jax.make_array_from_process_local_data(where, rng.normal(size=shape).astype("f") / 8)
-rate = 0.01
-params = [(place(whole, 48, 48), place(whole, 48)) for _ in range(50)]
-batch, tiny, local = place(rows, 96, 48), place(rows, 1), jnp.ones(4)
+place = jax.make_array_from_process_local_data
+own = np.arange(8, dtype="f").reshape(2, 4) + jax.process_index()
+batch, tiny, local = place(rows, own), place(rows, own[0, :1]), jnp.ones(4)
+programs = itertools.count(2)
 
-def loss(params, x):
-    for w, b in params:
-        x = jnp.tanh(x @ w + b)
-    return jnp.mean(x**2)
+def mean_time(step, count, warm_up=0):
+    for _ in range(warm_up):
+        step()
+    began = time.perf_counter()
+    for _ in range(count):
+        step()
+    return (time.perf_counter() - began) / count
 
-@jax.jit
-def update(params, x, rate):
-    value, grads = jax.value_and_grad(loss)(params, x)
-    return jax.tree.map(lambda p, g: p - rate * g, params, grads), value
+def steps(leaves, is_fresh):
+    '''Time a new program's first two launches, and each of the next hundred, among which is a check of all weights.'''
+    rng, factor = np.random.default_rng(0), next(programs)
+    params = {f"layer{index}": place(whole, rng.normal(size=(8, 8)).astype("f")) for index in range(leaves)}
+    update = jax.jit(lambda params, x, rate: (params, x.sum() * rate * factor), donate_argnums=0)
 
-def train():
-    global params
-    params, value = update(params, batch, rate)
-    value.block_until_ready()
+    def step():
+        nonlocal params
+        if is_fresh:
+            params, loss = update(params, place(rows, own + 1), place(whole, np.float32([rng.random()])))
+        else:
+            params, loss = update(params, batch, rng.random())
+        loss.block_until_ready()
+
+    return 2 * mean_time(step, 2), mean_time(step, 100)
 
 total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=mesh, in_specs=P("data"), out_specs=P()))
 double = jax.jit(lambda x: 2 * x)
-psum, local_call = lambda: total(tiny).block_until_ready(), lambda: double(local)
-
-def mean_time(step, count, warm_up, clock=time.perf_counter):
-    for _ in range(warm_up):
-        step()
-    began = clock()
-    for _ in range(count):
-        step()
-    return (clock() - began) / count
-
-def python_cpu():
-    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate()]
-    return sum(map(time.clock_gettime, clocks))
-
-def late_psum():
-    until = time.perf_counter() + 40e-6
-    while time.perf_counter() < until:
-        pass
-    psum()
+psum = lambda: total(tiny).block_until_ready()
+local_call = lambda: double(local)
+eager = lambda: float((batch * 2 + 1).mean() - batch.max())
+gather = lambda: multihost_utils.process_allgather(own)
+sync = lambda: multihost_utils.sync_global_devices("step")
 
 def without_board(measure):
     from allranks.rank.notebook import rank as notebook
@@ -64,29 +60,56 @@ def without_board(measure):
     voter.board = board
     return result
 
-train(), psum(), local_call()
+psum(), local_call(), eager(), gather(), sync()
 """
-# A step's warm-up passes a cell's first launches, at which all weights are compared.
-STEP = "mean_time(train, 25, 4)"
-PSUM = "mean_time(psum, 500, 40)"
-WORK = {
-    "training step, 100 arrays and a scalar": STEP,
-    "its first two steps in a cell": "2 * mean_time(train, 2, 0)",
-    "CPU time of Python's threads in a step": "mean_time(train, 25, 4, python_cpu)",
+PSUM = "mean_time(psum, 1000, 40)"
+CALLS = {
     "smallest psum": PSUM,
     "local jitted call": "mean_time(local_call, 10_000, 100)",
+    "five eager operations, two of them collective": "mean_time(eager, 150, 5)",
+    "process_allgather": "mean_time(gather, 100, 5)",
+    "sync_global_devices": "mean_time(sync, 100, 5)",
+}
+# With the number of rounds.
+STEPS = {
+    "100 leaves and a Python scalar": ("steps(100, False)", 21),
+    "100 leaves, a fresh batch and a replicated host scalar": ("steps(100, True)", 21),
+    "3,000 leaves, a fresh batch and a replicated host scalar": ("steps(3000, True)", 5),
 }
 
 
 def main():
-    with closing(Plain(WORKLOAD)) as plain, closing(Plain(WORKLOAD)) as control, closing(Traced(WORKLOAD)) as traced:
-        for title, expression in WORK.items():
-            ways = variants(plain, traced, expression)
-            ways["plain again, as a control"] = functools.partial(control.measure, expression)
-            if expression == STEP:
-                ways["traced, --no-values"] = functools.partial(traced.measure, STEP, guard=False, values=False)
-                ways["with the guard, --nans"] = functools.partial(traced.measure, STEP, nans=True)
+    with ExitStack() as stack:
+        plain, control, cells, recorded = (
+            stack.enter_context(closing(kind(WORKLOAD))) for kind in (Plain, Plain, Traced, Recorded)
+        )
+        ways = {
+            "plain": plain.measure,
+            "plain again, as a control": control.measure,
+            "a cell without the guard": functools.partial(cells.measure, guard=False),
+            "a cell with the guard": cells.measure,
+            "record": recorded.measure,
+        }
+        for title, expression in CALLS.items():
+            variants = _variants(ways, expression)
             if expression == PSUM:
-                ways["plain, after a busy wait of 40 us"] = lambda: plain.measure("mean_time(late_psum, 500, 40)")
-                ways["with the guard, as across hosts"] = lambda: traced.measure(f"without_board(lambda: {PSUM})")
-            report(title, interleave(ways, 31))
+                variants["with the guard, as across hosts"] = lambda: cells.measure(f"without_board(lambda: {PSUM})")
+            report(title, interleave(variants, 21))
+        for title, (expression, rounds) in STEPS.items():
+            _report_steps(title, interleave(_variants(ways, expression), rounds))
+
+
+def _variants(ways, expression):
+    return {name: functools.partial(measure, expression) for name, measure in ways.items()}
+
+
+def _report_steps(title, samples):
+    first, later = {}, {}
+    for name, pairs in samples.items():
+        first[name], later[name] = zip(*pairs)
+    report(f"the first two steps, with their compilation, of {title}", first)
+    plain = later.pop("plain")
+    print(f"each of the next 100: plain {duration(statistics.median(plain))}")
+    for name, seconds in later.items():
+        added, low, high = map(duration, median_with_interval([own - base for own, base in zip(seconds, plain)]))
+        print(f"    {name}: {ratio(seconds, plain)}, adds {added} ({low} to {high})", flush=True)
