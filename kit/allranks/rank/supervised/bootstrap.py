@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from allranks.arrays import unseen
 from allranks.english import counted
 from allranks.errors import AllranksError
 from allranks.protocol.channel import LOOPBACK, route_to
 from allranks.protocol.engine import BecomeRank
-from allranks.rank.probes.jax.private import backends, distributed, locations, unseen, versions
+from allranks.rank.probes.jax.private import backends, distributed, locations, versions
 from allranks.rank.probes.patching import Patches
 from allranks.rank.supervised import coordinator
 from allranks.verbose import tolerate

@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from allranks.rank.probes.jax.private import buffers, unseen
+from allranks.arrays import unseen
+from allranks.rank.probes.jax.private import buffers
 from allranks.verbose import tolerate
 
 _SMALL_SIZE = 1024  # elements

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from allranks.arrays import unseen
 from allranks.arrays.leaves import is_jax_array, portable, shards
-from allranks.rank.probes.jax.private import buffers, unseen
+from allranks.rank.probes.jax.private import buffers
 from allranks.verbose import tolerate
 
 _PART = """

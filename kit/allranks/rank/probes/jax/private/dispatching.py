@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from allranks.rank.probes.jax.private import unseen
+from allranks.arrays import unseen
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.imports import jax_module, jaxlib
 from allranks.rank.probes.patching import Patches

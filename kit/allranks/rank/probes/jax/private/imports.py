@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-
-def jax_module(name: str) -> Any:
-    return importlib.import_module(f"jax._src.{name}")
+from allranks.arrays.private import jax_module as jax_module
 
 
 def jaxlib() -> Any:

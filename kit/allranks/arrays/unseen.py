@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from allranks.rank.probes.jax.private.imports import jax_module
+from allranks.arrays.private import jax_module
 
 
 @functools.cache
