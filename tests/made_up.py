@@ -6,12 +6,28 @@ from allranks import ranges
 from allranks.trace.cell import EVENT, Cell, RankCell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.cells import Error, Return
+from allranks.trace.entries.memory import HostMemory, LimitOf, MemoryLimit
 from allranks.trace.entries.process import Death
 from allranks.trace.records import NOBODY, Flag, Kind, State, digest, extend
 from allranks.trace.tables import Collective, Group, Operation, Site, Tables
+from allranks.trace.writing.memory_series import MemorySeries
 
 MILLISECOND = 10**6
 EPOCH = 1_700_000_000 * 10**9
+
+
+def memory_samples(
+    level, seconds, *, calls_per_second=10, limit=16e9, of=LimitOf.GROUP, others=lambda time: 0, kind=HostMemory
+):
+    """What the trace keeps of a rank that uses `level(time)` bytes, under a limit of which `others(time)` take some."""
+    series, samples = MemorySeries(kind, EPOCH), []
+    for time in np.linspace(0, seconds, min(int(seconds * 50), 10_000) + 1).tolist():
+        now, used = EPOCH + int(time * 1e9), int(level(time))
+        if series.see(now, used):
+            counted = None if of == LimitOf.JOB else used + int(others(time))
+            limits = (MemoryLimit(of, int(limit), counted),)
+            samples.append(series.sample(now, used, int(time * calls_per_second), limits))
+    return samples
 
 
 class Job:

@@ -1,4 +1,4 @@
-"""The grammar of messages: plurals, verbs that agree with their ranks, and lists."""
+"""The grammar of messages: plurals, verbs that agree with their ranks, lists and sizes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from allranks.ranges import spell
 
 _MOST_LISTED = 32  # ranks or ranges; a column of a large mesh would fill the screen
+_UNITS = ("kB", "MB", "GB", "TB", "PB")
 
 
 def label(ranks: Iterable[int], noun: str = "rank", *, in_full: bool = False) -> str:
@@ -44,6 +45,18 @@ def counted(number: int, noun: str) -> str:
     if number != 1:
         noun += "s"
     return f"{number:,} {noun}"
+
+
+def size_text(size: int | None) -> str:
+    """Write bytes as `512 B` or `4.2 MB`, in powers of 1,000. An unknown size gives nothing."""
+    if size is None:
+        return ""
+    if size < 1000:
+        return f"{size} B"
+    power = 1
+    while power < len(_UNITS) and size >= 999.95 * 1000**power:  # which would be rounded to 1,000.0
+        power += 1
+    return f"{size / 1000**power:,.1f} {_UNITS[power - 1]}"
 
 
 def joined(separator: str, parts: Iterable[str]) -> str:

@@ -7,12 +7,13 @@ import pytest
 import allranks
 from allranks.diagnosis.traffic.comms import rows
 from allranks.diagnosis.verdict import diagnose
+from allranks.english import size_text
 from allranks.report import Report, evidence_of
 from allranks.trace.entries.base import Frame
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.shapes import bytes_of
 from allranks.trace.tables import MOST_COLLECTIVES, Collective, Operation
-from allranks.views.comms import comms_table, size_text
+from allranks.views.comms import comms_table
 from tests.made_up import Job
 
 TESTS = Path(__file__).parents[1]

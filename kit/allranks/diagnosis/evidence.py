@@ -12,6 +12,7 @@ from allranks.diagnosis.divergence.differences import Difference, Edit, find_dif
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.grouping import Variant, variants
 from allranks.diagnosis.logs.first_cause import WeighedFailures, weigh_failures
+from allranks.diagnosis.memory.leaks import Leak, find_leaks
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.pairing.deserialised import with_copies_paired
 from allranks.diagnosis.pairing.digests import Comparison, unequal_digests
@@ -45,6 +46,11 @@ class Evidence:
     def unequal_digests(self) -> list[Comparison]:
         """The inputs and results of launches that differ between ranks."""
         return list(unequal_digests(self.cell))
+
+    @functools.cached_property
+    def leaks(self) -> list[Leak]:
+        """The ranks whose memory grows steadily, the fastest first."""
+        return find_leaks(self.cell)
 
     @functools.cached_property
     def diverged(self) -> set[int]:

@@ -6,6 +6,7 @@ Each record carries its own number, so the count is right however little of the 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,27 @@ from allranks.trace.records import Flag, stack_of
 
 _RECENT = 4096  # records, among which the step is looked for
 _MOST_COUNTS = 3  # in one sentence
+
+
+class Pace(NamedTuple):
+    step: Call
+    per_second: float
+
+
+def pace_of(cell: Cell, rank: int, since: int, until: int) -> Pace | None:
+    """How often a rank ran the program's step between two times, as far as its records reach back."""
+    step = _find_step(cell, {rank: None})
+    if step is None:
+        return None
+    events = cell.ranks[rank].events
+    is_inside = (events["start"] >= since) & (events["start"] <= until)
+    steps = events[is_inside & (events["operation"] == step.operation_id) & (events["site"] == step.site_id)]
+    if len(steps) < 2 or steps["start"][0] >= steps["start"][-1]:
+        return None
+    count = int(steps["device"][-1]) - int(steps["device"][0])
+    if count <= 0:
+        return None
+    return Pace(step, count * 1e9 / int(steps["start"][-1] - steps["start"][0]))
 
 
 def step_reached(cell: Cell, calls: Mapping[int, Call | None]) -> str:

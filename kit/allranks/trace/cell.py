@@ -14,6 +14,7 @@ import numpy.typing as npt
 from allranks.trace import records
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.cells import Error, Return
+from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
 from allranks.trace.entries.process import (
@@ -90,6 +91,9 @@ class RankCell:
     nan: Nan | None = None  # the latest
     nan_message: NanMessage | None = None
     nan_results: Sequence[NanResult] = ()
+    host_memory: Sequence[HostMemory] = ()
+    device_memory: Sequence[DeviceMemory] = ()
+    memory_gains: Sequence[MemoryGains] = ()
     variables: Variables | None = None  # as read after a finding
     overwritten: bool = False  # `events` lacks the cell's first records: the ring has lost them, or they are `unread`
     unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from allranks.diagnosis.traffic import comms
 from allranks.diagnosis.traffic.comms import CommsRow
-from allranks.english import label
+from allranks.english import label, size_text
 from allranks.trace.cell import Cell
 from allranks.trace.entries.base import Frame
 from allranks.trace.shapes import brief
@@ -16,7 +16,6 @@ from allranks.views.text import code_of, place_of
 
 _COLUMNS = ("line", "code", "kind", "axes", "shape", "bytes", "calls", "total", "waited", "ranks", "note")
 _CODE_WIDTH = 48
-_UNITS = ("kB", "MB", "GB", "TB", "PB")
 _ADVICE = (
     "An all-gather rebuilds a large sharded array in full on every device. Unless you mean it to, look for a sharding "
     "that asks for that array replicated (out_shardings, in_specs, with_sharding_constraint), or for an operation "
@@ -50,18 +49,6 @@ def comms_table(cell: Cell) -> CommsTable:
         if row.flagged:
             table.marked.add(index)
     return table
-
-
-def size_text(size: int | None) -> str:
-    """Write bytes as `512 B` or `4.2 MB`, in powers of 1,000. An unknown size gives nothing."""
-    if size is None:
-        return ""
-    if size < 1000:
-        return f"{size} B"
-    power = 1
-    while power < len(_UNITS) and size >= 999.95 * 1000**power:  # which would be rounded to 1,000.0
-        power += 1
-    return f"{size / 1000**power:,.1f} {_UNITS[power - 1]}"
 
 
 def _texts(cell: Cell, row: CommsRow) -> dict[str, str]:

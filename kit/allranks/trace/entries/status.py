@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from allranks.trace.entries.cells import Aftermath, Begin, Cut, End, Problem, Return
+from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
 from allranks.trace.entries.process import (
@@ -24,5 +25,5 @@ from allranks.trace.entries.variables import Variables
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables | Join | Exit | Stop | MainThread | Digests | Replicas | Nan | NanMessage | NanResult
-    | Backend | Child | NcclProcess | NcclStatus
+    | Backend | Child | NcclProcess | NcclStatus | HostMemory | DeviceMemory | MemoryGains
 )  # fmt: skip

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 
 from allranks.trace import records
 from allranks.trace.cell import NO_EVENTS, Events, RankCell
 from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import Begin, Cut, End, Return
+from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains, MemoryUse
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
 from allranks.trace.entries.process import (
@@ -34,6 +37,7 @@ from allranks.trace.reading.rings import Contents, join, select
 from allranks.trace.records import Flag, Kind, State
 
 T = TypeVar("T", bound=Entry)
+M = TypeVar("M", bound=MemoryUse)
 
 
 class _Until:
@@ -110,6 +114,9 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         torn=records.STATUS in trace.damaged,  # a lost line may be the one that tells of the rank's end or death
     )
     _add_state_of_rings(seen, rings, number)
+    seen.host_memory = _samples_between(trace.all(HostMemory), began, seen.now)
+    seen.device_memory = _samples_between(trace.all(DeviceMemory), began, seen.now)
+    seen.memory_gains = [gains for gains in trace.all(MemoryGains) if began <= gains.since <= seen.now]
     if identity := trace.last(Identity):
         seen.origin, seen.host = max(began, identity.time), identity.host
         seen.pid = identity.pid
@@ -148,6 +155,15 @@ def _settings(trace: RankTrace, number: int) -> dict[str, str]:
         else:
             settings = update.values  # no copy, since most ranks share this one
     return settings
+
+
+def _samples_between(samples: list[M], begin: int, end: int) -> list[M]:
+    """A cell's samples of memory. The latest earlier one stands for its beginning, since a short cell has no other."""
+    first = bisect.bisect_left(samples, begin, key=lambda sample: sample.time)
+    own = samples[first : bisect.bisect_right(samples, end, key=lambda sample: sample.time)]
+    if first == 0:
+        return own
+    return [msgspec.structs.replace(samples[first - 1], time=begin), *own]
 
 
 def _add_state_of_rings(seen: RankCell, rings: list[Contents], number: int) -> None:

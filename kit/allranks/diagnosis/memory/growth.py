@@ -1,0 +1,177 @@
+"""Find steady growth in one series of samples. This needs no NumPy, so that an agent can afford to ask."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from allranks.trace.entries.memory import MemoryUse
+
+LEAST_GROWTH = 64_000_000  # allocators and buffers of MPI may take tens of megabytes to settle
+NEARLY_FULL = 0.9  # of a limit
+
+_PARTS = 5  # of a window, in each of which memory must have grown
+_WEAKEST_PART, _WEAKEST_LAST_PART, _STRONGEST_PART = 0.35, 0.6, 2.5  # relative to a typical one
+_SLOWING = 1.5
+_SHORTER = 0.85  # the length of a window that is tried, relative to that before
+_LEAST_CALLS = 10
+_CLOSING_CALLS = 4  # a program may make these after its loop, when it has freed what the loop kept
+_LEAST_SHARE_OF_CALLS = 0.25
+_BRIEF_SECONDS, _LONG_SECONDS = 10.0, 300.0
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A window, from the sample `first` to `last`, over which memory grew steadily."""
+
+    first: MemoryUse
+    last: MemoryUse
+    size: float  # in bytes, without single large allocations
+
+    @property
+    def seconds(self) -> float:
+        return max(1, self.last.time - self.first.time) / 1e9
+
+    @property
+    def per_second(self) -> float:
+        return self.size / self.seconds
+
+    @property
+    def calls(self) -> int:
+        return self.last.calls - self.first.calls
+
+    @property
+    def share_of_room(self) -> float:
+        """How much of the room under the tightest limit has gone meanwhile, also to others that share it."""
+        before, after = self.first.tightest_limit, self.last.tightest_limit
+        if before is None or after is None:
+            return 0.0
+        room = self.last.room_under(after)
+        taken = max(self.size, self.first.room_under(before) - room)
+        return taken / (taken + room)
+
+
+def is_nearly_full(sample: MemoryUse) -> bool:
+    return any(sample.room_under(limit) <= (1 - NEARLY_FULL) * limit.size for limit in sample.limits)
+
+
+def steady_growth(samples: Sequence[MemoryUse]) -> Growth | None:
+    """Return the longest window of steady growth that lasts to the end of the rank's loop, if there is one.
+
+    Growth is measured against the rank's calls, so that pauses and a loaded machine do not matter. Time takes their
+    place for a rank that makes none.
+    """
+    loop = _while_calling(samples)
+    growth = _Floor(loop, [sample.calls for sample in loop]).growth(shortest=_LEAST_CALLS)
+    if growth and _is_more_than_a_phase(growth, loop) and not _is_long_past(growth, samples[-1]):
+        return growth
+    if not samples:
+        return None
+    # Without calls, a leak looks just like the loading of data.
+    shortest = 1.0 if is_nearly_full(samples[-1]) else _LONG_SECONDS
+    return _Floor(samples, [sample.time / 1e9 for sample in samples]).growth(shortest)
+
+
+def _while_calling(samples: Sequence[MemoryUse]) -> Sequence[MemoryUse]:
+    if not samples:
+        return samples
+    start = bisect.bisect_right(samples, samples[0].calls, key=_calls_of)
+    end = bisect.bisect_right(samples, samples[-1].calls - _CLOSING_CALLS, key=_calls_of)
+    return samples[start:end]
+
+
+def _calls_of(sample: MemoryUse) -> int:
+    return sample.calls
+
+
+def _is_more_than_a_phase(growth: Growth, loop: Sequence[MemoryUse]) -> bool:
+    """A short phase at the end, such as the gathering of a checkpoint, grows steadily too."""
+    if growth.calls >= _LEAST_SHARE_OF_CALLS * (loop[-1].calls - loop[0].calls):
+        return True
+    if growth.seconds >= _LONG_SECONDS or is_nearly_full(growth.last):
+        return True
+    return growth.seconds >= _BRIEF_SECONDS and growth.share_of_room >= 1 / 3
+
+
+def _is_long_past(growth: Growth, latest: MemoryUse) -> bool:
+    return (latest.time - growth.last.time) / 1e9 > max(growth.seconds, _BRIEF_SECONDS)
+
+
+class _Floor:
+    """At each sample but the last, the level below which memory never fell again. Temporary arrays do not raise it.
+
+    `positions` says for each sample how far the rank had come, in calls or in seconds.
+    """
+
+    def __init__(self, samples: Sequence[MemoryUse], positions: Sequence[float]) -> None:
+        self._samples, self._positions = samples, positions[:-1]
+        self._lows = [sample.least for sample in samples[1:]]
+        self._levels = list(itertools.accumulate(reversed(self._lows), min))[::-1]
+
+    def growth(self, shortest: float) -> Growth | None:
+        """Try ever shorter windows that end with the series, down to the length `shortest`."""
+        longest = float("inf")
+        for start, position in enumerate(self._positions):
+            length = self._positions[-1] - position
+            if length < shortest or self._levels[-1] - self._levels[start] < LEAST_GROWTH:
+                return None
+            if length > longest:
+                continue
+            longest = _SHORTER * length
+            size = self._steady_size(position, length)
+            if size < LEAST_GROWTH:
+                continue
+            if self._is_levelling_off(position, length, size) or self._is_a_tooth(start, length, size):
+                return None
+            return Growth(self._samples[start], self._samples[-2], size)
+        return None
+
+    def _steady_size(self, begin: float, length: float) -> float:
+        """By how much the floor rose in a window, or 0 unless it did so in every part."""
+        edges = _edges(begin, length)
+        rows = {bisect.bisect_right(self._positions, edge) for edge in edges}
+        if len(rows) < len(edges):  # a part without a sample would only show our own interpolation
+            return 0
+        rises = self._rises(edges)
+        most = _STRONGEST_PART * statistics.median(rises)
+        typical = statistics.fmean([rise for rise in rises if rise <= most])
+        if min(rises) < _WEAKEST_PART * typical or rises[-1] < _WEAKEST_LAST_PART * typical:
+            return 0
+        return _PARTS * typical
+
+    def _is_levelling_off(self, begin: float, length: float, size: float) -> bool:
+        """Whether it grew faster before the window, as a cache does that gets ever fewer new entries."""
+        earlier = min(length, begin - self._positions[0])
+        if earlier < length / 4:
+            return False
+        size_before = _PARTS * statistics.median(self._rises(_edges(begin - earlier, earlier)))
+        return size_before / earlier > _SLOWING * size / length
+
+    def _is_a_tooth(self, start: int, length: float, size: float) -> bool:
+        """Whether the rank has held about as much before, for about as long, and has given it back."""
+        held = 0.0
+        for row in range(start):
+            if self._lows[row] - self._levels[row] >= size / 2:
+                held += self._positions[row + 1] - self._positions[row]
+        return held >= length / 4
+
+    def _rises(self, edges: list[float]) -> list[float]:
+        levels = [self._level_at(edge) for edge in edges]
+        return [max(0.0, after - before) for before, after in itertools.pairwise(levels)]
+
+    def _level_at(self, position: float) -> float:
+        after = max(1, bisect.bisect_right(self._positions, position))
+        if after == len(self._positions):
+            return self._levels[-1]
+        left, right = self._positions[after - 1], self._positions[after]
+        if right <= left:
+            return self._levels[after]
+        rise = self._levels[after] - self._levels[after - 1]
+        return self._levels[after - 1] + rise * (position - left) / (right - left)
+
+
+def _edges(begin: float, length: float) -> list[float]:
+    return [begin + length * part / _PARTS for part in range(_PARTS + 1)]

@@ -1,0 +1,120 @@
+"""Find the ranks whose memory grows steadily, with the rate, the line and the time until a limit."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from allranks.diagnosis.memory.growth import Growth, is_nearly_full, steady_growth
+from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
+from allranks.diagnosis.steps import Pace, pace_of
+from allranks.trace.cell import Cell, RankCell
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.memory import HostMemory, MemoryUse
+from allranks.trace.records import Flag, Kind
+
+_HORIZON_SECONDS = 7 * 24 * 3600  # growth that takes longer to reach a limit does not matter
+_SHARE_OF_LINE = 0.5
+_MANY_COMPILES, _CALLS_PER_COMPILE = 3, 50
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Steady growth of one rank's memory."""
+
+    rank: int
+    on_device: bool
+    growth: Growth
+    used: int  # the bytes that it has come to
+    site: Frame | None
+    pace: Pace | None  # of the program's step, if it has one
+    limit: SharedLimit | None = None  # the first that it will reach
+    seconds_left: float = math.inf  # until then, with the growth of all ranks that share it
+
+    @property
+    def is_in_children(self) -> bool:
+        first, last = self.growth.first, self.growth.last
+        if not (isinstance(first, HostMemory) and isinstance(last, HostMemory)):
+            return False
+        return last.children - first.children > self.growth.size / 2
+
+
+def find_leaks(cell: Cell) -> list[Leak]:
+    """The leaks on hosts and devices, the fastest first."""
+    leaks = [*_leaks(cell, on_device=False), *_leaks(cell, on_device=True)]
+    return sorted(leaks, key=lambda leak: -leak.growth.per_second)
+
+
+def _leaks(cell: Cell, *, on_device: bool) -> Iterator[Leak]:
+    growths = {}
+    for rank, seen in cell.ranks.items():
+        if growth := _growth_of(seen, on_device):
+            growths[rank] = growth
+    if not growths:
+        return
+    limits = Limits(cell, on_device=on_device)
+    for rank, growth in growths.items():
+        seen = cell.ranks[rank]
+        pace = pace_of(cell, rank, growth.first.time, growth.last.time)
+        fullest = _fullest_since(seen, growth, on_device)
+        leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, on_device), pace)
+        for limit in limits.of(rank, fullest):
+            seconds = limit.room / sum(growths[peer].per_second for peer in {rank, *limit.ranks} if peer in growths)
+            if seconds < leak.seconds_left:
+                leak = dataclasses.replace(leak, limit=limit, seconds_left=seconds)
+        if leak.limit is None or leak.seconds_left <= max(_HORIZON_SECONDS, growth.seconds):
+            yield leak
+
+
+def _fullest_since(seen: RankCell, growth: Growth, on_device: bool) -> MemoryUse:
+    """The sample that shows how far a leak has come. A program that has ended may have freed it all."""
+    later = [sample for sample in samples_of(seen, on_device=on_device) if sample.time >= growth.last.time]
+    return max(later, key=lambda sample: sample.used)
+
+
+def _growth_of(seen: RankCell, on_device: bool) -> Growth | None:
+    samples = samples_of(seen, on_device=on_device)
+    if seen.returned:  # it may wait for long at its exit
+        samples = [sample for sample in samples if sample.time <= seen.returned.time]
+    growth = steady_growth(samples)
+    if growth is None or is_nearly_full(samples[-1]):
+        return growth
+    if _is_compiling(seen, growth) or _is_a_queue(seen, growth):
+        return None
+    return growth
+
+
+def _is_compiling(seen: RankCell, growth: Growth) -> bool:
+    """Whether the rank still compiled often in the later half of the window. Each program takes memory."""
+    events, middle = seen.events, (growth.first.time + growth.last.time) // 2
+    kinds = events["kind"][(events["start"] >= middle) & (events["start"] <= growth.last.time)]
+    compiles = np.count_nonzero(kinds == Kind.COMPILE)
+    return bool(compiles >= max(_MANY_COMPILES, len(kinds) / _CALLS_PER_COMPILE))
+
+
+def _is_a_queue(seen: RankCell, growth: Growth) -> bool:
+    """Whether the host only ran ahead of its devices, so that the inputs of its launches piled up."""
+    events = seen.events
+    is_inside = (events["start"] >= growth.first.time) & (events["start"] <= growth.last.time)
+    ends = events["end"][is_inside & (events["flags"] & Flag.LAUNCH > 0)]
+    unfinished = np.count_nonzero((ends == 0) | (ends > growth.last.time))
+    return bool(unfinished > len(ends) / 3)
+
+
+def _site(seen: RankCell, growth: Growth, on_device: bool) -> Frame | None:
+    """The line at which most of the memory was taken that stayed. None if no line has so much."""
+    latest = {entry.since: entry for entry in seen.memory_gains if entry.on_device == on_device}
+    sizes: Counter[Frame | None] = Counter()
+    for entry in latest.values():
+        if entry.time >= growth.first.time and entry.since <= growth.last.time:
+            for gain in entry.gains:
+                sizes[gain.frame] += gain.size
+    for frame, size in sizes.most_common(1):
+        if size > _SHARE_OF_LINE * sizes.total():
+            return frame
+    return None
