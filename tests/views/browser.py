@@ -3,6 +3,8 @@
 import shutil
 from urllib.parse import urlsplit
 
+from playwright.sync_api import expect
+
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
@@ -65,6 +67,32 @@ class Board:
 
     def selected_rows(self):
         return [self.rows()[band["y0"]] for band in self.shapes("selected row")]
+
+    def selected_box(self):
+        """Return the row of the box around the selected call, and the time at its middle."""
+        (box,) = self.shapes("selected")
+        return int(box["y0"]), (box["x0"] + box["x1"]) / 2
+
+    def layout(self):
+        """Return the place and the size of each part, within the dashboard."""
+        script = """(node) => [...node.querySelectorAll(".ar-verdict, .ar-plot, .ar-tools, .ar-panel")].map((part) => {
+          const [outer, { x, y, width, height }] = [node.getBoundingClientRect(), part.getBoundingClientRect()];
+          return [part.className, ...[x - outer.x, y - outer.y, width, height].map(Math.round)];
+        })"""
+        return self.node.evaluate(script)
+
+    def cut_off(self):
+        """List the texts that reach beyond the dashboard's sides. A panel's table may scroll instead."""
+        script = """(node) => [...node.querySelectorAll(":not(style, .ar-body table, .ar-body table *)")]
+          .filter((part) => {
+            const [outer, { left, right, width }] = [node.getBoundingClientRect(), part.getBoundingClientRect()];
+            return part.textContent && width && (left < outer.left - 1 || right > outer.right + 1);
+          }).map((part) => part.textContent)"""
+        return self.node.evaluate(script)
+
+    def wait_for_update(self):
+        drawn = self.node.get_attribute("data-drawn")
+        expect(self.node).not_to_have_attribute("data-drawn", drawn)
 
     def press(self, button):
         self.node.get_by_role("button", name=button, exact=True).click()

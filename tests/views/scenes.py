@@ -12,6 +12,7 @@ from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.trace.cause import Cause
 from allranks.trace.entries.base import Frame
+from allranks.trace.entries.process import Stack, Thread
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Group
 from tests.made_up import EPOCH, MILLISECOND, Job
@@ -45,6 +46,20 @@ def training(size, events):
         records["end"] += random.integers(0, MILLISECOND // 4, len(records)) * (records["end"] > 0)
         ranks[rank] = dataclasses.replace(seen, rank=rank, events=records)
     return dataclasses.replace(cell, size=size, ranks=ranks, guard=True)
+
+
+def under_way(update, size=3):
+    """A healthy loop, as successive updates catch it: each time the ranks stand somewhere else."""
+    job = Job(size)
+    job.tables.sources["train.py"] = "x = step(x)\n" * 100
+    job.compile(job.all)
+    for _ in range(20 + update):
+        job.launch(job.all, line=3)
+    ahead = [[], [0], job.all[1:], job.all][update % 4]
+    job.launch(ahead, line=3, state=State.HELD)
+    frames = tuple(Frame("train.py", line, "load", "queue.get()") for line in range(7, 19))
+    job.set(ahead, stack=Stack(EPOCH, (Thread("MainThread", True, frames),)))
+    return job.cell(after=1 + update / 100)
 
 
 def hostile():

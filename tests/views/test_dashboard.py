@@ -8,6 +8,7 @@ import pytest
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.trace.reading.load import load_run
+from allranks.trace.records import State
 from allranks.views import dashboard as module
 from tests.made_up import Job
 from tests.trace.test_files import STORED
@@ -91,6 +92,21 @@ def test_a_running_cell_is_followed_up_to_a_last_update(short_timers):
     assert "no divergence" in message["model"]["verdict"]
     with pytest.raises(queue.Empty):
         notebook.sent.get(timeout=0.2)
+
+
+def test_a_rank_for_which_many_wait_long_gets_a_row_and_keeps_it():
+    def rows(job, after):
+        notebook.cells[2] = job.cell(after)
+        return [row["label"] for row in notebook.ask(want="cell", cell=2)["model"]["timeline"]["rows"]]
+
+    notebook = Notebook(running=[2], selected=1)
+    notebook.widget._start_updates = lambda: None
+    others = set(range(20)) - {7}
+    assert rows(Job(20).launch(others, state=State.HELD), after=1) == ["ranks 0-19"]
+    assert rows(Job(20).launch(others, state=State.HELD), after=9) == ["ranks 0-6,8-19", "rank 7"]
+    assert rows(Job(20).launch(range(20)), after=10) == ["ranks 0-6,8-19", "rank 7"]
+    notebook.running.clear()
+    assert rows(Job(20).launch(range(20)).end(), after=11) == ["ranks 0-6,8-19", "rank 7"]
 
 
 def test_the_data_is_sent_even_if_no_request_arrives(short_timers, monkeypatch):

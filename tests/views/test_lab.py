@@ -38,6 +38,12 @@ heavy = jax.jit(lambda x: x + 0 * jnp.sin(x.mean() + jnp.ones((1500, 1500))).sum
 while not multihost_utils.broadcast_one_to_all(os.path.exists("enough")):
     time.sleep(0.1 * jax.process_index())
     x = heavy(x).block_until_ready()"""
+UNDER_WAY = f"""import itertools, os, sys; sys.path.append({str(ROOT)!r})
+from allranks.report import diagnose; from allranks.views import dashboard; from tests.views.scenes import under_way
+cells = map(under_way, itertools.count())
+look = lambda _: (cell := next(cells), diagnose(cell))
+dashboard._UPDATE_INTERVAL = 0.3
+dashboard.dashboard(dict, look, lambda _: not os.path.exists("ended"), 1)"""
 STEP, NORM = "x = step(x).block_until_ready()", "print(float(jnp.linalg.norm(x)))"
 PICTURES = ".jp-OutputArea img"
 
@@ -143,6 +149,18 @@ def test_the_buttons_zoom_and_the_axis_pans(lab):
     assert board.window() == opening
 
 
+def test_the_keys_zoom_after_a_click(lab):
+    board = lab.hang
+    board.press("Whole cell")
+    start, end = board.window()
+    board.click(0, (start + end) / 2)
+    lab.page.keyboard.press("+")
+    left, right = board.window()
+    assert right - left == pytest.approx((end - start) / 3)
+    lab.page.keyboard.press("-")
+    assert board.window() == pytest.approx([start, end])
+
+
 def test_the_picker_names_all_cells_and_the_notebook_saves_the_one_that_is_picked(lab):
     board = lab.show()
     picker, picture = board.node.locator("select"), lab.page.locator(PICTURES).last
@@ -185,15 +203,39 @@ def test_a_healthy_loop_never_shows_a_finding_while_it_runs(lab):
     board = lab.show()
     status, verdict = board.node.locator(".ar-status"), board.node.locator(".allranks-verdict")
     expect(status).to_have_text("● running")
-    seen = set()
+    seen, layout = set(), board.layout()
     while len(seen) < 6:  # each update counts more collectives
         text = verdict.inner_text()
         assert text.startswith("no finding so far") and "So far:" not in text, text
-        assert not board.shapes("culprit")
+        assert not board.shapes("culprit") and not board.lines("collectives", "differs")
+        assert board.layout() == layout
         seen.add(text)
         lab.page.wait_for_timeout(100)
     (lab.folder / "enough").touch()
     expect(verdict).to_contain_text("no divergence")
+
+
+def test_updates_leave_everything_as_the_user_has_set_it(lab):
+    board = lab.show(UNDER_WAY)
+    source, stacks = (board.panel(name).locator(".ar-body") for name in ("source", "stacks"))
+    board.drag(0.1, 0.5)
+    board.panel("compiles").get_by_text("step").click()
+    board.panel("shapes").locator("summary").click()
+    source.evaluate("body => body.scrollTop = 700")
+    lab.page.wait_for_function("body => (body.scrollTop = 40, body.scrollTop)", arg=stacks.element_handle())
+
+    def state():
+        return board.window(), board.selected_box(), board.selected_source(), source.evaluate("body => body.scrollTop")
+
+    before, layout, top = state(), board.layout(), board.node.bounding_box()["y"]
+    for _ in range(4):
+        board.wait_for_update()
+        assert (state(), board.layout(), stacks.evaluate("body => body.scrollTop")) == (before, layout, 40)
+    (lab.folder / "ended").touch()  # the kernel then replaces the picture, to which the dashboard moves
+    expect(board.node.locator(".ar-status")).to_be_empty()
+    assert state() == before
+    assert board.node.bounding_box()["y"] == top
+    expect(board.panel("shapes").locator("table")).to_be_hidden()
 
 
 def test_a_zoom_brings_detail_from_the_kernel(lab):
@@ -278,3 +320,11 @@ def test_after_a_reload_the_dashboards_work_again_while_their_kernel_lives(lab):
     lab.hang.node.wait_for()
     assert lab.hang.rows() == ["rank 0", "▶ rank 1"]
     expect(lab.page.locator(PICTURES).first).to_be_hidden()
+
+
+def test_after_a_restart_a_dashboard_says_that_its_kernel_is_gone(lab):
+    lab.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+    expect(lab.hang.node.locator(".ar-status")).to_contain_text("The kernel has restarted")
+    expect(lab.hang.node.locator("select")).to_be_disabled()
+    lab.hang.press("Whole cell")
+    assert lab.hang.rows() == ["rank 0", "▶ rank 1"]

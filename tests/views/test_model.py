@@ -10,19 +10,24 @@ from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Collective, Operation
 from allranks.views.model import Model
 from tests.made_up import EPOCH, MILLISECOND, Job
-from tests.views.scenes import extra_norm, training
+from tests.views.scenes import extra_norm, training, under_way
 
 
 def model_of(cell):
     return Model(cell, diagnose(cell)).json()
 
 
-def cells(cell, panel):
-    return [line["cells"] for table in model_of(cell)["panels"][panel] for line in table["lines"]]
+def panels_of(cell, **options):
+    """The tables of each panel, by its name."""
+    return {panel["name"]: panel["tables"] for panel in Model(cell, diagnose(cell), **options).json()["panels"]}
+
+
+def cells(cell, panel, **options):
+    return [line["cells"] for table in panels_of(cell, **options)[panel] for line in table["lines"]]
 
 
 def test_a_loop_is_folded_and_the_divergence_stands_side_by_side():
-    (table,) = model_of(extra_norm(steps=500))["panels"]["collectives"]
+    (table,) = panels_of(extra_norm(steps=500))["collectives"]
     assert table["header"] == ["", "position", "", "ranks 0,2", "rank 1"]
     sides = ["all-reduce f32[4]  step  train.py:3\nnot finished", "all-reduce f32[]  norm  train.py:5\nnot finished"]
     assert [line["cells"] for line in table["lines"]] == [
@@ -57,12 +62,12 @@ def test_the_group_in_which_ranks_part_comes_before_busier_ones():
     job = Job(3).mpi(range(3)).mpi(range(3))
     for rank in (0, 1):
         job.mpi([rank], count=rank + 1, members=[0, 1], group="pair", state=State.HELD)
-    tables = model_of(job.cell())["panels"]["collectives"]
+    tables = panels_of(job.cell())["collectives"]
     assert [table["caption"] for table in tables] == ["group pair (0-1)", "group 0-2"]
 
 
 def test_the_source_marks_the_line_and_says_who_stands_where():
-    (table,) = model_of(extra_norm())["panels"]["source"]
+    (table,) = panels_of(extra_norm())["source"]
     assert [(line["look"], line["cells"]) for line in table["lines"] if "look" in line] == [
         ("differs", ["3", "x = step(x)", "◀ ranks 0,2"]),
         ("divergence", ["5", "print(norm(x))", "◀ rank 1"]),
@@ -81,7 +86,7 @@ def test_every_line_that_communicates_can_be_selected_in_a_long_file():
     for line in range(30, 900, 30):
         job.launch(job.all, line=line)
     job.tables.sources["train.py"] = "pass\n" * 1_000
-    panels = model_of(job.end().cell())["panels"]
+    panels = panels_of(job.end().cell())
     listed, shown = ({line.get("line") for line in panels[name][0]["lines"]} for name in ("communication", "source"))
     assert len(listed) == 29
     assert listed <= shown
@@ -93,7 +98,7 @@ def test_a_flagged_gather_is_listed_however_many_larger_rows_there_are():
         job.launch(job.all, shape="f32[9000,1000]", line=line)
     gather = Collective("all-gather", "f32[1000,1000]", whole=True)
     job.add(job.all, Kind.COLLECTIVE, Operation("step", (gather,)), line=50, flags=Flag.LAUNCH)
-    (table,) = model_of(job.end().cell())["panels"]["communication"]
+    (table,) = panels_of(job.end().cell())["communication"]
     assert [line["line"] for line in table["lines"] if "look" in line] == [50]
     assert table["footer"] == "and 11 more rows"
 
@@ -131,11 +136,21 @@ def test_a_stack_says_how_old_it_is_and_one_that_was_passed_shows_only_while_it_
 
     def captions(after, live):
         cell = Job(2).set([0], stack=stack).set([1], passed_stack=stack).cell(after=after)
-        return [table["caption"] for table in Model(cell, diagnose(cell), live=live).json()["panels"]["stacks"]]
+        return [table["caption"] for table in panels_of(cell, live=live)["stacks"]]
 
     assert captions(1, live=True) == ["ranks 0-1, taken 1.0 s ago, innermost first"]
     assert captions(5, live=True) == ["rank 0, taken 5.0 s ago, innermost first"]
     assert captions(1, live=False) == ["rank 0, taken 1.0 s before the trace ends, innermost first"]
+
+
+@pytest.mark.parametrize(("size", "rows"), [(3, ["rank 0", "rank 1", "rank 2"]), (20, ["ranks 0-19"])])
+def test_in_a_running_cell_a_rank_that_is_behind_neither_differs_nor_changes_the_rows(size, rows):
+    for update in range(4):
+        cell = under_way(update, size)
+        assert [row.label for row in Model(cell, diagnose(cell), live=True).timeline.rows] == rows
+        (table,) = panels_of(cell, live=True)["collectives"]
+        assert table["header"][3:] == [f"ranks 0-{size - 1}"]
+        assert [(line["cells"][1], line["look"]) for line in table["lines"]] == [(f"1-{20 + update}", "repeated")]
 
 
 def awaited(job):
@@ -172,7 +187,7 @@ def test_a_loop_stays_one_row_when_its_operands_are_no_longer_named(operands, na
     assert cells(cell, "shapes") == [["", "1", "600", "all-reduce f32[4]"]]
     model = model_of(cell)
     keys = {call["key"] for call in model["timeline"]["layers"][0]["calls"]}
-    assert [*keys] == model["panels"]["collectives"][0]["lines"][0]["keys"]
+    assert [*keys] == panels_of(cell)["collectives"][0]["lines"][0]["keys"]
 
 
 def test_the_stragglers_panel_says_how_long_the_others_waited():
@@ -192,7 +207,7 @@ def test_a_log_has_no_times_to_show():
 def test_a_cell_without_records_has_a_row_and_no_panels():
     model = model_of(Job(2).end().cell())
     assert [row["label"] for row in model["timeline"]["rows"]] == ["ranks 0-1"]
-    assert not any(model["panels"].values())
+    assert not any(panel["tables"] for panel in model["panels"])
 
 
 def test_a_million_events_on_a_thousand_ranks_make_a_small_model():

@@ -1,11 +1,16 @@
 """The offline file, in Chromium."""
 
+import json
+
 import pytest
 
 from allranks.diagnosis.verdict import diagnose
+from allranks.views import palette
+from allranks.views.library import library
+from allranks.views.model import Model
 from allranks.views.page import page
 from tests.views.browser import Board, Tab
-from tests.views.scenes import SPELLED, hostile, training
+from tests.views.scenes import SPELLED, hostile, training, under_way
 from tests.views.untraced import untraced_calls
 
 
@@ -30,6 +35,7 @@ def long_run(chromium, tmp_path_factory):
 @pytest.fixture
 def board(long_run):
     long_run.press("Divergence")
+    long_run.node.press("Escape")
     return long_run
 
 
@@ -80,6 +86,49 @@ def test_a_click_on_what_was_communicated_selects_its_line(board):
     assert [line[0] for line in board.lines("communication", "selected")] == ["train.py:4"]
 
 
+@pytest.mark.parametrize(
+    ("panel", "text", "row", "time"),
+    [
+        ("collectives", "all-gather f32[6,4]", 1, 20.0013),  # the last of a loop, on the culprit
+        ("shapes", "all-gather f32[6,4]", 1, 0.0033),  # the first
+        ("compiles", "step", 0, 0.00125),
+        ("source", "x = solve(x)", 1, 20.0013),
+        ("communication", "train.py:4", 1, 20.0013),
+    ],
+)
+def test_a_click_in_a_panel_boxes_the_call_and_brings_it_into_view(board, panel, text, row, time):
+    board.pan(0.1, 0.9)
+    board.panel(panel).get_by_text(text).first.click()
+    left, right = board.window()
+    assert left < time < right
+    boxed_row, middle = board.selected_box()
+    assert middle == pytest.approx(time, abs=2e-4)
+    assert boxed_row == row
+
+
+def test_the_culprits_call_stays_red_while_it_is_selected(board):
+    line = board.panel("collectives").locator("tr.ar-divergence")
+    background = line.evaluate("row => getComputedStyle(row).background")
+    line.locator("td").last.click()
+    (box,), mark = board.shapes("selected"), board.shapes("mark")[1]
+    assert box["y0"] < mark["y0"] < mark["y1"] < box["y1"]
+    assert mark["line"]["color"] == palette.CULPRIT
+    assert [band["fillcolor"] for band in board.shapes("selected row")] == ["rgba(0,0,0,0)"]
+    assert line.evaluate("row => getComputedStyle(row).background") == background
+
+
+@pytest.mark.parametrize("how", ["button", "key"])
+def test_a_selection_can_be_cleared(board, how):
+    board.click(1, 20.0014)
+    assert board.selected_rows() == ["▶ rank 1"]
+    if how == "button":
+        board.press("Clear selection")
+    else:
+        board.node.page.keyboard.press("Escape")
+    assert board.shapes("selected") == board.selected_rows() == []
+    assert board.node.locator(".ar-selected").count() == 0
+
+
 @pytest.mark.parametrize(("start", "end"), [(0.5, 0.3), (0.02, 0.22), (0.98, 0.78)])
 def test_a_drag_anywhere_on_the_axis_moves_the_window_and_keeps_its_width(board, start, end):
     left, right = board.window()
@@ -115,13 +164,27 @@ def test_zooming_separates_merged_spans_from_what_the_file_holds(board):
     assert board.bars("collective") == pytest.approx(2 * 200, rel=0.1)
 
 
+def test_a_kernel_that_does_not_answer_is_not_waited_for_for_ever(chromium):
+    cell, tab = under_way(0), Tab(chromium)
+    tab.page.clock.install()
+    tab.page.add_script_tag(content=f"{library()}\nwindow.mount = mount;", type="module")
+    tab.page.wait_for_function("window.mount")
+    model = json.dumps(Model(cell, diagnose(cell), live=True).json())
+    tab.page.evaluate("(model) => mount(document.body, () => {}).show(JSON.parse(model), 1, true)", model)
+    status = tab.page.locator(".ar-status")
+    assert status.text_content() == "● running"
+    tab.page.clock.fast_forward(11_000)
+    assert status.text_content().startswith("No answer from the kernel.")
+    tab.page.close()
+
+
 def test_an_untraced_call_is_drawn_and_explained(untraced_board):
     assert untraced_board.bars("untraced MPI call") == 1
     title, _, facts, _ = untraced_board.hover(0, 0.0025)
     assert (title, facts) == ("Win_fence", "1.0 ms, not finished; the trace cannot say which ranks it waits for")
 
 
-def test_markup_and_escapes_stay_text_in_every_panel(hostile_board):
+def test_markup_and_escapes_stay_text_in_every_panel_and_fit_a_narrow_window(hostile_board):
     board = hostile_board
     for panel in ("top", "collectives", "source", "shapes", "stacks", "waiting", "communication", "compiles"):
         assert SPELLED[:70] in board.node.locator(f".ar-{panel}").text_content()
@@ -129,3 +192,6 @@ def test_markup_and_escapes_stay_text_in_every_panel(hostile_board):
     assert board.hover(0, 0.0022)[0].startswith(SPELLED)
     assert board.node.locator("img, script").count() == 0
     assert board.node.page.evaluate("window.ran") is None
+    board.node.page.set_viewport_size({"width": 700, "height": 1500})
+    board.node.page.wait_for_function("document.querySelector('.ar-plot').layout.width < 700")
+    assert board.cut_off() == []

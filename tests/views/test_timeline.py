@@ -48,7 +48,7 @@ def test_ranks_that_all_differ_fill_a_bounded_number_of_rows():
         job.compile([rank], line=rank + 1)
     rows = timeline_of(job.end().cell()).json()["rows"]
     assert len(rows) == MAX_FOLDS
-    assert (rows[-1]["label"], rows[-1]["note"]) == ("ranks 15-99", "these ranks differ; only rank 15 is drawn")
+    assert (rows[-1]["label"], rows[-1]["note"]) == ("ranks 15-99", "these ranks may differ; only rank 15 is drawn")
 
 
 def test_each_device_of_a_deep_trace_has_a_row():

@@ -83,6 +83,7 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         self._pictured: tuple[int, bool] | None = None  # the cell in the notebook's picture, and whether it ran then
         self._got_request = False
         self._updating = False
+        self._apart: dict[int, tuple[int, ...]] = {}  # by cell, the ranks that got their own rows while it ran
         self._load(selected)
         super().__init__(_tag=uuid.uuid4().hex)
         self.on_msg(self._receive)
@@ -153,10 +154,12 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
     def _load(self, number: int) -> None:
         # This comes before the diagnosis, so that the last update shows the cell as it ended.
         live = self._running(number)
-        self._model = Model(*self._look(number), live=live)
+        self._model = Model(*self._look(number), live=live, apart=self._apart.get(number, ()))
         self._selected = number
         self._live = live
-        if not live:
+        if live:
+            self._apart[number] = self._model.ranks_with_own_rows()
+        else:
             self._causes[number] = _cause(self._model.verdict)
 
     def _start_updates(self) -> None:

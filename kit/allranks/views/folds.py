@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from allranks.trace.cell import Cell, RankCell
 from allranks.trace.records import Kind
 
 MAX_FOLDS = 16
+_MAX_LIVE_ROWS = 8  # up to this size, each rank of a running cell has its own
 _MAX_STRAGGLERS = 3
 _COMPARED_RECORDS = 32  # the last ones, where only the tails of rings were read
 
@@ -25,7 +26,7 @@ class Fold:
 
     ranks: tuple[int, ...]
     culprit: bool
-    mixed: bool = False  # these ranks are not alike, but there was no room for more rows
+    mixed: bool = False  # these ranks may not be alike, but there was no room for more rows
     drawn: int | None = None  # by default the lowest
 
     @property
@@ -44,25 +45,24 @@ def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
     return f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"
 
 
-def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -> list[Fold]:
-    """Put every rank in one fold. Culprits share folds only with other culprits."""
+def fold(cell: Cell, finding: Finding | None, apart: Collection[int]) -> list[Fold]:
+    """Put every rank in one fold. Culprits share only with other culprits, and the ranks in `apart` with nobody."""
     culprits: set[int] = set()
     sides: dict[int, str] = {}
     if finding:
         culprits = set(finding.culprits)
         for side in finding.sides:
             sides.update(dict.fromkeys(side.ranks, side.what))
-    stragglers = _stragglers(cell, waited_for)
 
     def key(rank: int) -> Hashable:
         if rank not in cell.ranks:
             return rank in culprits, sides.get(rank), rank in cell.idle
-        if rank in stragglers:
+        if rank in apart:
             return rank  # so that it gets a row of its own
         return rank in culprits, sides.get(rank), _behaviour(cell, cell.ranks[rank])
 
     def importance(ranks: list[int]) -> tuple[bool, bool, int]:
-        return ranks[0] in stragglers, ranks[0] in sides, len(ranks)
+        return ranks[0] in apart, ranks[0] in sides, len(ranks)
 
     def unread(rank: int) -> int:
         if rank not in cell.ranks:
@@ -82,6 +82,21 @@ def fold(cell: Cell, finding: Finding | None, waited_for: Mapping[int, float]) -
     if cell.read_whole:
         folds = [replace(fold, drawn=min(fold.ranks, key=unread)) for fold in folds]
     return sorted(folds, key=lambda fold: (fold.mixed, fold.ranks[0]))
+
+
+def live_folds(cell: Cell, apart: Collection[int]) -> list[Fold]:
+    """Fold the ranks of a cell that runs and has no finding.
+
+    They are never all at the same call, so folding them by their calls would give other rows at each update.
+    """
+    if cell.size <= _MAX_LIVE_ROWS:
+        apart = cell.everyone
+    folds = [Fold((rank,), culprit=False) for rank in apart]
+    rest = cell.everyone.difference(apart)
+    for ranks in (rest - cell.idle, rest & cell.idle):
+        if ranks:
+            folds.append(Fold(tuple(sorted(ranks)), culprit=False, mixed=len(ranks) > 1))
+    return sorted(folds, key=lambda fold: fold.ranks[0])
 
 
 def _limited_folds(groups: list[list[int]], limit: int, *, culprit: bool) -> list[Fold]:
@@ -116,7 +131,7 @@ def _behaviour(cell: Cell, seen: RankCell) -> Hashable:
     return calls, device_states, tuple(compiles), bool(seen.returned), error_type, bool(seen.death)
 
 
-def _stragglers(cell: Cell, waited_for: Mapping[int, float]) -> frozenset[int]:
+def stragglers(cell: Cell, waited_for: Mapping[int, float]) -> frozenset[int]:
     """Find the ranks that are so much later than the others that a shared row would hide it."""
     if not waited_for:
         return frozenset()

@@ -8,6 +8,8 @@ from importlib import resources
 
 from allranks.views import palette
 
+_SCRIPTS = ("common.js", "timeline.js", "panel.js", "dashboard.js")
+
 
 def static(name: str) -> str:
     """Return the text of a file in the `static` folder."""
@@ -36,7 +38,6 @@ def library() -> str:
             f"const STYLE_SHEET = {json.dumps(static('dashboard.css'))};",
             f"const LOOKS = {json.dumps(looks)};",
             f"const COLOURS = {json.dumps(colours)};",
-            static("timeline.js"),
-            static("dashboard.js"),
+            *map(static, _SCRIPTS),
         ]
     )

@@ -11,9 +11,10 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from allranks.views import palette
 from allranks.views.html import clipped
 from allranks.views.model import Model
+from allranks.views.rows import Row
 from allranks.views.spans import STYLES, is_timed
 from allranks.views.text import heading, quiet_line
-from allranks.views.timeline import Highlight, Row
+from allranks.views.timeline import Highlight
 
 # In pixels.
 _WIDTH = 760

@@ -44,6 +44,14 @@ class LayerJson(TypedDict):
     calls: list[CallJson]
 
 
+class BoxJson(NamedTuple):
+    """A stretch of one row, which a selection surrounds with a box."""
+
+    row: int
+    start: float
+    end: float
+
+
 class RowJson(TypedDict):
     label: str
     rank: int
@@ -68,18 +76,21 @@ class TimelineJson(TypedDict):
     rows: list[RowJson]
     marks: list[HighlightJson]
     layers: list[LayerJson]  # the first covers the whole cell
+    lines: dict[str, dict[int, list[BoxJson]]]  # by file and line, each row's last call from there
 
 
 class TargetJson(TypedDict, total=False):
     """What a click selects. It is empty where a rank made no call."""
 
     key: str
+    position: int
     file: str
     line: int
+    box: BoxJson
 
 
 class LineJson(TypedDict, total=False):
-    """A `panels.PanelLine` without its empty fields."""
+    """A `panels.parts.PanelLine` without its empty fields."""
 
     cells: list[str]
     ranks: list[int]
@@ -89,6 +100,7 @@ class LineJson(TypedDict, total=False):
     share: float
     file: str
     line: int
+    target: TargetJson
     targets: list[TargetJson]  # of the last cells, if each is a call of its own
 
 
@@ -101,8 +113,14 @@ class TableJson(TypedDict):
     columns: list[list[int]]  # the ranks of each column
 
 
+class PanelJson(TypedDict):
+    name: str
+    title: str
+    tables: list[TableJson]
+
+
 class ModelJson(TypedDict):
     name: str
     verdict: str  # HTML
     timeline: TimelineJson
-    panels: dict[str, list[TableJson]]
+    panels: list[PanelJson]

@@ -229,16 +229,20 @@ def waiting_line(waiting: Waiting) -> str:
 
 def so_far(verdict: Verdict) -> list[str]:
     """Return a line on the finding, or on a wait that is long for this job. A call that is merely open gets none."""
-    if verdict.findings:
-        finding = verdict.findings[0]
-    elif verdict.suspicion is None:
+    finding = verdict.findings[0] if verdict.findings else long_wait(verdict)
+    if finding is None:
         return []
-    else:
-        finding = verdict.suspicion
-        waited = finding.waited or 0
-        if waited < max(_UNUSUAL_SECONDS, usual_wait(verdict.evidence.cell)):
-            return []
     return [f"So far: {finding.summary}{_where(finding.site)}"]
+
+
+def long_wait(verdict: Verdict) -> Finding | None:
+    """Return the verdict's suspicion, if its wait is long for this job."""
+    if verdict.suspicion is None:
+        return None
+    waited = verdict.suspicion.waited or 0
+    if waited < max(_UNUSUAL_SECONDS, usual_wait(verdict.evidence.cell)):
+        return None
+    return verdict.suspicion
 
 
 def _where(frame: Frame | None) -> str:

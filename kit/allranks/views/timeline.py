@@ -11,41 +11,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from allranks.diagnosis.findings import Finding
-from allranks.trace.cell import NO_EVENTS, Call, Cell, RankCell
-from allranks.trace.records import Kind
-from allranks.views.folds import Fold, short_label
+from allranks.trace.cell import Call, Cell
+from allranks.trace.records import Kind, State
+from allranks.views.folds import Fold
 from allranks.views.html import clipped
-from allranks.views.schema import CallJson, HighlightJson, LayerJson, RowJson, SpanJson, TimelineJson
-from allranks.views.spans import STYLES, Spans, call_key, is_timed, origins, spans_of, status, title
+from allranks.views.rows import Row, rows_of
+from allranks.views.schema import BoxJson, CallJson, HighlightJson, LayerJson, RowJson, SpanJson, TimelineJson
+from allranks.views.spans import STYLES, Spans, call_key, is_timed, status, title
 
 _MAX_UNMERGED_SPANS = 1_200  # per window
 _SPANS_BEFORE_DIVERGENCE = 16  # in the opening window
-_MAX_DEVICE_ROWS = 24
 _MIN_EXTENT = 1_000  # nanoseconds
 
 # Records that agree on these fields share one description.
 _CALL_FIELDS = ["kind", "state", "operation", "site", "signature", "group", "peer", "tag", "count", "code"]
 _POSITION_NOUNS = {Kind.COLLECTIVE: "collective", Kind.MARK: "iteration"}
-
-
-@dataclass
-class Row:
-    """The spans of the rank that is drawn for a fold, or those of some of that rank's devices."""
-
-    label: str
-    fold: Fold
-    seen: RankCell
-    origin: int  # time zero of the spans, on the rank's clock
-    spans: Spans
-    culprit: bool
-
-    @property
-    def end_of_spans(self) -> int:
-        return int(self.spans["end"].max(initial=0))
-
-    def within(self, start: float, end: float) -> Spans:
-        """Return the spans that reach into a window, which is given in seconds."""
-        return self.spans[(self.spans["end"] >= start * 1e9) & (self.spans["start"] <= end * 1e9)]
 
 
 @dataclass(frozen=True)
@@ -78,7 +58,10 @@ class Timeline:
 
     def __init__(self, cell: Cell, finding: Finding | None, folds: list[Fold]) -> None:
         self.cell = cell
-        self.rows = _rows(cell, folds, finding)
+        self.rows = rows_of(cell, folds, finding)
+        self.drawn_ranks: dict[int, int] = {}  # for each rank, the one that is drawn in its place
+        for fold in folds:
+            self.drawn_ranks.update(dict.fromkeys(fold.ranks, fold.shown))
         nanoseconds = _MIN_EXTENT
         for row in self.rows:
             nanoseconds = max(nanoseconds, row.seen.now - row.origin, row.end_of_spans)
@@ -156,7 +139,27 @@ class Timeline:
             "rows": [self._row_json(row) for row in self.rows],
             "marks": [highlight.json() for highlight in self.marks],
             "layers": layers,
+            "lines": self._boxes_by_line(),
         }
+
+    def box(self, call: Call) -> BoxJson | None:
+        """Find a call, together with its wait at the guard. Only the ranks that are drawn have theirs here."""
+        for index, row in enumerate(self.rows):
+            if row.seen.rank == call.rank:
+                return _box(index, row, call)
+        return None
+
+    def _boxes_by_line(self) -> dict[str, dict[int, list[BoxJson]]]:
+        """Find each row's last call from each line, by file and line. A culprit's comes first."""
+        files: dict[str, dict[int, list[BoxJson]]] = {}
+        for index, row in sorted(enumerate(self.rows), key=lambda pair: not pair[1].culprit):
+            for call in row.last_calls:
+                inside = [collective.frame for collective in call.operation.collectives]
+                for frame in filter(None, [call.frame, *inside]):
+                    boxes = files.setdefault(clipped(frame.file), {}).setdefault(frame.line, [])
+                    if not boxes or boxes[-1].row != index:
+                        boxes.append(_box(index, row, call))
+        return files
 
     def _highlight(self, fold: Fold, finding: Finding) -> Highlight | None:
         """Find where the fold stands at the divergence, if the finding involves it."""
@@ -206,7 +209,7 @@ class Timeline:
             return "not in the trace"
         notes = []
         if fold.mixed:
-            notes.append(f"these ranks differ; only rank {fold.shown} is drawn")
+            notes.append(f"these ranks may differ; only rank {fold.shown} is drawn")
         elif len(fold.ranks) > 1:
             notes.append(f"times of rank {fold.shown}")
         if row.seen.unread:
@@ -214,6 +217,14 @@ class Timeline:
         elif row.seen.overwritten:
             notes.append("earlier records are overwritten")
         return "; ".join(notes)
+
+
+def _box(index: int, row: Row, call: Call) -> BoxJson:
+    end = row.seen.now
+    if call.finished or call.state == State.REFUSED:
+        end = call.end
+    start = max(0, call.start - row.origin)
+    return BoxJson(index, start / 1e9, max(start, end - row.origin) / 1e9)
 
 
 def _what_it_did(rank: int, finding: Finding) -> str:
@@ -278,34 +289,3 @@ def _merge(spans: Spans, grain: float) -> tuple[Spans, np.ndarray]:
         merged.append(runs)
         counts.append(np.diff(firsts, append=len(same_style)))
     return np.concatenate(merged), np.concatenate(counts)
-
-
-def _rows(cell: Cell, folds: list[Fold], finding: Finding | None) -> list[Row]:
-    """Make a row for each fold, followed by rows for its devices if --deep recorded any."""
-    missing_devices: set[int] = set()
-    if finding:
-        missing_devices.update(finding.missing_devices)
-    origin_of = origins(cell)
-    rows = []
-    for fold in folds:
-        seen = cell.ranks.get(fold.shown) or RankCell(fold.shown, NO_EVENTS, now=0)
-        origin = origin_of.get(fold.shown, 0)
-        spans = spans_of(seen, origin)
-        on_device = seen.events["kind"][spans["event"]] == Kind.MARK
-        rows.append(Row(short_label(fold.ranks), fold, seen, origin, spans[~on_device], fold.culprit))
-
-        device_spans = spans[on_device]
-        device_of_span = seen.events["device"][device_spans["event"]]
-        for devices in _devices_per_row(device_of_span, max_rows=max(2, _MAX_DEVICE_ROWS // len(folds))):
-            label = short_label(devices).replace("rank", "device")
-            missing = not missing_devices.isdisjoint(devices)
-            rows.append(Row(label, fold, seen, origin, device_spans[np.isin(device_of_span, devices)], missing))
-    return rows
-
-
-def _devices_per_row(device_of_span: np.ndarray, max_rows: int) -> list[tuple[int, ...]]:
-    """Deal the devices out to rows. They share rows only if there are too many for one row each."""
-    devices = np.unique(device_of_span)
-    if not len(devices):
-        return []
-    return [tuple(part.tolist()) for part in np.array_split(devices, min(len(devices), max_rows))]

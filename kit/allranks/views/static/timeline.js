@@ -1,7 +1,6 @@
-// Draws the timeline that views/timeline.py describes; views/schema.py has its JSON.
+// Draws the timeline that views/timeline.py describes.
 // All spans of a style are one plotly shape, which draws far faster than one bar per span.
 // So plotly cannot tell which span is under the pointer, and this file finds it instead.
-// LOOKS and COLOURS come from views/palette.py.
 
 const ROW_HEIGHT = 46;
 const MIDDLE = 0.65; // where the spans are in their row; the label of a highlight goes above them
@@ -9,49 +8,38 @@ const MAX_DRAWN_SPANS = 6000;
 const PADDING = 1 / 80; // of the window, on each side of it
 const MIN_WINDOW = 1e-6; // seconds
 
-function element(tag, className = "", ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children); // strings become text, never markup
-  return node;
-}
-
-// plotly reads its labels as a kind of HTML.
-const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
-
-function duration(seconds) {
-  if (seconds >= 1) return `${seconds.toFixed(2)} s`;
-  if (seconds >= 1e-3) return `${(seconds * 1e3).toFixed(1)} ms`;
-  return `${(seconds * 1e6).toFixed(0)} µs`;
-}
-
 class Timeline {
   // `ask` requests detail from the kernel, where there is one.
   constructor(ask, onSelect) {
     this.ask = ask;
+    this.selection = {};
     this.plot = element("div", "ar-plot");
     this.tip = element("div", "ar-tip");
-    this.hint = element("span", "ar-muted ar-hint");
+    this.legend = element("div", "ar-legend");
+    this.hint = element("span");
+    this.merged = element("span", "", "Dense spans are merged.");
     const button = (text, title, action) => Object.assign(element("button", "", text), { title, onclick: action });
     this.home = button("Divergence", "Back to the first divergence", () => this.zoom(null));
+    this.clear = button("Clear selection", "Select nothing (Esc)", () => onSelect({}));
     const tools = [
       this.home,
       button("Whole cell", "Show the whole cell", () => this.zoom([0, Infinity])),
-      button("+", "Zoom in", () => this.scale(1 / 3)),
-      button("−", "Zoom out", () => this.scale(3)),
+      button("+", "Zoom in (+)", () => this.zoomIn()),
+      button("−", "Zoom out (-)", () => this.zoomOut()),
+      this.clear,
     ];
     // This covers plotly's own handles on the axis, which stretch it when they are dragged near an end.
     this.axis = Object.assign(element("div", "ar-axis"), { title: "Drag to pan" });
     this.axis.onpointerdown = (event) => this.pan(event);
-    const toolbar = element("div", "ar-tools", ...tools, this.hint);
-    this.node = element("div", "ar-timeline", this.plot, this.axis, toolbar, this.tip);
+    const toolbar = element("div", "ar-tools", ...tools, element("span", "ar-muted ar-hint", this.hint, this.merged));
+    this.node = element("div", "ar-timeline", this.legend, this.plot, this.axis, toolbar, this.tip);
     this.plot.onmousemove = (event) => this.hover(event);
     this.plot.onmouseleave = () => this.tip.replaceChildren();
     this.plot.onclick = (event) => {
       const hit = this.under(event);
-      if (hit) onSelect({ ...hit.call, rank: this.data.rows[hit.row].rank, position: hit.position, hit });
+      if (!hit) return;
+      const box = hit.call && [hit.row, hit.start, hit.end];
+      onSelect({ ...hit.call, rank: this.data.rows[hit.row].rank, position: hit.position, box });
     };
     this.observer = new ResizeObserver(() => {
       if (this.data && this.plot.clientWidth !== this.width) this.draw();
@@ -60,8 +48,13 @@ class Timeline {
   }
 
   show(data, sameCell) {
+    // Until the kernel has sent the detail anew, the old one is better than none, if it is still of the same rows.
+    const ranksOf = ({ rows }) => rows.map((row) => row.rank).join();
+    if (!sameCell || ranksOf(data) !== ranksOf(this.data)) this.detail = null;
+    this.isDetailOld = true;
     this.data = data;
-    this.detail = null;
+    this.hint.textContent = "Drag to zoom, drag the axis to pan, click to select. ";
+    if (!data.timed) this.hint.append("A log gives the order, but no times. ");
     this.home.hidden = !data.marks.length;
     return this.zoom(sameCell ? this.chosen : null);
   }
@@ -76,7 +69,9 @@ class Timeline {
     this.window = [left, Math.min(left + width, this.data.extent)];
     const drawn = this.draw();
     const coarse = this.layer.grain && this.layer.end - this.layer.start > 1.2 * (this.window[1] - this.window[0]);
-    if (coarse && !this.axis.onpointermove) this.ask?.({ want: "detail", start: this.window[0], end: this.window[1] });
+    const old = this.layer === this.detail && this.isDetailOld;
+    const isPanning = Boolean(this.axis.onpointermove);
+    if ((coarse || old) && !isPanning) this.ask?.({ want: "detail", start: this.window[0], end: this.window[1] });
     return drawn;
   }
 
@@ -95,21 +90,45 @@ class Timeline {
     };
   }
 
+  zoomIn() {
+    this.scale(1 / 3);
+  }
+
+  zoomOut() {
+    this.scale(3);
+  }
+
   scale(factor) {
     const [start, end] = this.window;
-    const anchors = [this.selection?.hit?.start, this.data.marks[0]?.start];
+    const anchors = [this.selection.box?.[1], this.data.marks[0]?.start];
     const anchor = anchors.find((time) => start <= time && time <= end) ?? (start + end) / 2;
+    if ((end - start) * factor >= this.data.extent) return this.zoom([0, Infinity]); // which grows with the cell
     this.zoom([anchor + (start - anchor) * factor, anchor + (end - anchor) * factor]);
   }
 
   refine(layer) {
     this.detail = layer;
+    this.isDetailOld = false;
     this.draw();
+  }
+
+  // Complete a panel's selection. If it names a line but no call that is drawn, it gets the last call from that line.
+  locate(selection) {
+    const { rows, lines } = this.data;
+    const isOfRank = ([row]) => selection.rank === undefined || rows[row].rank === selection.rank;
+    const boxes = [selection.box, ...(lines[selection.file]?.[selection.line] ?? [])];
+    const box = boxes.filter(Boolean).find(isOfRank);
+    return { ...selection, box, rank: box ? rows[box[0]].rank : selection.rank };
   }
 
   select(selection) {
     this.selection = selection;
-    this.draw();
+    if (!selection.box) return this.draw();
+    const [, start, end] = selection.box;
+    const [left, right] = this.window;
+    if (end >= left && start <= right) return this.draw();
+    const half = Math.max(right - left, 1.5 * (end - start)) / 2;
+    this.zoom([(start + end) / 2 - half, (start + end) / 2 + half]);
   }
 
   close() {
@@ -132,38 +151,37 @@ class Timeline {
     return layer.spans.filter(([, , start, end]) => end >= left && start <= right);
   }
 
-  hintText() {
-    const sentences = ["Drag to zoom, drag the axis to pan, click to select."];
-    if (this.spans.some((span) => span.count > 1)) sentences.push("Dense spans are merged.");
-    if (!this.data.timed) sentences.push("A log gives the order, but no times.");
-    return sentences.join(" ");
-  }
-
   async draw() {
     const { rows, styles } = this.data;
     this.layer = this.pickLayer();
     this.spans = this.inWindow(this.layer).map(([row, style, start, end, count, call, position]) => (
       { row, style: styles[style], start, end, count, call: this.layer.calls[call], position }
     ));
-    this.hint.textContent = this.hintText();
+    this.merged.style.visibility = this.spans.some((span) => span.count > 1) ? "" : "hidden";
+    this.clear.disabled = !Object.keys(this.selection).length;
     this.width = this.plot.clientWidth;
-    this.margin = { l: 28 + 7 * Math.max(...rows.map((row) => row.label.length)), r: 12, t: 30, b: 24 };
+    this.margin = { l: 28 + 7 * Math.max(...rows.map((row) => row.label.length)), r: 12, t: 4, b: 24 };
     this.axis.style.cssText = `height: ${this.margin.b}px; margin: -${this.margin.b}px 0 0 ${this.margin.l}px`;
     const [start, end] = this.window;
     this.range = [start - (end - start) * PADDING, end + (end - start) * PADDING];
     this.pixel = (this.range[1] - this.range[0]) / Math.max(100, this.width - this.margin.l - this.margin.r);
-    const traces = styles.map((style) => this.trace(style)).filter((trace) => trace.x.length);
-    // The legend draws all fills equally high, so a line stands in for the thin spans of waits.
-    const thin = { mode: "lines", name: "wait", line: { color: COLOURS.neutral, width: 3 }, x: [null], y: [null] };
-    if (traces.some((trace) => !trace.showlegend)) traces.push(thin);
-    const options = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
-    await Plotly.react(this.plot, traces, this.layout(), options);
+    const drawn = styles.filter((style) => this.spans.some((span) => span.style === style));
+    this.showLegend(drawn);
+    await Plotly.react(this.plot, drawn.map((style) => this.trace(style)), this.layout(), PLOT_OPTIONS);
     this.plot.removeAllListeners("plotly_relayout");
     this.plot.on("plotly_relayout", () => {
       const [left, right] = this.plot.layout.xaxis.range;
       const padding = ((right - left) * PADDING) / (1 + 2 * PADDING);
       this.zoom([left + padding, right - padding]);
     });
+  }
+
+  showLegend(styles) {
+    const entries = styles.map((style) => {
+      const { name, colour, height, pattern } = LOOKS[style];
+      return legendEntry(name, colour, Math.round(height * 32), pattern);
+    });
+    this.legend.replaceChildren(...entries);
   }
 
   trace(style) {
@@ -179,7 +197,7 @@ class Timeline {
     }
     const hatching = { shape: pattern, fgcolor: colour, bgcolor: `${colour}55`, fgopacity: 1, size: 6, solidity: 0.4 };
     const fill = { fill: "toself", fillcolor: colour, fillpattern: pattern ? hatching : undefined };
-    return { type: "scatter", mode: "none", ...fill, name, showlegend: style !== "wait", x, y };
+    return { type: "scatter", mode: "none", ...fill, name, x, y };
   }
 
   highlights() {
@@ -188,16 +206,20 @@ class Timeline {
     const visible = ({ start, end }) => end >= left && start <= right;
     const edges = ({ start, end }) => [Math.max(start, left) - 3 * this.pixel, Math.min(end, right) + 3 * this.pixel];
     const [shapes, annotations] = [[], []];
-    const band = (name, row, fillcolor) => shapes.push(
-      { name, fillcolor, layer: "below", xref: "paper", x0: 0, x1: 1, y0: row, y1: row + 1, line: { width: 0 } },
+    const band = (name, row, fillcolor, line = { width: 0 }) => shapes.push(
+      { name, fillcolor, line, layer: "below", xref: "paper", x0: 0, x1: 1, y0: row, y1: row + 1 },
     );
-    const box = (name, span, line) => {
+    // `gap` is in pixels.
+    const box = (name, span, line, gap = 0) => {
       const [x0, x1] = edges(span);
-      shapes.push({ name, line, x0, x1, y0: span.row + MIDDLE - 0.28, y1: span.row + MIDDLE + 0.28 });
+      const [wider, half] = [gap * this.pixel, 0.26 + gap / ROW_HEIGHT];
+      const middle = span.row + MIDDLE;
+      shapes.push({ name, line, x0: x0 - wider, x1: x1 + wider, y0: middle - half, y1: middle + half });
     };
     rows.forEach((row, index) => {
       if (row.culprit) band("culprit", index, `${COLOURS.culprit}1f`);
-      if (row.rank === this.selection?.rank) band("selected row", index, `${COLOURS.selected}2b`);
+      if (row.rank !== this.selection.rank) return;
+      band("selected row", index, row.culprit ? CLEAR : `${COLOURS.selected}1f`, { color: COLOURS.selected, width: 1 });
     });
     for (const mark of marks.filter(visible)) {
       const dash = mark.call ? "solid" : "3px,3px";
@@ -209,27 +231,32 @@ class Timeline {
       const text = mark.culprit ? `<b>${escaped(mark.text)}</b>` : escaped(mark.text);
       annotations.push({ text, ...place, y: mark.row + 0.2, showarrow: false });
     }
-    const hit = this.selection?.hit;
-    if (hit?.call && rows[hit.row]?.rank === this.selection.rank && visible(hit)) {
-      box("selected", hit, { color: COLOURS.selected });
-    }
+    const selected = this.selectedSpan();
+    // Its box goes around that of a mark, whose colour must stay visible.
+    if (selected && visible(selected)) box("selected", selected, { color: COLOURS.selected, width: 2 }, 3);
     return { shapes, annotations };
+  }
+
+  selectedSpan() {
+    const { box, rank } = this.selection;
+    if (!box) return null;
+    let [row, start, end] = box;
+    // An update may have added rows.
+    if (this.data.rows[row]?.rank !== rank) row = this.data.rows.findIndex((each) => each.rank === rank);
+    return row < 0 ? null : { row, start, end };
   }
 
   layout() {
     const { rows, timed } = this.data;
-    const [clear, gridcolor] = ["rgba(0,0,0,0)", "rgba(128,128,128,0.18)"];
-    const still = { itemclick: false, itemdoubleclick: false };
     return {
+      ...PLOT_LAYOUT,
       ...this.highlights(),
       width: this.width || 700, height: ROW_HEIGHT * rows.length + this.margin.t + this.margin.b,
       margin: { ...this.margin, autoexpand: false },
-      paper_bgcolor: clear, plot_bgcolor: clear, font: { family: "inherit", size: 12 },
-      hovermode: false, dragmode: "zoom", showlegend: true,
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", ...still },
+      dragmode: "zoom",
       xaxis: {
         range: [...this.range], showticklabels: timed, ticksuffix: " s", exponentformat: "none",
-        showgrid: timed, gridcolor, zeroline: false, showline: true, linecolor: COLOURS.neutral,
+        showgrid: timed, gridcolor: GRID, zeroline: false, showline: true, linecolor: COLOURS.neutral,
       },
       yaxis: {
         range: [rows.length, 0], fixedrange: true, showgrid: false, zeroline: false, ticklabelstandoff: 6,

@@ -23,26 +23,28 @@ function replacePictures() {
   for (const image of document.querySelectorAll("img")) page.replacers.get(tagOf(image))?.(image);
 }
 
-// Returns a function that closes the dashboard.
+// Returns the promise of the dashboard.
 function open(model, host) {
   const ask = (request) => model.send(request);
   const view = page.library.then((library) => library.mount(host, ask));
   model.on("msg:custom", (message) => message.library || view.then((view) => view.receive(message)));
+  model.on("comm_live_update", () => view.then((view) => view.loseKernel())); // ipywidgets says this at a restart
   if (!page.loaded) ask({ want: "library" });
   ask({ want: "model" });
-  return () => view.then((view) => view.close());
+  return view;
 }
 
 export default {
   initialize({ model }) {
     model.on("msg:custom", (message, buffers) => message.library && !page.loaded && loadLibrary(buffers[0]));
     const host = Object.assign(document.createElement("div"), { className: "allranks-host" });
-    let close;
+    let view;
     // A picture appears anew when the kernel updates it, and when its cell is moved.
     page.replacers.set(model.get("_tag"), (picture) => {
       if (host.isConnected) return;
       picture.before(host); // the style sheet hides the picture once something is drawn here
-      close ??= open(model, host);
+      view ??= open(model, host);
+      view.then((view) => view.restoreScrolls());
     });
     page.observer ??= new MutationObserver(replacePictures);
     page.observer.observe(document.body, { childList: true, subtree: true });
@@ -50,13 +52,14 @@ export default {
     return () => {
       page.replacers.delete(model.get("_tag"));
       host.remove();
-      close?.();
+      view?.then((view) => view.close());
     };
   },
 
   // Where the widget itself is displayed, as inside another widget.
   render({ model, el }) {
     el.textContent = "The dashboard waits for the kernel. If that has restarted, show it again.";
-    return open(model, el);
+    const view = open(model, el);
+    return () => view.then((view) => view.close());
   },
 };

@@ -11,7 +11,7 @@ from allranks.english import counted, joined
 from allranks.trace.cell import Call
 from allranks.views.columns import Column, columns_of, group_name, mix, shapes
 from allranks.views.folds import short_label
-from allranks.views.panels import PanelLine, PanelTable
+from allranks.views.panels.parts import PanelLine, PanelTable
 from allranks.views.spans import call_key, status
 from allranks.views.text import left_out, place_of
 
@@ -94,7 +94,8 @@ class Grid:
         for row in range(block.first, block.first + block.period):
             positions = range(int(self.positions[row]), end + 1, block.period)
             accounts = [self._account(column, positions) for column in self.columns]
-            line = self._line(row, lead, accounts, (start, end))
+            last_repeat = row + block.period * (block.times - 1)
+            line = self._line(last_repeat, lead, accounts, (start, end))
             if block.times > 1 and not line.look:
                 line.look = "repeated"
             lines.append(line)
@@ -176,7 +177,8 @@ class Grid:
         keys = [call_key(first)]
         for _, call in made:
             keys.append(call_key(call))
-        line = PanelLine([sign, *lead, *cells], frame=first.frame, keys=list(dict.fromkeys(keys)), positions=stretch)
+        keys = list(dict.fromkeys(keys))
+        line = PanelLine([sign, *lead, *cells], frame=first.frame, keys=keys, positions=stretch, call=first)
         if look:
             line.look, line.ranks = look, column.ranks
         if len(cells) > 1:
