@@ -16,7 +16,7 @@ def vote_in_rounds(path, rank, barrier, answers, late_seconds, signature, values
     for position in range(1, ROUNDS + 1):
         barrier.wait()
         time.sleep(dice.random() * late_seconds)
-        own.append(board.agree([0, 1], (1, GROUP, position, signature), values))
+        own.append(board.agree(frozenset({0, 1}), (1, GROUP, position, signature), values))
     answers.put(own)
 
 
@@ -36,8 +36,9 @@ def path():
         yield path
 
 
-def test_both_ranks_go_or_neither_does_however_late_one_is(path):
-    first, second = answers_of_two_processes(path, late_seconds=0.004)
+@pytest.mark.parametrize("values", [((1, 2), (1, 2)), ((1, 2), (1, 0))], ids=["equal", "one unknown"])
+def test_both_ranks_go_or_neither_does_however_late_one_is(path, values):
+    first, second = answers_of_two_processes(path, late_seconds=0.004, values=values)
     assert first == second
     assert set(first) == {True, False}
 

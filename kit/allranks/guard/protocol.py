@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable, Sequence
 
 # request, rank, members, cell, ticket, group, seq, signature, and the two `ValueDigests`
 REQUEST = struct.Struct("<BIIIQQQQQQ")
@@ -14,6 +15,11 @@ Ballot = tuple[int, int, int, int]
 # Of the inputs that must be equal: those from the host, and those on the devices. 0 matches any.
 ValueDigests = tuple[int, int]
 NO_VALUES = (0, 0)
+
+
+def values_differ(votes: Iterable[Sequence[int]]) -> bool:
+    """Whether the `ValueDigests` of some members contradict each other."""
+    return any(len(set(digests) - {0}) > 1 for digests in zip(*votes))
 
 
 class VoteRequest:

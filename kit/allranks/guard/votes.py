@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from allranks.guard.protocol import Answer, VoteRequest
+from allranks.guard.protocol import Answer, VoteRequest, values_differ
 
 
 class Reply(Protocol):
@@ -101,7 +101,7 @@ class LaunchQueue:
         votes = self._next_up(signature)
         if len(votes.keys() | credits.keys()) < self._members:
             return
-        if _values_differ(list(votes.values())):
+        if _must_be_held(list(votes.values())):
             _answer_all(votes.values(), Answer.UNEQUAL)
         else:
             self._go(signature, votes)
@@ -223,12 +223,9 @@ class Ballots:
                 del self._barriers[key]
 
 
-def _values_differ(votes: list[Vote]) -> bool:
+def _must_be_held(votes: list[Vote]) -> bool:
     """Whether the ranks must be held for their values. Once one was let through early, the others must follow it."""
-    for digests in zip(*(vote.values for vote in votes)):
-        if len(set(digests) - {0}) > 1:
-            return all(vote.reply for vote in votes)
-    return False
+    return values_differ(vote.values for vote in votes) and all(vote.reply for vote in votes)
 
 
 def _answer_all(votes: Iterable[Vote], answer: int, flags: int = 0) -> None:
