@@ -15,9 +15,9 @@ import resource
 import struct
 import sys
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from time import monotonic, time_ns
 from types import FrameType
 from typing import Any
 
@@ -33,6 +33,7 @@ from allranks.trace.writing.live import anonymous_file
 _SLOTS = 512
 _SLOT_SIZE = 4096
 _HEADER = struct.Struct("<qI")  # the time, and the length of what follows: 0 from a call on that was not copied
+_SAVED_UP_SECONDS = 4.0  # a burst of tiny calls may spend the allowance of so long, which is 20 ms
 _MOST_ATTRIBUTES = 64
 _UNCHANGED = {id(kind) for kind in (type(None), bool, float)}  # by id, since a class may define ==
 _SIZED = {id(kind) for kind in (list, dict, set)}
@@ -72,18 +73,18 @@ class HistoryWriter:
         os.ftruncate(self.fd, self._slots * _SLOT_SIZE)
         self._memory = mmap.mmap(self.fd, 0)
         self.thread = threading.get_ident()  # the rank's main one
-        self._allowance = TimeAllowance()
+        self._allowance = TimeAllowance(_SAVED_UP_SECONDS)
         self._count = 0
-        self._is_in_gap = True
+        self._gap_ends = 0.0  # on the monotonic clock
 
     def before_call(self) -> None:
         """Copy the numbers on the stack, if it is the main thread's and there is time for that."""
-        began = time.monotonic()
-        is_due = began >= self._allowance.due
-        if (self._is_in_gap and not is_due) or threading.get_ident() != self.thread:
+        began = monotonic()
+        if began < self._gap_ends or threading.get_ident() != self.thread:
             return
-        if not is_due:
+        if began < self._allowance.due:
             self._write(b"")
+            self._gap_ends = self._allowance.due
             return
         data = b""
         with contextlib.suppress(Exception):  # such as a dict that another thread changes
@@ -94,11 +95,10 @@ class HistoryWriter:
         self._allowance.spend(began)
 
     def _write(self, data: bytes) -> None:
-        slot = _HEADER.pack(time.time_ns(), len(data)) + data
+        slot = _HEADER.pack(time_ns(), len(data)) + data
         start = self._count % self._slots * _SLOT_SIZE
         self._memory[start : start + len(slot)] = slot
         self._count += 1
-        self._is_in_gap = not data
 
 
 class HistoryReader:
@@ -136,7 +136,7 @@ def _copy_stack(innermost: FrameType) -> list[_ScopeCopy]:
 def _copy_scope(frame: FrameType) -> _ScopeCopy:
     code, namespace = frame.f_code, frame.f_globals
     function, line = _function_of(code, frames.file_of(frame)), frame.f_lineno or 0
-    named_globals = _copy_all((name, namespace[name]) for name in code.co_names if name in namespace)
+    named_globals = _copy_all([(name, namespace[name]) for name in code.co_names if name in namespace])
     if code.co_name == MODULE:
         return _ScopeCopy(function, line, named_globals, {})
     local = variables(frame)
@@ -157,11 +157,13 @@ def _copy_all(named: Iterable[tuple[str, Any]], *, enters_objects: bool = True) 
                 copies[name] = value
         elif id(kind) in _SIZED:
             copies[name] = _Summary(len(value), {})
+        elif callable(value):
+            continue
         elif kind.__module__ == "numpy":
             _copy_numpy_scalar(copies, name, value)
-        elif enters_objects and not callable(value):
-            attributes = islice(attributes_of(value).items(), _MOST_ATTRIBUTES)
-            if inner := _copy_all(attributes, enters_objects=False):
+        elif enters_objects and (attributes := attributes_of(value)):
+            inner = _copy_all(islice(attributes.items(), _MOST_ATTRIBUTES), enters_objects=False)
+            if inner:
                 copies[name] = _Summary(None, inner)
     return copies
 

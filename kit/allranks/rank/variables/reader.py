@@ -30,13 +30,14 @@ Scopes = dict[CodeType, Scope]
 class TimeAllowance:
     """Limits work that recurs in the user's own thread to a small share of its time."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved_up_seconds: float = _SAVED_UP_SECONDS) -> None:
+        self._saved_up_seconds = saved_up_seconds
         self.due = -math.inf  # on the monotonic clock: when the work may be done again
 
     def spend(self, began: float) -> None:
         """Account for work that began then, and has just ended."""
         cost = time.monotonic() - began
-        self.due = max(self.due, began - _SAVED_UP_SECONDS) + cost / _TIME_SHARE
+        self.due = max(self.due, began - self._saved_up_seconds) + cost / _TIME_SHARE
 
 
 class VariableReader:

@@ -32,6 +32,9 @@ _LONGEST_KEPT = 1000  # characters of a string, or bits of an integer
 _LONGEST_SHAPE = 8
 _BEGAN = time.monotonic()
 _LEAST_CLOCK_SECONDS = 10_000
+_MOST_CLASSES = 1024
+
+_storages: dict[int, tuple[type, Any]] = {}  # by the id of a class, which must not be reused
 
 
 class StandIn:
@@ -85,16 +88,31 @@ def of_length(length: int) -> StandIn:
 
 def attributes_of(value: object) -> Mapping[str, object]:
     """Return what an object stores, without running any code of its class. Classes and libraries' modules give none."""
-    kind = type(value)
-    if issubclass(kind, type):
+    storage = _storage_of(value)
+    if storage is None:
         return {}
-    getter = inspect.getattr_static(value, "__dict__", None)
-    if not isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
+    attributes = storage.__get__(value)
+    if not attributes:
         return {}
-    attributes = getter.__get__(value)
-    if kind is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
+    if type(value) is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
         return {}
     return {name: item for name, item in list(attributes.items()) if not name.startswith("__")}
+
+
+def _storage_of(value: object) -> Any:
+    """Return the descriptor that gives an object's `__dict__`, or None. Finding it is slow, so it is kept by class."""
+    kind = type(value)
+    if known := _storages.get(id(kind)):
+        return known[1]
+    storage = None
+    if not issubclass(kind, type):
+        storage = inspect.getattr_static(value, "__dict__", None)
+    if not isinstance(storage, types.GetSetDescriptorType | types.MemberDescriptorType):
+        storage = None
+    if len(_storages) >= _MOST_CLASSES:
+        _storages.clear()
+    _storages[id(kind)] = kind, storage
+    return storage
 
 
 def _copy(value: Any, depth: int) -> object:
