@@ -18,6 +18,8 @@ _OPERATION = re.compile(r"Communicator ranks have different (\w+) operation coun
 _LAUNCHED = re.compile(r"(?:([0-9]+) ranks have|Rank [0-9]+ has) (?:launched up to operation ([0-9]+)|not launched)")
 _MEMBER = re.compile(r"GPU ([0-9]+).* managed by process ([0-9]+) on node (\S+)")
 _SILENT = re.compile(r"Process ([0-9]+) on node (\S+) managing GPU")
+# NCCL 2.28.9 leaves out the comma here in the entry of a missing rank.
+_BEFORE_STATUS = re.compile(rb'(?<=[0-9])(?=\s+"status":)')
 
 
 class _MissingStatus(msgspec.Struct):
@@ -47,7 +49,7 @@ class _Status(msgspec.Struct):
 def from_json(data: bytes, pid: int) -> NcclAnswer:
     """Read the JSON form. Raises ValueError if it is damaged, or is not that of the job of process `pid`."""
     try:
-        communicators = msgspec.json.decode(data, type=_Status).communicators
+        communicators = msgspec.json.decode(_BEFORE_STATUS.sub(b",", data), type=_Status).communicators
     except msgspec.DecodeError:
         raise ValueError("its answer cannot be read") from None
     counts: list[NcclCount] = []
