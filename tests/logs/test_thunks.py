@@ -1,4 +1,4 @@
-"""XLA's lists of thunks. The lines are made up after its source, since it writes them only on GPUs."""
+"""XLA's lists of thunks. Most lines are made up after its source, since it writes them only on GPUs."""
 
 import pytest
 

@@ -76,6 +76,7 @@ class LoggedFailure:
     own_doing: bool = False  # no launcher ends a process in this way
     vague: bool = False  # any other failure of its role says more
     may_be_peers: bool = False  # if several ranks fail so, the one that does not is more likely at fault
+    lasts: bool = False  # it holds, however many steps the job goes on to print
     at_exit: bool = False  # a wait for ranks that have not exited
     ends_job: bool = False  # all that fails after it only follows from it
     may_requeue: bool = False  # an end after which Slurm may start the job again by itself

@@ -113,7 +113,7 @@ def _was_outlived(
     job_went_on = steps.went_on_after(line)
     if job_went_on and _is_effect_of(ending, failure):
         return True  # the job was requeued
-    if _is_beyond_recovery(failure):
+    if failure.lasts or _is_beyond_recovery(failure):
         return False
     # Often only one rank prints its steps, and it would soon stand still if another's runtime had failed.
     is_of_runtime = failure.cause == Cause.RUNTIME or failure.role is Role.WARNING

@@ -178,7 +178,7 @@ def _nothing_found(files: Sequence[LogFile]) -> AllranksError:
     if len(files) > _MAX_FILES_EXPLAINED:
         sentences.append("The other files hold nothing to read either.")
     if any(not file.damage and not file.empty for file in files):
-        sources = ", ".join(log_format.SOURCE for log_format in FORMATS)
+        sources = ", ".join(dict.fromkeys(log_format.SOURCE for log_format in FORMATS))
         sentences.append(f"It reads the errors and warnings of {sources}.")
         sentences.append("A log must be text, saved as UTF-8, and may be packed with gzip, bzip2, xz or zstd.")
     sentences.append("Pass both the stdout and the stderr of the job, or run it under `allranks record`.")

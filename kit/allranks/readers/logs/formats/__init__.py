@@ -49,6 +49,7 @@ from allranks.readers.logs.formats import (
     torchrun,
     tpu,
     ucx,
+    verdicts,
     xla,
 )
 from allranks.readers.logs.lines import Piece
@@ -66,6 +67,7 @@ class Format(Protocol):
 # Where two formats read one line, the earlier one says more about it.
 FORMATS: tuple[Format, ...] = (
     last_states,
+    verdicts,
     coordination,
     tpu,
     nccl,
