@@ -22,6 +22,15 @@ from tests.ranks import ALLRANKS
 from tests.recording.jobs import INITIALIZE, kill, mpiexec
 
 _PR_SET_CHILD_SUBREAPER = 36
+# A rank that calls JAX's coordinator before it listens tries again only after a second, which would be noise.
+_AWAIT_COORDINATOR = """\
+import jax, socket, sys, time
+while sys.argv[3] != "0":
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", int(sys.argv[1].split(":")[1]))) == 0:
+            break
+    time.sleep(0.002)
+"""
 
 # Rounds and ratios
 
@@ -112,13 +121,14 @@ def run_job(source, way, runtime="jax", *, size=2, flags=(), env=(), folder=None
     """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(folder or scratch)
-        if runtime == "jax":
-            source = f"{INITIALIZE}\n{source}"
-        (folder / "job.py").write_text(source)
-        return run_commands(_job_commands(way, runtime, size, flags), folder, env=env)
+        return run_commands(job_commands(folder, source, way, runtime, size, flags), folder, env=env)
 
 
-def _job_commands(way, runtime, size, flags):
+def job_commands(folder, source, way, runtime, size=2, flags=()):
+    """Write the script into the folder, and return the commands that start it there."""
+    if runtime == "jax":
+        source = f"{_AWAIT_COORDINATOR}{INITIALIZE}\n{source}"
+    (folder / "job.py").write_text(source)
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
     if way == "run":
         return [[ALLRANKS, "run", "job.py", "-n", size, "--runtime", runtime, *flags, "--", address, size, 0]]
@@ -129,8 +139,11 @@ def _job_commands(way, runtime, size, flags):
     return [[*command, address, size, rank] for rank in range(size)]
 
 
-def run_commands(commands, folder=None, *, env=(), status=0):
-    """Run commands side by side, which must all end with this status, and return their `Usage`."""
+def run_commands(commands, folder=None, *, env=(), status=0, meanwhile=None):
+    """Run commands side by side, which must all end with this status, and return their `Usage`.
+
+    `meanwhile` is called while they run, with a function that lists their processes.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans come to us, and with them their CPU time
     strangers = set(psutil.Process().children(recursive=True))
     cpu_before = _cpu_of_ended_children()
@@ -139,15 +152,24 @@ def run_commands(commands, folder=None, *, env=(), status=0):
         began = time.perf_counter()
         jobs = [subprocess.Popen(list(map(str, command)), **options) for command in commands]
         try:
+            if meanwhile:
+                meanwhile(lambda: _family(strangers))
             statuses = {job.wait() for job in jobs}
+        except Exception as error:
+            error.add_note(_text_of(log)[-4000:])
+            raise
         finally:
             kill(jobs)
         seconds = time.perf_counter() - began
         psutil.wait_procs(_family(strangers), timeout=30)
-        log.seek(0)
-        output = log.read()
+        output = _text_of(log)
     assert statuses == {status}, output[-4000:]
     return Usage(seconds, _cpu_of_ended_children() - cpu_before, sum(peaks.values()), output)
+
+
+def _text_of(file):
+    file.seek(0)
+    return file.read()
 
 
 def _environment(further):

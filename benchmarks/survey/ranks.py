@@ -1,0 +1,119 @@
+"""Have one job for each way in do all workloads, while we time them from outside."""
+
+import contextlib
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import nbformat
+
+from benchmarks.measuring import job_commands, run_commands
+from benchmarks.survey.table import Cost, best_of, cost_of
+from benchmarks.survey.workloads.sizes import SIZES
+
+_WAYS = ("record", "run", "cell", "test")
+_FLAGS = ("--no-guard", "--no-values", "--nans", "--deep")
+# The workloads that are done once more under each of those.
+_WITH_FLAGS = {
+    "jax": ("launches", "leaves", "eager_operations", "compilations"),
+    "mpi": ("mpi_collectives", "mpi4jax_loop"),
+}
+_EXIT = "exit after the workloads"
+_TEST = """
+import pytest
+
+@pytest.mark.allranks(n=2, runtime={runtime!r})
+def test_workloads():
+    {source}
+"""
+
+
+def measure(table):
+    for runtime, sizes in SIZES.items():
+        plan = {way: list(sizes) for way in _WAYS}
+        plan |= {f"run {flag}": _WITH_FLAGS[runtime] for flag in _FLAGS}
+        needed = set()
+        for way, names in plan.items():
+            plan[way] = [name for name in names if table.wants(_label(name, way))]
+            needed.update(plan[way])
+        if not needed:
+            continue
+        plain = _costs(runtime, "plain", [name for name in sizes if name in needed])
+        for way, names in plan.items():
+            if not names:
+                continue
+            ours = _costs(runtime, way, names)
+            for name in names:
+                table.add(_label(name, way), plain[name], ours[name])
+            if way in _WAYS:
+                table.add(f"{_EXIT} of {runtime}, {way}", plain[_EXIT], ours[_EXIT])
+
+
+def _label(name, way):
+    return f"{name.replace('_', ' ')}, {way}"
+
+
+def _costs(runtime, way, names):
+    """Start a job, and return by workload its costs at both sizes."""
+    costs, ended_at = {}, []
+
+    def conduct(family):
+        with contextlib.closing(_Conductor(server, family)) as conductor:
+            for name in names:
+                size = SIZES[runtime][name]
+                costs[name] = [conductor.best_of(3, name, size), conductor.best_of(2, name, 10 * size)]
+        ended_at.append(time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as server:
+        folder = Path(scratch)
+        shutil.copytree(Path(__file__).with_name("workloads"), folder, dirs_exist_ok=True)
+        server.bind(str(folder / "conductor"))
+        server.listen()
+        server.settimeout(120)
+        commands = _commands(folder, runtime, *way.split())
+        began = time.perf_counter()
+        usage = run_commands(commands, folder, meanwhile=conduct)
+    costs[_EXIT] = [Cost(began + usage.seconds - ended_at[0], 0, 0)]
+    return costs
+
+
+def _commands(folder, runtime, way, *flags):
+    source = f"import serving, with_{runtime}; serving.serve(with_{runtime})"
+    if way == "test":
+        (folder / "test_job.py").write_text(_TEST.format(runtime=runtime, source=source))
+        return [[sys.executable, "-m", "pytest", "test_job.py"]]
+    if way == "cell":
+        cells = ["%load_ext allranks", f"%ranks start 2 --runtime {runtime}", f"%%allranks\n{source}"]
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), folder / "job.ipynb"
+        )
+        return [[Path(sys.executable).with_name("jupyter-execute"), "job.ipynb"]]
+    return job_commands(folder, source, way, runtime, flags=flags)
+
+
+class _Conductor:
+    """Our end of `workloads/serving.py`, for two ranks."""
+
+    def __init__(self, server, family):
+        self._links = [server.accept()[0].makefile("rw") for _ in range(2)]
+        self._processes = family()
+
+    def best_of(self, tries, name, size):
+        def once():
+            self._order(f"{name} {size}")
+            return cost_of(lambda: self._order("go"), self._processes)
+
+        return best_of(tries, once)
+
+    def _order(self, line):
+        for link in self._links:
+            print(line, file=link, flush=True)
+        for link in self._links:
+            assert link.readline(), f"a rank has ended at the order {line!r}"
+
+    def close(self):
+        for link in self._links:
+            link.close()
