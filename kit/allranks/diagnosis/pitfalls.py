@@ -31,6 +31,10 @@ _NOT_FOUND = re.compile(r"No such file|not exist|not found|NOT_FOUND", re.IGNORE
 _MOST_SUSPECTS = 8
 _LAST_WORDS_SECONDS = 10  # a process has survived what it printed earlier
 _FOLDER = UNSHARED_FOLDER.remedy
+_DATED_PATH = (
+    "The missing path has a time in it. If each rank builds that name from its own clock, they differ: build it on "
+    "rank 0 and broadcast it. Otherwise check that the path exists on this rank's host."
+)
 _THREADS = (
     "These collectives come from several threads, such as those of a pool, which run in another order on each rank. "
     "Issue all collectives from one thread, and give the others only local work."
@@ -47,9 +51,7 @@ def well_known_reason(cell: Cell, cause: str, fault: Fault) -> str:
     if advice := _advice_on_known_errors(cause, suspects):
         return advice
     if cause == Cause.ERROR:
-        if fault.culprits and any(map(_misses_a_folder, suspects)):
-            return _FOLDER
-        return ""
+        return _advice_on_missing_paths(suspects) if fault.culprits else ""
     if cause == Cause.MISMATCH and _are_named_after_clocks(fault):
         return _FOLDER
     if cause == Cause.BLOCKED and suspects and all(map(_is_in_orbax, suspects)):
@@ -99,11 +101,16 @@ def _are_named_after_clocks(fault: Fault) -> bool:
     return len(names) > 1 and all(map(_TIMESTAMP.search, names))
 
 
-def _misses_a_folder(seen: RankCell) -> bool:
-    error = seen.error
-    if error is None or not _NOT_FOUND.search(error.message):
-        return False
-    return bool(_TIMESTAMP.search(error.message)) or _passes_through_orbax(error.frames)
+def _advice_on_missing_paths(suspects: list[RankCell]) -> str:
+    for seen in suspects:
+        error = seen.error
+        if error is None or not _NOT_FOUND.search(error.message):
+            continue
+        if _passes_through_orbax(error.frames):
+            return _FOLDER
+        if _TIMESTAMP.search(error.message):
+            return _DATED_PATH
+    return ""
 
 
 def _is_in_orbax(seen: RankCell) -> bool:
