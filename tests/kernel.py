@@ -66,8 +66,8 @@ class Kernel:
         self.client.wait_for_ready(100)
         self.run("%load_ext allranks")
 
-    def run(self, code, on_update=lambda text: None):
-        """Run a cell to its end. `on_update` gets the text of each display that is updated meanwhile."""
+    def run(self, code, on_update=lambda text: None, typed=None):
+        """Run a cell to its end. `on_update` gets the text of each display that is updated; `typed` answers prompts."""
         result = Result()
 
         def keep(message):
@@ -75,7 +75,8 @@ class Kernel:
             if message["msg_type"] == "update_display_data":
                 on_update(message["content"]["data"].get("text/plain", ""))
 
-        self.client.execute_interactive(code, output_hook=keep, timeout=200, stop_on_error=False)
+        answer = None if typed is None else lambda request: self.client.input(typed)
+        self.client.execute_interactive(code, output_hook=keep, stdin_hook=answer, timeout=200, stop_on_error=False)
         return result
 
     def follow(self, result, until):

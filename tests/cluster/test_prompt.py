@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import pexpect
@@ -174,6 +175,26 @@ def test_leaving_stops_the_cell_blames_nobody_and_keeps_the_ranks(ranks, way_out
     source = "for i in range(3):\n    try:\n        if rank == 0: breakpoint()\n    except Exception: pass\n    x.sum()"
     person = session(ranks, source, think, way_out)
     assert (person.report.cause, ranks.session.interrupted, ranks.pull("i")) == ("none", True, 0)
+    assert ranks.session.was_quit == (way_out == "quit")
+    ranks.healthy("x.sum()")
+
+
+@pytest.mark.parametrize("is_nested", sample([False, True], False))
+def test_interrupt_frees_a_slow_command_after_or_inside_debug(ranks, tmp_path, is_nested):
+    began = tmp_path / "began"
+
+    def interrupt():
+        eventually(began.exists)
+        ranks.session.interrupt()
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    source = f"def slow():\n    open({str(began)!r}, 'w').close()\n    time.sleep(600)\n"
+    source += "if rank == 0:\n    breakpoint()\n    pass"
+    lines = ["debug slow()", "continue"] if is_nested else ["debug 1 / 0", "continue", "slow()"]
+    person = session(ranks, source, *lines)
+    assert "ENTERING RECURSIVE DEBUGGER" in person.answers[1]
+    assert is_nested or "ZeroDivisionError" in person.answers[2]
+    assert ranks.session.trouble() == ""
     ranks.healthy("x.sum()")
 
 

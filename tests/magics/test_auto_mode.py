@@ -52,6 +52,28 @@ def test_code_is_timed_where_it_runs(cell, is_sent):
     assert translated(cell).lstrip().startswith("get_ipython().run_cell_magic('allranks'") == is_sent
 
 
+@pytest.mark.parametrize(
+    ("cell", "calls"),
+    [
+        ("%run setup.py --fast", ["ranks: %run setup.py --fast"]),
+        ("# what is there?\n%whos", ["ranks: %whos"]),
+        ("%env SEED=1", ["ranks: %env SEED=1", "env"]),
+        ("!git clone \\\n  url\n%cd repo\n%pip install .", ["system", "ranks: %cd repo", "cd", "pip"]),
+        ("%run?", ["pinfo"]),
+        ("%%local\n%cd repo", ["cd"]),
+    ],
+)
+def test_magics_on_variables_and_on_the_process_reach_the_ranks_and_their_neighbours_do_not(cell, calls):
+    made = []
+    shell = SimpleNamespace(
+        run_cell_magic=lambda name, line, body: made.append(f"ranks: {body}"),
+        run_line_magic=lambda name, line: made.append(name),
+        system=lambda command: made.append("system"),
+    )
+    exec(translated(cell), {"get_ipython": lambda: shell})
+    assert made == calls
+
+
 @pytest.mark.parametrize("above", ["", "\n", " \n\n", "# a plot\n", "# a plot\n\n", "\n  # one\n# two\n"])
 def test_comments_and_blank_lines_may_stand_above_local(above):
     assert translated(f"{above}%%local\nx = 1").strip() == "x = 1"

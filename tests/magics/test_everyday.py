@@ -4,10 +4,13 @@ import os
 import re
 import time
 
+import psutil
 import pytest
 
+from allranks.report import evidence_of, load
+from allranks.views.comms import comms_table
 from tests.kernel import Kernel
-from tests.ranks import JAX_SETUP
+from tests.ranks import JAX_SETUP, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -161,6 +164,56 @@ def test_auto_mode_sends_plain_cells_to_the_ranks(kernel):
     assert kernel.run("hidden").text == "5"
 
 
+def test_auto_mode_runs_scripts_and_changes_folders_on_the_ranks(kernel):
+    (kernel.folder / "inner").mkdir()
+    (kernel.folder / "inner" / "script.py").write_text("import os\nfound = os.environ['COLOUR']")
+    kernel.run("%ranks auto on")
+    try:
+        result = kernel.run("%cd inner\n%env COLOUR=red\n%run script.py\n%who str")
+        assert re.search(r"\[ranks 0-1\] .*\bfound\b", result.text), result
+        assert kernel.run("%ranks pull found").text == "'red'"
+        assert kernel.run("!ls; echo $COLOUR").text.split() == ["script.py", "red"]
+    finally:
+        kernel.run("%cd ..")
+        kernel.run("%ranks auto off")
+
+
+@pytest.mark.parametrize(
+    ("code", "is_shown"),
+    [("size;  # hide", False), ("size  # done;", True), ("size;\n# the end", False), ("%%time\nsize;  # hide", False)],
+)
+def test_only_a_semicolon_in_the_code_hides_the_value(kernel, code, is_shown):
+    assert ("[ranks 0-1] 2\n" in kernel.run(HEADER + code).text) == is_shown
+
+
+def test_the_last_values_are_the_underscores_and_older_ones_are_not_kept(kernel):
+    kernel.run(HEADER + "rank")
+    kernel.run(HEADER + "10")
+    assert kernel.run(HEADER + "_ + __, len(Out)").text.startswith("[rank 0] (10, 0)\n[rank 1] (11, 0)")
+
+
+def test_a_comment_may_follow_any_command(kernel):
+    for command in ("shapes x", "compare rank", "pull size", "status", ""):
+        plain, commented = kernel.run(f"%ranks {command}"), kernel.run(f"%ranks {command}  # it's {{1 / 0}}")
+        assert (commented.error, commented.text) == (None, plain.text)
+
+
+def test_a_styled_table_is_shown_once_if_it_is_equal(kernel):
+    def tables(column):
+        result = kernel.run(f"{HEADER}import pandas as pd\npd.DataFrame({{'a': {column}}}).style.highlight_max()")
+        return re.findall(r'#(T_\w+)_row1_col0 .*?<table id="\1"', str(result.outputs))
+
+    [equal] = tables("[1, 2]")
+    assert len({equal, *tables("[1, 3 + rank]")}) == 3
+
+
+def test_quit_at_the_prompt_ends_the_cell_without_an_error(kernel):
+    result = kernel.run(HEADER + "reached = 1\nbreakpoint()\nreached = 2", typed="q")
+    assert result.error is None
+    assert "The cell was stopped." in result.text
+    assert kernel.run("%ranks pull reached").text == "1"
+
+
 def test_push_sends_several_names_functions_and_classes(kernel):
     kernel.run(
         "import dataclasses, math\nscale = 3\n@dataclasses.dataclass\nclass Config:\n    lr: float\n"
@@ -222,3 +275,33 @@ def test_without_an_input_box_a_breakpoint_is_passed_and_commands_still_run(kern
     assert "[ranks 0-1] on" in result.text
     assert "no standard input" in kernel.run("%ranks debug").text
     assert "[rank 1] {1: 2}" in kernel.run('%ranks debug -c "p {rank: size}"').text
+
+
+def test_the_trace_can_be_shown_and_saved_after_the_ranks_have_stopped(kernel):
+    kernel.run(HEADER + "for i in range(5): y = step(x)")
+    kernel.run("%ranks stop")
+    comms = kernel.run("%ranks comms").text
+    assert re.search(r"all-reduce +data +f32\[\] +4 B +5 +20 B", comms)
+    assert any("image/png" in output for output in kernel.run("%ranks show").outputs)
+    assert kernel.run("%ranks save last.html").text == "report on the last cell saved in last.html\n"
+    page = kernel.folder / "last.html"
+    assert "no divergence: 2 ranks, 5 collectives" in page.read_text()
+    assert page.stat().st_mode & 0o077 == 0
+    assert "Cannot write nowhere/last.html" in kernel.run("%ranks save nowhere/last.html").error
+    kernel.run("%ranks save stopped")
+    saved, _ = evidence_of(load(kernel.folder / "stopped"))
+    assert kernel.run("%ranks comms stopped").text.endswith(f"{comms_table(saved).caption}\n")
+
+
+def test_an_interrupted_start_says_so_in_one_line_and_leaves_no_ranks(kernel):
+    kernel.run("%ranks stop")
+    steps = []
+
+    def interrupt(text):
+        if "engines are up" in text and not steps:
+            steps.append(text)
+            kernel.manager.interrupt_kernel()
+
+    [error] = kernel.run("%ranks start 2", interrupt).of("error")
+    assert error["traceback"] == ["AllranksError: The start was interrupted, so no ranks are running."]
+    eventually(lambda: not psutil.Process(kernel.pid).children(recursive=True))

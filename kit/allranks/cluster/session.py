@@ -66,6 +66,7 @@ class Session:
 
         # Of the last cell that has ended:
         self.interrupted = False
+        self.was_quit = False  # it was interrupted by `quit` at the prompt
         self.expired = False  # it was unattended, and no rank communicated for its whole timeout
         self.skew = Skew()  # the variables that it left out of step
         self.delays: list[Delay] | None = None  # those of a job with a seed, if its late rank could still tell
@@ -159,7 +160,7 @@ class Session:
                         self._health.record(self.ranks.agents.cell(self.number), "none", locations_matter=True)
                     raise
         finally:
-            self.interrupted = running.interrupted
+            self.interrupted, self.was_quit = running.interrupted, running.was_quit
             self._running = None
             self.stop_showing_output()
 

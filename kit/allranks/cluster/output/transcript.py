@@ -9,6 +9,7 @@ import json
 import operator
 import re
 
+from allranks.cluster.output.accidents import without_accidents
 from allranks.cluster.output.colours import colourless, paint, runs_of
 from allranks.cluster.output.cursor import Cursor, lines_of
 from allranks.cluster.output.folding import Item
@@ -114,6 +115,7 @@ class Transcript:
         return True
 
     def _display(self, display: Display) -> None:
+        display = without_accidents(display)
         text = str(display.data.get("text/plain", "(a display)"))
         if self.overflow and display.data:
             self.overflow.add(f"{text}\n".encode(errors="backslashreplace"))

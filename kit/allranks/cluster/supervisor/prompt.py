@@ -41,7 +41,10 @@ class Prompt:
         self._said_of_others = ""
 
     def run(self, must_end: Callable[[], bool]) -> None:
-        """Serve the prompt until all ranks have left their debuggers, or it `must_end`. Raises `Quit`, or EOFError."""
+        """Serve the prompt until all ranks have left their debuggers, or it `must_end`.
+
+        Raises `Quit`, KeyboardInterrupt, or EOFError if there is no input.
+        """
         while self._await_ranks(must_end):
             self._flush()
             self._screen.say(self._debuggers.take_replies() + self._news_of_others())
@@ -74,11 +77,8 @@ class Prompt:
     def _read(self) -> str:
         prompt = f"(Pdb {label(self._targets)}) "
         if self._commands is None:
-            try:
-                with on_sigint(signal.default_int_handler):
-                    return self._screen.ask(prompt)
-            except KeyboardInterrupt:
-                raise Quit from None
+            with on_sigint(signal.default_int_handler):
+                return self._screen.ask(prompt)
         if not self._commands:
             raise Quit
         self._screen.say(f"{prompt}{printable(self._commands[0])}\n")

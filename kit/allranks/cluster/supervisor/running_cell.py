@@ -28,6 +28,7 @@ class RunningCell:
         self.number = number
         self.futures = futures
         self.interrupted = False  # set by a signal handler, or by another thread
+        self.was_quit = False  # it was interrupted by `quit` at the prompt
         self._wake = threading.Event()
         for future in futures.values():
             future.add_done_callback(lambda _: self._wake.set())

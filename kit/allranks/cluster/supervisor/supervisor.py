@@ -119,6 +119,8 @@ class Supervisor:
         try:
             self._prompt.run(must_end=lambda: cell.interrupted or cell.has_lost_a_rank)
         except Quit:
+            cell.interrupted = cell.was_quit = True
+        except KeyboardInterrupt:
             cell.interrupted = True
         except EOFError:
             self._screen.say("There is no standard input for a prompt, so the ranks go on past their breakpoints.\n")

@@ -11,6 +11,9 @@ from IPython.core.inputtransformer2 import TransformerManager
 _NOTEBOOKS_OWN = re.compile(r"\s*(?:|[#%!].*|(?:exit|quit)(?:\(\))?)\s*")
 # These measure the code after them. In the notebook they would measure the trip to the ranks.
 _TIMING = re.compile(r"(?m)^([ \t]*)(?:%%(?:time|timeit|prun)\b.*|%(?:time|timeit|prun)[ \t]+(?:-\w\s*\d*\s+)*)")
+# Line magics about the user's variables, and those that change what the ranks and the notebook each have their own of.
+_FOR_THE_RANKS = re.compile(r"%(?:run|who|whos|who_ls|xdel|pwd)(?:\s.*)?")
+_FOR_BOTH = re.compile(r"%(?:cd|pushd|popd|env|set_env)(?:\s.*)?")
 
 
 class AutoMode:
@@ -33,11 +36,14 @@ class AutoMode:
             if rest and rest[0].startswith("%%"):  # IPython knows a cell magic only on the first line
                 return rest
             return ["\n"] * (index + 1) + rest  # line numbers stay the editor's
-        if self._is_in_local_cell or not self.would_send("".join(lines)):
+        if not self.is_on or self._is_in_local_cell or self._comes_from_a_tool():
             return lines
-        if self._comes_from_a_tool():
-            return lines
-        return ["%%allranks\n", *lines]
+        cell = "".join(lines)
+        if self.would_send(cell):
+            return ["%%allranks\n", *lines]
+        if _has_no_python(cell) and not first.startswith("%%"):
+            return _with_magics_sent(cell)
+        return lines
 
     def would_send(self, cell: str) -> bool:
         """Whether a cell with this text would run on the ranks without saying so."""
@@ -47,7 +53,7 @@ class AutoMode:
         _, first = _first_code(cell.splitlines())
         if first.startswith("%%") or _uses_ranks_magic(cell):
             return False
-        return not all(map(_NOTEBOOKS_OWN.fullmatch, cell.replace("\\\n", " ").splitlines()))
+        return not _has_no_python(cell)
 
     def _comes_from_a_tool(self) -> bool:
         """Whether a variable explorer or an editor sent the code. They keep theirs out of the history."""
@@ -59,6 +65,25 @@ class AutoMode:
 
     def _end_of_cell(self, result: object) -> None:
         self._is_in_local_cell = False
+
+
+def _logical_lines(cell: str) -> list[str]:
+    return cell.replace("\\\n", " ").splitlines()
+
+
+def _has_no_python(cell: str) -> bool:
+    return all(map(_NOTEBOOKS_OWN.fullmatch, _logical_lines(cell)))
+
+
+def _with_magics_sent(cell: str) -> list[str]:
+    """Send single lines to the ranks. Their neighbours, such as `!git clone` above `%cd`, must run only once."""
+    lines = []
+    for line in map(str.strip, _logical_lines(cell)):
+        if _FOR_THE_RANKS.fullmatch(line) or _FOR_BOTH.fullmatch(line):
+            lines.append(f"get_ipython().run_cell_magic('allranks', '', {line!r})\n")
+        if not _FOR_THE_RANKS.fullmatch(line):  # second, since ranks that start now take the notebook's folder
+            lines.append(f"{line}\n")
+    return lines
 
 
 def _first_code(lines: list[str]) -> tuple[int, str]:

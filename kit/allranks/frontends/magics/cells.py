@@ -48,7 +48,8 @@ class Cells:
             self._background.start()
             return
         report = self._finish(session, flags)
-        failure = _failure(report, flags.expect, interrupted=session.interrupted)
+        is_interrupted = session.interrupted and not session.was_quit  # to leave the prompt is no error
+        failure = _failure(report, flags.expect, interrupted=is_interrupted)
         if not isinstance(failure, CellError):
             display(report)
         if failure:

@@ -10,21 +10,22 @@ from IPython.display import display
 
 from allranks.cluster import post_mortem, status
 from allranks.cluster.output.screens import default_screen
-from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables import tables, transfer
 from allranks.cluster.variables.push import push
 from allranks.cluster.variables.sync import sync, sync_skew
 from allranks.errors import AllranksError
+from allranks.frontends.cli.destinations import Destinations
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.notebook import NotebookState
-from allranks.report import PATIENCE, load, trace_folder
+from allranks.report import PATIENCE, Report, evidence_of, load, trace_folder
 from allranks.trace.reading.load import load_run
 from allranks.views import text
 from allranks.views.comms import comms_table
 from allranks.views.html import table_html
 
 _MOST_ROWS = 200
+_PAGE_SUFFIXES = (".html", ".htm")
 
 Action = Callable[[NotebookState, Namespace], object]  # what it returns is the magic's value
 
@@ -46,6 +47,7 @@ class MagicCommand:
 
 def run_line(notebook: NotebookState, line: str) -> object:
     """Do what `%ranks` does. Returns the command's value, if it has one."""
+    line = grammar.without_comment(line)
     name, rest = _split(line)
     if not (name in COMMANDS and COMMANDS[name].takes_code):
         name, rest = _split(notebook.shell.var_expand(line))
@@ -54,7 +56,10 @@ def run_line(notebook: NotebookState, line: str) -> object:
         raise AllranksError(f"There is no `%ranks {name}`. Choose one of: {', '.join(COMMANDS)}.")
     if command.needs_arguments and not rest:
         raise AllranksError(f"Use it as `{command.usage}`.")
-    return command.action(notebook, command.parser.read(rest))
+    try:
+        return command.action(notebook, command.parser.read(rest))
+    except KeyboardInterrupt:  # its traceback would only show our own code
+        raise AllranksError(f"`%ranks {command.name}` was interrupted.") from None
 
 
 def help_text() -> str:
@@ -161,7 +166,7 @@ def _show(notebook: NotebookState, flags: Namespace) -> None:
     from allranks.views.dashboard import dashboard, dashboard_of_run
 
     if not flags.folder:
-        session = _session_after_a_cell(notebook)
+        session = notebook.session_with_cells()
         names = session.ranks.agents.run.cell_names
         display(dashboard(names, session.look_afresh, session.is_running, session.number))
         return
@@ -172,23 +177,26 @@ def _show(notebook: NotebookState, flags: Namespace) -> None:
 
 
 def _comms(notebook: NotebookState, flags: Namespace) -> None:
-    session = _session_after_a_cell(notebook)
-    cell, _ = session.look_afresh(session.number)
+    cell, _ = evidence_of(_report_on(notebook, flags.folder))
     comms = comms_table(cell)
     table = tables.RankTable(comms.header, comms.rows, comms.marked, comms.caption)
     _display_table(table, for_more="`Report.comms` has them all")
 
 
 def _save(notebook: NotebookState, flags: Namespace) -> None:
-    saved = notebook.live_session().save(flags.folder)
-    print(f"trace saved in {saved}")
+    if flags.path.lower().endswith(_PAGE_SUFFIXES):
+        Destinations(html=flags.path).write_files(_report_on(notebook, folder=None))
+        print(f"report on the last cell saved in {flags.path}")
+    else:
+        print(f"trace saved in {notebook.session_with_cells().save(flags.path)}")
 
 
-def _session_after_a_cell(notebook: NotebookState) -> Session:
-    session = notebook.live_session()
-    if not session.number:
-        raise AllranksError("There is nothing to show yet. Run an %%allranks cell first.")
-    return session
+def _report_on(notebook: NotebookState, folder: str | None) -> Report:
+    """Diagnose a stored trace or a log, or else the notebook's last cell."""
+    if folder:
+        return load(folder)
+    session = notebook.session_with_cells()
+    return Report(*session.look_afresh(session.number))
 
 
 # Their variables
@@ -252,9 +260,13 @@ _TABLE = (
     MagicCommand("auto", "run every plain cell on the ranks, except under %%local", _auto, grammar.AUTO, "on|off"),
     MagicCommand("status", "what each rank is doing", _status),
     MagicCommand(
-        "show", "the dashboard of this and earlier cells, or of a saved or recorded trace", _show, grammar.SHOW, "[DIR]"
+        "show",
+        "the dashboard of all cells, or of a saved or recorded trace",
+        _show,
+        grammar.FOLDER,
+        "[DIR]",
     ),
-    MagicCommand("comms", "what the last cell communicated, largest first", _comms),
+    MagicCommand("comms", "what the last cell or a trace communicated, largest first", _comms, grammar.FOLDER, "[DIR]"),
     MagicCommand(
         "debug",
         "a prompt where the last cell failed or was refused; with -c, only those commands",
@@ -305,7 +317,14 @@ _TABLE = (
         grammar.SYNC,
         "[NAME...] [--from RANK]",
     ),
-    MagicCommand("save", "store the trace, for `allranks report` and `allranks.load`", _save, grammar.SAVE, "DIR"),
+    MagicCommand(
+        "save",
+        "store the trace, for `allranks report` and `allranks.load`; or the last cell's dashboard, as one page",
+        _save,
+        grammar.SAVE,
+        "DIR or FILE.html",
+        needs_arguments=True,
+    ),
     MagicCommand(
         "doctor",
         "check that collectives work on these ranks (JAX ranks only)",

@@ -17,6 +17,15 @@ from allranks.protocol.checks import Checks
 CAUSES = all_causes()
 
 _TOLERANCE = re.compile(r"(?:^|\s)--(rtol|atol)[=\s]+(\S+)")
+_QUOTED = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_COMMENT_AFTER_WORDS = re.compile(rf"{_QUOTED}|(?<!\S)#.*")
+_COMMENT_AFTER_CODE = re.compile(rf"{_QUOTED}|#.*")
+
+
+def without_comment(line: str, *, is_code: bool = False) -> str:
+    """Cut off a line's comment. Among words, as in a shell, a `#` begins one only where it begins a word."""
+    comment = _COMMENT_AFTER_CODE if is_code else _COMMENT_AFTER_WORDS
+    return comment.sub(r"\1", line).strip()
 
 
 class LineParser(argparse.ArgumentParser):
@@ -31,7 +40,7 @@ class LineParser(argparse.ArgumentParser):
 
     def read(self, line: str) -> argparse.Namespace:
         try:
-            return self.parse_args(shlex.split(line, comments=True))
+            return self.parse_args(shlex.split(without_comment(line)))
         except ValueError as error:
             self.error(str(error))
 
@@ -54,13 +63,14 @@ class _ExpressionParser(LineParser):
     """Takes the line as a Python `expression`, which must not go through a shell's quoting."""
 
     def read(self, line: str) -> argparse.Namespace:
-        return argparse.Namespace(expression=line)
+        return argparse.Namespace(expression=without_comment(line, is_code=True))
 
 
 class _ComparisonParser(LineParser):
     """Takes --rtol and --atol out of the line, and the rest as a Python `expression`."""
 
     def read(self, line: str) -> argparse.Namespace:
+        line = without_comment(line, is_code=True)
         arguments = argparse.Namespace(expression=_TOLERANCE.sub("", line).strip(), rtol=0.0, atol=0.0)
         for name, value in _TOLERANCE.findall(line):
             try:
@@ -118,8 +128,8 @@ ATTACH.add_argument("--runtime", choices=RUNTIMES, default="jax")
 AUTO = LineParser("%ranks auto")
 AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
 
-SHOW = LineParser("%ranks show")
-SHOW.add_argument("folder", type=os.path.expanduser, nargs="?")
+FOLDER = LineParser("%ranks")
+FOLDER.add_argument("folder", type=os.path.expanduser, nargs="?")
 
 DEBUG = LineParser("%ranks debug")
 DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
@@ -132,7 +142,7 @@ SYNC.add_argument("names", nargs="*")
 SYNC.add_argument("--from", dest="source", type=int, default=0)
 
 SAVE = LineParser("%ranks save")
-SAVE.add_argument("folder", type=os.path.expanduser)
+SAVE.add_argument("path", type=os.path.expanduser)
 
 DOCTOR = LineParser("%ranks doctor")
 add_timeout_flag(DOCTOR, 20)

@@ -22,6 +22,7 @@ class NotebookState:
         self.shell = shell
         self.session: Session | None = None
         self.options: Options | None = None  # of the last ranks, also after they were stopped
+        self._stopped: Session | None = None  # its trace can still be looked at
         self.cells = Cells(shell)
         self.auto_mode = AutoMode(shell)
         shell.events.register("post_run_cell", self._share_autoreload)
@@ -29,9 +30,13 @@ class NotebookState:
     def start(self, options: Options) -> None:
         if self.session:
             raise AllranksError("Ranks are running already. Use `%ranks restart`, or `%ranks stop` first.")
-        with default_screen().progress() as progress:
-            self.session = Session(options, progress)
-            self.options = options
+        try:
+            with default_screen().progress() as progress:
+                self.session = Session(options, progress)
+                self.options, self._stopped = options, None
+        except KeyboardInterrupt:
+            self.shut_down()
+            raise AllranksError("The start was interrupted, so no ranks are running.") from None
         ranks = self.session.ranks
         if options.runtime == "mpi":
             kind = "MPI"
@@ -44,6 +49,7 @@ class NotebookState:
         self.cells.end_background(self.session)
         session, self.session = self.session, None
         if session:
+            self._stopped = session
             session.stop()
 
     def live_session(self) -> Session:
@@ -51,6 +57,13 @@ class NotebookState:
         if self.session is None:
             raise AllranksError("No ranks are running. Run `%ranks start N`.")
         return self.session
+
+    def session_with_cells(self) -> Session:
+        """Return the session whose trace is to be shown, also after its ranks were stopped. Raises if it is empty."""
+        session = self.session or self._stopped
+        if session is None or not session.number:
+            raise AllranksError("There is nothing to show or save yet. Run an %%allranks cell first.")
+        return session
 
     def run_cell(self, line: str, source: str) -> None:
         """Do what `%%allranks` does. `line` holds its flags."""

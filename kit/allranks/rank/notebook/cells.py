@@ -29,13 +29,12 @@ def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseE
 
     def cell() -> None:
         if source.lstrip().startswith("%%"):
-            value = ipython.run_cell_magic(shell, source, name)
-        else:
-            value = _last_value(ipython.as_python(shell, source), name, shell.user_ns)
-        if value is not None and not source.rstrip().endswith(";"):
-            data, metadata = shell.display_formatter.format(value)
-            if data:
-                shell.display_pub.publish(data, metadata)
+            ipython.show_value(shell, ipython.run_cell_magic(shell, source, name))
+            return
+        python = ipython.as_python(shell, source)
+        value = _last_value(python, name, shell.user_ns)
+        if not shell.displayhook.semicolon_at_end_of_expression(python):
+            ipython.show_value(shell, value)
 
     return call(shell, cell, source, after_reload)
 

@@ -27,6 +27,21 @@ def show_help_and_errors(patches: Patches, shell: Any) -> None:
     patches.set(shell, "_showtraceback", print_traceback)
 
 
+def keep_no_old_values(patches: Patches, shell: Any) -> None:
+    """Keep cells' values out of `Out`, where each would hold a device's memory for good."""
+    patches.set(shell.displayhook, "do_full_cache", False)
+
+
+def show_value(shell: Any, value: object) -> None:
+    """Show a cell's last value, and make it `_`."""
+    if value is None:
+        return
+    shell.displayhook.update_user_ns(value)
+    data, metadata = shell.display_formatter.format(value)
+    if data:
+        shell.display_pub.publish(data, metadata)
+
+
 def as_python(shell: Any, source: str) -> str:
     """Translate a cell's magics, and keep its line numbers. IPython drops leading blank lines."""
     return "\n" * _blank_lines(source) + str(shell.transform_cell(source))

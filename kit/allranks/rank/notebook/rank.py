@@ -97,6 +97,7 @@ class NotebookRank(SupervisedRank):
         patches = self._tracer.patches
         Streams(patches, pipes, self._shell, request.display_marker)
         ipython.show_help_and_errors(patches, self._shell)
+        ipython.keep_no_old_values(patches, self._shell)
         patches.on_import("jax", bootstrap.hide_the_engine)
 
     def _start_runtime(self, request: engine.BecomeRank) -> str:

@@ -12,6 +12,7 @@ import pdb
 import queue
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
@@ -72,13 +73,37 @@ class Console(io.StringIO):
         return reply
 
 
-class Debugger(pdb.Pdb):
+class _ConsolePdb(pdb.Pdb):
+    """A pdb that talks to the notebook's prompt, and leaves SIGINT to the rank."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(stdin=console, stdout=console, nosigint=True, readrc=False)
+        self.prompt = ""  # the notebook writes it, once for all ranks
+        self._console = console
+
+    def do_debug(self, code: str) -> None:
+        """debug code
+
+        Step through this code in a debugger of its own, and then come back here.
+        """
+        assert self.curframe
+        inner = _ConsolePdb(self._console)  # pdb's own choice would take SIGINT over for good, at `continue`
+        self.message("ENTERING RECURSIVE DEBUGGER")
+        sys.settrace(None)
+        try:
+            sys.call_tracing(inner.run, (code, self.curframe.f_globals, self.curframe_locals))
+        except Exception as error:
+            self.error(traceback.format_exception_only(error)[-1].strip())
+        self.message("LEAVING RECURSIVE DEBUGGER")
+        sys.settrace(self.trace_dispatch)
+
+
+class Debugger(_ConsolePdb):
     """Shows and steps through the user's code only: below a JAX call lie our own hooks, where no rank may pause."""
 
     def __init__(self, console: Console, tracer: Tracer) -> None:
-        super().__init__(stdin=console, stdout=console, nosigint=True, readrc=False)
-        self.prompt = ""  # the notebook writes it, once for all ranks
-        self._console, self._tracer = console, tracer
+        super().__init__(console)
+        self._tracer = tracer
         self._files: set[str] = set()  # those with a breakpoint() count as the user's, wherever they are installed
         self._is_stepping = False
 
