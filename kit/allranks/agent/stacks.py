@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +17,11 @@ from typing import Any
 from allranks.protocol.rank import STACK_SIGNAL
 from allranks.rank.probes import frames
 from allranks.source.structure import position
+from allranks.trace import records
+from allranks.trace.changes import JournalTail
 from allranks.trace.entries.process import Thread
 from allranks.trace.privacy import public_name
+from allranks.trace.stacks import Frames
 from allranks.verbose import tolerate
 
 _PYTHON_SECONDS = 3
@@ -25,9 +30,27 @@ _MOST_NATIVE = 6
 _COMMUNICATION = re.compile(r"gloo::|nccl|rccl|MPI|Thunk::|Rendezvous|Communicator|cu[A-Z]\w+Synchronize|hip[A-Z]")
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread|Stack) (0x[0-9a-f]+)?.*most recent call first\):$", re.M)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+_SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
 _DEEPEST = 100
 
 _sources: dict[str, str] = {}
+
+
+class UsersSources:
+    """Follows the sources in a rank's tables. Cells are not files, so a stack can quote their lines only from there."""
+
+    def __init__(self, tables: int) -> None:
+        self._tables = JournalTail(records.TABLES, tables)
+        self._lock = threading.Lock()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if not self._tables.unsent_bytes():
+                return
+            for change in self._tables.changes():
+                for line in _SOURCE.findall(change.data):
+                    source = json.loads(line)
+                    add_users_source(source["file"], source["text"])
 
 
 def add_users_source(file: str, text: str) -> None:
@@ -36,6 +59,19 @@ def add_users_source(file: str, text: str) -> None:
     if not frames.is_users(file):
         frames.claim(file)
     _sources[file] = text
+    describe_sample.cache_clear()
+
+
+@functools.lru_cache(maxsize=256)
+def describe_sample(places: tuple[tuple[str, int, str], ...]) -> Frames:
+    """Return the frames of a sampled stack. A job passes through hundreds of libraries' files, which stay unread."""
+    return frames.describe(_with_origins(places), quote_libraries=False)
+
+
+def thread_names(pid: int) -> dict[int, str]:
+    """Return the names of a process's threads by Python's ids for them, or none if py-spy cannot read them."""
+    dumped = _py_spy(pid, "--nonblocking", seconds=_PYTHON_SECONDS)
+    return {thread["thread_id"]: public_name(thread.get("thread_name") or "") for thread in dumped}
 
 
 def python_stacks(pid: int, dumps: int, main: int | None = None) -> tuple[Thread, ...]:
@@ -106,8 +142,11 @@ def _thread(name: str, places: list[tuple[str, int, str]], thread_id: int, main:
         runs_the_cell = thread_id == main
         if name == "MainThread" and not runs_the_cell:  # by that name a verdict would take it for the rank's main one
             name = "main"
-    places = [(_origin(file, line, function), line, function) for file, line, function in places]
-    return Thread(public_name(name), runs_the_cell, frames.describe(places)[:_DEEPEST])
+    return Thread(public_name(name), runs_the_cell, frames.describe(_with_origins(places))[:_DEEPEST])
+
+
+def _with_origins(places: Iterable[tuple[str, int, str]]) -> list[tuple[str, int, str]]:
+    return [(_origin(file, line, function), line, function) for file, line, function in places]
 
 
 def _origin(file: str, line: int, function: str) -> str:

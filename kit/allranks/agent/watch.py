@@ -18,6 +18,7 @@ from allranks.agent.keeper import END_OF_PROCESS_1
 from allranks.agent.memory import MemoryKills
 from allranks.agent.messages import RuntimeMessages
 from allranks.agent.nccl.client import RasService, find_service
+from allranks.agent.sampling.sampler import Sampler
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import GotSigterm, RankExited, WatchMe
@@ -29,7 +30,6 @@ from allranks.trace.entries.process import RAS_PORT, Death, Message, ProcessStat
 from allranks.trace.writing.live import Journal
 from allranks.verbose import tolerate
 
-_SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
 _MAIN_THREAD = re.compile(rb'^\{"entry":"main_thread".*$', re.M)
 _RAS_PORT = re.compile(rf'^\{{"entry":"settings".*"{RAS_PORT}":"([0-9]+)"'.encode(), re.M)
 _NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")
@@ -80,6 +80,9 @@ class RankWatch:
             self._keeper = Channel.inherited(rank.keeper)
         self.messages = RuntimeMessages(self.status)
         self._memory_kills = MemoryKills()
+        self._sources = stacks.UsersSources(self.fds[records.TABLES])
+        self.sampler = Sampler(self.pid, self.fds, self._sources)
+        self.sampler.start()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
         self._ras: RasService | None = None
@@ -125,17 +128,12 @@ class RankWatch:
         if self.dead:
             self.messages.write_held()
         changes = self.tail.changes()
+        self._sources.catch_up()
         for change in changes:
             if change.file == records.STATUS and (named := _MAIN_THREAD.findall(change.data)):
                 self._main_thread = json.loads(named[-1])["thread"]
             if change.file == records.STATUS and (ports := _RAS_PORT.findall(change.data)):
                 self._ras_port = ports[-1].decode()
-            if change.file != records.TABLES:
-                continue
-            # Cells are not files, so a stack can quote their lines only from the trace.
-            for line in _SOURCE.findall(change.data):
-                source = json.loads(line)
-                stacks.add_users_source(source["file"], source["text"])
         return changes
 
     def take_stacks(self, *, native: bool = False) -> None:

@@ -27,7 +27,7 @@ class Change(NamedTuple):
     data: bytes
 
 
-class _JournalTail:
+class JournalTail:
     """Follows a journal, which only grows. Only whole lines are reported."""
 
     def __init__(self, name: str, fd: int) -> None:
@@ -122,8 +122,8 @@ class Tail:
     """Follows all files of one rank, given their descriptors by name."""
 
     def __init__(self, fds: Mapping[str, int]) -> None:
-        self._status = _JournalTail(records.STATUS, fds[records.STATUS])
-        self._tables = _JournalTail(records.TABLES, fds[records.TABLES])
+        self._status = JournalTail(records.STATUS, fds[records.STATUS])
+        self._tables = JournalTail(records.TABLES, fds[records.TABLES])
         self._rings = [_RingTail(name, fds[name]) for name in records.RINGS]
 
     def progress(self) -> int:

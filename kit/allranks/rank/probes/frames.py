@@ -125,15 +125,17 @@ def places_of(stack: Iterable[tuple[FrameType, int | None]]) -> list[tuple[str, 
     return [(file_of(frame), line or 0, frame.f_code.co_name) for frame, line in stack]
 
 
-def describe(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+def describe(places: Iterable[tuple[str, int, str]], *, quote_libraries: bool = True) -> tuple[Frame, ...]:
     """Frames for (file, line, function), innermost first, up to where we called the user's code."""
     frames = []
     for file, line, function in places:
         if file == BOUNDARY:
             break
         if not file.startswith(PACKAGE):
-            code = linecache.getline(file, line).rstrip()[:300]
-            frames.append(Frame(file, line, function, code, is_users_function(file, function)))
+            user, code = is_users_function(file, function), ""
+            if user or quote_libraries:
+                code = linecache.getline(file, line).rstrip()[:300]
+            frames.append(Frame(file, line, function, code, user))
     for index, (frame, caller) in enumerate(itertools.pairwise(frames)):
         if (frame.file, frame.function) == (STRING, "<module>") and not caller.user:  # a library has called `exec`
             frames[index] = msgspec.structs.replace(frame, user=False)

@@ -14,9 +14,11 @@ from typing import Any
 
 from allranks import ranges
 from allranks.guard.voter import Voter
+from allranks.protocol import vitals
 from allranks.protocol.checks import Checks
 from allranks.rank.probes import frames
 from allranks.rank.probes.shadowing import standard_library
+from allranks.rank.probes.vitals import VitalsWriter
 from allranks.trace import records
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.cells import Begin, Problem
@@ -48,6 +50,7 @@ class Recorder:
         self.rings = {name: Ring() for name in records.RINGS}
         self.ring = self.rings[records.RINGS[0]]
         self.tables, self.status = Journal(on_loss=self._note_loss), Journal(on_loss=self._note_loss)
+        self.vitals = VitalsWriter()
         self.identity: Identity | None = None
         self.cell = 0
         self.thread = threading.get_ident()  # the one that runs cells
@@ -63,7 +66,7 @@ class Recorder:
     @property
     def fds(self) -> dict[str, int]:
         rings = {name: ring.fd for name, ring in self.rings.items()}
-        return {**rings, records.TABLES: self.tables.fd, records.STATUS: self.status.fd}
+        return {**rings, records.TABLES: self.tables.fd, records.STATUS: self.status.fd, vitals.FILE: self.vitals.fd}
 
     @property
     def is_halted(self) -> bool:
@@ -95,6 +98,7 @@ class Recorder:
             ring.memory[records.HALT_AT], ring.memory[records.GUARD_AT] = 0, checks.guard
             struct.pack_into("<I", ring.memory, records.CELL_AT, entry.cell)
         self.note(checks.stored_in(entry))
+        self.vitals.follow_this_thread(entry.cell)
 
     def flags(self) -> int:
         """How a call from the current thread is to be marked."""

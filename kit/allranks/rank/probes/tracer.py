@@ -59,6 +59,7 @@ class Tracer:
 
     def install(self) -> None:
         """Hook JAX as soon as it is imported, which may be now."""
+        self.recorder.vitals.install(self.patches)
         self.patches.on_import("jax", lambda: self.recorder.attempt("JAX", self._hook_jax))
 
     def remove(self) -> None:
@@ -190,6 +191,7 @@ class Tracer:
 
     def end(self) -> None:
         """Wait for the cell's asynchronous work, and write that the cell is over. Interrupt ends the wait."""
+        self.recorder.vitals.end_cell()
         if self.launches:
             self.launches.completions.drain()
         if self.values:

@@ -41,6 +41,7 @@ class MainThreadRole:
             self._has_returned = self._has_failed = False
             recorder.thread = self._history.thread = threading.get_ident()
             recorder.note(MainThread(time_ns(), recorder.thread))
+            recorder.vitals.follow_this_thread(recorder.cell)
 
     def script_returned(self, error: BaseException | None) -> None:
         if error is None and self._threads and self._threads.is_awaited:

@@ -83,14 +83,14 @@ class Compiles:
             kind, State.ENTERED, flags, recorder.cell, recorder.operation(operation), site, thread=thread
         )
         self._open[thread].append(_Stage(serial, is_tracing=event.endswith("trace_duration")))
-        self._note_tracing(thread)
+        self._note_stages(thread)
 
     def _ended(self, event: str, start: float, end: float, **details: object) -> None:
         thread = get_ident()
         if event.rpartition("/")[2] not in _KINDS or not self.open_record():
             return
         self._recorder.ring.advance(self._open[thread].pop().serial, State.DONE)
-        self._note_tracing(thread)
+        self._note_stages(thread)
         if event.endswith("module_duration"):
             for action in self._after_lowering:
                 action()
@@ -100,7 +100,8 @@ class Compiles:
         recorder = self._recorder
         return recorder.looking and not recorder.replaying and get_ident() == recorder.thread
 
-    def _note_tracing(self, thread: int) -> None:
+    def _note_stages(self, thread: int) -> None:
+        self._recorder.vitals.note_compiling(thread, bool(self._open[thread]))
         if any(stage.is_tracing for stage in self._open[thread]):
             self._recorder.tracing.add(thread)
         else:

@@ -4,43 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import os
 import sys
-import sysconfig
 import threading
 import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import NamedTuple
 
-from allranks.rank.probes import frames
+from allranks.rank.probes import frames, interpreter
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.patching import Patches
 from allranks.verbose import tolerate
 
 _DESCRIBE = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_size_t)
-
-
-class _Offsets(NamedTuple):
-    """Where CPython keeps a thread's frames, in bytes. Its functions for reading them all need the GIL."""
-
-    cframe: int  # in PyThreadState; 0 where that holds `current_frame` itself
-    current_frame: int
-    previous: int  # in _PyInterpreterFrame, as is the next
-    instruction: int
-
-
-_OFFSETS = {
-    (3, 11): _Offsets(56, 8, 48, 56),
-    (3, 12): _Offsets(56, 0, 8, 56),
-    (3, 13): _Offsets(0, 72, 8, 56),
-    (3, 14): _Offsets(0, 72, 8, 56),
-}
 _RUNNING_STATE = "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
-_OWN_STATE = "PyGILState_GetThisThreadState"
 _FUNCTIONS = (
-    _OWN_STATE,
+    interpreter.OWN_STATE,
     _RUNNING_STATE,
     "PyEval_SaveThread",
     "PyEval_RestoreThread",
@@ -57,7 +36,7 @@ class PythonStacks:
 
     def __init__(self, shim: ctypes.CDLL, sites: Sites, patches: Patches) -> None:
         self._shim, self._sites = shim, sites
-        self._offsets = _checked_offsets()
+        self._offsets = interpreter.frame_offsets()
         self._describe = _DESCRIBE(self._site_without_collecting)  # it must outlive the calls
         self._codes: dict[int, CodeType] = {}  # on the stacks that the shim knows by their addresses
         self._users_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -105,30 +84,3 @@ def _is_users_call(innermost: FrameType) -> bool:
         if package not in sys.stdlib_module_names:
             return frames.is_users_function(frames.file_of(frame), frame.f_code.co_name)
     return False
-
-
-def _checked_offsets() -> _Offsets | None:
-    """Those of this interpreter. None unless they prove right, since a build may have a layout of its own."""
-    offsets = _OFFSETS.get(sys.version_info[:2])
-    if offsets is None or sys.maxsize < 2**32 or sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return None
-    with tolerate("follow the offsets of Python's frames", OSError):
-        if _lead_to_caller(offsets):
-            return offsets
-    return None
-
-
-def _lead_to_caller(offsets: _Offsets) -> bool:
-    """Whether the offsets lead from the thread's state, through this frame, to the instruction that has called it."""
-    address = ctypes.PYFUNCTYPE(ctypes.c_size_t)((_OWN_STATE, ctypes.pythonapi))()
-    steps = offsets if offsets.cframe else offsets[1:]
-    reader, writer = os.pipe()  # it turns a wild address into an OSError
-    try:
-        for offset in steps:
-            os.write(writer, ctypes.c_uint64.from_address(address + offset))
-            address = int.from_bytes(os.read(reader, 8), sys.byteorder)
-    finally:
-        os.close(reader)
-        os.close(writer)
-    caller = sys._getframe(1)
-    return bool(address == id(caller.f_code) + CodeType.__basicsize__ + caller.f_lasti)

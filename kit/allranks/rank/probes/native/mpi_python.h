@@ -10,7 +10,7 @@
 enum { MOST_STACKS = 4096, STACK_SLOTS = 2 * MOST_STACKS };
 #define PATIENCE_NS 2000000000LL
 
-/* As in probes/mpi/python_stacks.py, which explains the offsets. */
+/* As in probes/mpi/python_stacks.py. probes/interpreter.py explains the offsets. */
 static struct Interpreter {
   int64_t cframe, current_frame, previous, instruction;
   void *(*own_state)(void), *(*running_state)(void), *(*release_gil)(void);

@@ -1,0 +1,69 @@
+"""What a rank's latest records say about its threads."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Mapping
+
+from allranks.trace import records
+from allranks.trace.records import HEADER, OFFSET, RECORD, Flag, Kind, State
+
+_LATEST = 16
+_THREAD_AT = OFFSET["thread"]
+_FIELDS = struct.Struct(f"<{_THREAD_AT}xI4xBBH")  # thread, kind, state and flags, with which a record ends
+_OPEN = (State.HELD, State.ENTERED)
+_COMPILING = (Kind.TRACE, Kind.COMPILE)
+
+
+def recorded_id(ident: int) -> int:
+    """Return the number by which records know a thread."""
+    return ident >> 12 & 0xFFFFFFFF
+
+
+class _RingEnd:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._capacity = self.count = 0
+
+    def update(self) -> None:
+        *_, self._capacity, self.count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+
+    def latest(self) -> bytes:
+        """Return the last few records, or fewer where the ring has just wrapped."""
+        if not self.count:
+            return b""
+        length = min(_LATEST, (self.count - 1) % self._capacity + 1)
+        return os.pread(self._fd, length * RECORD.size, records.slot_at(self.count - length + 1, self._capacity))
+
+
+class LatestCalls:
+    def __init__(self, fds: Mapping[str, int]) -> None:
+        self._host, self._mpi = _RingEnd(fds["host.ring"]), _RingEnd(fds["mpi.ring"])
+
+    def update(self) -> None:
+        self._host.update()
+        self._mpi.update()
+
+    @property
+    def count(self) -> int:
+        """The records ever written, as of the last update."""
+        return self._host.count + self._mpi.count
+
+    def is_in_mpi(self, ident: int) -> bool:
+        """Whether a thread is inside one of the latest calls of MPI."""
+        wanted = recorded_id(ident)
+        for thread, _, state, _ in _FIELDS.iter_unpack(self._mpi.latest()):
+            if state in _OPEN and thread == wanted:
+                return True
+        return False
+
+    def sole_caller(self) -> int | None:
+        """Return the `recorded_id` of the thread that has made all the latest calls, if one has."""
+        threads = set()
+        for thread, kind, _, flags in _FIELDS.iter_unpack(self._host.latest() + self._mpi.latest()):
+            if kind not in _COMPILING and not flags & Flag.IN_PROGRAM:
+                threads.add(thread)
+        if len(threads) != 1:
+            return None
+        return int(threads.pop())

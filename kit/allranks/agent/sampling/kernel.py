@@ -1,0 +1,114 @@
+"""What Linux shows of a thread without stopping it. Other systems, and some sandboxes, show less or nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import platform
+import struct
+from typing import NamedTuple
+
+from allranks.agent.sampling.python import RemotePython
+from allranks.agent.sampling.samples import Wait
+
+RUNNABLE, STOPPED, ENDED = "R", "Tt", "ZX"  # the letters of states; all others are kinds of sleep
+
+_FUTEX = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(platform.machine())
+_PRIVATE = 128  # among the flags of a futex: no other process has it
+_WAIT_BITSET, _OPERATION_BITS = 9, 0x7F
+_SEMAPHORE = struct.Struct("III")  # glibc's: its value, its waiters, and whether it is shared
+
+
+class KernelFile:
+    """A file of /proc or /sys, which is kept open since that makes a reading ten times cheaper."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = None
+        with contextlib.suppress(OSError):
+            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+
+    @property
+    def exists(self) -> bool:
+        return self._file is not None
+
+    def read(self) -> bytes:
+        """Return the present content. There is none if the file is missing or forbidden, or its thread has ended."""
+        if self._file is None:
+            return b""
+        try:
+            return os.pread(self._file.fileno(), 1024, 0)
+        except OSError:
+            return b""
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+class CpuTimes(NamedTuple):
+    """A thread's totals in seconds. Linux adds to each only when such a stretch ends, or at a tick of its clock."""
+
+    running: float
+    ready: float  # to run, but without a CPU
+
+
+class KernelThread:
+    def __init__(self, pid: int, native_id: int) -> None:
+        folder = f"/proc/{pid}/task/{native_id}"
+        self._stat, self._syscall = KernelFile(f"{folder}/stat"), KernelFile(f"{folder}/syscall")
+        self._schedstat = KernelFile(f"{folder}/schedstat")
+
+    def state(self) -> str | None:
+        """Return the letter of its state, or None if the system does not show that."""
+        if not self._stat.exists:
+            return None
+        _, _, after_name = self._stat.read().rpartition(b") ")
+        return after_name[:1].decode() or "X"
+
+    def cpu_times(self) -> CpuTimes:
+        return _cpu_times(self._schedstat)
+
+    def wait(self, python: RemotePython) -> Wait | None:
+        """Return what it sleeps on, by the system call that it is in. None if it runs, or that is not shown."""
+        call = self._syscall.read().split()
+        if len(call) < 3 or _FUTEX is None:
+            return None
+        if call[0] != _FUTEX:
+            return Wait.OTHER
+        address, flags = int(call[1], 16), int(call[2], 16)
+        if not flags & _PRIVATE:
+            return Wait.OTHER
+        if python.is_in_gil(address):
+            return Wait.GIL
+        if flags & _OPERATION_BITS == _WAIT_BITSET and _is_semaphore(python, address):
+            return Wait.LOCK
+        return Wait.NATIVE
+
+
+def running_seconds(pid: int, native_id: int) -> float:
+    """Return for how long a thread has run."""
+    return _cpu_times(KernelFile(f"/proc/{pid}/task/{native_id}/schedstat")).running
+
+
+def resident_bytes(statm: KernelFile) -> int:
+    fields = statm.read().split()
+    if not fields:
+        return 0
+    return int(fields[1]) * mmap.PAGESIZE
+
+
+def _cpu_times(schedstat: KernelFile) -> CpuTimes:
+    fields = schedstat.read().split()
+    if not fields:
+        return CpuTimes(0.0, 0.0)
+    return CpuTimes(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
+
+
+def _is_semaphore(python: RemotePython, address: int) -> bool:
+    """Python makes its locks of semaphores, where C and C++ libraries use mutexes and conditions."""
+    try:
+        value, waiters, is_shared = _SEMAPHORE.unpack(python.read(address, _SEMAPHORE.size))
+    except OSError:  # it has been freed since
+        return False
+    return bool(value == 0 and 0 < waiters < 4096 and not is_shared)

@@ -1,0 +1,46 @@
+"""Decide when to take the next sample."""
+
+from __future__ import annotations
+
+import random
+
+FASTEST_SECONDS = 0.008
+SLOWEST_SECONDS = 0.1
+_YOUNG_SECONDS = 5.0  # the pauses are shortest up to this age, and then grow in step with it
+_IDLE_SECONDS = 2.0  # without a new record
+_USUAL_COST = 150e-6  # CPU seconds of a sample; at the slowest pace that is 0.15% of a core
+_COST_WEIGHT = 0.05  # of the latest sample in the mean
+
+
+class Pace:
+    """Samples a cell often while it is young, and more rarely as its sums grow sure.
+
+    A cell ages only while it makes calls, so that a long start-up does not use up its youth. Pauses are random, or a
+    loop could be caught at the same point of each step.
+    """
+
+    def __init__(self) -> None:
+        self._age = 0.0
+        self._idle = 0.0
+        self._cost = 0.0
+        self._records = 0
+
+    def note_sample(self, seconds: float, cost: float, records: int, *, is_compiling: bool) -> None:
+        """Take in a sample that stands for `seconds`, and that took `cost` seconds of CPU time.
+
+        `records` is how many the rank has written by now.
+        """
+        self._cost += _COST_WEIGHT * (cost - self._cost)
+        self._idle += seconds
+        if records != self._records:
+            self._records, self._idle = records, 0.0
+        if self._idle < _IDLE_SECONDS and not is_compiling:
+            self._age += seconds
+
+    def pause(self) -> float:
+        """Return the seconds until the next sample."""
+        mean = SLOWEST_SECONDS
+        if self._idle < _IDLE_SECONDS:
+            mean = min(FASTEST_SECONDS * max(1, self._age / _YOUNG_SECONDS), SLOWEST_SECONDS)
+        mean *= max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples, not a higher bill
+        return mean * random.uniform(0.5, 1.5)

@@ -1,0 +1,203 @@
+"""Read the threads, frames and GIL of another process's interpreter, which runs on meanwhile."""
+
+from __future__ import annotations
+
+import functools
+import os
+import struct
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+from allranks.rank.probes import interpreter
+from allranks.verbose import tolerate
+
+Place = tuple[str, int, str]  # file, line, function
+Places = tuple[Place, ...]  # innermost first
+
+_WORD, _TWO_WORDS, _INT = struct.Struct("Q"), struct.Struct("QQ"), struct.Struct("i")
+_GIL = struct.Struct("8xQi")  # its last holder, and whether it is held
+_GIL_BYTES = 224  # with its conditions and mutexes
+_TYPE_AT, _LENGTH_AT = 8, 16  # in an object
+_INTERPRETER_AT = 16  # in PyThreadState, after the links to its two neighbours
+_TAG_BITS = 0b11  # Python 3.14 keeps flags in a frame's pointer to its code
+_STRING_KIND_AT = 32
+_ASCII_AT, _UNICODE_AT = sys.getsizeof("") - 1, sys.getsizeof(chr(0x100)) - 4  # where a string's characters begin
+_BYTES_AT = bytes.__basicsize__ - 1
+_ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}  # by the bytes of a character
+
+_PAGE = 4096
+_FRAME_BYTES = 64
+_ATTEMPTS = 3
+_MOST_FRAMES = 1000
+_MOST_THREADS = 2000
+_MOST_KNOWN_PLACES = 10_000
+_LONGEST_OBJECT = 1 << 20
+
+
+class _Torn(Exception):
+    """What was read makes no sense, as when a frame has gone while we followed it."""
+
+
+class PythonThread(NamedTuple):
+    ident: int  # as `threading.get_ident` gives it
+    native_id: int
+    state: int  # the address of its PyThreadState
+
+
+class RemotePython:
+    """The interpreter of a process. A method whose reading fails gives an empty result.
+
+    Args:
+        pid: The process, which must run the same build of Python as this one.
+        code_type: The address of its type of code objects.
+        thread_state: That of any of its threads.
+
+    Raises:
+        OSError: If its memory may not be read.
+        ValueError: If the layout of this build is unknown.
+    """
+
+    def __init__(self, pid: int, code_type: int, thread_state: int) -> None:
+        frame_offsets = interpreter.frame_offsets()
+        if frame_offsets is None:
+            raise ValueError("the layout of Python's frames is unknown")
+        self._frames, self._objects = frame_offsets, interpreter.object_offsets()
+        self._memory = open(f"/proc/{pid}/mem", "rb", buffering=0)  # noqa: SIM115 (it is read as long as we live)
+        self._fd = self._memory.fileno()
+        self._code_type = code_type
+        self._gil = self._word(thread_state + _INTERPRETER_AT) + self._objects.gil
+        self._known_places: dict[tuple[int, int], Place | None] = {}
+
+    def forget_code(self) -> None:
+        """Read all code anew. Code is known by its address, which other code gets once it has been freed."""
+        self._known_places.clear()
+
+    def read(self, address: int, size: int) -> bytes:
+        """Return so many bytes of the process's memory, or raise OSError."""
+        data = self._read_up_to(address, size)
+        if len(data) < size:
+            raise OSError("the memory ends there")
+        return data
+
+    # Threads
+
+    def threads(self, state: int) -> list[PythonThread]:
+        """Return all threads, given the state of one."""
+        found: dict[int, PythonThread] = {}
+        pending = [state]
+        with tolerate("list Python's threads", OSError):
+            while pending and len(found) < _MOST_THREADS:
+                state = pending.pop()
+                if state and state not in found:
+                    fields = self.read(state, self._objects.thread_ids + _TWO_WORDS.size)
+                    ident, native_id = _TWO_WORDS.unpack_from(fields, self._objects.thread_ids)
+                    found[state] = PythonThread(ident, native_id, state)
+                    pending += _TWO_WORDS.unpack_from(fields)
+        return list(found.values())
+
+    def gil_holder(self) -> PythonThread | None:
+        with tolerate("read who holds the GIL", OSError):
+            state, is_held = _GIL.unpack(self.read(self._gil, _GIL.size))
+            if is_held:
+                ident, native_id = _TWO_WORDS.unpack(self.read(state + self._objects.thread_ids, _TWO_WORDS.size))
+                return PythonThread(ident, native_id, state)
+        return None
+
+    def is_in_gil(self, address: int) -> bool:
+        return 0 <= address - self._gil < _GIL_BYTES
+
+    # Frames
+
+    def places(self, thread: PythonThread) -> Places:
+        """Return where each of a thread's frames stands."""
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._describe(self._walk(thread.state))
+            except (OSError, ValueError, struct.error, _Torn):  # too common on a busy thread for the log
+                continue
+        return ()
+
+    def _walk(self, state: int) -> list[tuple[int, int]]:
+        """Return the addresses of each frame's code and instruction. Frames lie in a row, so pages are read whole."""
+        offsets, code_at, word = self._frames, self._objects.code, _WORD.unpack_from
+        if offsets.cframe:
+            state = self._word(state + offsets.cframe)
+        frame = self._word(state + offsets.current_frame)
+        pages: dict[int, bytes] = {}
+        found: list[tuple[int, int]] = []
+        while frame and len(found) < _MOST_FRAMES:
+            number, at = divmod(frame, _PAGE)
+            page = pages.get(number)
+            if page is None:
+                page = pages[number] = self._read_up_to(number * _PAGE, _PAGE + _FRAME_BYTES)
+            found.append((word(page, at + code_at)[0], word(page, at + offsets.instruction)[0]))
+            [frame] = word(page, at + offsets.previous)
+        return found
+
+    def _describe(self, frames: list[tuple[int, int]]) -> Places:
+        known = self._known_places
+        if len(known) > _MOST_KNOWN_PLACES:
+            known.clear()
+        places, call = [], 0
+        for code, instruction in reversed(frames):
+            key = (call, instruction)  # other code at this address would hardly be called from the same place
+            if key not in known:
+                known[key] = self._place(code & ~_TAG_BITS, instruction)
+            if place := known[key]:
+                places.append(place)
+                call = instruction
+        return tuple(reversed(places))
+
+    def _place(self, code: int, instruction: int) -> Place | None:
+        """Return None for a frame that Python has put in for its own use, such as that of a call from C."""
+        if self._word(code + _TYPE_AT) != self._code_type:
+            if code - self._code_type == id(None) - id(CodeType):
+                return None
+            raise _Torn
+        offsets, fields = self._objects, self.read(code, CodeType.__basicsize__)
+        line_table = self._bytes(_WORD.unpack_from(fields, offsets.line_table)[0])
+        [first_line] = _INT.unpack_from(fields, offsets.first_line)
+        file = self._string(_WORD.unpack_from(fields, offsets.file)[0])
+        function = self._string(_WORD.unpack_from(fields, offsets.function)[0])
+        if file in ("<shim>", "__init__"):
+            return None
+        return file, _line_at(instruction - code - CodeType.__basicsize__, first_line, line_table), function
+
+    # Memory
+
+    def _read_up_to(self, address: int, size: int) -> bytes:
+        if not (0 < address < 2**62 and 0 <= size <= _LONGEST_OBJECT):
+            raise OSError("no object is there")
+        return os.pread(self._fd, size, address)
+
+    def _word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, _WORD.size), sys.byteorder)
+
+    def _bytes(self, address: int) -> bytes:
+        return self.read(address + _BYTES_AT, self._word(address + _LENGTH_AT))
+
+    def _string(self, address: int) -> str:
+        length, flags = self._word(address + _LENGTH_AT), self._word(address + _STRING_KIND_AT)
+        width, is_compact, is_ascii = flags >> 2 & 0b111, flags >> 5 & 1, flags >> 6 & 1
+        if width not in _ENCODINGS or not is_compact:
+            raise _Torn
+        start = _ASCII_AT if is_ascii else _UNICODE_AT
+        return self.read(address + start, length * width).decode(_ENCODINGS[width], "surrogatepass")
+
+
+def _line_at(offset: int, first_line: int, line_table: bytes) -> int:
+    """Return the line of the instruction at an offset. One that has none gets that of the instructions before it."""
+    line = first_line
+    for end, own_line in _lines(first_line, line_table):
+        line = own_line or line
+        if -2 <= offset < end:  # a frame that has yet to begin may stand just before its code
+            return line
+    raise _Torn
+
+
+@functools.lru_cache(maxsize=256)
+def _lines(first_line: int, line_table: bytes) -> list[tuple[int, int | None]]:
+    """Have Python decode a table of lines, by giving it to a code object of ours."""
+    code = _line_at.__code__.replace(co_firstlineno=first_line, co_linetable=line_table)
+    return [(end, line) for _, end, line in code.co_lines()]

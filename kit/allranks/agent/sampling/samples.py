@@ -1,0 +1,60 @@
+"""What the sampler gives to those who sum it up."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from typing import NamedTuple
+
+from allranks.trace.entries.process import Thread
+from allranks.trace.stacks import Frames
+
+_MOST_WAITING = 10_000
+
+
+class Activity(enum.StrEnum):
+    COMPUTING = "computing"  # on a CPU, which includes spinning inside MPI
+    WAITING = "waiting"  # asleep
+    COLLECTING = "collecting"  # garbage, or waiting for the GIL while another thread does
+    COMPILING = "compiling"  # JAX traces, lowers or compiles
+    DESCHEDULED = "descheduled"  # ready to run, while others have the CPU
+    THROTTLED = "throttled"  # ready to run, but its control group has used up its share
+    STOPPED = "stopped"  # by a signal or a debugger
+    UNKNOWN = "unknown"  # the system does not show the states of threads
+
+
+class Wait(enum.StrEnum):
+    """What a sleeping thread sleeps on."""
+
+    GIL = "gil"
+    LOCK = "lock"  # one of Python's, as in a queue, a future, an event or a join
+    NATIVE = "native"  # a lock or condition of a C library, as when JAX waits for a launch's result
+    OTHER = "other"  # a timer, a file, a socket or another process
+
+
+class Sample(NamedTuple):
+    """One look at the thread that runs the user's code."""
+
+    time: int  # nanoseconds on the clock of the rank's records
+    seconds: float  # that it stands for: those since the sample before
+    cell: int
+    activity: Activity
+    frames: Frames = ()  # innermost first, without ours, and only the user's with their code; none if unreadable
+    runtime: str = ""  # "jax" or "mpi", if the frames or the records show that the thread is inside it
+    wait: Wait | None = None  # None unless it sleeps, and the system shows on what
+    awaited: Thread | None = None  # the thread that it waits for, if known; the name of that may be unknown too
+    resident: int = 0  # the process's memory in bytes, read right after the frames; 0 if unknown
+
+
+class SampleFeed:
+    """Holds samples until one reader takes them, in any thread. A reader that falls far behind loses the oldest."""
+
+    def __init__(self) -> None:
+        self._samples: deque[Sample] = deque(maxlen=_MOST_WAITING)
+
+    def add(self, sample: Sample) -> None:
+        self._samples.append(sample)
+
+    def take(self) -> list[Sample]:
+        """Return the samples that have come since the last call, oldest first."""
+        return [self._samples.popleft() for _ in range(len(self._samples))]
