@@ -31,15 +31,15 @@ class Sampled:
         self._start_sampler()
 
     def _start_sampler(self):
-        self._sampler = sampling.Sampler(self.process.pid, self._fds, UsersSources(self._fds[records.TABLES]))
-        self._sampler.begin_cell(self._vitals())
+        self.sampler = sampling.Sampler(self.process.pid, self._fds, UsersSources(self._fds[records.TABLES]))
+        self.sampler.begin_cell(self._vitals())
 
     def _vitals(self):
         return vitals.read_vitals(self._fds[vitals.FILE])
 
     def take(self):
         time.sleep(0.002)
-        return self._sampler.sample(self._vitals(), 0.002)
+        return self.sampler.sample(self._vitals(), 0.002)
 
     def until(self, condition):
         while not condition(sample := self.take()):
@@ -187,6 +187,15 @@ def test_a_call_of_mpi_that_has_no_frames(play):
 
 def test_a_loop_in_another_thread_is_followed(play):
     assert play("loop_in_thread").asleep_at("sleeps")[0].frames[1].function == "loop"
+
+
+def test_the_place_on_demand_is_that_of_the_thread_that_runs(play):
+    sampled = play("sleep_beside_collection")
+    sampled.asleep_at("sleeps")
+    sampled.until(lambda _: sampled.sampler.place_now().function == "collect")
+    sampled = play("sleep")
+    sampled.asleep_at("sleeps")
+    assert sampled.sampler.place_now().function == "sleep"
 
 
 def test_resident_memory(play):

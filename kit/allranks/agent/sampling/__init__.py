@@ -5,6 +5,7 @@
     `python`      the frames, threads and GIL of the rank's interpreter
     `kernel`      whether a thread runs or what it sleeps on; `starvation` whether it was kept from running
     `calls`       the rank's latest records
+    `xla`         how busy the devices of the CPU backend are
     `awaited`     which thread the main one waits for
 
 py-spy gives only the names of threads here. A `dump` costs 10 to 40 ms. Its `record` tells nothing until it ends, has

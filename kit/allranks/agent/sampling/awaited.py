@@ -7,6 +7,7 @@ import time
 
 from allranks.agent import stacks
 from allranks.agent.sampling import kernel
+from allranks.agent.sampling.pace import Allowance
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
 from allranks.agent.sampling.samples import Wait
 from allranks.trace.entries.base import Frame, innermost_of_user
@@ -17,21 +18,6 @@ _SEARCH_SHARE = 0.002  # of a core, at most
 _NAMES_SHARE = 0.001
 _MOST_ANSWERS = 100
 _PROCESSES = f"{os.sep}multiprocessing{os.sep}"
-
-
-class _Allowance:
-    """Spaces out a costly step, so that it takes only a share of the time."""
-
-    def __init__(self, share: float) -> None:
-        self._share = share
-        self._due_at = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
-    def spend(self, seconds: float) -> None:
-        self._due_at = time.monotonic() + seconds / self._share
 
 
 class AwaitedThreads:
@@ -45,7 +31,7 @@ class AwaitedThreads:
     def __init__(self, pid: int, python: RemotePython) -> None:
         self._pid, self._python = pid, python
         self._names: dict[PythonThread, str] = {}
-        self._searches, self._name_readings = _Allowance(_SEARCH_SHARE), _Allowance(_NAMES_SHARE)
+        self._searches, self._name_readings = Allowance(_SEARCH_SHARE), Allowance(_NAMES_SHARE)
         # For how long each thread had run at the latest search, and at the last one during an earlier wait.
         self._latest: dict[PythonThread, float] = {}
         self._earlier: dict[PythonThread, float] = {}

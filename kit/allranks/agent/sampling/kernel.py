@@ -91,6 +91,10 @@ def running_seconds(pid: int, native_id: int) -> float:
     return _cpu_times(KernelFile(f"/proc/{pid}/task/{native_id}/schedstat")).running
 
 
+def thread_name(pid: int, native_id: int) -> bytes:
+    return KernelFile(f"/proc/{pid}/task/{native_id}/comm").read()
+
+
 def resident_bytes(statm: KernelFile) -> int:
     fields = statm.read().split()
     if not fields:

@@ -1,8 +1,9 @@
-"""Decide when to take the next sample."""
+"""Decide when to take the next sample, and how often its costly parts."""
 
 from __future__ import annotations
 
 import random
+import time
 
 FASTEST_SECONDS = 0.008
 SLOWEST_SECONDS = 0.1
@@ -44,3 +45,18 @@ class Pace:
             mean = min(FASTEST_SECONDS * max(1, self._age / _YOUNG_SECONDS), SLOWEST_SECONDS)
         mean *= max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples, not a higher bill
         return mean * random.uniform(0.5, 1.5)
+
+
+class Allowance:
+    """Spaces out a step whose cost grows with the rank's threads, so that it takes only a `share` of a core."""
+
+    def __init__(self, share: float, least_pause: float = 0.0) -> None:
+        self._share, self._least_pause = share, least_pause
+        self._due_at = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def spend(self, seconds: float) -> None:
+        self._due_at = time.monotonic() + max(seconds / self._share, self._least_pause)

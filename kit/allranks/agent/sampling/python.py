@@ -71,7 +71,7 @@ class RemotePython:
 
     def forget_code(self) -> None:
         """Read all code anew. Code is known by its address, which other code gets once it has been freed."""
-        self._known_places.clear()
+        self._known_places = {}  # another thread may be using the old one
 
     def read(self, address: int, size: int) -> bytes:
         """Return so many bytes of the process's memory, or raise OSError."""
@@ -96,10 +96,11 @@ class RemotePython:
                     pending += _TWO_WORDS.unpack_from(fields)
         return list(found.values())
 
-    def gil_holder(self) -> PythonThread | None:
+    def gil_holder(self, *, or_latest: bool = False) -> PythonThread | None:
+        """Return the thread that holds the GIL. With `or_latest`, one that has released it last will do."""
         with tolerate("read who holds the GIL", OSError):
             state, is_held = _GIL.unpack(self.read(self._gil, _GIL.size))
-            if is_held:
+            if is_held or or_latest:
                 ident, native_id = _TWO_WORDS.unpack(self.read(state + self._objects.thread_ids, _TWO_WORDS.size))
                 return PythonThread(ident, native_id, state)
         return None
@@ -136,9 +137,9 @@ class RemotePython:
         return found
 
     def _describe(self, frames: list[tuple[int, int]]) -> Places:
+        if len(self._known_places) > _MOST_KNOWN_PLACES:
+            self.forget_code()
         known = self._known_places
-        if len(known) > _MOST_KNOWN_PLACES:
-            known.clear()
         places, call = [], 0
         for code, instruction in reversed(frames):
             key = (call, instruction)  # other code at this address would hardly be called from the same place

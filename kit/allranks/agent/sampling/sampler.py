@@ -15,9 +15,11 @@ from allranks.agent.sampling.pace import Pace
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
 from allranks.agent.sampling.samples import Activity, Sample, SampleFeed, Wait
 from allranks.agent.sampling.starvation import Starvation
+from allranks.agent.sampling.xla import XlaThreads
 from allranks.protocol import vitals
 from allranks.protocol.vitals import Vitals, read_vitals
 from allranks.rank.probes import frames
+from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
 from allranks.verbose import tolerate
 
@@ -46,6 +48,7 @@ class Sampler:
         self._feeds: list[SampleFeed] = []
         self._python: RemotePython | None = None
         self._awaited: AwaitedThreads | None = None
+        self._xla = XlaThreads(pid)
         self._followed: _FollowedThread | None = None
         self._chosen_at = 0.0
 
@@ -54,6 +57,24 @@ class Sampler:
         feed = SampleFeed()
         self._feeds.append(feed)
         return feed
+
+    def place_now(self) -> Frame | None:
+        """Return the user's line that the rank is running, if that can be read. Any thread may ask, in microseconds.
+
+        It is the main thread's line, unless that sleeps while the thread that last had the GIL runs the user's code.
+        """
+        python, followed = self._python, self._followed
+        if python is None or followed is None:
+            return None
+        threads = [followed.thread]
+        if followed.kernel.state() != kernel.RUNNABLE:
+            latest = python.gil_holder(or_latest=True)
+            if latest and kernel.KernelThread(self._pid, latest.native_id).state() == kernel.RUNNABLE:
+                threads.insert(0, latest)
+        for thread in threads:
+            if frame := innermost_of_user(stacks.describe_sample(python.places(thread))):
+                return frame
+        return None
 
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
@@ -90,6 +111,7 @@ class Sampler:
 
     def begin_cell(self, now: Vitals) -> None:
         self._followed = None
+        self._xla = XlaThreads(self._pid)
         stacks.describe_sample.cache_clear()  # a test's files may have been claimed for the user
         if self._python is None:  # only now is it sure that the rank has allowed it
             with tolerate("read the rank's memory", OSError, ValueError):
@@ -120,10 +142,17 @@ class Sampler:
 
         self._sources.catch_up()
         followed.starvation.update(followed.kernel.cpu_times().ready)
-        activity = self._activity(followed, now, state, wait, seconds)
-        awaited = self._awaited_thread(thread, wait, places)
         return Sample(
-            moment, seconds, now.cell, activity, stacks.describe_sample(places), runtime, wait, awaited, resident
+            time=moment,
+            seconds=seconds,
+            cell=now.cell,
+            activity=self._activity(followed, now, state, wait, seconds),
+            frames=stacks.describe_sample(places),
+            runtime=runtime,
+            wait=wait,
+            awaited=self._awaited_thread(thread, wait, places),
+            resident=resident,
+            device_seconds=self._xla.new_seconds(),
         )
 
     def _thread_to_follow(self, now: Vitals) -> _FollowedThread:

@@ -44,6 +44,7 @@ class Sample(NamedTuple):
     wait: Wait | None = None  # None unless it sleeps, and the system shows on what
     awaited: Thread | None = None  # the thread that it waits for, if known; the name of that may be unknown too
     resident: int = 0  # the process's memory in bytes, read right after the frames; 0 if unknown
+    device_seconds: float | None = None  # CPU time of XLA's threads since the last sample that had it; most have none
 
 
 class SampleFeed:
