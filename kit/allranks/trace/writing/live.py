@@ -13,20 +13,21 @@ import os
 import resource
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import time_ns
 
 import msgspec
 
 from allranks.trace import records
 from allranks.trace.entries.base import Entry
-from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD
+from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD, State
 from allranks.verbose import tolerate
 
 JOURNAL_LIMIT = 256 << 20
 
 _COUNT_WORD = records.COUNT_AT // 8
 _ENTERED, _END, _STATE, _FLAGS_AT = OFFSET["entered"], OFFSET["end"], OFFSET["state"], OFFSET["flags"]
+_ENCODER = msgspec.json.Encoder()
 
 
 def anonymous_file() -> int:
@@ -79,7 +80,7 @@ class Ring:
             serial = self.count + 1
             RECORD.pack_into(
                 self.memory, HEADER_SIZE + self.count % self.capacity * RECORD.size,
-                serial, now, 0 if state == records.State.HELD else now, 0, group, seq, signature, chain,
+                serial, now, 0 if state == State.HELD else now, 0, group, seq, signature, chain,
                 operation, site, count, cell, NOBODY, tag, 0, 0, thread >> 12 & 0xFFFFFFFF, device, kind, state, flags,
             )  # fmt: skip
             self.count = serial
@@ -91,9 +92,9 @@ class Ring:
         if self.count - serial >= self.capacity:
             return
         at = HEADER_SIZE + (serial - 1) % self.capacity * RECORD.size
-        if state == records.State.ENTERED:
+        if state == State.ENTERED:
             self._words[(at + _ENTERED) // 8] = time_ns()
-        elif state != records.State.PENDING:
+        elif state != State.PENDING:
             self._words[(at + _END) // 8] = time_ns()
         if flags:
             self.add_flags(serial, flags)
@@ -133,12 +134,19 @@ class Journal:
             self.add_anyway(entry, id=id)
 
     def add_anyway(self, entry: Entry, *, id: int | None = None) -> None:
-        line = encode(entry, id=id)
+        self._write(encode(entry, id=id))
+
+    def add_in_bulk(self, entries: Sequence[Entry]) -> None:
+        """Add entries in a tenth of the time. They must hold only finite numbers, and none of the user's text."""
+        if entries and not self.muted:
+            self._write(_ENCODER.encode_lines(entries))
+
+    def _write(self, lines: bytes) -> None:
         written = 0
         with tolerate("add to a journal", OSError):
             if self._size() < JOURNAL_LIMIT:
-                written = os.write(self.fd, line)
-        if written < len(line):
+                written = os.write(self.fd, lines)
+        if written < len(lines):
             self._on_loss()
 
     def _size(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 import time
 from collections import deque
@@ -50,7 +51,7 @@ class Completions:
         self._chores: list[Callable[[], bool]] = []
         self._pending: deque[_PendingLaunch] = deque()
         self._lock = threading.RLock()
-        self._has_work = threading.Event()
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # far cheaper than an Event
         self._closed = False
         self._thread = threading.Thread(target=self._watch, name="allranks completions", daemon=True)
         self._thread.start()
@@ -75,8 +76,8 @@ class Completions:
         self.wake()
 
     def wake(self) -> None:
-        if not self._has_work.is_set():
-            self._has_work.set()
+        if self._wakes.empty():
+            self._wakes.put(None)
 
     def drain(self) -> None:
         """Wait, interruptibly, for all launches."""
@@ -94,7 +95,7 @@ class Completions:
     def close(self) -> None:
         """End the thread, and let go of all witnesses."""
         self._closed = True
-        self._has_work.set()
+        self._wakes.put(None)
         self._thread.join()
         with self._lock:
             self._pending.clear()
@@ -133,18 +134,17 @@ class Completions:
     def _watch(self) -> None:
         polls = 0
         while not self._closed:
-            self._has_work.wait()
-            self._has_work.clear()  # before the sleep, so that launches meanwhile have no thread to wake
+            self._wakes.get()  # during the sleep, launches have no thread to wake
             time.sleep(_POLL_SECONDS)
             polls += 1
-            is_idle = self._poll(search=polls % _POLLS_PER_SEARCH == 0)
-            if self._has_work.is_set() and polls % _POLLS_PER_CHORE:
+            is_idle = not self._pending or self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+            if not self._wakes.empty() and polls % _POLLS_PER_CHORE:
                 continue
             for chore in self._chores:
                 if not chore():
                     is_idle = False
             if not is_idle:
-                self._has_work.set()
+                self.wake()
 
 
 def _devices_are_idle() -> bool:

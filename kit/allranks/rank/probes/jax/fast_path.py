@@ -10,12 +10,12 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
 
 import jax
 
-from allranks.rank.probes.jax.launches import NAMED_OPERANDS, Launches
+from allranks.rank.probes.jax.launches import Launches
 from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.dispatching import Dispatch, LayoutHook
 from allranks.rank.probes.jax.programs import Program
@@ -33,16 +33,18 @@ class _Hooks:
 
     def __init__(self, launches: Launches, program: Program, dispatch: Dispatch) -> None:
         self._launches, self._program, self._tree = launches, program, dispatch.output_tree
-        shapes = {position: result.shape for position, result in enumerate(dispatch.output_types)}
-        self._watched = program.witnesses.choose(shapes)
+        self._watched = program.witnesses.position or 0  # it was chosen at the launch from Python, just now
         self._last_index = len(dispatch.layouts) - 1
-        self._names_operands = len(dispatch.layouts) <= NAMED_OPERANDS
         self._inputs: dict[int, dict[int, object]] = {}  # by thread and index: the arguments before the last
 
     def layouts(self) -> list[LayoutHook | None]:
+        program = self._program
+        wanted: Iterable[int] = (*program.watched, *program.shown)
+        if program.names_operands:
+            wanted = range(self._last_index)
         earlier: list[LayoutHook | None] = [None] * self._last_index
-        for index in range(self._last_index):
-            if self._names_operands or index in self._program.watched or index in self._program.shown:
+        for index in wanted:
+            if index < self._last_index:
                 earlier[index] = LayoutHook(functools.partial(self._earlier, index))
         return [*earlier, LayoutHook(self._last)]
 
@@ -52,10 +54,7 @@ class _Hooks:
     def _last(self, argument: object) -> None:
         inputs = self._inputs.pop(get_ident(), {})
         inputs[self._last_index] = argument
-        operands: tuple[object, ...] = ()
-        if self._names_operands and self._launches.wants_names(self._program):
-            operands = tuple(inputs.values())
-        self._launches.before(self._program, operands, inputs)
+        self._launches.before(self._program, inputs)
 
     def finish(self, results: Sequence[object]) -> object:
         self._launches.after(self._program, results, results[self._watched])

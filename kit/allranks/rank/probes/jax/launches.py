@@ -28,7 +28,7 @@ from allranks.trace.records import NOBODY, Flag, Kind, State, digest, extend
 # Gloo gives a new group a fixed 30 s to meet, and nothing can break that wait off. So in a notebook a group's first
 # launch is held even without the guard, for up to this long.
 FIRST_CONTACT_SECONDS = 60
-NAMED_OPERANDS = 3  # operands get swapped in programs that take one leaf at a time, not a whole model
+_NAMED_OPERANDS = 3  # operands get swapped in programs that take one leaf at a time, not a whole model
 _LARGEST_NUMBER = 2**31 - 1  # that a record has room for
 
 Results = Sequence[object]
@@ -46,6 +46,7 @@ class Launches:
     ) -> None:
         self._recorder, self._sites, self._rendezvous = recorder, sites, rendezvous
         self._observers = observers
+        self._ring = recorder.ring
         self._current_stack = dispatching.stack_reader()
         self.completions = Completions(recorder.ring)
         self.programs: dict[int, Program | None] = {}  # by `Executable.key`
@@ -69,12 +70,15 @@ class Launches:
         self._sequences.clear()
         self._from_threads.clear()
         self._numbers.clear()
+        for program in list(self.programs.values()):
+            if program and program.names_operands:
+                program.names_left = NAMED_CALLS
 
     def abandon(self) -> None:
         """Close the record of a launch that raised: C++ dispatch does not tell us."""
         serial = self._entered.pop(get_ident(), 0)
         if serial:
-            self._recorder.ring.advance(serial, State.FAILED)
+            self._ring.advance(serial, State.FAILED)
 
     def stays_in_python(self, key: int) -> bool:
         """Whether C++ dispatch must not keep this executable."""
@@ -82,68 +86,64 @@ class Launches:
             return True
         return any(observer.needs_python(key) for observer in self._observers)
 
-    def wants_names(self, program: Program) -> bool:
-        """Whether to look up the names of this launch's operands, as for a program's first launches in a cell."""
-        if program.named_in_cell != self._recorder.cell:
-            program.named_in_cell, program.names_left = self._recorder.cell, NAMED_CALLS
-        return program.names_left > 0 and program.kind == Kind.COLLECTIVE
-
-    # `before` and `after` run at every step with cold caches, where each further call costs about a microsecond.
+    # `before` and `after` run at every step with cold caches, where each line costs about a tenth of a microsecond.
     # So they are long, and pass their arguments by position.
 
-    def before(self, program: Program, operands: Sequence[object], inputs: Mapping[int, object]) -> None:
+    def before(self, program: Program, inputs: Mapping[int, object]) -> None:
         """Record a launch, and return once it may go ahead. Raises `Refused` if it may not.
 
-        `operands` are the inputs to name in the record, and `inputs` those to show to the observers.
+        `inputs` has at least those that the observers have asked for, and all of a program that `names_operands`.
         """
-        recorder, thread, group = self._recorder, get_ident(), program.group
+        recorder, thread, group, signature = self._recorder, get_ident(), program.group, program.signature
         if thread in self._entered:
             self.abandon()
-
-        flags, stack = Flag.LAUNCH, None
+        unusual = 0
         if thread != recorder.thread or recorder.tracing:
-            flags |= recorder.flags()
-        is_ordinary = flags == Flag.LAUNCH  # of the cell's thread, and not while it traces
-        if is_ordinary or not operands:
-            stack = self._current_stack()
-        if operands:
+            unusual = recorder.flags()
+
+        operands: tuple[object, ...] = ()
+        stack = self._current_stack()
+        if program.names_left:
             program.names_left -= 1
+            operands = tuple(inputs.values())
+            if unusual:
+                stack = None
         site, barrier_name = self._sites.here(operands, "", stack)
-        signature = program.signature
         if barrier_name:
             signature = digest(signature, barrier_name)
 
-        if flags & Flag.BACKGROUND:
+        if unusual & Flag.BACKGROUND:
             if group:
-                self._from_another_thread(program, signature, site, flags)
+                self._from_another_thread(program, signature, site, unusual | Flag.LAUNCH)
                 return
         elif recorder.looking and program.kind != Kind.LOCAL:
             self._ask_permission(program, signature)
             return
 
-        position, chain, is_held = 0, 0, False
+        position, chain, tag, is_held = 0, 0, 0, False
         if group:
             position, chain = self._sequences.get(group, (0, 0))
             position += 1
             self._sequences[group] = position, extend(chain, signature)
+            if self._from_threads:
+                tag = self._from_threads.get(group, 0)
             if recorder.voter:
                 is_held = recorder.guarded or self._is_first_contact(program)
         values, number = NO_VALUES, NOBODY
-        if is_ordinary:
-            program.number = self._numbers[program.function] = self._numbers.get(program.function, 0) + 1
-            if program.number <= _LARGEST_NUMBER:
-                number = program.number
+        if not unusual:
+            number = program.number = self._numbers[program.function] = self._numbers.get(program.function, 0) + 1
+            if number > _LARGEST_NUMBER:
+                number = NOBODY
             for observer in self._observers:
                 if digests := observer.before(program, inputs, position, site):
                     values = digests
 
-        state = State.ENTERED
+        state, flags = State.ENTERED, unusual | Flag.LAUNCH
         if is_held:
             state, flags = State.HELD, flags | Flag.RELEASABLE
-        count, tag = 0, self._from_threads.get(group, 0)
-        serial = recorder.ring.append(
+        serial = self._ring.append(
             program.kind, state, flags, recorder.cell, program.operation, site,
-            group, position, signature, chain, thread, count, tag, number,
+            group, position, signature, chain, thread, 0, tag, number,
         )  # fmt: skip
         if is_held:
             self._hold(serial, program, position + tag, signature, values)
@@ -164,7 +164,7 @@ class Launches:
         seq = self._occurrences[own_group] = self._occurrences.get(own_group, 0) + 1
         others = self._from_threads[group] = self._from_threads.get(group, 0) + 1
         position = self._sequences.get(group, (0, 0))[0] + others
-        self._entered[thread] = recorder.ring.append(
+        self._entered[thread] = self._ring.append(
             program.kind, State.ENTERED, flags, recorder.cell, program.operation, site,
             group=own_group, seq=seq, signature=signature, thread=thread, tag=position,
         )  # fmt: skip
@@ -194,11 +194,11 @@ class Launches:
                 )  # fmt: skip
         finally:
             if answer == Answer.REFUSED:
-                recorder.ring.advance(serial, State.REFUSED)
+                self._ring.advance(serial, State.REFUSED)
             elif answer == Answer.RELEASED:
-                recorder.ring.advance(serial, State.ENTERED, Flag.RELEASED)
+                self._ring.advance(serial, State.ENTERED, Flag.RELEASED)
             else:
-                recorder.ring.advance(serial, State.ENTERED)
+                self._ring.advance(serial, State.ENTERED)
         if answer == Answer.REFUSED:
             raise Refused("allranks stopped this launch before it began")
         self._connected.add(program.group)
@@ -228,11 +228,7 @@ class Launches:
         if program is None:
             self._rendezvous.prefer_the_real_one(executable, peers_have_it=False)
             return call(executable.owner, *arguments)
-        inputs = executable.kept(arguments)
-        operands: Sequence[object] = ()
-        if self.wants_names(program) and len(inputs) <= NAMED_OPERANDS:
-            operands = inputs
-        self.before(program, operands, dict(enumerate(inputs)))
+        self.before(program, dict(enumerate(executable.kept(arguments))))
         try:
             with self._set_aside():
                 self._rendezvous.prefer_the_real_one(executable, peers_have_it=program.kind == Kind.COLLECTIVE)
@@ -267,6 +263,8 @@ class Launches:
                 function = functions.function_of(executable)
                 program.function = digest(executable.name, function.source)
                 program.result_paths = function.result_paths
+                if program.kind == Kind.COLLECTIVE and executable.input_count <= _NAMED_OPERANDS:
+                    program.names_operands, program.names_left = True, NAMED_CALLS
         except Exception as error:  # the launch must go ahead, whatever we failed to read
             self._recorder.problem(f"A compiled program could not be read, so its launches are not traced: {error!r}.")
             program = None
@@ -277,13 +275,14 @@ class Launches:
 
 def _result_to_watch(executable: Executable, program: Program, results: Results) -> object:
     """An array that is ready once the launch has finished, or None."""
-    arrays, shapes = {}, {}
-    for position, result in enumerate(results):
-        array = plain_array(result)
-        if isinstance(array, jax.Array):
-            arrays[position], shapes[position] = array, array.shape
-    if arrays:
-        return arrays[program.witnesses.choose(shapes)]
+    witnesses = program.witnesses
+    if witnesses.position is None:
+        arrays = {position: plain_array(result) for position, result in enumerate(results)}
+        shapes = {position: array.shape for position, array in arrays.items() if isinstance(array, jax.Array)}
+        if shapes:
+            witnesses.choose(shapes)
+    if witnesses.position is not None:
+        return plain_array(results[witnesses.position])
     if executable.has_ordered_effects and (tokens := dispatching.effect_tokens()):
         return tokens[-1]
     return None

@@ -19,6 +19,7 @@ from allranks.rank.probes.jax.compiles import code_of
 from allranks.rank.probes.jax.meshes import Shardings
 from allranks.rank.probes.jax.private import functions, versions
 from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.jax.values.plan import CheckPlan
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.base import Frame, innermost_of_user
@@ -47,16 +48,16 @@ class Program:
     over_gloo: bool = False
     checks_values: bool = False
     keys: frozenset[int] | None = None  # the inputs that are random keys, if that is known
+    plan: CheckPlan | None = None  # for the inputs of its latest launch from Python
     watched: tuple[int, ...] = ()  # the inputs that are compared at every launch
-    has_large_inputs: bool = False  # others that must be equal on all ranks
     function: int = 0  # the same for all programs that were compiled from one function
     number: int = 0  # of its latest launch, among those of that function in this cell
     shown: tuple[int, ...] = ()  # further inputs that C++ dispatch shows to the observers
     result_paths: tuple[str, ...] = ()  # empty if they are unknown
     followed: tuple[int, ...] | None = None  # the results that are watched for NaNs, once they are chosen
     shown_bytes: int = 0  # of this rank's parts of `shown`
-    named_in_cell: int = -1
-    names_left: int = 0  # launches in that cell whose operands will still be looked up
+    names_operands: bool = False  # whether the sites of its first launches in a cell have the inputs' names
+    names_left: int = 0  # how many of those launches are still to come
 
 
 def describe(executable: Executable, recorder: Recorder) -> Program | None:

@@ -34,20 +34,20 @@ class Witnesses:
 
     def __init__(self, aliased: frozenset[int] = frozenset()) -> None:
         self._aliased = aliased  # results that reuse a donated argument, and so are likely to be donated in turn
+        self.position: int | None = None  # of the result to watch, once that is chosen
         self._use_follower = False
         self._can_follow = True
         self._follower: Callable[[Any], list[Any]] | None = None
 
-    def choose(self, shapes: Mapping[int, tuple[int, ...]]) -> int:
-        """The position of the result to watch, given the results' shapes by position."""
+    def choose(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
+        """Choose the result to watch, given the results' shapes by position."""
         sizes = {position: math.prod(shape) for position, shape in shapes.items()}
 
         def needs_follower(position: int) -> bool:
             return position in self._aliased or sizes[position] > _SMALL_SIZE
 
-        best = min(reversed(sizes), key=lambda position: (needs_follower(position), sizes[position]))
-        self._use_follower |= needs_follower(best)
-        return best
+        self.position = min(reversed(sizes), key=lambda position: (needs_follower(position), sizes[position]))
+        self._use_follower |= needs_follower(self.position)
 
     def note_donation(self) -> None:
         """Use a follower from now on: a result was donated or deleted before we saw it ready."""

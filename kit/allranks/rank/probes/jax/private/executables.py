@@ -24,6 +24,11 @@ class Executable(NamedTuple):
         return bool(self.owner.ordered_effects)
 
     @property
+    def input_count(self) -> int:
+        """How many arguments the program uses."""
+        return len(self.owner.kept_var_idx)
+
+    @property
     def fingerprint(self) -> bytes:
         return bytes(self.owner.xla_executable.fingerprint or b"")
 
@@ -68,7 +73,8 @@ class Executable(NamedTuple):
 
     def kept(self, arguments: Sequence[Any]) -> list[Any]:
         """The arguments that the program uses."""
-        return [argument for index, argument in enumerate(arguments) if index in self.owner.kept_var_idx]
+        kept = self.owner.kept_var_idx
+        return [argument for index, argument in enumerate(arguments) if index in kept]
 
     def replace(self, compiled: Any) -> None:
         """Launch another compilation of the same program from now on. Only Python dispatch takes notice."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, are_ready, readings_of, shards_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.values import DigestRole, Digests
 from allranks.verbose import tolerate
 
-Snapshots = list[tuple[int, object]]  # host copies of small inputs, each with its index
+Snapshots = list[tuple[int, np.ndarray]]  # host copies of small inputs, each with its index
 
 
 class CheckedLaunch(NamedTuple):
@@ -47,19 +49,15 @@ class Backlog:
         by_role = defaultdict(list)
         for role, digest in readings:
             by_role[role].append(digest)
-        for role, digests in by_role.items():
-            self._recorder.note(launch.entry(role=role, digests=tuple(digests)))
+        entries = [launch.entry(role=role, digests=tuple(digests)) for role, digests in by_role.items()]
+        self._recorder.status.add_in_bulk(entries)
 
     def work_off(self, *, wait: bool = False) -> bool:
         """Write what is ready, and return whether that was all. Only `wait` once all launches have finished."""
         with self._lock:
-            while self.snapshots:
-                launch, snapshots = self.snapshots.popleft()
-                with tolerate("digest the inputs of a launch", Exception):
-                    shards = []
-                    for index, data in snapshots:
-                        shards += shards_of(data, index, DigestRole.INPUT)
-                    self.write(launch, readings_of(shards))
+            if self.snapshots:
+                with tolerate("digest the inputs of launches", Exception):
+                    self._write_snapshots()
             while self.copies:
                 if not wait and not are_ready(self.copies[0][1]):
                     break
@@ -67,6 +65,20 @@ class Backlog:
                 with tolerate("read a copy of an array", RuntimeError, Exception), jax.transfer_guard("allow"):
                     self.write(launch, self._read_copies(copies))
             return not self.copies
+
+    def _write_snapshots(self) -> None:
+        """Digest those of all launches together, which costs far less for each."""
+        taken = [self.snapshots.popleft() for _ in range(len(self.snapshots))]
+        shards = []
+        for _, snapshots in taken:
+            for index, data in snapshots:
+                shards += shards_of(data, index, DigestRole.INPUT)  # one, since it is on the host
+        digests = (digest for _, digest in readings_of(shards))
+        entries = []
+        for launch, snapshots in taken:
+            if snapshots:
+                entries.append(launch.entry(digests=tuple(islice(digests, len(snapshots)))))
+        self._recorder.status.add_in_bulk(entries)
 
     def clear(self) -> None:
         with self._lock:

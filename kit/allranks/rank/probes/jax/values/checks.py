@@ -6,6 +6,8 @@ launch takes JAX's Python path. We send the launches there that `schedule` calls
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +18,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from allranks.arrays.leaves import is_copied, is_host_data, is_jax_array, plain_array, portable
+from allranks.arrays.leaves import is_copied, is_host_data, portable
 from allranks.guard.protocol import ValueDigests
 from allranks.rank.probes.jax.completions import Completions
 from allranks.rank.probes.jax.observers import JaxObserver
-from allranks.rank.probes.jax.private import dispatching, keys
+from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values import assertions, schedule
@@ -28,7 +30,9 @@ from allranks.rank.probes.jax.values.backlog import Backlog, CheckedLaunch, Snap
 from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.host_shards import HostShards
 from allranks.rank.probes.jax.values.own_values import OwnValues
-from allranks.rank.probes.jax.values.reader import SMALL, DigestReader, RoleDigests, Shard, shards_of, size_of
+from allranks.rank.probes.jax.values.plan import CheckPlan, is_small
+from allranks.rank.probes.jax.values.reader import DigestReader, RoleDigests, Shard, shards_of
+from allranks.rank.probes.jax.values.schedule import THOROUGH
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.cells import Problem
@@ -36,11 +40,9 @@ from allranks.trace.entries.values import DigestRole
 from allranks.trace.records import digest
 from allranks.verbose import tolerate
 
-_TINY = 16  # elements of an array on the devices, such as a step count
-_MOST_WATCHED = 32  # inputs of one program
-_MOST_RESULTS = 8
 _MOST_DISPUTES = 3  # of one program in a cell; each holds its ranks for a diagnosis
 _MOST_SURPRISES = 8  # in a cell
+_MOST_KINDS = 256
 
 _OVER_BUDGET = (
     "Some large replicated inputs were not compared between ranks at their launch, since the budget for that was used "
@@ -55,9 +57,8 @@ _THINNED_OUT = (
 class _Check(NamedTuple):
     launch: CheckedLaunch
     inputs: Mapping[int, object]
-    is_thorough: bool
     unwritten: Snapshots  # those of a launch that the trace would leave out
-    has_keys: bool = False
+    plan: CheckPlan | None = None  # of a thorough check
 
 
 class ValueChecks(JaxObserver):
@@ -74,6 +75,7 @@ class ValueChecks(JaxObserver):
         self._enabled = False
         self._current: _Check | None = None  # of the launch that is in progress, or was refused
         self._surprises = 0
+        self._harmless: set[tuple[object, ...]] = set()  # shardings and shapes of host data that is no surprise
         self._notes: set[str] = set()
         # By the program's signature, in this cell:
         self._launches: Counter[int] = Counter()
@@ -89,7 +91,7 @@ class ValueChecks(JaxObserver):
         if self._launches or self._host_shards.has_read or enabled != self._enabled:
             dispatching.forget_dispatch()
         self._enabled, self._surprises, self._current = enabled, 0, None
-        for each in (self._launches, self._disputes, self._up_to_date, self._notes, self.backlog):
+        for each in (self._launches, self._disputes, self._up_to_date, self._harmless, self._notes, self.backlog):
             each.clear()
         self._reader.begin_cell()
         self.own_values.begin_cell()
@@ -114,20 +116,11 @@ class ValueChecks(JaxObserver):
             self._host_shards.python_launch(executable, program, arguments)
         if program is None or not program.checks_values:
             return
-        on_host, on_device, count = [], [], 0
-        if self._enabled:
-            for index, value in enumerate(executable.kept(arguments)):
-                if not _is_shared(value) or _role(program, index, value) != DigestRole.INPUT:
-                    continue
-                count += 1
-                if not _is_small(value):
-                    continue
-                if is_jax_array(value):
-                    on_device.append(index)
-                else:
-                    on_host.append(index)
-        program.watched = tuple(sorted([*on_host, *on_device][:_MOST_WATCHED]))
-        program.has_large_inputs = count > len(program.watched)
+        if not self._enabled:
+            program.watched = ()
+            return
+        program.plan = _plan_for(program, dict(enumerate(executable.kept(arguments))))
+        program.watched = program.plan.watched
 
     def before(self, program: Program, inputs: Mapping[int, object], position: int, site: int) -> ValueDigests | None:
         recorder = self._recorder
@@ -138,9 +131,9 @@ class ValueChecks(JaxObserver):
             return None
         signature = program.signature
         number = self._launches[signature] = self._launches[signature] + 1
-        if program.has_large_inputs and number + 1 in schedule.THOROUGH:
+        if number + 1 in THOROUGH and program.plan and program.plan.has_large_inputs:
             dispatching.forget_dispatch()
-        if signature not in self._up_to_date or number in schedule.THOROUGH:
+        if signature not in self._up_to_date or number in THOROUGH:
             read = self._read_all
         elif program.watched:
             read = self._glance
@@ -149,11 +142,15 @@ class ValueChecks(JaxObserver):
         launch = CheckedLaunch(
             recorder.cell, program.group, position, signature, program.operation, site, number, program.number
         )
-        with tolerate("read the inputs of a launch", RuntimeError, Exception):  # one may have been deleted
+        try:
             vote = read(launch, program, inputs)
-            if recorder.guarded and self._disputes[signature] < _MOST_DISPUTES:
-                return vote
-        return None
+        except Exception:  # and only now `tolerate`, which costs as much as a glance
+            with tolerate("read the inputs of a launch", RuntimeError, Exception):  # one may have been deleted
+                raise
+            return None
+        if self._disputes.get(signature, 0) >= _MOST_DISPUTES:
+            return None
+        return vote
 
     def disputed(self) -> None:
         """Write the launch's digests down, so that the diagnosis can tell whether they differ by more than rounding."""
@@ -179,73 +176,73 @@ class ValueChecks(JaxObserver):
         if check is None or get_ident() != self._recorder.thread:
             return
         self._current = None
-        if not check.is_thorough:
+        if check.plan is None:
             return
         readings: RoleDigests = []
         later: list[Shard] = []
         with tolerate("read the results of a launch", RuntimeError, Exception), jax.transfer_guard("allow"):
-            for index in islice(_comparable(results, skip_keys=check.has_keys), _MOST_RESULTS):
-                if own := self._reader.read(results[index], index, DigestRole.RESULT, later):
-                    readings += own
+            chosen = {index: results[index] for index in check.plan.results_among(results)}
+            readings = _joined(self._read_each(chosen, dict.fromkeys(chosen, DigestRole.RESULT), later))
         self._write(check.launch, readings, later)
 
-    # Whether an array is ready differs from rank to rank, so the arrays on the devices get a vote of their own.
+    # Both of these give a vote only under the guard. Whether an array is ready differs from rank to rank, so the arrays
+    # on the devices get a vote of their own.
 
     def _glance(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
         """Copy the small inputs, and vote on their bytes. It does no more, since it runs at every step."""
-        is_written = schedule.is_written(launch.number, len(program.ranks))
-        if not (is_written or self._recorder.guarded):
+        is_written, is_guarded = schedule.is_written(launch.number, len(program.ranks)), self._recorder.guarded
+        if not (is_written or is_guarded):
             self._note(_THINNED_OUT, count=schedule.written_in_full(len(program.ranks)))
             return None
-        snapshots: Snapshots = []
-        on_host, on_device, is_complete = 1, 1, True
+        on_host: Snapshots = []
+        ready, is_complete = [], True
         for index in program.watched:
             value = inputs.get(index)
             if is_host_data(value):
-                data = np.array(value)
-                on_host = zlib.crc32(data.tobytes(), on_host)
+                on_host.append((index, np.array(value)))
             elif value is not None and value.is_ready():
-                with jax.transfer_guard("allow"):
-                    data = np.array(value.addressable_data(0))
-                on_device = zlib.crc32(data.tobytes(), on_device)
+                ready.append(index)
             else:
                 is_complete = False
-                continue
-            snapshots.append((index, data))
+        on_device: Snapshots = []
+        if ready:
+            with jax.transfer_guard_device_to_host("allow"):
+                on_device = [(index, np.array(inputs[index].addressable_data(0))) for index in ready]
+        snapshots = sorted(on_host + on_device)  # by index
         if is_written:
-            self._current = _Check(launch, inputs, False, [])
             self.backlog.snapshots.append((launch, snapshots))
             self._wake()
-        else:
-            self._current = _Check(launch, inputs, False, snapshots)
+            snapshots = []
+        if not is_guarded:
+            return None
+        self._current = _Check(launch, inputs, snapshots)
         if not is_complete:
-            on_device = 0
-        return on_host, on_device
+            return _checksum(on_host), 0
+        return _checksum(on_host), _checksum(on_device)
 
     def _read_all(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
         """Digest all inputs that must be equal, the smallest first, and vote on the digests."""
         self._up_to_date.add(launch.signature)
-        roles = {index: _role(program, index, value) for index, value in inputs.items()}
-        self._current = _Check(launch, inputs, True, [], has_keys=DigestRole.KEY in roles.values())
-        shared = [index for index in inputs if _is_shared(inputs[index])]
-        shared.sort(key=lambda index: (size_of(inputs[index]), index))
+        plan = _plan_for(program, inputs)
+        self._current = _Check(launch, inputs, [], plan)
         most = schedule.most_arrays(len(program.ranks))
-        if len(shared) > most:
+        if len(plan.roles) > most:
             self._note(_OVER_BUDGET)
-        readings: RoleDigests = []
+        chosen = {index: inputs[index] for index in islice(plan.roles, most)}
         later: list[Shard] = []
-        on_host, on_device = [], []
-        with jax.transfer_guard("allow"):
-            for index in shared[:most]:
-                own = self._reader.read(inputs[index], index, roles[index], later)
-                if own:
-                    readings += own
-                if is_jax_array(inputs[index]):
-                    on_device.append(own)
-                else:
-                    on_host.append(own)
-        self._write(launch, readings, later)
+        with jax.transfer_guard("allow"), _without_collections():
+            found = self._read_each(chosen, plan.roles, later)
+            self._write(launch, _joined(found), later)
+        if not self._recorder.guarded:
+            return None
+        on_host = [found[index] for index in chosen if index in plan.on_host]
+        on_device = [found[index] for index in chosen if index not in plan.on_host]
         return _vote_on(on_host), _vote_on(on_device)
+
+    def _read_each(
+        self, values: Mapping[int, Any], roles: Mapping[int, str], later: list[Shard]
+    ) -> dict[int, RoleDigests | None]:
+        return {index: self._reader.read(value, index, roles[index], later) for index, value in values.items()}
 
     def _write(self, launch: CheckedLaunch, readings: RoleDigests, later: list[Shard]) -> None:
         self.backlog.write(launch, readings)
@@ -257,15 +254,52 @@ class ValueChecks(JaxObserver):
         """Check the next launches thoroughly after a large array has come from the host, as restored weights do."""
         if not self._up_to_date or self._surprises >= _MOST_SURPRISES:
             return
-        if is_copied(array) and not _is_small(array):
+        kind = array.sharding, array.shape
+        if kind in self._harmless:  # as the batch of each step is
+            return
+        if is_copied(array) and not is_small(array):
             self._surprises += 1
             self._up_to_date.clear()
             dispatching.forget_dispatch()
+        elif len(self._harmless) < _MOST_KINDS:
+            self._harmless.add(kind)
 
     def _note(self, text: str, **details: int) -> None:
         if text not in self._notes:
             self._notes.add(text)
             self._recorder.note(Problem(text.format(**details), self._recorder.cell))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Thousands of short-lived digests would set off a full garbage collection, which takes longer than they do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _plan_for(program: Program, inputs: Mapping[int, object]) -> CheckPlan:
+    if program.plan and program.plan.fits(inputs):
+        return program.plan
+    return CheckPlan(inputs, program.keys)
+
+
+def _joined(found: Mapping[int, RoleDigests | None]) -> RoleDigests:
+    readings: RoleDigests = []
+    for own in found.values():
+        readings += own or []
+    return readings
+
+
+def _checksum(snapshots: Snapshots) -> int:
+    checksum = 1
+    for _, data in snapshots:
+        checksum = zlib.crc32(data.tobytes(), checksum)
+    return checksum
 
 
 def _vote_on(inputs: list[RoleDigests | None]) -> int:
@@ -278,44 +312,3 @@ def _vote_on(inputs: list[RoleDigests | None]) -> int:
             if role == DigestRole.INPUT and not each.shard:
                 values.append((each.index, each.value))
     return digest(values)
-
-
-def _comparable(results: Sequence[object], *, skip_keys: bool) -> Iterator[int]:
-    """The indices of the small results of which other ranks have copies, the smallest first."""
-    sizes = [size_of(result) for result in results]
-    for index in sorted(range(len(results)), key=sizes.__getitem__):
-        if sizes[index] > SMALL:
-            return
-        if skip_keys and keys.has_key_type(results[index]):  # it differs if the key that went in did
-            continue
-        if _has_copies(results[index]):
-            yield index
-
-
-def _role(program: Program, index: int, value: object) -> str:
-    if program.keys is None:  # its jaxpr is unknown, so the type must tell
-        if keys.has_key_type(value):
-            return DigestRole.KEY
-    elif index in program.keys:
-        return DigestRole.KEY
-    return DigestRole.INPUT
-
-
-def _has_copies(value: object) -> bool:
-    return is_copied(plain_array(value))
-
-
-def _is_shared(value: Any) -> bool:
-    """Whether other ranks must have the same. JAX takes a value of one host for the same on all."""
-    if is_jax_array(value):
-        if not plain_array(value).is_fully_addressable:
-            return _has_copies(value)
-    elif not is_host_data(value):
-        return False
-    return size_of(value) > 0
-
-
-def _is_small(value: Any) -> bool:
-    if is_jax_array(value):
-        return size_of(value) <= _TINY and bool(value.is_fully_replicated)
-    return size_of(value) <= SMALL

@@ -48,7 +48,7 @@ class ResultWatch(JaxObserver):
         self._spent: deque[QueuedLaunch] = deque()
         self._lock = threading.RLock()
         self._site = 0  # of the launch in progress
-        self._inputs: list[Any] = []
+        self._inputs: tuple[Any, ...] = ()
         self._order = 0
         self._queued_bytes = 0
 
@@ -56,7 +56,7 @@ class ResultWatch(JaxObserver):
         checks = self._recorder.checks
         with self._lock:
             self._enabled = checks.values and not checks.nans
-            self._series, self._site, self._inputs = {}, 0, []
+            self._series, self._site, self._inputs = {}, 0, ()
 
     def end_cell(self) -> None:
         """Say how long each streak has lasted, and let go of all arrays. Call it once all launches have finished."""
@@ -81,32 +81,29 @@ class ResultWatch(JaxObserver):
         program.shown = tuple(sorted(shown))
 
     def before(self, program: Program, inputs: Mapping[int, object], position: int, site: int) -> None:
-        self._site = 0
-        if not self._enabled or program.followed == ():
+        if not self._enabled:
             return
-        self._site, self._inputs = site, []
+        self._site, self._inputs = site, ()
         if program.shown and self._queued_bytes < _QUEUED_INPUT_BYTES:
             self._queued_bytes += program.shown_bytes
-            self._inputs = [inputs.get(index) for index in program.shown]
+            self._inputs = tuple(map(inputs.get, program.shown))
 
     def after(self, program: Program, results: Sequence[object]) -> None:
-        site = self._site
+        site, inputs = self._site, self._inputs
         if not site or get_ident() != self._recorder.thread:
             return
-        inputs = self._inputs
-        self._site, self._inputs = 0, []
+        self._site, self._inputs = 0, ()
         if program.followed is None:
             program.followed = _choose_results(program, results)
         if not program.followed:
             program.shown = ()
             return
         key = program.function, stack_of(site)
-        series = self._series.get(key)
-        if series is None:
-            series = self._series[key] = LaunchSeries(self._recorder, self._host_data)
+        if key not in self._series:
+            self._series[key] = LaunchSeries(self._recorder, self._host_data)
         self._order += 1
-        followed = [results[position] for position in program.followed]
-        series.queue.append(QueuedLaunch(program, site, program.number, self._order, followed, inputs))
+        followed = tuple(map(results.__getitem__, program.followed))
+        self._series[key].queue.append(QueuedLaunch(program, site, program.number, self._order, followed, inputs))
         try:  # noqa: SIM105
             self._spent.popleft()
         except IndexError:  # not `suppress`, which costs a microsecond
@@ -118,7 +115,7 @@ class ResultWatch(JaxObserver):
 
     def _work_off(self, *, is_last: bool = False) -> bool:
         """Follow the launches that have finished, and return whether that was all."""
-        with self._lock, jax.transfer_guard("allow"):
+        with self._lock, jax.transfer_guard_device_to_host("allow"):
             everything = list(self._series.values())
             self._spent.clear()
             for series in everything:

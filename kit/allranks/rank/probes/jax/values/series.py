@@ -6,9 +6,9 @@ import functools
 import sys
 import traceback
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -28,14 +28,13 @@ from allranks.verbose import tolerate
 _MOST_SHOWN = 4  # elements of a last finite value
 
 
-@dataclass(slots=True)
-class QueuedLaunch:
+class QueuedLaunch(msgspec.Struct):
     program: Program
     site: int
     number: int
     order: int
-    results: list[Any]  # those that are `program.followed`
-    inputs: list[Any]  # those that are `program.shown`; empty if there was no room for them
+    results: tuple[Any, ...]  # those that are `program.followed`
+    inputs: tuple[Any, ...]  # those that are `program.shown`; empty if there was no room for them
 
 
 class LaunchSeries:
