@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -43,9 +44,14 @@ def _facts_on_values(entry: Digests) -> Iterator[Fact]:
         layout: tuple[str, ...] = ()
         if shards[0].shard:  # only the ranks with the same shards have anything to compare
             layout = (shards[0].shape, *(each.shard for each in shards))
-        topic = digest("values", entry.group, entry.number in THOROUGH, layout)
+        topic = _topic_of_values(entry.group, entry.number in THOROUGH, layout)
         subject = digest(entry.signature, entry.role, index)
         yield Fact(topic, subject, digest(subject, entry.position), digest([each.value for each in shards]))
+
+
+@functools.lru_cache(maxsize=256)
+def _topic_of_values(group: int, is_thorough: bool, layout: tuple[str, ...]) -> int:
+    return digest("values", group, is_thorough, layout)
 
 
 def _sample_of_collectives(written: WrittenRecords) -> Iterator[int]:

@@ -25,7 +25,14 @@ def entries_in(changes: Sequence[Change], kind: type[T]) -> Iterator[T]:
         for line in change.data.splitlines():
             if line.startswith(start):
                 with tolerate("read an entry", ValueError):
-                    yield msgspec.convert(json.loads(line), kind, str_keys=True)
+                    yield _decode(line, kind)
+
+
+def _decode(line: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(line, type=kind)
+    except msgspec.DecodeError:  # the faster decoder refuses the lone surrogates that users' text may hold
+        return msgspec.convert(json.loads(line), kind, str_keys=True)
 
 
 class WrittenRecords:
