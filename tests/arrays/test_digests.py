@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
-from allranks.arrays.digests import digest_of, fingerprint
+from allranks.arrays.digests import digests_of, fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import is_rounding
 from allranks.arrays.spelling import shape_of
@@ -26,7 +26,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=6
 
 
 def stored(data):
-    return msgspec.json.decode(msgspec.json.encode(digest_of(data, shape_of(data))), type=Digest)
+    return msgspec.json.decode(msgspec.json.encode(digests_of([data], shape_of(data))[0]), type=Digest)
 
 
 def close(a, b):

@@ -1,4 +1,4 @@
-"""Walk the user's variables down to their arrays, and copy those to the host without launching anything."""
+"""Walk the user's variables down to their arrays, and find the parts of those that this rank holds."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from allranks.arrays.blocks import have_equal_bytes, on_host
 from allranks.arrays.paths import Steps, written_parts
 from allranks.arrays.private import KEY_DATA, LITERALS_MODULE
 from allranks.protocol.engine import Index
@@ -246,19 +247,23 @@ def device_shards(array: Any) -> list[DeviceShard]:
     return found
 
 
-def shards(array: Any) -> dict[Index, np.ndarray]:
-    """This rank's parts of an array, one for each index. Of copies that differ, the odd one is kept."""
+def distinct_shards(array: Any) -> dict[Index, Any]:
+    """This rank's parts of an array, one for each index, still on their devices. Of unequal copies the odd one is kept."""
     if not is_jax_array(array):
         whole = np.asarray(array)
         return {tuple((0, size) for size in whole.shape): whole}
-    found: dict[Index, np.ndarray] = {}
-    firsts: dict[Index, np.ndarray] = {}
+    found: dict[Index, Any] = {}
+    firsts: dict[Index, Any] = {}
     for shard in device_shards(array):
-        data = np.asarray(shard.data)
-        first = firsts.setdefault(shard.bounds, data)
-        if first is data or data.tobytes() != first.tobytes():
-            found[shard.bounds] = data
+        first = firsts.setdefault(shard.bounds, shard.data)
+        if first is shard.data or not have_equal_bytes(first, shard.data):
+            found[shard.bounds] = shard.data
     return found
+
+
+def shards(array: Any) -> dict[Index, np.ndarray]:
+    """The same on the host."""
+    return {bounds: on_host(data) for bounds, data in distinct_shards(array).items()}
 
 
 def local_values(leaf: object) -> np.ndarray:
@@ -271,11 +276,15 @@ def local_values(leaf: object) -> np.ndarray:
 
 def portable(data: np.ndarray) -> np.ndarray:
     """Widen an array to one of NumPy's own types, so that the notebook needs no JAX to read it. This loses nothing."""
-    if has_type_of_jax(data):
-        return data.astype(np.float32)
-    return data
+    return data.astype(portable_type(data.dtype), copy=False)
 
 
-def has_type_of_jax(data: Any) -> bool:
-    """Whether a NumPy array has one of the types that JAX adds, such as bfloat16."""
-    return bool(data.dtype.type.__module__.startswith("ml_dtypes"))
+def portable_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if is_type_of_jax(dtype):
+        return np.dtype(np.float32)
+    return dtype
+
+
+def is_type_of_jax(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the types that JAX adds to NumPy's, such as bfloat16."""
+    return dtype.type.__module__.startswith("ml_dtypes")

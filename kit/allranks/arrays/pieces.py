@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from allranks.arrays.leaves import SCALARS, has_type_of_jax, is_array, is_jax_array, plain_array, portable, shards, walk
+from allranks.arrays.leaves import SCALARS, is_array, is_jax_array, is_type_of_jax, plain_array, portable, shards, walk
 from allranks.arrays.paths import flattened_parts
 from allranks.errors import AllranksError
 from allranks.protocol.variables import Container, GlobalArray, LocalValue, Pickled, Piece
@@ -87,7 +87,7 @@ class _PiecePickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _is_array_of_jax(value: Any) -> bool:
     if is_jax_array(value):
         return True
-    return is_array(value) and has_type_of_jax(value)
+    return is_array(value) and is_type_of_jax(value.dtype)
 
 
 def _module_of(value: object) -> object:

@@ -19,3 +19,7 @@ NNX_VALUE, NNX_MAPPING, NNX_STATE_STEP = "_raw_value", "_mapping", ".__state__"
 
 def jax_module(name: str) -> Any:
     return importlib.import_module(f"jax._src.{name}")
+
+
+def has_default_layout(array: Any, device: Any) -> bool:
+    return bool(array._pjrt_layout == device.client.get_default_layout(array.dtype, array.shape, device))

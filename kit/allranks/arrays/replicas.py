@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from allranks.arrays import digests
-from allranks.arrays.leaves import is_copied, plain_array, portable, shards, walk
+from allranks.arrays.blocks import on_host
+from allranks.arrays.leaves import distinct_shards, is_copied, plain_array, portable, walk
 from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.english import listed
 from allranks.trace.entries.cells import Problem
@@ -89,7 +90,7 @@ def read_shard(variables: Mapping[str, object], path: str, bounds: str) -> np.nd
     for private_path, array in _replicated(walk(variables, "arrays").by_path).items():
         if public_path(private_path) == path:
             data = _shards_by_bounds(array).get(bounds)
-            return None if data is None else portable(data)
+            return None if data is None else portable(on_host(data))
     return None
 
 
@@ -139,9 +140,9 @@ def _digest_shards(array: Any) -> tuple[Digest, ...]:
     return ()
 
 
-def _shards_by_bounds(array: Any) -> dict[str, np.ndarray]:
+def _shards_by_bounds(array: Any) -> dict[str, Any]:
     shape = plain_array(array).shape
-    return {spell_bounds(bounds, shape): data for bounds, data in shards(array).items()}
+    return {spell_bounds(bounds, shape): data for bounds, data in distinct_shards(array).items()}
 
 
 def _problems(cell: int, skipped: int, cut_short: list[str]) -> list[Problem]:

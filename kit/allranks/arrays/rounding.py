@@ -27,9 +27,12 @@ class Precision(NamedTuple):
         typical = np.quantile(sizes, 0.5, method="lower")
         return np.asarray(self.most_steps * self.step(np.maximum(sizes, typical)))
 
-    def are_counts(self, numbers: np.ndarray) -> bool:
-        """Whether all are whole, though the type has room for fractions there. Rounding does not leave them so."""
-        return bool((numbers == np.rint(numbers)).all() and (np.abs(numbers) < 0.5 / self.epsilon).all())
+    def are_counts(self, sizes: np.ndarray) -> Any:
+        """Whether each row of these magnitudes is whole, though the type has room for fractions there.
+
+        Rounding does not leave numbers so.
+        """
+        return (sizes == np.rint(sizes)).all(axis=-1) & (sizes.max(axis=-1, initial=0) < 0.5 / self.epsilon)
 
 
 _PRECISIONS = {
@@ -47,7 +50,7 @@ def precision_of(shape: str) -> Precision | None:
     return _PRECISIONS.get(shape.partition("[")[0])
 
 
-def real_numbers(data: np.ndarray) -> np.ndarray:
+def _real_numbers(data: np.ndarray) -> np.ndarray:
     """A new row of doubles, with two for each complex element."""
     if data.dtype.kind == "c":
         return data.astype(np.complex128, order="C").ravel().view(np.float64)
@@ -59,12 +62,12 @@ def is_rounding(a: np.ndarray, b: np.ndarray, shape: str) -> bool:
     precision = precision_of(shape)
     if precision is None:
         return False
-    a, b = real_numbers(a), real_numbers(b)
+    a, b = _real_numbers(a), _real_numbers(b)
     finite = np.isfinite(a) & np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return False
     a, b = a[finite], b[finite]
-    if precision.are_counts(a) and precision.are_counts(b):
+    if precision.are_counts(np.abs(a)) and precision.are_counts(np.abs(b)):
         return np.array_equal(a, b)
     with np.errstate(over="ignore"):
         ratios = np.abs(a - b) / np.maximum(precision.slacks(a), precision.slacks(b))

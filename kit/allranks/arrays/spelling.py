@@ -31,7 +31,12 @@ def dtype_name(dtype: object) -> str:
 def shape_of(value: Any) -> str:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return f"a Python {type(value).__name__}"
-    return f"{dtype_name(value.dtype)}[{','.join(map(str, value.shape))}]"
+    return _spell_shape(value.dtype, tuple(value.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spell_shape(dtype: object, shape: tuple[int, ...]) -> str:
+    return f"{dtype_name(dtype)}[{','.join(map(str, shape))}]"
 
 
 def spell_bounds(bounds: Index, shape: tuple[int, ...]) -> str:

@@ -36,7 +36,8 @@ class HostData:
     def _hook(self, patches: Patches, module: object, name: str) -> None:
         def build(*arguments: Any, **options: Any) -> Any:
             tree = original(*arguments, **options)
-            for array in jax.tree.leaves(tree):
+            arrays = [tree] if is_jax_array(tree) else jax.tree.leaves(tree)
+            for array in arrays:
                 if is_jax_array(array) and not array.is_fully_addressable:
                     self._arrays[plain_array(array)] = True
                     self._on_array(array)

@@ -14,10 +14,12 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
+from allranks.arrays.blocks import blocks, boxes
 from allranks.arrays.digests import CHECKED_BYTES, fingerprint
 from allranks.arrays.leaves import is_jax_array, is_sharded, plain_array
 from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
+from allranks.protocol.engine import Index
 from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.jax.arguments import Leaf, leaves_in_progress
 from allranks.rank.probes.jax.completions import Completions
@@ -45,12 +47,12 @@ class _Input(NamedTuple):
     known: Digest  # all that does not depend on the data
 
     def digest(self) -> Digest:
-        parts = [np.asarray(shard.data) for shard in self.shards]
+        parts = [shard.data for shard in self.shards]
         hashes = [fingerprint(part) for part in parts]
         is_uniform = self.known.is_uniform or (len(set(hashes)) == 1 and self._is_uniform(parts))
         return replace(self.known, value=fingerprint(np.array(hashes)), is_uniform=is_uniform)
 
-    def _is_uniform(self, parts: list[np.ndarray]) -> bool:
+    def _is_uniform(self, parts: list[Any]) -> bool:
         """Whether equal parts do not vary along the axes that are split. A single row must be constant to show that."""
         part = parts[0]
         axes = [axis for axis, size in enumerate(part.shape) if 1 < size < self.whole[axis]]
@@ -61,11 +63,21 @@ class _Input(NamedTuple):
         return not self.known.is_key and _is_constant_along(part, range(part.ndim))  # a key of seed 0 is all zeros
 
 
-def _is_constant_along(part: np.ndarray, axes: Sequence[int]) -> bool:
+def _is_constant_along(part: Any, axes: Sequence[int]) -> bool:
+    """Each block must be constant, and equal to the others that lie beside it along these axes."""
     first = [slice(None)] * part.ndim
     for axis in axes:
         first[axis] = slice(1)
-    return fingerprint(np.broadcast_to(part[tuple(first)], part.shape)) == fingerprint(part)
+    hashes: dict[Index, str] = {}  # by the bounds on the other axes
+    for box, block in zip(boxes(part.shape), blocks(part)):
+        edge = block[tuple(first)]
+        if fingerprint(np.broadcast_to(edge, block.shape)) != fingerprint(block):
+            return False
+        place = tuple(bounds for axis, bounds in enumerate(box) if axis not in axes)
+        value = fingerprint(edge)
+        if hashes.setdefault(place, value) != value:
+            return False
+    return True
 
 
 class HostShards:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from msgspec.structs import replace
 
-from allranks.arrays.digests import CHECKED_BYTES, digest_of
+from allranks.arrays.digests import CHECKED_BYTES, digests_of
 from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of, spell_bounds
 from allranks.rank.probes.jax.identity import ByArray
@@ -23,7 +24,7 @@ SMALL = 1024  # elements; such an array is read whatever the budget
 _MOST_COPIED_BYTES = 32 << 20  # on the devices, at one time
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Shard:
     """A part of an input or a result, which may be all of it."""
 
@@ -32,10 +33,6 @@ class Shard:
     shape: str  # of the whole
     bounds: str  # empty for the whole
     data: Any
-
-    def digest(self) -> Digest:
-        digest = digest_of(np.asarray(self.data), self.shape, is_secret=has_key_type(self.data))
-        return replace(digest, index=self.index, shard=self.bounds)
 
 
 RoleDigests = list[tuple[str, Digest]]  # each with its role
@@ -57,26 +54,45 @@ class DigestReader:
         self._budget, self._copied_bytes = CHECKED_BYTES, 0
 
     def read(self, value: Any, index: int, role: str, later: list[Shard]) -> RoleDigests | None:
-        """The digests of a launch's input or result with this index, or None if it cannot be read now.
+        """Like `read_all`, for one value."""
+        return self.read_all({index: value}, {index: role}, later)[index]
 
-        Within the budget, copies of its shards are then added to `later`.
+    def read_all(
+        self, values: Mapping[int, Any], roles: Mapping[int, str], later: list[Shard]
+    ) -> dict[int, RoleDigests | None]:
+        """The digests of a launch's inputs or results by their index, which spend the budget in the order given.
+
+        One that cannot be read now gets None. Within the budget, copies of its shards are then added to `later`.
         """
-        if (known := self._known.get(value)) is not None:
-            return [(role, replace(each, index=index)) for each in known]
-        is_on_device = is_jax_array(value)
-        is_ready = not is_on_device or plain_array(value).is_ready()
+        found: dict[int, RoleDigests | None] = dict.fromkeys(values)
+        ready: list[Shard] = []
+        for index, value in values.items():
+            known = self._known.get(value)
+            if known is None:
+                ready += self._take(value, index, roles[index], later)
+            else:
+                found[index] = [(roles[index], replace(each, index=index)) for each in known]
+
+        new: dict[int, RoleDigests] = defaultdict(list)
+        for role, digest in readings_of(ready):
+            new[digest.index].append((role, digest))
+        for index, readings in new.items():
+            if is_jax_array(values[index]):  # which cannot change
+                self._known[values[index]] = [digest for _, digest in readings]
+        return found | new
+
+    def _take(self, value: Any, index: int, role: str, later: list[Shard]) -> list[Shard]:
+        """The shards of a value, if they can be read now."""
+        is_ready = not is_jax_array(value) or plain_array(value).is_ready()
         shards = shards_of(value, index, role)
         if not self._afford(shards, needs_copy=not is_ready):
-            return None
-        if not is_ready:
-            for shard in shards:
-                shard.data = jax.device_put(shard.data, may_alias=False)
-            later += shards
-            return None
-        found = readings_of(shards)
-        if is_on_device:
-            self._known[value] = [digest for _, digest in found]
-        return found
+            return []
+        if is_ready:
+            return shards
+        for shard in shards:
+            shard.data = jax.device_put(shard.data, may_alias=False)
+        later += shards
+        return []
 
     def read_copies(self, shards: list[Shard]) -> RoleDigests:
         self._copied_bytes -= bytes_of(shards)
@@ -84,10 +100,11 @@ class DigestReader:
 
     def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
         """Take these shards out of the budget, if it has room for them."""
+        is_small = size_of(shards[0].data) <= SMALL
+        if is_small and not needs_copy:
+            return True
         size = bytes_of(shards)
-        cost = size
-        if shards[0].data.size <= SMALL:
-            cost = 0
+        cost = 0 if is_small else size
         copies_too_much = needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES
         if cost > self._budget or copies_too_much:
             self._on_budget()
@@ -98,24 +115,33 @@ class DigestReader:
         return True
 
 
-def readings_of(shards: Iterable[Shard]) -> RoleDigests:
-    return [(shard.role, shard.digest()) for shard in shards]
+def readings_of(shards: Sequence[Shard]) -> RoleDigests:
+    """The digest of each shard. Give many at once, since those of one shape are digested together."""
+    alike = defaultdict(list)
+    for position, shard in enumerate(shards):
+        alike[shard.shape, shard.bounds].append(position)
+    readings = {}
+    for (shape, bounds), positions in alike.items():
+        arrays = [shards[position].data for position in positions]
+        digests = digests_of(arrays, shape, is_secret=has_key_type(arrays[0]))
+        for position, digest in zip(positions, digests):
+            shard = shards[position]
+            readings[position] = shard.role, replace(digest, index=shard.index, shard=bounds)
+    return [readings[position] for position in range(len(shards))]
 
 
 def shards_of(value: Any, index: int, role: str) -> list[Shard]:
     """This rank's distinct shards of an array, or a host value in the type that the program gets."""
     if is_jax_array(value):
         value = plain_array(value)
+        shape = shape_of(value)
         if value.is_fully_replicated:
-            by_bounds = {"": value.addressable_data(0)}
-        else:
-            by_bounds = {spell_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
-    else:
-        value = np.asarray(value)
-        value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
-        by_bounds = {"": value}
-    shape = shape_of(value)
-    return [Shard(role, index, shape, bounds, by_bounds[bounds]) for bounds in sorted(by_bounds)]
+            return [Shard(role, index, shape, "", value.addressable_data(0))]
+        by_bounds = {spell_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
+        return [Shard(role, index, shape, bounds, by_bounds[bounds]) for bounds in sorted(by_bounds)]
+    value = np.asarray(value)
+    value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    return [Shard(role, index, shape_of(value), "", value)]
 
 
 def are_ready(shards: list[Shard]) -> bool:
