@@ -151,3 +151,40 @@ def test_the_digests_of_earlier_releases_keep_their_own_slack():
 
     assert is_close(old(1.0), old(1.03125))
     assert not is_close(old(1.0), old(1.0625))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32, np.float64, np.complex64, np.int8, bool])
+@pytest.mark.parametrize("shape", [(3,), (8, 8), (48, 48), (5000,)])
+def test_an_array_gets_the_same_digest_alone_and_among_others(dtype, shape):
+    arrays = [(weights(shape, np.float32, seed) * 10.0 ** (seed % 3)).astype(dtype) for seed in range(140)]
+    if np.dtype(dtype).kind not in "ib":
+        arrays[1].flat[2], arrays[2].flat[1], arrays[3] = np.nan, -np.inf, np.ones(shape, dtype)
+    together = digests_of(arrays, shape_of(arrays[0]))
+    for position in (0, 1, 2, 3, 139):
+        alone, among = stored(arrays[position]), together[position]
+        assert among.value == alone.value
+        if alone.sketch:
+            assert among.sketch.limits == pytest.approx(alone.sketch.limits)
+            assert msgspec.structs.replace(among.sketch, limits=alone.sketch.limits) == alone.sketch
+
+
+@pytest.mark.parametrize("outliers", [1, 30, 3000])
+def test_rare_outliers_may_move_as_far_as_their_size_allows(outliers):
+    data = weights(1_000_000, np.float32)
+    data[np.random.default_rng(2).choice(data.size, outliers)] *= 1e6
+    assert is_close(stored(data), stored(moved(data, 12)))
+    assert not is_close(stored(data), stored(moved(data, 200)))
+
+
+def test_the_largest_finite_numbers_can_be_rounded():
+    data = np.full(300_000, np.finfo(np.float32).min)
+    assert close(data, moved(data, -1))
+    assert not close(data, data / 2)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, bool, np.complex128, bfloat16])
+def test_a_change_in_any_block_changes_the_hash(dtype):
+    versions = np.zeros((5, 3, 100_001), dtype)
+    for version, place in zip(versions, (0, 100_000, 150_000, -1)):
+        version.flat[place] = 1
+    assert len({fingerprint(version) for version in versions}) == len(versions)

@@ -11,8 +11,9 @@ import itertools
 import math
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from allranks.arrays import unseen
 from allranks.arrays.private import has_default_layout
 from allranks.protocol.engine import Index
 from allranks.verbose import tolerate
+
+T = TypeVar("T")
 
 BLOCK = 1 << 17  # elements. The work on one stays in the processor's cache.
 _MOST_STACKED = 128  # small arrays in one block
@@ -74,6 +77,17 @@ def blocks(array: Any) -> Iterator[np.ndarray]:
         whole = on_host(array)
         for box in left:
             yield whole[_slices(box)]
+
+
+def by_kind(work: Callable[[Sequence[Any]], Sequence[T]], arrays: Sequence[Any]) -> list[T]:
+    """Return what `work` gives for each array. It gets all those of one shape and type at once."""
+    positions = defaultdict(list)
+    for position, array in enumerate(arrays):
+        positions[array.shape, array.dtype].append(position)
+    results: dict[int, T] = {}
+    for alike in positions.values():
+        results.update(zip(alike, work([arrays[position] for position in alike])))
+    return [results[position] for position in range(len(arrays))]
 
 
 def stacks(arrays: Sequence[Any]) -> Iterator[Sequence[Any]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allranks.arrays.digests import fingerprint
-from allranks.arrays.leaves import SCALARS, is_jax_array, is_sharded, local_values
+from allranks.arrays.leaves import SCALARS, distinct_shards, is_jax_array, is_sharded, plain_array, portable_type
 from allranks.arrays.spelling import without_addresses
 
 
@@ -77,11 +77,10 @@ class Reader:
         self._bytes_left -= array.size * array.dtype.itemsize
         if self._bytes_left < 0:
             raise IncomparableError("it is too large")
-        data = local_values(array)
-        if data.dtype.kind in "biufcSUmM":
-            return fingerprint(data)
+        if portable_type(plain_array(array).dtype).kind in "biufcSUmM":
+            return [fingerprint(shard) for shard in distinct_shards(array).values()]
         # The bytes of a record include its padding, and those of an object are its address.
-        return data.shape, str(data.dtype), self.digest(data.tolist())
+        return array.shape, str(array.dtype), self.digest(array.tolist())
 
 
 def _parts(value: Any) -> object:

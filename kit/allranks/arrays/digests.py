@@ -1,6 +1,6 @@
 """Reduce an array to a `Digest`, from which a reader can tell equal copies, rounding and real differences apart.
 
-That is a hash and, for floats, a sketch. Both are made in one pass over the `blocks`, and for many small arrays at once.
+That is a hash and, for floats, a sketch. One pass over the `blocks` makes both, for many small arrays at once.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _spelled_out(data: np.ndarray, shape: str) -> Digest:
 def _hash(stack: Sequence[Any], sketcher: Sketcher | None = None) -> list[str]:
     """Hash each array of a stack, and show the blocks to the `sketcher` on the way.
 
-    A checksum is thirty times as fast as SHA-1, but would give away the bits of a short secret. So it is hashed in turn.
+    A checksum is thirty times as fast as SHA-1, but would give away bits of a short secret. So it is hashed too.
     """
     checksums = [0] * len(stack)
     with np.errstate(all="ignore"):

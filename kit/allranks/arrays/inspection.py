@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import reprlib
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from allranks.arrays.blocks import by_kind
 from allranks.arrays.contents import IncomparableError, content_of
-from allranks.arrays.digests import fingerprint
-from allranks.arrays.leaves import Shell, is_array, is_jax_array, is_long_row, is_sharded, local_values, shards
+from allranks.arrays.digests import fingerprints
+from allranks.arrays.leaves import (
+    Shell,
+    distinct_shards,
+    is_array,
+    is_jax_array,
+    is_long_row,
+    is_sharded,
+    local_values,
+    portable_type,
+)
 from allranks.arrays.spelling import shape_of, sharding_of, spell_number, without_addresses
-from allranks.protocol.variables import LeafLayout, Statistics, Summary, VariableState
+from allranks.arrays.statistics import Tally, statistics_of, tallies_of
+from allranks.protocol.engine import Index
+from allranks.protocol.variables import LeafLayout, Summary, VariableState
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
@@ -34,41 +48,69 @@ def layout_of(leaf: Any) -> LeafLayout:
     return LeafLayout(f"[{shape}", f"[{','.join(map(str, local))}]", dtype, sharding)
 
 
-def summarise(path: str, leaf: Any) -> Summary:
-    """Describe a leaf for `%ranks compare`."""
-    if is_jax_array(leaf) and leaf.is_deleted():
-        return Summary(None, "donated or deleted")
-    is_private = "._" in path and not is_array(leaf)
-    is_minor = is_private or isinstance(leaf, Shell)
-    data = _numbers(leaf)
-    if data is None:
-        return _summarise_object(leaf, is_minor)
-    shown = shape_of(leaf) if is_array(leaf) else _name(leaf)
-    if is_sharded(leaf):
-        own = tuple(sorted(shards(leaf)))
-        return Summary(fingerprint(data), f"{shown}, own shard", _statistics(data), own, data.nbytes)
-    return Summary(fingerprint(data), shown, _statistics(data), size=data.nbytes, is_minor=is_minor)
+class _Part(NamedTuple):
+    """What was read of a shard, or of a whole array."""
+
+    bounds: Index
+    size: int  # in bytes, once it is portable
+    digest: str
+    tallies: Sequence[Tally]
 
 
-def _numbers(leaf: Any) -> np.ndarray | None:
-    """The leaf as an array of numbers, or None where that would not hold all of it."""
+def summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
+    """Describe leaves by their paths, for `%ranks compare`."""
+    shards = {path: _shards_of_numbers(leaf) for path, leaf in leaves.items()}
+    arrays: list[Any] = []
+    for own in shards.values():
+        arrays += own.values()
+    digests, tallies = iter(by_kind(fingerprints, arrays)), iter(by_kind(tallies_of, arrays))
+
+    found = {}
+    for path, leaf in leaves.items():
+        parts = []
+        for bounds, array in shards[path].items():
+            size = array.size * portable_type(array.dtype).itemsize
+            parts.append(_Part(bounds, size, next(digests), next(tallies)))
+        is_minor = isinstance(leaf, Shell) or ("._" in path and not is_array(leaf))
+        if parts:
+            found[path] = _summarise_numbers(leaf, parts, is_minor)
+        else:
+            found[path] = _summarise_object(leaf, is_minor)
+    return found
+
+
+def _shards_of_numbers(leaf: Any) -> dict[Index, Any]:
+    """The leaf as arrays of numbers, or nothing where those would not hold all of it."""
     if not _fits_an_array(leaf):
-        return None
-    data = local_values(leaf)
-    if data.dtype.kind not in "biufc":
-        return None
-    return data
+        return {}
+    shards = distinct_shards(leaf)
+    return {bounds: array for bounds, array in shards.items() if portable_type(array.dtype).kind in "biufc"}
 
 
 def _fits_an_array(leaf: Any) -> bool:
+    if is_jax_array(leaf):
+        return not leaf.is_deleted()
     if isinstance(leaf, np.ma.MaskedArray):
         return False
     if is_long_row(leaf):
         return len(set(map(type, leaf))) == 1
-    return is_array(leaf) or isinstance(leaf, int | float | complex)
+    return isinstance(leaf, np.ndarray | np.generic | int | float | complex)
 
 
-def _summarise_object(leaf: object, is_minor: bool) -> Summary:
+def _summarise_numbers(leaf: Any, parts: Sequence[_Part], is_minor: bool) -> Summary:
+    digest = " ".join(part.digest for part in parts)
+    statistics = statistics_of(itertools.chain.from_iterable(part.tallies for part in parts))
+    size = sum(part.size for part in parts)
+    shown = shape_of(leaf) if is_array(leaf) else _name(leaf)
+    if is_sharded(leaf):
+        own = tuple(sorted(part.bounds for part in parts))
+        return Summary(digest, f"{shown}, own shard", statistics, own, size)
+    return Summary(digest, shown, statistics, size=size, is_minor=is_minor)
+
+
+def _summarise_object(leaf: Any, is_minor: bool) -> Summary:
+    if is_jax_array(leaf) and leaf.is_deleted():
+        return Summary(None, "donated or deleted")
     try:
         content = content_of(leaf)
     except IncomparableError as error:
@@ -96,20 +138,6 @@ def _name(leaf: Any) -> str:
 
 def _text(leaf: object) -> str:
     return without_addresses(_brief.repr(leaf))
-
-
-def _statistics(data: np.ndarray) -> Statistics:
-    if data.dtype.kind in "iu" and data.size:  # a float cannot hold every seed
-        least, most = int(data.min()), int(data.max())
-        mean = least if least == most else float(data.mean())
-        return Statistics(least, most, mean, nans=0, infinities=0)
-    if data.dtype.kind == "c":
-        data = np.abs(data)
-    nans, infinities = int(np.isnan(data).sum()), int(np.isinf(data).sum())
-    finite = data[np.isfinite(data)].astype(np.float64)
-    if not finite.size:
-        return Statistics(np.nan, np.nan, np.nan, nans, infinities)
-    return Statistics(float(finite.min()), float(finite.max()), float(finite.mean()), nans, infinities)
 
 
 def state_of(variable: Any) -> VariableState:

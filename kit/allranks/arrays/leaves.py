@@ -248,7 +248,7 @@ def device_shards(array: Any) -> list[DeviceShard]:
 
 
 def distinct_shards(array: Any) -> dict[Index, Any]:
-    """This rank's parts of an array, one for each index, still on their devices. Of unequal copies the odd one is kept."""
+    """This rank's parts of an array by their bounds, still on the devices. Of unequal copies the odd one is kept."""
     if not is_jax_array(array):
         whole = np.asarray(array)
         return {tuple((0, size) for size in whole.shape): whole}

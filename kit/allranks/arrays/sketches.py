@@ -42,8 +42,9 @@ class Sketcher:
     def __init__(self, count: int, size: int, precision: Precision) -> None:
         self._precision = precision
         self._type = np.finfo(np.promote_types(precision.dtype, np.float32))  # of the real numbers that we work on
-        self._length = size * np.dtype(precision.dtype).itemsize // np.finfo(precision.dtype).dtype.itemsize
-        self._done = 0  # of those numbers
+        parts = 2 if issubclass(precision.dtype, np.complexfloating) else 1
+        self._length = parts * size  # in those numbers
+        self._done = 0
 
         self._sums = np.zeros((count, min(_MOST_SUMS, size // 2)))
         self._sample_sizes = [each for each in _SAMPLE_SIZES if each <= size]
@@ -52,8 +53,7 @@ class Sketcher:
         self._marks = [0] * count
         self._are_counts = np.ones(count, bool)
 
-        longest = self._length // size * min(size, BLOCK)
-        self._scratch = np.empty((count, self._padded(longest)), self._type.dtype)
+        self._scratch = np.empty((count, self._padded(parts * min(size, BLOCK))), self._type.dtype)
 
     def add(self, block: np.ndarray) -> None:
         """Take in the next block, which has a row for each array. Its NaNs and infinities are overwritten."""
@@ -162,7 +162,8 @@ class Sketcher:
         together = self._chance() / 2 * norm(slacks, moved)
         alone = _HEAVIEST * slacks[largest] + _OWN_STEPS * float(self._type.eps) * sizes[largest]
         underflow = _HEADROOM * float(self._type.smallest_subnormal) * math.sqrt(self._length)
-        return np.transpose(np.maximum(together, alone) + _OWN_ERROR * norm(sizes, counts) + underflow)
+        limits: np.ndarray = np.maximum(together, alone) + _OWN_ERROR * norm(sizes, counts) + underflow
+        return limits.T
 
     def _chance(self) -> float:
         """By this factor the sums overstate a gap, once in 10,000 times. Short sums never can by much."""

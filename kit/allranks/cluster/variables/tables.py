@@ -205,6 +205,8 @@ def _merge_close(copies: _Copies, data: Mapping[int, np.ndarray], rtol: float, a
 
 def _digits_to_tell_apart(versions: list[_Version]) -> int:
     statistics = {version.summary.statistics for version in versions if version.summary.statistics}
+    if len(statistics) < 2:
+        return _FEWEST_DIGITS
     for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
         spelled = {_spell_statistics(each, digits) for each in statistics}
         if len(spelled) == len(statistics):

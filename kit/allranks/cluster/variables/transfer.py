@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from allranks.arrays.blocks import have_equal_bytes
 from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.gaps import largest_difference
 from allranks.cluster.links.ranks import Ranks
@@ -118,14 +120,15 @@ def _whole_array(pieces: list[GlobalArray], path: str) -> np.ndarray:
     known: dict[Index, np.ndarray] = {}
     for piece in pieces:
         for index, data in piece.shards.items():
-            if largest_difference(known.setdefault(index, data), data):
+            first = known.setdefault(index, data)
+            if first is not data and not have_equal_bytes(first, data) and largest_difference(first, data):
                 raise AllranksError(
                     f"The ranks hold different copies of {path}, so there is no one array to give. "
                     "See `%ranks compare`, or pull the array's .addressable_data(0) to get each rank's."
                 )
     shape = pieces[0].shape
     elements = sum(data.size for data in known.values())
-    if not known or elements < np.prod(shape):
+    if not known or elements < math.prod(shape):
         raise AllranksError(
             f"Part of {path} is on ranks that cannot answer. Pull its .addressable_data(0) to get the other shards."
         )

@@ -93,8 +93,7 @@ class Inspector:
     @answers(variables.GetSummaries)
     def summaries(self, request: variables.GetSummaries) -> variables.Leaves[variables.Summary]:
         found = self._leaves(request.expression, "everything")
-        summaries = {path: inspection.summarise(path, leaf) for path, leaf in found.by_path.items()}
-        return variables.Leaves(summaries, found.cut_short, found.remarks)
+        return variables.Leaves(inspection.summaries(found.by_path), found.cut_short, found.remarks)
 
     @answers(variables.GetLocalValues)
     def local_values(self, request: variables.GetLocalValues) -> variables.Leaves[np.ndarray]:

@@ -1,0 +1,113 @@
+"""What it costs to compare large inputs between ranks, and to look at a variable with many leaves."""
+
+import functools
+from contextlib import closing
+
+from allranks.cluster.variables import tables
+from benchmarks.jobs import Plain, Traced
+from benchmarks.measuring import interleave, mebibytes, report, timed
+
+ROUNDS = 5
+LEAVES = 10_000
+
+WORKLOAD = """
+import pickle, re, time
+import jax, jax.numpy as jnp, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+mesh = Mesh(np.array(jax.devices()), ("data",))
+rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+x = jax.make_array_from_process_local_data(rows, np.full((2, 4), jax.process_index(), "f"))
+replicated = lambda data: jax.make_array_from_callback(data.shape, whole, lambda _: data)
+sharded = lambda data: jax.make_array_from_process_local_data(rows, data)
+by_columns = lambda data: data.T
+
+def numbers(size, dtype):
+    count = size // jnp.dtype(dtype).itemsize
+    return np.resize(np.random.default_rng(0).normal(0, 9, 999_983).astype(jnp.dtype(dtype)), (count // 500, 500))
+
+def new_step(inputs):
+    step = jax.jit(lambda inputs, x: x.sum() + sum(each[7, 7] for each in inputs))
+    return step.lower(inputs, x).compile()
+
+def steps(place, dtype="float32", leaves=1, count=20):
+    data = numbers(10_000_000 // leaves, dtype)
+    if place is sharded:
+        data += jax.process_index()
+    make = lambda: [place(data) for _ in range(leaves)]
+    step = new_step(make())
+    began = time.process_time()
+    for number in range(count):
+        data[0, 0] = number
+        step(make(), x).block_until_ready()
+    return (time.process_time() - began) / count
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+def forget_peak():
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    return peak()
+
+def growth_at_launch(size, dtype):
+    inputs = jax.block_until_ready([replicated(numbers(size, dtype))])
+    step = new_step(inputs)
+    before = forget_peak()
+    step(inputs, x).block_until_ready()
+    return peak() - before
+
+steps(replicated, count=2)
+"""
+STEPS = {
+    "float32": "steps(replicated)",
+    "bfloat16": "steps(replicated, 'bfloat16')",
+    "int32": "steps(replicated, 'int32')",
+    "in 100 leaves": "steps(replicated, leaves=100)",
+    "a transposed NumPy array": "steps(by_columns)",
+    "a sharded batch": "steps(sharded)",
+}
+
+
+def main():
+    with closing(Plain(WORKLOAD)) as plain, closing(Traced(WORKLOAD)) as traced:
+        for title, expression in STEPS.items():
+            variants = {
+                "plain": functools.partial(plain.measure, expression),
+                "in a cell": functools.partial(traced.measure, expression),
+            }
+            report(f"CPU time of a cell's first 20 steps, each with a new 10 MB, {title}", interleave(variants, ROUNDS))
+        for size, dtype in ((20_000_000, "float32"), (200_000_000, "float32"), (200_000_000, "bfloat16")):
+            expression = f"growth_at_launch({size}, {dtype!r})"
+            growth = traced.measure(expression) - plain.measure(expression)
+            print(f"peak memory added at a launch, {size // 10**6} MB of {dtype}: {mebibytes(growth)}", flush=True)
+        with traced.running():
+            large_variable(traced.ranks)
+            many_leaves(traced.ranks)
+
+
+def large_variable(ranks):
+    ranks.healthy("table = replicated(numbers(200_000_000, 'bfloat16')).block_until_ready()\nbefore = forget_peak()")
+    print(f"peak memory added at a cell's end, 200 MB of bfloat16: {mebibytes(_growth(ranks))}")
+    seconds = timed(lambda: tables.compare(ranks.session.ranks, "table", rtol=0, atol=0))
+    print(f"and with compare, which takes {seconds:.2f} s: {mebibytes(_growth(ranks))}", flush=True)
+    ranks.healthy("del table")
+
+
+def _growth(ranks):
+    growth = ranks.pull("peak() - before")
+    return max(growth.values()) if isinstance(growth, dict) else growth
+
+
+def many_leaves(ranks):
+    """The baseline is the least that any look must do: bring each leaf into NumPy, and pickle it."""
+    ranks.healthy(f"tree = {{f'layer{{n}}': replicated(np.full((8, 8), n, 'f')) for n in range({LEAVES})}}")
+    live = ranks.session.ranks
+    commands = {
+        "pickling them on the ranks": lambda: ranks.pull("len(pickle.dumps(jax.tree.map(np.asarray, tree)))"),
+        "shapes": lambda: tables.shapes(live, "tree"),
+        "compare": lambda: tables.compare(live, "tree", rtol=0, atol=0),
+        "pull": lambda: ranks.pull("tree"),
+    }
+    variants = {name: functools.partial(timed, command) for name, command in commands.items()}
+    report(f"{LEAVES:,} leaves", interleave(variants, 3))
