@@ -66,8 +66,10 @@ class FailingBucket(Bucket):
         super().__init__()
         self.failure, self.is_open = None, threading.Event()
         self.is_open.set()
+        self.is_writing = threading.Event()
 
     def put(self, key, data):
+        self.is_writing.set()
         self.is_open.wait()
         if self.failure:
             raise self.failure
@@ -103,6 +105,20 @@ def test_a_store_that_hangs_holds_up_no_flush_and_the_last_only_for_a_while(out,
     rank = CopiedRank(out)
     rank.flush()
     assert not rank.copy.error
+    rank.flush(last=True)
+    assert rank.copy.error == "the store does not answer"
+    out.storage.is_open.set()
+    eventually(lambda: not rank.copy.error)
+
+
+def test_a_write_that_has_hung_for_long_is_not_given_the_whole_patience_again(out, monkeypatch):
+    monkeypatch.setattr(trace_copy, "_PATIENCE", 10**6)
+    monkeypatch.setattr(trace_copy, "_PATIENCE_AFTER_FAILURE", 0)
+    monkeypatch.setattr(trace_copy, "_STUCK_SECONDS", 0)
+    out.storage.is_open.clear()
+    rank = CopiedRank(out)
+    rank.flush()
+    out.storage.is_writing.wait()
     rank.flush(last=True)
     assert rank.copy.error == "the store does not answer"
     out.storage.is_open.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -31,7 +32,13 @@ from allranks.trace.entries.cells import Aftermath, Cut
 from allranks.trace.entries.process import ProcessState, Stop
 from allranks.verbose import tolerate
 
-TICK_SECONDS = 0.1
+# Each time that a thread wakes costs 0.1 ms, which a full host takes from the ranks.
+_TICK_SECONDS = 0.2
+_QUICK_TICK_SECONDS = 0.1
+_QUICKEST_TICK_SECONDS = 0.002
+_POSTS_TICK_SECONDS = 0.5  # no meeting is polled more often than once a second
+_HANGS_TICK_SECONDS = 1.0
+_TICKS_PER_TIMEOUT = 30
 _SUSPENDED_SECONDS = 1.0  # by which a tick must be late for the job to count as suspended
 _KILL_SECONDS = 1.0  # from SIGTERM to SIGKILL
 _NATIVE_STACKS = 2  # so many ranks take one, since it stops the process for seconds
@@ -58,6 +65,7 @@ class RecordingAgent:
 
         self._rank_has_hung_up = False
         self._is_holding_rank = False  # it waits for our answer to its `Flush`
+        self._asked_at = -math.inf  # when that came
         self._is_waiting = False  # the rank is in a call that waits for others
         self._was_suspended = False
         self._active_at = self._marked_at = self._flushed_at = time.monotonic()
@@ -132,6 +140,7 @@ class RecordingAgent:
             self._inquiries.hear(message)
         if not isinstance(message, Flush):
             return None
+        self._asked_at = time.monotonic()
         if message.is_last:
             self._terminated_at = 0  # the script ends by itself
             self._inquiries.is_rank_leaving = True
@@ -146,9 +155,11 @@ class RecordingAgent:
             self._rank.send(Flushed())
 
     def _next_message(self) -> WireMessage | None:
+        # After a `Flush` the rank waits for our answer, and then its launcher waits for our end.
+        seconds = max((time.monotonic() - self._asked_at) / 10, _QUICKEST_TICK_SECONDS)
         if self._rank_has_hung_up:
-            time.sleep(TICK_SECONDS)
-        elif self._rank.has_data(TICK_SECONDS):
+            time.sleep(min(seconds, _QUICK_TICK_SECONDS))
+        elif self._rank.has_data(min(seconds, _TICK_SECONDS)):
             try:
                 return self._rank.receive(WireMessage)
             except CLOSED:
@@ -261,8 +272,9 @@ class RecordingAgent:
     # Meeting the other agents
 
     def _follow_posts(self) -> None:
+        meeting = None
         while not self._watch.dead:
-            time.sleep(TICK_SECONDS)
+            time.sleep(_POSTS_TICK_SECONDS if meeting else _QUICK_TICK_SECONDS)
             with tolerate("meet the other agents", OSError, Exception):
                 if self._copy.warning and not self._warned.locked():
                     self._warn(is_ours_to_say=self._meetings.is_first_to_say(self._copy.warning))
@@ -289,8 +301,9 @@ class RecordingAgent:
     def _watch_for_hangs(self) -> None:
         """Carry out what `next_actions` decides."""
         timers = Timers.start(time.monotonic())
+        tick = max(self._options.timeout / _TICKS_PER_TIMEOUT, _QUICK_TICK_SECONDS)
         while not self._watch.dead:
-            time.sleep(TICK_SECONDS)
+            time.sleep(min(tick, _HANGS_TICK_SECONDS))
             meeting = self._meetings.current()
             has_nothing_to_show = meeting is None and not self._milestones.has_begun_to_join
             if has_nothing_to_show or self._was_suspended or self._watch.stopped:

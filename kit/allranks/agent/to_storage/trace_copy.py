@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
+import math
 import queue
 import random
 import threading
@@ -34,6 +35,7 @@ _TICK_SECONDS = 0.2
 _CHECK_SECONDS = 10 * PERIOD  # between two looks at whether a busy rank's objects are still there
 _PATIENCE = 8.0  # for all last writes together; the rank itself waits for 10 s
 _PATIENCE_AFTER_FAILURE = 3.0
+_STUCK_SECONDS = 5.0  # a write that has been under way for so long counts as a failure there
 
 
 def open_copy(options: StartRecording, watch: RankWatch, milestones: Milestones) -> TraceCopy:
@@ -162,6 +164,7 @@ class BucketCopy(TraceCopy):
         self._timetable = Timetable(time.time())
         self._last_writes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()  # each is set once it was tried
         self._patience = _PATIENCE
+        self._writing_since = math.inf
         self._knows_of_sigterm = False
         self._tail = Tail(watch.fds)
         self._writer: SnapshotWriter | None = None
@@ -185,9 +188,9 @@ class BucketCopy(TraceCopy):
         self._timetable.is_urgent = True
 
     def _await_write(self) -> None:
-        if self.error:
-            self._patience = min(self._patience, _PATIENCE_AFTER_FAILURE)
         began, tried = time.monotonic(), threading.Event()
+        if self.error or began - self._writing_since > _STUCK_SECONDS:
+            self._patience = min(self._patience, _PATIENCE_AFTER_FAILURE)
         self._last_writes.put(tried)
         if not tried.wait(max(0.0, self._patience)):
             self._note_failure(no_answer())
@@ -201,8 +204,10 @@ class BucketCopy(TraceCopy):
             with contextlib.suppress(queue.Empty):
                 awaited = self._last_writes.get(timeout=_TICK_SECONDS)
             if awaited or self._timetable.may_write(time.time()):
+                self._writing_since = time.monotonic()
                 with tolerate("write a snapshot", Exception):
                     self._try_to_write(last=awaited is not None)
+                self._writing_since = math.inf
             if awaited:
                 awaited.set()
 

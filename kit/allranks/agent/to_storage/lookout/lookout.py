@@ -23,7 +23,9 @@ from allranks.errors import AllranksError
 from allranks.trace.changes import Change
 from allranks.verbose import tolerate
 
-_TICK_SECONDS = 0.1  # between two looks at our own state
+_IDLE_SECONDS = 2.0  # between two looks, if no changes come in to prompt one
+_TICK_SECONDS = 0.1  # for a meeting to be chosen, while the rank waits for the last look
+_LAST_LOOKS_PER_SECOND = 2000  # of all agents together
 _HASTE = 10  # by so much an agent looks at the board more often while its rank waits for it
 _NOTICE_SECONDS = 2.0  # for which a rank's end is held for the facts of a peer that is not ending
 _JUDGEMENT_SECONDS = 9.0  # and for a judgement; the rank itself gives up after 10
@@ -56,12 +58,12 @@ class Lookout:
             self._comparison.add(facts, list(self._pairs.read(changes, identity.rank)), identity.size)
             if facts:  # a program may go on after it has left its job, and join another
                 self._is_leaving = False
+        self._wake.set()
 
     def hold_rank(self, *, has_open_requests: bool) -> None:
         """Begin the last look. The rank waits for it, since its agent and JAX's store end with it."""
         self._suspect(self._symptoms.at_end(has_open_requests=has_open_requests))
         self._is_leaving, self._held_at = True, time.monotonic()
-        self._compared_at = -math.inf
         self._wake.set()
 
     @property
@@ -75,10 +77,20 @@ class Lookout:
 
     def run(self) -> None:
         while True:
-            self._wake.wait(_TICK_SECONDS)
+            self._wake.wait(self._seconds_to_next_look())
             self._wake.clear()
             with tolerate("look out for faults", OSError, AllranksError, MemoryError, Exception):
                 self._look()
+
+    def _seconds_to_next_look(self) -> float:
+        """Ranks mostly end together. So the last looks follow each other closely at first, and then ever less."""
+        if not self._is_leaving:
+            return _IDLE_SECONDS
+        meeting = self._meetings.current()
+        if meeting is None:
+            return _TICK_SECONDS
+        held = time.monotonic() - self._held_at
+        return min(max(held / 2, meeting.size / _LAST_LOOKS_PER_SECOND), _pause(meeting))
 
     def _look(self) -> None:
         if self._milestones.identity is None:
@@ -106,8 +118,7 @@ class Lookout:
     def _compare_if_due(self, meeting: MeetingPlace) -> None:
         now = time.monotonic()
         period = comparison_period(meeting.poll_seconds, now - self._began_at, is_in_bucket=meeting.board.is_in_bucket)
-        pause = _pause(meeting) if self._is_leaving else period
-        if now - self._compared_at < pause:
+        if now - self._compared_at < period and not self._is_leaving:
             return
         self._compared_at, self._is_comparing = now, True
         try:
