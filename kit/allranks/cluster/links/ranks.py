@@ -18,7 +18,7 @@ from allranks.cluster.links.engines import Engines
 from allranks.cluster.links.gpus import share_out
 from allranks.cluster.links.processes import Processes
 from allranks.cluster.output.router import OutputRouter
-from allranks.cluster.start.hub_handle import HubHandle
+from allranks.cluster.start.hub_handle import start_hub
 from allranks.cluster.start.options import Options
 from allranks.english import label, subject
 from allranks.errors import AllranksError
@@ -81,7 +81,7 @@ class Ranks:
         if self.options.attach is not None:
             attached = find_controller(self.options.attach)
             bind = attached.bind
-        self.hub = HubHandle(self.options, bind)
+        self.hub = start_hub(self.options, bind)
         self._cleanup.callback(self.hub.stop)
         if not self.options.for_script:
             import ipyparallel  # noqa: F401 (slow, so it loads while the hub starts)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from allranks.cache import cache_folder
@@ -28,11 +29,11 @@ _CHATTER = re.compile(r"I\d{4} |WARNING: All log messages")  # of JAX's coordina
 
 
 class HubHandle:
-    """Owns the hub's process, the cluster's key and its scratch folder."""
+    """Owns the hub's process, the cluster's key and its scratch folder. `start_hub` makes one."""
 
-    def __init__(self, options: Options, bind: str = "") -> None:
+    def __init__(self, bind: str = "", *, may_be_a_batch_job: bool = False) -> None:
         self.key = secrets.token_hex(32)
-        self.scratch = _scratch_folder(options)
+        self.scratch = _scratch_folder(may_be_a_batch_job)
         ours, theirs = socket.socketpair()
         with theirs, open(self.scratch / _LOG, "wb") as log:
             self._process = subprocess.Popen(
@@ -50,6 +51,8 @@ class HubHandle:
         self._listener = threading.Thread(target=self._listen, name="allranks hub", daemon=True)
         self._listener.start()
         self._send(StartHub(VERSION, self.key, str(self.scratch), bind))
+
+    def start_cluster(self, options: Options) -> None:
         self._send(options)
 
     def wait_until_ready(self) -> HubReady:
@@ -99,6 +102,31 @@ class HubHandle:
         self._heard.set()
 
 
+_started_ahead: list[HubHandle] = []
+
+
+def start_hub(options: Options, bind: str = "") -> HubHandle:
+    """Return a hub that has begun to start a cluster with these options."""
+    may_be_a_batch_job = _may_be_a_batch_job(options)
+    if _started_ahead and not bind and not may_be_a_batch_job:
+        hub = _started_ahead.pop()
+    else:
+        hub = HubHandle(bind, may_be_a_batch_job=may_be_a_batch_job)
+    hub.start_cluster(options)
+    return hub
+
+
+@contextlib.contextmanager
+def hub_started_ahead() -> Iterator[None]:
+    """Start the hub of the next local cluster now, so that it imports its modules while the caller does."""
+    _started_ahead.append(HubHandle())
+    try:
+        yield
+    finally:
+        while _started_ahead:
+            _started_ahead.pop().stop()
+
+
 def last_words(scratch: Path) -> str:
     """The end of what the hub and its commands wrote. Hosts that fail alike say the same, so each line comes once."""
     with contextlib.suppress(OSError):  # the hub removes the folder when it ends
@@ -107,10 +135,10 @@ def last_words(scratch: Path) -> str:
     return ""
 
 
-def _scratch_folder(options: Options) -> Path:
+def _scratch_folder(may_be_a_batch_job: bool) -> Path:
     """Create the cluster's folder. A batch job writes its log there, so then it must be on a shared file system."""
     parent, variable = None, "TMPDIR"
-    if _may_be_a_batch_job(options):
+    if may_be_a_batch_job:
         parent, variable = cache_folder(), "XDG_CACHE_HOME"  # home is usually shared
     try:
         return Path(tempfile.mkdtemp(prefix="allranks-", dir=parent))

@@ -55,6 +55,13 @@ def _whole_number(least: int, text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from allranks.cluster.start.hub_handle import hub_started_ahead
+
+    with hub_started_ahead():
+        return _run_script(arguments)
+
+
+def _run_script(arguments: argparse.Namespace) -> int:
     from allranks.cluster.output.screens import Terminal
     from allranks.cluster.script_jobs import choose_runtime, module_job, script_job
     from allranks.cluster.start.options import Options
