@@ -5,12 +5,12 @@ from __future__ import annotations
 import random
 import time
 
-FASTEST_SECONDS = 0.008
-SLOWEST_SECONDS = 0.1
+_FASTEST_SECONDS = 0.008
+_SLOWEST_SECONDS = 0.05
 _YOUNG_SECONDS = 5.0  # the pauses are shortest up to this age, and then grow in step with it
 _IDLE_SECONDS = 2.0  # without a new record
-_USUAL_COST = 150e-6  # CPU seconds of a sample; at the slowest pace that is 0.15% of a core
-_COST_WEIGHT = 0.05  # of the latest sample in the mean
+_USUAL_COST = 100e-6  # CPU seconds of a sample: 1.25% of a core at the fastest pace, and 0.2% at the slowest
+_COST_WEIGHT = 0.1  # of the latest sample in the mean
 
 
 class Pace:
@@ -31,6 +31,7 @@ class Pace:
 
         `records` is how many the rank has written by now.
         """
+        cost = min(cost, 3 * max(self._cost, _USUAL_COST))  # one costly sample must not leave a gap after it
         self._cost += _COST_WEIGHT * (cost - self._cost)
         self._idle += seconds
         if records != self._records:
@@ -40,9 +41,9 @@ class Pace:
 
     def pause(self) -> float:
         """Return the seconds until the next sample."""
-        mean = SLOWEST_SECONDS
+        mean = _SLOWEST_SECONDS
         if self._idle < _IDLE_SECONDS:
-            mean = min(FASTEST_SECONDS * max(1, self._age / _YOUNG_SECONDS), SLOWEST_SECONDS)
+            mean = min(_FASTEST_SECONDS * max(1, self._age / _YOUNG_SECONDS), _SLOWEST_SECONDS)
         mean *= max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples, not a higher bill
         return mean * random.uniform(0.5, 1.5)
 

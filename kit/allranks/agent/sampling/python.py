@@ -14,6 +14,7 @@ from allranks.verbose import tolerate
 
 Place = tuple[str, int, str]  # file, line, function
 Places = tuple[Place, ...]  # innermost first
+_RawFrame = tuple[int, int, int]  # the addresses of its code, of the frame before it, and of its instruction
 
 _WORD, _TWO_WORDS, _INT = struct.Struct("Q"), struct.Struct("QQ"), struct.Struct("i")
 _GIL = struct.Struct("8xQi")  # its last holder, and whether it is held
@@ -27,11 +28,9 @@ _BYTES_AT = bytes.__basicsize__ - 1
 _ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}  # by the bytes of a character
 
 _PAGE = 4096
-_FRAME_BYTES = 64
 _ATTEMPTS = 3
 _MOST_FRAMES = 1000
 _MOST_THREADS = 2000
-_MOST_KNOWN_PLACES = 10_000
 _LONGEST_OBJECT = 1 << 20
 
 
@@ -67,11 +66,14 @@ class RemotePython:
         self._fd = self._memory.fileno()
         self._code_type = code_type
         self._gil = self._word(thread_state + _INTERPRETER_AT) + self._objects.gil
-        self._known_places: dict[tuple[int, int], Place | None] = {}
+        self._frame_layout = _layout_of_words(self._objects.code, frame_offsets.previous, frame_offsets.instruction)
+        self._known_place = functools.lru_cache(maxsize=10_000)(self._describe_frame)
+        self._known_stack = functools.lru_cache(maxsize=256)(self._describe_stack)
 
     def forget_code(self) -> None:
         """Read all code anew. Code is known by its address, which other code gets once it has been freed."""
-        self._known_places = {}  # another thread may be using the old one
+        self._known_place.cache_clear()
+        self._known_stack.cache_clear()
 
     def read(self, address: int, size: int) -> bytes:
         """Return so many bytes of the process's memory, or raise OSError."""
@@ -114,44 +116,44 @@ class RemotePython:
         """Return where each of a thread's frames stands."""
         for _ in range(_ATTEMPTS):
             try:
-                return self._describe(self._walk(thread.state))
+                return self._known_stack(self._walk(thread.state))
             except (OSError, ValueError, struct.error, _Torn):  # too common on a busy thread for the log
                 continue
         return ()
 
-    def _walk(self, state: int) -> list[tuple[int, int]]:
-        """Return the addresses of each frame's code and instruction. Frames lie in a row, so pages are read whole."""
-        offsets, code_at, word = self._frames, self._objects.code, _WORD.unpack_from
-        if offsets.cframe:
-            state = self._word(state + offsets.cframe)
-        frame = self._word(state + offsets.current_frame)
+    def _walk(self, state: int) -> tuple[_RawFrame, ...]:
+        """Follow a thread's frames. Most lie in a row, so pages are read whole."""
+        if self._frames.cframe:
+            state = self._word(state + self._frames.cframe)
+        address = self._word(state + self._frames.current_frame)
+        unpack = self._frame_layout.unpack_from
         pages: dict[int, bytes] = {}
-        found: list[tuple[int, int]] = []
-        while frame and len(found) < _MOST_FRAMES:
-            number, at = divmod(frame, _PAGE)
-            page = pages.get(number)
-            if page is None:
-                page = pages[number] = self._read_up_to(number * _PAGE, _PAGE + _FRAME_BYTES)
-            found.append((word(page, at + code_at)[0], word(page, at + offsets.instruction)[0]))
-            [frame] = word(page, at + offsets.previous)
-        return found
+        found = []
+        for _ in range(_MOST_FRAMES):
+            if not address:
+                break
+            start = address & -_PAGE
+            if start not in pages:
+                pages[start] = self._read_up_to(start, _PAGE + self._frame_layout.size)
+            frame = unpack(pages[start], address - start)
+            found.append(frame)
+            address = frame[1]
+        return tuple(found)
 
-    def _describe(self, frames: list[tuple[int, int]]) -> Places:
-        if len(self._known_places) > _MOST_KNOWN_PLACES:
-            self.forget_code()
-        known = self._known_places
+    def _describe_stack(self, frames: tuple[_RawFrame, ...]) -> Places:
         places, call = [], 0
-        for code, instruction in reversed(frames):
-            key = (call, instruction)  # other code at this address would hardly be called from the same place
-            if key not in known:
-                known[key] = self._place(code & ~_TAG_BITS, instruction)
-            if place := known[key]:
+        for code, _, instruction in reversed(frames):
+            if place := self._known_place(code & ~_TAG_BITS, instruction, call):
                 places.append(place)
                 call = instruction
         return tuple(reversed(places))
 
-    def _place(self, code: int, instruction: int) -> Place | None:
-        """Return None for a frame that Python has put in for its own use, such as that of a call from C."""
+    def _describe_frame(self, code: int, instruction: int, call: int) -> Place | None:
+        """Return None for a frame that Python has put in for its own use, such as that of a call from C.
+
+        `call` is the caller's instruction, and only a part of the cache's key. Other code that gets the address of
+        this will hardly be called from the same place.
+        """
         if self._word(code + _TYPE_AT) != self._code_type:
             if code - self._code_type == id(None) - id(CodeType):
                 return None
@@ -185,6 +187,15 @@ class RemotePython:
             raise _Torn
         start = _ASCII_AT if is_ascii else _UNICODE_AT
         return self.read(address + start, length * width).decode(_ENCODINGS[width], "surrogatepass")
+
+
+def _layout_of_words(*offsets: int) -> struct.Struct:
+    """Return what unpacks the words at these rising offsets."""
+    layout, end = "=", 0
+    for offset in offsets:
+        layout += f"{offset - end}xQ"
+        end = offset + _WORD.size
+    return struct.Struct(layout)
 
 
 def _line_at(offset: int, first_line: int, line_table: bytes) -> int:
