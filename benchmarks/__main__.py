@@ -6,6 +6,7 @@ import sys
 
 PARTS = (
     "survey", "overhead", "mpi", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays", "store",
+    "sampling",
 )  # fmt: skip
 
 os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1", NETKET_NO_TIPS="1")
