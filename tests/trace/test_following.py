@@ -1,5 +1,6 @@
 """An agent follows a ring that its rank is writing, and keeps what the runtime says."""
 
+import os
 import struct
 import subprocess
 import sys
@@ -72,6 +73,36 @@ def test_a_count_that_falls_or_runs_ahead_of_the_records_is_not_copied(misread):
     assert mirror.serials() == [1, 2, 3]
     append(mirror.ring)
     assert mirror.serials() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("was_seen_open", [False, True])
+def test_a_record_that_ends_while_it_is_read_is_copied_whole(monkeypatch, was_seen_open):
+    mirror, read = Mirror(), os.pread
+    serial = mirror.ring.append(Kind.RECEIVE, State.PENDING, 0, 1, 0, 0)
+    if was_seen_open:
+        mirror.serials()
+
+    def read_in_two_parts(fd, length, offset):
+        if (fd, length) != (mirror.ring.fd, records.RECORD.size):
+            return read(fd, length, offset)
+        monkeypatch.undo()
+        first = read(fd, 64, offset)
+        mirror.ring.set_group(serial, 7, 0)
+        mirror.ring.advance(serial, State.DONE)
+        return first + read(fd, length - 64, offset + 64)
+
+    monkeypatch.setattr(os, "pread", read_in_two_parts)
+    assert mirror.serials() == [serial]
+    assert mirror.run.cell(1).ranks[0].events[["group", "state"]].tolist() == [(7, State.DONE)]
+
+
+def test_open_records_that_the_ring_has_overwritten_are_not_sent_one_by_one():
+    mirror = Mirror()
+    for _ in range(2):
+        for _ in range(8):
+            mirror.ring.append(Kind.SEND, State.PENDING, 0, 1, 0, 0)
+        changes = [change for change in mirror.tail.changes() if change.file == records.RINGS[0]]
+        assert [len(change.data) for change in changes] == [8 * records.RECORD.size, records.HEADER_SIZE]
 
 
 def warning(number):

@@ -17,6 +17,7 @@ from allranks.trace.records import HEADER, HEADER_SIZE, OFFSET, RECORD, State, s
 
 # A record whose state is still 0 is being written, so it is read again too.
 _OPEN_STATE = re.compile(b"[\0%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
+_NO_END = re.compile(b"\0")  # in the highest byte of that time
 
 
 class Change(NamedTuple):
@@ -68,6 +69,7 @@ class _RingTail:
         *layout, capacity, count = HEADER.unpack_from(header)
         count = self._checked(count, capacity)
         HEADER.pack_into(header, 0, *layout, capacity, count)
+        self._forget_overwritten(count - capacity)
         changes = self._updated_records() + self._new_records(capacity, count)
         if count != self._records_sent or self._header_due:
             changes.append(Change(self._name, 0, bytes(header)))
@@ -87,11 +89,18 @@ class _RingTail:
             return self._records_sent
         return count
 
+    def _forget_overwritten(self, last_serial: int) -> None:
+        """Follow no open record up to this one. What has taken its place comes with the new records."""
+        for offset, sent in list(self.open_records.items()):
+            if int.from_bytes(sent[:8], "little") <= last_serial:
+                del self.open_records[offset]
+
     def _updated_records(self) -> list[Change]:
         changes = []
         for offset, sent in list(self.open_records.items()):
             record = os.pread(self._fd, RECORD.size, offset)
             if record != sent:
+                record = self._mended(offset, record)
                 del self.open_records[offset]
                 self._remember_open_records(offset, record)
                 changes.append(Change(self._name, offset, record))
@@ -105,11 +114,25 @@ class _RingTail:
             slots_to_end = capacity - (serial - 1) % capacity
             length = min(count - serial + 1, slots_to_end)
             offset = slot_at(serial, capacity)
-            data = os.pread(self._fd, length * RECORD.size, offset)
+            data = self._mended(offset, os.pread(self._fd, length * RECORD.size, offset))
             self._remember_open_records(offset, data)
             changes.append(Change(self._name, offset, data))
             serial += length
         return changes
+
+    def _mended(self, offset: int, data: bytes) -> bytes:
+        """Read those records again that ended while they were read. They have their last state, but older fields.
+
+        A record's end is written after those fields, and read before them. So such a record has none.
+        """
+        mended = None
+        for match in _NO_END.finditer(data[OFFSET["end"] + 7 :: RECORD.size]):
+            start = match.start() * RECORD.size
+            if data[start + OFFSET["state"]] >= State.DONE:
+                if mended is None:
+                    mended = bytearray(data)
+                mended[start : start + RECORD.size] = os.pread(self._fd, RECORD.size, offset + start)
+        return data if mended is None else bytes(mended)
 
     def _remember_open_records(self, offset: int, data: bytes) -> None:
         states = data[OFFSET["state"] :: RECORD.size]  # one byte per record

@@ -21,7 +21,7 @@ class PairFacts:
 
     def __init__(self) -> None:
         self._is_over = False
-        self._routes: set[int] = set()  # with their tags
+        self._routes: set[tuple[int, ...]] = set()  # with their tags
         self._counts: dict[tuple[int, int], Counts] = {}  # by group and balance
         self._uneven_calls = 0
 
@@ -32,29 +32,21 @@ class PairFacts:
             for counts in entries_in(changes, Counts):
                 self._counts[counts.group, counts.balance] = counts
         written = WrittenRecords(changes, rings=["mpi.ring"])
-        for row, serial in enumerate(written.column("serial")):
+        columns = [written.column(name) for name in ("serial", "state", "flags", "kind", "group", "peer", "tag")]
+        for row, (serial, state, flags, kind, group, peer, tag) in enumerate(zip(*columns)):
             if serial > _FIRST_RECORDS:
                 self._is_over = True
                 return
-            record = written.at(row)
-            if record["state"] != State.DONE or record["flags"] & (Flag.PEEK | Flag.BACKGROUND):
+            if state != State.DONE or flags & (Flag.PEEK | Flag.BACKGROUND):
                 continue
-            if record["kind"] in (Kind.SEND, Kind.RECEIVE):
-                yield from self._of_message(record, rank)
-            elif record["flags"] & Flag.UNEVEN and self._uneven_calls < _FIRST_UNEVEN_CALLS:
+            if kind in (Kind.SEND, Kind.RECEIVE):
+                route = (group, rank, peer, tag) if kind == Kind.SEND else (group, peer, rank, tag)
+                if route not in self._routes:
+                    self._routes.add(route)
+                    yield from _of_first_message(written.at(row), route)
+            elif flags & Flag.UNEVEN and self._uneven_calls < _FIRST_UNEVEN_CALLS:
                 self._uneven_calls += 1
-                yield from self._of_parts(record, rank)
-
-    def _of_message(self, record: dict[str, int], rank: int) -> Iterator[tuple[int, int]]:
-        """The type of the first message with each tag on each route."""
-        source, target = rank, record["peer"]
-        if record["kind"] == Kind.RECEIVE:
-            source, target = target, source
-        key = digest("message", record["group"], source, target, record["tag"])
-        if key not in self._routes:
-            self._routes.add(key)
-            if record["element"]:
-                yield key, record["element"]
+                yield from self._of_parts(written.at(row), rank)
 
     def _of_parts(self, record: dict[str, int], rank: int) -> Iterator[tuple[int, int]]:
         """The bytes that this rank sends to each member, and those that it expects from each."""
@@ -65,3 +57,9 @@ class PairFacts:
             yield digest("part", record["group"], record["seq"], rank, target), size
         for source, size in counts.expected.items():
             yield digest("part", record["group"], record["seq"], source, rank), size
+
+
+def _of_first_message(record: dict[str, int], route: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Its type. The route is the group, source, target and tag."""
+    if record["element"]:
+        yield digest("message", *route), record["element"]
