@@ -33,7 +33,6 @@ from allranks.trace.writing.live import anonymous_file
 _SLOTS = 512
 _SLOT_SIZE = 4096
 _HEADER = struct.Struct("<qI")  # the time, and the length of what follows: 0 from a call on that was not copied
-_SAVED_UP_SECONDS = 4.0  # a burst of tiny calls may spend the allowance of so long, which is 20 ms
 _MOST_ATTRIBUTES = 64
 _UNCHANGED = {id(kind) for kind in (type(None), bool, float)}  # by id, since a class may define ==
 _SIZED = {id(kind) for kind in (list, dict, set)}
@@ -73,7 +72,7 @@ class HistoryWriter:
         os.ftruncate(self.fd, self._slots * _SLOT_SIZE)
         self._memory = mmap.mmap(self.fd, 0)
         self.thread = threading.get_ident()  # the rank's main one
-        self._allowance = TimeAllowance(_SAVED_UP_SECONDS)
+        self._allowance = TimeAllowance()
         self._count = 0
         self._gap_ends = 0.0  # on the monotonic clock
 

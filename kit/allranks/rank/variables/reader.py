@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import math
 import sys
 import time
@@ -22,7 +24,9 @@ from allranks.verbose import tolerate
 _MOST_CHAINED_ERRORS = 8
 _MONITORING_TOOL = 4  # 0, 1, 2 and 5 are those of debuggers, coverage, profilers and optimisers
 _TIME_SHARE = 0.005
-_SAVED_UP_SECONDS = 10.0  # of which that share may be spent at once
+_SAVED_UP_SECONDS = 4.0  # of which that share may be spent at once
+_OWN_SHARE = 0.0005  # each function has this besides, so that a busy one cannot use up the time of one that is not
+_PAUSE_SECONDS = 0.1  # for which a function that has no time left is not watched
 
 Scopes = dict[CodeType, Scope]
 
@@ -30,14 +34,14 @@ Scopes = dict[CodeType, Scope]
 class TimeAllowance:
     """Limits work that recurs in the user's own thread to a small share of its time."""
 
-    def __init__(self, saved_up_seconds: float = _SAVED_UP_SECONDS) -> None:
-        self._saved_up_seconds = saved_up_seconds
+    def __init__(self, share: float = _TIME_SHARE) -> None:
+        self._share = share
         self.due = -math.inf  # on the monotonic clock: when the work may be done again
 
     def spend(self, began: float) -> None:
         """Account for work that began then, and has just ended."""
         cost = time.monotonic() - began
-        self.due = max(self.due, began - self._saved_up_seconds) + cost / _TIME_SHARE
+        self.due = max(self.due, began - _SAVED_UP_SECONDS) + cost / self._share
 
 
 class VariableReader:
@@ -46,7 +50,9 @@ class VariableReader:
     def __init__(self) -> None:
         self._failed: Scopes = {}
         self._returned: Scopes = {}
-        self._allowances: dict[CodeType, TimeAllowance] = defaultdict(TimeAllowance)
+        self._common_allowance = TimeAllowance()
+        self._allowances: dict[CodeType, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_SHARE))
+        self._paused: list[CodeType] = []
         self._monitoring: Any = None
 
     def install(self, patches: Patches) -> None:
@@ -69,20 +75,44 @@ class VariableReader:
 
     def watch(self, code: CodeType) -> None:
         """Copy a function's variables when it returns. A rank that leaves its loop early has soon left `main` too."""
-        if self._monitoring and not code.co_name.startswith("<"):
-            self._monitoring.set_local_events(_MONITORING_TOOL, code, self._monitoring.events.PY_RETURN)
+        monitoring = self._monitoring
+        if monitoring and not code.co_name.startswith("<"):
+            monitoring.set_local_events(_MONITORING_TOOL, code, monitoring.events.PY_RETURN)
 
     def _on_return(self, code: CodeType, offset: int, result: object) -> None:
         began = time.monotonic()
         self._returned.pop(code, None)
         allowance = self._allowances[code]
         if began < allowance.due:
+            allowance = self._common_allowance
+        if began < allowance.due:
+            self._pause(code)
             return
         with tolerate(f"copy the variables of {code.co_name}", Exception):
             frame = sys._getframe(1)
             function = Function.of(code, frames.file_of(frame))
             self._returned[code] = Scope(function, 0, _copies(variables(frame)), frame.f_globals)
         allowance.spend(began)
+
+    def _pause(self, code: CodeType) -> None:
+        """Let a function return unseen for a while. Even a callback that copies nothing would slow a small one down."""
+        if self._monitoring is None:
+            return
+        self._monitoring.set_local_events(_MONITORING_TOOL, code, 0)
+        self._paused.append(code)
+        if len(self._paused) == 1:
+            with tolerate("start a thread to watch functions again", RuntimeError):
+                _thread.start_new_thread(self._resume_later, ())  # the program does not see such a thread
+
+    def _resume_later(self) -> None:
+        time.sleep(_PAUSE_SECONDS)
+        self._resume()
+
+    def _resume(self) -> None:
+        paused, self._paused = self._paused, []
+        with contextlib.suppress(ValueError):  # another thread has just stopped all watching
+            for code in paused:
+                self.watch(code)
 
     def keep_failure(self, error: BaseException | None) -> None:
         """Keep the variables of the functions that an error has passed through.
@@ -105,7 +135,9 @@ class VariableReader:
     def forget(self) -> None:
         """Let go of the variables of functions that have ended."""
         self._failed, self._returned = {}, {}
+        self._common_allowance = TimeAllowance()
         self._allowances.clear()
+        self._resume()
 
     def read(self, questions: Sequence[Question] | None, thread: int, namespace: Mapping[str, object]) -> list[Reading]:
         """Return the answers that this rank can give.
