@@ -11,7 +11,7 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from allranks.runtimes import calls
 from allranks.runtimes.calls import Layout, MayLeave
 
 _MOST_CACHED = 1000
+_SEQUENCES = (list, tuple)
 # Kinds are NumPy's, though it is not imported here: the program may have yet to configure it.
 _KIND_NAMES = {"f": "float", "c": "complex", "i": "int", "u": "uint"}
 _KIND_OF_FORMAT = {**dict.fromkeys("fd", "f"), **dict.fromkeys("hilq", "i"), **dict.fromkeys("HILQ", "u"), "?": "b"}
@@ -65,15 +66,31 @@ class DeclaredTypes:
 
     def __init__(self, mpi: ModuleType, shim: ctypes.CDLL) -> None:
         self._mpi, self._shim = mpi, shim
-        self._differs: dict[tuple[str, int, int], bool] = {}
+        self._right_types: set[tuple[Hashable, int | str]] = set()  # of items, each with a datatype that fits it
 
     def check(self, name: str, comm: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the buffers in a call of the method `name` of `comm`. The shim must already know its site."""
-        for argument in (*args, *kwargs.values()):
-            if type(argument) in (list, tuple) and self._is_misnamed(self._read(argument)):
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            if type(argument) in _SEQUENCES and argument and self._has_wrong_datatype(argument):
                 with contextlib.suppress(TypeError, ValueError):  # mpi4py says itself what is wrong with the call
                     self._judge(name, comm, _signature(comm.__class__, name).bind(comm, *args, **kwargs))
                 return
+
+    def _has_wrong_datatype(self, argument: Sequence[Any]) -> bool:
+        """Whether a buffer such as `[array, count, datatype]` is misnamed. For known types that is one look-up."""
+        datatype = argument[-1]
+        if isinstance(datatype, self._mpi.Datatype):
+            datatype = datatype.handle
+        elif type(datatype) is not str:
+            return False
+        key = _type_of_items(argument[0]), datatype
+        if key not in self._right_types:
+            if self._is_misnamed(self._read(argument)):
+                return True
+            if len(self._right_types) > _MOST_CACHED:
+                self._right_types.clear()
+            self._right_types.add(key)
+        return False
 
     def _judge(self, name: str, comm: Any, call: inspect.BoundArguments) -> None:
         if not comm or comm.is_inter:
@@ -130,13 +147,8 @@ class DeclaredTypes:
     def _is_misnamed(self, message: _Message | None) -> bool:
         if message is None or message.datatype is None:
             return False
-        key = message.kind, message.itemsize, message.datatype.handle
-        if key not in self._differs:
-            if len(self._differs) > _MOST_CACHED:
-                self._differs.clear()
-            held, declared = message.numbers, _declared_numbers(message.datatype)
-            self._differs[key] = None not in (held, declared) and held != declared
-        return self._differs[key]
+        held, declared = message.numbers, _declared_numbers(message.datatype)
+        return None not in (held, declared) and held != declared
 
     def _computes(self, op: Any) -> bool:
         """Whether a reduction reads numbers. Bitwise ones do not, and the program's own may read any."""
@@ -162,6 +174,17 @@ def _array(data: Any) -> _Message | None:
             return _Message(_KIND_OF_FORMAT.get(view.format.lstrip("@=<"), ""), view.itemsize, view.nbytes)
     except (TypeError, ValueError, BufferError):
         return None
+
+
+def _type_of_items(data: Any) -> Hashable:
+    dtype: Hashable = getattr(data, "dtype", None)
+    if dtype is not None:
+        return dtype
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError, BufferError):
+        return None
+    return view.format, view.itemsize
 
 
 def _without_displacements(layout: Sequence[Any]) -> Any:

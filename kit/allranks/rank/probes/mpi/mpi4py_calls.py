@@ -5,21 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from allranks.arrays.spelling import shape_of
 from allranks.errors import Refused
-from allranks.rank.probes.callsite.sites import NAMED_CALLS, Sites
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.declared_types import DeclaredTypes
+from allranks.rank.probes.mpi.known_sites import KnownSites
+from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes import calls
-from allranks.runtimes.calls import MpiCall, Purpose
+from allranks.runtimes.calls import Form, MpiCall, Purpose
 from allranks.trace.records import NOBODY, Flag
 
 _CLASSES = ("Comm", "Intracomm", "Intercomm", "Topocomm", "Cartcomm", "Request", "Prequest", "Message", "File", "Win")
@@ -29,6 +28,8 @@ def _is_recorded(call: MpiCall) -> bool:
     """Whether the shim may write a record behind this call."""
     if call.purpose is Purpose.WRITE:
         return call.base == "Write_shared"  # it waits for the file's shared pointer
+    if call.name == "Iprobe" and call.owner == "Comm":  # unlike that of `Message`, it takes no message
+        return False
     return call.purpose not in (Purpose.TEST, Purpose.PUT)
 
 
@@ -41,11 +42,10 @@ class Mpi4pyCalls:
     """Wrappers that leave the shim a note before each call, since it sees every MPI call, but no Python object."""
 
     def __init__(
-        self, mpi: ModuleType, shim: ctypes.CDLL, recorder: Recorder, sites: Sites, stack_key: Callable[[], int]
+        self, mpi: ModuleType, shim: ctypes.CDLL, builtins: ModuleType, recorder: Recorder, sites: KnownSites
     ) -> None:
-        self._mpi, self._shim, self._recorder, self._sites = mpi, shim, recorder, sites
-        self._stack_key = stack_key
-        self._named: Counter[int] = Counter()  # by site: the calls whose operands were looked up in this cell
+        self._mpi, self._shim, self._builtins = mpi, shim, builtins
+        self._recorder, self._sites = recorder, sites
         self._declared_types = DeclaredTypes(mpi, shim)
 
     def install(self, patches: Patches) -> None:
@@ -60,9 +60,9 @@ class Mpi4pyCalls:
         mpi_private.replace_method(patches, self._mpi.Comm, "Iagree", self._hide)
 
     def begin_cell(self) -> None:
-        self._named.clear()
+        self._sites.forget()
 
-    def _hide(self, method: Callable[..., object]) -> Callable[..., object]:
+    def _hide(self, method: Method) -> Method:
         """Keep a method's calls out of the trace. This is for an agreement, which mpi4py may make of a collective."""
 
         def call(*args: object, **kwargs: object) -> object:
@@ -74,59 +74,63 @@ class Mpi4pyCalls:
 
         return call
 
-    def _wrap(self, name: str, function: MpiCall, method: Callable[..., object]) -> Callable[..., object]:
+    def _wrap(self, name: str, function: MpiCall, method: Method) -> Method:
         """Tell the shim where each call of a method comes from. Its name is in lower case if it takes objects."""
-        set_context, mpi = self._shim.allranks_at, self._mpi
+        set_context, clear_context = self._builtins.set_context, self._builtins.clear_context
+        mpi, recorder, declared_types = self._mpi, self._recorder, self._declared_types
         is_buffer = name[0].isupper()
         is_pickled = not is_buffer and function.purpose is not Purpose.PROBE  # a probe moves nothing yet
-        has_data = _has_data(function)
-        has_arrays = has_data and is_buffer
+        has_arrays = is_buffer and _has_data(function)
+        find_site = self._site_finder(function, is_buffer)
         inner = method
         if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
             inner = self._wrap_pickled(name, function, method)
 
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
-            flags = self._recorder.flags()
+            flags = recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            if has_data and args:
-                site = self._site_with_data(args, is_buffer)
-            else:
-                site = self._sites.here((), "", self._stack_key())[0]
-            set_context(site, flags, is_pickled)
+            set_context(find_site(args), flags, is_pickled)
             try:
                 if has_arrays:
-                    self._declared_types.check(name, owner, args, kwargs)
+                    declared_types.check(name, owner, args, kwargs)
                 return inner(owner, *args, **kwargs)
             except mpi.Exception as error:
                 if error.Get_error_code() == self._shim.allranks_refusal():
                     raise Refused(REFUSAL_TEXT) from None
                 raise
             finally:
-                set_context(0, 0, False)
+                clear_context()
+
+        if function.purpose is Purpose.PROBE and function.form is Form.NONBLOCKING:
+            return self._peek_first(call, is_of_message=function.owner == "Message")
+        return call
+
+    def _site_finder(self, function: MpiCall, is_buffer: bool) -> Callable[[tuple[Any, ...]], int]:
+        if not _has_data(function):
+            return self._sites.without_data
+        if is_buffer:
+            return self._sites.with_buffer
+        return self._sites.with_object
+
+    def _peek_first(self, method: Method, *, is_of_message: bool) -> Method:
+        """Let a matching probe that finds nothing, as most do, pass by all that a record needs."""
+        comm_type, peek = self._mpi.Comm, self._mpi.Comm.Iprobe
+
+        def call(owner: object, /, *args: object, **kwargs: object) -> object:
+            given = args if is_of_message else (owner, *args)
+            try:
+                if given and isinstance(given[0], comm_type) and not peek(*given, **kwargs):
+                    return None
+            except Exception:  # the method says itself what is wrong, under its own name
+                pass
+            return method(owner, *args, **kwargs)
 
         return call
 
-    def _site_with_data(self, args: tuple[Any, ...], is_buffer: bool) -> int:
-        """The site, with the shape and name of the array that is passed."""
-        data = args[0]
-        if data is self._mpi.IN_PLACE and len(args) > 1:
-            data = args[1]
-        if is_buffer and type(data) in (list, tuple) and data:  # [array, count, datatype]
-            data = data[0]
-        stack = self._stack_key()
-        if not hasattr(data, "dtype"):
-            return self._sites.here((), "", stack)[0]
-        shape = shape_of(data) if is_buffer else ""
-        site = self._sites.here((), shape, (stack, shape) if stack else None)[0]
-        if self._named[site] >= NAMED_CALLS:
-            return site
-        self._named[site] += 1
-        return self._sites.here([data], shape=shape)[0]
-
-    def _wrap_pickled(self, name: str, function: MpiCall, method: Callable[..., object]) -> Callable[..., object]:
+    def _wrap_pickled(self, name: str, function: MpiCall, method: Method) -> Method:
         """Make one record of a collective on Python objects, whatever calls mpi4py needs to move them."""
-        mpi, shim = self._mpi, self._shim
+        mpi, begin, end = self._mpi, self._builtins.begin_pickled, self._builtins.end_pickled
         recorded_name, may_leave = name.encode(), int(function.may_leave)
         reduces, is_rooted = function.reduces, function.is_rooted
         root_at = 2 if reduces else 1  # the object comes first, and then the reduction
@@ -139,7 +143,7 @@ class Mpi4pyCalls:
                 root = _argument(args, kwargs, root_at, "root", 0)
             if not hasattr(root, "__index__"):  # let mpi4py say what is wrong with it
                 return method(comm, *args, **kwargs)
-            code = shim.allranks_begin(comm.handle, recorded_name, reduction.encode(), root.__index__(), may_leave)
+            code = begin(comm.handle, recorded_name, reduction.encode(), root, may_leave)
             try:
                 if code:
                     raise mpi.Exception(code)
@@ -150,7 +154,7 @@ class Mpi4pyCalls:
                 code = error.Get_error_code()
                 raise
             finally:
-                shim.allranks_end(code)
+                end(code)
             return result
 
         return call

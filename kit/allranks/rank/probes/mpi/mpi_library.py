@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint64, c_void_p
 from pathlib import Path
+from types import ModuleType
 
 from allranks.errors import AllranksError
 from allranks.rank.probes.mpi.library_loads import mpi_behind
@@ -14,9 +15,7 @@ from allranks.rank.probes.mpi.shim_build import build_shim
 
 _SIGNATURES = {
     "allranks_trace_into": ([c_void_p, c_int], None),
-    "allranks_at": ([c_uint64, c_int, c_int], None),
     "allranks_check_buffers": ([c_int, ctypes.c_int64], None),
-    "allranks_begin": ([c_ssize_t, c_char_p, c_char_p, c_int, c_int], c_int),
     "allranks_handle": ([c_uint64], c_ssize_t),
     "allranks_disguise": ([c_ssize_t, c_ssize_t], None),
     "allranks_misdeclared": ([c_char_p, c_char_p, c_char_p], None),
@@ -52,6 +51,13 @@ def load_shim(library: Path, *, for_mpi4py: bool) -> ctypes.CDLL:
     return shim
 
 
+def builtins_of(shim: ctypes.CDLL) -> ModuleType:
+    """A module with the functions of native/mpi_builtins.h."""
+    module = ModuleType("allranks_shim")
+    ctypes.PYFUNCTYPE(c_int, ctypes.py_object)(("allranks_add_builtins", shim))(module)
+    return module
+
+
 def rebind(shim: ctypes.CDLL, library: Path) -> bool:
     """Lead the MPI calls of all libraries that are loaded by now to the shim. Returns whether that worked."""
     if not hasattr(shim, "allranks_rebind"):
@@ -64,7 +70,7 @@ def load_library() -> Path:
 
     Only the dynamic loader can say which that is, so we have it open mpi4py's extension, and look what came with it.
     """
-    if "mpi4py.MPI" in sys.modules and not hasattr(ctypes.CDLL(None), "allranks_at"):
+    if "mpi4py.MPI" in sys.modules and not hasattr(ctypes.CDLL(None), "allranks_configure"):
         raise AllranksError(
             "mpi4py.MPI was imported before allranks could load its shim, so MPI calls would go unseen. Remove the "
             "import from startup files. Engines to attach to must be started as `mpiexec python -m allranks.engine`."

@@ -16,6 +16,7 @@ from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.mpi import mpi_library
+from allranks.rank.probes.mpi.known_sites import KnownSites
 from allranks.rank.probes.mpi.mpi4jax_calls import Mpi4jaxCalls, Observer
 from allranks.rank.probes.mpi.mpi4py_calls import Mpi4pyCalls
 from allranks.rank.probes.mpi.observers import MpiObservers
@@ -65,7 +66,8 @@ class MpiProbe:
         self.observers = MpiObservers()
         self._mpi4py: Mpi4pyCalls | None = None
         self._nans: MessageWatch | None = None
-        self._stacks = PythonStacks(self._shim, sites, patches)
+        self._builtins = mpi_library.builtins_of(self._shim)
+        self._stacks = PythonStacks(self._shim, self._builtins, sites, patches)
         self._mpi4jax = Mpi4jaxCalls(self._shim, recorder, sites)
         after_lowering.append(self._mpi4jax.note_plan)
 
@@ -80,7 +82,8 @@ class MpiProbe:
                 "Import mpi4py.MPI first, and take MPI and its profilers out of LD_PRELOAD."
             )
         atexit.register(self.stop_tracing)  # C libraries close their files after Python has unmapped the ring
-        self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._recorder, self._sites, self._stacks.key)
+        known_sites = KnownSites(self._sites, self._stacks.key, self._mpi.IN_PLACE)
+        self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._builtins, self._recorder, known_sites)
         self._mpi4py.install(self._patches)
         self.observers.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)

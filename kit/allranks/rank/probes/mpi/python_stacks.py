@@ -9,7 +9,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 from allranks.rank.probes import frames, interpreter
 from allranks.rank.probes.callsite.sites import Sites
@@ -18,29 +18,21 @@ from allranks.verbose import tolerate
 
 _DESCRIBE = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_size_t)
 _RUNNING_STATE = "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
-_FUNCTIONS = (
-    interpreter.OWN_STATE,
-    _RUNNING_STATE,
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "PyEval_GetGlobals",
-    "PyDict_GetItemString",
-)
 
 
 class PythonStacks:
     """Gives the calls of C libraries their sites, and those of mpi4py a cheap `key` for theirs.
 
-    On an interpreter of unknown layout the former have no line, and the key is always 0.
+    On an interpreter of unknown layout the former have no line, and the key takes a walk of the stack.
     """
 
-    def __init__(self, shim: ctypes.CDLL, sites: Sites, patches: Patches) -> None:
+    def __init__(self, shim: ctypes.CDLL, builtins: ModuleType, sites: Sites, patches: Patches) -> None:
         self._shim, self._sites = shim, sites
         self._offsets = interpreter.frame_offsets()
         self._describe = _DESCRIBE(self._site_without_collecting)  # it must outlive the calls
         self._codes: dict[int, CodeType] = {}  # on the stacks that the shim knows by their addresses
         self._users_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self.key: Callable[[], int] = ctypes.PYFUNCTYPE(ctypes.c_uint64)(("allranks_stack_key", shim))
+        self.key: Callable[[], int] = builtins.stack_key if self._offsets else _key_from_frames
 
         def start(thread: threading.Thread) -> None:
             if _is_users_call(sys._getframe(1)):
@@ -53,7 +45,7 @@ class PythonStacks:
     def begin_cell(self) -> None:
         if self._offsets is None:
             return
-        functions = [*(ctypes.pythonapi[name] for name in _FUNCTIONS), self._describe]
+        functions = [ctypes.pythonapi[_RUNNING_STATE], self._describe]
         fields = [*self._offsets, *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)]
         self._shim.allranks_use_python((ctypes.c_uint64 * len(fields))(*fields))
         self._shim.allranks_note_users_threads(any(thread in self._users_threads for thread in threading.enumerate()))
@@ -75,6 +67,11 @@ class PythonStacks:
                     self._codes[id(frame.f_code)] = frame.f_code
                 return self._sites.at(innermost)
         return 0
+
+
+def _key_from_frames() -> int:
+    stack = traceback.walk_stack(sys._getframe(1))
+    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame, _ in stack))
 
 
 def _is_users_call(innermost: FrameType) -> bool:

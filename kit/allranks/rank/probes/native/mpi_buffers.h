@@ -1,7 +1,6 @@
 /* Notice a send buffer that changes while MPI may still read it. */
 #pragma once
-#include <sys/uio.h>
-
+#include "checksum.h"
 #include "mpi_misuse.h"
 
 enum { CHUNK = 4096, SAMPLED_CHUNKS = 8 };
@@ -10,26 +9,18 @@ static int64_t buffer_budget; /* bytes left in this cell; after that, large buff
 
 typedef struct {
   const char *start; /* NULL if it is not watched */
-  int64_t length, stride;
+  int64_t length;
+  int64_t stride; /* from one sample to the next; 0 if it is read whole */
   uint64_t checksum;
 } Buffer;
 
-/* Returns 0 for memory that cannot be read. The kernel copies it, since it may be freed by now, or be a GPU's. */
+/* Returns 0 for memory that cannot be read. */
 static uint64_t checksum_of(Buffer buffer) {
-  uint64_t words[8 * CHUNK / sizeof(uint64_t)], sum = 1;
-  struct iovec chunks[8], copy = {words, sizeof words};
-  for (int64_t at = 0; at < buffer.length;) {
-    int count = 0;
-    ssize_t bytes = 0;
-    for (; count < 8 && at < buffer.length; at += buffer.stride) {
-      chunks[count] = (struct iovec){(char *)buffer.start + at, buffer.length - at < CHUNK ? buffer.length - at : CHUNK};
-      bytes += chunks[count++].iov_len;
-    }
-    words[(bytes - 1) / 8] = 0;
-    if (process_vm_readv(getpid(), &copy, 1, chunks, count, 0) != bytes) return 0;
-    for (ssize_t i = 0; i < (bytes + 7) / 8; i++) sum = ((sum << 27 | sum >> 37) ^ words[i]) * 0x9E3779B97F4A7C15ULL;
-  }
-  return sum ? sum : 1;
+  if (!is_readable(buffer.start, buffer.length)) return 0;
+  if (!buffer.stride) return add_bytes(1, buffer.start, buffer.length);
+  uint64_t sum = 1;
+  for (int64_t at = 0; at + CHUNK <= buffer.length; at += buffer.stride) sum = add_bytes(sum, buffer.start + at, CHUNK);
+  return sum;
 }
 
 /* Only a buffer without gaps: the program may write to what lies between the rows of a halo. */
@@ -39,7 +30,7 @@ static Buffer watch_buffer(const void *data, int64_t count, MPI_Datatype type) {
   PMPI_Type_size_x(type, &size), PMPI_Type_get_extent_x(type, &bound, &extent);
   PMPI_Type_get_true_extent_x(type, &first, &span);
   if (!size || span != size || (count > 1 && extent != size)) return (Buffer){0};
-  Buffer buffer = {(const char *)data + first, count * size, CHUNK};
+  Buffer buffer = {(const char *)data + first, count * size};
   if (buffer.length <= buffer_budget) buffer_budget -= buffer.length;
   else if (buffer.length > SAMPLED_CHUNKS * CHUNK) buffer.stride = (buffer.length - CHUNK) / (SAMPLED_CHUNKS - 1);
   buffer.checksum = checksum_of(buffer);
@@ -56,6 +47,12 @@ static void note_change(uint64_t serial) {
   if (record) record->flags |= CHANGED;
 }
 
+static int is_sent_with_changes(Buffer earlier, Buffer now) {
+  if (earlier.start != now.start) return 0;
+  if (earlier.length == now.length && earlier.stride == now.stride) return earlier.checksum != now.checksum;
+  return has_changed(earlier);
+}
+
 /* A request that was dropped is never waited for. But its buffer may be sent again, while MPI has yet to read it. */
 static void check_reuse(Buffer buffer, uint64_t serial, MPI_Request request) {
   static __thread struct Earlier {
@@ -67,7 +64,7 @@ static void check_reuse(Buffer buffer, uint64_t serial, MPI_Request request) {
   if (!buffer.start) return;
   struct Earlier *earlier = &sends[(mix(1, (uintptr_t)buffer.start) >> 1) % 64];
   Record *record = earlier->trace == trace ? record_of(earlier->serial) : NULL;
-  if (record && record->state == PENDING && earlier->buffer.start == buffer.start && has_changed(earlier->buffer)) {
+  if (record && record->state == PENDING && is_sent_with_changes(earlier->buffer, buffer)) {
     int is_sent = 1;
     PMPI_Request_get_status(earlier->request, &is_sent, MPI_STATUS_IGNORE);
     if (!is_sent) note_change(earlier->serial);

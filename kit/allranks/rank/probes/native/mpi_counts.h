@@ -62,7 +62,7 @@ static void print_parts(FILE *out, const char *key, Comm *comm, const Counts *co
 /* The counts themselves go into the tables. They may change with every call, so unless `needed` there is a budget. */
 static void write_counts(Comm *comm, const Counts *counts, int32_t balance, int needed) {
   static int64_t spent;
-  uint64_t id = mix(mix(comm->id, 0), (uint32_t)balance), *known = &written[(id >> 1) % 1024];
+  uint64_t id = mix(mix(comm->id, 0), (uint32_t)balance), *known = slot_for_written(id);
   int ranks;
   PMPI_Comm_size(MPI_COMM_WORLD, &ranks);
   if (*known == id || !(needed || spent + comm->size <= (1 << 21) / (ranks + 30))) return;

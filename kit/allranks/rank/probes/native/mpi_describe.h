@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "mixing.h"
 #include "mpi_optional.h"
 #include "ring.h"
 
@@ -18,18 +19,8 @@
 
 static int tables = -1;
 static unsigned trace; /* counts the traces written: an engine may be attached to again */
-static uint64_t written[1024]; /* operations that the tables hold */
+static uint64_t written[4096]; /* the ids of operations and counts that the tables hold */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for all lists of the shim */
-
-static uint64_t mix(uint64_t hash, uint64_t value) {
-  hash = (hash ^ value) * 0x9E3779B97F4A7C15ULL;
-  return (hash ^ hash >> 29) >> 1 | 1;
-}
-
-static uint64_t mix_text(uint64_t hash, const char *text) {
-  while (*text) hash = (hash ^ (uint8_t)*text++) * 0x100000001B3ULL;
-  return mix(hash, 0);
-}
 
 static void write_entry(const char *format, ...) {
   char *line;
@@ -52,14 +43,24 @@ static void spell(const char *name, char *spelled, size_t room) {
   separator[1] = toupper(separator[1]);
 }
 
+/* The slot that holds an id, or else one for it. Two ids that took turns in one slot would be written at every call. */
+static uint64_t *slot_for_written(uint64_t id) {
+  enum { SLOTS = sizeof written / sizeof *written, ATTEMPTS = 4 };
+  for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+    uint64_t *slot = &written[((id >> 1) + attempt) % SLOTS];
+    if (*slot == id || !*slot) return slot;
+  }
+  return &written[((id >> 1) + (id >> 32) % ATTEMPTS) % SLOTS];
+}
+
 static uint64_t operation_id(const char *name, const char *dtype, const char *reduction) {
-  uint64_t id = mix_text(mix_text(mix_text(1, name), dtype), reduction);
-  if (written[(id >> 1) % 1024] != id) {
+  uint64_t id = mix_text(mix_text(mix_text(1, name), dtype), reduction), *known = slot_for_written(id);
+  if (*known != id) {
     char spelled[64];
     spell(name, spelled, sizeof spelled);
     write_entry("{\"entry\":\"operation\",\"id\":%llu,\"name\":\"%s\",\"dtype\":\"%s\",\"reduction\":\"%s\"}\n",
                 (unsigned long long)id, spelled, dtype, reduction);
-    written[(id >> 1) % 1024] = id;
+    *known = id;
   }
   return id;
 }
@@ -129,11 +130,14 @@ static Envelope envelope_of(MPI_Datatype type) {
 static int is_derived(MPI_Datatype type) { return type != NO_TYPE && envelope_of(type).combiner != MPI_COMBINER_NAMED; }
 
 static Element element_of(MPI_Datatype type) {
-  static __thread MPI_Datatype last_type;
-  static __thread Element last;
-  if (last.size && type == last_type) return last;
+  static __thread struct Named {
+    MPI_Datatype type;
+    Element element;
+  } known[32];
+  struct Named *named = &known[(mix(1, (uintptr_t)type) >> 1) % 32];
+  if (named->element.size && named->type == type) return named->element;
   Envelope made = envelope_of(type);
-  if (made.combiner == MPI_COMBINER_NAMED) return last_type = type, last = named_element(type);
+  if (made.combiner == MPI_COMBINER_NAMED) return named->type = type, named->element = named_element(type);
   int64_t integers = made.integers, addresses = made.addresses, counts = made.counts, parts = made.parts;
   MPI_Datatype *inner = malloc((parts + 1) * sizeof *inner);
   int64_t *unused = malloc((integers + addresses + counts + 1) * sizeof *unused);
@@ -147,7 +151,7 @@ static Element element_of(MPI_Datatype type) {
   for (int i = 0; i < parts; i++) {
     Element part = element_of(inner[i]);
     element = i == 0 || part.hash == element.hash ? part : BYTES;
-    if (inner[i] != last_type) PMPI_Type_free(&inner[i]); /* only a named type is ever the last one */
+    if (is_derived(inner[i])) PMPI_Type_free(&inner[i]);
   }
   free(inner), free(unused);
   return element;

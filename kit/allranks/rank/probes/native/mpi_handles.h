@@ -21,31 +21,74 @@ typedef struct Handle {
   Comm *sequence;  /* for its non-blocking collectives */
   uint64_t number; /* among all that were made on `comm` */
   int alone;       /* `comm` has no other rank */
-  struct Handle *next;
+  struct Handle *next;     /* the newest entry of the bucket's next key */
+  struct Handle *older;    /* of the same key: MPI gives one handle to all requests that are complete at once */
+  struct Handle *shortcut; /* an older one, with none between that has open records */
+  uint64_t depth;          /* how many older ones there are */
 } Handle;
 
-/* A key may occur several times: MPI gives one handle to all requests that are complete at once. */
-static Handle *handles[1024];
+/* A hash table, which grows. The functions that return its entries or links need the lock. */
+static Handle *first_buckets[1024], **buckets = first_buckets;
+static size_t bucket_count = 1024, key_count;
 
-static Handle **bucket(uintptr_t key) { return &handles[(mix(1, key) >> 1) % 1024]; }
+/* The link to the newest entry of a key, or else the end of its bucket. */
+static Handle **link_to(uintptr_t key) {
+  Handle **link = &buckets[mix(1, key) >> 1 & (bucket_count - 1)];
+  while (*link && (*link)->key != key) link = &(*link)->next;
+  return link;
+}
+
+static void grow_table(void) {
+  Handle **old = buckets;
+  size_t old_count = bucket_count;
+  buckets = calloc(bucket_count *= 4, sizeof *buckets);
+  for (size_t i = 0; i < old_count; i++) {
+    while (old[i]) {
+      Handle *entry = old[i];
+      old[i] = entry->next, entry->next = NULL;
+      *link_to(entry->key) = entry;
+    }
+  }
+  if (old != first_buckets) free(old);
+}
+
+/* A program may drop the requests of its small sends. Those whose records have left the ring need no entries. */
+static void keep_only_newest(Handle *entry, uint64_t count) {
+  Handle **link = &entry;
+  for (; count; link = &(*link)->older) {
+    (*link)->depth = --count;
+    (*link)->shortcut = count ? (*link)->older : NULL;
+  }
+  while (*link) {
+    Handle *dropped = *link;
+    *link = dropped->older;
+    free(dropped);
+  }
+}
 
 static void remember(uintptr_t key, Handle handle) {
   Handle *entry = malloc(sizeof *entry);
   *entry = handle;
   entry->key = key, entry->known = 1, entry->trace = trace;
   pthread_mutex_lock(&lock);
-  entry->next = *bucket(key);
-  *bucket(key) = entry;
+  Handle **link = link_to(key), *older = *link;
+  entry->older = entry->shortcut = older;
+  entry->next = older ? older->next : NULL;
+  entry->depth = older ? older->depth + 1 : 0;
+  *link = entry;
+  if (!older && ++key_count > bucket_count) grow_table();
+  if (ring && entry->depth > ring->capacity + ring->capacity / 4) keep_only_newest(entry, ring->capacity);
   pthread_mutex_unlock(&lock);
 }
 
-enum { KEEP, REMOVE };
-
-static Handle **link_to(uintptr_t key) {
-  Handle **link = bucket(key);
-  while (*link && (*link)->key != key) link = &(*link)->next;
-  return link;
+static void remove_entry(Handle **link) {
+  Handle *entry = *link;
+  if (entry->older) entry->older->next = entry->next, *link = entry->older;
+  else *link = entry->next, key_count--;
+  free(entry);
 }
+
+enum { KEEP, REMOVE };
 
 static void forget_records(Handle *handle) {
   handle->serial = handle->exchange.send = handle->awaits = 0;
@@ -61,7 +104,7 @@ static Handle copy_of(const Handle *entry) {
 static Handle look_up(uintptr_t key, int remove) {
   pthread_mutex_lock(&lock);
   Handle **link = link_to(key), *entry = *link, handle = copy_of(entry);
-  if (entry && remove) *link = entry->next, free(entry);
+  if (entry && remove) remove_entry(link);
   pthread_mutex_unlock(&lock);
   return handle;
 }
@@ -69,24 +112,28 @@ static Handle look_up(uintptr_t key, int remove) {
 /* An entry of this key whose records are still open. The table keeps it without them. */
 static Handle take_records(uintptr_t key) {
   pthread_mutex_lock(&lock);
-  Handle *entry = *bucket(key);
-  while (entry && !(entry->key == key && (entry->serial || entry->exchange.send || entry->is_withdrawn)))
-    entry = entry->next;
+  Handle *newest = *link_to(key), *entry = newest;
+  while (entry && !(entry->serial || entry->exchange.send || entry->is_withdrawn)) entry = entry->shortcut;
+  if (entry != newest) newest->shortcut = entry;
   Handle handle = copy_of(entry);
   if (entry) forget_records(entry);
   pthread_mutex_unlock(&lock);
   return handle;
 }
 
-/* Finds each open receive on a communicator once. Returns 0 after the last. */
-static int take_receive(uint64_t group, uintptr_t *key) {
-  int found = 0;
+/* Finds each open receive on a communicator once, from this bucket on. Returns 0 after the last. */
+static int take_receive(uint64_t group, size_t *bucket, uintptr_t *key) {
+  Handle *found = NULL;
   pthread_mutex_lock(&lock);
-  for (int i = 0; i < 1024 && !found; i++)
-    for (Handle *entry = handles[i]; entry && !found; entry = entry->next)
-      if (entry->awaits == group) found = 1, entry->awaits = 0, *key = entry->key;
+  while (!found && *bucket < bucket_count) {
+    for (Handle *newest = buckets[*bucket]; newest && !found; newest = newest->next)
+      for (Handle *entry = newest; entry && !found; entry = entry->older)
+        if (entry->awaits == group) found = entry;
+    if (found) found->awaits = 0, *key = found->key;
+    else ++*bucket;
+  }
   pthread_mutex_unlock(&lock);
-  return found;
+  return found != NULL;
 }
 
 /* For a receive that is cancelled: by us, or by the program. Returns whether we had done so before. */
@@ -103,9 +150,7 @@ static int set_withdrawn(uintptr_t key, int is_withdrawn) {
  * So this is the last look at all of them. */
 static void check_buffers(uintptr_t key) {
   pthread_mutex_lock(&lock);
-  for (Handle *entry = *bucket(key); entry; entry = entry->next) {
-    if (entry->key != key) continue;
-    if (entry->is_checked) break;
+  for (Handle *entry = *link_to(key); entry && !entry->is_checked; entry = entry->older) {
     if (entry->trace == trace && has_changed(entry->buffer)) note_change(entry->serial);
     entry->is_checked = 1;
   }

@@ -20,7 +20,8 @@ static uint64_t post_on(MPI_Comm handle, int kind, const char *name, int64_t cou
   return comm ? post(comm, kind, name, count, type, peer, tag) : untraced_on(handle, name);
 }
 
-/* Begin to watch the memory of a request that has a record. A buffered send is copied at once. */
+/* Begin to watch the memory of a request that has a record, once it is under way: the peer need not wait for that.
+ * A buffered send is copied at once. */
 static void watch_message(Handle *handle, Comm *comm, int kind, const char *name, const void *data, int64_t count,
                           MPI_Datatype type) {
   if (!handle->serial || !comm) return;
@@ -57,8 +58,8 @@ static int finish(uint64_t serial, int code, MPI_Request *request, MPI_Status *s
   int MPI_##NAME##S(DATA data, MESSAGE(N), MPI_Request *request) {                            \
     Comm *known = traced(comm);                                                               \
     Handle handle = {.serial = post(known, KIND, #NAME, n, type, peer, tag)};                 \
-    watch_message(&handle, known, KIND, #NAME, data, n, type);                                \
     int code = UNLESS_CANCELLED(PMPI_##NAME##S(data, n, type, peer, tag, live(comm), request)); \
+    if (!code) watch_message(&handle, known, KIND, #NAME, data, n, type);                     \
     return track_message(handle, peer, code, request);                                        \
   }
 

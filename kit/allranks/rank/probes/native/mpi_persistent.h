@@ -80,9 +80,10 @@ int MPI_Start(MPI_Request *request) {
   Handle begun = handle;
   forget_records(&begun);
   begun.serial = serial, begun.buffer = (Buffer){0}, begun.is_checked = begun.is_withdrawn = 0;
-  if (p->kind != COLLECTIVE) watch_message(&begun, handle.comm, p->kind, p->call.name, p->data, p->call.count, p->call.type);
   if (!code) code = UNLESS_CANCELLED(PMPI_Start(request));
   if (code) remember((uintptr_t)*request, handle);
+  else if (p->kind != COLLECTIVE)
+    watch_message(&begun, handle.comm, p->kind, p->call.name, p->data, p->call.count, p->call.type);
   return track_as(begun, code, request);
 }
 

@@ -6,6 +6,7 @@
  * the GIL where that is safe. */
 #pragma once
 #include "mpi_describe.h"
+#include "python_abi.h"
 
 enum { MOST_STACKS = 4096, STACK_SLOTS = 2 * MOST_STACKS };
 #define PATIENCE_NS 2000000000LL
@@ -13,9 +14,7 @@ enum { MOST_STACKS = 4096, STACK_SLOTS = 2 * MOST_STACKS };
 /* As in probes/mpi/python_stacks.py. probes/interpreter.py explains the offsets. */
 static struct Interpreter {
   int64_t cframe, current_frame, previous, instruction;
-  void *(*own_state)(void), *(*running_state)(void), *(*release_gil)(void);
-  void (*take_gil)(void *state);
-  void *(*globals)(void), *(*item_of)(void *dictionary, const char *key);
+  void *(*running_state)(void); /* its name depends on the version */
   uint64_t (*describe)(uintptr_t thread);
 } python;
 
@@ -28,8 +27,8 @@ static pthread_mutex_t stacks_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *pointer_at(void *object, int64_t offset) { return *(void **)((char *)object + offset); }
 
 /* A hash of the instruction that each Python frame of this thread stands at. It is 0 if there are none. */
-uint64_t allranks_stack_key(void) {
-  void *state = python.own_state ? python.own_state() : NULL;
+static uint64_t stack_key(void) {
+  void *state = python.describe ? PyGILState_GetThisThreadState() : NULL;
   if (state && python.cframe) state = pointer_at(state, python.cframe);
   if (!state) return 0;
   uint64_t key = 0;
@@ -53,8 +52,8 @@ void allranks_note_users_threads(int are_any) { has_users_threads = are_any; }
 
 /* A library that holds the GIL may count on it to keep other threads out. h5py has a lock for that, called `phil`. */
 static int may_lend_gil(void) {
-  void *globals = python.globals();
-  return !has_users_threads || (globals && python.item_of(globals, "phil"));
+  Object *globals = PyEval_GetGlobals();
+  return !has_users_threads || (globals && PyDict_GetItemString(globals, "phil"));
 }
 
 /* The slot that holds a key, or else the empty one for it. */
@@ -80,7 +79,7 @@ static void *answer_request(void *argument) {
 
 /* The site of this thread's stack, or 0 if Python cannot be asked, or does not answer in time. */
 static uint64_t ask_for_site(void) {
-  int holds_gil = python.running_state() == python.own_state();
+  int holds_gil = python.running_state() == PyGILState_GetThisThreadState();
   if (holds_gil && !may_lend_gil()) return 0;
   StackRequest *request = calloc(1, sizeof *request);
   if (!request) return 0;
@@ -89,18 +88,18 @@ static uint64_t ask_for_site(void) {
   if (pthread_create(&helper, NULL, answer_request, request)) return free(request), 0;
   pthread_detach(helper);
 
-  void *held = holds_gil ? python.release_gil() : NULL;
+  void *held = holds_gil ? PyEval_SaveThread() : NULL;
   int64_t deadline = now_ns() + PATIENCE_NS;
   while (!__atomic_load_n(&request->has_one_left, __ATOMIC_ACQUIRE) && now_ns() < deadline) usleep(50);
   uint64_t site = 0;
   if (__atomic_exchange_n(&request->has_one_left, 1, __ATOMIC_ACQ_REL)) site = request->site, free(request);
-  if (held) python.take_gil(held);
+  if (held) PyEval_RestoreThread(held);
   return site;
 }
 
 /* The site of the Python line that this thread stands on, or 0. */
 static uint64_t python_site(void) {
-  uint64_t key = allranks_stack_key();
+  uint64_t key = stack_key();
   if (!key) return 0;
   pthread_mutex_lock(&stacks_lock);
   struct KnownStack known = *slot_of(key);

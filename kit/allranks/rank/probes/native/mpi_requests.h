@@ -64,7 +64,7 @@ static int end_request(MPI_Request request, MPI_Status *status, int code) {
 }
 
 /* Show a wait in a request's own record. Returns 0 where that record cannot show it. */
-static int mark_record(uint64_t serial, int state, int flags) {
+static int mark_record(uint64_t serial, int state, int flags, int64_t now) {
   Record *record = record_of(serial);
   if (!record) return !serial;
   if (record->kind == RECEIVE) record->cell = ring->cell;
@@ -73,7 +73,7 @@ static int mark_record(uint64_t serial, int state, int flags) {
   if (record->kind == COLLECTIVE && (record->flags ^ context.flags) & BACKGROUND) return 0;
   record->flags = (record->flags & ~(EITHER | BACKGROUND)) | flags | (context.flags & BACKGROUND);
   record->thread = this_thread();
-  ring_advance(ring, serial, state);
+  advance_record(record, state, now);
   return 1;
 }
 
@@ -87,11 +87,16 @@ typedef struct {
 /* Returns whether the requests' records show the whole wait. */
 static int mark(Batch batch, int state, int flags) {
   int shown = 1;
+  int64_t now = state == PENDING ? 0 : now_ns();
+  pthread_mutex_lock(&lock);
   for (int i = 0; i < batch.count; i++) {
     if (batch.requests[i] == MPI_REQUEST_NULL) continue;
-    Handle handle = look_up((uintptr_t)batch.requests[i], KEEP);
-    shown &= handle.known & mark_record(handle.serial, state, flags) & mark_record(handle.exchange.send, state, flags);
+    Handle *entry = *link_to((uintptr_t)batch.requests[i]);
+    if (!entry) shown = 0;
+    else if (entry->trace == trace)
+      shown &= mark_record(entry->serial, state, flags, now) & mark_record(entry->exchange.send, state, flags, now);
   }
+  pthread_mutex_unlock(&lock);
   return shown;
 }
 
@@ -151,6 +156,14 @@ static int test_all(Batch batch, int *done) {
   return code;
 }
 
+/* One test looks at all requests, but takes in only a few messages. Between tests, MPI gets as many turns for that. */
+static int await_all(Batch batch, int *done) {
+  int code = test_all(batch, done), unused;
+  for (int turn = 0; !code && !*done && turn < batch.count / 4; turn++)
+    PMPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, pristine, &unused, MPI_STATUS_IGNORE);
+  return code;
+}
+
 static int test_some(int n, MPI_Request *requests, int *count, int *indices, MPI_Status *statuses, int *done) {
   int code = PMPI_Testsome(n, requests, count, indices, statuses);
   *done = *count != 0;
@@ -164,7 +177,7 @@ int MPI_Wait(MPI_Request *requests, MPI_Status *statuses) {
 }
 int MPI_Waitall(int n, MPI_Request requests[], MPI_Status *statuses) {
   WAITING("Waitall", 0, MPI_STATUSES_IGNORE, PMPI_Waitall(n, requests, batch.statuses),
-          test_all(batch, &done), n, NULL)
+          await_all(batch, &done), n, NULL)
 }
 int MPI_Waitany(int n, MPI_Request requests[], int *index, MPI_Status *statuses) {
   WAITING("Waitany", EITHER, MPI_STATUS_IGNORE, PMPI_Waitany(n, requests, index, batch.statuses),

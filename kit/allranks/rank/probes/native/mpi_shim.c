@@ -1,6 +1,7 @@
 /* Intercepts MPI through its profiling interface: MPI_X is ours, and PMPI_X is the library's.
  * The calls of whatever is loaded after it come here. mpi_rebind.h sees to the rest. */
 #define _GNU_SOURCE
+#include "mpi_builtins.h"
 #include "mpi_collectives.h"
 #include "mpi_constructors.h"
 #include "mpi_files.h"
@@ -27,10 +28,6 @@ void allranks_trace_into(Ring *target, int tables_fd) {
 
 int allranks_refusal(void) { return refusal; } /* 0 until MPI has been initialised through us */
 void allranks_check_buffers(int wanted, int64_t budget) { checks_buffers = wanted, buffer_budget = budget; }
-void allranks_at(uint64_t site, int flags, int is_pickled) {
-  context.site = site, context.flags = flags, context.is_pickled = is_pickled;
-  context.disguise.is_used = 0;
-}
 void allranks_disguise(intptr_t declared, intptr_t held) {
   context.disguise = (Disguise){1, (MPI_Datatype)declared, (MPI_Datatype)held};
 }
@@ -47,17 +44,4 @@ void *allranks_take_refusal(void) {
   void *answer = first_refusal.answer;
   first_refusal.answer = NULL;
   return answer;
-}
-
-/* A pickle method is one record, whatever calls mpi4py makes for it. */
-int allranks_begin(intptr_t handle, const char *name, const char *reduction, int root, int style) {
-  MPI_Comm comm = (MPI_Comm)handle;
-  int code = enter_on(comm, traced(comm), (Collective){name, style, -1, NO_TYPE, reduction, root}, &context.outer);
-  context.depth = INNER;
-  return code;
-}
-
-void allranks_end(int code) {
-  context.depth = OUTER;
-  conclude(context.outer, code);
 }

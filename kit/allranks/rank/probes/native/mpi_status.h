@@ -56,7 +56,8 @@ int MPI_Request_get_status_some(int n, REQUESTS_OF(Request_get_status_some, int 
 
 /* No message can reach these receives once their communicator's traffic has moved. A wait for one then fails. */
 static void withdraw_receives(uint64_t group) {
-  for (uintptr_t key; take_receive(group, &key);) {
+  size_t bucket = 0;
+  for (uintptr_t key; take_receive(group, &bucket, &key);) {
     MPI_Request request = (MPI_Request)key;
     MPI_Status status = {0};
     int done = 0, is_cancelled = 0;

@@ -64,10 +64,13 @@ static inline Record *ring_find(Ring *ring, uint64_t serial) {
   return serial && record->serial == serial ? record : 0;
 }
 
+static inline void advance_record(Record *record, uint8_t state, int64_t now) {
+  if (state == ENTERED) record->entered = now;
+  if (state >= DONE) record->end = now;
+  __atomic_store_n(&record->state, state, __ATOMIC_RELEASE);
+}
+
 static inline void ring_advance(Ring *ring, uint64_t serial, uint8_t state) {
   Record *record = ring_find(ring, serial);
-  if (!record) return;
-  if (state == ENTERED) record->entered = now_ns();
-  if (state >= DONE) record->end = now_ns();
-  __atomic_store_n(&record->state, state, __ATOMIC_RELEASE);
+  if (record) advance_record(record, state, state == PENDING ? 0 : now_ns());
 }
