@@ -5,7 +5,7 @@ import os
 import sys
 
 PARTS = (
-    "survey", "overhead", "mpi", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays", "store",
+    "survey", "overhead", "mpi", "solver", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays", "store",
     "sampling",
 )  # fmt: skip
 

@@ -1,11 +1,17 @@
-"""What the shim adds to a tiny mpi4jax allreduce."""
+"""What the kit adds to small MPI calls: those of mpi4py, and an allreduce of mpi4jax in a jitted loop."""
 
-from contextlib import closing
+import ast
+import functools
+import statistics
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from benchmarks.jobs import Plain, Traced, variants
-from benchmarks.measuring import interleave, report
+from benchmarks.jobs import Plain, Recorded, Traced
+from benchmarks.measuring import duration, interleave, median_with_interval, ratio, report, run_job
 
-WORKLOAD = """
+ROUNDS = 9
+MPI4PY = Path(__file__).with_name("mpi_calls.py").read_text()
+MPI4JAX = """
 import time, jax, mpi4jax
 from mpi4py import MPI
 
@@ -23,12 +29,64 @@ mean_time(1)
 
 
 def main():
-    with (
-        closing(Plain(WORKLOAD, "mpi")) as plain,
-        closing(Plain(WORKLOAD, "mpi", {"MPI4JAX_DEBUG": "1"})) as logging,
-        closing(Traced(WORKLOAD, "mpi")) as traced,
-    ):
-        ways = variants(plain, traced, "mean_time(50_000)") | {
-            "MPI4JAX_DEBUG": lambda: logging.measure("mean_time(5000)")
+    time_mpi4py()
+    time_large_messages()
+    time_mpi4jax()
+
+
+def time_mpi4py(rounds=ROUNDS):
+    with ExitStack() as jobs:
+        plain, control, recorded, cell = (
+            jobs.enter_context(closing(kind(MPI4PY, "mpi"))) for kind in (Plain, Plain, Recorded, Traced)
+        )
+        ways = {
+            "plain": lambda: plain.measure("time_all()"),
+            "control": lambda: control.measure("time_all()"),
+            "record": lambda: recorded.measure("time_all()"),
+            "cell without the guard": lambda: cell.measure("time_all()", guard=False),
+            "cell with the guard": lambda: cell.measure("time_all()", guard=True),
         }
-        report("allreduce in a jitted loop", interleave(ways, 21))
+        samples = interleave(ways, rounds)
+    print("Time added to one call of mpi4py, 12 frames deep, and the ratio to plain processes")
+    for name in samples["plain"][0]:
+        print_row(name, {way: [each[name] for each in results] for way, results in samples.items()})
+
+
+def print_row(name, samples):
+    plain = samples.pop("plain")
+    print(f"{name}: plain {duration(statistics.median(plain))}")
+    for way, values in samples.items():
+        added, _, _ = median_with_interval([value - base for value, base in zip(values, plain)])
+        print(f"    {way}: {added * 1e6:+.2f} us, {ratio(values, plain)}")
+
+
+def time_large_messages(rounds=ROUNDS):
+    """Each round has fresh jobs, so that all which happens only at the first messages counts."""
+    for size in (64_000, 1_000_000, 16_000_000):
+        ways = {way: functools.partial(time_exchanges, size, way) for way in ("plain", "record")}
+        samples = interleave(ways, rounds)
+        for index, part in enumerate(("in the first 256 MiB", "later")):
+            times = {way: [each[index] for each in results] for way, results in samples.items()}
+            report(f"Irecv, Isend and Waitall of {size:,} bytes, {part}", times)
+
+
+def time_exchanges(size, way):
+    script = f"{MPI4PY}\ntimes = time_large_exchanges({size})\nif comm.rank == 0: print(times)"
+    return ast.literal_eval(run_job(script, way, "mpi").output)
+
+
+def time_mpi4jax():
+    with (
+        closing(Plain(MPI4JAX, "mpi")) as plain,
+        closing(Recorded(MPI4JAX, "mpi")) as recorded,
+        closing(Traced(MPI4JAX, "mpi")) as cell,
+        closing(Plain(MPI4JAX, "mpi", {"MPI4JAX_DEBUG": "1"})) as logging,
+    ):
+        ways = {
+            "plain": lambda: plain.measure("mean_time(20_000)"),
+            "record": lambda: recorded.measure("mean_time(20_000)"),
+            "cell without the guard": lambda: cell.measure("mean_time(20_000)", guard=False),
+            "cell with the guard": lambda: cell.measure("mean_time(20_000)", guard=True),
+            "MPI4JAX_DEBUG": lambda: logging.measure("mean_time(2000)"),
+        }
+        report("mpi4jax's allreduce in a jitted loop", interleave(ways, ROUNDS))
