@@ -1,13 +1,16 @@
 """Run all generated programs on real ranks, and count the right verdicts: python -m tests.accuracy [PART ...]"""
 
 import argparse
+import itertools
 import os
+import re
 import sys
 import time
+from pathlib import Path
 
-from tests import generated, generated_values
+from tests import generated, generated_values, planted_delays
 from tests.invariance import check_that_only_the_structure_counts
-from tests.ranks import Pool
+from tests.ranks import Case, Pool
 
 RANDOM_PARTS = [
     f"{runtime}-{kind}{mode}"
@@ -16,7 +19,8 @@ RANDOM_PARTS = [
     for mode in ("", "-no-guard")
 ]
 SILENT_PARTS = ["jax-silent", "mpi-silent"]
-PARTS = [*RANDOM_PARTS, *SILENT_PARTS, "matrix"]
+PARTS = [*RANDOM_PARTS, *SILENT_PARTS, "matrix", "jax-delays", "mpi-delays", "jax-balanced", "mpi-balanced"]
+BALANCED = [Case(path) for path in sorted(Path(__file__).with_name("balanced").glob("*.py"))]
 
 
 def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
@@ -63,6 +67,29 @@ def matrix_part(pool, entries):
     yield from wrong_verdicts(pool, programs, size=3, runtime="mpi", setup=generated.MATRIX_SETUP, guard=True)
 
 
+def delays_part(pool, runtime, programs):
+    """Yield the wrong verdicts on planted delays. The gain is measured, by running the loop without any."""
+    for size, own in itertools.groupby(programs, key=lambda program: program.size):
+        ranks = pool.get(size, runtime, setup=planted_delays.setup(runtime))
+        ranks.healthy(planted_delays.Planted(runtime, size).source)
+        undelayed = ranks.pull("loop_seconds")[0]
+        for number, program in enumerate(own):
+            report = ranks.run(program.source, guard=bool((number + size) % 2))
+            loop_seconds = ranks.pull("loop_seconds")[0]
+            gain = loop_seconds - undelayed
+            print(f"  {program}: {program.seconds_in(report):.2f} s for a gain of {gain:.2f} s", flush=True)
+            if fault := program.fault_in(report, gain, loop_seconds):
+                yield f"{program}: {fault}\n{report}\n{report.delays}"
+
+
+def balanced_part(pool, cases):
+    """Yield the verdicts that speak of a delay or of memory, on programs in which no rank holds up or grows."""
+    for case in sorted(cases, key=lambda case: case.ranks):
+        report = pool.get(case.ranks, case.runtime, case.devices).run(case.source)
+        if report.cause != "none" or re.search("held the job up|memory", " ".join(report.notes)):
+            yield f"{case.name}:\n{report}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
@@ -73,8 +100,15 @@ def main():
     try:
         for part in arguments.parts or PARTS:
             began, total = time.monotonic(), arguments.seeds
+            runtime, _, kind = part.partition("-")
             if part == "matrix":
                 total, wrong = 2 * len(entries), matrix_part(pool, entries)
+            elif kind == "delays":
+                programs = planted_delays.programs(runtime)[:total]
+                total, wrong = len(programs), delays_part(pool, runtime, programs)
+            elif kind == "balanced":
+                cases = [case for case in BALANCED if case.runtime == runtime]
+                total, wrong = len(cases), balanced_part(pool, cases)
             elif part in SILENT_PARTS:
                 total, wrong = total // 2 * 2, silent_part(pool, part, range(total // 2))
             else:

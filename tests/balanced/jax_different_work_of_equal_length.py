@@ -1,0 +1,34 @@
+# case: {"runtime": "jax", "ranks": 2, "devices": 1, "needs": [], "plain": "ok", "cause": "none", "culprits": []}
+"""Rank 0 spends in reading what rank 1 spends in decoding."""
+
+import time
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+rank = jax.process_index()
+mesh = Mesh(np.array(jax.devices()), ("data",))
+rows = NamedSharding(mesh, P("data"))
+
+
+def batch(step):
+    return jax.make_array_from_process_local_data(rows, np.full(4, step + rank, np.float32))
+
+
+train = jax.jit(lambda x: x.mean())
+
+
+def read():
+    time.sleep(0.05 if rank == 0 else 0.02)
+
+
+def decode():
+    time.sleep(0.02 if rank == 0 else 0.05)
+
+
+for step in range(50):
+    read()
+    decode()
+    float(train(batch(step)))
