@@ -36,7 +36,7 @@ def test_a_short_loop_gets_many_samples_however_long_the_start_up(calls_from):
 
 @pytest.mark.parametrize("cost", [50e-6, 300e-6, 5e-3])
 def test_an_old_job_pays_a_small_share_whatever_a_sample_costs(cost):
-    assert 0 < count_between(times_of_samples(300, cost=cost), 60, 300) * cost / 240 < 0.0025
+    assert 0 < count_between(times_of_samples(300, cost=cost), 60, 300) * cost / 240 < 0.0012
 
 
 @pytest.mark.parametrize("step", [0.004, 0.008, 0.016, 0.05, 0.1])

@@ -6,18 +6,19 @@ import random
 import time
 
 _FASTEST_SECONDS = 0.008
-_SLOWEST_SECONDS = 0.05
+_SLOWEST_SECONDS = 0.08
 _YOUNG_SECONDS = 5.0  # the pauses are shortest up to this age, and then grow in step with it
-_IDLE_SECONDS = 2.0  # without a new record
-_USUAL_COST = 100e-6  # CPU seconds of a sample: 1.25% of a core at the fastest pace, and 0.2% at the slowest
+_IDLE_SECONDS = 1.0  # likewise for the time since the latest record
+_USUAL_COST = 80e-6  # CPU seconds of a sample with its wake-up: 1% of a core at the fastest pace, 0.1% at the slowest
 _COST_WEIGHT = 0.1  # of the latest sample in the mean
 
 
 class Pace:
     """Samples a cell often while it is young, and more rarely as its sums grow sure.
 
-    A cell ages only while it makes calls, so that a long start-up does not use up its youth. Pauses are random, or a
-    loop could be caught at the same point of each step.
+    A delay grows with the time, and the error of its sum with the root of the time times the pause. So pauses that
+    grow with the age keep a given share equally clear. A cell ages only while it makes calls, so that a long start-up
+    does not use up its youth. Pauses are random, or a loop could be caught at the same point of each step.
     """
 
     def __init__(self) -> None:
@@ -41,9 +42,8 @@ class Pace:
 
     def pause(self) -> float:
         """Return the seconds until the next sample."""
-        mean = _SLOWEST_SECONDS
-        if self._idle < _IDLE_SECONDS:
-            mean = min(_FASTEST_SECONDS * max(1, self._age / _YOUNG_SECONDS), _SLOWEST_SECONDS)
+        slowing = max(1, self._age / _YOUNG_SECONDS, self._idle / _IDLE_SECONDS)
+        mean = min(_FASTEST_SECONDS * slowing, _SLOWEST_SECONDS)
         mean *= max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples, not a higher bill
         return mean * random.uniform(0.5, 1.5)
 
