@@ -30,7 +30,7 @@ def link():
     "message",
     [
         StartRecording(f"/data/{UNDECODABLE}", 1.5, True, "\ud800\n", "launch", None, None, 3),
-        agent.Update(b"\xff\n", b"", [Change("jax.ring", 64, bytes(range(256)))], False, 3),
+        agent.Update(b"\xff\n", b"", False, 3),
         agent.ReleaseMpi(2**64 - 1, id=7),
         Question({UNDECODABLE: (1, 2)}, id=1),
     ],
@@ -47,6 +47,13 @@ def test_a_message_that_cannot_be_read_says_to_install_the_same_version(link, fr
     link[0].send_bytes(frame)
     with pytest.raises(AllranksError, match="Install the same allranks on both sides"):
         link[1].receive(agent.Order)
+
+
+def test_the_changes_of_an_update_follow_it(link):
+    update, changes = agent.Update(b"", b"", False, 0), [Change("jax.ring", 64, bytes(range(256)))]
+    link[0].send(update, agent.pack_changes(changes))
+    assert link[1].receive(agent.Update) == update
+    assert agent.unpack_changes(link[1].recv_bytes()) == changes
 
 
 def test_a_message_of_another_link_is_refused(link):

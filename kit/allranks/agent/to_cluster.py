@@ -108,7 +108,8 @@ class Relay:
                 self._waiting = quiet and self._watch.tail.waiting()
             if with_trace or stdout or stderr:
                 stalled = self._waiting or self._watch.stopped
-                self._notebook.send(agent.Update(stdout, stderr, changes, stalled, answers, debugger, phase_outcome))
+                update = agent.Update(stdout, stderr, stalled, answers, debugger, phase_outcome)
+                self._notebook.send(update, agent.pack_changes(changes))
             return len(stdout) + len(stderr) > _FLOOD_BYTES
 
     def _obey(self, order: agent.Order) -> None:

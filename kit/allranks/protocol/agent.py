@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import msgspec
+
 from allranks.protocol.message import WireMessage
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.testing import PhaseOutcome
@@ -16,15 +18,25 @@ class AgentHello(WireMessage, frozen=True):
 
 
 class Update(WireMessage, frozen=True):
-    """What is new on a rank. One comes at least every second."""
+    """What is new on a rank. One comes at least every second.
+
+    The changes of its trace follow as an attachment, from `pack_changes`. They may be megabytes, too many for JSON.
+    """
 
     stdout: bytes
     stderr: bytes
-    changes: list[Change]
     stalled: bool  # the rank sits in a call that may wait for others, or is stopped
     answers: int  # the id of the order that has just been carried out, or 0
     debugger: DebuggerEvent | None = None  # it follows all that the rank printed before
     phase_outcome: PhaseOutcome | None = None
+
+
+def pack_changes(changes: list[Change]) -> bytes:
+    return msgspec.msgpack.encode(changes)
+
+
+def unpack_changes(attachment: bytes) -> list[Change]:
+    return msgspec.msgpack.decode(attachment, type=list[Change])
 
 
 class Order(WireMessage, frozen=True, kw_only=True):

@@ -48,8 +48,9 @@ class Channel:
     def inherited(cls, fd: int) -> Channel:
         return cls(socket.socket(fileno=fd))
 
-    def send(self, message: WireMessage) -> None:
-        self.send_bytes(encode(message))
+    def send(self, message: WireMessage, *attachments: bytes) -> None:
+        """Send a message. The receiver must take each attachment next, with `recv_bytes`."""
+        self.send_bytes(encode(message), *attachments)
 
     def receive(self, expected: type[M]) -> M:
         """Wait for the next message. Log lines that come before it go to this process's log."""
@@ -82,9 +83,12 @@ class Channel:
 
     # These two have the names that multiprocessing's handshake calls.
 
-    def send_bytes(self, data: bytes) -> None:
+    def send_bytes(self, *blocks: bytes) -> None:
+        parts = []
+        for data in blocks:
+            parts += [_LENGTH.pack(len(data)), data]
         with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(data)) + data, _NO_SIGPIPE)
+            self.socket.sendall(b"".join(parts), _NO_SIGPIPE)
 
     def recv_bytes(self, limit: int | None = None) -> bytes:
         [length] = _LENGTH.unpack(self._read(_LENGTH.size))

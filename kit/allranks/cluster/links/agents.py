@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from allranks.protocol.agent import AgentHello, Order, Update
+from allranks.protocol.agent import AgentHello, Order, Update, unpack_changes
 from allranks.protocol.channel import CLOSED, Channel, Server
 from allranks.protocol.prompt import DebuggerEvent
 from allranks.protocol.testing import PhaseOutcome
@@ -143,19 +143,20 @@ class Agents:
                 self._links[rank] = link
             with contextlib.suppress(*CLOSED):
                 while True:
-                    self._apply(rank, link, channel.receive(Update))
+                    update = channel.receive(Update)
+                    self._apply(rank, link, update, unpack_changes(channel.recv_bytes()))
             with self.changed:
                 link.closed, link.stalled = True, False
                 if not self._closing and rank not in self.dead:  # a launcher or scheduler killed rank and agent
                     self.note(rank, Death(link.estimated_clock))
                 self.changed.notify_all()
 
-    def _apply(self, rank: int, link: _AgentLink, update: Update) -> None:
+    def _apply(self, rank: int, link: _AgentLink, update: Update, changes: list[Change]) -> None:
         if update.stdout or update.stderr:
             self._on_output(rank, update.stdout, update.stderr)
         with self.changed:
-            if update.changes:
-                self.run.apply(rank, update.changes)
+            if changes:
+                self.run.apply(rank, changes)
                 link.clock = self.run.ranks[rank].clock
             if link.unreachable:
                 self.note(rank, ProcessState(link.clock, "running"))
