@@ -175,6 +175,7 @@ def _text_of(file):
 def _environment(further):
     """Return the variables of a usual job, whose Python keeps its compiled modules and buffers its output."""
     variables = os.environ | {"JAX_PLATFORMS": "cpu", "FI_TCP_IFACE": "lo"}
+    variables["PYTEST_ADDOPTS"] = "-p no:nbval -p no:hypothesispytest"  # our own tests' plugins take seconds to load
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
         variables.pop(name, None)
     return variables | dict(further)
