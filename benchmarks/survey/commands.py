@@ -171,7 +171,9 @@ def _peek(table):
         return run
 
     py_spy = Path(sys.executable).with_name("py-spy")
-    sampling = watch(py_spy, "record", "--duration", 2, "--rate", 10, "--idle", "--subprocesses", "-o", "out.svg", "--pid")
+    sampling = watch(
+        py_spy, "record", "--duration", 2, "--rate", 10, "--idle", "--subprocesses", "-o", "out.svg", "--pid"
+    )
     _add(table, "peek [py-spy for 2 s]", (2, 20), sampling, watch(ALLRANKS, "peek"), tries=1)
 
 

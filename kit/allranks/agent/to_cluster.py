@@ -24,6 +24,9 @@ from allranks.trace.entries.process import ProcessState
 from allranks.verbose import logger, tolerate
 
 TICK_SECONDS = 0.04
+# Each tick disturbs a loop of small collectives on a full host. So ticks grow with the time since a rank stood still.
+_TICK_SHARE = 1 / 30
+_LONGEST_TICK_SECONDS = 0.15  # the ranks' copies of a line must still arrive in time to be folded
 # A rank that keeps recording is not stuck, so its records can wait and travel in bulk.
 BULK_SECONDS = 1.0
 WAITING_SECONDS = 0.2
@@ -54,7 +57,7 @@ class Relay:
         threading.Thread(target=self._pass_orders_on, daemon=True).start()
         threading.Thread(target=self._hear_the_rank, daemon=True).start()
         progress, was_quiet = 0, True
-        pause = TICK_SECONDS
+        pause, quiet_at = TICK_SECONDS, time.monotonic()
         with contextlib.suppress(*CLOSED):
             while True:
                 if self._notebook.has_data(pause):
@@ -63,7 +66,9 @@ class Relay:
                 before, progress = progress, self._watch.tail.progress()
                 quiet = before == progress
                 is_flooded = self._send(with_trace=self._is_trace_due(quiet, was_quiet), quiet=quiet)
-                pause = 0 if is_flooded else TICK_SECONDS
+                if quiet:
+                    quiet_at = time.monotonic()
+                pause = 0 if is_flooded else _tick_after(time.monotonic() - quiet_at)
                 was_quiet = quiet
 
     def _is_trace_due(self, quiet: bool, was_quiet: bool) -> bool:
@@ -166,6 +171,10 @@ class Relay:
                     self._send(with_trace=True, debugger=message)
                 elif isinstance(message, PhaseOutcome):
                     self._send(with_trace=True, phase_outcome=message)
+
+
+def _tick_after(busy_seconds: float) -> float:
+    return min(max(busy_seconds * _TICK_SHARE, TICK_SECONDS), _LONGEST_TICK_SECONDS)
 
 
 def _read_available(fd: int) -> bytes:

@@ -32,8 +32,9 @@ from allranks.trace.entries.cells import Aftermath, Cut
 from allranks.trace.entries.process import ProcessState, Stop
 from allranks.verbose import tolerate
 
-# Each time that a thread wakes costs 0.1 ms, which a full host takes from the ranks.
+# On a full host, each time that a thread wakes costs the ranks up to a millisecond.
 _TICK_SECONDS = 0.2
+_BUSY_TICK_SECONDS = 0.5  # while the rank keeps recording
 _QUICK_TICK_SECONDS = 0.1
 _QUICKEST_TICK_SECONDS = 0.002
 _POSTS_TICK_SECONDS = 0.5  # no meeting is polled more often than once a second
@@ -79,12 +80,13 @@ class RecordingAgent:
         threading.Thread(target=self._watch_for_hangs, daemon=True).start()
         threading.Thread(target=self._follow_posts, daemon=True).start()
         threading.Thread(target=self._lookout.run, daemon=True).start()
-        watch, progress = self._watch, 0
+        watch, progress, is_busy = self._watch, 0, False
         while not watch.dead:
-            request = self._wait_for_flush_request()
+            request = self._wait_for_flush_request(_BUSY_TICK_SECONDS if is_busy else _TICK_SECONDS)
             before, progress = progress, watch.tail.progress()
+            is_busy = before != progress
             has_changed = watch.check()
-            if has_changed or before != progress or self._was_suspended:
+            if has_changed or is_busy or self._was_suspended:
                 self._note_activity()
             is_due = time.monotonic() - self._flushed_at >= self._period
             if request or has_changed or is_due or watch.tail.has_status():
@@ -130,10 +132,10 @@ class RecordingAgent:
         """The seconds in which every other agent has written once."""
         return 1.5 * self._period
 
-    def _wait_for_flush_request(self) -> Flush | None:
+    def _wait_for_flush_request(self, tick: float) -> Flush | None:
         """Wait for one tick at most."""
         began = time.time()
-        message = self._next_message()
+        message = self._next_message(tick)
         if time.time() - began > _SUSPENDED_SECONDS:  # a frozen container, or a laptop's sleep, sends no signal
             self._was_suspended = True
         if isinstance(message, OrderDone):
@@ -154,12 +156,12 @@ class RecordingAgent:
         with tolerate("answer the rank", *CLOSED):
             self._rank.send(Flushed())
 
-    def _next_message(self) -> WireMessage | None:
+    def _next_message(self, tick: float) -> WireMessage | None:
         # After a `Flush` the rank waits for our answer, and then its launcher waits for our end.
         seconds = max((time.monotonic() - self._asked_at) / 10, _QUICKEST_TICK_SECONDS)
         if self._rank_has_hung_up:
             time.sleep(min(seconds, _QUICK_TICK_SECONDS))
-        elif self._rank.has_data(min(seconds, _TICK_SECONDS)):
+        elif self._rank.has_data(min(seconds, tick)):
             try:
                 return self._rank.receive(WireMessage)
             except CLOSED:

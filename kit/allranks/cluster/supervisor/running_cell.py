@@ -17,6 +17,9 @@ from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import Cut
 
 _TICK_SECONDS = 0.03
+# Each tick disturbs a loop of small collectives on a full host. So ticks grow while there is nothing to look into.
+_TICK_SHARE = 1 / 30
+_LONGEST_TICK_SECONDS = 0.15
 
 
 class RunningCell:
@@ -72,9 +75,9 @@ class RunningCell:
                 if rank in self.futures and not seen.of_cell(Cut, self.number):
                     self.agents.note(rank, Cut(self.number, seen.clock + 10**9, reason.value))
 
-    def nap(self) -> None:
-        """Sleep for a tick, or until a rank replies."""
-        self._wake.wait(_TICK_SECONDS)
+    def nap(self, calm_seconds: float = 0) -> None:
+        """Sleep for a tick, or until a rank replies. `calm_seconds` have passed since any rank sat in a call."""
+        self._wake.wait(min(max(calm_seconds * _TICK_SHARE, _TICK_SECONDS), _LONGEST_TICK_SECONDS))
         self._wake.clear()
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:

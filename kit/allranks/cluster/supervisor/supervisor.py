@@ -32,6 +32,7 @@ class Supervisor:
         self._debuggers = Debuggers(cell.ranks, cell.number, cell.futures)
         self._prompt = Prompt(self._debuggers, screen, flush)
         self._timers = Timers.start(time.monotonic())
+        self._suspected_at = time.monotonic()
         self._verdict: Verdict | None = None  # the latest
         self._notice = ""
 
@@ -55,7 +56,7 @@ class Supervisor:
 
     def _watch(self) -> StopReason | None:
         while self._cell.unfinished:
-            self._cell.nap()
+            self._cell.nap(time.monotonic() - self._suspected_at)
             if self._debuggers.are_active:
                 self._attend_the_prompt()
                 if self._cell.has_lost_a_rank:
@@ -68,6 +69,8 @@ class Supervisor:
 
     def _tick(self) -> StopReason | None:
         signs = self._signs()
+        if signs.is_suspect:
+            self._suspected_at = time.monotonic()
         actions, self._timers = next_actions(self._policy, self._timers, signs, time.monotonic())
         if actions.diagnose:
             verdict = self._diagnose()
