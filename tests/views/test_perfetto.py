@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Verdict
 from allranks.diagnosis.verdict import diagnose
-from allranks.trace.records import Kind
+from allranks.trace.records import ANY, Kind
 from allranks.trace.tables import Operation
 from allranks.views.perfetto import Export
 from tests.made_up import EPOCH, Job
@@ -71,3 +71,25 @@ def test_a_file_past_the_limit_keeps_the_divergence_and_the_last_calls_and_says_
     assert [event["args"]["position"] for event in own if event["ph"] == "X"] == [29, 30, 31, 100]
     assert "96 records are left out" in [event["name"] for event in own]
     assert trace["otherData"]["left out"].startswith("This file holds 12 of 300 records")
+
+
+def test_like_calls_keep_their_own_tags_and_positions_and_any_text():
+    job = Job(2).send(0, 1, tag=0).send(0, 1, tag=7).receive(0, 1, tag=ANY).mpi([0]).mpi([0]).barrier([0], "5% {0} %d")
+    found = [(event["name"], event["args"].get("position")) for event in events(job.cell(), "X")]
+    assert [name for name, _ in found[:3]] == [
+        "Send f32[4] to rank 1 tag 0",
+        "Send f32[4] to rank 1 tag 7",
+        "Recv f32[4] from rank 1",
+    ]
+    assert [position for _, position in found[3:5]] == [1, 2]
+    assert found[5][0] == "barrier '5% {0} %d'"
+
+
+def test_open_requests_get_a_track_each_which_later_ones_use_again():
+    job = Job(2)
+    for burst, request in itertools.product((0, 10**9), range(50)):
+        start = EPOCH + burst + request * 1_000
+        job.send(0, 1, start=start, entered=start, end=start + 1_000_000)
+    tracks = [event["tid"] for event in events(job.cell(), "X")]
+    assert len(set(tracks)) == 50 and tracks[50:] == tracks[:50]
+    assert {event.get("tid") for event in events(job.cell(), "M")} >= set(tracks)
