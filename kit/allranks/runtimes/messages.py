@@ -95,6 +95,16 @@ WAIT_KEYWORDS = (STUCK, _WITHDRAWAL, "Termination timeout", "failed to finish in
 GPU_KEYWORDS = ("CUDA", "ROC", "HIP", "hipError", "HSA_", "GPU node")
 _KEYWORDS = (*WAIT_KEYWORDS, *GPU_KEYWORDS, "CCL", "nccl", "unexpected", "Megascale", "halted", "are unhealthy")
 
+# An exception that is no origin holds one of these. The second kind counts only after XLA's status.
+PEER_KEYWORDS = (
+    "Gloo", "gloo/", "CCL ", "nccl", "Duplicate GPU", "interface found", "Call to ibv_",
+    "Barrier ", "_complete barrier", "heartbeat timeout", "sending heartbeats", "oordination", "GetKeyValue",
+    "Connect() ", "to all addresses", "DEADLINE_EXCEEDED", "incarnation", "local topologies", "_topology",
+    "halted unexpectedly", "SLICE_FAILURE_", "SliceBuilder", "TPU initialization", "address: grpc:",
+    "MPI error", "MPI_ERR_", "Message truncated", "many communicators",
+)  # fmt: skip
+CONNECTION_KEYWORDS = ("Connection ", "Socket closed", "failed to connect")
+
 # A task of JAX's coordination service is a `process_id`. Today it is a bare number, and earlier it had a path.
 TASK = r"(?:/job:\w+/replica:[0-9]+/task:)?([0-9]{1,9})\b"
 _ACCUSATIONS = (
@@ -163,7 +173,7 @@ def classify(text: str, *, raised_as: str = "") -> Meaning:
         return Meaning(text, _role_of_exception(raised_as, text, seen))
 
     role = _fatal_role(text, _Seen.PRINTED)
-    if _tells_of_trouble(text):
+    if tells_of_trouble(text):
         return Meaning(text, role or Role.WARNING, is_below_jax=True)
     return Meaning(text, role)
 
@@ -173,7 +183,7 @@ def _role_of_exception(exception_type: str, message: str, seen: _Seen) -> Role:
     if known and known.is_echo:
         return Role.ECHO
     if known and known.sounds_like_echo:
-        return Role.LOSS if _tells_of_trouble(message) else Role.ORIGIN
+        return Role.LOSS if tells_of_trouble(message) else Role.ORIGIN
     return _fatal_role(message, seen) or Role.ORIGIN
 
 
@@ -191,7 +201,8 @@ def _fatal_role(text: str, seen: _Seen) -> Role | None:
     return None
 
 
-def _tells_of_trouble(line: str) -> bool:
+def tells_of_trouble(line: str) -> bool:
+    """Whether a printed line `is_below_jax`, which is quicker to tell than its role."""
     if not any(word in line for word in _KEYWORDS):
         return False
     return bool(_TROUBLE.search(line)) and not _HARMLESS.search(line)

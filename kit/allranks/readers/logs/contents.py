@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from allranks.readers.logs.calls import Calls
 from allranks.readers.logs.dumps import Dump, Dumps
+from allranks.readers.logs.floods import Flood
+from allranks.readers.logs.lines import Piece
 from allranks.readers.logs.starts import Starts
 from allranks.runtimes.messages import StandingMessages, is_withdrawal
 from allranks.trace.last_state.lines import StatePart
@@ -56,6 +58,7 @@ class LogContents:
     state_parts: list[LoggedPart] = field(default_factory=list)
     starts: dict[int, Starts] = field(default_factory=dict)  # by file
     exception_lines: set[tuple[int, int]] = field(default_factory=set)  # file and number of those read already
+    flood: Flood = field(default_factory=Flood)
     useful_files: set[int] = field(default_factory=set)  # those in which a format found something
     has_mpirun: bool = False  # or another launcher that may itself run under srun
 
@@ -63,10 +66,16 @@ class LogContents:
         """Add a failure that a format has found."""
         self.useful_files.add(failure.line.file)
         self.failures.append(failure)
-        if len(self.failures) > _MAX_FAILURES:
+
+    def trim(self) -> None:
+        """Forget some failures, so that a log of any length fits in memory."""
+        while len(self.failures) > _MAX_FAILURES:
             # The cause is near the start if all the rest is its echo, and near the end if the job went on.
             del self.failures[_MAX_FAILURES // 4 : _MAX_FAILURES // 2]
-            self.exception_lines.clear()
+
+    def forget_exception_lines(self, before: Piece) -> None:
+        start = before.file, before.first_number
+        self.exception_lines = {place for place in self.exception_lines if place >= start}
 
     def forget_before(self, begins: Mapping[int, float]) -> list[LoggedFailure]:
         """Take out what comes before a line of each file. Returns the failures among that."""

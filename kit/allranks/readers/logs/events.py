@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -17,6 +18,7 @@ from allranks.trace.records import FIELDS, NOBODY, Flag, Kind, State, digest
 from allranks.trace.tables import Group, Operation, Site, Tables
 
 _Fields = dict[str, int]  # some of a record's fields, by name; the others are 0
+_BLANK = dict.fromkeys(FIELDS, 0)
 
 
 def transcribe(calls: Calls) -> tuple[Cell, LoggedCalls]:
@@ -87,6 +89,7 @@ class _Transcriber:
         world = Group(ranges.spell(range(size)), "world")
         self._group = digest(world)
         self._transfers = transfers
+        self._digest = functools.cache(digest)
         self._descriptions: dict[tuple[str, int | None], _Fields] = {}
         self.tables = Tables(groups={self._group: world})
 
@@ -95,7 +98,7 @@ class _Transcriber:
         rows = []
         for call in calls:
             for record in self._records(call):
-                rows.append(tuple(record.get(name, 0) for name in FIELDS))
+                rows.append(tuple((_BLANK | record).values()))
         events = np.array(rows, EVENT)
         events["serial"] = np.arange(1, len(events) + 1)
         return events
@@ -109,7 +112,7 @@ class _Transcriber:
                 **self._describe(signature.name, signature.items),
                 "kind": Kind.COLLECTIVE,
                 "seq": call.position,
-                "signature": digest(signature),
+                "signature": self._digest(signature),
                 "peer": signature.root,
             }
         for transfer in self._transfers.get(call, ()):

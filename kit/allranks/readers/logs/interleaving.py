@@ -15,11 +15,13 @@ from allranks.trace.logged import LoggedLine
 _LABEL = r"\[[0-9]{1,6}\] (?![-+*/=<>] )|\[[^\[\],]*,[0-9]{1,6}\]<stderr>: ?"
 _LABELS = re.compile(f"({_LABEL})")
 _TORN = re.compile(rf"^(?:{_LABEL}).*(?:\[[0-9]{{1,6}}\] $|,[0-9]{{1,6}}\]<stderr>:)", re.MULTILINE)
+# These begin with fixed characters, and so are much faster to search for.
+_SIGNS_OF_TEARING = (re.compile(r"\[(?<=.\[)[0-9]+\] $", re.MULTILINE), re.compile(r"<stderr>:.*<stderr>:"))
 
 
 def with_whole_lines(text: str) -> str:
     """Join the labelled parts of each rank's lines. A line keeps the number of the one in which it ends."""
-    if "[" not in text or "most recent call" not in text or not _TORN.search(text):
+    if "[" not in text or not _is_torn(text):
         return text
     begun: dict[str, str] = defaultdict(str)  # by label
     lines = []
@@ -33,6 +35,12 @@ def with_whole_lines(text: str) -> str:
         last_label = parts[-2]
         lines.append(last_label + begun.pop(last_label))
     return "\n".join(lines)
+
+
+def _is_torn(text: str) -> bool:
+    if "most recent call" not in text:
+        return False
+    return any(sign.search(text) for sign in _SIGNS_OF_TEARING) and bool(_TORN.search(text))
 
 
 class LoggedFrame(NamedTuple):

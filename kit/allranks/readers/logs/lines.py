@@ -5,12 +5,14 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-import string
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from allranks.ranges import MAX_RANKS
+from allranks.readers.logs.text import BLOCK
 from allranks.trace.logged import LoggedLine
 
 _MAX_LENGTH = 8000
@@ -36,6 +38,8 @@ _QUOTED = r"(?:> ?)*"  # as in a mail or a ticket
 _LABEL = rf"(?:\^C)*(?P<label>{'|'.join(_LABELS)})"  # a terminal echoes Ctrl-C before the next line
 _PREFIX = re.compile(rf" ?{_QUOTED}(?:{_TIMESTAMP})?(?:{_LABEL})? ?(?:{_TIMESTAMP})?")
 
+LineKind = tuple[str | None, str]  # the label of a writer, and what some of its lines have in common
+
 
 class Piece:
     """Whole lines of one file, few enough to search at once. A message may go on in `next_text`."""
@@ -48,18 +52,46 @@ class Piece:
         self._rank = rank  # of lines without a label
         self._parsed: dict[int, LoggedLine] = {}
 
+    @property
+    def is_last(self) -> bool:
+        return not self._next_text
+
+    @property
+    def is_near_the_end(self) -> bool:
+        return len(self._next_text) < BLOCK // 2
+
     def lines_with(self, keywords: Iterable[str]) -> list[LoggedLine]:
         """Return the lines that hold any of the keywords. Most pieces have none, which is quick to see."""
         starts = set()
-        for keyword in filter(self._characters.issuperset, keywords):
+        for keyword in filter(self._may_hold, keywords):
             start = self.text.find(keyword)
             while start >= 0:
                 starts.add(start)
                 start = self.text.find(keyword, start + 1)
         return self.lines_at(sorted(starts))
 
+    def last_lines(self, keywords: Iterable[str], kind_of: Callable[[str], str]) -> dict[LineKind, int]:
+        """Of the lines that hold any of the keywords, return the number of each writer's last of each kind.
+
+        There may be millions, so `kind_of` gets only the text, and only once for equal lines.
+        """
+        numbers: dict[str, int] = {}
+        for keyword in filter(self.holds, keywords):
+            numbers |= {text: number for number, text in enumerate(self._texts, self.first_number) if keyword in text}
+        last: dict[LineKind, int] = {}
+        for text in sorted(numbers, key=numbers.__getitem__):
+            prefix = _prefix(text)
+            last[prefix["label"], kind_of(text[prefix.end() :])] = numbers[text]
+        return last
+
+    def line_numbered(self, number: int) -> LoggedLine:
+        return self._line(number - self.first_number)
+
     def holds(self, words: str) -> bool:
-        return self._characters.issuperset(words) and words in self.text
+        return self._may_hold(words) and words in self.text
+
+    def count(self, words: str) -> int:
+        return self.text.count(words) if self._may_hold(words) else 0
 
     def lines_at(self, offsets: Iterable[int]) -> list[LoggedLine]:
         """Return the lines in which these ascending offsets lie, each once."""
@@ -78,15 +110,17 @@ class Piece:
         """Yield up to `limit` lines that the same writer wrote next."""
         indices = self._indices_by_label[line.label]
         start = bisect.bisect_right(indices, line.number - self.first_number)
-        return map(self._line, indices[start : start + limit])
+        return (self._line(indices[position]) for position in range(start, min(start + limit, len(indices))))
+
+    def earlier(self, line: LoggedLine, limit: int) -> Iterator[LoggedLine]:
+        """Yield up to `limit` lines that the same writer wrote before in this piece, the nearest first."""
+        indices = self._indices_by_label[line.label]
+        end = bisect.bisect_left(indices, line.number - self.first_number)
+        return (self._line(indices[position]) for position in reversed(range(max(0, end - limit), end)))
 
     def preceding(self, line: LoggedLine) -> LoggedLine | None:
         """Return the line that the same writer wrote before, if it is in this piece."""
-        indices = self._indices_by_label[line.label]
-        start = bisect.bisect_left(indices, line.number - self.first_number)
-        if start == 0:
-            return None
-        return self._line(indices[start - 1])
+        return next(self.earlier(line, 1), None)
 
     def before(self, line: LoggedLine, limit: int) -> Iterator[LoggedLine]:
         """Yield up to `limit` lines of any writer before this one, the nearest first."""
@@ -110,22 +144,38 @@ class Piece:
     @functools.cached_property
     def _indices_by_label(self) -> dict[str, list[int]]:
         indices = defaultdict(list)
-        for index, text in enumerate(self._texts):
+        for index, text in enumerate(self._texts + self._next_texts):
             indices[_label(_prefix(text))].append(index)
         return indices
 
+    def _may_hold(self, words: str) -> bool:
+        """Hundreds of keywords are looked for. One pass over the text rules out nearly all of them."""
+        at_even_offset, at_odd_offset = _pairs_in_words(words)
+        return at_even_offset <= self._pairs or at_odd_offset <= self._pairs
+
     @functools.cached_property
-    def _characters(self) -> set[str]:
-        """A search for one character is many times faster than one for a word, and rules out most keywords."""
-        return {character for character in string.printable if character in self.text}
+    def _pairs(self) -> frozenset[int]:
+        return _pairs_of_bytes(self.text.encode())
 
     @functools.cached_property
     def _texts(self) -> list[str]:
-        return (self.text + self._next_text).split("\n")
+        """The lines that begin in this piece."""
+        *texts, rest = self.text.split("\n")
+        if rest:
+            texts.append(rest + self._next_text.partition("\n")[0])
+        return texts
+
+    @functools.cached_property
+    def _next_texts(self) -> list[str]:
+        """Those that follow them."""
+        texts = self._next_text.split("\n")
+        return texts if self.text.endswith("\n") else texts[1:]
 
     def _line(self, index: int) -> LoggedLine:
         if index not in self._parsed:
-            self._parsed[index] = self._parse(self._texts[index], self.first_number + index)
+            own = len(self._texts)
+            text = self._texts[index] if index < own else self._next_texts[index - own]
+            self._parsed[index] = self._parse(text, self.first_number + index)
         return self._parsed[index]
 
     def _parse(self, text: str, number: int) -> LoggedLine:
@@ -164,6 +214,19 @@ def first_match(pattern: re.Pattern[str], lines: Iterable[LoggedLine]) -> LineMa
         if match := pattern.search(line.text):
             return LineMatch(match, line)
     return None
+
+
+def _pairs_of_bytes(data: bytes) -> frozenset[int]:
+    """Read the bytes two at a time, and return the pairs that occur."""
+    occurs = np.zeros(1 << 16, bool)
+    occurs.put(np.frombuffer(data, np.uint16, len(data) // 2), True)
+    return frozenset(np.flatnonzero(occurs).tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def _pairs_in_words(words: str) -> tuple[frozenset[int], frozenset[int]]:
+    data = words.encode()
+    return _pairs_of_bytes(data), _pairs_of_bytes(data[1:])
 
 
 def _prefix(text: str) -> re.Match[str]:

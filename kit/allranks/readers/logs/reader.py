@@ -11,7 +11,7 @@ from allranks.errors import AllranksError
 from allranks.readers.logs.attempts import keep_last_attempt
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.events import transcribe
-from allranks.readers.logs.formats import FORMATS
+from allranks.readers.logs.formats import FORMATS, python
 from allranks.readers.logs.formats.calls import is_torn
 from allranks.readers.logs.formats.slurm import without_blame_on_daemons
 from allranks.readers.logs.formats.xla import standing_warnings
@@ -20,7 +20,7 @@ from allranks.readers.logs.recorded_job import recorded_job
 from allranks.readers.logs.sightings import dumped_cell
 from allranks.readers.logs.starts import Starts
 from allranks.readers.logs.steps import read_steps
-from allranks.readers.logs.text import BLOCK, LogFile
+from allranks.readers.logs.text import LogFile
 from allranks.runtimes.messages import Role
 from allranks.trace.cell import NO_EVENTS, Cell, RankCell
 from allranks.trace.entries.base import innermost_of_user
@@ -72,8 +72,7 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
         piece = Piece(text, next_text, file=index, first_number=number, rank=rank)
         known = len(contents.failures)
-        for log_format in FORMATS:
-            log_format.read(piece, contents)
+        _show_to_formats(piece, contents)
         found = contents.failures[known:]
         for failure in found:
             _add_last_words(failure, piece)
@@ -81,13 +80,28 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
         _share_tracebacks(found)
         contents.dumps.end_piece()
         starts.read(piece, found)
-        if contents.failures or contents.warnings or contents.dumps.series:
+        if contents.failures or contents.flood.is_holding or contents.warnings or contents.dumps.series:
             has_first_failure = bool(found) and not known
-            is_near_the_end = len(next_text) < BLOCK // 2
-            read_steps(piece, contents.steps, whole=has_first_failure or is_near_the_end)
+            read_steps(piece, contents.steps, whole=has_first_failure or piece.is_near_the_end)
+        contents.trim()
         number += text.count("\n")
     if starts.dated:
         contents.useful_files.add(index)
+
+
+def _show_to_formats(piece: Piece, contents: LogContents) -> None:
+    """A flood of Python's exceptions comes last, since it may be skimmed only where nothing else has failed."""
+    is_flooded = python.is_flooded(piece)
+    known = len(contents.failures)
+    for log_format in FORMATS:
+        if not (is_flooded and log_format is python):
+            log_format.read(piece, contents)
+    if not is_flooded:
+        return
+    if len(contents.failures) > known:
+        python.read(piece, contents)
+    else:
+        python.skim(piece, contents)
 
 
 def _add_last_words(failure: LoggedFailure, piece: Piece) -> None:

@@ -20,7 +20,7 @@ BLOCK = 1 << 18
 STDIN = Path("-")
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\(B")
-_SPACES = re.compile("[ \t\xa0]{2,}|[\t\xa0]")
+_SPACES = re.compile("  +")
 _RECORD_START = re.compile(r"r[0-9]+ \| ")
 
 
@@ -112,6 +112,7 @@ def _plain(text: str) -> str:
         # Within a line, a carriage return redraws a progress bar. grep does not count it, so neither do we.
         text = text.replace("\r\n", "\n").replace("\r", " ")
     text = with_whole_lines(text)
-    if "  " in text or "\t" in text or "\xa0" in text:
+    text = text.replace("\t", " ").replace("\xa0", " ")
+    if "  " in text:
         text = _SPACES.sub(" ", text)
     return text

@@ -7,7 +7,7 @@ import re
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.formats import endings
 from allranks.readers.logs.lines import Piece, ranks_of, shortened
-from allranks.runtimes.messages import Role, classify
+from allranks.runtimes.messages import Role, tells_of_trouble
 from allranks.trace.cause import Cause
 from allranks.trace.logged import LoggedFailure, LoggedLine
 
@@ -33,7 +33,7 @@ def read(piece: Piece, contents: LogContents) -> None:
     if "CCL INFO" in piece.text:
         contents.useful_files.add(piece.file)
     for line in piece.lines_with(_KEYWORDS):
-        if classify(line.text).is_below_jax:
+        if tells_of_trouble(line.text):
             contents.add(_failure(line))
 
 

@@ -8,20 +8,20 @@ from dataclasses import replace
 
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.dumps import Dump, Occasion
-from allranks.readers.logs.formats import coordination, endings
+from allranks.readers.logs.floods import Remainder
+from allranks.readers.logs.formats import coordination, endings, tracebacks
 from allranks.readers.logs.formats.threads import users_frame_at_fault
 from allranks.readers.logs.formats.tracebacks import (
+    EXCEPTION_KEYWORDS,
     FATAL,
     HEADING,
     LOGGER,
+    MAX_LINES,
     Chain,
     Traceback,
-    exception_alone,
-    read_chains,
-    starts,
 )
-from allranks.readers.logs.lines import Piece, ranks_of, shortened
-from allranks.runtimes.messages import Role, classify
+from allranks.readers.logs.lines import LineMatch, Piece, ranks_of, shortened
+from allranks.runtimes.messages import CONNECTION_KEYWORDS, PEER_KEYWORDS, Role, classify
 from allranks.trace.cause import Cause
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.process import Thread
@@ -31,7 +31,6 @@ SOURCE = "Python"
 
 _HYDRA = "Error executing job with overrides"  # Hydra leaves out the outer frames, and then exits
 _NEVER_FATAL = ("Jax plugin configuration error", "Exception ignored ", "--- Logging error ---")
-_ALONE = ("Error: ", "Exception: ")
 _NO_SCRIPT = re.compile(r"\bpython[0-9.]*: (can't open file .*|No module named .*)")
 _GOES_ON = re.compile(r"\b(?:retrying|will retry|ignor(?:ed|ing)|falling back|skipping|continuing)\b", re.IGNORECASE)
 _OF_A_FAILURE = re.compile(r"fail|error|exception|could not|retry", re.IGNORECASE)
@@ -46,22 +45,86 @@ _DISAGREEMENTS = {
     "passed to device_put is not the same": (Cause.VALUES, "the ranks passed different values to device_put"),
 }
 
+_SHORTEST_FLOOD = 1 << 16  # characters
+_SIGNS_OF_FLOOD, _FEWEST_SIGNS = ('File "', *EXCEPTION_KEYWORDS), 200
+_NOT_ROUTINE = (*PEER_KEYWORDS, *_DISAGREEMENTS, FATAL, _HYDRA, "KeyboardInterrupt", "ChildFailed", "SignalException")
+_OF_XLA = re.compile(r"Error: [A-Z_]+:")
+
 _PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process that went silent or was killed before."
 
 
 def read(piece: Piece, contents: LogContents) -> None:
+    _read_all_held(contents)
     for line in piece.lines_with([FATAL]):
         _add_fatal_error(piece, line, contents)
-    for line in starts(piece):
-        if line.place not in contents.exception_lines:
-            for chain in read_chains(piece, line, contents.exception_lines):
-                _add_chain(piece, chain, contents)
-    for line in piece.lines_with(_ALONE):
-        if line.place not in contents.exception_lines:
+    for line in tracebacks.starts(piece):
+        _add_chains(piece, line, contents)
+    for line in piece.lines_with(EXCEPTION_KEYWORDS):
+        _add_exception_alone(piece, line, contents)
+    for no_script, line in _missing_scripts(piece):
+        contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
+    contents.forget_exception_lines(before=piece)
+
+
+def is_flooded(piece: Piece) -> bool:
+    """Whether the piece is full of exceptions, and none of them may mean more than that its own process has failed."""
+    if len(piece.text) < _SHORTEST_FLOOD or sum(map(piece.count, _SIGNS_OF_FLOOD)) < _FEWEST_SIGNS:
+        return False
+    if any(map(piece.holds, _NOT_ROUTINE)) or _missing_scripts(piece):
+        return False
+    return not (any(map(piece.holds, CONNECTION_KEYWORDS)) and _OF_XLA.search(piece.text))
+
+
+def skim(piece: Piece, contents: LogContents) -> None:
+    """Read a piece that `is_flooded`, as `floods` explains.
+
+    An exception that reaches the top of the program counts as caught only by what follows. There the first ones matter
+    too, and those after the last step.
+    """
+    flood = contents.flood
+    top_frames = tracebacks.last_top_frames(piece)
+    if flood.meets_new({frame for _, frame in top_frames}) or (top_frames and piece.is_near_the_end):
+        read(piece, contents)
+        return
+    last_lines = top_frames | tracebacks.last_headings(piece) | tracebacks.last_exceptions(piece)
+    if piece.first_number == 1:  # where the program's opening lines end
+        last_lines[None, "first"] = piece.lines_with([HEADING, *_SIGNS_OF_FLOOD])[0].number
+    flood.hold(piece, last_lines)
+    if piece.first_number == 1 or piece.is_last:
+        _read_all_held(contents)
+    elif flood.is_full:
+        _read_remainder(flood.release(), contents)
+
+
+def _read_all_held(contents: LogContents) -> None:
+    while contents.flood.is_holding:
+        _read_remainder(contents.flood.release(), contents)
+
+
+def _read_remainder(remainder: Remainder, contents: LogContents) -> None:
+    lines, piece, previous = remainder
+    starts = set()
+    for line in lines:
+        earlier = (previous or piece).earlier(line, MAX_LINES)  # a piece knows the lines of the next too
+        if start := tracebacks.start_of_chain(line, earlier, contents.exception_lines):
+            starts.add(start)
+    for start in sorted(starts):
+        if previous and start.number < piece.first_number:
+            _add_chains(previous, start, contents)
+        else:
+            _add_chains(piece, start, contents)
+    for line in lines:
+        if any(keyword in line.text for keyword in EXCEPTION_KEYWORDS):
             _add_exception_alone(piece, line, contents)
+    contents.forget_exception_lines(before=piece)
+
+
+def _missing_scripts(piece: Piece) -> list[LineMatch]:
+    found = []
     for line in piece.lines_with((": can't open file ", ": No module named ")):
         if no_script := _NO_SCRIPT.search(line.whole):  # `python3:` looks like the label of a host
-            contents.add(endings.not_started([line], f"Python says: {no_script[1]}"))
+            found.append(LineMatch(no_script, line))
+    return found
 
 
 def _add_fatal_error(piece: Piece, line: LoggedLine, contents: LogContents) -> None:
@@ -73,6 +136,12 @@ def _add_fatal_error(piece: Piece, line: LoggedLine, contents: LogContents) -> N
             failure.site, failure.frame_line = own
             failure.advice = f"The fault is in native code that was called from {failure.site}."
         contents.add(failure)
+
+
+def _add_chains(piece: Piece, start: LoggedLine, contents: LogContents) -> None:
+    if start.place not in contents.exception_lines:
+        for chain in tracebacks.read_chains(piece, start, contents.exception_lines):
+            _add_chain(piece, chain, contents)
 
 
 def _add_chain(piece: Piece, chain: Chain, contents: LogContents) -> None:
@@ -109,7 +178,9 @@ def _whole_stack(caught: Traceback, last: Traceback) -> tuple[Frame, ...]:
 
 
 def _add_exception_alone(piece: Piece, line: LoggedLine, contents: LogContents) -> None:
-    if alone := exception_alone(piece, line):
+    if line.place in contents.exception_lines:
+        return
+    if alone := tracebacks.exception_alone(piece, line):
         is_fatal = _FATAL_ALONE.search(alone.type) and not LOGGER.match(line.text)
         contents.add(_failure([alone], caught=not is_fatal))
 
@@ -142,7 +213,13 @@ def _was_caught(start: LoggedLine, traceback: Traceback, *, before: str, after: 
 
 def _is_echo(traceback: Traceback) -> bool:
     """Whether a peer may be at fault. Unlike a trace, a log cannot clear it where MPI leaves that open."""
-    return _role_of(traceback.type, traceback.message) is not Role.ORIGIN
+    return _may_tell_of_peers(traceback.message) and _role_of(traceback.type, traceback.message) is not Role.ORIGIN
+
+
+@functools.lru_cache(maxsize=256)
+def _may_tell_of_peers(message: str) -> bool:
+    """This spares most exceptions the search through all known errors."""
+    return any(keyword in message for keyword in (*PEER_KEYWORDS, *CONNECTION_KEYWORDS))
 
 
 @functools.lru_cache(maxsize=256)  # all ranks may raise the same
@@ -176,7 +253,7 @@ def _meaning_of(traceback: Traceback, *, caught: bool) -> LoggedFailure:
         return replace(endings.left("a process under torchrun failed", lines, frozenset()), vague=True)
     if name == "SignalException":  # torchrun's too, when it is told to stop
         return endings.interrupted(lines)
-    if failure := coordination.failed_start(traceback.line, traceback.error):
+    if _may_tell_of_peers(message) and (failure := coordination.failed_start(traceback.line, traceback.error)):
         return replace(failure, caught=caught)
     if _is_echo(traceback):
         cause = Cause.BLOCKED if _TIMED_OUT.search(message) else Cause.RUNTIME

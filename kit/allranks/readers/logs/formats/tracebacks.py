@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -13,14 +14,16 @@ from msgspec.structs import replace
 
 from allranks.readers.logs.interleaving import LoggedFrame, Strand, doubtful, untangle
 from allranks.readers.logs.libraries import frame_at
-from allranks.readers.logs.lines import Piece, ranks_of
+from allranks.readers.logs.lines import LineKind, Piece, ranks_of
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.cells import Error
 from allranks.trace.logged import LoggedLine
 
 HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it
 FATAL = "Fatal Python error: "  # the frames that follow it are no traceback
-_MAX_LINES = 5000
+EXCEPTION_KEYWORDS = ("Error: ", "Exception: ")
+_TOP = ("<module>", "_run_module_as_main")  # the outermost functions of a program
+MAX_LINES = 5000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
 _MAX_BETWEEN = 20  # lines between an exception and the traceback of the next in its chain
 
@@ -55,7 +58,7 @@ class Traceback:
     @property
     def reached_top(self) -> bool:
         """Whether it begins at the top of the program. That of a caught exception begins where it was caught."""
-        return not self.frames or self.frames[0].frame.function in ("<module>", "_run_module_as_main", "")
+        return not self.frames or self.frames[0].frame.function in (*_TOP, "")
 
     @property
     def error(self) -> Error:
@@ -79,6 +82,50 @@ def starts(piece: Piece) -> list[LoggedLine]:
     return lines
 
 
+def last_headings(piece: Piece) -> dict[LineKind, int]:
+    """The number of each writer's last heading. Its kind has the rank, where the program's own label gives one."""
+
+    def kind_of(text: str) -> str:
+        named = _RANK_IN_LABEL.fullmatch(_prefix_of(text))
+        return f"{HEADING} {named[1]}" if named else HEADING
+
+    return piece.last_lines([HEADING], functools.cache(kind_of))
+
+
+def last_top_frames(piece: Piece) -> dict[LineKind, int]:
+    """The same for each frame at the top of the program, where only some caught exceptions come from."""
+    return piece.last_lines([f" in {function}" for function in _TOP], lambda text: text.partition('File "')[2])
+
+
+def last_exceptions(piece: Piece) -> dict[LineKind, int]:
+    """The same for each type of exception."""
+
+    def kind_of(text: str) -> str:
+        start = LOGGER.sub("", text).partition(":")[0]
+        is_type = start.endswith(("Error", "Exception")) and " " not in start
+        return start if is_type else "another line"
+
+    return piece.last_lines(EXCEPTION_KEYWORDS, kind_of)
+
+
+def start_of_chain(line: LoggedLine, earlier: Iterable[LoggedLine], taken: set[tuple[int, int]]) -> LoggedLine | None:
+    """Go back from a line to the first heading of its chain. None if there is none that has yet to be read."""
+    start = None
+    lacks_heading, between = True, 0
+    for each in itertools.chain([line], earlier):
+        if each.place in taken:
+            break
+        if lacks_heading:
+            if HEADING in each.text and _prefix_of(each.text) in line.text:
+                start, lacks_heading, between = each, False, 0
+            continue
+        between += 1
+        if HEADING in each.text or between > _MAX_BETWEEN:
+            break
+        lacks_heading = any(words in each.text for words in _CHAINED)
+    return start
+
+
 def exception_alone(piece: Piece, line: LoggedLine) -> Traceback | None:
     """Read an exception that has no traceback."""
     exception = _EXCEPTION.fullmatch(LOGGER.sub("", line.text))
@@ -93,7 +140,7 @@ def read_chains(piece: Piece, start: LoggedLine, taken: set[tuple[int, int]]) ->
     `taken` gets the file and number of each line that is used up, so that no other traceback begins or ends in it.
     """
     passage = _Passage(piece, start, taken)
-    for line in itertools.chain([start], piece.following(start, _MAX_LINES)):
+    for line in itertools.chain([start], piece.following(start, MAX_LINES)):
         if not passage.read(line):
             break
     passage.give_frames()
@@ -106,7 +153,7 @@ class _Passage:
     def __init__(self, piece: Piece, start: LoggedLine, taken: set[tuple[int, int]]) -> None:
         self.chains: list[Chain] = []
         self._piece, self._taken = piece, taken
-        self._prefix = _prefix_of(start)
+        self._prefix = _prefix_of(start.text)
         self._is_labelled = _is_label(self._prefix, piece.following(start, _MAX_STRAYS * 10))
         self._rank = start.rank
         if self._is_labelled and start.rank is None and (named := _RANK_IN_LABEL.fullmatch(self._prefix)):
@@ -240,9 +287,9 @@ class _Passage:
         return LoggedFrame(replace(logged.frame, code=self._code.get(logged.frame, "")), logged.line)
 
 
-def _prefix_of(line: LoggedLine) -> str:
+def _prefix_of(text: str) -> str:
     """Return what stands before a heading. That may be a label which `lines` does not know."""
-    prefix, heading, _ = LOGGER.sub("", line.text).partition(HEADING)
+    prefix, heading, _ = LOGGER.sub("", text).partition(HEADING)
     if not heading or _EXCEPTION.fullmatch(prefix.strip()):  # IPython's begins with the exception's type
         return ""
     return prefix.strip()

@@ -9,7 +9,7 @@ from allranks.english import label
 from allranks.readers.logs.contents import LogContents
 from allranks.readers.logs.formats import endings, fallback
 from allranks.readers.logs.lines import Piece, ranks_of
-from allranks.runtimes.messages import GPU_KEYWORDS, STUCK, WAIT_KEYWORDS, Role, classify, is_withdrawal
+from allranks.runtimes.messages import GPU_KEYWORDS, STUCK, WAIT_KEYWORDS, Role, is_withdrawal, tells_of_trouble
 from allranks.trace.cause import Cause
 from allranks.trace.logged import LoggedFailure, LoggedLine
 
@@ -36,11 +36,11 @@ _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors 
 
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ", "] Non-OK-status: ")):
-        if _FAILED_CHECK.search(line.text) and not classify(line.text).is_below_jax:
+        if _FAILED_CHECK.search(line.text) and not tells_of_trouble(line.text):
             contents.add(endings.failed_check(line))
         for part in _MESSAGE_START.split(line.text):
             message = line._replace(text=part.strip())
-            if classify(message.text).is_below_jax:
+            if tells_of_trouble(message.text):
                 _add(piece, message, contents)
     for line in piece.lines_with(["Execution of replica "]):
         if _NO_MEMORY.search(line.text):

@@ -1,0 +1,104 @@
+"""A log full of caught exceptions is skimmed, and gets the verdict that reading all of it would give."""
+
+import itertools
+import random
+import re
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from allranks.diagnosis.verdict import diagnose
+from allranks.readers.logs import floods, text
+from allranks.readers.logs.formats import python, tracebacks
+from allranks.runtimes import messages
+from allranks.runtimes.known_errors import KNOWN_ERRORS
+from tests.logs.conftest import outcome
+from tests.logs.flooding import KINDS, flood, labelled, printed
+from tests.logs.test_failures import LOST, said
+
+FATAL = printed([("train.py", 90, "<module>"), ("train.py", 12, "main")], "KeyError: 'lr'")
+FAULTS = {
+    "nothing": [],
+    "an exception": labelled(9, FATAL),
+    "an exception of a rank that caught others": labelled(2, FATAL),
+    "an exit after a caught one": ["srun: error: n1: task 2: Exited with exit code 1"],
+    "a lost peer": labelled(1, LOST),
+    "a requeue": ["slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 DUE TO JOB REQUEUE ***"],
+}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK", 6000)
+    monkeypatch.setattr(python, "_SHORTEST_FLOOD", 3000)
+    monkeypatch.setattr(python, "_FEWEST_SIGNS", 10)
+    monkeypatch.setattr(floods, "_MOST_HELD", 4)
+
+
+def log_with(kind, fault, share, seed=0):
+    """The fault comes after this share of the flood. A rank that it names writes no more."""
+    bursts = list(itertools.islice(flood(kind, ranks=4, seed=seed), 200))
+    at = int(share * len(bursts))
+    before, after = (list(itertools.chain(*part)) for part in (bursts[:at], bursts[at:]))
+    if any(re.search("^2: |task 2", line) for line in fault):
+        after = [line for line in after if not re.match(r"2: |\[2\] ", line)]
+    return before + fault + after
+
+
+def check_against_a_full_reading(read, *logs):
+    skimmed = read(*logs)
+    with mock.patch.object(python, "is_flooded", return_value=False):
+        whole = read(*logs)
+    assert said(skimmed) == said(whole)
+
+
+@pytest.mark.parametrize(("kind", "fault"), list(zip(KINDS, itertools.cycle(FAULTS))))
+def test_a_flood_gets_the_verdict_of_a_full_reading(read, kind, fault):
+    check_against_a_full_reading(read, log_with(kind, FAULTS[fault], 0.5))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_and_so_wherever_the_fault_is(read, kind, fault):
+    for seed, share in enumerate((0, 0.3, 0.6, 0.97, 1)):
+        check_against_a_full_reading(read, log_with(kind, FAULTS[fault], share, seed))
+    check_against_a_full_reading(read, log_with(kind, [], 0), log_with(kind, FAULTS[fault], 0.8, seed=1))
+
+
+def test_a_fatal_exception_is_found_across_any_border_of_pieces(read):
+    lines = log_with("varied", [], 0)[:900]
+    handled = printed([("data.py", 5, "load")], "OSError: gone")
+    chain = [*handled, "", "During handling of the above exception, another exception occurred:", "", *FATAL]
+    for at in random.Random(0).sample(range(100, 600), 12):
+        spread = list(itertools.chain(*zip(labelled(9, chain), *[iter(lines[at:])] * 8)))
+        cell = read([*lines[:at], *spread, *lines[at + 8 * len(chain) :]])
+        assert outcome(cell) == ("error", [9])
+        assert diagnose(cell).findings[0].site.line == 12
+
+
+def test_the_work_does_not_grow_with_the_flood(read):
+    counts = []
+    for length in (200, 2000):
+        with mock.patch.object(tracebacks, "read_chains", wraps=tracebacks.read_chains) as parse:
+            read(list(itertools.chain(*itertools.islice(flood("varied", ranks=1), length))))
+        counts.append(parse.call_count)
+    assert counts[1] < 2 * counts[0] < 100
+
+
+def patterns_about_peers():
+    for row in messages._TABLE:
+        if row.seen & messages._Seen.RAISED:
+            yield from re.split(r"\|(?![^(]*\))", row.pattern)
+    for known in KNOWN_ERRORS:
+        if known.is_echo or known.sounds_like_echo:
+            yield from (re.sub(r"^\^\(\?!.*?\)\)\.\*", "", sign.words) for sign in known.signs)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=3)
+@given(st.tuples(*map(st.from_regex, patterns_about_peers())))
+def test_each_message_about_peers_holds_a_keyword(examples):
+    for message in examples:
+        assert any(keyword in message for keyword in messages.PEER_KEYWORDS + messages.CONNECTION_KEYWORDS), message
