@@ -20,7 +20,8 @@ def times_of_samples(seconds, *, cost=50e-6, calls_from=0):
         pause = pace.pause()
         now += pause
         times.append(now)
-        pace.note_sample(pause, cost, records=len(times) if now > calls_from else 0, is_compiling=False)
+        pace.advance(pause, records=len(times) if now > calls_from else 0, is_compiling=False)
+        pace.note_cost(cost)
     return times
 
 
@@ -32,6 +33,13 @@ def count_between(times, start, end):
 def test_a_short_loop_gets_many_samples_however_long_the_start_up(calls_from):
     times = times_of_samples(calls_from + 4, calls_from=calls_from)
     assert count_between(times, calls_from, calls_from + 4) > 400
+
+
+def test_the_first_sample_of_a_loop_does_not_stand_for_the_start_up():
+    pace = Pace()
+    assert pace.advance(60, records=0, is_compiling=False) == 60
+    assert pace.advance(0.08, records=1, is_compiling=False) == pytest.approx(0.008)
+    assert pace.advance(0.01, records=2, is_compiling=False) == 0.01
 
 
 @pytest.mark.parametrize("cost", [50e-6, 300e-6, 5e-3])

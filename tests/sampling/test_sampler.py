@@ -109,7 +109,7 @@ def test_computing_stopped_and_dead(play):
     assert sampled.take().activity is Activity.STOPPED
     sampled.process.kill()
     sampled.process.wait()
-    assert sampled.take() is None
+    assert [sampled.take(), sampled.take()] == [None, None]
 
 
 def test_descheduled_and_throttled(play, tmp_path, monkeypatch):
@@ -223,6 +223,7 @@ def test_states_without_stacks(play, unreadable, scene, activity):
 
 def test_a_system_without_proc(play, unreadable, monkeypatch):
     real = kernel.KernelFile
+    monkeypatch.setattr(kernel, "_SHOWS_THREADS", False)
     monkeypatch.setattr(kernel, "KernelFile", lambda path: real(f"{path}.missing"))
     sample = play("sleep").take()
     assert (sample.activity, sample.resident) == (Activity.UNKNOWN, 0)

@@ -24,31 +24,27 @@ def recorded_id(ident: int) -> int:
 class _RingEnd:
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._capacity = self.count = 0
+        *_, self._capacity, _ = HEADER.unpack(os.pread(fd, HEADER.size, 0))
 
-    def update(self) -> None:
-        *_, self._capacity, self.count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+    def count(self) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, records.COUNT_AT), "little")
 
     def latest(self) -> bytes:
         """Return the last few records, or fewer where the ring has just wrapped."""
-        if not self.count:
+        count = self.count()
+        if not count:
             return b""
-        length = min(_LATEST, (self.count - 1) % self._capacity + 1)
-        return os.pread(self._fd, length * RECORD.size, records.slot_at(self.count - length + 1, self._capacity))
+        length = min(_LATEST, (count - 1) % self._capacity + 1)
+        return os.pread(self._fd, length * RECORD.size, records.slot_at(count - length + 1, self._capacity))
 
 
 class LatestCalls:
     def __init__(self, fds: Mapping[str, int]) -> None:
         self._host, self._mpi = _RingEnd(fds["host.ring"]), _RingEnd(fds["mpi.ring"])
 
-    def update(self) -> None:
-        self._host.update()
-        self._mpi.update()
-
-    @property
     def count(self) -> int:
-        """The records ever written, as of the last update."""
-        return self._host.count + self._mpi.count
+        """Return the number of records ever written."""
+        return self._host.count() + self._mpi.count()
 
     def is_in_mpi(self, ident: int) -> bool:
         """Whether a thread is inside one of the latest calls of MPI."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import mmap
 import os
 import platform
@@ -12,12 +13,29 @@ from typing import NamedTuple
 from allranks.agent.sampling.python import RemotePython
 from allranks.agent.sampling.samples import Wait
 
-RUNNABLE, STOPPED, ENDED = "R", "Tt", "ZX"  # the letters of states; all others are kinds of sleep
-
+_SHOWS_THREADS = os.path.isdir("/proc/self/task")
 _FUTEX = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(platform.machine())
 _PRIVATE = 128  # among the flags of a futex: no other process has it
 _WAIT_BITSET, _OPERATION_BITS = 9, 0x7F
 _SEMAPHORE = struct.Struct("III")  # glibc's: its value, its waiters, and whether it is shared
+
+
+class ThreadState(enum.Enum):
+    RUNNABLE = enum.auto()  # whether it has a CPU or not
+    ASLEEP = enum.auto()
+    STOPPED = enum.auto()
+    ENDED = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_STATES = {
+    b"R": ThreadState.RUNNABLE,
+    b"T": ThreadState.STOPPED,
+    b"t": ThreadState.STOPPED,
+    b"Z": ThreadState.ENDED,
+    b"X": ThreadState.ENDED,
+    b"": ThreadState.ENDED,
+}
 
 
 class KernelFile:
@@ -27,10 +45,6 @@ class KernelFile:
         self._file = None
         with contextlib.suppress(OSError):
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-
-    @property
-    def exists(self) -> bool:
-        return self._file is not None
 
     def read(self) -> bytes:
         """Return the present content. There is none if the file is missing or forbidden, or its thread has ended."""
@@ -59,12 +73,11 @@ class KernelThread:
         self._stat, self._syscall = KernelFile(f"{folder}/stat"), KernelFile(f"{folder}/syscall")
         self._schedstat = KernelFile(f"{folder}/schedstat")
 
-    def state(self) -> str | None:
-        """Return the letter of its state, or None if the system does not show that."""
-        if not self._stat.exists:
-            return None
+    def state(self) -> ThreadState:
+        if not _SHOWS_THREADS:
+            return ThreadState.UNKNOWN
         _, _, after_name = self._stat.read().rpartition(b") ")
-        return after_name[:1].decode() or "X"
+        return _STATES.get(after_name[:1], ThreadState.ASLEEP)
 
     def cpu_times(self) -> CpuTimes:
         return _cpu_times(self._schedstat)

@@ -27,25 +27,35 @@ class Pace:
         self._cost = 0.0
         self._records = 0
 
-    def note_sample(self, seconds: float, cost: float, records: int, *, is_compiling: bool) -> None:
-        """Take in a sample that stands for `seconds`, and that took `cost` seconds of CPU time.
-
-        `records` is how many the rank has written by now.
-        """
+    def note_cost(self, cost: float) -> None:
+        """Take in the CPU seconds of a sample."""
         cost = min(cost, 3 * max(self._cost, _USUAL_COST))  # one costly sample must not leave a gap after it
         self._cost += _COST_WEIGHT * (cost - self._cost)
-        self._idle += seconds
-        if records != self._records:
+
+    def advance(self, seconds: float, records: int, *, is_compiling: bool) -> float:
+        """Let the seconds between two samples pass, and return those that the later one stands for.
+
+        They are fewer if the rank has just resumed its calls: a look at a loop says nothing of the start-up before it.
+        `records` is how many the rank has written by now.
+        """
+        if records == self._records:
+            self._idle += seconds
+        else:
+            idle_pause = self._mean_pause()
             self._records, self._idle = records, 0.0
+            seconds *= self._mean_pause() / idle_pause
         if self._idle < _IDLE_SECONDS and not is_compiling:
             self._age += seconds
+        return seconds
 
     def pause(self) -> float:
         """Return the seconds until the next sample."""
+        return self._mean_pause() * random.uniform(0.5, 1.5)
+
+    def _mean_pause(self) -> float:
         slowing = max(1, self._age / _YOUNG_SECONDS, self._idle / _IDLE_SECONDS)
         mean = min(_FASTEST_SECONDS * slowing, _SLOWEST_SECONDS)
-        mean *= max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples, not a higher bill
-        return mean * random.uniform(0.5, 1.5)
+        return mean * max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples
 
 
 class Allowance:

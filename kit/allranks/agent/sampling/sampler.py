@@ -11,6 +11,7 @@ from allranks.agent import cgroups, stacks
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling.awaited import AwaitedThreads
 from allranks.agent.sampling.calls import LatestCalls, recorded_id
+from allranks.agent.sampling.kernel import ThreadState
 from allranks.agent.sampling.pace import Pace
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
 from allranks.agent.sampling.samples import Activity, Sample, SampleFeed, Wait
@@ -25,7 +26,12 @@ from allranks.verbose import tolerate
 
 _BETWEEN_CELLS_SECONDS = 0.1
 _SUSPENDED_SECONDS = 1.0  # by which a sample must be late for the whole job to count as suspended
-_CHOICE_SECONDS = 0.25  # between two choices of the thread to follow
+_CHOICE_SECONDS = 0.1  # between two choices of the thread to follow
+_PLAIN_ACTIVITIES = {
+    ThreadState.RUNNABLE: Activity.COMPUTING,
+    ThreadState.ASLEEP: Activity.WAITING,
+    ThreadState.UNKNOWN: Activity.UNKNOWN,
+}
 _RUNTIMES = {
     "mpi": ("/mpi4py/", "/mpi4jax/", f"{frames.PACKAGE}rank/probes/mpi/"),
     "jax": ("/jax/_src/", "/jax/experimental/", f"{frames.PACKAGE}rank/probes/jax/", f"{frames.PACKAGE}guard/"),
@@ -67,9 +73,9 @@ class Sampler:
         if python is None or followed is None:
             return None
         threads = [followed.thread]
-        if followed.kernel.state() != kernel.RUNNABLE:
+        if followed.kernel.state() is not ThreadState.RUNNABLE:
             latest = python.gil_holder(or_latest=True)
-            if latest and kernel.KernelThread(self._pid, latest.native_id).state() == kernel.RUNNABLE:
+            if latest and kernel.KernelThread(self._pid, latest.native_id).state() is ThreadState.RUNNABLE:
                 threads.insert(0, latest)
         for thread in threads:
             if frame := innermost_of_user(stacks.describe_sample(python.places(thread))):
@@ -103,11 +109,12 @@ class Sampler:
             seconds = sampled_at - before
             if seconds > pause + _SUSPENDED_SECONDS:
                 seconds = pause
+            seconds = pace.advance(seconds, self._calls.count(), is_compiling=bool(now.compiling))
             if sample := self.sample(now, seconds):
                 for feed in self._feeds:
                     feed.add(sample)
             before, cpu_time = cpu_time, time.thread_time()
-            pace.note_sample(seconds, cpu_time - before, self._calls.count, is_compiling=bool(now.compiling))
+            pace.note_cost(cpu_time - before)
 
     def begin_cell(self, now: Vitals) -> None:
         self._followed = None
@@ -122,23 +129,21 @@ class Sampler:
 
     def sample(self, now: Vitals, seconds: float) -> Sample | None:
         """Look at the rank. Returns None if the thread has ended."""
-        self._calls.update()
         followed = self._thread_to_follow(now)
         thread, python = followed.thread, self._python
         # These are read in one go, so that they show the same moment.
         moment, state = time.time_ns(), followed.kernel.state()
-        is_asleep = state is not None and state not in kernel.RUNNABLE + kernel.STOPPED
+        if state is ThreadState.ENDED:
+            self._followed = None
+            return None
         places: Places = ()
         wait = None
         if python:
             places = python.places(thread)
-            if is_asleep:
+            if state is ThreadState.ASLEEP:
                 wait = followed.kernel.wait(python)
         resident = kernel.resident_bytes(self._statm)
         runtime = "mpi" if self._calls.is_in_mpi(thread.ident) else _runtime_of(places)
-        if state and state in kernel.ENDED:
-            self._followed = None
-            return None
 
         self._sources.catch_up()
         followed.starvation.update(followed.kernel.cpu_times().ready)
@@ -150,7 +155,7 @@ class Sampler:
             frames=stacks.describe_sample(places),
             runtime=runtime,
             wait=wait,
-            awaited=self._awaited_thread(thread, wait, places),
+            awaited=self._awaited_thread(thread, wait, places, runtime),
             resident=resident,
             device_seconds=self._xla.new_seconds(),
         )
@@ -173,32 +178,28 @@ class Sampler:
         return self._followed
 
     def _activity(
-        self, followed: _FollowedThread, now: Vitals, state: str | None, wait: Wait | None, seconds: float
+        self, followed: _FollowedThread, now: Vitals, state: ThreadState, wait: Wait | None, seconds: float
     ) -> Activity:
-        if state and state in kernel.STOPPED:
+        if state is ThreadState.STOPPED:
             return Activity.STOPPED
-        if state == kernel.RUNNABLE and (starved := followed.starvation.of_runnable_sample(seconds)):
+        if state is ThreadState.RUNNABLE and (starved := followed.starvation.of_runnable_sample(seconds)):
             return starved
         if now.is_collecting and self._is_held_by_collection(followed.thread, state, wait):
             return Activity.COLLECTING
         if now.compiling == followed.thread.ident:
             return Activity.COMPILING
-        if state is None:
-            return Activity.UNKNOWN
-        if state == kernel.RUNNABLE:
-            return Activity.COMPUTING
-        return Activity.WAITING
+        return _PLAIN_ACTIVITIES[state]
 
-    def _is_held_by_collection(self, thread: PythonThread, state: str | None, wait: Wait | None) -> bool:
+    def _is_held_by_collection(self, thread: PythonThread, state: ThreadState, wait: Wait | None) -> bool:
         """Whether a collection holds the thread up. One in another thread does not while this one needs no GIL."""
         if self._python is None:
-            return state in (kernel.RUNNABLE, None)
+            return state in (ThreadState.RUNNABLE, ThreadState.UNKNOWN)
         return wait is Wait.GIL or self._python.gil_holder() == thread
 
-    def _awaited_thread(self, thread: PythonThread, wait: Wait | None, places: Places) -> Thread | None:
+    def _awaited_thread(self, thread: PythonThread, wait: Wait | None, places: Places, runtime: str) -> Thread | None:
         if self._python is None or self._awaited is None:
             return None
-        if wait is Wait.LOCK:
+        if wait is Wait.LOCK and not runtime:  # there it would be for a device or a peer
             return self._awaited.at_lock(thread, places)
         if wait is Wait.GIL and (holder := self._python.gil_holder()) and holder != thread:
             return self._awaited.describe(holder)

@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     """One look at the thread that runs the user's code."""
 
     time: int  # nanoseconds on the clock of the rank's records
-    seconds: float  # that it stands for: those since the sample before
+    seconds: float  # that it stands for: as a rule, those since the sample before
     cell: int
     activity: Activity
     frames: Frames = ()  # innermost first, without ours, and only the user's with their code; none if unreadable
