@@ -47,3 +47,11 @@ def test_closing_ends_the_thread_even_while_a_launch_runs():
     follow(completions, ring, long_launch())
     completions.close()
     assert not thread.is_alive()
+
+
+def test_one_reminder_has_a_routine_repeated_until_it_is_done():
+    completions, answers = Completions(Ring(8)), [False, True]
+    completions.add_routine(lambda: answers.pop(0))
+    completions.remind()
+    eventually(lambda: not answers)
+    completions.close()

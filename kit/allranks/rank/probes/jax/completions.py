@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 import time
@@ -19,6 +20,7 @@ from allranks.trace.writing.live import Ring
 _POLL_SECONDS = 0.02
 _POLLS_PER_SEARCH = 10  # looking at every live array is slow
 _POLLS_PER_CHORE = 10  # while launches keep coming, since a larger batch costs far less for each
+_ROUTINE_SECONDS = 0.2
 
 
 @dataclass(slots=True)
@@ -44,11 +46,16 @@ class Completions:
 
     A launch rarely lacks a witness: its program has no results, or a small one was donated for the first time. Its
     end is then inferred, from a later launch of the same thread or from the devices having nothing left to compute.
+
+    The thread also does what observers can put off. It sleeps as much as it can, since on busy cores each waking
+    stalls the collectives in flight.
     """
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._chores: list[Callable[[], bool]] = []
+        self._routines: list[Callable[[], bool]] = []
+        self._routines_due: float | None = None  # on the monotonic clock
         self._pending: deque[_PendingLaunch] = deque()
         self._lock = threading.RLock()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # far cheaper than an Event
@@ -59,6 +66,10 @@ class Completions:
     def add_chore(self, chore: Callable[[], bool]) -> None:
         """Have the thread also call `chore` after each `wake`, until that returns True for done."""
         self._chores.append(chore)
+
+    def add_routine(self, routine: Callable[[], bool]) -> None:
+        """Like `add_chore`, for work that is in no hurry: it is done some time after each `remind`."""
+        self._routines.append(routine)
 
     def add(self, serial: int, result: Any, witnesses: Witnesses) -> None:
         """Follow a launch that has just been queued, through one of its results."""
@@ -78,6 +89,11 @@ class Completions:
     def wake(self) -> None:
         if self._wakes.empty():
             self._wakes.put(None)
+
+    def remind(self) -> None:
+        if self._routines_due is None:
+            self._routines_due = time.monotonic() + _ROUTINE_SECONDS
+            self.wake()
 
     def drain(self) -> None:
         """Wait, interruptibly, for all launches."""
@@ -134,17 +150,37 @@ class Completions:
     def _watch(self) -> None:
         polls = 0
         while not self._closed:
-            self._wakes.get()  # during the sleep, launches have no thread to wake
-            time.sleep(_POLL_SECONDS)
-            polls += 1
-            is_idle = not self._pending or self._poll(search=polls % _POLLS_PER_SEARCH == 0)
-            if not self._wakes.empty() and polls % _POLLS_PER_CHORE:
-                continue
-            for chore in self._chores:
-                if not chore():
-                    is_idle = False
-            if not is_idle:
-                self.wake()
+            if self._await_wake():
+                time.sleep(_POLL_SECONDS)  # in which launches have no thread to wake
+                polls += 1
+                self._look(polls)
+            if self._routines_due is not None and time.monotonic() >= self._routines_due:
+                self._routines_due = None
+                if not _do_all(self._routines):
+                    self._routines_due = time.monotonic() + _ROUTINE_SECONDS
+
+    def _await_wake(self) -> bool:
+        """Return False instead once the routines are due."""
+        timeout = None
+        if self._routines_due is not None:
+            timeout = max(0, self._routines_due - time.monotonic())
+        with contextlib.suppress(queue.Empty):
+            self._wakes.get(timeout=timeout)
+            return True
+        return False
+
+    def _look(self, polls: int) -> None:
+        have_finished = not self._pending or self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+        if not self._wakes.empty() and polls % _POLLS_PER_CHORE:
+            return
+        if not _do_all(self._chores) or not have_finished:
+            self.wake()
+
+
+def _do_all(chores: list[Callable[[], bool]]) -> bool:
+    """Call each, and return whether all are done."""
+    are_done = [chore() for chore in chores]
+    return all(are_done)
 
 
 def _devices_are_idle() -> bool:

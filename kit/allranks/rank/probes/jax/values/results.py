@@ -40,8 +40,8 @@ class ResultWatch(JaxObserver):
     """Queues the launches of the cell's thread, and has them followed in the thread of `Completions`."""
 
     def __init__(self, recorder: Recorder, completions: Completions, host_data: HostData) -> None:
-        self._recorder, self._wake, self._host_data = recorder, completions.wake, host_data
-        completions.add_chore(self._work_off)
+        self._recorder, self._remind, self._host_data = recorder, completions.remind, host_data
+        completions.add_routine(self._work_off)
         self._enabled = False
         self._series: dict[tuple[int, int], LaunchSeries] = {}  # by function and stack
         # Launches that have been followed. A new launch lets go of one, since that is far slower in another thread.
@@ -108,7 +108,7 @@ class ResultWatch(JaxObserver):
             self._spent.popleft()
         except IndexError:  # not `suppress`, which costs a microsecond
             pass
-        self._wake()
+        self._remind()
 
     def _is_own_data(self, value: Any) -> bool:
         return value in self._host_data and is_sharded(value) and not value.is_deleted() and _has_floats(value)
