@@ -224,3 +224,31 @@ jax.jit(lambda x, a, key: x.sum() + a.sum() + key.sum())(x, np.full(9, secret, '
     journal = (ranks.session.save(tmp_path) / "rank-0" / "status.jsonl").read_text().rpartition('"entry":"begin"')[2]
     assert '"digests"' in journal
     assert "1234567" not in journal
+
+
+def test_an_input_that_was_deleted_at_the_first_launch_is_still_compared_later(ranks):
+    report = ranks.run("""
+def main(gone, params):
+    gone["kernel"].delete()
+    try:
+        train(gone, x)
+    except (RuntimeError, ValueError):
+        train(params, x)
+main(model(), model(rank == 1))""")
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
+
+
+def test_the_work_of_a_step_does_not_grow_with_its_leaves(ranks):
+    ranks.healthy("""
+import sys
+def calls_in_a_step(leaves):
+    params = [everywhere(np.zeros(20)) for _ in range(leaves)]
+    for step in range(5):
+        calls = []
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+        params = train(params, x)
+        sys.setprofile(None)
+        jax.block_until_ready(params)
+    return sum("/jax/values/" in file for file in calls)
+few, many = calls_in_a_step(4), calls_in_a_step(40)""")
+    assert ranks.pull("0 < many <= few") is True

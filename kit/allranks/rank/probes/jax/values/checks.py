@@ -182,7 +182,7 @@ class ValueChecks(JaxObserver):
         later: list[Shard] = []
         with tolerate("read the results of a launch", RuntimeError, Exception), jax.transfer_guard("allow"):
             chosen = {index: results[index] for index in check.plan.results_among(results)}
-            readings = _joined(self._read_each(chosen, dict.fromkeys(chosen, DigestRole.RESULT), later))
+            readings = _joined(self._reader.read_all(chosen, dict.fromkeys(chosen, DigestRole.RESULT), later))
         self._write(check.launch, readings, later)
 
     # Both of these give a vote only under the guard. Whether an array is ready differs from rank to rank, so the arrays
@@ -231,18 +231,13 @@ class ValueChecks(JaxObserver):
         chosen = {index: inputs[index] for index in islice(plan.roles, most)}
         later: list[Shard] = []
         with jax.transfer_guard("allow"), _without_collections():
-            found = self._read_each(chosen, plan.roles, later)
+            found = self._reader.read_all(chosen, plan.roles, later)
             self._write(launch, _joined(found), later)
         if not self._recorder.guarded:
             return None
         on_host = [found[index] for index in chosen if index in plan.on_host]
         on_device = [found[index] for index in chosen if index not in plan.on_host]
         return _vote_on(on_host), _vote_on(on_device)
-
-    def _read_each(
-        self, values: Mapping[int, Any], roles: Mapping[int, str], later: list[Shard]
-    ) -> dict[int, RoleDigests | None]:
-        return {index: self._reader.read(value, index, roles[index], later) for index, value in values.items()}
 
     def _write(self, launch: CheckedLaunch, readings: RoleDigests, later: list[Shard]) -> None:
         self.backlog.write(launch, readings)

@@ -27,7 +27,7 @@ from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.functions import function_of
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values.backlog import CheckedLaunch
-from allranks.rank.probes.jax.values.reader import Shard, are_ready, bytes_of, shards_of, size_of
+from allranks.rank.probes.jax.values.reader import Shard, are_ready, bytes_of, copy_on_devices, shards_of, size_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.values import Digest, DigestRole
 from allranks.trace.privacy import public_path
@@ -167,8 +167,7 @@ class HostShards:
                 kept.append(each)
         if self._pending or not all(are_ready(each.shards) for each in kept):
             for each in kept:
-                for shard in each.shards:
-                    shard.data = jax.device_put(shard.data, may_alias=False)
+                copy_on_devices(each.shards)
         return kept
 
     def _launch(self, executable: Executable, program: Program | None) -> CheckedLaunch:

@@ -53,10 +53,6 @@ class DigestReader:
     def begin_cell(self) -> None:
         self._budget, self._copied_bytes = CHECKED_BYTES, 0
 
-    def read(self, value: Any, index: int, role: str, later: list[Shard]) -> RoleDigests | None:
-        """Like `read_all`, for one value."""
-        return self.read_all({index: value}, {index: role}, later)[index]
-
     def read_all(
         self, values: Mapping[int, Any], roles: Mapping[int, str], later: list[Shard]
     ) -> dict[int, RoleDigests | None]:
@@ -66,45 +62,45 @@ class DigestReader:
         """
         found: dict[int, RoleDigests | None] = dict.fromkeys(values)
         ready: list[Shard] = []
+        unready: list[Shard] = []
+        large = []  # JAX's arrays cannot change, so those that cost budget are read only once
         for index, value in values.items():
             known = self._known.get(value)
-            if known is None:
-                ready += self._take(value, index, roles[index], later)
-            else:
+            if known is not None:
                 found[index] = [(roles[index], replace(each, index=index)) for each in known]
+                continue
+            is_on_device = is_jax_array(value)
+            is_ready = not is_on_device or plain_array(value).is_ready()
+            shards = shards_of(value, index, roles[index])
+            is_large = size_of(shards[0].data) > SMALL
+            if not self._afford(shards, is_large=is_large, needs_copy=not is_ready):
+                continue
+            if not is_ready:
+                unready += shards
+                continue
+            ready += shards
+            if is_on_device and is_large:
+                large.append(index)
+        copy_on_devices(unready)
+        later += unready
 
         new: dict[int, RoleDigests] = defaultdict(list)
         for role, digest in readings_of(ready):
             new[digest.index].append((role, digest))
-        for index, readings in new.items():
-            if is_jax_array(values[index]):  # which cannot change
-                self._known[values[index]] = [digest for _, digest in readings]
+        for index in large:
+            self._known[values[index]] = [digest for _, digest in new[index]]
         return found | new
-
-    def _take(self, value: Any, index: int, role: str, later: list[Shard]) -> list[Shard]:
-        """The shards of a value, if they can be read now."""
-        is_ready = not is_jax_array(value) or plain_array(value).is_ready()
-        shards = shards_of(value, index, role)
-        if not self._afford(shards, needs_copy=not is_ready):
-            return []
-        if is_ready:
-            return shards
-        for shard in shards:
-            shard.data = jax.device_put(shard.data, may_alias=False)
-        later += shards
-        return []
 
     def read_copies(self, shards: list[Shard]) -> RoleDigests:
         self._copied_bytes -= bytes_of(shards)
         return readings_of(shards)
 
-    def _afford(self, shards: list[Shard], *, needs_copy: bool) -> bool:
+    def _afford(self, shards: list[Shard], *, is_large: bool, needs_copy: bool) -> bool:
         """Take these shards out of the budget, if it has room for them."""
-        is_small = size_of(shards[0].data) <= SMALL
-        if is_small and not needs_copy:
+        if not (is_large or needs_copy):
             return True
         size = bytes_of(shards)
-        cost = 0 if is_small else size
+        cost = size if is_large else 0
         copies_too_much = needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES
         if cost > self._budget or copies_too_much:
             self._on_budget()
@@ -142,6 +138,13 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
     value = np.asarray(value)
     value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
     return [Shard(role, index, shape_of(value), "", value)]
+
+
+def copy_on_devices(shards: Sequence[Shard]) -> None:
+    """Give the shards data of their own, which no launch can donate. One call for all takes a third of the time."""
+    if shards:
+        for shard, copy in zip(shards, jax.device_put([shard.data for shard in shards], may_alias=False)):
+            shard.data = copy
 
 
 def are_ready(shards: list[Shard]) -> bool:
