@@ -51,3 +51,8 @@ def test_votes_that_differ_are_left_to_the_arbiter(path, difference):
 def test_nobody_goes_in_a_closed_cell(path):
     Board(path).close_cell(1)
     assert answers_of_two_processes(path) == ([False] * ROUNDS,) * 2
+
+
+@pytest.mark.parametrize("members", [{0, 2}, {-1, 0}, {1}])
+def test_a_barrier_with_strange_members_is_left_to_the_arbiter(path, members):
+    assert not Board(path).agree(frozenset(members), (1, GROUP, 1, 0), (0, 0))

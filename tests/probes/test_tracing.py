@@ -207,3 +207,13 @@ def test_the_methods_of_the_coordination_client_keep_their_names_and_docstrings(
     name, docstring = ranks.pull("client.wait_at_barrier.__name__, client.wait_at_barrier.__doc__")
     assert name == "wait_at_barrier"
     assert "barrier_id" in docstring
+
+
+@pytest.mark.cluster(2)
+def test_a_barrier_at_a_known_place_is_still_told_by_its_name(ranks):
+    report = ranks.run("""
+for step in range(20):
+    multihost_utils.sync_global_devices("odd" if step % 2 or (rank, step) == (1, 16) else "even")""")
+    assert (report.cause, ranks.pull("step")) == ("mismatch", 16), str(report)
+    assert "barrier 'odd'" in str(report)
+    assert "barrier 'even'" in str(report)

@@ -99,6 +99,8 @@ class Board:
     def _join(self, members: frozenset[int]) -> bool:
         """Open the pipes of a group's members, and return whether that worked."""
         slots = [_slot_of(rank) for rank in members]
+        if self._slot not in slots or min(members) < 0 or max(slots) >= len(self._memory):
+            return False  # a barrier's members are whatever the program says
         with tolerate("open the pipes of the board", OSError):
             for slot in slots - self._pipes.keys():
                 [fd] = _PIPE.unpack_from(self._memory, slot + _POST.size)

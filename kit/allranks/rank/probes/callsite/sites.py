@@ -42,6 +42,7 @@ class _Walk(NamedTuple):
     jax_function: str
     label: str | None  # the name of the sync_global_devices that it lies in
     replays: tuple[str, ...]
+    barrier_depth: int  # how many frames lie within that call
 
 
 class Sites:
@@ -56,7 +57,8 @@ class Sites:
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
         self._cache: dict[Hashable, int] = {}
-        self._by_stack: dict[Hashable, int] = {}  # sites without names
+        self._by_stack: dict[Hashable, int] = {}  # sites without names; in a barrier, by stack and label
+        self._barrier_depths: dict[Hashable, int] = {}  # by stack
         self._streaks: dict[Hashable, tuple[tuple[str, ...], int]] = {}  # by stack: the last names, and how often
 
     def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
@@ -69,13 +71,18 @@ class Sites:
             self.before_call()
         if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
             operands = ()
-        if not operands and (site := self._by_stack.get(stack)):
-            return site, ""
+        if not operands:
+            if site := self._by_stack.get(stack):
+                return site, ""
+            if stack in self._barrier_depths:
+                barrier = jax_frames.barrier_name(sys._getframe(1 + self._barrier_depths[stack]))
+                if site := self._by_stack.get((stack, barrier)):
+                    return site, barrier
         walk = self._walk(sys._getframe(1))
         names = tuple(name_of(operand, walk.own) for operand in operands)
         site = self._site(walk, names, shape)
-        if stack and walk.label is None and not walk.replays:  # those depend on variables too
-            self._remember(stack, site, names)
+        if stack and not walk.replays:  # those depend on variables too
+            self._remember(stack, walk, site, names)
         return site, walk.label or ""
 
     def at(self, innermost: FrameType) -> int:
@@ -105,11 +112,13 @@ class Sites:
     def _walk(self, frame: FrameType | None) -> _Walk:
         if max(len(self._cache), len(self._codes), len(self._by_stack), len(self._streaks)) > _MOST_CACHED:
             self._cache, self._roles, self._codes, self._by_stack, self._streaks = {}, {}, [], {}, {}
+            self._barrier_depths = {}
         roles = self._roles
         telling: list[FrameType] = []
         own: list[FrameType] = []
         jax_function, label = "", None
         replays: tuple[str, ...] = ()
+        depth = barrier_depth = 0
         while frame is not None:
             role = roles.get(id(frame.f_code))
             if role is None:
@@ -126,11 +135,11 @@ class Sites:
                 replays += (jax_frames.replayed_error(frame),)
             elif role != _PLUMBING:
                 if role == _NAMED_BARRIER:
-                    label = jax_frames.barrier_name(frame)
+                    label, barrier_depth = jax_frames.barrier_name(frame), depth
                 if not telling:  # the outermost is the one that was called
                     jax_function = "" if role == _JAX_DISPATCH else frame.f_code.co_name
-            frame = frame.f_back
-        return _Walk(telling, own[:NEAREST_FRAMES], jax_function, label, replays)
+            frame, depth = frame.f_back, depth + 1
+        return _Walk(telling, own[:NEAREST_FRAMES], jax_function, label, replays, barrier_depth)
 
     def _site(self, walk: _Walk, names: tuple[str, ...] = (), shape: str = "") -> int:
         steps = dict.fromkeys(reversed(_steps(walk.telling)))  # a recursion counts once, as in the trace
@@ -151,10 +160,16 @@ class Sites:
             details["callee"] = callee_of(walk.own[0])
         return self._recorder.site_of(_users_places(walk, whole), whole=whole, **details)
 
-    def _remember(self, stack: Hashable, site: int, names: tuple[str, ...]) -> None:
-        if not names:
+    def _remember(self, stack: Hashable, walk: _Walk, site: int, names: tuple[str, ...]) -> None:
+        if names:
+            self._extend_streak(stack, names)
+        elif walk.label is None:
             self._by_stack[stack] = site
-            return
+        else:
+            self._barrier_depths[stack] = walk.barrier_depth
+            self._by_stack[stack, walk.label] = site
+
+    def _extend_streak(self, stack: Hashable, names: tuple[str, ...]) -> None:
         last, count = self._streaks.get(stack, ((), 0))
         are_variables = all(name.isidentifier() for name in names if name)  # a container has other leaves to come
         if names != last or not are_variables:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 
 from allranks.errors import Refused
-from allranks.guard.protocol import Answer, VoteRequest
+from allranks.guard.protocol import NO_VALUES, Answer, VoteRequest
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.jax.observers import JaxObserver
-from allranks.rank.probes.jax.private import distributed
+from allranks.rank.probes.jax.private import dispatching, distributed
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.privacy import conceal
@@ -27,6 +27,7 @@ class Coordination:
 
     def __init__(self, recorder: Recorder, sites: Sites, observers: Sequence[JaxObserver]) -> None:
         self._recorder, self._sites, self._observers = recorder, sites, observers
+        self._current_stack = dispatching.stack_reader()
         self._occurrences: Counter[int] = Counter()
         self._recent_keys: deque[str] = deque(maxlen=256)
 
@@ -73,7 +74,7 @@ class Coordination:
         if recorder.voter and recorder.guarded and is_cells_thread:
             serial = self._record(Kind.BARRIER, operation, State.HELD, group=group, seq=seq, limit_ms=left_ms)
             began = time.monotonic()
-            if self._hold(serial, len(members), group, seq, limit_ms) == Answer.RELEASED:
+            if self._hold(serial, members, group, seq, limit_ms) == Answer.RELEASED:
                 # The caller's own timeout has run, and must fire as it would without us.
                 left_ms = max(1, left_ms - int(1000 * (time.monotonic() - began)))
         else:
@@ -82,14 +83,18 @@ class Coordination:
                 recorder.voter.announce_barrier(len(members), group, seq)
         return self._inside(Kind.BARRIER, serial, enter, left_ms)
 
-    def _hold(self, serial: int, members: int, group: int, seq: int, limit_ms: int | None) -> int:
+    def _hold(self, serial: int, members: frozenset[int], group: int, seq: int, limit_ms: int | None) -> int:
         """Vote on a barrier, and return the guard's answer. Raises `Refused` if that is no."""
         recorder, answer, patience = self._recorder, Answer.REFUSED, None
-        assert recorder.voter
+        voter, cell = recorder.voter, recorder.cell
+        assert voter
         if limit_ms is not None:
             patience = limit_ms / 1000
         try:
-            answer = recorder.voter.vote(VoteRequest.BARRIER, members, recorder.cell, group, seq, 0, patience)
+            if voter.board and voter.board.agree(members, (cell, group, seq, 0), NO_VALUES):
+                answer = Answer.GO
+            else:
+                answer = voter.vote(VoteRequest.BARRIER, len(members), cell, group, seq, 0, patience)
         finally:
             if answer == Answer.REFUSED:
                 recorder.ring.advance(serial, State.REFUSED)
@@ -114,7 +119,8 @@ class Coordination:
         self, kind: int, name: str, state: int, *, group: int = 0, seq: int = 0, limit_ms: int = 0, flags: int = 0
     ) -> int:
         recorder = self._recorder
-        operation, site = recorder.operation(Operation(name[:300])), self._sites.here()[0]
+        operation = recorder.operation(Operation(name[:300]))
+        site, _ = self._sites.here((), "", self._current_stack())
         return recorder.ring.append(
             kind, state, recorder.flags() | flags, recorder.cell, operation, site,
             group=group, seq=seq, signature=group, thread=get_ident(), count=min(int(limit_ms), 2**62),
@@ -133,13 +139,13 @@ class Coordination:
         return result
 
 
-def _members(process_ids: Sequence[int] | None) -> set[int]:
+def _members(process_ids: Sequence[int] | None) -> frozenset[int]:
     """The ranks at a barrier, which are all by default."""
     if process_ids:
-        return set(process_ids)
+        return frozenset(process_ids)
     if process := distributed.process():
-        return set(range(process[1]))
-    return {0}
+        return frozenset(range(process[1]))
+    return frozenset({0})
 
 
 def _through(wrapper: Callable[..., object], method: Callable[..., object]) -> Callable[..., object]:
