@@ -5,8 +5,8 @@ import os
 import sys
 
 PARTS = (
-    "survey", "overhead", "mpi", "solver", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays", "store",
-    "sampling",
+    "survey", "overhead", "training", "mpi", "solver", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays",
+    "store", "sampling",
 )  # fmt: skip
 
 os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1", NETKET_NO_TIPS="1")

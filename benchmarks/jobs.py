@@ -12,6 +12,7 @@ import psutil
 
 from allranks.cluster.start.options import Options
 from allranks.protocol.channel import LOOPBACK, free_port
+from benchmarks.measuring import AWAIT_COORDINATOR
 from tests.ranks import ALLRANKS, Ranks, eventually
 from tests.recording.jobs import INITIALIZE, has_ended, kill, mpiexec, processes
 
@@ -50,7 +51,7 @@ class Plain(Suspendable):
         script = f"{workload}\n{SERVE[runtime]}"
         commands = [[*mpiexec(size), *self.starter, "job.py"]]
         if runtime == "jax":
-            script, address = f"{PATIENT}\n{script}", f"{LOOPBACK}:{free_port(LOOPBACK)}"
+            script, address = f"{AWAIT_COORDINATOR}{PATIENT}\n{script}", f"{LOOPBACK}:{free_port(LOOPBACK)}"
             commands = [[*self.starter, "job.py", address, str(size), str(rank)] for rank in range(size)]
         (self.folder / "job.py").write_text(script)
         variables = os.environ | dict(env)

@@ -23,7 +23,7 @@ from tests.recording.jobs import INITIALIZE, kill, mpiexec
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A rank that calls JAX's coordinator before it listens tries again only after a second, which would be noise.
-_AWAIT_COORDINATOR = """\
+AWAIT_COORDINATOR = """\
 import jax, socket, sys, time
 while sys.argv[3] != "0":
     with socket.socket() as probe:
@@ -127,7 +127,7 @@ def run_job(source, way, runtime="jax", *, size=2, flags=(), env=(), folder=None
 def job_commands(folder, source, way, runtime, size=2, flags=()):
     """Write the script into the folder, and return the commands that start it there."""
     if runtime == "jax":
-        source = f"{_AWAIT_COORDINATOR}{INITIALIZE}\n{source}"
+        source = f"{AWAIT_COORDINATOR}{INITIALIZE}\n{source}"
     (folder / "job.py").write_text(source)
     address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
     if way == "run":

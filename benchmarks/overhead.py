@@ -50,6 +50,7 @@ psum = lambda: total(tiny).block_until_ready()
 local_call = lambda: double(local)
 eager = lambda: float((batch * 2 + 1).mean() - batch.max())
 gather = lambda: multihost_utils.process_allgather(own)
+barrier = lambda: jax._src.distributed.global_state.client.wait_at_barrier(f"step {next(programs)}", 60_000)
 sync = lambda: multihost_utils.sync_global_devices("step")
 
 def without_board(measure):
@@ -69,6 +70,7 @@ CALLS = {
     "five eager operations, two of them collective": "mean_time(eager, 150, 5)",
     "process_allgather": "mean_time(gather, 100, 5)",
     "sync_global_devices": "mean_time(sync, 100, 5)",
+    "wait_at_barrier": "mean_time(barrier, 100, 5)",
 }
 # With the number of rounds.
 STEPS = {

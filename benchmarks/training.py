@@ -78,7 +78,7 @@ EPOCH_SECONDS = 0.5
 
 
 def main():
-    compare(WORKLOAD, ranks=2, starts=3, epochs=16)
+    compare(WORKLOAD, ranks=2, starts=4, epochs=14)
 
 
 def compare(workload, *, ranks, starts, epochs, env=()):
