@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from allranks.diagnosis.delays.table import DelayRow
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
@@ -51,8 +52,8 @@ class ReportedFinding:
 class Report:
     """The verdict on one cell, job or log. Print it, or show it in a notebook, to read it whole.
 
-    `cause`, `culprits`, `site` and `summary` are those of the first of its `findings`. `events`, `shapes` and `comms`
-    give the evidence as tables. Get one from `load` or `Cluster.run`.
+    `cause`, `culprits`, `site` and `summary` are those of the first of its `findings`. `events`, `shapes`, `comms`
+    and `delays` give the evidence as tables. Get one from `load` or `Cluster.run`.
     """
 
     def __init__(self, cell: Cell, verdict: Verdict) -> None:
@@ -117,6 +118,16 @@ class Report:
 
         return comms_frame(self._whole_cell())
 
+    @functools.cached_property
+    def delays(self) -> pd.DataFrame:
+        """A pandas DataFrame of who held the job up: one row per rank and line, largest first.
+
+        `seconds` is the time that the job would gain, and `share` its part of the steady run.
+        """
+        from allranks.views.tables import delays_frame
+
+        return delays_frame(self._verdict.evidence.delays)
+
     def _whole_cell(self) -> Cell:
         """Return the cell with all of its records. For the verdict on a large trace, only the last were read."""
         import psutil
@@ -168,6 +179,7 @@ def _reported(finding: Finding) -> ReportedFinding:
 
 def as_json(report: Report) -> dict[str, object]:
     """Return what `--json` writes."""
+    delays = report._verdict.evidence.delays
     findings = []
     for reported in report.findings:
         hosts = {str(rank): host for rank, host in reported.hosts.items()}
@@ -179,6 +191,22 @@ def as_json(report: Report) -> dict[str, object]:
         "summary": report.summary,
         "findings": findings,
         "notes": report.notes,
+        "delays": [_delay_as_json(row) for row in delays.rows()],
+        "unmeasured": list(delays.unmeasured),
+    }
+
+
+def _delay_as_json(row: DelayRow) -> dict[str, object]:
+    site = None
+    if row.frame:
+        site = ReportedSite(row.frame.file, row.frame.line)
+    seconds, share = round(row.seconds, 6), round(row.share, 6)
+    return {
+        "rank": row.rank,
+        "seconds": seconds,
+        "share": share,
+        "reason": str(row.reason),
+        "site": _site_as_json(site),
     }
 
 

@@ -12,7 +12,6 @@ import pytest
 from allranks.cluster import post_mortem
 from allranks.cluster.output.screens import Terminal
 from allranks.cluster.session import Job
-from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from tests.ranks import ALLRANKS, allranks, eventually, printers, sample
@@ -89,13 +88,13 @@ def test_peers_of_a_paused_rank_get_no_timeout(ranks):
         time.sleep(2.5)
         return "continue"
 
-    source = "float(x.sum())\nif rank == 1:\n    breakpoint()\n    time.sleep(0.5)\ny = float(x.sum())"
+    source = "for step in range(8):\n    y = float(x.sum())\n    if (rank, step) == (1, 3):\n        breakpoint()"
+    source += "\n        time.sleep(0.5)"
     person = session(ranks, source, think, timeout=2)
     assert person.prompts == ["(Pdb rank 1) "]
     assert "ranks 0,2 wait for rank 1 in all-reduce f32[]" in person.answers[0]
     assert (person.report.cause, ranks.pull("y")) == ("none", 12)
-    cell, verdict = ranks.session.look(ranks.session.number)
-    assert waited_for(cell, verdict.evidence.alignments).get(1, 0) < 2.5, "time at the prompt is no slowness"
+    assert person.report.delays["seconds"].sum() < 2.5, "time at the prompt is no slowness"
 
 
 def test_a_collective_runs_only_if_all_its_members_launch_the_same(ranks):

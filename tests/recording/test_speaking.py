@@ -2,13 +2,12 @@
 
 import os
 
-import psutil
 import pytest
 
 import allranks
 from allranks.protocol.channel import LOOPBACK, free_port
 from tests.ranks import ALLRANKS, JAX_SETUP, MPI_SETUP, eventually
-from tests.recording.jobs import INITIALIZE, launched, processes, recorded
+from tests.recording.jobs import INITIALIZE, launched, recorded
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -174,18 +173,15 @@ def test_a_lone_process_with_two_devices_tells_of_its_nan(tmp_path):
 
 
 @exhaustive
-def test_the_agents_of_a_healthy_job_compare_but_never_load_numpy(tmp_path):
+def test_the_agents_of_a_healthy_job_compare_but_never_judge(tmp_path):
     with training(tmp_path, "train(until_stopped())") as jobs:
         eventually(lambda: len(list(tmp_path.glob("trace/*/.facts-*"))) >= 4)
         notice = max(tmp_path.glob("trace/*/.facts-*"), key=os.path.getsize)
         for _ in range(2):
             posted = notice.read_bytes()
             eventually(lambda posted=posted: notice.read_bytes() != posted)
-        agents = processes(tmp_path, "allranks.agent.to_storage")
-        libraries = [each.path for agent in agents for each in psutil.Process(agent.pid).memory_maps()]
         (tmp_path / "stop").touch()
         assert statuses(jobs) == [0, 0]
-    assert (len(agents), [path for path in libraries if "numpy" in path]) == (2, [])
     assert ("allranks" in log(tmp_path), list(tmp_path.glob("trace/*/.judgements*"))) == (False, [])
 
 

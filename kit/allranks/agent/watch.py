@@ -19,6 +19,7 @@ from allranks.agent.memory import MemoryKills
 from allranks.agent.messages import RuntimeMessages
 from allranks.agent.nccl.client import RasService, find_service
 from allranks.agent.sampling.sampler import Sampler
+from allranks.agent.timing.timekeeper import Timekeeper
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import GotSigterm, RankExited, WatchMe
@@ -27,7 +28,7 @@ from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.process import RAS_PORT, Death, Message, ProcessState, Stack
-from allranks.trace.writing.live import Journal
+from allranks.trace.writing.live import Journal, anonymous_file
 from allranks.verbose import tolerate
 
 _MAIN_THREAD = re.compile(rb'^\{"entry":"main_thread".*$', re.M)
@@ -65,7 +66,7 @@ class RankWatch:
     """What both kinds of agent know of their rank: its trace, its stacks, and whether it is stopped or dead."""
 
     def __init__(self, rank: WatchMe) -> None:
-        self.pid, self.fds = rank.pid, rank.trace
+        self.pid, self.fds = rank.pid, {**rank.trace, records.TIMING: anonymous_file()}
         self.tail = Tail(self.fds)
         self.status = Journal(self.fds[records.STATUS])
         self.dead = False
@@ -82,6 +83,8 @@ class RankWatch:
         self._memory_kills = MemoryKills()
         self._sources = stacks.UsersSources(self.fds[records.TABLES])
         self.sampler = Sampler(self.pid, self.fds, self._sources)
+        self.timekeeper = Timekeeper(self.fds, self.sampler.subscribe(), self.status)
+        self.timekeeper.start()
         self.sampler.start()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
@@ -129,6 +132,8 @@ class RankWatch:
             self.messages.write_held()
         changes = self.tail.changes()
         self._sources.catch_up()
+        if self.timekeeper.finish_if_ended(changes):
+            changes += self.tail.changes()
         for change in changes:
             if change.file == records.STATUS and (named := _MAIN_THREAD.findall(change.data)):
                 self._main_thread = json.loads(named[-1])["thread"]

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from allranks.diagnosis.delays.judgement import delays_of
+from allranks.diagnosis.delays.table import Delays
 from allranks.diagnosis.divergence.differences import Difference, Edit, find_differences
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.grouping import Variant, variants
@@ -51,6 +53,11 @@ class Evidence:
     def leaks(self) -> list[Leak]:
         """The ranks whose memory grows steadily, the fastest first."""
         return find_leaks(self.cell)
+
+    @functools.cached_property
+    def delays(self) -> Delays:
+        """Who held the job up."""
+        return delays_of(self.cell)
 
     @functools.cached_property
     def diverged(self) -> set[int]:

@@ -29,6 +29,7 @@ from allranks.trace.entries.process import (
     Stop,
 )
 from allranks.trace.entries.startup import UNKNOWN_POINT, Backend, Child, Join
+from allranks.trace.entries.timing import Timing
 from allranks.trace.entries.values import Digests, Replicas, Values
 from allranks.trace.entries.variables import Variables
 from allranks.trace.logged import Log
@@ -94,6 +95,7 @@ class RankCell:
     host_memory: Sequence[HostMemory] = ()
     device_memory: Sequence[DeviceMemory] = ()
     memory_gains: Sequence[MemoryGains] = ()
+    timing: Timing | None = None  # its agent's sums, which cover the whole cell
     variables: Variables | None = None  # as read after a finding
     overwritten: bool = False  # `events` lacks the cell's first records: the ring has lost them, or they are `unread`
     unread: int = 0  # older records that were passed over; a few from among them may stand before the tail in `events`

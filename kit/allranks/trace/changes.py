@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from allranks.trace import records
 from allranks.trace.records import HEADER, HEADER_SIZE, OFFSET, RECORD, State, slot_at
+from allranks.trace.timing.stored import CHECKSUM_SIZE, checked_line
 
 # A record whose state is still 0 is being written, so it is read again too.
 _OPEN_STATE = re.compile(b"[\0%c%c%c]" % (State.HELD, State.ENTERED, State.PENDING))
@@ -141,12 +142,30 @@ class _RingTail:
             self.open_records[offset + start] = data[start : start + RECORD.size]
 
 
+class _TimingTail:
+    """Follows the file that the agent overwrites with its sums. Its first line changes with the rest."""
+
+    def __init__(self, fd: int | None) -> None:
+        self._fd = fd
+        self._sent = b""
+
+    def changes(self) -> list[Change]:
+        if self._fd is None or os.pread(self._fd, CHECKSUM_SIZE, 0) == self._sent:
+            return []
+        data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+        if not checked_line(data):
+            return []
+        self._sent = data[:CHECKSUM_SIZE]
+        return [Change(records.TIMING, 0, data)]
+
+
 class Tail:
     """Follows all files of one rank, given their descriptors by name."""
 
     def __init__(self, fds: Mapping[str, int]) -> None:
         self._status = JournalTail(records.STATUS, fds[records.STATUS])
         self._tables = JournalTail(records.TABLES, fds[records.TABLES])
+        self._timing = _TimingTail(fds.get(records.TIMING))
         self._rings = [_RingTail(name, fds[name]) for name in records.RINGS]
 
     def progress(self) -> int:
@@ -186,4 +205,4 @@ class Tail:
         rings = []
         for ring in self._rings:
             rings += ring.changes()
-        return [*self._tables.changes(), *rings, *status, clock]
+        return [*self._tables.changes(), *rings, *self._timing.changes(), *status, clock]

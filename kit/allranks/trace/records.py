@@ -13,6 +13,7 @@ RINGS = ("host.ring", "mpi.ring", "deep.ring")
 TABLES = "tables.jsonl"
 STATUS = "status.jsonl"
 CLOCK = "clock"
+TIMING = "timing"
 
 # magic, format, record size, capacity, records ever written; then the control words.
 HEADER = struct.Struct("<8sIIQQ")

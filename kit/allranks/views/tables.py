@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from allranks import english, ranges
+from allranks.diagnosis.delays.table import Delays
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.pairing.alignment import Alignment
 from allranks.diagnosis.traffic import comms
@@ -23,6 +24,7 @@ _COMMS_TYPES = {
     "shape": "object", "bytes": "Int64", "calls": "int64", "total": "Int64", "waited": "float64", "program": "object",
     "program_waited": "float64", "ranks": "object", "flagged": "bool", "note": "object",
 }  # fmt: skip
+_DELAYS_TYPES = {"rank": "int64", "seconds": "float64", "share": "float64", "reason": "object", "site": "object"}
 _NO_FRAME = Frame("", 0)
 
 
@@ -108,6 +110,17 @@ def comms_frame(cell: Cell) -> pd.DataFrame:
     records = [_comms_record(row) for row in comms.rows(cell)]
     frame = pd.DataFrame(records, columns=list(_COMMS_TYPES), dtype=object).astype(_COMMS_TYPES)
     frame.attrs["caveats"] = list(comms.caveats(cell))
+    return frame
+
+
+def delays_frame(delays: Delays) -> pd.DataFrame:
+    """Make one row per rank and line, largest first. `attrs["caveats"]` says what was not measured."""
+    records = []
+    for row in delays.rows():
+        site = str(row.frame) if row.frame else None
+        records.append([row.rank, row.seconds, row.share, str(row.reason), site])
+    frame = pd.DataFrame(records, columns=list(_DELAYS_TYPES), dtype=object).astype(_DELAYS_TYPES)
+    frame.attrs["caveats"] = list(delays.unmeasured)
     return frame
 
 

@@ -9,6 +9,7 @@ import threading
 import time
 
 from allranks.agent.to_storage.abort import AbortOn
+from allranks.agent.to_storage.delay_notes import DelayNotes
 from allranks.agent.to_storage.inquiries import Inquiries
 from allranks.agent.to_storage.judge import Judge
 from allranks.agent.to_storage.last_states import LastStates
@@ -62,6 +63,7 @@ class RecordingAgent:
         self._judge = Judge(self._copy, self._inquiries, abort=options.abort, abort_on=self._abort_on)
         self._speaker = Speaker(self._judge, self._abort_on, watch.fds, self._milestones, self._copy)
         self._lookout = Lookout(self._meetings, self._milestones, self._speaker)
+        self._delay_notes = DelayNotes(self._meetings, self._milestones, watch.timekeeper)
         self._lone_start = LoneStart(self._milestones, self._meetings, self._judge, self._abort_on)
 
         self._rank_has_hung_up = False
@@ -80,6 +82,7 @@ class RecordingAgent:
         threading.Thread(target=self._watch_for_hangs, daemon=True).start()
         threading.Thread(target=self._follow_posts, daemon=True).start()
         threading.Thread(target=self._lookout.run, daemon=True).start()
+        threading.Thread(target=self._delay_notes.run, daemon=True).start()
         watch, progress, is_busy = self._watch, 0, False
         while not watch.dead:
             request = self._wait_for_flush_request(_BUSY_TICK_SECONDS if is_busy else _TICK_SECONDS)
@@ -95,8 +98,9 @@ class RecordingAgent:
                     self._abort()
             if request:
                 self._is_holding_rank = True
+                self._delay_notes.hold_rank()
                 self._lookout.hold_rank(has_open_requests=watch.tail.has_open_requests())
-            if self._is_holding_rank and self._lookout.may_release_rank:
+            if self._is_holding_rank and self._lookout.may_release_rank and self._delay_notes.may_release_rank:
                 self._release_rank()
         # Only now, since a scheduler may kill us at any moment, and the death matters more.
         if self._inquiries.at_death():

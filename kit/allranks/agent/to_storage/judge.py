@@ -1,6 +1,6 @@
 """Diagnose a whole recorded job, and put the verdict into its log.
 
-The diagnosis is imported only when it is needed: it loads NumPy, which a healthy job never pays for.
+The diagnosis is imported only when it is needed: a healthy job never pays for loading it.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Write the rank's last state to its own log, where no other agent can see its trace.
 
 That covers what no meeting can: a death, a frozen rank, a lost coordinator, MPI, a job that never formed, SIGTERM.
+An MPI rank that ends well writes one too, since only the sums of all ranks together show a delay.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ _FROZEN_SECONDS = 30.0  # JAX ends the job once a rank has sent no heartbeat for
 _UNAWAITED = 3  # timeouts, for a rank in its own code: it may be at work while nobody waits for it
 _MOST_JOURNAL_BYTES = 8 << 20
 _HOW_TO_READ = "For the verdict, give the logs of all hosts to `allranks report`. It reads these lines:"
+_HOW_TO_READ_DELAYS = "To see whether one held the job up, give the logs of all hosts to `allranks report`. It reads:"
+_LEAST_TIMED_SECONDS = 3.0
+_RECORDS_AT_END = 16
 
 
 class Membership(NamedTuple):
@@ -66,6 +70,9 @@ class LastStates:
         if self._has_failed():
             self.write_final(active_at)
             self.tells_of_failure = self._written is not None and not is_terminated
+            return
+        if self._inquiries.is_rank_leaving and self._has_unjudged_timing():
+            self._write_timing()
             return
         if self._written and active_at != self._written_for and not self._watch.dead:
             self._take_back(pause=active_at - self._written_for)
@@ -113,7 +120,27 @@ class LastStates:
                 self._written = None
                 return
             tell_user(f"rank {member.rank} of {member.size} {standing.in_words()}. {_HOW_TO_READ}")
-            write_lines(self._lines(member, abridge(files, member.size).pack()))
+            write_lines(self._lines(member, abridge(files, member.size, self._watch.timekeeper.latest).pack()))
+
+    def _has_unjudged_timing(self) -> bool:
+        """Whether the rank has run for long enough to have held others up, and no agent can tell whether it has."""
+        timing = self._watch.timekeeper.latest
+        if timing is None or timing.seconds < _LEAST_TIMED_SECONDS or self._meetings.can_call_all:
+            return False
+        self._meetings.look_for_other_folders()
+        meeting = self._meetings.current()
+        return meeting is not None and meeting.is_one_of_several
+
+    def _write_timing(self) -> None:
+        """Write a short state of a rank that has ended well."""
+        self._is_final = True
+        member = self._membership()
+        if member is None:
+            return
+        with tolerate("write the last state", Exception):
+            files = latest_files(self._watch.fds, _RECORDS_AT_END, _MOST_JOURNAL_BYTES)
+            tell_user(f"rank {member.rank} of {member.size} has ended. {_HOW_TO_READ_DELAYS}")
+            write_lines(self._lines(member, abridge(files, member.size, self._watch.timekeeper.latest).pack()))
 
     def _take_back(self, pause: float) -> None:
         assert self._written

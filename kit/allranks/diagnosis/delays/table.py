@@ -74,3 +74,9 @@ class Delays:
                     seconds = loss.lost * due / total
                     rows.append(DelayRow(rank, seconds, seconds / holdup.run_seconds, loss.spot.spent, loss.spot.frame))
         return sorted(rows, key=lambda row: -row.seconds)
+
+
+@dataclass(frozen=True)
+class WeighedHoldup:
+    holdup: Holdup
+    sure_seconds: float  # that neither chance nor a busy machine explains

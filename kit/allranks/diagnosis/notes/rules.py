@@ -91,7 +91,7 @@ NOTES = [
     NoteRule(order.other_orders, _without_finding),
     NoteRule(order.racing_threads, _without_finding),
     NoteRule(order.unchecked_threads, _without_finding),
-    NoteRule(waits.stragglers, _without_finding),
+    NoteRule(waits.holdups, _without_finding),
     NoteRule(values.unequal_keys, _without_finding),
     NoteRule(values.rounded_copies, _without_finding),
     NoteRule(values.own_copies, _without_finding),

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from allranks.diagnosis.delays.wording import note_on
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.waiting.stragglers import waited_for
+from allranks.diagnosis.faults import MOST_NOTES
+from allranks.diagnosis.hosts import hosts_of
 from allranks.diagnosis.waiting.waits import SHORT_WAIT_SECONDS
 from allranks.english import label
 from allranks.trace.cell import Call
 from allranks.trace.entries.base import at_line
+from allranks.trace.entries.timing import LEAST_RUN_SECONDS
 from allranks.trace.records import Flag
-
-STRAGGLER_SECONDS = 2.0
-_SHARE_OF_RUN = 0.25
-_SHARE_OF_WAITS = 0.75
 
 
 def let_through_for_a_peer(evidence: Evidence) -> Iterator[str]:
@@ -42,14 +41,11 @@ def _let_through(calls: list[Call]) -> str:
     return f"The guard let {who} into {calls[0].describe()}{at_line(calls[0].frame)} early"
 
 
-def stragglers(evidence: Evidence) -> Iterator[str]:
-    """A rank that accounts for most of the waiting, if that is much of the run."""
+def holdups(evidence: Evidence) -> Iterator[str]:
+    """The ranks that cost the job much of its steady run."""
     cell = evidence.cell
-    duration = max((seen.seconds_since(seen.origin) for seen in cell.ranks.values()), default=0)
-    if duration < STRAGGLER_SECONDS or cell.untraced:  # a rank without a trace may have been later still
+    if all(seen.now - seen.origin < LEAST_RUN_SECONDS * 1e9 for seen in cell.ranks.values()):
         return
-    seconds = waited_for(cell, evidence.alignments)
-    least = max(STRAGGLER_SECONDS, _SHARE_OF_RUN * duration, _SHARE_OF_WAITS * sum(seconds.values()))
-    for rank, spent in seconds.items():
-        if spent >= least:
-            yield f"The others waited {spent:.1f} s in all for rank {rank}."
+    notable = [holdup for holdup in evidence.delays.holdups if holdup.is_notable]
+    for holdup in notable[:MOST_NOTES]:
+        yield note_on(holdup, hosts_of(cell, cell.ranks))

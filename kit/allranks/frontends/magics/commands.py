@@ -22,6 +22,7 @@ from allranks.report import PATIENCE, Report, evidence_of, load, trace_folder
 from allranks.trace.reading.load import load_run
 from allranks.views import text
 from allranks.views.comms import comms_table
+from allranks.views.delays import delays_table
 from allranks.views.html import table_html
 
 _MOST_ROWS = 200
@@ -183,6 +184,13 @@ def _comms(notebook: NotebookState, flags: Namespace) -> None:
     _display_table(table, for_more="`Report.comms` has them all")
 
 
+def _delays(notebook: NotebookState, flags: Namespace) -> None:
+    _, verdict = evidence_of(_report_on(notebook, flags.folder))
+    delays = delays_table(verdict.evidence)
+    table = tables.RankTable(delays.header, delays.rows, delays.marked, delays.caption)
+    _display_table(table, for_more="`Report.delays` has them all")
+
+
 def _save(notebook: NotebookState, flags: Namespace) -> None:
     if flags.path.lower().endswith(_PAGE_SUFFIXES):
         Destinations(html=flags.path).write_files(_report_on(notebook, folder=None))
@@ -267,6 +275,7 @@ _TABLE = (
         "[DIR]",
     ),
     MagicCommand("comms", "what the last cell or a trace communicated, largest first", _comms, grammar.FOLDER, "[DIR]"),
+    MagicCommand("delays", "who held the last cell or a trace up, where and why", _delays, grammar.FOLDER, "[DIR]"),
     MagicCommand(
         "debug",
         "a prompt where the last cell failed or was refused; with -c, only those commands",

@@ -81,7 +81,7 @@ class Tracer:
         return self.mpi
 
     def _hook_jax(self) -> None:
-        from allranks.rank.probes.jax import processes
+        from allranks.rank.probes.jax import processes, reads
         from allranks.rank.probes.jax.compiles import Compiles
         from allranks.rank.probes.jax.coordination import Coordination
         from allranks.rank.probes.jax.fast_path import FastPath
@@ -100,6 +100,7 @@ class Tracer:
         FastPath(launches).install(self.patches)
         processes.install(self.patches, self.recorder)
         launches.install(self.patches)
+        reads.install(self.patches, launches.completions)
         values.install(self.patches)
         self.jax_observers += [values, results]
         lowered.install(self.patches)

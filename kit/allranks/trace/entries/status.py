@@ -19,11 +19,12 @@ from allranks.trace.entries.process import (
     Stop,
 )
 from allranks.trace.entries.startup import Backend, Child, Join
+from allranks.trace.entries.timing import Timing
 from allranks.trace.entries.values import Digests, Replicas, Values
 from allranks.trace.entries.variables import Variables
 
 StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables | Join | Exit | Stop | MainThread | Digests | Replicas | Nan | NanMessage | NanResult
-    | Backend | Child | NcclProcess | NcclStatus | HostMemory | DeviceMemory | MemoryGains
+    | Backend | Child | NcclProcess | NcclStatus | HostMemory | DeviceMemory | MemoryGains | Timing
 )  # fmt: skip

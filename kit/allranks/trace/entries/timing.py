@@ -9,6 +9,8 @@ import msgspec
 
 from allranks.trace.entries.base import CellNumber, Entry, Frame, Part, Time
 
+LEAST_RUN_SECONDS = 2.0  # a shorter steady run gets no note
+
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -63,7 +65,7 @@ class Spot(Part, frozen=True):
 
     frame: Frame | None
     spent: Spent
-    awaited: str = ""  # the name of the thread that it waited for
+    awaited: str = ""  # the name of the thread, or of the program, that it waited for
     awaited_at: Frame | None = None  # and the user's line in that thread
 
 
@@ -104,13 +106,13 @@ class Timing(Entry, tag="timing", frozen=True):
     in_programs: Seconds = 0  # the part of `waited` in launches, which includes the devices' own work
     ahead: Seconds = 0  # the part of `waited` in which the host worked on
     as_root: Seconds = 0  # the part of `waited` as the root of a collective
-    device_cpu: Seconds | None = None  # used by XLA during launches, where the devices are CPUs
+    device_cpu: Seconds | None = None  # used by XLA, where the devices are CPUs
     spread: Seconds = 0  # the standard deviation that `own` has by chance
     paused: Seconds = 0  # the part of `own` in pauses
     pause: Seconds = 0  # the length of a typical one
     stalled: Seconds = 0  # the excess of those waits that were longer than at best by half such a pause
     cores: _Number = 0  # that the host offers; 0 if unknown
-    has_polled: bool = False  # it has ended requests by testing them
+    may_have_polled: bool = False  # it has ended requests by testing them, and no stack shows how long that took
     keys: tuple[_Number, ...] = ()  # of the calls that it repeats
     groups: tuple[_Number, ...] = ()  # in which it makes those
     gaps: tuple[Gaps, ...] = ()  # those that matter most

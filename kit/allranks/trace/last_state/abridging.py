@@ -13,9 +13,11 @@ import msgspec
 
 from allranks.source.skeleton import skeleton
 from allranks.trace.entries.process import PAIRING
+from allranks.trace.entries.timing import Timing
 from allranks.trace.last_state.calls import Fields, PackedCalls, latest_records, pack_calls, unpack_rings
 from allranks.trace.records import CLOCK, STATUS, TABLES
 from allranks.trace.redaction import Json, redact_answers, redact_source
+from allranks.trace.timing.stored import brief_timing
 
 MOST_RECORDS = 2048  # of each ring
 _MOST_BYTES = 3900  # packed, which makes six lines
@@ -87,7 +89,7 @@ def entries_of(journal: bytes) -> list[Json]:
     return entries
 
 
-def abridge(files: Mapping[str, bytes], size: int) -> LastState:
+def abridge(files: Mapping[str, bytes], size: int, timing: Timing | None = None) -> LastState:
     """Return as much as fits of a rank's files, which are given by name. `size` is that of the job."""
     whole_status, tables = _status(entries_of(files[STATUS])), entries_of(files[TABLES])
     for detail in _DETAILS:
@@ -100,6 +102,8 @@ def abridge(files: Mapping[str, bytes], size: int) -> LastState:
         state = LastState(size, int(files[CLOCK]), status, needed, packed)
         if len(state.pack()) <= _MOST_BYTES:
             break
+    if timing:  # on top, since the records matter more
+        state.status.append(msgspec.to_builtins(brief_timing(timing)))
     return state
 
 

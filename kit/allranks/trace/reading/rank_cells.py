@@ -110,6 +110,7 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         nan=next(reversed(trace.during_cell(Nan, number)), None),
         nan_message=trace.of_cell(NanMessage, number),
         nan_results=trace.during_cell(NanResult, number),
+        timing=trace.timing_of(number),
         variables=_best_answers(trace, number),
         torn=records.STATUS in trace.damaged,  # a lost line may be the one that tells of the rank's end or death
     )

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from allranks.trace.layout import SNAPSHOT
 from allranks.trace.reading.retries import RetryingReader
 from allranks.trace.reading.rings import RingReader
-from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES
+from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES, TIMING
 from allranks.trace.snapshots import Schedule
 from allranks.trace.storage.interface import Location
 
-FILES = (CLOCK, STATUS, *RINGS, TABLES)
+FILES = (CLOCK, STATUS, *RINGS, TABLES, TIMING)
 CUT_SHORT, DAMAGED = "is missing or cut short", "is damaged"
 
 

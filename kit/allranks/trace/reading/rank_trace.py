@@ -11,11 +11,13 @@ from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import Aftermath, Begin, Cut, End, Return
 from allranks.trace.entries.nans import NanMessage
 from allranks.trace.entries.process import MainThread
+from allranks.trace.entries.timing import Timing
 from allranks.trace.snapshots import Schedule
+from allranks.trace.timing.stored import unpack_timing
 
 T = TypeVar("T", bound=Entry)
 
-_ONCE_PER_CELL = (Begin, Return, End, Cut, Aftermath, NanMessage)
+_ONCE_PER_CELL = (Begin, Return, End, Cut, Aftermath, NanMessage, Timing)
 
 
 class RankTrace:
@@ -50,6 +52,14 @@ class RankTrace:
         """The entries that were written after this cell began, and before any later one did."""
         cells = self._cells.get(kind, [])
         return self.all(kind)[bisect.bisect_left(cells, cell) : bisect.bisect_right(cells, cell)]
+
+    def timing_of(self, cell: int) -> Timing | None:
+        """The sums of a cell. Those of the latest are in a file of their own, and those of others in the journal."""
+        if data := self.files.get(records.TIMING):
+            latest = unpack_timing(bytes(data))
+            if latest and latest.cell == cell:
+                return latest
+        return self.of_cell(Timing, cell)
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Begin):

@@ -28,7 +28,7 @@ from allranks.trace.reading.snapshot_files import SnapshotFiles
 from allranks.trace.reading.tails import steps
 from allranks.trace.reading.tails.excerpt import Excerpt
 from allranks.trace.reading.tails.partial import PartialCell, ReadBudget
-from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, STATUS, TABLES
+from allranks.trace.records import CLOCK, HEADER_SIZE, RECORD, STATUS, TABLES, TIMING
 from allranks.trace.storage.interface import Location, StoreFailure
 from allranks.verbose import logger
 
@@ -43,6 +43,7 @@ class _OpenedRank(NamedTuple):
     files: RankFiles
     clock: bytes
     status: bytes
+    timing: bytes
 
 
 class StoredRun(Run):
@@ -84,6 +85,7 @@ class StoredRun(Run):
                 self._files[rank] = opened.files
                 trace = self.ranks[rank] = RankTrace()
                 trace.files[CLOCK], trace.schedule = opened.clock, opened.files.schedule
+                trace.files[TIMING] = opened.timing
                 self._read_journal(trace, STATUS, opened.status)
         if any(files.has_sums for files in self._files.values()):
             for files in self._files.values():
@@ -102,7 +104,7 @@ class StoredRun(Run):
                 f"The trace in {self._folder} is past the limits of {layout.MAX_FILE_SIZE >> 20} MiB per file. "
                 "No rank writes so much: remove that file, or record the job anew."
             )
-        return _OpenedRank(files, files.clock(), files.journal(STATUS))
+        return _OpenedRank(files, files.clock(), files.journal(STATUS), files.read(TIMING))
 
     def _files_in(self, folder: Location) -> RankFiles:
         if self._format == layout.SNAPSHOT_FORMAT:
@@ -279,7 +281,7 @@ class StoredRun(Run):
         for (name, fate), whose in lost.items():
             cell.gaps += (f"The file {name} of {label(whose)} {fate}.",)
             for rank in whose:
-                ranks[rank].torn |= name not in (TABLES, CLOCK)
+                ranks[rank].torn |= name not in (TABLES, CLOCK, TIMING)
         if left_out:
             cell.gaps += (f"The trace of {label(left_out)} is damaged, and was left out. {_COPY_AGAIN}",)
         return cell

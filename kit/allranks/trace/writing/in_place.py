@@ -34,10 +34,10 @@ class InPlaceWriter:
         for change in changes:
             if change.file == records.CLOCK:
                 change = change._replace(data=checksums.checked_clock(change.data))
-            else:
+            elif change.file != records.TIMING:  # it has a checksum of its own
                 self._sums.add(change)
             by_file.setdefault(change.file, []).append(change)
-        sums_change = by_file.keys() != {records.CLOCK}
+        sums_change = not by_file.keys() <= {records.CLOCK, records.TIMING}
         if sums_change:
             with self._open(checksums.CHECKSUMS) as file:
                 file.write(checksums.WRITING)

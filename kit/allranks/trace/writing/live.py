@@ -100,6 +100,13 @@ class Ring:
             self.add_flags(serial, flags)
         self.memory[at + _STATE] = state
 
+    def finish(self, serial: int, end: int) -> None:
+        """Mark a record as done, which it has been since `end`."""
+        if self.count - serial < self.capacity:
+            at = records.slot_at(serial, self.capacity)
+            self._words[(at + _END) // 8] = end
+            self.memory[at + _STATE] = State.DONE
+
     def add_flags(self, serial: int, flags: int) -> None:
         if self.count - serial < self.capacity:
             at = records.slot_at(serial, self.capacity) + _FLAGS_AT

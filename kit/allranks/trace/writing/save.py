@@ -49,7 +49,7 @@ def _save_plain_files(folder: Location, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         if name == records.CLOCK:
             data = checksums.checked_clock(data)
-        else:
+        elif name != records.TIMING:
             sums.add(Change(name, 0, data))
         (folder / name).put(data)
     (folder / checksums.CHECKSUMS).put(checksums.WRITTEN + sums.encode())

@@ -6,5 +6,5 @@
     `lookout`     gathers those suspicions, and `turns` makes one judgement of all agents'
     `speaker`     carries that out, and tells the verdict
 
-A suspicion decides nothing, so a false one costs only time. Until there is one, nothing here imports NumPy.
+A suspicion decides nothing, so a false one costs only time. Until there is one, nothing here loads the diagnosis.
 """

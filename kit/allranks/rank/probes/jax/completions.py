@@ -56,9 +56,10 @@ class Completions:
         self._chores: list[Callable[[], bool]] = []
         self._routines: list[Callable[[], bool]] = []
         self._routines_due: float | None = None  # on the monotonic clock
-        self._pending: deque[_PendingLaunch] = deque()
+        self.pending: deque[_PendingLaunch] = deque()
         self._lock = threading.RLock()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # far cheaper than an Event
+        self._looked_at = 0
         self._closed = False
         self._thread = threading.Thread(target=self._watch, name="allranks completions", daemon=True)
         self._thread.start()
@@ -73,9 +74,9 @@ class Completions:
 
     def add(self, serial: int, result: Any, witnesses: Witnesses) -> None:
         """Follow a launch that has just been queued, through one of its results."""
-        if self._pending:
-            self._finish_oldest()
-        if result is not None and not self._pending and result.is_ready():
+        if self.pending:
+            self.look()
+        if result is not None and not self.pending and result.is_ready():
             self._ring.advance(serial, State.DONE)
             return
         self._ring.advance(serial, State.PENDING)
@@ -83,7 +84,8 @@ class Completions:
         if result is not None:
             witness = witnesses.make(result)
         with self._lock:
-            self._pending.append(_PendingLaunch(serial, threading.get_ident(), witnesses, witness))
+            self._looked_at = time.time_ns()
+            self.pending.append(_PendingLaunch(serial, threading.get_ident(), witnesses, witness))
         self.wake()
 
     def wake(self) -> None:
@@ -105,8 +107,8 @@ class Completions:
     def abandon(self) -> None:
         """Record all unfinished launches as failed."""
         with self._lock:
-            while self._pending:
-                self._ring.advance(self._pending.popleft().serial, State.FAILED)
+            while self.pending:
+                self._ring.advance(self.pending.popleft().serial, State.FAILED)
 
     def close(self) -> None:
         """End the thread, and let go of all witnesses."""
@@ -114,37 +116,49 @@ class Completions:
         self._wakes.put(None)
         self._thread.join()
         with self._lock:
-            self._pending.clear()
+            self.pending.clear()
 
-    def _finish_oldest(self) -> None:
-        """Record the oldest launches that have finished. On the launch path, that makes their end times more exact."""
+    def look(self, *, has_waited: bool = False) -> None:
+        """Record the oldest launches that have finished. If the caller `has_waited` for a result, that was just now."""
         with self._lock:
-            while self._pending and self._pending[0].has_finished():
-                self._ring.advance(self._pending.popleft().serial, State.DONE)
+            end = self._likely_end()
+            if has_waited:
+                end = self._looked_at
+            while self.pending and self.pending[0].has_finished():
+                self._ring.finish(self.pending.popleft().serial, end)
+
+    def _likely_end(self) -> int:
+        """Begin a look, and return when a launch that it finds finished is likely to have ended.
+
+        That is half-way since the look before. The present moment would hide half a poll of each gap between launches.
+        """
+        before, self._looked_at = self._looked_at, time.time_ns()
+        return self._looked_at - max(0, min(self._looked_at - before, int(_POLL_SECONDS * 1e9))) // 2
 
     def _poll(self, *, search: bool) -> bool:
         """Record what has finished, and return whether all has. `search` allows a look at every live array."""
         with self._lock:
+            end = self._likely_end()
             finished: set[int] = set()
             newest: dict[int, int] = {}  # by thread: the last that has finished
-            for launch in self._pending:  # each, since launches on other devices need not wait for one that hangs
+            for launch in self.pending:  # each, since launches on other devices need not wait for one that hangs
                 if launch.has_finished():
                     finished.add(launch.serial)
                     newest[launch.thread] = launch.serial
             is_idle = False
-            if search and any(not launch.witness for launch in self._pending):
+            if search and any(not launch.witness for launch in self.pending):
                 is_idle = _devices_are_idle()
             unfinished: deque[_PendingLaunch] = deque()
-            for launch in self._pending:
+            for launch in self.pending:
                 if launch.serial in finished:
-                    self._ring.advance(launch.serial, State.DONE)
+                    self._ring.finish(launch.serial, end)
                 elif launch.witness:
                     unfinished.append(launch)
                 elif is_idle or launch.serial < newest.get(launch.thread, 0):
                     self._ring.advance(launch.serial, State.DONE, Flag.INFERRED)
                 else:
                     unfinished.append(launch)
-            self._pending = unfinished
+            self.pending = unfinished
             return not unfinished
 
     def _watch(self) -> None:
@@ -153,7 +167,7 @@ class Completions:
             if self._await_wake():
                 time.sleep(_POLL_SECONDS)  # in which launches have no thread to wake
                 polls += 1
-                self._look(polls)
+                self._tick(polls)
             if self._routines_due is not None and time.monotonic() >= self._routines_due:
                 self._routines_due = None
                 if not _do_all(self._routines):
@@ -169,8 +183,8 @@ class Completions:
             return True
         return False
 
-    def _look(self, polls: int) -> None:
-        have_finished = not self._pending or self._poll(search=polls % _POLLS_PER_SEARCH == 0)
+    def _tick(self, polls: int) -> None:
+        have_finished = not self.pending or self._poll(search=polls % _POLLS_PER_SEARCH == 0)
         if not self._wakes.empty() and polls % _POLLS_PER_CHORE:
             return
         if not _do_all(self._chores) or not have_finished:

@@ -47,6 +47,14 @@ def hook_set_mesh(patches: Patches, on_set: Callable[[], None]) -> None:
     original = patches.wrap(jax_module("sharding_impls").set_mesh, "__init__", initialise)
 
 
+def hook_waits(patches: Patches, wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -> None:
+    """Wrap the ways to wait for arrays: a read of the value, and `block_until_ready` for one array or for a tree."""
+    array, client = jax_module("array").ArrayImpl, jax_module("lib").xla_client
+    patches.set(array, "_value", property(wrap(array._value.fget)))
+    patches.set(array, "block_until_ready", wrap(array.block_until_ready))
+    patches.set(client, "batched_block_until_ready", wrap(client.batched_block_until_ready))
+
+
 def is_concrete_array_type(kind: type) -> bool:
     """Whether this is the class of JAX's arrays. Unlike `isinstance`, it asks no object for its class."""
     return kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jax")

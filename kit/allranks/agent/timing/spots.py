@@ -1,0 +1,56 @@
+"""Say what a sample of the rank's thread stands for."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+
+from allranks.agent.sampling.samples import Activity, Sample, Wait
+from allranks.runtimes.calls import CALLS, Form, Purpose
+from allranks.source.polling import polling_lines
+from allranks.trace.entries.base import Frame, innermost_of_user
+from allranks.trace.entries.timing import Spent, Spot
+from allranks.trace.timing.profile import SpotSample
+
+_SPENT = {
+    Activity.COMPUTING: Spent.COMPUTING,
+    Activity.WAITING: Spent.WAITING,
+    Activity.COLLECTING: Spent.COLLECTING,
+    Activity.COMPILING: Spent.COMPILING,
+    Activity.DESCHEDULED: Spent.DESCHEDULED,
+    Activity.THROTTLED: Spent.THROTTLED,
+}
+
+
+def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
+    frame = innermost_of_user(sample.frames)
+    spot = Spot(frame, _SPENT.get(sample.activity, Spent.UNKNOWN))
+    if has_jax and _waits_for_device(sample):
+        spot = Spot(frame, Spent.DEVICE)
+    elif sample.awaited and spot.spent is Spent.WAITING:
+        spot = Spot(frame, Spent.WAITING, sample.awaited.name, innermost_of_user(sample.awaited.frames))
+    is_polling = has_mpi and frame is not None and _polls_at(frame)
+    return SpotSample(sample.time, sample.seconds, spot, is_polling)
+
+
+def _waits_for_device(sample: Sample) -> bool:
+    """A launch, and some ways to wait for its result, go from the user's line straight to C++."""
+    if sample.activity is not Activity.WAITING or sample.wait is Wait.GIL:
+        return False
+    if sample.runtime:
+        return True
+    return sample.wait is Wait.NATIVE and bool(sample.frames) and sample.frames[0].user
+
+
+@functools.lru_cache(maxsize=4096)
+def _polls_at(frame: Frame) -> bool:
+    return frame.line in polling_lines("".join(linecache.getlines(frame.file)), _names_of_polls())
+
+
+@functools.cache
+def _names_of_polls() -> frozenset[str]:
+    names: set[str] = set()
+    for call in CALLS:
+        if call.purpose is Purpose.TEST or (call.purpose is Purpose.PROBE and call.form is Form.NONBLOCKING):
+            names.update((call.name, call.name.lower()))
+    return frozenset(names)

@@ -1,0 +1,98 @@
+"""Feed one cell's sums with the rank's records and samples, as they come."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from allranks.agent.sampling.samples import SampleFeed
+from allranks.agent.timing.spots import spot_sample
+from allranks.trace import records
+from allranks.trace.cell import Events
+from allranks.trace.changes import JournalTail
+from allranks.trace.reading.rings import RingReader, join, select
+from allranks.trace.records import State
+from allranks.trace.tables import Operation, Site, Tables
+from allranks.trace.timing.sums import TimingSums
+from allranks.verbose import tolerate
+
+_MOST_OPEN = 1024  # records of one ring that are looked at again
+_NAMED = (b'{"entry":"site"', b'{"entry":"operation"')
+
+
+class CallNames:
+    """The part of the rank's tables by which its calls are named."""
+
+    def __init__(self, fd: int) -> None:
+        self._journal = JournalTail(records.TABLES, fd)
+        self.tables = Tables()
+
+    def catch_up(self) -> None:
+        for change in self._journal.changes():
+            for line in change.data.splitlines():
+                if line.startswith(_NAMED):
+                    with tolerate("read an entry of the tables", ValueError, KeyError):
+                        self._add(json.loads(line))
+
+    def _add(self, fields: dict[str, object]) -> None:
+        """Keep only a name and a line, since programs and whole stacks are large."""
+        key = msgspec.convert(fields["id"], int)
+        if fields["entry"] == "operation":
+            self.tables.operations[key] = Operation(str(fields.get("name", "?")))
+            return
+        site = msgspec.convert(fields, Site)
+        self.tables.sites[key] = Site(site.frames[:1], jax_function=site.jax_function, callee=site.callee)
+
+
+class _FinishedRecords:
+    """Gives each record of a running rank's ring once, when it is over."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._open: list[int] = []  # serials
+        self.count = 0  # of the records that have been read
+        self.has_missed_some = False  # in the last reading
+
+    def read(self) -> Events:
+        ring = RingReader(lambda offset, length: os.pread(self._fd, length, offset), lambda: os.fstat(self._fd).st_size)
+        new = ring.read(self.count + 1, ring.count + 1)
+        self.has_missed_some = False
+        if len(new):
+            self.has_missed_some = int(new["serial"][0]) > self.count + 1
+            self.count = int(new["serial"][-1])
+        events = new
+        if self._open:
+            events = join([*(ring.read(serial, serial + 1) for serial in self._open), new])
+        is_open = events["state"] < State.DONE
+        self._open = events["serial"][is_open][-_MOST_OPEN:].tolist()
+        if len(events) and is_open[-1] and not is_open[:-1].any():  # which is usual, and needs no copy
+            return events[:-1]
+        return select(events, ~is_open)
+
+
+class CellSumming:
+    """`fds` has the descriptors of the rank's files, by name."""
+
+    def __init__(self, cell: int, rank: int, fds: Mapping[str, int], names: CallNames) -> None:
+        self._cell, self._names = cell, names
+        self._rings = [_FinishedRecords(fds[name]) for name in records.RINGS[:2]]
+        self.sums = TimingSums(cell, rank, names.tables)
+
+    def add(self, feed: SampleFeed, *, has_jax: bool) -> None:
+        """Add what is new. The records are read first, so that their names and samples cannot be missing."""
+        parts = [events for ring in self._rings if len(events := ring.read())]
+        self._names.catch_up()
+        samples = [sample for sample in feed.take() if sample.cell == self._cell]
+        has_mpi = self._rings[1].count > 0
+        self.sums.add_samples(spot_sample(sample, has_jax=has_jax, has_mpi=has_mpi) for sample in samples)
+        for sample in samples:
+            if sample.device_seconds is not None:
+                self.sums.devices.add_reading(sample.time, sample.device_seconds)
+        if parts:
+            events = parts[0] if len(parts) == 1 else join(parts)
+            events = select(events, np.asarray(events["cell"] == self._cell))
+            self.sums.add(events, follows_loss=any(ring.has_missed_some for ring in self._rings))

@@ -1,0 +1,178 @@
+"""Follow the rank's cells, sum up those that loop for a while, and keep the latest sums in the trace."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from allranks.agent.sampling.samples import SampleFeed
+from allranks.trace import records
+from allranks.trace.changes import Change, JournalTail
+from allranks.trace.entries.cells import Begin
+from allranks.trace.entries.process import Identity, ProcessState, Settings
+from allranks.trace.entries.timing import Timing
+from allranks.trace.records import FIELDS, HEADER, RECORD, slot_at
+from allranks.trace.timing.stored import pack_timing
+from allranks.trace.writing.live import Journal
+from allranks.verbose import tolerate
+
+if TYPE_CHECKING:
+    from allranks.agent.timing.summing import CallNames, CellSumming
+
+_SLOWEST_SECONDS, _FASTEST_SECONDS = 0.5, 0.03  # between two looks
+_RECORDS_PER_LOOK = records.CAPACITY // 3
+_SUSPENDED_SECONDS = 1.0  # by which a look must be late for the job to count as suspended
+_LOOP_SECONDS, _LOOP_RECORDS = 1.0, 3  # a shorter loop is not worth loading NumPy; the diagnosis sums up its records
+_SUMS_SECONDS = 1.0  # between two additions to the sums, unless the rings would overflow
+_STORES_PER_AGE, _LONGEST_STORE_SECONDS = 50, 30.0
+_MOST_EXCUSES = 1000
+
+_Followed = Begin | Identity | Settings | ProcessState
+_FOLLOWED = tuple(b'{"entry":"%s"' % tag for tag in (b"begin", b"identity", b"settings", b"condition"))
+_ENDINGS = tuple(b'{"entry":"%s"' % tag for tag in (b"return", b"end", b"exit", b"cut", b"death"))
+
+
+class _Progress(NamedTuple):
+    written: int  # the records of all rings
+    called_at: int  # the start of the latest, if that is a call which may wait for others
+
+
+class Timekeeper:
+    """Any thread may use it. `fds` has the descriptors of the rank's files, by name."""
+
+    def __init__(self, fds: Mapping[str, int], samples: SampleFeed, status: Journal) -> None:
+        self._fds, self._feed, self._status = fds, samples, status
+        self._journal = JournalTail(records.STATUS, fds[records.STATUS])
+        self._lock = threading.Lock()
+        self._rank: int | None = None
+        self._backend = ""
+        self._names: CallNames | None = None
+        self._looked_at = time.time_ns()
+        self._pause = _SLOWEST_SECONDS
+        self._count = 0
+        self.latest: Timing | None = None  # of the present cell
+        self._begin_cell(0)
+
+    def _begin_cell(self, number: int) -> None:
+        if self.latest:
+            self._status.add(self.latest)
+        self._cell, self.latest = number, None
+        self._summing: CellSumming | None = None
+        self._first_call: _Progress | None = None
+        self._excuses: list[tuple[int, int]] = []
+        self._summed_count = self._count
+        self._summed_at = self._stored_at = 0
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        with tolerate("keep the rank's timing", Exception):
+            while True:
+                time.sleep(self._pause)
+                with self._lock:
+                    self._look(is_urgent=False)
+
+    def finish_if_ended(self, changes: Sequence[Change]) -> bool:
+        """Store the sums at once if these changes tell of an end, which a verdict may follow. Returns whether so."""
+        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
+        if not any(ending in journal for ending in _ENDINGS):
+            return False
+        return self.refresh() is not None
+
+    def refresh(self) -> Timing | None:
+        """Bring the sums up to date, and return them."""
+        with self._lock, tolerate("sum up the rank's timing", Exception):
+            self._look(is_urgent=True)
+        return self.latest
+
+    def _look(self, *, is_urgent: bool) -> None:
+        before, now = self._looked_at, time.time_ns()
+        self._follow_status()
+        if now - before > (self._pause + _SUSPENDED_SECONDS) * 1e9:  # as were we, or the clock was set
+            self._excuses.append((before, now))
+        del self._excuses[:-_MOST_EXCUSES]
+        progress = self._progress()
+        if progress.written - self._count > _RECORDS_PER_LOOK:  # it never slows again, or a burst could hide a pause
+            self._pause = max(self._pause / 2, _FASTEST_SECONDS)
+        self._count = progress.written
+
+        if self._summing is None and self._is_in_loop(progress):
+            self._start_summing()
+        unread = progress.written - self._summed_count
+        is_due = now - self._summed_at >= _SUMS_SECONDS * 1e9 or unread > _RECORDS_PER_LOOK // 2
+        if self._summing and (is_urgent or is_due):
+            self._summed_at, self._summed_count = now, progress.written
+            self._add(self._summing, is_urgent)
+        self._looked_at = time.time_ns()
+
+    def _follow_status(self) -> None:
+        for change in self._journal.changes():
+            for line in change.data.splitlines():
+                if line.startswith(_FOLLOWED):
+                    with tolerate("read an entry", ValueError):
+                        self._follow(msgspec.convert(json.loads(line), _Followed))
+
+    def _follow(self, entry: _Followed) -> None:
+        match entry:
+            case Begin():
+                self._begin_cell(entry.cell)
+            case Identity():
+                self._rank = entry.rank if entry.size > 1 else None
+            case Settings():
+                self._backend = entry.values.get("backend", self._backend)
+            case ProcessState():  # it was stopped, or stood at the prompt
+                self._excuses.append((entry.time, entry.time))
+
+    def _progress(self) -> _Progress:
+        total = called_at = 0
+        for name in records.RINGS[:2]:
+            *_, capacity, count = HEADER.unpack(os.pread(self._fds[name], HEADER.size, 0))
+            total += count
+            if count and self._summing is None:
+                data = os.pread(self._fds[name], RECORD.size, slot_at(count, capacity))
+                latest = dict(zip(FIELDS, RECORD.unpack(data)))
+                if latest["kind"] in records.WAITING_KINDS and latest["cell"] == self._cell:
+                    called_at = max(called_at, latest["start"])
+        return _Progress(total, called_at)
+
+    def _is_in_loop(self, progress: _Progress) -> bool:
+        if not progress.called_at or self._rank is None:
+            return False
+        first = self._first_call = self._first_call or progress
+        if progress.written - first.written > records.CAPACITY // 2:
+            return True
+        has_lasted = progress.called_at - first.called_at >= _LOOP_SECONDS * 1e9
+        return has_lasted and progress.written - first.written >= _LOOP_RECORDS
+
+    def _start_summing(self) -> None:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy would start a thread for each core
+        from allranks.agent.timing.summing import CallNames, CellSumming
+
+        assert self._rank is not None
+        self._names = self._names or CallNames(self._fds[records.TABLES])
+        self._summing = CellSumming(self._cell, self._rank, self._fds, self._names)
+
+    def _add(self, summing: CellSumming, is_urgent: bool) -> None:
+        for start, stop in self._excuses:
+            summing.sums.excuse(start, stop)
+        self._excuses.clear()
+        summing.add(self._feed, has_jax=bool(self._backend))
+
+        if is_urgent or self._is_store_due(summing):
+            self._stored_at = self._summed_at
+            self.latest = summing.sums.timing(has_cpu_devices=self._backend == "cpu", cores=os.cpu_count() or 0)
+            if self.latest:
+                os.pwrite(self._fds[records.TIMING], pack_timing(self.latest), 0)
+
+    def _is_store_due(self, summing: CellSumming) -> bool:
+        if self.latest is None:
+            return True
+        seconds = min(self.latest.span / _STORES_PER_AGE, _LONGEST_STORE_SECONDS)
+        return self.latest.ended < summing.sums.ended and self._summed_at - self._stored_at >= seconds * 1e9

@@ -1,0 +1,94 @@
+"""Judge the sums of a job's ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+
+from allranks.diagnosis.delays.certainty import crowded_ranks
+from allranks.diagnosis.delays.late import late_ranks
+from allranks.diagnosis.delays.loads import loads_of
+from allranks.diagnosis.delays.peers import is_peer, teams_of
+from allranks.diagnosis.delays.table import Delays, Holdup, WeighedHoldup
+from allranks.diagnosis.delays.timings import timings_of
+from allranks.diagnosis.delays.turns import pauses_in_turn
+from allranks.diagnosis.hosts import hosts_of
+from allranks.english import label
+from allranks.trace.cell import Cell
+from allranks.trace.entries.timing import LEAST_RUN_SECONDS, Timing
+
+NOTABLE_SHARE = 0.05  # of the steady run, for all holdups of a team together
+_LEAST_SHARE = 0.02  # for each of them
+_LEAST_SECONDS = 0.25
+_LEAST_STEPS = 5
+_MUCH_IN_PROGRAMS = 0.1
+_HARDLY_WAITS = 0.1
+
+
+def delays_of(cell: Cell) -> Delays:
+    if not cell.source.shows_times:
+        return Delays(unmeasured=(f"The {cell.source.name} does not show how long calls took.",))
+    return judge_timings(timings_of(cell), hosts_of(cell, cell.ranks), cell.untraced)
+
+
+def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missing: Collection[int] = ()) -> Delays:
+    """Say who held the job up. `missing` are the ranks of which nothing is known, not even that they were idle."""
+    crowded = crowded_ranks(timings, hosts)
+    holdups: list[Holdup] = []
+    for team in teams_of(timings):
+        weighed = _holdups_in(team, crowded)
+        sure_seconds = sum(each.sure_seconds for each in weighed)
+        for each in weighed:
+            is_notable = _is_notable(each, sure_seconds)
+            if missing and not _has_waited_for_nobody(each.holdup, timings):
+                is_notable = False
+            holdups.append(dataclasses.replace(each.holdup, is_notable=is_notable))
+    holdups.sort(key=lambda holdup: -holdup.seconds)
+    return Delays(tuple(holdups), tuple(_unmeasured(timings, missing)), timings)
+
+
+def _holdups_in(team: Mapping[int, Timing], crowded: Collection[int]) -> list[WeighedHoldup]:
+    if any(timing.may_have_polled for timing in team.values()):
+        return []
+    loads = loads_of(team)
+    peers = [load for load in loads if load is loads[0] or is_peer(load.timing, loads[0].timing)]
+    if len(peers) < 2:
+        return []
+    holdups = late_ranks(peers, loads, crowded)
+    late: dict[int, float] = {}
+    for each in holdups:
+        late.update(each.holdup.ranks)
+    return holdups + pauses_in_turn(peers, late)
+
+
+def _is_notable(weighed: WeighedHoldup, sure_seconds_of_team: float) -> bool:
+    holdup = weighed.holdup
+    if holdup.run_seconds < LEAST_RUN_SECONDS or holdup.steps < _LEAST_STEPS:
+        return False
+    if weighed.sure_seconds < _LEAST_SHARE * holdup.run_seconds:
+        return False
+    return sure_seconds_of_team >= max(NOTABLE_SHARE * holdup.run_seconds, _LEAST_SECONDS)
+
+
+def _has_waited_for_nobody(holdup: Holdup, timings: Mapping[int, Timing]) -> bool:
+    """Otherwise a rank of which nothing is known may have been later still."""
+    timing = timings[next(iter(holdup.ranks))]
+    return timing.waited < _HARDLY_WAITS * timing.seconds
+
+
+def _unmeasured(timings: Mapping[int, Timing], missing: Collection[int]) -> Iterator[str]:
+    if len(timings) < 2:
+        yield "Delays were not measured, since no two ranks made a call again and again."
+        return
+    if missing:
+        yield f"The time of {label(missing)} was not measured."
+    least = min(timings.values(), key=lambda timing: timing.in_programs)
+    if least.device_cpu is None and least.in_programs > _MUCH_IN_PROGRAMS * least.seconds:
+        yield (
+            f"Who was late inside the programs, which took {least.in_programs / least.seconds:.0%} of the run, was "
+            "not measured: a device that waits for another looks as busy as one that works."
+        )
+    if not any(timing.sampled for timing in timings.values()):
+        yield "Lines and reasons were not measured, since the trace has no samples of the ranks' stacks."
+    if polling := [rank for rank, timing in timings.items() if timing.may_have_polled]:
+        yield f"The waits of {label(polling)} were not measured, since without stacks polling looks like work."

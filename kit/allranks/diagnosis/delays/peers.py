@@ -1,0 +1,61 @@
+"""Say which ranks can hold each other up, and which of those do the same work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from allranks.trace.entries.timing import Timing
+
+_IDLE_SHARE = 0.04  # of the other rank's own time
+_LEAST_SAMPLES = 10
+
+
+def teams_of(timings: Mapping[int, Timing]) -> list[dict[int, Timing]]:
+    """Join the ranks that keep meeting, also through others. Two teams share only a start and an end."""
+    members: dict[int, list[int]] = {}
+    for rank, timing in timings.items():
+        for group in filter(None, timing.groups):
+            members.setdefault(group, []).append(rank)
+    teams = []
+    placed: set[int] = set()
+    for first in timings:
+        team, found = {}, [first]
+        while found:
+            rank = found.pop()
+            if rank not in placed:
+                placed.add(rank)
+                team[rank] = timings[rank]
+                for group in timings[rank].groups:
+                    found += members.pop(group, ())
+        if len(team) > 1:
+            teams.append(dict(sorted(team.items())))
+    return teams
+
+
+def is_peer(timing: Timing, busiest: Timing) -> bool:
+    """Whether a rank does the same work as the busiest one. If not, it may wait by design, as a coordinator does."""
+    waits_as_root = 2 * timing.as_root > timing.waited
+    if set(timing.keys).issuperset(busiest.keys) and not waits_as_root:
+        return True
+    if timing.own < _IDLE_SHARE * busiest.own:
+        return False
+    lines = _seconds_by_line(timing)
+    if not lines:
+        return 2 * timing.own >= busiest.own and not set(timing.keys).isdisjoint(busiest.keys)
+    busy_lines = _seconds_by_line(busiest)
+    return 2 * sum(seconds for line, seconds in lines.items() if line in busy_lines) >= sum(lines.values())
+
+
+def _seconds_by_line(timing: Timing) -> dict[str, float]:
+    """Where a rank works, apart from the lines of its calls. Empty if too few samples tell."""
+    of_calls = {str(gaps.before.frame) for gaps in timing.gaps}
+    lines: dict[str, float] = {}
+    samples = 0
+    for time in timing.sampled:
+        line = str(time.spot.frame)
+        if time.spot.frame and line not in of_calls:
+            lines[line] = lines.get(line, 0.0) + time.seconds
+            samples += time.samples
+    if samples < _LEAST_SAMPLES:
+        return {}
+    return lines

@@ -1,0 +1,59 @@
+"""Find ranks that pause at different times. None is slower than the others, but each pays for all pauses."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from allranks.diagnosis.delays import spots
+from allranks.diagnosis.delays.certainty import sure_share_of_pauses
+from allranks.diagnosis.delays.loads import Load
+from allranks.diagnosis.delays.table import Holdup, WeighedHoldup
+
+_LEAST_SHARE = 0.01  # of the run
+_SHARE_OF_MOST = 0.1  # a rank that pauses less, beside the one that pauses most, takes no turns
+
+
+def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[WeighedHoldup]:
+    """Return the holdup of these ranks, if there is one. `late` has the seconds that are put down to some already.
+
+    Pauses that the ranks take together, as for a checkpoint, make nobody wait. So the loss is no larger than the long
+    waits show.
+    """
+    paused = _pauses(peers, late)
+    pausing = sorted((load for load in peers if load.rank in paused), key=lambda load: -paused[load.rank])
+    if len(pausing) < 2:
+        return []
+    total, already = sum(paused.values()), sum(late.values())
+    shares_waited_for = []
+    for load in pausing:
+        stalled = load.timing.stalled * load.scale
+        if load.rank not in late:
+            stalled -= already
+        shares_waited_for.append(stalled / (total - paused[load.rank]))
+    share = min(statistics.median_low(shares_waited_for), 1.0)
+    first = pausing[0]
+    seconds = min(share * total, first.run_seconds - already)
+    if seconds < _LEAST_SHARE * first.run_seconds:
+        return []
+
+    compared = spots.against_usual_steps(pausing)
+    gaps = max(first.timing.gaps, key=lambda gaps: gaps.seconds)
+    holdup = Holdup(
+        ranks={load.rank: seconds * paused[load.rank] / total for load in pausing},
+        peer=peers[-1].rank,
+        run_seconds=first.run_seconds,
+        steps=first.timing.steps,
+        late_steps=min(first.timing.steps, max(2, round(seconds / first.timing.pause))),
+        spots=spots.share_out(compared, seconds),
+        between=(gaps.after, gaps.before),
+        is_in_turn=True,
+    )
+    return [WeighedHoldup(holdup, seconds * sure_share_of_pauses(compared, pausing))]
+
+
+def _pauses(peers: Sequence[Load], late: Mapping[int, float]) -> dict[int, float]:
+    """The seconds of the ranks that pause much. Of a late rank's, those beyond any other's are its lateness."""
+    paused = {load.rank: load.timing.paused * load.scale for load in peers}
+    most = max(seconds for rank, seconds in paused.items() if rank not in late)
+    return {rank: min(seconds, most) for rank, seconds in paused.items() if min(seconds, most) > _SHARE_OF_MOST * most}
