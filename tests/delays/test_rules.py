@@ -233,6 +233,14 @@ def test_one_long_pause_counts_in_full_long_after_the_ring_has_lost_it():
     assert len(pack_timing(week.ranks[1].timing)) < 3000
 
 
+def test_in_a_loop_of_few_steps_only_a_long_pause_gets_a_note():
+    def pause_of(seconds):
+        return loop(lambda rank, step: 1 + seconds * (rank == 1 and step == 2), steps=4)
+
+    assert [holdup.seconds for holdup in notable(2, pause_of(3))] == [pytest.approx(3)]
+    assert notable(2, pause_of(1)) == []
+
+
 def test_the_sums_do_not_depend_on_the_blocks_in_which_the_records_come():
     def program(rank):
         for step in range(STEPS):

@@ -48,4 +48,4 @@ def answers(output):
 
 def unexpected(notes):
     """All notes but those on which rank is slower, which depends on the machine's load."""
-    return [note for note in notes if not note.startswith("The others waited")]
+    return [note for note in notes if "held the job up" not in note]

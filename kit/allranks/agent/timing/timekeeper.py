@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _SLOWEST_SECONDS, _FASTEST_SECONDS = 0.5, 0.03  # between two looks
 _RECORDS_PER_LOOK = records.CAPACITY // 3
 _SUSPENDED_SECONDS = 1.0  # by which a look must be late for the job to count as suspended
-_LOOP_SECONDS, _LOOP_RECORDS = 1.0, 3  # a shorter loop is not worth loading NumPy; the diagnosis sums up its records
+_LOOP_SECONDS, _LOOP_RECORDS = 1.0, 4  # a shorter loop is not worth loading NumPy; the diagnosis sums up its records
 _SUMS_SECONDS = 1.0  # between two additions to the sums, unless the rings would overflow
 _STORES_PER_AGE, _LONGEST_STORE_SECONDS = 50, 30.0
 _MOST_EXCUSES = 1000
@@ -41,6 +41,7 @@ _ENDINGS = tuple(b'{"entry":"%s"' % tag for tag in (b"return", b"end", b"exit", 
 class _Progress(NamedTuple):
     written: int  # the records of all rings
     called_at: int  # the start of the latest, if that is a call which may wait for others
+    position: int  # of that call in its group, or on its route
 
 
 class Timekeeper:
@@ -131,7 +132,7 @@ class Timekeeper:
                 self._excuses.append((entry.time, entry.time))
 
     def _progress(self) -> _Progress:
-        total = called_at = 0
+        total = called_at = position = 0
         for name in records.RINGS[:2]:
             *_, capacity, count = HEADER.unpack(os.pread(self._fds[name], HEADER.size, 0))
             total += count
@@ -139,8 +140,8 @@ class Timekeeper:
                 data = os.pread(self._fds[name], RECORD.size, slot_at(count, capacity))
                 latest = dict(zip(FIELDS, RECORD.unpack(data)))
                 if latest["kind"] in records.WAITING_KINDS and latest["cell"] == self._cell:
-                    called_at = max(called_at, latest["start"])
-        return _Progress(total, called_at)
+                    called_at, position = max(called_at, latest["start"]), max(position, latest["seq"])
+        return _Progress(total, called_at, position)
 
     def _is_in_loop(self, progress: _Progress) -> bool:
         if not progress.called_at or self._rank is None:
@@ -149,7 +150,7 @@ class Timekeeper:
         if progress.written - first.written > records.CAPACITY // 2:
             return True
         has_lasted = progress.called_at - first.called_at >= _LOOP_SECONDS * 1e9
-        return has_lasted and progress.written - first.written >= _LOOP_RECORDS
+        return has_lasted and max(progress.position, progress.written - first.written) >= _LOOP_RECORDS
 
     def _start_summing(self) -> None:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy would start a thread for each core

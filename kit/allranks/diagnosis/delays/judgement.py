@@ -20,7 +20,7 @@ from allranks.trace.entries.timing import LEAST_RUN_SECONDS, Timing
 NOTABLE_SHARE = 0.05  # of the steady run, for all holdups of a team together
 _LEAST_SHARE = 0.02  # for each of them
 _LEAST_SECONDS = 0.25
-_LEAST_STEPS = 5
+_FEW_STEPS = 5  # in fewer, nothing says how much a step varies by chance
 _MUCH_IN_PROGRAMS = 0.1
 _HARDLY_WAITS = 0.1
 
@@ -63,7 +63,9 @@ def _holdups_in(team: Mapping[int, Timing], crowded: Collection[int]) -> list[We
 
 def _is_notable(weighed: WeighedHoldup, sure_seconds_of_team: float) -> bool:
     holdup = weighed.holdup
-    if holdup.run_seconds < LEAST_RUN_SECONDS or holdup.steps < _LEAST_STEPS:
+    if holdup.run_seconds < LEAST_RUN_SECONDS:
+        return False
+    if holdup.steps < _FEW_STEPS and weighed.sure_seconds < max(LEAST_RUN_SECONDS, holdup.run_seconds / 4):
         return False
     if weighed.sure_seconds < _LEAST_SHARE * holdup.run_seconds:
         return False

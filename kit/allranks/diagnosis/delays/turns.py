@@ -11,6 +11,7 @@ from allranks.diagnosis.delays.loads import Load
 from allranks.diagnosis.delays.table import Holdup, WeighedHoldup
 
 _LEAST_SHARE = 0.01  # of the run
+_LEAST_PAUSES = 4  # fewer are no pattern
 _SHARE_OF_MOST = 0.1  # a rank that pauses less, beside the one that pauses most, takes no turns
 
 
@@ -49,6 +50,8 @@ def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[Wei
         between=(gaps.after, gaps.before),
         is_in_turn=True,
     )
+    if holdup.late_steps < _LEAST_PAUSES:
+        return [WeighedHoldup(holdup, 0.0)]
     return [WeighedHoldup(holdup, seconds * sure_share_of_pauses(compared, pausing))]
 
 
