@@ -50,6 +50,7 @@ for path in pathlib.Path("trace").rglob("*"):
         path.read_bytes()
 """
 _READ_LINES = "import numpy, sys\nfor line in open(sys.argv[1]): pass"
+_TRACEBACK = '3: Traceback (most recent call last):\n3:   File "train.py", line 4, in <module>\n3: KeyError\n'
 _VIEWS = {"--json": "verdict.json", "--html": "page.html", "--perfetto": "perfetto.json"}
 _LOOP = """
 import time
@@ -115,7 +116,7 @@ def _reports_on_traces(table):
 
     _reports(table, "MPI calls", 7000, recorded("mpi"))
     _reports(table, "launches", 2000, recorded("jax"))
-    _reports(table, "many ranks", 100, lambda folder, size: write_ours(folder / "trace", size, 2000), status=1)
+    _reports(table, "many ranks", 100, lambda folder, size: write_ours(folder / "trace", size, 500), status=1)
 
 
 def _reports(table, subject, usual_size, write_trace, status=0):
@@ -150,7 +151,7 @@ def _reports_on_logs(table):
             with path.open("w") as log:
                 for line in range(megabytes * 20_000):
                     log.write(f"{line % 8}: 2025-01-02 03:04:05 step {line // 8:7} loss 0.23456\n")
-                log.write('3: Traceback (most recent call last):\n3:   File "train.py", line 4, in run\n3: KeyError\n')
+                log.write(_TRACEBACK)
             return path
 
         def read(megabytes):
@@ -170,10 +171,8 @@ def _peek(table):
 
         return run
 
-    py_spy = Path(sys.executable).with_name("py-spy")
-    sampling = watch(
-        py_spy, "record", "--duration", 2, "--rate", 10, "--idle", "--subprocesses", "-o", "out.svg", "--pid"
-    )
+    py_spy = [Path(sys.executable).with_name("py-spy"), "record", "--duration", 2, "--rate", 10, "--output", "out.svg"]
+    sampling = watch(*py_spy, "--idle", "--subprocesses", "--pid")
     _add(table, "peek [py-spy for 2 s]", (2, 20), sampling, watch(ALLRANKS, "peek"), tries=1)
 
 

@@ -63,7 +63,10 @@ _WORK = (
         "%%allranks --expect mismatch\nx.sum() if jax.process_index() else x.max()",
         **_TREES,
     ),
+    Work("%ranks status [an empty cell]", 100, "%%allranks\npass", "%ranks status", **_TREES),
     Work("%ranks comms [its cell]", 200, f"%%allranks\n{_LAUNCHES}", "%ranks comms"),
+    Work("%ranks delays [its cell]", 200, f"%%allranks\n{_LAUNCHES}", "%ranks delays"),
+    Work("%ranks save FILE.html [its cell]", 200, f"%%allranks\n{_LAUNCHES}", "%ranks save page.html"),
     Work("%ranks show [its cell]", 200, f"%%allranks\n{_LAUNCHES}", "%ranks show"),
     Work("%ranks save [its cell]", 200, f"%%allranks\n{_LAUNCHES}", "%ranks save traces"),
 )
@@ -89,7 +92,7 @@ def measure(table):
 def _costs(kernel, work, size):
     _on_both(kernel, f"tree = None\n{work.on_ranks.format(size=size)}")
     _run(kernel, work.in_kernel.format(size=size))
-    return [best_of(3, functools.partial(_cost, kernel, cell.format(size=size))) for cell in (work.plain, work.ours)]
+    return [best_of(2, functools.partial(_cost, kernel, cell.format(size=size))) for cell in (work.plain, work.ours)]
 
 
 def _on_both(kernel, source):
@@ -99,7 +102,7 @@ def _on_both(kernel, source):
 
 def _cost(kernel, cell):
     process = psutil.Process(kernel.pid)
-    return cost_of(lambda: _run(kernel, cell), [process, *process.children(recursive=True)])
+    return cost_of(lambda: _run(kernel, cell), lambda: [process, *process.children(recursive=True)])
 
 
 def _run(kernel, cell):

@@ -64,7 +64,7 @@ def _costs(runtime, way, names):
         with contextlib.closing(_Conductor(server, family)) as conductor:
             for name in names:
                 size = SIZES[runtime][name]
-                costs[name] = [conductor.best_of(3, name, size), conductor.best_of(2, name, 10 * size)]
+                costs[name] = [conductor.best_of(3, name, size), conductor.best_of(1, name, 10 * size)]
         ended_at.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as server:
@@ -76,7 +76,7 @@ def _costs(runtime, way, names):
         commands = _commands(folder, runtime, *way.split())
         began = time.perf_counter()
         usage = run_commands(commands, folder, meanwhile=conduct)
-    costs[_EXIT] = [Cost(began + usage.seconds - ended_at[0], 0, 0)]
+    costs[_EXIT] = [Cost(began + usage.seconds - ended_at[0])]
     return costs
 
 
@@ -99,12 +99,12 @@ class _Conductor:
 
     def __init__(self, server, family):
         self._links = [server.accept()[0].makefile("rw") for _ in range(2)]
-        self._processes = family()
+        self._family = family
 
     def best_of(self, tries, name, size):
         def once():
             self._order(f"{name} {size}")
-            return cost_of(lambda: self._order("go"), self._processes)
+            return cost_of(lambda: self._order("go"), self._family)
 
         return best_of(tries, once)
 

@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import re
-import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measuring import duration, peak_memory
+from benchmarks.measuring import duration, peak_memory, timed
 
 _TOO_STEEP = 15  # times the time, for ten times the work
 _COLUMNS = "{:>7} {:>9} {:>8} | {:>7} {:>7} {:>9} {:>8} | {}"
@@ -21,8 +21,8 @@ growth: of the time, from the usual size. A ! marks work that grows faster than 
 
 class Cost(NamedTuple):
     seconds: float
-    cpu: float
-    peak: int  # in bytes; for processes that were running already, beyond their size at the start
+    cpu: float | None = None
+    peak: int | None = None  # in bytes; for processes that were running already, beyond their size at the start
 
 
 class Row(NamedTuple):
@@ -40,7 +40,10 @@ class Row(NamedTuple):
         return f"{(self.ours[index].peak - self.plain[index].peak) / 2**20:+.0f}"
 
     def __str__(self):
-        usual = [f"{self.ratios[0]:.2f}x", duration(self.ours[0].seconds), self.extra_memory(0)]
+        usual = [f"{self.ratios[0]:.2f}x", duration(self.ours[0].seconds)]
+        if self.ours[0].cpu is None:
+            return _COLUMNS.format(*usual, "", "", "", "", "", self.label)
+        usual.append(self.extra_memory(0))
         extra_cpu = duration(self.ours[-1].cpu - self.plain[-1].cpu)
         if len(self.ours) == 1:
             return _COLUMNS.format(*usual, "", "", extra_cpu, "", self.label)
@@ -61,11 +64,9 @@ class Table:
     def add(self, label, plain, ours):
         if self.wants(label):
             self._rows.append(Row(label, plain, ours))
-            if sys.stderr.isatty():
-                print(f"\r\x1b[K{label}", end="", file=sys.stderr)
 
     def print(self):
-        print(f"\n{_LEGEND}")
+        print(_LEGEND)
         print(f"{'the usual size':26} | {'ten times that':34} |")
         print(_COLUMNS.format("ratio", "time", "+MiB", "ratio", "+MiB", "+CPU", "growth", "work, way in"))
         for row in sorted(self._rows, key=lambda row: max(row.ratios), reverse=True):
@@ -79,18 +80,19 @@ def best_of(tries, measure):
     return Cost(fastest.seconds, fastest.cpu, max(cost.peak for cost in costs))
 
 
-def cost_of(action, processes):
-    """Return what an action costs these running processes."""
-    for process in processes:
+def cost_of(action, family):
+    """Return what an action costs the processes that `family()` lists, unless they end meanwhile."""
+    sizes, cpu_times = Counter(), Counter()
+    for process in family():
         with contextlib.suppress(OSError):  # it has ended
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets its peak
-    sizes = {process.pid: peak_memory(process.pid) for process in processes}
-    cpu = {pid: _cpu_time(pid) for pid in sizes}
-    began = time.perf_counter()
-    action()
-    seconds = time.perf_counter() - began
-    used = sum(max(0, _cpu_time(pid) - before) for pid, before in cpu.items())
-    return Cost(seconds, used, sum(max(0, peak_memory(pid) - before) for pid, before in sizes.items()))
+        sizes[process.pid], cpu_times[process.pid] = peak_memory(process.pid), _cpu_time(process.pid)
+    seconds = timed(action)
+    cpu = peak = 0
+    for process in family():
+        cpu += max(0, _cpu_time(process.pid) - cpu_times[process.pid])
+        peak += max(0, peak_memory(process.pid) - sizes[process.pid])
+    return Cost(seconds, cpu, peak)
 
 
 def _cpu_time(pid):

@@ -30,7 +30,7 @@ SIZES = {
         "mpi_large_messages": 1,
         "mpi_communicators": 500,
         "mpi4jax_loop": 10_000,
-        "mpi4jax_launches": 1000,
+        "mpi4jax_launches": 200,
         "prints_to_stderr": 5000,
         "python_calls": 200_000,
         "garbage": 100_000,
