@@ -11,7 +11,7 @@ ROUNDS = 5
 LEAVES = 10_000
 
 WORKLOAD = """
-import pickle, re, time
+import ctypes, pickle, re, time
 import jax, jax.numpy as jnp, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
@@ -30,22 +30,24 @@ def new_step(inputs):
     step = jax.jit(lambda inputs, x: x.sum() + sum(each[7, 7] for each in inputs))
     return step.lower(inputs, x).compile()
 
-def steps(place, dtype="float32", leaves=1, count=20):
+def steps(place, dtype="float32", leaves=1, count=20, is_new=True):
     data = numbers(10_000_000 // leaves, dtype)
     if place is sharded:
         data += jax.process_index()
-    make = lambda: [place(data) for _ in range(leaves)]
-    step = new_step(make())
+    def make(number):
+        data[0, 0] = number * is_new
+        return [place(data.copy()) for _ in range(leaves)]
+    step = new_step(make(0))
     began = time.process_time()
     for number in range(count):
-        data[0, 0] = number
-        step(make(), x).block_until_ready()
+        step(make(number), x).block_until_ready()
     return (time.process_time() - began) / count
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
 def forget_peak():
+    ctypes.CDLL(None).malloc_trim(0)  # or the check could use what earlier work has freed
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
     return peak()
@@ -59,13 +61,16 @@ def growth_at_launch(size, dtype):
 
 steps(replicated, count=2)
 """
+# A cell checks only the first eight new arrays, so the cost falls with the number of steps.
 STEPS = {
-    "float32": "steps(replicated)",
-    "bfloat16": "steps(replicated, 'bfloat16')",
-    "int32": "steps(replicated, 'int32')",
-    "in 100 leaves": "steps(replicated, leaves=100)",
-    "a transposed NumPy array": "steps(by_columns)",
-    "a sharded batch": "steps(sharded)",
+    "20 steps, the same float32": "steps(replicated, is_new=False)",
+    "20 steps, float32": "steps(replicated)",
+    "200 steps, float32": "steps(replicated, count=200)",
+    "20 steps, bfloat16": "steps(replicated, 'bfloat16')",
+    "20 steps, int32": "steps(replicated, 'int32')",
+    "20 steps, in 100 leaves": "steps(replicated, leaves=100)",
+    "20 steps, a transposed NumPy array": "steps(by_columns)",
+    "20 steps, a sharded batch": "steps(sharded)",
 }
 
 
@@ -76,7 +81,7 @@ def main():
                 "plain": functools.partial(plain.measure, expression),
                 "in a cell": functools.partial(traced.measure, expression),
             }
-            report(f"CPU time of a cell's first 20 steps, each with a new 10 MB, {title}", interleave(variants, ROUNDS))
+            report(f"CPU time of a step with a new input of 10 MB, over {title}", interleave(variants, ROUNDS))
         for size, dtype in ((20_000_000, "float32"), (200_000_000, "float32"), (200_000_000, "bfloat16")):
             expression = f"growth_at_launch({size}, {dtype!r})"
             growth = traced.measure(expression) - plain.measure(expression)

@@ -64,12 +64,13 @@ def kinds_of_log():
     """The lines of each, and how its verdict begins. The first is the baseline."""
     bodies = {"training output": training()}
     for kind in KINDS:
-        bodies[f"caught tracebacks, {kind}"] = ("\n".join(lines) + "\n" for lines in flood(kind))
+        bodies[f"caught tracebacks, {kind}"] = ("\n".join(lines) + "\n" for lines in flood(kind, ranks=8))
     bodies |= {"progress bars": progress_bars(), "NCCL's lines": nccl(), "an earlier job's last states": last_states()}
-    logs = {name: (itertools.chain(up_to(SIZE, lines), tracebacks([99])), RAISED) for name, lines in bodies.items()}
+    end = [*itertools.islice(training(), 3), *tracebacks([99])]
+    logs = {name: (itertools.chain(up_to(SIZE, lines), end), RAISED) for name, lines in bodies.items()}
     logs["calls of mpi4jax"] = calls(), "rank 7 has not reached"
     logs["tracebacks of 16,384 ranks"] = tracebacks(range(16_384)), "ranks 0-16383 raised KeyError"
-    logs["more training output"] = itertools.chain(up_to(25 * SIZE, training()), tracebacks([99])), RAISED
+    logs["more training output"] = itertools.chain(up_to(25 * SIZE, training()), end), RAISED
     return logs
 
 

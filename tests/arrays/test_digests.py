@@ -1,6 +1,7 @@
 """Digests must tell rounding from a real difference, without the arrays."""
 
 import tracemalloc
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
+from allranks.arrays import digests
 from allranks.arrays.digests import digests_of, fingerprint
 from allranks.arrays.leaves import portable
 from allranks.arrays.rounding import is_rounding
@@ -26,6 +28,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=6
 
 
 def stored(data):
+    digests._latest.clear()
     return msgspec.json.decode(msgspec.json.encode(digests_of([data], shape_of(data))[0]), type=Digest)
 
 
@@ -188,3 +191,12 @@ def test_a_change_in_any_block_changes_the_hash(dtype):
     for version, place in zip(versions, (0, 100_000, 150_000, -1)):
         version.flat[place] = 1
     assert len({fingerprint(version) for version in versions}) == len(versions)
+
+
+def test_a_table_that_comes_again_is_only_hashed_and_a_change_still_shows():
+    table = weights((77, 99), np.float32)
+    first = [digests_of([table.copy()], "f32[77,99]")[0] for _ in range(2)]
+    with mock.patch.object(digests, "Sketcher", side_effect=AssertionError("it was sketched again")):
+        assert digests_of([table.copy()], "f32[77,99]")[0] == first[0]
+    table[-1, -1] += 1
+    assert not is_close(digests_of([table], "f32[77,99]")[0], first[0])

@@ -7,19 +7,32 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from allranks.arrays.blocks import BLOCK, on_host, stacked_blocks, stacks
 from allranks.arrays.leaves import portable, portable_type
-from allranks.arrays.rounding import precision_of
+from allranks.arrays.rounding import Precision, precision_of
 from allranks.arrays.sketches import Sketcher
 from allranks.trace.entries.values import Digest
 
 CHECKED_BYTES = 256 << 20  # of replicated arrays, at the launches of one cell, and again at its end
 MOST_SHOWN = 8  # elements; docs/reference/privacy.md states this number
+
+_FEWEST_REMEMBERED = 4096  # elements
+_MOST_SHAPES = 256
+
+
+class _Latest(NamedTuple):
+    """The arrays of one shape that were digested last."""
+
+    digests: dict[str, Digest]  # by their hash
+    were_repeats: bool
+
+
+_latest: dict[str, _Latest] = {}
 
 
 def fingerprint(array: Any) -> str:
@@ -46,6 +59,31 @@ def digests_of(arrays: Sequence[Any], shape: str, *, is_secret: bool = False) ->
     precision = precision_of(shape)
     if precision is None:
         return [Digest(shape, value) for value in fingerprints(arrays)]
+    if size < _FEWEST_REMEMBERED:
+        return _with_sketches(arrays, shape, precision)
+    return _unless_repeated(arrays, shape, precision)
+
+
+def _unless_repeated(arrays: Sequence[Any], shape: str, precision: Precision) -> list[Digest]:
+    """The same table may come from the host anew at each step. Once that shows, its hash is enough to know it."""
+    latest = _latest.get(shape, _Latest({}, were_repeats=False))
+    found: dict[int, Digest] = {}
+    if latest.were_repeats:
+        for position, value in enumerate(fingerprints(arrays)):
+            if value in latest.digests:
+                found[position] = latest.digests[value]
+    if new := [position for position in range(len(arrays)) if position not in found]:
+        found.update(zip(new, _with_sketches([arrays[position] for position in new], shape, precision)))
+
+    by_hash = {digest.value: digest for digest in found.values()}
+    if len(_latest) >= _MOST_SHAPES:
+        _latest.clear()
+    _latest[shape] = _Latest(by_hash, were_repeats=by_hash.keys() <= latest.digests.keys())
+    return [found[position] for position in range(len(arrays))]
+
+
+def _with_sketches(arrays: Sequence[Any], shape: str, precision: Precision) -> list[Digest]:
+    size = arrays[0].size
     digests = []
     for stack in stacks(arrays):
         sketcher = Sketcher(len(stack), size, precision)
@@ -108,7 +146,10 @@ def _widened(block: np.ndarray, buffer: np.ndarray) -> np.ndarray:
     if block.dtype == buffer.dtype:
         return block
     widened = buffer.reshape(block.shape)
-    widened[...] = block
+    if block.dtype.name == "bfloat16":  # the upper half of a float32. Its own cast takes three times as long.
+        np.left_shift(block.view(np.uint16), 16, dtype=np.uint32, out=widened.view(np.uint32))
+    else:
+        widened[...] = block
     return widened
 
 

@@ -118,8 +118,9 @@ class Sketcher:
         sample = np.sort(sizes.take(places, axis=1))
         bound = sample[:, -_LARGEST_OF_SAMPLE, np.newaxis]
         self._by_exponent += self._histogram(rows, sample, where=sample <= bound) * (length / _COUNTED_SAMPLE)
-        rare_rows, rare_places = np.divmod(np.flatnonzero(sizes > bound), length)
-        self._by_exponent += self._histogram(rare_rows, sizes[rare_rows, rare_places])
+        rare = np.flatnonzero(sizes > bound)
+        rows = rare // length
+        self._by_exponent += self._histogram(rows, sizes[rows, rare - rows * length])
 
     def _histogram(self, rows: np.ndarray, sizes: np.ndarray, where: Any = ...) -> np.ndarray:
         """Count these sizes by the array that they belong to, and by their exponent."""
