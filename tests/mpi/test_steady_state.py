@@ -80,6 +80,16 @@ MPI.Request.Waitall(requests)""")
     assert (len(report.events), set(report.events.state), report.notes) == (30_000, {"done"}, [])
 
 
+def test_requests_that_are_dropped_take_no_memory_without_end(ranks):
+    ranks.healthy("""
+import psutil
+sizes, one = [], np.ones(1)
+for _ in range(2):
+    for _ in range(100_000 * (rank == 0)): comm.Isend(one, MPI.PROC_NULL)
+    sizes.append(psutil.Process().memory_info().rss)
+assert sizes[1] - sizes[0] < 5 << 20, sizes""")
+
+
 def test_every_kind_of_change_to_a_send_buffer_is_seen(ranks):
     report = ranks.run("""
 def put(index, value): return lambda data: data.__setitem__(index, value)

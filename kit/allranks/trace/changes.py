@@ -93,7 +93,7 @@ class _RingTail:
     def _forget_overwritten(self, last_serial: int) -> None:
         """Follow no open record up to this one. What has taken its place comes with the new records."""
         for offset, sent in list(self.open_records.items()):
-            if int.from_bytes(sent[:8], "little") <= last_serial:
+            if 0 < int.from_bytes(sent[:8], "little") <= last_serial:
                 del self.open_records[offset]
 
     def _updated_records(self) -> list[Change]:
