@@ -15,11 +15,13 @@ import psutil
 
 from allranks.agent import stacks
 from allranks.agent.keeper import END_OF_PROCESS_1
-from allranks.agent.memory import MemoryKills
+from allranks.agent.memory.kills import MemoryKills
+from allranks.agent.memory.watch import MemoryWatch
 from allranks.agent.messages import RuntimeMessages
 from allranks.agent.nccl.client import RasService, find_service
 from allranks.agent.sampling.sampler import Sampler
 from allranks.agent.timing.timekeeper import Timekeeper
+from allranks.protocol import vitals
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import GotSigterm, RankExited, WatchMe
@@ -86,6 +88,10 @@ class RankWatch:
         self.timekeeper = Timekeeper(self.fds, self.sampler.subscribe(), self.status)
         self.timekeeper.start()
         self.sampler.start()
+        self._memory = MemoryWatch(
+            self.pid, self.fds[vitals.FILE], self.status, self.sampler.place_now, self.tail.progress
+        )
+        self._memory.start()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
         self._ras: RasService | None = None
@@ -103,6 +109,7 @@ class RankWatch:
         state = self._state()
         if state in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
             self.dead = True
+            self._memory.write_last()
             self.status.add(self._death())
             return True
         self._memory_kills.sample()
@@ -130,6 +137,7 @@ class RankWatch:
         """Return what is new in the rank's files since the last call."""
         if self.dead:
             self.messages.write_held()
+        self._memory.write()
         changes = self.tail.changes()
         self._sources.catch_up()
         if self.timekeeper.finish_if_ended(changes):

@@ -10,6 +10,7 @@ import time
 
 from allranks.agent.to_storage.abort import AbortOn
 from allranks.agent.to_storage.delay_notes import DelayNotes
+from allranks.agent.to_storage.full_memory import FullMemory
 from allranks.agent.to_storage.inquiries import Inquiries
 from allranks.agent.to_storage.judge import Judge
 from allranks.agent.to_storage.last_states import LastStates
@@ -64,6 +65,7 @@ class RecordingAgent:
         self._speaker = Speaker(self._judge, self._abort_on, watch.fds, self._milestones, self._copy)
         self._lookout = Lookout(self._meetings, self._milestones, self._speaker)
         self._delay_notes = DelayNotes(self._meetings, self._milestones, watch.timekeeper)
+        self._full_memory = FullMemory(self._milestones, self._copy)
         self._lone_start = LoneStart(self._milestones, self._meetings, self._judge, self._abort_on)
 
         self._rank_has_hung_up = False
@@ -183,6 +185,7 @@ class RecordingAgent:
         changes = self._watch.changes()
         has_come_further = self._milestones.read(changes)
         with tolerate("look out for faults", Exception):
+            self._full_memory.read(changes)
             self._lookout.read(changes)
         if has_come_further or any(change.file in records.RINGS for change in changes):
             self._note_activity()

@@ -21,6 +21,7 @@ from allranks.diagnosis.faults import (
     sides_doing,
     sides_of,
 )
+from allranks.diagnosis.memory.figures import LastFigures, last_figures
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.diagnosis.state.echoes import may_be_echo
@@ -236,6 +237,9 @@ def held_up_by(evidence: Evidence, failed: Collection[int]) -> dict[int, Call]:
 
 _ECHOES = " Errors that the other ranks print after this only follow from it."
 _MEMORY = "Give the job more memory, or put fewer ranks on a host."
+_LEAK = "The memory of rank {rank} grew steadily, as a note says, so a higher limit would only put this off."
+_AT_LIMIT = "So it was probably killed for lack of memory."
+_FAR_BELOW = "That is far below the limit."
 _UNKNOWN = "The trace does not say what ended it. The launcher's output, sacct or dmesg may name a signal or a limit."
 
 
@@ -256,7 +260,43 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
         details.append("Just then the kernel killed a process of its control group for lack of memory.")
     if len(deaths) > 1 and not first.how:
         details.append(sentence(f"{label(deaths)} died together: any may have been first"))
-    return Explanation(summary, [*sides_doing(doings), *sides_of(fault.calls)], details, _advice(cell, fault, first))
+
+    seen, figures = cell.ranks[fault.culprits[0]], LastFigures()
+    is_stated = first.out_of_memory or any(classify(message.text).lacks_memory for message in seen.messages)
+    if is_stated:
+        figures = last_figures(cell, deaths)
+        details.append(figures.text)
+    elif _may_be_killed(seen):
+        figures = last_figures(cell, deaths)
+        details.append(_with_meaning(figures))
+    advice = _advice(cell, fault, first)
+    if is_stated or figures.is_at_limit:
+        advice = _advice_on_memory(evidence, fault)
+    return Explanation(summary, [*sides_doing(doings), *sides_of(fault.calls)], list(filter(None, details)), advice)
+
+
+def _may_be_killed(seen: RankCell) -> bool:
+    """Whether a rank died by SIGKILL, or without any sign of why. Only a keeper learns the signal."""
+    assert seen.death
+    if seen.death.how:
+        return seen.death.how == "killed by SIGKILL"
+    return not _own_words(seen)
+
+
+def _with_meaning(figures: LastFigures) -> str:
+    if figures.is_at_limit:
+        return f"{figures.text} {_AT_LIMIT}"
+    if figures.is_far_below:
+        return f"{figures.text} {_FAR_BELOW}"
+    return figures.text
+
+
+def _advice_on_memory(evidence: Evidence, fault: Fault) -> str:
+    """The kernel kills the largest process under a limit, and that need not be the one that grows."""
+    for leak in evidence.leaks:
+        if not leak.on_device and leak.limit and not set(leak.limit.ranks).isdisjoint(fault.culprits):
+            return _LEAK.format(rank=leak.rank) + _ECHOES
+    return _MEMORY + _ECHOES
 
 
 def _quotations(seen: RankCell) -> Iterator[str]:
@@ -270,8 +310,6 @@ def _quotations(seen: RankCell) -> Iterator[str]:
 
 def _advice(cell: Cell, fault: Fault, death: Death) -> str:
     seen = cell.ranks[fault.culprits[0]]
-    if death.out_of_memory or any(classify(message.text).lacks_memory for message in seen.messages):
-        return _MEMORY + _ECHOES
     if death.by_call:
         return "The program ended itself on this line." + _ECHOES
     if _died_of_a_peer(seen):
@@ -288,8 +326,16 @@ def _advice(cell: Cell, fault: Fault, death: Death) -> str:
 
 def explain_vanished(evidence: Evidence, fault: Fault) -> Explanation:
     hosts = sorted({evidence.cell.ranks[rank].host for rank in fault.culprits})
+    advice = f"Look at {', '.join(hosts[:4])} with sacct or dmesg, for a failure of the host or a kill." + _ECHOES
+    figures = last_figures(evidence.cell, fault.culprits)
+    details = []
+    if figures.is_at_limit:
+        details, advice = [_with_meaning(figures)], _advice_on_memory(evidence, fault)
+    elif figures.text:  # they may be a minute old, and so clear nothing
+        details = [figures.text]
     return Explanation(
         f"{label(fault.culprits)} vanished, and the others then failed for the loss of a peer",
         [Side(fault.culprits, "trace breaks off"), *sides_of(fault.calls)],
-        advice=f"Look at {', '.join(hosts[:4])} with sacct or dmesg, for a failure of the host or a kill." + _ECHOES,
+        details,
+        advice,
     )

@@ -10,6 +10,7 @@ from allranks.diagnosis.causes.crash import first_deaths, held_up_by, seconds_to
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Doing, Explanation, Fault, OwnFailure, Side, sides_doing, sides_of
 from allranks.diagnosis.grouping import differ, first_value, only, variants, without
+from allranks.diagnosis.memory.figures import last_figures
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.english import label, subject
 from allranks.runtimes.known_errors import recognise
@@ -129,10 +130,23 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
             details.append(error.remark)
     for ranks, _ in kinds:
         details += _other_messages(only(errors, ranks))
+    if figures := _figures_on_memory(evidence.cell, errors):
+        details.append(figures)
     is_explained = known_error(first) or lost_its_peer(evidence.cell.ranks[fault.others[0]])
     if len(errors) > 1 and not fault.culprits and not is_explained:
         details.append(_ALL_ALIKE)
     return Explanation(f"{label(errors)} raised {headline}", sides, details, _where_to_look(evidence, fault))
+
+
+def _figures_on_memory(cell: Cell, errors: dict[int, Error]) -> str:
+    """For the ranks that could not allocate memory: how much they had. A CPU's device memory is the host's."""
+    on_device = [rank for rank, error in errors.items() if "RESOURCE_EXHAUSTED" in error.message]
+    on_host = [rank for rank, error in errors.items() if error.type.endswith("MemoryError")]
+    if on_device and cell.ranks[on_device[0]].device_memory:
+        return last_figures(cell, on_device, on_device=True).text
+    if on_device or on_host:
+        return last_figures(cell, on_device + on_host).text
+    return ""
 
 
 def _starts_of_backend(backends: dict[int, Backend]) -> list[Side]:

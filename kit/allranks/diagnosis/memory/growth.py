@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from allranks.trace.entries.memory import MemoryUse
 
 LEAST_GROWTH = 64_000_000  # allocators and buffers of MPI may take tens of megabytes to settle
-NEARLY_FULL = 0.9  # of a limit
 
 _PARTS = 5  # of a window, in each of which memory must have grown
 _WEAKEST_PART, _WEAKEST_LAST_PART, _STRONGEST_PART = 0.35, 0.6, 2.5  # relative to a typical one
@@ -20,7 +19,9 @@ _SHORTER = 0.85  # the length of a window that is tried, relative to that before
 _LEAST_CALLS = 10
 _CLOSING_CALLS = 4  # a program may make these after its loop, when it has freed what the loop kept
 _LEAST_SHARE_OF_CALLS = 0.25
-_BRIEF_SECONDS, _LONG_SECONDS = 10.0, 300.0
+_BRIEF_SECONDS, _LASTING_SECONDS, _LONG_SECONDS = 10.0, 30.0, 300.0
+_SOON_SECONDS = 3600.0
+_SOME_OF_ROOM, _MUCH_OF_ROOM = 0.1, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,14 @@ class Growth:
     """A window, from the sample `first` to `last`, over which memory grew steadily."""
 
     first: MemoryUse
+    settled: MemoryUse  # from here on the rate is taken, since the window may begin with a warm-up
     last: MemoryUse
     size: float  # in bytes, without single large allocations
+    per_second: float
 
     @property
     def seconds(self) -> float:
         return max(1, self.last.time - self.first.time) / 1e9
-
-    @property
-    def per_second(self) -> float:
-        return self.size / self.seconds
 
     @property
     def calls(self) -> int:
@@ -54,8 +53,13 @@ class Growth:
         return taken / (taken + room)
 
 
-def is_nearly_full(sample: MemoryUse) -> bool:
-    return any(sample.room_under(limit) <= (1 - NEARLY_FULL) * limit.size for limit in sample.limits)
+def is_urgent(seconds: float, share_of_room: float) -> bool:
+    """Whether a job that runs on should hear of growth now. A cache looks the same until it is full, so not at once."""
+    if share_of_room >= _MUCH_OF_ROOM:
+        return True
+    if seconds < _LASTING_SECONDS:
+        return False
+    return share_of_room >= _SOME_OF_ROOM or share_of_room >= seconds / _SOON_SECONDS
 
 
 def steady_growth(samples: Sequence[MemoryUse]) -> Growth | None:
@@ -66,12 +70,12 @@ def steady_growth(samples: Sequence[MemoryUse]) -> Growth | None:
     """
     loop = _while_calling(samples)
     growth = _Floor(loop, [sample.calls for sample in loop]).growth(shortest=_LEAST_CALLS)
-    if growth and _is_more_than_a_phase(growth, loop) and not _is_long_past(growth, samples[-1]):
+    if growth and _is_more_than_a_phase(growth, loop) and not _has_stopped(growth, samples):
         return growth
     if not samples:
         return None
     # Without calls, a leak looks just like the loading of data.
-    shortest = 1.0 if is_nearly_full(samples[-1]) else _LONG_SECONDS
+    shortest = 1.0 if samples[-1].is_nearly_full else _LONG_SECONDS
     return _Floor(samples, [sample.time / 1e9 for sample in samples]).growth(shortest)
 
 
@@ -91,13 +95,22 @@ def _is_more_than_a_phase(growth: Growth, loop: Sequence[MemoryUse]) -> bool:
     """A short phase at the end, such as the gathering of a checkpoint, grows steadily too."""
     if growth.calls >= _LEAST_SHARE_OF_CALLS * (loop[-1].calls - loop[0].calls):
         return True
-    if growth.seconds >= _LONG_SECONDS or is_nearly_full(growth.last):
+    if growth.seconds >= _LONG_SECONDS or growth.last.is_nearly_full:
         return True
-    return growth.seconds >= _BRIEF_SECONDS and growth.share_of_room >= 1 / 3
+    return growth.seconds >= _BRIEF_SECONDS and growth.share_of_room >= _MUCH_OF_ROOM
 
 
-def _is_long_past(growth: Growth, latest: MemoryUse) -> bool:
-    return (latest.time - growth.last.time) / 1e9 > max(growth.seconds, _BRIEF_SECONDS)
+def _has_stopped(growth: Growth, samples: Sequence[MemoryUse]) -> bool:
+    """Whether the samples after the window show that. One in which the memory has been freed shows nothing."""
+    last = growth.last
+    if (samples[-1].time - last.time) / 1e9 > max(growth.seconds, _BRIEF_SECONDS):
+        return True
+    held = [sample for sample in samples if sample.time > last.time and sample.used > last.least - growth.size / 4]
+    if not held:
+        return False
+    expected = growth.size * (held[-1].calls - last.calls) / growth.calls
+    gained = held[-1].used - held[0].least
+    return expected >= growth.size / 10 and gained < _WEAKEST_PART * expected
 
 
 class _Floor:
@@ -126,28 +139,34 @@ class _Floor:
                 continue
             if self._is_levelling_off(position, length, size) or self._is_a_tooth(start, length, size):
                 return None
-            return Growth(self._samples[start], self._samples[-2], size)
+            return self._growth_from(start, size)
         return None
 
     def _steady_size(self, begin: float, length: float) -> float:
-        """By how much the floor rose in a window, or 0 unless it did so in every part."""
-        edges = _edges(begin, length)
-        rows = {bisect.bisect_right(self._positions, edge) for edge in edges}
-        if len(rows) < len(edges):  # a part without a sample would only show our own interpolation
+        """By how much the floor rose in a window, or 0 unless it did so in every part, and did not slow down."""
+        rises = self._rises(begin, length)
+        median = statistics.median(rises)
+        later = [rise if rise <= _STRONGEST_PART * median else median for rise in rises[1:]]
+        typical = statistics.fmean(later)
+        if min(rises) < _WEAKEST_PART * typical or later[-1] < _WEAKEST_LAST_PART * typical:
             return 0
-        rises = self._rises(edges)
-        most = _STRONGEST_PART * statistics.median(rises)
-        typical = statistics.fmean([rise for rise in rises if rise <= most])
-        if min(rises) < _WEAKEST_PART * typical or rises[-1] < _WEAKEST_LAST_PART * typical:
+        if sum(later[:2]) > _SLOWING * sum(later[-2:]):
             return 0
         return _PARTS * typical
+
+    def _growth_from(self, start: int, size: float) -> Growth:
+        begin, end = self._positions[start], self._positions[-1]
+        second = bisect.bisect_right(self._positions, begin + (end - begin) / _PARTS) - 1
+        settled, last = self._samples[second], self._samples[-2]
+        size_since = size * (end - self._positions[second]) / (end - begin)
+        return Growth(self._samples[start], settled, last, size, size_since * 1e9 / max(1, last.time - settled.time))
 
     def _is_levelling_off(self, begin: float, length: float, size: float) -> bool:
         """Whether it grew faster before the window, as a cache does that gets ever fewer new entries."""
         earlier = min(length, begin - self._positions[0])
         if earlier < length / 4:
             return False
-        size_before = _PARTS * statistics.median(self._rises(_edges(begin - earlier, earlier)))
+        size_before = _PARTS * statistics.median(self._rises(begin - earlier, earlier))
         return size_before / earlier > _SLOWING * size / length
 
     def _is_a_tooth(self, start: int, length: float, size: float) -> bool:
@@ -158,20 +177,10 @@ class _Floor:
                 held += self._positions[row + 1] - self._positions[row]
         return held >= length / 4
 
-    def _rises(self, edges: list[float]) -> list[float]:
-        levels = [self._level_at(edge) for edge in edges]
-        return [max(0.0, after - before) for before, after in itertools.pairwise(levels)]
-
-    def _level_at(self, position: float) -> float:
-        after = max(1, bisect.bisect_right(self._positions, position))
-        if after == len(self._positions):
-            return self._levels[-1]
-        left, right = self._positions[after - 1], self._positions[after]
-        if right <= left:
-            return self._levels[after]
-        rise = self._levels[after] - self._levels[after - 1]
-        return self._levels[after - 1] + rise * (position - left) / (right - left)
-
-
-def _edges(begin: float, length: float) -> list[float]:
-    return [begin + length * part / _PARTS for part in range(_PARTS + 1)]
+    def _rises(self, begin: float, length: float) -> list[int]:
+        """By how much the floor rose in each part of a window."""
+        levels = []
+        for part in range(_PARTS + 1):
+            after = bisect.bisect_right(self._positions, begin + length * part / _PARTS)
+            levels.append(self._levels[max(0, after - 1)])
+        return [after - before for before, after in itertools.pairwise(levels)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allranks.diagnosis.memory.growth import Growth, is_nearly_full, steady_growth
+from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
 from allranks.diagnosis.steps import Pace, pace_of
 from allranks.trace.cell import Cell, RankCell
@@ -19,7 +19,8 @@ from allranks.trace.entries.memory import HostMemory, MemoryUse
 from allranks.trace.records import Flag, Kind
 
 _HORIZON_SECONDS = 7 * 24 * 3600  # growth that takes longer to reach a limit does not matter
-_SHARE_OF_LINE = 0.5
+_SHARE_OF_KNOWN, _SHARE_OF_ALL = 0.6, 0.1  # that a line must have of the gains; the lines of brief ones are missed
+_LEAST_STEPS = 3  # over which they were counted
 _MANY_COMPILES, _CALLS_PER_COMPILE = 3, 50
 
 
@@ -35,6 +36,11 @@ class Leak:
     pace: Pace | None  # of the program's step, if it has one
     limit: SharedLimit | None = None  # the first that it will reach
     seconds_left: float = math.inf  # until then, with the growth of all ranks that share it
+
+    @property
+    def is_urgent(self) -> bool:
+        seconds = self.growth.seconds
+        return is_urgent(seconds, max(self.growth.share_of_room, seconds / (seconds + self.seconds_left)))
 
     @property
     def is_in_children(self) -> bool:
@@ -60,9 +66,9 @@ def _leaks(cell: Cell, *, on_device: bool) -> Iterator[Leak]:
     limits = Limits(cell, on_device=on_device)
     for rank, growth in growths.items():
         seen = cell.ranks[rank]
-        pace = pace_of(cell, rank, growth.first.time, growth.last.time)
+        pace = pace_of(cell, rank, growth.settled.time, growth.last.time)
         fullest = _fullest_since(seen, growth, on_device)
-        leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, on_device), pace)
+        leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, pace, on_device), pace)
         for limit in limits.of(rank, fullest):
             seconds = limit.room / sum(growths[peer].per_second for peer in {rank, *limit.ranks} if peer in growths)
             if seconds < leak.seconds_left:
@@ -79,10 +85,8 @@ def _fullest_since(seen: RankCell, growth: Growth, on_device: bool) -> MemoryUse
 
 def _growth_of(seen: RankCell, on_device: bool) -> Growth | None:
     samples = samples_of(seen, on_device=on_device)
-    if seen.returned:  # it may wait for long at its exit
-        samples = [sample for sample in samples if sample.time <= seen.returned.time]
     growth = steady_growth(samples)
-    if growth is None or is_nearly_full(samples[-1]):
+    if growth is None or samples[-1].is_nearly_full:
         return growth
     if _is_compiling(seen, growth) or _is_a_queue(seen, growth):
         return None
@@ -106,15 +110,21 @@ def _is_a_queue(seen: RankCell, growth: Growth) -> bool:
     return bool(unfinished > len(ends) / 3)
 
 
-def _site(seen: RankCell, growth: Growth, on_device: bool) -> Frame | None:
-    """The line at which most of the memory was taken that stayed. None if no line has so much."""
+def _site(seen: RankCell, growth: Growth, pace: Pace | None, on_device: bool) -> Frame | None:
+    """The line at which most of the memory was taken that stayed. None where the evidence does not decide."""
     latest = {entry.since: entry for entry in seen.memory_gains if entry.on_device == on_device}
     sizes: Counter[Frame | None] = Counter()
+    seconds = 0.0
     for entry in latest.values():
-        if entry.time >= growth.first.time and entry.since <= growth.last.time:
+        if (entry.since + entry.time) / 2 >= growth.first.time and entry.since <= growth.last.time:
+            seconds += (entry.time - entry.since) / 1e9
             for gain in entry.gains:
                 sizes[gain.frame] += gain.size
+    if pace and seconds * pace.per_second < _LEAST_STEPS:
+        return None
+    sizes = +sizes
+    unknown = sizes.pop(None, 0)
     for frame, size in sizes.most_common(1):
-        if size > _SHARE_OF_LINE * sizes.total():
+        if size >= _SHARE_OF_KNOWN * sizes.total() and size >= _SHARE_OF_ALL * (sizes.total() + unknown):
             return frame
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -25,9 +26,11 @@ class SharedLimit:
 
 
 def samples_of(seen: RankCell, *, on_device: bool) -> Sequence[MemoryUse]:
-    if on_device:
-        return seen.device_memory
-    return seen.host_memory
+    """A rank's samples up to the end of its code. After that it may wait for long, and free all that it had."""
+    samples: Sequence[MemoryUse] = seen.device_memory if on_device else seen.host_memory
+    if seen.returned is None or (seen.death and not seen.error):
+        return samples
+    return samples[: bisect.bisect_right(samples, seen.returned.time, key=lambda sample: sample.time)]
 
 
 class Limits:

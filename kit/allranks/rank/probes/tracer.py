@@ -24,6 +24,7 @@ from allranks.trace.entries.process import Settings
 if TYPE_CHECKING:
     from allranks.rank.probes.jax.compiles import Compiles
     from allranks.rank.probes.jax.deep import Markers
+    from allranks.rank.probes.jax.device_memory import DeviceMemoryWatch
     from allranks.rank.probes.jax.launches import Launches
     from allranks.rank.probes.jax.nans.watch import NanWatch
     from allranks.rank.probes.jax.rendezvous import Rendezvous
@@ -49,6 +50,7 @@ class Tracer:
         self.results: ResultWatch | None = None
         self.compiles: Compiles | None = None
         self.rendezvous: Rendezvous | None = None
+        self.device_memory: DeviceMemoryWatch | None = None
         self.mpi: MpiProbe | None = None
         self.on_mpi_end: Callable[[int], None] = lambda is_inside: None  # around a C library's MPI_Finalize
         self.nans: NanWatch | None = None
@@ -84,6 +86,7 @@ class Tracer:
         from allranks.rank.probes.jax import processes, reads
         from allranks.rank.probes.jax.compiles import Compiles
         from allranks.rank.probes.jax.coordination import Coordination
+        from allranks.rank.probes.jax.device_memory import DeviceMemoryWatch
         from allranks.rank.probes.jax.fast_path import FastPath
         from allranks.rank.probes.jax.launches import Launches
         from allranks.rank.probes.jax.private import lowered
@@ -107,13 +110,16 @@ class Tracer:
         compiles.install(self.patches)
         rendezvous.install(self.patches)
         Coordination(self.recorder, self.sites, self.jax_observers).install(self.patches)
+        self.device_memory = DeviceMemoryWatch(self.recorder)
+        self.device_memory.install(self.patches)
         self.launches, self.values, self.results = launches, values, results
         self.compiles, self.rendezvous = compiles, rendezvous
         self._begin_jax()  # a script imports JAX after it has begun
 
     def _begin_jax(self) -> None:
-        assert self.launches and self.values and self.results
+        assert self.launches and self.values and self.results and self.device_memory
         self.launches.begin_cell()
+        self.device_memory.begin_cell()
         self.values.begin_cell()
         self.results.begin_cell()
         if self.recorder.checks.nans and not self.nans:
@@ -175,6 +181,8 @@ class Tracer:
             self.launches.abandon()
         if self.values:
             self.values.returned(error)
+        if self.device_memory:
+            self.device_memory.returned()
         if self.mpi:
             error = self.mpi.as_refusal(error)
         entry = outcome(self.recorder.cell, error)

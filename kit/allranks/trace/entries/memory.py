@@ -10,6 +10,8 @@ from allranks.trace.entries.base import Entry, Frame, Part, Time
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
+NEARLY_FULL = 0.9  # of a limit
+
 
 class LimitOf:
     """What sets a limit."""
@@ -40,6 +42,14 @@ class MemoryUse(Entry, frozen=True):
     def tightest_limit(self) -> MemoryLimit | None:
         return min(self.limits, key=self.room_under, default=None)
 
+    @property
+    def nearly_full_limits(self) -> list[MemoryLimit]:
+        return [limit for limit in self.limits if self.room_under(limit) <= (1 - NEARLY_FULL) * limit.size]
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return bool(self.nearly_full_limits)
+
     def room_under(self, limit: MemoryLimit) -> int:
         """What is left under one of the `limits`, as far as this rank alone can tell."""
         if limit.used is None:
@@ -61,7 +71,7 @@ class DeviceMemory(MemoryUse, tag="device_memory", frozen=True):
 
 class Gain(Part, frozen=True):
     frame: Frame | None  # None where the line could not be told
-    size: Count
+    size: int  # negative for a line that has given more back
 
 
 class MemoryGains(Entry, tag="memory_gains", frozen=True):

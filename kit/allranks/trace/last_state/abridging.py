@@ -1,4 +1,4 @@
-"""Choose what of a rank's files its last state keeps. Entries are handled as JSON, so a new kind needs nothing here."""
+"""Choose what of a rank's files its last state keeps. Entries are handled as JSON, so most kinds need nothing here."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _KEPT = {
     **dict.fromkeys(("join", "message", "plan", "problem"), 4),
 }
 _OF_REASON = ("variables", "digests")
+_SERIES = ("host_memory", "device_memory")  # only a failure is worth their room
+_MOST_SAMPLES = 16
 _SETTINGS = (PAIRING, "backend")
 _LISTINGS = ("text", "locations")
 _MOST_LISTED = 16
@@ -115,6 +117,12 @@ def _status(entries: Sequence[Json]) -> list[Json]:
     most = _KEPT
     if any(entry["entry"] == "cut" and entry["reason"] == "finding" for entry in entries):
         most = _KEPT | {"digests": _MOST_LISTED}  # they are long, and matter only if the job was ended for its values
+    if any(entry["entry"] == "death" or entry.get("error") for entry in entries):
+        most = most | dict.fromkeys(_SERIES, _MOST_SAMPLES)
+        for kind in _SERIES:
+            entries = _thinned(entries, kind)
+    else:
+        most = most | dict.fromkeys((*_SERIES, "memory_gains"), 0)
     kept, counts = [], Counter[str]()
     for entry in reversed(entries):
         kind = entry["entry"]
@@ -124,6 +132,21 @@ def _status(entries: Sequence[Json]) -> list[Json]:
         elif counts[kind] <= most.get(kind, 1):
             kept.append(_shorter(entry))
     return [{"entry": "settings", "values": settings}, *reversed(kept)]
+
+
+def _thinned(entries: Sequence[Json], kind: str) -> list[Json]:
+    """Merge the samples of a series of memory, from the first call on, into a few. Only the last keeps its limits."""
+    samples = [entry for entry in entries if entry["entry"] == kind]
+    samples = [sample for sample in samples[:-1] if sample["calls"] > samples[0]["calls"]] + samples[-1:]
+    stride = len(samples) // _MOST_SAMPLES + 1
+    thinned: list[Json] = []
+    for end in range(len(samples), 0, -stride):
+        merged = samples[max(0, end - stride) : end]
+        sample = merged[-1] | {"least": min(each["least"] for each in merged)}
+        if thinned:
+            sample.pop("limits", None)
+        thinned.append(sample)
+    return [*(entry for entry in entries if entry["entry"] != kind), *reversed(thinned)]
 
 
 def _shorter(entry: Json) -> Json:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-from allranks.trace.entries.memory import MemoryLimit, MemoryUse
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.memory import Gain, MemoryGains, MemoryLimit, MemoryUse
 
 T = TypeVar("T", bound=MemoryUse)
 
-_LEAST_PAUSE = 250_000_000  # nanoseconds between regular samples
+_LEAST_PAUSE = 150_000_000  # nanoseconds between regular samples
 _PAUSES_PER_AGE = 16
 _STRIDE, _LEAST_STRIDE = 8 << 20, 1 << 20
 _STRIDES_PER_LEVEL = 50
 _STRIDES_PER_ROOM = 4
 _MOST_EXTRAS = 1500
+_RUNG, _RUNGS = 6 << 20, 4  # a climb is so many rises of the least level
+_SLOW_RUNG = 5_000_000_000  # nanoseconds, after which a rise counts though the rank has made no call
+_MOST_GAINS = 8
 
 
 class MemorySeries(Generic[T]):
@@ -33,6 +38,7 @@ class MemorySeries(Generic[T]):
     def begin_cell(self, now: int) -> None:
         self._began = self._regular_due = now
         self._extras = 0
+        self._rungs: list[T] = []
 
     def see(self, now: int, used: int) -> bool:
         """Take in a reading, and return whether it should become a sample."""
@@ -55,7 +61,28 @@ class MemorySeries(Generic[T]):
             self._extras += 1
             self._peak = max(self._peak, used)
         self._stride = _stride_after(sample)
+        self._follow_climb(sample)
         return sample
+
+    def take_climb(self) -> float:
+        """If memory has climbed step by step, so that its line is worth a search: in how many seconds. Else 0."""
+        rungs = self._rungs
+        if len(rungs) <= _RUNGS:
+            return 0
+        self._rungs = rungs[-1:]
+        return (rungs[-1].time - rungs[0].time) / 1e9
+
+    def forget_climb(self) -> None:
+        self._rungs = []
+
+    def _follow_climb(self, sample: T) -> None:
+        rungs = self._rungs
+        if not rungs or sample.least < rungs[-1].least - _RUNG:
+            self._rungs = [sample]
+            return
+        has_gone_on = sample.calls > rungs[-1].calls or sample.time - rungs[-1].time >= _SLOW_RUNG
+        if has_gone_on and sample.least >= rungs[-1].least + _RUNG:
+            self._rungs = [*rungs[-_RUNGS:], sample]
 
 
 def _stride_after(sample: MemoryUse) -> int:
@@ -64,3 +91,10 @@ def _stride_after(sample: MemoryUse) -> int:
     if limit := sample.tightest_limit:
         stride = min(stride, sample.room_under(limit) // _STRIDES_PER_ROOM)
     return max(stride, _LEAST_STRIDE)
+
+
+def gains_entry(since: int, until: int, sizes: Mapping[Frame | None, int], *, on_device: bool = False) -> MemoryGains:
+    """Make an entry of the largest of these changes, which are given by line."""
+    gains = [Gain(frame, size) for frame, size in sizes.items() if size]
+    gains.sort(key=lambda gain: -abs(gain.size))
+    return MemoryGains(until, since, tuple(gains[:_MOST_GAINS]), on_device)

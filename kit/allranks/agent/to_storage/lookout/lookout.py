@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from allranks.agent.to_storage.lookout import symptoms
 from allranks.agent.to_storage.lookout.comparison import FactComparison
 from allranks.agent.to_storage.lookout.facts import facts_in
+from allranks.agent.to_storage.lookout.memory import Growing, MemorySymptoms
 from allranks.agent.to_storage.lookout.pairs import PairFacts
 from allranks.agent.to_storage.lookout.speaker import Said, Speaker
 from allranks.agent.to_storage.lookout.turns import await_judgement
@@ -37,6 +38,7 @@ class Lookout:
     def __init__(self, meetings: Meetings, milestones: Milestones, speaker: Speaker) -> None:
         self._meetings, self._milestones, self._speaker = meetings, milestones, speaker
         self._symptoms, self._pairs, self._comparison = symptoms.Symptoms(), PairFacts(), FactComparison()
+        self._memory = MemorySymptoms()
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._suspicions: set[Hashable] = set()  # symptoms, and the subjects of facts that differ
@@ -52,6 +54,7 @@ class Lookout:
     def read(self, changes: Sequence[Change]) -> None:
         """Take in the latest changes of the rank's files."""
         self._suspect(self._symptoms.read(changes))
+        self._suspect(self._memory.read(changes))
         identity = self._milestones.identity
         if identity and identity.size > 1:
             facts = list(facts_in(changes))
@@ -63,6 +66,7 @@ class Lookout:
     def hold_rank(self, *, has_open_requests: bool) -> None:
         """Begin the last look. The rank waits for it, since its agent and JAX's store end with it."""
         self._suspect(self._symptoms.at_end(has_open_requests=has_open_requests))
+        self._suspect(self._memory.at_end())
         self._is_leaving, self._held_at = True, time.monotonic()
         self._wake.set()
 
@@ -112,8 +116,8 @@ class Lookout:
         with self._lock:
             suspicions = set(self._suspicions)
         with self._dealing_with(suspicions):
-            if symptoms.NAN in suspicions and not self._said_alone.nan_note:
-                self._said_alone = self._speaker.speak_alone()
+            if any(_lacks_its_note(each, self._said_alone) for each in suspicions):
+                self._said_alone = self._speaker.speak_alone(self._said_alone)
 
     def _compare_if_due(self, meeting: MeetingPlace) -> None:
         now = time.monotonic()
@@ -151,6 +155,12 @@ def _pause(meeting: MeetingPlace) -> float:
 
 def _are_answered(suspicions: Collection[Hashable], said: Said) -> bool:
     """After a finding, all else that differs is taken for its effect."""
-    if symptoms.NAN in suspicions and not said.nan_note:
+    if any(_lacks_its_note(each, said) for each in suspicions):
         return False
-    return said.finding or set(suspicions) == {symptoms.NAN}
+    return said.finding or all(each == symptoms.NAN or isinstance(each, Growing) for each in suspicions)
+
+
+def _lacks_its_note(suspicion: Hashable, said: Said) -> bool:
+    if isinstance(suspicion, Growing):
+        return said.is_news(suspicion)
+    return suspicion == symptoms.NAN and not said.nan_note

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.agent.to_storage.abort import AbortOn
 from allranks.agent.to_storage.judge import Judge
+from allranks.agent.to_storage.lookout.memory import MUCH_MORE, Growing
 from allranks.agent.to_storage.meeting.place import MeetingPlace
 from allranks.agent.to_storage.milestones import Milestones
 from allranks.agent.to_storage.stderr import tell_user
 from allranks.agent.to_storage.trace_copy import TraceCopy
+from allranks.english import joined
 from allranks.protocol.rank import RECORDED_CELL
 from allranks.trace import records
 from allranks.trace.cause import Cause
@@ -30,6 +32,11 @@ class Said(NamedTuple):
 
     finding: bool = False
     nan_note: bool = False
+    leaks: tuple[Growing, ...] = ()  # the fastest of each note on memory
+
+    def is_news(self, leak: Growing) -> bool:
+        rates = [told.per_second for told in self.leaks if told.on_device == leak.on_device]
+        return leak.per_second >= MUCH_MORE * max(rates, default=0)
 
 
 class Speaker:
@@ -47,13 +54,17 @@ class Speaker:
         cell, verdict = self._diagnose(meeting)
         has_finding = bool(verdict.findings) and _is_certain(cell, verdict.findings[0])
         note = _nan_note(cell, verdict)
+        leaks, leak_notes = _new_leaks(verdict, said)
         if has_finding and not said.finding:
             self._judge.announce_early(meeting, cell, verdict)  # with its notes
-        elif note and not said.nan_note:
-            meeting.tell("nan", note)
+        else:
+            if note and not said.nan_note:
+                meeting.tell("nan", note)
+            if leaks:
+                meeting.tell(f"memory-{len(said.leaks) + 1}", leak_notes)
         causes = [finding.cause for finding in verdict.findings if _is_certain(cell, finding)]
         self._abort_on.order_if_covered(meeting, [*causes, *_nan_causes(cell)])
-        return Said(said.finding or has_finding, said.nan_note or bool(note))
+        return Said(said.finding or has_finding, said.nan_note or bool(note), said.leaks + leaks)
 
     def _diagnose(self, meeting: MeetingPlace) -> tuple[Cell, Verdict]:
         from allranks.diagnosis.verdict import diagnose
@@ -68,19 +79,24 @@ class Speaker:
         cell = load_run(place.folder).cell(RECORDED_CELL)
         return cell, diagnose(cell)
 
-    def speak_alone(self) -> Said:
-        """The same for a process that has joined no job, and so can only turn NaN."""
+    def speak_alone(self, said: Said) -> Said:
+        """The same for a process that has joined no job, and so can only turn NaN or leak."""
         from allranks.diagnosis.verdict import diagnose
 
         cell = self._own_cell(rank=0, size=1)
-        note = _nan_note(cell, diagnose(cell))
-        if note:
+        verdict = diagnose(cell)
+        note = _nan_note(cell, verdict)
+        if note and not said.nan_note:
             tell_user(note)
+        leaks, leak_notes = _new_leaks(verdict, said)
+        if leaks:
+            tell_user(leak_notes)
         self._abort_on.order_if_covered(None, _nan_causes(cell))
-        return Said(nan_note=bool(note))
+        return Said(nan_note=said.nan_note or bool(note), leaks=said.leaks + leaks)
 
     def speak_of_death(self) -> None:
         """Give the verdict on our rank's death, which no other agent sees, if its own trace decides that."""
+        from allranks.diagnosis.notes.memory import leaks
         from allranks.diagnosis.verdict import diagnose
         from allranks.views.text import finding_text
 
@@ -89,7 +105,8 @@ class Speaker:
             return
         verdict = diagnose(self._own_cell(identity.rank, identity.size))
         if verdict.cause == Cause.CRASH:
-            tell_user(f"{finding_text(verdict.findings[0])}\n\n{_OF_ONE_RANK}")
+            notes = _as_notes(leaks(verdict.evidence))
+            tell_user(joined("\n\n", [finding_text(verdict.findings[0]), notes, _OF_ONE_RANK]))
 
     def _own_cell(self, rank: int, size: int) -> Cell:
         from allranks.trace.reading.run import Run
@@ -112,12 +129,32 @@ def _is_certain(cell: Cell, finding: Finding) -> bool:
 def _nan_note(cell: Cell, verdict: Verdict) -> str:
     """The note on a result that stays NaN, or with which the script has ended. Any other may yet recover."""
     from allranks.diagnosis.notes.nans import nan_results
-    from allranks.views.text import printable
 
     has_ended = any(seen.returned for seen in cell.ranks.values())
     if not (has_ended or _nan_causes(cell)):
         return ""
-    return "".join(f"note: {printable(note)}" for note in nan_results(verdict.evidence))
+    return _as_notes(nan_results(verdict.evidence))
+
+
+def _new_leaks(verdict: Verdict, said: Said) -> tuple[tuple[Growing, ...], str]:
+    """The leaks that the log lacks, and their notes. Growth that is not urgent waits for the end: it may level off."""
+    from allranks.diagnosis.memory.wording import alike_leaks, leak_note
+
+    cell = verdict.evidence.cell
+    has_ended = any(seen.returned for seen in cell.ranks.values())
+    new, notes = [], []
+    for alike in alike_leaks(verdict.evidence.leaks):
+        fastest = Growing(alike[0].on_device, alike[0].growth.per_second)
+        if said.is_news(fastest) and (has_ended or any(leak.is_urgent for leak in alike)):
+            new.append(fastest)
+            notes.append(leak_note(cell, alike))
+    return tuple(new), _as_notes(notes)
+
+
+def _as_notes(notes: Iterable[str]) -> str:
+    from allranks.views.text import printable
+
+    return "\n".join(f"note: {printable(note)}" for note in notes)
 
 
 def _nan_causes(cell: Cell) -> list[str]:

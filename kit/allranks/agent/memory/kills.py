@@ -8,6 +8,8 @@ import time
 from collections import deque
 from pathlib import Path
 
+from allranks.agent import cgroups
+
 _SAMPLE_SECONDS = 2.0  # a large process takes a moment to die after the kill is counted
 
 
@@ -38,17 +40,9 @@ class MemoryKills:
 
 
 def _counter_file() -> Path | None:
-    """Return the file of the innermost group that accounts for memory, in version 1 or 2 of control groups."""
-    with contextlib.suppress(OSError):
-        groups = {}
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            groups[controller] = path
-        if "memory" in groups:
-            innermost, name = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.oom_control"
-        else:
-            innermost, name = Path("/sys/fs/cgroup" + groups.get("", "")), "memory.events"
-        for folder in (innermost, *innermost.parents):
+    """Return the file of the innermost group that accounts for memory, in version 2 or 1 of control groups."""
+    for folder in cgroups.folders("memory"):
+        for name in ("memory.events", "memory.oom_control"):
             if (folder / name).exists():
                 return folder / name
     return None
