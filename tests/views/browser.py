@@ -81,6 +81,12 @@ class Board:
         })"""
         return self.node.evaluate(script)
 
+    def narrow(self):
+        self.node.page.mouse.move(0, 0)
+        self.node.page.set_viewport_size({"width": 700, "height": 1500})
+        for plot in self.node.locator(".js-plotly-plot").element_handles():
+            self.node.page.wait_for_function("plot => plot.layout.width === plot.clientWidth", arg=plot)
+
     def cut_off(self):
         """List the texts that reach beyond the dashboard's sides. A panel's table may scroll instead."""
         script = """(node) => [...node.querySelectorAll(":not(style, .ar-body table, .ar-body table *)")]

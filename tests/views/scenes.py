@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import msgspec
 import numpy as np
 
+from allranks import ranges
 from allranks.diagnosis.divergence.readings import ConditionValue
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
@@ -12,10 +14,13 @@ from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.trace.cause import Cause
 from allranks.trace.entries.base import Frame
+from allranks.trace.entries.memory import Gain, MemoryGains
 from allranks.trace.entries.process import Stack, Thread
+from allranks.trace.entries.timing import Spent, Spot
 from allranks.trace.records import Kind, State
 from allranks.trace.tables import Group
-from tests.made_up import EPOCH, MILLISECOND, Job
+from tests.delays.simulation import Reduce, Simulation, Work, frame
+from tests.made_up import EPOCH, MILLISECOND, Job, memory_samples
 
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1><b>\"$a$'\x1b[31m"
 SPELLED = HOSTILE.replace("\x1b", "\\x1b")
@@ -62,18 +67,64 @@ def under_way(update, size=3):
     return job.cell(after=1 + update / 100)
 
 
+SLOW_SOURCE = "".join(f"    work{line}()\n" for line in range(1, 21))
+
+
+def slow_loader(size, late=(1,), growing=(), steps=50):
+    """Each step takes 0.1 s on line 1 and 0.04 s on line 8, but there the `late` ranks take 0.08 s more.
+
+    All ranks have a host each, with a limit of 4 GB. The `growing` ones keep 0.1 GB a second on line 12.
+    """
+
+    def program(rank):
+        for _ in range(steps):
+            yield Work(0.1, 1, Spent.COMPUTING)
+            yield Work(0.12 if rank == 1 and late else 0.04, 8)
+            yield Reduce()
+
+    # Of the ranks that are simulated, one stands for all late ones and the other for the rest.
+    simulation = Simulation(min(size, 2), program)
+    cell, seconds = simulation.cell(), simulation.seconds
+    cell.tables.sources["train.py"] = SLOW_SOURCE
+    (group,) = cell.tables.groups
+    cell.tables.groups[group] = Group(ranges.spell(range(size)))
+    levels = [memory_samples(lambda _, rank=rank: 5e8 + 2e7 * rank, seconds, limit=4e9) for rank in range(4)]
+    leak = memory_samples(lambda time: 5e8 + 1e8 * time, seconds, limit=4e9)
+    ranks = {}
+    for rank in range(size):
+        seen = cell.ranks[int(rank in late)]
+        samples = leak if rank in growing else levels[rank % 4]
+        samples = [msgspec.structs.replace(each, time=each.time + seen.origin - EPOCH) for each in samples]
+        gains = [MemoryGains(seen.now, seen.origin, (Gain(frame(12), 10**9),))]
+        ranks[rank] = dataclasses.replace(seen, rank=rank, host=f"node-{rank}", host_memory=samples, memory_gains=gains)
+    return dataclasses.replace(cell, size=size, ranks=ranks)
+
+
+def hostile_delay():
+    """`slow_loader` with markup as every file, function, line of code, thread and host."""
+    cell = slow_loader(2, growing=[0])
+    place = Frame(HOSTILE, 1, HOSTILE, HOSTILE)
+    spot = Spot(place, Spent.WAITING, awaited=HOSTILE, awaited_at=place)
+    for rank, seen in cell.ranks.items():
+        sampled = [msgspec.structs.replace(each, spot=spot) for each in seen.timing.sampled]
+        seen.timing = msgspec.structs.replace(seen.timing, sampled=tuple(sampled))
+        seen.memory_gains = [MemoryGains(seen.now, seen.origin, (Gain(place, 10**9),))]
+        seen.host = f"{HOSTILE}{rank}"
+    return cell
+
+
 def hostile():
     """Markup, quotes and a terminal escape wherever a user's text can stand."""
     job = Job(2)
     job.compile(job.all, HOSTILE, HOSTILE).launch(job.all, HOSTILE, HOSTILE, name=HOSTILE, group=HOSTILE)
     cell = dataclasses.replace(job.cell(), name=HOSTILE)
-    frame = Frame("train.py", 1, HOSTILE, HOSTILE)
+    place = Frame("train.py", 1, HOSTILE, HOSTILE)
     cell.tables.sources["train.py"] = HOSTILE
-    sides = tuple(Side((rank,), HOSTILE, HOSTILE, frame, (HOSTILE,)) for rank in job.all)
-    stacks = (MergedStack((0,), HOSTILE, (frame, Frame(HOSTILE, 1))),)
+    sides = tuple(Side((rank,), HOSTILE, HOSTILE, place, (HOSTILE,)) for rank in job.all)
+    stacks = (MergedStack((0,), HOSTILE, (place, Frame(HOSTILE, 1))),)
     marks = dict.fromkeys(job.all, EPOCH + 2 * MILLISECOND)
-    reason = Reason((0, 1), [ConditionValue(HOSTILE, {0: HOSTILE, 1: "1"})], frame)
-    facts = {"cause": Cause.ORDER, "culprits": (0,), "site": frame, "stacks": stacks, "marks": marks, "reason": reason}
+    reason = Reason((0, 1), [ConditionValue(HOSTILE, {0: HOSTILE, 1: "1"})], place)
+    facts = {"cause": Cause.ORDER, "culprits": (0,), "site": place, "stacks": stacks, "marks": marks, "reason": reason}
     finding = Finding(HOSTILE, sides, (HOSTILE,), HOSTILE, **facts)
-    waiting = Waiting((1,), (0,), HOSTILE, frame, 1.0, 1.0)
+    waiting = Waiting((1,), (0,), HOSTILE, place, 1.0, 1.0)
     return cell, Verdict(Evidence(cell), (finding,), (HOSTILE,), waiting=(waiting,))

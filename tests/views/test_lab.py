@@ -262,7 +262,7 @@ def test_a_dashboard_works_inside_another_widget(lab):
 @pytest.mark.exhaustive
 def test_ten_dashboards_add_little_to_the_saved_notebook(lab):
     before = len(lab.save())
-    output = lab.run("for _ in range(10):\n    %ranks show")
+    output = lab.run("for _ in range(10):\n    display(report.dashboard())")
     expect(output.locator("[data-drawn]")).to_have_count(10)
     assert len(lab.save()) - before < 10 * 8_000
 

@@ -9,7 +9,7 @@ from allranks.trace.entries.process import Stack, Thread
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Collective, Operation
 from allranks.views.model import Model
-from tests.made_up import EPOCH, MILLISECOND, Job
+from tests.made_up import EPOCH, Job
 from tests.views.scenes import extra_norm, training, under_way
 
 
@@ -190,24 +190,18 @@ def test_a_loop_stays_one_row_when_its_operands_are_no_longer_named(operands, na
     assert [*keys] == panels_of(cell)["collectives"][0]["lines"][0]["keys"]
 
 
-def test_the_stragglers_panel_says_how_long_the_others_waited():
-    late = EPOCH + 901 * MILLISECOND
-    job = Job(3).launch([0, 1], end=late + 1).launch([2], start=late, entered=late, end=late + 1)
-    assert cells(job.end().cell(after=1), "stragglers") == [["rank 2", "900.0 ms"]]
-
-
 def test_a_log_has_no_times_to_show():
     job = Job(2, source=LOG).mpi([0], end=EPOCH + 10**9).mpi([1]).mpi([0], state=State.ENTERED)
     cell = job.cell(after=5)
     assert not model_of(cell)["timeline"]["timed"]
-    assert cells(cell, "stragglers") == []
+    assert cells(cell, "delays") == []
     assert cells(cell, "waiting") == [["rank 0", "rank 1", "Allreduce f32[4] SUM", "train.py:1"]]
 
 
 def test_a_cell_without_records_has_a_row_and_no_panels():
     model = model_of(Job(2).end().cell())
     assert [row["label"] for row in model["timeline"]["rows"]] == ["ranks 0-1"]
-    assert not any(panel["tables"] for panel in model["panels"])
+    assert not any(panel["tables"] or panel["charts"] or panel["remarks"] for panel in model["panels"])
 
 
 def test_a_million_events_on_a_thousand_ranks_make_a_small_model():

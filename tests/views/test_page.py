@@ -10,7 +10,7 @@ from allranks.views.library import library
 from allranks.views.model import Model
 from allranks.views.page import page
 from tests.views.browser import Board, Tab
-from tests.views.scenes import SPELLED, hostile, training, under_way
+from tests.views.scenes import SPELLED, hostile, hostile_delay, slow_loader, training, under_way
 from tests.views.untraced import untraced_calls
 
 
@@ -39,15 +39,32 @@ def board(long_run):
     return long_run
 
 
+@pytest.fixture(scope="module")
+def show(chromium):
+    """Draws further cells on one page, since loading plotly.js takes most of the time."""
+    tab = Tab(chromium)
+    tab.page.clock.install()
+    tab.page.set_content("<!doctype html><main></main>")
+    tab.page.add_script_tag(content=f"{library()}\nwindow.mount = mount;", type="module")
+    tab.page.wait_for_function("window.mount")
+    script = """([model, live]) => {
+      window.shown?.close();
+      window.shown = mount(document.querySelector("main"), () => {});
+      return shown.show(JSON.parse(model), 1, live);
+    }"""
+
+    def show(cell, live=False):
+        tab.page.evaluate(script, [json.dumps(Model(cell, diagnose(cell), live=live).json()), live])
+        return Board(tab.page.locator(".allranks-dashboard"))
+
+    yield show
+    tab.page.close()
+    assert tab.errors == tab.outside == []
+
+
 @pytest.fixture
 def hostile_board(chromium, tmp_path):
     yield from opened(chromium, tmp_path, *hostile())
-
-
-@pytest.fixture
-def untraced_board(chromium, tmp_path):
-    cell = untraced_calls(after=0)
-    yield from opened(chromium, tmp_path, cell, diagnose(cell))
 
 
 def test_it_opens_with_the_culprit_and_its_call_highlighted(board):
@@ -164,23 +181,10 @@ def test_zooming_separates_merged_spans_from_what_the_file_holds(board):
     assert board.bars("collective") == pytest.approx(2 * 200, rel=0.1)
 
 
-def test_a_kernel_that_does_not_answer_is_not_waited_for_for_ever(chromium):
-    cell, tab = under_way(0), Tab(chromium)
-    tab.page.clock.install()
-    tab.page.add_script_tag(content=f"{library()}\nwindow.mount = mount;", type="module")
-    tab.page.wait_for_function("window.mount")
-    model = json.dumps(Model(cell, diagnose(cell), live=True).json())
-    tab.page.evaluate("(model) => mount(document.body, () => {}).show(JSON.parse(model), 1, true)", model)
-    status = tab.page.locator(".ar-status")
-    assert status.text_content() == "● running"
-    tab.page.clock.fast_forward(11_000)
-    assert status.text_content().startswith("No answer from the kernel.")
-    tab.page.close()
-
-
-def test_an_untraced_call_is_drawn_and_explained(untraced_board):
-    assert untraced_board.bars("untraced MPI call") == 1
-    title, _, facts, _ = untraced_board.hover(0, 0.0025)
+def test_an_untraced_call_is_drawn_and_explained(show):
+    board = show(untraced_calls(after=0))
+    assert board.bars("untraced MPI call") == 1
+    title, _, facts, _ = board.hover(0, 0.0025)
     assert (title, facts) == ("Win_fence", "1.0 ms, not finished; the trace cannot say which ranks it waits for")
 
 
@@ -192,6 +196,44 @@ def test_markup_and_escapes_stay_text_in_every_panel_and_fit_a_narrow_window(hos
     assert board.hover(0, 0.0022)[0].startswith(SPELLED)
     assert board.node.locator("img, script").count() == 0
     assert board.node.page.evaluate("window.ran") is None
-    board.node.page.set_viewport_size({"width": 700, "height": 1500})
-    board.node.page.wait_for_function("document.querySelector('.ar-plot').layout.width < 700")
+    board.narrow()
+    assert board.cut_off() == []
+
+
+def test_a_kernel_that_does_not_answer_is_not_waited_for_for_ever(show):
+    status = show(under_way(0), live=True).node.locator(".ar-status")
+    assert status.text_content() == "● running"
+    status.page.clock.fast_forward(11_000)
+    assert status.text_content().startswith("No answer from the kernel.")
+
+
+def test_lost_time_is_drawn_named_and_linked_to_its_line(show):
+    board = show(slow_loader(4))
+    assert board.bars("lost time") == 49
+    assert board.labels() == ["lost 3.9 s: f8  train.py:8, waiting, not computing"]
+    assert board.hover(1, 4.36) == ["lost time", "waiting, not computing", "train.py:8  work8()", "80.0 ms", "rank 1"]
+    board.click(1, 4.36)
+    assert board.selected_source() == ["work8()"]
+    assert board.lines("delays", "selected") == board.lines("delays", "late")
+
+
+def test_the_charts_are_drawn_and_their_legends_select_the_line(show):
+    board = show(slow_loader(4, growing=[2]))
+    memory = board.panel("history").locator(".ar-chart").last
+    plot = memory.locator(".ar-chart-plot")
+    assert plot.locator(".ytick text").all_text_contents() == ["0 GB", "1 GB", "2 GB", "3 GB", "4 GB"]
+    assert plot.evaluate("plot => plot.data.at(-1).line.color") == palette.GROWS
+    assert plot.evaluate("plot => plot.layout.shapes.map((shape) => shape.y0)") == [4]
+    memory.get_by_text("rank 2: grows").click()
+    assert board.selected_source() == ["work12()"]
+
+
+def test_markup_stays_text_in_delays_and_charts_and_fits_a_narrow_window(show):
+    board = show(hostile_delay())
+    for part in ("verdict", "delays", "history", "plot"):
+        assert "<img src=x onerror=window.ran=1>" in board.panel(part).text_content()
+    board.hover(1, 4.36)
+    board.narrow()
+    assert board.node.locator("img, script").count() == 0
+    assert board.node.page.evaluate("window.ran") is None
     assert board.cut_off() == []

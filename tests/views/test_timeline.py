@@ -36,12 +36,6 @@ def test_ranks_that_behave_alike_share_a_row():
     assert labels(training(1_024, 10)) == ["ranks 0,2-1023", "rank 1"]
 
 
-def test_a_straggler_has_its_own_row_though_its_calls_are_the_same():
-    late = EPOCH + 900 * MILLISECOND
-    job = Job(4).launch([0, 1, 3], end=late + 1).launch([2], start=late, entered=late, end=late + 1)
-    assert labels(job.end().cell(after=1)) == ["ranks 0-1,3", "rank 2"]
-
-
 def test_ranks_that_all_differ_fill_a_bounded_number_of_rows():
     job = Job(100)
     for rank in job.all:

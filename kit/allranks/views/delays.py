@@ -33,11 +33,11 @@ def delays_table(evidence: Evidence) -> DelaysTable:
             rows.append([*lost, reason_of(holdup, loss.spot), place_of(frame), code_of(frame)])
     hosts = hosts_of(cell, cell.ranks)
     sentences = [f"{headline(holdup, hosts)}." for holdup in delays.holdups[:MAX_ROWS]]
-    caption = "\n".join([*sentences, *_remarks(delays), *delays.unmeasured])
+    caption = "\n".join([*sentences, *remarks_on(delays), *delays.unmeasured])
     return DelaysTable(["ranks", "lost", "share", "reason", "line", "code"], rows, marked, caption)
 
 
-def _remarks(delays: Delays) -> list[str]:
+def remarks_on(delays: Delays) -> list[str]:
     if len(delays.timings) < 2:
         return []
     if not delays.holdups:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from allranks import english, ranges
+from allranks.diagnosis.delays.table import Holdup
 from allranks.diagnosis.findings import Finding
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.records import Kind
 
 MAX_FOLDS = 16
 _MAX_LIVE_ROWS = 8  # up to this size, each rank of a running cell has its own
-_MAX_STRAGGLERS = 3
 _COMPARED_RECORDS = 32  # the last ones, where only the tails of rings were read
 
 
@@ -45,8 +44,8 @@ def short_label(ranks: tuple[int, ...], width: int = 22) -> str:
     return f"{len(ranks):,} ranks: {ranks[0]},{ranks[1]},…"
 
 
-def fold(cell: Cell, finding: Finding | None, apart: Collection[int]) -> list[Fold]:
-    """Put every rank in one fold. Culprits share only with other culprits, and the ranks in `apart` with nobody."""
+def fold(cell: Cell, finding: Finding | None, late: Mapping[int, Holdup], apart: Collection[int]) -> list[Fold]:
+    """Put every rank in one fold. Culprits and late ranks share only with their like, and those `apart` not at all."""
     culprits: set[int] = set()
     sides: dict[int, str] = {}
     if finding:
@@ -59,10 +58,10 @@ def fold(cell: Cell, finding: Finding | None, apart: Collection[int]) -> list[Fo
             return rank in culprits, sides.get(rank), rank in cell.idle
         if rank in apart:
             return rank  # so that it gets a row of its own
-        return rank in culprits, sides.get(rank), _behaviour(cell, cell.ranks[rank])
+        return rank in culprits, sides.get(rank), id(late.get(rank)), _behaviour(cell, cell.ranks[rank])
 
-    def importance(ranks: list[int]) -> tuple[bool, bool, int]:
-        return ranks[0] in apart, ranks[0] in sides, len(ranks)
+    def importance(ranks: list[int]) -> tuple[bool, bool, bool, int]:
+        return ranks[0] in apart, ranks[0] in sides, ranks[0] in late, len(ranks)
 
     def unread(rank: int) -> int:
         if rank not in cell.ranks:
@@ -129,14 +128,3 @@ def _behaviour(cell: Cell, seen: RankCell) -> Hashable:
             compiles.append((operation.name, operation.reason))
     error_type = seen.error.type if seen.error else None
     return calls, device_states, tuple(compiles), bool(seen.returned), error_type, bool(seen.death)
-
-
-def stragglers(cell: Cell, waited_for: Mapping[int, float]) -> frozenset[int]:
-    """Find the ranks that are so much later than the others that a shared row would hide it."""
-    if not waited_for:
-        return frozenset()
-    cell_seconds = max(seen.seconds_since(seen.origin) for seen in cell.ranks.values())
-    usual = statistics.median_low(waited_for.get(rank, 0.0) for rank in cell.ranks)
-    threshold = max(3 * usual, cell_seconds / 10)
-    slowest = sorted(waited_for, key=lambda rank: waited_for[rank], reverse=True)[:_MAX_STRAGGLERS]
-    return frozenset(rank for rank in slowest if waited_for[rank] > threshold)

@@ -8,7 +8,7 @@ from importlib import resources
 
 from allranks.views import palette
 
-_SCRIPTS = ("common.js", "timeline.js", "panel.js", "dashboard.js")
+_SCRIPTS = ("common.js", "timeline.js", "chart.js", "panel.js", "dashboard.js")
 
 
 def static(name: str) -> str:
@@ -27,6 +27,8 @@ def library() -> str:
     colours = {
         "culprit": palette.CULPRIT,
         "differs": palette.DIFFERS,
+        "late": palette.LATE,
+        "grows": palette.GROWS,
         "running": palette.RUNNING,
         "selected": palette.SELECTED,
         "neutral": palette.NEUTRAL,

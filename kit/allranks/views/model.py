@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.waiting.stragglers import waited_for
 from allranks.trace.cell import Cell
-from allranks.views.folds import MAX_FOLDS, fold, live_folds, stragglers
+from allranks.views.folds import MAX_FOLDS, fold, live_folds
 from allranks.views.html import clipped, verdict_html
+from allranks.views.lateness import late_ranks
 from allranks.views.panels.collectives import collectives_panels
 from allranks.views.panels.communication import communication_panel
 from allranks.views.panels.compiles import compiles_panel
+from allranks.views.panels.delays import delays_panel
+from allranks.views.panels.history import history_panel
 from allranks.views.panels.parts import Panel
 from allranks.views.panels.source import source_panel
 from allranks.views.panels.stacks import stacks_panel
-from allranks.views.panels.stragglers import stragglers_panel
 from allranks.views.panels.waiting import waiting_panel
 from allranks.views.schema import ModelJson
-from allranks.views.spans import is_timed
 from allranks.views.text import long_wait, so_far
 from allranks.views.timeline import Timeline
 
 _MAX_APART = MAX_FOLDS // 2
+_FEW_LATE = 4
 
 
 class Model:
@@ -37,18 +39,33 @@ class Model:
         self.finding: Finding | None = None
         if verdict.findings:
             self.finding = verdict.findings[0]
-        self.waited_for: Mapping[int, float] = {}
-        if is_timed(cell):
-            self.waited_for = waited_for(cell, verdict.evidence.alignments)
-        apart = [*apart, *stragglers(cell, self.waited_for)]
-        if live and (wait := long_wait(verdict)):
-            apart += wait.culprits
-        apart = list(dict.fromkeys(apart))[:_MAX_APART]
+        self.late = late_ranks(verdict.evidence)
+        apart = self._ranks_apart(apart)
         if live and not self.finding:
             self.folds = live_folds(cell, apart)
         else:
-            self.folds = fold(cell, self.finding, apart)
-        self.timeline = Timeline(cell, self.finding, self.folds)
+            self.folds = fold(cell, self.finding, self.late, apart)
+        self.timeline = Timeline(cell, verdict.evidence, self.finding, self.folds)
+
+    def _ranks_apart(self, earlier: Sequence[int]) -> list[int]:
+        """Choose the ranks that get a row each, whatever their calls."""
+        ranks = list(earlier)
+        for rank, holdup in self.late.items():
+            is_first = rank == next(iter(holdup.ranks))
+            # Many ranks that are late together share a row. While the cell runs, one of them stands for all.
+            if len(holdup.ranks) <= _FEW_LATE or (self.live and is_first):
+                ranks.append(rank)
+        if self.live and (wait := long_wait(self.verdict)):
+            ranks += wait.culprits
+        return list(dict.fromkeys(ranks))[:_MAX_APART]
+
+    @functools.cached_property
+    def delays(self) -> Panel:
+        return delays_panel(self.verdict.evidence)
+
+    @functools.cached_property
+    def history(self) -> Panel:
+        return history_panel(self.verdict.evidence, self.timeline)
 
     def ranks_with_own_rows(self) -> tuple[int, ...]:
         return tuple(each.shown for each in self.folds if len(each.ranks) == 1)
@@ -71,10 +88,14 @@ class Model:
             communication_panel(cell),
             shapes,
             waiting_panel(verdict),
-            stragglers_panel(self.waited_for),
             compiles_panel(timeline),
         ]
-        return [*above, source_panel(timeline, finding, [*above, *below]), *below]
+        pace = [self.delays, self.history]
+        if finding and not verdict.evidence.leaks:  # a leak may be why a rank died
+            below += pace
+        else:
+            above = [*pace, *above]
+        return [*above, source_panel(timeline, finding, verdict.evidence.leaks, [*above, *below]), *below]
 
     def headline(self) -> Verdict:
         """Return the verdict without the stacks that have a panel. A wait that may yet end is only a note."""

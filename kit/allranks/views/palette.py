@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 CULPRIT = "#e5484d"
-CULPRIT_ON_WHITE = "#fdecec"  # behind a culprit's row, where nothing can be translucent
 DIFFERS = "#d9921a"
 RUNNING = "#e0632a"
+LATE = "#ee9b00"
+GROWS = "#a45ee5"
 SELECTED = "#2f7fd1"
 NEUTRAL = "#8c8c8c"
 
@@ -15,7 +16,7 @@ NEUTRAL = "#8c8c8c"
 class SpanLook(NamedTuple):
     """Heights and patterns tell the styles apart without colour."""
 
-    name: str  # in the dashboard's legend
+    name: str  # in legends
     colour: str
     height: float  # as a share of a row
     pattern: str | None = None  # one of plotly's
@@ -24,6 +25,7 @@ class SpanLook(NamedTuple):
 
 # By style, in the order of drawing: a style whose spans may enclose others comes first.
 LOOKS = {
+    "lost": SpanLook("lost time", LATE, 0.54),
     "trace": SpanLook("trace", "#a98bd8", 0.3, ".", is_hollow=True),
     "compile": SpanLook("compile", "#d9921a", 0.46, "/", is_hollow=True),
     "local": SpanLook("local launch", "#8a97a8", 0.24, "\\"),
@@ -40,3 +42,8 @@ def translucent(colour: str, opacity: float) -> str:
     """Spell a colour of this palette for CSS, so that the page's own background shows through."""
     red, green, blue = bytes.fromhex(colour.removeprefix("#"))
     return f"rgba({red},{green},{blue},{opacity})"
+
+
+def on_white(colour: str, opacity: float) -> tuple[int, ...]:
+    """Mix a colour of this palette with white, for the picture, in which nothing is translucent."""
+    return tuple(round(255 + (part - 255) * opacity) for part in bytes.fromhex(colour.removeprefix("#")))

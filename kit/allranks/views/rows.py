@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Finding
 from allranks.trace.cell import NO_EVENTS, Call, Cell, RankCell
 from allranks.trace.records import Kind
 from allranks.views.folds import Fold, short_label
+from allranks.views.lateness import LostTime, late_ranks, lost_time
 from allranks.views.spans import Spans, origins, spans_of
 
 _MAX_DEVICE_ROWS = 24
@@ -28,14 +30,18 @@ class Row:
     origin: int  # time zero of the spans, on the rank's clock
     spans: Spans
     culprit: bool
+    lost: LostTime | None = None
 
     @property
     def end_of_spans(self) -> int:
         return int(self.spans["end"].max(initial=0))
 
     def within(self, start: float, end: float) -> Spans:
-        """Return the spans that reach into a window, which is given in seconds."""
-        return self.spans[(self.spans["end"] >= start * 1e9) & (self.spans["start"] <= end * 1e9)]
+        """Return the spans that reach into a window, which is given in seconds, and then those of its lost time."""
+        parts = [self.spans]
+        if self.lost:
+            parts.append(self.lost.spans)
+        return np.concatenate([spans[(spans["end"] >= start * 1e9) & (spans["start"] <= end * 1e9)] for spans in parts])
 
     @functools.cached_property
     def last_calls(self) -> list[Call]:
@@ -46,12 +52,13 @@ class Row:
         return self.cell.calls(self.seen.rank, self.seen.events[events])
 
 
-def rows_of(cell: Cell, folds: list[Fold], finding: Finding | None) -> list[Row]:
+def rows_of(cell: Cell, evidence: Evidence, folds: list[Fold], finding: Finding | None) -> list[Row]:
     """Make a row for each fold, followed by rows for its devices if --deep recorded any."""
     missing_devices: set[int] = set()
     if finding:
         missing_devices.update(finding.missing_devices)
     origin_of = origins(cell)
+    late = late_ranks(evidence)
     rows = []
     for fold in folds:
         seen = cell.ranks.get(fold.shown) or RankCell(fold.shown, NO_EVENTS, now=0)
@@ -59,6 +66,8 @@ def rows_of(cell: Cell, folds: list[Fold], finding: Finding | None) -> list[Row]
         spans = spans_of(seen, origin)
         on_device = seen.events["kind"][spans["event"]] == Kind.MARK
         rows.append(Row(short_label(fold.ranks), fold, cell, seen, origin, spans[~on_device], fold.culprit))
+        if fold.shown in late and not fold.mixed:
+            rows[-1].lost = lost_time(evidence, late[fold.shown], fold.shown, origin)
 
         device_spans = spans[on_device]
         device_of_span = seen.events["device"][device_spans["event"]]

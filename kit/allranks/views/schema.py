@@ -5,18 +5,18 @@ Times are seconds since the cell began. Ranks that share a row of the timeline a
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 
 class CallJson(TypedDict):
-    """What the timeline's tooltip says about a call, and what links the call to the panels."""
+    """What the timeline's tooltip says about a call or lost time, and what links it to the panels."""
 
     title: str
     name: str
-    status: str
-    key: str  # see `spans.call_key`
-    lane: str  # the id of a collective's group
-    counts: str  # what the call's position counts, such as "iteration"
+    status: NotRequired[str]
+    key: NotRequired[str]  # see `spans.call_key`
+    lane: NotRequired[str]  # the id of a collective's group
+    counts: NotRequired[str]  # what the call's position counts, such as "iteration"
     file: str
     line: int
     where: str  # the line's place and its code
@@ -56,6 +56,7 @@ class RowJson(TypedDict):
     label: str
     rank: int
     culprit: bool
+    lost: str  # how much time it lost and where, if it is late
     note: str
 
 
@@ -82,6 +83,7 @@ class TimelineJson(TypedDict):
 class TargetJson(TypedDict, total=False):
     """What a click selects. It is empty where a rank made no call."""
 
+    rank: int
     key: str
     position: int
     file: str
@@ -97,7 +99,7 @@ class LineJson(TypedDict, total=False):
     keys: list[str]
     positions: tuple[int, int]
     look: str
-    share: float
+    bar: tuple[float, float]
     file: str
     line: int
     target: TargetJson
@@ -113,10 +115,34 @@ class TableJson(TypedDict):
     columns: list[list[int]]  # the ranks of each column
 
 
+class SeriesJson(TypedDict):
+    label: str
+    colour: str
+    dash: str
+    times: list[float]
+    median: list[float]
+    band: tuple[list[float], list[float]] | None  # the lowest values and the highest, if it is of several ranks
+    target: TargetJson
+
+
+class ChartJson(TypedDict):
+    """Its times and values are in the units that it names."""
+
+    title: str
+    unit: str
+    top: float
+    time_unit: str
+    extent: float
+    series: list[SeriesJson]
+    limit: tuple[float, str] | None  # its value and its label
+
+
 class PanelJson(TypedDict):
     name: str
     title: str
+    charts: list[ChartJson]
     tables: list[TableJson]
+    remarks: list[str]
 
 
 class ModelJson(TypedDict):

@@ -15,6 +15,7 @@ from allranks.views.palette import LOOKS
 
 STYLES = tuple(LOOKS)  # a span's style is an index into these
 WAIT = STYLES.index("wait")
+LOST = STYLES.index("lost")
 _OPEN = STYLES.index("open")
 _STOPPED = STYLES.index("stopped")
 

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Finding
 from allranks.trace.cell import Call, Cell
+from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind, State
 from allranks.views.folds import Fold
 from allranks.views.html import clipped
+from allranks.views.lateness import LostTime
 from allranks.views.rows import Row, rows_of
 from allranks.views.schema import BoxJson, CallJson, HighlightJson, LayerJson, RowJson, SpanJson, TimelineJson
-from allranks.views.spans import STYLES, Spans, call_key, is_timed, status, title
+from allranks.views.spans import LOST, STYLES, Spans, call_key, is_timed, status, title
 
 _MAX_UNMERGED_SPANS = 1_200  # per window
 _SPANS_BEFORE_DIVERGENCE = 16  # in the opening window
@@ -56,9 +59,9 @@ class Highlight:
 class Timeline:
     """A cell's rows and highlights. Its own times are seconds since the cell began; those of spans are nanoseconds."""
 
-    def __init__(self, cell: Cell, finding: Finding | None, folds: list[Fold]) -> None:
+    def __init__(self, cell: Cell, evidence: Evidence, finding: Finding | None, folds: list[Fold]) -> None:
         self.cell = cell
-        self.rows = rows_of(cell, folds, finding)
+        self.rows = rows_of(cell, evidence, folds, finding)
         self.drawn_ranks: dict[int, int] = {}  # for each rank, the one that is drawn in its place
         for fold in folds:
             self.drawn_ranks.update(dict.fromkeys(fold.ranks, fold.shown))
@@ -118,8 +121,13 @@ class Timeline:
                 spans, counts = _merge(spans, grain * 1e9)
             events = row.seen.events[spans["event"]]
             columns = spans.tolist(), counts.tolist(), events[_CALL_FIELDS].tolist(), events["seq"].tolist()
+            if row.lost:
+                call_indices[(row_index,)] = len(layer["calls"])
+                layer["calls"].append(_lost_json(row.lost))
             for (span_start, span_end, style, event), count, fields, position in zip(*columns):
-                if fields not in call_indices:
+                if style == LOST:
+                    fields = (row_index,)
+                elif fields not in call_indices:
                     call_indices[fields] = len(layer["calls"])
                     layer["calls"].append(_call_json(self.cell.call(row.seen.rank, row.seen.events[event])))
                 layer["spans"].append(
@@ -199,7 +207,14 @@ class Timeline:
         return Highlight(index, start, end, clipped(text, 60), row.fold.culprit, None)
 
     def _row_json(self, row: Row) -> RowJson:
-        return {"label": row.label, "rank": row.fold.shown, "culprit": row.culprit, "note": self._note(row)}
+        lost = row.lost.text if row.lost else ""
+        return {
+            "label": row.label,
+            "rank": row.fold.shown,
+            "culprit": row.culprit,
+            "lost": lost,
+            "note": self._note(row),
+        }
 
     def _note(self, row: Row) -> str:
         fold = row.fold
@@ -250,17 +265,24 @@ def _call_json(call: Call) -> CallJson:
     lane = ""
     if call.kind == Kind.COLLECTIVE:
         lane = f"{call.group_id:x}"
+    description = _description(title(call), name, call.frame)
+    counts = _POSITION_NOUNS.get(call.kind, "")
+    description.update({"status": status(call), "key": call_key(call), "lane": lane, "counts": counts})
+    return description
+
+
+def _lost_json(lost: LostTime) -> CallJson:
+    """Describe lost time like a call, so that it too has a tooltip and can be selected."""
+    return _description("lost time", lost.reason, lost.frame)
+
+
+def _description(heading: str, name: str, frame: Frame | None) -> CallJson:
     file, line, where = "", 0, ""
-    if call.frame:
-        file, line = call.frame.file, call.frame.line
-        where = f"{call.frame}  {call.frame.code.strip()}"
+    if frame:
+        file, line, where = frame.file, frame.line, f"{frame}  {frame.code.strip()}"
     return {
-        "title": clipped(title(call), 120),
+        "title": clipped(heading, 120),
         "name": clipped(name, 200),
-        "status": status(call),
-        "key": call_key(call),
-        "lane": lane,
-        "counts": _POSITION_NOUNS.get(call.kind, ""),
         "file": clipped(file),
         "line": line,
         "where": clipped(where, 120),

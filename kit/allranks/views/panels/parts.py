@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from allranks.english import joined
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame
+from allranks.views.charts import Chart
 from allranks.views.html import clipped
 from allranks.views.schema import LineJson, PanelJson, TableJson, TargetJson
 from allranks.views.spans import call_key
@@ -23,8 +24,8 @@ class PanelLine:
     frame: Frame | None = None
     keys: Sequence[str] = ()  # the `call_key` of each of its calls
     positions: tuple[int, int] | None = None  # of its first and last collective, in the table's group
-    look: str = ""  # divergence, differs, repeated or muted
-    share: float = 0.0  # from 0 to 1, drawn as a bar
+    look: str = ""  # divergence, differs, late, grows, repeated or muted
+    bar: tuple[float, float] | None = None  # the lengths, of 1, of a grey part and a late one; in the untitled column
     call: Call | None = None  # the one that a click selects
     calls: Sequence[Call | None] = ()  # those of the last cells, if a click on each selects its own
 
@@ -39,8 +40,8 @@ class PanelLine:
             line["positions"] = self.positions
         if self.look:
             line["look"] = self.look
-        if self.share:
-            line["share"] = self.share
+        if self.bar:
+            line["bar"] = self.bar
         if self.frame:
             line["file"] = clipped(self.frame.file)
             line["line"] = self.frame.line
@@ -91,17 +92,26 @@ class Panel:
     name: str  # the style sheet knows it as the class `ar-NAME`
     title: str
     tables: Sequence[PanelTable] = ()
+    charts: Sequence[Chart] = ()  # side by side, above the tables
+    remarks: Sequence[str] = ()  # sentences below them
 
     def frames(self) -> Iterator[Frame]:
-        """Yield the lines of code to which its rows point."""
+        """Yield the lines of code to which its rows and charts point."""
+        for chart in self.charts:
+            yield from [series.frame for series in chart.series if series.frame]
         for table in self.tables:
             for line in table.lines:
                 if line.frame:
                     yield line.frame
 
     def json(self, timeline: Timeline) -> PanelJson:
-        tables = [table.json(timeline) for table in self.tables if table.lines]
-        return {"name": self.name, "title": self.title, "tables": tables}
+        return {
+            "name": self.name,
+            "title": self.title,
+            "charts": [chart.json(timeline.drawn_ranks) for chart in self.charts],
+            "tables": [table.json(timeline) for table in self.tables if table.lines],
+            "remarks": [clipped(remark, 1_000) for remark in self.remarks],
+        }
 
 
 def _target(call: Call | None, timeline: Timeline) -> TargetJson:

@@ -110,7 +110,8 @@ class Dashboard {
     });
     await this.timeline.show(model.timeline, sameCell);
     if (isNews) {
-      for (const panel of this.panels.values()) panel.reveal(".ar-divergence, .ar-late");
+      const selector = diverged ? ".ar-divergence" : ".ar-late, .ar-grows";
+      for (const panel of this.panels.values()) panel.reveal(selector);
     }
     this.node.dataset.drawn = Number(this.node.dataset.drawn ?? 0) + 1;
   }
@@ -158,6 +159,7 @@ class Dashboard {
   close() {
     clearTimeout(this.timer);
     this.timeline.close();
+    for (const panel of this.panels.values()) panel.showCharts([]);
   }
 }
 

@@ -5,7 +5,7 @@ const isAtLine = (selection, { file, line }) => Boolean(file) && file === select
 
 function isSelected(selection, panel, table, line) {
   if (line === selection.origin) return true;
-  if (panel === "source" || panel === "communication") return isAtLine(selection, line);
+  if (["source", "communication", "delays"].includes(panel)) return isAtLine(selection, line);
   if (selection.panel === "source") return [line, ...(line.targets ?? [])].some((each) => isAtLine(selection, each));
   if (line.positions) {
     const [first, last] = line.positions;
@@ -26,25 +26,45 @@ function selectionOf(table, line, column) {
   return { ...row, file: line.file, line: line.line, ...line.target, rank: ranks?.[0] ?? line.ranks?.[0] };
 }
 
+function bar(lengths) {
+  const parts = lengths.map((length) => Object.assign(element("span"), { style: `width: ${100 * length}%` }));
+  return element("div", "ar-bar", ...parts);
+}
+
 class Panel {
   constructor({ name, title }, onSelect) {
     this.name = name;
     this.onSelect = onSelect;
-    this.content = element("div", "ar-content");
+    this.charts = [];
+    this.gallery = element("div", "ar-charts");
+    this.text = element("div", "ar-text");
+    this.content = element("div", "", this.gallery, this.text);
     this.body = element("div", "ar-body", this.content);
     this.node = element("details", `ar-panel ar-${name}`, element("summary", "", title), this.body);
     this.node.open = true;
   }
 
-  show({ tables }, live) {
-    this.node.hidden = !tables.length && !live;
+  show({ charts, tables, remarks }, live) {
+    this.node.hidden = !(charts.length || tables.length || remarks.length || live);
     this.keepRoom(live);
-    const json = JSON.stringify(tables);
+    this.showCharts(charts);
+    const json = JSON.stringify([tables, remarks]);
     if (json === this.json) return; // which spares the text that the user has marked
     this.json = json;
     this.rows = [];
     this.heads = [];
-    this.content.replaceChildren(...tables.flatMap((table) => this.table(table)));
+    const sentences = remarks.map((text) => element("div", "ar-remark", text));
+    this.text.replaceChildren(...tables.flatMap((table) => this.table(table)), ...sentences);
+  }
+
+  showCharts(charts) {
+    for (const chart of this.charts.splice(charts.length)) chart.close();
+    while (this.charts.length < charts.length) {
+      this.charts.push(new Chart((target) => this.onSelect({ panel: this.name, ...target })));
+      this.gallery.append(this.charts.at(-1).node);
+    }
+    charts.forEach((data, index) => this.charts[index].show(data));
+    for (const chart of this.charts) chart.draw(); // only now do they know their widths
   }
 
   // A browser scrolls back when the content shrinks, as a running cell's often does for one update.
@@ -60,7 +80,7 @@ class Panel {
     const rows = table.lines.map((line) => {
       const node = element("tr", line.look && `ar-${line.look}`, ...line.cells.map((text) => element("td", "", text)));
       if (line.cells.length < heads.length) node.lastChild.colSpan = heads.length - line.cells.length + 1;
-      if (line.share) node.lastChild.append(Object.assign(element("meter"), { value: line.share }));
+      if (line.bar) node.cells[table.header.indexOf("")].append(bar(line.bar));
       node.onclick = ({ target }) => {
         this.onSelect({ panel: this.name, ...selectionOf(table, line, target.closest("td")?.cellIndex) });
       };

@@ -4,6 +4,7 @@
 
 const ROW_HEIGHT = 46;
 const MIDDLE = 0.65; // where the spans are in their row; the label of a highlight goes above them
+const LETTER_WIDTH = 7.5; // pixels, about, in a bold label
 const MAX_DRAWN_SPANS = 6000;
 const PADDING = 1 / 80; // of the window, on each side of it
 const MIN_WINDOW = 1e-6; // seconds
@@ -218,6 +219,12 @@ class Timeline {
     };
     rows.forEach((row, index) => {
       if (row.culprit) band("culprit", index, `${COLOURS.culprit}1f`);
+      else if (row.lost) band("late", index, `${COLOURS.late}1a`);
+      if (row.lost && !marks.some((mark) => mark.row === index && visible(mark))) {
+        const room = Math.floor((right - left) / this.pixel / LETTER_WIDTH);
+        const text = row.lost.length > room ? `${row.lost.slice(0, room - 1)}…` : row.lost;
+        annotations.push({ text: `<b>${escaped(text)}</b>`, x: left, xanchor: "left", y: index + 0.2, showarrow: false });
+      }
       if (row.rank !== this.selection.rank) return;
       band("selected row", index, row.culprit ? CLEAR : `${COLOURS.selected}1f`, { color: COLOURS.selected, width: 1 });
     });
@@ -226,7 +233,7 @@ class Timeline {
       const line = mark.culprit ? { color: COLOURS.culprit, width: 2.5 } : { color: COLOURS.neutral, width: 1.5 };
       box("mark", mark, { ...line, dash });
       const [x0, x1] = edges(mark);
-      const fits = x0 + 7.5 * mark.text.length * this.pixel < right;
+      const fits = x0 + LETTER_WIDTH * mark.text.length * this.pixel < right;
       const place = fits ? { x: Math.max(x0, left), xanchor: "left" } : { x: Math.min(x1, right), xanchor: "right" };
       const text = mark.culprit ? `<b>${escaped(mark.text)}</b>` : escaped(mark.text);
       annotations.push({ text, ...place, y: mark.row + 0.2, showarrow: false });
