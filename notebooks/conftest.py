@@ -24,6 +24,13 @@ VARYING = {
         r"  +": "  ",  # and the column width that the times set
         r"\d+ compiles?": "SOME compiles",
     },
+    "09_the_slow_rank": {
+        # What a busy machine adds to the table.
+        r"(?m)^(?!note).*(descheduled|in turn|ranks 0-1[ <]|not marked).*\n": "",
+        r"[\d.]+ s\b|\d+%": "SO MUCH",
+        r"in \d+ of 12 steps": "in SOME steps",
+        r"  +": "  ",  # and the column widths that those set
+    },
     "06_below_jax": {
         r"\b(python|jax|jaxlib) \d+\.\d+\.\w+": r"\1 VERSION",
         # Frames inside JAX and the standard library. Those of the cell are compared.

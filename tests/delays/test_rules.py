@@ -181,6 +181,34 @@ def test_ranks_that_pause_in_turn_are_found_though_their_totals_are_equal(size, 
     assert holdup.seconds == pytest.approx(gain(size, program, loop(steps=49)), rel=0.1)
 
 
+def test_a_peers_small_hiccups_do_not_make_a_slow_rank_one_of_two():
+    [holdup] = notable(2, loop(lambda rank, step: every_fifth(rank, step) + 0.03 * (rank == 0 and step % 10 == 2)))
+    assert (list(holdup.ranks), holdup.is_in_turn) == ([1], False)
+
+
+def test_two_ranks_of_four_that_pause_in_turn_cost_both_their_pauses():
+    program = loop(lambda rank, step: 0.2 * (rank < 2 and step % 4 == rank + 1))
+    [holdup] = notable(4, program)
+    assert (sorted(holdup.ranks), holdup.seconds) == ([0, 1], pytest.approx(gain(4, program, loop()), rel=0.1))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("period", [1, 10])
+def test_ranks_that_are_slow_in_different_phases_do_not_cancel_out(size, period):
+    def program(rank):
+        for step in range(STEPS):
+            yield Work(0.1)
+            yield Work(0.04 * (rank == 1), 8)
+            if period == 1:
+                yield Reduce(20)
+            yield Work(0.04 * period * (rank == 0 and step % period == period // 2), 9)
+            yield Reduce(21)
+
+    holdups = sorted(notable(size, program), key=blamed)
+    assert [blamed(holdup)[:2] for holdup in holdups] == [([0], 9), ([1], 8)]
+    assert [holdup.seconds for holdup in holdups] == pytest.approx([2, 2], rel=0.15)
+
+
 def test_a_slow_rank_is_found_within_its_own_group():
     def program(rank):
         for _ in range(STEPS):
@@ -362,6 +390,12 @@ def has_independent_groups(rank):
     yield Reduce(30)
 
 
+def works_in_another_order(rank):
+    for _ in range(STEPS):
+        yield from (Work(0.1 * rank, 8), Send(1 - rank), Work(0.1 * (1 - rank), 9), Send(1 - rank, 25))
+        yield from (Receive(1 - rank), Receive(1 - rank, 26))
+
+
 def jitters(rank):
     chance = random.Random(rank)
     yield from loop(lambda rank, step: chance.uniform(0, 0.03))(rank)
@@ -385,6 +419,7 @@ BALANCED = {
     "independent groups": (4, has_independent_groups),
     "one rank with less to do": (4, loop(lambda rank, step: 0.05 * (rank > 0))),
     "checkpoints together": (4, loop(lambda rank, step: (1 + 0.01 * rank) * (step % 10 == 9))),
+    "another order": (2, works_in_another_order),
     "jitter": (4, jitters),
     "busy machine": (4, shares_its_cores),
     "short": (2, loop(lambda rank, step: 0.1 * rank, steps=8)),

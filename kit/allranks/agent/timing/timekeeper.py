@@ -95,6 +95,7 @@ class Timekeeper:
 
     def _look(self, *, is_urgent: bool) -> None:
         before, now = self._looked_at, time.time_ns()
+        self._looked_at = now
         self._follow_status()
         if now - before > (self._pause + _SUSPENDED_SECONDS) * 1e9:  # as were we, or the clock was set
             self._excuses.append((before, now))
@@ -111,7 +112,6 @@ class Timekeeper:
         if self._summing and (is_urgent or is_due):
             self._summed_at, self._summed_count = now, progress.written
             self._add(self._summing, is_urgent)
-        self._looked_at = time.time_ns()
 
     def _follow_status(self) -> None:
         for change in self._journal.changes():

@@ -33,25 +33,24 @@ def crowded_ranks(timings: Mapping[int, Timing], hosts: Mapping[int, str]) -> se
 
 
 def sure_share_of_lateness(
-    spots: Sequence[SpotSums], late: Sequence[Load], peers: Sequence[Load], *, is_crowded: bool
+    spots: Sequence[SpotSums], late: Load, peers: Sequence[Load], excess: float, *, is_crowded: bool
 ) -> float:
-    """The share of the late ranks' excess that the machine cannot explain."""
-    first = late[0]
-    overall = first.seconds / max(peers[0].seconds, 1e-9)
-    is_busy = _is_machine_busy([first, *peers[:4]])
+    """The share of a late rank's `excess` seconds that the machine cannot explain."""
+    overall = late.seconds / max(late.seconds - excess, 1e-9)
+    is_busy = _is_machine_busy([late, *peers[:4]])
 
     def is_sure(sums: SpotSums) -> bool:
         ratio = max(_least_ratio(sums), overall)
         match sums.spot.spent:
             case Spent.DESCHEDULED:
-                return not is_crowded and _is_starved_alone(first, peers)
+                return not is_crowded and _is_starved_alone(late, peers)
             case Spent.WAITING | Spent.THROTTLED:
                 return not is_busy or ratio >= _WAIT_ON_BUSY_MACHINE
             case _ if is_busy:
                 return _least_ratio(sums) >= _ON_BUSY_MACHINE
             case Spent.UNKNOWN:
                 return ratio >= _ON_CALM_MACHINE
-        return ratio >= _ON_CALM_MACHINE or first.run_seconds >= _LONG_RUN_SECONDS
+        return ratio >= _ON_CALM_MACHINE or late.run_seconds >= _LONG_RUN_SECONDS
 
     return _share_of(spots, is_sure)
 

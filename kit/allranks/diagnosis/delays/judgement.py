@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from allranks.diagnosis.delays.certainty import crowded_ranks
 from allranks.diagnosis.delays.late import late_ranks
 from allranks.diagnosis.delays.loads import loads_of
 from allranks.diagnosis.delays.peers import is_peer, teams_of
+from allranks.diagnosis.delays.spots import identity
 from allranks.diagnosis.delays.table import Delays, Holdup, WeighedHoldup
 from allranks.diagnosis.delays.timings import timings_of
 from allranks.diagnosis.delays.turns import pauses_in_turn
@@ -58,7 +61,25 @@ def _holdups_in(team: Mapping[int, Timing], crowded: Collection[int]) -> list[We
     late: dict[int, float] = {}
     for each in holdups:
         late.update(each.holdup.ranks)
-    return holdups + pauses_in_turn(peers, late)
+    for turns in pauses_in_turn(peers, late):
+        alike = [each for each in holdups if _are_one_story(turns, each)]
+        holdups = [each for each in holdups if each not in alike]
+        holdups.append(functools.reduce(_with_lateness, alike, turns))
+    return holdups
+
+
+def _are_one_story(turns: WeighedHoldup, late: WeighedHoldup) -> bool:
+    is_same_spot = identity(turns.holdup.losses[0].spot) == identity(late.holdup.losses[0].spot)
+    return is_same_spot and 2 * turns.sure_seconds >= late.holdup.seconds
+
+
+def _with_lateness(turns: WeighedHoldup, late: WeighedHoldup) -> WeighedHoldup:
+    """Make one holdup of pauses in turn and of the ranks that pause more than the others."""
+    ranks = Counter(turns.holdup.ranks) + Counter(late.holdup.ranks)
+    scale = ranks.total() / turns.holdup.seconds
+    spots = tuple(dataclasses.replace(each, lost=each.lost * scale) for each in turns.holdup.spots)
+    holdup = dataclasses.replace(turns.holdup, ranks=dict(ranks.most_common()), spots=spots)
+    return WeighedHoldup(holdup, turns.sure_seconds + late.sure_seconds)
 
 
 def _is_notable(weighed: WeighedHoldup, sure_seconds_of_team: float) -> bool:
@@ -80,7 +101,7 @@ def _has_waited_for_nobody(holdup: Holdup, timings: Mapping[int, Timing]) -> boo
 
 def _unmeasured(timings: Mapping[int, Timing], missing: Collection[int]) -> Iterator[str]:
     if len(timings) < 2:
-        yield "Delays were not measured, since no two ranks made a call again and again."
+        yield "Delays were not measured, since no two ranks made calls in a loop of their main thread."
         return
     if missing:
         yield f"The time of {label(missing)} was not measured."

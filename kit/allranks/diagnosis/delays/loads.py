@@ -90,3 +90,16 @@ def _extra_device_work(timings: Mapping[int, Timing], scales: Mapping[int, float
 def _on_local_devices(timing: Timing) -> float:
     """The seconds in gaps in which the rank waited for programs that do not communicate."""
     return sum(time.seconds for time in timing.sampled if time.spot.spent is Spent.DEVICE)
+
+
+def shares_of_excess(seconds: Mapping[int, float], floor: float) -> dict[int, float]:
+    """Share out the time by which the largest of some ranks' seconds exceeds `floor`.
+
+    Each second is due equally to all ranks that need it.
+    """
+    late = sorted((rank for rank in seconds if seconds[rank] > floor), key=seconds.__getitem__)
+    due, so_far = {}, 0.0
+    for index, rank in enumerate(late):
+        so_far += (seconds[rank] - floor) / (len(late) - index)
+        due[rank], floor = so_far, seconds[rank]
+    return due

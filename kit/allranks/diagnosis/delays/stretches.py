@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.delays.late import least_excess, usual_gap
+from allranks.diagnosis.delays.gaps import least_excess, usual_gap
 from allranks.diagnosis.delays.table import Delays, Holdup
 from allranks.diagnosis.delays.timings import records_since_resuming
 from allranks.trace.cell import Cell

@@ -12,7 +12,7 @@ from allranks.diagnosis.delays.table import Holdup, WeighedHoldup
 
 _LEAST_SHARE = 0.01  # of the run
 _LEAST_PAUSES = 4  # fewer are no pattern
-_SHARE_OF_MOST = 0.1  # a rank that pauses less, beside the one that pauses most, takes no turns
+_SHARE_OF_MOST = 0.2  # a rank that pauses less, beside the one that pauses most, takes no turns
 
 
 def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[WeighedHoldup]:
@@ -21,20 +21,22 @@ def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[Wei
     Pauses that the ranks take together, as for a checkpoint, make nobody wait. So the loss is no larger than the long
     waits show.
     """
-    paused = _pauses(peers, late)
+    paused = _pauses(peers)
     pausing = sorted((load for load in peers if load.rank in paused), key=lambda load: -paused[load.rank])
     if len(pausing) < 2:
         return []
-    total, already = sum(paused.values()), sum(late.values())
+    total, lateness = sum(paused.values()), sum(late.values())
+    # Where only late ranks pause so much, one rank's worth of their pauses is in their lateness.
+    counted = max(paused.values()) - max((paused[rank] for rank in paused if rank not in late), default=0.0)
     shares_waited_for = []
     for load in pausing:
         stalled = load.timing.stalled * load.scale
         if load.rank not in late:
-            stalled -= already
+            stalled -= lateness - counted
         shares_waited_for.append(stalled / (total - paused[load.rank]))
     share = min(statistics.median_low(shares_waited_for), 1.0)
     first = pausing[0]
-    seconds = min(share * total, first.run_seconds - already)
+    seconds = min(share * total - counted, first.run_seconds - lateness)
     if seconds < _LEAST_SHARE * first.run_seconds:
         return []
 
@@ -45,7 +47,7 @@ def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[Wei
         peer=peers[-1].rank,
         run_seconds=first.run_seconds,
         steps=first.timing.steps,
-        late_steps=min(first.timing.steps, max(2, round(seconds / first.timing.pause))),
+        late_steps=min(first.timing.steps, max(2, round(share * total / first.timing.pause))),
         spots=spots.share_out(compared, seconds),
         between=(gaps.after, gaps.before),
         is_in_turn=True,
@@ -55,8 +57,8 @@ def pauses_in_turn(peers: Sequence[Load], late: Mapping[int, float]) -> list[Wei
     return [WeighedHoldup(holdup, seconds * sure_share_of_pauses(compared, pausing))]
 
 
-def _pauses(peers: Sequence[Load], late: Mapping[int, float]) -> dict[int, float]:
-    """The seconds of the ranks that pause much. Of a late rank's, those beyond any other's are its lateness."""
+def _pauses(peers: Sequence[Load]) -> dict[int, float]:
+    """The seconds of the ranks that pause much. What one has more than any other is its lateness, and no turn."""
     paused = {load.rank: load.timing.paused * load.scale for load in peers}
-    most = max(seconds for rank, seconds in paused.items() if rank not in late)
-    return {rank: min(seconds, most) for rank, seconds in paused.items() if min(seconds, most) > _SHARE_OF_MOST * most}
+    *_, second, most = sorted(paused.values())
+    return {rank: min(seconds, second) for rank, seconds in paused.items() if seconds > _SHARE_OF_MOST * most}

@@ -50,6 +50,7 @@ class Gaps(Part, frozen=True):
     before: TimedCall
     lengths: tuple[Lengths, ...]  # shortest first
     waited: Seconds = 0  # in the second call
+    at_best: Seconds = 0  # the length of one of its shortest waits
 
     @property
     def count(self) -> int:

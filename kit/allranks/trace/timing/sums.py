@@ -198,7 +198,7 @@ class TimingSums:
             may_have_polled=self._has_tested and not self._profile.has_lines,
             keys=tuple(self._cutter.calls[call].key for call in repeated),
             groups=tuple(sorted({self._cutter.groups[call] for call in repeated})),
-            gaps=self._largest_gaps(),
+            gaps=self._largest_gaps(at_best),
             sampled=self._profile.sampled(float(own + ahead)),
             course=self._course.course(),
         )
@@ -212,14 +212,16 @@ class TimingSums:
             return self._asynchronous
         return self._asynchronous * self._profile.ahead.value / seen
 
-    def _largest_gaps(self) -> tuple[Gaps, ...]:
+    def _largest_gaps(self, at_best: np.ndarray) -> tuple[Gaps, ...]:
         calls, waited = self._cutter.calls, self._waits.seconds.sum(axis=1)
         seconds = self._gaps.seconds.sum(axis=1) + waited
         largest = []
         for pair in np.argsort(-seconds, kind="stable")[:_MOST_GAPS]:
             after, before = self._pairs[pair]
             if lengths := self._gaps.lengths(pair):
-                largest.append(Gaps(calls[after], calls[before], lengths, _rounded(waited[pair])))
+                largest.append(
+                    Gaps(calls[after], calls[before], lengths, _rounded(waited[pair]), _rounded(at_best[pair]))
+                )
         return tuple(largest)
 
 
