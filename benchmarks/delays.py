@@ -54,7 +54,9 @@ def time_judgement(size):
     began = time.thread_time()
     [holdup] = judge_timings(dict(enumerate(map(unpack_timing, files))), {}).holdups
     assert list(holdup.ranks) == [size // 2]
-    print(f"Decoding and judging {size:,} ranks' sums of {len(files[0]):,} bytes: {duration(time.thread_time() - began)}")
+    print(
+        f"Decoding and judging {size:,} ranks' sums of {len(files[0]):,} bytes: {duration(time.thread_time() - began)}"
+    )
 
 
 def main():

@@ -69,6 +69,23 @@ def test_a_slow_loader_before_a_launch(ranks, call, guard):
     assert_is_late_in_load(report, 2, 13)
 
 
+@exhaustive
+@pytest.mark.cluster(3)
+@pytest.mark.parametrize(("width", "iterations"), [(256, 300), (2, 1_000_000)], ids=["in threads", "inline"])
+def test_on_cpus_a_device_that_computes_longer(ranks, width, iterations):
+    report = ranks.healthy(f"""
+def solve(counts):
+    block = jax.lax.fori_loop(0, counts[0].astype(int), lambda _, b: jnp.tanh(b @ b), jnp.eye({width}) * counts[0])
+    return jax.lax.psum(block.sum(), "data")
+step = jax.jit(jax.shard_map(solve, mesh=mesh, in_specs=P("data"), out_specs=P()))
+counts = spread([{iterations} if rank == 1 else 1])
+for _ in range(50):
+    float(step(counts))
+""")
+    row = report.delays.iloc[0]
+    assert (row["rank"], row["reason"]) == (1, "device"), report.delays
+
+
 @pytest.mark.cluster(3)
 def test_the_hook_on_reads_is_in_no_traceback(ranks):
     ranks.healthy(

@@ -261,6 +261,19 @@ def test_one_long_pause_counts_in_full_long_after_the_ring_has_lost_it():
     assert len(pack_timing(week.ranks[1].timing)) < 3000
 
 
+def test_a_short_run_gets_a_note_only_if_a_rank_is_very_late_in_each_of_many_steps():
+    def short(extra):
+        def program(rank):
+            for step in range(40):
+                yield Work(0.005 + rank * extra(step), 8)
+                yield Reduce()
+
+        return program
+
+    assert len(notable(2, short(lambda step: 0.02))) == 1
+    assert notable(2, short(lambda step: 0.8 * (step == 7))) == []
+
+
 def test_in_a_loop_of_few_steps_only_a_long_pause_gets_a_note():
     def pause_of(seconds):
         return loop(lambda rank, step: 1 + seconds * (rank == 1 and step == 2), steps=4)

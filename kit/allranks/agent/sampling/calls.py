@@ -21,7 +21,7 @@ def recorded_id(ident: int) -> int:
     return ident >> 12 & 0xFFFFFFFF
 
 
-class _RingEnd:
+class RingEnd:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         *_, self._capacity, _ = HEADER.unpack(os.pread(fd, HEADER.size, 0))
@@ -29,18 +29,18 @@ class _RingEnd:
     def count(self) -> int:
         return int.from_bytes(os.pread(self._fd, 8, records.COUNT_AT), "little")
 
-    def latest(self) -> bytes:
+    def latest(self, most: int = _LATEST) -> bytes:
         """Return the last few records, or fewer where the ring has just wrapped."""
         count = self.count()
         if not count:
             return b""
-        length = min(_LATEST, (count - 1) % self._capacity + 1)
+        length = min(most, (count - 1) % self._capacity + 1)
         return os.pread(self._fd, length * RECORD.size, records.slot_at(count - length + 1, self._capacity))
 
 
 class LatestCalls:
     def __init__(self, fds: Mapping[str, int]) -> None:
-        self._host, self._mpi = _RingEnd(fds["host.ring"]), _RingEnd(fds["mpi.ring"])
+        self._host, self._mpi = RingEnd(fds["host.ring"]), RingEnd(fds["mpi.ring"])
 
     def count(self) -> int:
         """Return the number of records ever written."""
@@ -53,6 +53,14 @@ class LatestCalls:
             if state in _OPEN and thread == wanted:
                 return True
         return False
+
+    def is_in_launch(self, ident: int) -> bool:
+        """Whether a thread is inside the call that launches a program. A small one runs there, on that thread."""
+        record = self._host.latest(1)
+        if not record:
+            return False
+        thread, _, state, flags = _FIELDS.unpack(record)
+        return bool(state == State.ENTERED and flags & Flag.LAUNCH and thread == recorded_id(ident))
 
     def sole_caller(self) -> int | None:
         """Return the `recorded_id` of the thread that has made all the latest calls, if one has."""

@@ -143,6 +143,7 @@ class Sampler:
             if state is ThreadState.ASLEEP:
                 wait = followed.kernel.wait(python)
         resident = kernel.resident_bytes(self._statm)
+        is_in_launch = self._calls.is_in_launch(thread.ident)
         runtime = "mpi" if self._calls.is_in_mpi(thread.ident) else _runtime_of(places)
 
         self._sources.catch_up()
@@ -157,6 +158,7 @@ class Sampler:
             wait=wait,
             awaited=self._awaited_thread(thread, wait, places, runtime),
             resident=resident,
+            is_in_launch=is_in_launch,
             device_seconds=self._xla.new_seconds(),
         )
 

@@ -45,6 +45,7 @@ class Sample(NamedTuple):
     awaited: Thread | None = None  # the thread that it waits for, if known; the name of that may be unknown too
     resident: int = 0  # the process's memory in bytes, read right after the frames; 0 if unknown
     device_seconds: float | None = None  # CPU time of XLA's threads since the last sample that had it; most have none
+    is_in_launch: bool = False  # of a program that communicates
 
 
 class SampleFeed:

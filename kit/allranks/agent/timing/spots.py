@@ -30,14 +30,14 @@ def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
     elif sample.awaited and spot.spent is Spent.WAITING:
         spot = Spot(frame, Spent.WAITING, sample.awaited.name, innermost_of_user(sample.awaited.frames))
     is_polling = has_mpi and frame is not None and _polls_at(frame)
-    return SpotSample(sample.time, sample.seconds, spot, is_polling)
+    return SpotSample(sample.time, sample.seconds, spot, is_polling, sample.is_in_launch)
 
 
 def _waits_for_device(sample: Sample) -> bool:
     """A launch, and some ways to wait for its result, go from the user's line straight to C++."""
     if sample.activity is not Activity.WAITING or sample.wait is Wait.GIL:
         return False
-    if sample.runtime:
+    if sample.runtime or sample.is_in_launch:
         return True
     return sample.wait is Wait.NATIVE and bool(sample.frames) and sample.frames[0].user
 

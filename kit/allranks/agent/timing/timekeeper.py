@@ -7,17 +7,17 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from allranks.agent.sampling.samples import SampleFeed
+from allranks.agent.timing.loops import LoopDetector
 from allranks.trace import records
 from allranks.trace.changes import Change, JournalTail
 from allranks.trace.entries.cells import Begin
 from allranks.trace.entries.process import Identity, ProcessState, Settings
 from allranks.trace.entries.timing import Timing
-from allranks.trace.records import FIELDS, HEADER, RECORD, slot_at
 from allranks.trace.timing.stored import pack_timing
 from allranks.trace.writing.live import Journal
 from allranks.verbose import tolerate
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 _SLOWEST_SECONDS, _FASTEST_SECONDS = 0.5, 0.03  # between two looks
 _RECORDS_PER_LOOK = records.CAPACITY // 3
 _SUSPENDED_SECONDS = 1.0  # by which a look must be late for the job to count as suspended
-_LOOP_SECONDS, _LOOP_RECORDS = 1.0, 4  # a shorter loop is not worth loading NumPy; the diagnosis sums up its records
 _SUMS_SECONDS = 1.0  # between two additions to the sums, unless the rings would overflow
 _STORES_PER_AGE, _LONGEST_STORE_SECONDS = 50, 30.0
 _MOST_EXCUSES = 1000
@@ -36,12 +35,6 @@ _MOST_EXCUSES = 1000
 _Followed = Begin | Identity | Settings | ProcessState
 _FOLLOWED = tuple(b'{"entry":"%s"' % tag for tag in (b"begin", b"identity", b"settings", b"condition"))
 _ENDINGS = tuple(b'{"entry":"%s"' % tag for tag in (b"return", b"end", b"exit", b"cut", b"death"))
-
-
-class _Progress(NamedTuple):
-    written: int  # the records of all rings
-    called_at: int  # the start of the latest, if that is a call which may wait for others
-    position: int  # of that call in its group, or on its route
 
 
 class Timekeeper:
@@ -56,6 +49,7 @@ class Timekeeper:
         self._names: CallNames | None = None
         self._looked_at = time.time_ns()
         self._pause = _SLOWEST_SECONDS
+        self._loops = LoopDetector(fds)
         self._count = 0
         self.latest: Timing | None = None  # of the present cell
         self._begin_cell(0)
@@ -65,7 +59,6 @@ class Timekeeper:
             self._status.add(self.latest)
         self._cell, self.latest = number, None
         self._summing: CellSumming | None = None
-        self._first_call: _Progress | None = None
         self._excuses: list[tuple[int, int]] = []
         self._summed_count = self._count
         self._summed_at = self._stored_at = 0
@@ -94,23 +87,23 @@ class Timekeeper:
         return self.latest
 
     def _look(self, *, is_urgent: bool) -> None:
-        before, now = self._looked_at, time.time_ns()
+        looked_at, now = self._looked_at, time.time_ns()
         self._looked_at = now
         self._follow_status()
-        if now - before > (self._pause + _SUSPENDED_SECONDS) * 1e9:  # as were we, or the clock was set
-            self._excuses.append((before, now))
+        if now - looked_at > (self._pause + _SUSPENDED_SECONDS) * 1e9:  # as were we, or the clock was set
+            self._excuses.append((looked_at, now))
         del self._excuses[:-_MOST_EXCUSES]
-        progress = self._progress()
-        if progress.written - self._count > _RECORDS_PER_LOOK:  # it never slows again, or a burst could hide a pause
+        before, self._count = self._count, self._loops.count()
+        if self._count - before > _RECORDS_PER_LOOK:  # it never slows again, or a burst could hide a pause
             self._pause = max(self._pause / 2, _FASTEST_SECONDS)
-        self._count = progress.written
 
-        if self._summing is None and self._is_in_loop(progress):
+        unread = self._count - self._summed_count
+        may_start = self._summing is None and self._rank is not None and self._count != before
+        if may_start and self._loops.is_in_loop(self._cell, unread):
             self._start_summing()
-        unread = progress.written - self._summed_count
         is_due = now - self._summed_at >= _SUMS_SECONDS * 1e9 or unread > _RECORDS_PER_LOOK // 2
         if self._summing and (is_urgent or is_due):
-            self._summed_at, self._summed_count = now, progress.written
+            self._summed_at, self._summed_count = now, self._count
             self._add(self._summing, is_urgent)
 
     def _follow_status(self) -> None:
@@ -130,27 +123,6 @@ class Timekeeper:
                 self._backend = entry.values.get("backend", self._backend)
             case ProcessState():  # it was stopped, or stood at the prompt
                 self._excuses.append((entry.time, entry.time))
-
-    def _progress(self) -> _Progress:
-        total = called_at = position = 0
-        for name in records.RINGS[:2]:
-            *_, capacity, count = HEADER.unpack(os.pread(self._fds[name], HEADER.size, 0))
-            total += count
-            if count and self._summing is None:
-                data = os.pread(self._fds[name], RECORD.size, slot_at(count, capacity))
-                latest = dict(zip(FIELDS, RECORD.unpack(data)))
-                if latest["kind"] in records.WAITING_KINDS and latest["cell"] == self._cell:
-                    called_at, position = max(called_at, latest["start"]), max(position, latest["seq"])
-        return _Progress(total, called_at, position)
-
-    def _is_in_loop(self, progress: _Progress) -> bool:
-        if not progress.called_at or self._rank is None:
-            return False
-        first = self._first_call = self._first_call or progress
-        if progress.written - first.written > records.CAPACITY // 2:
-            return True
-        has_lasted = progress.called_at - first.called_at >= _LOOP_SECONDS * 1e9
-        return has_lasted and max(progress.position, progress.written - first.written) >= _LOOP_RECORDS
 
     def _start_summing(self) -> None:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy would start a thread for each core

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from allranks.diagnosis.delays.certainty import crowded_ranks
 from allranks.diagnosis.delays.late import late_ranks
@@ -23,6 +23,8 @@ from allranks.trace.entries.timing import LEAST_RUN_SECONDS, Timing
 NOTABLE_SHARE = 0.05  # of the steady run, for all holdups of a team together
 _LEAST_SHARE = 0.02  # for each of them
 _LEAST_SECONDS = 0.25
+_SHORT_RUN_SECONDS = 2.0  # a single hiccup of the machine is much of a shorter one
+_MANY_STEPS = 20
 _FEW_STEPS = 5  # in fewer, nothing says how much a step varies by chance
 _MUCH_IN_PROGRAMS = 0.1
 _HARDLY_WAITS = 0.1
@@ -84,13 +86,21 @@ def _with_lateness(turns: WeighedHoldup, late: WeighedHoldup) -> WeighedHoldup:
 
 def _is_notable(weighed: WeighedHoldup, sure_seconds_of_team: float) -> bool:
     holdup = weighed.holdup
-    if holdup.run_seconds < LEAST_RUN_SECONDS:
+    if holdup.run_seconds < _SHORT_RUN_SECONDS and not _is_plain_at_once(weighed):
         return False
-    if holdup.steps < _FEW_STEPS and weighed.sure_seconds < max(LEAST_RUN_SECONDS, holdup.run_seconds / 4):
+    if holdup.steps < _FEW_STEPS and weighed.sure_seconds < max(_SHORT_RUN_SECONDS, holdup.run_seconds / 4):
         return False
     if weighed.sure_seconds < _LEAST_SHARE * holdup.run_seconds:
         return False
     return sure_seconds_of_team >= max(NOTABLE_SHARE * holdup.run_seconds, _LEAST_SECONDS)
+
+
+def _is_plain_at_once(weighed: WeighedHoldup) -> bool:
+    """Whether the same ranks were late in nearly all of many steps, and by more than the rest of the step."""
+    holdup = weighed.holdup
+    if holdup.is_in_turn or holdup.run_seconds < LEAST_RUN_SECONDS:
+        return False
+    return holdup.late_steps >= max(_MANY_STEPS, 0.9 * holdup.steps) and 2 * weighed.sure_seconds >= holdup.run_seconds
 
 
 def _has_waited_for_nobody(holdup: Holdup, timings: Mapping[int, Timing]) -> bool:

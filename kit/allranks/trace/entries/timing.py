@@ -9,7 +9,7 @@ import msgspec
 
 from allranks.trace.entries.base import CellNumber, Entry, Frame, Part, Time
 
-LEAST_RUN_SECONDS = 2.0  # a shorter steady run gets no note
+LEAST_RUN_SECONDS = 0.3  # a shorter steady run gets no note
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

@@ -6,7 +6,6 @@ from collections import deque
 from typing import NamedTuple
 
 _MOST_WAITING = 10_000
-_LEAST_READINGS = 3
 
 
 class _Reading(NamedTuple):
@@ -21,7 +20,6 @@ class DeviceCpu:
     def __init__(self) -> None:
         self._waiting: deque[_Reading] = deque(maxlen=_MOST_WAITING)
         self._read_at = 0
-        self._readings = 0
         self._cpu = self._wall = 0.0
 
     def add_reading(self, time: int, seconds: float) -> None:
@@ -34,11 +32,10 @@ class DeviceCpu:
         while self._waiting and self._waiting[0].stop <= known_until:
             reading = self._waiting.popleft()
             if began <= reading.start and reading.stop <= ended:
-                self._readings += 1
                 self._cpu += reading.seconds
                 self._wall += (reading.stop - reading.start) / 1e9
 
     def seconds_in(self, run_seconds: float) -> float | None:
-        if self._readings < _LEAST_READINGS or self._wall <= 0:
+        if self._wall <= 0:
             return None
-        return round(run_seconds * self._cpu / self._wall, 6)
+        return run_seconds * self._cpu / self._wall

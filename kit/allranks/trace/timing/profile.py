@@ -15,6 +15,7 @@ class SpotSample(NamedTuple):
     seconds: float  # that it stands for
     spot: Spot
     is_polling: bool = False  # for a message, in a loop of the program's own
+    is_in_launch: bool = False
 
     @property
     def may_be_blocked(self) -> bool:
@@ -55,6 +56,7 @@ class Profile:
         self._sums: dict[Spot, _SpotSum] = {}
         self.polling = _Share()  # of the gaps
         self.ahead = _Share()  # of the waits that need not block the thread
+        self.inline = _Share()  # of those waits too: the thread itself ran the program
         self.has_lines = False
 
     def add_in_gap(self, sample: SpotSample, *, is_pause: bool) -> None:
@@ -67,7 +69,9 @@ class Profile:
         """Add a sample from a time at which a launch was open."""
         self.ahead.add(sample.seconds, counts=not sample.may_be_blocked)
         self.has_lines |= sample.spot.frame is not None
-        if not sample.may_be_blocked:
+        is_inline = sample.is_in_launch and sample.spot.spent is Spent.COMPUTING
+        self.inline.add(sample.seconds, counts=is_inline)
+        if not (sample.may_be_blocked or is_inline):
             self._add(sample, is_pause=False)
 
     def _add(self, sample: SpotSample, is_pause: bool) -> None:

@@ -171,6 +171,10 @@ class TimingSums:
         polled = in_gaps * self._profile.polling.value
         own, waited = in_gaps - polled, self._waits.seconds.sum() + self._missed_waits + polled
         ahead = self._seconds_ahead()
+        inline = self._in_programs * self._profile.inline.value
+        device_cpu = None
+        if has_cpu_devices and (in_threads := self.devices.seconds_in(own + waited)) is not None:
+            device_cpu = _rounded(in_threads + inline)
 
         limits = self._gaps.pause_limits()
         pauses, counts = self._gaps.excess(self._gaps.usual(), limits)
@@ -189,7 +193,7 @@ class TimingSums:
             in_programs=_rounded(self._in_programs),
             ahead=_rounded(ahead),
             as_root=_rounded(self._as_root),
-            device_cpu=self.devices.seconds_in(float(own + waited)) if has_cpu_devices else None,
+            device_cpu=device_cpu,
             spread=_rounded(self._gaps.spread(limits)),
             paused=_rounded(pauses @ counts),
             pause=_rounded(pause),
@@ -199,7 +203,7 @@ class TimingSums:
             keys=tuple(self._cutter.calls[call].key for call in repeated),
             groups=tuple(sorted({self._cutter.groups[call] for call in repeated})),
             gaps=self._largest_gaps(at_best),
-            sampled=self._profile.sampled(float(own + ahead)),
+            sampled=self._profile.sampled(float(own + max(0.0, ahead - inline))),
             course=self._course.course(),
         )
 
