@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from allranks.agent.entries import entries_in
 from allranks.protocol.rank import STACK_SIGNAL
 from allranks.rank.probes import frames
 from allranks.source.structure import position
@@ -22,6 +23,7 @@ from allranks.trace.changes import JournalTail
 from allranks.trace.entries.process import Thread
 from allranks.trace.privacy import public_name
 from allranks.trace.stacks import Frames
+from allranks.trace.tables import Source
 from allranks.verbose import tolerate
 
 _PYTHON_SECONDS = 3
@@ -30,7 +32,6 @@ _MOST_NATIVE = 6
 _COMMUNICATION = re.compile(r"gloo::|nccl|rccl|MPI|Thunk::|Rendezvous|Communicator|cu[A-Z]\w+Synchronize|hip[A-Z]")
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread|Stack) (0x[0-9a-f]+)?.*most recent call first\):$", re.M)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
-_SOURCE = re.compile(rb'^\{"entry":"source".*$', re.M)
 _DEEPEST = 100
 
 _sources: dict[str, str] = {}
@@ -47,10 +48,8 @@ class UsersSources:
         with self._lock:
             if not self._tables.unsent_bytes():
                 return
-            for change in self._tables.changes():
-                for line in _SOURCE.findall(change.data):
-                    source = json.loads(line)
-                    add_users_source(source["file"], source["text"])
+            for source in entries_in(self._tables.changes(), Source):
+                add_users_source(source.file, source.text)
 
 
 def add_users_source(file: str, text: str) -> None:

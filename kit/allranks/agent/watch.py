@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from collections import deque
 import psutil
 
 from allranks.agent import stacks
+from allranks.agent.entries import entries_in
 from allranks.agent.keeper import END_OF_PROCESS_1
 from allranks.agent.memory.kills import MemoryKills
 from allranks.agent.memory.watch import MemoryWatch
@@ -29,12 +29,10 @@ from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.entries.base import Frame
-from allranks.trace.entries.process import RAS_PORT, Death, Message, ProcessState, Stack
+from allranks.trace.entries.process import RAS_PORT, Death, MainThread, Message, ProcessState, Settings, Stack
 from allranks.trace.writing.live import Journal, anonymous_file
 from allranks.verbose import tolerate
 
-_MAIN_THREAD = re.compile(rb'^\{"entry":"main_thread".*$', re.M)
-_RAS_PORT = re.compile(rf'^\{{"entry":"settings".*"{RAS_PORT}":"([0-9]+)"'.encode(), re.M)
 _NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")
 _SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
 
@@ -142,11 +140,10 @@ class RankWatch:
         self._sources.catch_up()
         if self.timekeeper.finish_if_ended(changes):
             changes += self.tail.changes()
-        for change in changes:
-            if change.file == records.STATUS and (named := _MAIN_THREAD.findall(change.data)):
-                self._main_thread = json.loads(named[-1])["thread"]
-            if change.file == records.STATUS and (ports := _RAS_PORT.findall(change.data)):
-                self._ras_port = ports[-1].decode()
+        for named in entries_in(changes, MainThread):
+            self._main_thread = named.thread
+        for settings in entries_in(changes, Settings):
+            self._ras_port = settings.values.get(RAS_PORT, self._ras_port)
         return changes
 
     def take_stacks(self, *, native: bool = False) -> None:

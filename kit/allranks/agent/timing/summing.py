@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import msgspec
 import numpy as np
 
+from allranks.agent.entries import lines_in
 from allranks.agent.sampling.samples import SampleFeed
 from allranks.agent.timing.spots import spot_sample
 from allranks.trace import records
@@ -21,7 +22,6 @@ from allranks.trace.timing.sums import TimingSums
 from allranks.verbose import tolerate
 
 _MOST_OPEN = 1024  # records of one ring that are looked at again
-_NAMED = (b'{"entry":"site"', b'{"entry":"operation"')
 
 
 class CallNames:
@@ -32,11 +32,9 @@ class CallNames:
         self.tables = Tables()
 
     def catch_up(self) -> None:
-        for change in self._journal.changes():
-            for line in change.data.splitlines():
-                if line.startswith(_NAMED):
-                    with tolerate("read an entry of the tables", ValueError, KeyError):
-                        self._add(json.loads(line))
+        for _, line in lines_in(self._journal.changes(), Site, Operation):
+            with tolerate("read an entry of the tables", ValueError, KeyError):
+                self._add(json.loads(line))
 
     def _add(self, fields: dict[str, object]) -> None:
         """Keep only a name and a line, since programs and whole stacks are large."""

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import msgspec
-
+from allranks.agent.entries import entries_in, has_entry
 from allranks.agent.sampling.samples import SampleFeed
 from allranks.agent.timing.loops import LoopDetector
 from allranks.trace import records
 from allranks.trace.changes import Change, JournalTail
-from allranks.trace.entries.cells import Begin
-from allranks.trace.entries.process import Identity, ProcessState, Settings
+from allranks.trace.entries.base import Entry
+from allranks.trace.entries.cells import Begin, Cut, End, Return
+from allranks.trace.entries.process import Death, Exit, Identity, ProcessState, Settings
 from allranks.trace.entries.timing import Timing
 from allranks.trace.timing.stored import pack_timing
 from allranks.trace.writing.live import Journal
@@ -31,10 +30,6 @@ _SUSPENDED_SECONDS = 1.0  # by which a look must be late for the job to count as
 _SUMS_SECONDS = 1.0  # between two additions to the sums, unless the rings would overflow
 _STORES_PER_AGE, _LONGEST_STORE_SECONDS = 50, 30.0
 _MOST_EXCUSES = 1000
-
-_Followed = Begin | Identity | Settings | ProcessState
-_FOLLOWED = tuple(b'{"entry":"%s"' % tag for tag in (b"begin", b"identity", b"settings", b"condition"))
-_ENDINGS = tuple(b'{"entry":"%s"' % tag for tag in (b"return", b"end", b"exit", b"cut", b"death"))
 
 
 class Timekeeper:
@@ -75,8 +70,7 @@ class Timekeeper:
 
     def finish_if_ended(self, changes: Sequence[Change]) -> bool:
         """Store the sums at once if these changes tell of an end, which a verdict may follow. Returns whether so."""
-        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
-        if not any(ending in journal for ending in _ENDINGS):
+        if not has_entry(changes, Return, End, Exit, Cut, Death):
             return False
         return self.refresh() is not None
 
@@ -107,13 +101,10 @@ class Timekeeper:
             self._add(self._summing, is_urgent)
 
     def _follow_status(self) -> None:
-        for change in self._journal.changes():
-            for line in change.data.splitlines():
-                if line.startswith(_FOLLOWED):
-                    with tolerate("read an entry", ValueError):
-                        self._follow(msgspec.convert(json.loads(line), _Followed))
+        for entry in entries_in(self._journal.changes(), Begin, Identity, Settings, ProcessState):
+            self._follow(entry)
 
-    def _follow(self, entry: _Followed) -> None:
+    def _follow(self, entry: Entry) -> None:
         match entry:
             case Begin():
                 self._begin_cell(entry.cell)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from allranks.agent.to_storage.lookout.written import entries_in
+from allranks.agent.entries import entries_in
 from allranks.agent.to_storage.milestones import Milestones
 from allranks.agent.to_storage.stderr import is_first_on_this_host, tell_user
 from allranks.agent.to_storage.trace_copy import TraceCopy

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import json
-
-import msgspec
-
-from allranks.trace import records
+from allranks.agent.entries import entries_in
 from allranks.trace.changes import Change
+from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import End, Return
 from allranks.trace.entries.process import JAX_SHUTDOWN, MPI_FINALIZE, Death, Exit, Identity
 from allranks.trace.entries.startup import MPI_INIT, Alone, Backend, Join
-from allranks.verbose import tolerate
 
-_Milestone = Identity | Join | Backend | Return | Exit | Death | End
-_TAGS = (b"identity", b"join", b"backend", b"return", b"exit", b"death", b"end")
-_STARTS = tuple(b'{"entry":"%s"' % tag for tag in _TAGS)
+_MILESTONES = (Identity, Join, Backend, Return, Exit, Death, End)
 _LAST_BARRIERS = (JAX_SHUTDOWN, MPI_FINALIZE)
 
 
@@ -36,16 +30,12 @@ class Milestones:
 
     def read(self, changes: list[Change]) -> bool:
         """Take in the latest changes of the rank's files. Returns whether it has come further."""
-        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
-        has_come_further = False
-        for line in journal.splitlines():
-            if line.startswith(_STARTS):
-                has_come_further = True
-                with tolerate("read a milestone", ValueError):
-                    self._add(msgspec.convert(json.loads(line), _Milestone))
-        return has_come_further
+        reached = list(entries_in(changes, *_MILESTONES))
+        for entry in reached:
+            self._add(entry)
+        return bool(reached)
 
-    def _add(self, entry: _Milestone) -> None:
+    def _add(self, entry: Entry) -> None:
         match entry:
             case Identity():
                 self.identity = entry

@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import math
 
+from allranks.agent.entries import has_entry
 from allranks.trace import records
 from allranks.trace.changes import Change
+from allranks.trace.entries.cells import Cut, End, Return
+from allranks.trace.entries.process import Death, Exit, ProcessState, Stack, Stop
+from allranks.trace.entries.startup import Join
+from allranks.trace.entries.values import Values
+from allranks.trace.entries.variables import Variables
 from allranks.trace.snapshots import Schedule
 
 PERIOD = 60.0
 LEAST_PAUSE = 1.0
 _FIRST_RETRY_SECONDS = 2.0
-
-
-def _starts(*tags: bytes) -> tuple[bytes, ...]:
-    return tuple(b'{"entry":"%s"' % tag for tag in tags)
-
-
-_STACK = _starts(b"stack")  # the agent takes one when its rank has fallen quiet, after ever longer pauses
-_EVENTS = _starts(b"join", b"return", b"exit", b"end", b"death", b"stop", b"cut", b"condition", b"variables", b"values")
+_EVENTS = (Join, Return, Exit, End, Death, Stop, Cut, ProcessState, Variables, Values)
 
 
 class Timetable:
@@ -37,12 +36,10 @@ class Timetable:
 
     def note(self, changes: list[Change], now: float, *, is_stopped: bool) -> None:
         """Take in the latest changes of the rank's files."""
-        journal = b"".join(change.data for change in changes if change.file == records.STATUS)
-        lines = journal.splitlines()
-        if any(line.startswith(_EVENTS) for line in lines):
+        if has_entry(changes, *_EVENTS):
             self.is_urgent = True
         has_moved = any(change.file in records.RINGS for change in changes)
-        has_stack = any(line.startswith(_STACK) for line in lines)
+        has_stack = has_entry(changes, Stack)  # one is taken when the rank is quiet, after ever longer pauses
         if has_moved and not is_stopped:
             if self._still_since is not None:  # the last snapshot says that it stands still
                 self._still_since, self.is_urgent = None, True

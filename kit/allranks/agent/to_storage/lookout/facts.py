@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from allranks.agent.to_storage.lookout.written import WrittenRecords, entries_in
+from allranks.agent.entries import entries_in
+from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.rank.probes.jax.values.schedule import THOROUGH
 from allranks.trace.changes import Change
 from allranks.trace.entries.values import Digest, DigestRole, Digests

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from allranks.agent.to_storage.lookout.written import entries_in
+from allranks.agent.entries import entries_in
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.trace.changes import Change
 from allranks.trace.entries.cells import Return

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from allranks.agent.to_storage.lookout.written import WrittenRecords, entries_in
+from allranks.agent.entries import entries_in
+from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.trace.changes import Change
 from allranks.trace.records import Flag, Kind, State, digest
 from allranks.trace.tables import Counts

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from allranks.agent.to_storage.lookout.written import WrittenRecords, entries_in
+from allranks.agent.entries import entries_in
+from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.trace.changes import Change
 from allranks.trace.entries.cells import Return
 from allranks.trace.entries.nans import NanResult

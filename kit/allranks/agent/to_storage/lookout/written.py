@@ -1,38 +1,11 @@
-"""Read entries and records straight from the changes of a rank's files. The trace's own reader would need NumPy."""
+"""Read records straight from the changes of a rank's files. The trace's own reader would need NumPy."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
-
-import msgspec
+from collections.abc import Sequence
 
 from allranks.trace.changes import Change
-from allranks.trace.entries.base import Entry
 from allranks.trace.records import FIELDS, OFFSET, RECORD, RINGS
-from allranks.verbose import tolerate
-
-T = TypeVar("T", bound=Entry)
-
-
-def entries_in(changes: Sequence[Change], kind: type[T]) -> Iterator[T]:
-    """The new entries of one kind, from either journal."""
-    start = b'{"entry":"%s"' % str(kind.__struct_config__.tag).encode()
-    for change in changes:
-        if change.file in RINGS or start not in change.data:
-            continue
-        for line in change.data.splitlines():
-            if line.startswith(start):
-                with tolerate("read an entry", ValueError):
-                    yield _decode(line, kind)
-
-
-def _decode(line: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(line, type=kind)
-    except msgspec.DecodeError:  # the faster decoder refuses the lone surrogates that users' text may hold
-        return msgspec.convert(json.loads(line), kind, str_keys=True)
 
 
 class WrittenRecords:
