@@ -21,3 +21,12 @@ def test_a_wait_that_the_job_outlived_is_no_finding_but_wrong_numbers_are(read):
 def test_the_launcher_says_more_of_a_death(read):
     lines = ["allranks: rank 1 died  (crash)", "srun: error: node-b: task 1: Segmentation fault"]
     assert outcome(read(lines)) == ("crash", [1])
+
+
+def test_warnings_of_memory_are_quoted_and_are_no_finding(read):
+    growth = "allranks: note: The memory of rank 1 grows steadily, by 8.3 MB a call of Barrier, or 1.4 MB a second."
+    full = "allranks: memory is nearly full: the control group of rank 0 has 1.4 GB in use, of 1.5 GB. If the job ends"
+    for line, warning in ((growth, "memory grew steadily"), (full, "memory was nearly full")):
+        report = read([*STEPS, line, *STEPS])
+        assert (report.cause, report.summary) == ("none", f"no finding, but {warning}")
+        assert line in str(report)

@@ -231,6 +231,12 @@ def test_a_kill_far_below_the_limit_shows_the_figures_and_blames_nothing_on_them
     assert "memory" not in found.advice
 
 
+def test_slurms_limit_is_not_called_far_while_ranks_that_may_share_it_are_unseen():
+    cell = training([0, 0], of=LimitOf.JOB).dies([1]).cell()
+    del cell.ranks[0]
+    assert diagnose(cell).findings[0].details[0].endswith("had 400.0 MB in use, of 16.0 GB.")
+
+
 def test_other_signals_and_other_errors_get_no_figures():
     for job in (training([0, 0], limit=0.82e9).dies([1], "killed by SIGSEGV"), training([0, 0]).raises([1])):
         assert "memory" not in " ".join([*finding(job).details, finding(job).advice])

@@ -73,6 +73,24 @@ def test_a_rank_of_mpi_that_is_killed_says_so_and_is_named(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_the_log_alone_shows_the_leak_of_a_rank_that_was_killed(tmp_path):
+    source = """kept = []
+for step in range(60):
+    kept.append(b"x" * 6_000_000 * rank)
+    comm.Barrier()
+    time.sleep(0.03)
+if rank:
+    os.kill(os.getpid(), signal.SIGKILL)
+comm.Barrier()
+"""
+    with mpi_job(tmp_path, source, ["pod0", "pod1"]) as [job]:
+        assert job.wait(100) != 0
+    text = str(allranks.load(tmp_path / "log"))
+    assert re.search(r"Last use of memory: [34]\d\d\.\d MB on rank 1", text), text
+    assert "note: The memory of rank 1 grows steadily" in text
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("start", "head", "failure", "told"),
     [

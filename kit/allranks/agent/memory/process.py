@@ -14,7 +14,7 @@ from pathlib import Path
 
 _STATUS = re.compile(rb"^(VmRSS|RssAnon|VmSwap):\s*([0-9]+) kB$", re.M)
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss):\s*([0-9]+) kB$", re.M)
-_PAUSE_SECONDS, _CHILDLESS_PAUSE_SECONDS = 0.2, 1.0
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 5.0
 _PAUSE_PER_COST = 300
 
 
@@ -34,6 +34,7 @@ class Children:
         self._pid = pid
         self._bytes = 0
         self._due = 0.0
+        self._pause = _PAUSE_SECONDS
 
     def private_bytes(self) -> int:
         """Return what they share with nobody. That grows too as a forked worker touches the pages of its parent."""
@@ -42,8 +43,8 @@ class Children:
         began = time.thread_time()
         descendants = _descendants(self._pid)
         self._bytes = sum(map(_private_bytes, descendants))
-        pause = _PAUSE_SECONDS if descendants else _CHILDLESS_PAUSE_SECONDS
-        self._due = time.monotonic() + max(pause, _PAUSE_PER_COST * (time.thread_time() - began))
+        self._pause = _PAUSE_SECONDS if descendants else min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._due = time.monotonic() + max(self._pause, _PAUSE_PER_COST * (time.thread_time() - began))
         return self._bytes
 
 

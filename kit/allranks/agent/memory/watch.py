@@ -48,6 +48,7 @@ class MemoryWatch:
         self._unwritten: list[Entry] = []
         self._gains: MemoryGains | None = None  # not yet written
         self._latest: HostMemory | None = None  # with the limits, but not always in the series
+        self._was_nearly_full = False  # at the last sample
         self._used = self._of_children = 0  # at the last reading
         self._cell = 0
         self._search: LineSearch | None = None
@@ -85,22 +86,28 @@ class MemoryWatch:
                     time.sleep(pause)
 
     def _take_in(self, own: int) -> None:
-        children, vitals, now = self._children.private_bytes(), read_vitals(self._vitals), time.time_ns()
-        self._used, self._of_children = own + children, children
+        vitals = read_vitals(self._vitals)
         if vitals.cell != self._cell:
-            self._cell, self._search = vitals.cell, None
-            self._began_at, self._search_cost = time.monotonic(), 0.0
-            self._series.begin_cell(now)
+            self._begin_cell(vitals.cell)
+        children, now = self._children.private_bytes(), time.time_ns()
+        self._used, self._of_children = own + children, children
         if vitals.compiling or not vitals.thread:
             self._series.forget_climb()
         if self._series.see(now, self._used):
             self._take_sample(now)
         elif self._latest is None or abs(now - self._latest.time) > _LIMITS_SECONDS * 1e9:
             self._latest = HostMemory(now, self._used, self._used, 0, self._limits())
+            if self._latest.is_nearly_full and not self._was_nearly_full:  # through other processes, or shared memory
+                self._take_sample(now)
+
+    def _begin_cell(self, number: int) -> None:
+        self._cell, self._children = number, Children(self._pid)
+        self._search, self._search_cost, self._began_at = None, 0.0, time.monotonic()
+        self._series.begin_cell(time.time_ns())
 
     def _take_sample(self, now: int) -> None:
         sample = self._series.sample(now, self._used, self._calls(), self._limits(), children=self._of_children)
-        self._latest = sample
+        self._latest, self._was_nearly_full = sample, sample.is_nearly_full
         with self._lock:
             self._unwritten.append(sample)
         if sample.is_nearly_full:  # the kernel may kill this agent together with the rank

@@ -26,15 +26,15 @@ class FullMemory:
             for limit in sample.nearly_full_limits:
                 if limit.of == LimitOf.GROUP:
                     self._copy.hurry()
-                    self._warn(sample, limit)
+                    self._warn(limit)
 
-    def _warn(self, sample: HostMemory, limit: MemoryLimit) -> None:
+    def _warn(self, limit: MemoryLimit) -> None:
         had_warned, self._has_warned = self._has_warned, True
         if had_warned or not is_first_on_this_host(digest("memory", limit.key)):
             return
         identity = self._milestones.identity
         who = f"rank {identity.rank}" if identity else "this process"
         tell_user(
-            f"{who} uses {size_text(sample.used)} of memory, and its control group {size_text(limit.used)} of "
+            f"memory is nearly full: the control group of {who} has {size_text(limit.used)} in use, of "
             f"{size_text(limit.size)}. If the job ends without a word, it has probably reached that limit."
         )

@@ -40,7 +40,8 @@ def last_figures(cell: Cell, ranks: Collection[int], *, on_device: bool = False)
     if limit is None:
         return LastFigures(f"{text}.")
     text += ". " + sentence(f"{holder_text(limit)} had {size_text(limit.used)} in use, of {size_text(limit.size)}")
-    return LastFigures(text, _fullness(limit) >= NEARLY_FULL, _fullness(limit) < _FAR_BELOW)
+    may_be_fuller = bool(cell.untraced) and any(each.of == LimitOf.JOB for each in candidates)  # it is a sum of ranks
+    return LastFigures(text, _fullness(limit) >= NEARLY_FULL, _fullness(limit) < _FAR_BELOW and not may_be_fuller)
 
 
 def _fullness(limit: SharedLimit) -> float:

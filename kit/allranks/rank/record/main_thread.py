@@ -42,6 +42,8 @@ class MainThreadRole:
             recorder.thread = self._history.thread = threading.get_ident()
             recorder.note(MainThread(time_ns(), recorder.thread))
             recorder.vitals.follow_this_thread(recorder.cell)
+            if self._tracer.device_memory:
+                self._tracer.device_memory.resume()
 
     def script_returned(self, error: BaseException | None) -> None:
         if error is None and self._threads and self._threads.is_awaited:

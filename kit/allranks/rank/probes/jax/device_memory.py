@@ -52,6 +52,9 @@ class DeviceMemoryWatch:
     def begin_cell(self) -> None:
         self._series.begin_cell(time.time_ns())
         self._census = None
+        self.resume()
+
+    def resume(self) -> None:
         self._is_in_cell.set()
 
     def returned(self) -> None:

@@ -13,6 +13,11 @@ from allranks.trace.logged import LoggedFailure
 SOURCE = "allranks record"
 
 _HEADING = re.compile(r"\ballranks: (.+) \(([a-z]+)(?:, at collective [0-9]+)?\)\s*$")
+# These may be all that a job leaves which is killed together with its agents.
+_ON_MEMORY = {
+    "memory was nearly full": re.compile(r"\ballranks: memory is nearly full: "),
+    "memory grew steadily": re.compile(r"\ballranks: note: The (?:device )?memory of .* grows steadily"),
+}
 _TOLD_BY_OTHERS = (Cause.ERROR, Cause.CRASH)  # the traceback or the launcher says more
 _WAITS = (Cause.BLOCKED, Cause.RUNTIME, Cause.COMPILE)  # which may yet end
 _ADVICE = "The whole verdict follows that line. For its ranks and timeline, give `allranks report` the trace."
@@ -20,6 +25,9 @@ _ADVICE = "The whole verdict follows that line. For its ranks and timeline, give
 
 def read(piece: Piece, contents: LogContents) -> None:
     for line in piece.lines_with(["allranks: "]):
+        for warning, pattern in _ON_MEMORY.items():
+            if pattern.search(line.text):
+                contents.add(LoggedFailure(Role.WARNING, Cause.NONE, warning, [line], lasts=True))
         heading = _HEADING.search(line.text)
         if heading is None:
             continue
