@@ -1,1 +1,1 @@
-"""Describe, walk and read arrays on a rank, without launching anything."""
+"""Describe, walk and read arrays on a rank, without a launch that the program or another rank would notice."""

@@ -136,6 +136,8 @@ def _is_worth_cutting(array: Any) -> bool:
     """Whether a copy would be large. Our program takes only what lies on a device in the usual way."""
     if array.nbytes <= _MOST_COPIED_WHOLE or not _needs_copy(array):
         return False
+    if max(array.shape) > np.iinfo(np.int32).max:
+        return False
     (device,) = array.devices()
     return array.sharding.memory_kind == device.default_memory().kind and has_default_layout(array, device)
 

@@ -155,5 +155,5 @@ def _widened(block: np.ndarray, buffer: np.ndarray) -> np.ndarray:
 
 def _as_rows(block: np.ndarray) -> np.ndarray:
     if block.dtype.hasobject:  # its bytes are addresses
-        block = np.array([repr(each).encode(errors="surrogatepass") for each in block.tolist()])
+        block = np.array([repr(each) for each in block.tolist()])
     return np.ascontiguousarray(block).reshape(len(block), -1)
