@@ -132,7 +132,8 @@ def _canonical_blocks(stack: Sequence[Any]) -> Iterator[np.ndarray]:
         for block in stacked_blocks(stack):
             yield _as_rows(block)
         return
-    buffer = np.empty(len(stack) * min(stack[0].size, BLOCK), np.promote_types(dtype, np.float32))
+    # Zeros, since a long double has padding, which no result overwrites.
+    buffer = np.zeros(len(stack) * min(stack[0].size, BLOCK), np.promote_types(dtype, np.float32))
     for block in stacked_blocks(stack):
         numbers = buffer[: block.size]
         np.add(_widened(block, numbers), 0, out=numbers.reshape(block.shape))  # which makes -0.0 into 0.0
