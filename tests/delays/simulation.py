@@ -22,7 +22,7 @@ from tests.made_up import EPOCH
 
 LATENCY = 1e-4
 SAMPLE_SECONDS = 0.008
-CORES = 4096
+CORES = "0-127"
 
 
 @dataclass

@@ -116,6 +116,14 @@ def test_time_in_suspension_or_at_the_prompt_does_not_count(rank, state):
     assert (timing.own, timing.excused) == pytest.approx((4, 599.9))
 
 
+def test_short_stops_count(rank):
+    rank.loop(30)
+    for state, offset in (("stopped", 10**8), ("running", 2 * 10**8)):
+        rank.status.add(ProcessState(rank.now + offset, state))
+    rank.call(0.3)
+    assert rank.loop(10).own == pytest.approx(4.2)
+
+
 def test_each_cell_keeps_its_sums_and_a_damaged_file_of_sums_costs_no_more_than_those(rank, tmp_path):
     first = rank.loop(30)
     rank.begin()

@@ -1,10 +1,12 @@
 """Real ranks that are late by so much that no load on the machine hides it."""
 
 import re
+import textwrap
 
 import pytest
 
 import allranks
+from tests.plugin import runs
 from tests.ranks import ALLRANKS, MPI_SETUP, eventually
 from tests.recording.jobs import launched, mpiexec, recorded
 from tests.recording.test_speaking import log, statuses, training
@@ -125,3 +127,13 @@ def test_mpi_ranks_that_cannot_meet_leave_their_sums_in_the_log(tmp_path):
     report = allranks.load(tmp_path / "log")
     assert report.cause == "none"
     assert any(re.match(r"rank 1 held the job up .*\n.* load ", note) for note in report.notes), report
+
+
+@exhaustive
+def test_a_marked_test_that_passes_has_its_note_in_the_summary(pytester):
+    body = textwrap.indent(MPI_SETUP + LOAD + CHAIN.format(steps=13, receive=RECEIVES["blocking"]), "    ")
+    source = f"import pytest\n@pytest.mark.allranks(2, runtime='mpi')\ndef test_chain():{body}"
+    (runs.prepare(pytester) / "test_slow.py").write_text(source)
+    run = runs.run(pytester)
+    assert run["chain"].outcome == "passed"
+    assert re.search(r"test_chain: rank 1 held the job up .*\n.*load .* waiting", run.output), run.output

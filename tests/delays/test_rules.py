@@ -458,9 +458,9 @@ def test_compiling_again_and_again_counts():
 
 def test_a_rank_that_alone_is_descheduled_gets_a_note_only_if_its_host_has_cores_enough():
     program = loop(lambda rank, step: 0.05 * rank, Spent.DESCHEDULED)
-    [holdup] = notable(2, program, cores=2)
+    [holdup] = notable(2, program, cores="0-1")
     assert blamed(holdup) == ([1], 8, Spent.DESCHEDULED)
-    assert notable(2, program, cores=1) == []
+    assert notable(2, program, cores="0") == []
 
 
 def test_a_rank_without_a_trace_may_have_been_later_still():

@@ -46,7 +46,7 @@ def test_a_launcher_and_a_list_of_all_processes_give_one_verdict_and_the_job_goe
     with jobs.running(tmp_path, jobs.commands("mpi", 2), 2) as [launcher]:
         status, text, _ = peek(launcher, "--html", tmp_path / "page.html", "--json", tmp_path / "found.json")
         found = json.loads((tmp_path / "found.json").read_text())
-        assert list(found) == ["cause", "culprits", "site", "summary", "findings", "notes"]
+        assert list(found) == ["cause", "culprits", "site", "summary", "findings", "notes", "delays", "unmeasured"]
         assert (status, found["cause"], found["culprits"]) == (1, "blocked", [1])
         assert text.startswith("rank 1 stays in host code while rank 0 waits  (blocked)")
         page = (tmp_path / "page.html").read_text()

@@ -18,6 +18,7 @@ _SPENT = {
     Activity.COLLECTING: Spent.COLLECTING,
     Activity.COMPILING: Spent.COMPILING,
     Activity.DESCHEDULED: Spent.DESCHEDULED,
+    Activity.STOPPED: Spent.DESCHEDULED,
     Activity.THROTTLED: Spent.THROTTLED,
 }
 

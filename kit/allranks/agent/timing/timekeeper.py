@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from allranks import ranges
 from allranks.agent.entries import entries_in, has_entry
 from allranks.agent.sampling.samples import SampleFeed
 from allranks.agent.timing.loops import LoopDetector
@@ -41,6 +43,8 @@ class Timekeeper:
         self._lock = threading.Lock()
         self._rank: int | None = None
         self._backend = ""
+        self._is_stopped = False
+        self._cores = ranges.spell(_own_cores())
         self._names: CallNames | None = None
         self._looked_at = time.time_ns()
         self._pause = _SLOWEST_SECONDS
@@ -112,7 +116,13 @@ class Timekeeper:
                 self._rank = entry.rank if entry.size > 1 else None
             case Settings():
                 self._backend = entry.values.get("backend", self._backend)
-            case ProcessState():  # it was stopped, or stood at the prompt
+            case ProcessState(state="stopped"):  # short stops are a way to throttle a process, and count
+                self._is_stopped = True
+                margin = int(_SUSPENDED_SECONDS * 1e9)
+                self._excuses.append((entry.time - margin, entry.time + margin))
+            case ProcessState() if self._is_stopped:
+                self._is_stopped = False
+            case ProcessState():  # it has stood at the prompt, or has waited for a rank that did
                 self._excuses.append((entry.time, entry.time))
 
     def _start_summing(self) -> None:
@@ -131,7 +141,7 @@ class Timekeeper:
 
         if is_urgent or self._is_store_due(summing):
             self._stored_at = self._summed_at
-            self.latest = summing.sums.timing(has_cpu_devices=self._backend == "cpu", cores=os.cpu_count() or 0)
+            self.latest = summing.sums.timing(has_cpu_devices=self._backend == "cpu", cores=self._cores)
             if self.latest:
                 os.pwrite(self._fds[records.TIMING], pack_timing(self.latest), 0)
 
@@ -140,3 +150,10 @@ class Timekeeper:
             return True
         seconds = min(self.latest.span / _STORES_PER_AGE, _LONGEST_STORE_SECONDS)
         return self.latest.ended < summing.sums.ended and self._summed_at - self._stored_at >= seconds * 1e9
+
+
+def _own_cores() -> Iterable[int]:
+    """Those that the rank was started on, since we have inherited them."""
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return range(os.cpu_count() or 1)

@@ -6,9 +6,9 @@ the table, but a note on it would come and go with the machine's load.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from allranks import ranges
 from allranks.diagnosis.delays.loads import Load
 from allranks.diagnosis.delays.spots import SpotSums, with_excess
 from allranks.trace.entries.timing import Spent, Timing
@@ -28,8 +28,14 @@ _LEAST_UNEXPLAINED_PAUSE_SECONDS = 0.1
 
 def crowded_ranks(timings: Mapping[int, Timing], hosts: Mapping[int, str]) -> set[int]:
     """The ranks whose host has more of them than cores."""
-    sharing = Counter(hosts.get(rank, "") for rank in timings)
-    return {rank for rank, timing in timings.items() if sharing[hosts.get(rank, "")] > timing.cores}
+    crowded: set[int] = set()
+    for neighbours in ranges.alike({rank: hosts.get(rank, "") for rank in timings}):
+        cores: set[int] = set()
+        for spelt in filter(None, {timings[rank].cores for rank in neighbours}):
+            cores |= ranges.parse(spelt)
+        if len(neighbours) > len(cores):
+            crowded.update(neighbours)
+    return crowded
 
 
 def sure_share_of_lateness(

@@ -17,7 +17,7 @@ _REASONS = {
     Spent.WAITING: "waiting, not computing",
     Spent.COLLECTING: "garbage collection",
     Spent.COMPILING: "compiling",
-    Spent.DESCHEDULED: "descheduled: other work had its CPU",
+    Spent.DESCHEDULED: "descheduled, without a CPU",
     Spent.THROTTLED: "throttled by its CPU quota",
     Spent.DEVICE: "the device's own work",
     Spent.UNKNOWN: "",

@@ -34,6 +34,7 @@ class Runner:
         self._began = False  # the ranks have begun to set up a test, and not yet torn it down
         self._spoilt = False  # the ranks' fixtures may no longer be alike
         self._tmp_path = ""  # to remove, unless the test fails
+        self._delay_notes: list[str] = []  # of all tests, since pytest shows nothing of one that passes
         self._interrupted = ""  # the verdict at Ctrl-C
 
     def take_over(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -59,6 +60,9 @@ class Runner:
         self._stop_ranks(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._delay_notes:
+            terminalreporter.section("slow ranks")
+            terminalreporter.line("\n".join(self._delay_notes))
         if self._interrupted:
             terminalreporter.section("the ranks at the interrupt")
             terminalreporter.line(self._interrupted)
@@ -81,7 +85,10 @@ class Runner:
         self._end(result)
 
     def _call(self, item: pytest.Item) -> None:
-        self._end(self._run(item, "call"), self._mark.expect)
+        result = self._run(item, "call")
+        for note in wording.delay_notes(result.report):
+            self._delay_notes.append(f"{item.nodeid}: {note}")
+        self._end(result, self._mark.expect)
 
     def _tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         began, self._began = self._began, False

@@ -10,6 +10,7 @@ from typing import Any
 
 from allranks.cluster.output.folding import Item, as_text, fold
 from allranks.diagnosis.findings import Finding
+from allranks.diagnosis.notes.waits import holdups
 from allranks.diagnosis.state.stacks import MergedStack, merge_stacks
 from allranks.english import label
 from allranks.protocol.testing import PhaseOutcome
@@ -34,6 +35,13 @@ def verdict(report: Report, expired_after: float | None = None) -> str:
         return f"{text}\n\n{stacks}".strip()
     headline = f"timeout: no rank communicated for {expired_after:g} s, and the test did not end"
     return f"{headline}\n\n{stacks}\n\nIf it is only slow, raise the mark's timeout."
+
+
+def delay_notes(report: Report) -> list[str]:
+    """Write the notes on ranks that held a test up, unless it has a finding."""
+    if report.findings:
+        return []
+    return [printable(note) for note in holdups(evidence_of(report)[1].evidence)]
 
 
 def around_an_error(report: Report) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from allranks import ranges
 from allranks.trace.entries.base import CellNumber, Entry, Frame, Part, Time
 
 LEAST_RUN_SECONDS = 0.3  # a shorter steady run gets no note
@@ -112,13 +113,17 @@ class Timing(Entry, tag="timing", frozen=True):
     paused: Seconds = 0  # the part of `own` in pauses
     pause: Seconds = 0  # the length of a typical one
     stalled: Seconds = 0  # the excess of those waits that were longer than at best by half such a pause
-    cores: _Number = 0  # that the host offers; 0 if unknown
+    cores: str = ""  # on which it may run, such as 0-7; empty if unknown
     may_have_polled: bool = False  # it has ended requests by testing them, and no stack shows how long that took
     keys: tuple[_Number, ...] = ()  # of the calls that it repeats
     groups: tuple[_Number, ...] = ()  # in which it makes those
     gaps: tuple[Gaps, ...] = ()  # those that matter most
     sampled: tuple[SampledTime, ...] = ()  # outside the waits; none where stacks cannot be read
     course: Course = Course()
+
+    def __post_init__(self) -> None:
+        if self.cores:
+            ranges.parse(self.cores)
 
     @property
     def span(self) -> float:

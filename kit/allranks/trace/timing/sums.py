@@ -162,7 +162,7 @@ class TimingSums:
             is_open |= self._steady.undecided.rows_at(moments) >= 0
         return is_open
 
-    def timing(self, *, has_cpu_devices: bool = False, cores: int = 0) -> Timing | None:
+    def timing(self, *, has_cpu_devices: bool = False, cores: str = "") -> Timing | None:
         """The sums so far, or None if there is no steady run."""
         calls = int(self._gaps.counts.sum())
         if calls < _LEAST_CALLS:
