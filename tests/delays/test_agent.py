@@ -1,6 +1,7 @@
 """The agent's sums, from real rings whose records have made-up times."""
 
 import textwrap
+import time
 
 import pytest
 
@@ -114,6 +115,16 @@ def test_time_in_suspension_or_at_the_prompt_does_not_count(rank, state):
     rank.call(600)
     timing = rank.loop(10)
     assert (timing.own, timing.excused) == pytest.approx((4, 599.9))
+
+
+def test_the_sums_begin_anew_when_the_clock_is_set_back(rank, monkeypatch):
+    rank.loop(30)
+    rank.now -= 3600 * 10**9
+    rank.call(0.1)
+    monkeypatch.setattr(time, "time_ns", lambda: rank.now)
+    rank.timekeeper.refresh()
+    timing = rank.loop(11, look_every=5)
+    assert (timing.calls, timing.own) == (10, pytest.approx(1))
 
 
 def test_short_stops_count(rank):

@@ -207,6 +207,7 @@ def test_ranks_that_are_slow_in_different_phases_do_not_cancel_out(size, period)
     holdups = sorted(notable(size, program), key=blamed)
     assert [blamed(holdup)[:2] for holdup in holdups] == [([0], 9), ([1], 8)]
     assert [holdup.seconds for holdup in holdups] == pytest.approx([2, 2], rel=0.15)
+    assert sum(holdup.seconds for holdup in notable(size, program, has_sums=False)) == pytest.approx(4, rel=0.15)
 
 
 def test_a_slow_rank_is_found_within_its_own_group():
@@ -332,6 +333,19 @@ def test_a_host_that_is_ahead_only_by_its_earlier_start_is_not_held_up(has_sums)
     def program(rank):
         yield Work(0.5 * rank, 3)
         yield from running_ahead([0.05, 0.05], 0.001, 1000)(rank)
+
+    assert notable(2, program, has_sums=has_sums) == []
+
+
+@pytest.mark.parametrize("has_sums", [False, True])
+def test_nor_is_one_that_makes_other_calls_while_its_launch_is_open(has_sums):
+    def program(rank):
+        yield Work(2 * rank, 3)
+        for step in range(STEPS):
+            yield Work(0.1)
+            yield Reduce(root=1)
+            if step % 7 == 0:
+                yield Launch(0.02)
 
     assert notable(2, program, has_sums=has_sums) == []
 

@@ -80,6 +80,10 @@ class CellSumming:
         self._rings = [_FinishedRecords(fds[name]) for name in records.RINGS[:2]]
         self.sums = TimingSums(cell, rank, names.tables)
 
+    def skip_records(self) -> None:
+        for ring in self._rings:
+            ring.read()
+
     def add(self, feed: SampleFeed, *, has_jax: bool) -> None:
         """Add what is new. The records are read first, so that their names and samples cannot be missing."""
         parts = [events for ring in self._rings if len(events := ring.read())]

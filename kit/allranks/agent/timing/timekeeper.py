@@ -90,6 +90,8 @@ class Timekeeper:
         self._follow_status()
         if now - looked_at > (self._pause + _SUSPENDED_SECONDS) * 1e9:  # as were we, or the clock was set
             self._excuses.append((looked_at, now))
+        if now < looked_at and self._summing:  # the clock was set back, so earlier times no longer compare
+            self._start_summing(only_new=True)
         del self._excuses[:-_MOST_EXCUSES]
         before, self._count = self._count, self._loops.count()
         if self._count - before > _RECORDS_PER_LOOK:  # it never slows again, or a burst could hide a pause
@@ -125,13 +127,16 @@ class Timekeeper:
             case ProcessState():  # it has stood at the prompt, or has waited for a rank that did
                 self._excuses.append((entry.time, entry.time))
 
-    def _start_summing(self) -> None:
+    def _start_summing(self, *, only_new: bool = False) -> None:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy would start a thread for each core
         from allranks.agent.timing.summing import CallNames, CellSumming
 
         assert self._rank is not None
         self._names = self._names or CallNames(self._fds[records.TABLES])
         self._summing = CellSumming(self._cell, self._rank, self._fds, self._names)
+        if only_new:
+            self._summing.skip_records()
+            self.latest, self._summed_at = None, 0
 
     def _add(self, summing: CellSumming, is_urgent: bool) -> None:
         for start, stop in self._excuses:

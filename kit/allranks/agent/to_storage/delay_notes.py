@@ -58,6 +58,7 @@ class DelayNotes:
         self._is_leaving = threading.Event()
         self._held_at = -math.inf
         self._is_done = False
+        self._posted: Timing | None = None
 
     def hold_rank(self) -> None:
         """Begin the last look, for which the rank waits, if it has run for long enough."""
@@ -90,7 +91,8 @@ class DelayNotes:
         while self._seconds_to_next_post() <= 0:
             self._next_age = min(self._next_age * _AGE_RATIO, self._next_age + _LONGEST_PAUSE)
         meeting = self._meetings.current()
-        if meeting is None or not self._post(meeting):
+        has_gone_on = self._timekeeper.latest != self._posted
+        if meeting is None or not has_gone_on or not self._post(meeting):
             return
         mark = b"%d" % meeting.rank
         if meeting.board.first(_JUDGE, mark) != mark:
@@ -113,6 +115,7 @@ class DelayNotes:
             return False
         sums = _RankSums(identity.host, brief_timing(timing))
         meeting.board.post(f"{_SUMS}/{meeting.rank}", json.dumps(msgspec.to_builtins(sums)).encode())
+        self._posted = timing
         return True
 
 
@@ -120,8 +123,9 @@ def _judge(meeting: MeetingPlace) -> None:
     from allranks.diagnosis.delays.judgement import judge_timings
 
     timings, hosts = {}, {}
-    ranks = range(meeting.size)
-    for rank, data in zip(ranks, meeting.board.folder.storage.map(meeting.board.read, [f"{_SUMS}/{r}" for r in ranks])):
+    ranks, board = range(meeting.size), meeting.board
+    notices = board.folder.storage.map(board.read, [f"{_SUMS}/{rank}" for rank in ranks])
+    for rank, data in enumerate(notices):
         with tolerate("read another rank's sums", ValueError):
             if data:
                 sums = msgspec.convert(json.loads(data), _RankSums)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 from allranks.diagnosis.delays import spots
 from allranks.diagnosis.delays.certainty import sure_share_of_lateness
@@ -38,7 +38,7 @@ def late_ranks(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[
         return [load for load in late if load not in alike] or late[1:]
 
     holdups = []
-    for alike in _by_spot(late, others):
+    for alike in _by_spot(late, others, due):
         seconds = {load.rank: due[load.rank] for load in alike}
         holdups.append(_holdup(alike, others(alike), seconds, is_crowded=alike[0].rank in crowded))
     return holdups
@@ -61,20 +61,29 @@ def _limit_of_lateness(peers: Sequence[Load]) -> float:
     return median + margin
 
 
-def _by_spot(late: Sequence[Load], others: Callable[[Sequence[Load]], Sequence[Load]]) -> list[list[Load]]:
+def _by_spot(
+    late: Sequence[Load], others: Callable[[Sequence[Load]], Sequence[Load]], due: Mapping[int, float]
+) -> list[list[Load]]:
     if len(late) > _MOST_EXPLAINED:
         return [list(late)]
     alike: dict[Hashable, list[Load]] = {}
     for load in late:
-        largest = spots.with_excess(spots.against_peers([load], others([load])))[0]
+        peers = others([load])
+        largest = spots.with_excess(spots.against_peers([load], peers, _excess(load, peers[0], due)))[0]
         alike.setdefault(spots.identity(largest.spot), []).append(load)
     return list(alike.values())
+
+
+def _excess(late: Load, peer: Load, due: Mapping[int, float]) -> float:
+    """A rank's due is less where it shares the loss, and its load says less where it is late only in a phase."""
+    return max(late.seconds - peer.seconds, due[late.rank])
 
 
 def _holdup(late: Sequence[Load], peers: Sequence[Load], due: dict[int, float], *, is_crowded: bool) -> WeighedHoldup:
     first, peer = late[0], peers[0]
     seconds, steps = sum(due.values()), first.timing.steps
-    compared = spots.against_peers(late, peers)
+    excess = _excess(first, peer, due)
+    compared = spots.against_peers(late, peers, excess)
     gaps = max(first.timing.gaps, key=lambda gaps: gaps.seconds - gaps.count * usual_gap(peer.timing, gaps))
     late_steps = steps
     if 2 * first.on_device < seconds:
@@ -91,7 +100,6 @@ def _holdup(late: Sequence[Load], peers: Sequence[Load], due: dict[int, float], 
     by_chance = (_SPREADS * peer.timing.spread + _PAUSES_BY_CHANCE * peer.timing.paused) * peer.scale
     if steps != peer.timing.steps:  # the peer's sums may end before something that all ranks did
         by_chance += max(0.0, first.timing.span - peer.timing.span)
-    excess = max(first.seconds - peer.seconds, due[first.rank])
     if excess < by_chance:
         return WeighedHoldup(holdup, 0.0)
     return WeighedHoldup(

@@ -43,11 +43,12 @@ def loads_of(timings: Mapping[int, Timing]) -> list[Load]:
 
 
 def _scale(timing: Timing, busiest: Timing) -> float:
-    """Go by the time that is covered, unless the steps speak more for the busiest rank.
+    """Go by the time that is covered, unless the steps or calls speak more for the busiest rank.
 
     A longer span may be only a wait for that rank's start-up.
     """
-    return max(busiest.span / timing.span, min(busiest.steps / max(timing.steps, 1), 1.0))
+    by_progress = max(busiest.steps / max(timing.steps, 1), busiest.calls / max(timing.calls, 1))
+    return max(busiest.span / timing.span, min(by_progress, 1.0))
 
 
 def _loads(timings: Mapping[int, Timing], scales: Mapping[int, float]) -> list[Load]:

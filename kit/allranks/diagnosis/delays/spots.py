@@ -15,6 +15,7 @@ NOWHERE = Spot(None, Spent.UNKNOWN)
 _MOST_RANKS = 16  # of each side, whose samples are pooled
 _MOST_SPOTS = 12
 _LEAST_SAMPLES = 4
+_LEAST_FOUND = 0.25  # of the excess; if the samples show less, their largest difference may be chance
 _LEAST_SHARE = 0.05  # of the excess at all spots
 
 
@@ -46,8 +47,8 @@ def _sums_at(pool: dict[Hashable, SpotSums], spot: Spot) -> SpotSums:
     return pool.setdefault(identity(spot), SpotSums(spot))
 
 
-def against_peers(late: Sequence[Load], peers: Sequence[Load]) -> list[SpotSums]:
-    """Compare the mean profile of the late ranks with that of their peers."""
+def against_peers(late: Sequence[Load], peers: Sequence[Load], excess: float) -> list[SpotSums]:
+    """Compare the mean profile of the late ranks with that of their peers, whom they exceed by so many seconds."""
     late, peers = late[:_MOST_RANKS], peers[:_MOST_RANKS]
     pool: dict[Hashable, SpotSums] = {}
     for side in (late, peers):
@@ -61,9 +62,10 @@ def against_peers(late: Sequence[Load], peers: Sequence[Load]) -> list[SpotSums]
                     sums.peer_seconds += seconds
     spots = list(pool.values())
     on_device = _mean([load.on_device for load in late])
-    if not (_has_samples(late) and (on_device or with_excess(spots))):
+    found = sum(sums.excess for sums in with_excess(spots))
+    if not _has_samples(late) or found + on_device < _LEAST_FOUND * excess:
         on_host = _mean([load.seconds for load in late]) - on_device
-        spots = [SpotSums(NOWHERE, on_host, _mean([load.seconds for load in peers]))]
+        spots = [SpotSums(NOWHERE, on_host, on_host - max(excess - on_device, 0.0))]
     if on_device:
         typical = late[0].typical_on_device
         spots.append(SpotSums(_in_longest_launch(late[0]), typical + on_device, typical))

@@ -89,14 +89,7 @@ class TimingSums:
         self._add_lengths(self._waits, pairs, waits, is_excused)
         self._course.add(rounds.ended - self.began, gaps, waits)
 
-        is_asynchronous = rounds.flags & _ASYNCHRONOUS > 0
-        if is_asynchronous.any():
-            is_launch = rounds.flags & Flag.LAUNCH > 0
-            self._asynchronous += waits[is_asynchronous].sum()
-            self._in_programs += waits[is_launch].sum()
-            self._queued += waits[is_launch & (rounds.called < rounds.began)].sum()
-            self._launches += int(is_launch.sum())
-            self._early_launches += int((is_launch & (rounds.called < self.began)).sum())
+        self._add_launches(rounds, waits)
         self._as_root += waits[rounds.is_root].sum()
         self._has_tested |= bool((rounds.flags & Flag.TESTED).any())
 
@@ -107,6 +100,20 @@ class TimingSums:
             in_gaps = gap_seconds / max(gap_seconds + wait_seconds, 1e-9)
             self._missed_gaps += missed * in_gaps
             self._missed_waits += missed * (1 - in_gaps)
+
+    def _add_launches(self, rounds: Rounds, waits: np.ndarray) -> None:
+        """Add the waits that need not block the thread: in programs, and before a call that is made during one."""
+        is_asynchronous = rounds.flags & _ASYNCHRONOUS > 0
+        is_during = ~is_asynchronous & (rounds.called > rounds.arrived)
+        if not (is_asynchronous.any() or is_during.any()):
+            return
+        is_launch = rounds.flags & Flag.LAUNCH > 0
+        before_calls = np.minimum((rounds.called - rounds.arrived)[is_during] / 1e9, waits[is_during]).sum()
+        self._asynchronous += waits[is_asynchronous].sum() + before_calls
+        self._in_programs += waits[is_launch].sum() + before_calls
+        self._queued += waits[is_launch & (rounds.called < rounds.began)].sum() + before_calls
+        self._launches += int(is_launch.sum())
+        self._early_launches += int((is_launch & (rounds.called < self.began)).sum())
 
     def _number_pairs(self, rounds: Rounds) -> np.ndarray:
         codes = rounds.previous.astype(np.intp) * MOST_CALLS + rounds.call
@@ -145,7 +152,7 @@ class TimingSums:
                 continue
             if sample.time < rounds.arrived[row]:
                 self._profile.add_in_gap(sample, is_pause=is_pause[row])
-            elif rounds.flags[row] & _ASYNCHRONOUS:
+            elif rounds.flags[row] & _ASYNCHRONOUS or sample.time < rounds.called[row]:
                 self._profile.add_in_flight(sample)
 
     def _forget_past(self) -> None:
