@@ -1,5 +1,6 @@
 """A log that holds the verdict of `allranks record`."""
 
+from allranks.diagnosis.verdict import diagnose
 from tests.logs.conftest import outcome
 
 STEPS = [f"step {number}" for number in range(20)]
@@ -27,6 +28,6 @@ def test_warnings_of_memory_are_quoted_and_are_no_finding(read):
     growth = "allranks: note: The memory of rank 1 grows steadily, by 8.3 MB a call of Barrier, or 1.4 MB a second."
     full = "allranks: memory is nearly full: the control group of rank 0 has 1.4 GB in use, of 1.5 GB. If the job ends"
     for line, warning in ((growth, "memory grew steadily"), (full, "memory was nearly full")):
-        report = read([*STEPS, line, *STEPS])
-        assert (report.cause, report.summary) == ("none", f"no finding, but {warning}")
-        assert line in str(report)
+        verdict = diagnose(read([*STEPS, line, *STEPS]))
+        assert (verdict.cause, verdict.loose_end) == ("none", warning)
+        assert line in verdict.notes[0]
