@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tests.ranks import SETUPS
 
-STEPS = 50
+STEPS = 80
 STEP_SECONDS = 0.05
 SHARES = (0.05, 0.3, 0.1, 0.5, 0.2)
 SIZES = (2, 3, 4)

@@ -1,6 +1,7 @@
 """A process that is sampled: python scenes.py SCENE. It prints its descriptors, and then plays the scene for good."""
 
 import concurrent.futures
+import functools
 import gc
 import json
 import multiprocessing
@@ -72,7 +73,9 @@ def load(batches):
 
 
 def wait_for_queue():
-    """Beside the loader there are idle threads, and one that sleeps through it all."""
+    """Beside the loader there are idle threads, one that sleeps through it all, and an engine's heartbeat."""
+    heartbeat = compile("while True: time.sleep(0.001)", "/site-packages/zmq/devices/basedevice.py", "exec")
+    start(functools.partial(exec, heartbeat, {"time": time}))
     batches = queue.Queue()
     start(sleep)
     for _ in range(5):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 import time
 
 from allranks.agent import stacks
@@ -14,24 +14,27 @@ from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
 from allranks.trace.stacks import Frames, is_plumbing
 
-_SEARCH_SHARE = 0.002  # of a core, at most
-_NAMES_SHARE = 0.001
+# Shares of a core, and the seconds that may be spent at once. It takes two waits or more to rule threads out.
+_SEARCH_SHARE, _SEARCH_SAVINGS = 0.001, 0.015
+_NAMES_SHARE, _NAMES_SAVINGS = 0.001, 0.05
 _MOST_ANSWERS = 100
-_PROCESSES = f"{os.sep}multiprocessing{os.sep}"
+_PROCESSES = "/multiprocessing/"
+_SERVING_CELLS = re.compile(r"/(site|dist)-packages/(zmq/|tornado/|decorator\b)")  # in an engine's own threads
 
 
 class AwaitedThreads:
     """The GIL knows its holder. A lock does not, so the thread that will release it is found by ruling out the others.
 
     That thread is not idle at a lock itself. It has run since the wait before this one, which it ended or outlived. And
-    it is in the user's code or a library's, not in the standard library alone. If several such threads are in different
+    it is in the user's code or a library's, not only in what passes calls on. If several such threads are in different
     functions, the evidence does not decide.
     """
 
     def __init__(self, pid: int, python: RemotePython) -> None:
         self._pid, self._python = pid, python
         self._names: dict[PythonThread, str] = {}
-        self._searches, self._name_readings = Allowance(_SEARCH_SHARE), Allowance(_NAMES_SHARE)
+        self._searches = Allowance(_SEARCH_SHARE, savings=_SEARCH_SAVINGS)
+        self._name_readings = Allowance(_NAMES_SHARE, savings=_NAMES_SAVINGS)
         # For how long each thread had run at the latest search, and at the last one during an earlier wait.
         self._latest: dict[PythonThread, float] = {}
         self._earlier: dict[PythonThread, float] = {}
@@ -91,7 +94,7 @@ def _own_frame(frames: Frames) -> Frame | None:
     if frame := innermost_of_user(frames):
         return frame
     for frame in frames:
-        if not is_plumbing(frame.file):
+        if not (is_plumbing(frame.file) or _SERVING_CELLS.search(frame.file)):
             return frame
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 
@@ -59,15 +60,22 @@ class Pace:
 
 
 class Allowance:
-    """Spaces out a step whose cost grows with the rank's threads, so that it takes only a `share` of a core."""
+    """Spaces out a step whose cost grows with the rank's threads.
 
-    def __init__(self, share: float, least_pause: float = 0.0) -> None:
-        self._share, self._least_pause = share, least_pause
-        self._due_at = 0.0
+    Args:
+        share: Of a core, that the step may take in the long run.
+        savings: The seconds that it may take at once, after a time without.
+        least_pause: The seconds between two steps.
+    """
+
+    def __init__(self, share: float, *, savings: float = 0.0, least_pause: float = 0.0) -> None:
+        self._share, self._savings, self._least_pause = share, savings, least_pause
+        self._due_at = -math.inf
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._due_at
 
     def spend(self, seconds: float) -> None:
-        self._due_at = time.monotonic() + max(seconds / self._share, self._least_pause)
+        earliest = time.monotonic() - self._savings / self._share
+        self._due_at = max(self._due_at, earliest) + max(seconds / self._share, self._least_pause)
