@@ -9,7 +9,7 @@ PARTS = (
     "store", "sampling", "delays",
 )  # fmt: skip
 
-os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1", NETKET_NO_TIPS="1")
+os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1")
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(PARTS)}.")
 for part in sys.argv[1:] or PARTS:

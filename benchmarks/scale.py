@@ -61,6 +61,8 @@ def main():
             assert agents_text == text
             assert max(seconds, agents_seconds) < GOAL_SECONDS
             assert max(peak, agents_peak) < GOAL_BYTES
+            if fault != "early divergence":  # the views take as long for each
+                continue
             views = ["--html", Path(scratch, "page.html"), "--perfetto", Path(scratch, "perfetto.json")]
             _, views_seconds, views_peak = measure("with --html and --perfetto", [*report, *views])
             assert views_peak < 2 * peak

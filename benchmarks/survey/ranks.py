@@ -33,23 +33,29 @@ def test_workloads():
 
 def measure(table):
     for runtime, sizes in SIZES.items():
-        plan = {way: list(sizes) for way in _WAYS}
-        plan |= {f"run {flag}": _WITH_FLAGS[runtime] for flag in _FLAGS}
-        needed = set()
-        for way, names in plan.items():
-            plan[way] = [name for name in names if table.wants(_label(name, way))]
-            needed.update(plan[way])
-        if not needed:
+        plan = _plan(table, runtime)
+        if not plan:
             continue
+        needed = set().union(*plan.values())
         plain = _costs(runtime, "plain", [name for name in sizes if name in needed])
         for way, names in plan.items():
-            if not names:
-                continue
             ours = _costs(runtime, way, names)
             for name in names:
                 table.add(_label(name, way), plain[name], ours[name])
             if way in _WAYS:
                 table.add(f"{_EXIT} of {runtime}, {way}", plain[_EXIT], ours[_EXIT])
+
+
+def _plan(table, runtime):
+    """Return the workloads that the table wants, by way in."""
+    offered = dict.fromkeys(_WAYS, SIZES[runtime])
+    for flag in _FLAGS:
+        offered[f"run {flag}"] = _WITH_FLAGS[runtime]
+    plan = {}
+    for way, names in offered.items():
+        if wanted := [name for name in names if table.wants(_label(name, way))]:
+            plan[way] = wanted
+    return plan
 
 
 def _label(name, way):
@@ -58,14 +64,15 @@ def _label(name, way):
 
 def _costs(runtime, way, names):
     """Start a job, and return by workload its costs at both sizes."""
-    costs, ended_at = {}, []
+    costs, finished_at = {}, None
 
     def conduct(family):
+        nonlocal finished_at
         with contextlib.closing(_Conductor(server, family)) as conductor:
             for name in names:
                 size = SIZES[runtime][name]
                 costs[name] = [conductor.best_of(3, name, size), conductor.best_of(1, name, 10 * size)]
-        ended_at.append(time.perf_counter())
+        finished_at = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as server:
         folder = Path(scratch)
@@ -76,7 +83,7 @@ def _costs(runtime, way, names):
         commands = _commands(folder, runtime, *way.split())
         began = time.perf_counter()
         usage = run_commands(commands, folder, meanwhile=conduct)
-    costs[_EXIT] = [Cost(began + usage.seconds - ended_at[0])]
+    costs[_EXIT] = [Cost(began + usage.seconds - finished_at)]
     return costs
 
 
@@ -87,9 +94,8 @@ def _commands(folder, runtime, way, *flags):
         return [[sys.executable, "-m", "pytest", "test_job.py"]]
     if way == "cell":
         cells = ["%load_ext allranks", f"%ranks start 2 --runtime {runtime}", f"%%allranks\n{source}"]
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), folder / "job.ipynb"
-        )
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        nbformat.write(notebook, folder / "job.ipynb")
         return [[Path(sys.executable).with_name("jupyter-execute"), "job.ipynb"]]
     return job_commands(folder, source, way, runtime, flags=flags)
 

@@ -21,6 +21,7 @@ SIZES = {
         "prints": 5000,
     },
     "mpi": {
+        "idling": 100,  # first, since an agent is up to a second behind with its work
         "mpi_collectives": 10_000,
         "mpi_messages": 10_000,
         "mpi_pickled_messages": 5000,
@@ -34,6 +35,5 @@ SIZES = {
         "prints_to_stderr": 5000,
         "python_calls": 200_000,
         "garbage": 100_000,
-        "idling": 100,
     },
 }
