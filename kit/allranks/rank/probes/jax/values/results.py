@@ -1,7 +1,8 @@
 """Watch small replicated results, such as the loss, for the launch from which they stay NaN.
 
 A launch only adds its few results to a queue. Another thread reads some of them once they are ready. So the host
-never waits, and may run as far ahead as it likes.
+never waits, and may run as far ahead as it likes. Only on CPUs, where reading waits for nothing, does a loop of very
+fast launches read some itself.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ _MOST_WEIGHTS = 2  # among those; each result costs a microsecond a launch, and 
 _MOST_INPUTS = 3
 _INPUT_BYTES = 256 << 10  # of one launch, on this rank
 _QUEUED_INPUT_BYTES = 32 << 20
+_BATCH = 128  # launches; thousands of queued arrays would leave the processor's cache, and be slow to free
 
 
 class ResultWatch(JaxObserver):
@@ -99,11 +101,14 @@ class ResultWatch(JaxObserver):
             program.shown = ()
             return
         key = program.function, stack_of(site)
-        if key not in self._series:
-            self._series[key] = LaunchSeries(self._recorder, self._host_data)
+        series = self._series.get(key)
+        if series is None:
+            series = self._series[key] = LaunchSeries(self._recorder, self._host_data)
         self._order += 1
         followed = tuple(map(results.__getitem__, program.followed))
-        self._series[key].queue.append(QueuedLaunch(program, site, program.number, self._order, followed, inputs))
+        series.queue.append(QueuedLaunch(program, site, program.number, self._order, followed, inputs))
+        if len(series.queue) % _BATCH == 0 and program.over_gloo:
+            self._follow(series)
         try:  # noqa: SIM105
             self._spent.popleft()
         except IndexError:  # not `suppress`, which costs a microsecond
@@ -115,16 +120,24 @@ class ResultWatch(JaxObserver):
 
     def _work_off(self, *, is_last: bool = False) -> bool:
         """Follow the launches that have finished, and return whether that was all."""
-        with self._lock, jax.transfer_guard_device_to_host("allow"):
+        with self._lock:
             everything = list(self._series.values())
             self._spent.clear()
             for series in everything:
-                with tolerate("follow the results of launches", Exception):
-                    self._spent += series.follow(is_last=is_last)
-            self._queued_bytes = 0
-            for series in everything:
-                self._queued_bytes += sum(launch.program.shown_bytes for launch in list(series.queue))
+                if series.queue or is_last:
+                    self._follow(series, is_last=is_last)
+            self._queued_bytes = sum(_kept_bytes(list(series.queue)) for series in everything)
             return not self._spent and not any(series.queue for series in everything)
+
+    def _follow(self, series: LaunchSeries, *, is_last: bool = False) -> None:
+        with self._lock, jax.transfer_guard_device_to_host("allow"), tolerate("follow a launch's results", Exception):
+            finished = series.follow(is_last=is_last)
+            self._queued_bytes -= _kept_bytes(finished)
+            self._spent += finished
+
+
+def _kept_bytes(launches: list[QueuedLaunch]) -> int:
+    return sum(launch.program.shown_bytes for launch in launches if launch.inputs)
 
 
 def _has_floats(array: Any) -> bool:
