@@ -195,19 +195,16 @@ class ValueChecks(JaxObserver):
             self._note(_THINNED_OUT, count=schedule.written_in_full(len(program.ranks)))
             return None
         on_host: Snapshots = []
-        ready, is_complete = [], True
+        ready, is_complete = {}, True
         for index in program.watched:
             value = inputs.get(index)
             if is_host_data(value):
                 on_host.append((index, np.array(value)))
             elif value is not None and value.is_ready():
-                ready.append(index)
+                ready[index] = value.addressable_data(0)
             else:
                 is_complete = False
-        on_device: Snapshots = []
-        if ready:
-            with jax.transfer_guard_device_to_host("allow"):
-                on_device = [(index, np.array(inputs[index].addressable_data(0))) for index in ready]
+        on_device = _fetch(ready, from_cpu=program.over_gloo)
         snapshots = sorted(on_host + on_device)  # by index
         if is_written:
             self.backlog.snapshots.append((launch, snapshots))
@@ -288,6 +285,17 @@ def _joined(found: Mapping[int, RoleDigests | None]) -> RoleDigests:
     for own in found.values():
         readings += own or []
     return readings
+
+
+def _fetch(arrays: Mapping[int, Any], *, from_cpu: bool) -> Snapshots:
+    """Copy arrays that are ready to the host. From an accelerator they travel together, so that we wait only once."""
+    if not arrays:
+        return []
+    with jax.transfer_guard_device_to_host("allow"):
+        if not from_cpu:
+            for array in arrays.values():
+                array.copy_to_host_async()
+        return [(index, np.array(array)) for index, array in arrays.items()]
 
 
 def _checksum(snapshots: Snapshots) -> int:
