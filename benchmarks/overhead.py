@@ -29,7 +29,7 @@ def mean_time(step, count, warm_up=0):
     return (time.perf_counter() - began) / count
 
 def steps(leaves, is_fresh):
-    '''Time a new program's first two launches, and each of the next hundred, among which is a check of all weights.'''
+    '''Time a new program's first two launches together, and then the mean of each of two hundreds.'''
     rng, factor = np.random.default_rng(0), next(programs)
     params = {f"layer{index}": place(whole, rng.normal(size=(8, 8)).astype("f")) for index in range(leaves)}
     update = jax.jit(lambda params, x, rate: (params, x.sum() * rate * factor), donate_argnums=0)
@@ -42,7 +42,7 @@ def steps(leaves, is_fresh):
             params, loss = update(params, batch, rng.random())
         loss.block_until_ready()
 
-    return 2 * mean_time(step, 2), mean_time(step, 100)
+    return 2 * mean_time(step, 2), mean_time(step, 100), mean_time(step, 100)
 
 total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=mesh, in_specs=P("data"), out_specs=P()))
 double = jax.jit(lambda x: 2 * x)
@@ -106,12 +106,18 @@ def _variants(ways, expression):
 
 
 def _report_steps(title, samples):
-    first, later = {}, {}
-    for name, pairs in samples.items():
-        first[name], later[name] = zip(*pairs)
-    report(f"the first two steps, with their compilation, of {title}", first)
-    plain = later.pop("plain")
-    print(f"each of the next 100: plain {duration(statistics.median(plain))}")
-    for name, seconds in later.items():
+    first, early, later = {}, {}, {}
+    for name, rounds in samples.items():
+        first[name], early[name], later[name] = zip(*rounds)
+    print(f"a step with {title}")
+    report("  the first two, with their compilation", first)
+    _report_added("  each of launches 3 to 102, of which one compares all weights", early)
+    _report_added("  each of launches 103 to 202", later)
+
+
+def _report_added(title, samples):
+    (_, plain), *others = samples.items()
+    print(f"{title}: plain {duration(statistics.median(plain))}")
+    for name, seconds in others:
         added, low, high = map(duration, median_with_interval([own - base for own, base in zip(seconds, plain)]))
         print(f"    {name}: {ratio(seconds, plain)}, adds {added} ({low} to {high})", flush=True)
