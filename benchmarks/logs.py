@@ -123,7 +123,12 @@ def tracebacks(ranks):
 
 
 def perfetto(folder):
-    for name, cell in {"20,000 open requests": requests(20_000, 20_000), "full rings": requests(CAPACITY, 2)}.items():
+    cells = {
+        "20,000 open requests": requests(20_000, 20_000),
+        "a full ring of messages": requests(CAPACITY, 2),
+        "a full ring of collectives": repeated(Job(2).mpi([0, 1]).end().cell(), CAPACITY, 1),
+    }
+    for name, cell in cells.items():
         trace = write_cell(folder / name, cell)
         variants = {
             "report": functools.partial(report_on, trace, status=0),
@@ -139,12 +144,19 @@ def perfetto(folder):
 
 
 def requests(count, at_once):
-    """Two ranks that exchange messages, each with a new tag. So many are open at once, and they end in order."""
-    cell = Job(2).send(0, 1).receive(0, 1).send(1, 0).receive(1, 0).end().cell()
+    """Two ranks that exchange messages, each with a new tag."""
+    cell = repeated(Job(2).send(0, 1).receive(0, 1).send(1, 0).receive(1, 0).end().cell(), count, at_once)
+    for seen in cell.ranks.values():
+        seen.events["tag"] = seen.events["seq"]
+    return cell
+
+
+def repeated(cell, count, at_once):
+    """Repeat each rank's calls until there are `count`. So many are open at once, and they end in order."""
     number = np.arange(count)
     for rank, seen in cell.ranks.items():
         events = np.resize(seen.events, count)
-        events["serial"], events["seq"], events["tag"] = number + 1, number // 2 + 1, number // 2
+        events["serial"], events["seq"] = number + 1, number // len(seen.events) + 1
         events["start"] = events["entered"] = EPOCH + 5_000 * number
         events["end"] = events["start"] + 5_000 * at_once
         cell.ranks[rank] = dataclasses.replace(seen, events=events, now=int(events["end"][-1]))
