@@ -34,9 +34,10 @@ def test_it_is_cut_on_its_device_and_hashes_as_on_the_host(ranks, shape, dtype):
     source = f"""
 from unittest import mock
 data, table = make({shape}, {dtype!r})
+expected = digests.fingerprint(data)
 with mock.patch("allranks.arrays.blocks.on_host", side_effect=AssertionError("it was copied whole")):
     if jax.default_backend() != "cpu":
-        assert digests.fingerprint(table.addressable_data(0)) == digests.fingerprint(data)
+        assert digests.fingerprint(table.addressable_data(0)) == expected
 del data
 step(jax.jit(jnp.zeros_like, out_shardings=whole)(table).block_until_ready(), x).block_until_ready()
 """
