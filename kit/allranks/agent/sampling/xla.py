@@ -17,7 +17,8 @@ _LEAST_PAUSE = 0.1
 class XlaThreads:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._readings, self._searches = Allowance(_SHARE, _LEAST_PAUSE), Allowance(_SHARE, _LEAST_PAUSE)
+        self._readings = Allowance(_SHARE, least_pause=_LEAST_PAUSE)
+        self._searches = Allowance(_SHARE, least_pause=_LEAST_PAUSE)
         self._threads: set[int] = set()
         self._running: dict[int, float] = {}  # by thread, as of the last reading
         self._others: set[int] = set()
