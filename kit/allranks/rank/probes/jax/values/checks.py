@@ -42,7 +42,7 @@ from allranks.verbose import tolerate
 
 _MOST_DISPUTES = 3  # of one program in a cell; each holds its ranks for a diagnosis
 _MOST_SURPRISES = 8  # in a cell
-_MOST_KINDS = 256
+_MOST_HARMLESS = 256
 
 _OVER_BUDGET = (
     "Some large replicated inputs were not compared between ranks at their launch, since the budget for that was used "
@@ -253,7 +253,7 @@ class ValueChecks(JaxObserver):
             self._surprises += 1
             self._up_to_date.clear()
             dispatching.forget_dispatch()
-        elif len(self._harmless) < _MOST_KINDS:
+        elif len(self._harmless) < _MOST_HARMLESS:
             self._harmless.add(kind)
 
     def _note(self, text: str, **details: int) -> None:
@@ -266,8 +266,8 @@ class ValueChecks(JaxObserver):
 def _without_collections() -> Iterator[None]:
     """Thousands of short-lived digests would set off a full garbage collection, which takes longer than they do."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
