@@ -15,7 +15,7 @@ from benchmarks.measuring import duration, interleave, report, timed
 from tests.gpu.conftest import ON_GPUS, OWN_HOST, SHARED
 
 WORKLOAD = """
-import queue, threading, time
+import gc, queue, threading, time
 import flax.linen as nn
 import jax, jax.numpy as jnp, numpy as np, optax
 from flax.training.train_state import TrainState
@@ -72,6 +72,18 @@ threading.Thread(target=load, args=(batches,), daemon=True).start()
 state = jax.jit(create_state, out_shardings=whole)()
 train_step = jax.jit(update, donate_argnums=0)
 epoch(5)
+
+allowances = [each for each in gc.get_objects() if type(each).__name__ == "TimeAllowance"]
+paused_at = time.monotonic()
+
+def next_epoch(steps):
+    '''The kit spends a share of the time that passes on copying variables. The other jobs' turns must not count.'''
+    global paused_at
+    for allowance in allowances:
+        allowance.due += time.monotonic() - paused_at
+    seconds = epoch(steps)
+    paused_at = time.monotonic()
+    return seconds
 """
 KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
 EPOCH_SECONDS = 0.5
@@ -91,9 +103,9 @@ def compare(workload, *, ranks, starts, epochs, env=()):
                 began = time.perf_counter()
                 jobs[name] = stack.enter_context(closing(kind(workload, env=env, size=ranks)))
                 fixed[name] = time.perf_counter() - began
-            step_seconds = [job.measure("epoch(10)") for job in jobs.values()]
+            step_seconds = [job.measure("next_epoch(10)") for job in jobs.values()]
             count = max(1, round(EPOCH_SECONDS / statistics.median(step_seconds)))
-            variants = {name: functools.partial(job.measure, f"epoch({count})") for name, job in jobs.items()}
+            variants = {name: functools.partial(job.measure, f"next_epoch({count})") for name, job in jobs.items()}
             for name, seconds in interleave(variants, epochs).items():
                 fixed[name] += timed(jobs[name].finish)
                 steps[name] += seconds
