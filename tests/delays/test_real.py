@@ -11,6 +11,7 @@ from tests.ranks import ALLRANKS, MPI_SETUP, eventually
 from tests.recording.jobs import launched, mpiexec, recorded
 from tests.recording.test_speaking import log, statuses, training
 
+pytest_plugins = ["pytester"]
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
 
@@ -69,6 +70,14 @@ def test_mpi4jax(ranks):
 def test_a_slow_loader_before_a_launch(ranks, call, guard):
     report = ranks.healthy(f"{LOAD}{STEP}for _ in range(13):\n    load()\n    {call}", guard=guard)
     assert_is_late_in_load(report, 2, 13)
+
+
+@exhaustive
+@pytest.mark.cluster(3)
+def test_peers_that_queue_all_their_launches_at_once(ranks):
+    step = "jax.jit(lambda x: jax.lax.fori_loop(0, 4, lambda _, b: b @ b, jnp.eye(200) / x.sum()).sum())"
+    loop = "for _ in range(20):\n    if rank == 2:\n        load()\n    y = step(x)\nfloat(y)"
+    assert_is_late_in_load(ranks.healthy(f"{LOAD}step = {step}\n{loop}", guard=False), 2, 20)
 
 
 @exhaustive

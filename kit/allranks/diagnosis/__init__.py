@@ -6,6 +6,7 @@
     pairing/     which records of different ranks stand for each other
     waiting/     who waits for whom
     divergence/  where the calls first differ, and which condition led there
+    delays/      who held the job up, where and why
     memory/      whose memory grows, and how near it is to a limit
 
 Each module in `causes` finds `faults` in that evidence, and puts them into words; `logs` and `sightings` do the same

@@ -12,7 +12,7 @@ from allranks.trace.records import FIELDS, RECORD, WAITING_KINDS
 _LATEST = 64  # records of each ring
 _MANY_CALLS = 20
 _FEW_CALLS, _LONG_SECONDS = 4, 1.5
-_START, _CELL, _KIND = (list(FIELDS).index(name) for name in ("start", "cell", "kind"))
+_START, _END, _CELL, _KIND = (list(FIELDS).index(name) for name in ("start", "end", "cell", "kind"))
 
 
 class LoopDetector:
@@ -28,13 +28,14 @@ class LoopDetector:
         if written > records.CAPACITY // 2:
             return True
         for ring in self._rings:
-            starts = []
+            starts, latest = [], 0
             for record in RECORD.iter_unpack(ring.latest(_LATEST)):
                 if record[_KIND] in WAITING_KINDS and record[_CELL] == cell:
                     starts.append(record[_START])
+                    latest = max(latest, record[_START], record[_END])  # launches may end long after the last began
             if len(starts) < _FEW_CALLS:
                 continue
-            seconds = (starts[-1] - starts[0]) / 1e9
+            seconds = (latest - starts[0]) / 1e9
             if len(starts) >= _MANY_CALLS and seconds * max(1, written / _LATEST) >= LEAST_RUN_SECONDS:
                 return True
             if seconds >= _LONG_SECONDS:

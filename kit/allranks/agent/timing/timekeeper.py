@@ -98,7 +98,7 @@ class Timekeeper:
             self._pause = max(self._pause / 2, _FASTEST_SECONDS)
 
         unread = self._count - self._summed_count
-        may_start = self._summing is None and self._rank is not None and self._count != before
+        may_start = self._summing is None and self._rank is not None and (is_urgent or self._count != before)
         if may_start and self._loops.is_in_loop(self._cell, unread):
             self._start_summing()
         is_due = now - self._summed_at >= _SUMS_SECONDS * 1e9 or unread > _RECORDS_PER_LOOK // 2

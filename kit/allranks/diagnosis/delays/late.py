@@ -17,7 +17,7 @@ _SHARE_OF_LATEST = 0.15  # a rank that is late by less, beside the latest, count
 _MANY_RANKS, _DEVIATIONS = 8, 6  # from so many on, their own scatter says what is late
 _SPREADS = 4  # by which chance does not set two ranks apart
 _PAUSES_BY_CHANCE = 0.3  # the share by which the pauses that all ranks take may differ
-_MUCH_MORE = 1.2
+_MUCH_MORE = 1.2  # the phases must show, to be judged apart
 _MOST_EXPLAINED = 64  # late ranks, each by its own samples
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from allranks.trace.entries.timing import Spent, Timing
 
 _DEVICE_RATIO = 1.25  # equal programs take CPU times that differ by less
+_DEVICE_SHARE = 0.03  # of the run; a few stray samples can make up less
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _extra_device_work(timings: Mapping[int, Timing], scales: Mapping[int, float
     typical = statistics.median_low(used.values()) / threads
     for rank, timing in timings.items():
         worked = min(used[rank] / threads, timing.in_programs * scales[rank])
-        if worked > _DEVICE_RATIO * typical:
+        if worked > max(_DEVICE_RATIO * typical, typical + _DEVICE_SHARE * timing.seconds * scales[rank]):
             extras[rank] = worked - typical
     return extras, typical
 

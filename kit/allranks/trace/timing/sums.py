@@ -42,7 +42,8 @@ class TimingSums:
         self.began = self.ended = 0
         self._excused = self._in_programs = self._asynchronous = self._queued = self._as_root = 0.0
         self._missed_gaps = self._missed_waits = 0.0
-        self._launches = self._early_launches = 0
+        self._first_early = 0  # the start of the first launch that was queued before the steady run began
+        self._head_start = 0.0  # the seconds in which the host queued those
         self._has_tested = False
 
     def excuse(self, start: int, stop: int) -> None:
@@ -112,8 +113,10 @@ class TimingSums:
         self._asynchronous += waits[is_asynchronous].sum() + before_calls
         self._in_programs += waits[is_launch].sum() + before_calls
         self._queued += waits[is_launch & (rounds.called < rounds.began)].sum() + before_calls
-        self._launches += int(is_launch.sum())
-        self._early_launches += int((is_launch & (rounds.called < self.began)).sum())
+        early = rounds.called[is_launch & (rounds.called < self.began)]
+        if len(early):
+            self._first_early = self._first_early or int(early[0])
+            self._head_start = (int(early[-1]) - self._first_early) / 1e9
 
     def _number_pairs(self, rounds: Rounds) -> np.ndarray:
         codes = rounds.previous.astype(np.intp) * MOST_CALLS + rounds.call
@@ -218,10 +221,7 @@ class TimingSums:
         """The host's work that lay in no gap. Without samples, it may have worked whenever it had launches queued."""
         if not self._profile.has_lines:
             return self._queued
-        seen = 1 - self._early_launches / max(self._launches, 1)  # it did the rest before the steady run began
-        if seen <= self._profile.ahead.value:
-            return self._asynchronous
-        return self._asynchronous * self._profile.ahead.value / seen
+        return min(self._asynchronous * self._profile.ahead.value + self._head_start, self._asynchronous)
 
     def _largest_gaps(self, at_best: np.ndarray) -> tuple[Gaps, ...]:
         calls, waited = self._cutter.calls, self._waits.seconds.sum(axis=1)
