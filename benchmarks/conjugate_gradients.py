@@ -35,8 +35,8 @@ def dot(a, b):
     return total[0]
 
 
-def solve(side, most_iterations, tolerance=1e-6):
-    """Return this rank's rows of the solution, and whether it has converged."""
+def solve(side, tolerance=1e-6):
+    """Return this rank's rows of the solution, and the number of iterations."""
     rows = side // comm.size
     residual = np.random.default_rng(comm.rank).standard_normal((rows, side))
     solution, image, scratch = np.zeros((3, rows, side))
@@ -44,22 +44,22 @@ def solve(side, most_iterations, tolerance=1e-6):
     direction = with_halos[1:-1]
     direction[:] = residual
     first_norm = norm = dot(residual, residual)
-    for _ in range(most_iterations):
+    for iterations in range(1, 10 * side):
         apply_laplacian(with_halos, image)
         step = norm / dot(direction, image)
         solution += np.multiply(direction, step, out=scratch)
         residual -= np.multiply(image, step, out=scratch)
         last_norm, norm = norm, dot(residual, residual)
         if norm < tolerance**2 * first_norm:
-            return solution, True
+            return solution, iterations
         direction *= norm / last_norm
         direction += residual
-    return solution, False
+    raise ArithmeticError("the solver has not converged")
 
 
-def seconds_for(solves, side, most_iterations):
+def main(side, solves):
     comm.Barrier()
     began = time.perf_counter()
-    for _ in range(solves):
-        solve(side, most_iterations)
-    return time.perf_counter() - began
+    iterations = sum(solve(side)[1] for _ in range(solves))
+    if comm.rank == 0:
+        print("seconds per iteration:", (time.perf_counter() - began) / iterations)

@@ -35,6 +35,7 @@ def main():
 
 
 def time_mpi4py(rounds=ROUNDS):
+    """A cell stands for `allranks run` too, whose ranks have the same guard and agents."""
     with ExitStack() as jobs:
         plain, control, recorded, cell = (
             jobs.enter_context(closing(kind(MPI4PY, "mpi"))) for kind in (Plain, Plain, Recorded, Traced)
@@ -75,7 +76,8 @@ def time_exchanges(size, way):
     return ast.literal_eval(run_job(script, way, "mpi").output)
 
 
-def time_mpi4jax():
+def time_mpi4jax(rounds=ROUNDS):
+    """Its own log is the peer. It needs no tool such as mpiP or Score-P to be built."""
     with (
         closing(Plain(MPI4JAX, "mpi")) as plain,
         closing(Recorded(MPI4JAX, "mpi")) as recorded,
@@ -89,4 +91,4 @@ def time_mpi4jax():
             "cell with the guard": lambda: cell.measure("mean_time(20_000)", guard=True),
             "MPI4JAX_DEBUG": lambda: logging.measure("mean_time(2000)"),
         }
-        report("mpi4jax's allreduce in a jitted loop", interleave(ways, ROUNDS))
+        report("mpi4jax's allreduce in a jitted loop", interleave(ways, rounds))

@@ -1,36 +1,38 @@
-"""Conjugate gradients in mpi4py under `record`, with a halo exchange and two reductions an iteration."""
+"""Conjugate gradients in mpi4py under `record`, with a halo exchange and two reductions an iteration.
 
-from contextlib import closing
+Each round has fresh jobs. One that was suspended between rounds would save up the time that the kit allows itself.
+"""
+
+import functools
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.jobs import Plain, Recorded
 from benchmarks.measuring import interleave, report, run_job
 
 SOLVER = Path(__file__).with_name("conjugate_gradients.py").read_text()
-ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # the ranks fill both cores
+WAYS = {"plain": "plain", "control": "plain", "record": "record"}
+
+
+class Times(NamedTuple):
+    job: float  # from mpiexec's start to its end
+    iteration: float
 
 
 def main():
-    time_iterations()
-    time_whole_jobs()
+    compare(side=1024, solves=1, rounds=21)
+    compare(side=256, solves=20, rounds=5)
+    compare(side=64, solves=400, rounds=5)
 
 
-def time_iterations(rounds=41):
-    """Many short rounds resolve more than a few long ones. A recorded job's agents run, and count, in its rounds."""
-    with (
-        closing(Plain(SOLVER, "mpi", ONE_THREAD)) as plain,
-        closing(Plain(SOLVER, "mpi", ONE_THREAD)) as control,
-        closing(Recorded(SOLVER, "mpi", ONE_THREAD)) as recorded,
-    ):
-        jobs = {"plain": plain, "control": control, "record": recorded}
-        for side, solves, iterations in ((1024, 1, 100), (256, 2, 500), (64, 20, 150)):
-            expression = f"seconds_for({solves}, {side}, {iterations}) / {solves * iterations}"
-            ways = {name: lambda job=job, expression=expression: job.measure(expression) for name, job in jobs.items()}
-            report(f"An iteration on {side} x {side} points", interleave(ways, rounds))
+def compare(side, solves, rounds):
+    samples = interleave({name: functools.partial(run, way, side, solves) for name, way in WAYS.items()}, rounds)
+    for field in Times._fields:
+        seconds = {name: [getattr(times, field) for times in results] for name, results in samples.items()}
+        report(f"{side} x {side} points, one {field}", seconds)
 
 
-def time_whole_jobs(rounds=21):
-    script = f"{SOLVER}\nassert solve(1024, 10_000)[1]"
-    ways = {"plain": "plain", "control": "plain", "record": "record"}
-    variants = {name: lambda way=way: run_job(script, way, "mpi", env=ONE_THREAD).seconds for name, way in ways.items()}
-    report("The whole job on 1024 x 1024 points, from mpiexec's start to its end", interleave(variants, rounds))
+def run(way, side, solves):
+    script = f"{SOLVER}\nmain({side}, {solves})"
+    usage = run_job(script, way, "mpi", env={"OPENBLAS_NUM_THREADS": "1"})  # the ranks fill both cores
+    [iteration] = [line.split()[-1] for line in usage.output.splitlines() if line.startswith("seconds per iteration")]
+    return Times(usage.seconds, float(iteration))
