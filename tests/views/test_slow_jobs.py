@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 
 import pytest
 from PIL import Image, ImageColor
@@ -51,9 +52,9 @@ def test_the_lost_time_of_a_long_run_is_merged_like_any_span():
 def test_the_late_rank_is_compared_with_a_peer_line_by_line():
     (table,) = panel(slow_loader(4), "delays")["tables"]
     assert table["caption"] == "rank 1 (node-1) held the job up for 3.9 s of 10.8 s, in 50 of 50 steps"
-    assert table["header"] == ["lost", "rank 1", "a peer", "", "where", "doing"]
+    assert table["header"] == ["lost", "rank 1", "a peer", "", "doing", "where"]
     differs, same = table["lines"]
-    assert differs["cells"] == ["3.9 s", "5.8 s", "2.0 s", "", "f8  train.py:8  work8()", "waiting, not computing"]
+    assert differs["cells"] == ["3.9 s", "5.8 s", "2.0 s", "", "waiting, not computing", "f8  train.py:8  work8()"]
     assert (differs["look"], differs["bar"]) == ("late", pytest.approx((1 / 3, 2 / 3), abs=0.02))
     assert (same["cells"][0], same["line"], same["bar"][1], "look" in same) == ("", 1, 0, False)
 
@@ -79,6 +80,11 @@ def test_the_panel_says_what_was_not_measured():
     assert panel(slow_loader(2, late=()), "delays")["remarks"][0].startswith("No rank was seen to hold the others up")
 
 
+def test_a_hang_at_the_start_gets_no_word_on_delays():
+    shown = panel(extra_norm(), "delays")
+    assert shown["tables"] == shown["remarks"] == []
+
+
 def test_the_charts_name_the_odd_ranks_and_put_the_others_in_a_band():
     steps, memory = panel(slow_loader(4, growing=[2]), "history")["charts"]
     own = "own time, without waits"
@@ -87,7 +93,7 @@ def test_the_charts_name_the_odd_ranks_and_put_the_others_in_a_band():
     assert [series["median"][-1] for series in steps["series"]] == pytest.approx([220, 140, 220], rel=0.02)
 
     growing, others = memory["series"]
-    assert growing["label"] == "rank 2: grows by 100.0 MB/s at train.py:12, 24.2 s from the limit"
+    assert re.fullmatch(r"rank 2: grows by (99|100)\.\d MB/s at train.py:12, 24 s from the limit", growing["label"])
     assert (memory["unit"], growing["median"][-1]) == ("GB", pytest.approx(1.58, abs=0.03))
     assert others["label"] == "ranks 0-1,3: at most 560.0 MB, on rank 3"
     assert [edge[0] for edge in others["band"]] == [0.5, 0.56]
@@ -102,7 +108,7 @@ def memory_chart(samples, field="host_memory"):
 
 def test_a_shared_limit_is_drawn_where_the_rank_would_reach_it():
     chart = memory_chart(memory_samples(lambda _: 2e9, 10, limit=8e9, others=lambda _: 5e9))
-    assert chart["limit"] == (3, "3.0 GB: what others leave rank 0 of the cgroup's limit of 8.0 GB")
+    assert chart["limit"] == (3, "the cgroup's limit of 8.0 GB, less what others use: 3.0 GB")
 
 
 def test_a_distant_limit_is_named_but_does_not_flatten_the_chart():

@@ -81,10 +81,10 @@ def _outlook(alike: Sequence[Leak]) -> str:
     holder, size = holder_text(soonest.limit), size_text(soonest.limit.size)
     if soonest.seconds_left < 1:
         return sentence(f"{holder} is at its limit of {size}")
-    return f"At this rate, {holder} reaches its limit of {size} in {_time_text(soonest.seconds_left)}."
+    return f"At this rate, {holder} reaches its limit of {size} in {time_left_text(soonest.seconds_left)}."
 
 
-def _time_text(seconds: float) -> str:
+def time_left_text(seconds: float) -> str:
     for unit, length in _UNITS_OF_TIME.items():
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"

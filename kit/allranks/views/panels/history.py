@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from allranks.diagnosis.delays.stretches import step_times
-from allranks.diagnosis.delays.wording import seconds_text
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.memory.leaks import Leak
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
+from allranks.diagnosis.memory.wording import time_left_text
 from allranks.english import size_text
 from allranks.trace.entries.memory import MemoryUse
 from allranks.views import palette
@@ -70,11 +70,11 @@ def _memory_chart(evidence: Evidence, origin_of: Mapping[int, int], extent: floa
     if leaks:
         leak = min(leaks.values(), key=lambda leak: leak.seconds_left)
         if leak.limit:
-            chart.limit = _limit(leak.limit, leak.rank, leak.used)
+            chart.limit = _limit(leak.limit, leak.used)
     else:
         fullest = max(curves, key=lambda rank: curves[rank].values[-1])
         if limits := Limits(evidence.cell, on_device=on_device).of(fullest):
-            chart.limit = _limit(limits[0], fullest, int(curves[fullest].values[-1]))
+            chart.limit = _limit(limits[0], int(curves[fullest].values[-1]))
     return chart
 
 
@@ -94,7 +94,7 @@ def _describe_memory(series: Series, curves: Mapping[int, Curve], leaks: Mapping
             series.frame = leak.site
             series.remark += f" at {leak.site}"
         if leak.limit:
-            series.remark += f", {seconds_text(leak.seconds_left)} from the limit"
+            series.remark += f", {time_left_text(leak.seconds_left)} from the limit"
         return
     fullest = max(series.ranks, key=lambda rank: curves[rank].values.max())
     series.remark = f"at most {size_text(int(curves[fullest].values.max()))}"
@@ -102,10 +102,10 @@ def _describe_memory(series: Series, curves: Mapping[int, Curve], leaks: Mapping
         series.remark += f", on rank {fullest}"
 
 
-def _limit(limit: SharedLimit, rank: int, used: int) -> Limit:
-    """Place a limit where this rank would reach it. That is below its size where other processes use some of it."""
+def _limit(limit: SharedLimit, used: int) -> Limit:
+    """Place a limit where a rank that has `used` so much would reach it. Other processes may have taken a part."""
     whole = f"the {limit.of}'s limit of {size_text(limit.size)}"
     reach = min(limit.size, used + limit.room)
     if size_text(reach) == size_text(limit.size):
         return Limit(limit.size, whole)
-    return Limit(reach, f"{size_text(reach)}: what others leave rank {rank} of {whole}")
+    return Limit(reach, f"{whole}, less what others use: {size_text(reach)}")
