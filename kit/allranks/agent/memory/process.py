@@ -16,6 +16,7 @@ _STATUS = re.compile(rb"^(VmRSS|RssAnon|VmSwap):\s*([0-9]+) kB$", re.M)
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss):\s*([0-9]+) kB$", re.M)
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 5.0
 _PAUSE_PER_COST = 300
+_HEAD_START = 0.2  # seconds of CPU time that need no pause, so that a short cell is seen in detail too
 
 
 def own_bytes(pid: int) -> int | None:
@@ -34,6 +35,7 @@ class Children:
         self._pid = pid
         self._bytes = 0
         self._due = 0.0
+        self._allowance = _HEAD_START
         self._pause = _PAUSE_SECONDS
 
     def private_bytes(self) -> int:
@@ -44,7 +46,11 @@ class Children:
         descendants = _descendants(self._pid)
         self._bytes = sum(map(_private_bytes, descendants))
         self._pause = _PAUSE_SECONDS if descendants else min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
-        self._due = time.monotonic() + max(self._pause, _PAUSE_PER_COST * (time.thread_time() - began))
+        cost = time.thread_time() - began
+        self._allowance -= cost
+        self._due = time.monotonic() + self._pause
+        if self._allowance < 0:
+            self._due += _PAUSE_PER_COST * cost
         return self._bytes
 
 
