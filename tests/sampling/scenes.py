@@ -176,16 +176,9 @@ def wait_in_mpi():
 def loop_in_thread():
     def loop():
         call("host.ring", State.DONE, Flag.BACKGROUND)
-        sleep()
+        time.sleep(1000)  # loops
 
     start(loop).join()
-
-
-def grow():
-    sys.stdin.readline()  # reads
-    kept = b"x" * (64 << 20)
-    while kept:
-        sleep()
 
 
 if __name__ == "__main__":

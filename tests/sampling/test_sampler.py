@@ -14,8 +14,9 @@ import pytest
 from allranks.agent import cgroups
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling import sampler as sampling
+from allranks.agent.sampling.python import PythonThread, RemotePython
 from allranks.agent.sampling.samples import Activity, Wait
-from allranks.agent.stacks import UsersSources
+from allranks.agent.stacks import UsersSources, describe_sample
 from allranks.protocol import vitals
 from allranks.trace import records
 from allranks.trace.entries.base import innermost_of_user
@@ -40,6 +41,12 @@ class Sampled:
     def take(self):
         time.sleep(0.002)
         return self.sampler.sample(self._vitals(), 0.002)
+
+    def stack(self):
+        """All frames of the main thread, of which a sample keeps two at most."""
+        now = self._vitals()
+        python = RemotePython(self.process.pid, now.code_type, now.thread_state)
+        return describe_sample(python.places(PythonThread(now.thread, now.native_thread, now.thread_state)))
 
     def until(self, condition):
         while not condition(sample := self.take()):
@@ -82,21 +89,25 @@ def remark_of(thread):
 
 
 def test_a_stack_through_c_and_a_generator(play):
-    for sample in play("größe_数").asleep_at("sleeps"):
+    sampled = play("größe_数")
+    for sample in sampled.asleep_at("sleeps"):
         assert (sample.activity, sample.wait, sample.awaited) == (Activity.WAITING, Wait.OTHER, None)
-        assert [frame.function for frame in sample.frames] == ["sleep", "rows", "<lambda>", "__init__", "größe_数"]
-        assert remarks(sample.frames) == ["sleeps", "generates", "passes through C", "passes through C", "builds"]
-        assert (sample.cell, sample.runtime) == (1, "")
+        assert (sample.cell, sample.runtime, remark_of(sample)) == (1, "", "sleeps")
+    frames = sampled.stack()
+    assert [frame.function for frame in frames] == ["sleep", "rows", "<lambda>", "__init__", "größe_数"]
+    assert remarks(frames) == ["sleeps", "generates", "passes through C", "passes through C", "builds"]
 
 
-def test_a_deep_stack_is_whole(play):
-    assert len(play("recurse").asleep_at("sleeps")[0].frames) == 602
+def test_a_deep_stack_is_read_whole_and_not_kept(play):
+    sampled = play("recurse")
+    assert len(sampled.asleep_at("sleeps")[0].frames) == 1
+    assert len(sampled.stack()) == 602
 
 
 def test_a_stack_that_changes_while_it_is_read(play):
     sampled = play("churn")
     sampled.until(lambda sample: sample.frames)
-    stacks = [sampled.take().frames for _ in range(100)]
+    stacks = [sampled.stack() for _ in range(100)]
     assert sum(map(bool, stacks)) > 50
     assert {frame.function for frames in stacks for frame in frames} <= {"churn", "descend", "<module>", "<lambda>"}
 
@@ -138,7 +149,7 @@ def test_a_collection_in_the_thread_that_has_the_gil(play):
         lambda sample: sample.activity is Activity.COLLECTING and sample.awaited and remark_of(sample) == "naps"
     )
     assert sample.wait is Wait.GIL
-    assert "collect" in [frame.function for frame in sample.awaited.frames]
+    assert {frame.function for frame in sample.awaited.frames} <= {"collect", "<listcomp>"}
 
 
 @pytest.mark.parametrize("scene", ["sleep_beside_collection", "sleep_while_child_collects"])
@@ -186,7 +197,7 @@ def test_a_call_of_mpi_that_has_no_frames(play):
 
 
 def test_a_loop_in_another_thread_is_followed(play):
-    assert play("loop_in_thread").asleep_at("sleeps")[0].frames[1].function == "loop"
+    assert play("loop_in_thread").asleep_at("loops")[0].frames[0].function == "loop"
 
 
 def test_the_place_on_demand_is_that_of_the_thread_that_runs(play):
@@ -196,13 +207,6 @@ def test_the_place_on_demand_is_that_of_the_thread_that_runs(play):
     sampled = play("sleep")
     sampled.asleep_at("sleeps")
     assert sampled.sampler.place_now().function == "sleep"
-
-
-def test_resident_memory(play):
-    sampled = play("grow")
-    before = sampled.asleep_at("reads")[0].resident
-    os.write(sampled.process.stdin.fileno(), b"\n")
-    assert sampled.asleep_at("sleeps")[0].resident - before == pytest.approx(64 << 20, rel=0.05)
 
 
 @pytest.fixture
@@ -226,5 +230,5 @@ def test_a_system_without_proc(play, unreadable, monkeypatch):
     monkeypatch.setattr(kernel, "_SHOWS_THREADS", False)
     monkeypatch.setattr(kernel, "KernelFile", lambda path: real(f"{path}.missing"))
     sample = play("sleep").take()
-    assert (sample.activity, sample.resident) == (Activity.UNKNOWN, 0)
+    assert sample.activity is Activity.UNKNOWN
     play("collect").until(lambda sample: sample.activity is Activity.COLLECTING)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from allranks.verbose import tolerate
@@ -13,7 +14,7 @@ def folders(controller: str) -> list[Path]:
     """Return the groups whose limits on "cpu" or "memory" hold for this process, innermost first."""
     paths = {}
     with tolerate("read the control groups", OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines():
             _, controllers, path = line.split(":", 2)
             for name in controllers.split(","):
                 paths[name] = path.lstrip("/")
@@ -22,4 +23,5 @@ def folders(controller: str) -> list[Path]:
     else:
         innermost = _ROOT / paths.get("", "")
     # A container may be told the host's path, though it sees only its own group, at the root.
-    return [folder for folder in (innermost, *innermost.parents) if folder.is_relative_to(_ROOT) and folder.is_dir()]
+    groups = [folder for folder in (innermost, *innermost.parents) if folder.is_relative_to(_ROOT)]
+    return [folder for folder in groups if os.access(folder, os.X_OK)]  # a site may forbid its users to look inside

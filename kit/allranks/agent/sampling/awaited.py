@@ -9,7 +9,7 @@ from allranks.agent import stacks
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling.pace import Allowance
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
-from allranks.agent.sampling.samples import Wait
+from allranks.agent.sampling.samples import Wait, essential_frames
 from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
 from allranks.trace.stacks import Frames, is_plumbing
@@ -42,7 +42,7 @@ class AwaitedThreads:
 
     def describe(self, thread: PythonThread) -> Thread:
         frames = stacks.describe_sample(self._python.places(thread))
-        return Thread(self._name(thread), False, frames)
+        return Thread(self._name(thread), False, essential_frames(frames))
 
     def at_lock(self, waiter: PythonThread, places: Places) -> Thread | None:
         """Return the thread that `waiter` waits for at these places. Between searches, the last answer holds."""
@@ -67,9 +67,8 @@ class AwaitedThreads:
         if len({_function_of(frames) for frames in at_work.values()}) != 1:
             return None
         thread, frames = at_work.popitem()
-        if at_work:  # one of a pool's, which all do the same
-            return Thread("", False, frames)
-        return Thread(self._name(thread), False, frames)
+        name = "" if at_work else self._name(thread)  # those of a pool all do the same
+        return Thread(name, False, essential_frames(frames))
 
     def _threads_that_have_run(self, waiter: PythonThread) -> list[PythonThread]:
         now = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import mmap
 import os
 import platform
 import struct
@@ -106,13 +105,6 @@ def running_seconds(pid: int, native_id: int) -> float:
 
 def thread_name(pid: int, native_id: int) -> bytes:
     return KernelFile(f"/proc/{pid}/task/{native_id}/comm").read()
-
-
-def resident_bytes(statm: KernelFile) -> int:
-    fields = statm.read().split()
-    if not fields:
-        return 0
-    return int(fields[1]) * mmap.PAGESIZE
 
 
 def _cpu_times(schedstat: KernelFile) -> CpuTimes:

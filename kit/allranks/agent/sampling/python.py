@@ -20,6 +20,8 @@ _WORD, _TWO_WORDS, _INT = struct.Struct("Q"), struct.Struct("QQ"), struct.Struct
 _GIL = struct.Struct("8xQi")  # its last holder, and whether it is held
 _GIL_BYTES = 224  # with its conditions and mutexes
 _TYPE_AT, _LENGTH_AT = 8, 16  # in an object
+_COUNT_BITS = (1 << 48) - 1  # of an object's first word. Python 3.14 keeps flags above them.
+_MOST_REFERENCES = (1 << 32) - 1
 _INTERPRETER_AT = 16  # in PyThreadState, after the links to its two neighbours
 _TAG_BITS = 0b11  # Python 3.14 keeps flags in a frame's pointer to its code
 _STRING_KIND_AT = 32
@@ -42,6 +44,13 @@ class PythonThread(NamedTuple):
     ident: int  # as `threading.get_ident` gives it
     native_id: int
     state: int  # the address of its PyThreadState
+
+
+class _Code(NamedTuple):
+    file: str
+    function: str
+    first_line: int
+    line_table: bytes
 
 
 class RemotePython:
@@ -158,14 +167,27 @@ class RemotePython:
             if code - self._code_type == id(None) - id(CodeType):
                 return None
             raise _Torn
-        offsets, fields = self._objects, self.read(code, CodeType.__basicsize__)
-        line_table = self._bytes(_WORD.unpack_from(fields, offsets.line_table)[0])
-        [first_line] = _INT.unpack_from(fields, offsets.first_line)
-        file = self._string(_WORD.unpack_from(fields, offsets.file)[0])
-        function = self._string(_WORD.unpack_from(fields, offsets.function)[0])
-        if file in ("<shim>", "__init__"):
+        found = self._code(code)
+        if found != self._code(code):  # it was freed meanwhile, and other code has taken its place
+            raise _Torn
+        if found.file in ("<shim>", "__init__"):
             return None
-        return file, _line_at(instruction - code - CodeType.__basicsize__, first_line, line_table), function
+        line = _line_at(instruction - code - CodeType.__basicsize__, found.first_line, found.line_table)
+        return found.file, line, found.function
+
+    def _code(self, address: int) -> _Code:
+        """Read a code object. A freed one looks the same, but any text of the user's may have replaced its names."""
+        offsets, fields = self._objects, self.read(address, CodeType.__basicsize__)
+        found = _Code(
+            file=self._string(_WORD.unpack_from(fields, offsets.file)[0]),
+            function=self._string(_WORD.unpack_from(fields, offsets.function)[0]),
+            first_line=_INT.unpack_from(fields, offsets.first_line)[0],
+            line_table=self._bytes(_WORD.unpack_from(fields, offsets.line_table)[0]),
+        )
+        # A freed object counts no references, or has the address of the next free block in their place.
+        if not 0 < self._word(address) & _COUNT_BITS <= _MOST_REFERENCES:
+            raise _Torn
+        return found
 
     # Memory
 

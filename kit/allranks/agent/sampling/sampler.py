@@ -14,7 +14,7 @@ from allranks.agent.sampling.calls import LatestCalls, recorded_id
 from allranks.agent.sampling.kernel import ThreadState
 from allranks.agent.sampling.pace import Pace
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
-from allranks.agent.sampling.samples import Activity, Sample, SampleFeed, Wait
+from allranks.agent.sampling.samples import Activity, Sample, SampleFeed, Wait, essential_frames
 from allranks.agent.sampling.starvation import Starvation
 from allranks.agent.sampling.xla import XlaThreads
 from allranks.protocol import vitals
@@ -26,6 +26,7 @@ from allranks.verbose import tolerate
 
 _BETWEEN_CELLS_SECONDS = 0.1
 _SUSPENDED_SECONDS = 1.0  # by which a sample must be late for the whole job to count as suspended
+_AFTER_ERROR_SECONDS = 1.0
 _CHOICE_SECONDS = 0.1  # between two choices of the thread to follow
 _PLAIN_ACTIVITIES = {
     ThreadState.RUNNABLE: Activity.COMPUTING,
@@ -50,7 +51,6 @@ class Sampler:
     def __init__(self, pid: int, fds: Mapping[str, int], sources: stacks.UsersSources) -> None:
         self._pid, self._vitals, self._sources = pid, fds[vitals.FILE], sources
         self._calls = LatestCalls(fds)
-        self._statm = kernel.KernelFile(f"/proc/{pid}/statm")
         self._feeds: list[SampleFeed] = []
         self._python: RemotePython | None = None
         self._awaited: AwaitedThreads | None = None
@@ -86,13 +86,13 @@ class Sampler:
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
-        with tolerate("sample the rank", Exception):
-            while True:
-                now = read_vitals(self._vitals)
-                if now.thread:
+        while True:
+            pause = _AFTER_ERROR_SECONDS
+            with tolerate("sample the rank", Exception):  # one odd sample must not be the last of a week's job
+                while (now := read_vitals(self._vitals)).thread:
                     self._sample_cell(now)
-                else:
-                    time.sleep(_BETWEEN_CELLS_SECONDS)
+                pause = _BETWEEN_CELLS_SECONDS
+            time.sleep(pause)
 
     def _sample_cell(self, at_start: Vitals) -> None:
         """Return when the cell is over, or has another main thread."""
@@ -142,7 +142,6 @@ class Sampler:
             places = python.places(thread)
             if state is ThreadState.ASLEEP:
                 wait = followed.kernel.wait(python)
-        resident = kernel.resident_bytes(self._statm)
         is_in_launch = self._calls.is_in_launch(thread.ident)
         runtime = "mpi" if self._calls.is_in_mpi(thread.ident) else _runtime_of(places)
 
@@ -153,11 +152,10 @@ class Sampler:
             seconds=seconds,
             cell=now.cell,
             activity=self._activity(followed, now, state, wait, seconds),
-            frames=stacks.describe_sample(places),
+            frames=essential_frames(stacks.describe_sample(places)),
             runtime=runtime,
             wait=wait,
             awaited=self._awaited_thread(thread, wait, places, runtime),
-            resident=resident,
             is_in_launch=is_in_launch,
             device_seconds=self._xla.new_seconds(),
         )

@@ -6,6 +6,7 @@ import enum
 from collections import deque
 from typing import NamedTuple
 
+from allranks.trace.entries.base import innermost_of_user
 from allranks.trace.entries.process import Thread
 from allranks.trace.stacks import Frames
 
@@ -39,13 +40,23 @@ class Sample(NamedTuple):
     seconds: float  # that it stands for: as a rule, those since the sample before
     cell: int
     activity: Activity
-    frames: Frames = ()  # innermost first, without ours, and only the user's with their code; none if unreadable
+    frames: Frames = ()  # its `essential_frames`; none if they are unreadable
     runtime: str = ""  # "jax" or "mpi", if the frames or the records show that the thread is inside it
     wait: Wait | None = None  # None unless it sleeps, and the system shows on what
     awaited: Thread | None = None  # the thread that it waits for, if known; the name of that may be unknown too
-    resident: int = 0  # the process's memory in bytes, read right after the frames; 0 if unknown
     device_seconds: float | None = None  # CPU time of XLA's threads since the last sample that had it; most have none
     is_in_launch: bool = False  # of a program that communicates
+
+
+def essential_frames(frames: Frames) -> Frames:
+    """Return a stack's innermost frame and, if that is a library's, the user's innermost one.
+
+    Thousands of samples may wait in a feed, and each would otherwise keep a stack of its own, hundreds of frames deep.
+    """
+    users = innermost_of_user(frames)
+    if users is None or frames[0].user:
+        return frames[:1]
+    return frames[0], users
 
 
 class SampleFeed:
