@@ -86,7 +86,7 @@ class Launches:
             return True
         return any(observer.needs_python(key) for observer in self._observers)
 
-    # `before` and `after` run at every step with cold caches, where each line costs about a tenth of a microsecond.
+    # `before` and `after` run at every step with cold caches, where each further call counts.
     # So they are long, and pass their arguments by position.
 
     def before(self, program: Program, inputs: Mapping[int, object]) -> None:
@@ -97,7 +97,7 @@ class Launches:
         recorder, thread, group, signature = self._recorder, get_ident(), program.group, program.signature
         if thread in self._entered:
             self.abandon()
-        unusual = 0
+        unusual = 0  # the flags of a launch from another thread, or during tracing
         if thread != recorder.thread or recorder.tracing:
             unusual = recorder.flags()
 
