@@ -227,6 +227,8 @@ def test_updates_leave_everything_as_the_user_has_set_it(lab):
     def state():
         return board.window(), board.selected_box(), board.selected_source(), source.evaluate("body => body.scrollTop")
 
+    # Below its top, the dashboard shrinks to its content when the cell ends.
+    board.node.locator(".ar-top").evaluate("top => top.scrollIntoView({ block: 'center' })")
     before, layout, top = state(), board.layout(), board.node.bounding_box()["y"]
     for _ in range(4):
         board.wait_for_update()

@@ -223,7 +223,8 @@ class Timeline {
       if (row.lost && !marks.some((mark) => mark.row === index && visible(mark))) {
         const room = Math.floor((right - left) / this.pixel / LETTER_WIDTH);
         const text = row.lost.length > room ? `${row.lost.slice(0, room - 1)}…` : row.lost;
-        annotations.push({ text: `<b>${escaped(text)}</b>`, x: left, xanchor: "left", y: index + 0.2, showarrow: false });
+        const place = { x: left, xanchor: "left", y: index + 0.2 };
+        annotations.push({ text: `<b>${escaped(text)}</b>`, ...place, showarrow: false });
       }
       if (row.rank !== this.selection.rank) return;
       band("selected row", index, row.culprit ? CLEAR : `${COLOURS.selected}1f`, { color: COLOURS.selected, width: 1 });
