@@ -19,6 +19,9 @@ def main(pattern=""):
     table = Table(pattern)
     try:
         for part in (ranks, notebook, commands):
-            part.measure(table)
+            with table.attempt(part.__name__):
+                part.measure(table)
     finally:
         table.print()
+    if table.failures:
+        raise SystemExit(f"These have no rows, for the errors above the table: {'; '.join(table.failures)}")

@@ -74,10 +74,11 @@ def _add(table, label, sizes, plain, ours, tries=3):
     if not table.wants(label):
         return
     costs = {plain: [], ours: []}
-    for size in sizes:
-        for variant, found in costs.items():
-            found.append(best_of(tries if size == sizes[0] else 1, functools.partial(variant, size)))
-    table.add(label, costs[plain], costs[ours])
+    with table.attempt(label):
+        for size in sizes:
+            for variant, found in costs.items():
+                found.append(best_of(tries if size == sizes[0] else 1, functools.partial(variant, size)))
+        table.add(label, costs[plain], costs[ours])
 
 
 def _empty_scripts(table):

@@ -83,8 +83,9 @@ def measure(table):
         table.add(_START, [plain_start], [start])
         _on_both(kernel, _SETUP)
         for work in wanted:
-            plain, ours = zip(*(_costs(kernel, work, size) for size in (work.size, 10 * work.size)))
-            table.add(f"{work.label}, cell", plain, ours)
+            with table.attempt(work.label):
+                plain, ours = zip(*(_costs(kernel, work, size) for size in (work.size, 10 * work.size)))
+                table.add(f"{work.label}, cell", plain, ours)
         table.add(_RESTART, [start], [_cost(kernel, "%ranks restart")])
         table.add(_STOP, [_cost(kernel, "cluster.stop_cluster_sync()")], [_cost(kernel, "%ranks stop")])
 

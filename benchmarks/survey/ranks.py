@@ -39,11 +39,12 @@ def measure(table):
         needed = set().union(*plan.values())
         plain = _costs(runtime, "plain", [name for name in sizes if name in needed])
         for way, names in plan.items():
-            ours = _costs(runtime, way, names)
-            for name in names:
-                table.add(_label(name, way), plain[name], ours[name])
-            if way in _WAYS:
-                table.add(f"{_EXIT} of {runtime}, {way}", plain[_EXIT], ours[_EXIT])
+            with table.attempt(f"the workloads of {runtime}, {way}"):
+                ours = _costs(runtime, way, names)
+                for name in names:
+                    table.add(_label(name, way), plain[name], ours[name])
+                if way in _WAYS:
+                    table.add(f"{_EXIT} of {runtime}, {way}", plain[_EXIT], ours[_EXIT])
 
 
 def _plan(table, runtime):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import re
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +58,7 @@ class Table:
     def __init__(self, pattern):
         self._pattern = re.compile(pattern)
         self._rows = []
+        self.failures = {}  # tracebacks, by what was being measured
 
     def wants(self, *labels):
         return any(self._pattern.search(label) for label in labels)
@@ -65,7 +67,17 @@ class Table:
         if self.wants(label):
             self._rows.append(Row(label, plain, ours))
 
+    @contextlib.contextmanager
+    def attempt(self, label):
+        """Keep an error for the end, so that it does not cost the rows after it."""
+        try:
+            yield
+        except Exception:
+            self.failures[label] = traceback.format_exc()
+
     def print(self):
+        for label, error in self.failures.items():
+            print(f"FAILED: {label}\n{error}")
         print(_LEGEND)
         print(f"{'the usual size':26} | {'ten times that':34} |")
         print(_COLUMNS.format("ratio", "time", "+MiB", "ratio", "+MiB", "+CPU", "growth", "work, way in"))
