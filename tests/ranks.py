@@ -267,6 +267,13 @@ def allranks(*arguments, **options):
     return subprocess.run([ALLRANKS, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
 
 
+def break_agents(folder):
+    """Return a PYTHONPATH under which a cluster's agents fail at an import."""
+    source = "import sys\nif 'allranks.agent.to_cluster' in sys.orig_argv: sys.modules['msgspec'] = None"
+    (folder / "sitecustomize.py").write_text(source)
+    return str(folder)
+
+
 def printers(output, start):
     """The ranks that printed a line with this start. A terminal folds only the copies that fall into one batch."""
     ranks = []

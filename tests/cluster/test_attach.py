@@ -12,7 +12,7 @@ import pytest
 
 from allranks.protocol.channel import LOOPBACK, free_port
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, Notebook
-from tests.ranks import eventually
+from tests.ranks import break_agents, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +107,14 @@ def test_attach_keeps_the_ranks_and_programs_of_engines_that_run_jax_already(eng
     assert notebook.attempt(FAULTY).verdict == ("absent", [1], 3)
     assert "[ranks 0-1] total 3.0" in notebook.run(FIXED).output
     notebook.run("%ranks stop")
+    assert_unhooked_and_working(engines)
+
+
+@pytest.mark.exhaustive
+def test_engines_whose_agents_cannot_start_are_unhooked(engines, notebook, tmp_path):
+    engines.execute(f"{HOOKS}import os; os.environ['PYTHONPATH'] = {break_agents(tmp_path)!r}")
+    assert "import of msgspec halted" in notebook.attempt("%ranks attach plain").error
+    engines.execute(SETUP.removeprefix("%%allranks"))
     assert_unhooked_and_working(engines)
 
 

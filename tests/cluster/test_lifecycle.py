@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import threading
 
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import allranks
 from allranks.protocol.channel import LOOPBACK, listen
 from tests.kernel import Kernel
-from tests.ranks import JAX_SETUP, eventually, printers, sample
+from tests.ranks import ALLRANKS, JAX_SETUP, break_agents, eventually, printers, sample
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,16 @@ def test_rounds_of_start_and_stop_leak_nothing(tmp_path, monkeypatch):
             first = held()
     eventually(lambda: all(now <= then for now, then in zip(held(), first)), 10)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_agents_that_cannot_start_say_why(tmp_path):
+    (tmp_path / "job.py").touch()
+    command = [ALLRANKS, "run", "job.py", "-n", "1"]
+    variables = os.environ | {"PYTHONPATH": break_agents(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert "The agent that watches rank 0 ended while it started" in result.stderr
+    assert "import of msgspec halted" in result.stderr
+    assert "firewall" not in result.stderr
 
 
 def test_a_port_in_use_gives_one_clear_message():

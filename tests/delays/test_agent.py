@@ -1,16 +1,18 @@
 """The agent's sums, from real rings whose records have made-up times."""
 
 import textwrap
+import threading
 import time
 
 import pytest
 
 from allranks.agent.sampling.samples import SampleFeed
+from allranks.agent.timing.summing import CallNames
 from allranks.agent.timing.timekeeper import Timekeeper
 from allranks.source.polling import polling_lines
 from allranks.trace import records
-from allranks.trace.changes import Tail
-from allranks.trace.entries.cells import Begin
+from allranks.trace.changes import Change, Tail
+from allranks.trace.entries.cells import Begin, Cut
 from allranks.trace.entries.process import Identity, ProcessState
 from allranks.trace.reading.load import load_run
 from allranks.trace.reading.run import Run
@@ -125,6 +127,17 @@ def test_the_sums_begin_anew_when_the_clock_is_set_back(rank, monkeypatch):
     rank.timekeeper.refresh()
     timing = rank.loop(11, look_every=5)
     assert (timing.calls, timing.own) == (10, pytest.approx(1))
+
+
+def test_sums_that_are_stuck_do_not_hold_up_the_copy_of_a_cells_end(rank, monkeypatch):
+    rank.loop(30)
+    ending = [Change(records.STATUS, 0, encode(Cut(rank.cell, rank.now, "timeout")))]
+    assert rank.timekeeper.finish_if_ended(ending, seconds=60)
+    disk_answers = threading.Event()
+    monkeypatch.setattr(CallNames, "catch_up", lambda _: disk_answers.wait())
+    rank.timekeeper.finish_if_ended(ending, seconds=0)
+    assert not rank.timekeeper.finish_if_ended(ending, seconds=10**6)
+    disk_answers.set()
 
 
 def test_short_stops_count(rank):

@@ -146,3 +146,12 @@ def test_only_the_warning_that_was_not_withdrawn_stands_after_a_long_job():
     assert standing(mirror.messages()) == [warning(2000)]
     hear(messages, [withdrawal(2000)])
     assert standing(mirror.messages()) == []
+
+
+def test_the_age_of_the_latest_record_is_read_also_after_the_ring_has_wrapped(monkeypatch):
+    mirror = Mirror()
+    for second in range(1, 12):
+        monkeypatch.setattr("allranks.trace.writing.live.time_ns", lambda second=second: second * 10**9)
+        mirror.ring.append(Kind.COLLECTIVE, State.ENTERED, 0, 1, 0, 0)
+    monkeypatch.setattr("allranks.trace.changes.time_ns", lambda: 14 * 10**9)
+    assert mirror.tail.seconds_since_progress() == 3

@@ -7,6 +7,7 @@ import os
 import queue
 import shutil
 import signal
+import sys
 import threading
 import time
 
@@ -42,8 +43,9 @@ class Relay:
         watched = rank.receive(WatchMe)
         self._start = start = rank.receive(StartRelay)
         self._watch = RankWatch(watched)
-        self._notebook = connect(start.notebook, start.key)
-        self._notebook.send(agent.AgentHello(start.rank))
+        self._notebook = _greet_notebook(start)
+        os.dup2(start.launchers_stderr, 2)  # until now the rank has kept our errors, to say why we did not start
+        os.close(start.launchers_stderr)
         logger.handlers = [LogForwarder(self._notebook, f"the agent of rank {start.rank}")]
         self._rank_orders: queue.SimpleQueue[agent.RankOrder] = queue.SimpleQueue()
         self._sending = threading.Lock()
@@ -56,6 +58,7 @@ class Relay:
         """Relay until the notebook has gone."""
         threading.Thread(target=self._pass_orders_on, daemon=True).start()
         threading.Thread(target=self._hear_the_rank, daemon=True).start()
+        self._watch.start_measuring()
         progress, was_quiet = 0, True
         pause, quiet_at = TICK_SECONDS, time.monotonic()
         with contextlib.suppress(*CLOSED):
@@ -66,7 +69,7 @@ class Relay:
                 before, progress = progress, self._watch.tail.progress()
                 quiet = before == progress
                 is_flooded = self._send(with_trace=self._is_trace_due(quiet, was_quiet), quiet=quiet)
-                if quiet:
+                if quiet or self._watch.tail.seconds_since_progress() > TICK_SECONDS:  # it may have just got stuck
                     quiet_at = time.monotonic()
                 pause = 0 if is_flooded else _tick_after(time.monotonic() - quiet_at)
                 was_quiet = quiet
@@ -171,6 +174,16 @@ class Relay:
                     self._send(with_trace=True, debugger=message)
                 elif isinstance(message, PhaseOutcome):
                     self._send(with_trace=True, phase_outcome=message)
+
+
+def _greet_notebook(start: StartRelay) -> Channel:
+    try:
+        notebook = connect(start.notebook, start.key)
+        notebook.send(agent.AgentHello(start.rank))
+    except CLOSED as error:
+        host, port = start.notebook
+        sys.exit(f"Cannot reach {host}:{port}: {error!r}. Check the firewall.")
+    return notebook
 
 
 def _tick_after(busy_seconds: float) -> float:

@@ -35,6 +35,8 @@ from allranks.verbose import tolerate
 
 _NCCL_WARNING = re.compile(rb"[\w.-]{1,255}:[0-9]+:[0-9]+ \[-?[0-9]+\] .{0,200}[NR]CCL WARN .*")
 _SAMPLE_SECONDS = 0.25  # the system counts CPU time in steps of 10 ms
+_SUMS_SECONDS = 3.0  # for which a cell's end waits for its timing. An agent that is silent for 5 s counts as lost.
+_SUMS_SECONDS_AT_DEATH = 0.1  # a scheduler may kill us at any moment
 
 
 class _CpuMeter:
@@ -84,12 +86,9 @@ class RankWatch:
         self._sources = stacks.UsersSources(self.fds[records.TABLES])
         self.sampler = Sampler(self.pid, self.fds, self._sources)
         self.timekeeper = Timekeeper(self.fds, self.sampler.subscribe(), self.status)
-        self.timekeeper.start()
-        self.sampler.start()
         self._memory = MemoryWatch(
             self.pid, self.fds[vitals.FILE], self.status, self.sampler.place_now, self.tail.progress
         )
-        self._memory.start()
         self._process: psutil.Process | None = None
         self._meter: _CpuMeter | None = None
         self._ras: RasService | None = None
@@ -97,6 +96,13 @@ class RankWatch:
         with tolerate("find the rank's process", psutil.Error):
             self._process = psutil.Process(self.pid)
             self._meter = _CpuMeter(self._process)
+
+    def start_measuring(self) -> None:
+        """Start the threads for time and memory. Call this last: where threads are limited, the others matter more."""
+        with tolerate("start measuring", RuntimeError):
+            self._memory.start()
+            self.sampler.start()
+            self.timekeeper.start()
 
     def check(self) -> bool:
         """Record a death, a stop or a resumption. Returns whether there was one."""
@@ -107,7 +113,8 @@ class RankWatch:
         state = self._state()
         if state in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
             self.dead = True
-            self._memory.write_last()
+            with tolerate("add the last reading of memory", Exception):
+                self._memory.write_last()
             self.status.add(self._death())
             return True
         self._memory_kills.sample()
@@ -135,10 +142,11 @@ class RankWatch:
         """Return what is new in the rank's files since the last call."""
         if self.dead:
             self.messages.write_held()
-        self._memory.write()
+        with tolerate("add the readings of memory", Exception):
+            self._memory.write()
         changes = self.tail.changes()
         self._sources.catch_up()
-        if self.timekeeper.finish_if_ended(changes):
+        if self.timekeeper.finish_if_ended(changes, _SUMS_SECONDS_AT_DEATH if self.dead else _SUMS_SECONDS):
             changes += self.tail.changes()
         for named in entries_in(changes, MainThread):
             self._main_thread = named.thread

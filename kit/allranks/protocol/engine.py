@@ -86,6 +86,12 @@ class BecomeRank(EngineRequest[str], frozen=True):
     verbose: bool
 
 
+class CheckAgent(EngineRequest[None], frozen=True):
+    """Fails with the agent's last words, if it has ended."""
+
+    rank: int
+
+
 class Leave(EngineRequest[None], frozen=True):
     """Remove all hooks, and keep running."""
 

@@ -37,6 +37,7 @@ class StartRelay(WireMessage, frozen=True):
     remote_profile_to_delete: str
     stdout: int  # the reading end of a pipe
     stderr: int
+    launchers_stderr: int  # the agent's own, once it has connected
 
 
 class OrderDone(WireMessage, frozen=True):

@@ -65,6 +65,13 @@ class _RingTail:
         *_, count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
         return max(int(count), self._records_sent)
 
+    def latest_start(self) -> int:
+        """Return when the latest record began, or 0 without one."""
+        *_, capacity, count = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+        if not count:
+            return 0
+        return int.from_bytes(os.pread(self._fd, 8, slot_at(count, capacity) + OFFSET["start"]), "little")
+
     def changes(self) -> list[Change]:
         header = bytearray(os.pread(self._fd, HEADER_SIZE, 0))
         *layout, capacity, count = HEADER.unpack_from(header)
@@ -171,6 +178,9 @@ class Tail:
     def progress(self) -> int:
         """Return a number that grows with every new record."""
         return sum(ring.count() for ring in self._rings)
+
+    def seconds_since_progress(self) -> float:
+        return (time_ns() - max(ring.latest_start() for ring in self._rings)) / 1e9
 
     def has_status(self) -> bool:
         """Whether the status journal has grown since the last changes."""

@@ -41,6 +41,7 @@ class Timekeeper:
         self._fds, self._feed, self._status = fds, samples, status
         self._journal = JournalTail(records.STATUS, fds[records.STATUS])
         self._lock = threading.Lock()
+        self._finishing: threading.Thread | None = None
         self._rank: int | None = None
         self._backend = ""
         self._is_stopped = False
@@ -72,11 +73,19 @@ class Timekeeper:
                 with self._lock:
                     self._look(is_urgent=False)
 
-    def finish_if_ended(self, changes: Sequence[Change]) -> bool:
-        """Store the sums at once if these changes tell of an end, which a verdict may follow. Returns whether so."""
-        if not has_entry(changes, Return, End, Exit, Cut, Death):
+    def finish_if_ended(self, changes: Sequence[Change], seconds: float) -> bool:
+        """Store the sums at once if these changes tell of an end, which a verdict may follow. Returns whether so.
+
+        That may have to read NumPy or the user's sources from a slow disk. The caller waits only for so many seconds.
+        """
+        is_overdue = self._finishing is not None and self._finishing.is_alive()
+        if is_overdue or not has_entry(changes, Return, End, Exit, Cut, Death):
             return False
-        return self.refresh() is not None
+        self._finishing = threading.Thread(target=self.refresh, daemon=True)
+        with tolerate("start a thread for the sums", RuntimeError):
+            self._finishing.start()
+            self._finishing.join(seconds)
+        return self.latest is not None
 
     def refresh(self) -> Timing | None:
         """Bring the sums up to date, and return them."""

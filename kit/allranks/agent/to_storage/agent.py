@@ -11,6 +11,7 @@ import time
 from allranks.agent.to_storage.abort import AbortOn
 from allranks.agent.to_storage.delay_notes import DelayNotes
 from allranks.agent.to_storage.full_memory import FullMemory
+from allranks.agent.to_storage.hangs import QUICK_TICK_SECONDS, HangWatch, Motion, tick_for
 from allranks.agent.to_storage.inquiries import Inquiries
 from allranks.agent.to_storage.judge import Judge
 from allranks.agent.to_storage.last_states import LastStates
@@ -18,16 +19,13 @@ from allranks.agent.to_storage.lone_start import LoneStart
 from allranks.agent.to_storage.lookout.lookout import Lookout
 from allranks.agent.to_storage.lookout.speaker import Speaker
 from allranks.agent.to_storage.meeting.choice import Meetings
-from allranks.agent.to_storage.meeting.place import MeetingPlace
 from allranks.agent.to_storage.milestones import Milestones
 from allranks.agent.to_storage.stderr import ErrorOutput, is_first_on_this_host, tell_user
 from allranks.agent.to_storage.trace_copy import open_copy
 from allranks.agent.watch import RankWatch
-from allranks.diagnosis.timing.timeouts import Policy, Signs, Timers, next_actions
 from allranks.protocol.agent import Flushed
 from allranks.protocol.channel import CLOSED, Channel
 from allranks.protocol.message import WireMessage
-from allranks.protocol.posts import Conclusion, Inquiry, RollCall
 from allranks.protocol.rank import RECORDED_CELL, Flush, OrderDone, StartRecording, WatchMe
 from allranks.trace import records
 from allranks.trace.entries.cells import Aftermath, Cut
@@ -37,14 +35,10 @@ from allranks.verbose import tolerate
 # On a full host, each time that a thread wakes costs the ranks up to a millisecond.
 _TICK_SECONDS = 0.2
 _BUSY_TICK_SECONDS = 0.5  # while the rank keeps recording
-_QUICK_TICK_SECONDS = 0.1
 _QUICKEST_TICK_SECONDS = 0.002
 _POSTS_TICK_SECONDS = 0.5  # no meeting is polled more often than once a second
-_HANGS_TICK_SECONDS = 1.0
-_TICKS_PER_TIMEOUT = 30
 _SUSPENDED_SECONDS = 1.0  # by which a tick must be late for the job to count as suspended
 _KILL_SECONDS = 1.0  # from SIGTERM to SIGKILL
-_NATIVE_STACKS = 2  # so many ranks take one, since it stops the process for seconds
 
 
 class RecordingAgent:
@@ -67,13 +61,16 @@ class RecordingAgent:
         self._delay_notes = DelayNotes(self._meetings, self._milestones, watch.timekeeper)
         self._full_memory = FullMemory(self._milestones, self._copy)
         self._lone_start = LoneStart(self._milestones, self._meetings, self._judge, self._abort_on)
+        self._motion = Motion(time.monotonic())
+        self._hangs = HangWatch(
+            options.timeout, watch, self._motion, self._milestones, self._meetings,
+            self._copy, self._stderr, self._inquiries, self._judge,
+        )  # fmt: skip
 
         self._rank_has_hung_up = False
         self._is_holding_rank = False  # it waits for our answer to its `Flush`
         self._asked_at = -math.inf  # when that came
-        self._is_waiting = False  # the rank is in a call that waits for others
-        self._was_suspended = False
-        self._active_at = self._marked_at = self._flushed_at = time.monotonic()
+        self._marked_at = self._flushed_at = time.monotonic()
         self._terminated_at = 0  # on the trace's clock
         self._warned = threading.Lock()  # taken for good by the thread that warns
         self._has_noted_loss = False
@@ -81,19 +78,20 @@ class RecordingAgent:
     def run(self) -> None:
         """Returns when the rank has died, and its trace is written."""
         self._handle_signals()
-        threading.Thread(target=self._watch_for_hangs, daemon=True).start()
+        threading.Thread(target=self._hangs.run, daemon=True).start()
         threading.Thread(target=self._follow_posts, daemon=True).start()
         threading.Thread(target=self._lookout.run, daemon=True).start()
         threading.Thread(target=self._delay_notes.run, daemon=True).start()
+        self._watch.start_measuring()
         watch, progress, is_busy = self._watch, 0, False
         while not watch.dead:
-            request = self._wait_for_flush_request(_BUSY_TICK_SECONDS if is_busy else _TICK_SECONDS)
+            request = self._wait_for_flush_request(self._tick(is_busy))
             before, progress = progress, watch.tail.progress()
             is_busy = before != progress
             has_changed = watch.check()
-            if has_changed or is_busy or self._was_suspended:
+            if has_changed or is_busy or self._motion.was_suspended:
                 self._note_activity()
-            is_due = time.monotonic() - self._flushed_at >= self._period
+            is_due = time.monotonic() - self._flushed_at >= self._copy.flush_seconds
             if request or has_changed or is_due or watch.tail.has_status():
                 self._flush(last=watch.dead or bool(request and request.is_last))
                 if self._must_abort():
@@ -119,31 +117,25 @@ class RecordingAgent:
             self._copy.hurry()
 
         def note_suspension(*_: object) -> None:
-            self._was_suspended = True
+            self._motion.was_suspended = True
 
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, note_termination)
         signal.signal(signal.SIGCONT, note_suspension)
 
-    @property
-    def _period(self) -> float:
-        """The seconds between two writes."""
-        if self._copy.place is None:
-            return records.flush_seconds(1)
-        return records.flush_seconds(self._copy.place.size)
-
-    @property
-    def _lag(self) -> float:
-        """The seconds in which every other agent has written once."""
-        return 1.5 * self._period
+    def _tick(self, is_busy: bool) -> float:
+        """Return the seconds until the next look at the rank. A long tick must not put off a flush."""
+        tick = tick_for(self._options.timeout, _BUSY_TICK_SECONDS if is_busy else _TICK_SECONDS)
+        until_flush = self._flushed_at + self._copy.flush_seconds - time.monotonic()
+        return min(tick, max(until_flush, _QUICKEST_TICK_SECONDS))
 
     def _wait_for_flush_request(self, tick: float) -> Flush | None:
         """Wait for one tick at most."""
         began = time.time()
         message = self._next_message(tick)
-        if time.time() - began > _SUSPENDED_SECONDS:  # a frozen container, or a laptop's sleep, sends no signal
-            self._was_suspended = True
+        if time.time() - began > tick + _SUSPENDED_SECONDS:  # a frozen container, or a laptop's sleep, sends no signal
+            self._motion.was_suspended = True
         if isinstance(message, OrderDone):
             self._inquiries.hear(message)
         if not isinstance(message, Flush):
@@ -166,7 +158,7 @@ class RecordingAgent:
         # After a `Flush` the rank waits for our answer, and then its launcher waits for our end.
         seconds = max((time.monotonic() - self._asked_at) / 10, _QUICKEST_TICK_SECONDS)
         if self._rank_has_hung_up:
-            time.sleep(min(seconds, _QUICK_TICK_SECONDS))
+            time.sleep(min(seconds, QUICK_TICK_SECONDS))
         elif self._rank.has_data(min(seconds, tick)):
             try:
                 return self._rank.receive(WireMessage)
@@ -175,7 +167,7 @@ class RecordingAgent:
         return None
 
     def _note_activity(self) -> None:
-        self._active_at = time.monotonic()
+        self._motion.active_at = time.monotonic()
         self._judge.has_verdict = False
 
     # Copying
@@ -189,7 +181,7 @@ class RecordingAgent:
             self._lookout.read(changes)
         if has_come_further or any(change.file in records.RINGS for change in changes):
             self._note_activity()
-        self._is_waiting = self._watch.tail.waiting() or self._milestones.is_joining
+        self._motion.is_waiting = self._watch.tail.waiting() or self._milestones.is_joining
         self._inquiries.withdraw_outdated()
         if not self._copy.is_in_place:  # a store may take seconds, in which the rank's container goes
             self._update_last_state()
@@ -204,9 +196,9 @@ class RecordingAgent:
     def _add_observations(self, last: bool) -> None:
         """Add to the trace what the rank cannot write itself."""
         watch = self._watch
-        if self._was_suspended and not watch.stopped:
+        if self._motion.was_suspended and not watch.stopped:
             watch.status.add(ProcessState(time.time_ns(), "running"))
-        self._was_suspended = False
+        self._motion.was_suspended = False
         if not self._has_noted_loss and watch.has_lost_entries():
             self._has_noted_loss = True
             watch.status.add(Stop(time.time_ns(), "the process could no longer add to it"))
@@ -219,13 +211,13 @@ class RecordingAgent:
             self._stderr.read_end_of_file()
         # A death after SIGTERM is no crash. The signal alone ends nothing: a job may go on to a checkpoint.
         if self._terminated_at:
-            before_peers_failed = time.time_ns() - int(self._lag * 1e9)
+            before_peers_failed = time.time_ns() - int(self._copy.round_seconds * 1e9)
             watch.status.add(Cut(RECORDED_CELL, max(self._terminated_at, before_peers_failed), "interrupt"))
 
     def _update_last_state(self) -> None:
         self._last_states.update(
-            self._active_at,
-            is_waiting=self._is_waiting,
+            self._motion.active_at,
+            is_waiting=self._motion.is_waiting,
             is_terminated=bool(self._terminated_at) or self._watch.got_sigterm,
             has_verdict=self._judge.has_verdict,
         )
@@ -233,7 +225,7 @@ class RecordingAgent:
     def _mark_progress(self) -> None:
         """Tell the other agents that our rank gets on, at most four times within a timeout."""
         is_due = self._flushed_at - self._marked_at >= self._options.timeout / 4
-        if is_due and self._marked_at < self._active_at:
+        if is_due and self._marked_at < self._motion.active_at:
             if meeting := self._meetings.current():
                 meeting.mark_progress()
             self._marked_at = self._flushed_at
@@ -256,7 +248,7 @@ class RecordingAgent:
             return False
         if self._judge.ends_job or self._abort_on.ordered_for:
             return True
-        if self._is_waiting and self._last_states.calls_for_abort(self._active_at):
+        if self._motion.is_waiting and self._last_states.calls_for_abort(self._motion.active_at):
             return True
         return meeting is not None and meeting.is_aborted()
 
@@ -267,9 +259,9 @@ class RecordingAgent:
             reason = "finding"
             watch.status.add(Aftermath(RECORDED_CELL, f"allranks ended the job, as --abort-on {cause} asked."))
         watch.status.add(Cut(RECORDED_CELL, time.time_ns(), reason))
-        self._last_states.write_final(self._active_at)
+        self._last_states.write_final(self._motion.active_at)
         self._flush(last=True)
-        lag = self._lag
+        lag = self._copy.round_seconds
         if meeting := self._meetings.current():
             lag = max(lag, 1.5 * meeting.notice_seconds) + self._copy.lag
         for number, pause in ((signal.SIGTERM, lag), (signal.SIGKILL, _KILL_SECONDS)):
@@ -283,77 +275,14 @@ class RecordingAgent:
     def _follow_posts(self) -> None:
         meeting = None
         while not self._watch.dead:
-            time.sleep(_POSTS_TICK_SECONDS if meeting else _QUICK_TICK_SECONDS)
+            time.sleep(tick_for(self._options.timeout, _POSTS_TICK_SECONDS) if meeting else QUICK_TICK_SECONDS)
             with tolerate("meet the other agents", OSError, Exception):
                 if self._copy.warning and not self._warned.locked():
                     self._warn(is_ours_to_say=self._meetings.is_first_to_say(self._copy.warning))
                 self._meetings.look_for_peers()
                 meeting = self._meetings.current()
                 if meeting and self._milestones.has_begun_to_join:
-                    self._read_posts(meeting)
-
-    def _read_posts(self, meeting: MeetingPlace) -> None:
-        quiet = time.monotonic() - self._active_at
-        if self._milestones.is_exiting:  # a last look at the job must not wait for a slow poll
-            quiet = max(quiet, self._options.timeout)
-        for post in meeting.news(quiet):
-            match post:
-                case Inquiry():
-                    self._inquiries.answer_once(post, meeting.rank)
-                case RollCall():
-                    self._copy.hurry()
-                case Conclusion():
-                    self._judge.has_verdict = True
-
-    # Judging
-
-    def _watch_for_hangs(self) -> None:
-        """Carry out what `next_actions` decides."""
-        timers = Timers.start(time.monotonic())
-        tick = max(self._options.timeout / _TICKS_PER_TIMEOUT, _QUICK_TICK_SECONDS)
-        while not self._watch.dead:
-            time.sleep(min(tick, _HANGS_TICK_SECONDS))
-            meeting = self._meetings.current()
-            has_nothing_to_show = meeting is None and not self._milestones.has_begun_to_join
-            if has_nothing_to_show or self._was_suspended or self._watch.stopped:
-                continue
-            policy = Policy.for_recorded_job(self._options.timeout, self._lag)
-            signs = Signs(
-                active_at=self._active_at,
-                is_suspect=self._milestones.is_lone_world,
-                has_verdict=self._judge.has_verdict,
-            )
-            actions, timers = next_actions(policy, timers, signs, time.monotonic())
-            if actions.take_stacks:
-                self._collect_evidence(meeting, has_timed_out=actions.has_timed_out)
-            if actions.diagnose:
-                with tolerate("judge the job", OSError, Exception):
-                    self._look(policy)
-
-    def _collect_evidence(self, meeting: MeetingPlace | None, *, has_timed_out: bool) -> None:
-        if has_timed_out:
-            self._stderr.read_end_of_file()
-            self._copy.note_timeout()
-        is_among_the_first = meeting is not None and meeting.rank < _NATIVE_STACKS
-        may_pause = is_among_the_first and not self._watch.has_nccl()  # NCCL would tell the judge that it is lost
-        self._watch.take_stacks(native=has_timed_out and self._is_waiting and may_pause)
-        if self._is_waiting or self._milestones.is_exiting:
-            self._inquiries.at_pause()
-
-    def _look(self, policy: Policy) -> None:
-        is_lone_world = self._milestones.is_lone_world
-        # A process that has not begun to join may be one of several tasks that have nothing to do with each other.
-        may_be_independent = self._copy.is_in_startup_folder and not self._milestones.is_joining
-        if may_be_independent and not is_lone_world:
-            return
-        self._meetings.look_for_other_folders()
-        meeting = self._meetings.current()
-        if meeting is None:
-            return
-        if is_lone_world:
-            self._judge.look_for_lone_worlds(meeting, policy)
-        else:
-            self._judge.look_for_hang(meeting, policy, is_waiting=self._is_waiting)
+                    self._hangs.read_posts(meeting)
 
 
 def _leave() -> None:

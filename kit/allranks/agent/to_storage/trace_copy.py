@@ -21,7 +21,7 @@ from allranks.agent.to_storage.timetable import PERIOD, Timetable
 from allranks.agent.watch import RankWatch
 from allranks.errors import AllranksError
 from allranks.protocol.rank import StartRecording
-from allranks.trace import layout
+from allranks.trace import layout, records
 from allranks.trace.changes import Change, Tail
 from allranks.trace.storage import locate
 from allranks.trace.storage.deadlines import no_answer
@@ -35,7 +35,7 @@ _TICK_SECONDS = 0.2
 _CHECK_SECONDS = 10 * PERIOD  # between two looks at whether a busy rank's objects are still there
 _PATIENCE = 8.0  # for all last writes together; the rank itself waits for 10 s
 _PATIENCE_AFTER_FAILURE = 3.0
-_STUCK_SECONDS = 5.0  # a write that has been under way for so long counts as a failure there
+_STUCK_SECONDS = _PATIENCE  # a write that takes longer counts as a failure there, since a last one would not fit
 
 
 def open_copy(options: StartRecording, watch: RankWatch, milestones: Milestones) -> TraceCopy:
@@ -67,6 +67,16 @@ class TraceCopy(abc.ABC):
     @property
     def is_in_startup_folder(self) -> bool:
         return self._relocation.is_in_startup_folder
+
+    @property
+    def flush_seconds(self) -> float:
+        """The pause between two flushes."""
+        return records.flush_seconds(self.place.size if self.place else 1)
+
+    @property
+    def round_seconds(self) -> float:
+        """The time in which every other agent has flushed once."""
+        return 1.5 * self.flush_seconds
 
     @abc.abstractmethod
     def write(self, changes: list[Change], *, last: bool) -> None:

@@ -70,6 +70,7 @@ class Agents:
         self.debugger_events: queue.SimpleQueue[tuple[int, DebuggerEvent]] = queue.SimpleQueue()
         self._links: dict[int, _AgentLink] = {}
         self.phase_outcomes: dict[int, PhaseOutcome] = {}  # by rank, that of the latest phase of a test
+        self.set_at_stall: threading.Event | None = None  # for one who sleeps until a rank sits in a call
         self._on_output = on_output
         self._order_ids = itertools.count(1)
         self._closing = False
@@ -85,8 +86,9 @@ class Agents:
             self.run.apply(rank, [Change(records.STATUS, 0, encode(entry))])
 
     @property
-    def connected(self) -> int:
-        return len(self._links)
+    def connected(self) -> set[int]:
+        with self.changed:
+            return set(self._links)
 
     @property
     def dead(self) -> set[int]:
@@ -166,6 +168,8 @@ class Agents:
             if update.answers:
                 link.answered.add(update.answers)
                 self.changed.notify_all()
+        if update.stalled and (sleeper := self.set_at_stall):
+            sleeper.set()
         if update.phase_outcome:
             self.phase_outcomes[rank] = update.phase_outcome
         if update.debugger:

@@ -26,7 +26,7 @@ from allranks.guard.board import new_board
 from allranks.guard.voter import Voter
 from allranks.protocol.channel import LOOPBACK
 from allranks.protocol.credentials import seal
-from allranks.protocol.engine import BecomeRank, DescribeEngine, EngineInfo, EngineRequest, Leave, Reply
+from allranks.protocol.engine import BecomeRank, CheckAgent, DescribeEngine, EngineInfo, EngineRequest, Leave, Reply
 from allranks.protocol.hub import Controller
 from allranks.protocol.version import VERSION, require_same
 from allranks.verbose import logger
@@ -34,6 +34,7 @@ from allranks.verbose import logger
 Progress = Callable[[str], None]
 
 _AGENTS_SECONDS = 60
+_CHECK_SECONDS = 0.5  # between two questions whether the missing agents are still there
 
 
 class Ranks:
@@ -68,11 +69,11 @@ class Ranks:
         self._number(self.call(DescribeEngine(self.options.runtime, controller.address)))
         board = self._make_board(controller)
         self._join(controller, arbiter_port, board)
+        if self.options.attach is not None:  # also if an agent fails, which then cannot unhook its engine
+            self._cleanup.callback(self._leave)
         self._wait_for_agents(controller)
         self.arbiter = Voter((controller.bind, arbiter_port), self.hub.key, board=board)
         self._cleanup.callback(self.arbiter.close)
-        if self.options.attach is not None:
-            self._cleanup.callback(self._leave)
         self.hub.ranks_joined()
 
     def _start_hub(self) -> tuple[Controller, int]:
@@ -171,14 +172,17 @@ class Ranks:
 
     def _wait_for_agents(self, controller: Controller) -> None:
         server = self.agents.server
-        deadline = time.monotonic() + _AGENTS_SECONDS
-        while self.agents.connected < self.size:
-            if time.monotonic() < deadline:
-                time.sleep(0.005)
-            elif server.error and server.error.errno == errno.EMFILE:
-                raise AllranksError("This process cannot open one more file per rank. Raise `ulimit -n`.")
-            else:
+        began = checked_at = time.monotonic()
+        while missing := set(self.everyone) - self.agents.connected:
+            time.sleep(0.005)
+            is_out_of_files = server.error is not None and server.error.errno == errno.EMFILE
+            if time.monotonic() - began > _AGENTS_SECONDS:
+                if is_out_of_files:
+                    raise AllranksError("This process cannot open one more file per rank. Raise `ulimit -n`.")
                 raise AllranksError(f"The ranks cannot reach {controller.address}:{server.port}. Check the firewall.")
+            if time.monotonic() - checked_at > _CHECK_SECONDS and not is_out_of_files:
+                self.gather({rank: self.call_rank(rank, CheckAgent(rank)) for rank in sorted(missing)}, _AGENTS_SECONDS)
+                checked_at = time.monotonic()
 
     def _leave(self) -> None:
         wait([self.call_rank(rank, Leave()) for rank in self.free], timeout=5)

@@ -77,7 +77,11 @@ class RunningCell:
 
     def nap(self, calm_seconds: float = 0) -> None:
         """Sleep for a tick, or until a rank replies. `calm_seconds` have passed since any rank sat in a call."""
-        self._wake.wait(min(max(calm_seconds * _TICK_SHARE, _TICK_SECONDS), _LONGEST_TICK_SECONDS))
+        tick = min(max(calm_seconds * _TICK_SHARE, _TICK_SECONDS), _LONGEST_TICK_SECONDS)
+        if tick > _TICK_SECONDS:  # or a verdict would come later for the calm before it
+            self.agents.set_at_stall = self._wake
+        self._wake.wait(tick)
+        self.agents.set_at_stall = None
         self._wake.clear()
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:

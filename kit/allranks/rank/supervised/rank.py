@@ -26,6 +26,7 @@ from allranks.rank.supervised.hash_seed import launcher_rank
 from allranks.rank.supervised.pipes import Pipes, flush_output
 from allranks.rank.supervised.requests import answers, method_for
 from allranks.trace import privacy
+from allranks.trace.writing.live import anonymous_file
 from allranks.verbose import be_verbose, logger
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class SupervisedRank(Rank):
         super().__init__()
         self._recipient = Recipient()
         self._breakpoints = Breakpoints(self._tracer)
+        self._has_lost_agent = False
 
     def answer(self, request: EngineRequest[Any]) -> object:
         """Return the reply to a request, or a `RequestFailed`."""
@@ -126,19 +128,31 @@ class SupervisedRank(Rank):
             remote_profile_to_delete=_profile_folder(request.remote_profile_to_delete),
             stdout=pipes.readers["stdout"],
             stderr=pipes.readers["stderr"],
+            launchers_stderr=launchers_stderr,
         )
-        readers = list(pipes.readers.values())
-        self._start_agent(
-            "allranks.agent.to_cluster", start, readers, stderr=launchers_stderr, detached=self._hides_its_agent
-        )
-        close_all([launchers_stderr, *readers])
+        self._agents_errors = errors = anonymous_file()
+        patches.on_undo(lambda: os.close(errors))
+        fds = [launchers_stderr, *pipes.readers.values()]
+        self._start_agent("allranks.agent.to_cluster", start, fds, stderr=errors, detached=self._hides_its_agent)
+        close_all(fds)
         channel = self._agent.channel
         patches.on_undo(self._agent.stop_dumping_stacks)
         self._breakpoints.install(channel.send)
         patches.set(logger, "handlers", [LogForwarder(channel, f"rank {request.rank}")])
         self._start_taking_orders()
 
+    @answers(engine.CheckAgent)
+    def check_agent(self, request: engine.CheckAgent) -> None:
+        if not self._has_lost_agent:
+            return
+        written = os.pread(self._agents_errors, 1 << 20, 0).decode(errors="replace").strip()[-2000:]
+        problem = f"The agent that watches rank {request.rank} ended while it started."
+        if not written:
+            raise AllranksError(f"{problem} It wrote nothing, so it was probably killed, as for lack of memory.")
+        raise AllranksError(f"{problem} It wrote:\n{written}")
+
     def _after_last_order(self) -> None:
+        self._has_lost_agent = True
         self._agent.reap()
 
     def _obey(self, order: agent.RankOrder) -> None:
