@@ -3,6 +3,7 @@
 import math
 import random
 
+import msgspec
 import pytest
 
 from allranks.diagnosis.memory.growth import steady_growth
@@ -71,6 +72,22 @@ def test_a_leak_is_found_with_its_rate(name):
         assert growth.per_second == pytest.approx(rate, rel=0.4 if "sawtooth" in name else 0.15), seed
 
 
+@pytest.mark.parametrize(
+    ("name", "seed"), [*(("a cache that has only just filled", seed) for seed in (12, 19, 80)), ("a sawtooth", 49)]
+)
+def test_sparse_samples_and_temporaries_do_not_make_growth_of_a_healthy_shape(name, seed):
+    assert not steady_growth(noisy(HEALTHY[name], seed)[0])
+
+
+def test_a_data_set_that_comes_in_many_calls_before_a_loop_of_few_is_no_growth():
+    def calls(sample):
+        seconds = (sample.time - EPOCH) / 1e9
+        return int(200 * min(seconds, 5) + max(0, seconds - 5))
+
+    samples = memory_samples(lambda t: BASE + 400 * MB * min(t, 5), 40)
+    assert not steady_growth([msgspec.structs.replace(sample, calls=calls(sample)) for sample in samples])
+
+
 def test_a_cache_that_fills_in_half_of_a_short_cell_is_no_growth():
     for seconds in (0.6, 1, 1.5, 2):
         samples = memory_samples(lambda t, end=seconds: BASE * (1 + min(t / end, 0.5)), seconds, calls_per_second=40)
@@ -78,14 +95,13 @@ def test_a_cache_that_fills_in_half_of_a_short_cell_is_no_growth():
 
 
 def test_without_calls_only_long_growth_or_a_limit_tells_a_leak_from_loading():
-    def growth(seconds, limit):
-        return steady_growth(
-            memory_samples(lambda t: BASE + 4e9 * t / seconds, seconds, calls_per_second=0, limit=limit)
-        )
+    def growth(seconds, **limits):
+        return steady_growth(memory_samples(lambda t: BASE + 4e9 * t / seconds, seconds, calls_per_second=0, **limits))
 
-    assert not growth(60, limit=16e9)
-    assert growth(600, limit=16e9)
+    assert not growth(1200, limit=16e9)
+    assert growth(7200, limit=16e9)
     assert growth(60, limit=4.5e9)
+    assert not growth(60, limit=1000e9, of=LimitOf.MACHINE, others=lambda time: 920e9)
 
 
 def test_a_week_leaves_few_samples_and_still_shows_a_leak_of_its_last_hours():
@@ -170,13 +186,23 @@ def test_growth_that_is_small_or_far_from_any_limit_gets_no_note():
     assert notes(training([0, 0.05 * MB], seconds=86_400))
 
 
-def test_compiling_and_launches_that_pile_up_are_no_leak():
+def test_launches_that_pile_up_are_no_leak():
     late = EPOCH + 50 * 10**9
-    compiling, ahead = training([20 * MB] * 2), training([20 * MB] * 2)
+    ahead = training([20 * MB] * 2)
     for _ in range(20):
-        compiling.compile(compiling.all, start=late, end=late + 1000)
         ahead.launch(ahead.all, start=late, end=0, state=State.PENDING)
-    assert notes(compiling) == notes(ahead) == []
+    assert notes(ahead) == []
+
+
+@pytest.mark.parametrize(("compiles", "is_told"), [(range(5, 600, 60), False), (range(480, 500), True)])
+def test_compiling_explains_growth_only_if_it_goes_on_throughout(compiles, is_told):
+    job = Job(1).set([0], host_memory=memory_samples(lambda t: BASE + 20 * MB * t, 60))
+    for number in range(600):
+        start = EPOCH + number * 10**8
+        job.launch(job.all, device=number + 1, start=start, end=start + 1000)
+        if number in compiles:
+            job.compile(job.all, start=start + 2000, end=start + 3000)
+    assert bool(notes(job)) == is_told
 
 
 @pytest.mark.parametrize(
@@ -221,8 +247,28 @@ def test_a_kill_at_the_limit_is_blamed_on_memory_and_a_leak_changes_the_advice(h
     assert finding(training([0, 0], limit=0.82e9).dies([1], how)).advice.startswith("Give the job more memory")
 
 
+def test_a_leak_that_had_come_near_the_limit_has_probably_reached_it():
+    assert "probably killed for lack of memory" in finding(training([0, 20 * MB], limit=2.15e9).dies([1])).details[0]
+
+
 def test_the_victim_of_a_peers_leak_is_not_told_to_ask_for_more():
     assert finding(training([0, 20 * MB], limit=2.02e9).dies([0])).advice.startswith("The memory of rank 1 grew")
+
+
+def test_a_kill_of_a_job_that_has_long_been_near_its_limit_is_not_put_down_to_that():
+    found = finding(training([0, 0], limit=0.87e9).dies([1]))
+    assert found.details[0].endswith("of 870.0 MB. Lack of memory may be the cause.")
+    assert "sacct or dmesg" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("level", "calls_per_second"),
+    [(lambda t: BASE + 260 * MB * t, 0), (lambda t: BASE + 2 * MB * t + 15.4e9 * (t > 59.9), 10)],
+    ids=["loading", "a small leak, and one large allocation"],
+)
+def test_more_memory_is_advised_where_no_leak_has_filled_it(level, calls_per_second):
+    samples = memory_samples(level, 60, calls_per_second=calls_per_second)
+    assert finding(training([0]).set([0], host_memory=samples).dies([0])).advice.startswith("Give the job more memory")
 
 
 def test_a_kill_far_below_the_limit_shows_the_figures_and_blames_nothing_on_them():
@@ -258,4 +304,4 @@ def test_an_allocation_that_fails_shows_the_figures_of_the_memory_that_it_asked(
 def test_a_recorded_trace_that_just_stops_is_put_down_to_memory_only_at_a_limit(limit, is_blamed):
     job = training([0, 0], limit=limit)
     job.options["recorded"] = True
-    assert any("probably killed for lack of memory" in note for note in notes(job)) == is_blamed
+    assert any("may have been killed for lack of memory" in note for note in notes(job)) == is_blamed

@@ -69,6 +69,8 @@ ring = mmap.mmap(-1, 60 << 20)
 ring.write(kept)
 if not os.fork() and not os.fork():
     own = b"y" * (30 << 20)
+    data = mmap.mmap(-1, 60 << 20)
+    data.write(kept)
     print(flush=True)
 os.read(0, 1)
 """

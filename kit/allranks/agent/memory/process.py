@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 _STATUS = re.compile(rb"^(VmRSS|RssAnon|VmSwap):\s*([0-9]+) kB$", re.M)
-_PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss):\s*([0-9]+) kB$", re.M)
+_ROLLUP = re.compile(rb"^(Anonymous|Shared_Dirty|SwapPss):\s*([0-9]+) kB$", re.M)
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 5.0
 _PAUSE_PER_COST = 300
 _HEAD_START = 0.2  # seconds of CPU time that need no pause, so that a short cell is seen in detail too
@@ -74,7 +74,10 @@ def _children(pid: int) -> list[int]:
 
 
 def _private_bytes(pid: int) -> int:
-    return sum(map(int, _PRIVATE.findall(_read(f"/proc/{pid}/smaps_rollup")))) * 1024
+    """`Private_Dirty` would count the pages of a mapped file that is new, or lies in /dev/shm."""
+    fields = dict(_ROLLUP.findall(_read(f"/proc/{pid}/smaps_rollup")))
+    resident = int(fields.get(b"Anonymous", 0)) - int(fields.get(b"Shared_Dirty", 0))
+    return (max(0, resident) + int(fields.get(b"SwapPss", 0))) * 1024
 
 
 def _read(path: str) -> bytes:

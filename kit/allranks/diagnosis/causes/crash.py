@@ -22,6 +22,7 @@ from allranks.diagnosis.faults import (
     sides_of,
 )
 from allranks.diagnosis.memory.figures import LastFigures, last_figures
+from allranks.diagnosis.memory.leaks import Leak
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.state.activity import lost_its_peer
 from allranks.diagnosis.state.echoes import may_be_echo
@@ -237,8 +238,9 @@ def held_up_by(evidence: Evidence, failed: Collection[int]) -> dict[int, Call]:
 
 _ECHOES = " Errors that the other ranks print after this only follow from it."
 _MEMORY = "Give the job more memory, or put fewer ranks on a host."
-_LEAK = "The memory of rank {rank} grew steadily, as a note says, so a higher limit would only put this off."
+_LEAK = "The memory of rank {rank} grew steadily, as a note says. If that is a leak, a higher limit only puts this off."
 _AT_LIMIT = "So it was probably killed for lack of memory."
+_NEAR_LIMIT = "Lack of memory may be the cause."
 _FAR_BELOW = "That is far below the limit."
 _UNKNOWN = "The trace does not say what ended it. The launcher's output, sacct or dmesg may name a signal or a limit."
 
@@ -267,7 +269,7 @@ def explain(evidence: Evidence, fault: Fault) -> Explanation:
         figures = last_figures(cell, deaths)
         details.append(figures.text)
     elif _may_be_killed(seen):
-        figures = last_figures(cell, deaths)
+        figures = _figures_at_kill(evidence, fault)
         details.append(_with_meaning(figures))
     advice = _advice(cell, fault, first)
     if is_stated or figures.is_at_limit:
@@ -283,18 +285,37 @@ def _may_be_killed(seen: RankCell) -> bool:
     return not _own_words(seen)
 
 
+def _figures_at_kill(evidence: Evidence, fault: Fault) -> LastFigures:
+    """Memory that was rising near a limit has probably reached it. A job may also stay just below it for days."""
+    figures = last_figures(evidence.cell, fault.culprits)
+    if figures.is_near_limit and _leaks_that_filled(evidence, fault):
+        return figures._replace(is_at_limit=True)
+    return figures
+
+
+def _leaks_that_filled(evidence: Evidence, fault: Fault) -> list[Leak]:
+    """The kernel kills the largest process under a limit, and that need not be the one that grows."""
+    found = []
+    for leak in evidence.leaks:
+        shares_limit = leak.limit and not set(leak.limit.ranks).isdisjoint(fault.culprits)
+        if shares_limit and not leak.on_device and leak.growth.has_taken_room:
+            found.append(leak)
+    return found
+
+
 def _with_meaning(figures: LastFigures) -> str:
     if figures.is_at_limit:
         return f"{figures.text} {_AT_LIMIT}"
+    if figures.is_near_limit:
+        return f"{figures.text} {_NEAR_LIMIT}"
     if figures.is_far_below:
         return f"{figures.text} {_FAR_BELOW}"
     return figures.text
 
 
 def _advice_on_memory(evidence: Evidence, fault: Fault) -> str:
-    """The kernel kills the largest process under a limit, and that need not be the one that grows."""
-    for leak in evidence.leaks:
-        if not leak.on_device and leak.limit and not set(leak.limit.ranks).isdisjoint(fault.culprits):
+    for leak in _leaks_that_filled(evidence, fault):
+        if not leak.growth.may_be_loading:
             return _LEAK.format(rank=leak.rank) + _ECHOES
     return _MEMORY + _ECHOES
 
@@ -327,12 +348,12 @@ def _advice(cell: Cell, fault: Fault, death: Death) -> str:
 def explain_vanished(evidence: Evidence, fault: Fault) -> Explanation:
     hosts = sorted({evidence.cell.ranks[rank].host for rank in fault.culprits})
     advice = f"Look at {', '.join(hosts[:4])} with sacct or dmesg, for a failure of the host or a kill." + _ECHOES
-    figures = last_figures(evidence.cell, fault.culprits)
+    figures = _figures_at_kill(evidence, fault)._replace(is_far_below=False)  # they may be a minute old
     details = []
+    if figures.text:
+        details.append(_with_meaning(figures))
     if figures.is_at_limit:
-        details, advice = [_with_meaning(figures)], _advice_on_memory(evidence, fault)
-    elif figures.text:  # they may be a minute old, and so clear nothing
-        details = [figures.text]
+        advice = _advice_on_memory(evidence, fault)
     return Explanation(
         f"{label(fault.culprits)} vanished, and the others then failed for the loss of a peer",
         [Side(fault.culprits, "trace breaks off"), *sides_of(fault.calls)],

@@ -13,12 +13,14 @@ from allranks.trace.cell import Cell
 from allranks.trace.entries.memory import NEARLY_FULL, LimitOf
 
 _FAR_BELOW = 0.75  # of a limit
+_MARGIN = 0.03  # around it; Slurm may not enforce one that is exceeded by more
 _ALIKE = 1.02
 
 
 class LastFigures(NamedTuple):
     text: str = ""  # empty if the trace has none
     is_at_limit: bool = False
+    is_near_limit: bool = False  # or at it, or beyond
     is_far_below: bool = False
 
 
@@ -41,7 +43,13 @@ def last_figures(cell: Cell, ranks: Collection[int], *, on_device: bool = False)
         return LastFigures(f"{text}.")
     text += ". " + sentence(f"{holder_text(limit)} had {size_text(limit.used)} in use, of {size_text(limit.size)}")
     may_be_fuller = bool(cell.untraced) and any(each.of == LimitOf.JOB for each in candidates)  # it is a sum of ranks
-    return LastFigures(text, _fullness(limit) >= NEARLY_FULL, _fullness(limit) < _FAR_BELOW and not may_be_fuller)
+    fullness = _fullness(limit)
+    return LastFigures(
+        text,
+        is_at_limit=abs(fullness - 1) <= _MARGIN,
+        is_near_limit=fullness >= NEARLY_FULL,
+        is_far_below=fullness < _FAR_BELOW and not may_be_fuller,
+    )
 
 
 def _fullness(limit: SharedLimit) -> float:

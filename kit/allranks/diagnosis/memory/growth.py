@@ -19,7 +19,11 @@ _SHORTER = 0.85  # the length of a window that is tried, relative to that before
 _LEAST_CALLS = 10
 _CLOSING_CALLS = 4  # a program may make these after its loop, when it has freed what the loop kept
 _LEAST_SHARE_OF_CALLS = 0.25
+_LEVEL = 0.03  # of the growth: a change that counts as none
+_LEVEL_SHARE_OF_CALLS, _LEVEL_SHARE_OF_TIME = 1 / 10, 1 / 3
+_MOST_SWING = 4  # above the floor, relative to the growth
 _BRIEF_SECONDS, _LASTING_SECONDS, _LONG_SECONDS = 10.0, 30.0, 300.0
+_LONGEST_LOADING_SECONDS = 3600.0
 _SOON_SECONDS = 3600.0
 _SOME_OF_ROOM, _MUCH_OF_ROOM = 0.1, 1 / 3
 
@@ -52,6 +56,21 @@ class Growth:
         taken = max(self.size, self.first.room_under(before) - room)
         return taken / (taken + room)
 
+    @property
+    def is_running_out(self) -> bool:
+        """Whether it has nearly filled a limit. A machine that others keep full does not count."""
+        return self.last.is_nearly_full and self.share_of_room >= _MUCH_OF_ROOM
+
+    @property
+    def has_taken_room(self) -> bool:
+        """Whether it is large enough to be blamed for a lack of memory."""
+        return self.share_of_room >= _SOME_OF_ROOM
+
+    @property
+    def may_be_loading(self) -> bool:
+        """Without calls, a leak looks just like the loading of data."""
+        return self.calls < _PARTS
+
 
 def is_urgent(seconds: float, share_of_room: float) -> bool:
     """Whether a job that runs on should hear of growth now. A cache looks the same until it is full, so not at once."""
@@ -72,11 +91,10 @@ def steady_growth(samples: Sequence[MemoryUse]) -> Growth | None:
     growth = _Floor(loop, [sample.calls for sample in loop]).growth(shortest=_LEAST_CALLS)
     if growth and _is_more_than_a_phase(growth, loop) and not _has_stopped(growth, samples):
         return growth
-    if not samples:
-        return None
-    # Without calls, a leak looks just like the loading of data.
-    shortest = 1.0 if samples[-1].is_nearly_full else _LONG_SECONDS
-    return _Floor(samples, [sample.time / 1e9 for sample in samples]).growth(shortest)
+    growth = _Floor(samples, [sample.time / 1e9 for sample in samples]).growth(shortest=1.0)
+    if growth and (growth.is_running_out or growth.seconds >= _LONGEST_LOADING_SECONDS):
+        return growth
+    return None
 
 
 def _while_calling(samples: Sequence[MemoryUse]) -> Sequence[MemoryUse]:
@@ -95,22 +113,33 @@ def _is_more_than_a_phase(growth: Growth, loop: Sequence[MemoryUse]) -> bool:
     """A short phase at the end, such as the gathering of a checkpoint, grows steadily too."""
     if growth.calls >= _LEAST_SHARE_OF_CALLS * (loop[-1].calls - loop[0].calls):
         return True
-    if growth.seconds >= _LONG_SECONDS or growth.last.is_nearly_full:
+    if growth.seconds >= _LONG_SECONDS or growth.is_running_out:
         return True
     return growth.seconds >= _BRIEF_SECONDS and growth.share_of_room >= _MUCH_OF_ROOM
 
 
 def _has_stopped(growth: Growth, samples: Sequence[MemoryUse]) -> bool:
-    """Whether the samples after the window show that. One in which the memory has been freed shows nothing."""
+    """Whether memory has been level for many calls, or for long. A sample in which it has been freed shows nothing."""
     last = growth.last
     if (samples[-1].time - last.time) / 1e9 > max(growth.seconds, _BRIEF_SECONDS):
         return True
-    held = [sample for sample in samples if sample.time > last.time and sample.used > last.least - growth.size / 4]
-    if not held:
-        return False
-    expected = growth.size * (held[-1].calls - last.calls) / growth.calls
-    gained = held[-1].used - held[0].least
-    return expected >= growth.size / 10 and gained < _WEAKEST_PART * expected
+    held = [sample for sample in samples if sample.time <= last.time or sample.least > last.least - growth.size / 4]
+    tolerance = _LEVEL * growth.size
+    level_from, end = _level_from(held, tolerance), held[-1]
+    if end.used > end.least + tolerance:  # that may be growth, or a temporary array
+        end = held[-2]
+    calls, seconds = end.calls - level_from.calls, (end.time - level_from.time) / 1e9
+    if calls >= _LEVEL_SHARE_OF_CALLS * (end.calls - growth.first.calls):
+        return True
+    return calls >= _LEAST_CALLS and seconds >= _LEVEL_SHARE_OF_TIME * growth.seconds
+
+
+def _level_from(samples: Sequence[MemoryUse], tolerance: float) -> MemoryUse:
+    """The earliest sample after which memory never was lower than at the end, by more than this."""
+    for sample in reversed(samples):
+        if sample.least < samples[-1].least - tolerance:
+            return sample
+    return samples[0]
 
 
 class _Floor:
@@ -138,6 +167,8 @@ class _Floor:
             if size < LEAST_GROWTH:
                 continue
             if self._is_levelling_off(position, length, size) or self._is_a_tooth(start, length, size):
+                return None
+            if self._swing(start) > _MOST_SWING * size:  # samples then meet the low points by chance
                 return None
             return self._growth_from(start, size)
         return None
@@ -176,6 +207,10 @@ class _Floor:
             if self._lows[row] - self._levels[row] >= size / 2:
                 held += self._positions[row + 1] - self._positions[row]
         return held >= length / 4
+
+    def _swing(self, start: int) -> float:
+        """How far above the floor memory usually was, from a sample on."""
+        return statistics.median(low - level for low, level in zip(self._lows[start:], self._levels[start:]))
 
     def _rises(self, begin: float, length: float) -> list[int]:
         """By how much the floor rose in each part of a window."""

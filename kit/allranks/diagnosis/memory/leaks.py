@@ -13,7 +13,7 @@ import numpy as np
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
 from allranks.diagnosis.steps import Pace, pace_of
-from allranks.trace.cell import Cell, RankCell
+from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.memory import HostMemory, MemoryUse
 from allranks.trace.records import Flag, Kind
@@ -21,7 +21,7 @@ from allranks.trace.records import Flag, Kind
 _HORIZON_SECONDS = 7 * 24 * 3600  # growth that takes longer to reach a limit does not matter
 _SHARE_OF_KNOWN, _SHARE_OF_ALL = 0.6, 0.1  # that a line must have of the gains; the lines of brief ones are missed
 _LEAST_STEPS = 3  # over which they were counted
-_MANY_COMPILES, _CALLS_PER_COMPILE = 3, 50
+_PERIODS, _PERIODS_WITH_COMPILES = 5, 4
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,8 @@ def _fullest_since(seen: RankCell, growth: Growth, on_device: bool) -> MemoryUse
 
 
 def _growth_of(seen: RankCell, on_device: bool) -> Growth | None:
-    samples = samples_of(seen, on_device=on_device)
-    growth = steady_growth(samples)
-    if growth is None or samples[-1].is_nearly_full:
+    growth = steady_growth(samples_of(seen, on_device=on_device))
+    if growth is None or growth.is_running_out:
         return growth
     if _is_compiling(seen, growth) or _is_a_queue(seen, growth):
         return None
@@ -94,20 +93,26 @@ def _growth_of(seen: RankCell, on_device: bool) -> Growth | None:
 
 
 def _is_compiling(seen: RankCell, growth: Growth) -> bool:
-    """Whether the rank still compiled often in the later half of the window. Each program takes memory."""
-    events, middle = seen.events, (growth.first.time + growth.last.time) // 2
-    kinds = events["kind"][(events["start"] >= middle) & (events["start"] <= growth.last.time)]
-    compiles = np.count_nonzero(kinds == Kind.COMPILE)
-    return bool(compiles >= max(_MANY_COMPILES, len(kinds) / _CALLS_PER_COMPILE))
+    """Whether the rank compiled throughout the window, as far as its records reach back. Each program takes memory."""
+    events = _events_during(seen, growth)
+    starts = events["start"]
+    if not len(starts):
+        return False
+    counts, _ = np.histogram(starts - starts.min(), _PERIODS, weights=(events["kind"] == Kind.COMPILE).astype(int))
+    return bool(np.count_nonzero(counts) >= _PERIODS_WITH_COMPILES)
 
 
 def _is_a_queue(seen: RankCell, growth: Growth) -> bool:
     """Whether the host only ran ahead of its devices, so that the inputs of its launches piled up."""
-    events = seen.events
-    is_inside = (events["start"] >= growth.first.time) & (events["start"] <= growth.last.time)
-    ends = events["end"][is_inside & (events["flags"] & Flag.LAUNCH > 0)]
+    events = _events_during(seen, growth)
+    ends = events["end"][events["flags"] & Flag.LAUNCH > 0]
     unfinished = np.count_nonzero((ends == 0) | (ends > growth.last.time))
     return bool(unfinished > len(ends) / 3)
+
+
+def _events_during(seen: RankCell, growth: Growth) -> Events:
+    starts = seen.events["start"]
+    return seen.events[(starts >= growth.first.time) & (starts <= growth.last.time)]
 
 
 def _site(seen: RankCell, growth: Growth, pace: Pace | None, on_device: bool) -> Frame | None:

@@ -18,7 +18,9 @@ _ALIKE = 2.0  # rates that differ by less are told together
 _UNITS_OF_RATE = {"a second": 1, "a minute": 60, "an hour": 3600}
 _UNITS_OF_TIME = {"days": 86_400, "h": 3600, "min": 60}
 
-_AT_LINE = "Look for what holds on to this line's results: a list, a cache, or a slice, which keeps its whole array."
+# A process grows where it takes new pages. The allocator may pass them on to a later line, whose result then stays.
+_AT_LINE = "Look for what keeps the results of this line, or of one near it: a list, a cache, or a slice of an array."
+_MAY_BE_HARMLESS = "A buffer that is still filling looks the same, and is harmless if it stops below the limit."
 _IN_CHILDREN = "It grows in child processes, such as a loader's workers."
 _NO_LINE = "Its line could not be told. Look for a list or a cache that each step adds to"
 
@@ -58,7 +60,10 @@ def leak_note(cell: Cell, alike: Sequence[Leak]) -> str:
     if peers := without(Limits(cell, on_device=first.on_device).latest, used):
         uses += f"; {use_text({rank: sample.used for rank, sample in peers.items()})}"
     lines = [f"The {memory} of {who} grows steadily, by {_rate(alike)}.", f"In use: {uses}. {_outlook(alike)}".strip()]
-    return "\n  ".join([*lines, *_place(alike)])
+    lines += _place(alike)
+    if not any(leak.growth.is_running_out for leak in alike):
+        lines.append(_MAY_BE_HARMLESS)
+    return "\n  ".join(lines)
 
 
 def _rate(alike: Sequence[Leak]) -> str:

@@ -26,4 +26,4 @@ def cut_off_at_limit(evidence: Evidence) -> Iterator[str]:
             full.append(rank)
     if full:
         figures = last_figures(cell, [max(full, key=lambda rank: cell.ranks[rank].host_memory[-1].used)])
-        yield f"{figures.text} If the job has ended, it was probably killed for lack of memory, with its agents."
+        yield f"{figures.text} If the job has ended, it may have been killed for lack of memory, with its agents."
