@@ -203,10 +203,13 @@ def test_a_loop_in_another_thread_is_followed(play):
 def test_the_place_on_demand_is_that_of_the_thread_that_runs(play):
     sampled = play("sleep_beside_collection")
     sampled.asleep_at("sleeps")
-    sampled.until(lambda _: sampled.sampler.place_now().function == "collect")
+    sampled.until(lambda _: (place := sampled.sampler.place_now()) and place.function == "collect")
     sampled = play("sleep")
     sampled.asleep_at("sleeps")
-    assert sampled.sampler.place_now().function == "sleep"
+    assert sampled.sampler.place_now() is None
+    sampled = play("wait_in_c")
+    sampled.asleep_at("locks in C")
+    assert sampled.sampler.place_now().function == "wait_in_c"
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ class Sampler:
         """Return the user's line that the rank is running, if that can be read. Any thread may ask, in microseconds.
 
         It is the main thread's line, unless that sleeps while the thread that last had the GIL runs the user's code.
+        A thread that sleeps has no such line, unless it waits for a library's threads, which then work for that line.
         """
         python, followed = self._python, self._followed
         if python is None or followed is None:
@@ -77,6 +78,8 @@ class Sampler:
             latest = python.gil_holder(or_latest=True)
             if latest and kernel.KernelThread(self._pid, latest.native_id).state() is ThreadState.RUNNABLE:
                 threads.insert(0, latest)
+            elif followed.kernel.wait(python) not in (Wait.NATIVE, None):
+                return None
         for thread in threads:
             if frame := innermost_of_user(stacks.describe_sample(python.places(thread))):
                 return frame
