@@ -55,7 +55,5 @@ def test_the_log_has_the_leak_and_the_limit_before_the_kill_and_the_trace_has_th
     assert log.count("The memory of rank 1 grows steadily") == log.count("If the job ends without a word") == 1, log
     assert allranks.load(tmp_path / "log").summary == "no finding, but memory grew steadily"
     assert "the control group of ranks 0-1 reaches its limit of 1.5 GB in" in log
-    assert re.search(r"Last use of memory: 1\.\d GB on rank 1; .* killed for lack of memory", report), (
-        report
-    )
+    assert re.search(r"Last use of memory: 1\.\d GB on rank 1; .* killed for lack of memory", report), report
     assert "It grows at job.py:10  batch = np.full" in report

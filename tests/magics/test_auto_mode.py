@@ -7,6 +7,7 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 from allranks.frontends.magics.auto import AutoMode
+from allranks.protocol.engine import SetSurroundings
 
 
 def translated(cell):
@@ -57,13 +58,13 @@ def test_code_is_timed_where_it_runs(cell, is_sent):
     [
         ("%run setup.py --fast", ["ranks: %run setup.py --fast"]),
         ("# what is there?\n%whos", ["ranks: %whos"]),
-        ("%env SEED=1", ["ranks: %env SEED=1", "env"]),
-        ("!git clone \\\n  url\n%cd repo\n%pip install .", ["system", "ranks: %cd repo", "cd", "pip"]),
+        ("%env SEED=1", ["env"]),
+        ("!git clone \\\n  url\n%run repo/a.py\n%pip install .", ["system", "ranks: %run repo/a.py", "pip"]),
         ("%run?", ["pinfo"]),
-        ("%%local\n%cd repo", ["cd"]),
+        ("%%local\n%run a.py", ["run"]),
     ],
 )
-def test_magics_on_variables_and_on_the_process_reach_the_ranks_and_their_neighbours_do_not(cell, calls):
+def test_magics_on_variables_reach_the_ranks_and_their_neighbours_do_not(cell, calls):
     made = []
     shell = SimpleNamespace(
         run_cell_magic=lambda name, line, body: made.append(f"ranks: {body}"),
@@ -72,6 +73,19 @@ def test_magics_on_variables_and_on_the_process_reach_the_ranks_and_their_neighb
     )
     exec(translated(cell), {"get_ipython": lambda: shell})
     assert made == calls
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_passed_on"), [("%cd a\n%env B=c", True), ("%%local\n%cd a", False), ("%ls", False)]
+)
+def test_what_cd_and_env_change_in_the_kernel_is_passed_on_once(tmp_path, monkeypatch, cell, is_passed_on):
+    mode = AutoMode(SimpleNamespace(input_transformers_cleanup=[], events=mock.Mock()))
+    mode.is_on = True
+    mode(cell.splitlines(keepends=True))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("B", "c")
+    assert (mode.take_changes(is_last=True) == SetSurroundings({"B": "c"}, str(tmp_path))) == is_passed_on
+    assert mode.take_changes(is_last=True) is None
 
 
 @pytest.mark.parametrize("above", ["", "\n", " \n\n", "# a plot\n", "# a plot\n\n", "\n  # one\n# two\n"])

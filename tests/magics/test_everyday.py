@@ -173,6 +173,12 @@ def test_auto_mode_runs_scripts_and_changes_folders_on_the_ranks(kernel):
         assert re.search(r"\[ranks 0-1\] .*\bfound\b", result.text), result
         assert kernel.run("%ranks pull found").text == "'red'"
         assert kernel.run("!ls; echo $COLOUR").text.split() == ["script.py", "red"]
+        assert not kernel.run("%env COLOUR=a-secret").error
+        assert kernel.run("%ranks pull os.environ['COLOUR']").text == "'a-secret'"
+        kernel.run("%ranks save ../with-colour")
+        stored = [file.read_bytes() for file in (kernel.folder / "with-colour").rglob("*") if file.is_file()]
+        assert any(b"script.py" in data for data in stored)
+        assert not any(b"a-secret" in data for data in stored)
     finally:
         kernel.run("%cd ..")
         kernel.run("%ranks auto off")
@@ -291,6 +297,12 @@ def test_the_trace_can_be_shown_and_saved_after_the_ranks_have_stopped(kernel):
     kernel.run("%ranks save stopped")
     saved, _ = evidence_of(load(kernel.folder / "stopped"))
     assert kernel.run("%ranks comms stopped").text.endswith(f"{comms_table(saved).caption}\n")
+
+
+def test_auto_mode_starts_no_ranks_to_set_a_variable(kernel):
+    for line in ("%ranks stop", "%ranks auto on", "%env COLOUR=blue", "%cd .", "%ranks auto off"):
+        assert not kernel.run(line).error
+    assert "No ranks are running" in kernel.run("%ranks pull 1").error
 
 
 def test_an_interrupted_start_says_so_in_one_line_and_leaves_no_ranks(kernel):

@@ -165,6 +165,13 @@ class RunMagics(EngineRequest[None], frozen=True):
     lines: tuple[str, ...]
 
 
+class SetSurroundings(EngineRequest[None], frozen=True):
+    """What `%env` and `%cd` have changed in the notebook's kernel."""
+
+    variables: dict[str, str]
+    folder: str | None
+
+
 class HasFailed(EngineRequest[bool], frozen=True):
     """Whether the rank holds the frames in which this cell failed or was refused."""
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from allranks.protocol.engine import SetSurroundings
+
 # A line that needs no rank: empty, a comment, a magic, a shell command, or the way out of IPython.
 _NOTEBOOKS_OWN = re.compile(r"\s*(?:|[#%!].*|(?:exit|quit)(?:\(\))?)\s*")
 # These measure the code after them. In the notebook they would measure the trip to the ranks.
 _TIMING = re.compile(r"(?m)^([ \t]*)(?:%%(?:time|timeit|prun)\b.*|%(?:time|timeit|prun)[ \t]+(?:-\w\s*\d*\s+)*)")
-# Line magics about the user's variables, and those that change what the ranks and the notebook each have their own of.
-_FOR_THE_RANKS = re.compile(r"%(?:run|who|whos|who_ls|xdel|pwd)(?:\s.*)?")
-_FOR_BOTH = re.compile(r"%(?:cd|pushd|popd|env|set_env)(?:\s.*)?")
+_ON_VARIABLES = re.compile(r"%(?:run|who|whos|who_ls|xdel)(?:\s.*)?")  # which the ranks have
+_ON_SURROUNDINGS = re.compile(r"(?m)^\s*%(?:cd|pushd|popd|env|set_env)(?:\s|$)")
 
 
 class AutoMode:
@@ -25,6 +28,7 @@ class AutoMode:
         self.is_on = False
         self._shell = shell
         self._is_in_local_cell = False
+        self._known: SetSurroundings | None = None  # the kernel's, before magics whose changes the ranks lack
         shell.input_transformers_cleanup.append(self)
         shell.events.register("post_run_cell", self._end_of_cell)
 
@@ -41,9 +45,24 @@ class AutoMode:
         cell = "".join(lines)
         if self.would_send(cell):
             return ["%%allranks\n", *lines]
-        if _has_no_python(cell) and not first.startswith("%%"):
-            return _with_magics_sent(cell)
-        return lines
+        if first.startswith("%%") or not _has_no_python(cell):
+            return lines
+        if self._known is None and _ON_SURROUNDINGS.search(cell):
+            self._known = _surroundings()
+        return list(map(_sent_if_on_variables, _logical_lines(cell)))
+
+    def take_changes(self, *, is_last: bool) -> SetSurroundings | None:
+        """Return what `%cd` and `%env` have changed in the kernel. Unless `is_last`, their cell may change more.
+
+        They run only there, since as a cell of the ranks they would start some, and put a secret into the trace.
+        """
+        known = self._known
+        if known is None:
+            return None
+        now = _surroundings()
+        self._known = None if is_last else now
+        variables = dict(now.variables.items() - known.variables.items())
+        return SetSurroundings(variables, None if now.folder == known.folder else now.folder)
 
     def would_send(self, cell: str) -> bool:
         """Whether a cell with this text would run on the ranks without saying so."""
@@ -75,15 +94,19 @@ def _has_no_python(cell: str) -> bool:
     return all(map(_NOTEBOOKS_OWN.fullmatch, _logical_lines(cell)))
 
 
-def _with_magics_sent(cell: str) -> list[str]:
-    """Send single lines to the ranks. Their neighbours, such as `!git clone` above `%cd`, must run only once."""
-    lines = []
-    for line in map(str.strip, _logical_lines(cell)):
-        if _FOR_THE_RANKS.fullmatch(line) or _FOR_BOTH.fullmatch(line):
-            lines.append(f"get_ipython().run_cell_magic('allranks', '', {line!r})\n")
-        if not _FOR_THE_RANKS.fullmatch(line):  # second, since ranks that start now take the notebook's folder
-            lines.append(f"{line}\n")
-    return lines
+def _sent_if_on_variables(line: str) -> str:
+    """Lines are sent singly, since their neighbours, such as `!git clone` above `%run`, must run only once."""
+    line = line.strip()
+    if _ON_VARIABLES.fullmatch(line):
+        return f"get_ipython().run_cell_magic('allranks', '', {line!r})\n"
+    return f"{line}\n"
+
+
+def _surroundings() -> SetSurroundings:
+    folder = None
+    with contextlib.suppress(FileNotFoundError):  # it has been removed
+        folder = os.getcwd()
+    return SetSurroundings(dict(os.environ), folder)
 
 
 def _first_code(lines: list[str]) -> tuple[int, str]:

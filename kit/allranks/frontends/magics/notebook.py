@@ -7,12 +7,13 @@ from typing import Any
 from allranks.cluster.output.screens import default_screen
 from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
-from allranks.english import counted
+from allranks.english import counted, label
 from allranks.errors import AllranksError
 from allranks.frontends.magics.auto import AutoMode
 from allranks.frontends.magics.cells import Cells
 from allranks.frontends.magics.grammar import CELL
 from allranks.verbose import tolerate
+from allranks.views.text import printable
 
 
 class NotebookState:
@@ -25,7 +26,7 @@ class NotebookState:
         self._stopped: Session | None = None  # its trace can still be looked at
         self.cells = Cells(shell)
         self.auto_mode = AutoMode(shell)
-        shell.events.register("post_run_cell", self._share_autoreload)
+        shell.events.register("post_run_cell", self._after_cell)
 
     def start(self, options: Options) -> None:
         if self.session:
@@ -74,6 +75,7 @@ class NotebookState:
             print("No ranks are running, so two local ones are started. `%ranks start N` chooses otherwise.")
             self.start(Options())
         self._share_autoreload()
+        self._share_surroundings(is_last=False)
         self.cells.run(self.live_session(), flags, source)
 
     def cell_name(self, file: str) -> str | None:
@@ -83,7 +85,25 @@ class NotebookState:
             return None
         return str(label[1])
 
-    def _share_autoreload(self, result: object = None) -> None:
+    def _after_cell(self, result: object) -> None:
+        self._share_autoreload()
+        self._share_surroundings(is_last=True)
+
+    def _share_surroundings(self, *, is_last: bool) -> None:
+        """Pass on what `%cd` and `%env` have done in auto mode. Ranks that start later get that from the kernel."""
+        changes = self.auto_mode.take_changes(is_last=is_last)
+        if changes is None or self.session is None or not (changes.folder or changes.variables):
+            return
+        ranks = self.session.ranks
+        free = ranks.free
+        if others := set(ranks.everyone).difference(free):
+            print(f"This change does not reach {label(others)}, since only a free rank can take it.")
+        try:
+            ranks.call(changes, free)
+        except AllranksError as error:
+            print(f"Not all ranks could follow this change: {printable(str(error))}")
+
+    def _share_autoreload(self) -> None:
         """Pass `%autoreload` on to the ranks. This must not wait, since it misses edits made before it is loaded."""
         if self.session:
             with tolerate("pass %autoreload on to the ranks", AllranksError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 import signal
 import threading
 import weakref
@@ -204,6 +205,12 @@ class NotebookRank(SupervisedRank):
     @answers(engine.RunMagics)
     def run_magics(self, request: engine.RunMagics) -> None:
         ipython.run_line_magics(self._shell, request.lines)
+
+    @answers(engine.SetSurroundings)
+    def set_surroundings(self, request: engine.SetSurroundings) -> None:
+        os.environ.update(request.variables)
+        if request.folder:
+            os.chdir(request.folder)
 
     @answers(engine.HasFailed)
     def has_failed(self, request: engine.HasFailed) -> bool:
