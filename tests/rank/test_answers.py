@@ -12,9 +12,9 @@ import pytest
 
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.frames import register_source
-from allranks.rank.variables import reader
 from allranks.rank.variables.answers import Function, Scope, answer, conditions_of
 from allranks.rank.variables.history import HistoryReader, HistoryWriter
+from allranks.rank.variables.reader import TimeAllowance
 from allranks.source.conditions import conditions
 from allranks.source.silence import silenced
 from allranks.source.structure import position
@@ -100,6 +100,6 @@ def test_the_history_has_the_numbers_of_each_call_and_no_text():
 
 
 def test_a_call_for_which_there_was_no_time_does_not_get_the_values_of_an_earlier_one(monkeypatch):
-    monkeypatch.setattr(reader, "_TIME_SHARE", 1e-12)
+    monkeypatch.setattr("allranks.rank.variables.history.TimeAllowance", lambda: TimeAllowance(1e-12))
     history, moments = run_loop()
     assert [bool(history.scopes_at(moment)) for moment in moments] == [True, False, False]
