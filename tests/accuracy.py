@@ -72,10 +72,10 @@ def delays_part(pool, runtime, programs):
     for size, own in itertools.groupby(programs, key=lambda program: program.size):
         ranks = pool.get(size, runtime, setup=planted_delays.setup(runtime))
         ranks.healthy(planted_delays.Planted(runtime, size).source)
-        undelayed = ranks.pull("loop_seconds")[0]
+        undelayed = planted_delays.calm_seconds(ranks.pull("np.array(ends)")[0])
         for number, program in enumerate(own):
             report = ranks.run(program.source, guard=bool((number + size) % 2))
-            loop_seconds = ranks.pull("loop_seconds")[0]
+            loop_seconds = ranks.pull("ends[-1] - ends[0]")[0]
             gain = loop_seconds - undelayed
             print(f"  {program}: {program.seconds_in(report):.2f} s for a gain of {gain:.2f} s", flush=True)
             if fault := program.fault_in(report, gain, loop_seconds):

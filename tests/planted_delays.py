@@ -5,6 +5,8 @@ control group of our own.
 """
 
 import itertools
+import os
+import statistics
 import textwrap
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ SHARES = (0.05, 0.3, 0.1, 0.5, 0.2)
 SIZES = (2, 3, 4)
 TOLERANCE = 0.2
 _NOTED_SHARE = 0.06  # a little above the note's 5%, since the gain is measured too
+_NOTED_RIVAL_SECONDS = 1.2
 
 # For each line of input, it takes a CPU for so many seconds, or wakes its stopped parent after them.
 _HELPER = """
@@ -75,17 +78,15 @@ def prepare(seconds):
     until = time.perf_counter() + seconds
 {delay}
 
-owed = 0.0
+owed, ends = 0.0, []
 for step in range(-1, {steps}):
-    if step == 0:
-        began = time.perf_counter()
     iterations = 0
     if rank == {culprit} and step >= 0 and step % {period} == 0:
         owed += {seconds}
         {payment}
     time.sleep({step_seconds})
     {communication}
-loop_seconds = time.perf_counter() - began
+    ends.append(time.perf_counter())
 """
 _ON_HOST = "before = time.perf_counter(); prepare(max(owed, 0)); owed -= time.perf_counter() - before"
 _ON_DEVICE = "iterations, owed = owed * iterations_per_second, 0.0"
@@ -133,7 +134,7 @@ def setup(runtime):
 
 @dataclass(frozen=True)
 class Planted:
-    """A loop that leaves its duration in `loop_seconds`. With a `share` of 0 it is the twin of all others."""
+    """A loop that leaves the end of each step in `ends`. With a `share` of 0 it is the twin of all others."""
 
     runtime: str
     size: int
@@ -185,13 +186,24 @@ class Planted:
         if abs(self.seconds_in(report) - gain) > TOLERANCE * gain:
             return f"{self.seconds_in(report):.2f} s, not {gain:.2f} s"
         notes = [note for note in report.notes if "held the job up" in note]
-        if gain >= _NOTED_SHARE * loop_seconds and not (len(notes) == 1 and kind.says in notes[0]):
+        if self._deserves_note(gain, loop_seconds) and not (len(notes) == 1 and kind.says in notes[0]):
             return f"not one note that says {kind.says or 'so'}"
         return None
+
+    def _deserves_note(self, gain, loop_seconds):
+        """A rival for the CPU may be another rank, or a passing job of the machine's. Then only the table has it."""
+        if self.name == "rival":
+            return gain >= _NOTED_RIVAL_SECONDS and self.size <= len(os.sched_getaffinity(0))
+        return gain >= _NOTED_SHARE * loop_seconds
 
     def seconds_in(self, report):
         table = report.delays
         return table["seconds"][table["rank"] == self.culprit].sum()
+
+
+def calm_seconds(ends):
+    """The length of a twin's loop without the machine's hiccups, which would be missing from every gain."""
+    return STEPS / 5 * statistics.median(ends[5::5] - ends[:-5:5])
 
 
 def programs(runtime):

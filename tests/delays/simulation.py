@@ -48,6 +48,14 @@ class Reduce:
 
 
 @dataclass
+class Broadcast:
+    """Its root waits for nobody."""
+
+    root: int
+    line: int = 25
+
+
+@dataclass
 class Send:
     peer: int
     line: int = 21
@@ -112,6 +120,8 @@ class Simulation:
                     self._spend(rank, self.now[rank] + step.seconds, step.line, Spent.COMPILING)
                 case Reduce():
                     yield from self._reduce(rank, step)
+                case Broadcast():
+                    yield from self._broadcast(rank, step)
                 case Send() | Receive():
                     yield from self._exchange(rank, step)
                 case Launch():
@@ -133,6 +143,18 @@ class Simulation:
                 yield
             end = max(arrivals) + LATENCY
         self._record(rank, Kind.COLLECTIVE, "Allreduce", step.line, self.now[rank], end, members, peer=step.root)
+        self.now[rank] = end
+
+    def _broadcast(self, rank, step):
+        sent = self._times["broadcast", step.root]
+        if rank == step.root:
+            sent.append(self.now[rank])
+        number = self._counts[rank, "broadcast", step.root]
+        while len(sent) <= number:
+            yield
+        self._counts[rank, "broadcast", step.root] += 1
+        end = max(self.now[rank], sent[number]) + LATENCY
+        self._record(rank, Kind.COLLECTIVE, "Bcast", step.line, self.now[rank], end, peer=step.root)
         self.now[rank] = end
 
     def _exchange(self, rank, step):

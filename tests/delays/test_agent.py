@@ -110,6 +110,13 @@ def test_a_request_is_waited_for_only_in_its_wait(rank, call, waited):
     assert (timing.waited, timing.seconds) == pytest.approx((30 * waited, 3.3))
 
 
+def test_a_loop_in_another_thread_counts_until_the_main_thread_loops(rank):
+    assert rank.loop(31, flags=Flag.BACKGROUND).calls == 30
+    rank.call(0.1)
+    rank.loop(21)
+    assert rank.loop(30, flags=Flag.BACKGROUND).calls == 21
+
+
 @pytest.mark.parametrize("state", ["stopped", "running"])
 def test_time_in_suspension_or_at_the_prompt_does_not_count(rank, state):
     rank.loop(30)

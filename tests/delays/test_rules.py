@@ -12,7 +12,7 @@ from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, as_json
 from allranks.trace.entries.timing import Spent
 from allranks.trace.timing.stored import pack_timing
-from tests.delays.simulation import Compile, Launch, Read, Receive, Reduce, Send, Simulation, Work
+from tests.delays.simulation import Broadcast, Compile, Launch, Read, Receive, Reduce, Send, Simulation, Work
 
 STEPS = 50
 
@@ -160,6 +160,55 @@ def test_two_equally_slow_ranks_of_four_hold_the_job_up_together():
     assert holdup.ranks == pytest.approx({1: 1.25, 3: 1.25}, rel=0.05)
 
 
+@pytest.mark.parametrize(("size", "line"), [(3, 8), (4, 8), (4, 1)])
+def test_all_ranks_but_one_may_be_slow(size, line):
+    [holdup] = notable(size, lambda rank: [Work(0.06), Work(0.08 * (rank > 0), line), Reduce()] * STEPS)
+    assert blamed(holdup) == (list(range(1, size)), line, Spent.WAITING)
+    assert holdup.seconds == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("shared", [lambda step: 2 * (step % 10 == 9), lambda step: step * 7 % 19 / 50])
+def test_what_all_ranks_do_in_some_steps_hides_no_rank_that_is_slow_in_each(shared):
+    def program(rank):
+        for step in range(STEPS):
+            yield from (Work(0.02 + shared(step)), Work(0.03 * rank, 8), Reduce())
+
+    [holdup] = notable(2, program)
+    assert (blamed(holdup), holdup.late_steps) == (([1], 8, Spent.WAITING), STEPS)
+
+
+@pytest.mark.parametrize("seconds", [0.5, 2])
+def test_a_checkpoint_on_one_rank_is_counted_in_the_steps_of_the_whole_loop(seconds):
+    def program(rank):
+        for step in range(STEPS):
+            yield from (Work(0.1), Reduce())
+            if step % 10 == 5:
+                yield from (Work(seconds * (rank == 0), 8), Reduce(30))
+
+    [holdup] = notable(2, program)
+    assert (blamed(holdup), holdup.late_steps, holdup.steps) == (([0], 8, Spent.WAITING), 5, STEPS)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_broadcast_whose_root_never_waits(late):
+    [holdup] = notable(3, loop(lambda rank, step: 0.05 * (rank == late), meet=lambda: Broadcast(0)))
+    assert (blamed(holdup), holdup.seconds) == (([late], 8, Spent.WAITING), pytest.approx(2.5, rel=0.05))
+
+
+def test_a_root_that_reads_for_all_hides_no_slow_rank():
+    def program(rank):
+        return [Work(0.05 * (rank == 0), 3), Broadcast(0), Work(0.1), Work(0.04 * rank, 8), Reduce(root=0)] * STEPS
+
+    reading, slow = notable(2, program)
+    assert (blamed(reading)[:2], blamed(slow)[:2]) == (([0], 3), ([1], 8))
+    assert (reading.seconds, slow.seconds) == pytest.approx((2.5, 2), rel=0.05)
+
+
+def test_ranks_with_different_work_are_said_not_to_be_compared():
+    delays = delays_of(Simulation(2, serves_tasks).cell())
+    assert delays.unmeasured[0].startswith("The pace was set by rank 1, but no other rank does the same work")
+
+
 def test_two_ranks_that_are_slow_in_different_places_each_get_their_own():
     def program(rank):
         for _ in range(STEPS):
@@ -179,6 +228,11 @@ def test_ranks_that_pause_in_turn_are_found_though_their_totals_are_equal(size, 
     [holdup] = notable(size, program)
     assert (holdup.is_in_turn, blamed(holdup)) == (True, (list(range(size)), 8, Spent.COLLECTING))
     assert holdup.seconds == pytest.approx(gain(size, program, loop(steps=49)), rel=0.1)
+
+
+def test_ranks_that_are_each_slow_for_half_of_the_run_are_counted_once():
+    [holdup] = notable(2, loop(lambda rank, step: 0.05 * (rank == step // 30), steps=60))
+    assert holdup.seconds == pytest.approx(3, rel=0.05)
 
 
 def test_a_peers_small_hiccups_do_not_make_a_slow_rank_one_of_two():
@@ -387,6 +441,21 @@ def compiles_once_on_the_way(rank):
         yield Reduce()
 
 
+def compiles_while_a_launch_is_open(rank):
+    for step in range(STEPS):
+        yield from (Work(0.1), Launch(0.01))
+        if step == 20 and rank == 0:
+            yield Compile(5)
+        yield Read()
+
+
+def compiles_twice(rank):
+    for step in range(STEPS):
+        if step < 2:
+            yield Compile(2 + rank)
+        yield from (Work(0.1), Reduce())
+
+
 def coordinates(rank):
     for _ in range(STEPS):
         yield Work(0.1 * rank)
@@ -444,7 +513,11 @@ BALANCED = {
     "server": (2, serves_tasks),
     "pipeline": (4, has_idle_ends),
     "independent groups": (4, has_independent_groups),
-    "one rank with less to do": (4, loop(lambda rank, step: 0.05 * (rank > 0))),
+    "one rank with less to do": (4, lambda rank: [Work(0.15 if rank else 0.1), Reduce()] * STEPS),
+    "a small remainder": (4, lambda rank: [Work(0.09 if rank else 0.03, 1, Spent.COMPUTING), Reduce()] * STEPS),
+    "one rank that only logs": (4, lambda rank: [Work(0.01), Work(0.1 * (rank > 0), 8), Reduce()] * STEPS),
+    "first compilation beside a launch": (2, compiles_while_a_launch_is_open),
+    "second compilation on all": (2, compiles_twice),
     "checkpoints together": (4, loop(lambda rank, step: (1 + 0.01 * rank) * (step % 10 == 9))),
     "another order": (2, works_in_another_order),
     "jitter": (4, jitters),
@@ -475,6 +548,21 @@ def test_a_rank_that_alone_is_descheduled_gets_a_note_only_if_its_host_has_cores
     [holdup] = notable(2, program, cores="0-1")
     assert blamed(holdup) == ([1], 8, Spent.DESCHEDULED)
     assert notable(2, program, cores="0") == []
+
+
+def test_work_that_no_peer_does_counts_in_full_on_a_crowded_host():
+    extra = [Work(0.004, 8, Spent.COMPUTING), Work(0.016, 8, Spent.DESCHEDULED)]
+    [holdup] = notable(2, lambda rank: [Work(0.1), *extra * rank, Reduce()] * STEPS, cores="0")
+    assert (list(holdup.ranks), holdup.seconds) == ([1], pytest.approx(1, rel=0.05))
+
+
+def test_a_rank_that_signals_stop_gets_a_note_also_on_a_crowded_host():
+    timings = Simulation(2, loop(lambda rank, step: 0.05 * rank, Spent.DESCHEDULED)).cell(cores="0").ranks
+    late, replace = timings[1].timing, msgspec.structs.replace
+    sampled = [replace(time, spot=replace(time.spot, is_stopped=time.spot.frame.line == 8)) for time in late.sampled]
+    [holdup] = judge_timings({0: timings[0].timing, 1: replace(late, sampled=tuple(sampled))}, {}).holdups
+    assert holdup.is_notable
+    assert note_on(holdup, {}).endswith("descheduled, stopped by a signal")
 
 
 def test_a_rank_without_a_trace_may_have_been_later_still():

@@ -25,7 +25,7 @@ _SPENT = {
 
 def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
     frame = innermost_of_user(sample.frames)
-    spot = Spot(frame, _SPENT.get(sample.activity, Spent.UNKNOWN))
+    spot = Spot(frame, _SPENT.get(sample.activity, Spent.UNKNOWN), is_stopped=sample.activity is Activity.STOPPED)
     if has_jax and _waits_for_device(sample):
         spot = Spot(frame, Spent.DEVICE)
     elif sample.awaited and spot.spent is Spent.WAITING:

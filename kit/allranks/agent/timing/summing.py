@@ -19,6 +19,7 @@ from allranks.trace.reading.rings import RingReader, join, select
 from allranks.trace.records import State
 from allranks.trace.tables import Operation, Site, Tables
 from allranks.trace.timing.sums import TimingSums
+from allranks.trace.timing.threads import LoopThread
 from allranks.verbose import tolerate
 
 _MOST_OPEN = 1024  # records of one ring that are looked at again
@@ -76,7 +77,8 @@ class CellSumming:
     """`fds` has the descriptors of the rank's files, by name."""
 
     def __init__(self, cell: int, rank: int, fds: Mapping[str, int], names: CallNames) -> None:
-        self._cell, self._names = cell, names
+        self._cell, self._rank, self._names = cell, rank, names
+        self._thread = LoopThread()
         self._rings = [_FinishedRecords(fds[name]) for name in records.RINGS[:2]]
         self.sums = TimingSums(cell, rank, names.tables)
 
@@ -88,13 +90,20 @@ class CellSumming:
         """Add what is new. The records are read first, so that their names and samples cannot be missing."""
         parts = [events for ring in self._rings if len(events := ring.read())]
         self._names.catch_up()
+        events = None
+        if parts:
+            events = parts[0] if len(parts) == 1 else join(parts)
+            events = self._thread.pick(select(events, np.asarray(events["cell"] == self._cell)))
+            if self._thread.was_mistaken:
+                self.sums = TimingSums(self._cell, self._rank, self._names.tables)
+        self._add_samples(feed, has_jax)
+        if events is not None:
+            self.sums.add(events, follows_loss=any(ring.has_missed_some for ring in self._rings))
+
+    def _add_samples(self, feed: SampleFeed, has_jax: bool) -> None:
         samples = [sample for sample in feed.take() if sample.cell == self._cell]
         has_mpi = self._rings[1].count > 0
         self.sums.add_samples(spot_sample(sample, has_jax=has_jax, has_mpi=has_mpi) for sample in samples)
         for sample in samples:
             if sample.device_seconds is not None:
                 self.sums.devices.add_reading(sample.time, sample.device_seconds)
-        if parts:
-            events = parts[0] if len(parts) == 1 else join(parts)
-            events = select(events, np.asarray(events["cell"] == self._cell))
-            self.sums.add(events, follows_loss=any(ring.has_missed_some for ring in self._rings))

@@ -1,7 +1,7 @@
 """Say how much of a loss is sure enough for a note.
 
 Ranks that do the same work take unequal times on a machine that is shared, or has fewer cores than ranks. That is in
-the table, but a note on it would come and go with the machine's load.
+the table, but a note on it would come and go with the machine's other jobs.
 """
 
 from __future__ import annotations
@@ -11,19 +11,25 @@ from collections.abc import Callable, Mapping, Sequence
 from allranks import ranges
 from allranks.diagnosis.delays.loads import Load
 from allranks.diagnosis.delays.spots import SpotSums, with_excess
-from allranks.trace.entries.timing import Spent, Timing
+from allranks.diagnosis.delays.table import Holdup
+from allranks.trace.entries.timing import Spent, Spot, Timing
 
-_BUSY_SHARE = 0.1  # of a rank's own time, for which it had no CPU
-_LONG_RUN_SECONDS = 30.0  # in which the passing moods of a calm machine cancel out
+_WITHOUT_CPU = (Spent.WAITING, Spent.THROTTLED, Spent.DESCHEDULED)
 
-# By how much the same work must take longer than on a peer:
-_ON_CALM_MACHINE, _ON_BUSY_MACHINE = 1.15, 2.0
-_WAIT_ON_BUSY_MACHINE = 1.1
-_STARVED_RATIO = 5.0
-_LEAST_STARVED_SHARE, _LEAST_STARVED_SECONDS = 0.1, 1.0
+# Chance
+_SPREADS = 4  # standard deviations, by which it does not set two ranks apart
+_PAUSES_BY_CHANCE = 0.3  # the share by which it makes the pauses that all ranks take differ
 
-_LEAST_PAUSE_SECONDS = 0.01  # a scheduler causes shorter ones
-_LEAST_UNEXPLAINED_PAUSE_SECONDS = 0.1
+# A calm machine
+_LONGER = 1.15  # its caches and clocks make the same work differ by less
+_LONG_RUN_SECONDS = 30.0  # in which even that cancels out
+
+# A busy machine
+_BUSY_SHARE = 0.1  # it has left a rank without a CPU for so much of its own time
+_MUCH_LONGER = 2.0  # a core that is shared runs at half speed at the worst
+_STARVED_RATIO, _STARVED_SECONDS = 5.0, 1.0  # its other jobs come and go, and hit no one rank so much more, for so long
+_TIME_SLICE_SECONDS = 0.01  # its scheduler causes pauses up to that
+_HICCUP_SECONDS = 0.1  # and now and then up to that, which only samples tell from the program's
 
 
 def crowded_ranks(timings: Mapping[int, Timing], hosts: Mapping[int, str]) -> set[int]:
@@ -38,25 +44,46 @@ def crowded_ranks(timings: Mapping[int, Timing], hosts: Mapping[int, str]) -> se
     return crowded
 
 
+def scatter(load: Load) -> float:
+    """The seconds by which chance may change a rank's load."""
+    return _SPREADS * load.timing.spread * load.scale
+
+
+def excess_by_chance(holdup: Holdup, late: Load, peer: Load) -> float:
+    """The seconds by which one rank's load could exceed another's though it is no slower."""
+    peer_paused = peer.timing.paused * peer.scale
+    more_paused = max(0.0, late.timing.paused * late.scale - peer_paused)
+    seconds = min(more_paused, _PAUSES_BY_CHANCE * peer_paused)
+    if not stands_out(holdup):
+        seconds += scatter(peer)
+    # A longer span may end with something that all ranks did. Without samples, it may also begin with a wait.
+    if late.timing.steps != peer.timing.steps or (late.timing.ahead and not late.timing.sampled):
+        seconds += _LONGER * max(0.0, late.timing.span - peer.timing.span)
+    return seconds
+
+
 def sure_share_of_lateness(
     spots: Sequence[SpotSums], late: Load, peers: Sequence[Load], excess: float, *, is_crowded: bool
 ) -> float:
     """The share of a late rank's `excess` seconds that the machine cannot explain."""
     overall = late.seconds / max(late.seconds - excess, 1e-9)
     is_busy = _is_machine_busy([late, *peers[:4]])
+    extra_lines = _lines_of_extra_work(spots)
 
     def is_sure(sums: SpotSums) -> bool:
-        ratio = max(_least_ratio(sums), overall)
-        match sums.spot.spent:
-            case Spent.DESCHEDULED:
-                return not is_crowded and _is_starved_alone(late, peers)
-            case Spent.WAITING | Spent.THROTTLED:
-                return not is_busy or ratio >= _WAIT_ON_BUSY_MACHINE
-            case _ if is_busy:
-                return _least_ratio(sums) >= _ON_BUSY_MACHINE
-            case Spent.UNKNOWN:
-                return ratio >= _ON_CALM_MACHINE
-        return ratio >= _ON_CALM_MACHINE or late.run_seconds >= _LONG_RUN_SECONDS
+        if str(sums.spot.frame) in extra_lines:
+            return True
+        spent = sums.spot.spent
+        is_longer = max(_least_ratio(sums), overall) >= _LONGER
+        if _is_starved(sums.spot):
+            return not is_crowded and _is_starved_alone(late, peers)
+        if spent in _WITHOUT_CPU:
+            return is_longer or not is_busy
+        if is_busy or spent is Spent.COMPILING:  # compilers take all cores, and so make any machine busy
+            return _least_ratio(sums) >= _MUCH_LONGER
+        if spent is Spent.UNKNOWN:
+            return is_longer
+        return is_longer or late.run_seconds >= _LONG_RUN_SECONDS
 
     return _share_of(spots, is_sure)
 
@@ -64,23 +91,38 @@ def sure_share_of_lateness(
 def sure_share_of_pauses(spots: Sequence[SpotSums], pausing: Sequence[Load]) -> float:
     """The same for pauses that ranks take in turn, as a busy machine makes them do all the time."""
     pause = pausing[0].timing.pause
-    least_ratio = _ON_BUSY_MACHINE
+    least_ratio = _MUCH_LONGER
     if _is_machine_busy(pausing[:4]):
-        least_ratio *= 2
+        least_ratio *= _MUCH_LONGER
 
     def is_sure(sums: SpotSums) -> bool:
-        match sums.spot.spent:
-            case Spent.DESCHEDULED:
-                return False
-            case Spent.COLLECTING:
-                return True
-            case Spent.UNKNOWN:
-                return pause >= _LEAST_UNEXPLAINED_PAUSE_SECONDS
-            case Spent.WAITING | Spent.THROTTLED:
-                return pause >= _LEAST_PAUSE_SECONDS
-        return pause >= _LEAST_PAUSE_SECONDS and _least_ratio(sums) >= least_ratio
+        spent = sums.spot.spent
+        if _is_starved(sums.spot):
+            return False
+        if spent is Spent.COLLECTING:
+            return True
+        if spent is Spent.UNKNOWN:
+            return pause >= _HICCUP_SECONDS
+        return pause >= _TIME_SLICE_SECONDS and (spent in _WITHOUT_CPU or _least_ratio(sums) >= least_ratio)
 
     return _share_of(spots, is_sure)
+
+
+def stands_out(holdup: Holdup) -> bool:
+    """Whether a spot took so much longer than on the peers that neither chance nor an uneven split explains it."""
+    loss = holdup.losses[0]
+    if loss.spot.spent in (Spent.COMPUTING, Spent.DEVICE, Spent.UNKNOWN):  # a peer may have got a small remainder
+        return loss.seconds >= _MUCH_LONGER**2 * loss.peer_seconds
+    return loss.seconds >= _MUCH_LONGER * loss.peer_seconds
+
+
+def _lines_of_extra_work(spots: Sequence[SpotSums]) -> set[str]:
+    """Those on which only the late ranks compute. A busy machine makes that take longer, but is not its cause."""
+    lines = set()
+    for sums in spots:
+        if sums.spot.frame and sums.spot.spent is Spent.COMPUTING and _least_ratio(sums) >= _MUCH_LONGER:
+            lines.add(str(sums.spot.frame))
+    return lines - {str(sums.spot.frame) for sums in spots if sums.peer_seconds}
 
 
 def _share_of(spots: Sequence[SpotSums], is_sure: Callable[[SpotSums], bool]) -> float:
@@ -97,15 +139,20 @@ def _least_ratio(sums: SpotSums) -> float:
     return (sums.seconds - sums.error) / max(sums.peer_seconds + sums.error, 1e-9)
 
 
+def _is_starved(spot: Spot) -> bool:
+    """Whether the rank could have run, but had no CPU."""
+    return spot.spent is Spent.DESCHEDULED and not spot.is_stopped
+
+
 def _is_starved_alone(late: Load, peers: Sequence[Load]) -> bool:
     starved = _starved_seconds(late.timing)
-    if starved < max(_LEAST_STARVED_SHARE * late.timing.seconds, _LEAST_STARVED_SECONDS):
+    if starved < max(_BUSY_SHARE * late.timing.seconds, _STARVED_SECONDS):
         return False
     return starved >= _STARVED_RATIO * _starved_seconds(peers[0].timing)
 
 
 def _starved_seconds(timing: Timing) -> float:
-    return sum(time.seconds for time in timing.sampled if time.spot.spent is Spent.DESCHEDULED)
+    return sum(time.seconds for time in timing.sampled if _is_starved(time.spot))
 
 
 def _starved_share(timing: Timing) -> float:

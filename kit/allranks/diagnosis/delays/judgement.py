@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from allranks.diagnosis.delays.certainty import crowded_ranks
 from allranks.diagnosis.delays.late import late_ranks
-from allranks.diagnosis.delays.loads import loads_of
+from allranks.diagnosis.delays.loads import Load, loads_of
 from allranks.diagnosis.delays.peers import is_peer, teams_of
 from allranks.diagnosis.delays.spots import identity
 from allranks.diagnosis.delays.table import Delays, Holdup, WeighedHoldup
@@ -22,12 +22,11 @@ from allranks.trace.entries.timing import LEAST_RUN_SECONDS, Timing
 
 NOTABLE_SHARE = 0.05  # of the steady run, for all holdups of a team together
 _LEAST_SHARE = 0.02  # for each of them
-_LEAST_SECONDS = 0.25
+_LEAST_SECONDS = 0.25  # a single hiccup of the machine may take that
 _SHORT_RUN_SECONDS = 2.0  # a single hiccup of the machine is much of a shorter one
-_MANY_STEPS = 20
+_MANY_STEPS = 20  # no hiccup hits nearly all of so many
 _FEW_STEPS = 5  # in fewer, nothing says how much a step varies by chance
-_MUCH_IN_PROGRAMS = 0.1
-_HARDLY_WAITS = 0.1
+_NEGLIGIBLE_SHARE = 0.1  # of the run
 
 
 def delays_of(cell: Cell) -> Delays:
@@ -40,8 +39,16 @@ def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missi
     """Say who held the job up. `missing` are the ranks of which nothing is known, not even that they were idle."""
     crowded = crowded_ranks(timings, hosts)
     holdups: list[Holdup] = []
+    unlike: list[int] = []
     for team in teams_of(timings):
-        weighed = _holdups_in(team, crowded)
+        if any(timing.may_have_polled for timing in team.values()):
+            continue
+        loads = loads_of(team)
+        peers = [load for load in loads if load is loads[0] or is_peer(load.timing, loads[0].timing)]
+        if len(peers) < 2:
+            unlike += [load.rank for load in peers]
+            continue
+        weighed = _holdups_in(peers, loads, crowded)
         sure_seconds = sum(each.sure_seconds for each in weighed)
         for each in weighed:
             is_notable = _is_notable(each, sure_seconds)
@@ -49,17 +56,11 @@ def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missi
                 is_notable = False
             holdups.append(dataclasses.replace(each.holdup, is_notable=is_notable))
     holdups.sort(key=lambda holdup: -holdup.seconds)
-    return Delays(tuple(holdups), tuple(_unmeasured(timings, missing)), timings)
+    return Delays(tuple(holdups), tuple(_unmeasured(timings, missing, unlike)), timings)
 
 
-def _holdups_in(team: Mapping[int, Timing], crowded: Collection[int]) -> list[WeighedHoldup]:
-    if any(timing.may_have_polled for timing in team.values()):
-        return []
-    loads = loads_of(team)
-    peers = [load for load in loads if load is loads[0] or is_peer(load.timing, loads[0].timing)]
-    if len(peers) < 2:
-        return []
-    holdups = late_ranks(peers, loads, crowded)
+def _holdups_in(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
+    holdups = late_ranks(peers, team, crowded)
     late: dict[int, float] = {}
     for each in holdups:
         late.update(each.holdup.ranks)
@@ -106,17 +107,19 @@ def _is_plain_at_once(weighed: WeighedHoldup) -> bool:
 def _has_waited_for_nobody(holdup: Holdup, timings: Mapping[int, Timing]) -> bool:
     """Otherwise a rank of which nothing is known may have been later still."""
     timing = timings[next(iter(holdup.ranks))]
-    return timing.waited < _HARDLY_WAITS * timing.seconds
+    return timing.waited < _NEGLIGIBLE_SHARE * timing.seconds
 
 
-def _unmeasured(timings: Mapping[int, Timing], missing: Collection[int]) -> Iterator[str]:
+def _unmeasured(timings: Mapping[int, Timing], missing: Collection[int], unlike: Collection[int]) -> Iterator[str]:
     if len(timings) < 2:
-        yield "Delays were not measured, since no two ranks made calls in a loop of their main thread."
+        yield "Delays were not measured, since no two ranks made calls in a loop."
         return
     if missing:
         yield f"The time of {label(missing)} was not measured."
+    if unlike:
+        yield f"The pace was set by {label(unlike)}, but no other rank does the same work, so nothing was compared."
     least = min(timings.values(), key=lambda timing: timing.in_programs)
-    if least.device_cpu is None and least.in_programs > _MUCH_IN_PROGRAMS * least.seconds:
+    if least.device_cpu is None and least.in_programs > _NEGLIGIBLE_SHARE * least.seconds:
         yield (
             f"Who was late inside the programs, which took {least.in_programs / least.seconds:.0%} of the run, was "
             "not measured: a device that waits for another looks as busy as one that works."

@@ -6,28 +6,55 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 from allranks.diagnosis.delays import spots
-from allranks.diagnosis.delays.certainty import sure_share_of_lateness
-from allranks.diagnosis.delays.gaps import steps_with_excess, usual_gap
+from allranks.diagnosis.delays.certainty import excess_by_chance, stands_out, sure_share_of_lateness
+from allranks.diagnosis.delays.gaps import late_steps, latest_gaps
 from allranks.diagnosis.delays.loads import Load, shares_of_excess
+from allranks.diagnosis.delays.peers import do_same_work
 from allranks.diagnosis.delays.phases import due_by_phase
 from allranks.diagnosis.delays.table import Holdup, WeighedHoldup
 
 _LEAST_SHARE = 0.01  # of the run
 _SHARE_OF_LATEST = 0.15  # a rank that is late by less, beside the latest, counts as on time
 _MANY_RANKS, _DEVIATIONS = 8, 6  # from so many on, their own scatter says what is late
-_SPREADS = 4  # by which chance does not set two ranks apart
-_PAUSES_BY_CHANCE = 0.3  # the share by which the pauses that all ranks take may differ
 _MUCH_MORE = 1.2  # the phases must show, to be judged apart
 _MOST_EXPLAINED = 64  # late ranks, each by its own samples
 
 
 def late_ranks(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
     """Return a holdup for each set of ranks that is late at one spot. Both lists have the largest load first."""
-    due = _due_by_load(peers, team)
+    if holdups := _late_majority(peers, team, crowded):
+        return holdups
+    due = _due_by_load(peers, team, typical=peers[len(peers) // 2])
     if len(peers) == len(team):
         by_phase = due_by_phase(peers)
         if sum(by_phase.values()) > _MUCH_MORE * sum(due.values()):
             due = by_phase
+    return _holdups(peers, due, crowded)
+
+
+def _late_majority(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
+    """Up to three ranks in four may be late, but only if it is plain that the others have not just less to do."""
+    quick = peers[3 * len(peers) // 4]
+    due = _due_by_load(peers, team, typical=quick)
+    if 2 * len(due) <= len(peers) or not do_same_work(quick.timing, peers[0].timing):
+        return []
+    holdups = _holdups(peers, due, crowded)
+    if all(2 * each.sure_seconds > each.holdup.seconds and stands_out(each.holdup) for each in holdups):
+        return holdups
+    return []
+
+
+def _due_by_load(peers: Sequence[Load], team: Sequence[Load], typical: Load) -> dict[int, float]:
+    """Once the late ranks are on time, the next one sets the pace, whatever its role."""
+    margin = max(_LEAST_SHARE * peers[0].run_seconds, _SHARE_OF_LATEST * (peers[0].seconds - typical.seconds))
+    if len(peers) >= _MANY_RANKS:
+        deviations = [typical.seconds - load.seconds for load in peers if load.seconds <= typical.seconds]
+        margin = max(margin, _DEVIATIONS * statistics.median_low(deviations))
+    late = {load.rank: load.seconds for load in peers if load.seconds > typical.seconds + margin}
+    return shares_of_excess(late, next(load.seconds for load in team if load.rank not in late))
+
+
+def _holdups(peers: Sequence[Load], due: Mapping[int, float], crowded: Collection[int]) -> list[WeighedHoldup]:
     late = sorted((load for load in peers if load.rank in due), key=lambda load: -due[load.rank])
     on_time = [load for load in peers if load.rank not in due]
 
@@ -42,23 +69,6 @@ def late_ranks(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[
         seconds = {load.rank: due[load.rank] for load in alike}
         holdups.append(_holdup(alike, others(alike), seconds, is_crowded=alike[0].rank in crowded))
     return holdups
-
-
-def _due_by_load(peers: Sequence[Load], team: Sequence[Load]) -> dict[int, float]:
-    """Once the late ranks are on time, the next one sets the pace, whatever its role."""
-    limit = _limit_of_lateness(peers)
-    late = {load.rank: load.seconds for load in peers if load.seconds > limit}
-    return shares_of_excess(late, next(load.seconds for load in team if load.rank not in late))
-
-
-def _limit_of_lateness(peers: Sequence[Load]) -> float:
-    """At most half of the ranks are late. If more were, it would be the others that have less to do."""
-    loads = [load.seconds for load in peers]
-    median = statistics.median_low(loads)
-    margin = max(_LEAST_SHARE * peers[0].run_seconds, _SHARE_OF_LATEST * (loads[0] - median))
-    if len(loads) >= _MANY_RANKS:
-        margin = max(margin, _DEVIATIONS * statistics.median_low(abs(load - median) for load in loads))
-    return median + margin
 
 
 def _by_spot(
@@ -84,23 +94,18 @@ def _holdup(late: Sequence[Load], peers: Sequence[Load], due: dict[int, float], 
     seconds, steps = sum(due.values()), first.timing.steps
     excess = _excess(first, peer, due)
     compared = spots.against_peers(late, peers, excess)
-    gaps = max(first.timing.gaps, key=lambda gaps: gaps.seconds - gaps.count * usual_gap(peer.timing, gaps))
-    late_steps = steps
-    if 2 * first.on_device < seconds:
-        late_steps = steps_with_excess(gaps, usual_gap(peer.timing, gaps), steps)
+    gaps = latest_gaps(first.timing, peer.timing)
+    is_on_device = 2 * first.on_device >= seconds
     holdup = Holdup(
         ranks=due,
         peer=peer.rank,
         run_seconds=max(first.run_seconds, seconds),
         steps=steps,
-        late_steps=late_steps,
+        late_steps=steps if is_on_device else late_steps(first.timing, peer.timing, excess),
         spots=spots.share_out(compared, seconds),
         between=(gaps.after, gaps.before),
     )
-    by_chance = (_SPREADS * peer.timing.spread + _PAUSES_BY_CHANCE * peer.timing.paused) * peer.scale
-    if steps != peer.timing.steps:  # the peer's sums may end before something that all ranks did
-        by_chance += max(0.0, first.timing.span - peer.timing.span)
-    if excess < by_chance:
+    if excess < excess_by_chance(holdup, first, peer):
         return WeighedHoldup(holdup, 0.0)
     return WeighedHoldup(
         holdup, seconds * sure_share_of_lateness(compared, first, peers, excess, is_crowded=is_crowded)

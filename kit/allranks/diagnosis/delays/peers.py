@@ -8,6 +8,7 @@ from allranks.trace.entries.timing import Timing
 
 _IDLE_SHARE = 0.04  # of the other rank's own time
 _LEAST_SAMPLES = 10
+_SAME_WORK_SHARE = 0.4  # a delay may take up the other half
 
 
 def teams_of(timings: Mapping[int, Timing]) -> list[dict[int, Timing]]:
@@ -42,8 +43,17 @@ def is_peer(timing: Timing, busiest: Timing) -> bool:
     lines = _seconds_by_line(timing)
     if not lines:
         return 2 * timing.own >= busiest.own and not set(timing.keys).isdisjoint(busiest.keys)
-    busy_lines = _seconds_by_line(busiest)
-    return 2 * sum(seconds for line, seconds in lines.items() if line in busy_lines) >= sum(lines.values())
+    return _share_on(lines, _seconds_by_line(busiest)) >= _SAME_WORK_SHARE
+
+
+def do_same_work(one: Timing, other: Timing) -> bool:
+    """Whether the samples show that each of two ranks spends much of its time on lines that both run."""
+    lines, other_lines = _seconds_by_line(one), _seconds_by_line(other)
+    return min(_share_on(lines, other_lines), _share_on(other_lines, lines)) >= _SAME_WORK_SHARE
+
+
+def _share_on(lines: Mapping[str, float], others: Mapping[str, float]) -> float:
+    return sum(seconds for line, seconds in lines.items() if line in others) / max(sum(lines.values()), 1e-9)
 
 
 def _seconds_by_line(timing: Timing) -> dict[str, float]:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Mapping, Sequence
 
-from allranks.diagnosis.delays.gaps import median_gap
+from allranks.diagnosis.delays.certainty import scatter
 from allranks.diagnosis.delays.loads import Load, shares_of_excess
+from allranks.diagnosis.delays.peers import do_same_work
 from allranks.trace.entries.timing import Gaps
 
 _LEAST_SHARE = 0.03  # of the run, for one part of a step
@@ -27,20 +28,21 @@ def due_by_phase(peers: Sequence[Load]) -> dict[int, float]:
     """
     by_rank = {load.rank: _gaps_by_pair(load) for load in peers}
     pairs = set.intersection(*(set(gaps) for gaps in by_rank.values()))
-    if not pairs or not all(_is_in_lockstep(load, peers[0]) for load in peers):
+    if not pairs or not _are_in_lockstep(peers):
         return {}
     due = dict.fromkeys(by_rank, 0.0)
     needless_waits = dict.fromkeys(by_rank, 0.0)
+    margin = max(_LEAST_SHARE * peers[0].run_seconds, min(scatter(load) for load in peers))
     for pair in pairs:
         at_best = min(gaps[pair].at_best for gaps in by_rank.values())
         regular, irregular = {}, {}
         for load in peers:
             gaps = by_rank[load.rank][pair]
-            regular[load.rank] = min(gaps.count * median_gap(gaps), gaps.seconds) * load.scale
+            regular[load.rank] = min(gaps.count * gaps.usual, gaps.seconds) * load.scale
             irregular[load.rank] = gaps.seconds * load.scale - regular[load.rank]
             needless_waits[load.rank] += (gaps.waited - gaps.count * at_best) * load.scale
         for part in (regular, irregular):
-            for rank, seconds in _excess(part, peers[0].run_seconds).items():
+            for rank, seconds in _excess(part, margin).items():
                 due[rank] += seconds
 
     total = sum(due.values())
@@ -57,15 +59,20 @@ def _gaps_by_pair(load: Load) -> dict[_Pair, Gaps]:
     return {(gaps.after.key, gaps.before.key): gaps for gaps in load.timing.gaps}
 
 
-def _is_in_lockstep(load: Load, other: Load) -> bool:
-    """A root may have a phase of its own by design, and a host that works ahead may hide one."""
-    timing = load.timing
-    is_plain = max(timing.as_root, timing.ahead) < _NEGLIGIBLE_SHARE * timing.seconds
-    return is_plain and set(timing.keys) == set(other.timing.keys)
+def _are_in_lockstep(peers: Sequence[Load]) -> bool:
+    """A host that works ahead may hide a phase, and a root that does other work has its own by design."""
+    timings = [load.timing for load in peers]
+    first = timings[0]
+    for timing in timings:
+        if set(timing.keys) != set(first.keys) or timing.ahead >= _NEGLIGIBLE_SHARE * timing.seconds:
+            return False
+    if any(timing.as_root >= _NEGLIGIBLE_SHARE * timing.seconds for timing in timings):
+        return all(do_same_work(timing, first) for timing in timings)
+    return True
 
 
-def _excess(seconds: Mapping[int, float], run_seconds: float) -> dict[int, float]:
+def _excess(seconds: Mapping[int, float], margin: float) -> dict[int, float]:
     typical = statistics.median_low(seconds.values())
-    limit = max(typical + _LEAST_SHARE * run_seconds, typical * _LEAST_RATIO)
+    limit = max(typical + margin, typical * _LEAST_RATIO)
     late = {rank: each for rank, each in seconds.items() if each > limit}
     return shares_of_excess(late, max(each for each in seconds.values() if each <= limit))

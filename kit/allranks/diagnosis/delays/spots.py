@@ -39,7 +39,7 @@ class SpotSums:
 
 def identity(spot: Spot) -> Hashable:
     """What is the same for a spot on all hosts, wherever its file lies."""
-    return str(spot.frame), spot.spent
+    return str(spot.frame), spot.spent, spot.is_stopped
 
 
 def _sums_at(pool: dict[Hashable, SpotSums], spot: Spot) -> SpotSums:

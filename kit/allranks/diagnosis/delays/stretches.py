@@ -8,7 +8,7 @@ import numpy as np
 
 from allranks.diagnosis.delays.gaps import least_excess, usual_gap
 from allranks.diagnosis.delays.table import Delays, Holdup
-from allranks.diagnosis.delays.timings import records_since_resuming
+from allranks.diagnosis.delays.timings import timed_records
 from allranks.trace.cell import Cell
 from allranks.trace.entries.timing import Spent, Timing
 from allranks.trace.records import Flag
@@ -41,7 +41,7 @@ def lost_stretches(cell: Cell, delays: Delays, rank: int) -> np.ndarray:
     """
     holdup = next((holdup for holdup in delays.holdups if rank in holdup.ranks), None)
     cutter = RoundCutter(rank, cell.tables)
-    rounds = cutter.cut(records_since_resuming(cell.ranks[rank]))
+    rounds = cutter.cut(timed_records(cell.ranks[rank]))
     if holdup is None or rounds is None:
         return np.zeros((0, 2), np.int64)
     rounds, timing = SteadyRun().pick(rounds), delays.timings[rank]

@@ -9,6 +9,7 @@ from allranks.trace.entries.timing import Timing
 from allranks.trace.reading.rings import select
 from allranks.trace.records import State
 from allranks.trace.timing.sums import TimingSums
+from allranks.trace.timing.threads import LoopThread
 
 _MOST_SUMMED = 64  # ranks, since each takes milliseconds
 
@@ -21,15 +22,15 @@ def timings_of(cell: Cell) -> dict[int, Timing]:
     others = [seen for seen in cell.ranks.values() if not seen.timing and not seen.torn]
     for seen in _worth_summing(others):
         sums = TimingSums(cell.number, seen.rank, cell.tables)
-        sums.add(records_since_resuming(seen))
+        sums.add(timed_records(seen))
         if timing := sums.timing():
             stored[seen.rank] = timing
     return dict(sorted(stored.items()))
 
 
-def records_since_resuming(seen: RankCell) -> Events:
-    """A cell tells only of a rank's last suspension or prompt, so any earlier time may lie in another."""
-    return select(seen.events, seen.events["start"] >= seen.resumed)
+def timed_records(seen: RankCell) -> Events:
+    """Those of the loop's thread since the rank's last suspension or prompt, since a cell tells of no earlier one."""
+    return LoopThread().pick(select(seen.events, seen.events["start"] >= seen.resumed))
 
 
 def _worth_summing(ranks: list[RankCell]) -> list[RankCell]:

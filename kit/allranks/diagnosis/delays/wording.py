@@ -53,7 +53,9 @@ def headline(holdup: Holdup, hosts: Mapping[int, str]) -> str:
 def reason_of(holdup: Holdup, spot: Spot) -> str:
     """Say why time was lost at a spot. One without a line is placed between two calls."""
     reason = _REASONS[spot.spent]
-    if spot.spent is Spent.DEVICE and spot.awaited:
+    if spot.is_stopped:
+        reason = "descheduled, stopped by a signal"
+    elif spot.spent is Spent.DEVICE and spot.awaited:
         reason += f", in {spot.awaited}"
     elif spot.awaited or spot.awaited_at:
         thread = f"thread {spot.awaited}" if spot.awaited else "a thread"

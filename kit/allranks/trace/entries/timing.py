@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from typing import Annotated
 
 import msgspec
@@ -11,6 +12,7 @@ from allranks import ranges
 from allranks.trace.entries.base import CellNumber, Entry, Frame, Part, Time
 
 LEAST_RUN_SECONDS = 0.3  # a shorter steady run gets no note
+_MUCH_TIME = 0.25  # of that which the costliest call takes
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -49,9 +51,10 @@ class Gaps(Part, frozen=True):
 
     after: TimedCall
     before: TimedCall
-    lengths: tuple[Lengths, ...]  # shortest first
+    lengths: Annotated[tuple[Lengths, ...], msgspec.Meta(min_length=1)]  # shortest first
     waited: Seconds = 0  # in the second call
     at_best: Seconds = 0  # the length of one of its shortest waits
+    usual: Seconds = 0  # the length of a gap that holds no pause
 
     @property
     def count(self) -> int:
@@ -69,6 +72,7 @@ class Spot(Part, frozen=True):
     spent: Spent
     awaited: str = ""  # the name of the thread, or of the program, that it waited for
     awaited_at: Frame | None = None  # and the user's line in that thread
+    is_stopped: bool = False  # it was descheduled by a signal, and not for want of a CPU
 
 
 class SampledTime(Part, frozen=True):
@@ -136,7 +140,12 @@ class Timing(Entry, tag="timing", frozen=True):
 
     @property
     def steps(self) -> int:
-        """How often the rank went round the loop that took most of its time. The first round is among them."""
-        if not self.gaps:
-            return 0
-        return max(self.gaps, key=lambda gaps: gaps.seconds + gaps.waited).count + 1
+        """How often the rank made the most frequent of the calls that take much time. The first is among them."""
+        counts: Counter[int] = Counter()
+        seconds: dict[int, float] = {}
+        for gaps in self.gaps:
+            key = gaps.before.key
+            counts[key] += gaps.count
+            seconds[key] = seconds.get(key, 0.0) + gaps.seconds + gaps.waited
+        least = _MUCH_TIME * max(seconds.values(), default=0.0)
+        return max((count + 1 for key, count in counts.items() if seconds[key] >= least), default=0)

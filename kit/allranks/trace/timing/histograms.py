@@ -12,11 +12,10 @@ _SHORTEST_SECONDS = 1e-6
 _BINS_PER_OCTAVE = 16
 _BINS = 37 * _BINS_PER_OCTAVE  # up to a day and a half
 _MOST_LENGTHS = 12
+_USUAL_QUANTILE = 0.35  # below the median, since every second gap may hold a pause
 
-# A gap holds a pause if it exceeds the usual one by all of these. Only the shorter gaps say what is usual, since
-# every second one may hold a pause.
-_LOW, _USUAL = 0.1, 0.35  # quantiles
-_PAUSE_SCATTERS = 5  # times the distance between those
+# A gap holds a pause if it exceeds the usual one by all of these:
+_PAUSE_SCATTERS, _LOW_QUANTILE = 5, 0.1  # so many times the distance from that quantile to the usual one
 _PAUSE_SHARE = 0.1
 _PAUSE_SECONDS = 0.001
 
@@ -50,12 +49,12 @@ class Histograms:
         return np.asarray(self.seconds[rows, bins] / np.maximum(self.counts[rows, bins], 1))
 
     def usual(self) -> np.ndarray:
-        return self.quantile(_USUAL)
+        return self.quantile(_USUAL_QUANTILE)
 
     def pause_limits(self) -> np.ndarray:
         """The length of each pair from which on a gap holds a pause."""
         usual = self.usual()
-        margin = np.maximum(_PAUSE_SCATTERS * (usual - self.quantile(_LOW)), _PAUSE_SHARE * usual)
+        margin = np.maximum(_PAUSE_SCATTERS * (usual - self.quantile(_LOW_QUANTILE)), _PAUSE_SHARE * usual)
         return np.asarray(usual + np.maximum(margin, _PAUSE_SECONDS))
 
     def excess(self, base: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

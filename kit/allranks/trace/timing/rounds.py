@@ -78,7 +78,7 @@ class RoundCutter:
         self.latest_end = 0
 
     def cut(self, events: Events) -> Rounds | None:
-        events = select(events, _are_finished_waits(events))
+        events = select(events, are_finished_waits(events))
         if not len(events):
             return None
         ends = np.ascontiguousarray(events["end"])
@@ -92,7 +92,7 @@ class RoundCutter:
         ends = np.maximum(ends, latest_end)
         began = np.concatenate([[latest_end], ends[:-1]])
         first_open = np.minimum.accumulate(starts[::-1])[::-1]  # of this call, or of one that ends later
-        numbers = self._number(events, kinds)
+        numbers = self._number(events)
         rounds = Rounds(
             began=began,
             arrived=np.minimum(np.maximum(first_open, began), ends),
@@ -122,8 +122,8 @@ class RoundCutter:
             starts = np.where(is_later & is_request, entered, starts)
         return np.where(flags & Flag.TESTED > 0, ends, starts)
 
-    def _number(self, events: Events, kinds: np.ndarray) -> np.ndarray:
-        keys = (events["site"] >> np.uint64(32)).astype(np.int64) * _KINDS + kinds
+    def _number(self, events: Events) -> np.ndarray:
+        keys = call_keys(events)
         places = np.searchsorted(self._keys, keys, side="right") - 1
         is_new = self._keys[places] != keys
         if is_new.any() and len(self.calls) < MOST_CALLS:
@@ -134,7 +134,7 @@ class RoundCutter:
             known = np.array([call.key for call in self.calls])
             self._numbers = np.argsort(known).astype(np.int16)
             self._keys = known[self._numbers]
-            return self._number(events, kinds)
+            return self._number(events)
         return np.where(is_new, np.int16(0), self._numbers[places])
 
     def _add_call(self, key: int, event: np.void) -> None:
@@ -147,9 +147,14 @@ class RoundCutter:
         self.groups.append(int(event["group"]))
 
 
-def _are_finished_waits(events: Events) -> np.ndarray:
+def are_finished_waits(events: Events) -> np.ndarray:
     is_wait = _WAITS_FOR_OTHERS[events["kind"]] & (events["state"] == State.DONE)
-    return np.asarray(is_wait & (events["flags"] & (Flag.BACKGROUND | Flag.ADDED) == 0))
+    return np.asarray(is_wait & (events["flags"] & Flag.ADDED == 0))
+
+
+def call_keys(events: Events) -> np.ndarray:
+    """Number each record by its stack and its kind."""
+    return np.asarray((events["site"] >> np.uint64(32)).astype(np.int64) * _KINDS + events["kind"])
 
 
 def _is_request(operation: Operation) -> bool:

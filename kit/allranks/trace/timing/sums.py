@@ -8,6 +8,7 @@ import numpy as np
 
 from allranks.trace.cell import Events
 from allranks.trace.entries.timing import Gaps, Timing
+from allranks.trace.reading.rings import select
 from allranks.trace.records import Flag, Kind, stack_of
 from allranks.trace.tables import Tables
 from allranks.trace.timing.course import CourseSums
@@ -37,7 +38,7 @@ class TimingSums:
         self._pair_numbers = np.zeros(MOST_CALLS * MOST_CALLS, np.int16)
         self.devices = DeviceCpu()
         self._samples: list[SpotSample] = []
-        self._compiled: set[int] = set()  # the stacks from which something was
+        self._compiled: set[tuple[int, int]] = set()  # the stacks that have traced or compiled, and which of the two
         self._excuses: list[tuple[int, int]] = []
         self.began = self.ended = 0
         self._excused = self._in_programs = self._asynchronous = self._queued = self._as_root = 0.0
@@ -75,11 +76,12 @@ class TimingSums:
 
     def _excuse_first_compilations(self, events: Events) -> None:
         kinds = events["kind"]
-        rows = np.flatnonzero((kinds == Kind.COMPILE) | (kinds == Kind.TRACE))
-        for site, start in zip(events["site"][rows].tolist(), events["start"][rows].tolist()):
-            if stack_of(site) not in self._compiled and len(self._compiled) < _MOST_STACKS:
-                self._compiled.add(stack_of(site))
-                self.excuse(start, start)
+        stages = select(events, (kinds == Kind.COMPILE) | (kinds == Kind.TRACE))
+        for site, kind, start, end in stages[["site", "kind", "start", "end"]].tolist():
+            key = stack_of(site), kind
+            if key not in self._compiled and len(self._compiled) < _MOST_STACKS:
+                self._compiled.add(key)
+                self.excuse(start, max(start, end))
 
     def _add_steady(self, rounds: Rounds, missed: float) -> None:
         self.began = self.began or int(rounds.began[0])
@@ -224,15 +226,14 @@ class TimingSums:
         return min(self._asynchronous * self._profile.ahead.value + self._head_start, self._asynchronous)
 
     def _largest_gaps(self, at_best: np.ndarray) -> tuple[Gaps, ...]:
-        calls, waited = self._cutter.calls, self._waits.seconds.sum(axis=1)
+        calls, waited, usual = self._cutter.calls, self._waits.seconds.sum(axis=1), self._gaps.usual()
         seconds = self._gaps.seconds.sum(axis=1) + waited
         largest = []
         for pair in np.argsort(-seconds, kind="stable")[:_MOST_GAPS]:
             after, before = self._pairs[pair]
             if lengths := self._gaps.lengths(pair):
-                largest.append(
-                    Gaps(calls[after], calls[before], lengths, _rounded(waited[pair]), _rounded(at_best[pair]))
-                )
+                figures = map(_rounded, (waited[pair], at_best[pair], usual[pair]))
+                largest.append(Gaps(calls[after], calls[before], lengths, *figures))
         return tuple(largest)
 
 

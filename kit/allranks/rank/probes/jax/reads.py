@@ -5,6 +5,8 @@ A poll would notice that end up to 20 ms later, and so hide as much of the host'
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +16,13 @@ from allranks.rank.probes.patching import Patches
 
 
 def install(patches: Patches, completions: Completions) -> None:
+    pid = os.getpid()  # a forked child may read arrays, but has a copy of the lock that nobody releases
+
     def timed(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(wait)
         def wait_and_look(awaited: Any) -> Any:
             try:
-                if not completions.pending:
+                if not completions.pending or os.getpid() != pid:
                     return wait(awaited)
                 completions.look()
                 result = wait(awaited)
