@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from allranks.diagnosis.delays.judgement import delays_of, judge_timings
-from allranks.diagnosis.delays.stretches import lost_stretches, step_times
+from allranks.diagnosis.delays.timeline import lost_intervals, step_times
 from allranks.diagnosis.delays.wording import note_on
 from allranks.diagnosis.verdict import diagnose
 from allranks.report import Report, as_json
@@ -84,12 +84,12 @@ def test_the_report_has_the_table_also_of_a_delay_that_is_too_small_for_a_note()
     assert report.notes == []
 
 
-def test_the_stretches_and_the_step_times_show_the_same_loss():
+def test_the_intervals_and_the_step_times_show_the_same_loss():
     cell = Simulation(2, loop(every_fifth)).cell()
     delays = delays_of(cell)
-    stretches = lost_stretches(cell, delays, 1)
-    assert (stretches[:, 1] - stretches[:, 0]).tolist() == pytest.approx([2e8] * 10, rel=0.01)
-    assert len(lost_stretches(cell, delays, 0)) == 0
+    intervals = lost_intervals(cell, delays, 1)
+    assert (intervals[:, 1] - intervals[:, 0]).tolist() == pytest.approx([2e8] * 10, rel=0.01)
+    assert len(lost_intervals(cell, delays, 0)) == 0
     late, peer = step_times(delays.timings[1]), step_times(delays.timings[0])
     assert late.own.max() >= 0.2 > peer.own.max()
     assert late.seconds.mean() == pytest.approx(peer.seconds.mean(), rel=0.1)

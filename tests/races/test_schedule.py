@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allranks.rank.probes.delays import schedule
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.delays.schedule import Moment, Series
 
 seeds = st.integers(0, 2**70)
@@ -100,7 +100,7 @@ def test_a_file_that_was_left_behind_does_not_move_the_delay_of_a_later_line(see
 def test_a_line_after_thousands_of_collectives_is_reached_within_two_turns(slept, moment):
     last_lines = set()
     for seed in hunt(5)[:4:2]:
-        delays = Delays(NotLooking(), seed, 2)
+        delays = Delayer(NotLooking(), seed, 2)
         for _ in range(5000):
             delays.communicated()
             delays.at(Moment.CALL, (("job.py", 3),))
@@ -111,7 +111,7 @@ def test_a_line_after_thousands_of_collectives_is_reached_within_two_turns(slept
 
 
 def test_a_rank_that_does_not_communicate_falls_behind_by_half_a_second_at_most(slept):
-    delays = Delays(NotLooking(), 0, 2)
+    delays = Delayer(NotLooking(), 0, 2)
     for line in range(500):
         delays.at(Moment.FILE, (("job.py", line),))
     assert 0.45 <= sum(slept) <= 0.5

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allranks.diagnosis.delays.stretches import lost_stretches
 from allranks.diagnosis.delays.table import Holdup
+from allranks.diagnosis.delays.timeline import lost_intervals
 from allranks.diagnosis.delays.wording import reason_of, seconds_text
 from allranks.diagnosis.evidence import Evidence
 from allranks.english import joined
@@ -49,7 +49,7 @@ def late_ranks(evidence: Evidence) -> dict[int, Holdup]:
 
 
 def lost_time(evidence: Evidence, holdup: Holdup, rank: int, origin: int) -> LostTime:
-    stretches = np.maximum(lost_stretches(evidence.cell, evidence.delays, rank) - origin, 0)
+    stretches = np.maximum(lost_intervals(evidence.cell, evidence.delays, rank) - origin, 0)
     spans = np.zeros(len(stretches), SPAN)
     spans["start"], spans["end"], spans["style"] = stretches[:, 0], stretches[:, 1], LOST
     spot = holdup.losses[0].spot

@@ -88,7 +88,7 @@ class CellSumming:
 
     def add(self, feed: SampleFeed, *, has_jax: bool) -> None:
         """Add what is new. The records are read first, so that their names and samples cannot be missing."""
-        parts = [events for ring in self._rings if len(events := ring.read())]
+        parts = [part for ring in self._rings if len(part := ring.read())]
         self._names.catch_up()
         events = None
         if parts:

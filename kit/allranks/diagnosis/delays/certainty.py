@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from allranks import ranges
-from allranks.diagnosis.delays.loads import Load
 from allranks.diagnosis.delays.spots import SpotSums, with_excess
 from allranks.diagnosis.delays.table import Holdup
+from allranks.diagnosis.delays.workloads import Workload
 from allranks.trace.entries.timing import Spent, Spot, Timing
 
 _WITHOUT_CPU = (Spent.WAITING, Spent.THROTTLED, Spent.DESCHEDULED)
@@ -44,13 +44,13 @@ def crowded_ranks(timings: Mapping[int, Timing], hosts: Mapping[int, str]) -> se
     return crowded
 
 
-def scatter(load: Load) -> float:
-    """The seconds by which chance may change a rank's load."""
-    return _SPREADS * load.timing.spread * load.scale
+def scatter(workload: Workload) -> float:
+    """The seconds by which chance may change a rank's workload."""
+    return _SPREADS * workload.timing.spread * workload.scale
 
 
-def excess_by_chance(holdup: Holdup, late: Load, peer: Load) -> float:
-    """The seconds by which one rank's load could exceed another's though it is no slower."""
+def excess_by_chance(holdup: Holdup, late: Workload, peer: Workload) -> float:
+    """The seconds by which one rank's workload could exceed another's though it is no slower."""
     peer_paused = peer.timing.paused * peer.scale
     more_paused = max(0.0, late.timing.paused * late.scale - peer_paused)
     seconds = min(more_paused, _PAUSES_BY_CHANCE * peer_paused)
@@ -63,7 +63,7 @@ def excess_by_chance(holdup: Holdup, late: Load, peer: Load) -> float:
 
 
 def sure_share_of_lateness(
-    spots: Sequence[SpotSums], late: Load, peers: Sequence[Load], excess: float, *, is_crowded: bool
+    spots: Sequence[SpotSums], late: Workload, peers: Sequence[Workload], excess: float, *, is_crowded: bool
 ) -> float:
     """The share of a late rank's `excess` seconds that the machine cannot explain."""
     overall = late.seconds / max(late.seconds - excess, 1e-9)
@@ -88,7 +88,7 @@ def sure_share_of_lateness(
     return _share_of(spots, is_sure)
 
 
-def sure_share_of_pauses(spots: Sequence[SpotSums], pausing: Sequence[Load]) -> float:
+def sure_share_of_pauses(spots: Sequence[SpotSums], pausing: Sequence[Workload]) -> float:
     """The same for pauses that ranks take in turn, as a busy machine makes them do all the time."""
     pause = pausing[0].timing.pause
     least_ratio = _MUCH_LONGER
@@ -130,8 +130,8 @@ def _share_of(spots: Sequence[SpotSums], is_sure: Callable[[SpotSums], bool]) ->
     return sum(sums.excess for sums in losing if is_sure(sums)) / sum(sums.excess for sums in losing)
 
 
-def _is_machine_busy(loads: Sequence[Load]) -> bool:
-    return any(_starved_share(load.timing) >= _BUSY_SHARE for load in loads)
+def _is_machine_busy(workloads: Sequence[Workload]) -> bool:
+    return any(_starved_share(workload.timing) >= _BUSY_SHARE for workload in workloads)
 
 
 def _least_ratio(sums: SpotSums) -> float:
@@ -144,7 +144,7 @@ def _is_starved(spot: Spot) -> bool:
     return spot.spent is Spent.DESCHEDULED and not spot.is_stopped
 
 
-def _is_starved_alone(late: Load, peers: Sequence[Load]) -> bool:
+def _is_starved_alone(late: Workload, peers: Sequence[Workload]) -> bool:
     starved = _starved_seconds(late.timing)
     if starved < max(_BUSY_SHARE * late.timing.seconds, _STARVED_SECONDS):
         return False

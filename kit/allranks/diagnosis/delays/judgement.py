@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from allranks.diagnosis.delays.certainty import crowded_ranks
 from allranks.diagnosis.delays.late import late_ranks
-from allranks.diagnosis.delays.loads import Load, loads_of
+from allranks.diagnosis.delays.pauses import pauses_in_turn
 from allranks.diagnosis.delays.peers import is_peer, teams_of
 from allranks.diagnosis.delays.spots import identity
 from allranks.diagnosis.delays.table import Delays, Holdup, WeighedHoldup
 from allranks.diagnosis.delays.timings import timings_of
-from allranks.diagnosis.delays.turns import pauses_in_turn
+from allranks.diagnosis.delays.workloads import Workload, workloads_of
 from allranks.diagnosis.hosts import hosts_of
 from allranks.english import label
 from allranks.trace.cell import Cell
@@ -43,12 +43,16 @@ def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missi
     for team in teams_of(timings):
         if any(timing.may_have_polled for timing in team.values()):
             continue
-        loads = loads_of(team)
-        peers = [load for load in loads if load is loads[0] or is_peer(load.timing, loads[0].timing)]
+        workloads = workloads_of(team)
+        peers = [
+            workload
+            for workload in workloads
+            if workload is workloads[0] or is_peer(workload.timing, workloads[0].timing)
+        ]
         if len(peers) < 2:
-            unlike += [load.rank for load in peers]
+            unlike += [workload.rank for workload in peers]
             continue
-        weighed = _holdups_in(peers, loads, crowded)
+        weighed = _holdups_in(peers, workloads, crowded)
         sure_seconds = sum(each.sure_seconds for each in weighed)
         for each in weighed:
             is_notable = _is_notable(each, sure_seconds)
@@ -59,7 +63,7 @@ def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missi
     return Delays(tuple(holdups), tuple(_unmeasured(timings, missing, unlike)), timings)
 
 
-def _holdups_in(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
+def _holdups_in(peers: Sequence[Workload], team: Sequence[Workload], crowded: Collection[int]) -> list[WeighedHoldup]:
     holdups = late_ranks(peers, team, crowded)
     late: dict[int, float] = {}
     for each in holdups:

@@ -1,4 +1,4 @@
-"""Find the ranks of a team whose load is larger than their peers'."""
+"""Find the ranks of a team whose workload is larger than their peers'."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from allranks.diagnosis.delays import spots
 from allranks.diagnosis.delays.certainty import excess_by_chance, stands_out, sure_share_of_lateness
 from allranks.diagnosis.delays.gaps import late_steps, latest_gaps
-from allranks.diagnosis.delays.loads import Load, shares_of_excess
 from allranks.diagnosis.delays.peers import do_same_work
 from allranks.diagnosis.delays.phases import due_by_phase
 from allranks.diagnosis.delays.table import Holdup, WeighedHoldup
+from allranks.diagnosis.delays.workloads import Workload, shares_of_excess
 
 _LEAST_SHARE = 0.01  # of the run
 _SHARE_OF_LATEST = 0.15  # a rank that is late by less, beside the latest, counts as on time
@@ -20,11 +20,11 @@ _MUCH_MORE = 1.2  # the phases must show, to be judged apart
 _MOST_EXPLAINED = 64  # late ranks, each by its own samples
 
 
-def late_ranks(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
-    """Return a holdup for each set of ranks that is late at one spot. Both lists have the largest load first."""
+def late_ranks(peers: Sequence[Workload], team: Sequence[Workload], crowded: Collection[int]) -> list[WeighedHoldup]:
+    """Return a holdup for each set of ranks that is late at one spot. Both lists have the largest workload first."""
     if holdups := _late_majority(peers, team, crowded):
         return holdups
-    due = _due_by_load(peers, team, typical=peers[len(peers) // 2])
+    due = _due_by_workload(peers, team, typical=peers[len(peers) // 2])
     if len(peers) == len(team):
         by_phase = due_by_phase(peers)
         if sum(by_phase.values()) > _MUCH_MORE * sum(due.values()):
@@ -32,10 +32,12 @@ def late_ranks(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[
     return _holdups(peers, due, crowded)
 
 
-def _late_majority(peers: Sequence[Load], team: Sequence[Load], crowded: Collection[int]) -> list[WeighedHoldup]:
+def _late_majority(
+    peers: Sequence[Workload], team: Sequence[Workload], crowded: Collection[int]
+) -> list[WeighedHoldup]:
     """Up to three ranks in four may be late, but only if it is plain that the others have not just less to do."""
     quick = peers[3 * len(peers) // 4]
-    due = _due_by_load(peers, team, typical=quick)
+    due = _due_by_workload(peers, team, typical=quick)
     if 2 * len(due) <= len(peers) or not do_same_work(quick.timing, peers[0].timing):
         return []
     holdups = _holdups(peers, due, crowded)
@@ -44,52 +46,54 @@ def _late_majority(peers: Sequence[Load], team: Sequence[Load], crowded: Collect
     return []
 
 
-def _due_by_load(peers: Sequence[Load], team: Sequence[Load], typical: Load) -> dict[int, float]:
+def _due_by_workload(peers: Sequence[Workload], team: Sequence[Workload], typical: Workload) -> dict[int, float]:
     """Once the late ranks are on time, the next one sets the pace, whatever its role."""
     margin = max(_LEAST_SHARE * peers[0].run_seconds, _SHARE_OF_LATEST * (peers[0].seconds - typical.seconds))
     if len(peers) >= _MANY_RANKS:
-        deviations = [typical.seconds - load.seconds for load in peers if load.seconds <= typical.seconds]
+        deviations = [typical.seconds - workload.seconds for workload in peers if workload.seconds <= typical.seconds]
         margin = max(margin, _DEVIATIONS * statistics.median_low(deviations))
-    late = {load.rank: load.seconds for load in peers if load.seconds > typical.seconds + margin}
-    return shares_of_excess(late, next(load.seconds for load in team if load.rank not in late))
+    late = {workload.rank: workload.seconds for workload in peers if workload.seconds > typical.seconds + margin}
+    return shares_of_excess(late, next(workload.seconds for workload in team if workload.rank not in late))
 
 
-def _holdups(peers: Sequence[Load], due: Mapping[int, float], crowded: Collection[int]) -> list[WeighedHoldup]:
-    late = sorted((load for load in peers if load.rank in due), key=lambda load: -due[load.rank])
-    on_time = [load for load in peers if load.rank not in due]
+def _holdups(peers: Sequence[Workload], due: Mapping[int, float], crowded: Collection[int]) -> list[WeighedHoldup]:
+    late = sorted((workload for workload in peers if workload.rank in due), key=lambda workload: -due[workload.rank])
+    on_time = [workload for workload in peers if workload.rank not in due]
 
-    def others(alike: Sequence[Load]) -> Sequence[Load]:
+    def others(alike: Sequence[Workload]) -> Sequence[Workload]:
         """Typical ranks to compare these with."""
         if on_time:
             return on_time[len(on_time) // 4 :]
-        return [load for load in late if load not in alike] or late[1:]
+        return [workload for workload in late if workload not in alike] or late[1:]
 
     holdups = []
     for alike in _by_spot(late, others, due):
-        seconds = {load.rank: due[load.rank] for load in alike}
+        seconds = {workload.rank: due[workload.rank] for workload in alike}
         holdups.append(_holdup(alike, others(alike), seconds, is_crowded=alike[0].rank in crowded))
     return holdups
 
 
 def _by_spot(
-    late: Sequence[Load], others: Callable[[Sequence[Load]], Sequence[Load]], due: Mapping[int, float]
-) -> list[list[Load]]:
+    late: Sequence[Workload], others: Callable[[Sequence[Workload]], Sequence[Workload]], due: Mapping[int, float]
+) -> list[list[Workload]]:
     if len(late) > _MOST_EXPLAINED:
         return [list(late)]
-    alike: dict[Hashable, list[Load]] = {}
-    for load in late:
-        peers = others([load])
-        largest = spots.with_excess(spots.against_peers([load], peers, _excess(load, peers[0], due)))[0]
-        alike.setdefault(spots.identity(largest.spot), []).append(load)
+    alike: dict[Hashable, list[Workload]] = {}
+    for workload in late:
+        peers = others([workload])
+        largest = spots.with_excess(spots.against_peers([workload], peers, _excess(workload, peers[0], due)))[0]
+        alike.setdefault(spots.identity(largest.spot), []).append(workload)
     return list(alike.values())
 
 
-def _excess(late: Load, peer: Load, due: Mapping[int, float]) -> float:
-    """A rank's due is less where it shares the loss, and its load says less where it is late only in a phase."""
+def _excess(late: Workload, peer: Workload, due: Mapping[int, float]) -> float:
+    """A rank's due is less where it shares the loss, and its workload says less where it is late only in a phase."""
     return max(late.seconds - peer.seconds, due[late.rank])
 
 
-def _holdup(late: Sequence[Load], peers: Sequence[Load], due: dict[int, float], *, is_crowded: bool) -> WeighedHoldup:
+def _holdup(
+    late: Sequence[Workload], peers: Sequence[Workload], due: dict[int, float], *, is_crowded: bool
+) -> WeighedHoldup:
     first, peer = late[0], peers[0]
     seconds, steps = sum(due.values()), first.timing.steps
     excess = _excess(first, peer, due)

@@ -1,4 +1,4 @@
-"""Find ranks that are slow in different parts of a step. Their loads may be equal, yet the job pays for both.
+"""Find ranks that are slow in different parts of a step. Their workloads may be equal, yet the job pays for both.
 
 One may have a slow loader in every step, while another writes a checkpoint now and then, or between other calls.
 """
@@ -9,8 +9,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from allranks.diagnosis.delays.certainty import scatter
-from allranks.diagnosis.delays.loads import Load, shares_of_excess
 from allranks.diagnosis.delays.peers import do_same_work
+from allranks.diagnosis.delays.workloads import Workload, shares_of_excess
 from allranks.trace.entries.timing import Gaps
 
 _LEAST_SHARE = 0.03  # of the run, for one part of a step
@@ -21,26 +21,26 @@ _NEGLIGIBLE_SHARE = 0.1
 _Pair = tuple[int, int]  # the keys of two calls
 
 
-def due_by_phase(peers: Sequence[Load]) -> dict[int, float]:
+def due_by_phase(peers: Sequence[Workload]) -> dict[int, float]:
     """Return the seconds that are due to each rank if the parts of a step are judged apart.
 
     That is right only if each rank has waited for the parts of the others. Otherwise this returns nothing.
     """
-    by_rank = {load.rank: _gaps_by_pair(load) for load in peers}
+    by_rank = {workload.rank: _gaps_by_pair(workload) for workload in peers}
     pairs = set.intersection(*(set(gaps) for gaps in by_rank.values()))
     if not pairs or not _are_in_lockstep(peers):
         return {}
     due = dict.fromkeys(by_rank, 0.0)
     needless_waits = dict.fromkeys(by_rank, 0.0)
-    margin = max(_LEAST_SHARE * peers[0].run_seconds, min(scatter(load) for load in peers))
+    margin = max(_LEAST_SHARE * peers[0].run_seconds, min(scatter(workload) for workload in peers))
     for pair in pairs:
         at_best = min(gaps[pair].at_best for gaps in by_rank.values())
         regular, irregular = {}, {}
-        for load in peers:
-            gaps = by_rank[load.rank][pair]
-            regular[load.rank] = min(gaps.count * gaps.usual, gaps.seconds) * load.scale
-            irregular[load.rank] = gaps.seconds * load.scale - regular[load.rank]
-            needless_waits[load.rank] += (gaps.waited - gaps.count * at_best) * load.scale
+        for workload in peers:
+            gaps = by_rank[workload.rank][pair]
+            regular[workload.rank] = min(gaps.count * gaps.usual, gaps.seconds) * workload.scale
+            irregular[workload.rank] = gaps.seconds * workload.scale - regular[workload.rank]
+            needless_waits[workload.rank] += (gaps.waited - gaps.count * at_best) * workload.scale
         for part in (regular, irregular):
             for rank, seconds in _excess(part, margin).items():
                 due[rank] += seconds
@@ -55,13 +55,13 @@ def due_by_phase(peers: Sequence[Load]) -> dict[int, float]:
     return {rank: seconds * min(waited_for, 1.0) for rank, seconds in late.items()}
 
 
-def _gaps_by_pair(load: Load) -> dict[_Pair, Gaps]:
-    return {(gaps.after.key, gaps.before.key): gaps for gaps in load.timing.gaps}
+def _gaps_by_pair(workload: Workload) -> dict[_Pair, Gaps]:
+    return {(gaps.after.key, gaps.before.key): gaps for gaps in workload.timing.gaps}
 
 
-def _are_in_lockstep(peers: Sequence[Load]) -> bool:
+def _are_in_lockstep(peers: Sequence[Workload]) -> bool:
     """A host that works ahead may hide a phase, and a root that does other work has its own by design."""
-    timings = [load.timing for load in peers]
+    timings = [workload.timing for workload in peers]
     first = timings[0]
     for timing in timings:
         if set(timing.keys) != set(first.keys) or timing.ahead >= _NEGLIGIBLE_SHARE * timing.seconds:

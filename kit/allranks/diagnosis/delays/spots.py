@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from allranks.diagnosis.delays.loads import Load
 from allranks.diagnosis.delays.table import SpotComparison
+from allranks.diagnosis.delays.workloads import Workload
 from allranks.trace.entries.timing import Spent, Spot
 
 NOWHERE = Spot(None, Spent.UNKNOWN)
@@ -47,24 +47,24 @@ def _sums_at(pool: dict[Hashable, SpotSums], spot: Spot) -> SpotSums:
     return pool.setdefault(identity(spot), SpotSums(spot))
 
 
-def against_peers(late: Sequence[Load], peers: Sequence[Load], excess: float) -> list[SpotSums]:
+def against_peers(late: Sequence[Workload], peers: Sequence[Workload], excess: float) -> list[SpotSums]:
     """Compare the mean profile of the late ranks with that of their peers, whom they exceed by so many seconds."""
     late, peers = late[:_MOST_RANKS], peers[:_MOST_RANKS]
     pool: dict[Hashable, SpotSums] = {}
     for side in (late, peers):
-        for load in side:
-            for time in load.timing.sampled:
-                sums, seconds = _sums_at(pool, time.spot), time.seconds * load.scale / len(side)
+        for workload in side:
+            for time in workload.timing.sampled:
+                sums, seconds = _sums_at(pool, time.spot), time.seconds * workload.scale / len(side)
                 sums.variance += seconds**2 / max(time.samples, 1)
                 if side is late:
                     sums.seconds += seconds
                 else:
                     sums.peer_seconds += seconds
     spots = list(pool.values())
-    on_device = _mean([load.on_device for load in late])
+    on_device = _mean([workload.on_device for workload in late])
     found = sum(sums.excess for sums in with_excess(spots))
     if not _has_samples(late) or found + on_device < _LEAST_FOUND * excess:
-        on_host = _mean([load.seconds for load in late]) - on_device
+        on_host = _mean([workload.seconds for workload in late]) - on_device
         spots = [SpotSums(NOWHERE, on_host, on_host - max(excess - on_device, 0.0))]
     if on_device:
         typical = late[0].typical_on_device
@@ -72,23 +72,23 @@ def against_peers(late: Sequence[Load], peers: Sequence[Load], excess: float) ->
     return spots
 
 
-def against_usual_steps(pausing: Sequence[Load]) -> list[SpotSums]:
+def against_usual_steps(pausing: Sequence[Workload]) -> list[SpotSums]:
     """Compare what ranks did in the gaps that held a pause with what they would usually have done in those."""
     pausing = pausing[:_MOST_RANKS]
     pool: dict[Hashable, SpotSums] = {}
-    for load in pausing:
-        sampled = load.timing.sampled
+    for workload in pausing:
+        sampled = workload.timing.sampled
         inside = sum(time.in_pauses for time in sampled)
         outside = sum(time.seconds for time in sampled) - inside
-        usual_share = max(0.0, inside - load.timing.paused) / max(outside, 1e-9)
+        usual_share = max(0.0, inside - workload.timing.paused) / max(outside, 1e-9)
         for time in sampled:
-            sums, weight = _sums_at(pool, time.spot), load.scale / len(pausing)
+            sums, weight = _sums_at(pool, time.spot), workload.scale / len(pausing)
             sums.seconds += time.in_pauses * weight
             sums.peer_seconds += (time.seconds - time.in_pauses) * usual_share * weight
             sums.variance += time.in_pauses * time.seconds / max(time.samples, 1) * weight**2
     spots = list(pool.values())
     if not (_has_samples(pausing) and with_excess(spots)):
-        return [SpotSums(NOWHERE, _mean([load.timing.paused * load.scale for load in pausing]))]
+        return [SpotSums(NOWHERE, _mean([workload.timing.paused * workload.scale for workload in pausing]))]
     return spots
 
 
@@ -112,12 +112,12 @@ def share_out(spots: Sequence[SpotSums], seconds: float) -> tuple[SpotComparison
     return tuple(compared)
 
 
-def _has_samples(loads: Sequence[Load]) -> bool:
-    return sum(time.samples for time in loads[0].timing.sampled) >= _LEAST_SAMPLES
+def _has_samples(workloads: Sequence[Workload]) -> bool:
+    return sum(time.samples for time in workloads[0].timing.sampled) >= _LEAST_SAMPLES
 
 
-def _in_longest_launch(load: Load) -> Spot:
-    call = max(load.timing.gaps, key=lambda gaps: gaps.waited).before
+def _in_longest_launch(workload: Workload) -> Spot:
+    call = max(workload.timing.gaps, key=lambda gaps: gaps.waited).before
     return Spot(call.frame, Spent.DEVICE, awaited=call.name)
 
 

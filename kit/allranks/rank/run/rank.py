@@ -19,7 +19,7 @@ from allranks.protocol.channel import CLOSED, Channel, connect
 from allranks.protocol.version import VERSION
 from allranks.rank.descriptors import high_descriptors, is_same_file
 from allranks.rank.probes.delays import hooks as delay_hooks
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.execution import execute, is_refusal
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.mpi import mpi_library
@@ -63,7 +63,7 @@ class RunRank(SupervisedRank):
         self._link = link
         self._pid = os.getpid()
         self._ending = _SupervisedEnding(self._tracer, self._conclude)
-        self._delays: Delays | None = None
+        self._delays: Delayer | None = None
         self._compares = False
         self._refusal: engine.RequestFailed | None = None  # why the script cannot run on these ranks
         self._shut_down_jax: Callable[[], None] | None = None

@@ -82,7 +82,7 @@ class SampledTime(Part, frozen=True):
     in_pauses: Seconds = 0  # the part that lay in gaps with a pause
 
 
-class Course(Part, frozen=True):
+class Periods(Part, frozen=True):
     """The run, cut into equal periods."""
 
     period: Seconds = 0
@@ -123,7 +123,7 @@ class Timing(Entry, tag="timing", frozen=True):
     groups: tuple[_Number, ...] = ()  # in which it makes those
     gaps: tuple[Gaps, ...] = ()  # those that matter most
     sampled: tuple[SampledTime, ...] = ()  # outside the waits; none where stacks cannot be read
-    course: Course = Course()
+    periods: Periods = Periods()
 
     def __post_init__(self) -> None:
         if self.cores:

@@ -11,7 +11,7 @@ import zlib
 import msgspec
 
 from allranks.trace.entries.base import Frame
-from allranks.trace.entries.timing import Course, Timing
+from allranks.trace.entries.timing import Periods, Timing
 from allranks.trace.writing.live import encode
 
 CHECKSUM_SIZE = 8
@@ -53,7 +53,7 @@ def brief_timing(timing: Timing) -> Timing:
     for time in timing.sampled[:_BRIEF_SPOTS]:
         spot = replace(time.spot, frame=_without_code(time.spot.frame), awaited_at=_without_code(time.spot.awaited_at))
         sampled.append(replace(time, spot=spot))
-    return replace(timing, gaps=tuple(gaps), sampled=tuple(sampled), course=Course())
+    return replace(timing, gaps=tuple(gaps), sampled=tuple(sampled), periods=Periods())
 
 
 def _without_code(frame: Frame | None) -> Frame | None:

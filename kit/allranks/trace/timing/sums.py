@@ -11,9 +11,9 @@ from allranks.trace.entries.timing import Gaps, Timing
 from allranks.trace.reading.rings import select
 from allranks.trace.records import Flag, Kind, stack_of
 from allranks.trace.tables import Tables
-from allranks.trace.timing.course import CourseSums
 from allranks.trace.timing.devices import DeviceCpu
 from allranks.trace.timing.histograms import MOST_PAIRS, Histograms, typical_length
+from allranks.trace.timing.periods import PeriodSums
 from allranks.trace.timing.profile import Profile, SpotSample
 from allranks.trace.timing.rounds import MOST_CALLS, RoundCutter, Rounds
 from allranks.trace.timing.steady import SteadyRun
@@ -33,7 +33,7 @@ class TimingSums:
         self._cell = cell
         self._cutter, self._steady = RoundCutter(rank, tables), SteadyRun()
         self._gaps, self._waits = Histograms(), Histograms()
-        self._profile, self._course = Profile(), CourseSums()
+        self._profile, self._periods = Profile(), PeriodSums()
         self._pairs = [(0, 0)]  # the numbers of the calls around a gap; the first stands for all that find no room
         self._pair_numbers = np.zeros(MOST_CALLS * MOST_CALLS, np.int16)
         self.devices = DeviceCpu()
@@ -90,7 +90,7 @@ class TimingSums:
         gaps, waits = rounds.gaps, rounds.waits
         self._add_lengths(self._gaps, pairs, gaps, is_excused)
         self._add_lengths(self._waits, pairs, waits, is_excused)
-        self._course.add(rounds.ended - self.began, gaps, waits)
+        self._periods.add(rounds.ended - self.began, gaps, waits)
 
         self._add_launches(rounds, waits)
         self._as_root += waits[rounds.is_root].sum()
@@ -216,7 +216,7 @@ class TimingSums:
             groups=tuple(sorted({self._cutter.groups[call] for call in repeated})),
             gaps=self._largest_gaps(at_best),
             sampled=self._profile.sampled(float(own + max(0.0, ahead - inline))),
-            course=self._course.course(),
+            periods=self._periods.periods(),
         )
 
     def _seconds_ahead(self) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from allranks.diagnosis.delays.stretches import step_times
+from allranks.diagnosis.delays.timeline import step_times
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.memory.leaks import Leak
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of

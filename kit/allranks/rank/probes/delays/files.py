@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from allranks.rank.probes import frames
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.patching import Patches
 
@@ -27,7 +27,7 @@ _TESTS = {os.path: ("exists", "isfile", "isdir"), pathlib.Path: ("exists", "is_f
 _MOST_LIBRARY_FRAMES = 6
 
 
-def install(delays: Delays, patches: Patches) -> None:
+def install(delays: Delayer, patches: Patches) -> None:
     """Hook the uses of files. An audit hook cannot be removed, but the ranks of a script end with it."""
 
     def audit(event: str, arguments: tuple[object, ...]) -> None:

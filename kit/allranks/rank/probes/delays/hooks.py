@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from allranks.rank.probes.delays import files, jax_calls
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.delays.schedule import Moment, late_rank
 from allranks.rank.probes.tracer import Tracer
 
 
-def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
+def install(tracer: Tracer, seed: int, runtime: str) -> Delayer | None:
     """Make this rank late if `seed` chooses it. On all others, change nothing and return None.
 
     Call it just before the script. `runtime` is "jax" or "mpi".
@@ -17,7 +17,7 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
     assert recorder.identity
     if recorder.identity.rank != late_rank(seed, recorder.identity.size):
         return None
-    delays = Delays(recorder, seed, recorder.identity.size)
+    delays = Delayer(recorder, seed, recorder.identity.size)
 
     def hook_jax() -> None:
         if tracer.launches:  # or else the verdict says that JAX could not be hooked
@@ -40,6 +40,6 @@ def install(tracer: Tracer, seed: int, runtime: str) -> Delays | None:
     return delays
 
 
-def start_late(delays: Delays) -> None:
+def start_late(delays: Delayer) -> None:
     """Be late at the start. Under MPI that is after MPI_Init, at which all ranks meet."""
     delays.at(Moment.START, ())

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.jax.observers import JaxObserver
 from allranks.rank.probes.jax.private import backends, distributed
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class JaxDelays(JaxObserver):
-    """Tells `Delays` of the moments after JAX's calls."""
+    """Tells `Delayer` of the moments after JAX's calls."""
 
-    def __init__(self, delays: Delays) -> None:
+    def __init__(self, delays: Delayer) -> None:
         self._delays = delays
 
     def after(self, program: Program, results: Sequence[object]) -> None:
@@ -35,7 +35,7 @@ class JaxDelays(JaxObserver):
         self._delays.here(Moment.CALL)
 
 
-def hook_sends(delays: Delays, patches: Patches) -> None:
+def hook_sends(delays: Delayer, patches: Patches) -> None:
     """Be late before a key is set. That waits for no rank, so no probe sees it."""
 
     def hook(name: str) -> None:
@@ -49,7 +49,7 @@ def hook_sends(delays: Delays, patches: Patches) -> None:
     hook("key_value_set_bytes")
 
 
-def hook_start(delays: Delays, patches: Patches) -> None:
+def hook_start(delays: Delayer, patches: Patches) -> None:
     """Be late after the backend's start.
 
     Distributed ranks have just met at the import, and meet again there. Both undo earlier lateness.

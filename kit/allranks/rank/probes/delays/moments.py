@@ -20,7 +20,7 @@ Lines = tuple[tuple[str, int], ...]  # the user's files and lines behind a call,
 _NEGLIGIBLE_SECONDS = 0.05
 
 
-class Delays:
+class Delayer:
     """Only the late rank has one. `made` lists its delays so far."""
 
     def __init__(self, recorder: Recorder, seed: int, size: int) -> None:

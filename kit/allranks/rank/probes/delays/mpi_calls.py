@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from allranks.rank.probes.delays.moments import Delays
+from allranks.rank.probes.delays.moments import Delayer
 from allranks.rank.probes.delays.schedule import Moment
 from allranks.rank.probes.mpi.observers import MethodCall
 from allranks.rank.probes.mpi.probe import MpiProbe
@@ -43,9 +43,9 @@ def _blocks(name: str) -> bool:
 
 
 class MpiDelays:
-    """An `MpiObserver` that tells `Delays` of the moments around MPI's calls."""
+    """An `MpiObserver` that tells `Delayer` of the moments around MPI's calls."""
 
-    def __init__(self, delays: Delays, recorder: Recorder) -> None:
+    def __init__(self, delays: Delayer, recorder: Recorder) -> None:
         self._delays, self._ring = delays, recorder.rings["mpi.ring"]
         self._records = 0
 

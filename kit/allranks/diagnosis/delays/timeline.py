@@ -25,17 +25,17 @@ class StepTimes(NamedTuple):
 
 
 def step_times(timing: Timing) -> StepTimes:
-    course = timing.course
-    calls = np.array(course.calls)
+    sums = timing.periods
+    calls = np.array(sums.calls)
     periods = np.flatnonzero(calls)
     steps = calls[periods] * max(timing.steps - 1, 1) / max(timing.calls, 1)
-    own, waited = np.array(course.own)[periods], np.array(course.waited)[periods]
-    times = timing.began + ((periods + 1) * course.period * 1e9).astype(np.int64)
+    own, waited = np.array(sums.own)[periods], np.array(sums.waited)[periods]
+    times = timing.began + ((periods + 1) * sums.period * 1e9).astype(np.int64)
     return StepTimes(np.minimum(times, timing.ended), (own + waited) / steps, own / steps)
 
 
-def lost_stretches(cell: Cell, delays: Delays, rank: int) -> np.ndarray:
-    """Return the start and end of each stretch for which a rank was late, as far as its records are still there.
+def lost_intervals(cell: Cell, delays: Delays, rank: int) -> np.ndarray:
+    """Return the start and end of each interval for which a rank was late, as far as its records are still there.
 
     The records do not say where in a gap the excess lay, so it is put at the end.
     """

@@ -1,6 +1,6 @@
-"""Work out how long each rank would need for the run if it never waited for another. That is its load.
+"""Work out how long each rank would need for the run if it never waited for another. That is its workload.
 
-The job takes as long as the largest load, so the difference between two is the time that it would gain.
+The job takes as long as the largest workload, so the difference between two is the time that it would gain.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _DEVICE_SHARE = 0.03  # of the run; a few stray samples can make up less
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     rank: int
     timing: Timing
     scale: float  # makes its sums cover as much of the run as the others'
@@ -29,18 +29,18 @@ class Load:
         return self.timing.seconds * self.scale
 
 
-def loads_of(timings: Mapping[int, Timing]) -> list[Load]:
-    """Return the loads of ranks that work together, largest first."""
+def workloads_of(timings: Mapping[int, Timing]) -> list[Workload]:
+    """Return the workloads of ranks that work together, largest first."""
     if len({timing.steps for timing in timings.values()}) == 1:
-        return _loads(timings, dict.fromkeys(timings, 1.0))
+        return _workloads(timings, dict.fromkeys(timings, 1.0))
 
     # They have different roles, or their sums were stored at different moments.
     longest = max(timing.span for timing in timings.values())
     timings = {rank: timing for rank, timing in timings.items() if 2 * timing.span > longest}
     if not timings:
         return []
-    busiest = _loads(timings, {rank: longest / timing.span for rank, timing in timings.items()})[0].timing
-    return _loads(timings, {rank: _scale(timing, busiest) for rank, timing in timings.items()})
+    busiest = _workloads(timings, {rank: longest / timing.span for rank, timing in timings.items()})[0].timing
+    return _workloads(timings, {rank: _scale(timing, busiest) for rank, timing in timings.items()})
 
 
 def _scale(timing: Timing, busiest: Timing) -> float:
@@ -52,7 +52,7 @@ def _scale(timing: Timing, busiest: Timing) -> float:
     return max(busiest.span / timing.span, min(by_progress, 1.0))
 
 
-def _loads(timings: Mapping[int, Timing], scales: Mapping[int, float]) -> list[Load]:
+def _workloads(timings: Mapping[int, Timing], scales: Mapping[int, float]) -> list[Workload]:
     """A rank is as slow as the slower of its host and its devices, which work side by side.
 
     The devices need the gaps, in which they have nothing to do, and the time of the programs. No rank sees how much
@@ -61,12 +61,12 @@ def _loads(timings: Mapping[int, Timing], scales: Mapping[int, float]) -> list[L
     in_programs = {rank: timing.in_programs * scales[rank] for rank, timing in timings.items()}
     extras, typical = _extra_device_work(timings, scales)
     programs = min(in_programs[rank] - extras[rank] for rank in timings)
-    loads = []
+    workloads = []
     for rank, timing in timings.items():
         own, ahead = timing.own * scales[rank], timing.ahead * scales[rank]
         seconds = own + max(programs + extras[rank], ahead)
-        loads.append(Load(rank, timing, scales[rank], seconds, extras[rank], typical))
-    return sorted(loads, key=lambda load: -load.seconds)
+        workloads.append(Workload(rank, timing, scales[rank], seconds, extras[rank], typical))
+    return sorted(workloads, key=lambda workload: -workload.seconds)
 
 
 def _extra_device_work(timings: Mapping[int, Timing], scales: Mapping[int, float]) -> tuple[dict[int, float], float]:

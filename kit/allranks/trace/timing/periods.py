@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from allranks.trace.entries.timing import Course
+from allranks.trace.entries.timing import Periods
 
 _PERIODS = 64
 _FIRST_PERIOD = 1_000_000  # nanoseconds
 
 
-class CourseSums:
+class PeriodSums:
     def __init__(self) -> None:
         self._period = _FIRST_PERIOD
         self._sums = np.zeros((3, _PERIODS))  # of calls, gaps and waits
@@ -26,7 +26,7 @@ class CourseSums:
             within = slice(edges[period], edges[period + 1])
             self._sums[:, period] += within.stop - within.start, gaps[within].sum(), waits[within].sum()
 
-    def course(self) -> Course:
+    def periods(self) -> Periods:
         used = len(np.trim_zeros(self._sums[0], "b"))
         calls, gaps, waits = self._sums[:, :used].round(5).tolist()
-        return Course(self._period / 1e9, tuple(map(int, calls)), tuple(gaps), tuple(waits))
+        return Periods(self._period / 1e9, tuple(map(int, calls)), tuple(gaps), tuple(waits))
