@@ -170,6 +170,11 @@ def test_each_cell_keeps_its_sums_and_a_damaged_file_of_sums_costs_no_more_than_
     assert ([run.ranks[0].timing_of(cell) for cell in (1, 2)], run.has_damage) == ([first, None], False)
 
 
+def test_a_bucket_keeps_the_sums(rank, tmp_path):
+    timing = rank.loop(30)
+    assert load_run(save(rank.mirror(), f"memory://{tmp_path.name}/trace")).ranks[0].timing_of(1) == timing
+
+
 def test_sums_that_others_can_read_quote_no_code():
     timing = Simulation(2, lambda rank: [Work(0.1), Reduce()] * 10).timing(0)
     assert b"work1()" in encode(timing)

@@ -72,6 +72,17 @@ def test_a_trace_without_samples_gives_the_two_calls():
     assert "Lines and reasons were not measured" in delays_of(cell).unmeasured[0]
 
 
+def test_no_line_is_named_if_the_peer_has_no_samples_to_compare_with():
+    cell = Simulation(2, loop(every_fifth)).cell()
+    cell.ranks[0].timing = None
+    [note] = diagnose(cell).notes
+    assert note.endswith("2.0 s  between one Allreduce at train.py:20 and the next")
+
+
+def test_microseconds_make_no_row():
+    assert delays_of(Simulation(2, lambda rank: [Work(2e-5 * (1 + rank)), Reduce()] * 9).cell()).holdups == ()
+
+
 def test_the_report_has_the_table_also_of_a_delay_that_is_too_small_for_a_note():
     cell = Simulation(2, loop(lambda rank, step: 0.003 * rank)).cell()
     report = Report(cell, diagnose(cell))

@@ -54,8 +54,8 @@ def excess_by_chance(holdup: Holdup, late: Workload, peer: Workload) -> float:
     peer_paused = peer.timing.paused * peer.scale
     more_paused = max(0.0, late.timing.paused * late.scale - peer_paused)
     seconds = min(more_paused, _PAUSES_BY_CHANCE * peer_paused)
-    if not stands_out(holdup):
-        seconds += scatter(peer)
+    if holdup.losses[0].peer_seconds:  # chance does not explain a spot at which the peers never are
+        seconds += max(scatter(late), scatter(peer))
     # A longer span may end with something that all ranks did. Without samples, it may also begin with a wait.
     if late.timing.steps != peer.timing.steps or (late.timing.ahead and not late.timing.sampled):
         seconds += _LONGER * max(0.0, late.timing.span - peer.timing.span)
@@ -109,7 +109,7 @@ def sure_share_of_pauses(spots: Sequence[SpotSums], pausing: Sequence[Workload])
 
 
 def stands_out(holdup: Holdup) -> bool:
-    """Whether a spot took so much longer than on the peers that neither chance nor an uneven split explains it."""
+    """Whether a spot took so much longer than on the peers that no uneven split of the work explains it."""
     loss = holdup.losses[0]
     if loss.spot.spent in (Spent.COMPUTING, Spent.DEVICE, Spent.UNKNOWN):  # a peer may have got a small remainder
         return loss.seconds >= _MUCH_LONGER**2 * loss.peer_seconds

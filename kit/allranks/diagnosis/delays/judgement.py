@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from allranks.diagnosis.delays.certainty import crowded_ranks
 from allranks.diagnosis.delays.late import late_ranks
 from allranks.diagnosis.delays.pauses import pauses_in_turn
-from allranks.diagnosis.delays.peers import is_peer, teams_of
+from allranks.diagnosis.delays.peers import peers_of_busiest, teams_of
 from allranks.diagnosis.delays.spots import identity
 from allranks.diagnosis.delays.table import Delays, Holdup, WeighedHoldup
 from allranks.diagnosis.delays.timings import timings_of
@@ -23,6 +23,7 @@ from allranks.trace.entries.timing import LEAST_RUN_SECONDS, Timing
 NOTABLE_SHARE = 0.05  # of the steady run, for all holdups of a team together
 _LEAST_SHARE = 0.02  # for each of them
 _LEAST_SECONDS = 0.25  # a single hiccup of the machine may take that
+_LEAST_ROW_SECONDS = 0.01  # less is not even worth a row of the table
 _SHORT_RUN_SECONDS = 2.0  # a single hiccup of the machine is much of a shorter one
 _MANY_STEPS = 20  # no hiccup hits nearly all of so many
 _FEW_STEPS = 5  # in fewer, nothing says how much a step varies by chance
@@ -44,15 +45,11 @@ def judge_timings(timings: Mapping[int, Timing], hosts: Mapping[int, str], missi
         if any(timing.may_have_polled for timing in team.values()):
             continue
         workloads = workloads_of(team)
-        peers = [
-            workload
-            for workload in workloads
-            if workload is workloads[0] or is_peer(workload.timing, workloads[0].timing)
-        ]
+        peers = peers_of_busiest(workloads)
         if len(peers) < 2:
             unlike += [workload.rank for workload in peers]
             continue
-        weighed = _holdups_in(peers, workloads, crowded)
+        weighed = [each for each in _holdups_in(peers, workloads, crowded) if each.holdup.seconds >= _LEAST_ROW_SECONDS]
         sure_seconds = sum(each.sure_seconds for each in weighed)
         for each in weighed:
             is_notable = _is_notable(each, sure_seconds)
@@ -69,13 +66,13 @@ def _holdups_in(peers: Sequence[Workload], team: Sequence[Workload], crowded: Co
     for each in holdups:
         late.update(each.holdup.ranks)
     for turns in pauses_in_turn(peers, late):
-        alike = [each for each in holdups if _are_one_story(turns, each)]
+        alike = [each for each in holdups if _have_one_cause(turns, each)]
         holdups = [each for each in holdups if each not in alike]
         holdups.append(functools.reduce(_with_lateness, alike, turns))
     return holdups
 
 
-def _are_one_story(turns: WeighedHoldup, late: WeighedHoldup) -> bool:
+def _have_one_cause(turns: WeighedHoldup, late: WeighedHoldup) -> bool:
     is_same_spot = identity(turns.holdup.losses[0].spot) == identity(late.holdup.losses[0].spot)
     return is_same_spot and 2 * turns.sure_seconds >= late.holdup.seconds
 

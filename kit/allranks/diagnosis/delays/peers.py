@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from allranks.diagnosis.delays.workloads import Workload
 from allranks.trace.entries.timing import Timing
 
 _IDLE_SHARE = 0.04  # of the other rank's own time
@@ -33,7 +34,12 @@ def teams_of(timings: Mapping[int, Timing]) -> list[dict[int, Timing]]:
     return teams
 
 
-def is_peer(timing: Timing, busiest: Timing) -> bool:
+def peers_of_busiest(team: Sequence[Workload]) -> list[Workload]:
+    """The first of a team, which has the largest workload, and its peers."""
+    return [each for each in team if each is team[0] or _is_peer(each.timing, team[0].timing)]
+
+
+def _is_peer(timing: Timing, busiest: Timing) -> bool:
     """Whether a rank does the same work as the busiest one. If not, it may wait by design, as a coordinator does."""
     waits_as_root = 2 * timing.as_root > timing.waited
     if set(timing.keys).issuperset(busiest.keys) and not waits_as_root:

@@ -63,7 +63,8 @@ def against_peers(late: Sequence[Workload], peers: Sequence[Workload], excess: f
     spots = list(pool.values())
     on_device = _mean([workload.on_device for workload in late])
     found = sum(sums.excess for sums in with_excess(spots))
-    if not _has_samples(late) or found + on_device < _LEAST_FOUND * excess:
+    can_compare = _has_samples(late) and _is_comparable(peers[0], late[0], excess)
+    if not can_compare or found + on_device < _LEAST_FOUND * excess:
         on_host = _mean([workload.seconds for workload in late]) - on_device
         spots = [SpotSums(NOWHERE, on_host, on_host - max(excess - on_device, 0.0))]
     if on_device:
@@ -114,6 +115,15 @@ def share_out(spots: Sequence[SpotSums], seconds: float) -> tuple[SpotComparison
 
 def _has_samples(workloads: Sequence[Workload]) -> bool:
     return sum(time.samples for time in workloads[0].timing.sampled) >= _LEAST_SAMPLES
+
+
+def _is_comparable(peer: Workload, late: Workload, excess: float) -> bool:
+    """One rank's stacks may be readable, and the other's not. That matters if the other has much time of its own."""
+    return _has_lines(peer) or not _has_lines(late) or peer.timing.own < _LEAST_FOUND * excess
+
+
+def _has_lines(workload: Workload) -> bool:
+    return any(time.spot.frame for time in workload.timing.sampled)
 
 
 def _in_longest_launch(workload: Workload) -> Spot:

@@ -33,6 +33,8 @@ def seconds_text(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if seconds >= 0.95:
         return f"{seconds:.1f} s"
+    if 0 < seconds < 0.005:
+        return f"{seconds * 1000:.2g} ms"
     return f"{seconds:.2f} s"
 
 
