@@ -1,13 +1,15 @@
 """Large arrays are read in blocks, wherever they lie."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 
-from allranks.arrays.blocks import BLOCK, blocks, boxes
+from allranks.arrays.blocks import BLOCK, LazyArray, blocks, boxes
+from allranks.arrays.digests import digests_of
 from allranks.arrays.statistics import statistics_of, tallies_of
-from allranks.cluster.variables import tables
+from allranks.cluster.variables import sync, tables
 from allranks.report import evidence_of
 
 on_ranks = pytest.mark.cluster(2, devices=2)
@@ -33,6 +35,33 @@ def test_the_blocks_are_small_and_hold_all_elements_in_order(shape):
         assert [block.shape for block in found] == [tuple(b - a for a, b in box) for box in boxes(shape)]
 
 
+def test_an_array_in_parts_and_of_a_wider_type_gets_the_digest_of_the_whole():
+    data = np.random.default_rng(0).normal(size=(900, 700))
+    parts = {}
+    for rows, columns in itertools.product([(0, 100), (100, 900)], [(0, 699), (699, 700)]):
+        parts[rows, columns] = data[slice(*rows), slice(*columns)]
+    lazy, whole = LazyArray(data.shape, np.dtype(np.float32), parts), data.astype(np.float32)
+    assert np.array_equal(lazy, whole)
+    assert digests_of([lazy], "f32[900,700]") == digests_of([whole], "f32[900,700]")
+
+
+@pytest.mark.slow
+@on_ranks
+def test_a_local_array_is_the_same_however_a_rank_splits_it_over_its_devices(ranks):
+    source = """
+own = jax.sharding.Mesh(np.array(jax.local_devices()[::-1]), ("own",))
+def split(data, *axes):
+    return jax.device_put(data, jax.NamedSharding(own, jax.P(*axes) if rank else jax.P()))
+equal = [split(np.arange(8.0), "own"), split(np.arange(8.0).reshape(2, 4), None, "own")]
+unequal = split(np.arange(8.0).reshape(2, 4) + rank, None, "own")
+"""
+    ranks.healthy(source)
+    live = ranks.session.ranks
+    assert [row[1] for row in tables.compare(live, "equal", rtol=0, atol=0).rows] == ["0-1", "0-1"]
+    assert [row[-1] for row in tables.compare(live, "unequal", rtol=0, atol=0).rows] == ["", "1"]
+    assert sync.sync(live, ["equal"], 0) == "equal: already equal on all ranks"
+
+
 def test_statistics_leave_out_what_is_not_finite_in_any_block():
     data = np.linspace(-1, 3, 3 * BLOCK)
     data[BLOCK : 2 * BLOCK], data[-1] = np.nan, np.inf
@@ -46,7 +75,7 @@ def test_statistics_leave_out_what_is_not_finite_in_any_block():
 @on_ranks
 def test_an_array_that_is_cut_on_its_device_gets_the_digest_of_its_copy(ranks):
     source = """
-for shape, dtype in [((301, 1001), "float32"), ((2, 140_001), "bfloat16"), ((150_001,), "bool"), ((999, 200), "int4")]:
+for shape, dtype in [((301, 1001), "float32"), ((2, 280_001), "bfloat16"), ((300_001,), "bool"), ((999, 300), "int4")]:
     data = (np.random.default_rng(rank).normal(size=shape) * 3).astype(jnp.dtype(dtype))
     array = jax.device_put(data, jax.local_devices()[1])
     with accelerator, mock.patch.object(blocks, "on_host", side_effect=AssertionError("copied whole")):
@@ -76,10 +105,13 @@ del busy
 def test_neither_a_launch_nor_the_end_of_a_cell_nor_compare_copies_a_large_array(ranks):
     source = """
 import tracemalloc
+from allranks.rank.probes.jax.values import reader
 table = jax.jit(lambda: jnp.ones(12_000_000, jnp.bfloat16), out_shardings=whole)().block_until_ready()
+doubles = np.ones(6_000_000)
 step = jax.jit(lambda table, x: x.sum() + table[7]).lower(table, x).compile()
 tracemalloc.start()
 step(table, x).block_until_ready()
+reader.readings_of(reader.shards_of(doubles, 0, "input"))
 """
     cell = evidence_of(ranks.healthy(source))[0]
     rows = tables.compare(ranks.session.ranks, "table", rtol=0, atol=0).rows

@@ -1,7 +1,8 @@
 """Read an array a block at a time, so that the host's memory does not grow with it.
 
-An array here is NumPy's, or JAX's on one device. JAX can only copy the whole of one from an accelerator, and then keeps
-that copy for as long as the array lives. So a large array is cut on its device, by a program that no other rank joins.
+An array here is NumPy's, JAX's on one device, or a `LazyArray`. JAX can only copy the whole of one from an accelerator,
+and then keeps that copy for as long as the array lives. So a large array is cut on its device, by a program that no
+other rank joins.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from allranks.verbose import tolerate
 
 T = TypeVar("T")
 
-BLOCK = 1 << 17  # elements. The work on one stays in the processor's cache.
+BLOCK = 1 << 18  # elements. The work on one stays in the processor's cache.
 _MOST_STACKED = 128  # small arrays in one block
 _MOST_COPIED_WHOLE = 16 << 20  # bytes
 _PATIENCE = 1e-8  # seconds for each byte of an array, for which its blocks may wait behind the device's other work
@@ -39,6 +40,36 @@ module @allranks_block {{
   }}
 }}
 """
+
+
+class LazyArray:
+    """An array that is joined from its `parts`, and cast to its type, only as far as it is read."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], parts: Mapping[Index, Any]) -> None:
+        self.shape, self.dtype, self._parts = shape, dtype, parts
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return next(self.read([whole_bounds(self.shape)]))
+
+    def read(self, wanted: Iterable[Index]) -> Iterator[np.ndarray]:
+        """Yield what lies within each of these bounds."""
+        parts = {bounds: on_host(part) for bounds, part in self._parts.items()}
+        for box in wanted:
+            block = np.empty([stop - start for start, stop in box], self.dtype)
+            for bounds, part in parts.items():
+                block[_within(box, bounds)] = part[_within(bounds, box)]
+            yield block
+
+
+def _within(box: Index, other: Index) -> tuple[slice, ...]:
+    """The slices of a box that another one overlaps."""
+    return tuple(slice(max(start - own, 0), max(stop - own, 0)) for (own, _), (start, stop) in zip(box, other))
+
+
+def whole_bounds(shape: tuple[int, ...]) -> Index:
+    return tuple((0, size) for size in shape)
 
 
 def boxes(shape: tuple[int, ...]) -> list[Index]:
@@ -68,6 +99,9 @@ def blocks(array: Any) -> Iterator[np.ndarray]:
         yield on_host(array)
         return
     left = boxes(array.shape)
+    if isinstance(array, LazyArray):
+        yield from array.read(left)
+        return
     with tolerate("cut an array on its device", RuntimeError, ValueError):
         if _is_worth_cutting(array):
             for block in _cut_on_device(array):
@@ -120,7 +154,7 @@ def have_equal_bytes(a: Any, b: Any) -> bool:
 
 
 def _needs_copy(array: Any) -> bool:
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, np.ndarray | np.generic | LazyArray):
         return False
     return not _is_in_host_memory(array.sharding, array.dtype)
 

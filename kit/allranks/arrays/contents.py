@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allranks.arrays.digests import fingerprint
-from allranks.arrays.leaves import SCALARS, distinct_shards, is_jax_array, is_sharded, plain_array, portable_type
+from allranks.arrays.leaves import SCALARS, is_jax_array, is_sharded, own_parts, plain_array, portable_type
 from allranks.arrays.spelling import without_addresses
 
 
@@ -78,7 +78,7 @@ class Reader:
         if self._bytes_left < 0:
             raise IncomparableError("it is too large")
         if portable_type(plain_array(array).dtype).kind in "biufcSUmM":
-            return [fingerprint(shard) for shard in distinct_shards(array).values()]
+            return [fingerprint(part) for part in own_parts(array).values()]
         # The bytes of a record include its padding, and those of an object are its address.
         return array.shape, str(array.dtype), self.digest(array.tolist())
 

@@ -15,12 +15,12 @@ from allranks.arrays.contents import IncomparableError, content_of
 from allranks.arrays.digests import fingerprints
 from allranks.arrays.leaves import (
     Shell,
-    distinct_shards,
     is_array,
     is_jax_array,
     is_long_row,
     is_sharded,
     local_values,
+    own_parts,
     portable_type,
 )
 from allranks.arrays.spelling import shape_of, sharding_of, spell_number, without_addresses
@@ -83,7 +83,7 @@ def _shards_of_numbers(leaf: Any) -> dict[Index, Any]:
     """The leaf as arrays of numbers, or nothing where those would not hold all of it."""
     if not _fits_an_array(leaf):
         return {}
-    shards = distinct_shards(leaf)
+    shards = own_parts(leaf)
     return {bounds: array for bounds, array in shards.items() if portable_type(array.dtype).kind in "biufc"}
 
 

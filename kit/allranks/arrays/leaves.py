@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from allranks.arrays.blocks import have_equal_bytes, on_host
+from allranks.arrays.blocks import LazyArray, have_equal_bytes, on_host, whole_bounds
 from allranks.arrays.paths import Steps, written_parts
 from allranks.arrays.private import KEY_DATA, LITERALS_MODULE
 from allranks.protocol.engine import Index
@@ -238,8 +238,7 @@ def device_shards(array: Any) -> list[DeviceShard]:
     array = plain_array(array)
     devices = list(array.sharding.addressable_devices)
     if len(devices) == 1 and array.is_fully_replicated and not array.is_fully_addressable:
-        whole = tuple((0, size) for size in array.shape)
-        return [DeviceShard(devices[0], whole, array.addressable_data(0))]
+        return [DeviceShard(devices[0], whole_bounds(array.shape), array.addressable_data(0))]
     found = []
     for shard in array.addressable_shards:
         bounds = tuple(part.indices(size)[:2] for part, size in zip(shard.index, array.shape))
@@ -251,7 +250,7 @@ def distinct_shards(array: Any) -> dict[Index, Any]:
     """This rank's parts of an array by their bounds, still on the devices. Of unequal copies the odd one is kept."""
     if not is_jax_array(array):
         whole = np.asarray(array)
-        return {tuple((0, size) for size in whole.shape): whole}
+        return {whole_bounds(whole.shape): whole}
     found: dict[Index, Any] = {}
     firsts: dict[Index, Any] = {}
     for shard in device_shards(array):
@@ -266,9 +265,18 @@ def shards(array: Any) -> dict[Index, np.ndarray]:
     return {bounds: on_host(data) for bounds, data in distinct_shards(array).items()}
 
 
+def own_parts(leaf: Any) -> dict[Index, Any]:
+    """This rank's shards of a sharded array. Any other is one part, however the rank splits it over its devices."""
+    parts = distinct_shards(leaf)
+    if len(parts) == 1 or is_sharded(leaf):
+        return parts
+    array = plain_array(leaf)
+    return {whole_bounds(array.shape): LazyArray(array.shape, array.dtype, parts)}
+
+
 def local_values(leaf: object) -> np.ndarray:
-    """What this rank holds of a leaf: its only shard, or all its shards end to end."""
-    parts = [portable(data) for data in shards(leaf).values()]
+    """What this rank holds of a leaf: its only part, or all its shards end to end."""
+    parts = [portable(on_host(part)) for part in own_parts(leaf).values()]
     if len(parts) == 1:
         return parts[0]
     return np.concatenate([part.ravel() for part in parts])

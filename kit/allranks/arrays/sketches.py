@@ -32,8 +32,9 @@ _OWN_STEPS = 4  # by which adding them may widen the gap that one element makes
 _OWN_ERROR = 64 * 2.0**-52  # of the sums in doubles, relative to the numbers in them
 
 _MOST_COUNTED = 4096  # numbers of a block; of more, the smaller ones are counted in a sample
-_COUNTED_SAMPLE = 1024
-_LARGEST_OF_SAMPLE = 8  # numbers above these are rare, and are all counted
+_COUNTED_SAMPLE = 2048
+_LARGEST_OF_SAMPLE = 16  # numbers with a greater exponent than these are rare, and are all counted
+_FIRST_FEW = 8  # numbers, which show of most arrays that they hold no counts
 
 
 class Sketcher:
@@ -45,6 +46,7 @@ class Sketcher:
         parts = 2 if issubclass(precision.dtype, np.complexfloating) else 1
         self._length = parts * size  # in those numbers
         self._done = 0
+        self._weights = _weights(self._type.dtype, parts * BLOCK)
 
         self._sums = np.zeros((count, min(_MOST_SUMS, size // 2)))
         self._sample_sizes = [each for each in _SAMPLE_SIZES if each <= size]
@@ -53,20 +55,20 @@ class Sketcher:
         self._marks = [0] * count
         self._are_counts = np.ones(count, bool)
 
-        self._scratch = np.empty((count, self._padded(parts * min(size, BLOCK))), self._type.dtype)
-
     def add(self, block: np.ndarray) -> None:
-        """Take in the next block, which has a row for each array. Its NaNs and infinities are overwritten."""
+        """Take in the next block, which has a row for each array. It is overwritten, which keeps it in the cache."""
         numbers = block.view(self._type.dtype)
         self._add_to_sample(numbers)
-        sizes = np.abs(numbers, out=self._scratch[:, : numbers.shape[1]])
-        if not np.isfinite(sizes.max()):
+        sums = self._sums_of(numbers)
+        if not np.isfinite(sums).all():
             self._clear_marks(numbers)
-            np.abs(numbers, out=sizes)
-        if self._are_counts.any():
-            self._are_counts &= self._precision.are_counts(sizes)
-        self._count_exponents(sizes)
-        self._add_to_sums(numbers)
+            sums = self._sums_of(numbers)
+        self._sums += sums
+        sizes = np.abs(numbers, out=numbers)
+        for some in (sizes[:, :_FIRST_FEW], sizes):
+            if self._are_counts.any():
+                self._are_counts &= self._precision.are_counts(some)
+        self._count_exponents(sizes.view(f"i{sizes.itemsize}"))
         self._done += numbers.shape[1]
 
     def sketches(self) -> list[Sketch | None]:
@@ -88,8 +90,7 @@ class Sketcher:
         length, wanted = numbers.shape[1], self._sample.shape[1]
         start = wanted * self._done // self._length
         stop = wanted * (self._done + length) // self._length
-        places = (_fractions()[start:stop] * length).astype(np.intp)
-        self._sample[:, start:stop] = numbers.take(places, axis=1)
+        self._sample[:, start:stop] = _draw(numbers, start, stop)
 
     def _hash_samples(self) -> np.ndarray:
         count, largest = self._sample.shape
@@ -107,39 +108,37 @@ class Sketcher:
             self._marks[row] = crc32(self._done.to_bytes(8) + kinds[:, row].tobytes(), self._marks[row])
         np.copyto(numbers, 0, where=is_marked)
 
-    def _count_exponents(self, sizes: np.ndarray) -> None:
+    def _count_exponents(self, bits: np.ndarray) -> None:
         """Counting all would take longer than the rest of the sketch. But a few outliers may set the limits."""
-        count, length = sizes.shape
-        rows = np.arange(count)[:, np.newaxis]
+        count, length = bits.shape
+        rows, shift = np.arange(count)[:, np.newaxis], self._type.nmant
         if length <= _MOST_COUNTED:
-            self._by_exponent += self._histogram(rows, sizes)
+            self._by_exponent += self._histogram(rows, bits >> shift)
             return
-        places = (_fractions()[:_COUNTED_SAMPLE] * length).astype(np.intp)
-        sample = np.sort(sizes.take(places, axis=1))
-        bound = sample[:, -_LARGEST_OF_SAMPLE, np.newaxis]
-        self._by_exponent += self._histogram(rows, sample, where=sample <= bound) * (length / _COUNTED_SAMPLE)
-        rare = np.flatnonzero(sizes > bound)
-        rows = rare // length
-        self._by_exponent += self._histogram(rows, sizes[rows, rare - rows * length])
+        sample = _draw(bits, 0, _COUNTED_SAMPLE) >> shift
+        first_rare = np.partition(sample, -_LARGEST_OF_SAMPLE)[:, -_LARGEST_OF_SAMPLE, np.newaxis] + 1
+        is_usual = np.arange(self._by_exponent.shape[1]) < first_rare
+        self._by_exponent += self._histogram(rows, sample) * is_usual * (length / _COUNTED_SAMPLE)
+        rare = np.flatnonzero(bits >= first_rare << shift)
+        self._by_exponent += self._histogram(rare // length, bits.take(rare) >> shift)
 
-    def _histogram(self, rows: np.ndarray, sizes: np.ndarray, where: Any = ...) -> np.ndarray:
-        """Count these sizes by the array that they belong to, and by their exponent."""
-        exponents = sizes.view(f"i{sizes.itemsize}") >> self._type.nmant
+    def _histogram(self, rows: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+        """Count numbers by the array that they belong to, and by their exponent."""
         bins = exponents + (rows << self._type.nexp)
-        return np.bincount(bins[where].ravel(), minlength=self._by_exponent.size).reshape(self._by_exponent.shape)
+        return np.bincount(bins.ravel(), minlength=self._by_exponent.size).reshape(self._by_exponent.shape)
 
-    def _add_to_sums(self, numbers: np.ndarray) -> None:
-        count, length = numbers.shape
+    def _sums_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Multiply and add in one pass. What is left over at the end of a row is only multiplied."""
+        (count, length), sums = numbers.shape, self._sums.shape[1]
         start = crc32(self._done.to_bytes(8)) % _STARTS
-        terms = self._scratch[:, : self._padded(length)]
-        np.multiply(numbers, _weights(self._type.dtype)[start : start + length], out=terms[:, :length])
-        terms[:, length:] = 0
-        partial = terms.reshape(count, _DEPTH, -1).sum(axis=1)
-        self._sums += partial.astype(np.float64).reshape(count, -1, self._sums.shape[1]).sum(axis=1)
-
-    def _padded(self, length: int) -> int:
-        unit: int = _DEPTH * self._sums.shape[1]
-        return math.ceil(length / unit) * unit
+        weights = self._weights[start : start + length]
+        width = length // (_DEPTH * sums) * sums
+        end = _DEPTH * width
+        terms = np.zeros((count, width + math.ceil((length - end) / sums) * sums))
+        folded = numbers[:, :end].reshape(count, _DEPTH, width)
+        terms[:, :width] = np.einsum("adw,dw->aw", folded, weights[:end].reshape(_DEPTH, width))
+        terms[:, width : width + length - end] = numbers[:, end:] * weights[end:]
+        return np.asarray(terms.reshape(count, -1, sums).sum(axis=1))
 
     def _limits(self) -> np.ndarray:
         """The gaps that rounding explains if it has moved all elements, or only so few that a sample can miss them.
@@ -172,11 +171,17 @@ class Sketcher:
         return min(1 + 3 / math.sqrt(sums), _HEAVIEST * math.sqrt(math.ceil(self._length / sums)))
 
 
+def _draw(numbers: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Take some of each row, at random places which this part of the `_fractions` gives."""
+    places = (_fractions()[start:stop] * numbers.shape[1]).astype(np.intp)
+    return np.asarray(numbers.take(places, axis=1, mode="wrap"))  # the fastest mode
+
+
 @functools.cache
-def _weights(dtype: np.dtype[Any]) -> np.ndarray:
-    """Draw the weights of the sums. The old generator's stream is the same in all versions of NumPy."""
+def _weights(dtype: np.dtype[Any], length: int) -> np.ndarray:
+    """Draw the weights for blocks of this length. The old generator's stream is the same in all versions of NumPy."""
     spread = 2 * (_HEAVIEST - 1)
-    drawn = np.random.RandomState(0).uniform(-spread, spread, _STARTS + 2 * BLOCK).astype(dtype)  # complex is twice
+    drawn = np.random.RandomState(0).uniform(-spread, spread, _STARTS + length).astype(dtype)
     return np.asarray((drawn + np.copysign(2 - _HEAVIEST, drawn)) / _HEADROOM)
 
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
+from allranks.arrays.blocks import BLOCK, LazyArray, whole_bounds
 from allranks.arrays.digests import CHECKED_BYTES, digests_of
 from allranks.arrays.leaves import device_shards, is_jax_array, plain_array
 from allranks.arrays.spelling import shape_of, spell_bounds
@@ -136,7 +137,11 @@ def shards_of(value: Any, index: int, role: str) -> list[Shard]:
         by_bounds = {spell_bounds(shard.bounds, value.shape): shard.data for shard in device_shards(value)}
         return [Shard(role, index, shape, bounds, by_bounds[bounds]) for bounds in sorted(by_bounds)]
     value = np.asarray(value)
-    value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if value.size > BLOCK and dtype != value.dtype:
+        value = LazyArray(value.shape, dtype, {whole_bounds(value.shape): value})
+    else:
+        value = value.astype(dtype, copy=False)
     return [Shard(role, index, shape_of(value), "", value)]
 
 
