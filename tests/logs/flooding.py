@@ -3,7 +3,10 @@
 import itertools
 import random
 
-KINDS = ("identical", "varied", "labelled", "with timestamps", "interleaved", "at the top", "skipped", "without frames")
+KINDS = (
+    "identical", "varied", "labelled", "with timestamps", "interleaved", "at the top", "skipped", "without frames",
+    "retried", "beside NCCL's lines",
+)  # fmt: skip
 CHAINED = ["", "During handling of the above exception, another exception occurred:", ""]
 
 
@@ -48,6 +51,11 @@ def _burst(kind, rng, ranks, number):
             return labelled(rank, [f"could not read sample {number}, skipping", *lines])
         case "without frames":
             return labelled(rank, [_exception(rng)] * 3)
+        case "retried":
+            lost = f"RuntimeError: Gloo all-reduce failed: Connection reset by peer [10.0.0.{rank}]:{number}"
+            return labelled(rank, printed([("train.py", 31, "retry"), ("train.py", 12, "reduce")], lost))
+        case "beside NCCL's lines":
+            return labelled(rank, [f"n1:12:34 [0] NCCL INFO comm {rng.getrandbits(40):#x} is ready", *_varied(rng)])
 
 
 def _varied(rng):

@@ -32,6 +32,7 @@ FAULTS = {
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 6000)
+    monkeypatch.setattr("allranks.readers.logs.lines.BLOCK", 6000)
     monkeypatch.setattr(python, "_SHORTEST_FLOOD", 3000)
     monkeypatch.setattr(python, "_FEWEST_SIGNS", 10)
     monkeypatch.setattr(floods, "_MOST_HELD", 4)
@@ -79,13 +80,61 @@ def test_a_fatal_exception_is_found_across_any_border_of_pieces(read):
         assert diagnose(cell).findings[0].site.line == 12
 
 
-def test_the_work_does_not_grow_with_the_flood(read):
+def retries(frames, exception, count=200):
+    return [["trying again", *printed(frames, exception.format(number))] for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("frames", "exception"),
+    [([("model.py", 3, "init")], "OSError: disk"), ([("model.py", 3, "init")], "lib.Timeout"), ([], "AssertionError")],
+)
+def test_a_fatal_exception_is_found_among_unlabelled_ones_from_the_same_line(read, frames, exception):
+    top = [("train.py", 70, "<module>"), ("data.py", 31, "load")]
+    bursts = [["could not read it, skipping", *lines[1:], "next"] for lines in retries(top, "OSError: sample {}")]
+    bursts.insert(100, [*printed(top + frames, exception), "bye"])
+    assert said(read(list(itertools.chain(*bursts)))).startswith(f"a process raised {exception.removeprefix('lib.')}")
+
+
+def test_a_retry_loop_that_has_lost_its_peers_gets_the_verdict_of_a_full_reading(read):
+    lost = retries([("net.py", 9, "retry")], "jax.errors.JaxRuntimeError: Gloo all-reduce failed: peer 10.0.0.1:{}")
+    lines = list(itertools.chain(*(labelled(number % 3, burst) for number, burst in enumerate(lost))))
+    steps = [f"{step % 3}: step {step} loss 0.5" for step in range(600)]
+    check_against_a_full_reading(read, lines + steps + lines)
+    check_against_a_full_reading(read, log_with("labelled", lines, 0.5))
+    no_memory = labelled(1, ["jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory"])
+    check_against_a_full_reading(read, lines + no_memory + lines)
+    check_against_a_full_reading(read, lines + FAULTS["an exit after a caught one"])
+
+
+def test_the_first_exception_after_the_last_step_is_quoted_though_the_flood_goes_on(read):
+    bursts = retries([("train.py", 70, "<module>"), ("data.py", 31, "load")], "OSError: sample {}", count=400)
+    for step, burst in enumerate(bursts[:150]):
+        burst.append(f"step {step} loss 0.5")
+    check_against_a_full_reading(read, list(itertools.chain(*bursts)))
+
+
+def test_the_words_before_a_traceback_count_across_a_border_of_pieces(read):
+    skipped = ["could not read it, skipping", *printed([("train.py", 70, "<module>")], "OSError: gone")]
+    for length in range(5950, 6000, 10):
+        assert outcome(read(["x" * length, *skipped])) == ("none", [])
+
+
+def test_caught_tracebacks_that_are_mixed_line_by_line_are_no_error(read):
+    for seed in range(10):
+        caught = list(itertools.islice(flood("varied", seed=seed), 3))
+        for bursts, cause in ((caught, "none"), ([FATAL, *caught], "error")):
+            lines = [line for line in itertools.chain(*itertools.zip_longest(*bursts)) if line]
+            assert outcome(read(lines))[0] == cause
+
+
+@pytest.mark.parametrize("kind", ["varied", "retried"])
+def test_the_work_does_not_grow_with_the_flood(read, kind):
     counts = []
     for length in (200, 2000):
         with mock.patch.object(tracebacks, "read_chains", wraps=tracebacks.read_chains) as parse:
-            read(list(itertools.chain(*itertools.islice(flood("varied", ranks=1), length))))
+            read(list(itertools.chain(*itertools.islice(flood(kind, ranks=1), length))))
         counts.append(parse.call_count)
-    assert counts[1] < 2 * counts[0] < 100
+    assert counts[1] < 2 * counts[0] < 200
 
 
 def patterns_about_peers():

@@ -16,6 +16,7 @@ from allranks.readers.logs.text import BLOCK
 from allranks.trace.logged import LoggedLine
 
 _MAX_LENGTH = 8000
+_TAIL = 16_000  # characters
 _MAX_HEADLINE = 160
 
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]{2}| UTC)?"
@@ -44,10 +45,13 @@ LineKind = tuple[str | None, str]  # the label of a writer, and what some of its
 class Piece:
     """Whole lines of one file, few enough to search at once. A message may go on in `next_text`."""
 
-    def __init__(self, text: str, next_text: str, *, file: int, first_number: int, rank: int | None) -> None:
+    def __init__(
+        self, text: str, next_text: str, *, file: int, first_number: int, rank: int | None, lead_in: Piece | None = None
+    ) -> None:
         self.text = text
         self.file = file
         self.first_number = first_number
+        self.lead_in = lead_in
         self._next_text = next_text
         self._rank = rank  # of lines without a label
         self._parsed: dict[int, LoggedLine] = {}
@@ -59,6 +63,14 @@ class Piece:
     @property
     def is_near_the_end(self) -> bool:
         return len(self._next_text) < BLOCK // 2
+
+    @property
+    def first_line(self) -> LoggedLine:
+        return self._line(0)
+
+    @property
+    def last_line(self) -> LoggedLine:
+        return self._line(len(self._texts) - 1)
 
     def lines_with(self, keywords: Iterable[str]) -> list[LoggedLine]:
         """Return the lines that hold any of the keywords. Most pieces have none, which is quick to see."""
@@ -121,6 +133,12 @@ class Piece:
     def preceding(self, line: LoggedLine) -> LoggedLine | None:
         """Return the line that the same writer wrote before, if it is in this piece."""
         return next(self.earlier(line, 1), None)
+
+    def tail(self) -> Piece:
+        """Its last lines, which are the `lead_in` of the next piece."""
+        start = self.text.rfind("\n", 0, -_TAIL) + 1
+        number = self.first_number + self.text.count("\n", 0, start)
+        return Piece(self.text[start:], "", file=self.file, first_number=number, rank=self._rank)
 
     def before(self, line: LoggedLine, limit: int) -> Iterator[LoggedLine]:
         """Yield up to `limit` lines of any writer before this one, the nearest first."""

@@ -67,10 +67,10 @@ def read_logs(paths: Sequence[Path], urls: Mapping[Path, str] = {}) -> Cell:
 
 def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | None) -> None:
     """Show each piece of a file to every format. `rank` is that of the lines without a label."""
-    number = 1
+    number, lead_in = 1, None
     starts = contents.starts[index] = Starts()
     for text, next_text in itertools.pairwise(itertools.chain(file.pieces(), [""])):
-        piece = Piece(text, next_text, file=index, first_number=number, rank=rank)
+        piece = Piece(text, next_text, file=index, first_number=number, rank=rank, lead_in=lead_in)
         known = len(contents.failures)
         _show_to_formats(piece, contents)
         found = contents.failures[known:]
@@ -85,6 +85,9 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
             read_steps(piece, contents.steps, whole=has_first_failure or piece.is_near_the_end)
         contents.trim()
         number += text.count("\n")
+        if text:
+            lead_in = piece.tail()
+    python.end_file(contents)
     if starts.dated:
         contents.useful_files.add(index)
 

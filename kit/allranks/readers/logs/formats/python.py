@@ -47,13 +47,18 @@ _DISAGREEMENTS = {
 
 _SHORTEST_FLOOD = 1 << 16  # characters
 _SIGNS_OF_FLOOD, _FEWEST_SIGNS = ('File "', *EXCEPTION_KEYWORDS), 200
-_NOT_ROUTINE = (*PEER_KEYWORDS, *_DISAGREEMENTS, FATAL, _HYDRA, "KeyboardInterrupt", "ChildFailed", "SignalException")
+_NOT_ROUTINE = (*_DISAGREEMENTS, FATAL, _HYDRA, "KeyboardInterrupt", "ChildFailed", "SignalException")
 _OF_XLA = re.compile(r"Error: [A-Z_]+:")
 
 _PEER_ADVICE = "This only follows from a failure elsewhere. Look for a process that went silent or was killed before."
 
 
 def read(piece: Piece, contents: LogContents) -> None:
+    contents.flood.end()
+    _read_whole(piece, contents)
+
+
+def _read_whole(piece: Piece, contents: LogContents) -> None:
     _read_all_held(contents)
     for line in piece.lines_with([FATAL]):
         _add_fatal_error(piece, line, contents)
@@ -67,33 +72,58 @@ def read(piece: Piece, contents: LogContents) -> None:
 
 
 def is_flooded(piece: Piece) -> bool:
-    """Whether the piece is full of exceptions, and none of them may mean more than that its own process has failed."""
+    """Whether the piece is full of exceptions, and all of them are of a kind that a program may catch and go on."""
     if len(piece.text) < _SHORTEST_FLOOD or sum(map(piece.count, _SIGNS_OF_FLOOD)) < _FEWEST_SIGNS:
         return False
-    if any(map(piece.holds, _NOT_ROUTINE)) or _missing_scripts(piece):
-        return False
-    return not (any(map(piece.holds, CONNECTION_KEYWORDS)) and _OF_XLA.search(piece.text))
+    return not any(map(piece.holds, _NOT_ROUTINE)) and not _missing_scripts(piece)
 
 
 def skim(piece: Piece, contents: LogContents) -> None:
     """Read a piece that `is_flooded`, as `floods` explains.
 
-    An exception that reaches the top of the program counts as caught only by what follows. There the first ones matter
-    too, and those after the last step.
+    An exception that reaches the top of the program, or tells of peers, counts as caught only by what follows. Among
+    those the first with a new frame, type or message about peers matters too, and so do those at the end of the log.
     """
     flood = contents.flood
-    top_frames = tracebacks.last_top_frames(piece)
-    if flood.meets_new({frame for _, frame in top_frames}) or (top_frames and piece.is_near_the_end):
-        read(piece, contents)
-        return
-    last_lines = top_frames | tracebacks.last_headings(piece) | tracebacks.last_exceptions(piece)
+    top_frames, peer_words = tracebacks.last_top_frames(piece), _words_about_peers(piece)
+    last_lines = top_frames | tracebacks.last_headings(piece) | tracebacks.last_exceptions(piece, peer_words)
+    may_be_fatal = bool(top_frames or peer_words)
+    if may_be_fatal:
+        traits = tracebacks.distinct_frames(piece) | {kind for _, kind in last_lines}
+        if flood.meets_new(traits) or piece.is_near_the_end:
+            _read_whole(piece, contents)
+            return
     if piece.first_number == 1:  # where the program's opening lines end
         last_lines[None, "first"] = piece.lines_with([HEADING, *_SIGNS_OF_FLOOD])[0].number
-    flood.hold(piece, last_lines)
+    flood.hold(piece, last_lines, may_be_fatal=may_be_fatal)
     if piece.first_number == 1 or piece.is_last:
         _read_all_held(contents)
     elif flood.is_full:
         _read_remainder(flood.release(), contents)
+
+
+def end_file(contents: LogContents) -> None:
+    """If the steps have ended in a flood, add the exceptions there that were passed over, and may not be caught."""
+    found = LogContents()
+    while contents.flood.around_last_step:
+        piece = contents.flood.around_last_step.popleft()
+        if not contents.steps.went_on_after(piece.last_line):
+            for start in tracebacks.starts(piece):
+                _add_chains(piece, start, found)
+    if not found.failures:
+        return
+    known = {failure.line.place for failure in contents.failures}
+    for failure in found.failures:
+        if not failure.caught and failure.line.place not in known:
+            contents.add(failure)
+
+
+def _words_about_peers(piece: Piece) -> list[str]:
+    of_connections = list(filter(piece.holds, CONNECTION_KEYWORDS))
+    words = list(filter(piece.holds, PEER_KEYWORDS))
+    if of_connections and _OF_XLA.search(piece.text):
+        words += of_connections
+    return words
 
 
 def _read_all_held(contents: LogContents) -> None:
@@ -102,7 +132,9 @@ def _read_all_held(contents: LogContents) -> None:
 
 
 def _read_remainder(remainder: Remainder, contents: LogContents) -> None:
-    lines, piece, previous = remainder
+    lines, piece, previous, may_be_fatal = remainder
+    if may_be_fatal and contents.steps.after((piece.lead_in or piece).first_line, of_any_writer=True):
+        contents.flood.around_last_step.append(piece)
     starts = set()
     for line in lines:
         earlier = (previous or piece).earlier(line, MAX_LINES)  # a piece knows the lines of the next too
@@ -148,7 +180,7 @@ def _add_chain(piece: Piece, chain: Chain, contents: LogContents) -> None:
     start = chain[0].start
     if dump := _dump_in(chain):
         contents.add_dumps([dump])
-    before = _text_of(piece.preceding(start))
+    before = _text_before(piece, start)
     if _is_harmless(before, chain[-1]):
         contents.useful_files.add(start.file)
         return
@@ -183,6 +215,13 @@ def _add_exception_alone(piece: Piece, line: LoggedLine, contents: LogContents) 
     if alone := tracebacks.exception_alone(piece, line):
         is_fatal = _FATAL_ALONE.search(alone.type) and not LOGGER.match(line.text)
         contents.add(_failure([alone], caught=not is_fatal))
+
+
+def _text_before(piece: Piece, line: LoggedLine) -> str:
+    before = piece.preceding(line)
+    if before is None and piece.lead_in:
+        before = piece.lead_in.preceding(line)
+    return _text_of(before)
 
 
 def _text_of(line: LoggedLine | None) -> str:

@@ -6,8 +6,9 @@ import functools
 import itertools
 import os
 import re
+import string
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from allranks.trace.logged import LoggedLine
 HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon after it
 FATAL = "Fatal Python error: "  # the frames that follow it are no traceback
 EXCEPTION_KEYWORDS = ("Error: ", "Exception: ")
+_ENDS_OF_TYPES = ("Error", "Exception")
+_NO_HEX_DIGITS = str.maketrans("", "", string.hexdigits)
 _TOP = ("<module>", "_run_module_as_main")  # the outermost functions of a program
 MAX_LINES = 5000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
@@ -29,6 +32,7 @@ _MAX_BETWEEN = 20  # lines between an exception and the traceback of the next in
 
 LOGGER = re.compile(r"^(?:ERROR|CRITICAL|E[0-9]{4}) [^\]]*\] ")  # some put this before each line of a traceback
 FRAME = re.compile(r'File "([^"]+)", line ([0-9]{1,9})(?:, in (\S+))?')
+_FRAME_TO_THE_END = re.compile(r'File ".*')
 _RICH_FRAME = re.compile(r"^│ (\S+\.py):([0-9]{1,9}) in ([^\s│]+)?")
 _HEADING_OR_FRAME = re.compile(rf"{re.escape(HEADING)}:?|{FRAME.pattern}")
 _DUMPED_FRAME = re.compile(r", line [0-9]+ in ")  # faulthandler's, which is innermost first
@@ -54,11 +58,14 @@ class Traceback:
     message: str
     frames: list[LoggedFrame] = field(default_factory=list)  # outermost first
     is_mixed: bool = False  # it may hold frames of another process, which wrote its own at the same time
+    is_among_caught: bool = False  # all the frames that it was mixed with lie below the top of the program
 
     @property
     def reached_top(self) -> bool:
         """Whether it begins at the top of the program. That of a caught exception begins where it was caught."""
-        return not self.frames or self.frames[0].frame.function in (*_TOP, "")
+        if not self.frames:  # they may have been dealt to another
+            return not self.is_among_caught
+        return _is_top(self.frames[0].frame)
 
     @property
     def error(self) -> Error:
@@ -97,15 +104,22 @@ def last_top_frames(piece: Piece) -> dict[LineKind, int]:
     return piece.last_lines([f" in {function}" for function in _TOP], lambda text: text.partition('File "')[2])
 
 
-def last_exceptions(piece: Piece) -> dict[LineKind, int]:
-    """The same for each type of exception."""
+def last_exceptions(piece: Piece, telling: Sequence[str]) -> dict[LineKind, int]:
+    """The same for each type of exception. Lines with `telling` words are alike only if all but their numbers is."""
 
     def kind_of(text: str) -> str:
+        for word in telling:
+            if word in text:
+                return text.translate(_NO_HEX_DIGITS)
         start = LOGGER.sub("", text).partition(":")[0]
-        is_type = start.endswith(("Error", "Exception")) and " " not in start
+        is_type = start.endswith(_ENDS_OF_TYPES) and " " not in start
         return start if is_type else "another line"
 
-    return piece.last_lines(EXCEPTION_KEYWORDS, kind_of)
+    return piece.last_lines([*_ENDS_OF_TYPES, *telling], kind_of)
+
+
+def distinct_frames(piece: Piece) -> set[str]:
+    return set(_FRAME_TO_THE_END.findall(piece.text))
 
 
 def start_of_chain(line: LoggedLine, earlier: Iterable[LoggedLine], taken: set[tuple[int, int]]) -> LoggedLine | None:
@@ -277,14 +291,20 @@ class _Passage:
             chosen.append(strands.pop(before[-1] if before else 0))
             traceback.frames = chosen[-1].frames
         messages = {traceback.type: traceback.message for _, traceback in self._ends if traceback.message}
+        frames = [logged.frame for logged in self._written if logged]
+        are_caught = self._is_interleaved and bool(frames) and not any(map(_is_top, frames))
         for (_, traceback), is_doubtful in zip(self._ends, doubtful(chosen)):
-            traceback.is_mixed = is_doubtful
+            traceback.is_mixed, traceback.is_among_caught = is_doubtful, are_caught
             if not traceback.message:  # another's line has torn it off
                 traceback.message = messages.get(traceback.type, "")
         self._written, self._ends, self._is_interleaved = [], [], False
 
     def _with_code(self, logged: LoggedFrame) -> LoggedFrame:
         return LoggedFrame(replace(logged.frame, code=self._code.get(logged.frame, "")), logged.line)
+
+
+def _is_top(frame: Frame) -> bool:
+    return frame.function in (*_TOP, "")
 
 
 def _prefix_of(text: str) -> str:
