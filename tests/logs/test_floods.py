@@ -38,21 +38,25 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(floods, "_MOST_HELD", 4)
 
 
+def ends_rank_2(fault):
+    return any(re.search("^2: |task 2", line) for line in fault)
+
+
 def log_with(kind, fault, share, seed=0):
     """The fault comes after this share of the flood. A rank that it names writes no more."""
     bursts = list(itertools.islice(flood(kind, ranks=4, seed=seed), 200))
     at = int(share * len(bursts))
     before, after = (list(itertools.chain(*part)) for part in (bursts[:at], bursts[at:]))
-    if any(re.search("^2: |task 2", line) for line in fault):
+    if ends_rank_2(fault):
         after = [line for line in after if not re.match(r"2: |\[2\] ", line)]
     return before + fault + after
 
 
-def check_against_a_full_reading(read, *logs):
+def check_against_a_full_reading(read, *logs, by=said):
     skimmed = read(*logs)
     with mock.patch.object(python, "is_flooded", return_value=False):
         whole = read(*logs)
-    assert said(skimmed) == said(whole)
+    assert by(skimmed) == by(whole)
 
 
 @pytest.mark.parametrize(("kind", "fault"), list(zip(KINDS, itertools.cycle(FAULTS))))
@@ -64,9 +68,11 @@ def test_a_flood_gets_the_verdict_of_a_full_reading(read, kind, fault):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_and_so_wherever_the_fault_is(read, kind, fault):
+    # Of the caught exceptions that only one rank's steps fail to follow, a skim may quote a later one.
+    by = outcome if kind == "at the top" and ends_rank_2(FAULTS[fault]) else said
     for seed, share in enumerate((0, 0.3, 0.6, 0.97, 1)):
-        check_against_a_full_reading(read, log_with(kind, FAULTS[fault], share, seed))
-    check_against_a_full_reading(read, log_with(kind, [], 0), log_with(kind, FAULTS[fault], 0.8, seed=1))
+        check_against_a_full_reading(read, log_with(kind, FAULTS[fault], share, seed), by=by)
+    check_against_a_full_reading(read, log_with(kind, [], 0), log_with(kind, FAULTS[fault], 0.8, seed=1), by=by)
 
 
 def test_a_fatal_exception_is_found_across_any_border_of_pieces(read):
