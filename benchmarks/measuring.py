@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 import re
@@ -67,6 +68,20 @@ def interleave(variants, rounds):
     for number in range(rounds):
         for name in list(variants)[:: 1 if number % 2 else -1]:
             samples[name].append(variants[name]())
+    return samples
+
+
+def interleave_for(seconds, variants):
+    """Like `interleave`, with as many rounds as fit into this time, but at least three."""
+    samples = {name: [] for name in variants}
+    began, order = time.monotonic(), list(variants)
+    for rounds in itertools.count(1):
+        order.reverse()
+        for name in order:
+            samples[name].append(variants[name]())
+        spent = time.monotonic() - began
+        if rounds >= 3 and spent + spent / rounds > seconds:
+            break
     return samples
 
 

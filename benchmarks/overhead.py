@@ -5,10 +5,10 @@ import statistics
 from contextlib import ExitStack, closing
 
 from benchmarks.jobs import Plain, Recorded, Traced
-from benchmarks.measuring import duration, interleave, median_with_interval, ratio, report
+from benchmarks.measuring import duration, interleave_for, median_with_interval, ratio, report
 
 WORKLOAD = """
-import itertools, time
+import functools, itertools, time
 import jax, jax.numpy as jnp, numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
@@ -28,10 +28,14 @@ def mean_time(step, count, warm_up=0):
         step()
     return (time.perf_counter() - began) / count
 
+@functools.cache
+def model(leaves):
+    rng = np.random.default_rng(0)
+    return {f"layer{index}": place(whole, rng.normal(size=(8, 8)).astype("f")) for index in range(leaves)}
+
 def steps(leaves, is_fresh):
-    '''Time a new program's first two launches together, and then the mean of each of two hundreds.'''
-    rng, factor = np.random.default_rng(0), next(programs)
-    params = {f"layer{index}": place(whole, rng.normal(size=(8, 8)).astype("f")) for index in range(leaves)}
+    '''Time a new program's first two launches together, then the mean of a hundred, and then that of fifty more.'''
+    rng, factor, params = np.random.default_rng(0), next(programs), model(leaves)
     update = jax.jit(lambda params, x, rate: (params, x.sum() * rate * factor), donate_argnums=0)
 
     def step():
@@ -42,7 +46,9 @@ def steps(leaves, is_fresh):
             params, loss = update(params, batch, rng.random())
         loss.block_until_ready()
 
-    return 2 * mean_time(step, 2), mean_time(step, 100), mean_time(step, 100)
+    seconds = 2 * mean_time(step, 2), mean_time(step, 100), mean_time(step, 50)
+    model(leaves).update(params)  # since its own were donated
+    return seconds
 
 total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=mesh, in_specs=P("data"), out_specs=P()))
 double = jax.jit(lambda x: 2 * x)
@@ -63,20 +69,20 @@ def without_board(measure):
 
 psum(), local_call(), eager(), gather(), sync()
 """
-PSUM = "mean_time(psum, 1000, 40)"
+PSUM = "mean_time(psum, 600, 40)"
+# Each with the seconds that its rounds may take.
 CALLS = {
-    "smallest psum": PSUM,
-    "local jitted call": "mean_time(local_call, 10_000, 100)",
-    "five eager operations, two of them collective": "mean_time(eager, 150, 5)",
-    "process_allgather": "mean_time(gather, 100, 5)",
-    "sync_global_devices": "mean_time(sync, 100, 5)",
-    "wait_at_barrier": "mean_time(barrier, 100, 5)",
+    "smallest psum": (PSUM, 18),
+    "local jitted call": ("mean_time(local_call, 5000, 100)", 4),
+    "five eager operations, two of them collective": ("mean_time(eager, 60, 5)", 5),
+    "process_allgather": ("mean_time(gather, 50, 5)", 5),
+    "sync_global_devices": ("mean_time(sync, 50, 5)", 5),
+    "wait_at_barrier": ("mean_time(barrier, 50, 5)", 4),
 }
-# With the number of rounds.
 STEPS = {
-    "100 leaves and a Python scalar": ("steps(100, False)", 21),
-    "100 leaves, a fresh batch and a replicated host scalar": ("steps(100, True)", 21),
-    "3,000 leaves, a fresh batch and a replicated host scalar": ("steps(3000, True)", 5),
+    "100 leaves and a Python scalar": ("steps(100, False)", 15),
+    "100 leaves, a fresh batch and a replicated host scalar": ("steps(100, True)", 15),
+    "3,000 leaves, a fresh batch and a replicated host scalar": ("steps(3000, True)", 50),
 }
 
 
@@ -92,13 +98,14 @@ def main():
             "a cell with the guard": cells.measure,
             "record": recorded.measure,
         }
-        for title, expression in CALLS.items():
+        for title, (expression, seconds) in CALLS.items():
             variants = _variants(ways, expression)
             if expression == PSUM:
                 variants["with the guard, as across hosts"] = lambda: cells.measure(f"without_board(lambda: {PSUM})")
-            report(title, interleave(variants, 21))
-        for title, (expression, rounds) in STEPS.items():
-            _report_steps(title, interleave(_variants(ways, expression), rounds))
+            samples = interleave_for(seconds, variants)
+            report(f"{title}, {len(samples['plain'])} rounds", samples)
+        for title, (expression, seconds) in STEPS.items():
+            _report_steps(title, interleave_for(seconds, _variants(ways, expression)))
 
 
 def _variants(ways, expression):
@@ -109,10 +116,10 @@ def _report_steps(title, samples):
     first, early, later = {}, {}, {}
     for name, rounds in samples.items():
         first[name], early[name], later[name] = zip(*rounds)
-    print(f"a step with {title}")
+    print(f"a step with {title}, {len(samples['plain'])} rounds")
     report("  the first two, with their compilation", first)
     _report_added("  each of launches 3 to 102, of which one compares all weights", early)
-    _report_added("  each of launches 103 to 202", later)
+    _report_added("  each of launches 103 to 152", later)
 
 
 def _report_added(title, samples):

@@ -11,7 +11,7 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 
 from benchmarks.jobs import Plain, Recorded
-from benchmarks.measuring import duration, interleave, report, timed
+from benchmarks.measuring import duration, interleave_for, report, timed
 from tests.gpu.conftest import ON_GPUS, OWN_HOST, SHARED
 
 WORKLOAD = """
@@ -86,15 +86,15 @@ def next_epoch(steps):
     return seconds
 """
 KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
-EPOCH_SECONDS = 0.5
+EPOCH_SECONDS = 0.25
 
 
 def main():
-    compare(WORKLOAD, ranks=2, starts=4, epochs=14)
+    compare(WORKLOAD, ranks=2, starts=3, seconds=54)
 
 
-def compare(workload, *, ranks, starts, epochs, env=()):
-    """Start the jobs several times, since a process keeps its luck with the layout of its memory."""
+def compare(workload, *, ranks, starts, seconds, env=()):
+    """Start the jobs several times, each for about `seconds`: a process keeps its luck with its memory's layout."""
     steps, start_and_exit, whole = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(starts):
         with ExitStack() as stack:
@@ -104,17 +104,17 @@ def compare(workload, *, ranks, starts, epochs, env=()):
                 jobs[name] = stack.enter_context(closing(kind(workload, env=env, size=ranks)))
                 fixed[name] = time.perf_counter() - began
             step_seconds = [job.measure("next_epoch(10)") for job in jobs.values()]
-            count = max(1, round(EPOCH_SECONDS / statistics.median(step_seconds)))
+            count = 10 * max(1, round(EPOCH_SECONDS / statistics.median(step_seconds) / 10))  # it prints every tenth
             variants = {name: functools.partial(job.measure, f"next_epoch({count})") for name, job in jobs.items()}
-            for name, seconds in interleave(variants, epochs).items():
+            for name, epochs in interleave_for(seconds - sum(fixed.values()), variants).items():
                 fixed[name] += timed(jobs[name].finish)
-                steps[name] += seconds
+                steps[name] += epochs
                 start_and_exit[name].append(fixed[name])
-                whole[name].append(fixed[name] + count * sum(seconds))
-    report(f"a step on {ranks} ranks, over {starts * epochs} epochs of {duration(EPOCH_SECONDS)}", steps)
+                whole[name].append(fixed[name] + count * sum(epochs))
+    report(f"a step on {ranks} ranks, over {len(steps['plain'])} epochs of about {duration(EPOCH_SECONDS)}", steps)
     report("start, compilation, first steps and exit", start_and_exit)
-    report(f"the whole job of {epochs} epochs", whole)
+    report("the whole job", whole)
 
 
 if __name__ == "__main__":
-    compare(OWN_HOST + WORKLOAD, ranks=int(sys.argv[1]), starts=1, epochs=16, env=ON_GPUS | SHARED)
+    compare(OWN_HOST + WORKLOAD, ranks=int(sys.argv[1]), starts=1, seconds=60, env=ON_GPUS | SHARED)
