@@ -31,6 +31,26 @@ def test_a_scalar_is_named_at_the_first_launch_at_which_it_differs(ranks, make, 
         assert expected in words(report)
 
 
+def test_a_donated_count_is_compared_without_a_fetch_where_the_device_is_an_accelerator(ranks):
+    source = """
+from unittest import mock
+from allranks.rank.probes.jax.programs import Program
+count = jax.jit(lambda step, x, limit: (step + 1, (x * limit).sum()), donate_argnums=0)
+def main(step, limit):
+    for number in range(9):
+        if number == 5:
+            step = everywhere(5 + (rank == 1))
+        step, _ = jax.block_until_ready(count(step, x, limit))
+with mock.patch.object(Program, "over_gloo", property(lambda _: False, lambda *_: None)):
+    with mock.patch("allranks.rank.probes.jax.values.checks.fetch", return_value=[]):
+        main(everywhere(0), everywhere(7))
+"""
+    report = ranks.run(source, guard=False)
+    assert (report.cause, report.culprits) == ("values", [1]), str(report)
+    for expected in ("rank 1 step = 6.0", "ranks 0,2 step = 5.0", "launch 6 of count, and the first"):
+        assert expected in words(report)
+
+
 def test_the_guard_refuses_the_launch_and_the_verdict_says_which_elements_differ(ranks):
     source = "params = model((np.arange(4096) == 70) * 3 * (rank == 2))\nparams = train(params, x)"
     for _ in range(2):

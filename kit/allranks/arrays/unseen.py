@@ -34,6 +34,16 @@ def compile_unseen(text: str, device: Any) -> Callable[[Sequence[Any]], Any]:
     return lambda arrays: executable.execute_sharded(arrays).disassemble_into_single_device_arrays()[0][0]
 
 
+def compile_unseen_with_results(text: str, device: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    """The same for a program with any number of results."""
+    executable = load_unseen(text, device)
+
+    def launch(arrays: Sequence[Any]) -> list[Any]:
+        return [result for [result] in executable.execute_sharded(arrays).disassemble_into_single_device_arrays()]
+
+    return launch
+
+
 _ALL_REDUCE = """
 module @allranks_first_contact {
   func.func @main() -> tensor<ui32> {

@@ -12,7 +12,7 @@ from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.rank.probes.jax.values.schedule import THOROUGH
 from allranks.trace.changes import Change
 from allranks.trace.entries.values import Digest, DigestRole, Digests
-from allranks.trace.records import Flag, Kind, State, digest
+from allranks.trace.records import Flag, Kind, State, digest, extend
 
 _BLOCK = 16  # collectives in a row, so that a sample holds each call of a short loop
 _SAMPLE = 32  # collectives of one group, from one batch of changes
@@ -41,13 +41,14 @@ def _facts_on_values(entry: Digests) -> Iterator[Fact]:
     by_array: dict[int, list[Digest]] = defaultdict(list)
     for each in entry.digests:
         by_array[each.index].append(each)
+    program = digest(entry.signature, entry.role)
     for index, shards in by_array.items():
         layout: tuple[str, ...] = ()
         if shards[0].shard:  # only the ranks with the same shards have anything to compare
             layout = (shards[0].shape, *(each.shard for each in shards))
         topic = _topic_of_values(entry.group, entry.number in THOROUGH, layout)
-        subject = digest(entry.signature, entry.role, index)
-        yield Fact(topic, subject, digest(subject, entry.position), digest([each.value for each in shards]))
+        subject = extend(program, index)  # far cheaper than a digest, and a model has thousands of arrays
+        yield Fact(topic, subject, extend(subject, entry.position), digest([each.value for each in shards]))
 
 
 @functools.lru_cache(maxsize=256)

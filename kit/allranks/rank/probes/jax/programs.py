@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -20,6 +20,7 @@ from allranks.rank.probes.jax.meshes import Shardings
 from allranks.rank.probes.jax.private import functions, versions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.values.plan import CheckPlan
+from allranks.rank.probes.jax.values.tiny_inputs import Copier
 from allranks.rank.probes.jax.witnesses import Witnesses
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.base import Frame, innermost_of_user
@@ -50,6 +51,7 @@ class Program:
     keys: frozenset[int] | None = None  # the inputs that are random keys, if that is known
     plan: CheckPlan | None = None  # for the inputs of its latest launch from Python
     watched: tuple[int, ...] = ()  # the inputs that are compared at every launch
+    copier: Copier = field(default_factory=Copier)  # for those of them that lie on an accelerator
     function: int = 0  # the same for all programs that were compiled from one function
     number: int = 0  # of its latest launch, among those of that function in this cell
     shown: tuple[int, ...] = ()  # further inputs that C++ dispatch shows to the observers

@@ -9,14 +9,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
+from allranks.rank.probes.jax.completions import readiness
 from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, are_ready, readings_of, shards_of
+from allranks.rank.probes.jax.values.tiny_inputs import Snapshots, fetch
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.values import DigestRole, Digests
 from allranks.verbose import tolerate
-
-Snapshots = list[tuple[int, np.ndarray]]  # host copies of small inputs, each with its index
 
 
 class CheckedLaunch(NamedTuple):
@@ -42,6 +41,7 @@ class Backlog:
         self._recorder, self._read_copies = recorder, read_copies
         self.snapshots: deque[tuple[CheckedLaunch, Snapshots]] = deque()
         self.copies: deque[tuple[CheckedLaunch, list[Shard]]] = deque()  # on the devices, and perhaps not ready
+        self.tiny_copies: deque[tuple[CheckedLaunch, dict[int, Any]]] = deque()  # likewise, by index
         self._lock = threading.RLock()
 
     def write(self, launch: CheckedLaunch, readings: RoleDigests) -> None:
@@ -55,6 +55,7 @@ class Backlog:
     def work_off(self, *, wait: bool = False) -> bool:
         """Write what is ready, and return whether that was all. Only `wait` once all launches have finished."""
         with self._lock:
+            self._fetch_tiny_copies(wait=wait)
             if self.snapshots:
                 with tolerate("digest the inputs of launches", Exception):
                     self._write_snapshots()
@@ -64,7 +65,17 @@ class Backlog:
                 launch, copies = self.copies.popleft()
                 with tolerate("read a copy of an array", RuntimeError, Exception), jax.transfer_guard("allow"):
                     self.write(launch, self._read_copies(copies))
-            return not self.copies
+            return not (self.copies or self.tiny_copies)
+
+    def _fetch_tiny_copies(self, *, wait: bool) -> None:
+        """Turn those that are ready into snapshots. Any that come meanwhile are left for the next time."""
+        for _ in range(len(self.tiny_copies)):
+            launch, copies = self.tiny_copies[0]
+            if not wait and False in map(readiness, copies.values()):
+                return
+            self.tiny_copies.popleft()
+            with tolerate("fetch the copies of tiny inputs", RuntimeError, Exception):
+                self.snapshots.append((launch, fetch(copies)))
 
     def _write_snapshots(self) -> None:
         """Digest those of all launches together, which costs far less for each."""
@@ -84,3 +95,4 @@ class Backlog:
         with self._lock:
             self.snapshots.clear()
             self.copies.clear()
+            self.tiny_copies.clear()

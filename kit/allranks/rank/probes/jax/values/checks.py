@@ -26,13 +26,14 @@ from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values import assertions, schedule
-from allranks.rank.probes.jax.values.backlog import Backlog, CheckedLaunch, Snapshots
+from allranks.rank.probes.jax.values.backlog import Backlog, CheckedLaunch
 from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.host_shards import HostShards
 from allranks.rank.probes.jax.values.own_values import OwnValues
 from allranks.rank.probes.jax.values.plan import CheckPlan, is_small
 from allranks.rank.probes.jax.values.reader import DigestReader, RoleDigests, Shard, shards_of
 from allranks.rank.probes.jax.values.schedule import THOROUGH
+from allranks.rank.probes.jax.values.tiny_inputs import Snapshots, fetch
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.cells import Problem
@@ -204,7 +205,10 @@ class ValueChecks(JaxObserver):
                 ready[index] = value.addressable_data(0)
             else:
                 is_complete = False
-        on_device = _fetch(ready, from_cpu=program.over_gloo)
+        if ready and not (is_guarded or program.over_gloo) and (copies := program.copier.copy_new(ready)):
+            self.backlog.tiny_copies.append((launch, copies))
+            ready = {index: array for index, array in ready.items() if index not in copies}
+        on_device = fetch(ready, from_cpu=program.over_gloo)
         snapshots = sorted(on_host + on_device)  # by index
         if is_written:
             self.backlog.snapshots.append((launch, snapshots))
@@ -285,17 +289,6 @@ def _joined(found: Mapping[int, RoleDigests | None]) -> RoleDigests:
     for own in found.values():
         readings += own or []
     return readings
-
-
-def _fetch(arrays: Mapping[int, Any], *, from_cpu: bool) -> Snapshots:
-    """Copy arrays that are ready to the host. From an accelerator they travel together, so that we wait only once."""
-    if not arrays:
-        return []
-    with jax.transfer_guard_device_to_host("allow"):
-        if not from_cpu:
-            for array in arrays.values():
-                array.copy_to_host_async()
-        return [(index, np.array(array)) for index, array in arrays.items()]
 
 
 def _checksum(snapshots: Snapshots) -> int:
