@@ -19,7 +19,7 @@ def install(patches: Patches, completions: Completions) -> None:
     pid = os.getpid()  # a forked child may read arrays, but has a copy of the lock that nobody releases
 
     def timed(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(wait)
+        @functools.wraps(wait, assigned=["__doc__"])  # a method in C++ has no name to give
         def wait_and_look(awaited: Any) -> Any:
             try:
                 if not completions.pending or os.getpid() != pid:
