@@ -90,7 +90,7 @@ EPOCH_SECONDS = 0.25
 
 
 def main():
-    compare(WORKLOAD, ranks=2, starts=3, seconds=54)
+    compare(WORKLOAD, ranks=2, starts=4, seconds=42)
 
 
 def compare(workload, *, ranks, starts, seconds, env=()):
