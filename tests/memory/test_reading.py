@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from allranks.agent.memory import lines
 from allranks.agent.memory.ledger import Ledger
 from allranks.agent.memory.limits import read_limits
 from allranks.agent.memory.process import Children, own_bytes
@@ -101,3 +103,27 @@ def test_a_large_temporary_array_does_not_take_the_blame_for_a_small_leak(step):
         else:
             ledger.fall(-size)
     assert ledger.kept(before=6 * len(step)) == {"keep": 30}
+
+
+@pytest.mark.parametrize(
+    ("polls", "blamed"),
+    [
+        ([(7 * MIB, "keep", 0), (MIB, "sleep", 1), (0, "sleep", 1), (0, "sleep", 1)], "keep"),
+        ([(8 * MIB, "sleep", 1), (4096, "sleep", 1), (0, "sleep", 1), (0, "sleep", 1)], None),
+        ([(MIB, "call", 1), (MIB, "call", 2), (MIB, "call", 3)], None),
+    ],
+    ids=["seen at its end", "missed, and a page follows", "a fast loop"],
+)
+def test_a_line_is_blamed_only_if_it_was_seen_within_an_allocation(monkeypatch, polls, blamed):
+    """Each poll of a step has the rise since the one before, the rank's line, and its calls in that step."""
+    rank = SimpleNamespace(level=0, line=None, calls=0, time=0.0)
+    monkeypatch.setattr(lines, "time", SimpleNamespace(monotonic=lambda: rank.time, time_ns=lambda: 0))
+    monkeypatch.setattr(lines.LineSearch, "_read_level", lambda _: rank.level)
+    search = lines.LineSearch(0, lambda: rank.line, lambda: rank.calls, patience=1)
+    for step in range(10):
+        rank.time += 0.03
+        for rise, line, calls in polls:
+            rank.level, rank.line, rank.calls = rank.level + rise, line, 3 * step + calls
+            rank.time += 0.0003
+            search._poll()
+    assert search.gains().gains[0].frame == blamed

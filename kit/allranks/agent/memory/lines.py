@@ -18,6 +18,7 @@ from allranks.trace.writing.memory_series import gains_entry
 
 _POLL_SECONDS, _CONFIRM_SECONDS = 0.0007, 0.0001
 _SUSPECT_SECONDS = 0.0005  # for which memory may seem level within an allocation, since huge pages come singly
+_LEAST_RISE = 64 << 10  # that confirms a suspect; any line may touch a page or two
 _CPU_SECONDS = 0.2  # that one search may cost
 _LEAST_PATIENCE = 0.3
 _SETTLED = 2 / 3  # of a search; what was allocated in that part has had time to be freed
@@ -28,6 +29,10 @@ class _Suspect(NamedTuple):
     calls: int
     time: float
     is_first: bool  # of several rises in a row
+
+    def is_confirmed_by(self, later: _Suspect) -> bool:
+        """In a fast loop, memory rises between any two polls. So the rank must have made no call, or been level."""
+        return later.calls == self.calls or (self.is_first and later.time - self.time <= _SUSPECT_SECONDS)
 
 
 class LineSearch:
@@ -80,10 +85,10 @@ class LineSearch:
                 self._suspect = None
             return
         self._suspect = _Suspect(self._place(), self._calls(), now, is_first=suspect is None)
-        line = None
-        if suspect and suspect.calls == self._suspect.calls:  # in a faster loop, it rises between any two polls
+        line, rise = None, self._level - before
+        if suspect and rise >= _LEAST_RISE and suspect.is_confirmed_by(self._suspect):
             line = suspect.line
-        self._ledger.rise(now, self._level - before, line)
+        self._ledger.rise(now, rise, line)
         if self._level > self._peak:
             self._peak, self._peaked_at = self._level, now
 
