@@ -5,7 +5,6 @@ A poll would notice that end up to 20 ms later, and so hide as much of the host'
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,6 @@ def install(patches: Patches, completions: Completions) -> None:
     pid = os.getpid()  # a forked child may read arrays, but has a copy of the lock that nobody releases
 
     def timed(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(wait, assigned=["__doc__"])  # a method in C++ has no name to give
         def wait_and_look(awaited: Any) -> Any:
             try:
                 if not completions.pending or os.getpid() != pid:
