@@ -141,6 +141,13 @@ class Recorder:
 
     def site_of(self, places: Iterable[tuple[str, int, str] | Frame], **details: Any) -> int:
         """The id for the user's own among `places`: frames or (file, line, function), innermost first."""
+        return self.site(Site(self.users_frames(places), **details))
+
+    def site(self, site: Site) -> int:
+        return self._store(site, records.site_id(digest(site.frames), digest(site)))
+
+    def users_frames(self, places: Iterable[tuple[str, int, str] | Frame]) -> tuple[Frame, ...]:
+        """The frames of a site at these places. Their files are stored."""
         triples = []
         for place in places:
             if isinstance(place, Frame):
@@ -150,8 +157,7 @@ class Recorder:
         own = frames.describe_users(triples)
         for frame in own:
             self.source(frame.file)
-        site = Site(own, **details)
-        return self._store(site, records.site_id(digest(own), digest(site)))
+        return own
 
     def source(self, file: str) -> None:
         """Store a file of the user's, so that the trace can be read where the file is not at hand."""

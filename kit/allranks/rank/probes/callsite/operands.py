@@ -18,6 +18,9 @@ from allranks.source.structure import position
 
 _BUDGET = 1500  # values looked at for one name
 _DEPTH = 6
+_MOST_CLASSES = 1024
+
+_leaf_classes: dict[int, type] = {}  # those that are no containers, by id, which must not be reused
 
 Path = tuple[Any, ...]  # a variable's name, and then a container and its key for each step
 
@@ -35,7 +38,7 @@ def name_of(operand: object, frames: Sequence[FrameType]) -> str:
         for name, value in list(scope.items()):
             if value is operand and not plain and _is_users_name(name):
                 plain = name
-            if _is_container(value) and _is_users_name(name):
+            if id(type(value)) not in _leaf_classes and _is_container(value) and _is_users_name(name):
                 containers[name, id(value)] = (name,), value
     return _search(operand, deque(containers.values())) or plain
 
@@ -70,8 +73,14 @@ def _is_users_name(name: str) -> bool:
 
 
 def _is_container(value: object) -> bool:
+    """Nearly all values are none. So callers look in `_leaf_classes` first, which takes a tenth of the time."""
     kind = type(value)
-    return issubclass(kind, (dict, list, tuple)) or "__dataclass_fields__" in kind.__dict__ or bool(nnx_role(kind))
+    if issubclass(kind, (dict, list, tuple)) or "__dataclass_fields__" in kind.__dict__ or nnx_role(kind):
+        return True
+    if len(_leaf_classes) >= _MOST_CLASSES:
+        _leaf_classes.clear()
+    _leaf_classes[id(kind)] = kind
+    return False
 
 
 def _search(operand: object, queue: deque[tuple[Path, Any]]) -> str:
@@ -87,7 +96,7 @@ def _search(operand: object, queue: deque[tuple[Path, Any]]) -> str:
         for key, child in children:
             if child is operand:
                 return _spell((*path, (container, key)))
-            if len(path) < _DEPTH and _is_container(child):
+            if id(type(child)) not in _leaf_classes and len(path) < _DEPTH and _is_container(child):
                 queue.append(((*path, (container, key)), child))
     return ""
 

@@ -6,7 +6,9 @@ import sys
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.callsite.operands import leaf_in_line, name_of
@@ -14,7 +16,7 @@ from allranks.rank.probes.callsite.stacks import WholeStacks, callee_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.privacy import public_path
 from allranks.trace.stacks import Frames, is_plumbing, plain_function
-from allranks.trace.tables import NEAREST_FRAMES
+from allranks.trace.tables import NEAREST_FRAMES, Site
 
 # What a frame on the stack is to us.
 _PLUMBING, _LIBRARY, _USER, _BOUNDARY, _JAX_FUNCTION, _JAX_DISPATCH, _NAMED_BARRIER, _NAN_REPLAY = range(8)
@@ -57,6 +59,7 @@ class Sites:
         self._roles: dict[int, int] = {}
         self._codes: list[CodeType] = []
         self._cache: dict[Hashable, int] = {}
+        self._bare_sites: dict[Hashable, Site] = {}  # without names and shapes
         self._by_stack: dict[Hashable, int] = {}  # sites without names; in a barrier, by stack and label
         self._barrier_depths: dict[Hashable, int] = {}  # by stack
         self._streaks: dict[Hashable, tuple[tuple[str, ...], int]] = {}  # by stack: the last names, and how often
@@ -112,7 +115,7 @@ class Sites:
     def _walk(self, frame: FrameType | None) -> _Walk:
         if max(len(self._cache), len(self._codes), len(self._by_stack), len(self._streaks)) > _MOST_CACHED:
             self._cache, self._roles, self._codes, self._by_stack, self._streaks = {}, {}, [], {}, {}
-            self._barrier_depths = {}
+            self._bare_sites, self._barrier_depths = {}, {}
         roles = self._roles
         telling: list[FrameType] = []
         own: list[FrameType] = []
@@ -143,22 +146,29 @@ class Sites:
 
     def _site(self, walk: _Walk, names: tuple[str, ...] = (), shape: str = "") -> int:
         steps = dict.fromkeys(reversed(_steps(walk.telling)))  # a recursion counts once, as in the trace
-        key = hash((*steps, None, *_steps(walk.own))), walk.jax_function, walk.label, walk.replays, names, shape
-        site = self._cache.get(key)
-        if site is None:
-            site = self._cache[key] = self._new_site(walk, names, shape)
+        key = hash((*steps, None, *_steps(walk.own))), walk.jax_function, walk.label, walk.replays
+        if site := self._cache.get((key, names, shape)):
+            return site
+        bare = self._bare_sites.get(key)
+        if bare is None:
+            bare = self._bare_sites[key] = self._bare_site(walk)
+        operands = tuple(map(public_path, names)) if any(names) else ()
+        site = self._cache[key, names, shape] = self._recorder.site(replace(bare, operands=operands, shape=shape))
         return site
 
-    def _new_site(self, walk: _Walk, names: tuple[str, ...], shape: str) -> int:
+    def _bare_site(self, walk: _Walk) -> Site:
         whole = self._stacks.describe(walk.telling)
-        details: dict[str, Any] = {"label": walk.label or "", "shape": shape, "replays": walk.replays}
-        if any(names):
-            details["operands"] = tuple(map(public_path, names))
-        if walk.jax_function:
-            details["jax_function"] = walk.jax_function.strip("_")
-        elif whole and walk.own:
-            details["callee"] = callee_of(walk.own[0])
-        return self._recorder.site_of(_users_places(walk, whole), whole=whole, **details)
+        callee = ""
+        if whole and walk.own and not walk.jax_function:
+            callee = callee_of(walk.own[0])
+        return Site(
+            self._recorder.users_frames(_users_places(walk, whole)),
+            label=walk.label or "",
+            replays=walk.replays,
+            whole=whole,
+            jax_function=walk.jax_function.strip("_"),
+            callee=callee,
+        )
 
     def _remember(self, stack: Hashable, walk: _Walk, site: int, names: tuple[str, ...]) -> None:
         if names:
