@@ -57,3 +57,16 @@ def test_a_busy_function_is_watched_again_after_a_pause_or_in_the_next_cell(vari
     variables.forget()
     busy(2)
     assert kept(variables) == {"busy": {"step": 2}}
+
+
+def test_a_function_stays_watched_where_no_thread_can_end_its_pause(variables, monkeypatch):
+    attempts = []
+
+    def refuse(*args):
+        attempts.append(args)
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(reader._thread, "start_new_thread", refuse)
+    while is_watched(busy) and len(attempts) < 2:
+        busy(1)
+    assert is_watched(busy)

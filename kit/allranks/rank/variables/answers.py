@@ -30,6 +30,10 @@ _AROUND_ITERABLES: dict[str, object] = {
 }
 _MOST_SCALARS = 200
 _MOST_UNASKED = 200
+_MOST_FUNCTIONS = 1024
+
+# By the id of their code, which must not be reused. The hash of a module's code takes in all that it defines.
+_functions: dict[tuple[int, str], tuple[CodeType, Function]] = {}
 
 
 class Function(NamedTuple):
@@ -42,8 +46,14 @@ class Function(NamedTuple):
 
     @classmethod
     def of(cls, code: CodeType, file: str) -> Function:
+        if known := _functions.get((id(code), file)):
+            return known[1]
         lines = [line for _, _, line in code.co_lines() if line]
-        return cls(file, code.co_name, min(lines, default=0), max(lines, default=0))
+        function = cls(file, code.co_name, min(lines, default=0), max(lines, default=0))
+        if len(_functions) >= _MOST_FUNCTIONS:
+            _functions.clear()
+        _functions[id(code), file] = code, function
+        return function
 
     def holds(self, question: Question) -> bool:
         # The question may name the file as another host has it.

@@ -7,7 +7,6 @@ its numbers before each call, into memory that it shares with its agent. They re
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 import numbers
 import os
@@ -55,9 +54,6 @@ class _ScopeCopy(msgspec.Struct, array_like=True):
     line: int
     local: _Copies
     module: _Copies
-
-
-_function_of = functools.lru_cache(maxsize=1024)(Function.of)
 
 
 class HistoryWriter:
@@ -134,7 +130,7 @@ def _copy_stack(innermost: FrameType) -> list[_ScopeCopy]:
 
 def _copy_scope(frame: FrameType) -> _ScopeCopy:
     code, namespace = frame.f_code, frame.f_globals
-    function, line = _function_of(code, frames.file_of(frame)), frame.f_lineno or 0
+    function, line = Function.of(code, frames.file_of(frame)), frame.f_lineno or 0
     named_globals = _copy_all([(name, namespace[name]) for name in code.co_names if name in namespace])
     if code.co_name == MODULE:
         return _ScopeCopy(function, line, named_globals, {})

@@ -53,6 +53,7 @@ class VariableReader:
         self._common_allowance = TimeAllowance()
         self._allowances: dict[CodeType, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_SHARE))
         self._paused: list[CodeType] = []
+        self._pause_is_timed = _thread.allocate_lock()
         self._monitoring: Any = None
 
     def install(self, patches: Patches) -> None:
@@ -100,12 +101,16 @@ class VariableReader:
             return
         self._monitoring.set_local_events(_MONITORING_TOOL, code, 0)
         self._paused.append(code)
-        if len(self._paused) == 1:
-            with tolerate("start a thread to watch functions again", RuntimeError):
-                _thread.start_new_thread(self._resume_later, ())  # the program does not see such a thread
+        if not self._pause_is_timed.acquire(blocking=False):
+            return
+        try:
+            _thread.start_new_thread(self._end_pause, (_PAUSE_SECONDS,))  # the program does not see such a thread
+        except RuntimeError:  # no further thread is allowed
+            self._end_pause(0)
 
-    def _resume_later(self) -> None:
-        time.sleep(_PAUSE_SECONDS)
+    def _end_pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._pause_is_timed.release()
         self._resume()
 
     def _resume(self) -> None:
