@@ -50,6 +50,11 @@ for step in range({NAMED_CALLS} + 10):
     assert seen[-2:] == [(5, "f64[3,2]", ""), (5, "f64[2,3]", "wide")]
 
 
+def test_code_that_takes_the_memory_of_freed_code_has_its_own_line(ranks):
+    report = ranks.healthy("for n in range(40): exec(compile(n * chr(10) + 'comm.Barrier()', 'generated.py', 'exec'))")
+    assert [call.frame.line for call in calls(report)] == list(range(1, 41))
+
+
 def test_messages_of_ever_new_lengths_do_not_fill_the_tables(ranks):
     report = ranks.healthy("for n in range(1, 1001): comm.Sendrecv(np.ones(n), right, recvbuf=np.ones(n), source=left)")
     seen = calls(report)
@@ -103,6 +108,20 @@ for change in [*changes, lambda data: None]:
         comm.Recv(data.copy(), left), request.Wait()""")
     sends = [call for call in calls(report) if call.function == "Isend"]
     assert [bool(call.flags & Flag.CHANGED) for call in sends] == [True] * 18 + [False] * 3
+
+
+def test_a_buffer_beyond_the_budget_is_sampled_from_end_to_end(ranks):
+    report = ranks.run("""
+megabyte = np.ones(1 << 17)
+for _ in range(256): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(megabyte.copy(), rank)])
+for length in (32 << 10) + 1, 100_003:
+    for index in 0, (length - 4096) // 7 * 3 + 4095, -8, slice(0):
+        data = np.zeros(length + 1, "b")[1:]
+        request = comm.Isend(data, right)
+        data[index] = 1
+        comm.Recv(data.copy(), left), request.Wait()""")
+    sends = [call for call in calls(report) if call.function == "Isend"]
+    assert [bool(call.flags & Flag.CHANGED) for call in sends[256:]] == [True, True, True, False] * 2
 
 
 def test_a_send_buffer_that_is_unmapped_or_protected_before_its_wait_is_not_read(ranks):

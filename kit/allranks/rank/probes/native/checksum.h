@@ -50,15 +50,25 @@ static uint64_t add_words(uint64_t sum, const char *start, int64_t length) {
 }
 
 enum { LANES = 64, BLOCK = 4 * LANES, CACHE_LINE = 64 };
-typedef uint32_t Word __attribute__((may_alias));
+typedef uint32_t Word __attribute__((may_alias, aligned(1)));
+
+/* Pieces of memory, each of so many blocks. */
+typedef struct {
+  const char *start;
+  int64_t blocks, count, stride;
+} Pieces;
 
 /* Each lane sums its words with random odd weights. So a change of one word always shows, and those of several hardly
  * ever cancel. The shift brings down the high bits, in which alone round floats differ. */
-WITH_WIDEST_VECTORS static uint64_t add_blocks(uint64_t sum, const Word *words, int64_t blocks) {
+WITH_WIDEST_VECTORS static uint64_t add_pieces(uint64_t sum, Pieces pieces) {
   uint32_t lanes[LANES] = {0};
-  for (uint64_t random = GOLDEN_RATIO; blocks > 0; blocks--, words += LANES, random *= GOLDEN_RATIO) {
-    uint32_t weight = random >> 32 | 1;
-    for (int i = 0; i < LANES; i++) lanes[i] += (words[i] ^ words[i] >> 20) * weight;
+  uint64_t random = 1;
+  for (int64_t piece = 0; piece < pieces.count; piece++) {
+    const Word *words = (const Word *)(pieces.start + piece * pieces.stride);
+    for (int64_t block = 0; block < pieces.blocks; block++, words += LANES) {
+      uint32_t weight = (random *= GOLDEN_RATIO) >> 32 | 1;
+      for (int i = 0; i < LANES; i++) lanes[i] += (words[i] ^ words[i] >> 20) * weight;
+    }
   }
   return add_words(sum, (const char *)lanes, sizeof lanes);
 }
@@ -67,6 +77,6 @@ static uint64_t add_bytes(uint64_t sum, const char *start, int64_t length) {
   int64_t head = -(uintptr_t)start % CACHE_LINE, blocks = (length - head) / BLOCK, tail = head + blocks * BLOCK;
   if (blocks < 1) return add_words(sum, start, length);
   sum = add_words(sum, start, head);
-  sum = add_blocks(sum, (const Word *)(start + head), blocks);
+  sum = add_pieces(sum, (Pieces){start + head, blocks, .count = 1});
   return add_words(sum, start + tail, length - tail);
 }

@@ -18,9 +18,7 @@ typedef struct {
 static uint64_t checksum_of(Buffer buffer) {
   if (!is_readable(buffer.start, buffer.length)) return 0;
   if (!buffer.stride) return add_bytes(1, buffer.start, buffer.length);
-  uint64_t sum = 1;
-  for (int64_t at = 0; at + CHUNK <= buffer.length; at += buffer.stride) sum = add_bytes(sum, buffer.start + at, CHUNK);
-  return sum;
+  return add_pieces(1, (Pieces){buffer.start, CHUNK / BLOCK, SAMPLED_CHUNKS, buffer.stride});
 }
 
 /* Only a buffer without gaps: the program may write to what lies between the rows of a halo. */
