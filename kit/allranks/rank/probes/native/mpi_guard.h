@@ -120,6 +120,17 @@ static int is_permitted(Comm *comm, Collective call) {
   return context.looking(comm->world, comm->size, mix(signature, comm->id));
 }
 
+/* mpi4py broadcasts a pickle's length, and then its bytes. If these are few, no member can fail in between. */
+static int is_small_pickle(Collective call) {
+  return call.type == MPI_BYTE && call.count <= 1024 && !strcmp(call.name, "Bcast");
+}
+
+/* The parts of a pickle method vote again, so that none waits for good for a member whose Python has raised. */
+static int enter_part(Comm *comm, Collective call, int votes) {
+  if (!votes) return UNLESS_CANCELLED(MPI_SUCCESS);
+  return is_small_pickle(call) ? MPI_SUCCESS : agree(comm, 0, 1, 0, 0);
+}
+
 /* Returns 0 if the call may go ahead. */
 static int enter(Comm *comm, Collective call, uint64_t *serial) {
   *serial = 0;
@@ -128,7 +139,7 @@ static int enter(Comm *comm, Collective call, uint64_t *serial) {
   int background = context.flags & BACKGROUND;
   /* Another thread is never held. It still votes, since its peers may make their calls from the cell's thread. */
   int votes = ring->guard && cancellable && call.style != NONBLOCKING, held = votes && !background;
-  if (context.depth == INNER) return votes ? agree(comm, 0, 1, 0, 0) : UNLESS_CANCELLED(MPI_SUCCESS);
+  if (context.depth == INNER) return enter_part(comm, call, votes);
   Record record = describe(comm, COLLECTIVE, call.name, call.count, call.type, call.reduction);
   record.state = held ? HELD : ENTERED;
   record.peer = world_rank(comm, call.root);
