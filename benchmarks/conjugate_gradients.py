@@ -35,7 +35,7 @@ def dot(a, b):
     return total[0]
 
 
-def solve(side, tolerance=1e-6):
+def solve(side, most_iterations, tolerance=1e-6):
     """Return this rank's rows of the solution, and the number of iterations."""
     rows = side // comm.size
     residual = np.random.default_rng(comm.rank).standard_normal((rows, side))
@@ -44,7 +44,7 @@ def solve(side, tolerance=1e-6):
     direction = with_halos[1:-1]
     direction[:] = residual
     first_norm = norm = dot(residual, residual)
-    for iterations in range(1, 10 * side):
+    for iterations in range(1, most_iterations + 1):
         apply_laplacian(with_halos, image)
         step = norm / dot(direction, image)
         solution += np.multiply(direction, step, out=scratch)
@@ -54,12 +54,14 @@ def solve(side, tolerance=1e-6):
             return solution, iterations
         direction *= norm / last_norm
         direction += residual
-    raise ArithmeticError("the solver has not converged")
+    return solution, most_iterations
 
 
-def main(side, solves):
+def time_iterations(side, count):
+    """Return the seconds of one iteration, over as many solves as make up this count."""
     comm.Barrier()
     began = time.perf_counter()
-    iterations = sum(solve(side)[1] for _ in range(solves))
-    if comm.rank == 0:
-        print("seconds per iteration:", (time.perf_counter() - began) / iterations)
+    left = count
+    while left:
+        left -= solve(side, left)[1]
+    return (time.perf_counter() - began) / count

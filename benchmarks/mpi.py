@@ -1,6 +1,5 @@
 """What the kit adds to small MPI calls: those of mpi4py, and an allreduce of mpi4jax in a jitted loop."""
 
-import ast
 import functools
 import statistics
 from contextlib import ExitStack, closing
@@ -31,6 +30,7 @@ mean_time(1)
 def main():
     time_mpi4py()
     time_large_messages()
+    time_first_messages()
     time_mpi4jax()
 
 
@@ -62,18 +62,26 @@ def print_row(name, samples):
 
 
 def time_large_messages(rounds=ROUNDS):
-    """Each round has fresh jobs, so that all which happens only at the first messages counts."""
-    for size in (64_000, 1_000_000, 16_000_000):
-        ways = {way: functools.partial(time_exchanges, size, way) for way in ("plain", "record")}
-        samples = interleave(ways, rounds)
-        for index, part in enumerate(("in the first 256 MiB", "later")):
-            times = {way: [each[index] for each in results] for way, results in samples.items()}
-            report(f"Irecv, Isend and Waitall of {size:,} bytes, {part}", times)
+    """A suspended job saves up time for copying variables, which the first of two passes uses up."""
+    with closing(Plain(MPI4PY, "mpi")) as plain, closing(Recorded(MPI4PY, "mpi")) as recorded:
+        for size in (16_000_000, 1_000_000, 64_000):
+            twice = f"[time_large_exchanges({size}) for _ in range(2)][1]"
+            ways = {
+                "plain": functools.partial(plain.measure, twice),
+                "record": functools.partial(recorded.measure, twice),
+            }
+            report(f"Irecv, Isend and Waitall of {size:,} bytes, after the first 256 MiB", interleave(ways, rounds))
 
 
-def time_exchanges(size, way):
-    script = f"{MPI4PY}\ntimes = time_large_exchanges({size})\nif comm.rank == 0: print(times)"
-    return ast.literal_eval(run_job(script, way, "mpi").output)
+def time_first_messages(rounds=5):
+    """Each round has fresh jobs, so that all which happens only at the first calls counts."""
+
+    def time_exchanges(way):
+        script = f"{MPI4PY}\nseconds = time_large_exchanges(1_000_000)\nif comm.rank == 0: print(seconds)"
+        return float(run_job(script, way, "mpi").output)
+
+    ways = {way: functools.partial(time_exchanges, way) for way in ("plain", "record")}
+    report("Irecv, Isend and Waitall of 1,000,000 bytes, in a job's first 256 MiB", interleave(ways, rounds))
 
 
 def time_mpi4jax(rounds=ROUNDS):

@@ -1,5 +1,6 @@
 """The calls that benchmarks/mpi.py times. Two ranks run this as their script or cell."""
 
+import math
 import time
 
 import numpy as np
@@ -27,11 +28,15 @@ def seconds_for(step, count):
     return time.perf_counter() - began
 
 
-def per_call(step, calls=1, count=2000, depth=DEPTH - 2):
-    """Time a step that makes so many calls, once it has been repeated as often. It gets its own number."""
-    for _ in range(2):
-        seconds = at_depth(depth, seconds_for, step, count)
-    return seconds / count / calls
+def per_call(step, calls=1, count=1000, passes=4, depth=DEPTH - 2):
+    """Time a step that makes so many calls, and gets its own number.
+
+    The best pass counts: the first looks up names, and one wake of another process outweighs any of them.
+    """
+    best = math.inf
+    for _ in range(passes):
+        best = min(best, at_depth(depth, seconds_for, step, count))
+    return best / count / calls
 
 
 def reduce(_):
@@ -57,7 +62,7 @@ def with_persistent_requests():
         MPI.Prequest.Startall(requests)
         MPI.Request.Waitall(requests)
 
-    seconds = per_call(step, calls=2, count=1000)
+    seconds = per_call(step, calls=2, count=500)
     for request in requests:
         request.Free()
     return seconds
@@ -85,21 +90,18 @@ def with_open_requests(count):
         requests += [comm.Isend(mine, other) for _ in rows]
         MPI.Request.Waitall(requests)
 
-    return per_call(step, calls=2 * count, count=1)
+    return per_call(step, calls=2 * count, count=1, passes=2)
 
 
 def time_large_exchanges(size):
-    """Return the seconds of one exchange: in the first 256 MiB, whose buffers are read whole, and later."""
+    """Return the seconds of one exchange, over the next 256 MiB. The first so many of a job are read whole."""
     sent, received = np.ones(size // 8), np.ones(size // 8)
     count = (256 << 20) // size
-    times = []
-    for exchanges in (count, 4 * count):
-        comm.Barrier()
-        began = time.perf_counter()
-        for _ in range(exchanges):
-            MPI.Request.Waitall([comm.Irecv(received, other), comm.Isend(sent, other)])
-        times.append((time.perf_counter() - began) / exchanges)
-    return times
+    comm.Barrier()
+    began = time.perf_counter()
+    for _ in range(count):
+        MPI.Request.Waitall([comm.Irecv(received, other), comm.Isend(sent, other)])
+    return (time.perf_counter() - began) / count
 
 
 def time_polls():
@@ -124,9 +126,12 @@ def time_polls():
 
 
 def time_all():
-    """Return the seconds of one call of each kind. Only the first figure is long enough to hold the agents' work."""
+    """Return the seconds of one call of each kind.
+
+    The first figure also holds the agents' work, and the copies of variables for which a suspended job saves up time.
+    """
     return {
-        "Allreduce, 250,000 in a row": at_depth(DEPTH - 2, seconds_for, reduce, 250_000) / 250_000,
+        "Allreduce, 100,000 in a row": at_depth(DEPTH - 2, seconds_for, reduce, 100_000) / 100_000,
         "Allreduce": per_call(reduce),
         "Allreduce with datatypes": per_call(lambda _: comm.Allreduce([mine, MPI.DOUBLE], [theirs, MPI.DOUBLE])),
         "Allreduce, through all frames each time": per_call(descend_and_reduce, depth=1),
@@ -134,15 +139,15 @@ def time_all():
         "Bcast": per_call(lambda _: comm.Bcast(mine)),
         "Allgatherv": per_call(lambda _: comm.Allgatherv(mine, [both, ONES])),
         "Iallreduce, Wait": per_call(lambda _: comm.Iallreduce(mine, theirs).Wait(), calls=2),
-        "four calls in turn": per_call(take_turns, calls=4, count=500),
-        "allreduce": per_call(lambda number: comm.allreduce(number), count=1000),
-        "bcast": per_call(lambda number: comm.bcast(number), count=1000),
-        "Irecv, Isend, Waitall": per_call(lambda _: exchange(mine, theirs), calls=3, count=1000),
-        "irecv, isend, waitall": per_call(exchange_objects, calls=3, count=1000),
+        "four calls in turn": per_call(take_turns, calls=4, count=250),
+        "allreduce": per_call(lambda number: comm.allreduce(number), count=500),
+        "bcast": per_call(lambda number: comm.bcast(number), count=500),
+        "Irecv, Isend, Waitall": per_call(lambda _: exchange(mine, theirs), calls=3, count=500),
+        "irecv, isend, waitall": per_call(exchange_objects, calls=3, count=500),
         "Startall, Waitall": with_persistent_requests(),
         "sendrecv with a new tag": per_call(lambda n: comm.sendrecv(n, other, n, source=other, recvtag=n)),
         "Sendrecv of 500 lengths": per_call(lambda n: comm.Sendrecv(ramp[n % 500 :], other, recvbuf=room)),
-        "Dup, Barrier, Free": per_call(copy_communicator, calls=3, count=200),
+        "Dup, Barrier, Free": per_call(copy_communicator, calls=3, count=100),
         "1,000 open receives": with_open_requests(1000),
         "10,000 open receives": with_open_requests(10_000),
         **time_polls(),
