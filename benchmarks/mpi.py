@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.jobs import Plain, Recorded, Traced
-from benchmarks.measuring import duration, interleave, median_with_interval, ratio, report, run_job
+from benchmarks.measuring import duration, interleave, interleave_for, median_with_interval, ratio, report, run_job
 
 ROUNDS = 9
 MPI4PY = Path(__file__).with_name("mpi_calls.py").read_text()
@@ -34,7 +34,7 @@ def main():
     time_mpi4jax()
 
 
-def time_mpi4py(rounds=ROUNDS):
+def time_mpi4py(seconds=55):
     """A cell stands for `allranks run` too, whose ranks have the same guard and agents."""
     with ExitStack() as jobs:
         plain, control, recorded, cell = (
@@ -47,8 +47,9 @@ def time_mpi4py(rounds=ROUNDS):
             "cell without the guard": lambda: cell.measure("time_all()", guard=False),
             "cell with the guard": lambda: cell.measure("time_all()", guard=True),
         }
-        samples = interleave(ways, rounds)
-    print("Time added to one call of mpi4py, 12 frames deep, and the ratio to plain processes")
+        samples = interleave_for(seconds, ways)
+    rounds = len(samples["plain"])
+    print(f"Time added to one call of mpi4py, 12 frames deep, and the ratio to plain processes, in {rounds} rounds")
     for name in samples["plain"][0]:
         print_row(name, {way: [each[name] for each in results] for way, results in samples.items()})
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.jobs import Plain, Recorded
-from benchmarks.measuring import duration, interleave, report, run_job
+from benchmarks.measuring import duration, interleave, interleave_for, report, run_job
 
 SOLVER = Path(__file__).with_name("conjugate_gradients.py").read_text()
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # the ranks fill both cores
@@ -22,7 +22,7 @@ JOB_SECONDS = 10
 def main():
     iteration = compare_iterations(side=1024, starts=4, rounds=14)
     compare_iterations(side=256, starts=1, rounds=9)
-    compare_jobs(side=1024, iterations=round(JOB_SECONDS / iteration), rounds=4)
+    compare_jobs(side=1024, iterations=round(JOB_SECONDS / iteration), seconds=100)
 
 
 def compare_iterations(side, starts, rounds):
@@ -47,11 +47,12 @@ def compare_iterations(side, starts, rounds):
     return statistics.median(samples["plain"])
 
 
-def compare_jobs(side, iterations, rounds):
+def compare_jobs(side, iterations, seconds):
     """Time fresh jobs, from the start of mpiexec to its end."""
 
     def time_job(way):
         return run_job(f"{SOLVER}\ntime_iterations({side}, {iterations})", way, "mpi", env=ONE_THREAD).seconds
 
     ways = {way: functools.partial(time_job, way) for way in ("plain", "record")}
-    report(f"a whole job of {iterations:,} iterations on {side} x {side} points", interleave(ways, rounds))
+    samples = interleave_for(seconds, ways)
+    report(f"a job of {iterations:,} iterations on {side} x {side} points, {len(samples['plain'])} rounds", samples)
