@@ -467,6 +467,13 @@ def compiles_twice(rank):
         yield from (Work(0.1), Reduce())
 
 
+def loads_in_the_open_after_each_read(rank):
+    for step in range(100):
+        yield from (Work(0.04), Launch(0.05 + 0.03 * (step % 3)))
+        if step % 5 == 4:
+            yield Read()
+
+
 def coordinates(rank):
     for _ in range(STEPS):
         yield Work(0.1 * rank)
@@ -520,6 +527,7 @@ BALANCED = {
     "start-up": (2, starts_late),
     "tail": (2, has_a_tail),
     "first compilation": (2, compiles_once_on_the_way),
+    "a loader that is mostly hidden": (2, loads_in_the_open_after_each_read),
     "coordinator": (2, coordinates),
     "server": (2, serves_tasks),
     "pipeline": (4, has_idle_ends),

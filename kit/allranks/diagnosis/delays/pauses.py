@@ -21,6 +21,8 @@ def pauses_in_turn(peers: Sequence[Workload], late: Mapping[int, float]) -> list
     Pauses that the ranks take together, as for a checkpoint, make nobody wait. So the loss is no larger than the long
     waits show.
     """
+    if any(_seems_to_pause(workload) for workload in peers):
+        return []
     paused = _pauses(peers)
     pausing = sorted(
         (workload for workload in peers if workload.rank in paused), key=lambda workload: -paused[workload.rank]
@@ -57,6 +59,11 @@ def pauses_in_turn(peers: Sequence[Workload], late: Mapping[int, float]) -> list
     if holdup.late_steps < _LEAST_PAUSES:
         return [WeighedHoldup(holdup, 0.0)]
     return [WeighedHoldup(holdup, seconds * sure_share_of_pauses(compared, pausing))]
+
+
+def _seems_to_pause(workload: Workload) -> bool:
+    """The usual work of a host that runs ahead shows only after each read, and there looks like a pause."""
+    return 2 * workload.timing.ahead > workload.timing.own
 
 
 def _pauses(peers: Sequence[Workload]) -> dict[int, float]:
