@@ -75,7 +75,7 @@ def delays_part(pool, runtime, programs):
         undelayed = planted_delays.calm_seconds(ranks.pull("np.array(ends)")[0])
         for number, program in enumerate(own):
             report = ranks.run(program.source, guard=bool((number + size) % 2))
-            loop_seconds = ranks.pull("ends[-1] - ends[0]")[0]
+            loop_seconds = planted_delays.calm_seconds(ranks.pull("np.array(ends)")[0])
             gain = loop_seconds - undelayed
             print(f"  {program}: {program.seconds_in(report):.2f} s for a gain of {gain:.2f} s", flush=True)
             if fault := program.fault_in(report, gain, loop_seconds):

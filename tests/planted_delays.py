@@ -202,8 +202,9 @@ class Planted:
 
 
 def calm_seconds(ends):
-    """The length of a twin's loop without the machine's hiccups, which would be missing from every gain."""
-    return STEPS / 5 * statistics.median(ends[5::5] - ends[:-5:5])
+    """The length of a loop without the machine's hiccups. Any five steps in a row hold as much of a planted delay."""
+    fives = sorted(ends[5::5] - ends[:-5:5])
+    return STEPS / 5 * statistics.mean(fives[2:-2])
 
 
 def programs(runtime):

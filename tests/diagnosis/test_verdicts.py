@@ -1,7 +1,10 @@
 """Variations on the known faults, and correct programs that look like them."""
 
+import time
+
 import pytest
 
+from allranks.cluster.supervisor.supervisor import Supervisor
 from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import sample
 
@@ -175,3 +178,17 @@ def test_persistent_requests_raise_no_alarm_and_blind_only_their_own_cell(ranks)
     send = "if rank == 0: comm.Send(np.ones(1), 1)\n"
     ranks.healthy(send + "if rank == 1: (r := comm.Recv_init(np.ones(1), 0)).Start(); r.Wait()")
     assert ranks.run(send).cause == "absent"
+
+
+@pytest.mark.cluster(4)
+def test_the_error_before_a_cleanup_is_found_also_by_a_supervisor_that_comes_late(ranks, monkeypatch):
+    let_settle = Supervisor._let_settle
+
+    def come_late(supervisor):
+        time.sleep(1)
+        let_settle(supervisor)
+
+    monkeypatch.setattr(Supervisor, "_let_settle", come_late)
+    source, expected = JAX["a collective in the cleanup after an error"]
+    report = ranks.run(source)
+    assert said(report) == expected, str(report)

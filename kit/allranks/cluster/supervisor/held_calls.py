@@ -52,12 +52,19 @@ def _held_for_rounding(verdict: Verdict) -> list[Call]:
     return calls
 
 
-def refuse(cell: RunningCell, verdict: Verdict) -> None:
-    """Refuse the calls of the findings. Only those that can never succeed, so that no peer can have been told to go."""
+def refuse(cell: RunningCell, verdict: Verdict) -> set[int]:
+    """Refuse the calls of the findings, and return the ranks that this frees from the guard.
+
+    Only calls that can never succeed are refused, so that no peer can have been told to go.
+    """
+    freed = set()
     for finding in verdict.findings:
         for wait in verdict.evidence.graph.live:
             if _can_never_succeed(wait, finding):
                 _refuse(cell, wait.call)
+                if wait.call.state == State.HELD:
+                    freed.add(wait.rank)
+    return freed
 
 
 def _can_never_succeed(wait: Wait, finding: Finding) -> bool:

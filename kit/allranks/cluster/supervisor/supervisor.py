@@ -144,8 +144,9 @@ class Supervisor:
             cell.order_all(Sync())
             verdict = self._diagnose()
             held_calls.let_through(cell, verdict)
-            held_calls.refuse(cell, verdict)
-            moving = grace.moving_ranks(verdict.evidence.graph, cell.running)
+            # However long these have waited, they have yet to say which exception they were handling.
+            freed = held_calls.refuse(cell, verdict) & cell.running
+            moving = grace.moving_ranks(verdict.evidence.graph, cell.running) | freed
             elapsed = time.monotonic() - began
             limit = grace.settling_limit(verdict, moving, elapsed, limit)
             if not moving or elapsed > limit:
