@@ -230,7 +230,7 @@ def test_interrupt_cancels_a_job_that_still_waits_in_the_queue(node):
         until(lambda: "0 of 2 engines are up" in notebook.output)
         assert queue(node, "%T") == "PENDING"
         notebook.interrupt()
-        assert notebook.result().error.startswith("KeyboardInterrupt")
+        assert notebook.result().error.startswith("AllranksError: The start was interrupted")
         assert (queue(node), node.litter()) == ("", [])
 
 

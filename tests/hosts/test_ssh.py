@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -38,11 +39,20 @@ def start(hosts="{'alder': 1, 'birch': 1}"):
     )
 
 
+def real_sleep():
+    """Build a library that keeps sleeping from libfaketime, under which Python's `time.sleep` fails with EINVAL."""
+    library = Path("/var/cache/allranks-tests/real_sleep.so")
+    library.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("real_sleep.c")], check=True)
+    return library
+
+
 @pytest.fixture(scope="module")
 def hosts():
     require("sshd", "ssh", "ssh-keygen", "faketime")
     [faketime] = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
-    clocks = {"alder": "", "birch": f"LD_PRELOAD={faketime} FAKETIME=+{HOURS_AHEAD}h FAKETIME_DONT_FAKE_MONOTONIC=1"}
+    ahead = f"LD_PRELOAD={real_sleep()}:{faketime} FAKETIME=+{HOURS_AHEAD}h FAKETIME_DONT_FAKE_MONOTONIC=1"
+    clocks = {"alder": "", "birch": ahead}
     faults = f"{FAULTS_VARIABLE}={ENVIRONMENT[FAULTS_VARIABLE]}"
     with Host("alder") as alder, Host("birch") as birch:
         connect({host: ADDRESSES[host.name] for host in (alder, birch)})
