@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -22,9 +23,10 @@ def read_limits(groups: Sequence[Path], variables: Mapping[str, str]) -> tuple[M
     """Return the limits that can be reached, given the rank's control groups, innermost first, and its environment."""
     machine = psutil.virtual_memory()
     limits = [MemoryLimit(LimitOf.MACHINE, machine.total, max(0, machine.total - machine.available))]
+    outermost = _outermost(groups)
     for group in reversed(groups):
         with contextlib.suppress(OSError, ValueError):  # it accounts for no memory, or has just been removed
-            size = _size_of(group, is_outermost=group == _outermost(groups))
+            size = _size_of(group, is_outermost=group == outermost)
             if size < machine.total:
                 limits.append(MemoryLimit(LimitOf.GROUP, size, _used_in(group), group.stat().st_ino))
     size = _size_of_job(variables)
@@ -35,7 +37,7 @@ def read_limits(groups: Sequence[Path], variables: Mapping[str, str]) -> tuple[M
 
 def _outermost(groups: Sequence[Path]) -> Path | None:
     for group in reversed(groups):
-        if (group / "memory.stat").exists():
+        if os.path.exists(group / "memory.stat"):  # unlike `Path.exists`, it never raises
             return group
     return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from allranks.agent.entries import entries_in
+from allranks.agent.entries import entries_in, has_entry
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.trace.changes import Change
 from allranks.trace.entries.cells import Return
@@ -33,7 +33,7 @@ class MemorySymptoms:
         """Yield the growth that should not wait for the end of the job."""
         if self._has_returned:
             return
-        self._has_returned = any(entries_in(changes, Return))
+        self._has_returned = has_entry(changes, Return)
         for series, kind in ((self._host, HostMemory), (self._device, DeviceMemory)):
             samples = list(entries_in(changes, kind))
             series.samples += samples
