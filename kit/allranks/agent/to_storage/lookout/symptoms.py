@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from allranks.agent.entries import entries_in
+from allranks.agent.entries import entries_in, has_entry
 from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.trace.changes import Change
 from allranks.trace.entries.cells import Return
@@ -39,7 +39,7 @@ class Symptoms:
         for returned in entries_in(changes, Return):
             if returned.error and returned.error.type != KeyboardInterrupt.__name__:
                 yield ERROR
-        if any(entries_in(changes, Misuse)):
+        if has_entry(changes, Misuse):
             yield MISUSE
         if any(flags & Flag.CHANGED for flags in set(WrittenRecords(changes, rings=["mpi.ring"]).column("flags"))):
             yield CHANGED_BUFFER
