@@ -12,9 +12,9 @@ import pytest
 
 from allranks.rank.probes.execution import execute
 from allranks.rank.probes.frames import register_source
+from allranks.rank.variables.allowance import TimeAllowance
 from allranks.rank.variables.answers import Function, Scope, answer, conditions_of
 from allranks.rank.variables.history import HistoryReader, HistoryWriter
-from allranks.rank.variables.reader import TimeAllowance
 from allranks.source.conditions import conditions
 from allranks.source.silence import silenced
 from allranks.source.structure import position
@@ -100,6 +100,27 @@ def test_the_history_has_the_numbers_of_each_call_and_no_text():
 
 
 def test_a_call_for_which_there_was_no_time_does_not_get_the_values_of_an_earlier_one(monkeypatch):
-    monkeypatch.setattr("allranks.rank.variables.history.TimeAllowance", lambda: TimeAllowance(1e-12))
+    monkeypatch.setattr("allranks.rank.variables.history.TimeAllowance", lambda free_times: TimeAllowance(0, 1e-12))
     history, moments = run_loop()
     assert [bool(history.scopes_at(moment)) for moment in moments] == [True, False, False]
+
+
+def test_only_so_many_copies_are_free_however_cheap_they_are():
+    allowance, began = TimeAllowance(free_times=3, share=1), []
+    for _ in range(4):
+        began.append(time.monotonic())
+        allowance.spend(began[-1])
+        assert (allowance.due == began[-1]) == (len(began) <= 3)
+
+
+def test_the_history_follows_globals_that_are_defined_or_become_numbers_later():
+    writer, moments = HistoryWriter(), []
+
+    def call():
+        writer.before_call()
+        moments.append(time.time_ns())
+
+    source = "loss = np.ones(2)\ncall()\nloss = loss.sum()\ncall()\nbest = 3\ncall()"
+    assert execute(lambda: exec(compile(source, "/script.py", "exec"), {"np": np, "call": call})) is None
+    seen = [HistoryReader(writer.fd).scopes_at(moment)[1].local for moment in moments]  # 0 is `call`
+    assert seen == [{}, {"loss": 2.0}, {"loss": 2.0, "best": 3}]

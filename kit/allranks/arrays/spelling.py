@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from allranks.arrays.owners import ranks_of
 from allranks.english import label
-from allranks.protocol.engine import Index
 from allranks.trace.privacy import public_path
+
+if TYPE_CHECKING:
+    from allranks.protocol.engine import Index
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c"}
 

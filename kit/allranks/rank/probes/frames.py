@@ -107,9 +107,9 @@ def register_source(file: str, text: str) -> None:
 def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's locals. Read them only through this, which leaves the frame as it was."""
     snapshot = frame.f_locals
-    copy = dict(snapshot)
     if sys.version_info >= (3, 13):
-        return copy
+        return dict(snapshot.items())  # a look-up in this proxy goes through all of the frame's variables
+    copy = dict(snapshot)
     # The frame keeps this snapshot, and with it every array that its variables hold now.
     # If the frame is being traced, Python writes the snapshot back, so that emptying it would unbind them.
     code = frame.f_code

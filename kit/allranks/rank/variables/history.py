@@ -6,7 +6,6 @@ its numbers before each call, into memory that it shares with its agent. They re
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import numbers
 import os
@@ -14,28 +13,45 @@ import resource
 import struct
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from time import monotonic, time_ns
-from types import FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import msgspec
 
 from allranks.rank.probes import frames
 from allranks.rank.probes.frames import variables
+from allranks.rank.variables.allowance import TimeAllowance
 from allranks.rank.variables.answers import MODULE, Function, Scope
-from allranks.rank.variables.reader import TimeAllowance
-from allranks.rank.variables.standins import StandIn, attributes_of, of_length
+from allranks.rank.variables.standins import StandIn, attributes_of, has_attributes, of_length
 from allranks.trace.writing.live import anonymous_file
 
 _SLOTS = 512
 _SLOT_SIZE = 4096
 _HEADER = struct.Struct("<qI")  # the time, and the length of what follows: 0 from a call on that was not copied
 _MOST_ATTRIBUTES = 64
-_UNCHANGED = {id(kind) for kind in (type(None), bool, float)}  # by id, since a class may define ==
-_SIZED = {id(kind) for kind in (list, dict, set)}
 _LARGEST_INT = 2**63 - 1
+_MOST_CACHED = 1024
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+@dataclass(slots=True)
+class _Plan:
+    """What to copy of a function besides its own variables. It holds until its module defines another name."""
+
+    code: CodeType
+    function: Function
+    global_names: list[str]
+    globals_defined: int
+
+
+# By id, which must not be reused. A class may define ==, and the hash of code is slow.
+_plans: dict[int, _Plan] = {}
+_without_numbers: dict[int, type] = {}  # classes, such as those of arrays and texts
 
 
 class _Summary(msgspec.Struct, array_like=True):
@@ -68,7 +84,7 @@ class HistoryWriter:
         os.ftruncate(self.fd, self._slots * _SLOT_SIZE)
         self._memory = mmap.mmap(self.fd, 0)
         self.thread = threading.get_ident()  # the rank's main one
-        self._allowance = TimeAllowance()
+        self._allowance = TimeAllowance(free_times=_SLOTS)
         self._count = 0
         self._gap_ends = 0.0  # on the monotonic clock
 
@@ -81,9 +97,10 @@ class HistoryWriter:
             self._write(b"")
             self._gap_ends = self._allowance.due
             return
-        data = b""
-        with contextlib.suppress(Exception):  # such as a dict that another thread changes
-            data = msgspec.msgpack.encode(_copy_stack(sys._getframe(1)))
+        try:
+            data = _encode(_copy_stack(sys._getframe(1)))
+        except Exception:  # such as a dict that another thread changes
+            data = b""
         if len(data) > _SLOT_SIZE - _HEADER.size:
             data = b""
         self._write(data)
@@ -121,56 +138,85 @@ class HistoryReader:
 def _copy_stack(innermost: FrameType) -> list[_ScopeCopy]:
     copies = []
     frame: FrameType | None = innermost
-    while frame is not None and frame.f_code.co_filename != frames.BOUNDARY:
-        if frames.is_users(frame.f_code.co_filename):
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file == frames.BOUNDARY:
+            break
+        if frames.is_users(file):
             copies.append(_copy_scope(frame))
         frame = frame.f_back
     return copies
 
 
 def _copy_scope(frame: FrameType) -> _ScopeCopy:
-    code, namespace = frame.f_code, frame.f_globals
-    function, line = Function.of(code, frames.file_of(frame)), frame.f_lineno or 0
-    named_globals = _copy_all([(name, namespace[name]) for name in code.co_names if name in namespace])
-    if code.co_name == MODULE:
-        return _ScopeCopy(function, line, named_globals, {})
+    namespace = frame.f_globals
+    plan = _plans.get(id(frame.f_code))
+    if plan is None or plan.globals_defined != len(namespace):
+        plan = _make_plan(frame)
+    line = frame.f_lineno or 0
+    named_globals = _copy_named(namespace, plan.global_names)
+    if plan.function.name == MODULE:
+        return _ScopeCopy(plan.function, line, named_globals, {})
     local = variables(frame)
-    for name in local:  # a local variable that has no copy must not be taken for the global of its name
-        named_globals.pop(name, None)
-    return _ScopeCopy(function, line, _copy_all(local.items()), named_globals)
+    if named_globals:
+        for name in local:  # a local variable that has no copy must not be taken for the global of its name
+            named_globals.pop(name, None)
+    return _ScopeCopy(plan.function, line, _copy_named(local, local), named_globals)
 
 
-def _copy_all(named: Iterable[tuple[str, Any]], *, enters_objects: bool = True) -> _Copies:
+def _make_plan(frame: FrameType) -> _Plan:
+    code, namespace = frame.f_code, frame.f_globals
+    names = [name for name in code.co_names if name in namespace and not _is_code(namespace[name])]
+    if len(_plans) >= _MOST_CACHED:
+        _plans.clear()
+    plan = _plans[id(code)] = _Plan(code, Function.of(code, frames.file_of(frame)), names, len(namespace))
+    return plan
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or (type(value) is ModuleType and not has_attributes(value))
+
+
+def _copy_named(values: Mapping[str, Any], names: Iterable[str], enters_objects: bool = True) -> _Copies:
     """Copy numbers and lengths. This reads no text and no array, and touches no device."""
     copies: _Copies = {}
-    for name, value in named:
+    for name in names:
+        value = values.get(name, ...)
         kind = type(value)
-        if id(kind) in _UNCHANGED:
-            copies[name] = value
-        elif kind is int:
-            if abs(value) <= _LARGEST_INT:
+        if kind is int:
+            if -_LARGEST_INT <= value <= _LARGEST_INT:
                 copies[name] = value
-        elif id(kind) in _SIZED:
+        elif kind is float or kind is bool or value is None:
+            copies[name] = value
+        elif kind is list or kind is dict or kind is set:
             copies[name] = _Summary(len(value), {})
-        elif callable(value):
+        elif id(kind) in _without_numbers:
             continue
-        elif kind.__module__ == "numpy":
-            _copy_numpy_scalar(copies, name, value)
-        elif enters_objects and (attributes := attributes_of(value)):
-            inner = _copy_all(islice(attributes.items(), _MOST_ATTRIBUTES), enters_objects=False)
-            if inner:
+        elif convert := _converter_of_numpy_scalar(kind):
+            copies[name] = convert(value)
+        elif callable(value) or kind.__module__ == "numpy" or not (kind is ModuleType or has_attributes(value)):
+            if len(_without_numbers) >= _MOST_CACHED:
+                _without_numbers.clear()
+            _without_numbers[id(kind)] = kind
+        elif enters_objects:
+            attributes = attributes_of(value)
+            if inner := _copy_named(attributes, islice(attributes, _MOST_ATTRIBUTES), enters_objects=False):
                 copies[name] = _Summary(None, inner)
     return copies
 
 
-def _copy_numpy_scalar(copies: _Copies, name: str, value: Any) -> None:
-    kind = type(value)
+def _converter_of_numpy_scalar(kind: type) -> Callable[[Any], bool | int | float] | None:
+    if kind.__module__ != "numpy":
+        return None
+    if kind.__name__ == "float64":
+        return float
     if kind.__name__ == "bool":
-        copies[name] = bool(value)
-    elif kind.__name__.startswith(("int", "uint")):
-        copies[name] = int(value)
-    elif issubclass(kind, numbers.Real) and kind.__name__.startswith("float"):
-        copies[name] = float(str(value))  # with the digits that a live rank would show
+        return bool
+    if kind.__name__.startswith(("int", "uint")):
+        return int
+    if issubclass(kind, numbers.Real) and kind.__name__.startswith("float"):
+        return lambda value: float(str(value))  # with the digits that a live rank would show
+    return None
 
 
 def _stand_ins(copies: Mapping[str, _Copy]) -> dict[str, object]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import math
 import sys
 import time
 import traceback
@@ -16,6 +15,7 @@ from typing import Any
 from allranks.rank.probes import frames
 from allranks.rank.probes.frames import variables
 from allranks.rank.probes.patching import Patches
+from allranks.rank.variables.allowance import TimeAllowance
 from allranks.rank.variables.answers import MODULE, Function, Scope, answer, possible_questions
 from allranks.rank.variables.standins import stand_in
 from allranks.trace.entries.variables import Question, Reading
@@ -23,25 +23,13 @@ from allranks.verbose import tolerate
 
 _MOST_CHAINED_ERRORS = 8
 _MONITORING_TOOL = 4  # 0, 1, 2 and 5 are those of debuggers, coverage, profilers and optimisers
-_TIME_SHARE = 0.005
-_SAVED_UP_SECONDS = 4.0  # of which that share may be spent at once
-_OWN_SHARE = 0.0005  # each function has this besides, so that a busy one cannot use up the time of one that is not
+_FREE_RETURNS = 512  # of all functions together
+# Each function has an allowance besides, so that a busy one cannot use up the time of one that is not.
+_OWN_FREE_RETURNS = 32
+_OWN_SHARE = 0.0005
 _PAUSE_SECONDS = 0.1  # for which a function that has no time left is not watched
 
-Scopes = dict[CodeType, Scope]
-
-
-class TimeAllowance:
-    """Limits work that recurs in the user's own thread to a small share of its time."""
-
-    def __init__(self, share: float = _TIME_SHARE) -> None:
-        self._share = share
-        self.due = -math.inf  # on the monotonic clock: when the work may be done again
-
-    def spend(self, began: float) -> None:
-        """Account for work that began then, and has just ended."""
-        cost = time.monotonic() - began
-        self.due = max(self.due, began - _SAVED_UP_SECONDS) + cost / self._share
+Scopes = dict[int, Scope]  # by the id of the function's code, whose hash is slow
 
 
 class VariableReader:
@@ -50,8 +38,8 @@ class VariableReader:
     def __init__(self) -> None:
         self._failed: Scopes = {}
         self._returned: Scopes = {}
-        self._common_allowance = TimeAllowance()
-        self._allowances: dict[CodeType, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_SHARE))
+        self._common_allowance = TimeAllowance(_FREE_RETURNS)
+        self._allowances: dict[int, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_FREE_RETURNS, _OWN_SHARE))
         self._paused: list[CodeType] = []
         self._pause_is_timed = _thread.allocate_lock()
         self._monitoring: Any = None
@@ -82,8 +70,8 @@ class VariableReader:
 
     def _on_return(self, code: CodeType, offset: int, result: object) -> None:
         began = time.monotonic()
-        self._returned.pop(code, None)
-        allowance = self._allowances[code]
+        self._returned.pop(id(code), None)
+        allowance = self._allowances[id(code)]
         if began < allowance.due:
             allowance = self._common_allowance
         if began < allowance.due:
@@ -92,7 +80,7 @@ class VariableReader:
         with tolerate(f"copy the variables of {code.co_name}", Exception):
             frame = sys._getframe(1)
             function = Function.of(code, frames.file_of(frame))
-            self._returned[code] = Scope(function, 0, _copies(variables(frame)), frame.f_globals)
+            self._returned[id(code)] = Scope(function, 0, _copies(variables(frame)), frame.f_globals)
         allowance.spend(began)
 
     def _pause(self, code: CodeType) -> None:
@@ -133,14 +121,14 @@ class VariableReader:
 
     def release_objects(self) -> None:
         """Keep only copies of a failure's local variables, so that their destructors run when they would without us."""
-        for code, scope in self._failed.items():
-            if code.co_name != MODULE:
-                self._failed[code] = scope._replace(local=_copies(scope.local))
+        for key, scope in self._failed.items():
+            if scope.function.name != MODULE:
+                self._failed[key] = scope._replace(local=_copies(scope.local))
 
     def forget(self) -> None:
         """Let go of the variables of functions that have ended."""
         self._failed, self._returned = {}, {}
-        self._common_allowance = TimeAllowance()
+        self._common_allowance = TimeAllowance(_FREE_RETURNS)
         self._allowances.clear()
         self._resume()
 
@@ -180,5 +168,5 @@ def _scopes(stack: Iterable[tuple[FrameType, int]]) -> Scopes:
     for frame, line in stack:
         code, file = frame.f_code, frames.file_of(frame)
         if frames.is_users(file):
-            scopes[code] = Scope(Function.of(code, file), line or 0, variables(frame), frame.f_globals)
+            scopes[id(code)] = Scope(Function.of(code, file), line or 0, variables(frame), frame.f_globals)
     return scopes

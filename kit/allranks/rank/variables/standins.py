@@ -10,14 +10,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import sys
 import time
 import types
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-from functools import partialmethod
-from typing import Any, NoReturn
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial, partialmethod
+from typing import Any, NamedTuple, NoReturn
 
+from allranks.arrays.spelling import shape_of
 from allranks.rank.probes import frames
 from allranks.rank.probes.jax.private import backends, buffers
 from allranks.trace import privacy
@@ -34,7 +36,18 @@ _BEGAN = time.monotonic()
 _LEAST_CLOCK_SECONDS = 10_000
 _MOST_CLASSES = 1024
 
-_storages: dict[int, tuple[type, Any]] = {}  # by the id of a class, which must not be reused
+_Copier = Callable[[Any, int], object]  # takes a value and a depth
+
+
+class _Class(NamedTuple):
+    """How to treat the instances of a class. Finding that out takes longer than a copy."""
+
+    kind: type
+    copy: _Copier
+    storage: Any  # the descriptor that gives an instance's `__dict__`, or None
+
+
+_classes: dict[int, _Class] = {}  # by id, which must not be reused
 
 
 class StandIn:
@@ -43,7 +56,7 @@ class StandIn:
     __slots__ = ("__dict__", "known_length_", "known_text_")
 
     def __init__(self, attributes: Mapping[str, object], length: int | None = None, text: str = "") -> None:
-        vars(self).update(attributes)
+        self.__dict__ = dict(attributes)
         self.known_length_, self.known_text_ = length, text
 
     def __len__(self) -> int:
@@ -76,8 +89,11 @@ class _Communicator:
 
 def stand_in(value: object, depth: int = _DEPTH) -> object:
     """Return a copy of a small value, or else a `StandIn`. `depth` is how many levels of its parts are copied."""
-    with tolerate("copy a variable", Exception):  # one odd value must not cost the others
-        return _copy(value, depth)
+    try:
+        return _class_of(value).copy(value, depth)
+    except Exception:
+        with tolerate("copy a variable", Exception):  # one odd value must not cost the others
+            raise
     return StandIn({})
 
 
@@ -86,74 +102,88 @@ def of_length(length: int) -> StandIn:
     return StandIn({}, length, f"length {length}")
 
 
+def has_attributes(value: object) -> bool:
+    """Whether `attributes_of` looks into an object. It does not into classes and libraries' modules."""
+    if type(value) is types.ModuleType:
+        return frames.is_users(vars(value).get("__file__") or "<built in>")
+    return _class_of(value).storage is not None
+
+
 def attributes_of(value: object) -> Mapping[str, object]:
-    """Return what an object stores, without running any code of its class. Classes and libraries' modules give none."""
-    storage = _storage_of(value)
-    if storage is None:
+    """Return what an object stores, without running any code of its class."""
+    if not has_attributes(value):
         return {}
-    attributes = storage.__get__(value)
-    if not attributes:
-        return {}
-    if type(value) is types.ModuleType and not frames.is_users(attributes.get("__file__") or "<built in>"):
-        return {}
+    attributes = _class_of(value).storage.__get__(value) or {}
     return {name: item for name, item in list(attributes.items()) if not name.startswith("__")}
 
 
+def _class_of(value: object) -> _Class:
+    kind = type(value)  # isinstance would ask a proxy for its __class__
+    known = _classes.get(id(kind))
+    if known is None:
+        if len(_classes) >= _MOST_CLASSES:
+            _classes.clear()
+        known = _classes[id(kind)] = _Class(kind, _copier_for(value), _storage_of(value))
+    return known
+
+
 def _storage_of(value: object) -> Any:
-    """Return the descriptor that gives an object's `__dict__`, or None. Finding it is slow, so it is kept by class."""
-    kind = type(value)
-    if known := _storages.get(id(kind)):
-        return known[1]
-    storage = None
-    if not issubclass(kind, type):
-        storage = inspect.getattr_static(value, "__dict__", None)
-    if not isinstance(storage, types.GetSetDescriptorType | types.MemberDescriptorType):
-        storage = None
-    if len(_storages) >= _MOST_CLASSES:
-        _storages.clear()
-    _storages[id(kind)] = kind, storage
-    return storage
+    if issubclass(type(value), type):
+        return None
+    storage = inspect.getattr_static(value, "__dict__", None)
+    if isinstance(storage, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return storage
+    return None
 
 
-def _copy(value: Any, depth: int) -> object:
-    # By type, since isinstance would ask a proxy for its __class__.
+def _copier_for(value: object) -> _Copier:
     kind = type(value)
     if id(kind) in _PLAIN or kind is StandIn or kind is _Communicator:
-        return value
+        return lambda value, depth: value
     if kind is int:
-        if value.bit_length() > _LONGEST_KEPT:
-            return StandIn({})
-        return value
+        return _integer
     if kind is str or kind is bytes:
-        if len(value) > _LONGEST_KEPT:
-            return StandIn({}, len(value), privacy.describe(value))
-        return value
-    if kind is tuple and _is_shape(value):  # at any depth, or ranks that were copied at different ones would differ
-        return value
+        return _text
+    if kind is tuple:
+        return _tuple
     if _is_numpy(value):
-        return _numpy_array(value)
+        return _numpy_array
     if buffers.is_concrete_array_type(kind):
-        return _jax_array(value)
+        return _jax_array
     if base := _collection_type(kind):
-        return _collection(value, base, depth)
-    if kind is types.ModuleType and value.__name__ == "jax":
-        return _jax_module(value)
+        return partial(_collection, base)
+    if kind is types.ModuleType:
+        return _module
     if kind.__module__ == "mpi4py.MPI" and hasattr(kind, "Get_rank"):
-        return _Communicator(value)
-    return _object(value, depth)
+        return lambda comm, depth: _Communicator(comm)
+    return _object
+
+
+def _integer(value: int, depth: int) -> object:
+    if value.bit_length() > _LONGEST_KEPT:
+        return StandIn({})
+    return value
+
+
+def _text(value: str | bytes, depth: int) -> object:
+    if len(value) > _LONGEST_KEPT:
+        return StandIn({}, len(value), privacy.describe(value))
+    return value
 
 
 def _object(value: object, depth: int) -> StandIn:
-    if not depth:
+    if not depth or not has_attributes(value):
         return StandIn({})
     attributes = list(attributes_of(value).items())[:_MOST_ATTRIBUTES]
     return StandIn({name: stand_in(item, depth - 1) for name, item in attributes})
 
 
-def _jax_module(jax: Any) -> StandIn:
+def _module(module: Any, depth: int) -> StandIn:
+    if module.__name__ != "jax":
+        return _object(module, depth)
     if not backends.backend_is_up():  # these functions would start it
         return StandIn({})
-    return StandIn({"process_index": jax.process_index, "process_count": jax.process_count})
+    return StandIn({"process_index": module.process_index, "process_count": module.process_count})
 
 
 # Arrays
@@ -166,15 +196,18 @@ def _is_numpy(value: object) -> bool:
     return type(value) is numpy.ndarray or issubclass(type(value), numpy.generic)  # type: ignore[union-attr]
 
 
-def _numpy_array(array: Any) -> object:
-    # Records and texts may hold anything. JAX's own small floats have the kind of records.
-    is_number = array.dtype.kind in "biufc" or array.dtype.type.__module__.startswith("ml_dtypes")
-    if is_number and array.size <= _MOST_ITEMS:
+def _numpy_array(array: Any, depth: int) -> object:
+    if array.size <= _MOST_ITEMS and _holds_numbers(array.dtype):
         return array.copy()
     return _shape_only(array)
 
 
-def _jax_array(array: Any) -> object:
+def _holds_numbers(dtype: Any) -> bool:
+    """Records and texts may hold anything. JAX's own small floats have the kind of records."""
+    return bool(dtype.kind in "biufc" or dtype.type.__module__.startswith("ml_dtypes"))
+
+
+def _jax_array(array: Any, depth: int) -> object:
     is_readable = array.size == 1 and not array.is_deleted() and array.is_ready()
     if is_readable:
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
@@ -184,16 +217,10 @@ def _jax_array(array: Any) -> object:
 
 
 def _shape_only(array: Any) -> StandIn:
-    if not array.ndim:
+    shape = array.shape
+    if not shape:
         return StandIn({})
-    attributes = {"shape": array.shape, "size": array.size, "ndim": array.ndim}
-    return StandIn(attributes, array.shape[0], _shape_text(array))
-
-
-def _shape_text(array: Any) -> str:
-    from allranks.arrays.spelling import shape_of
-
-    return shape_of(array)
+    return StandIn({"shape": shape, "size": math.prod(shape), "ndim": len(shape)}, shape[0], shape_of(array))
 
 
 # Collections
@@ -207,7 +234,13 @@ def _collection_type(kind: Any) -> Any:
     return None
 
 
-def _collection(value: Any, base: Any, depth: int) -> object:
+def _tuple(value: tuple[object, ...], depth: int) -> object:
+    if _is_shape(value):  # at any depth, or ranks that were copied at different ones would differ
+        return value
+    return _collection(tuple, value, depth)
+
+
+def _collection(base: Any, value: Any, depth: int) -> object:
     length = base.__len__(value)
     if not depth or length > _MOST_ITEMS or base is deque:
         return of_length(length)
@@ -242,7 +275,7 @@ def text_of(value: Any, literals: Container[object] = ()) -> str:
     if _is_numpy(value):
         if value.size == 1:
             return str(value.flat[0])
-        return _shape_text(value)
+        return shape_of(value)
     if isinstance(value, str | bytes):
         if value in literals:
             return repr(value)
