@@ -18,9 +18,10 @@ from pathlib import Path
 import pytest
 
 from allranks import ranges
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.script_jobs import script_job
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables import transfer
 from allranks.diagnosis.verdict import diagnose

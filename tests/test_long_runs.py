@@ -3,8 +3,8 @@
 import pytest
 
 import allranks
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
-from allranks.cluster.session import Job
 from allranks.protocol.checks import Checks
 from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when, sample
 from tests.recording.jobs import recorded

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
-from allranks.cluster.session import Job
 from allranks.protocol.checks import Checks
 from tests.invariance import check_that_only_the_structure_counts
 from tests.ranks import Case, run_script

@@ -7,11 +7,11 @@ import threading
 import pytest
 
 import allranks
+from allranks.cluster.job import Job
 from allranks.cluster.links import ranks as control
 from allranks.cluster.output.output import Output
 from allranks.cluster.output.router import OutputRouter
 from allranks.cluster.output.screens import Terminal
-from allranks.cluster.session import Job
 from allranks.cluster.start import hub_handle
 from allranks.cluster.supervisor import supervisor
 from allranks.protocol.agent import TakeStacks

@@ -10,8 +10,8 @@ import pexpect
 import pytest
 
 from allranks.cluster import post_mortem
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Terminal
-from allranks.cluster.session import Job
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from tests.ranks import ALLRANKS, allranks, eventually, printers, sample

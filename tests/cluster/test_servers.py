@@ -10,6 +10,7 @@ from cryptography.fernet import InvalidToken
 
 import allranks
 from allranks.protocol import credentials
+from allranks.protocol.certificates import DOMAIN, certificates
 from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.rank.supervised import bootstrap, coordinator
 from tests.ranks import JAX_VERSION
@@ -19,7 +20,7 @@ needs_mtls = pytest.mark.skipif(JAX_VERSION < [0, 12], reason="this JAX has no m
 
 def write_certificates(folder, key):
     paths = [str(folder / name) for name in ("cert.pem", "key.pem", "ca.pem")]
-    for path, content in zip(paths, credentials.certificates(key)):
+    for path, content in zip(paths, certificates(key)):
         Path(path).write_bytes(content)
     return paths
 
@@ -77,7 +78,7 @@ def test_a_certificates_files_are_private_and_in_no_folder():
 @pytest.mark.exhaustive
 def test_a_users_own_certificate_serves_the_coordinator_too(tmp_path):
     files, port = write_certificates(tmp_path, "the site's key"), free_port(LOOPBACK)
-    env = dict(zip(coordinator.VARIABLES, [*files, credentials.DOMAIN])) | {"JAX_COORDINATOR_PORT": str(port)}
+    env = dict(zip(coordinator.VARIABLES, [*files, DOMAIN])) | {"JAX_COORDINATOR_PORT": str(port)}
     with allranks.Cluster(1, env=env) as cluster:
         assert cluster.run("import jax; jax.devices()").cause == "none"
         assert admits(f"{LOOPBACK}:{port}", files)

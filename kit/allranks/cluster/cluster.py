@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import default_screen
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
 from allranks.cluster.variables.transfer import pull
 from allranks.errors import AllranksError

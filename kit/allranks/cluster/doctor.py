@@ -6,8 +6,9 @@ import itertools
 from importlib import resources
 from typing import NamedTuple
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.diagnosis.causes.program import other_settings
 from allranks.english import counted, label
 from allranks.errors import AllranksError

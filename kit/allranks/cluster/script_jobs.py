@@ -18,7 +18,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from allranks.cluster.session import Job
+from allranks.cluster.job import Job
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Script
 from allranks.source.structure import parse

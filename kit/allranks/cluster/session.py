@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import signal
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 from allranks import english, ranges
 from allranks.cluster.aftermath import state_after
+from allranks.cluster.job import Job
 from allranks.cluster.links.ranks import Progress, Ranks
 from allranks.cluster.output.screens import Screen
 from allranks.cluster.start.options import Options
@@ -27,9 +27,7 @@ from allranks.diagnosis.timing.timeouts import Policy, StopReason
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.protocol.agent import ClaimCode, ReadVariables, Sync, TakeStacks
-from allranks.protocol.checks import Checks
-from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript, Script
-from allranks.protocol.testing import PytestStep
+from allranks.protocol.engine import CellResult, Delay, EngineRequest, RunCell, RunMagics, RunScript
 from allranks.report import Report
 from allranks.trace.cell import Cell
 from allranks.trace.entries.cells import Aftermath, Begin
@@ -43,20 +41,6 @@ _READING_SECONDS = 2.0  # a rank that holds the GIL never answers
 _STACK_SECONDS = 2.0  # between the stacks that a dashboard asks for
 
 
-@dataclass(frozen=True)
-class Job:
-    """A cell or a script, and how to run it."""
-
-    source: str
-    name: str
-    checks: Checks = dataclasses.field(default_factory=Checks)
-    ranks: str | Iterable[int] | None = None
-    script: Script | None = None
-    seed: int | None = None  # makes one rank of a script late
-    pytest_step: PytestStep | None = None  # to take in place of any source
-    is_unattended: bool = False  # nobody could interrupt it, so it also ends when no rank communicates
-
-
 class Session:
     """Runs cells one after another, and turns each into a `Report`. The magics, the CLI and `Cluster` sit on top."""
 
@@ -67,7 +51,7 @@ class Session:
         # Of the last cell that has ended:
         self.interrupted = False
         self.was_quit = False  # it was interrupted by `quit` at the prompt
-        self.expired = False  # it was unattended, and no rank communicated for its whole timeout
+        self.expired = False  # it was a test's, and no rank communicated for its whole timeout
         self.skew = Skew()  # the variables that it left out of step
         self.delays: list[Delay] | None = None  # those of a job with a seed, if its late rank could still tell
 
@@ -167,7 +151,7 @@ class Session:
     def _supervise(self, running: RunningCell) -> None:
         """Watch the cell until it has ended, or stop it."""
         policy = Policy.for_cell(self._job.checks.timeout)
-        if self._job.is_unattended:
+        if self._job.pytest_step:  # nobody could interrupt it
             policy = Policy.for_test(self._job.checks.timeout)
         reason = Supervisor(running, policy, self._screen, self.flush_output).supervise()
         self.expired = reason is StopReason.QUIET
@@ -189,7 +173,8 @@ class Session:
         self._health.record(cell, verdict.cause, locations_matter=_do_locations_matter(replies))
         if verdict.findings or cell.cut:
             self._ask_why(running, verdict)
-            self._note_aftermath(running, cell, verdict, replies)
+            if self._job.pytest_step is None:  # pytest itself decides how to go on
+                self._note_aftermath(running, cell, verdict, replies)
             cell, verdict = self.look(self.number)
         return Report(cell, verdict)
 

@@ -19,7 +19,7 @@ from allranks.trace.entries.cells import Begin
 if TYPE_CHECKING:
     import numpy as np  # noqa: F401 (it is named in quotes)
 
-LINK_VARIABLE = "ALLRANKS_LINK"  # where a script's process gets its requests: the host, the port and the key
+LINK_VARIABLE = "ALLRANKS_LINK"  # where a rank that is no engine gets its requests: the host, the port and the key
 
 Reply = TypeVar("Reply")
 

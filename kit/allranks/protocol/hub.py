@@ -20,8 +20,8 @@ class StartHub(WireMessage, frozen=True):
     bind: str  # where the arbiter listens for attached engines; otherwise the launcher decides
 
 
-class StartScripts(WireMessage, frozen=True):
-    """Under `allranks run`, after `HubReady`: start the ranks, which get their requests from this port."""
+class StartProcesses(WireMessage, frozen=True):
+    """For ranks that are no engines, after `HubReady`: start them. They get their requests from this port."""
 
     port: int
 
@@ -33,7 +33,7 @@ class RanksJoined(WireMessage, frozen=True):
 class Controller(msgspec.Struct, frozen=True):
     """An ipyparallel controller, and how its engines reach this host."""
 
-    connection: dict[str, Any]  # ipyparallel's own connection info; empty for a script's ranks, which have none
+    connection: dict[str, Any]  # ipyparallel's own connection info; empty for ranks that are no engines
     bind: str  # the one address on which our servers listen
     address: str  # the address by which the ranks know this host
     coordinator: str = ""  # JAX's, as host:port, if the hub runs it

@@ -27,7 +27,6 @@ class CollectTests(WireMessage, frozen=True, kw_only=True):
     plugins: list[str]
     folder: str  # in which pytest was started
     search_path: list[str]
-    environment: dict[str, str | None]  # to set again, or to unset
     basetemp: str | None
     scratch: str  # a folder that all ranks share
     runtime: str

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from importlib import metadata
 from pathlib import Path
 
 from allranks.errors import AllranksError
 from allranks.protocol.message import SAME_VERSION
 
-
-def release() -> str:
-    try:
-        return metadata.version("allranks")
-    except metadata.PackageNotFoundError:  # run from a source folder
-        return "unknown"
+RELEASE = "0.1.0"  # the package's metadata come from here, since reading those would slow every process's start
 
 
 def _digest_of_messages() -> str:
@@ -26,7 +20,7 @@ def _digest_of_messages() -> str:
 
 
 # Taken at import, since the files may be upgraded under a notebook that keeps running.
-VERSION = f"{release()} (protocol {_digest_of_messages()})"
+VERSION = f"{RELEASE} (protocol {_digest_of_messages()})"
 
 
 def require_same(notebook: str, other: str, place: str) -> None:

@@ -35,7 +35,7 @@ def start_unseen_thread(action: Callable[[], None]) -> None:
 
 
 class Rank:
-    """The kit inside the user's process. `NotebookRank`, `RunRank` and `RecordedRank` add how its code is run.
+    """The kit inside the user's process. Its subclasses add how its code is run.
 
     It imports neither NumPy nor JAX ahead of the user's code, which must be free to configure them.
     """

@@ -1,4 +1,4 @@
-"""Send requests to the plain processes of `allranks run`, which need no controller."""
+"""Send requests to the plain processes of a script or of tests, which need no controller."""
 
 from __future__ import annotations
 

@@ -34,6 +34,7 @@ from allranks.verbose import logger
 Progress = Callable[[str], None]
 
 _AGENTS_SECONDS = 60
+_POLL_SECONDS = 0.005
 _CHECK_SECONDS = 0.5  # between two questions whether the missing agents are still there
 
 
@@ -84,7 +85,7 @@ class Ranks:
             bind = attached.bind
         self.hub = start_hub(self.options, bind)
         self._cleanup.callback(self.hub.stop)
-        if not self.options.for_script:
+        if self.options.has_engines:
             import ipyparallel  # noqa: F401 (slow, so it loads while the hub starts)
 
         ready = self.hub.wait_until_ready()
@@ -94,17 +95,17 @@ class Ranks:
 
     def _connect_engines(self, controller: Controller, progress: Progress) -> None:
         self._engines: Engines | Processes
-        if self.options.for_script:
-            self._engines = Processes(controller.bind, self.hub.key)
-            self.hub.start_scripts(self._engines.server.port)
-        else:
+        if self.options.has_engines:
             self._engines = Engines(controller.connection)
+        else:
+            self._engines = Processes(controller.bind, self.hub.key)
+            self.hub.start_processes(self._engines.server.port)
         self._cleanup.callback(self._engines.close)
         expected = self.options.n if self.options.attach is None else 0
         while len(self._engines.ids) < expected:
             progress(f"{len(self._engines.ids)} of {self.options.n} engines are up")
             self.hub.check()
-            time.sleep(0.02)
+            time.sleep(_POLL_SECONDS)
         self._ids = dict(enumerate(self._engines.ids))
         if not self._ids:
             raise AllranksError("That cluster has no engines. Start them, and wait until they have registered.")
@@ -174,7 +175,7 @@ class Ranks:
         server = self.agents.server
         began = checked_at = time.monotonic()
         while missing := set(self.everyone) - self.agents.connected:
-            time.sleep(0.005)
+            time.sleep(_POLL_SECONDS)
             is_out_of_files = server.error is not None and server.error.errno == errno.EMFILE
             if time.monotonic() - began > _AGENTS_SECONDS:
                 if is_out_of_files:

@@ -1,1 +1,1 @@
-"""Start a controller, engines and the hub that owns them."""
+"""Start the hub, and from it the ranks: ipyparallel's engines, or plain processes."""

@@ -42,10 +42,7 @@ class LauncherAdapter:
 
     def address(self) -> str:
         """The address at which the engines' hosts reach this one."""
-        if _has_only_ipv6():
-            name = socket.gethostname()
-            raise AllranksError(f"{name} has only IPv6, and allranks connects its ranks over IPv4. {WITHOUT_IPV4}")
-        return addresses.facing(self._hosts(), "Choose one with --set Cluster.controller_ip=ADDRESS.")
+        return address_for(self._hosts())
 
     def _hosts(self) -> list[str]:
         """Some of the hosts on which the engines may run, as far as that is known."""
@@ -67,6 +64,14 @@ class LauncherAdapter:
 
     def stop(self) -> None:
         """End what the hub cannot kill as its own children."""
+
+
+def address_for(hosts: list[str]) -> str:
+    """The address at which ranks on these hosts reach this one."""
+    if _has_only_ipv6():
+        name = socket.gethostname()
+        raise AllranksError(f"{name} has only IPv6, and allranks connects its ranks over IPv4. {WITHOUT_IPV4}")
+    return addresses.facing(hosts, "Choose one with --set Cluster.controller_ip=ADDRESS.")
 
 
 def _has_only_ipv6() -> bool:

@@ -1,4 +1,4 @@
-"""A process beside the notebook that hosts the coordinator and the arbiter, and owns the controller and engines.
+"""A process beside the notebook that hosts the coordinator and the arbiter, and owns the ranks and their controller.
 
 The notebook holds the other end of its stdin. However the notebook ends, that link closes, and the hub ends everything.
 """
@@ -15,22 +15,25 @@ import threading
 import traceback
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-from traitlets import TraitError
 
 from allranks.cluster.start.hub_handle import last_words
 from allranks.cluster.start.options import Options
-from allranks.cluster.start.parallel_cluster import ParallelCluster
+from allranks.cluster.start.plain_cluster import PlainCluster
 from allranks.errors import AllranksError
 from allranks.guard.arbiter import Arbiter
 from allranks.protocol.channel import CLOSED, Channel, LogForwarder, free_port
-from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
+from allranks.protocol.hub import Controller, HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartProcesses
 from allranks.protocol.message import WireMessage
 from allranks.protocol.version import VERSION, require_same
 from allranks.rank.supervised.bootstrap import NO_TIMER_SECONDS
 from allranks.rank.supervised.coordinator import Coordinator
 from allranks.verbose import logger, tolerate
+
+if TYPE_CHECKING:
+    from allranks.cluster.start.parallel_cluster import ParallelCluster
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -42,10 +45,10 @@ class Hub:
         self._notebook = notebook
         self._start = notebook.receive(StartHub)
         self._scratch = Path(self._start.scratch)
-        self._cluster: ParallelCluster | None = None
+        self._cluster: ParallelCluster | PlainCluster | None = None
         self._coordinator: Coordinator | None = None
         self._ranks_joined = threading.Event()
-        self._scripts_port: Future[int] = Future()
+        self._requests_port: Future[int] = Future()
         self._ending = threading.Lock()
 
     def run(self) -> None:
@@ -59,11 +62,13 @@ class Hub:
         self._end()
 
     def _explain(self, error: Exception) -> str:
+        from traitlets import TraitError
+
         match error:
-            case AllranksError():
-                return str(error)
             case TraitError():
                 return f"{error} Correct that option in the profile or in --set."
+            case AllranksError():
+                return str(error)
             case subprocess.CalledProcessError():
                 return f"{error.cmd[0]} failed. Check the launcher's options.\n{last_words(self._scratch)}"
             case subprocess.SubprocessError() | OSError():
@@ -84,7 +89,7 @@ class Hub:
             # Once, and with any error before ranks start. They may have an MPI that this process cannot load.
             with tolerate("build the shim ahead of the ranks", mpi_library.NoLibrary):
                 shim_build.build_shim(mpi_library.load_library())
-        cluster = self._cluster = ParallelCluster(options, self._scratch)
+        cluster = self._cluster = self._cluster_for(options)
         port = free_port(cluster.bind, _wanted_port(options))
         has_our_certificate = False
         if options.runtime == "jax":
@@ -92,10 +97,8 @@ class Hub:
             self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
             has_our_certificate = self._coordinator.has_our_certificate
         connection = {}
-        if not options.for_script:
-            await cluster.start_controller()
-            await cluster.start_engines()
-            connection = await cluster.connection()
+        if not isinstance(cluster, PlainCluster):
+            connection = await cluster.start()
         controller = Controller(
             connection=connection,
             bind=cluster.bind,
@@ -105,20 +108,27 @@ class Hub:
             has_our_certificate=has_our_certificate,
         )
         self._send(HubReady(Arbiter(cluster.bind, self._start.key).port, controller))
-        if options.for_script:
-            await cluster.start_scripts(await asyncio.wrap_future(self._scripts_port), self._start.key)
+        if isinstance(cluster, PlainCluster):
+            cluster.start(await asyncio.wrap_future(self._requests_port), self._start.key)
         while not self._ranks_joined.is_set():
             output = cluster.failure()
             if output is not None:
                 raise AllranksError(f"The ranks ended while they started. They wrote:\n{output.strip()[-2000:]}")
             await asyncio.sleep(0.5)
 
+    def _cluster_for(self, options: Options) -> ParallelCluster | PlainCluster:
+        if not options.has_engines:
+            return PlainCluster(options, self._scratch)
+        from allranks.cluster.start.parallel_cluster import ParallelCluster
+
+        return ParallelCluster(options, self._scratch)
+
     def _wait_for_the_notebook(self) -> None:
         with contextlib.suppress(*CLOSED):
             while True:
                 match self._notebook.receive(WireMessage):
-                    case StartScripts(port):
-                        self._scripts_port.set_result(port)
+                    case StartProcesses(port):
+                        self._requests_port.set_result(port)
                     case RanksJoined():
                         self._ranks_joined.set()
         self._end()
@@ -126,7 +136,7 @@ class Hub:
     def _end(self) -> None:
         with self._ending:
             if self._cluster:
-                self._cluster.stop_engines()
+                self._cluster.stop()
             while family := psutil.Process().children(recursive=True):
                 for process in family:
                     with contextlib.suppress(psutil.Error):  # it has ended by itself

@@ -19,21 +19,23 @@ from allranks.cache import cache_folder
 from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
 from allranks.protocol.channel import CLOSED, Channel
-from allranks.protocol.hub import HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartScripts
+from allranks.protocol.hub import HubFailed, HubReady, HubReply, RanksJoined, StartHub, StartProcesses
 from allranks.protocol.message import WireMessage
 from allranks.protocol.version import VERSION
 from allranks.verbose import tolerate
 
 _LOG = "hub.log"
+_END_SECONDS = 15
 _CHATTER = re.compile(r"I\d{4} |WARNING: All log messages")  # of JAX's coordinator
 
 
 class HubHandle:
     """Owns the hub's process, the cluster's key and its scratch folder. `start_hub` makes one."""
 
-    def __init__(self, bind: str = "", *, may_be_a_batch_job: bool = False) -> None:
+    def __init__(self, options: Options, bind: str = "") -> None:
+        self.options = options
         self.key = secrets.token_hex(32)
-        self.scratch = _scratch_folder(may_be_a_batch_job)
+        self.scratch = _scratch_folder(_may_be_a_batch_job(options))
         ours, theirs = socket.socketpair()
         with theirs, open(self.scratch / _LOG, "wb") as log:
             self._process = subprocess.Popen(
@@ -51,8 +53,6 @@ class HubHandle:
         self._listener = threading.Thread(target=self._listen, name="allranks hub", daemon=True)
         self._listener.start()
         self._send(StartHub(VERSION, self.key, str(self.scratch), bind))
-
-    def start_cluster(self, options: Options) -> None:
         self._send(options)
 
     def wait_until_ready(self) -> HubReady:
@@ -66,8 +66,8 @@ class HubHandle:
         if self._failure:
             raise AllranksError(self._failure)
 
-    def start_scripts(self, port: int) -> None:
-        self._send(StartScripts(port))
+    def start_processes(self, port: int) -> None:
+        self._send(StartProcesses(port))
 
     def ranks_joined(self) -> None:
         self._send(RanksJoined())
@@ -75,7 +75,8 @@ class HubHandle:
     def stop(self) -> None:
         with tolerate("wait for the hub to end", OSError, subprocess.TimeoutExpired):
             self._channel.socket.shutdown(socket.SHUT_WR)  # its last log lines may still come
-            self._process.wait(timeout=15)
+            self._listener.join(_END_SECONDS)  # it hears of the end at once, where a wait with a limit polls
+            self._process.wait(timeout=_END_SECONDS)
         self._channel.hang_up()
         self._listener.join()
         self._channel.close()
@@ -107,19 +108,15 @@ _started_ahead: list[HubHandle] = []
 
 def start_hub(options: Options, bind: str = "") -> HubHandle:
     """Return a hub that has begun to start a cluster with these options."""
-    may_be_a_batch_job = _may_be_a_batch_job(options)
-    if _started_ahead and not bind and not may_be_a_batch_job:
-        hub = _started_ahead.pop()
-    else:
-        hub = HubHandle(bind, may_be_a_batch_job=may_be_a_batch_job)
-    hub.start_cluster(options)
-    return hub
+    if _started_ahead and _started_ahead[-1].options == options:
+        return _started_ahead.pop()
+    return HubHandle(options, bind)
 
 
 @contextlib.contextmanager
-def hub_started_ahead() -> Iterator[None]:
-    """Start the hub of the next local cluster now, so that it imports its modules while the caller does."""
-    _started_ahead.append(HubHandle())
+def hub_started_ahead(options: Options) -> Iterator[None]:
+    """Start the hub of a cluster that is to follow, so that it gets ready while the caller imports the rest."""
+    _started_ahead.append(HubHandle(options))
     try:
         yield
     finally:

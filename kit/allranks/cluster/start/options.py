@@ -27,12 +27,25 @@ class Options(WireMessage, frozen=True):
     settings: dict[str, Any] = field(default_factory=dict)
     attach: str | None = None  # a profile or connection file of engines that already run
     late_start: bool = False  # JAX is neither imported nor started before the user's code does so
-    for_script: bool = False  # the ranks are plain Python processes, which run one script and end
+    for_script: bool = False  # the ranks run one script, and end
+    for_tests: bool = False  # they each hold a pytest session
+
+    @property
+    def has_engines(self) -> bool:
+        """Whether the ranks are ipyparallel's engines. Plain Python processes start in a fraction of the time."""
+        return not (self.for_script or self.for_tests)
 
     @property
     def leaves_jax_to_the_user(self) -> bool:
         """Whether the user's code is the first to import JAX, and so may still configure it."""
         return self.late_start or self.for_script
+
+    @property
+    def device_variables(self) -> dict[str, str]:
+        """Those that give each rank its number of CPU devices."""
+        if self.devices in (None, 1):
+            return {}
+        return {"JAX_NUM_CPU_DEVICES": str(self.devices)}
 
     def _has_valid_devices(self) -> bool:
         if self.devices is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import json
 import logging
-import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,8 +18,6 @@ from allranks.cluster.start.options import Options
 from allranks.cluster.start.site import configuration
 from allranks.cluster.start.ssh import Ssh
 from allranks.protocol.channel import LOOPBACK, free_port, require_ipv4
-from allranks.protocol.engine import LINK_VARIABLE
-from allranks.rank.run import main as script_main
 from allranks.verbose import tolerate
 
 _STOP_SECONDS = 5.0
@@ -78,7 +75,13 @@ class ParallelCluster:
     def _controller_option(self, name: str) -> str:
         return str(self._config.Cluster.get(f"controller_{name}") or "")
 
-    async def start_controller(self) -> None:
+    async def start(self) -> dict[str, Any]:
+        """Start the controller and the engines. Returns what a client needs to connect."""
+        await self._start_controller()
+        await self._start_engines()
+        return await self._connection("client")
+
+    async def _start_controller(self) -> None:
         free_port(self.bind, int(self._config.IPController.get("regport", 0)))  # the controller would fail obscurely
         (self._scratch / "ipcontroller_config.py").write_text(_ENCRYPTION)
         self._cluster = ipyparallel.Cluster(
@@ -95,30 +98,19 @@ class ParallelCluster:
         )
         await self._cluster.start_controller()
 
-    async def start_engines(self) -> None:
+    async def _start_engines(self) -> None:
         engines = self._launcher.engines
         engines.engine_args = [*self._arguments(_ENGINE), *engines.engine_args]
         environment = self._environment()
         if self.bind != LOOPBACK or self._launcher.leaves_this_host:  # other hosts may not see our files
-            connection = await self.connection("engine") | {"interface": f"tcp://{self.address}"}
+            connection = await self._connection("engine") | {"interface": f"tcp://{self.address}"}
             environment["IPP_CONNECTION_INFO"] = json.dumps(connection)
-        await self._start(environment)
-
-    async def start_scripts(self, port: int, key: str) -> None:
-        """Start plain processes in place of engines. They connect to the given port, and need no controller."""
-        engines = self._launcher.engines
-        engines.engine_cmd, engines.engine_args = [sys.executable, script_main.__file__], []
-        (self._scratch / "log").mkdir()  # a controller would have made it
-        await self._start(self._environment() | {LINK_VARIABLE: f"{self.address} {port} {key}"})
-
-    async def _start(self, environment: dict[str, str]) -> None:
-        engines = self._launcher.engines
         engines.environment = environment | engines.environment | self._options.env
         started = self._launcher.start()
         if inspect.isawaitable(started):
             await started
 
-    async def connection(self, role: str = "client") -> dict[str, Any]:
+    async def _connection(self, role: str) -> dict[str, Any]:
         return dict((await self._cluster.controller.get_connection_info())[role])
 
     def failure(self) -> str | None:
@@ -127,12 +119,12 @@ class ParallelCluster:
             return None
         return str(self._launcher.engines.get_output(remove=False))
 
-    def stop_engines(self) -> None:
-        def stop() -> None:
+    def stop(self) -> None:
+        def stop_engines() -> None:
             with tolerate("stop the engines", Exception):  # they may have ended, or never started
                 self._launcher.stop()
 
-        stopper = threading.Thread(target=stop, daemon=True)  # a host may be unreachable
+        stopper = threading.Thread(target=stop_engines, daemon=True)  # a host may be unreachable
         stopper.start()
         stopper.join(_STOP_SECONDS)
 
@@ -147,10 +139,8 @@ class ParallelCluster:
 
     def _environment(self) -> dict[str, str]:
         options = self._options
-        ours = {}
-        if options.devices not in (None, 1):
-            ours["JAX_NUM_CPU_DEVICES"] = str(options.devices)
-        # A script, or a cell under MPI, may still set JAX's variables before it imports JAX.
+        ours = options.device_variables
+        # A cell under MPI may still set JAX's variables before it imports JAX.
         if options.runtime == "jax" and not options.leaves_jax_to_the_user:
             ours["ALLRANKS_PRELOAD"] = "1"
         return ours | self._launcher.environment(on_loopback=self.bind == LOOPBACK)

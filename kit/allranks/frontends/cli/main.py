@@ -93,7 +93,7 @@ class _ShowVersion(argparse.Action):
     """Looks the version up only when asked. argparse's own action would need it on every start."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from allranks.protocol.version import release
+        from allranks.protocol.version import RELEASE
 
-        print(f"allranks {release()}")
+        print(f"allranks {RELEASE}")
         parser.exit()

@@ -8,8 +8,9 @@ from typing import Any
 
 from IPython.display import display
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Background, default_screen
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.english import joined
 from allranks.errors import AllranksError, CellError, Divergence
 from allranks.frontends.flags import checks_of

@@ -32,7 +32,7 @@ class Mark:
     @property
     def options(self) -> Options:
         """How to start the ranks. Tests with equal options share them. A conftest may still configure JAX."""
-        return Options(self.n, self.runtime, self.devices, late_start=True)
+        return Options(self.n, self.runtime, self.devices, late_start=True, for_tests=True)
 
     @property
     def checks(self) -> Checks:

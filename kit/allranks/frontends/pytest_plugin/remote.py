@@ -11,22 +11,20 @@ from dataclasses import dataclass
 import msgspec
 import pytest
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Terminal
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
-from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.frontends.pytest_plugin import mark, wording
 from allranks.protocol.agent import ClaimCode, Ping
 from allranks.protocol.checks import Checks
 from allranks.protocol.testing import CollectTests, FinishTests, Phase, PhaseOutcome, PytestStep, RunPhase
 from allranks.rank.pytest_session.outcomes import address_of
-from allranks.report import Report, evidence_of
+from allranks.report import Report
 from allranks.verbose import tolerate
 
 _COLLECTION_SECONDS = 120  # a test's own timeout may be far too short for imports
-# An engine sets these for a notebook's sake, so that pytest and the tests would print in colour.
-_SET_BY_ENGINES = ("TERM", "CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "PAGER", "GIT_PAGER", "MPLBACKEND")
 
 
 @dataclass
@@ -99,12 +97,12 @@ class RanksWithTests:
     def _take(self, step: PytestStep, checks: Checks, members: list[int] | None = None) -> StepResult:
         """Run a step as one cell, on these ranks or on all."""
         session = self._session
-        job = Job("", f"<pytest {session.number + 1}>", checks, members, pytest_step=step, is_unattended=True)
+        job = Job("", f"<pytest {session.number + 1}>", checks, members, pytest_step=step)
         session.start_cell(job, Terminal())
         try:
-            report = _without_aftermath(session.finish())
+            report = session.finish()
         except pytest.fail.Exception as failure:  # from the signal handler of pytest-timeout
-            so_far = _without_aftermath(Report(*session.look(session.number)))
+            so_far = Report(*session.look(session.number))
             raise pytest.fail.Exception(f"{failure.msg}\n\n{wording.verdict(so_far)}", pytrace=False) from None
         if session.interrupted:
             raise KeyboardInterrupt(wording.verdict(report))
@@ -123,15 +121,6 @@ class RanksWithTests:
             if outcome and outcome.cell == self._session.number:
                 outcomes[rank] = outcome
         return outcomes
-
-
-def _without_aftermath(report: Report) -> Report:
-    """Leave out the advice on how to go on with these ranks, which is for a notebook."""
-    cell, _ = evidence_of(report)
-    if not cell.aftermath:
-        return report
-    cell = dataclasses.replace(cell, aftermath="")
-    return Report(cell, diagnose(cell))
 
 
 def _with_one_hash_seed(options: Options) -> Options:
@@ -159,7 +148,6 @@ def _collection(tests: pytest.Session, options: Options, *, scratch: str) -> Col
         plugins=[plugin for plugin in plugins if isinstance(plugin, str)],
         folder=str(config.invocation_params.dir),
         search_path=list(sys.path),
-        environment={name: os.environ.get(name) for name in _SET_BY_ENGINES},
         basetemp=basetemp,
         scratch=scratch,
         runtime=options.runtime,

@@ -1,1 +1,1 @@
-"""A rank of a notebook or a test: an ipyparallel engine that runs cells."""
+"""A rank of a notebook: an ipyparallel engine that runs cells."""

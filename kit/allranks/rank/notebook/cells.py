@@ -36,13 +36,8 @@ def run(shell: Any, request: RunCell, after_reload: Callable[[], None]) -> BaseE
         if not shell.displayhook.semicolon_at_end_of_expression(python):
             ipython.show_value(shell, value)
 
-    return call(shell, cell, source, after_reload)
-
-
-def call(shell: Any, code: Callable[[], None], source: str, after_reload: Callable[[], None]) -> BaseException | None:
-    """Call `code` in the surroundings of a cell with this source. Returns the error with which it ended, if any."""
     with ipython.events(shell, source, after_reload), _outside_the_event_loop(), shell.builtin_trap:
-        return execute(code)
+        return execute(cell)
 
 
 def _last_value(python: str, name: str, namespace: dict[str, object]) -> object:

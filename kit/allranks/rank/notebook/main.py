@@ -7,11 +7,9 @@ import signal
 import sys
 
 from allranks.agent.keeper import fork_under_keeper
-from allranks.rank.supervised.hash_seed import restart_with_own_hash_seed
 
 
 def main() -> None:
-    restart_with_own_hash_seed()
     fork_under_keeper()
     # The engine catches SIGTERM. The user's worker processes must not, or a multiprocessing pool cannot end them.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

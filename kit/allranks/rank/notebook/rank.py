@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Mapping
-from time import time_ns
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 import msgspec
 from IPython import get_ipython
@@ -24,20 +20,13 @@ from allranks.rank.descriptors import close_all
 from allranks.rank.notebook import cells, ipython
 from allranks.rank.notebook.inspector import Inspector
 from allranks.rank.notebook.moving import Move
-from allranks.rank.notebook.recovery import EngineRecovery
 from allranks.rank.notebook.streams import Streams
-from allranks.rank.probes import frames
 from allranks.rank.supervised import bootstrap
+from allranks.rank.supervised.cell_rank import CellRank
 from allranks.rank.supervised.interrupts import interruptible
-from allranks.rank.supervised.late_start import LateStart
 from allranks.rank.supervised.pipes import Pipes, flush_output
-from allranks.rank.supervised.rank import SupervisedRank
 from allranks.rank.supervised.requests import answers
 from allranks.trace.entries.base import Frame
-from allranks.trace.entries.cells import Return
-
-if TYPE_CHECKING:
-    from allranks.rank.pytest_session.steps import RankTests
 
 _current: NotebookRank | None = None
 
@@ -59,7 +48,7 @@ def handle(request: EngineRequest[Reply]) -> object:
     return reply
 
 
-class NotebookRank(SupervisedRank):
+class NotebookRank(CellRank):
     """The state of an engine from the notebook's first request until it detaches."""
 
     def __init__(self) -> None:
@@ -72,26 +61,18 @@ class NotebookRank(SupervisedRank):
         self.inspector = Inspector(self._shell, self._tracer)
         self._failure: TracebackType | None = None  # of the last cell
         self._stopped_at: tuple[Frame, ...] = ()
-        self._recovery = EngineRecovery(self._tracer)
         self._detaching = threading.Lock()
         self._detached = False
 
     def _handlers(self) -> list[object]:
         if self._detached:
             return [self]
-        return [self, self.inspector, self._recovery]
+        return [*super()._handlers(), self.inspector]
 
     def _global_variables(self) -> Mapping[str, object]:
         return leaves.user_variables(self._shell)
 
     # Becoming a rank
-
-    def _place_in_job(self, runtime: str) -> tuple[int, int] | None:
-        if runtime == "mpi":
-            mpi = self._tracer.load_mpi(cancellable=True)
-            mpi.hook()
-            return mpi.world()
-        return bootstrap.place_in_jax_job()
 
     def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         self.joined = True
@@ -101,28 +82,11 @@ class NotebookRank(SupervisedRank):
         ipython.keep_no_old_values(patches, self._shell)
         patches.on_import("jax", bootstrap.hide_the_engine)
 
-    def _start_runtime(self, request: engine.BecomeRank) -> str:
-        if request.owned:
-            bootstrap.unlink_shared_memory()
-        if request.late_start:
-            LateStart(self._tracer, request).install()
-        else:
-            bootstrap.relax_timers()
-        if request.runtime == "mpi":
-            return "MPI"
-        if request.late_start:
-            return "not started"
-        bootstrap.initialize(self._tracer.patches, request)
-        return self._recovery.start_backend()
-
     def _obey(self, order: agent.RankOrder) -> None:
-        match order:
-            case agent.BreakConnections():
-                self._recovery.break_connections()
-            case agent.Detach():
-                self.detach()
-            case _:
-                super()._obey(order)
+        if isinstance(order, agent.Detach):
+            self.detach()
+        else:
+            super()._obey(order)
 
     @answers(engine.Leave)
     def leave(self, request: engine.Leave) -> None:
@@ -145,43 +109,10 @@ class NotebookRank(SupervisedRank):
 
     # Cells
 
-    @answers(engine.RunCell)
-    def run_cell(self, request: engine.RunCell) -> engine.CellResult:
-        tracer, name = self._tracer, request.begin.name
-        self._forget_failure()
-        if request.clear_caches:
-            tracer.clear_caches()
-        tracer.set_deep(request.checks.deep)
-        frames.register_source(name, request.source)
-        tracer.recorder.source(name)
-        ending: Return | None = None
-        with contextlib.suppress(KeyboardInterrupt), interruptible():
-            tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()), request.checks)
-            if not request.begin.is_script:
-                self.inspector.baseline.take(request.source)
-            with self._breakpoints.enabled():
-                error = self._run_code(request)
-            self._keep_failure(error)
-            ending = tracer.returned(error)
-            tracer.end()
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            return self._after_cell(compare=error is None and request.checks.values)
-        if ending is None:
-            tracer.interrupted()
-        return self._after_cell(compare=False)
-
     def _run_code(self, request: engine.RunCell) -> BaseException | None:
-        """Run the cell's source, or take its step of a test run. Returns the error with which that ended, if any."""
-        step, after_reload = request.pytest_step, self._tracer.clear_caches
-        if step is None:
-            return cells.run(self._shell, request, after_reload)
-        return cells.call(self._shell, lambda: self._tests.take(step, request.begin.cell), "", after_reload)
-
-    @functools.cached_property
-    def _tests(self) -> RankTests:
-        from allranks.rank.pytest_session.steps import RankTests
-
-        return RankTests(self._agent.channel.send, self.variables.watch)
+        if not request.begin.is_script:
+            self.inspector.baseline.take(request.source)
+        return cells.run(self._shell, request, self._tracer.clear_caches)
 
     def _keep_failure(self, error: BaseException | None) -> None:
         """Keep the frames in which a cell failed, for the verdict, for looking and for a post-mortem."""
@@ -191,16 +122,16 @@ class NotebookRank(SupervisedRank):
             self._stopped_at = cells.failing_frames(self._failure)
         if self._tracer.nans and self._tracer.nans.operands:
             self.inspector.failing["nan_inputs"] = self._tracer.nans.operands
-        self.variables.keep_failure(error)
+        super()._keep_failure(error)
 
     def _forget_failure(self) -> None:
         self._failure = None
         self._stopped_at = ()
         self.inspector.failing = {}
-        self.variables.forget()
+        super()._forget_failure()
 
-    def _after_cell(self, *, compare: bool) -> engine.CellResult:
-        return msgspec.structs.replace(self._result(compare=compare), stopped_at=self._stopped_at)
+    def _result(self, *, compare: bool) -> engine.CellResult:
+        return msgspec.structs.replace(super()._result(compare=compare), stopped_at=self._stopped_at)
 
     @answers(engine.RunMagics)
     def run_magics(self, request: engine.RunMagics) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -10,16 +9,16 @@ from typing import Any
 
 from allranks.rank.notebook.displays import DisplayPublisher
 from allranks.rank.probes.patching import Patches
-from allranks.rank.supervised.pipes import FDS, Pipes, Stream, open_stream
+from allranks.rank.supervised.pipes import Pipes, open_stream
 
 
 class Streams:
     """Keeps each cell's output and displays flowing into the `pipes`, until `patches` are undone."""
 
     def __init__(self, patches: Patches, pipes: Pipes, shell: Any, marker: str) -> None:
-        self._spares = pipes.writers
+        self._pipes = pipes
         self._depth = 0  # a magic such as %%capture runs a cell inside the cell
-        stdout, stderr = open_stream(self._spares["stdout"]), open_stream(self._spares["stderr"])
+        stdout, stderr = open_stream(pipes.writers["stdout"]), open_stream(pipes.writers["stderr"])
         DisplayPublisher(patches, shell, marker, stdout, stderr)
         for event, callback in (("pre_execute", self._before_cell), ("post_execute", self._after_cell)):
             shell.events.register(event, callback)
@@ -33,47 +32,13 @@ class Streams:
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
 
     def _before_cell(self) -> None:
-        """Replace each stream that the last cell has left leading elsewhere."""
         self._depth += 1
-        if self._depth > 1:
-            return
-        for name, fd in FDS.items():
-            spare = self._spares[name]
-            if _leads_to(getattr(sys, name, None), spare):
-                continue
-            if _is_same_file(fd, spare):
-                setattr(sys, name, open_stream(fd))
-            else:
-                setattr(sys, name, open_stream(spare))
+        if self._depth == 1:
+            self._pipes.restore_streams()
 
     def _after_cell(self) -> None:
-        """Reopen a descriptor that the cell has closed, before some other file gets its number."""
         self._depth = max(0, self._depth - 1)
-        for name, fd in FDS.items():
-            try:
-                os.fstat(fd)
-            except OSError:
-                os.dup2(self._spares[name], fd)
-
-
-def _is_same_file(fd: int, other: int) -> bool:
-    try:
-        return os.path.sameopenfile(fd, other)
-    except OSError:
-        return False
-
-
-def _leads_to(stream: Any, pipe: int) -> bool:
-    """Whether what is written to the stream comes out of the pipe, as with one that also copies it to a log."""
-    if isinstance(stream, Stream):
-        return _is_same_file(stream.fileno(), pipe)
-    with contextlib.suppress(Exception):  # it may be any object, and need have no file
-        if _is_same_file(stream.fileno(), pipe):
-            return True
-    Stream.reached = False
-    with contextlib.suppress(Exception):
-        stream.write("")
-    return Stream.reached
+        self._pipes.reopen_descriptors()
 
 
 def _text_bars(patches: Patches) -> None:

@@ -38,11 +38,6 @@ def start(step: CollectTests, listener: object) -> pytest.Session:
     """Start a session with `listener` as a plugin. It is never finished, since plugins then write their reports."""
     os.chdir(step.folder)
     sys.path[:] = step.search_path
-    for name, value in step.environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
     for file in step.files:
         frames.claim(file)  # tests may be installed with their package
     config = _prepareconfig(step.arguments, [*step.plugins, listener])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import pickle
 import sys
 from collections.abc import Callable
 from time import time_ns
@@ -13,10 +12,8 @@ from typing import Any
 
 import msgspec
 
-from allranks.agent.keeper import fork_under_keeper
 from allranks.protocol import engine
-from allranks.protocol.channel import CLOSED, Channel, connect
-from allranks.protocol.version import VERSION
+from allranks.protocol.channel import CLOSED
 from allranks.rank.descriptors import high_descriptors, is_same_file
 from allranks.rank.probes.delays import hooks as delay_hooks
 from allranks.rank.probes.delays.moments import Delayer
@@ -29,26 +26,22 @@ from allranks.rank.script.backend_start import BackendStart
 from allranks.rank.script.children import Children
 from allranks.rank.script.ending import ScriptEnding
 from allranks.rank.script.program import prepare, raise_as_python_would
-from allranks.rank.supervised.hash_seed import RANK_VARIABLE, restart_with_own_hash_seed
+from allranks.rank.supervised.hash_seed import RANK_VARIABLE
 from allranks.rank.supervised.interrupts import interruptible
 from allranks.rank.supervised.late_start import LateStart
-from allranks.rank.supervised.pipes import Pipes
+from allranks.rank.supervised.link import RequestLink
+from allranks.rank.supervised.pipes import Pipes, take_over_standard_streams
 from allranks.rank.supervised.rank import SupervisedRank
 from allranks.verbose import tolerate
-
-_LAUNCHERS_VARIABLES = ("IPP_CLUSTER_ID", "IPP_PROFILE_DIR", RANK_VARIABLE)
 
 
 def main() -> None:
     """Connect to the command, become a rank, and run the script that it sends."""
-    restart_with_own_hash_seed()
-    host, port, key = os.environ.pop(engine.LINK_VARIABLE).split()
     with high_descriptors():
-        fork_under_keeper()
-        rank = RunRank(connect((host, int(port)), key))
-        request = rank.serve()
-    for name in _LAUNCHERS_VARIABLES:
-        os.environ.pop(name, None)
+        link = RequestLink()
+        rank = RunRank(link)
+        request = link.serve(rank.answer)
+    os.environ.pop(RANK_VARIABLE, None)
     if isinstance(request, engine.RunScript):
         rank.run(request)
 
@@ -58,7 +51,7 @@ class RunRank(SupervisedRank):
 
     _hides_its_agent = True  # the script may wait for all its children, or kill them
 
-    def __init__(self, link: Channel) -> None:
+    def __init__(self, link: RequestLink) -> None:
         super().__init__()
         self._link = link
         self._pid = os.getpid()
@@ -67,20 +60,6 @@ class RunRank(SupervisedRank):
         self._compares = False
         self._refusal: engine.RequestFailed | None = None  # why the script cannot run on these ranks
         self._shut_down_jax: Callable[[], None] | None = None
-        link.send_bytes(VERSION.encode())
-
-    def serve(self) -> engine.RunScript | engine.EndProcess | None:
-        """Answer requests until one comes that the caller must carry out, or the link closes."""
-        with contextlib.suppress(*CLOSED):
-            while True:
-                request = pickle.loads(self._link.recv_bytes())
-                if isinstance(request, engine.RunScript | engine.EndProcess):
-                    return request
-                self._reply(self.answer(request))
-        return None
-
-    def _reply(self, reply: object) -> None:
-        self._link.send_bytes(pickle.dumps(reply))
 
     # Becoming a rank
 
@@ -90,9 +69,7 @@ class RunRank(SupervisedRank):
 
     def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
         self._stderr = sys.stderr, os.fstat(2)
-        sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
+        take_over_standard_streams()
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _start_runtime(self, request: engine.BecomeRank) -> str:
@@ -162,8 +139,8 @@ class RunRank(SupervisedRank):
         if self._delays:
             result = msgspec.structs.replace(result, delays=tuple(self._delays.made))
         with tolerate("send the script's result", *CLOSED):
-            self._reply(self._refusal or result)
-        request = self.serve()
+            self._link.reply(self._refusal or result)
+        request = self._link.serve(self.answer)
         self.variables.forget()  # or the script's open files would never be flushed
         if self._tracer.mpi:
             self._tracer.mpi.stop_tracing()

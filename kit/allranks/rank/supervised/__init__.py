@@ -1,1 +1,1 @@
-"""What `notebook` and `run` share: their ranks join a cluster, take its requests, and have the guard."""
+"""What `notebook`, `pytest_session` and `run` share: they join a cluster, take its requests, and have the guard."""

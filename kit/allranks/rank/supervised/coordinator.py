@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping
 
 from allranks.errors import AllranksError
-from allranks.protocol import credentials
 from allranks.rank.probes.jax.private import distributed
 
 # The user's variables, by the option of the coordinator that each sets.
@@ -54,8 +53,10 @@ def our_certificate(key: str) -> dict[str, str]:
             "The JAX that started this cluster uses mutual TLS, which this rank's older JAX lacks. "
             "Install the same JAX on both sides."
         )
-    files = map(_private_file, credentials.certificates(key))
-    return dict(zip(_MTLS_FILES, files, strict=True)) | {"mtls_peer_uri_prefix": credentials.DOMAIN}
+    from allranks.protocol.certificates import DOMAIN, certificates  # slow, and MPI's ranks never need it
+
+    files = map(_private_file, certificates(key))
+    return dict(zip(_MTLS_FILES, files, strict=True)) | {"mtls_peer_uri_prefix": DOMAIN}
 
 
 def _users_certificate(variables: Mapping[str, str]) -> dict[str, str]:

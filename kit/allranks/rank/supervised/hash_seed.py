@@ -1,4 +1,4 @@
-"""Give an engine the hash seed that the run's seed has for its rank."""
+"""Give a process the hash seed that the run's seed has for its rank."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from allranks.rank.probes.delays.schedule import hash_seed
 from allranks.runtimes.launchers import LAUNCHERS
 
 SEED_VARIABLE = "ALLRANKS_RUN_SEED"
-RANK_VARIABLE = "ALLRANKS_LOCAL_RANK"  # from our local launcher, which has no variable of its own
+RANK_VARIABLE = "ALLRANKS_LOCAL_RANK"  # from the hub, where it starts the ranks without a launcher
 
 
 def launcher_rank() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import fcntl
 import io
 import os
@@ -64,6 +65,32 @@ class Pipes:
         patches.on_undo(restore)
         patches.set(sys, name, open_stream(fd))
 
+    def restore_streams(self) -> None:
+        """Replace each stream that the last cell has left leading elsewhere."""
+        for name, fd in FDS.items():
+            spare = self.writers[name]
+            if _leads_to(getattr(sys, name, None), spare):
+                continue
+            if _is_same_file(fd, spare):
+                setattr(sys, name, open_stream(fd))
+            else:
+                setattr(sys, name, open_stream(spare))
+
+    def reopen_descriptors(self) -> None:
+        """Reopen a descriptor that a cell has closed, before some other file gets its number."""
+        for name, fd in FDS.items():
+            try:
+                os.fstat(fd)
+            except OSError:
+                os.dup2(self.writers[name], fd)
+
+
+def take_over_standard_streams() -> None:
+    """Make the present streams the process's original ones, and give it no input."""
+    sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+
 
 def open_stream(fd: int) -> TextIO:
     """Return a text stream to one of the pipes, which leaves the descriptor open."""
@@ -79,6 +106,26 @@ def flush_output() -> None:
         except Exception:
             logger.debug("could not flush the cell's output", exc_info=True)
             setattr(sys, name, open_stream(fd))
+
+
+def _is_same_file(fd: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(fd, other)
+    except OSError:
+        return False
+
+
+def _leads_to(stream: Any, pipe: int) -> bool:
+    """Whether what is written to the stream comes out of the pipe, as with one that also copies it to a log."""
+    if isinstance(stream, Stream):
+        return _is_same_file(stream.fileno(), pipe)
+    with contextlib.suppress(Exception):  # it may be any object, and need have no file
+        if _is_same_file(stream.fileno(), pipe):
+            return True
+    Stream.reached = False
+    with contextlib.suppress(Exception):
+        stream.write("")
+    return Stream.reached
 
 
 def _no_input(prompt: object = "") -> NoReturn:

@@ -1,4 +1,4 @@
-"""What a notebook's engine and a rank of `allranks run` both do: join a cluster, and answer its requests."""
+"""What the ranks of a notebook, of tests and of `allranks run` all do: join a cluster, and answer its requests."""
 
 from __future__ import annotations
 

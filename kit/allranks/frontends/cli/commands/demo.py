@@ -56,8 +56,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _demonstrate(destinations: Destinations) -> Report:
     """Run the mistake and then the fix, and tell the user about both. Returns the report of the mistake."""
+    from allranks.cluster.job import Job
     from allranks.cluster.output.screens import Terminal
-    from allranks.cluster.session import Job, Session
+    from allranks.cluster.session import Session
     from allranks.cluster.start.options import Options
 
     def run(name: str, source: str) -> Report:

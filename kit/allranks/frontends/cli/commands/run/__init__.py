@@ -15,7 +15,7 @@ from allranks.frontends.flags import add_check_flags, checks_of
 from allranks.protocol.checks import Checks
 
 if TYPE_CHECKING:
-    from allranks.cluster.session import Job
+    from allranks.cluster.job import Job
     from allranks.cluster.start.options import Options
 
 
@@ -55,17 +55,9 @@ def _whole_number(least: int, text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from allranks.cluster.start.hub_handle import hub_started_ahead
-
-    with hub_started_ahead():
-        return _run_script(arguments)
-
-
-def _run_script(arguments: argparse.Namespace) -> int:
-    from allranks.cluster.output.screens import Terminal
     from allranks.cluster.script_jobs import choose_runtime, module_job, script_job
+    from allranks.cluster.start.hub_handle import hub_started_ahead
     from allranks.cluster.start.options import Options
-    from allranks.frontends.cli.commands.run.once import run_once
 
     if arguments.module is None:
         job = script_job(str(arguments.script), arguments.script_arguments)
@@ -79,6 +71,13 @@ def _run_script(arguments: argparse.Namespace) -> int:
     options = Options(arguments.n, runtime, arguments.devices, for_script=True)
     if arguments.repeat is not None or arguments.seed is not None:
         return _hunt(options, job, arguments, destinations)
+    with hub_started_ahead(options):
+        return _run_once(options, job, arguments, destinations)
+
+
+def _run_once(options: Options, job: Job, arguments: argparse.Namespace, destinations: Destinations) -> int:
+    from allranks.cluster.output.screens import Terminal
+    from allranks.frontends.cli.commands.run.once import run_once
 
     run = run_once(options, job, Terminal(destinations.stream), arguments.out)
     status = destinations.present(run.report)

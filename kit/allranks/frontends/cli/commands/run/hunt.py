@@ -15,7 +15,7 @@ from typing import TextIO
 
 import msgspec
 
-from allranks.cluster.session import Job
+from allranks.cluster.job import Job
 from allranks.cluster.start.options import Options
 from allranks.english import counted
 from allranks.frontends.cli.commands.run.held import HeldTerminal

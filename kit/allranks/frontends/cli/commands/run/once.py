@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from typing import NamedTuple
 
+from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Terminal
-from allranks.cluster.session import Job, Session
+from allranks.cluster.session import Session
 from allranks.cluster.start.options import Options
 from allranks.errors import AllranksError
 from allranks.protocol.engine import Delay
