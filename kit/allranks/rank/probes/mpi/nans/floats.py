@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import cmath
 import os
 import pickle
 import types
@@ -15,6 +16,9 @@ from mpi4py.util import dtlib
 from numpy.lib.recfunctions import repack_fields
 
 from allranks.arrays.leaves import portable
+
+_MOST_SUMMED = 32  # for so few elements, Python is faster than NumPy
+_MOST_GLANCED_AT = 4096  # of a larger buffer, only a small part may be sent
 
 
 class Tally(NamedTuple):
@@ -55,6 +59,40 @@ def _float_fields(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             yield from _float_fields(each[name] for name in each.dtype.names)
         elif each.dtype.kind in "fc":
             yield each
+
+
+# A glance, which says no if in doubt
+
+
+def is_finite_object(value: Any) -> bool:
+    """Whether it is None, a finite number, or a small array of such."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return _is_finite_array(value)
+    if kind is float or kind is np.float64:
+        return cmath.isfinite(value)
+    return kind is int or kind is bool or value is None
+
+
+def is_finite_buffer(message: Any) -> bool:
+    """Whether it is a small array of finite numbers, or a list that gives such an array its own datatype or none."""
+    if type(message) is np.ndarray:
+        return _is_finite_array(message)
+    if type(message) not in (list, tuple) or not message or type(message[0]) is not np.ndarray:
+        return False
+    buffer, last = message[0], message[-1]
+    if isinstance(last, MPI.Datatype):
+        return bool(last) and last.typechar == buffer.dtype.char and _is_finite_array(buffer)
+    return type(last) is int and _is_finite_array(buffer)
+
+
+def _is_finite_array(values: np.ndarray) -> bool:
+    code = values.dtype.char
+    if code not in "fdFD":
+        return code in "?bBhHiIlLqQ"
+    if values.size <= _MOST_SUMMED:
+        return cmath.isfinite(sum(values.ravel().tolist()))
+    return values.size <= _MOST_GLANCED_AT and bool(np.isfinite(values).all())
 
 
 # Buffers

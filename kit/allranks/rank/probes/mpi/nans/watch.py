@@ -36,6 +36,8 @@ from allranks.verbose import tolerate
 
 _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Win, pkl5.Comm)
 _NOTHING_TO_SEND = ("Recv_init", "Precv_init", "Barrier_init")
+_REDUCTIONS = {"Allreduce", "Reduce", "Scan", "allreduce", "reduce", "scan"}  # whose results are looked at
+_NO_FLOATS = Tally()
 _UNREAD = "--nans could not read the data of {name}{where}, so a rank that passes on a NaN from there would be blamed."
 
 
@@ -87,55 +89,55 @@ class MessageWatch:
             request = call.proceed()
             self._persistent[request] = []
             return request
+        if self._recorder.looking:
+            return call.proceed()
         if call.name == "Start":
             self._check_request(call.owner)
-            return call.proceed()
-        if call.name == "Startall":
+        elif call.name == "Startall":
             for request in _arguments_of(call).get("requests", ()):
                 self._check_request(request)
-            return call.proceed()
-        return self._send(call)
+        elif call.args or _parameters_of(call.method)[0] in call.kwargs:  # it has been given data
+            return self._send(call)
+        return call.proceed()
 
     def _send(self, sending: MethodCall) -> object:
-        given, data_name = _arguments_of(sending), _parameters_of(sending.method)[0]
-        if self._recorder.looking or data_name not in given:
-            return sending.proceed()
-        function = calls.find(sending.name)
-        assert function
-        call = OutgoingCall(sending.owner, sending.name, function, {data_name: None} | given)
-        if call.name.endswith("_init"):
+        """Working out which floats a call sends takes ten times as long as a small call. Mostly all are finite."""
+        name, args = sending.name, sending.args
+        if name.endswith("_init"):
             request = sending.proceed()
-            self._persistent[request] = [call]
+            self._persistent[request] = [_outgoing(sending)]
             return request
-        number, sent = self._check(call)
+        number, sent = next(self._numbers), _NO_FLOATS
+        if not _sends_only_finite(name, args):
+            sent = self._check(_outgoing(sending), number)
         result = sending.proceed()
-        reduced = self._tally(call.name, lambda: call.reduced(result))
-        if reduced.nans:
-            self._stop(call, number, reduced, is_received=True, sent_infinity=sent.has_infinity)
+        if name in _REDUCTIONS and not _gave_only_finite(name, args, result):
+            call = _outgoing(sending)
+            reduced = self._tally(name, lambda: call.reduced(result))
+            if reduced.nans:
+                self._stop(call, number, reduced, is_received=True, sent_infinity=sent.has_infinity)
         return result
 
     def _check_request(self, request: object) -> None:
-        if self._recorder.looking:
-            return
         prepared = self._persistent.get(request)
         if prepared is None:
             self._note_unread("a request that is partitioned, or was made without --nans, and starts")
             return
         for call in prepared:
-            self._check(call)
+            self._check(call, next(self._numbers))
 
-    def _check(self, call: OutgoingCall) -> tuple[int, Tally]:
-        number, sent = next(self._numbers), self._tally(call.name, call.sent)
+    def _check(self, call: OutgoingCall, number: int) -> Tally:
+        sent = self._tally(call.name, call.sent)
         if sent.nans:
             self._stop(call, number, sent)
-        return number, sent
+        return sent
 
     def _tally(self, name: str, read: Callable[[], list[np.ndarray]]) -> Tally:
         # A buffer may be on a GPU. If the arguments are wrong, mpi4py will say how.
         with tolerate("look for NaNs in a message", ValueError, BufferError, Exception):
             return floats.tally(read())
         self._note_unread(name)
-        return Tally()
+        return _NO_FLOATS
 
     def _stop(
         self, call: OutgoingCall, number: int, found: Tally, *, is_received: bool = False, sent_infinity: bool = False
@@ -166,6 +168,30 @@ class MessageWatch:
             self._unread.add(name)
             where = at_line(next(iter(frames.current()), None))
             self._recorder.note(Problem(_UNREAD.format(name=name, where=where), self._recorder.cell))
+
+
+def _sends_only_finite(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a glance at the arguments shows that. This and the next say no if in doubt."""
+    if not args:
+        return False
+    if name[0].islower():
+        return floats.is_finite_object(args[0])
+    if args[0] is MPI.IN_PLACE and len(args) > 1:
+        return floats.is_finite_buffer(args[1])
+    return floats.is_finite_buffer(args[0])
+
+
+def _gave_only_finite(name: str, args: tuple[Any, ...], result: object) -> bool:
+    if name[0].islower():
+        return floats.is_finite_object(result)
+    return len(args) > 1 and floats.is_finite_buffer(args[1])
+
+
+def _outgoing(sending: MethodCall) -> OutgoingCall:
+    function = calls.find(sending.name)
+    assert function
+    data_first = {_parameters_of(sending.method)[0]: None} | _arguments_of(sending)
+    return OutgoingCall(sending.owner, sending.name, function, data_first)
 
 
 def _arguments_of(call: MethodCall) -> dict[str, Any]:
