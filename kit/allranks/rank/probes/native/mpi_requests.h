@@ -156,12 +156,18 @@ static int test_all(Batch batch, int *done) {
   return code;
 }
 
-/* One test looks at all requests, but takes in only a few messages. Between tests, MPI gets as many turns for that. */
+/* One test looks at all requests, but takes in only a few messages. So between tests, follow many requests one by one
+ * for as long as they get on. One that does not is given longer than a test takes, which its peer may be in. */
 static int await_all(Batch batch, int *done) {
-  int code = test_all(batch, done), unused;
-  for (int turn = 0; !code && !*done && turn < batch.count / 4; turn++)
-    PMPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, pristine, &unused, MPI_STATUS_IGNORE);
-  return code;
+  enum { FEW = 16 };
+  int code = test_all(batch, done);
+  if (code || *done || batch.count <= FEW) return code;
+  for (int64_t i = 0, turns = 0; i < batch.count && turns < 4LL * batch.count; turns++) {
+    int is_complete = 0;
+    if (PMPI_Request_get_status(batch.requests[i], &is_complete, MPI_STATUS_IGNORE)) break; /* the next test says why */
+    if (is_complete) i++, turns = 0;
+  }
+  return MPI_SUCCESS;
 }
 
 static int test_some(int n, MPI_Request *requests, int *count, int *indices, MPI_Status *statuses, int *done) {
