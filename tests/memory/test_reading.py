@@ -9,7 +9,7 @@ import pytest
 from allranks.agent.memory import lines
 from allranks.agent.memory.ledger import Ledger
 from allranks.agent.memory.limits import read_limits
-from allranks.agent.memory.process import Children, own_bytes
+from allranks.agent.memory.process import ChildMemory, own_bytes
 from allranks.trace.entries.memory import LimitOf
 
 MIB = 1 << 20
@@ -82,7 +82,7 @@ def test_shared_memory_is_left_out_and_descendants_count_only_with_what_is_their
     with subprocess.Popen([sys.executable, "-c", FAMILY], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         assert 60 * MIB < own_bytes(parent.pid) < 90 * MIB
-        assert 30 * MIB < Children(parent.pid).private_bytes() < 50 * MIB
+        assert 30 * MIB < ChildMemory(parent.pid).private_bytes() < 50 * MIB
     assert own_bytes(parent.pid) is None
 
 

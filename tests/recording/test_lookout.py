@@ -12,7 +12,7 @@ from allranks.agent.to_storage.lookout.facts import facts_in
 from allranks.agent.to_storage.lookout.speaker import Said
 from allranks.agent.to_storage.lookout.turns import await_judgement
 from allranks.agent.to_storage.noticeboard import Noticeboard
-from allranks.diagnosis.timing.suspicions import acquitted, comparison_period, is_judgement_due
+from allranks.diagnosis.timing.suspicions import backed_off, comparison_period, is_judgement_due
 from allranks.trace import records
 from allranks.trace.changes import Change
 from allranks.trace.entries.values import Digest, Digests
@@ -113,14 +113,14 @@ def test_a_finding_spares_the_other_agents_their_judgements(tmp_path):
 
 
 def test_a_suspicion_that_is_raised_every_second_for_a_day_is_judged_ever_less_often():
-    acquittals, times = {}, []
+    backoffs, times = {}, []
     for now in range(24 * 3600):
-        if is_judgement_due({"rounding"}, acquittals, now, is_leaving=False):
-            acquittals = acquitted({"rounding"}, acquittals, now)
+        if is_judgement_due({"rounding"}, backoffs, now, is_leaving=False):
+            backoffs = backed_off({"rounding"}, backoffs, now)
             times.append(now)
     assert (times[:4], len(times)) == ([0, 2, 6, 14], 34)
-    assert is_judgement_due({"rounding", "another"}, acquittals, times[-1], is_leaving=False)
-    assert is_judgement_due({"rounding"}, acquittals, times[-1], is_leaving=True)
+    assert is_judgement_due({"rounding", "another"}, backoffs, times[-1], is_leaving=False)
+    assert is_judgement_due({"rounding"}, backoffs, times[-1], is_leaving=True)
 
 
 def test_an_agent_starts_without_numpy():

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from allranks.agent.sampling.pace import Pace
-from allranks.agent.sampling.samples import Activity
 from allranks.agent.sampling.starvation import Starvation
+from allranks.trace.entries.timing import Spent
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def test_starved_samples_add_up_to_the_kernels_total(share):
     starvation, starved = Starvation([]), 0
     for number in range(1000):
         starvation.update(ready_seconds=7 + share * 0.01 * number)
-        starved += starvation.of_runnable_sample(0.01) is Activity.DESCHEDULED
+        starved += starvation.of_runnable_sample(0.01) is Spent.DESCHEDULED
     assert starved / 1000 == pytest.approx(share, abs=0.01)
 
 

@@ -15,11 +15,12 @@ from allranks.agent import cgroups
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling import sampler as sampling
 from allranks.agent.sampling.python import PythonThread, RemotePython
-from allranks.agent.sampling.samples import Activity, Wait
+from allranks.agent.sampling.samples import SleepsOn
 from allranks.agent.stacks import UsersSources, describe_sample
 from allranks.protocol import vitals
 from allranks.trace import records
 from allranks.trace.entries.base import innermost_of_user
+from allranks.trace.entries.timing import Spent
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs /proc"), pytest.mark.timeout(60)]
 
@@ -55,7 +56,7 @@ class Sampled:
 
     def asleep_at(self, remark):
         """Wait until the process sleeps on the line with this remark, and return its next samples."""
-        self.until(lambda sample: remark_of(sample) == remark and sample.wait not in (None, Wait.GIL))
+        self.until(lambda sample: remark_of(sample) == remark and sample.wait not in (None, SleepsOn.GIL))
         self._start_sampler()  # one that has not seen how the process got there
         return [self.take() for _ in range(10)]
 
@@ -91,7 +92,7 @@ def remark_of(thread):
 def test_a_stack_through_c_and_a_generator(play):
     sampled = play("größe_数")
     for sample in sampled.asleep_at("sleeps"):
-        assert (sample.activity, sample.wait, sample.awaited) == (Activity.WAITING, Wait.OTHER, None)
+        assert (sample.spent, sample.wait, sample.awaited) == (Spent.WAITING, SleepsOn.OTHER, None)
         assert (sample.cell, sample.runtime, remark_of(sample)) == (1, "", "sleeps")
     frames = sampled.stack()
     assert [frame.function for frame in frames] == ["sleep", "rows", "<lambda>", "__init__", "größe_数"]
@@ -114,10 +115,11 @@ def test_a_stack_that_changes_while_it_is_read(play):
 
 def test_computing_stopped_and_dead(play):
     sampled = play("compute")
-    sampled.until(lambda sample: sample.activity is Activity.COMPUTING and remark_of(sample) == "computes")
+    sampled.until(lambda sample: sample.spent is Spent.COMPUTING and remark_of(sample) == "computes")
     sampled.process.send_signal(signal.SIGSTOP)
     os.waitpid(sampled.process.pid, os.WUNTRACED)
-    assert sampled.take().activity is Activity.STOPPED
+    sample = sampled.take()
+    assert (sample.spent, sample.is_stopped) == (Spent.DESCHEDULED, True)
     sampled.process.kill()
     sampled.process.wait()
     assert [sampled.take(), sampled.take()] == [None, None]
@@ -134,38 +136,38 @@ def test_descheduled_and_throttled(play, tmp_path, monkeypatch):
     sampled, rival = play("compute"), play("compute")
     for each in (sampled, rival):
         os.sched_setaffinity(each.process.pid, [min(os.sched_getaffinity(0))])
-    sampled.until(lambda sample: sample.activity is Activity.DESCHEDULED and remark_of(sample) == "computes")
-    assert Activity.THROTTLED not in [sampled.take().activity for _ in range(20)]
+    sampled.until(lambda sample: sample.spent is Spent.DESCHEDULED and remark_of(sample) == "computes")
+    assert Spent.THROTTLED not in [sampled.take().spent for _ in range(20)]
     set_throttled(1000)
-    sampled.until(lambda sample: sample.activity is Activity.THROTTLED)
+    sampled.until(lambda sample: sample.spent is Spent.THROTTLED)
 
 
 def test_a_collection_of_its_own(play):
-    play("collect").until(lambda sample: sample.activity is Activity.COLLECTING and remark_of(sample) == "collects")
+    play("collect").until(lambda sample: sample.spent is Spent.COLLECTING and remark_of(sample) == "collects")
 
 
 def test_a_collection_in_the_thread_that_has_the_gil(play):
     sample = play("wait_for_collection").until(
-        lambda sample: sample.activity is Activity.COLLECTING and sample.awaited and remark_of(sample) == "naps"
+        lambda sample: sample.spent is Spent.COLLECTING and sample.awaited and remark_of(sample) == "naps"
     )
-    assert sample.wait is Wait.GIL
+    assert sample.wait is SleepsOn.GIL
     assert {frame.function for frame in sample.awaited.frames} <= {"collect", "<listcomp>"}
 
 
 @pytest.mark.parametrize("scene", ["sleep_beside_collection", "sleep_while_child_collects"])
 def test_a_collection_that_holds_nothing_up(play, scene):
-    assert {sample.activity for sample in play(scene).asleep_at("sleeps")} == {Activity.WAITING}
+    assert {sample.spent for sample in play(scene).asleep_at("sleeps")} == {Spent.WAITING}
 
 
 def test_a_wait_for_the_gil(play):
     sample = play("wait_for_gil").until(lambda sample: sample.awaited and remark_of(sample.awaited) == "computes")
-    assert sample.wait is Wait.GIL
+    assert sample.wait is SleepsOn.GIL
 
 
 def test_a_wait_for_a_queue_among_idle_threads(play):
     sampled = play("wait_for_queue")
     sample = sampled.until(lambda sample: sample.awaited and remark_of(sample.awaited) == "loads")
-    assert (sample.activity, sample.wait, remark_of(sample)) == (Activity.WAITING, Wait.LOCK, "gets")
+    assert (sample.spent, sample.wait, remark_of(sample)) == (Spent.WAITING, SleepsOn.LOCK, "gets")
     assert sample.awaited.name == "loader"
     assert not sample.frames[0].user
 
@@ -183,9 +185,9 @@ def test_a_wait_for_a_lock_whose_holder_has_a_secret_name(play):
 @pytest.mark.parametrize(
     ("scene", "remark", "wait"),
     [
-        ("wait_for_one_of_two", "joins", Wait.LOCK),
-        ("wait_for_process", "waits for another process", Wait.OTHER),
-        ("wait_in_c", "locks in C", Wait.NATIVE),
+        ("wait_for_one_of_two", "joins", SleepsOn.LOCK),
+        ("wait_for_process", "waits for another process", SleepsOn.OTHER),
+        ("wait_in_c", "locks in C", SleepsOn.NATIVE),
     ],
 )
 def test_no_thread_is_named_without_evidence(play, scene, remark, wait):
@@ -221,11 +223,11 @@ def unreadable(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scene", "activity"),
-    [("sleep", Activity.WAITING), ("collect", Activity.COLLECTING), ("compile_something", Activity.COMPILING)],
+    ("scene", "spent"),
+    [("sleep", Spent.WAITING), ("collect", Spent.COLLECTING), ("compile_something", Spent.COMPILING)],
 )
-def test_states_without_stacks(play, unreadable, scene, activity):
-    assert play(scene).until(lambda sample: sample.activity is activity).frames == ()
+def test_states_without_stacks(play, unreadable, scene, spent):
+    assert play(scene).until(lambda sample: sample.spent is spent).frames == ()
 
 
 def test_a_system_without_proc(play, unreadable, monkeypatch):
@@ -233,5 +235,5 @@ def test_a_system_without_proc(play, unreadable, monkeypatch):
     monkeypatch.setattr(kernel, "_SHOWS_THREADS", False)
     monkeypatch.setattr(kernel, "KernelFile", lambda path: real(f"{path}.missing"))
     sample = play("sleep").take()
-    assert sample.activity is Activity.UNKNOWN
-    play("collect").until(lambda sample: sample.activity is Activity.COLLECTING)
+    assert sample.spent is Spent.UNKNOWN
+    play("collect").until(lambda sample: sample.spent is Spent.COLLECTING)

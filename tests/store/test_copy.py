@@ -206,6 +206,6 @@ def test_a_claim_whose_answer_was_lost_is_not_taken_for_another_process(out):
 )
 def test_a_late_process_joins_the_start_up_folder_of_ranks_that_may_still_wait(out, seconds_ago, journal, is_joined):
     first = placement_in(out).starting(0, 2)
-    layout.snapshot_file(first.folder, 0, 1).put(pack({records.STATUS: journal}))
+    layout.snapshot_in(layout.rank_folder(first.folder, 0), 1).put(pack({records.STATUS: journal}))
     out.storage.time += seconds_ago
     assert (placement_in(out).starting(1, 2).folder == first.folder) == is_joined

@@ -163,7 +163,8 @@ def test_each_damaged_object_is_named_and_no_other_rank_is_blamed(bucket, monkey
 
 def test_a_snapshot_that_is_being_written_gives_way_to_the_one_before(bucket):
     save(load_run(STORED / "jax"), bucket)
-    layout.snapshot_file(bucket, 2, 2).put(layout.snapshot_file(bucket, 2, 1).read()[:500])
+    folder = layout.rank_folder(bucket, 2)
+    layout.snapshot_in(folder, 2).put(layout.snapshot_in(folder, 1).read()[:500])
     cell = load_run(bucket).cell(1)
     assert (cell.untraced, cell.damaged) == ({2}, set())
     assert "The file snapshot-2 of rank 2 is damaged or still being written, so an older was read." in cell.gaps
@@ -174,7 +175,7 @@ def test_a_snapshot_that_claims_a_huge_file_is_refused_before_it_is_unpacked(buc
     blocks = [snapshots.Block(0, 0, 1, 0)] * len(snapshots.block_numbers(0, size))
     index = snapshots.Index({records.STATUS: snapshots.FileIndex(size, blocks)})
     layout.write_manifest(bucket, 1)
-    layout.snapshot_file(bucket, 0, 1).put(snapshots.Snapshot(index, b"").encode())
+    layout.snapshot_in(layout.rank_folder(bucket, 0), 1).put(snapshots.Snapshot(index, b"").encode())
     with pytest.raises(AllranksError, match="damaged on every rank"):
         load_run(bucket)
 
@@ -219,7 +220,7 @@ def test_the_end_of_a_trace_reads_like_a_ring_that_has_wrapped(bucket, calls):
     files = latest_files(rank.fds, most_records=100)
     assert snapshots.unpack(snapshots.pack(files)) == files
     layout.write_manifest(bucket, 1)
-    layout.snapshot_file(bucket, 0, 7).put(snapshots.pack(files))
+    layout.snapshot_in(layout.rank_folder(bucket, 0), 7).put(snapshots.pack(files))
     seen = load_run(bucket).cell(1).ranks[0]
     assert seen.events["seq"].tolist() == list(range(1, calls + 1))[-100:]
     assert (seen.overwritten, seen.damaged) == (calls > 100, False)

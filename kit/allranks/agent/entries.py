@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -10,24 +9,36 @@ import msgspec
 
 from allranks.trace.changes import Change
 from allranks.trace.entries.base import Entry
+from allranks.trace.json_text import from_json
 from allranks.trace.records import STATUS, TABLES
 from allranks.verbose import tolerate
 
 T = TypeVar("T", bound=Entry)
 
 
+class _WithId(msgspec.Struct):
+    id: int
+
+
 def entries_in(changes: Sequence[Change], *kinds: type[T]) -> Iterator[T]:
     """Yield the new entries of these kinds, in the order of each journal."""
-    for kind, line in lines_in(changes, *kinds):
+    for kind, line in _lines_in(changes, *kinds):
         with tolerate("read an entry", ValueError):
-            yield _decode(line, kind)
+            yield from_json(line, kind)
+
+
+def entries_with_ids(changes: Sequence[Change], *kinds: type[T]) -> Iterator[tuple[int, T]]:
+    """The same for entries of the tables, each after the id by which records refer to it."""
+    for kind, line in _lines_in(changes, *kinds):
+        with tolerate("read an entry of the tables", ValueError):
+            yield from_json(line, _WithId).id, from_json(line, kind)
 
 
 def has_entry(changes: Sequence[Change], *kinds: type[Entry]) -> bool:
-    return any(lines_in(changes, *kinds))
+    return any(_lines_in(changes, *kinds))
 
 
-def lines_in(changes: Sequence[Change], *kinds: type[T]) -> Iterator[tuple[type[T], bytes]]:
+def _lines_in(changes: Sequence[Change], *kinds: type[T]) -> Iterator[tuple[type[T], bytes]]:
     """Yield the kind and the line of each new entry of these kinds."""
     by_start = {b'{"entry":"%s"' % str(kind.__struct_config__.tag).encode(): kind for kind in kinds}
     for change in changes:
@@ -40,10 +51,3 @@ def lines_in(changes: Sequence[Change], *kinds: type[T]) -> Iterator[tuple[type[
             for start in starts:
                 if line.startswith(start):
                     yield by_start[start], line
-
-
-def _decode(line: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(line, type=kind)
-    except msgspec.DecodeError:  # the faster decoder refuses the lone surrogates that users' text may hold
-        return msgspec.convert(json.loads(line), kind, str_keys=True)

@@ -21,12 +21,12 @@ _RECENT = 4096  # records, among which the step is looked for
 _MOST_COUNTS = 3  # in one sentence
 
 
-class Pace(NamedTuple):
+class StepRate(NamedTuple):
     step: Call
     per_second: float
 
 
-def pace_of(cell: Cell, rank: int, since: int, until: int) -> Pace | None:
+def step_rate(cell: Cell, rank: int, since: int, until: int) -> StepRate | None:
     """How often a rank ran the program's step between two times, as far as its records reach back."""
     step = _find_step(cell, {rank: None})
     if step is None:
@@ -39,7 +39,7 @@ def pace_of(cell: Cell, rank: int, since: int, until: int) -> Pace | None:
     count = int(steps["device"][-1]) - int(steps["device"][0])
     if count <= 0:
         return None
-    return Pace(step, count * 1e9 / int(steps["start"][-1] - steps["start"][0]))
+    return StepRate(step, count * 1e9 / int(steps["start"][-1] - steps["start"][0]))
 
 
 def step_reached(cell: Cell, calls: Mapping[int, Call | None]) -> str:

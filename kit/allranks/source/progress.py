@@ -9,12 +9,12 @@ from typing import NamedTuple
 from allranks.source.structure import END, LOOPS, SCOPES, Position, children, lines_of, spans
 
 
-class Way(NamedTuple):
+class Passage(NamedTuple):
     statements: set[ast.stmt]  # those that may have run
     loop: ast.stmt | None  # of which a further pass has begun
 
 
-def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Way:
+def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Passage:
     """What a scope runs from the statement at `start` up to, but without, the one at `stop`.
 
     Without a `start` the way begins at the top, and without a `stop` it goes to the end.
@@ -31,7 +31,7 @@ def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Way:
     for node in statements(scope):
         if any(node.lineno in lines for lines in passed):
             ran.add(node)
-    return Way(ran, loop)
+    return Passage(ran, loop)
 
 
 def _innermost_shared_loop(position: Position, line: int) -> ast.stmt | None:

@@ -18,8 +18,6 @@ from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
 from allranks.trace.entries.process import (
-    JAX_SHUTDOWN,
-    MPI_FINALIZE,
     Death,
     Exit,
     Message,
@@ -149,7 +147,7 @@ class RankCell:
 
     @property
     def is_in_last_barrier(self) -> bool:
-        return self.exit is not None and self.exit.step in (JAX_SHUTDOWN, MPI_FINALIZE)
+        return self.exit is not None and self.exit.is_last_barrier
 
     def seconds_since(self, time: int) -> float:
         """Return the seconds from `time` to now. A suspension starts every wait anew."""
@@ -234,9 +232,9 @@ class Cell:
     def call(self, rank: int, event: np.void) -> Call:
         fields: dict[str, Any] = dict(zip(records.FIELDS, event.item()))
         fields.update(group_id=fields["group"], operation_id=fields["operation"], site_id=fields["site"])
-        fields["group"] = self.tables.groups.get(fields["group_id"]) or Group()
-        fields["operation"] = self.tables.operations.get(fields["operation_id"]) or Operation()
-        fields["site"] = self.tables.sites.get(fields["site_id"]) or Site()
+        fields["group"] = self.tables.group(fields["group_id"])
+        fields["operation"] = self.tables.operation(fields["operation_id"])
+        fields["site"] = self.tables.site(fields["site_id"])
         return Call(rank=rank, **fields)
 
     def calls(self, rank: int, events: Events) -> list[Call]:

@@ -28,6 +28,13 @@ class Change(NamedTuple):
     offset: int
     data: bytes
 
+    def apply_to(self, copy: bytearray) -> range:
+        """Write into a copy of the file, and return the offsets that were written. A gap is filled with zeros."""
+        start, stop = min(self.offset, len(copy)), self.offset + len(self.data)
+        copy.extend(bytes(self.offset - start))
+        copy[self.offset : stop] = self.data
+        return range(start, stop)
+
 
 class JournalTail:
     """Follows a journal, which only grows. Only whole lines are reported."""

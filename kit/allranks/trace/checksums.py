@@ -14,7 +14,7 @@ from collections.abc import Callable
 import msgspec
 
 from allranks.trace.changes import Change
-from allranks.trace.records import RINGS
+from allranks.trace.records import CLOCK, RINGS, TIMING
 
 CHECKSUMS = "checksums"
 WRITING, WRITTEN = b"writing\n", b"written\n"
@@ -31,8 +31,7 @@ class FileSums(msgspec.Struct, frozen=True):
 
 def checked_clock(text: bytes) -> bytes:
     """Round a clock up to a multiple of a prime. It changes with every flush, so it must check itself."""
-    time = int(text)
-    return b"%d\n" % (time + -time % _CLOCK_DIVISOR)
+    return b"%d\n" % _round_up(int(text), _CLOCK_DIVISOR)
 
 
 def is_checked_clock(text: bytes) -> bool:
@@ -63,10 +62,8 @@ class _RingSums:
         self._sums: dict[int, bytes] = {}  # of the blocks that have not changed since they were summed
 
     def add(self, change: Change) -> None:
-        start, stop = min(change.offset, len(self._ring)), change.offset + len(change.data)
-        self._ring.extend(bytes(change.offset - start))
-        self._ring[change.offset : stop] = change.data
-        for block in range(start // BLOCK, stop // BLOCK + 1):
+        written = change.apply_to(self._ring)
+        for block in range(written.start // BLOCK, written.stop // BLOCK + 1):
             self._sums.pop(block, None)
 
     def current(self) -> FileSums:
@@ -84,10 +81,16 @@ class Sums:
     def __init__(self) -> None:
         self._files: dict[str, _JournalSum | _RingSums] = {}
 
-    def add(self, change: Change) -> None:
+    def add(self, change: Change) -> Change:
+        """Return the change as it must be stored. The clock and the timing check themselves, and get no sums."""
+        if change.file == CLOCK:
+            return change._replace(data=checked_clock(change.data))
+        if change.file == TIMING:
+            return change
         if change.file not in self._files:
             self._files[change.file] = _RingSums() if change.file in RINGS else _JournalSum()
         self._files[change.file].add(change)
+        return change
 
     def encode(self) -> bytes:
         """The file of checksums, after its first line."""
@@ -134,7 +137,7 @@ class Checker:
         if stored is None or self.is_being_written:
             return read(offset, length)
         start, stop = offset - offset % BLOCK, offset + length
-        blocks = memoryview(read(start, stop + -stop % BLOCK - start))
+        blocks = memoryview(read(start, _round_up(stop, BLOCK) - start))
         summed = blocks[: max(0, stored.length - start)]
         sums = b"".join(_sum_of(summed[at : at + BLOCK]) for at in range(0, len(summed), BLOCK))
         if sums and not stored.sums.startswith(sums, start // BLOCK * _SUM.size):
@@ -142,6 +145,10 @@ class Checker:
         if name in self.damaged:
             return b""
         return blocks[offset - start : stop - start]
+
+
+def _round_up(number: int, step: int) -> int:
+    return number + -number % step
 
 
 def _sum_of(data: bytes | bytearray | memoryview) -> bytes:

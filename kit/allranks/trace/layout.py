@@ -39,12 +39,8 @@ def rank_folder(run: Location, rank: int) -> Location:
     return run / f"{RANK_PREFIX}{rank}"
 
 
-def snapshot_file(run: Location, rank: int, number: int) -> Location:
-    """Snapshots count from 1, and the one with the highest number holds."""
-    return snapshot_in(rank_folder(run, rank), number)
-
-
 def snapshot_in(folder: Location, number: int) -> Location:
+    """Snapshots count from 1, and the one with the highest number holds."""
     return folder / f"{SNAPSHOT}-{number}"
 
 

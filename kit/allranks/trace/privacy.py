@@ -17,6 +17,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import PurePath
 
+from allranks.english import counted
+
 _MARKED = re.compile(r"(.*) #[0-9a-f]+")
 _SEPARATORS = re.compile(r"[_./~:() -]+")
 _PART_OF_NAME = re.compile(
@@ -191,9 +193,7 @@ def _spell_key(key: object, depth: int) -> str:
 
 def _size(text: str | bytes | bytearray) -> str:
     unit = "character" if isinstance(text, str) else "byte"
-    if len(text) != 1:
-        unit += "s"
-    return f"{len(text):,} {unit}"
+    return counted(len(text), unit)
 
 
 def _mark(text: str | bytes) -> str:

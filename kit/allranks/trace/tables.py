@@ -53,7 +53,7 @@ class Collective(Part, frozen=True):
     shape: str = ""
     reduction: str = ""
     groups: str = ""  # the ranks that meet, such as "0-1 | 2-3"
-    context: str = ""  # enclosing loops and branches, in words that `diagnosis.tally` reads
+    context: str = ""  # enclosing loops and branches, in words that `diagnosis.traffic.tally` reads
     frame: Frame | None = None  # within the jitted function
     axes: tuple[str, ...] = ()  # of the mesh; empty where unknown
     whole: bool = False  # an all-gather whose result is a whole array, not a larger shard of one
@@ -80,6 +80,9 @@ class Operation(Entry, tag="operation", frozen=True):
     outline: int = 0  # on GPUs, a hash of only the devices, the arguments' shapes and the collectives
     is_deserialised: bool = False  # on GPUs, so that `program` is of compiled instructions, and not of lowered ones
     unseen: tuple[str, ...] = ()  # the targets of a program's custom calls of which it is unknown if they communicate
+
+
+LISTINGS = ("text", "locations")  # the fields of an `Operation` that can be megabytes long
 
 
 def argument_name(operation: Operation, index: int) -> str:
@@ -190,6 +193,17 @@ class Tables:
 
     def copy(self) -> Tables:
         return Tables(**{name: table.copy() for name, table in vars(self).items()})
+
+    # These three give a blank entry for an unknown id, as in a damaged trace.
+
+    def operation(self, key: int) -> Operation:
+        return self.operations.get(key) or Operation()
+
+    def site(self, key: int) -> Site:
+        return self.sites.get(key) or Site()
+
+    def group(self, key: int) -> Group:
+        return self.groups.get(key) or Group()
 
     def add(self, entry: TableEntry, key: int) -> None:
         match entry:

@@ -32,7 +32,10 @@ class Ledger:
         self._settle_fall()
         last = self._open
         if last and time - last.time <= _GAP_SECONDS and (line is None or last.line in (None, line)):
-            last.line, last.size, last.time = last.line or line, last.size + size, time
+            if last.line is None:
+                last.line = line
+            last.size += size
+            last.time = time
             return
         self._open = _Allocation(line, size, time)
         self._allocations.append(self._open)

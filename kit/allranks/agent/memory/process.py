@@ -28,7 +28,7 @@ def own_bytes(pid: int) -> int | None:
     return (int(resident) + int(fields.get(b"VmSwap", 0))) * 1024
 
 
-class Children:
+class ChildMemory:
     """The descendants of a rank, such as a loader's workers. They are costly to measure, so that is done less often."""
 
     def __init__(self, pid: int) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from allranks.agent import cgroups
 from allranks.agent.memory.limits import read_limits
 from allranks.agent.memory.lines import LineSearch
-from allranks.agent.memory.process import Children, own_bytes
+from allranks.agent.memory.process import ChildMemory, own_bytes
 from allranks.protocol.vitals import read_vitals
 from allranks.trace.entries.base import Entry, Frame
 from allranks.trace.entries.memory import HostMemory, MemoryGains, MemoryLimit
@@ -42,7 +42,7 @@ class MemoryWatch:
     ) -> None:
         self._pid, self._vitals, self._status = pid, vitals, status
         self._place, self._calls = place, calls
-        self._children, self._groups = Children(pid), cgroups.folders("memory")
+        self._children, self._groups = ChildMemory(pid), cgroups.folders("memory")
         self._series = MemorySeries(HostMemory, time.time_ns())
         self._lock = threading.Lock()
         self._unwritten: list[Entry] = []
@@ -101,7 +101,7 @@ class MemoryWatch:
                 self._take_sample(now)
 
     def _begin_cell(self, number: int) -> None:
-        self._cell, self._children = number, Children(self._pid)
+        self._cell, self._children = number, ChildMemory(self._pid)
         self._search, self._search_cost, self._began_at = None, 0.0, time.monotonic()
         self._series.begin_cell(time.time_ns())
 

@@ -9,7 +9,7 @@ from allranks.agent import stacks
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling.pace import Allowance
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
-from allranks.agent.sampling.samples import Wait, essential_frames
+from allranks.agent.sampling.samples import SleepsOn, essential_frames
 from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
 from allranks.trace.stacks import Frames, is_plumbing
@@ -59,7 +59,7 @@ class AwaitedThreads:
     def _search(self, waiter: PythonThread) -> Thread | None:
         at_work: dict[PythonThread, Frames] = {}
         for thread in self._threads_that_have_run(waiter):
-            if kernel.KernelThread(self._pid, thread.native_id).wait(self._python) is Wait.LOCK:
+            if kernel.KernelThread(self._pid, thread.native_id).wait(self._python) is SleepsOn.LOCK:
                 continue
             frames = stacks.describe_sample(self._python.places(thread))
             if _own_frame(frames):

@@ -10,7 +10,7 @@ import struct
 from typing import NamedTuple
 
 from allranks.agent.sampling.python import RemotePython
-from allranks.agent.sampling.samples import Wait
+from allranks.agent.sampling.samples import SleepsOn
 
 _SHOWS_THREADS = os.path.isdir("/proc/self/task")
 _FUTEX = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}.get(platform.machine())
@@ -19,7 +19,7 @@ _WAIT_BITSET, _OPERATION_BITS = 9, 0x7F
 _SEMAPHORE = struct.Struct("III")  # glibc's: its value, its waiters, and whether it is shared
 
 
-class ThreadState(enum.Enum):
+class RunState(enum.Enum):
     RUNNABLE = enum.auto()  # whether it has a CPU or not
     ASLEEP = enum.auto()
     STOPPED = enum.auto()
@@ -28,12 +28,12 @@ class ThreadState(enum.Enum):
 
 
 _STATES = {
-    b"R": ThreadState.RUNNABLE,
-    b"T": ThreadState.STOPPED,
-    b"t": ThreadState.STOPPED,
-    b"Z": ThreadState.ENDED,
-    b"X": ThreadState.ENDED,
-    b"": ThreadState.ENDED,
+    b"R": RunState.RUNNABLE,
+    b"T": RunState.STOPPED,
+    b"t": RunState.STOPPED,
+    b"Z": RunState.ENDED,
+    b"X": RunState.ENDED,
+    b"": RunState.ENDED,
 }
 
 
@@ -72,30 +72,30 @@ class KernelThread:
         self._stat, self._syscall = KernelFile(f"{folder}/stat"), KernelFile(f"{folder}/syscall")
         self._schedstat = KernelFile(f"{folder}/schedstat")
 
-    def state(self) -> ThreadState:
+    def state(self) -> RunState:
         if not _SHOWS_THREADS:
-            return ThreadState.UNKNOWN
+            return RunState.UNKNOWN
         _, _, after_name = self._stat.read().rpartition(b") ")
-        return _STATES.get(after_name[:1], ThreadState.ASLEEP)
+        return _STATES.get(after_name[:1], RunState.ASLEEP)
 
     def cpu_times(self) -> CpuTimes:
         return _cpu_times(self._schedstat)
 
-    def wait(self, python: RemotePython) -> Wait | None:
+    def wait(self, python: RemotePython) -> SleepsOn | None:
         """Return what it sleeps on, by the system call that it is in. None if it runs, or that is not shown."""
         call = self._syscall.read().split()
         if len(call) < 3 or _FUTEX is None:
             return None
         if call[0] != _FUTEX:
-            return Wait.OTHER
+            return SleepsOn.OTHER
         address, flags = int(call[1], 16), int(call[2], 16)
         if not flags & _PRIVATE:
-            return Wait.OTHER
+            return SleepsOn.OTHER
         if python.is_in_gil(address):
-            return Wait.GIL
+            return SleepsOn.GIL
         if flags & _OPERATION_BITS == _WAIT_BITSET and _is_semaphore(python, address):
-            return Wait.LOCK
-        return Wait.NATIVE
+            return SleepsOn.LOCK
+        return SleepsOn.NATIVE
 
 
 def running_seconds(pid: int, native_id: int) -> float:

@@ -11,10 +11,10 @@ from allranks.agent import cgroups, stacks
 from allranks.agent.sampling import kernel
 from allranks.agent.sampling.awaited import AwaitedThreads
 from allranks.agent.sampling.calls import LatestCalls, recorded_id
-from allranks.agent.sampling.kernel import ThreadState
+from allranks.agent.sampling.kernel import RunState
 from allranks.agent.sampling.pace import Pace
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
-from allranks.agent.sampling.samples import Activity, Sample, SampleFeed, Wait, essential_frames
+from allranks.agent.sampling.samples import Sample, SampleFeed, SleepsOn, essential_frames
 from allranks.agent.sampling.starvation import Starvation
 from allranks.agent.sampling.xla import XlaThreads
 from allranks.protocol import vitals
@@ -22,16 +22,17 @@ from allranks.protocol.vitals import Vitals, read_vitals
 from allranks.rank.probes import frames
 from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
+from allranks.trace.entries.timing import Spent
 from allranks.verbose import tolerate
 
 _BETWEEN_CELLS_SECONDS = 0.1
 _SUSPENDED_SECONDS = 1.0  # by which a sample must be late for the whole job to count as suspended
 _AFTER_ERROR_SECONDS = 1.0
 _CHOICE_SECONDS = 0.1  # between two choices of the thread to follow
-_PLAIN_ACTIVITIES = {
-    ThreadState.RUNNABLE: Activity.COMPUTING,
-    ThreadState.ASLEEP: Activity.WAITING,
-    ThreadState.UNKNOWN: Activity.UNKNOWN,
+_SPENT_IN_STATE = {
+    RunState.RUNNABLE: Spent.COMPUTING,
+    RunState.ASLEEP: Spent.WAITING,
+    RunState.UNKNOWN: Spent.UNKNOWN,
 }
 _RUNTIMES = {
     "mpi": ("/mpi4py/", "/mpi4jax/", f"{frames.PACKAGE}rank/probes/mpi/"),
@@ -74,11 +75,11 @@ class Sampler:
         if python is None or followed is None:
             return None
         threads = [followed.thread]
-        if followed.kernel.state() is not ThreadState.RUNNABLE:
+        if followed.kernel.state() is not RunState.RUNNABLE:
             latest = python.gil_holder(or_latest=True)
-            if latest and kernel.KernelThread(self._pid, latest.native_id).state() is ThreadState.RUNNABLE:
+            if latest and kernel.KernelThread(self._pid, latest.native_id).state() is RunState.RUNNABLE:
                 threads.insert(0, latest)
-            elif followed.kernel.wait(python) not in (Wait.NATIVE, None):
+            elif followed.kernel.wait(python) not in (SleepsOn.NATIVE, None):
                 return None
         for thread in threads:
             if frame := innermost_of_user(stacks.describe_sample(python.places(thread))):
@@ -136,14 +137,14 @@ class Sampler:
         thread, python = followed.thread, self._python
         # These are read in one go, so that they show the same moment.
         moment, state = time.time_ns(), followed.kernel.state()
-        if state is ThreadState.ENDED:
+        if state is RunState.ENDED:
             self._followed = None
             return None
         places: Places = ()
         wait = None
         if python:
             places = python.places(thread)
-            if state is ThreadState.ASLEEP:
+            if state is RunState.ASLEEP:
                 wait = followed.kernel.wait(python)
         is_in_launch = self._calls.is_in_launch(thread.ident)
         runtime = "mpi" if self._calls.is_in_mpi(thread.ident) else _runtime_of(places)
@@ -154,12 +155,13 @@ class Sampler:
             time=moment,
             seconds=seconds,
             cell=now.cell,
-            activity=self._activity(followed, now, state, wait, seconds),
+            spent=self._spent(followed, now, state, wait, seconds),
             frames=essential_frames(stacks.describe_sample(places)),
             runtime=runtime,
             wait=wait,
             awaited=self._awaited_thread(thread, wait, places, runtime),
             is_in_launch=is_in_launch,
+            is_stopped=state is RunState.STOPPED,
             device_seconds=self._xla.new_seconds(),
         )
 
@@ -180,31 +182,33 @@ class Sampler:
             self._followed = _FollowedThread(self._pid, chosen)
         return self._followed
 
-    def _activity(
-        self, followed: _FollowedThread, now: Vitals, state: ThreadState, wait: Wait | None, seconds: float
-    ) -> Activity:
-        if state is ThreadState.STOPPED:
-            return Activity.STOPPED
-        if state is ThreadState.RUNNABLE and (starved := followed.starvation.of_runnable_sample(seconds)):
+    def _spent(
+        self, followed: _FollowedThread, now: Vitals, state: RunState, wait: SleepsOn | None, seconds: float
+    ) -> Spent:
+        if state is RunState.STOPPED:
+            return Spent.DESCHEDULED
+        if state is RunState.RUNNABLE and (starved := followed.starvation.of_runnable_sample(seconds)):
             return starved
         if now.is_collecting and self._is_held_by_collection(followed.thread, state, wait):
-            return Activity.COLLECTING
+            return Spent.COLLECTING
         if now.compiling == followed.thread.ident:
-            return Activity.COMPILING
-        return _PLAIN_ACTIVITIES[state]
+            return Spent.COMPILING
+        return _SPENT_IN_STATE[state]
 
-    def _is_held_by_collection(self, thread: PythonThread, state: ThreadState, wait: Wait | None) -> bool:
+    def _is_held_by_collection(self, thread: PythonThread, state: RunState, wait: SleepsOn | None) -> bool:
         """Whether a collection holds the thread up. One in another thread does not while this one needs no GIL."""
         if self._python is None:
-            return state in (ThreadState.RUNNABLE, ThreadState.UNKNOWN)
-        return wait is Wait.GIL or self._python.gil_holder() == thread
+            return state in (RunState.RUNNABLE, RunState.UNKNOWN)
+        return wait is SleepsOn.GIL or self._python.gil_holder() == thread
 
-    def _awaited_thread(self, thread: PythonThread, wait: Wait | None, places: Places, runtime: str) -> Thread | None:
+    def _awaited_thread(
+        self, thread: PythonThread, wait: SleepsOn | None, places: Places, runtime: str
+    ) -> Thread | None:
         if self._python is None or self._awaited is None:
             return None
-        if wait is Wait.LOCK and not runtime:  # there it would be for a device or a peer
+        if wait is SleepsOn.LOCK and not runtime:  # there it would be for a device or a peer
             return self._awaited.at_lock(thread, places)
-        if wait is Wait.GIL and (holder := self._python.gil_holder()) and holder != thread:
+        if wait is SleepsOn.GIL and (holder := self._python.gil_holder()) and holder != thread:
             return self._awaited.describe(holder)
         return None
 

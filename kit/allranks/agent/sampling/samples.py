@@ -8,23 +8,13 @@ from typing import NamedTuple
 
 from allranks.trace.entries.base import innermost_of_user
 from allranks.trace.entries.process import Thread
+from allranks.trace.entries.timing import Spent
 from allranks.trace.stacks import Frames
 
 _MOST_WAITING = 10_000
 
 
-class Activity(enum.StrEnum):
-    COMPUTING = "computing"  # on a CPU, which includes spinning inside MPI
-    WAITING = "waiting"  # asleep
-    COLLECTING = "collecting"  # garbage, or waiting for the GIL while another thread does
-    COMPILING = "compiling"  # JAX traces, lowers or compiles
-    DESCHEDULED = "descheduled"  # ready to run, while others have the CPU
-    THROTTLED = "throttled"  # ready to run, but its control group has used up its share
-    STOPPED = "stopped"  # by a signal or a debugger
-    UNKNOWN = "unknown"  # the system does not show the states of threads
-
-
-class Wait(enum.StrEnum):
+class SleepsOn(enum.StrEnum):
     """What a sleeping thread sleeps on."""
 
     GIL = "gil"
@@ -39,13 +29,14 @@ class Sample(NamedTuple):
     time: int  # nanoseconds on the clock of the rank's records
     seconds: float  # that it stands for: as a rule, those since the sample before
     cell: int
-    activity: Activity
+    spent: Spent  # to spin inside MPI counts as computing
     frames: Frames = ()  # its `essential_frames`; none if they are unreadable
     runtime: str = ""  # "jax" or "mpi", if the frames or the records show that the thread is inside it
-    wait: Wait | None = None  # None unless it sleeps, and the system shows on what
+    wait: SleepsOn | None = None  # None unless it sleeps, and the system shows on what
     awaited: Thread | None = None  # the thread that it waits for, if known; the name of that may be unknown too
     device_seconds: float | None = None  # CPU time of XLA's threads since the last sample that had it; most have none
     is_in_launch: bool = False  # of a program that communicates
+    is_stopped: bool = False  # it is descheduled by a signal or a debugger
 
 
 def essential_frames(frames: Frames) -> Frames:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from allranks.agent.sampling.kernel import KernelFile
-from allranks.agent.sampling.samples import Activity
+from allranks.trace.entries.timing import Spent
 
 _KEPT_SHARE = 0.98  # of a debt, from one sample to the next
 _HAS_QUOTA = re.compile(rb"^nr_periods [1-9]", re.M)
@@ -56,10 +56,10 @@ class Starvation:
                 throttled_seconds += int(found[2]) * _UNITS[found[1]]
         self._throttled.update(throttled_seconds)
 
-    def of_runnable_sample(self, seconds: float) -> Activity | None:
+    def of_runnable_sample(self, seconds: float) -> Spent | None:
         """Return what kept the thread from running during a sample, or None if it counts as running."""
         if not self._ready.pay(seconds):
             return None
         if self._throttled.pay(seconds):
-            return Activity.THROTTLED
-        return Activity.DESCHEDULED
+            return Spent.THROTTLED
+        return Spent.DESCHEDULED

@@ -5,27 +5,17 @@ from __future__ import annotations
 import functools
 import linecache
 
-from allranks.agent.sampling.samples import Activity, Sample, Wait
+from allranks.agent.sampling.samples import Sample, SleepsOn
 from allranks.runtimes.calls import CALLS, Form, Purpose
 from allranks.source.polling import polling_lines
 from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.timing import Spent, Spot
 from allranks.trace.timing.profile import SpotSample
 
-_SPENT = {
-    Activity.COMPUTING: Spent.COMPUTING,
-    Activity.WAITING: Spent.WAITING,
-    Activity.COLLECTING: Spent.COLLECTING,
-    Activity.COMPILING: Spent.COMPILING,
-    Activity.DESCHEDULED: Spent.DESCHEDULED,
-    Activity.STOPPED: Spent.DESCHEDULED,
-    Activity.THROTTLED: Spent.THROTTLED,
-}
-
 
 def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
     frame = innermost_of_user(sample.frames)
-    spot = Spot(frame, _SPENT.get(sample.activity, Spent.UNKNOWN), is_stopped=sample.activity is Activity.STOPPED)
+    spot = Spot(frame, sample.spent, is_stopped=sample.is_stopped)
     if has_jax and _waits_for_device(sample):
         spot = Spot(frame, Spent.DEVICE)
     elif sample.awaited and spot.spent is Spent.WAITING:
@@ -36,11 +26,11 @@ def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
 
 def _waits_for_device(sample: Sample) -> bool:
     """A launch, and some ways to wait for its result, go from the user's line straight to C++."""
-    if sample.activity is not Activity.WAITING or sample.wait is Wait.GIL:
+    if sample.spent is not Spent.WAITING or sample.wait is SleepsOn.GIL:
         return False
     if sample.runtime or sample.is_in_launch:
         return True
-    return sample.wait is Wait.NATIVE and bool(sample.frames) and sample.frames[0].user
+    return sample.wait is SleepsOn.NATIVE and bool(sample.frames) and sample.frames[0].user
 
 
 @functools.lru_cache(maxsize=4096)

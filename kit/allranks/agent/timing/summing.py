@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 
-import msgspec
 import numpy as np
 
-from allranks.agent.entries import lines_in
+from allranks.agent.entries import entries_with_ids
 from allranks.agent.sampling.samples import SampleFeed
 from allranks.agent.timing.spots import spot_sample
 from allranks.trace import records
@@ -20,7 +18,6 @@ from allranks.trace.records import State
 from allranks.trace.tables import Operation, Site, Tables
 from allranks.trace.timing.sums import TimingSums
 from allranks.trace.timing.threads import LoopThread
-from allranks.verbose import tolerate
 
 _MOST_OPEN = 1024  # records of one ring that are looked at again
 
@@ -33,18 +30,12 @@ class CallNames:
         self.tables = Tables()
 
     def catch_up(self) -> None:
-        for _, line in lines_in(self._journal.changes(), Site, Operation):
-            with tolerate("read an entry of the tables", ValueError, KeyError):
-                self._add(json.loads(line))
-
-    def _add(self, fields: dict[str, object]) -> None:
-        """Keep only a name and a line, since programs and whole stacks are large."""
-        key = msgspec.convert(fields["id"], int)
-        if fields["entry"] == "operation":
-            self.tables.operations[key] = Operation(str(fields.get("name", "?")))
-            return
-        site = msgspec.convert(fields, Site)
-        self.tables.sites[key] = Site(site.frames[:1], jax_function=site.jax_function, callee=site.callee)
+        """Keep only a name and a line of each new entry, since programs and whole stacks are large."""
+        changes = self._journal.changes()
+        for key, operation in entries_with_ids(changes, Operation):
+            self.tables.operations[key] = Operation(operation.name)
+        for key, site in entries_with_ids(changes, Site):
+            self.tables.sites[key] = Site(site.frames[:1], jax_function=site.jax_function, callee=site.callee)
 
 
 class _FinishedRecords:

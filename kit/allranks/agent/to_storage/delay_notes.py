@@ -6,7 +6,6 @@ takes neither a roll call nor the ranks' records.
 
 from __future__ import annotations
 
-import json
 import linecache
 import math
 import threading
@@ -19,9 +18,11 @@ from allranks.agent.timing.timekeeper import Timekeeper
 from allranks.agent.to_storage.meeting.choice import Meetings
 from allranks.agent.to_storage.meeting.place import MeetingPlace
 from allranks.agent.to_storage.milestones import Milestones
+from allranks.agent.to_storage.notes import MUCH_MORE, as_notes
 from allranks.errors import AllranksError
 from allranks.rank.probes import frames
 from allranks.trace.entries.timing import LEAST_RUN_SECONDS, SampledTime, Timing
+from allranks.trace.json_text import from_json, to_json
 from allranks.trace.timing.stored import brief_timing
 from allranks.verbose import tolerate
 
@@ -34,7 +35,6 @@ _FIRST_AGE, _AGE_RATIO, _LONGEST_PAUSE = 5.0, 1.5, 600.0  # of the steady run, a
 _LEAST_LAG_SECONDS = 1.0  # in which the others have posted too
 _MOST_RANKS_AT_END = 64  # in a larger job, each would look for too many others
 _HOLD_SECONDS = 5.0
-_MUCH_MORE = 2.0
 
 
 class _RankSums(msgspec.Struct):
@@ -114,7 +114,7 @@ class DelayNotes:
         if timing is None or identity is None:
             return False
         sums = _RankSums(identity.host, brief_timing(timing))
-        meeting.board.post(f"{_SUMS}/{meeting.rank}", json.dumps(msgspec.to_builtins(sums)).encode())
+        meeting.board.post(f"{_SUMS}/{meeting.rank}", to_json(sums))
         self._posted = timing
         return True
 
@@ -128,7 +128,7 @@ def _judge(meeting: MeetingPlace) -> None:
     for rank, data in enumerate(notices):
         with tolerate("read another rank's sums", ValueError):
             if data:
-                sums = msgspec.convert(json.loads(data), _RankSums)
+                sums = from_json(data, _RankSums)
                 timings[rank], hosts[rank] = _with_code(sums.timing), sums.host
     delays = judge_timings(timings, hosts, missing=set(ranks) - timings.keys())
     if notable := [holdup for holdup in delays.holdups if holdup.is_notable]:
@@ -139,18 +139,17 @@ def _tell_if_new(meeting: MeetingPlace, holdups: list[Holdup], hosts: dict[int, 
     """Tell of those that name another rank than before, or have become much larger."""
     from allranks.diagnosis.delays.wording import note_on
     from allranks.diagnosis.faults import MOST_NOTES
-    from allranks.views.text import printable
 
     told = _Told()
     with tolerate("read which delays were told", msgspec.DecodeError):
         told = msgspec.json.decode(meeting.board.read(_TOLD) or b"{}", type=_Told)
     for holdup in holdups[:MOST_NOTES]:
-        if holdup.share < _MUCH_MORE * told.shares.get(next(iter(holdup.ranks)), 0.0):
+        if holdup.share < MUCH_MORE * told.shares.get(next(iter(holdup.ranks)), 0.0):
             continue
         told.notes += 1
         told.shares.update(dict.fromkeys(holdup.ranks, holdup.share))
         meeting.board.post(_TOLD, msgspec.json.encode(told))
-        meeting.tell(f"delays-{told.notes}", f"note: {printable(note_on(holdup, hosts))}")
+        meeting.tell(f"delays-{told.notes}", as_notes([note_on(holdup, hosts)]))
 
 
 def _with_code(timing: Timing) -> Timing:

@@ -65,7 +65,7 @@ class Judge:
             return
         with contextlib.suppress(AllranksError):
             cell, verdict = _diagnose_once(meeting)
-            if verdict.cause == "mismatch":
+            if verdict.cause == Cause.MISMATCH:
                 self._conclude(meeting, cell, verdict)
 
     def diagnose(self, meeting: MeetingPlace) -> tuple[Cell, Verdict]:
@@ -76,7 +76,7 @@ class Judge:
             answered_at = self._inquiries.ask(meeting, _inquiry(cell, verdict))
             if read_at < answered_at:
                 return _diagnose_once(meeting)
-        if verdict.cause == "runtime" and self._inquiries.ask_nccl(meeting):
+        if verdict.cause == Cause.RUNTIME and self._inquiries.ask_nccl(meeting):
             return _diagnose_once(meeting)
         return cell, verdict
 

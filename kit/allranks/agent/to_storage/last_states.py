@@ -120,7 +120,7 @@ class LastStates:
                 self._written = None
                 return
             tell_user(f"rank {member.rank} of {member.size} {standing.in_words()}. {_HOW_TO_READ}")
-            write_lines(self._lines(member, abridge(files, member.size, self._watch.timekeeper.latest).pack()))
+            self._write_state(member, files)
 
     def _has_unjudged_timing(self) -> bool:
         """Whether the rank has run for long enough to have held others up, and no agent can tell whether it has."""
@@ -140,7 +140,11 @@ class LastStates:
         with tolerate("write the last state", Exception):
             files = latest_files(self._watch.fds, _RECORDS_AT_END, _MOST_JOURNAL_BYTES)
             tell_user(f"rank {member.rank} of {member.size} has ended. {_HOW_TO_READ_DELAYS}")
-            write_lines(self._lines(member, abridge(files, member.size, self._watch.timekeeper.latest).pack()))
+            self._write_state(member, files)
+
+    def _write_state(self, member: Membership, files: dict[str, bytes]) -> None:
+        state = abridge(files, member.size, self._watch.timekeeper.latest)
+        write_lines(self._lines(member, state.pack()))
 
     def _take_back(self, pause: float) -> None:
         assert self._written

@@ -6,11 +6,10 @@ from allranks.agent.entries import entries_in
 from allranks.trace.changes import Change
 from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import End, Return
-from allranks.trace.entries.process import JAX_SHUTDOWN, MPI_FINALIZE, Death, Exit, Identity
+from allranks.trace.entries.process import MPI_FINALIZE, Death, Exit, Identity
 from allranks.trace.entries.startup import MPI_INIT, Alone, Backend, Join
 
 _MILESTONES = (Identity, Join, Backend, Return, Exit, Death, End)
-_LAST_BARRIERS = (JAX_SHUTDOWN, MPI_FINALIZE)
 
 
 class Milestones:
@@ -48,8 +47,8 @@ class Milestones:
             case Exit():
                 self.is_exiting = True
                 self.has_reached_mpi_finalize |= entry.step == MPI_FINALIZE
-                self.has_left_job |= self.is_in_last_barrier and entry.step not in _LAST_BARRIERS
-                self.is_in_last_barrier = entry.step in _LAST_BARRIERS
+                self.has_left_job |= self.is_in_last_barrier and not entry.is_last_barrier
+                self.is_in_last_barrier = entry.is_last_barrier
             case Death():
                 self.has_ended_itself |= entry.by_call
             case End():

@@ -11,19 +11,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import math
 import os
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from allranks.agent.entries import entries_in, has_entry
 from allranks.agent.to_storage.noticeboard import Noticeboard
 from allranks.agent.to_storage.timetable import PERIOD
 from allranks.protocol.rank import StartRecording
 from allranks.trace import layout, records
+from allranks.trace.changes import Change
 from allranks.trace.checksums import CHECKSUMS
-from allranks.trace.entries.process import Identity
+from allranks.trace.entries.process import Death, Identity
 from allranks.trace.entries.startup import JAX_INIT, Join
 from allranks.trace.reading.latest_snapshot import LatestSnapshot
 from allranks.trace.storage.interface import Location
@@ -32,7 +33,6 @@ from allranks.verbose import tolerate
 _CLAIM = "claim"
 _JOIN_SECONDS, _BUCKET_JOIN_SECONDS = 3, 20
 _SAMPLED_RANKS, _SAMPLED_IN_BUCKET = 64, 4
-_DEATH = b'{"entry":"death"'
 _SAME_LAUNCH_SECONDS = 600  # for how long the id of a launcher is taken to be unique
 
 
@@ -121,8 +121,8 @@ class Placement:
                 continue
             run = self._out / name
             for theirs in _joins_of_rank_0(run):
-                if theirs["coordinator"] == join.coordinator and self._is_current(run, place):
-                    return int(theirs["size"])
+                if theirs.coordinator == join.coordinator and self._is_current(run, place):
+                    return theirs.size
         return None
 
     def _run(self, name: str) -> Location:
@@ -173,7 +173,7 @@ class Placement:
         latest = max(written, key=written.__getitem__)
         lead = self._now(own.folder) - age - written[latest]
         if self._is_bucket and 0 < lead <= PERIOD:  # a rank that waits for us writes no more often than that
-            return _DEATH not in _status_in(latest)
+            return not has_entry(_status_in(latest), Death)
         return lead <= 0
 
     def _is_of_earlier_job(self, run: Location, seconds_ago: float) -> bool:
@@ -225,7 +225,7 @@ def _claim_of(place: RankPlace) -> Location:
 def _has_ended(run: Location) -> bool:
     """Whether the process of some rank, whichever is found first, has ended."""
     for folder, _ in _last_writes(run):
-        return _DEATH in _status_in(folder)
+        return has_entry(_status_in(folder), Death)
     return False
 
 
@@ -240,17 +240,18 @@ def _last_writes(run: Location) -> Iterator[tuple[Location, float]]:
                 yield folder, max(info.modified for info in snapshots.values())
 
 
-def _status_in(folder: Location) -> bytes:
+def _status_in(folder: Location) -> list[Change]:
     """The status journal in a rank's folder."""
     if folder.storage.changes_in_place:
-        return (folder / records.STATUS).read()
-    return LatestSnapshot(folder, folder.list()).read(records.STATUS)
+        data = (folder / records.STATUS).read()
+    else:
+        data = LatestSnapshot(folder, folder.list()).read(records.STATUS)
+    return [Change(records.STATUS, 0, data)]
 
 
-def _joins_of_rank_0(run: Location) -> Iterator[dict[str, Any]]:
-    """Yield the fields of each entry in which rank 0 has completed JAX's start-up."""
-    with contextlib.suppress(OSError, ValueError):
-        for line in _status_in(layout.rank_folder(run, 0)).splitlines():
-            entry = json.loads(line)
-            if entry.get("call") == JAX_INIT and entry.get("state") == "done":
-                yield entry
+def _joins_of_rank_0(run: Location) -> Iterator[Join]:
+    """Yield each entry in which rank 0 has completed JAX's start-up."""
+    with contextlib.suppress(OSError):
+        for join in entries_in(_status_in(layout.rank_folder(run, 0)), Join):
+            if (join.call, join.state) == (JAX_INIT, "done"):
+                yield join

@@ -11,13 +11,13 @@ from allranks.runtimes.messages import classify
 from allranks.trace import records
 from allranks.trace.entries.base import Frame, at_line, innermost_of_user
 from allranks.trace.entries.cells import Return
-from allranks.trace.entries.process import JAX_SHUTDOWN, MPI_FINALIZE, Death, Exit, Identity, Message, Stack
+from allranks.trace.entries.process import Death, Exit, Identity, Message, Stack
 from allranks.trace.entries.startup import Join
 from allranks.trace.entries.status import StatusEntry
 from allranks.trace.last_state.abridging import MOST_RECORDS, entries_of
 from allranks.trace.last_state.calls import Fields, is_open, latest_records
 from allranks.trace.records import Flag, Kind
-from allranks.trace.tables import Operation, Site, TableEntry, Tables
+from allranks.trace.tables import TableEntry, Tables
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Standing:
         join, step = self._last(Join), self._last(Exit)
         if join and join.state != "done":
             return f"in {join.call}{at_line(innermost_of_user(join.frames))}"
-        if step and step.step in (JAX_SHUTDOWN, MPI_FINALIZE):
+        if step and step.is_last_barrier:
             return f"in {step.step}"
         if line := self._line():
             return f"in host code at {line}"
@@ -88,13 +88,13 @@ class Standing:
         return "in host code"
 
     def _describe(self, call: Fields) -> str:
-        operation = self._tables.operations.get(call["operation"], Operation())
+        operation = self._tables.operation(call["operation"])
         name = operation.name
         if operation.collectives:
             name = operation.collectives[0].kind
         if call["kind"] == Kind.COLLECTIVE and not call["flags"] & Flag.BACKGROUND:
             name = f"collective {call['seq']:,}, {name}"
-        return name + at_line(self._tables.sites.get(call["site"], Site()).frame)
+        return name + at_line(self._tables.site(call["site"]).frame)
 
     def _line(self) -> Frame | None:
         """The user's line in the latest stack, unless the rank has made a call since."""

@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import Explanation, Fault, Side
 from allranks.diagnosis.grouping import Variant, variants
 from allranks.english import subject
 from allranks.trace.cell import Cell
-from allranks.trace.tables import Misuse, Site
+from allranks.trace.tables import Misuse
 
 _SHARED = "shared"
 
@@ -63,15 +63,11 @@ def _fault(cell: Cell, misuses: list[Misuse]) -> Iterator[Misused]:
     culprits = tuple(by_rank)
     if len(by_rank) == cell.size and first.kind != _SHARED:
         culprits = ()  # ranks that all make one mistake do not diverge
-    yield Misused(misuses=by_rank, culprits=culprits, others=tuple(by_rank), site=_site(cell, first.site).frame)
-
-
-def _site(cell: Cell, key: int) -> Site:
-    return cell.tables.sites.get(key, Site())
+    yield Misused(misuses=by_rank, culprits=culprits, others=tuple(by_rank), site=cell.tables.site(first.site).frame)
 
 
 def _side(cell: Cell, ranks: tuple[int, ...], what: str, key: int) -> Side:
-    site = _site(cell, key)
+    site = cell.tables.site(key)
     return Side(ranks, what, ", ".join(filter(None, site.operands)), site.frame)
 
 

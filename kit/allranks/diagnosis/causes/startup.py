@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -20,8 +19,6 @@ from allranks.runtimes.messages import shorten
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries.base import innermost_of_user
 from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, Join
-
-_LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")
 
 
 @dataclass(kw_only=True)
@@ -332,7 +329,7 @@ def explain_unconnected(evidence: Evidence, fault: StartupFault) -> Explanation:
     elif first.size is None or not first.coordinator:
         details = []
         advice = "JAX is still detecting the cluster. Pass coordinator_address, num_processes and process_id."
-    elif _LOOPBACK.match(first.coordinator) and differ(join.host for join in joins.values()):
+    elif first.is_on_loopback and differ(join.host for join in joins.values()):
         advice = f"The ranks are on several hosts, and {first.coordinator} is each one's own. Name that of process 0."
     else:
         advice = (

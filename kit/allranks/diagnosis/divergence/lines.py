@@ -13,7 +13,6 @@ from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame
 from allranks.trace.records import Kind, State
 from allranks.trace.stacks import users_frames
-from allranks.trace.tables import Site
 
 
 def deciding_line(cell: Cell, call: Call, peer: int, other: Call | None = None) -> Frame | None:
@@ -64,4 +63,4 @@ def _last_together(cell: Cell, call: Call) -> Call | None:
 
 def _places_of(cell: Cell, rank: int) -> Iterable[Place]:
     for key in np.unique(cell.ranks[rank].events["site"]).tolist():
-        yield place_of(cell, cell.tables.sites.get(key, Site()))
+        yield place_of(cell, cell.tables.site(key))

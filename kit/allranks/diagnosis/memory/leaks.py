@@ -12,7 +12,7 @@ import numpy as np
 
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
-from allranks.diagnosis.steps import Pace, pace_of
+from allranks.diagnosis.steps import StepRate, step_rate
 from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.memory import HostMemory, MemoryUse
@@ -33,7 +33,7 @@ class Leak:
     growth: Growth
     used: int  # the bytes that it has come to
     site: Frame | None
-    pace: Pace | None  # of the program's step, if it has one
+    step_rate: StepRate | None  # if the program has a step
     limit: SharedLimit | None = None  # the first that it will reach
     seconds_left: float = math.inf  # until then, with the growth of all ranks that share it
 
@@ -66,9 +66,9 @@ def _leaks(cell: Cell, *, on_device: bool) -> Iterator[Leak]:
     limits = Limits(cell, on_device=on_device)
     for rank, growth in growths.items():
         seen = cell.ranks[rank]
-        pace = pace_of(cell, rank, growth.settled.time, growth.last.time)
+        rate = step_rate(cell, rank, growth.settled.time, growth.last.time)
         fullest = _fullest_since(seen, growth, on_device)
-        leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, pace, on_device), pace)
+        leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, rate, on_device), rate)
         for limit in limits.of(rank, fullest):
             seconds = limit.room / sum(growths[peer].per_second for peer in {rank, *limit.ranks} if peer in growths)
             if seconds < leak.seconds_left:
@@ -115,7 +115,7 @@ def _events_during(seen: RankCell, growth: Growth) -> Events:
     return seen.events[(starts >= growth.first.time) & (starts <= growth.last.time)]
 
 
-def _site(seen: RankCell, growth: Growth, pace: Pace | None, on_device: bool) -> Frame | None:
+def _site(seen: RankCell, growth: Growth, rate: StepRate | None, on_device: bool) -> Frame | None:
     """The line at which most of the memory was taken that stayed. None where the evidence does not decide."""
     latest = {entry.since: entry for entry in seen.memory_gains if entry.on_device == on_device}
     sizes: Counter[Frame | None] = Counter()
@@ -125,7 +125,7 @@ def _site(seen: RankCell, growth: Growth, pace: Pace | None, on_device: bool) ->
             seconds += (entry.time - entry.since) / 1e9
             for gain in entry.gains:
                 sizes[gain.frame] += gain.size
-    if pace and seconds * pace.per_second < _LEAST_STEPS:
+    if rate and seconds * rate.per_second < _LEAST_STEPS:
         return None
     sizes = +sizes
     unknown = sizes.pop(None, 0)

@@ -73,9 +73,10 @@ def _rate(alike: Sequence[Leak]) -> str:
         if per_second * seconds >= 1e6:
             break
     in_steps = ""
-    if pace := alike[0].pace:
-        noun = "launch" if pace.step.is_launch else "call"
-        in_steps = f"{size_text(round(alike[0].growth.per_second / pace.per_second))} a {noun} of {pace.step.function}"
+    if steps := alike[0].step_rate:
+        noun = "launch" if steps.step.is_launch else "call"
+        per_step = round(alike[0].growth.per_second / steps.per_second)
+        in_steps = f"{size_text(per_step)} a {noun} of {steps.step.function}"
     return joined(", or ", [in_steps, in_time])
 
 

@@ -13,7 +13,7 @@ from allranks.source.assignments import name_of_result
 from allranks.trace.cell import Cell
 from allranks.trace.entries.base import at_line
 from allranks.trace.entries.nans import HostInput, NanResult
-from allranks.trace.tables import Operation, Site, argument_name, called_name
+from allranks.trace.tables import argument_name, called_name
 
 _MOST_NAMED = 3  # results in one note
 _ADJECTIVES = {"NaN": "NaN", "infinity": "infinite"}
@@ -44,8 +44,10 @@ def _extent(entries: list[NanResult]) -> tuple[bool, int]:
 
 
 def _turn(cell: Cell, entry: NanResult) -> str:
-    site = cell.tables.sites.get(entry.site, Site())
-    what = f"The {_name(cell, entry)} of {called_name(_operation(cell, entry), site)}{at_line(site.frame)}"
+    site = cell.tables.site(entry.site)
+    what = (
+        f"The {_name(cell, entry)} of {called_name(cell.tables.operation(entry.operation), site)}{at_line(site.frame)}"
+    )
     adjective = _adjective(entry)
     before = f"Its last finite value was {entry.finite_value}, at launch {entry.last_finite:,}."
     if entry.has_gap:
@@ -71,15 +73,11 @@ def _adjective(entry: NanResult) -> str:
     return _ADJECTIVES.get(entry.kind, "NaN")
 
 
-def _operation(cell: Cell, entry: NanResult) -> Operation:
-    return cell.tables.operations.get(entry.operation, Operation())
-
-
 def _name(cell: Cell, entry: NanResult) -> str:
     """Such as `result loss` by the user's own line, or else `result[1]['loss']`."""
     if not entry.path.startswith(_PATH_START):
         return f"result {entry.path}"
-    site = cell.tables.sites.get(entry.site, Site())
+    site = cell.tables.site(entry.site)
     if site.frame and entry.is_direct:
         text = cell.tables.sources.get(site.frame.file, "")
         if name := name_of_result(text, site.frame.line, site.callee, entry.path.removeprefix(_PATH_START)):
@@ -98,7 +96,7 @@ def _source(cell: Cell, first: NanResult, by_rank: dict[int, list[NanResult]]) -
         if not flawed or any(each.held_before for each in inputs.values()):
             continue
         held = _NOUNS.get(inputs[flawed[0]].holds, "a NaN")
-        argument = argument_name(_operation(cell, first), index)
+        argument = argument_name(cell.tables.operation(first.operation), index)
         if clean := inputs.keys() - flawed:
             return (
                 f"The data of {_with_hosts(cell, flawed)} brought it in: at launch {first.first:,}, the argument "

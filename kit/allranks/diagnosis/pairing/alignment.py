@@ -107,16 +107,13 @@ class Alignment:
 
     def place(self, call: Call) -> Place:
         """A call's place as recorded, so that it compares with `places` even where its callers were corrected."""
-        return place_of(self.cell, self._site(call.site_id))
+        return place_of(self.cell, self.cell.tables.site(call.site_id))
 
     def places(self, rank: int, start: int, stop: int, view: Callable[[Cell, Site], Place] = place_of) -> list[Place]:
         """The places of a rank's calls from `start` up to, but without, `stop`."""
         ids = self.tracks[rank].column("site", start, stop).tolist()
-        known = {key: view(self.cell, self._site(key)) for key in set(ids)}
+        known = {key: view(self.cell, self.cell.tables.site(key)) for key in set(ids)}
         return [known[key] for key in ids]
-
-    def _site(self, key: int) -> Site:
-        return self.cell.tables.sites.get(key, Site())
 
     def classes(self, fields: tuple[str, ...], start: int = 0, stop: int = 2**62) -> list[list[int]]:
         """The ranks, grouped by whether these fields of their calls are equal throughout."""

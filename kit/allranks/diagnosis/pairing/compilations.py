@@ -15,7 +15,7 @@ from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.masks import is_joint_compilation
 from allranks.trace.packing import unpack
 from allranks.trace.records import Flag
-from allranks.trace.tables import Group, bare_name
+from allranks.trace.tables import bare_name
 
 
 class Compilations:
@@ -87,7 +87,7 @@ class Compilations:
                 yield self._cell.call(rank, events[row])
 
     def _lacks_a_member(self, group: int, signature: int) -> bool:
-        members = self._cell.tables.groups.get(group, Group()).members
+        members = self._cell.tables.group(group).members
         return not self.missing(members, signature) <= self._ranks_by_program.get((signature, True), set())
 
     def _missing(self, members: frozenset[int], signature: int) -> frozenset[int]:

@@ -43,11 +43,11 @@ class Comparison:
 
     @property
     def operation(self) -> Operation:
-        return self.cell.tables.operations.get(self.launch.operation) or Operation()
+        return self.cell.tables.operation(self.launch.operation)
 
     @property
     def site(self) -> Site:
-        return self.cell.tables.sites.get(self.launch.site, Site())
+        return self.cell.tables.site(self.launch.site)
 
     @property
     def frame(self) -> Frame | None:

@@ -69,7 +69,7 @@ def _rows_by_group(cell: Cell, events: Events) -> defaultdict[int, np.ndarray]:
     groups = np.where(has_position, events["group"], 0)
     is_launch = events["flags"] & Flag.LAUNCH > 0
     for key in np.unique(groups[has_position & is_launch & _is_threads(events)]).tolist():
-        groups[groups == key] = digest(Group(cell.tables.groups.get(key, Group()).ranks))
+        groups[groups == key] = digest(Group(cell.tables.group(key).ranks))
     rows: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros(0, np.intp))
     for key in np.unique(groups[has_position]).tolist():
         rows[key] = np.flatnonzero(groups == key)

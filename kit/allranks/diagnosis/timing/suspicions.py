@@ -16,8 +16,8 @@ _PERIODS_PER_AGE = 20
 _LONGEST_BUCKET_PERIOD_SECONDS = 60.0  # each write there is paid for
 
 
-class Acquittal(NamedTuple):
-    """How long a suspicion rests that a judgement has dealt with."""
+class Backoff(NamedTuple):
+    """The pause before a suspicion that has been judged is judged again."""
 
     until: float = -math.inf
     pause: float = _FIRST_PAUSE_SECONDS / 2
@@ -31,22 +31,22 @@ def comparison_period(poll_seconds: float, age: float, *, is_in_bucket: bool) ->
 
 
 def is_judgement_due(
-    suspicions: Collection[Hashable], acquittals: Mapping[Hashable, Acquittal], now: float, *, is_leaving: bool
+    suspicions: Collection[Hashable], backoffs: Mapping[Hashable, Backoff], now: float, *, is_leaving: bool
 ) -> bool:
     """Whether to call for a judgement now. A new suspicion never waits, and none does at the rank's end."""
     if is_leaving:
         return bool(suspicions)
-    return any(now >= acquittals.get(each, Acquittal()).until for each in suspicions)
+    return any(now >= backoffs.get(each, Backoff()).until for each in suspicions)
 
 
-def acquitted(
-    suspicions: Iterable[Hashable], acquittals: Mapping[Hashable, Acquittal], now: float
-) -> dict[Hashable, Acquittal]:
-    """Return the acquittals after a judgement. Each pause doubles, since rounding differs again at every launch."""
-    updated = dict(acquittals)
+def backed_off(
+    suspicions: Iterable[Hashable], backoffs: Mapping[Hashable, Backoff], now: float
+) -> dict[Hashable, Backoff]:
+    """Return the back-offs after a judgement. Each pause doubles, since rounding differs again at every launch."""
+    updated = dict(backoffs)
     for each in suspicions:
-        pause = min(2 * acquittals.get(each, Acquittal()).pause, _LONGEST_PAUSE_SECONDS)
-        updated[each] = Acquittal(now + pause, pause)
+        pause = min(2 * backoffs.get(each, Backoff()).pause, _LONGEST_PAUSE_SECONDS)
+        updated[each] = Backoff(now + pause, pause)
     return updated
 
 

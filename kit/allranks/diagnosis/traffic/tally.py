@@ -128,7 +128,7 @@ def tally(evidence: Evidence) -> Totals:
         keys, counts = np.unique(seen.events["operation"][is_collective], return_counts=True)
         for key, calls in zip(keys.tolist(), counts.tolist()):
             if key not in operations:
-                operations[key] = cell.tables.operations.get(key, Operation())
+                operations[key] = cell.tables.operation(key)
                 per_call[key] = _by_groups(operations[key])
             for groups, times in per_call[key].items():
                 if not takes_part(rank, groups):

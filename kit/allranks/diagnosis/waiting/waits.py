@@ -17,7 +17,6 @@ from allranks.diagnosis.state.lifecycle import is_exiting
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.records import ANY, IN_ORDER, Flag, Kind, State
 from allranks.trace.stacks import are_on_one_line
-from allranks.trace.tables import Site
 
 # A send or a broadcast may return unanswered, and a barrier may give up. After this long it evidently does not.
 SHORT_WAIT_SECONDS = 2.0
@@ -118,7 +117,7 @@ class Waits:
         if call.peer != ANY:
             same &= events["peer"] == call.peer
         for key in set(events["site"][same].tolist()):
-            if are_on_one_line(self.cell.tables.sites.get(key, Site()).stack, call.site.stack):
+            if are_on_one_line(self.cell.tables.site(key).stack, call.site.stack):
                 return True
         return False
 

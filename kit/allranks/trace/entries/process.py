@@ -26,6 +26,11 @@ class Exit(Entry, tag="exit", frozen=True):
     frames: tuple[Frame, ...] = ()
     limit: float | None = None  # the seconds after which the step gives up
 
+    @property
+    def is_last_barrier(self) -> bool:
+        """Whether the step waits for all other ranks."""
+        return self.step in (JAX_SHUTDOWN, MPI_FINALIZE)
+
 
 class MainThread(Entry, tag="main_thread", frozen=True):
     """The thread that runs a recorded process's code from now on. An earlier `Return` and `End` no longer hold."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import msgspec
 
 from allranks.trace.entries.base import Entry, Frame, Part, Time
@@ -19,6 +21,7 @@ class Launcher(Part, frozen=True):
 
 JAX_INIT, MPI_INIT = "jax.distributed.initialize", "MPI_Init"
 UNKNOWN_POINT = -1  # as `Join.start_point`
+_LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")
 
 
 class Join(Entry, tag="join", frozen=True):
@@ -40,6 +43,11 @@ class Join(Entry, tag="join", frozen=True):
     # they had come equally far in their program by then.
     start_point: int | None = None
     may_lack_calls: bool = False  # it may have communicated by then
+
+    @property
+    def is_on_loopback(self) -> bool:
+        """Whether the coordinator's address leads each host to itself."""
+        return _LOOPBACK.match(self.coordinator) is not None
 
     def after(self, earlier: Join | None) -> Join:
         """What holds once this entry follows another. The agent adds `formed_size` to a copy, which may be stale."""

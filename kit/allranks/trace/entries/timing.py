@@ -23,10 +23,10 @@ class Spent(enum.StrEnum):
 
     COMPUTING = "computing"
     WAITING = "waiting"  # for anything but another rank or a device
-    COLLECTING = "garbage collection"
-    COMPILING = "compiling"
-    DESCHEDULED = "descheduled"
-    THROTTLED = "throttled"
+    COLLECTING = "garbage collection"  # or waiting for the GIL while another thread collects
+    COMPILING = "compiling"  # JAX traces, lowers or compiles
+    DESCHEDULED = "descheduled"  # ready to run while others have the CPU, or stopped by a signal
+    THROTTLED = "throttled"  # ready to run, but its control group has used up its share
     DEVICE = "device"
     UNKNOWN = "unknown"
 

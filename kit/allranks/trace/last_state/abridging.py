@@ -14,9 +14,11 @@ import msgspec
 from allranks.source.skeleton import skeleton
 from allranks.trace.entries.process import PAIRING
 from allranks.trace.entries.timing import Timing
+from allranks.trace.json_text import from_json, to_json
 from allranks.trace.last_state.calls import Fields, PackedCalls, latest_records, pack_calls, unpack_rings
 from allranks.trace.records import CLOCK, STATUS, TABLES
 from allranks.trace.redaction import Json, redact_answers, redact_source
+from allranks.trace.tables import LISTINGS
 from allranks.trace.timing.stored import brief_timing
 
 MOST_RECORDS = 2048  # of each ring
@@ -33,7 +35,6 @@ _OF_REASON = ("variables", "digests")
 _SERIES = ("host_memory", "device_memory")  # only a failure is worth their room
 _MOST_SAMPLES = 16
 _SETTINGS = (PAIRING, "backend")
-_LISTINGS = ("text", "locations")
 _MOST_LISTED = 16
 _MOST_THREADS = 4
 _MOST_LIBRARY_FRAMES = 3
@@ -56,14 +57,14 @@ class LastState(msgspec.Struct, array_like=True):
     calls: PackedCalls
 
     def pack(self) -> bytes:
-        return zlib.compress(json.dumps(msgspec.to_builtins(self), separators=(",", ":")).encode(), level=9)
+        return zlib.compress(to_json(self), level=9)
 
     @classmethod
     def unpack(cls, data: bytes) -> LastState:
         """Raises ValueError if it is damaged."""
         try:
             text = zlib.decompressobj().decompress(data, _MOST_UNPACKED_BYTES)
-            return msgspec.convert(json.loads(text), cls, str_keys=True)
+            return from_json(text, cls)
         except (zlib.error, RecursionError) as error:
             raise ValueError(error) from None
 
@@ -202,7 +203,7 @@ def _tables(entries: Sequence[Json], calls: Sequence[Fields], status: Sequence[J
 
 def _without_long_lists(entry: Json) -> Json:
     """Leave out a program's listings, and most of what grows with the model or the job."""
-    entry = {name: value for name, value in entry.items() if name not in _LISTINGS}
+    entry = {name: value for name, value in entry.items() if name not in LISTINGS}
     for name in ("arguments", "devices", "operands"):
         if len(entry.get(name, ())) > _MOST_LISTED:
             del entry[name]

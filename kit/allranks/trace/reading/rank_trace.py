@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import TypeVar, cast
 
 from allranks.trace import records
+from allranks.trace.changes import Change
 from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import Aftermath, Begin, Cut, End, Return
 from allranks.trace.entries.nans import NanMessage
@@ -80,8 +81,7 @@ class RankTrace:
             return
         if not isinstance(file, bytearray):
             file = self.files[name] = bytearray(file)
-        file.extend(bytes(max(0, offset - len(file))))
-        file[offset : offset + len(data)] = data
+        Change(name, offset, data).apply_to(file)
 
     @property
     def clock(self) -> int:

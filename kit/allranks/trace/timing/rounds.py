@@ -15,7 +15,7 @@ from allranks.trace.cell import Events
 from allranks.trace.entries.timing import TimedCall
 from allranks.trace.reading.rings import select
 from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
-from allranks.trace.tables import Operation, Site, Tables, called_name
+from allranks.trace.tables import Operation, Tables, called_name
 
 MOST_CALLS = 512  # that are told apart; all further ones share the number 0
 
@@ -138,8 +138,8 @@ class RoundCutter:
         return np.where(is_new, np.int16(0), self._numbers[places])
 
     def _add_call(self, key: int, event: np.void) -> None:
-        site = self._tables.sites.get(int(event["site"]), Site())
-        operation = self._tables.operations.get(int(event["operation"]), Operation())
+        site = self._tables.site(int(event["site"]))
+        operation = self._tables.operation(int(event["operation"]))
         name = operation.name
         if event["flags"] & Flag.LAUNCH:
             name = called_name(operation, site)

@@ -5,13 +5,13 @@ It has two lines: the CRC-32 of the second in hex, and the entry. What follows i
 
 from __future__ import annotations
 
-import json
 import zlib
 
 import msgspec
 
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.timing import Periods, Timing
+from allranks.trace.json_text import from_json
 from allranks.trace.writing.live import encode
 
 CHECKSUM_SIZE = 8
@@ -36,7 +36,7 @@ def checked_line(data: bytes) -> bytes:
 def unpack_timing(data: bytes) -> Timing | None:
     line = checked_line(data)
     try:
-        return msgspec.convert(json.loads(line), Timing)
+        return from_json(line, Timing)
     except (ValueError, RecursionError):
         return None
 

@@ -32,11 +32,7 @@ class InPlaceWriter:
         """Write the changes. After an error this writer is of no further use."""
         by_file: dict[str, list[Change]] = {}
         for change in changes:
-            if change.file == records.CLOCK:
-                change = change._replace(data=checksums.checked_clock(change.data))
-            elif change.file != records.TIMING:  # it has a checksum of its own
-                self._sums.add(change)
-            by_file.setdefault(change.file, []).append(change)
+            by_file.setdefault(change.file, []).append(self._sums.add(change))
         sums_change = not by_file.keys() <= {records.CLOCK, records.TIMING}
         if sums_change:
             with self._open(checksums.CHECKSUMS) as file:

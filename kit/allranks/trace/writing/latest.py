@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from time import time_ns
 
 from allranks.trace import records
+from allranks.trace.json_text import to_json
 from allranks.trace.records import HEADER, HEADER_SIZE, RECORD, slot_at
+from allranks.trace.tables import LISTINGS
 
 # Of these a job writes ever more. Older ones can go without making the rest untrue.
 _REPEATED = tuple(b'{"entry":"%s"' % tag for tag in (b"stack", b"digests", b"message", b"variables"))
 _SOURCE, _OPERATION = b'{"entry":"source"', b'{"entry":"operation"'
-_LISTINGS = ("text", "locations")
 
 
 def latest_files(
@@ -87,8 +88,8 @@ def _shorter_tables(lines: list[bytes], most_bytes: int) -> bytes:
 
 
 def _without_listings(line: bytes) -> bytes:
-    fields = {name: value for name, value in json.loads(line).items() if name not in _LISTINGS}
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    fields = {name: value for name, value in json.loads(line).items() if name not in LISTINGS}
+    return to_json(fields) + b"\n"
 
 
 def _nothing(line: bytes) -> bytes:

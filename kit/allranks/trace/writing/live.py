@@ -7,7 +7,6 @@ disk cannot fault a write, and nothing is left to clean up.
 from __future__ import annotations
 
 import fcntl
-import json
 import mmap
 import os
 import resource
@@ -20,6 +19,7 @@ import msgspec
 
 from allranks.trace import records
 from allranks.trace.entries.base import Entry
+from allranks.trace.json_text import to_json
 from allranks.trace.records import HEADER_SIZE, NOBODY, OFFSET, RECORD, State
 from allranks.verbose import tolerate
 
@@ -176,5 +176,4 @@ def encode(entry: Entry, *, id: int | None = None) -> bytes:
     fields = msgspec.to_builtins(entry)
     if id is not None:
         fields["id"] = id
-    # Users' text may hold lone surrogates, which msgspec's own JSON refuses.
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return to_json(fields) + b"\n"

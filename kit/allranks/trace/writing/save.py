@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from allranks.trace import checksums, layout, records
+from allranks.trace import checksums, layout
 from allranks.trace.changes import Change
 from allranks.trace.storage import Address, cannot_write, check_path_for_trace, locate
 from allranks.trace.storage.interface import Location
@@ -47,11 +47,8 @@ def _save_plain_files(folder: Location, files: Mapping[str, bytes]) -> None:
     """Store the files as they are. Their checksums come last."""
     sums = checksums.Sums()
     for name, data in files.items():
-        if name == records.CLOCK:
-            data = checksums.checked_clock(data)
-        elif name != records.TIMING:
-            sums.add(Change(name, 0, data))
-        (folder / name).put(data)
+        stored = sums.add(Change(name, 0, data))
+        (folder / name).put(stored.data)
     (folder / checksums.CHECKSUMS).put(checksums.WRITTEN + sums.encode())
 
 

@@ -37,10 +37,8 @@ class _File:
         self.in_segments: dict[int, Block] = {}
 
     def apply(self, change: Change) -> None:
-        start, stop = min(change.offset, len(self.data)), change.offset + len(change.data)
-        self.data.extend(bytes(change.offset - start))
-        self.data[change.offset : stop] = change.data
-        for number in block_numbers(start, stop):
+        written = change.apply_to(self.data)
+        for number in block_numbers(written.start, written.stop):
             self.mark_changed(number)
 
     def mark_changed(self, number: int) -> None:

@@ -19,7 +19,7 @@ from allranks.agent.to_storage.lookout.turns import await_judgement
 from allranks.agent.to_storage.meeting.choice import Meetings
 from allranks.agent.to_storage.meeting.place import MeetingPlace
 from allranks.agent.to_storage.milestones import Milestones
-from allranks.diagnosis.timing.suspicions import Acquittal, acquitted, comparison_period, is_judgement_due
+from allranks.diagnosis.timing.suspicions import Backoff, backed_off, comparison_period, is_judgement_due
 from allranks.errors import AllranksError
 from allranks.trace.changes import Change
 from allranks.verbose import tolerate
@@ -42,7 +42,7 @@ class Lookout:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._suspicions: set[Hashable] = set()  # symptoms, and the subjects of facts that differ
-        self._acquittals: dict[Hashable, Acquittal] = {}
+        self._backoffs: dict[Hashable, Backoff] = {}
         self._said_alone = Said()
         self._began_at = time.monotonic()
         self._compared_at = -math.inf
@@ -106,7 +106,7 @@ class Lookout:
         self._compare_if_due(meeting)
         with self._lock:
             suspicions = set(self._suspicions)
-        if not is_judgement_due(suspicions, self._acquittals, time.monotonic(), is_leaving=self._is_leaving):
+        if not is_judgement_due(suspicions, self._backoffs, time.monotonic(), is_leaving=self._is_leaving):
             return
         with self._dealing_with(suspicions):
             judge = functools.partial(self._speaker.speak, meeting)
@@ -144,7 +144,7 @@ class Lookout:
         try:
             yield
         finally:
-            self._acquittals = acquitted(suspicions, self._acquittals, time.monotonic())
+            self._backoffs = backed_off(suspicions, self._backoffs, time.monotonic())
             self._is_judging = False
 
 

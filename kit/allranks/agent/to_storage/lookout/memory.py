@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from allranks.agent.entries import entries_in, has_entry
+from allranks.agent.to_storage.notes import MUCH_MORE
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.trace.changes import Change
 from allranks.trace.entries.cells import Return
 from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryUse
 
-MUCH_MORE = 2.0  # growth is looked at, or told, again once it is so many times as large or as fast
 _ROOM_TO_JUDGE = 100_000_000  # a judgement loads NumPy and the trace, and must not be what fills the memory
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.agent.to_storage.abort import AbortOn
 from allranks.agent.to_storage.judge import Judge
-from allranks.agent.to_storage.lookout.memory import MUCH_MORE, Growing
+from allranks.agent.to_storage.lookout.memory import Growing
 from allranks.agent.to_storage.meeting.place import MeetingPlace
 from allranks.agent.to_storage.milestones import Milestones
+from allranks.agent.to_storage.notes import MUCH_MORE, as_notes
 from allranks.agent.to_storage.stderr import tell_user
 from allranks.agent.to_storage.trace_copy import TraceCopy
 from allranks.english import joined
@@ -105,7 +106,7 @@ class Speaker:
             return
         verdict = diagnose(self._own_cell(identity.rank, identity.size))
         if verdict.cause == Cause.CRASH:
-            notes = _as_notes(leaks(verdict.evidence))
+            notes = as_notes(leaks(verdict.evidence))
             tell_user(joined("\n\n", [finding_text(verdict.findings[0]), notes, _OF_ONE_RANK]))
 
     def _own_cell(self, rank: int, size: int) -> Cell:
@@ -133,7 +134,7 @@ def _nan_note(cell: Cell, verdict: Verdict) -> str:
     has_ended = any(seen.returned for seen in cell.ranks.values())
     if not (has_ended or _nan_causes(cell)):
         return ""
-    return _as_notes(nan_results(verdict.evidence))
+    return as_notes(nan_results(verdict.evidence))
 
 
 def _new_leaks(verdict: Verdict, said: Said) -> tuple[tuple[Growing, ...], str]:
@@ -148,13 +149,7 @@ def _new_leaks(verdict: Verdict, said: Said) -> tuple[tuple[Growing, ...], str]:
         if said.is_news(fastest) and (has_ended or any(leak.is_urgent for leak in alike)):
             new.append(fastest)
             notes.append(leak_note(cell, alike))
-    return tuple(new), _as_notes(notes)
-
-
-def _as_notes(notes: Iterable[str]) -> str:
-    from allranks.views.text import printable
-
-    return "\n".join(f"note: {printable(note)}" for note in notes)
+    return tuple(new), as_notes(notes)
 
 
 def _nan_causes(cell: Cell) -> list[str]:

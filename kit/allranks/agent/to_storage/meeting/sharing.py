@@ -22,7 +22,6 @@ from allranks.trace.storage.mounted import is_in_bucket
 
 _SHARED = ".shared"
 _AGENT = "allranks.agent.to_storage.agent"
-_LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]):")
 _NETWORK = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|smb|panfs|wekafs|dvs|afs|fuse|virtiofs")
 
 
@@ -90,7 +89,7 @@ def _is_on_one_host(size: int, join: Join | None) -> bool:
             return os.environ[name] == str(size)
     if SLURM_HOSTS in os.environ:
         return os.environ[SLURM_HOSTS] == "1"
-    return join is not None and _LOOPBACK.match(join.coordinator) is not None
+    return join is not None and join.is_on_loopback
 
 
 def _is_on_a_server(folder: Path) -> bool:
