@@ -1,4 +1,4 @@
-"""The grammar of messages: plurals, verbs that agree with their ranks, lists and sizes."""
+"""The grammar of messages: plurals, verbs that agree with their ranks, lists, sizes and tables."""
 
 from __future__ import annotations
 
@@ -62,3 +62,13 @@ def size_text(size: int | None) -> str:
 def joined(separator: str, parts: Iterable[str]) -> str:
     """Join the parts that are not empty."""
     return separator.join(part for part in parts if part)
+
+
+def in_columns(rows: Sequence[Sequence[str]]) -> str:
+    """Lay out rows in indented columns. A column that is empty throughout takes no room."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = []
+    for row in rows:
+        cells = [f"  {text.ljust(width)}" for text, width in zip(row, widths) if width]
+        lines.append("".join(cells).rstrip())
+    return "\n".join(lines)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from allranks.diagnosis.verdict import diagnose
 from allranks.readers.logs.reader import read_logs
-from allranks.source.joining import Program, always_runs
+from allranks.source.joining import UsersModules, always_runs
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.process import Message
 from allranks.trace.entries.startup import JAX_INIT, Alone, Backend, Join, Launcher
@@ -88,7 +88,7 @@ RANK = "R = int(os.environ['PMI_RANK'])\n"
     ],
 )
 def test_ways_in_which_a_sweep_s_tasks_get_their_work(source):
-    assert Program({"train.py": source}).own_task()
+    assert UsersModules({"train.py": source}).own_task()
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_ways_in_which_a_sweep_s_tasks_get_their_work(source):
     ],
 )
 def test_what_gives_no_process_work_of_its_own(source):
-    assert Program({"train.py": source}).own_task() is None
+    assert UsersModules({"train.py": source}).own_task() is None
 
 
 JOIN = "jax.distributed.initialize()"
@@ -130,8 +130,8 @@ JOIN = "jax.distributed.initialize()"
     ],
 )
 def test_a_program_looks_for_a_cluster_unless_an_option_decides(source, line, is_automatic):
-    guard = Program({"train.py": source}).guard()
-    assert (guard.condition and guard.condition.line, guard.is_automatic) == (line, is_automatic)
+    precondition = UsersModules({"train.py": source}).precondition()
+    assert (precondition.condition and precondition.condition.line, precondition.is_automatic) == (line, is_automatic)
 
 
 @pytest.mark.parametrize(

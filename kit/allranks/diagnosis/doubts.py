@@ -14,14 +14,13 @@ from allranks.diagnosis.state.echoes import may_be_echo
 from allranks.diagnosis.state.lifecycle import is_busy
 from allranks.diagnosis.state.pace import longest_wait, usual_wait
 from allranks.english import label
-from allranks.trace.cause import Cause
+from allranks.trace.cause import FAILURES, STALLS, Cause
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import is_progress
 
 FIRST_PASS_SECONDS = 30.0  # for a line that no rank has passed yet, of whose pace the trace says nothing
 _RECORD_ALL = "Record all ranks, and give `allranks report` the folders or the logs of all hosts."
-_FAILURES = (Cause.ERROR, Cause.CRASH, Cause.NAN)
-_STALLS = (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME)
+_SHOWN_BY_ONE_RANK = (*FAILURES, Cause.NAN)  # so they need no pairing of calls
 
 
 def doubt_about(cell: Cell, cause: str, fault: Fault) -> str:
@@ -40,7 +39,7 @@ def doubt_about(cell: Cell, cause: str, fault: Fault) -> str:
 
 def rests_on_unpaired_calls(cell: Cell, cause: str) -> bool:
     """Whether a fault comes of pairing calls that the ranks may count from different points of their program."""
-    return cause not in _FAILURES and not cell.has_common_start
+    return cause not in _SHOWN_BY_ONE_RANK and not cell.has_common_start
 
 
 def is_early(cell: Cell, fault: Fault) -> bool:
@@ -60,7 +59,7 @@ def about_pace(cell: Cell) -> str:
 
 def _is_beyond_damage(cell: Cell, cause: str, fault: Fault) -> bool:
     """Whether intact ranks contradict each other, which they do whatever a third did."""
-    if fault.waited is not None or cause in _FAILURES:  # that may be an effect of the third
+    if fault.waited is not None or cause in _SHOWN_BY_ONE_RANK:  # that may be an effect of the third
         return False
     return cell.damaged.isdisjoint([*fault.culprits, *fault.calls])
 
@@ -80,7 +79,7 @@ def _joined_untraced(seen: RankCell) -> bool:
 def _may_stem_from(unrecorded: set[int], cell: Cell, cause: str, fault: Fault) -> bool:
     if fault.waited is not None:
         return not fault.culprits or not unrecorded.isdisjoint(fault.culprits)
-    if cause in (Cause.ERROR, Cause.CRASH):
+    if cause in FAILURES:
         return all(may_be_echo(cell, cell.ranks[rank]) for rank in fault.culprits or cell.ranks)
     return False
 
@@ -91,7 +90,7 @@ def _may_be_slow(cell: Cell, cause: str, fault: Fault) -> bool:
         return False
     if waited < usual_wait(cell):
         return True
-    if fault.calls and cause not in _STALLS:
+    if fault.calls and cause not in STALLS:
         return False
     if cause == Cause.COMPILE or _is_at_work(cell, cause, fault):
         return True

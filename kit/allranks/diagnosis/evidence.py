@@ -6,8 +6,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
-
 from allranks.diagnosis.delays.judgement import delays_of
 from allranks.diagnosis.delays.table import Delays
 from allranks.diagnosis.divergence.differences import Difference, Edit, find_differences
@@ -22,8 +20,9 @@ from allranks.diagnosis.pairing.threads import with_threads_paired
 from allranks.diagnosis.state.lifecycle import meeting
 from allranks.diagnosis.state.stacks import current_line
 from allranks.diagnosis.waiting.graph import WaitGraph
-from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame
+from allranks.trace.masks import first_of_each, has_flag
 
 
 class Evidence:
@@ -85,9 +84,9 @@ class Evidence:
         if flag not in self._flagged:
             by_line: dict[Frame | None, dict[int, Call]] = defaultdict(dict)
             for rank, seen in self.cell.ranks.items():
-                events = seen.events[seen.events["flags"] & flag > 0]
+                events = seen.events[has_flag(seen.events, flag)]
                 if len(events):
-                    for call in self.cell.calls(rank, _first_of_each_site(events)):
+                    for call in self.cell.calls(rank, first_of_each(events, "site")):
                         by_line[call.frame].setdefault(rank, call)
             self._flagged[flag] = [list(calls.values()) for calls in by_line.values()][:MOST_NOTES]
         return self._flagged[flag]
@@ -99,8 +98,3 @@ class Evidence:
             if not (seen.returned or seen.death or rank in self.graph.involved or meeting(seen)):
                 lines[rank] = current_line(seen)
         return variants(lines)[:MOST_NOTES]
-
-
-def _first_of_each_site(events: Events) -> Events:
-    _, rows = np.unique(events["site"], return_index=True)
-    return events[np.sort(rows)]

@@ -92,7 +92,7 @@ def place_of_frames(frames: Sequence[Frame], sources: Sources) -> Place:
     steps = []
     for frame in frames:
         line = position(source_of(frame, sources), frame.line).line
-        steps.append((frame.file.rpartition("/")[2], plain_function(frame), line))
+        steps.append((frame.file_name, plain_function(frame), line))
     return tuple(steps)
 
 
@@ -104,7 +104,11 @@ def source_of(frame: Frame, sources: Sources) -> str:
 def first_copies(sources: Sources) -> dict[str, str]:
     """For each file, one path that stands for all its copies, as hosts have them in different places."""
     firsts: dict[tuple[str, str], str] = {}
-    return {file: firsts.setdefault((file.rpartition("/")[2], sources[file]), file) for file in sorted(sources)}
+    paths = {}
+    for file in sorted(sources):
+        name_and_text = file.rpartition("/")[2], sources[file]
+        paths[file] = firsts.setdefault(name_and_text, file)
+    return paths
 
 
 def _rows(way: Way, head: int, tail: int) -> list[list[str]]:

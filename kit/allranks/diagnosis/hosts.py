@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
-from allranks.english import counted, label
+from allranks.diagnosis.grouping import differ, only
+from allranks.english import counted, label, listed
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
 
 _MOST_HOSTS = 4  # in one sentence
+_MOST_IN_LABEL = 3
 
 
 def hosts_of(cell: Cell, ranks: Iterable[int]) -> dict[int, str]:
@@ -22,6 +24,14 @@ def hosts_of(cell: Cell, ranks: Iterable[int]) -> dict[int, str]:
 
 def spans_hosts(cell: Cell) -> bool:
     return len({seen.host for seen in cell.ranks.values() if seen.host}) > 1
+
+
+def label_with_hosts(ranks: Collection[int], hosts: Mapping[int, str]) -> str:
+    """Such as `rank 1 (node-b)`, given the `hosts` of all ranks. The only host of a job is not named."""
+    names = list(dict.fromkeys(only(hosts, ranks).values()))
+    if names and differ(hosts.values()):
+        return f"{label(ranks)} ({listed(names, _MOST_IN_LABEL)})"
+    return label(ranks)
 
 
 def hosts_sentence(hosts: Mapping[int, str], first: Collection[int]) -> str:

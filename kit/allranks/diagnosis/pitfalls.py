@@ -24,6 +24,7 @@ from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.process import Message
 from allranks.trace.logged import LoggedFailure
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind
 
 _TIMESTAMP = re.compile(r"20\d\d-?[01]\d-?[0-3]\d\D?[0-2]\d\D?[0-5]\d|(?<!\d)1[6-9]\d{8}")
@@ -124,4 +125,4 @@ def _passes_through_orbax(frames: tuple[Frame, ...]) -> bool:
 def _races_collectives(seen: RankCell) -> bool:
     """Whether the rank's latest collectives came from more than one thread."""
     recent = seen.events[seen.events["kind"] == Kind.COLLECTIVE][-8:]
-    return len(np.unique(recent["thread"][recent["flags"] & Flag.BACKGROUND > 0])) > 1
+    return len(np.unique(recent["thread"][has_flag(recent, Flag.BACKGROUND)])) > 1

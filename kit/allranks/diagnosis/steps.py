@@ -14,7 +14,7 @@ from allranks.diagnosis.grouping import variants
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.entries.base import at_line
-from allranks.trace.masks import is_numbered
+from allranks.trace.masks import has_flag, is_numbered
 from allranks.trace.records import Flag, stack_of
 
 _RECENT = 4096  # records, among which the step is looked for
@@ -75,7 +75,7 @@ def _find_step(cell: Cell, calls: Mapping[int, Call | None]) -> Call | None:
 def _latest_of_each_kind(cell: Cell, rank: int, call: Call | None) -> Iterator[Call]:
     """The last numbered record of each operation and site up to a call, the latest first."""
     events = _up_to(cell, rank, call)[::-1]
-    events = events[is_numbered(events) & (events["flags"] & Flag.PEEK == 0)]
+    events = events[is_numbered(events) & ~has_flag(events, Flag.PEEK)]
     _, rows = np.unique(events["operation"] ^ events["site"], return_index=True)
     for row in np.sort(rows):
         yield cell.call(rank, events[row])

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from allranks.diagnosis.causes import lone_processes
-from allranks.diagnosis.causes.crash import without_deaths_from_outside
 from allranks.diagnosis.causes.inputs import UnequalValue
+from allranks.diagnosis.causes.outside_deaths import without_deaths_from_outside
 from allranks.diagnosis.divergence import why
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.divergence.slips import Slipped
@@ -37,15 +37,14 @@ from allranks.diagnosis.steps import step_reached
 from allranks.diagnosis.traffic.tally import tally
 from allranks.diagnosis.waiting.graph import WaitGraph
 from allranks.english import label
-from allranks.trace.cause import Cause
+from allranks.trace.cause import FAILURES, STALLS, Cause
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.variables import Question
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, State
 
 INTERRUPT_PATIENCE = 1.0  # shorter waits are the ordinary pace of a healthy job
-
-_STALLS = (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME)
 
 
 class _Match(NamedTuple):
@@ -124,7 +123,7 @@ def _up_to_refusals(cell: Cell) -> Cell:
         events = seen.events
         refusals = events["end"][events["state"] == State.REFUSED]
         if len(refusals):
-            kept = (events["start"] <= refusals.min()) | (events["flags"] & Flag.BACKGROUND > 0)
+            kept = (events["start"] <= refusals.min()) | has_flag(events, Flag.BACKGROUND)
             ranks[rank] = dataclasses.replace(seen, events=events[kept])
     return dataclasses.replace(cell, ranks=ranks)
 
@@ -238,7 +237,7 @@ def _telling_callers(cell: Cell, fault: Fault, words: Explanation, stacks: Seque
 def _caveats(cell: Cell, match: _Match) -> Iterator[str]:
     fault = match.fault
     rests_on_open_calls = bool(fault.calls) and fault.waited is not None
-    if rests_on_open_calls and match.cause not in _STALLS:
+    if rests_on_open_calls and match.cause not in STALLS:
         yield "Something unseen, such as a thread or a time limit, could still end this wait."
     if is_early(cell, fault):
         yield f"This has lasted {fault.waited:.0f} s. {about_pace(cell)}"
@@ -264,7 +263,7 @@ def _moments(cell: Cell, match: _Match) -> dict[int, Call | None]:
     if isinstance(fault, Difference):
         if fault.edit is Edit.UNKNOWN:  # it lies before its calls
             return {}
-    elif match.cause in (Cause.ERROR, Cause.CRASH):
+    elif match.cause in FAILURES:
         return dict.fromkeys(only(cell.ranks, fault.culprits or fault.others))
     return dict(only(fault.calls, [*fault.culprits, *fault.calls]))
 

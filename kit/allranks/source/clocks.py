@@ -8,6 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from allranks.source.structure import parse
+
 _CLOCK = re.compile(
     r"time\.(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|timeit\.default_timer|mpi4py\.MPI\.Wtime"
     r"|datetime\.datetime\.(now|utcnow)"
@@ -17,10 +19,7 @@ _CLOCK = re.compile(
 @functools.lru_cache(maxsize=256)
 def timed_names(source: str) -> frozenset[str]:
     """The names and attributes to which a file assigns only readings of a clock, spans in any unit, or constants."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return frozenset()
+    tree = parse(source)
     imported = dict(_imports(tree))
     values: dict[str, list[ast.expr]] = defaultdict(list)
     for target, value in _assignments(tree):

@@ -6,7 +6,17 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allranks.source.structure import END, LOOPS, SCOPES, Position, children, is_call_of, lines_of, spans
+from allranks.source.structure import (
+    END,
+    LOOPS,
+    SCOPES,
+    Position,
+    children,
+    is_call_of,
+    lines_of,
+    spans,
+    steering_expression,
+)
 
 MUTATORS = ("add", "append", "clear", "extend", "insert", "pop", "popleft", "remove", "update")
 
@@ -33,25 +43,16 @@ def conditions(position: Position) -> Iterator[Condition]:
 
 def _around(position: Position) -> Iterator[Condition]:
     for node, block in position.enclosing():
-        arm = range(block[0].lineno, lines_of(block[-1]).stop)
-        if isinstance(node, ast.For | ast.AsyncFor):
-            yield Condition(node.iter, is_iterable=True, is_exit=True, arm=arm)
-        elif isinstance(node, ast.While):
-            yield Condition(node.test, is_exit=True, arm=arm)
-        elif isinstance(node, ast.If):
-            yield Condition(node.test, arm=arm)
-        elif isinstance(node, ast.Match):
-            yield Condition(node.subject, arm=arm)
+        if expression := steering_expression(node):
+            arm = range(block[0].lineno, lines_of(block[-1]).stop)
+            is_iterable = isinstance(node, ast.For | ast.AsyncFor)
+            yield Condition(expression, is_iterable, is_exit=isinstance(node, LOOPS), arm=arm)
 
 
 def _within(position: Position) -> Iterator[Condition]:
     for node in position.expressions():
-        if isinstance(node, ast.IfExp):
-            yield Condition(node.test)
-        elif isinstance(node, ast.BoolOp):
-            yield Condition(node.values[0])
-        elif isinstance(node, ast.comprehension):
-            yield Condition(node.iter, is_iterable=True)
+        if expression := steering_expression(node):
+            yield Condition(expression, is_iterable=isinstance(node, ast.comprehension))
 
 
 def is_among_arguments(condition: Condition, position: Position, function: str) -> bool:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from allranks.source.conditions import MUTATORS
-from allranks.source.structure import LOOPS, Position, children, header, parse
+from allranks.source.structure import LOOPS, Definition, Position, children, header, parse
 
 Names = set[str]  # those of attributes begin with a dot
 _Flows = dict[str, Names]  # for each name, those that are read to set it
@@ -76,7 +76,7 @@ def _flows(text: str) -> _Flows:
 def _add_flows(parent: ast.AST, deciding: Names, flows: _Flows) -> None:
     """Add the statements inside a node. `deciding` is what the conditions around them read."""
     for _, statement in children(parent):
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(statement, Definition):
             used = _used_by(statement)
             flows[statement.name] |= used
             flows[f".{statement.name}"] |= used
@@ -89,7 +89,7 @@ def _add_flows(parent: ast.AST, deciding: Names, flows: _Flows) -> None:
         _add_flows(statement, read, flows)
 
 
-def _used_by(definition: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> Names:
+def _used_by(definition: Definition) -> Names:
     """What a function takes from outside. Of a class, only the special methods run without being named."""
     if isinstance(definition, ast.ClassDef):
         used = set()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from allranks.source.conditions import conditions
-from allranks.source.structure import Position, parse, position
+from allranks.source.structure import Position, last_name, parse, position
 
 _INITIALIZE = ("distributed.initialize", "distribution.initialize")  # JAX's, and Keras's around it
 _ABOUT_PROCESSES = (
@@ -32,78 +32,79 @@ _DRAWS = ("choice", "randint", "randrange", "getrandbits", "uniform")
 _OUTPUT = ("print", "debug", "info", "warning")
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
 
 
-class Guard(NamedTuple):
+class Precondition(NamedTuple):
     """What stands between the program's start and its call of `initialize`."""
 
-    condition: Place | None = None
+    condition: SourceLine | None = None
     is_automatic: bool = False  # the program looks for a cluster by itself, where others have an option for that
 
 
-class Program:
+class UsersModules:
     """The user's own modules. Each method gives the first place of its kind, whether or not that has run."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
         self._sources = sources
         self._nodes = {file: list(ast.walk(parse(text))) for file, text in sources.items()}
 
-    def initialize(self) -> Place | None:
+    def initialize(self) -> SourceLine | None:
         """A call of `jax.distributed.initialize`."""
         for file, nodes in self._nodes.items():
             for call in _calls_of_initialize(nodes):
-                return Place(file, call.lineno)
+                return SourceLine(file, call.lineno)
         return None
 
-    def guard(self) -> Guard:
+    def precondition(self) -> Precondition:
         """The conditions and `try` statements around that call and around its callers."""
-        found_out = {*_SURROUNDINGS, *self._names_for(lambda node: _last_name(node) in _SURROUNDINGS)}
-        guard = Guard()
+        found_out = {*_SURROUNDINGS, *self._names_for(lambda node: last_name(node) in _SURROUNDINGS)}
+        condition, is_automatic = None, False
         place = self.initialize()
         for _ in range(_MOST_CALLERS):
             if place is None:
                 break
             at = position(self._sources[place.file], place.line)
             if at.around(ast.Try):
-                guard = Guard(guard.condition, is_automatic=True)
+                is_automatic = True
             for test in _tests_before(at):
                 if not _rests_on(test, found_out):
-                    return Guard(Place(place.file, test.lineno))
-                guard = Guard(guard.condition or Place(place.file, test.lineno), is_automatic=True)
+                    return Precondition(SourceLine(place.file, test.lineno))
+                is_automatic = True
+                if condition is None:
+                    condition = SourceLine(place.file, test.lineno)
             if not isinstance(at.scope, ast.FunctionDef):
                 break
             place = self._call_of((at.scope.name,), other_than=place)
-        return guard
-
-    def about_processes(self) -> Place | None:
+        return Precondition(condition, is_automatic)
+    def about_processes(self) -> SourceLine | None:
         """A call that is of use only with several processes. `process_index` mostly just decides who prints."""
         return self._call_of(_ABOUT_PROCESSES)
 
-    def about_all_devices(self) -> Place | None:
+    def about_all_devices(self) -> SourceLine | None:
         """A call that spreads work over devices."""
         return self._call_of(_ABOUT_ALL_DEVICES)
 
-    def own_task(self) -> Place | None:
+    def own_task(self) -> SourceLine | None:
         """Where it may get other work than its peers. What it only prints, or needs for joining, does not count."""
         numbers = self._names_for(_reads_task_number)
-        guard = self.guard().condition
+        condition = self.precondition().condition
         for file, nodes in self._nodes.items():
             left_out = _without_bearing_on_work(nodes)
             for node in nodes:
-                if node in left_out or not isinstance(node, ast.expr | ast.stmt) or (file, node.lineno) == guard:
+                if node in left_out or not isinstance(node, ast.expr | ast.stmt) or (file, node.lineno) == condition:
                     continue
-                if _reads_task_number(node) or _last_name(node) in numbers or _takes_own_work(node):
-                    return Place(file, node.lineno)
+                if _reads_task_number(node) or last_name(node) in numbers or _takes_own_work(node):
+                    return SourceLine(file, node.lineno)
         return None
 
-    def _call_of(self, names: tuple[str, ...], other_than: Place | None = None) -> Place | None:
+    def _call_of(self, names: tuple[str, ...], other_than: SourceLine | None = None) -> SourceLine | None:
         for file, nodes in self._nodes.items():
             for node in nodes:
-                if isinstance(node, ast.Call) and _last_name(node.func) in names and (file, node.lineno) != other_than:
-                    return Place(file, node.lineno)
+                if isinstance(node, ast.Call) and last_name(node.func) in names and (file, node.lineno) != other_than:
+                    return SourceLine(file, node.lineno)
         return None
 
     def _names_for(self, is_source: Callable[[ast.AST], bool]) -> set[str]:
@@ -139,24 +140,15 @@ def _calls_of_initialize(nodes: list[ast.AST]) -> Iterator[ast.Call]:
             yield node
 
 
-def _last_name(node: ast.AST) -> str:
-    """The `b` of `a.b` or of `b`."""
-    if isinstance(node, ast.Attribute):
-        return node.attr
-    if isinstance(node, ast.Name):
-        return node.id
-    return ""
-
-
 def _last_names(node: ast.AST) -> str:
     """The `b.c` of `a.b.c`, or else a plain name."""
     if isinstance(node, ast.Attribute):
-        return f"{_last_name(node.value)}.{node.attr}"
-    return _last_name(node)
+        return f"{last_name(node.value)}.{node.attr}"
+    return last_name(node)
 
 
 def _mentions(expression: ast.AST, names: set[str]) -> bool:
-    return any(_last_name(node) in names for node in ast.walk(expression))
+    return any(last_name(node) in names for node in ast.walk(expression))
 
 
 def _tests_before(at: Position) -> list[ast.expr]:
@@ -175,9 +167,9 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
     """The names that a statement defines, each with what is assigned to it or returned by it."""
     match node:
         case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
-            yield from zip(map(_last_name, targets), values)
+            yield from zip(map(last_name, targets), values)
         case ast.Assign(targets=[target]) | ast.AnnAssign(target=target) if node.value:
-            yield _last_name(target), node.value
+            yield last_name(target), node.value
         case ast.FunctionDef(body=[*_, ast.Return(value=ast.expr() as value)]):
             yield node.name, value
 
@@ -206,12 +198,12 @@ def _takes_own_work(node: ast.AST) -> bool:
             return (node.module or "").partition(".")[0] in _WORK_PACKAGES
         case ast.Call():
             return _is_left_to_chance(node) or _last_names(node.func) == "wandb.agent"
-    return _last_name(node) in _WORK_NAMES
+    return last_name(node) in _WORK_NAMES
 
 
 def _is_left_to_chance(call: ast.Call) -> bool:
     """Whether it makes a number such as a seed from the clock or from entropy."""
-    name = _last_name(call.func)
+    name = last_name(call.func)
     if name == "int":
         return _mentions(call, {"time"})
     if name in ("default_rng", "SeedSequence", "RandomState", "Random", "SystemRandom"):
@@ -230,7 +222,7 @@ def _without_bearing_on_work(nodes: list[ast.AST]) -> set[ast.AST]:
                 parts.append(value)
         if isinstance(node, ast.keyword) and node.arg in ("process_id", "local_device_ids"):
             parts.append(node)
-        elif isinstance(node, ast.Call) and _last_name(node.func) in _OUTPUT:
+        elif isinstance(node, ast.Call) and last_name(node.func) in _OUTPUT:
             parts += _printed_as_they_are(node)
     found = {node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
     for part in parts:
@@ -249,5 +241,5 @@ def _printed_as_they_are(call: ast.Call) -> list[ast.AST]:
 
 def _is_plain(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return _last_name(node.func) in _WORK_NAMES
+        return last_name(node.func) in _WORK_NAMES
     return isinstance(node, ast.Name | ast.Attribute)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 
-from allranks.source.structure import parse
+from allranks.source.structure import calls_in, last_name, lines_of, parse
 
-_PASTIMES = frozenset(("sleep", "sched_yield", "time", "monotonic", "perf_counter", "all", "any", "len", "min", "max"))
+_IDLE_CALLS = frozenset(
+    ("sleep", "sched_yield", "time", "monotonic", "perf_counter", "all", "any", "len", "min", "max")
+)
 
 
 @functools.lru_cache(maxsize=64)
@@ -20,10 +22,10 @@ def polling_lines(text: str, polls: frozenset[str]) -> frozenset[int]:
     for loop in ast.walk(parse(text)):
         if not isinstance(loop, ast.While) or polls.isdisjoint(_called(loop)):
             continue
-        if _called(loop) <= polls | _PASTIMES:
-            lines.update(range(loop.lineno, (loop.end_lineno or 0) + 1))
+        if _called(loop) <= polls | _IDLE_CALLS:
+            lines.update(lines_of(loop))
         for node in ast.walk(loop):
-            if isinstance(node, ast.Call) and _name_of(node) in polls:
+            if isinstance(node, ast.Call) and last_name(node.func) in polls:
                 lines.add(node.lineno)
             elif isinstance(node, ast.While | ast.If) and not polls.isdisjoint(_called(node.test)):
                 lines.update(_sleeps_of(node, loop))
@@ -40,18 +42,10 @@ def _sleeps_of(decision: ast.While | ast.If, loop: ast.While) -> list[int]:
             branches.append(loop.body[loop.body.index(decision) + 1 :])
     lines = []
     for branch in branches:
-        if all(_called(statement) <= _PASTIMES for statement in branch):
+        if all(_called(statement) <= _IDLE_CALLS for statement in branch):
             lines += [statement.lineno for statement in branch]
     return lines
 
 
 def _called(node: ast.AST) -> set[str]:
-    return {_name_of(each) for each in ast.walk(node) if isinstance(each, ast.Call)}
-
-
-def _name_of(call: ast.Call) -> str:
-    if isinstance(call.func, ast.Attribute):
-        return call.func.attr
-    if isinstance(call.func, ast.Name):
-        return call.func.id
-    return ""
+    return {last_name(call.func) for call in calls_in(node)}

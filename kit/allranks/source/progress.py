@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allranks.source.structure import END, LOOPS, SCOPES, Position, children, lines_of, spans
+from allranks.source.structure import END, LOOPS, SCOPES, Definition, Position, children, lines_of, spans
 
 
 class Passage(NamedTuple):
@@ -58,7 +58,7 @@ def arms_around(position: Position) -> Iterator[list[ast.stmt]]:
 
 def assigned_names(statement: ast.stmt) -> set[str]:
     """The names that a statement binds anew or deletes, without its bodies."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, Definition):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}

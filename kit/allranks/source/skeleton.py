@@ -6,9 +6,7 @@ import ast
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 
-from allranks.source.structure import parse
-
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+from allranks.source.structure import Definition, lines_of, parse
 
 
 def skeleton(text: str, lines: Collection[int]) -> str:
@@ -25,15 +23,13 @@ def merge_skeletons(skeletons: Iterable[str]) -> str:
     return "\n".join(max(rows, key=len) for rows in versions)
 
 
-def _definitions_beside(
-    scope: ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, lines: Collection[int]
-) -> Iterator[range]:
+def _definitions_beside(scope: ast.Module | Definition, lines: Collection[int]) -> Iterator[range]:
     """Yield the lines of the definitions that can go. A scope keeps its last statement, so that it has one."""
     for node in scope.body:
-        if not isinstance(node, _DEFINITIONS):
+        if not isinstance(node, Definition):
             continue
         first = min(each.lineno for each in (node, *node.decorator_list))
-        span = range(first, (node.end_lineno or first) + 1)
+        span = range(first, lines_of(node).stop)
         if any(line in span for line in lines):
             yield from _definitions_beside(node, lines)
         elif node is not scope.body[-1] or isinstance(scope, ast.Module):

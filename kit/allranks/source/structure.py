@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from allranks.source.silence import silenced
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 END = 2**31  # a line below all others
 _DEEPEST = 150
@@ -92,12 +93,21 @@ def calls_in(node: ast.AST) -> list[ast.Call]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Call)]
 
 
+def last_name(node: ast.AST) -> str:
+    """The `b` of `a.b` or of `b`."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    if isinstance(node, ast.Name):
+        return node.id
+    return ""
+
+
 def is_call_of(node: ast.AST, function: str) -> bool:
     """Whether a node calls a function or a method of this name, in upper or lower case."""
-    match node:
-        case ast.Call(ast.Name(id=name) | ast.Attribute(attr=name)):
-            return name.lower() == function.lower()
-    return False
+    if not isinstance(node, ast.Call):
+        return False
+    name = last_name(node.func)
+    return bool(name) and name.lower() == function.lower()
 
 
 class Position:

@@ -21,3 +21,7 @@ class Cause(enum.StrEnum):
     VALUES = "values"
     NAN = "nan"
     NONE = "none"
+
+
+FAILURES = (Cause.ERROR, Cause.CRASH)  # a rank raised or died
+STALLS = (Cause.BLOCKED, Cause.COMPILE, Cause.RUNTIME)  # ranks wait for something that may only be slow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
+from typing import NamedTuple
 
 FORMAT = 1
 MAGIC = b"ALLRANKS"
@@ -131,6 +132,14 @@ class Flag:
 class Halt:
     FREEZE = 1  # cast no new votes
     CANCEL = 2  # and give up all waits
+
+
+class Route(NamedTuple):
+    """The way of a message: its communicator, and two ranks."""
+
+    group: int
+    source: int
+    target: int
 
 
 def flush_seconds(ranks: int) -> float:

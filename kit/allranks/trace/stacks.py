@@ -15,8 +15,8 @@ MOST_FRAMES = 100  # kept of one stack
 # These are known by their own folders, and not by where they are installed. Keras has a folder `jax` too.
 _RUNTIME = re.compile(r"/(jax/_src|jax/experimental/multihost_utils|mpi4jax/_src|mpi4py/(util|futures))\b")
 _INSTALLED = r"/(site|dist)-packages/(jax|jaxlib|mpi4py|IPython|ipykernel|ipyparallel|_pytest|pluggy)/"
-_STANDARD_LIBRARY = r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)"
-_PLUMBING = re.compile(f"{_RUNTIME.pattern}|{_INSTALLED}|{_STANDARD_LIBRARY}|^<")
+STANDARD_LIBRARY = r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)"
+_PLUMBING = re.compile(f"{_RUNTIME.pattern}|{_INSTALLED}|{STANDARD_LIBRARY}|^<")
 
 
 def is_runtime(file: str) -> bool:

@@ -12,7 +12,7 @@ from allranks.diagnosis.findings import Finding, Verdict, Waiting
 from allranks.diagnosis.forks import Callers
 from allranks.diagnosis.state.pace import usual_wait
 from allranks.diagnosis.state.stacks import MergedStack
-from allranks.english import counted, joined, label, subject
+from allranks.english import counted, in_columns, joined, label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
 from allranks.trace.entries.base import Frame, at_line
@@ -252,19 +252,11 @@ def _where(frame: Frame | None) -> str:
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    """Lay out rows in indented columns. A column that is empty throughout takes no room."""
+    """Lay out rows in indented columns, each on one line of printable text."""
     cells = []
     for row in rows:
         cells.append([printable(text[:_MAX_WIDTH]).replace("\n", " ") for text in row])
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = []
-    for row in cells:
-        line = ""
-        for text, width in zip(row, widths):
-            if width:
-                line += f"  {text.ljust(width)}"
-        lines.append(line.rstrip())
-    return "\n".join(lines)
+    return in_columns(cells)
 
 
 def _rest(items: Sequence[object], noun: str) -> str:

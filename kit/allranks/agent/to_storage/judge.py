@@ -18,7 +18,7 @@ from allranks.agent.to_storage.trace_copy import TraceCopy
 from allranks.diagnosis.timing.timeouts import Policy
 from allranks.errors import AllranksError
 from allranks.protocol.posts import DivergentCall, Inquiry
-from allranks.trace.cause import Cause
+from allranks.trace.cause import FAILURES, Cause
 from allranks.trace.records import Flag, State, digest
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Judge:
     def announce_early(self, meeting: MeetingPlace, cell: Cell, verdict: Verdict) -> None:
         """Print the verdict on a job that runs on. If it hangs later the verdict is the same, and only that is said."""
         self.announce(meeting, cell, verdict)
-        if verdict.cause not in (Cause.ERROR, Cause.CRASH):  # after which a hang is no news
+        if verdict.cause not in FAILURES:  # after which a hang is no news
             meeting.board.claim(_TOLD_EARLY)
 
     def _weigh(self, meeting: MeetingPlace, cell: Cell, verdict: Verdict, is_waiting: bool) -> None:

@@ -18,10 +18,10 @@ def late_ranks(evidence: Evidence) -> Iterator[Fault]:
     """Ranks at the end of a chain of waits that are still running."""
     for stall in evidence.graph.stalls:
         if running := [rank for rank in stall.culprits if rank not in evidence.graph.gone]:
-            yield holding_up(evidence, stall, running, {})
+            yield fault_of_stall(evidence, stall, running, {})
 
 
-def holding_up(evidence: Evidence, stall: Stall, culprits: Collection[int], own_calls: Mapping[int, Call]) -> Fault:
+def fault_of_stall(evidence: Evidence, stall: Stall, culprits: Collection[int], own_calls: Mapping[int, Call]) -> Fault:
     """The fault in which `culprits` keep others waiting. `own_calls` are those that the culprits are in, by rank."""
     waiters = evidence.graph.waiting_for(culprits)
     fault = Fault(culprits=tuple(culprits), calls={**waiters, **own_calls}, others=stall.others, waited=stall.waited)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from allranks.diagnosis.causes.blocked import holding_up, sides_of_stall
+from allranks.diagnosis.causes.blocked import fault_of_stall, sides_of_stall
 from allranks.diagnosis.causes.program import recompiled_before
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
@@ -57,7 +57,7 @@ def long_compilations(evidence: Evidence) -> Iterator[Fault]:
             if now.compiling and rank not in evidence.cell.untraced:
                 compiling[rank] = now.compiling
         if compiling:
-            yield holding_up(evidence, stall, compiling.keys(), compiling)
+            yield fault_of_stall(evidence, stall, compiling.keys(), compiling)
 
 
 CACHE_ADVICE = (

@@ -5,10 +5,8 @@ Deaths are ordered by the time since the cell began. All ranks begin together, s
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterator
 
-from allranks.diagnosis.causes.shutdown import late_ranks, looks_stuck
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import (
     Doing,
@@ -23,123 +21,24 @@ from allranks.diagnosis.faults import (
 )
 from allranks.diagnosis.memory.figures import LastFigures, last_figures
 from allranks.diagnosis.memory.leaks import Leak
-from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.state.activity import lost_its_peer
-from allranks.diagnosis.state.echoes import may_be_echo
+from allranks.diagnosis.state.echoes import died_of_a_peer, may_be_echo, own_last_words
 from allranks.diagnosis.state.lifecycle import (
     TOGETHER_SECONDS,
-    Meeting,
-    as_timed_out,
     meeting,
-    meetings,
     seconds_into_cell,
 )
-from allranks.diagnosis.state.pace import usual_wait
-from allranks.diagnosis.waiting.waits import Wait, Waits
-from allranks.english import label, subject
-from allranks.runtimes.launchers import RAY_WORKER
-from allranks.runtimes.messages import Role, classify
-from allranks.trace.cell import Call, Cell, RankCell
+from allranks.english import label
+from allranks.runtimes.messages import classify
+from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries.base import innermost_of_user
-from allranks.trace.entries.process import Death, Message
-from allranks.trace.records import Kind, State
-
-_HUNG_SECONDS = 5.0
+from allranks.trace.entries.process import Death
 
 
 def seconds_to_failure(seen: RankCell) -> float:
     """When a rank raised or died, counted from the start of the cell."""
     times = [entry.time for entry in (seen.returned, seen.death) if entry]
     return seconds_into_cell(seen, min(times))
-
-
-def without_deaths_from_outside(cell: Cell) -> Cell:
-    """The cell without its deaths, if a job that had long hung was killed as a whole. Then the hang is the finding.
-
-    Nor is it a death that Ray ends its actors.
-    """
-    if _was_ended_for_a_frozen_rank(cell):
-        note = "The runtime then took the frozen rank for lost, and ended the job."
-    elif _was_killed_as_a_whole(cell) and _has_hung(cell):
-        note = "All ranks then died together. The trace cannot tell what ended the job."
-    elif _was_dismissed_by_ray(cell):
-        return _as_dismissed(cell)
-    else:
-        return cell
-    ranks = {rank: dataclasses.replace(seen, death=None) for rank, seen in cell.ranks.items()}
-    return as_timed_out(cell, ranks, note)
-
-
-def _was_dismissed_by_ray(cell: Cell) -> bool:
-    """Whether workers of Ray have died, and no call has suffered. Ray kills its actors once their work is done."""
-    dead = [seen for seen in cell.ranks.values() if seen.death]
-    if cell.name != RAY_WORKER or not dead:
-        return False
-    if not all(_died_silently(seen) or _died_of_a_peer(seen) for seen in dead):
-        return False
-    if any((seen.events["state"] == State.FAILED).any() for seen in cell.ranks.values()):
-        return False
-    if meetings(cell, at_exit=False):
-        return False
-    return not any(wait.missing for wait in Waits(cell, align(cell)).all)
-
-
-def _died_silently(seen: RankCell) -> bool:
-    assert seen.death
-    return not (seen.death.how or seen.death.out_of_memory or _own_words(seen))
-
-
-def _as_dismissed(cell: Cell) -> Cell:
-    """The cell as if the ranks that died had ended their work."""
-    ranks = dict(cell.ranks)
-    dead = _deaths(cell, ranks)
-    for rank in dead:
-        ranks[rank] = dataclasses.replace(ranks[rank], death=None, ended=True)
-    note = (
-        f"{subject(dead, 'was', 'were')} killed while no rank waited, which is how Ray ends an actor. "
-        "If that came too early, Ray's own output has the reason"
-    )
-    return dataclasses.replace(cell, ranks=ranks, problems=(*cell.problems, sentence(note)))
-
-
-def _was_ended_for_a_frozen_rank(cell: Cell) -> bool:
-    """Whether a recorded rank is stopped, and all others that died did so for the loss of a peer."""
-    if not cell.recorded or not any(seen.condition for seen in cell.ranks.values()):
-        return False
-    dead = [seen for seen in cell.ranks.values() if seen.death and not seen.condition]
-    return bool(dead) and all(map(_died_of_a_peer, dead))
-
-
-def _was_killed_as_a_whole(cell: Cell) -> bool:
-    """Whether all ranks that still ran ended together, and none in a known way."""
-    times = []
-    for seen in cell.ranks.values():
-        if seen.ended and not seen.is_in_last_barrier:
-            continue
-        end = seen.death or seen.exited
-        if end is None or end.how:
-            return False
-        times.append(seconds_into_cell(seen, end.time))
-    all_are_traced = len(cell.ranks) == cell.size
-    if all_are_traced and len(times) < min(2, cell.size):  # one alone may have died of anything
-        return False
-    if max(times, default=0) - min(times, default=0) <= TOGETHER_SECONDS:
-        return True
-    # Before they have joined, processes have no moment in common.
-    return bool(meetings(cell, at_exit=False))
-
-
-def _has_hung(cell: Cell) -> bool:
-    """Whether some rank has died, and some wait had lasted unusually long by then."""
-    if not any(seen.death for seen in cell.ranks.values()):
-        return False
-    stays: list[Wait | Meeting] = [*Waits(cell, align(cell)).all, *meetings(cell, at_exit=False).values()]
-    if any(looks_stuck(cell.ranks[rank]) for rank in late_ranks(cell)):
-        stays += meetings(cell, at_exit=True).values()
-    limit = max(_HUNG_SECONDS, usual_wait(cell))
-    if cell.timeout:
-        limit = min(limit, cell.timeout)
-    return any(stay.seconds >= limit for stay in stays)
 
 
 def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:
@@ -150,19 +49,11 @@ def vanished_ranks(evidence: Evidence) -> Iterator[Fault]:
         return
     failed = [seen for seen in ranks.values() if seen.error or seen.death]
     if failed and all(map(_failed_for_a_peer, failed)):
-        yield Fault(culprits=silent, calls=held_up_by(evidence, silent), others=list(ranks))
+        yield Fault(culprits=silent, calls=evidence.graph.held_up_by(silent), others=list(ranks))
 
 
 def _failed_for_a_peer(seen: RankCell) -> bool:
-    return lost_its_peer(seen) or _died_of_a_peer(seen)
-
-
-def _died_of_a_peer(seen: RankCell) -> bool:
-    """Whether a rank died with no other fatal words than that it had lost a peer."""
-    if seen.death is None or not seen.death.how:
-        return False
-    fatal = [message for message in seen.messages if classify(message.text).is_fatal]
-    return bool(fatal) and all(classify(message.text).is_echo for message in fatal)
+    return lost_its_peer(seen) or died_of_a_peer(seen)
 
 
 def first_deaths(evidence: Evidence) -> Iterator[Fault]:
@@ -170,18 +61,14 @@ def first_deaths(evidence: Evidence) -> Iterator[Fault]:
     explained = evidence.diverged | {wait.rank for wait in evidence.graph.all if wait.missing}
     unexplained = []
     for rank, seen in evidence.cell.ranks.items():
-        if not (rank in explained or _died_of_a_peer(seen) or _was_waiting(seen)):
+        if not (rank in explained or died_of_a_peer(seen) or _was_waiting(seen)):
             unexplained.append(rank)
     return _fault(evidence, unexplained, OwnFailure)
 
 
 def _was_waiting(seen: RankCell) -> bool:
     """Whether a rank waited at start-up or exit, without a fatal error of its own."""
-    return meeting(seen) is not None and not _own_words(seen)
-
-
-def _own_words(seen: RankCell) -> list[Message]:
-    return [message for message in seen.messages if classify(message.text).role is Role.LOSS]
+    return meeting(seen) is not None and not own_last_words(seen)
 
 
 def any_deaths(evidence: Evidence) -> Iterator[Fault]:
@@ -203,7 +90,7 @@ def _fault(evidence: Evidence, candidates: Collection[int], kind: type[Fault]) -
     if site is None:
         dead = set(culprits)
         site = first_frame(wait.call for wait in evidence.graph.all if wait.rank in dead)
-    yield kind(culprits=tuple(culprits), calls=held_up_by(evidence, culprits), others=culprits, site=site)
+    yield kind(culprits=tuple(culprits), calls=evidence.graph.held_up_by(culprits), others=culprits, site=site)
 
 
 def _deaths(cell: Cell, ranks: Collection[int]) -> dict[int, Death]:
@@ -215,25 +102,13 @@ def _first_to_die(cell: Cell, deaths: dict[int, Death]) -> list[int]:
     times = {rank: seconds_into_cell(cell.ranks[rank], death.time) for rank, death in deaths.items()}
     limit = min(times.values()) + TOGETHER_SECONDS
     first = [rank for rank in deaths if times[rank] <= limit]
-    first = _preferably(first, lambda rank: not _died_of_a_peer(cell.ranks[rank]))
+    first = _preferably(first, lambda rank: not died_of_a_peer(cell.ranks[rank]))
     return _preferably(first, lambda rank: bool(deaths[rank].how) or deaths[rank].out_of_memory)
 
 
 def _preferably(ranks: list[int], test: Callable[[int], bool]) -> list[int]:
     """The ranks that pass a test, or all if none does."""
     return [rank for rank in ranks if test(rank)] or ranks
-
-
-def held_up_by(evidence: Evidence, failed: Collection[int]) -> dict[int, Call]:
-    """The calls of those that wait for the failed ranks, or are in a call that they entered together."""
-    gone = set(failed)
-    entered = {}
-    for wait in reversed(evidence.graph.all):
-        if wait.missing or wait.rank in gone:
-            continue
-        if wait.call.kind == Kind.UNTRACED or not gone.isdisjoint(wait.call.group.members):
-            entered[wait.rank] = wait.call
-    return entered | evidence.graph.waiting_for(failed)
 
 
 _ECHOES = " Errors that the other ranks print after this only follow from it."
@@ -282,7 +157,7 @@ def _may_be_killed(seen: RankCell) -> bool:
     assert seen.death
     if seen.death.how:
         return seen.death.how == "killed by SIGKILL"
-    return not _own_words(seen)
+    return not own_last_words(seen)
 
 
 def _figures_at_kill(evidence: Evidence, fault: Fault) -> LastFigures:
@@ -322,7 +197,7 @@ def _advice_on_memory(evidence: Evidence, fault: Fault) -> str:
 
 def _quotations(seen: RankCell) -> Iterator[str]:
     """A rank's first fatal words, or else its last words."""
-    for message in _own_words(seen)[:2] or seen.messages[-2:]:
+    for message in own_last_words(seen)[:2] or seen.messages[-2:]:
         if message.shared:
             yield f"In the job's error output: {message.text}"
         else:
@@ -333,7 +208,7 @@ def _advice(cell: Cell, fault: Fault, death: Death) -> str:
     seen = cell.ranks[fault.culprits[0]]
     if death.by_call:
         return "The program ended itself on this line." + _ECHOES
-    if _died_of_a_peer(seen):
+    if died_of_a_peer(seen):
         return "It says that it lost a peer or the coordinator, and the trace does not show why. Look at the network."
     if death.frames:
         return "The fault is in native code below this line."

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from allranks.diagnosis.causes.crash import first_deaths, held_up_by, seconds_to_failure
+from allranks.diagnosis.causes.crash import first_deaths, seconds_to_failure
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Doing, Explanation, Fault, OwnFailure, Side, sides_doing, sides_of
 from allranks.diagnosis.grouping import differ, first_value, only, variants, without
@@ -101,7 +101,7 @@ def _raising(error: Error) -> Doing:
 def _fault(evidence: Evidence, ranks: list[int], kind: type[Fault]) -> Fault:
     cell = evidence.cell
     errors = _errors(evidence, ranks)
-    fault = kind(calls=held_up_by(evidence, ranks), others=ranks, site=innermost_of_user(errors[ranks[0]].frames))
+    fault = kind(calls=evidence.graph.held_up_by(ranks), others=ranks, site=innermost_of_user(errors[ranks[0]].frames))
     if backend := early_backends(cell).get(ranks[0]):
         fault.site = innermost_of_user(backend.frames) or fault.site
     all_raised = len(ranks) == len(cell.ranks) and not cell.untraced

@@ -130,7 +130,7 @@ def remedy(cell: Cell, alone: Alone) -> str:
     if _failed_call(cell):
         return "Let the error of jax.distributed.initialize end the program, and mend what it says."
     if alone.condition:
-        where = f"{alone.condition}  {alone.condition.code.strip()}"
+        where = alone.condition.with_code()
         return f"jax.distributed.initialize depends on {where}\nMake all processes call it, before they use JAX."
     if alone.initialize:
         return f"Make all processes reach jax.distributed.initialize at {alone.initialize}, before they use JAX."

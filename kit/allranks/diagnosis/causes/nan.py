@@ -170,7 +170,7 @@ def _launch(entry: Nan) -> str:
 
 def _where_it_showed(entry: Nan) -> str:
     if line := _launch_line(entry):
-        return f"It reached the results in {_launch(entry)}, at {line}  {line.code.strip()}"
+        return f"It reached the results in {_launch(entry)}, at {line.with_code()}"
     return f"It reached the results in {_launch(entry)}."
 
 

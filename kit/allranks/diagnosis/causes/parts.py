@@ -128,7 +128,7 @@ def _uneven_parts(cell: Cell, call: Call, function: MpiCall, disputed: Collectio
         return "", ""
     sent_type, expected_type = counts.sent_type, counts.expected_type
     # The table has one entry for all calls with these sizes, which may be of an earlier one with other types.
-    is_sender = function.is_rooted and (function.sends is Layout.WHOLE) != (call.rank == call.peer)
+    is_sender = _is_sender(call, function)
     if call.operation.dtype not in ("", sent_type if is_sender else expected_type):
         sent_type = expected_type = call.operation.dtype
     sent = _by_peer(call, counts.sent, sent_type, "to", disputed)
@@ -138,6 +138,16 @@ def _uneven_parts(cell: Cell, call: Call, function: MpiCall, disputed: Collectio
     if is_sender:
         return sent or "nothing", received
     return sent, received or "nothing"
+
+
+def _is_sender(call: Call, function: MpiCall) -> bool:
+    """Whether the rank is the root of a Scatterv, or another than the root of a Gatherv."""
+    if not function.is_rooted:
+        return False
+    is_root = call.rank == call.peer
+    if function.sends is Layout.WHOLE:
+        return not is_root
+    return is_root
 
 
 def _by_peer(call: Call, sizes: Mapping[int, int], dtype: str, direction: str, disputed: Collection[int]) -> str:

@@ -49,6 +49,7 @@ _SAME_ORDER = (
 )
 _MOST_SETTINGS = 6
 _MOST_DEVICES = 32
+_MOST_RECORDS = 200  # that are searched for a compilation
 _MOST_LINES = 200  # that are matched up after the first that differs
 _CONSTANT = re.compile(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$")
 
@@ -188,7 +189,8 @@ def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
 def recompiled_before(cell: Cell, call: Call) -> str:
     """Words on what the rank compiled again between its last collective and this call; empty if nothing."""
     events = cell.ranks[call.rank].events
-    for event in events[events["start"] < call.start][:-200:-1]:
+    before = events[events["start"] < call.start]
+    for event in reversed(before[-_MOST_RECORDS:]):
         if event["kind"] == Kind.COLLECTIVE:
             break
         operation = cell.call(call.rank, event).operation

@@ -11,7 +11,7 @@ from allranks.diagnosis.faults import Explanation, Fault, sides_of
 from allranks.diagnosis.pairing.messages import accepts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, Events, RankCell
-from allranks.trace.masks import is_only_matched
+from allranks.trace.masks import has_flag, is_only_matched
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_PER_RANK = 64
@@ -27,7 +27,7 @@ _WAIT_FIRST = (
 
 def changed_buffers(evidence: Evidence) -> Iterator[Fault]:
     """Sends whose buffer was written to before their request was complete."""
-    changed = _calls(evidence.cell, lambda events: events["flags"] & Flag.CHANGED > 0)
+    changed = _calls(evidence.cell, lambda events: has_flag(events, Flag.CHANGED))
     return _fault({rank: calls[0] for rank, calls in changed.items()})
 
 
@@ -77,7 +77,7 @@ def _has_ended_well(seen: RankCell) -> bool:
 
 def _is_open_request(events: Events) -> np.ndarray:
     """Which records are open requests of the cell's thread. Another thread may go on after the cell."""
-    is_own_mpi_call = events["flags"] & (Flag.LAUNCH | Flag.BACKGROUND) == 0
+    is_own_mpi_call = ~has_flag(events, Flag.LAUNCH | Flag.BACKGROUND)
     is_request = np.isin(events["kind"], (Kind.SEND, Kind.RECEIVE, Kind.COLLECTIVE))
     return np.asarray(is_own_mpi_call & is_request & (events["state"] == State.PENDING) & ~is_only_matched(events))
 

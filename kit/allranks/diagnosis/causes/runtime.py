@@ -9,6 +9,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, sides_of
 from allranks.diagnosis.grouping import all_of, first_value, only, variants, without
 from allranks.diagnosis.state.lifecycle import is_busy
+from allranks.diagnosis.state.stacks import native_stack_lines
 from allranks.diagnosis.waiting.devices import StuckDevices, stuck_devices
 from allranks.diagnosis.waiting.graph import Stall, WaitGraph
 from allranks.diagnosis.waiting.nccl import read_nccl
@@ -201,13 +202,10 @@ def _from_below(cell: Cell, ranks: Iterable[int]) -> list[str]:
     for rank in ranks:
         seen = cell.ranks[rank]
         written[rank] = tuple(standing([message.text for message in seen.messages])[-3:])
-        if seen.stack and seen.stack.native:
+        if seen.stack:
             native[rank] = seen.stack.native
     lines = []
     for writers, texts in variants(written)[:4]:
         for text in texts:
             lines.append(f"{label(writers).capitalize()} wrote: {text}")
-    lines += read_nccl(cell).sentences
-    for holders, functions in variants(native)[:4]:
-        lines.append(f"Native stack of {label(holders)}: {' < '.join(functions)}")
-    return lines
+    return [*lines, *read_nccl(cell).sentences, *native_stack_lines(native)]

@@ -10,7 +10,7 @@ from allranks.diagnosis.divergence.slips import MessageSlip, Slipped, slip_at_mi
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, sides_of
 from allranks.diagnosis.forks import compare_stacks
-from allranks.diagnosis.pairing.messages import Route
+from allranks.diagnosis.pairing.messages import route_of
 from allranks.english import subject
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame, at_line
@@ -30,7 +30,7 @@ def before_misfits(evidence: Evidence) -> Iterator[Slipped]:
     messages = evidence.graph.messages
     slips = []
     for send, _ in itertools.islice(messages.misfits(), _MOST_ROUTES):
-        for queue in messages.queues(_route(send)):
+        for queue in messages.queues(route_of(send)):
             if slip := slip_at_misfit(evidence.cell, queue, send):
                 slips.append(slip)
                 break
@@ -65,7 +65,7 @@ def before_leftovers(evidence: Evidence) -> Iterator[Slipped]:
 def _slips(evidence: Evidence, unanswered: list[Call], ranks: set[int]) -> list[MessageSlip]:
     """What the routes of some unanswered calls show, as far as they begin or end at these ranks."""
     routes = []
-    for route in dict.fromkeys(map(_route, unanswered)):
+    for route in dict.fromkeys(map(route_of, unanswered)):
         ends = {route.source, route.target}
         if ends & ranks and ends <= evidence.cell.ranks.keys():
             routes.append(route)
@@ -82,12 +82,6 @@ def _slips(evidence: Evidence, unanswered: list[Call], ranks: set[int]) -> list[
 
 def _waits_for_a_message(evidence: Evidence, rank: int) -> bool:
     return any(wait.call.is_message for wait in evidence.graph.by_rank.get(rank, []))
-
-
-def _route(call: Call) -> Route:
-    if call.kind == Kind.SEND:
-        return Route(call.group_id, call.rank, call.peer)
-    return Route(call.group_id, call.peer, call.rank)
 
 
 def _fault(cell: Cell, shown: Fault, symptom: Call | None, found: Iterable[MessageSlip]) -> Iterator[Slipped]:
@@ -166,4 +160,4 @@ def _spell(cell: Cell, call: Call, other: Call) -> str:
         return "an unknown line"
     if not frame.user:
         return f"{frame}  in {frame.function}"
-    return f"{frame}  {frame.code.strip()}"
+    return frame.with_code()

@@ -24,9 +24,8 @@ def pauses_in_turn(peers: Sequence[Workload], late: Mapping[int, float]) -> list
     if any(_seems_to_pause(workload) for workload in peers):
         return []
     paused = _pauses(peers)
-    pausing = sorted(
-        (workload for workload in peers if workload.rank in paused), key=lambda workload: -paused[workload.rank]
-    )
+    pausing = [workload for workload in peers if workload.rank in paused]
+    pausing.sort(key=lambda workload: -paused[workload.rank])
     if len(pausing) < 2:
         return []
     total, lateness = sum(paused.values()), sum(late.values())

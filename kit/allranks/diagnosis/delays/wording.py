@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from allranks.diagnosis.delays.table import Holdup
-from allranks.english import label, listed
+from allranks.diagnosis.hosts import label_with_hosts
+from allranks.english import in_columns
 from allranks.trace.entries.base import at_line
 from allranks.trace.entries.timing import Spent, Spot, TimedCall
 
@@ -39,11 +40,8 @@ def seconds_text(seconds: float) -> str:
 
 
 def headline(holdup: Holdup, hosts: Mapping[int, str]) -> str:
-    """Such as `rank 1 (node-b) held the job up for 2.0 s of 7.1 s, in 10 of 50 steps`. A sole host is not named."""
-    who = label(holdup.ranks)
-    names = list(dict.fromkeys(hosts[rank] for rank in holdup.ranks if rank in hosts))
-    if names and len(set(hosts.values())) > 1:
-        who += f" ({listed(names, 3)})"
+    """Such as `rank 1 (node-b) held the job up for 2.0 s of 7.1 s, in 10 of 50 steps`."""
+    who = label_with_hosts(holdup.ranks, hosts)
     if holdup.is_in_turn:
         who += " paused in turn, and"
     return (
@@ -83,13 +81,10 @@ def note_on(holdup: Holdup, hosts: Mapping[int, str]) -> str:
         if frame := loss.spot.frame:
             where = [frame.function, str(frame), frame.code.strip()[:_MOST_CODE]]
         rows.append([seconds_text(loss.lost), *where, reason_of(holdup, loss.spot)])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [headline(holdup, hosts)]
+    first_line = headline(holdup, hosts)
     if frame := losses[0].spot.frame:  # for those who search a log by line
-        lines[0] += f", most of all at {frame}"
-    for row in rows:
-        lines.append("".join(f"  {text.ljust(width)}" for text, width in zip(row, widths) if width).rstrip())
-    return "\n".join(lines)
+        first_line += f", most of all at {frame}"
+    return f"{first_line}\n{in_columns(rows)}"
 
 
 def _call_text(call: TimedCall) -> str:

@@ -88,11 +88,13 @@ def _branches(cell: Cell, a: Call, b: Call, depth: int) -> tuple[_Branch, _Branc
     x, y = Position(text, ours[0].line), Position(text, theirs[0].line)
     if x.scope is not y.scope:
         return None
-    return _Branch(a, x, list(map(plain_function, ours[1:]))), _Branch(b, y, list(map(plain_function, theirs[1:])))
+    our_callees = [plain_function(frame) for frame in ours[1:]]
+    their_callees = [plain_function(frame) for frame in theirs[1:]]
+    return _Branch(a, x, our_callees), _Branch(b, y, their_callees)
 
 
 def _function_of(frame: Frame) -> tuple[str, str]:
-    return frame.file.rpartition("/")[2], frame.function
+    return frame.file_name, frame.function
 
 
 def _made_later_in_the_other_arm(a: Call, b: Call, ours: Arm, theirs: Arm) -> list[Call]:

@@ -11,6 +11,7 @@ from allranks.diagnosis.divergence.swaps import Swap, operands_of
 from allranks.diagnosis.grouping import differ
 from allranks.diagnosis.pairing.threads import pairs_by_order
 from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind
 
 _MOST_CALLS = 1000  # of each rank
@@ -69,5 +70,5 @@ def equal_from_several_threads(cell: Cell) -> list[Call]:
 
 
 def _from_other_threads(events: Events) -> Events:
-    rows = np.flatnonzero((events["flags"] & Flag.BACKGROUND > 0) & (events["kind"] == Kind.COLLECTIVE))
+    rows = np.flatnonzero(has_flag(events, Flag.BACKGROUND) & (events["kind"] == Kind.COLLECTIVE))
     return events[rows[:_MOST_CALLS]]

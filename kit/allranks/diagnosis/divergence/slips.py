@@ -22,6 +22,7 @@ from allranks.diagnosis.pairing.alignment import place_of
 from allranks.diagnosis.pairing.callers import as_launched, without_callers
 from allranks.diagnosis.pairing.messages import Queue
 from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind
 
 _MOST_LEFT_OUT = 8  # in a row, as when a wrapper with several messages is skipped
@@ -92,7 +93,7 @@ def _launch_sites(events: Events, messages: Events) -> np.ndarray | None:
     sites = np.zeros(len(messages), np.uint64)
     launches = events[events["kind"] == Kind.PROGRAM]
     latest = np.searchsorted(launches["start"], messages["start"], side="right") - 1
-    is_in_program = (messages["flags"] & Flag.IN_PROGRAM > 0) & (latest >= 0)
+    is_in_program = has_flag(messages, Flag.IN_PROGRAM) & (latest >= 0)
     if not is_in_program.any():
         return sites
     ends = np.where(launches["end"] > 0, launches["end"], np.iinfo(np.int64).max)

@@ -1,7 +1,7 @@
 """What the stacks in a log add to its verdict. The rules of `peek` have judged them as if the ranks had stood still.
 
 A healthy job may be caught with some ranks in a collective and one at work. So that judgement is a finding only where
-`peek` would have no excuse for the suspects, and nothing shows that the job went on. Otherwise it is a note.
+`peek` would not take the suspects for healthy, and nothing shows that the job went on. Otherwise it is a note.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Finding, Verdict
-from allranks.diagnosis.logs.rules import quote_failure
+from allranks.diagnosis.logs.quoting import quote_failure
 from allranks.diagnosis.rule import Remarks
-from allranks.diagnosis.sightings.notes import in_columns, overview
-from allranks.diagnosis.sightings.rules import callers_seen, sides_seen
-from allranks.english import label, subject
+from allranks.diagnosis.sightings.notes import overview
+from allranks.diagnosis.sightings.wording import callers_seen, sides_seen
+from allranks.english import in_columns, label, subject
 from allranks.runtimes.messages import Role
 from allranks.trace.cause import Cause
 from allranks.trace.entries.base import at_line

@@ -7,9 +7,11 @@ from pathlib import PurePath
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Fault
 from allranks.diagnosis.findings import Finding
+from allranks.diagnosis.grouping import variants
 from allranks.diagnosis.logs import hangs
 from allranks.diagnosis.logs.first_cause import is_same
-from allranks.diagnosis.logs.rules import LoggedFault, quote_failure, quote_lines
+from allranks.diagnosis.logs.quoting import quote_failure, quote_lines
+from allranks.diagnosis.logs.rules import LoggedFault
 from allranks.diagnosis.logs.standing import standing
 from allranks.diagnosis.rule import Remarks
 from allranks.english import counted, label, subject
@@ -92,9 +94,8 @@ def _why_not_compared(calls: LoggedCalls) -> str:
             "`allranks record` tells apart."
         )
     signatures = {rank: call.signature for rank, call in calls.open().items()}
-    groups = alike(signatures, str)[:_MAX_GROUPS]
-    if groups:
-        inside = [f"{subject(ranks, 'is', 'are')} in {signatures[ranks[0]]}" for ranks in groups]
+    if groups := variants(signatures, str)[:_MAX_GROUPS]:
+        inside = [f"{subject(ranks, 'is', 'are')} in {signature}" for ranks, signature in groups]
         why += f" At its end, {' and '.join(inside)}."
     return f"The calls were not compared: {why}"
 

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from allranks.diagnosis.causes.blocked import late_ranks
-from allranks.diagnosis.causes.crash import held_up_by
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, sides_of
 from allranks.diagnosis.logs.hangs import are_waits_undecided
+from allranks.diagnosis.logs.quoting import quote_failure
 from allranks.diagnosis.logs.thunks import with_thunks
 from allranks.diagnosis.rule import StatedFault
 from allranks.runtimes.messages import Role
 from allranks.trace.entries.base import Frame, innermost_of_user
-from allranks.trace.logged import Log, LoggedFailure, Quote
-
-_MAX_LINES_QUOTED = 12
-_QUOTED_END = 200  # characters from each end of a long line
+from allranks.trace.logged import LoggedFailure
 
 
 @dataclass(kw_only=True)
@@ -57,7 +54,7 @@ def _as_fault(evidence: Evidence, failure: LoggedFailure) -> Iterator[LoggedFaul
     waiters = {}
     if not are_waits_undecided(evidence):
         failure = _with_silent_rank(evidence, failure)
-        waiters = held_up_by(evidence, failure.culprits)
+        waiters = evidence.graph.held_up_by(failure.culprits)
     yield LoggedFault(
         cause=failure.cause,
         failure=failure,
@@ -109,23 +106,3 @@ def _callee(caller: Frame, callees: Sequence[Frame]) -> str:
         if f"{frame.function.rpartition('.')[2]}(" in caller.code:
             return frame.function
     return callees[-1].function
-
-
-def quote_failure(log: Log, failure: LoggedFailure) -> str:
-    lines = set(failure.lines)
-    if failure.frame_line:
-        lines.add(failure.frame_line)
-    return quote_lines(log, [(line.file, line.number, line.whole) for line in sorted(lines)])
-
-
-def quote_lines(log: Log, quotes: Iterable[Quote]) -> str:
-    """Show lines of the log, each with its number."""
-    rows = []
-    for file, number, text in list(quotes)[:_MAX_LINES_QUOTED]:
-        where = f"line {number}"
-        if len(log.files) > 1:
-            where = f"{log.files[file].name}, {where}"
-        if len(text) > 2 * _QUOTED_END:
-            text = f"{text[:_QUOTED_END]} ... {text[-_QUOTED_END:]}"
-        rows.append(f"  {where} | {text.strip()}")
-    return "\n".join(rows)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import astuple, replace
 
+from allranks.diagnosis.grouping import group_by
 from allranks.english import counted, label
-from allranks.ranges import alike
 from allranks.runtimes.messages import Role
 from allranks.trace.cause import Cause
 from allranks.trace.logged import LoggedFailure
@@ -37,11 +37,10 @@ _Group = list[LoggedFailure]  # of the devices that are at one place
 
 def with_thunks(first: LoggedFailure, failures: Sequence[LoggedFailure]) -> LoggedFailure:
     """Replace the words of a wait by what the lists among `failures` show, if there are any."""
-    lists = dict(enumerate(failure for failure in failures if failure.progress))
+    lists = [failure for failure in failures if failure.progress]
     if not lists:
         return first
-    groups = [[lists[index] for index in indices] for indices in alike(lists, _place)]
-    groups.sort(key=lambda group: _progress(group).completed)
+    groups = sorted(group_by(lists, _place).values(), key=lambda group: _progress(group).completed)
     summary, advice, culprits = _judged(groups)
     rows = [f"  {_who(group)}: {_where(group)}, after {_progress(group).completed:,} thunks" for group in groups]
     table = "\n".join(["Where the GPUs stood:", *rows[:_MOST_ROWS]])

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allranks.diagnosis.grouping import only
 from allranks.diagnosis.memory.growth import Growth, is_urgent, steady_growth
 from allranks.diagnosis.memory.limits import Limits, SharedLimit, samples_of
 from allranks.diagnosis.steps import StepRate, step_rate
 from allranks.trace.cell import Cell, Events, RankCell
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.memory import HostMemory, MemoryUse
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind
 
 _HORIZON_SECONDS = 7 * 24 * 3600  # growth that takes longer to reach a limit does not matter
@@ -70,7 +72,8 @@ def _leaks(cell: Cell, *, on_device: bool) -> Iterator[Leak]:
         fullest = _fullest_since(seen, growth, on_device)
         leak = Leak(rank, on_device, growth, fullest.used, _site(seen, growth, rate, on_device), rate)
         for limit in limits.of(rank, fullest):
-            seconds = limit.room / sum(growths[peer].per_second for peer in {rank, *limit.ranks} if peer in growths)
+            sharing = only(growths, {rank, *limit.ranks})
+            seconds = limit.room / sum(each.per_second for each in sharing.values())
             if seconds < leak.seconds_left:
                 leak = dataclasses.replace(leak, limit=limit, seconds_left=seconds)
         if leak.limit is None or leak.seconds_left <= max(_HORIZON_SECONDS, growth.seconds):
@@ -105,7 +108,7 @@ def _is_compiling(seen: RankCell, growth: Growth) -> bool:
 def _is_a_queue(seen: RankCell, growth: Growth) -> bool:
     """Whether the host only ran ahead of its devices, so that the inputs of its launches piled up."""
     events = _events_during(seen, growth)
-    ends = events["end"][events["flags"] & Flag.LAUNCH > 0]
+    ends = events["end"][has_flag(events, Flag.LAUNCH)]
     unfinished = np.count_nonzero((ends == 0) | (ends > growth.last.time))
     return bool(unfinished > len(ends) / 3)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from allranks.diagnosis.faults import MOST_NOTES, sentence
 from allranks.diagnosis.grouping import without
-from allranks.diagnosis.hosts import spans_hosts
+from allranks.diagnosis.hosts import hosts_of, label_with_hosts
 from allranks.diagnosis.memory.figures import holder_text, use_text
 from allranks.diagnosis.memory.leaks import Leak
 from allranks.diagnosis.memory.limits import Limits
@@ -50,11 +50,10 @@ def leak_note(cell: Cell, alike: Sequence[Leak]) -> str:
     """Say who grows by how much, then when that must end, and where it is."""
     first = alike[0]
     used = {leak.rank: leak.used for leak in alike}
-    who = label(used)
-    if len(alike) == 1 and spans_hosts(cell):
-        who += f" ({cell.ranks[first.rank].host})"
-    elif len(alike) > 1:
-        who = f"each of {who}"
+    if len(alike) == 1:
+        who = label_with_hosts(used, hosts_of(cell, cell.ranks))
+    else:
+        who = f"each of {label(used)}"
     memory = "device memory" if first.on_device else "memory"
     uses = use_text(used)
     if peers := without(Limits(cell, on_device=first.on_device).latest, used):
@@ -102,7 +101,7 @@ def _place(alike: Sequence[Leak]) -> list[str]:
         return [_IN_CHILDREN]
     for leak in alike:
         if leak.site:
-            return [f"It grows at {leak.site}  {leak.site.code.strip()}", _AT_LINE]
+            return [f"It grows at {leak.site.with_code()}", _AT_LINE]
     if alike[0].on_device:
         return [f"{_NO_LINE}; jax.live_arrays() has all arrays."]
     return [f"{_NO_LINE}; memray shows what allocates."]

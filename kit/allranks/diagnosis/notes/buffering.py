@@ -17,6 +17,7 @@ from allranks.diagnosis.pairing.messages import Record
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.entries.base import at_line
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_CALLS = 100_000  # of all ranks together, from the cell's beginning
@@ -50,7 +51,7 @@ def _sends_that_need_a_buffer(evidence: Evidence) -> dict[int, Call]:
         return {}
     most = max(16, _MOST_CALLS // cell.size)
     events = {rank: seen.events[:most] for rank, seen in cell.ranks.items()}
-    if any((own["flags"] & Flag.BACKGROUND).any() for own in events.values()):
+    if any(has_flag(own, Flag.BACKGROUND).any() for own in events.values()):
         return {}  # another thread may receive while this one sends
     meetings = _meetings(evidence, events)
     steps = {}
@@ -89,8 +90,8 @@ def _meetings(evidence: Evidence, events: dict[int, Events]) -> dict[int, dict[i
 
 def _steps(events: Events, meetings: dict[int, tuple[Hashable, int]], blocking_sends: set[int]) -> Iterator[_Moment]:
     # A receive that was only tested, or was one of several, does not hold its rank up.
-    waits = (events["kind"] == Kind.RECEIVE) & (events["flags"] & (Flag.EITHER | Flag.TESTED) == 0)
-    waits |= (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & (Flag.RELEASABLE | Flag.TESTED) == 0)
+    waits = (events["kind"] == Kind.RECEIVE) & ~has_flag(events, Flag.EITHER | Flag.TESTED)
+    waits |= (events["kind"] == Kind.COLLECTIVE) & ~has_flag(events, Flag.RELEASABLE | Flag.TESTED)
     waits |= np.isin(events["operation"], np.array(list(blocking_sends), np.uint64))
     waits &= events["state"] == State.DONE
     starts, ends = events["start"].tolist(), events["end"].tolist()

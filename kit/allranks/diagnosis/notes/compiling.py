@@ -17,6 +17,7 @@ from allranks.diagnosis.pairing.deserialised import counterparts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries.base import Frame, at_line
+from allranks.trace.masks import has_flag
 from allranks.trace.records import CAPACITY, Flag, Kind
 from allranks.trace.tables import bare_name
 
@@ -86,7 +87,7 @@ def _first_of_each_program(cell: Cell) -> Iterator[Call]:
     known: set[int] = set()
     for rank, seen in cell.ranks.items():
         events = joint_compilations(seen.events)
-        events = events[events["flags"] & Flag.CACHED == 0]
+        events = events[~has_flag(events, Flag.CACHED)]
         for row, signature in enumerate(events["signature"].tolist()):
             if signature not in known:
                 known.add(signature)

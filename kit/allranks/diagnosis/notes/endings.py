@@ -26,7 +26,7 @@ def stopped_by_interrupt(evidence: Evidence) -> Iterator[str]:
     for ranks, line in evidence.in_host_code():
         who = subject(ranks, "was", "were").capitalize()
         if line:
-            yield f"{who} still at {line}  {line.code.strip()}"
+            yield f"{who} still at {line.with_code()}"
         else:
             yield f"{who} still running"
     exiting, ended = [], []

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.hosts import hosts_of, spans_hosts
+from allranks.diagnosis.hosts import hosts_of, label_with_hosts
 from allranks.diagnosis.state.nan_results import open_nan_results
-from allranks.english import joined, label, listed
+from allranks.english import joined, label
 from allranks.source.assignments import name_of_result
 from allranks.trace.cell import Cell
 from allranks.trace.entries.base import at_line
@@ -98,8 +98,9 @@ def _source(cell: Cell, first: NanResult, by_rank: dict[int, list[NanResult]]) -
         held = _NOUNS.get(inputs[flawed[0]].holds, "a NaN")
         argument = argument_name(cell.tables.operation(first.operation), index)
         if clean := inputs.keys() - flawed:
+            who = label_with_hosts(sorted(flawed), hosts_of(cell, cell.ranks))
             return (
-                f"The data of {_with_hosts(cell, flawed)} brought it in: at launch {first.first:,}, the argument "
+                f"The data of {who} brought it in: at launch {first.first:,}, the argument "
                 f"{argument} held {held} there, and none on {label(clean)}."
             )
         return f"At launch {first.first:,}, the argument {argument} held {held} on {label(flawed)}."
@@ -115,10 +116,3 @@ def _inputs_of_launch(first: NanResult, by_rank: dict[int, list[NanResult]]) -> 
                 for each in entry.inputs:
                     inputs[each.index][rank] = each
     return inputs
-
-
-def _with_hosts(cell: Cell, ranks: list[int]) -> str:
-    hosts = list(dict.fromkeys(hosts_of(cell, ranks).values()))
-    if hosts and spans_hosts(cell):
-        return f"{label(ranks)} ({listed(hosts, _MOST_NAMED)})"
-    return label(ranks)

@@ -15,6 +15,7 @@ from allranks.diagnosis.faults import MOST_NOTES
 from allranks.english import label
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries.base import Frame, at_line
+from allranks.trace.masks import first_of_each, has_flag
 from allranks.trace.records import Flag, Kind
 from allranks.trace.shapes import arrays_in
 from allranks.trace.tables import Operation, bare_name
@@ -102,7 +103,7 @@ def _has_settled(cell: Cell, compiles: list[Call]) -> bool:
     name = bare_name(last.operation.name)
     keys = [key for key, operation in cell.tables.operations.items() if bare_name(operation.name) == name]
     events = cell.ranks[last.rank].events
-    starts = events["start"][np.isin(events["operation"], keys) & (events["flags"] & Flag.LAUNCH > 0)]
+    starts = events["start"][np.isin(events["operation"], keys) & has_flag(events, Flag.LAUNCH)]
     return 2 * len(starts[starts > last.start]) > len(starts)
 
 
@@ -145,8 +146,7 @@ def _lone_recompiles(cell: Cell, noted: set[str]) -> Iterator[str]:
     by_reason: dict[tuple[str, str], set[int]] = defaultdict(set)
     for rank, seen in cell.ranks.items():
         compiles = seen.events[seen.events["kind"] == Kind.COMPILE]
-        _, rows = np.unique(compiles["operation"], return_index=True)
-        for call in cell.calls(rank, compiles[rows]):
+        for call in cell.calls(rank, first_of_each(compiles, "operation")):
             name = call.operation.name
             if call.group_id:
                 users[name] |= call.group.members

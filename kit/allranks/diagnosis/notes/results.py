@@ -17,6 +17,7 @@ from allranks.runtimes.calls import MayLeave, who_may_leave
 from allranks.source.results import taken_for_result
 from allranks.trace.cell import Call, Cell
 from allranks.trace.entries.base import Frame
+from allranks.trace.masks import first_of_each, has_flag
 from allranks.trace.records import Flag, Kind, State
 
 
@@ -46,12 +47,11 @@ def _calls_that_return(cell: Cell) -> dict[Frame, dict[int, Call]]:
     found: dict[Frame, dict[int, Call]] = defaultdict(dict)
     for rank, seen in cell.ranks.items():
         events = seen.events
-        is_collective = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.LAUNCH == 0)
-        returns = (is_collective | (events["kind"] == Kind.RECEIVE)) & (events["flags"] & Flag.IN_PROGRAM != 0)
+        is_collective = (events["kind"] == Kind.COLLECTIVE) & ~has_flag(events, Flag.LAUNCH)
+        returns = (is_collective | (events["kind"] == Kind.RECEIVE)) & has_flag(events, Flag.IN_PROGRAM)
         returns |= is_collective & np.isin(events["operation"], np.array(on_objects, np.uint64))
-        rows = np.flatnonzero(returns & (events["state"] == State.DONE))
-        _, firsts = np.unique(events["site"][rows], return_index=True)
-        for call in cell.calls(rank, events[rows[np.sort(firsts)]]):
+        returned = events[returns & (events["state"] == State.DONE)]
+        for call in cell.calls(rank, first_of_each(returned, "site")):
             if call.frame and call.site.stack[0].user:
                 found[call.frame].setdefault(rank, call)
     return found

@@ -20,7 +20,7 @@ from allranks.diagnosis.notes import (
     values,
     waits,
 )
-from allranks.trace.cause import Cause
+from allranks.trace.cause import FAILURES, Cause
 
 
 class NoteRule(NamedTuple):
@@ -41,7 +41,7 @@ def _with_finding(cause: str) -> bool:
 
 
 def _after_failure(cause: str) -> bool:
-    return cause in (Cause.ERROR, Cause.CRASH)
+    return cause in FAILURES
 
 
 def _at_most_values(cause: str) -> bool:

@@ -10,10 +10,10 @@ import dataclasses
 from collections.abc import Mapping
 
 import msgspec
-import numpy as np
 
 from allranks.diagnosis.forks import Callers, compare_stacks
-from allranks.trace.cell import Call, Cell, Events
+from allranks.trace.cell import Call, Cell
+from allranks.trace.masks import first_of_each
 from allranks.trace.records import Flag, Kind
 from allranks.trace.stacks import Frames, plain_function, users_frames
 from allranks.trace.tables import NEAREST_FRAMES, Site, bare_name
@@ -83,14 +83,9 @@ def _possible_launches(cell: Cell, call: Call) -> list[Call]:
     if call.end:
         ended_after |= events["end"] >= call.end
     around = events[began_before & ended_after & (events["kind"] == Kind.PROGRAM)]
-    launches = cell.calls(call.rank, _first_of_each_site(around))
+    launches = cell.calls(call.rank, first_of_each(around, "site", "operation"))
     of_its_function = [launch for launch in launches if _frames_within(launch, call)]
     return of_its_function or launches
-
-
-def _first_of_each_site(events: Events) -> Events:
-    _, rows = np.unique(events[["site", "operation"]], return_index=True)
-    return events[np.sort(rows)]
 
 
 def _frames_within(launch: Call, call: Call) -> Frames:

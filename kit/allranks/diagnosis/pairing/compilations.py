@@ -12,7 +12,7 @@ import numpy as np
 from allranks.diagnosis.grouping import differ, first_value
 from allranks.diagnosis.pairing.alignment import users_place_of
 from allranks.trace.cell import Call, Cell, Events
-from allranks.trace.masks import is_joint_compilation
+from allranks.trace.masks import has_flag, is_joint_compilation
 from allranks.trace.packing import unpack
 from allranks.trace.records import Flag
 from allranks.trace.tables import bare_name
@@ -32,7 +32,7 @@ class Compilations:
         found: dict[tuple[int, bool], set[int]] = {}
         for rank, seen in self._cell.ranks.items():
             for events in (joint_compilations(seen.earlier), joint_compilations(seen.events)):
-                are_cached = events["flags"] & Flag.CACHED > 0
+                are_cached = has_flag(events, Flag.CACHED)
                 for key in zip(events["signature"].tolist(), are_cached.tolist()):
                     found.setdefault(key, set()).add(rank)
         return found

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag
 
 
@@ -70,7 +71,7 @@ def _renamed(seen: RankCell, signatures: dict[int, int]) -> RankCell:
     events = seen.events.copy()
     for old, new in signatures.items():
         events["signature"][seen.events["signature"] == old] = new
-    events["chain"][events["flags"] & Flag.LAUNCH > 0] = 0  # it hashes signatures as they were recorded
+    events["chain"][has_flag(events, Flag.LAUNCH)] = 0  # it hashes signatures as they were recorded
     digests = []
     for entry in seen.digests:
         signature = signatures.get(entry.signature, entry.signature)

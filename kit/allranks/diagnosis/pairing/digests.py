@@ -25,13 +25,10 @@ _MOST_COMPARED = 8  # where every rank has a version of its own, comparing each 
 
 
 @dataclass
-class Comparison:
-    """One input or result of one launch, or a shard of it, as the ranks have it."""
+class Copies:
+    """The copies that ranks hold of one array or shard."""
 
-    cell: Cell
-    launch: Digests
     versions: Holders  # the commonest first. Those that differ by rounding are one.
-    is_rounded: bool = False
 
     @property
     def sides(self) -> list[list[int]]:
@@ -40,6 +37,15 @@ class Comparison:
     @property
     def first(self) -> Digest:
         return next(iter(self.versions))
+
+
+@dataclass
+class Comparison(Copies):
+    """One input or result of one launch, or a shard of it, as the ranks have it."""
+
+    cell: Cell
+    launch: Digests
+    is_rounded: bool = False
 
     @property
     def operation(self) -> Operation:
@@ -79,7 +85,7 @@ def unequal_digests(cell: Cell) -> Iterator[Comparison]:
         for versions in unequal_shards(entries):
             if len(versions) > 1 and launch.role != DigestRole.KEY:
                 diverged_at[launch.group] = launch.position
-            yield Comparison(cell, launch, versions, is_rounded=len(versions) == 1)
+            yield Comparison(versions, cell, launch, is_rounded=len(versions) == 1)
 
 
 def unequal_shards(entries: Mapping[int, Sequence[Digests | Replica]]) -> Iterator[Holders]:
@@ -125,7 +131,7 @@ def identical_shards(cell: Cell) -> Iterator[Comparison]:
             if has_own_data and (first.may_be_shared or not first.is_key):
                 continue
             if differ(digest.shard for digest in digests.values()):
-                yield Comparison(cell, launch, {first: sorted(digests)})
+                yield Comparison({first: sorted(digests)}, cell, launch)
 
 
 def settled_disputes(cell: Cell) -> Iterator[tuple[int, int]]:

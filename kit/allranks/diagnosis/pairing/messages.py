@@ -11,18 +11,12 @@ import numpy as np
 from allranks.diagnosis.grouping import all_of, group_by
 from allranks.trace.cell import Call, Cell, Events
 from allranks.trace.masks import is_message, is_only_matched
-from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.records import ANY, Flag, Kind, Route, State
 
 _MOST_UNRECEIVED = 1000  # per route
 
 _RowsByTag = dict[int, list[int]]
 Record = tuple[int, int]  # a rank, and a row of its events
-
-
-class Route(NamedTuple):
-    group: int
-    source: int
-    target: int
 
 
 class Queue(NamedTuple):
@@ -60,7 +54,7 @@ class PairedMessages:
 
     def is_unreceived(self, send: Call) -> bool:
         """Whether no receive has taken a message, or the trace cannot tell."""
-        if not self._is_whole(Route(send.group_id, send.rank, send.peer)):
+        if not self._is_whole(route_of(send)):
             return True
         return (send.rank, send.serial) in self._unreceived_ids
 
@@ -205,3 +199,9 @@ def accepts(receive: Call, send: Call) -> bool:
 
 def any_accepts(calls: Iterable[Call], send: Call) -> bool:
     return any(accepts(call, send) for call in calls)
+
+
+def route_of(call: Call) -> Route:
+    if call.kind == Kind.SEND:
+        return Route(call.group_id, call.rank, call.peer)
+    return Route(call.group_id, call.peer, call.rank)

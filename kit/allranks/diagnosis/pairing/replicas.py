@@ -6,26 +6,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from allranks.diagnosis.pairing.digests import Holders, unequal_shards
+from allranks.diagnosis.pairing.digests import Copies, unequal_shards
 from allranks.trace.cell import Cell
-from allranks.trace.entries.values import Digest, Replica
+from allranks.trace.entries.values import Replica
 
 
 @dataclass
-class ReplicaComparison:
+class ReplicaComparison(Copies):
     """A shard of a replicated array in a variable, whose hashes differ. Only its copies can tell rounding apart."""
 
     path: str
-    versions: Holders  # the commonest first
     is_own: bool  # it may be meant to differ
-
-    @property
-    def sides(self) -> list[list[int]]:
-        return list(self.versions.values())
-
-    @property
-    def first(self) -> Digest:
-        return next(iter(self.versions))
 
 
 def unequal_replicas(cell: Cell) -> Iterator[ReplicaComparison]:
@@ -40,7 +31,7 @@ def unequal_replicas(cell: Cell) -> Iterator[ReplicaComparison]:
     for path, is_own in new.items():
         versions = next(unequal_shards(latest[path]), None)
         if versions:
-            yield ReplicaComparison(path, versions, is_own)
+            yield ReplicaComparison(versions, path, is_own)
 
 
 def _ran_to_its_end(cell: Cell) -> bool:

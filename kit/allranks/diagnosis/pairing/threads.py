@@ -17,6 +17,7 @@ from allranks.diagnosis.grouping import all_of
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.entries.process import PAIRING
 from allranks.trace.entries.values import Digests
+from allranks.trace.masks import has_flag
 from allranks.trace.records import IN_ORDER, Flag, Kind, digest
 from allranks.trace.tables import Group
 
@@ -51,24 +52,18 @@ def _is_counted(events: Events) -> np.ndarray:
     return found
 
 
-def _is_threads(events: Events) -> np.ndarray:
-    """Which records are from other threads than the cell's."""
-    found: np.ndarray = events["flags"] & Flag.BACKGROUND > 0
-    return found
-
-
 def _positions(events: Events) -> np.ndarray:
     """The position of each record among the calls of all threads."""
     tags = events["tag"].astype(np.uint64)
-    return np.where(_is_threads(events), tags, events["seq"] + tags)
+    return np.where(has_flag(events, Flag.BACKGROUND), tags, events["seq"] + tags)
 
 
 def _rows_by_group(cell: Cell, events: Events) -> defaultdict[int, np.ndarray]:
     """The rows of a rank's collectives. A thread's launches, stored in a group for each program, rejoin their own."""
-    has_position = (events["kind"] == Kind.COLLECTIVE) & (~_is_threads(events) | (events["tag"] > 0))
+    has_position = (events["kind"] == Kind.COLLECTIVE) & (~has_flag(events, Flag.BACKGROUND) | (events["tag"] > 0))
     groups = np.where(has_position, events["group"], 0)
-    is_launch = events["flags"] & Flag.LAUNCH > 0
-    for key in np.unique(groups[has_position & is_launch & _is_threads(events)]).tolist():
+    is_launch = has_flag(events, Flag.LAUNCH)
+    for key in np.unique(groups[has_position & is_launch & has_flag(events, Flag.BACKGROUND)]).tolist():
         groups[groups == key] = digest(Group(cell.tables.group(key).ranks))
     rows: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros(0, np.intp))
     for key in np.unique(groups[has_position]).tolist():
@@ -81,8 +76,8 @@ def _is_mixed(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
     events = np.concatenate([cell.ranks[rank].events[own] for rank, own in rows.items()])
     owners = np.repeat(list(rows), [len(own) for own in rows.values()])
     positions = _positions(events)
-    threads = np.flatnonzero(_is_threads(events))
-    own = np.flatnonzero(~_is_threads(events))
+    threads = np.flatnonzero(has_flag(events, Flag.BACKGROUND))
+    own = np.flatnonzero(~has_flag(events, Flag.BACKGROUND))
     met, in_threads, in_own = np.intersect1d(positions[threads], positions[own], return_indices=True)
     if not len(met):
         # The ring may have lost that call. The ranks then come to one position with different counts of their own.
@@ -98,7 +93,7 @@ def _is_mixed(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
 def _was_made_earlier(cell: Cell, call: Call) -> bool:
     """Whether a peer's thread made the same call before this cell began, so that this one may be its answer."""
     for seen in cell.ranks.values():
-        earlier = seen.earlier[_is_threads(seen.earlier) & (seen.earlier["group"] == call.group_id)]
+        earlier = seen.earlier[has_flag(seen.earlier, Flag.BACKGROUND) & (seen.earlier["group"] == call.group_id)]
         if np.any((earlier["seq"] == call.seq) & (earlier["signature"] == call.signature)):
             return True
     return False
@@ -109,7 +104,7 @@ def _own_calls_agree(cell: Cell, rows: dict[int, np.ndarray]) -> bool:
     own = {}
     for rank, own_rows in rows.items():
         events = cell.ranks[rank].events[own_rows]
-        own[rank] = events[~_is_threads(events)]
+        own[rank] = events[~has_flag(events, Flag.BACKGROUND)]
     reached = {rank: events["seq"].max(initial=0) for rank, events in own.items()}
     furthest = max(reached.values())
     for rank, position in reached.items():
@@ -123,12 +118,12 @@ def _put_in_one_order(seen: RankCell, group: int, rows: np.ndarray) -> None:
     """Renumber these rows of a rank, in place, as the calls of one group."""
     events = seen.events
     calls = events[rows]
-    own = calls[~_is_threads(calls)]
+    own = calls[~has_flag(calls, Flag.BACKGROUND)]
     seen.digests = [_moved(entry, group, own) for entry in seen.digests]
     events["seq"][rows] = _positions(calls)
     events["group"][rows] = group
     events["chain"][rows] = 0  # it covers only the rank's own calls
-    events["tag"][rows[_is_threads(calls)]] = IN_ORDER
+    events["tag"][rows[has_flag(calls, Flag.BACKGROUND)]] = IN_ORDER
 
 
 def _moved(entry: Digests, group: int, own: Events) -> Digests:

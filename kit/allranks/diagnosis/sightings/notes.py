@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from allranks.diagnosis.grouping import variants
 from allranks.diagnosis.rule import Remarks
-from allranks.diagnosis.sightings.rules import MOST_ROWS, RECORD, sides_seen
-from allranks.diagnosis.sightings.standstill import Excuse, standstill_of
+from allranks.diagnosis.sightings.standstill import Inconclusive, standstill_of
+from allranks.diagnosis.sightings.wording import MOST_ROWS, RECORD, sides_seen
 from allranks.diagnosis.waiting.nccl import read_nccl
-from allranks.english import label, subject
-from allranks.ranges import alike
+from allranks.english import in_columns, label, subject
 from allranks.trace.cell import Cell
 from allranks.trace.sightings import Sightings, Stage
 
@@ -18,8 +18,8 @@ def remarks_on_sightings(cell: Cell, *, has_finding: bool) -> Remarks:
     job, remarks = cell.sightings, Remarks()
     assert job
     if not has_finding:
-        excuse = _why_no_finding(job)
-        remarks.add(excuse.note, loose_end=excuse.loose_end)
+        inconclusive = _why_no_finding(job)
+        remarks.add(inconclusive.note, loose_end=inconclusive.loose_end)
         remarks.add(overview(job))
     remarks.notes += read_nccl(cell).sentences
     remarks.notes += job.gaps
@@ -27,12 +27,12 @@ def remarks_on_sightings(cell: Cell, *, has_finding: bool) -> Remarks:
     return remarks
 
 
-def _why_no_finding(job: Sightings) -> Excuse:
+def _why_no_finding(job: Sightings) -> Inconclusive:
     found = standstill_of(job)
-    if isinstance(found, Excuse):
+    if isinstance(found, Inconclusive):
         return found
     # This is the one standstill in which no rule finds a fault.
-    return Excuse(
+    return Inconclusive(
         f"From the host, {job.seconds:.0f} s of a long program look the same as a collective that hangs. Peek again "
         f"later. If no step has ended by then, the ranks may have launched different programs: {RECORD} tells.",
         f"{subject(found.waiting, 'waits for its', 'wait for their')} devices at one line",
@@ -42,19 +42,9 @@ def _why_no_finding(job: Sightings) -> Excuse:
 def overview(job: Sightings) -> str:
     rows = []
     for side in sides_seen(job)[:MOST_ROWS]:
-        line = f"{side.frame}  {side.frame.code.strip()}" if side.frame else ""
+        line = side.frame.with_code() if side.frame else ""
         rows.append([label(side.ranks), side.what, line])
     return f"Where the ranks were:\n{in_columns(rows)}"
-
-
-def in_columns(rows: Sequence[Sequence[str]]) -> str:
-    """Lay out a table within a note."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = []
-    for row in rows:
-        cells = [text.ljust(width) for text, width in zip(row, widths)]
-        lines.append(f"  {'  '.join(cells)}".rstrip())
-    return "\n".join(lines)
 
 
 def _on_the_evidence(job: Sightings) -> Iterator[str]:
@@ -77,8 +67,8 @@ def _on_the_evidence(job: Sightings) -> Iterator[str]:
         if seen.place and seen.place.guessed and not seen.moved:
             guessed.append(rank)
         edited.update(seen.edited)
-    for ranks in alike(failures)[:MOST_ROWS]:
-        yield f"py-spy cannot read {label(ranks)}: {failures[ranks[0]]}."
+    for ranks, failure in variants(failures)[:MOST_ROWS]:
+        yield f"py-spy cannot read {label(ranks)}: {failure}."
     if guessed:
         yield f"The native stack of {label(guessed)} was not read, so the line shown may be a call of JAX or MPI."
     if edited:

@@ -10,19 +10,26 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Explanation, Fault, Side, minority
-from allranks.diagnosis.forks import Callers, compare_stacks, place_of_frames
+from allranks.diagnosis.faults import Explanation, Fault, minority
+from allranks.diagnosis.forks import place_of_frames
 from allranks.diagnosis.pairing.alignment import locate
 from allranks.diagnosis.sightings.standstill import Standstill, standstill_of
+from allranks.diagnosis.sightings.wording import (
+    RECORD,
+    callers_seen,
+    initialize_arguments,
+    native_stacks,
+    sides_seen,
+    slow_or_stuck,
+    with_peek_again,
+)
 from allranks.diagnosis.waiting.nccl import read_nccl
 from allranks.english import label, subject
 from allranks.ranges import alike
 from allranks.trace.cell import Cell
-from allranks.trace.sightings import DETECTING_THE_CLUSTER, Sighting, Sightings, ThreadPlace, ThreadState
+from allranks.trace.sightings import DETECTING_THE_CLUSTER, Sightings, ThreadPlace, ThreadState
 from allranks.trace.stacks import telling_frames
 
-MOST_ROWS = 12
-RECORD = "`allranks record` on the next run"
 _DETECT_NOTHING = (
     "It has not tried to connect yet: JAX takes this machine for part of a cluster, and asks that for its peers. Pass "
     "coordinator_address, num_processes and process_id, with cluster_detection_method='deactivate'."
@@ -88,7 +95,7 @@ def explain_compiling(evidence: Evidence, fault: SightedFault) -> Explanation:
         )
     if not job.dumps:
         advice = f"It uses no CPU. {advice}"
-    return Explanation(summary, sides_seen(job), [_slow_or_stuck(job)], _or_slow(job, advice))
+    return Explanation(summary, sides_seen(job), [slow_or_stuck(job)], with_peek_again(job, advice))
 
 
 def blocked_ranks(evidence: Evidence) -> Iterator[SightedFault]:
@@ -104,11 +111,11 @@ def explain_blocked(evidence: Evidence, fault: SightedFault) -> Explanation:
         advice = "It uses the CPU, but to poll or in another thread. Its stacks show what holds it."
     else:
         advice = "Its stack shows what holds it, such as an empty queue, a lock or a file."
-    details = [_slow_or_stuck(job)]
+    details = [slow_or_stuck(job)]
     looping = [rank for rank in fault.waiting if job.ranks[rank].may_loop]
     if len(looping) > 1:
         details.append(f"If {label(looping)} communicate only with each other, they may be going round their loop.")
-    return Explanation(summary, sides_seen(job), details, _or_slow(job, advice))
+    return Explanation(summary, sides_seen(job), details, with_peek_again(job, advice))
 
 
 def gone_ranks(evidence: Evidence) -> Iterator[SightedFault]:
@@ -211,8 +218,8 @@ def explain_different(evidence: Evidence, fault: SightedFault) -> Explanation:
         f"depends on the rank or on its own data. {RECORD} names the first call that differs."
     )
     if job.dumps:
-        details.append(_slow_or_stuck(job))
-    details += _native_stacks(job)
+        details.append(slow_or_stuck(job))
+    details += native_stacks(job)
     return Explanation(summary, sides_seen(job), details, advice, callers=callers_seen(evidence.cell, job))
 
 
@@ -231,7 +238,7 @@ def singled_out_by_nccl(evidence: Evidence) -> Iterator[SightedFault]:
 
 def explain_nccl(evidence: Evidence, fault: SightedFault) -> Explanation:
     reading = read_nccl(evidence.cell)
-    return Explanation(reading.finding, sides_seen(fault.job), [_slow_or_stuck(fault.job)], reading.advice)
+    return Explanation(reading.finding, sides_seen(fault.job), [slow_or_stuck(fault.job)], reading.advice)
 
 
 def same_line(evidence: Evidence) -> Iterator[SightedFault]:
@@ -257,7 +264,7 @@ def explain_same(evidence: Evidence, fault: SightedFault) -> Explanation:
         summary = f"{who} {place.what}"
     else:
         summary = f"{who} at the same line"
-    details = [*_starts(job), _slow_or_stuck(job), *_native_stacks(job)]
+    details = [*initialize_arguments(job), slow_or_stuck(job), *native_stacks(job)]
     return Explanation(summary, sides_seen(job), details, _advice_for_same(fault, place))
 
 
@@ -283,74 +290,3 @@ def _advice_for_same(fault: SightedFault, place: ThreadPlace) -> str:
         "The calls may differ in shape, root or program, or be in different passes of a loop: "
         f"{RECORD} tells. If they agree, look below, at the network or the driver, with `allranks doctor`."
     )
-
-
-# Words that the findings share
-
-
-def sides_seen(job: Sightings) -> list[Side]:
-    """Group the ranks by what they did and where. Small groups lead."""
-    rows = {}
-    for rank, seen in job.ranks.items():
-        line = seen.place.line if seen.place else None
-        rows[rank] = _describe(seen), line
-    sides = []
-    for ranks in sorted(alike(rows, lambda row: (row[0], str(row[1]))), key=len):
-        what, line = rows[ranks[0]]
-        sides.append(Side(tuple(ranks), what, frame=line))
-    if job.unseen:
-        sides.append(Side(tuple(sorted(job.unseen)), "no stack" if job.dumps else "not found"))
-    return sides
-
-
-def callers_seen(cell: Cell, job: Sightings) -> Callers | None:
-    """Compare the stacks of the ranks that have any frames."""
-    stacks = {rank: place.frames for rank, place in job.places.items() if telling_frames(place.frames)}
-    if not stacks:
-        return None
-    return compare_stacks(stacks, cell.tables.sources)
-
-
-def _describe(seen: Sighting) -> str:
-    if seen.stopped:
-        return "stopped"
-    if seen.ended:
-        return "ended"
-    if seen.place is None:
-        return "its stack cannot be read"
-    if not seen.moved:
-        return seen.place.what
-    if seen.place.guessed:
-        return "moving"
-    return f"moving, mostly {seen.place.what}"
-
-
-def _or_slow(job: Sightings, advice: str) -> str:
-    if job.dumps:
-        return advice
-    return f"{advice} Peek again later: if the ranks have moved on, it was only slow."
-
-
-def _slow_or_stuck(job: Sightings) -> str:
-    if job.dumps == 1:
-        return "One stack of each rank cannot tell slow from stuck. This assumes that the job stood still."
-    if job.dumps:
-        return f"The last {job.dumps} stacks of each rank are the same. They cannot tell slow from stuck beyond that."
-    return f"The wait lasted for all {job.seconds:.0f} s of the watch. Stacks cannot tell slow from stuck beyond that."
-
-
-def _starts(job: Sightings) -> Iterator[str]:
-    """Say what the ranks passed to jax.distributed.initialize."""
-    starts = {rank: seen.start for rank, seen in job.ranks.items() if seen.start}
-    for ranks in alike(starts, lambda start: (start.coordinator, start.size))[:MOST_ROWS]:
-        start, who = starts[ranks[0]], subject(ranks, "expects", "expect").capitalize()
-        yield f"{who} {start.size} processes, and the coordinator at {start.coordinator}."
-    for ranks in alike(starts, lambda start: start.rank)[:MOST_ROWS]:
-        if len(ranks) > 1:
-            yield f"{label(ranks).capitalize()} claim the same process_id, {starts[ranks[0]].rank}."
-
-
-def _native_stacks(job: Sightings) -> Iterator[str]:
-    native = {rank: place.native for rank, place in job.places.items() if place.native}
-    for ranks in alike(native)[:4]:
-        yield f"Native stack of {label(ranks)}: {' < '.join(native[ranks[0]])}"

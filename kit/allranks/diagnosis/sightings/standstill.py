@@ -16,7 +16,7 @@ from allranks.trace.sightings import Sightings, ThreadState
 _COMMUNICATING = {ThreadState.COLLECTIVE, ThreadState.MESSAGE, ThreadState.STARTING, ThreadState.EXITING}
 
 
-class Excuse(NamedTuple):
+class Inconclusive(NamedTuple):
     """Why the stacks may be those of a healthy job."""
 
     note: str
@@ -30,53 +30,53 @@ class Standstill:
     others: list[int]  # the rest of those whose stack was read
 
 
-def standstill_of(job: Sightings) -> Standstill | Excuse:
+def standstill_of(job: Sightings) -> Standstill | Inconclusive:
     """Return who waits and who does not, or else why that shows nothing."""
     if ended := [rank for rank, seen in job.ranks.items() if seen.ended]:
         who = subject(ended, "has", "have").capitalize()
-        return Excuse(f"{who} just ended, so the job is changing. Peek again if it goes on.")
+        return Inconclusive(f"{who} just ended, so the job is changing. Peek again if it goes on.")
 
     waiting = [rank for rank, seen in job.ranks.items() if seen.stayed_in_a_wait]
     others = sorted(job.places.keys() - set(waiting))
     if not waiting:
         return _nobody_waits(job)
     standstill = Standstill(job, waiting, others)
-    for find_excuse in (_unseen_loop, _others_communicate, _others_work, _others_compute):
-        if excuse := find_excuse(standstill):
-            return excuse
+    for check in (_unseen_loop, _others_communicate, _others_work, _others_compute):
+        if inconclusive := check(standstill):
+            return inconclusive
     return standstill
 
 
-def _nobody_waits(job: Sightings) -> Excuse:
+def _nobody_waits(job: Sightings) -> Inconclusive:
     if spinning := _may_spin(job, job.ranks):
         loose_end = _computes_or_waits(spinning)
         if in_host_code := [rank for rank, place in job.places.items() if place.state is ThreadState.HOST]:
             loose_end += f", while {subject(in_host_code, 'is', 'are')} in host code"
-        return Excuse(_looks_alike(spinning), loose_end)
+        return Inconclusive(_looks_alike(spinning), loose_end)
     if all(seen.moved for seen in job.ranks.values()):
-        return Excuse("The ranks move, and none stays in one wait. A loop that never ends would look the same.")
-    return Excuse(
+        return Inconclusive("The ranks move, and none stays in one wait. A loop that never ends would look the same.")
+    return Inconclusive(
         f"No rank stayed in a wait for another. {job.seconds:.0f} s of stacks cannot tell whether those that stay at "
         "one line are slow or stuck."
     )
 
 
-def _unseen_loop(standstill: Standstill) -> Excuse | None:
-    """Excuse ranks that may pass through their call again and again, if they have anybody to do so with."""
+def _unseen_loop(standstill: Standstill) -> Inconclusive | None:
+    """Ranks that seem to wait may pass through their call again and again, if they have anybody to do so with."""
     job, others = standstill.job, standstill.others
     looping = [rank for rank in standstill.waiting if job.ranks[rank].may_loop]
     if not looping or len(looping) + len(others) + len(job.unseen) < 2:
         return None
     if not all(job.ranks[rank].ran for rank in others):
         return None
-    return Excuse(
+    return Inconclusive(
         f"{subject(looping, 'was', 'were').capitalize()} in the same call in every sample, in a loop whose passes "
         "cannot be counted from outside. That may be one call that is stuck, or many that complete.",
         f"{subject(looping, 'was', 'were')} in one call whenever seen",
     )
 
 
-def _others_communicate(standstill: Standstill) -> Excuse | None:
+def _others_communicate(standstill: Standstill) -> Inconclusive | None:
     job = standstill.job
     moving = [rank for rank in standstill.others if job.ranks[rank].moved]
     signs = set(_COMMUNICATING)
@@ -85,15 +85,15 @@ def _others_communicate(standstill: Standstill) -> Excuse | None:
     communicating = [rank for rank in moving if job.ranks[rank].passed & signs]
     if not communicating:
         return None
-    return Excuse(
+    return Inconclusive(
         f"{subject(standstill.waiting, 'was', 'were').capitalize()} in one wait for {job.seconds:.0f} s, but "
         f"{subject(communicating, 'seems', 'seem')} to go on communicating. Stacks cannot tell an idle rank from a "
         "stuck one."
     )
 
 
-def _others_work(standstill: Standstill) -> Excuse | None:
-    """Excuse ranks that wait for a result or for the end, while all the others are at work."""
+def _others_work(standstill: Standstill) -> Inconclusive | None:
+    """Ranks may well wait for a result or for the end, while all the others are at work."""
     job, waiting, others = standstill.job, standstill.waiting, standstill.others
     if not others or _may_spin(job, others):
         return None
@@ -104,25 +104,25 @@ def _others_work(standstill: Standstill) -> Excuse | None:
     for rank in waiting:
         if job.places[rank].state not in (ThreadState.MESSAGE, ThreadState.EXITING):
             return None
-    return Excuse(
+    return Inconclusive(
         f"{subject(waiting, 'waits', 'wait').capitalize()} for a message or to exit, while "
         f"{subject(others, 'computes', 'compute')}. That is usual, but {job.seconds:.0f} s of stacks cannot tell slow "
         "from stuck."
     )
 
 
-def _others_compute(standstill: Standstill) -> Excuse | None:
+def _others_compute(standstill: Standstill) -> Inconclusive | None:
     job = standstill.job
     computing = [rank for rank in standstill.others if job.ranks[rank].computes]
     if not computing:
         return None
     waits = subject(standstill.waiting, "waits", "wait")
     if spinning := _may_spin(job, computing):
-        return Excuse(_looks_alike(spinning), f"{waits} while {_computes_or_waits(spinning)}")
+        return Inconclusive(_looks_alike(spinning), f"{waits} while {_computes_or_waits(spinning)}")
     work = "computing"
     if all(ThreadState.COMPILING in job.ranks[rank].passed for rank in computing):
         work = "tracing or compiling"
-    return Excuse(
+    return Inconclusive(
         f"{subject(computing, 'uses', 'use').capitalize()} the CPU, and {job.seconds:.0f} s of stacks cannot tell a "
         "long step from a loop that never ends. Peek again later: if nothing has changed, look at the line below.",
         f"{waits} while {subject(computing, 'is', 'are')} still {work}",

@@ -10,7 +10,7 @@ import numpy as np
 from allranks.runtimes.messages import classify
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.entries.base import Frame, innermost_of_user
-from allranks.trace.masks import is_only_matched, is_progress
+from allranks.trace.masks import has_flag, is_only_matched, is_progress
 from allranks.trace.records import Flag, Kind, State
 
 _MOST_OPEN = 512
@@ -87,7 +87,7 @@ def _where_it_gave_up(cell: Cell, seen: RankCell, line: Frame | None) -> list[Ca
     """The call that raised at `line`, or else the last one. It is still the place where the rank waited."""
     events = seen.events
     may_wait = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.BARRIER, Kind.KEY))
-    recent = cell.calls(seen.rank, events[may_wait & (events["flags"] & Flag.BACKGROUND == 0)][-_MOST_RECENT:])
+    recent = cell.calls(seen.rank, events[may_wait & ~has_flag(events, Flag.BACKGROUND)][-_MOST_RECENT:])
     for call in reversed(recent):  # a `finally` may have made more calls since
         if call.state == State.FAILED and call.frame == line:
             return [call]

@@ -12,7 +12,7 @@ from allranks.diagnosis.state.pace import usual_wait
 from allranks.runtimes.launchers import RAY_WORKER, SRUN
 from allranks.runtimes.messages import Role, classify
 from allranks.trace.cell import Cell, RankCell
-from allranks.trace.entries.process import Death
+from allranks.trace.entries.process import Death, Message
 from allranks.trace.entries.startup import MPI_INIT
 
 _HELD_UP_SECONDS = 1.0
@@ -57,7 +57,7 @@ def _has_aborted_by_itself(cell: Cell, seen: RankCell) -> bool:
     """Whether it gave a reason, outside any call. Inside one, a peer's call that differs aborts the innocent too."""
     if activity(cell, seen).calls:
         return False
-    return any(classify(message.text).role is Role.LOSS and not message.shared for message in seen.messages)
+    return any(not message.shared for message in own_last_words(seen))
 
 
 def _may_be_killed_for_a_peer(cell: Cell, seen: RankCell, death: Death) -> bool:
@@ -77,3 +77,16 @@ def _is_killed_with_its_peers(cell: Cell, seen: RankCell) -> bool:
         return True
     launchers = [join.launcher for join in seen.joins.values() if join.launcher]
     return any(launcher.is_exact and launcher.name != SRUN.launcher for launcher in launchers)
+
+
+def died_of_a_peer(seen: RankCell) -> bool:
+    """Whether a rank died with no other fatal words than that it had lost a peer."""
+    if seen.death is None or not seen.death.how:
+        return False
+    fatal = [message for message in seen.messages if classify(message.text).is_fatal]
+    return bool(fatal) and all(classify(message.text).is_echo for message in fatal)
+
+
+def own_last_words(seen: RankCell) -> list[Message]:
+    """The fatal messages in a rank's output that do not blame a peer."""
+    return [message for message in seen.messages if classify(message.text).role is Role.LOSS]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from allranks.diagnosis.grouping import variants
+from allranks.english import label
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries.base import Frame, innermost_of_user
 from allranks.trace.entries.process import Thread
@@ -68,3 +70,9 @@ def current_line(seen: RankCell) -> Frame | None:
         if thread.main:
             return innermost_of_user(thread.frames)
     return None
+
+
+def native_stack_lines(native: Mapping[int, tuple[str, ...]]) -> list[str]:
+    """A line for each of the first few distinct native stacks, which are given by rank."""
+    known = {rank: functions for rank, functions in native.items() if functions}
+    return [f"Native stack of {label(ranks)}: {' < '.join(functions)}" for ranks, functions in variants(known)[:4]]

@@ -10,7 +10,7 @@ from allranks.diagnosis.state.activity import seconds_without_progress
 from allranks.diagnosis.state.lifecycle import is_exiting, is_idle
 from allranks.diagnosis.timing.timeouts import NOTICE_SECONDS, Outlook, StopReason
 from allranks.diagnosis.waiting.graph import WaitGraph
-from allranks.trace.cause import Cause
+from allranks.trace.cause import FAILURES
 from allranks.trace.cell import Cell
 
 
@@ -36,7 +36,7 @@ def outlook_of(verdict: Verdict, unfinished: Collection[int]) -> Outlook:
 
 def is_failure(finding: Finding) -> bool:
     """Whether a rank raised or died, as opposed to ranks that differ or wait."""
-    return finding.cause in (Cause.ERROR, Cause.CRASH) and finding.position is None
+    return finding.cause in FAILURES and finding.position is None
 
 
 def _reason_to_stop(verdict: Verdict) -> StopReason | None:

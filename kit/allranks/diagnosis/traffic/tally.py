@@ -14,6 +14,7 @@ import numpy.typing as npt
 from allranks import ranges
 from allranks.diagnosis.evidence import Evidence
 from allranks.trace.cell import Cell, Events
+from allranks.trace.masks import has_flag
 from allranks.trace.records import Flag, Kind, State
 from allranks.trace.tables import Group, Operation
 from allranks.verbose import tolerate
@@ -101,7 +102,7 @@ def is_alone(cell: Cell, group: Group) -> bool:
 def communicating(events: Events) -> npt.NDArray[np.bool_]:
     """The program's own calls that have begun to move data. One that is held, was refused or failed has not."""
     begun = _COMMUNICATES[events["kind"]] & _HAS_BEGUN[events["state"]]
-    mask: npt.NDArray[np.bool_] = begun & (events["flags"] & (Flag.ADDED | Flag.PEEK) == 0)
+    mask: npt.NDArray[np.bool_] = begun & ~has_flag(events, Flag.ADDED | Flag.PEEK)
     return mask
 
 

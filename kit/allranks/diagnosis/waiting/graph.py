@@ -82,6 +82,17 @@ class WaitGraph(Waits):
                     calls.update(calls_of(reversed(waits)))
         return only(calls, sorted(calls.keys() - set(ranks)))
 
+    def held_up_by(self, failed: Collection[int]) -> dict[int, Call]:
+        """The calls of those that wait for the failed ranks, or are in a call that they entered together."""
+        gone = set(failed)
+        entered = {}
+        for wait in reversed(self.all):
+            if wait.missing or wait.rank in gone:
+                continue
+            if wait.call.kind == Kind.UNTRACED or not gone.isdisjoint(wait.call.group.members):
+                entered[wait.rank] = wait.call
+        return entered | self.waiting_for(failed)
+
     def waits_for_a_peer(self, rank: int) -> bool:
         return any(wait.missing for wait in self.by_rank.get(rank, []))
 

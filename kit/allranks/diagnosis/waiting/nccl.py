@@ -6,11 +6,11 @@ a lower count that stays put shows who has never launched a call that others hav
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from allranks.diagnosis.grouping import group_by
 from allranks.english import counted, label, listed
 from allranks.trace.cell import Cell, RankCell
 from allranks.trace.entries.nccl import NcclCount, NcclMember, NcclStatus
@@ -72,9 +72,8 @@ def _is_current(seen: RankCell, status: NcclStatus) -> bool:
 
 
 def _uneven(counts: Sequence[NcclCount]) -> list[_Uneven]:
-    groups = itertools.groupby(counts, key=lambda count: (count.communicator, count.operation))
-    every = [list(group) for _, group in groups]
-    return [group for group in every if len(group) > 1]
+    groups = group_by(counts, lambda count: (count.communicator, count.operation))
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _only_behind(uneven: Sequence[_Uneven]) -> set[NcclMember]:
@@ -91,7 +90,8 @@ def _only_behind(uneven: Sequence[_Uneven]) -> set[NcclMember]:
         for count in higher:
             ahead.update(count.members)
             are_all_listed &= len(count.members) == count.size
-    if not are_all_listed and not (len(last) == len(uneven) and all(members == last[0] for members in last)):
+    are_always_the_same = len(last) == len(uneven) and all(members == last[0] for members in last)
+    if not (are_all_listed or are_always_the_same):
         return set()
     return set().union(*last) - ahead
 

@@ -15,6 +15,7 @@ from allranks.diagnosis.pairing.messages import PairedMessages, accepts, any_acc
 from allranks.diagnosis.state.activity import Activity, activity
 from allranks.diagnosis.state.lifecycle import is_exiting
 from allranks.trace.cell import Call, Cell, RankCell
+from allranks.trace.masks import has_flag
 from allranks.trace.records import ANY, IN_ORDER, Flag, Kind, State
 from allranks.trace.stacks import are_on_one_line
 
@@ -219,7 +220,7 @@ class Waits:
     def _uses_threads(self, ranks: frozenset[int]) -> bool:
         for rank in ranks:
             seen = self.cell.ranks.get(rank)
-            if seen and (seen.events["flags"] & Flag.BACKGROUND).any():
+            if seen and has_flag(seen.events, Flag.BACKGROUND).any():
                 return True
         return False
 
@@ -288,7 +289,7 @@ def _began_to_wait(seen: RankCell, call: Call) -> int:
         return int(max(events["start"].max(initial=seen.origin), events["end"].max(initial=seen.origin)))
     began = max(call.start, call.entered)
     if call.state == State.PENDING:  # it was queued until the launch before it completed
-        launches_ended = events["end"][events["flags"] & Flag.LAUNCH > 0]
+        launches_ended = events["end"][has_flag(events, Flag.LAUNCH)]
         return max(began, int(launches_ended.max(initial=0)))
     return began
 

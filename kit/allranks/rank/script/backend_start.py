@@ -18,7 +18,7 @@ from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.jax.private import backends
 from allranks.rank.probes.tracer import Tracer
 from allranks.runtimes.launchers import differs_anyway
-from allranks.source.joining import Place, Program
+from allranks.source.joining import SourceLine, UsersModules
 from allranks.trace import privacy
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.startup import Alone, Backend, Launcher
@@ -82,15 +82,15 @@ def _callers() -> tuple[Frame, ...]:
 
 
 def _describe_lone_program(launcher: Launcher) -> Alone:
-    program = Program(_users_sources())
-    guard = program.guard()
+    program = UsersModules(_users_sources())
+    precondition = program.precondition()
     return Alone(
         launcher=launcher,
         arguments=privacy.conceal("\0".join(sys.argv)),
         environment=privacy.conceal("\0".join([*sys.argv, os.getcwd(), *_settings()])),
         initialize=_frame(program.initialize()),
-        condition=_frame(guard.condition),
-        looks_for_cluster=guard.is_automatic,
+        condition=_frame(precondition.condition),
+        looks_for_cluster=precondition.is_automatic,
         about_processes=_frame(program.about_processes()),
         about_all_devices=_frame(program.about_all_devices()),
         own_task=_frame(program.own_task()),
@@ -114,7 +114,7 @@ def _users_sources() -> dict[str, str]:
     return sources
 
 
-def _frame(place: Place | None) -> Frame | None:
+def _frame(place: SourceLine | None) -> Frame | None:
     if place is None:
         return None
     return frames.describe([(place.file, place.line, "")])[0]

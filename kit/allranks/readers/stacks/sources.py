@@ -11,9 +11,10 @@ from typing import NamedTuple
 from allranks.rank.probes.frames import PICKLED, is_users
 from allranks.trace.entries.base import Frame
 from allranks.trace.sightings import Process
+from allranks.trace.stacks import STANDARD_LIBRARY
 from allranks.verbose import tolerate
 
-_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<")
+_PYTHONS_OWN = re.compile(f"{STANDARD_LIBRARY}|^<")
 _RUNTIME = re.compile(r"/(jax|jaxlib|mpi4jax|mpi4py|numpy)/")
 
 
@@ -53,7 +54,7 @@ class Sources:
 
 
 def _users_files(stack: Sequence[BareFrame]) -> set[str]:
-    files = {location.file for location in stack if not _STANDARD_LIBRARY.search(location.file)}
+    files = {location.file for location in stack if not _PYTHONS_OWN.search(location.file)}
     own = {file for file in files if is_users(file)}
     if not own:  # a program that is installed as a package has no file outside site-packages
         own = {file for file in files if not _RUNTIME.search(file)}

@@ -27,8 +27,17 @@ class Frame(Part, frozen=True):
     code: str = ""  # the source line, with its indentation
     user: bool = True  # the user's own code, not a library's
 
+    @property
+    def file_name(self) -> str:
+        """Without its folder, which may differ between hosts."""
+        return self.file.rpartition("/")[2]
+
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line}"
+        return f"{self.file_name}:{self.line}"
+
+    def with_code(self) -> str:
+        """Such as `train.py:12  loss = step(batch)`."""
+        return f"{self}  {self.code.strip()}"
 
 
 def at_line(frame: Frame | None) -> str:

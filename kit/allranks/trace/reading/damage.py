@@ -10,7 +10,7 @@ from allranks.trace import records
 from allranks.trace.cell import Events, RankCell
 from allranks.trace.entries.cells import Begin
 from allranks.trace.entries.startup import MPI_INIT
-from allranks.trace.masks import is_ordered
+from allranks.trace.masks import has_flag, is_ordered
 from allranks.trace.reading.rank_trace import RankTrace
 from allranks.trace.records import CLOCK, RINGS, STATUS, TABLES, Flag, Kind, State
 from allranks.trace.tables import Tables
@@ -64,7 +64,7 @@ def _lacks_tables(seen: RankCell, tables: Tables, sizes: Mapping[str, int]) -> b
 
 def _has_completed_a_launch(seen: RankCell) -> bool:
     events = seen.events
-    launches = (events["kind"] == Kind.COLLECTIVE) & (events["flags"] & Flag.LAUNCH > 0)
+    launches = (events["kind"] == Kind.COLLECTIVE) & has_flag(events, Flag.LAUNCH)
     return bool((events["state"][launches] == State.DONE).any())
 
 
@@ -101,7 +101,7 @@ def _has_joined_first(seen: RankCell) -> bool:
     join, events = seen.joins.get(MPI_INIT), seen.events
     if join is None or join.state != "entered":
         return True
-    of_mpi = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.SEND, Kind.RECEIVE)) & (events["flags"] & Flag.LAUNCH == 0)
+    of_mpi = np.isin(events["kind"], (Kind.COLLECTIVE, Kind.SEND, Kind.RECEIVE)) & ~has_flag(events, Flag.LAUNCH)
     return not of_mpi.any()
 
 

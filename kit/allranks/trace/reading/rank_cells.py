@@ -30,7 +30,7 @@ from allranks.trace.entries.process import (
 from allranks.trace.entries.startup import Backend, Child, Join
 from allranks.trace.entries.values import Digests
 from allranks.trace.entries.variables import Variables
-from allranks.trace.masks import is_joint_compilation
+from allranks.trace.masks import has_flag, is_joint_compilation
 from allranks.trace.reading import lifecycle
 from allranks.trace.reading.rank_trace import RankTrace
 from allranks.trace.reading.rings import Contents, join, select
@@ -232,7 +232,7 @@ def _split_by_cell(rings: list[Contents], number: int) -> tuple[Events, Events]:
 
 
 def _may_span_cells(events: Events) -> np.ndarray:
-    spanning: np.ndarray = (events["kind"] == Kind.BARRIER) | (events["flags"] & Flag.BACKGROUND > 0)
+    spanning: np.ndarray = (events["kind"] == Kind.BARRIER) | has_flag(events, Flag.BACKGROUND)
     spanning |= is_joint_compilation(events)
     spanning |= (events["kind"] == Kind.RECEIVE) & (events["state"] == State.PENDING)
     return spanning

@@ -13,13 +13,13 @@ import numpy as np
 from allranks.runtimes import calls
 from allranks.trace.cell import Events
 from allranks.trace.entries.timing import TimedCall
+from allranks.trace.masks import has_flag, is_completed_wait
 from allranks.trace.reading.rings import select
-from allranks.trace.records import WAITING_KINDS, Flag, Kind, State
+from allranks.trace.records import Flag, Kind
 from allranks.trace.tables import Operation, Tables, called_name
 
 MOST_CALLS = 512  # that are told apart; all further ones share the number 0
 
-_WAITS_FOR_OTHERS = np.isin(range(256), list(set(WAITING_KINDS) - {Kind.LOCAL}))  # by kind
 _KINDS = 16
 
 
@@ -148,8 +148,7 @@ class RoundCutter:
 
 
 def are_finished_waits(events: Events) -> np.ndarray:
-    is_wait = _WAITS_FOR_OTHERS[events["kind"]] & (events["state"] == State.DONE)
-    return np.asarray(is_wait & (events["flags"] & Flag.ADDED == 0))
+    return np.asarray(is_completed_wait(events) & ~has_flag(events, Flag.ADDED))
 
 
 def call_keys(events: Events) -> np.ndarray:

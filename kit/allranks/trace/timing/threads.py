@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from allranks.trace.cell import Events
+from allranks.trace.masks import has_flag
 from allranks.trace.reading.rings import select
 from allranks.trace.records import Flag
 from allranks.trace.timing.rounds import are_finished_waits, call_keys
@@ -21,7 +20,7 @@ class LoopThread:
 
     def pick(self, events: Events) -> Events:
         """Take the rank's records in blocks."""
-        is_in_main = np.asarray(events["flags"] & Flag.BACKGROUND == 0)
+        is_in_main = ~has_flag(events, Flag.BACKGROUND)
         self.was_mistaken = False
         if not self._is_main:
             keys = call_keys(events)[is_in_main & are_finished_waits(events)].tolist()

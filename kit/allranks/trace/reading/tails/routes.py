@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from allranks.trace.cell import RankCell
 from allranks.trace.masks import is_message
-from allranks.trace.records import ANY, Flag, Kind, State
+from allranks.trace.records import ANY, Flag, Kind, Route, State
 
 _SAMPLES = 2  # routes that seem to be in order, and of which the sizes and types can then be compared
-
-
-class _Route(NamedTuple):
-    group: int
-    source: int
-    target: int
 
 
 class Routes:
@@ -27,10 +20,10 @@ class Routes:
     """
 
     def __init__(self, ranks: Iterable[RankCell]) -> None:
-        self.sent: dict[_Route, int] = {}
-        self.received: dict[_Route, int] = {}
-        self.awaited: list[_Route] = []  # by a call that has not succeeded
-        self.posted: list[_Route] = []  # by a request that nobody waits for yet
+        self.sent: dict[Route, int] = {}
+        self.received: dict[Route, int] = {}
+        self.awaited: list[Route] = []  # by a call that has not succeeded
+        self.posted: list[Route] = []  # by a request that nobody waits for yet
         self.at_new_lines: set[int] = set()  # ranks that wait at a line of which their tail holds no earlier pass
         for seen in ranks:
             self._count(seen)
@@ -74,10 +67,10 @@ class Routes:
         columns = (events[name][rows].tolist() for name in ("kind", "state", "flags", "group", "peer", "seq"))
         for kind, state, flags, group, peer, number in zip(*columns):
             if kind == Kind.SEND:
-                route = _Route(group, seen.rank, peer)
+                route = Route(group, seen.rank, peer)
                 self.sent[route] = number
             else:
-                route = _Route(group, peer, seen.rank)
+                route = Route(group, peer, seen.rank)
                 if state == State.DONE and not flags & Flag.PEEK:
                     self.received[route] = max(number, self.received.get(route, 0))
             if state == State.PENDING:

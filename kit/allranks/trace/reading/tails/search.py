@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.trace.cell import Events, RankCell
-from allranks.trace.masks import is_meeting, is_open, is_progress
+from allranks.trace.masks import has_flag, is_meeting, is_open, is_progress
 from allranks.trace.reading.tails.partial import PartialCell
 from allranks.trace.records import RINGS, WAITING_KINDS, Flag, State
 
@@ -140,13 +140,13 @@ def open_calls(events: Events) -> OpenCalls:
 
 def _is_in_a_call(events: Events) -> bool:
     """Whether the cell's thread, or a device, is in a call. A request that nobody waits for is none."""
-    posted = (events["state"] == State.PENDING) & (events["flags"] & Flag.LAUNCH == 0)
-    return bool((is_open(events) & ~posted & (events["flags"] & Flag.BACKGROUND == 0)).any())
+    posted = (events["state"] == State.PENDING) & ~has_flag(events, Flag.LAUNCH)
+    return bool((is_open(events) & ~posted & ~has_flag(events, Flag.BACKGROUND)).any())
 
 
 def _progress_lies_before(events: Events, time: int) -> bool:
     """Whether the devices' queue may begin before this time, or the rank has not communicated after it."""
-    launches = np.flatnonzero((events["flags"] & Flag.LAUNCH > 0) & (events["start"] >= time))
+    launches = np.flatnonzero(has_flag(events, Flag.LAUNCH) & (events["start"] >= time))
     if len(launches) and events["state"][launches[0]] == State.PENDING:
         return True
     return bool(events["end"][is_progress(events)].max(initial=0) < time)
