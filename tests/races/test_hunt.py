@@ -161,3 +161,10 @@ def test_the_command_keeps_a_module_and_the_way_allranks_was_called(monkeypatch)
     monkeypatch.setattr("sys.orig_argv", ["my env/python"])
     command = with_seed(["--verbose", "run", "--seed=4", "-m", "lab", "--repeat", "9", "--nans"], [], 5)
     assert command == "'my env/python' -m allranks --verbose run -m lab --nans --seed 5"
+
+
+def test_the_command_leaves_the_results_of_the_failed_run_alone(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["pytest"])
+    results = ["--out", "trace", "--json=verdict.json", "--html", "report.html", "--perfetto", "timeline.json"]
+    command = with_seed(["run", "job.py", *results, "--repeat", "9", "-n", "3"], ["--out", "model"], 5)
+    assert command == "allranks run job.py -n 3 --seed 5 -- --out model"

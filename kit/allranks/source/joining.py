@@ -79,6 +79,7 @@ class UsersModules:
                 break
             place = self._call_of((at.scope.name,), other_than=place)
         return Precondition(condition, is_automatic)
+
     def about_processes(self) -> SourceLine | None:
         """A call that is of use only with several processes. `process_index` mostly just decides who prints."""
         return self._call_of(_ABOUT_PROCESSES)

@@ -28,7 +28,8 @@ from allranks.views.text import printable
 
 # Added to the timeout. A rank may be late on both sides of a launch that has yet to end.
 _ALLOWANCE_SECONDS = 2 * schedule.MOST_SECONDS_BEHIND
-_HUNT_FLAGS = ("--repeat", "--seed")
+# Left out of the command for a rerun. That may be clean, and must not take the place of the failed run's results.
+_NOT_REPEATED = ("--repeat", "--seed", "--out", "--json", "--html", "--perfetto")
 
 
 class Hunt:
@@ -143,10 +144,14 @@ def with_seed(words: Sequence[str], script_arguments: Sequence[str], seed: int) 
     command = _program()
     remaining = iter(words)
     for word in remaining:
-        if word in _HUNT_FLAGS:
-            next(remaining)
-        elif word.partition("=")[0] not in _HUNT_FLAGS:
+        flag, has_value, value = word.partition("=")
+        if flag not in _NOT_REPEATED:
             command.append(word)
+            continue
+        if not has_value:
+            value = next(remaining)
+        if (flag, value) == ("--json", "-"):  # this writes no file
+            command += [flag, value]
     command += ["--seed", str(seed)]
     if script_arguments:
         command += ["--", *script_arguments]
