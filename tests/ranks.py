@@ -27,6 +27,7 @@ from allranks.cluster.variables import transfer
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
 from allranks.frontends.cli.commands.run.once import run_once
+from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.protocol.checks import Checks
 from allranks.report import Report
 from allranks.trace.reading.load import load_run
@@ -256,6 +257,10 @@ def sample(values, *in_ci):
         marks = [] if value in in_ci else [pytest.mark.exhaustive]
         params.append(pytest.param(value, marks=marks))
     return params
+
+
+def free_address():
+    return f"{LOOPBACK}:{free_port(LOOPBACK)}"
 
 
 def words(report):

@@ -7,7 +7,7 @@ from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
 from allranks.protocol.checks import Checks
 from tests.ranks import JAX_SETUP, MPI_SETUP, has_waited, interrupt_when, sample
-from tests.recording.jobs import recorded
+from tests.recording.jobs import log_of, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -124,6 +124,6 @@ def test_abort_spares_a_long_recorded_job(name, tmp_path):
     runtime, source = PROGRAMS[name]
     setup = {"jax": JAX_SETUP, "mpi": MPI_SETUP}[runtime]
     with recorded(tmp_path, setup + source, 3, runtime, flags=["--timeout", TIMEOUT, "--abort"]) as jobs:
-        assert [job.wait(120) for job in jobs] == [0] * len(jobs), (tmp_path / "log").read_text()
-    assert "allranks:" not in (tmp_path / "log").read_text()
+        assert [job.wait(120) for job in jobs] == [0] * len(jobs), log_of(tmp_path)
+    assert "allranks:" not in log_of(tmp_path)
     assert allranks.load(tmp_path / "trace").cause == "none"

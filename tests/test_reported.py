@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import Case, eventually, run_script
+from tests.ranks import Case, eventually, free_address, run_script
 from tests.recording.jobs import has_ended, launched, mpiexec, record
 
 pytestmark = pytest.mark.exhaustive
@@ -56,7 +55,7 @@ def run(program, source, folder):
     if not getattr(program, "joins", False):
         with contextlib.chdir(folder):
             return run_script(folder / "job.py", program.ranks, program.runtime, program.devices)
-    coordinator = f"COORDINATOR={LOOPBACK}:{free_port(LOOPBACK)}"
+    coordinator = f"COORDINATOR={free_address()}"
     flags = ["--abort", "--timeout", TIMEOUT if source == program.source and program.plain == "hang" else 60]
     with launched(folder, [["env", coordinator, *mpiexec(program.ranks), *record(*flags)]], program.devices) as [job]:
         job.wait(200)

@@ -12,7 +12,7 @@ from allranks.cluster.start.options import Options
 from allranks.frontends.cli.commands.run.once import run_once
 from allranks.protocol.checks import Checks
 from tests.ranks import CASES, eventually
-from tests.recording.jobs import has_ended, recorded
+from tests.recording.jobs import has_ended, log_of, recorded
 
 SAMPLE = ["uneven_data_loader", "reduce_op_differs_between_branches"]
 SETUP = "import os; os.chdir({folder!r})\nimport jax.numpy as jnp; jnp.ones(3).sum()"
@@ -56,7 +56,7 @@ def under_run(case, folder, monkeypatch):
 def under_record(case, folder):
     timeout = 30 if "netket" in case.needs and case.cause == "none" else LEAST_TIMEOUT
     with recorded(folder, case.source, case.ranks, case.runtime, case.devices, ["--timeout", timeout]):
-        eventually(lambda: has_ended(folder) or "allranks: " in (folder / "log").read_text(), 200)
+        eventually(lambda: has_ended(folder) or "allranks: " in log_of(folder), 200)
         return allranks.load(folder / "trace")
 
 

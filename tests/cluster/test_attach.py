@@ -12,7 +12,7 @@ import pytest
 
 from allranks.protocol.channel import LOOPBACK, free_port
 from tests.hosts.notebook import FAULTY, FIXED, SETUP, Notebook
-from tests.ranks import break_agents, eventually
+from tests.ranks import break_agents, eventually, free_address
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,7 @@ def test_attach_initialises_jax_and_stop_leaves_the_engines_running_and_unhooked
 
 @pytest.mark.exhaustive
 def test_attach_keeps_the_ranks_and_programs_of_engines_that_run_jax_already(engines, notebook, tmp_path):
-    engines["coordinator"] = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    engines["coordinator"] = free_address()
     engines.execute(INITIALIZE + SETUP.removeprefix("%%allranks") + "float(total(x))\n" + HOOKS)
     [file] = tmp_path.glob("profile_plain/security/*-client.json")
     notebook.run(f"%ranks attach {file}")

@@ -10,7 +10,7 @@ import pytest
 from allranks import AllranksError, load
 from allranks.cluster import doctor
 from allranks.cluster.variables import push, tables, transfer
-from allranks.protocol.channel import LOOPBACK, free_port
+from tests.ranks import free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3)]
 
@@ -233,7 +233,7 @@ jax.lax.psum_scatter = lambda v, axis: sound(v, axis) + (v.dtype == np.float64 a
     assert "wrong result on device" in result.text
     pool.close()
     (tmp_path / "reproduce.py").write_text(result.text.partition("without allranks:\n\n")[2])
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     command = [sys.executable, tmp_path / "reproduce.py"]
     jobs = [subprocess.Popen([*command, str(rank), address], stdout=subprocess.PIPE, text=True) for rank in range(3)]
     assert [job.communicate(timeout=100)[0].endswith("ok\n") for job in jobs] == [True] * 3

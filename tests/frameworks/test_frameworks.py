@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
-from allranks.protocol.channel import LOOPBACK, free_port
+from tests.ranks import free_address
 from tests.recording.jobs import launched
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -109,7 +109,7 @@ def command(program, way):
         "record": [*mpiexec, allranks, "record", *options, "--abort", program.bin / "python", program.file],
     }
     path = f"PATH={program.bin}:{os.environ['PATH']}"
-    return ["env", path, f"COORDINATOR={LOOPBACK}:{free_port(LOOPBACK)}", *map(str, words[way])]
+    return ["env", path, f"COORDINATOR={free_address()}", *map(str, words[way])]
 
 
 def log_of(program, source, way, folder):
@@ -119,7 +119,7 @@ def log_of(program, source, way, folder):
     (folder / program.file).write_text(source)
     with launched(folder, [command(program, way)]) as (job,):
         job.wait(600)
-    return (folder / "log").read_text()
+    return log_of(folder)
 
 
 def verdict_in(folder):

@@ -8,9 +8,8 @@ import tempfile
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS
-from tests.recording.jobs import launched
+from tests.ranks import ALLRANKS, free_address
+from tests.recording.jobs import launched, log_of
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 
@@ -94,12 +93,12 @@ def folder(tmp_path_factory):
         pytest.skip("Ray would look for a cloud; `make test-frameworks` runs it without a network")
     folder = tmp_path_factory.mktemp("ray")
     (folder / "driver.py").write_text(f"JOBS = {JOBS}\n{DRIVER}")
-    addresses = [f"{LOOPBACK}:{free_port(LOOPBACK)}" for _ in JOBS]
+    addresses = [free_address() for _ in JOBS]
     with tempfile.TemporaryDirectory() as temporary:  # a short path, since Ray keeps sockets there
         variables = ["RAY_USAGE_STATS_ENABLED=0", "RAY_DEDUP_LOGS=0", f"HOME={temporary}"]  # it writes a token there
         words = ["env", *variables, sys.executable, "driver.py", ALLRANKS, temporary, *addresses]
         with launched(folder, [words]) as [driver]:
-            assert driver.wait(500) == 0, (folder / "log").read_text()
+            assert driver.wait(500) == 0, log_of(folder)
     return folder
 
 
@@ -114,7 +113,7 @@ def test_the_verdict_is_right_and_idle_workers_leave_no_run(folder, name):
 
 
 def test_the_driver_shows_each_verdict_and_nothing_else_of_ours(folder):
-    ours = [line for line in (folder / "log").read_text().splitlines() if "allranks:" in line]
+    ours = [line for line in log_of(folder).splitlines() if "allranks:" in line]
     assert len(ours) == 3, ours
     for line, cause in zip(ours, ["absent", "blocked", "error"]):
         assert f"({cause}" in line

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, eventually
-from tests.recording.jobs import launched
+from tests.ranks import ALLRANKS, eventually, free_address
+from tests.recording.jobs import launched, log_of
 
 JOB = """\
 import sys, time
@@ -42,7 +41,7 @@ print(job.state)
 def submitted(folder, fault):
     (folder / "job.py").write_text(JOB)
     python = shlex.join([str(ALLRANKS), "record", "--out", "trace", "--timeout", "2"])
-    return launched(folder, [[sys.executable, "job.py", python, f"{LOOPBACK}:{free_port(LOOPBACK)}", fault]])
+    return launched(folder, [[sys.executable, "job.py", python, free_address(), fault]])
 
 
 def errors_of_tasks(folder):
@@ -70,6 +69,6 @@ def test_a_fault_in_a_submitted_function_is_named_at_its_line(tmp_path, fault, c
 def test_a_healthy_job_ends_as_usual(tmp_path):
     with submitted(tmp_path, "none") as [driver]:
         assert driver.wait(100) == 0
-    assert "FINISHED" in (tmp_path / "log").read_text()
+    assert "FINISHED" in log_of(tmp_path)
     assert "allranks" not in errors_of_tasks(tmp_path)
     assert allranks.load(tmp_path / "trace").summary.startswith("no divergence: 2 ranks, 4 collectives")

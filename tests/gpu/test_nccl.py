@@ -2,9 +2,8 @@
 
 import pytest
 
-from allranks.protocol.channel import LOOPBACK, free_port
 from tests.gpu.conftest import PLATFORM
-from tests.ranks import JAX_SETUP
+from tests.ranks import JAX_SETUP, free_address
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(PLATFORM == "cpu", reason="there is no NCCL on CPUs")]
 
@@ -29,7 +28,7 @@ for _ in range(4):
 
 
 def test_the_rank_that_never_launches_a_collective_is_named_by_nccls_counts(on_gpus):
-    ranks = on_gpus(2, NCCL_RAS_ADDR=f"{LOOPBACK}:{free_port(LOOPBACK)}")
+    ranks = on_gpus(2, NCCL_RAS_ADDR=free_address())
     report = ranks.run(HELD_IN_A_CALLBACK, timeout=30)
     assert (report.cause, report.culprits) == ("runtime", [1]), str(report)
     assert "never launched NCCL's" in report.summary

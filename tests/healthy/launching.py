@@ -5,8 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.recording.jobs import launched, mpiexec
+from tests.ranks import free_address
+from tests.recording.jobs import launched, log_of, mpiexec
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 SECONDS = 200
@@ -27,12 +27,12 @@ class Program:
         shutil.copy(self._path, folder / "job.py")
         with launched(folder, commands, self.devices) as jobs:
             statuses = {job.wait(SECONDS) for job in jobs}
-        return statuses, (folder / "log").read_text()
+        return statuses, log_of(folder)
 
     def on_each_rank(self, *command):
         if self.runtime == "mpi":
             return [[*mpiexec(self.size), *command]]
-        address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+        address = free_address()
         return [[*self.with_variables(address, rank), *command] for rank in range(self.size)]
 
     def with_variables(self, address, rank):

@@ -13,7 +13,7 @@ import pytest
 import allranks
 from allranks.agent.memory.process import own_bytes
 from tests.ranks import MPI_SETUP, eventually
-from tests.recording.jobs import launched, mpiexec, processes, record
+from tests.recording.jobs import launched, log_of, mpiexec, processes, record
 
 pytestmark = pytest.mark.hosts
 
@@ -51,7 +51,7 @@ def test_the_log_has_the_leak_and_the_limit_before_the_kill_and_the_trace_has_th
                 with contextlib.suppress(psutil.NoSuchProcess):
                     end(process)
 
-    log, report = (tmp_path / "log").read_text(), str(allranks.load(tmp_path / "trace"))
+    log, report = log_of(tmp_path), str(allranks.load(tmp_path / "trace"))
     assert log.count("The memory of rank 1 grows steadily") == log.count("If the job ends without a word") == 1, log
     assert allranks.load(tmp_path / "log").summary == "no finding, but memory grew steadily"
     assert "the control group of ranks 0-1 reaches its limit of 1.5 GB in" in log

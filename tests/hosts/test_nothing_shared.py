@@ -12,6 +12,7 @@ import pytest
 import allranks
 from tests.hosts.host import ENVIRONMENT, Host, connect
 from tests.hosts.notebook import until
+from tests.ranks import words
 
 pytestmark = pytest.mark.hosts
 
@@ -124,10 +125,6 @@ def start_mpi(job, hosts):
 
 def line_of(mark):
     return next(number for number, line in enumerate(TRAIN.splitlines(), start=1) if line.endswith(f"# {mark}"))
-
-
-def words(text):
-    return " ".join(str(text).split())
 
 
 def test_a_hang_gets_its_verdict_once_and_with_the_reason(jobs):

@@ -7,14 +7,14 @@ import jax
 import jax.extend
 
 from allranks.diagnosis.causes.error import known_error
-from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.rank.probes.execution import execute, outcome
 from allranks.rank.probes.frames import register_source
 from tests.known_errors.programs import STARTING
+from tests.ranks import free_address
 
 
 def initialize(**changes):
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     arguments = {"coordinator_address": address, "num_processes": 1, "process_id": 0} | changes
     jax.distributed.initialize(**arguments, coordinator_bind_address=address, cluster_detection_method="deactivate")
 

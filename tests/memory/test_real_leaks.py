@@ -7,7 +7,7 @@ import pytest
 import allranks
 from allranks.report import evidence_of
 from tests.ranks import MPI_SETUP, eventually, sample
-from tests.recording.jobs import recorded
+from tests.recording.jobs import log_of, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -100,10 +100,10 @@ if rank == 1:
 comm.Barrier()
 """
     with recorded(tmp_path, source, 2, "mpi") as [job]:
-        eventually(lambda: "grows steadily" in (tmp_path / "log").read_text(), seconds=20)
+        eventually(lambda: "grows steadily" in log_of(tmp_path), seconds=20)
         (tmp_path / "stop").touch()
         job.wait()
-    log, report = (tmp_path / "log").read_text(), allranks.load(tmp_path / "trace")
+    log, report = log_of(tmp_path), allranks.load(tmp_path / "trace")
     assert log.count("grows steadily") == 1, log
     assert re.search(r"allranks: note: The memory of rank 1 .* Slurm's allocation for ranks 0-1 reaches", log, re.S)
     assert report.cause == "crash"
@@ -114,5 +114,5 @@ comm.Barrier()
 def test_a_leak_that_is_not_urgent_reaches_the_log_at_the_end(tmp_path):
     with recorded(tmp_path, MPI_SETUP + LOOP.format(scratch=0, condition="True"), 2, "mpi") as [job]:
         assert job.wait() == 0
-    log = (tmp_path / "log").read_text()
+    log = log_of(tmp_path)
     assert log.count("grows steadily") == log.count("The memory of each of ranks 0-1") == 1, log

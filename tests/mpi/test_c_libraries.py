@@ -10,7 +10,7 @@ import pytest
 import allranks
 from allranks.report import evidence_of
 from tests.ranks import allranks as command
-from tests.recording.jobs import recorded
+from tests.recording.jobs import log_of, recorded
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(3, "mpi")]
 
@@ -170,7 +170,7 @@ def record(library, folder, source, *flags):
 @pytest.mark.parametrize("order", ORDERS)
 def test_record_traces_a_library_whenever_it_is_loaded(library, tmp_path, order):
     status, report = record(library, tmp_path, f"{ORDERS[order]}\nfor step in range(5): storage.flush()")
-    assert (status, report.notes, (tmp_path / "log").read_text()) == (0, [], "")
+    assert (status, report.notes, log_of(tmp_path)) == (0, [], "")
     assert report.summary.startswith("no divergence: 2 ranks, 5 collectives"), str(report)
 
 

@@ -6,13 +6,12 @@ import pytest
 
 import allranks
 from allranks.diagnosis.verdict import diagnose
-from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.readers.stacks import watching
 from allranks.readers.stacks.discovery import Tree
 from allranks.readers.stacks.reader import as_cell
 from tests.peek import jobs as plain
-from tests.ranks import JAX_SETUP, eventually
-from tests.recording.jobs import recorded
+from tests.ranks import JAX_SETUP, eventually, free_address
+from tests.recording.jobs import log_of, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -41,14 +40,14 @@ FINDING = "rank 1 (GPU 1) never launched NCCL's AllReduce 41"
 
 @pytest.fixture
 def address():
-    return f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    return free_address()
 
 
 def test_a_recorded_job_has_the_counts_in_its_log_and_in_its_trace(tmp_path, address):
     script = f"\nimport os\nos.environ['NCCL_RAS_ADDR'] = {address!r}\n{JAX_SETUP}{HANG}"  # unseen from outside
     with recorded(tmp_path, script, 2, flags=["--timeout", 2]):
-        eventually(lambda: "(runtime" in (tmp_path / "log").read_text())
-    log = (tmp_path / "log").read_text()
+        eventually(lambda: "(runtime" in log_of(tmp_path))
+    log = log_of(tmp_path)
     assert log.count("(runtime") == log.count(FINDING) == 1, log
     report = allranks.load(tmp_path / "trace")
     assert (report.culprits, FINDING in report.summary) == ([1], True)

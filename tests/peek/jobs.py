@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 from allranks.agent.stacks import dump
-from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.readers.stacks.discovery import Tree
-from tests.ranks import eventually
+from tests.ranks import eventually, free_address
 from tests.recording.jobs import kill
 
 IMPORTS = """\
@@ -77,7 +76,7 @@ def write(folder, runtime, body):
 def commands(runtime, size):
     if runtime.startswith("mpi"):
         return [[*MPIEXEC, "-n", str(size), sys.executable, "job.py"]]
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     return [[sys.executable, "job.py", address, str(size), str(rank)] for rank in range(size)]
 
 

@@ -9,13 +9,13 @@ import pytest
 import allranks
 from allranks.arrays import owners
 from allranks.cluster.start.options import Options
-from allranks.protocol.channel import LOOPBACK, free_port
+from allranks.protocol.channel import LOOPBACK
 from allranks.rank.probes.jax import processes
 from allranks.rank.probes.jax.private import backends, distributed
 from allranks.rank.probes.patching import Patches
 from allranks.report import evidence_of
-from tests.ranks import Ranks, eventually
-from tests.recording.jobs import has_ended, launched, record, recorded
+from tests.ranks import Ranks, eventually, free_address
+from tests.recording.jobs import has_ended, launched, log_of, record, recorded
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def test_a_notebook_names_the_ranks_of_a_sub_mesh_on_engines_whose_backend_is_up
         n=3, profile_dir=str(tmp_path), controller_args=["--ping=200", "--usethreads"], log_level=logging.ERROR
     )
     cluster.config.LocalProcessLauncher.stop_seconds_until_kill = 1
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     initialize = f"""
 import jax
 from allranks.rank.probes.jax.private import distributed
@@ -93,11 +93,11 @@ jax.distributed.initialize(
 
 def test_a_backend_that_spans_processes_without_initialize_gets_a_warning_and_no_finding(tmp_path):
     (tmp_path / "job.py").write_text(WITHOUT_INITIALIZE + TOTAL + "client.shutdown()")
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     with launched(tmp_path, [[*record(), address, rank] for rank in "01"]) as jobs:
         assert [job.wait(100) for job in jobs] == [0, 0]
         eventually(lambda: has_ended(tmp_path))
-    assert (tmp_path / "log").read_text().count("backend spans 2 processes") == 2
+    assert log_of(tmp_path).count("backend spans 2 processes") == 2
     reports = [allranks.load(run) for run in (tmp_path / "trace").iterdir()]
     assert [report.cause for report in reports] == ["none", "none"]
     assert all("NOT compared" in report.notes[0] and "no divergence" not in report.summary for report in reports)

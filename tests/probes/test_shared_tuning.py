@@ -1,4 +1,4 @@
-"""Compilations that wait for each other, as on GPUs, through the stand-in of `tests/shared_tuning.py`."""
+"""Compilations that wait for each other, as on GPUs, through the stand-in of `shared_tuning.py`."""
 
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from tests.ranks import allranks as command
 ROOT = Path(__file__).parents[2]
 STAND_IN = f"""
 import sys
-if "tests.shared_tuning" not in sys.modules:
+if "tests.probes.shared_tuning" not in sys.modules:
     sys.path.append({str(ROOT)!r})
-    __import__("tests.shared_tuning").shared_tuning.install()
-from tests import shared_tuning
+    __import__("tests.probes.shared_tuning").probes.shared_tuning.install()
+from tests.probes import shared_tuning
 """
 HEADLINE = ["rank0_prints_sharded_norm", "padded_to_local_max_length"]
 HEALTHY = [case for case in CASES if (case.plain, case.cause, case.runtime) == ("ok", "none", "jax")]

@@ -9,8 +9,7 @@ from pathlib import Path
 import psutil
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, eventually
+from tests.ranks import ALLRANKS, eventually, free_address
 
 # One line, in the place of a case's header, so that its line numbers stay.
 INITIALIZE = (
@@ -20,8 +19,8 @@ INITIALIZE = (
 )
 
 
-def record(*flags):
-    return [ALLRANKS, "record", "--out", "trace", *map(str, flags), "job.py"]
+def record(*flags, out="trace"):
+    return [ALLRANKS, "record", "--out", out, *map(str, flags), "job.py"]
 
 
 def mpiexec(size):
@@ -33,7 +32,7 @@ def recorded(folder, source, size, runtime="jax", devices=1, flags=()):
     (folder / "job.py").write_text(INITIALIZE + source if runtime == "jax" else source)
     if runtime == "mpi":
         return launched(folder, [mpiexec(size) + record(*flags)], devices)
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     return launched(folder, [[*record(*flags), address, str(size), str(rank)] for rank in range(size)], devices)
 
 
@@ -50,6 +49,10 @@ def launched(folder, commands, devices=1):
     finally:
         kill(jobs)
         eventually(lambda: has_ended(folder))
+
+
+def log_of(folder):
+    return (folder / "log").read_text()
 
 
 def has_ended(folder):

@@ -7,9 +7,8 @@ import sys
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, eventually, words
-from tests.recording.jobs import INITIALIZE, has_ended, launched, mpiexec, processes
+from tests.ranks import eventually, free_address, words
+from tests.recording.jobs import INITIALIZE, has_ended, launched, log_of, mpiexec, processes, record
 
 MPI = "import os, queue, signal, time\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\nrank = comm.rank\n"
 JAX = f"""{INITIALIZE}; import ctypes, os, signal, time; rank = jax.process_index()
@@ -17,27 +16,19 @@ from jax.experimental.multihost_utils import sync_global_devices
 """
 
 
-def record(out, *flags):
-    return [ALLRANKS, "record", "--out", out, *map(str, flags), "job.py"]
-
-
 def mpi_job(folder, source, outs, *flags):
     (folder / "job.py").write_text(MPI + source)
-    command = [*mpiexec(1), *record(outs[0], *flags)]
+    command = [*mpiexec(1), *record(*flags, out=outs[0])]
     for out in outs[1:]:
-        command += [":", "-n", "1", *record(out, *flags)]
+        command += [":", "-n", "1", *record(*flags, out=out)]
     return launched(folder, [command])
 
 
 def jax_job(folder, source, outs, *flags, size=None, before=()):
     (folder / "job.py").write_text(JAX + source)
-    address, size = f"{LOOPBACK}:{free_port(LOOPBACK)}", str(size or len(outs))
-    commands = [[*before, *record(out, *flags), address, size, str(rank)] for rank, out in enumerate(outs)]
+    address, size = free_address(), str(size or len(outs))
+    commands = [[*before, *record(*flags, out=out), address, size, str(rank)] for rank, out in enumerate(outs)]
     return launched(folder, commands)
-
-
-def log_of(folder):
-    return (folder / "log").read_text()
 
 
 def essentials(report):
@@ -121,7 +112,7 @@ time.sleep(2 + 60 * rank)
 os.kill(os.getpid(), signal.SIGKILL)
 """
     (tmp_path / "job.py").write_text(JAX + source)
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     with launched(tmp_path, [[sys.executable, "job.py", address, "2", rank] for rank in "01"]) as jobs:
         assert all(job.wait(100) for job in jobs)
         eventually(lambda: has_ended(tmp_path))

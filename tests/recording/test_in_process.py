@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, eventually
+from tests.ranks import ALLRANKS, eventually, free_address
 from tests.ranks import allranks as command
-from tests.recording.jobs import has_ended, launched, mpiexec
+from tests.recording.jobs import has_ended, launched, log_of, mpiexec
 from tests.recording.test_surroundings import UNSHARE, needs_namespaces
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -359,14 +358,14 @@ JOBS = {
 def test_a_job_that_begins_to_record(tmp_path, name):
     job = JOBS[name]
     write(tmp_path, START, job.runtime, job.source)
-    words = [*mpiexec(2), *job.before, sys.executable, "job.py", f"{LOOPBACK}:{free_port(LOOPBACK)}"]
+    words = [*mpiexec(2), *job.before, sys.executable, "job.py", free_address()]
     with launched(tmp_path, [words]) as [process]:
         if job.cause == "none":
             process.wait(100)
             eventually(lambda: has_ended(tmp_path))
         else:
-            eventually(lambda: "For the timeline" in (tmp_path / "log").read_text())
-        report, log = allranks.load(tmp_path / "trace"), (tmp_path / "log").read_text()
+            eventually(lambda: "For the timeline" in log_of(tmp_path))
+        report, log = allranks.load(tmp_path / "trace"), log_of(tmp_path)
     assert report.cause == job.cause, f"{report}\n{log}"
     assert job.says in str(report)
     if job.cause == "none":
@@ -389,6 +388,6 @@ def test_under_run_the_call_does_nothing(tmp_path):
 def test_abort_ends_process_1_of_a_container(tmp_path):
     write(tmp_path, START, JAX, "record()\ninitialize()\n")
     words = [*UNSHARE, "--pid", "--fork", "--mount-proc", "env", "PMI_RANK=0", sys.executable, "job.py"]
-    with launched(tmp_path, [[*words, f"{LOOPBACK}:{free_port(LOOPBACK)}"]]) as [process]:
+    with launched(tmp_path, [[*words, free_address()]]) as [process]:
         assert process.wait(100) != 0
-    assert "rank 1 never joins" in (tmp_path / "log").read_text()
+    assert "rank 1 never joins" in log_of(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.ranks import ALLRANKS, eventually
 from tests.recording.corpus import CORPUS
-from tests.recording.jobs import has_ended, launched, mpiexec, record
+from tests.recording.jobs import has_ended, launched, log_of, mpiexec, record
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_a_rank_with_peers_shows_no_further_thread_loses_no_signal_and_gets_no_n
     for command in ([sys.executable, "job.py"], record()):
         with launched(tmp_path, [mpiexec(2) + command]) as [job]:
             assert job.wait(100) == 0
-    plain, under_record = (tmp_path / "log").read_text().splitlines()
+    plain, under_record = log_of(tmp_path).splitlines()
     assert under_record == plain
 
 

@@ -7,11 +7,10 @@ import time
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
 from allranks.rank.record.launcher import find_launcher, launch_id, launcher_of
 from allranks.trace.entries.startup import JAX_INIT, MPI_INIT, Join, Launcher
-from tests.ranks import eventually
-from tests.recording.jobs import launched, record, report_so_far
+from tests.ranks import eventually, free_address
+from tests.recording.jobs import launched, log_of, record, report_so_far
 
 TPU = "TPU_WORKER_ID=1 TPU_WORKER_HOSTNAMES=a,b"
 SRUN = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8"
@@ -100,7 +99,7 @@ sync_global_devices("end")
 def in_pods(folder, variables, delays, timeout):
     """Start one process for each of `variables`, with nothing but those to tell it of the others."""
     (folder / "job.py").write_text(POD_JOB)
-    address, commands = f"{LOOPBACK}:{free_port(LOOPBACK)}", []
+    address, commands = free_address(), []
     for rank, (own, late) in enumerate(zip(variables, delays)):
         arguments = map(str, [address, len(variables), rank, late])
         commands.append(["env", *own.split(), *record("--timeout", timeout), *arguments])
@@ -119,7 +118,7 @@ def in_pods(folder, variables, delays, timeout):
 )
 def test_a_pod_that_is_stuck_before_it_joins_is_named_at_its_line(tmp_path, variables):
     with in_pods(tmp_path, [variables.format(pod) for pod in range(2)], [0, 600], timeout=3):
-        eventually(lambda: "For the timeline" in (tmp_path / "log").read_text())
+        eventually(lambda: "For the timeline" in log_of(tmp_path))
         report = allranks.load(tmp_path / "trace")
     assert (report.cause, report.culprits, report.site.line) == ("blocked", [1], 3), str(report)
 
@@ -133,6 +132,6 @@ def test_two_processes_in_each_pod_are_no_finding_even_while_they_start(tmp_path
                 assert report.cause == "none", str(report)
             time.sleep(0.3)
         assert [process.returncode for process in processes] == [0] * 4
-    assert "allranks" not in (tmp_path / "log").read_text()
+    assert "allranks" not in log_of(tmp_path)
     assert allranks.load(tmp_path / "trace").summary.startswith("no divergence: 4 ranks")
     assert len(os.listdir(tmp_path / "trace")) == 1

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import eventually
-from tests.recording.jobs import has_ended, launched, mpiexec, record
+from allranks.protocol.channel import LOOPBACK
+from tests.ranks import eventually, free_address
+from tests.recording.jobs import has_ended, launched, log_of, mpiexec, record
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +43,7 @@ class Job:
     def run(self, folder):
         """Returns the exit statuses."""
         (folder / "job.py").write_text(self.header + textwrap.dedent(self.source))
-        addresses = [f"{LOOPBACK}:{free_port(LOOPBACK)}" for _ in range(2)]
+        addresses = [free_address() for _ in range(2)]
         command = [*record("--timeout", self.timeout, "--abort"), *addresses, str(self.size)]
         by_hand = [[*command, str(rank)] for rank in range(self.size)]
         with launched(folder, by_hand if self.by_hand else [mpiexec(self.size) + command]) as processes:
@@ -260,7 +260,7 @@ def test_a_faulty_job_is_ended_and_gets_its_verdict(tmp_path, job):
 
 @pytest.mark.parametrize("job", list(sampled(HEALTHY)))
 def test_a_healthy_job_is_left_alone(tmp_path, job):
-    assert not any(job.run(tmp_path)), (tmp_path / "log").read_text()
-    assert "allranks" not in (tmp_path / "log").read_text()
+    assert not any(job.run(tmp_path)), log_of(tmp_path)
+    assert "allranks" not in log_of(tmp_path)
     report = allranks.load(tmp_path / "trace")
     assert report.summary.startswith("no divergence"), str(report)

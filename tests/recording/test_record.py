@@ -11,14 +11,14 @@ import allranks
 from allranks.trace.layout import MAX_FILE_SIZE
 from tests.ranks import ALLRANKS, CASES_BY_NAME, eventually
 from tests.ranks import allranks as command
-from tests.recording.jobs import kill, recorded, report_so_far
+from tests.recording.jobs import kill, log_of, recorded, report_so_far
 
 
 def test_a_healthy_job_ends_as_usual_and_gets_no_finding(tmp_path):
     case = CASES_BY_NAME["healthy_pmap_pmean"]
     with recorded(tmp_path, case.checked_source, case.ranks, devices=case.devices, flags=["--abort"]) as jobs:
         assert [job.wait(100) for job in jobs] == [0, 0]
-    assert "allranks" not in (tmp_path / "log").read_text()
+    assert "allranks" not in log_of(tmp_path)
     report = allranks.load(tmp_path / "trace")
     assert report.summary.startswith("no divergence: 2 ranks")
 
@@ -27,10 +27,10 @@ def test_a_healthy_job_ends_as_usual_and_gets_no_finding(tmp_path):
 def test_a_hang_is_logged_once_can_be_read_meanwhile_and_survives_sigkill(tmp_path):
     case = CASES_BY_NAME["prefetch_queue_starves"]
     with recorded(tmp_path, case.source, 2, flags=["--timeout", 2]) as jobs:
-        eventually(lambda: "For the timeline" in (tmp_path / "log").read_text())
+        eventually(lambda: "For the timeline" in log_of(tmp_path))
         case.check(allranks.load(tmp_path / "trace"))
         kill(jobs)
-    assert (tmp_path / "log").read_text().count("rank 1 stays in host code") == 1
+    assert log_of(tmp_path).count("rank 1 stays in host code") == 1
     (tmp_path / "job.py").unlink()
     report = allranks.load(shutil.move(tmp_path / "trace", tmp_path / "elsewhere"))
     case.check(report)
@@ -60,7 +60,7 @@ def test_a_hang_whose_trace_is_past_the_limit_is_still_logged_and_ended(tmp_path
         for turn in range(60):
             (home.parent / f".turn-{int(time.time() / 2) + turn}").touch()
         assert job.wait(100) != 0
-    assert (tmp_path / "log").read_text().count("there is no verdict. The trace in") == 1
+    assert log_of(tmp_path).count("there is no verdict. The trace in") == 1
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_pa
     source = CASES_BY_NAME["learning_rate_differs"].source
     source += "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)\nprint('went on')\n"
     with recorded(tmp_path, source, 3, flags=["--timeout", 2, "--abort"]) as jobs:
-        eventually(lambda: "lr = 0.5" in (tmp_path / "log").read_text())
+        eventually(lambda: "lr = 0.5" in log_of(tmp_path))
         # An order to abort would come with the verdict, and no agent would take another turn to judge.
         [run] = (tmp_path / "trace").iterdir()
         turns = set(run.glob(".turn-*"))
@@ -76,7 +76,7 @@ def test_a_job_whose_values_differ_is_told_so_in_a_pause_and_is_not_ended(tmp_pa
         assert not (run / "abort").exists()
         (tmp_path / "go").touch()
         assert [job.wait(100) for job in jobs] == [0, 0, 0]
-    assert (tmp_path / "log").read_text().count("went on") == 3
+    assert log_of(tmp_path).count("went on") == 3
 
 
 @pytest.mark.exhaustive
@@ -85,7 +85,7 @@ def test_a_job_that_lingers_after_an_error_gets_its_verdict_and_is_ended(tmp_pat
     source = "\nimport time\n1 / 0 if jax.process_index() else time.sleep(600)\n"
     with recorded(tmp_path, source, 2, flags=["--timeout", 1, "--abort"]) as jobs:
         assert all(job.wait(100) for job in jobs)
-    assert (tmp_path / "log").read_text().count("allranks: rank 1 raised ZeroDivisionError") == 1
+    assert log_of(tmp_path).count("allranks: rank 1 raised ZeroDivisionError") == 1
 
 
 def test_the_script_keeps_its_arguments_and_exit_status_and_nothing_heavy_is_imported(tmp_path):

@@ -5,9 +5,8 @@ import sys
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import JAX_VERSION, eventually
-from tests.recording.jobs import INITIALIZE, has_ended, launched, mpiexec, record
+from tests.ranks import JAX_VERSION, eventually, free_address
+from tests.recording.jobs import INITIALIZE, has_ended, launched, log_of, mpiexec, record
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +24,7 @@ def run_mixed(folder, source, recorded):
     with launched(folder, [command]) as [job]:
         status = job.wait(100)
         eventually(lambda: has_ended(folder))
-    return status, (folder / "log").read_text()
+    return status, log_of(folder)
 
 
 HEALTHY = """
@@ -72,7 +71,7 @@ def test_the_death_of_a_rank_that_is_not_recorded_is_not_blamed_on_the_others(tm
 def test_jax_ranks_share_a_run_though_process_0_is_not_recorded(tmp_path):
     source = "\nfrom jax.experimental.multihost_utils import sync_global_devices\nsync_global_devices('a')\n"
     (tmp_path / "job.py").write_text(INITIALIZE + source)
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     commands = [[*(record() if rank else PLAIN), address, "3", str(rank)] for rank in range(3)]
     with launched(tmp_path, commands) as jobs:
         assert [job.wait(100) for job in jobs] == [0, 0, 0]
@@ -103,10 +102,10 @@ time.sleep(1 - rank)
 @pytest.mark.exhaustive
 def test_a_restarted_rank_keeps_its_predecessors_trace_and_the_job_is_not_ended(tmp_path):
     (tmp_path / "job.py").write_text(RECOVERABLE)
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     twice = ["sh", "-c", '"$@" first; "$@" second', "sh", *record(), address, "1"]
     with launched(tmp_path, [[*record("--timeout", 8, "--abort"), address, "0", "only"], twice]) as jobs:
-        assert [job.wait(100) for job in jobs] == [0, 0], (tmp_path / "log").read_text()
+        assert [job.wait(100) for job in jobs] == [0, 0], log_of(tmp_path)
         eventually(lambda: has_ended(tmp_path))
     report = allranks.load(tmp_path / "trace")
     assert (report.cause, report.culprits, report.site.line) == ("crash", [1], 9), str(report)

@@ -5,9 +5,8 @@ import os
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, JAX_SETUP, MPI_SETUP, eventually
-from tests.recording.jobs import INITIALIZE, launched, recorded
+from tests.ranks import ALLRANKS, JAX_SETUP, MPI_SETUP, eventually, free_address
+from tests.recording.jobs import INITIALIZE, launched, log_of, recorded
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -46,7 +45,7 @@ MPI_FAULTS = {
 
 def training(folder, source, *flags, is_shared=True):
     (folder / "job.py").write_text(INITIALIZE + TRAINING + source)
-    address, commands = f"{LOOPBACK}:{free_port(LOOPBACK)}", []
+    address, commands = free_address(), []
     for rank in "01":
         out = "trace" if is_shared else f"trace-{rank}"
         commands.append([ALLRANKS, "record", "--out", out, *flags, "job.py", address, "2", rank])
@@ -54,7 +53,7 @@ def training(folder, source, *flags, is_shared=True):
 
 
 def log(folder):
-    return (folder / "log").read_text()
+    return log_of(folder)
 
 
 def statuses(jobs):

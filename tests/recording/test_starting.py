@@ -7,9 +7,8 @@ import psutil
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import eventually, run_script
-from tests.recording.jobs import has_ended, launched, mpiexec, processes, record, report_so_far
+from tests.ranks import eventually, free_address, run_script
+from tests.recording.jobs import has_ended, launched, log_of, mpiexec, processes, record, report_so_far
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +33,7 @@ def started(folder, source, commands=None, flags=("--abort",)):
     """Two processes under mpiexec."""
     (folder / "cluster.py").write_text(CLUSTER)
     (folder / "job.py").write_text(textwrap.dedent(source))
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     return launched(folder, commands or [[*mpiexec(2), *record(*flags), address]])
 
 
@@ -43,7 +42,7 @@ def run_job(folder, source, commands=None, flags=("--abort",)):
     with started(folder, source, commands, flags) as (launcher,):
         status = launcher.wait(60)
         eventually(lambda: has_ended(folder))
-    return status, (folder / "log").read_text(), allranks.load(folder / "trace")
+    return status, log_of(folder), allranks.load(folder / "trace")
 
 
 def first_finding(folder, source):
@@ -215,7 +214,7 @@ def test_the_worker_is_harmless_once_initialize_is_under_the_main_guard(tmp_path
 
 @pytest.mark.exhaustive
 def test_under_run_the_worker_is_found_too(tmp_path):
-    arguments = f"'{LOOPBACK}:{free_port(LOOPBACK)}', 2, 1, cluster_detection_method='deactivate'"
+    arguments = f"'{free_address()}', 2, 1, cluster_detection_method='deactivate'"
     source = LOADER.format(on_import=f"jax.distributed.initialize({arguments})", in_main="", rank=1)
     (tmp_path / "job.py").write_text(source.replace("import cluster", ""))
     report = run_script(tmp_path / "job.py", 2, timeout=4)

@@ -10,7 +10,7 @@ import pytest
 
 import allranks
 from tests.ranks import eventually
-from tests.recording.jobs import has_ended, kill, launched, mpiexec, processes, record, recorded, report_so_far
+from tests.recording.jobs import has_ended, kill, launched, log_of, mpiexec, processes, record, recorded, report_so_far
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ needs_namespaces = pytest.mark.skipif(
 
 
 def wait_until_ready(folder, size):
-    eventually(lambda: (folder / "log").read_text().count("ready") == size)
+    eventually(lambda: log_of(folder).count("ready") == size)
     eventually(lambda: len(list(folder.glob("trace/run-[0-9]*/rank-*/clock*"))) == size)
 
 
@@ -36,7 +36,7 @@ def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
         MPI + "if comm.rank:\n    print('ready', flush=True)\n    for _ in range(15): time.sleep(0.1)\ncomm.Barrier()"
     )
     with recorded(tmp_path, source, 2, "mpi", flags=["--timeout", 4, "--abort"]) as [job]:
-        eventually(lambda: "ready" in (tmp_path / "log").read_text())
+        eventually(lambda: "ready" in log_of(tmp_path))
         family = processes(tmp_path, "allranks")
         for process in family:
             process.suspend()
@@ -44,7 +44,7 @@ def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path):
         for process in family:
             process.resume()
         assert job.wait(100) == 0
-    assert "allranks" not in (tmp_path / "log").read_text()
+    assert "allranks" not in log_of(tmp_path)
 
 
 @pytest.mark.exhaustive
@@ -67,7 +67,7 @@ def test_a_hang_on_a_full_disk_is_ended_and_the_report_does_not_call_it_healthy(
     command = [*UNSHARE, "--mount", "sh", "-c", script, "sh", *mpiexec(2), *record("--timeout", 2, "--abort")]
     with launched(tmp_path, [command]) as [job]:
         job.wait(100)
-    log = (tmp_path / "log").read_text()
+    log = log_of(tmp_path)
     assert "No space left on device" in log
     assert "status 0" not in log
     assert "no divergence" not in allranks.load(tmp_path / "kept").summary
@@ -93,7 +93,7 @@ def test_a_job_outlives_its_agents_and_the_report_says_that_the_end_is_unknown(t
             agent.kill()
         (tmp_path / "go").touch()
         assert job.wait(100) == 0
-    assert (tmp_path / "log").read_text().count("noise") == 2 * 2000 * 20
+    assert log_of(tmp_path).count("noise") == 2 * 2000 * 20
     assert "no divergence" not in allranks.load(tmp_path / "trace").summary
 
 

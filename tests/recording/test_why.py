@@ -6,7 +6,7 @@ import pytest
 
 import allranks
 from tests.ranks import eventually, words
-from tests.recording.jobs import has_ended, processes, recorded, report_so_far
+from tests.recording.jobs import has_ended, log_of, processes, recorded, report_so_far
 
 SECRET = "hunter2-hunter2"
 
@@ -43,7 +43,7 @@ for step in range(9):
 def reports_of(folder):
     """The job's log and a later report, each on one line."""
     eventually(lambda: has_ended(folder))
-    return [" ".join((folder / "log").read_text().split()), words(allranks.load(folder / "trace"))]
+    return [" ".join(log_of(folder).split()), words(allranks.load(folder / "trace"))]
 
 
 def test_a_hang_is_ended_and_both_log_and_report_give_the_condition_but_no_text(tmp_path):

@@ -14,9 +14,9 @@ import pytest
 
 from allranks.protocol.channel import LOOPBACK
 from tests.ranks import ALLRANKS
-from tests.recording.jobs import launched, mpiexec
+from tests.recording.jobs import launched, log_of, mpiexec
 from tests.store.s3 import without_clouds
-from tests.store.test_record import MPI, STALL, log_of, record
+from tests.store.test_record import MPI, STALL, record
 
 pytestmark = pytest.mark.slow
 

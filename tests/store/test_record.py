@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 import allranks
-from allranks.protocol.channel import LOOPBACK, free_port
-from tests.ranks import ALLRANKS, eventually
-from tests.recording.jobs import INITIALIZE, launched, mpiexec, processes
+from tests.ranks import ALLRANKS, eventually, free_address
+from tests.recording.jobs import INITIALIZE, launched, log_of, mpiexec, processes
 from tests.recording.test_surroundings import UNSHARE, needs_namespaces
 from tests.store.s3 import BUCKET, SECRET
 
@@ -41,17 +40,13 @@ def record(*flags, out=TRACES):
 
 def jax_job(folder, source, *flags):
     (folder / "job.py").write_text(JAX + source)
-    address = f"{LOOPBACK}:{free_port(LOOPBACK)}"
+    address = free_address()
     return launched(folder, [[*record(*flags), address, "2", str(rank)] for rank in range(2)])
 
 
 def mpi_job(folder, source, *flags):
     (folder / "job.py").write_text(MPI + source)
     return launched(folder, [mpiexec(2) + record(*flags)])
-
-
-def log_of(folder):
-    return (folder / "log").read_text()
 
 
 def verdict_in_store():

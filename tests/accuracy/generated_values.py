@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.generated import ranks_for
+from tests.accuracy.generated import ranks_for
 from tests.ranks import JAX_SETUP, MPI_SETUP
 
 SETUPS = {

@@ -1,3 +1,5 @@
+"""The `allranks` command: its subcommands, flags and exit statuses."""
+
 import json
 import os
 import re
@@ -11,12 +13,12 @@ import pytest
 from allranks.frontends.cli.main import main
 from tests.ranks import allranks, printers
 
-STORED = Path(__file__).parent / "trace" / "format-1"
+STORED = Path(__file__).parents[1] / "trace" / "format-1"
 
 
 def test_the_demo_prints_the_verdict_that_the_readme_shows_and_writes_its_page(tmp_path):
     result = allranks("demo", cwd=tmp_path)
-    blocks = re.findall(r"```text\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.S)
+    blocks = re.findall(r"```text\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)
     [shown] = [block for block in blocks if "jnp.max(field)" in block]
     assert result.returncode == 0
     # The README has the set-up and the loop in one cell.

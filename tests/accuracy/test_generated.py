@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import accuracy, generated
+from tests.accuracy import generated, parts
 from tests.ranks import sample
 
 pytestmark = pytest.mark.slow
@@ -18,12 +18,12 @@ def test_generated_programs_get_the_planted_verdict(pool, runtime, size):
     seeds = [seed for seed in range(9) if generated.ranks_for(seed) == size]
     assert len(seeds) == 3
     for kind in ("healthy", "faulty", "healthy-no-guard"):
-        assert list(accuracy.random_part(pool, f"{runtime}-{kind}", seeds)) == []
+        assert list(parts.random_part(pool, f"{runtime}-{kind}", seeds)) == []
     if size == 3:
-        assert list(accuracy.silent_part(pool, f"{runtime}-silent", range(1, 18, 3))) == []
-    assert list(accuracy.random_part(pool, f"{runtime}-faulty-no-guard", seeds[:1])) == []
+        assert list(parts.silent_part(pool, f"{runtime}-silent", range(1, 18, 3))) == []
+    assert list(parts.random_part(pool, f"{runtime}-faulty-no-guard", seeds[:1])) == []
 
 
 @pytest.mark.cluster(3, "mpi")
 def test_each_kind_of_fault_in_mpi4jax_collectives_is_found_and_its_twin_is_not(pool):
-    assert list(accuracy.matrix_part(pool, list(generated.matrix())[::13])) == []
+    assert list(parts.matrix_part(pool, list(generated.matrix())[::13])) == []

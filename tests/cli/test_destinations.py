@@ -9,7 +9,7 @@ import pytest
 import allranks
 from allranks.frontends.cli.destinations import Destinations
 
-TRACE = Path(__file__).parent / "trace" / "format-1" / "mpi"
+TRACE = Path(__file__).parents[1] / "trace" / "format-1" / "mpi"
 
 
 @pytest.mark.parametrize("existed", [False, True])

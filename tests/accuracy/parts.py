@@ -1,16 +1,12 @@
-"""Run all generated programs on real ranks, and count the right verdicts: python -m tests.accuracy [PART ...]"""
+"""The parts of `python -m tests.accuracy`. Each runs one kind of generated program, and yields the wrong verdicts."""
 
-import argparse
 import itertools
-import os
 import re
-import sys
-import time
 from pathlib import Path
 
-from tests import generated, generated_values, planted_delays
+from tests.accuracy import generated, generated_values, planted_delays
 from tests.invariance import check_that_only_the_structure_counts
-from tests.ranks import Case, Pool
+from tests.ranks import Case
 
 RANDOM_PARTS = [
     f"{runtime}-{kind}{mode}"
@@ -20,7 +16,7 @@ RANDOM_PARTS = [
 ]
 SILENT_PARTS = ["jax-silent", "mpi-silent"]
 PARTS = [*RANDOM_PARTS, *SILENT_PARTS, "matrix", "jax-delays", "mpi-delays", "jax-balanced", "mpi-balanced"]
-BALANCED = [Case(path) for path in sorted(Path(__file__).with_name("balanced").glob("*.py"))]
+BALANCED = [Case(path) for path in sorted(Path(__file__).parent.with_name("balanced").glob("*.py"))]
 
 
 def wrong_verdicts(pool, programs, *, size, runtime, setup, guard):
@@ -88,40 +84,3 @@ def balanced_part(pool, cases):
         report = pool.get(case.ranks, case.runtime, case.devices).run(case.source)
         if report.cause != "none" or re.search("held the job up|memory", " ".join(report.notes)):
             yield f"{case.name}:\n{report}"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
-    parser.add_argument("--seeds", type=int, default=200)
-    arguments = parser.parse_args()
-    os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1")
-    pool, failed, entries = Pool(), False, list(generated.matrix())
-    try:
-        for part in arguments.parts or PARTS:
-            began, total = time.monotonic(), arguments.seeds
-            runtime, _, kind = part.partition("-")
-            if part == "matrix":
-                total, wrong = 2 * len(entries), matrix_part(pool, entries)
-            elif kind == "delays":
-                programs = planted_delays.programs(runtime)[:total]
-                total, wrong = len(programs), delays_part(pool, runtime, programs)
-            elif kind == "balanced":
-                cases = [case for case in BALANCED if case.runtime == runtime]
-                total, wrong = len(cases), balanced_part(pool, cases)
-            elif part in SILENT_PARTS:
-                total, wrong = total // 2 * 2, silent_part(pool, part, range(total // 2))
-            else:
-                wrong = random_part(pool, part, range(total))
-            right = total
-            for text in wrong:
-                print(text, end="\n\n", flush=True)
-                right, failed = right - 1, True
-            print(f"{part}: {right} of {total} right, in {time.monotonic() - began:.0f} s", flush=True)
-    finally:
-        pool.close()
-    return failed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
