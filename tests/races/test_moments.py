@@ -14,7 +14,7 @@ from tests.ranks import JAX_SETUP, MPI_SETUP
 
 MAIN = """
 from allranks.rank.probes.delays import moments
-moments.Schedule.seconds, moments.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
+moments.DelaySchedule.seconds, moments.MOST_SECONDS_BEHIND = lambda *place: 0.051, 100
 {setup}
 folder = {folder!r}
 with open({job!r}) as file:

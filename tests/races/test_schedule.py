@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from allranks.rank.probes.delays import schedule
 from allranks.rank.probes.delays.moments import Delayer
-from allranks.rank.probes.delays.schedule import Moment, Series
+from allranks.rank.probes.delays.schedule import Moment, MomentSeries
 
 seeds = st.integers(0, 2**70)
 sizes = st.integers(1, 1024)
@@ -18,7 +18,7 @@ def hunt(first_seed):
 
 def planned(seed, size, series, count):
     """The seconds by number, where each moment is on a line of its own: of this file, for want of another."""
-    plan = schedule.Schedule(seed, size)
+    plan = schedule.DelaySchedule(seed, size)
     seconds = {number: plan.seconds(series, number, (__file__, number + 1)) for number in range(count)}
     return {number: each for number, each in seconds.items() if each}
 
@@ -42,7 +42,7 @@ def slept(monkeypatch):
 @settings(max_examples=10, deadline=None)
 @given(seeds, sizes)
 def test_the_delays_stay_within_what_the_manual_states(seed, size):
-    every_series = [Series(moment, is_first) for moment in Moment for is_first in (True, False)]
+    every_series = [MomentSeries(moment, is_first) for moment in Moment for is_first in (True, False)]
     seconds = [each for series in every_series for each in planned(seed, size, series, 4000).values()]
     assert all(0.2 <= each <= 0.4 for each in seconds)
     assert sum(seconds) <= schedule.TOTAL_SECONDS == 12
@@ -58,7 +58,7 @@ def test_no_two_ranks_share_a_hash_seed(seed, size):
 def test_a_seed_means_the_same_in_every_process():
     """Users keep seeds in their bug reports."""
     assert schedule.hash_seed(7, 1) == 2868556428
-    assert list(planned(7, 2, Series(Moment.CALL, False), 4000)) == [0, 9, 20, 269, 695]
+    assert list(planned(7, 2, MomentSeries(Moment.CALL, False), 4000)) == [0, 9, 20, 269, 695]
 
 
 @given(seeds, st.integers(1, 20))
@@ -74,10 +74,10 @@ def test_every_rank_is_late_in_its_turn(seed, size):
 @given(seed=seeds)
 def test_twenty_runs_reach_the_first_moments_of_every_rank_with_any_seed(size, counts, seed):
     kinds = [
-        Series(Moment.FILE, True),
-        Series(Moment.SEND, True),
-        Series(Moment.CALL, True),
-        Series(Moment.CALL, False),
+        MomentSeries(Moment.FILE, True),
+        MomentSeries(Moment.SEND, True),
+        MomentSeries(Moment.CALL, True),
+        MomentSeries(Moment.CALL, False),
     ]
     for rank in range(size):
         for series, count in zip(kinds, counts):
@@ -86,14 +86,14 @@ def test_twenty_runs_reach_the_first_moments_of_every_rank_with_any_seed(size, c
 
 @pytest.mark.parametrize(("number", "width"), [(30, 50), (200, 300), (3000, 3000)])
 def test_a_late_pass_of_a_loop_is_as_likely_as_the_others_of_its_range(number, width):
-    plans = (schedule.Schedule(seed, 2) for seed in range(0, 2 * width, 2))
-    assert sum(plan.seconds(Series(Moment.CALL, False), number) > 0 for plan in plans) == 1
+    plans = (schedule.DelaySchedule(seed, 2) for seed in range(0, 2 * width, 2))
+    assert sum(plan.seconds(MomentSeries(Moment.CALL, False), number) > 0 for plan in plans) == 1
 
 
 @given(seeds)
 def test_a_file_that_was_left_behind_does_not_move_the_delay_of_a_later_line(seed):
-    plan = schedule.Schedule(seed, 2)
-    assert len({plan.seconds(Series(Moment.FILE, True), number, (__file__, 1)) for number in range(8)}) == 1
+    plan = schedule.DelaySchedule(seed, 2)
+    assert len({plan.seconds(MomentSeries(Moment.FILE, True), number, (__file__, 1)) for number in range(8)}) == 1
 
 
 @pytest.mark.parametrize("moment", [Moment.CALL, Moment.SEND, Moment.FILE])

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from allranks.cluster.job import Job
 from allranks.cluster.output.screens import Silent
 from allranks.cluster.session import Session
-from allranks.diagnosis.causes.program import other_settings
+from allranks.diagnosis.causes.circumstances import other_settings
+from allranks.diagnosis.grouping import variants
 from allranks.english import counted, label
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
-from allranks.ranges import alike
 from allranks.report import Report, evidence_of
+from allranks.trace.cause import Cause
 from allranks.trace.cell import Cell
 from allranks.views.text import printable
 
@@ -72,9 +73,9 @@ def examine(session: Session, timeout: float) -> Examination:
 
     cell, _ = evidence_of(report)
     lines = [_versions(cell)]
-    groups = alike(ranks.devices)
-    for group in groups:
-        line = f"{label(group)}: {ranks.devices[group[0]]}"
+    groups = variants(ranks.devices)
+    for group, description in groups:
+        line = f"{label(group)}: {description}"
         if len(group) > 1:
             line += " each"
         lines.append(line)
@@ -121,14 +122,14 @@ def _reach(devices: int) -> str:
 
 
 def _describe_failure(session: Session, report: Report) -> list[str]:
-    verb = "hangs" if report.cause == "runtime" else "fails"
+    verb = "hangs" if report.cause == Cause.RUNTIME else "fails"
     lines = [f"It {verb}: {report.summary}. {session.trouble()}".strip()]
     errors = {}
     for rank, seen in evidence_of(report)[0].ranks.items():
         if seen.error and seen.error.message not in report.summary:
             errors[rank] = seen.error.message
-    for group in alike(errors)[:_MOST_ERRORS]:
-        lines.append(f"\nThe whole error on {label(group)}:\n{errors[group[0]]}")
+    for group, message in variants(errors)[:_MOST_ERRORS]:
+        lines.append(f"\nThe whole error on {label(group)}:\n{message}")
     return lines
 
 

@@ -14,10 +14,10 @@ class Passage(NamedTuple):
     loop: ast.stmt | None  # of which a further pass has begun
 
 
-def way(scope: ast.AST, start: Position | None, stop: Position | None) -> Passage:
+def passage(scope: ast.AST, start: Position | None, stop: Position | None) -> Passage:
     """What a scope runs from the statement at `start` up to, but without, the one at `stop`.
 
-    Without a `start` the way begins at the top, and without a `stop` it goes to the end.
+    Without a `start` it begins at the top, and without a `stop` it goes to the end.
     """
     first = start.line if start else 0
     last = stop.line if stop else END

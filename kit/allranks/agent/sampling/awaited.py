@@ -7,7 +7,7 @@ import time
 
 from allranks.agent import stacks
 from allranks.agent.sampling import kernel
-from allranks.agent.sampling.pace import Allowance
+from allranks.agent.sampling.pace import CpuBudget
 from allranks.agent.sampling.python import Places, PythonThread, RemotePython
 from allranks.agent.sampling.samples import SleepsOn, essential_frames
 from allranks.trace.entries.base import Frame, innermost_of_user
@@ -33,8 +33,8 @@ class AwaitedThreads:
     def __init__(self, pid: int, python: RemotePython) -> None:
         self._pid, self._python = pid, python
         self._names: dict[PythonThread, str] = {}
-        self._searches = Allowance(_SEARCH_SHARE, savings=_SEARCH_SAVINGS)
-        self._name_readings = Allowance(_NAMES_SHARE, savings=_NAMES_SAVINGS)
+        self._searches = CpuBudget(_SEARCH_SHARE, savings=_SEARCH_SAVINGS)
+        self._name_readings = CpuBudget(_NAMES_SHARE, savings=_NAMES_SAVINGS)
         # For how long each thread had run at the latest search, and at the last one during an earlier wait.
         self._latest: dict[PythonThread, float] = {}
         self._earlier: dict[PythonThread, float] = {}

@@ -59,7 +59,7 @@ class Pace:
         return mean * max(1, self._cost / _USUAL_COST)  # deep stacks and slow machines get fewer samples
 
 
-class Allowance:
+class CpuBudget:
     """Spaces out a step whose cost grows with the rank's threads.
 
     Args:

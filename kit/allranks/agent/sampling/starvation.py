@@ -16,7 +16,7 @@ _UNITS = {b"time": 1e-9, b"usec": 1e-6}  # in versions 1 and 2 of control groups
 
 
 class _Debt:
-    """The part of a growing total that no sample stands for yet. It fades, so that it is paid near where it arose."""
+    """The part of a growing total that no sample accounts for yet. It decays, so that only nearby samples do."""
 
     def __init__(self) -> None:
         self._total: float | None = None

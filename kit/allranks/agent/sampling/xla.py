@@ -7,7 +7,7 @@ import os
 import time
 
 from allranks.agent.sampling import kernel
-from allranks.agent.sampling.pace import Allowance
+from allranks.agent.sampling.pace import CpuBudget
 
 _NAMES = (b"tf_XLAEigen", b"tf_XLAExecute", b"tf_XLAPjRtCpu", b"tf_XLATfrtCpu")  # those that compile have other names
 _SHARE = 0.001  # of a core, at most, for readings and again for searches
@@ -17,8 +17,8 @@ _LEAST_PAUSE = 0.1
 class XlaThreads:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._readings = Allowance(_SHARE, least_pause=_LEAST_PAUSE)
-        self._searches = Allowance(_SHARE, least_pause=_LEAST_PAUSE)
+        self._readings = CpuBudget(_SHARE, least_pause=_LEAST_PAUSE)
+        self._searches = CpuBudget(_SHARE, least_pause=_LEAST_PAUSE)
         self._threads: set[int] = set()
         self._running: dict[int, float] = {}  # by thread, as of the last reading
         self._others: set[int] = set()

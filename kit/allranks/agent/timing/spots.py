@@ -25,7 +25,7 @@ def spot_sample(sample: Sample, *, has_jax: bool, has_mpi: bool) -> SpotSample:
 
 
 def _waits_for_device(sample: Sample) -> bool:
-    """A launch, and some ways to wait for its result, go from the user's line straight to C++."""
+    """Whether it sleeps inside JAX. A launch, and some ways to wait for one, go from the user's line to C++."""
     if sample.spent is not Spent.WAITING or sample.wait is SleepsOn.GIL:
         return False
     if sample.runtime or sample.is_in_launch:

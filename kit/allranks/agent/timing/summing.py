@@ -79,7 +79,8 @@ class CellSumming:
 
     def add(self, feed: SampleFeed, *, has_jax: bool) -> None:
         """Add what is new. The records are read first, so that their names and samples cannot be missing."""
-        parts = [part for ring in self._rings if len(part := ring.read())]
+        new = [ring.read() for ring in self._rings]
+        parts = [part for part in new if len(part)]
         self._names.catch_up()
         events = None
         if parts:

@@ -29,8 +29,10 @@ class FullMemory:
                     self._warn(limit)
 
     def _warn(self, limit: MemoryLimit) -> None:
-        had_warned, self._has_warned = self._has_warned, True
-        if had_warned or not is_first_on_this_host(digest("memory", limit.key)):
+        if self._has_warned:
+            return
+        self._has_warned = True
+        if not is_first_on_this_host(digest("memory", limit.key)):
             return
         identity = self._milestones.identity
         who = f"rank {identity.rank}" if identity else "this process"

@@ -40,7 +40,7 @@ class LoneStart:
             self._thread.join(2 * _LAST_SECONDS)
 
     def _may_be_meant_to_join(self) -> bool:
-        """A first sifting, which spares the tasks of a sweep the diagnosis."""
+        """Whether a diagnosis could find anything. This cheap test spares the tasks of a sweep one."""
         alone = self._milestones.alone
         if alone is None or alone.launcher.rank != 0:
             return False

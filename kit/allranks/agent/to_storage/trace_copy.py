@@ -246,8 +246,8 @@ class BucketCopy(TraceCopy):
         self._writer.write(schedule)
 
         # Only now, since a scheduler may kill us at any moment.
-        is_checked = is_first or (is_routine and time.monotonic() - self._checked_at < _CHECK_SECONDS)
-        if not is_checked:
+        is_check_due = not is_routine or time.monotonic() - self._checked_at >= _CHECK_SECONDS
+        if is_check_due and not is_first:
             self._checked_at = time.monotonic()
             _ensure_manifests_in_turn(place)
             if not self._writer.check():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from allranks.cluster.output.colours import colourless
 from allranks.cluster.output.folding import DISPLAYS_GAP, LINES_GAP, Folded, Item, Part, as_text
+from allranks.diagnosis.grouping import variants
 from allranks.english import counted, label
 
 MOST_CHARACTERS = 40_000
@@ -107,9 +108,8 @@ def _how_many_fit(sizes: Iterable[int], budget: int) -> int:
 
 
 def _amounts(by_rank: Counter[int], noun: str) -> str:
-    groups: dict[int, list[int]] = {}
-    for rank, count in sorted((+by_rank).items()):
-        groups.setdefault(count, []).append(rank)
+    counts = {rank: count for rank, count in by_rank.items() if count > 0}
+    groups = variants(counts)
     if len(groups) > _MOST_COUNTS:
-        return f"{min(groups):,} to {counted(max(groups), noun)} of each of {label(sorted(+by_rank))}"
-    return ", ".join(f"{counted(count, noun)} of {label(ranks)}" for count, ranks in groups.items())
+        return f"{min(counts.values()):,} to {counted(max(counts.values()), noun)} of each of {label(counts)}"
+    return ", ".join(f"{counted(count, noun)} of {label(ranks)}" for ranks, count in groups)

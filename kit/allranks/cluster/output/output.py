@@ -67,12 +67,10 @@ class Output:
         """What a notebook shows now: bounded, with a notice at each cut."""
         with self._lock:
             left_out: dict[Item, Counter[int]] = {LINES_GAP: Counter(), DISPLAYS_GAP: Counter()}
-            lost_ends = False
             for rank, transcript in self._ranks.items():
                 left_out[LINES_GAP][rank] = transcript.lines.left_out
                 left_out[DISPLAYS_GAP][rank] = transcript.displays.left_out
-                if not lost_ends:
-                    lost_ends = transcript.has_lost_ends()
+            lost_ends = any(transcript.has_lost_ends() for transcript in self._ranks.values())
             return shorten(self.folded(), left_out, lost_ends=lost_ends, whereabouts=self._whereabouts)
 
     def take(self) -> list[Part]:

@@ -23,6 +23,13 @@ def free_ranks(ranks: Ranks) -> list[int]:
     return free
 
 
+def left_out(ranks: Ranks, asked: Iterable[int]) -> str:
+    """A sentence on the ranks that were not asked, if there are any."""
+    if others := set(ranks.everyone).difference(asked):
+        return f"Left out as busy, stuck or dead: {label(others)}."
+    return ""
+
+
 def ask(ranks: Ranks, request: EngineRequest[Leaves[Leaf]]) -> tuple[dict[int, Leaves[Leaf] | None], list[str]]:
     """Each free rank's answer, None where the request fails, and the ranks' errors and remarks."""
     futures = {rank: ranks.call_rank(rank, request) for rank in free_ranks(ranks)}
@@ -39,9 +46,8 @@ def ask(ranks: Ranks, request: EngineRequest[Leaves[Leaf]]) -> tuple[dict[int, L
     remarks = [f"On {label(group)}: {remark}" for remark, group in said_by.items()]
     if not any(answers.values()):
         raise AllranksError("\n".join(remarks))
-    others = set(ranks.everyone) - futures.keys()
-    if others:
-        remarks.append(f"Left out as busy, stuck or dead: {label(others)}.")
+    if remark := left_out(ranks, futures):
+        remarks.append(remark)
     return answers, remarks
 
 

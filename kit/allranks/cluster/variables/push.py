@@ -12,8 +12,8 @@ from typing import Any
 import cloudpickle
 
 from allranks.cluster.links.ranks import Ranks
-from allranks.cluster.variables.asking import free_ranks
-from allranks.english import label
+from allranks.cluster.variables.asking import free_ranks, left_out
+from allranks.english import joined, label
 from allranks.errors import AllranksError
 from allranks.protocol.variables import Assign
 
@@ -72,7 +72,4 @@ def push(
     except AllranksError as error:
         remedy = "Install its package on the ranks, or create it in an %%allranks cell."
         raise AllranksError(f"The ranks cannot rebuild {listed}: {error}. {remedy}") from None
-    text = f"sent {listed} to {label(free)}"
-    if others := set(ranks.everyone).difference(free):
-        text += f". Left out as busy, stuck or dead: {label(others)}."
-    return text
+    return joined(". ", [f"sent {listed} to {label(free)}", left_out(ranks, free)])

@@ -78,7 +78,7 @@ def find_skew(ranks: Ranks, cell: Cell, stacks: Mapping[int, Stack], *, at_a_cal
         return Skew()
     stops = Stops(cell, stacks)
     variables = _variables(ranks, stacks)
-    statements = list(effects(stops.cell.body, stops.loops))
+    statements = list(effects(stops.tree.body, stops.loops))
     own = own_variables(variables, [effect for _, effect in statements])
     common = set()  # they differ, though they hold nothing of a rank's own
     for name in variables.keys() - own:

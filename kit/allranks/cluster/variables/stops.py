@@ -40,7 +40,7 @@ class Stops:
     """
 
     def __init__(self, cell: Cell, stacks: Mapping[int, Stack]) -> None:
-        self.cell = parse(cell.tables.sources.get(cell.name, ""))
+        self.tree = parse(cell.tables.sources.get(cell.name, ""))
         self.begun: set[ast.stmt] = set()  # ranks stand at these
         self.loops: set[ast.stmt] = set()  # and inside these
         for stack in stacks.values():
@@ -113,11 +113,11 @@ def _passes(loops: Iterable[ast.stmt]) -> set[ast.stmt]:
 
 
 def _uneven(cell: Cell, frame: Frame, sides: Sequence[_Side]) -> set[ast.stmt]:
-    """The statements of a function that not all sides have run equally often. This fills in the sides' ways."""
+    """The statements of a function that not all sides have run equally often. This fills in what each side ran."""
     scope = _locate(cell, frame).scope
     start = _last_common_line(cell, frame)
     for side in sides:
-        side.run, side.loop = progress.way(scope, start, side.position)
+        side.run, side.loop = progress.passage(scope, start, side.position)
         side.run -= set(_arms_of_others(side, sides))
     runs = [side.run for side in sides]
     run_by_some = set.union(*runs) - set.intersection(*runs)

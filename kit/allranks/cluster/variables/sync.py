@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.skew import Skew
+from allranks.diagnosis.grouping import variants
 from allranks.english import label, subject
 from allranks.errors import AllranksError
 from allranks.protocol.variables import GetStates, Pack, Unpack, VariableState
-from allranks.ranges import alike
 
 
 def sync_skew(ranks: Ranks, skew: Skew, source: int) -> str:
@@ -63,8 +63,7 @@ def _sync_variable(ranks: Ranks, name: str, source: int, states: Mapping[int, Va
         yield f"{name}: could not be copied: {error}. Assign it in a cell."
         return
 
-    for same in alike(targets):
-        before = targets[same[0]]
+    for same, before in variants(targets):
         if before and wanted.shown:
             yield f"{name}: {before} -> {wanted.shown} on {label(same)}"
         else:

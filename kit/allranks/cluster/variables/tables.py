@@ -15,6 +15,7 @@ from allranks.arrays.gaps import largest_difference
 from allranks.arrays.spelling import spell_number
 from allranks.cluster.links.ranks import Ranks
 from allranks.cluster.variables.asking import ask
+from allranks.diagnosis.grouping import variants
 from allranks.protocol.variables import (
     GetLayouts,
     GetLocalValues,
@@ -74,8 +75,8 @@ def shapes(ranks: Ranks, expression: str) -> RankTable:
     blocks = []
     for path, layouts in _by_path(answers, LeafLayout(_UNDEFINED)).items():
         rows = []
-        for group in alike(layouts):
-            rows.append([path, spell(group), *msgspec.structs.astuple(layouts[group[0]])])
+        for group, layout in variants(layouts):
+            rows.append([path, spell(group), *msgspec.structs.astuple(layout)])
         blocks.append(_Block(len(rows) > 1, rows))
     header = ["leaf", "ranks", "global shape", "local shape", "dtype", "sharding"]
     return _table(header, blocks, [*remarks, *_cut_short(answers)])

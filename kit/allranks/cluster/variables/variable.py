@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from allranks.diagnosis.grouping import variants
 from allranks.english import label
 from allranks.protocol.variables import Glimpse, VariableChange
 from allranks.ranges import alike
@@ -71,7 +72,7 @@ class Variable:
             if glimpse:
                 shown[rank] = glimpse.shown
         if all(shown.values()) and len(set(shown.values())) > 1:
-            return ", ".join(f"{shown[same[0]]} on {label(same)}" for same in alike(shown))
+            return ", ".join(f"{text} on {label(same)}" for same, text in variants(shown))
         return "differs between " + " and ".join(label(same) for same in alike(self._after))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from allranks.diagnosis.causes.blocked import fault_of_stall, sides_of_stall
-from allranks.diagnosis.causes.program import recompiled_before
+from allranks.diagnosis.causes.circumstances import recompiled_before
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, Side, minority, sides_of
 from allranks.diagnosis.grouping import only, variants

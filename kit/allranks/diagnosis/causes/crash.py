@@ -161,7 +161,7 @@ def _may_be_killed(seen: RankCell) -> bool:
 
 
 def _figures_at_kill(evidence: Evidence, fault: Fault) -> LastFigures:
-    """Memory that was rising near a limit has probably reached it. A job may also stay just below it for days."""
+    """The culprits' last use of memory. Near a limit it counts as at that limit only if it was still rising."""
     figures = last_figures(evidence.cell, fault.culprits)
     if figures.is_near_limit and _leaks_that_filled(evidence, fault):
         return figures._replace(is_at_limit=True)
@@ -169,7 +169,7 @@ def _figures_at_kill(evidence: Evidence, fault: Fault) -> LastFigures:
 
 
 def _leaks_that_filled(evidence: Evidence, fault: Fault) -> list[Leak]:
-    """The kernel kills the largest process under a limit, and that need not be the one that grows."""
+    """The leaks under the culprits' limits. The kernel kills the largest process, which need not be one that grows."""
     found = []
     for leak in evidence.leaks:
         shares_limit = leak.limit and not set(leak.limit.ranks).isdisjoint(fault.culprits)

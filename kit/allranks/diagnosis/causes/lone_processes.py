@@ -70,7 +70,7 @@ def sign_of_own_tasks(lone: dict[int, Alone]) -> str:
 
 
 def is_meant_to_join(cell: Cell, lone: dict[int, Alone]) -> bool:
-    """It takes two traces, to see that the processes were started alike."""
+    """Whether they look like one job, by at least two traces. One does not show that they were started alike."""
     return len(lone) >= 2 and looks_like_one_job(cell, lone)
 
 

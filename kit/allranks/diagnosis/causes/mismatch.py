@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from allranks.diagnosis.causes import counts
+from allranks.diagnosis.causes.circumstances import other_history
 from allranks.diagnosis.causes.parts import sides_with_parts, with_parts
-from allranks.diagnosis.causes.program import other_arguments, other_history
+from allranks.diagnosis.causes.program import other_arguments
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, sides_of

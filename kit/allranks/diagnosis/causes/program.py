@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from allranks.diagnosis.causes.circumstances import other_history
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, sides_of
-from allranks.diagnosis.grouping import all_of, differ, variants
 from allranks.english import label, subject
-from allranks.trace.cell import Call, Cell
-from allranks.trace.entries.process import RAS_PORT
+from allranks.trace.cell import Call
 from allranks.trace.packing import unpack
-from allranks.trace.records import Kind
-from allranks.trace.tables import Operation, bare_name
+from allranks.trace.tables import Operation
 
 
 def replaced_calls(evidence: Evidence) -> list[Difference]:
@@ -47,9 +45,7 @@ _SAME_ORDER = (
     "The ranks gave XLA the same program, and it scheduled the collectives differently. Use the same compiler flags on "
     "all ranks, and let them share their tuning, or turn it off with XLA_FLAGS=--xla_gpu_autotune_level=0."
 )
-_MOST_SETTINGS = 6
 _MOST_DEVICES = 32
-_MOST_RECORDS = 200  # that are searched for a compilation
 _MOST_LINES = 200  # that are matched up after the first that differs
 _CONSTANT = re.compile(r"= (\S+?)(?:\{[\d,]*\})? constant\((.*?)\)?$")
 
@@ -172,45 +168,3 @@ def other_arguments(difference: Difference) -> list[str]:
     if arguments := _first_arguments(odd.operation, usual.operation):
         return ["The first argument that differs:", *_by_side(difference, *arguments)]
     return []
-
-
-def other_history(cell: Cell, difference: Difference) -> Iterator[str]:
-    """Sentences on what else may have led to calls that differ, and on who has yet to make one."""
-    reasons = {side[0]: recompiled_before(cell, difference.calls[side[0]]) for side in difference.sides[:8]}
-    if differ(reasons.values()):
-        for rank, reason in reasons.items():
-            if reason:
-                yield f"Rank {rank} {reason}."
-    yield from other_settings(cell, sorted(difference.calls))
-    if late := difference.pair[0].group.members - difference.calls.keys():
-        yield f"The trace shows no call of {label(late)} at this position."
-
-
-def recompiled_before(cell: Cell, call: Call) -> str:
-    """Words on what the rank compiled again between its last collective and this call; empty if nothing."""
-    events = cell.ranks[call.rank].events
-    before = events[events["start"] < call.start]
-    for event in reversed(before[-_MOST_RECORDS:]):
-        if event["kind"] == Kind.COLLECTIVE:
-            break
-        operation = cell.call(call.rank, event).operation
-        if not operation.reason:
-            continue
-        if operation.user or bare_name(operation.name) == bare_name(call.operation.name):
-            return f"compiled {operation.name} again: {operation.reason}"
-    return ""
-
-
-def other_settings(cell: Cell, ranks: Sequence[int]) -> list[str]:
-    """Sentences on the versions, jax.config options and XLA flags that are not the same on all of these ranks."""
-    settings = {rank: cell.ranks[rank].settings for rank in ranks if cell.ranks[rank].settings}
-    distinct = variants(settings, lambda own: tuple(own.items()))
-    if len(distinct) < 2:
-        return []
-    lines = []
-    for key in sorted(set(all_of(own for _, own in distinct)) - {RAS_PORT}):
-        values = variants({rank: own.get(key, "unset") for rank, own in settings.items()})
-        if len(values) > 1:
-            where = "; ".join(f"{value} on {label(holders)}" for holders, value in values[:4])
-            lines.append(f"{key} is {where}.")
-    return lines[:_MOST_SETTINGS]

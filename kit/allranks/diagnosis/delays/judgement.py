@@ -106,7 +106,7 @@ def _is_plain_at_once(weighed: WeighedHoldup) -> bool:
 
 
 def _has_waited_for_nobody(holdup: Holdup, timings: Mapping[int, Timing]) -> bool:
-    """Otherwise a rank of which nothing is known may have been later still."""
+    """Whether the latest rank hardly waited. If it did, a rank of which nothing is known may have been later still."""
     timing = timings[next(iter(holdup.ranks))]
     return timing.waited < _NEGLIGIBLE_SHARE * timing.seconds
 

@@ -47,17 +47,19 @@ def _late_majority(
 
 
 def _due_by_workload(peers: Sequence[Workload], team: Sequence[Workload], typical: Workload) -> dict[int, float]:
-    """Once the late ranks are on time, the next one sets the pace, whatever its role."""
+    """The seconds of the loss that are due to each late rank. Without them, the next slowest would set the pace."""
     margin = max(_LEAST_SHARE * peers[0].run_seconds, _SHARE_OF_LATEST * (peers[0].seconds - typical.seconds))
     if len(peers) >= _MANY_RANKS:
         deviations = [typical.seconds - workload.seconds for workload in peers if workload.seconds <= typical.seconds]
         margin = max(margin, _DEVIATIONS * statistics.median_low(deviations))
     late = {workload.rank: workload.seconds for workload in peers if workload.seconds > typical.seconds + margin}
-    return shares_of_excess(late, next(workload.seconds for workload in team if workload.rank not in late))
+    next_slowest = next(workload for workload in team if workload.rank not in late)
+    return shares_of_excess(late, next_slowest.seconds)
 
 
 def _holdups(peers: Sequence[Workload], due: Mapping[int, float], crowded: Collection[int]) -> list[WeighedHoldup]:
-    late = sorted((workload for workload in peers if workload.rank in due), key=lambda workload: -due[workload.rank])
+    late = [workload for workload in peers if workload.rank in due]
+    late.sort(key=lambda workload: -due[workload.rank])
     on_time = [workload for workload in peers if workload.rank not in due]
 
     def others(alike: Sequence[Workload]) -> Sequence[Workload]:
@@ -81,13 +83,14 @@ def _by_spot(
     alike: dict[Hashable, list[Workload]] = {}
     for workload in late:
         peers = others([workload])
-        largest = spots.with_excess(spots.against_peers([workload], peers, _excess(workload, peers[0], due)))[0]
+        compared = spots.against_peers([workload], peers, _excess(workload, peers[0], due))
+        largest = spots.with_excess(compared)[0]
         alike.setdefault(spots.identity(largest.spot), []).append(workload)
     return list(alike.values())
 
 
 def _excess(late: Workload, peer: Workload, due: Mapping[int, float]) -> float:
-    """A rank's due is less where it shares the loss, and its workload says less where it is late only in a phase."""
+    """By how much a rank is late. That may exceed its part of a shared loss or, in one phase, its whole excess."""
     return max(late.seconds - peer.seconds, due[late.rank])
 
 

@@ -61,7 +61,7 @@ def pauses_in_turn(peers: Sequence[Workload], late: Mapping[int, float]) -> list
 
 
 def _seems_to_pause(workload: Workload) -> bool:
-    """The usual work of a host that runs ahead shows only after each read, and there looks like a pause."""
+    """Whether the host mostly runs ahead. Its usual work then shows only after each read, and looks like a pause."""
     return 2 * workload.timing.ahead > workload.timing.own
 
 

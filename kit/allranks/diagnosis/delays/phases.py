@@ -60,7 +60,7 @@ def _gaps_by_pair(workload: Workload) -> dict[_Pair, Gaps]:
 
 
 def _are_in_lockstep(peers: Sequence[Workload]) -> bool:
-    """A host that works ahead may hide a phase, and a root that does other work has its own by design."""
+    """Whether all have the same phases. A host that works ahead may hide one, and a root may have its own."""
     timings = [workload.timing for workload in peers]
     first = timings[0]
     for timing in timings:

@@ -43,7 +43,7 @@ def identity(spot: Spot) -> Hashable:
 
 
 def _sums_at(pool: dict[Hashable, SpotSums], spot: Spot) -> SpotSums:
-    """Samples come largest first, so a spot is named after the thread that was awaited most."""
+    """Get or make a spot's sums. Samples come largest first, so it is named after the thread that was awaited most."""
     return pool.setdefault(identity(spot), SpotSums(spot))
 
 
@@ -118,7 +118,7 @@ def _has_samples(workloads: Sequence[Workload]) -> bool:
 
 
 def _is_comparable(peer: Workload, late: Workload, excess: float) -> bool:
-    """One rank's stacks may be readable, and the other's not. That matters if the other has much time of its own."""
+    """Whether two profiles compare. They do not if only the peer's lacks lines, and it has much time of its own."""
     return _has_lines(peer) or not _has_lines(late) or peer.timing.own < _LEAST_FOUND * excess
 
 

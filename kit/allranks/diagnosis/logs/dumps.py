@@ -88,7 +88,7 @@ def _have_stayed(job: Sightings) -> bool:
 
 
 def _is_at_a_known_call(seen: Sighting) -> bool:
-    """Healthy ranks wait for one long program at different lines, if only some of them print its result."""
+    """Whether it is in more than some program. Healthy ranks wait for one at different lines, if only some print."""
     assert seen.place
     return not seen.place.guessed and seen.place.what != IN_A_PROGRAM
 
@@ -99,7 +99,7 @@ def _awaits_all_ranks(seen: Sighting) -> bool:
 
 
 def _finding(judged: Verdict) -> Finding:
-    """A first line and a list of culprits are read without the note which says that the numbers are only ours."""
+    """The first finding. If we have numbered the ranks ourselves it names none, since it is read without its notes."""
     job, finding = _job(judged), judged.findings[0]
     if not job.numbering:
         return finding

@@ -110,7 +110,7 @@ def _calls_of(sample: MemoryUse) -> int:
 
 
 def _is_more_than_a_phase(growth: Growth, loop: Sequence[MemoryUse]) -> bool:
-    """A short phase at the end, such as the gathering of a checkpoint, grows steadily too."""
+    """Whether it lasts long enough. A short phase at the end, such as gathering a checkpoint, grows steadily too."""
     if growth.calls >= _LEAST_SHARE_OF_CALLS * (loop[-1].calls - loop[0].calls):
         return True
     if growth.seconds >= _LONG_SECONDS or growth.is_running_out:
@@ -166,7 +166,7 @@ class _Floor:
             size = self._steady_size(position, length)
             if size < LEAST_GROWTH:
                 continue
-            if self._is_levelling_off(position, length, size) or self._is_a_tooth(start, length, size):
+            if self._is_levelling_off(position, length, size) or self._is_part_of_sawtooth(start, length, size):
                 return None
             if self._swing(start) > _MOST_SWING * size:  # samples then meet the low points by chance
                 return None
@@ -200,7 +200,7 @@ class _Floor:
         size_before = _PARTS * statistics.median(self._rises(begin - earlier, earlier))
         return size_before / earlier > _SLOWING * size / length
 
-    def _is_a_tooth(self, start: int, length: float, size: float) -> bool:
+    def _is_part_of_sawtooth(self, start: int, length: float, size: float) -> bool:
         """Whether the rank has held about as much before, for about as long, and has given it back."""
         held = 0.0
         for row in range(start):

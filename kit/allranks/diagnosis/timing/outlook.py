@@ -26,7 +26,7 @@ def outlook_of(verdict: Verdict, unfinished: Collection[int]) -> Outlook:
         has_findings=bool(verdict.findings),
         longest_wait=max((waiting.seconds for waiting in verdict.waiting), default=0.0),
         suspected_for=suspected_for,
-        has_lingerers=not verdict.waiting and _has_lingerers(cell),
+        has_stragglers=not verdict.waiting and _has_stragglers(cell),
         quiet=_seconds_of_quiet(cell, cell.ranks),
         unfinished_quiet=_seconds_of_quiet(cell, cell.ranks.keys() & unfinished),
         compiling=compiling,
@@ -60,7 +60,7 @@ def _holds_others_up(failure: Finding, graph: WaitGraph) -> bool:
     return False
 
 
-def _has_lingerers(cell: Cell) -> bool:
+def _has_stragglers(cell: Cell) -> bool:
     """Whether some ranks have ended their code, while others are still in theirs, or in their exit."""
     returned = 0
     for seen in cell.ranks.values():

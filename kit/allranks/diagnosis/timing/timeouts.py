@@ -19,7 +19,7 @@ import math
 from dataclasses import dataclass
 
 NOTICE_SECONDS = 2.0  # shorter waits are not worth a word
-_LINGER_SECONDS = 1.0  # by which ranks may end later than the first, before they are looked at
+_STRAGGLER_SECONDS = 1.0  # by which ranks may end later than the first, before they are looked at
 _DIAGNOSIS_SHARE = 0.1  # of one core, at most
 _FIRST_STACKS_SECONDS = 1.0  # in time for the notice
 _STACKS_SECONDS = 3.0  # between the stacks that are taken during a wait
@@ -98,7 +98,7 @@ class Outlook:
     has_findings: bool = False
     longest_wait: float = 0.0
     suspected_for: float | None = None  # the length of the stall that will become a finding unless it ends
-    has_lingerers: bool = False  # no rank waits, but some have not ended with the others
+    has_stragglers: bool = False  # no rank waits, but some have not ended with the others
     quiet: float = math.inf  # since any rank communicated
     unfinished_quiet: float = math.inf  # since any of those did that still run
     compiling: frozenset[int] = frozenset()
@@ -192,7 +192,7 @@ def _is_alert(timers: Timers, signs: Signs, now: float) -> bool:
     """Whether a diagnosis could find anything now."""
     if signs.is_suspect or timers.failed_at <= now:
         return True
-    return now - timers.returned_at > _LINGER_SECONDS
+    return now - timers.returned_at > _STRAGGLER_SECONDS
 
 
 def _is_compilation_check_due(policy: Policy, timers: Timers, now: float) -> bool:
@@ -234,7 +234,7 @@ def _after_diagnosis(policy: Policy, timers: Timers, outlook: Outlook, now: floa
         return Actions(stop=reason)
 
     stalled = outlook.suspected_for or 0.0
-    if outlook.has_lingerers:
+    if outlook.has_stragglers:
         stalled = now - timers.returned_at
     timers.shows_notice = policy.shows_notices and max(outlook.longest_wait, stalled) >= NOTICE_SECONDS
     actions = Actions(show_notice=timers.shows_notice)

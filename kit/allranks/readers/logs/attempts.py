@@ -14,7 +14,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from allranks.readers.logs.contents import LogContents
-from allranks.readers.logs.starts import Sign, Starts
+from allranks.readers.logs.starts import Starts, StartSign
 from allranks.runtimes.messages import Role
 from allranks.trace.logged import EarlierAttempts, LoggedFailure, LoggedSteps
 
@@ -47,9 +47,9 @@ class _File:
     def _follow_signs(self) -> None:
         for line, sign in self.starts.signs:
             ends = [end for end in self.open_ends if end.line.number < line.number]
-            if sign is Sign.RESUMING:
+            if sign is StartSign.RESUMING:
                 ends = [end for end in ends if end.may_requeue]
-            if ends or sign is Sign.RESTART:
+            if ends or sign is StartSign.RESTART:
                 self._restart(line.number)
 
     def _follow_steps(self, steps: LoggedSteps) -> None:

@@ -27,7 +27,7 @@ _MOST_REPEATS = 100
 _MOST_KEPT = 4096
 
 
-class Sign(enum.Enum):
+class StartSign(enum.Enum):
     RESTART = enum.auto()  # says in so many words that the job starts again
     START = enum.auto()  # a job writes it as it starts
     RESUMING = enum.auto()  # likewise, but it may come late, from the buffer of a process that is ended
@@ -44,7 +44,7 @@ class Starts:
     """Collects the signs of a start in one file."""
 
     def __init__(self) -> None:
-        self.signs: deque[tuple[LoggedLine, Sign]] = deque(maxlen=_MOST_KEPT)
+        self.signs: deque[tuple[LoggedLine, StartSign]] = deque(maxlen=_MOST_KEPT)
         self.dated: deque[Dated] = deque(maxlen=_MOST_KEPT)
         self.began_at = ""  # when submitit last started a task
         self.completed = False  # and whether it then saw that end well
@@ -75,7 +75,7 @@ class Starts:
             elif count := _COUNT.search(line.text):
                 self._read_count(line, int(count[1]))
             elif _RESTART in line.text:
-                self.signs.append((line, Sign.RESTART))
+                self.signs.append((line, StartSign.RESTART))
             elif self._end and line > self._end:
                 self._read_after_an_end(line)
             elif line.number > self._first_step and (line.label, line.text) in self._openings:
@@ -103,7 +103,7 @@ class Starts:
         is_opening = self._count is None and line.number < self._first_step
         is_new = count not in (0, self._count)
         if is_new and not is_opening:
-            self.signs.append((line, Sign.RESTART))
+            self.signs.append((line, StartSign.RESTART))
         self._count = count
 
     def _read_submitit(self, line: LoggedLine, time: str, message: str) -> None:
@@ -112,9 +112,9 @@ class Starts:
         if task := _TASK.match(message):
             if task[1] in self._tasks:
                 self._tasks.clear()
-                self.signs.append((line, Sign.RESTART))
+                self.signs.append((line, StartSign.RESTART))
             else:
-                self.signs.append((line, Sign.START))
+                self.signs.append((line, StartSign.START))
             if not self._tasks:
                 self.began_at, self.completed = time, False
             self._tasks.add(task[1])
@@ -123,6 +123,6 @@ class Starts:
         key = line.label, line.text
         is_opening = key in self._openings and not self._repeats[key]
         if is_opening or _RUNTIME.search(line.text):
-            self.signs.append((line, Sign.START))
+            self.signs.append((line, StartSign.START))
         elif _RESUMING.search(line.text):
-            self.signs.append((line, Sign.RESUMING))
+            self.signs.append((line, StartSign.RESUMING))

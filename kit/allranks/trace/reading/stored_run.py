@@ -157,7 +157,8 @@ class StoredRun(Run):
         def rings_and_tables(rank: int) -> tuple[list[Contents], bytes]:
             files = self._files[rank]
             rings = [ring.whole() for _, ring in files.rings()]
-            return rings, files.journal(TABLES) if few_tables else b""
+            tables = files.journal(TABLES) if few_tables else b""
+            return rings, tables
 
         for rank, (rings, tables) in self._for_ranks(rings_and_tables, self._traced(number)):
             ranks[rank] = rank_cell(rank, self.ranks[rank], rings, number, past_cut)

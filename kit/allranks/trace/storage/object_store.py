@@ -115,7 +115,9 @@ class ObjectStore(Storage):
 
     def _refuses_second_write(self, key: str) -> bool:
         """Try conditional writes on a key of our own, since some stores take them and ignore the condition."""
-        is_refused = not (self._put_if_absent(key, b"") and self._put_if_absent(key, b""))
+        is_refused = True
+        if self._put_if_absent(key, b""):
+            is_refused = not self._put_if_absent(key, b"")
         with tolerate("delete a trial object", OSError):
             self.delete(key)
         return is_refused

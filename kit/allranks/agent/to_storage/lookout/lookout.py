@@ -87,7 +87,7 @@ class Lookout:
                 self._look()
 
     def _seconds_to_next_look(self) -> float:
-        """Ranks mostly end together. So the last looks follow each other closely at first, and then ever less."""
+        """The pause between two looks. Ranks mostly end together, so at the end it begins short, and then grows."""
         if not self._is_leaving:
             return _IDLE_SECONDS
         meeting = self._meetings.current()
@@ -154,7 +154,7 @@ def _pause(meeting: MeetingPlace) -> float:
 
 
 def _are_answered(suspicions: Collection[Hashable], said: Said) -> bool:
-    """After a finding, all else that differs is taken for its effect."""
+    """Whether the log has all that these could lead to. After a finding, all else is taken for its effect."""
     if any(_lacks_its_note(each, said) for each in suspicions):
         return False
     return said.finding or all(each == symptoms.NAN or isinstance(each, Growing) for each in suspicions)

@@ -75,7 +75,7 @@ class _Series:
 
 
 def _may_be_urgent(growth: Growth) -> bool:
-    """How full a limit is that nothing counts for, only a judgement can tell, which adds up its ranks."""
+    """Whether it is urgent, or has a limit whose use only a judgement can tell, by adding up the ranks."""
     if any(limit.used is None for limit in growth.last.limits):
         return True
     return is_urgent(growth.seconds, growth.share_of_room)

@@ -65,7 +65,7 @@ class Meetings:
 
     @property
     def _awaits_peers(self) -> bool:
-        """A job with a shared folder should not begin in JAX's store, or it could tell a finding in both places."""
+        """Whether the folder may yet prove shared. If it met in JAX's store first, a job could tell a finding twice."""
         return self._copy.is_in_place and not (self._has_awaited_peers or self._copy.warning)
 
     @property

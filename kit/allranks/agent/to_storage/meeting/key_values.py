@@ -26,7 +26,8 @@ class KeyValueStorage(Storage):
         self._talker = ThreadPoolExecutor(max_workers=1)
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        return self._request("get", key)[key][offset:][:length]
+        value = self._request("get", key)[key]
+        return value[offset:][:length]
 
     def list(self, folder: str, prefix: str = "") -> FolderListing:
         values = self._request("list", folder)

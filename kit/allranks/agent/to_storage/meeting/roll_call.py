@@ -259,7 +259,11 @@ class RollCallMeeting(MeetingPlace):
         """Let our own sources and listings stand in for those that the others have left out or redacted."""
         run.add_files(self.rank, {records.TABLES: latest_files(self._fds, 1, JOURNAL_LIMIT)[records.TABLES]})
         sources = run.tables.sources
-        originals = {redact_source(text): text for text in sources.values() if redact_source(text) not in (text, "")}
+        originals = {}
+        for text in sources.values():
+            redacted = redact_source(text)
+            if redacted not in (text, ""):
+                originals[redacted] = text
         for file, text in sources.items():  # other hosts may have the same file in another place
             sources[file] = originals.get(text, text)
 

@@ -11,7 +11,7 @@ from collections import Counter
 
 from allranks.protocol.engine import Delay
 from allranks.rank.probes import frames
-from allranks.rank.probes.delays.schedule import MOST_SECONDS_BEHIND, Moment, Schedule, Series
+from allranks.rank.probes.delays.schedule import MOST_SECONDS_BEHIND, DelaySchedule, Moment, MomentSeries
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.base import Frame
 
@@ -25,10 +25,10 @@ class Delayer:
 
     def __init__(self, recorder: Recorder, seed: int, size: int) -> None:
         self.made: list[Delay] = []
-        self._recorder, self._schedule = recorder, Schedule(seed, size)
+        self._recorder, self._schedule = recorder, DelaySchedule(seed, size)
         self._pid, self._sleep = os.getpid(), time.sleep  # a script may fork, or replace time.sleep
         self._visited: set[tuple[Moment, Lines]] = set()
-        self._counts: Counter[Series] = Counter()
+        self._counts: Counter[MomentSeries] = Counter()
         self._seconds_behind = 0.0
         self._lock = threading.RLock()  # a finalizer that removes a file may run while it is held
 
@@ -53,7 +53,7 @@ class Delayer:
         if os.getpid() != self._pid or self._recorder.looking:
             return
         with self._lock:
-            series = Series(moment, (moment, lines) not in self._visited)
+            series = MomentSeries(moment, (moment, lines) not in self._visited)
             self._visited.add((moment, lines))
             line = next(iter(lines), None)
             planned = self._schedule.seconds(series, self._counts[series], line)

@@ -29,23 +29,23 @@ class Moment(enum.Enum):
     FILE = "before the file access"
 
 
-class Series(NamedTuple):
+class MomentSeries(NamedTuple):
     moment: Moment
     is_first_visit: bool  # of a line, with the lines that called it
 
 
 # The first few lines that use files go by their code, in every second turn. Their numbers depend on what the last
 # run has left behind, as in `if exists(path): remove(path)`, so by number a run would not repeat.
-_NEW_FILE_LINES, _FILE_LINES = Series(Moment.FILE, True), 8
+_NEW_FILE_LINES, _FILE_LINES = MomentSeries(Moment.FILE, True), 8
 
 _WIDTHS = {
-    Series(Moment.START, True): (2,),
-    Series(Moment.CALL, True): (2, 2, 4, 5, 20, 100),
-    Series(Moment.CALL, False): (4, 10, 50, 300, 3000),
-    Series(Moment.SEND, True): (2, 3, 10),
-    Series(Moment.SEND, False): (5, 50),
+    MomentSeries(Moment.START, True): (2,),
+    MomentSeries(Moment.CALL, True): (2, 2, 4, 5, 20, 100),
+    MomentSeries(Moment.CALL, False): (4, 10, 50, 300, 3000),
+    MomentSeries(Moment.SEND, True): (2, 3, 10),
+    MomentSeries(Moment.SEND, False): (5, 50),
     _NEW_FILE_LINES: (5, 10, 50),
-    Series(Moment.FILE, False): (5, 50),
+    MomentSeries(Moment.FILE, False): (5, 50),
 }
 
 TOTAL_SECONDS = LONGEST_SECONDS * (_FILE_LINES + sum(map(len, _WIDTHS.values())))
@@ -66,13 +66,13 @@ def late_rank(seed: int, size: int) -> int:
     return seed % size
 
 
-class Schedule:
+class DelaySchedule:
     """The delays of a run's late rank. Its turn counts the times that it has been the late one."""
 
     def __init__(self, seed: int, size: int) -> None:
         self._seed = seed
         self._turn, rank = divmod(seed, size)
-        self._chosen: set[tuple[Series, int]] = set()
+        self._chosen: set[tuple[MomentSeries, int]] = set()
         for series, widths in _WIDTHS.items():
             start = 0
             if series == _NEW_FILE_LINES:
@@ -82,7 +82,7 @@ class Schedule:
                 self._chosen.add((series, start + (self._turn + offset) % width))
                 start += width
 
-    def seconds(self, series: Series, number: int, line: tuple[str, int] | None = None) -> float:
+    def seconds(self, series: MomentSeries, number: int, line: tuple[str, int] | None = None) -> float:
         """The delay at the moment with this number in its series, from 0. `line` is the user's file and line."""
         if series == _NEW_FILE_LINES and number < _FILE_LINES and line:
             code = linecache.getline(*line).strip()

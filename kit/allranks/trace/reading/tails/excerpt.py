@@ -133,7 +133,8 @@ class Excerpt:
             wanted &= np.isin(block["group"], np.array(list(groups), np.uint64))
         newest_first = np.flatnonzero(wanted)[::-1]
         lanes = block["group"][newest_first] ^ is_ordered(block)[newest_first]  # other threads count their calls apart
-        rows = [_open_rows(block), newest_first[np.unique(lanes, return_index=True)[1]]]
+        _, last_of_each = np.unique(lanes, return_index=True)
+        rows = [_open_rows(block), newest_first[last_of_each]]
         if not is_progress(self.contents().events).any():
             rows.append(np.flatnonzero(is_progress(block))[-1:])
         self._keep(block, np.concatenate(rows))
@@ -145,7 +146,8 @@ class Excerpt:
     def _keep(self, block: Events, rows: np.ndarray) -> None:
         if len(rows):
             singles = join([self._singles, select(block, rows)])
-            self._singles = select(singles, np.unique(singles["serial"], return_index=True)[1])
+            _, distinct = np.unique(singles["serial"], return_index=True)
+            self._singles = select(singles, distinct)
 
     def _end_of(self, cell: int, time: int) -> int:
         """The serial of the first record that belongs to a later cell, or began after `time`."""

@@ -97,7 +97,8 @@ def _first_difference(partial: PartialCell, group: int) -> int | None:
         return None
     calls = np.frombuffer(b"".join(distinct), np.uint64).reshape(-1, len(_COMPARED))
     positions, _, _, elements = calls.T
-    positions, chains, signatures, elements = calls[np.lexsort((elements, positions))].T
+    in_order = calls[np.lexsort((elements, positions))]
+    positions, chains, signatures, elements = in_order.T
     differs = (chains[1:] != chains[:-1]) | (signatures[1:] != signatures[:-1])
     differs |= (elements[1:] != elements[:-1]) & (elements[:-1] != 0)  # 0 matches any, and is sorted first
     found = positions[1:][differs & (positions[1:] == positions[:-1])]
