@@ -8,8 +8,8 @@ import pytest
 import allranks
 from tests.plugin import runs
 from tests.ranks import ALLRANKS, MPI_SETUP, eventually
-from tests.recording.jobs import launched, mpiexec, recorded
-from tests.recording.test_speaking import log, statuses, training
+from tests.recording.jobs import launched, log_of, mpiexec, recorded
+from tests.recording.test_speaking import statuses, training
 
 pytest_plugins = ["pytester"]
 pytestmark = pytest.mark.slow
@@ -113,18 +113,18 @@ def test_the_note_reaches_the_log_of_a_job_that_simply_ends(tmp_path):
         assert statuses(jobs) == [0]
     [note] = allranks.load(tmp_path / "trace").notes
     assert note.startswith("rank 1 held the job up")
-    assert log(tmp_path) == f"allranks: note: {note}\n"
+    assert log_of(tmp_path) == f"allranks: note: {note}\n"
 
 
 @exhaustive
 def test_without_a_shared_folder_the_note_is_told_once_while_the_job_runs(tmp_path):
     source = LOAD + "for _ in until_stopped():\n    load()\n    float(x.sum())"
     with training(tmp_path, source, is_shared=False) as jobs:
-        eventually(lambda: "held the job up" in log(tmp_path))
+        eventually(lambda: "held the job up" in log_of(tmp_path))
         (tmp_path / "stop").touch()
         assert statuses(jobs) == [0, 0]
-    assert log(tmp_path).count("allranks") == 1, log(tmp_path)
-    assert re.search(r"note: rank 1 held the job up .*\n.* load .* time.sleep", log(tmp_path))
+    assert log_of(tmp_path).count("allranks") == 1, log_of(tmp_path)
+    assert re.search(r"note: rank 1 held the job up .*\n.* load .* time.sleep", log_of(tmp_path))
 
 
 @exhaustive

@@ -52,16 +52,12 @@ def training(folder, source, *flags, is_shared=True):
     return launched(folder, commands)
 
 
-def log(folder):
-    return log_of(folder)
-
-
 def statuses(jobs):
     return [job.wait(60) for job in jobs]
 
 
 def stop_once_logged(folder, *words):
-    eventually(lambda: all(word in log(folder) for word in words))
+    eventually(lambda: all(word in log_of(folder) for word in words))
     (folder / "stop").touch()
 
 
@@ -72,8 +68,8 @@ def test_late_values_and_a_nan_are_told_once_while_the_job_runs_on(tmp_path, is_
     with training(tmp_path, source, "--abort", is_shared=is_shared) as jobs:
         stop_once_logged(tmp_path, *told)
         assert statuses(jobs) == [0, 0]
-    assert [log(tmp_path).count(words) for words in told] == [1, 1], log(tmp_path)
-    assert "The data of rank 1 brought it in" in log(tmp_path)
+    assert [log_of(tmp_path).count(words) for words in told] == [1, 1], log_of(tmp_path)
+    assert "The data of rank 1 brought it in" in log_of(tmp_path)
 
 
 @exhaustive
@@ -88,7 +84,7 @@ def test_late_values_and_a_nan_are_told_once_while_the_job_runs_on(tmp_path, is_
 def test_a_job_that_ends_at_once_is_judged_at_its_exit(tmp_path, source, told, is_shared):
     with training(tmp_path, source, "--abort-on", "nan", is_shared=is_shared) as jobs:
         assert statuses(jobs) == [0, 0]
-        assert log(tmp_path).count(told) == 1, log(tmp_path)
+        assert log_of(tmp_path).count(told) == 1, log_of(tmp_path)
 
 
 @exhaustive
@@ -103,7 +99,7 @@ def test_a_job_that_ends_at_once_is_judged_at_its_exit(tmp_path, source, told, i
 def test_abort_on_ends_all_ranks_of_jax(tmp_path, asked, source, cause, is_shared):
     with training(tmp_path, source, "--abort-on", f"order,{asked}", is_shared=is_shared) as jobs:
         assert 0 not in statuses(jobs)
-    assert log(tmp_path).count(f"ending the job, as --abort-on {asked} asks") == 1, log(tmp_path)
+    assert log_of(tmp_path).count(f"ending the job, as --abort-on {asked} asks") == 1, log_of(tmp_path)
     if is_shared:
         report = allranks.load(tmp_path / "trace")
         assert (report.cause, f"as --abort-on {asked} asked" in str(report)) == (cause, True), str(report)
@@ -113,7 +109,7 @@ def test_abort_on_ends_a_job_of_mpi_after_its_verdict(tmp_path):
     source = MPI_LOOP.format("for _ in range(40): comm.Barrier()\n" + MPI_FAULTS["reductions"][1])
     with recorded(tmp_path, source, 2, "mpi", flags=["--abort-on", "mismatch"]) as jobs:
         assert 0 not in statuses(jobs)
-    assert log(tmp_path).index("(mismatch, at collective 41)") < log(tmp_path).index("ending the job")
+    assert log_of(tmp_path).index("(mismatch, at collective 41)") < log_of(tmp_path).index("ending the job")
     report = allranks.load(tmp_path / "trace")
     assert [finding.cause for finding in report.findings] == ["mismatch"], str(report)
     assert "This came after call 40 of Barrier" in str(report)
@@ -126,15 +122,15 @@ def test_a_hang_after_a_finding_is_mentioned_and_ended(tmp_path):
         stop_once_logged(tmp_path, "(mismatch")
         assert 0 not in statuses(jobs)
     told = "(mismatch", "the job now hangs, after the finding above: rank 0 has waited"
-    assert [log(tmp_path).count(words) for words in told] == [1, 1], log(tmp_path)
+    assert [log_of(tmp_path).count(words) for words in told] == [1, 1], log_of(tmp_path)
 
 
 @exhaustive
 def test_abort_spares_a_job_that_works_on_quietly_after_a_message_of_another_type(tmp_path):
     source = MPI_SETUP + MPI_FAULTS["a message's type"][1] + "\ntime.sleep(10); comm.Barrier()"
     with recorded(tmp_path, source, 2, "mpi", flags=["--timeout", 1, "--abort"]) as jobs:
-        assert statuses(jobs) == [0], log(tmp_path)
-    assert log(tmp_path).count("(mismatch") == 1, log(tmp_path)
+        assert statuses(jobs) == [0], log_of(tmp_path)
+    assert log_of(tmp_path).count("(mismatch") == 1, log_of(tmp_path)
 
 
 @exhaustive
@@ -144,7 +140,7 @@ def test_the_silent_faults_of_mpi_are_told_while_the_job_runs_on(tmp_path, fault
     with recorded(tmp_path, MPI_LOOP.format(source), 2, "mpi", flags=["--abort-on", "order"]) as jobs:
         stop_once_logged(tmp_path, f"({cause}")
         assert statuses(jobs) == [0]
-    assert log(tmp_path).count("allranks: ") == 1, log(tmp_path)
+    assert log_of(tmp_path).count("allranks: ") == 1, log_of(tmp_path)
 
 
 @exhaustive
@@ -158,7 +154,7 @@ def test_the_silent_faults_of_mpi_are_told_while_the_job_runs_on(tmp_path, fault
 def test_what_a_rank_of_mpi_ends_with_is_told(tmp_path, source, told):
     with recorded(tmp_path, MPI_SETUP + source, 2, "mpi") as jobs:
         statuses(jobs)
-        assert log(tmp_path).count(told) == 1, log(tmp_path)
+        assert log_of(tmp_path).count(told) == 1, log_of(tmp_path)
 
 
 @exhaustive
@@ -168,7 +164,7 @@ def test_a_lone_process_with_two_devices_tells_of_its_nan(tmp_path):
     )
     with launched(tmp_path, [[ALLRANKS, "record", "--out", "trace", "job.py"]], devices=2) as jobs:
         assert statuses(jobs) == [0]
-        assert log(tmp_path).count("turned infinite at launch 6") == 1, log(tmp_path)
+        assert log_of(tmp_path).count("turned infinite at launch 6") == 1, log_of(tmp_path)
 
 
 @exhaustive
@@ -181,7 +177,7 @@ def test_the_agents_of_a_healthy_job_compare_but_never_judge(tmp_path):
             eventually(lambda posted=posted: notice.read_bytes() != posted)
         (tmp_path / "stop").touch()
         assert statuses(jobs) == [0, 0]
-    assert ("allranks" in log(tmp_path), list(tmp_path.glob("trace/*/.judgements*"))) == (False, [])
+    assert ("allranks" in log_of(tmp_path), list(tmp_path.glob("trace/*/.judgements*"))) == (False, [])
 
 
 @exhaustive
@@ -189,7 +185,7 @@ def test_rounding_is_not_told_and_hides_no_later_fault(tmp_path):
     source = "train(until_stopped(), lambda step: 0.3 + rank * (1e-7 + os.path.exists('diverge')))"
     with training(tmp_path, source) as jobs:
         eventually(lambda: list(tmp_path.glob("trace/*/.judgements-2")))
-        assert "allranks" not in log(tmp_path)
+        assert "allranks" not in log_of(tmp_path)
         (tmp_path / "diverge").touch()
         stop_once_logged(tmp_path, "(values")
         assert statuses(jobs) == [0, 0]
