@@ -203,6 +203,7 @@ def main() -> None:
         relay.run()
     finally:
         relay.finish()
+    os._exit(0)  # the launcher waits for us, and there is nothing to flush
 
 
 if __name__ == "__main__":

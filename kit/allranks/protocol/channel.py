@@ -15,8 +15,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import Any, TypeVar
 
 from allranks.errors import AllranksError
@@ -124,6 +122,8 @@ class LogForwarder(logging.Handler):
 
 def _authenticate(sock: socket.socket, key: str, *, accepted: bool) -> Channel:
     """Have each side prove that it knows the key. The socket is closed if either fails to."""
+    from multiprocessing.connection import answer_challenge, deliver_challenge  # a recorded job opens no port
+
     steps = [deliver_challenge, answer_challenge]
     if not accepted:
         steps.reverse()
@@ -211,6 +211,8 @@ class Server:
         time.sleep(_RETRY_SECONDS)
 
     def _greet(self, sock: socket.socket) -> None:
+        from multiprocessing import AuthenticationError
+
         channel = None
         with tolerate("authenticate a connection", *CLOSED, AuthenticationError, AssertionError):
             channel = _authenticate(sock, self._key, accepted=True)

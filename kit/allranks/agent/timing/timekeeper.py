@@ -13,6 +13,7 @@ from allranks import ranges
 from allranks.agent.entries import entries_in, has_entry
 from allranks.agent.sampling.samples import SampleFeed
 from allranks.agent.timing.loops import LoopDetector
+from allranks.arrays.loading import load_numpy_without_threads
 from allranks.trace import records
 from allranks.trace.changes import Change, JournalTail
 from allranks.trace.entries.base import Entry
@@ -137,7 +138,7 @@ class Timekeeper:
                 self._excuses.append((entry.time, entry.time))
 
     def _start_summing(self, *, only_new: bool = False) -> None:
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy would start a thread for each core
+        load_numpy_without_threads()
         from allranks.agent.timing.summing import CallNames, CellSumming
 
         assert self._rank is not None

@@ -70,7 +70,7 @@ class Agents:
         self.debugger_events: queue.SimpleQueue[tuple[int, DebuggerEvent]] = queue.SimpleQueue()
         self._links: dict[int, _AgentLink] = {}
         self.phase_outcomes: dict[int, PhaseOutcome] = {}  # by rank, that of the latest phase of a test
-        self.set_at_stall: threading.Event | None = None  # for one who sleeps until a rank sits in a call
+        self.set_at_stall = threading.Event()  # for one who sleeps until a rank sits in a call
         self._on_output = on_output
         self._order_ids = itertools.count(1)
         self._closing = False
@@ -163,13 +163,14 @@ class Agents:
             if link.unreachable:
                 self.note(rank, ProcessState(link.clock, "running"))
             link.heard_at = time.monotonic()
+            has_just_stalled = update.stalled and not (link.stalled or update.answers)
             link.stalled = update.stalled
             link.unreachable = False
             if update.answers:
                 link.answered.add(update.answers)
                 self.changed.notify_all()
-        if update.stalled and (sleeper := self.set_at_stall):
-            sleeper.set()
+        if has_just_stalled:
+            self.set_at_stall.set()
         if update.phase_outcome:
             self.phase_outcomes[rank] = update.phase_outcome
         if update.debugger:

@@ -36,8 +36,12 @@ class OutputRouter:
             self._tasks.put(functools.partial(self._deliver, rank, stdout, stderr))
 
     def direct_to(self, output: Output | None) -> None:
-        """Send further output there, once all earlier output has been delivered. None stands for no cell."""
-        self._run_and_wait(functools.partial(self._switch, output))
+        """Send further output there. None stands for no cell, and waits until the last has had all of its own."""
+        switch = functools.partial(self._switch, output)
+        if output is None:
+            self._run_and_wait(switch)
+        elif not self._closed:
+            self._tasks.put(switch)
 
     def wait_until_delivered(self) -> None:
         self._run_and_wait(lambda: None)

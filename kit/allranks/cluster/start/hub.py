@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from allranks.arrays.loading import load_numpy_without_threads
 from allranks.cluster.start.hub_handle import last_words
 from allranks.cluster.start.options import Options
 from allranks.cluster.start.plain_cluster import PlainCluster
@@ -93,6 +94,7 @@ class Hub:
         port = free_port(cluster.bind, _wanted_port(options))
         has_our_certificate = False
         if options.runtime == "jax":
+            load_numpy_without_threads()  # ahead of jaxlib
             address, variables = f"{cluster.bind}:{port}", os.environ | options.env
             self._coordinator = Coordinator(address, options.n, NO_TIMER_SECONDS, self._start.key, variables)
             has_our_certificate = self._coordinator.has_our_certificate

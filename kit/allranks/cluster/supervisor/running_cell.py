@@ -32,7 +32,7 @@ class RunningCell:
         self.futures = futures
         self.interrupted = False  # set by a signal handler, or by another thread
         self.was_quit = False  # it was interrupted by `quit` at the prompt
-        self._wake = threading.Event()
+        self._wake = self.agents.set_at_stall = threading.Event()
         for future in futures.values():
             future.add_done_callback(lambda _: self._wake.set())
 
@@ -76,12 +76,9 @@ class RunningCell:
                     self.agents.note(rank, Cut(self.number, seen.clock + 10**9, reason.value))
 
     def nap(self, calm_seconds: float = 0) -> None:
-        """Sleep for a tick, or until a rank replies. `calm_seconds` have passed since any rank sat in a call."""
+        """Sleep for a tick, or until a rank replies or stalls. `calm_seconds` have passed since the last stall."""
         tick = min(max(calm_seconds * _TICK_SHARE, _TICK_SECONDS), _LONGEST_TICK_SECONDS)
-        if tick > _TICK_SECONDS:  # or a verdict would come later for the calm before it
-            self.agents.set_at_stall = self._wake
         self._wake.wait(tick)
-        self.agents.set_at_stall = None
         self._wake.clear()
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:

@@ -58,6 +58,7 @@ class Teardown:
             if unless():
                 return
             time.sleep(_POLL_SECONDS)
+            self._agents.order(self._remaining() - self._agents.silent, Sync())  # their own looks are rarer
 
     def _give_up(self) -> None:
         self._agents.order(self._remaining(), TakeStacks())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import re
 import sys
@@ -26,9 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     subcommand = _named_in(argv)
     becomes_the_script = subcommand is not None and subcommand.becomes_the_script
-    if not becomes_the_script and isinstance(sys.stdout, io.TextIOWrapper):
-        # The verdict quotes the user's code, which the terminal may be unable to encode.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if not becomes_the_script:
+        _adapt_process()
     try:
         arguments = _parse(list(argv), subcommand)
         if arguments.verbose:
@@ -41,6 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if becomes_the_script:
             raise
         return INTERRUPTED
+
+
+def _adapt_process() -> None:
+    atexit.register(gc.freeze)  # or Python's exit would search all modules for garbage, several times
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The verdict quotes the user's code, which the terminal may be unable to encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def parser() -> argparse.ArgumentParser:

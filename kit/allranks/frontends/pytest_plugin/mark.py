@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,9 @@ import pytest
 from _pytest.skipping import evaluate_skip_marks
 
 from allranks.cluster.start.options import Options
-from allranks.diagnosis.precedence import all_causes
 from allranks.errors import AllranksError
 from allranks.protocol.checks import Checks
 from allranks.trace.cause import Cause
-
-_CAUSES = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,21 @@ class Mark:
     @property
     def options(self) -> Options:
         """How to start the ranks. Tests with equal options share them. A conftest may still configure JAX."""
-        return Options(self.n, self.runtime, self.devices, late_start=True, for_tests=True)
+        env = {"PYTHONHASHSEED": _hash_seed()}
+        return Options(self.n, self.runtime, self.devices, env, late_start=True, for_tests=True)
 
     @property
     def checks(self) -> Checks:
         return Checks(timeout=self.timeout)
+
+
+def _hash_seed() -> str:
+    """Return that of all ranks. Each builds its own parameters, and those from a set must come in one order.
+
+    The seed is fixed, so that ranks which replace these, and those of other workers, give a test's id the same meaning.
+    """
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isdecimal() else "0"
 
 
 def read(item: pytest.Item) -> Mark:
@@ -73,8 +81,13 @@ def _checked(mark: Mark) -> Mark:
     """Return the mark, or raise if an argument is wrong."""
     Options(mark.n, mark.runtime, mark.devices)  # these two check their own arguments
     Checks(timeout=mark.timeout)
-    if mark.expect is not None and mark.expect not in _CAUSES:
-        raise AllranksError(f"A test cannot expect {mark.expect!r}. Choose one of {', '.join(_CAUSES)}.")
+    if mark.expect is None:
+        return mark
+    from allranks.diagnosis.precedence import all_causes  # slow, and the first mark is read before the hub starts
+
+    causes = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
+    if mark.expect not in causes:
+        raise AllranksError(f"A test cannot expect {mark.expect!r}. Choose one of {', '.join(causes)}.")
     if mark.expect == Cause.NONE:
         return dataclasses.replace(mark, expect=None)
     return mark

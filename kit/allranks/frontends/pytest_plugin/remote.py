@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class RanksWithTests:
     def __init__(self, options: Options) -> None:
         self.options = options
         with warnings.catch_warnings(action="ignore"):  # the suite's filters are not meant for our libraries
-            self._session = Session(_with_one_hash_seed(options))
+            self._session = Session(options)
 
     def collect(self, tests: pytest.Session, checks: Checks) -> None:
         """Have the ranks import the conftests, and the files of the tests that they will run."""
@@ -114,24 +113,17 @@ class RanksWithTests:
         """Return what the ranks have said about the phase that has just ended, by rank."""
         ranks = self._session.ranks
         # A rank's reply may have overtaken its outcome, but its answer to this cannot.
-        ranks.agents.order(ranks.free, Ping())
+        ranks.agents.order(set(ranks.free) - self._arrived_outcomes().keys(), Ping())
+        return self._arrived_outcomes()
+
+    def _arrived_outcomes(self) -> dict[int, PhaseOutcome]:
+        ranks = self._session.ranks
         outcomes = {}
         for rank in ranks.everyone:
             outcome = ranks.agents.phase_outcomes.get(rank)
             if outcome and outcome.cell == self._session.number:
                 outcomes[rank] = outcome
         return outcomes
-
-
-def _with_one_hash_seed(options: Options) -> Options:
-    """Give all ranks one hash seed. Each builds its own parameters, and those from a set must come in one order.
-
-    The seed is fixed, so that ranks which replace these, and those of other workers, give a test's id the same meaning.
-    """
-    seed = os.environ.get("PYTHONHASHSEED", "")
-    if not seed.isdecimal():
-        seed = "0"
-    return msgspec.structs.replace(options, env={"PYTHONHASHSEED": seed})
 
 
 def _collection(tests: pytest.Session, options: Options, *, scratch: str) -> CollectTests:

@@ -51,12 +51,13 @@ def read_command(words: list[str]) -> Command:
             f"`{words[0]} run` only starts Python, so that no rank would be recorded. Have it start allranks, "
             f"as in `{words[0]} run allranks record --out DIR python train.py`, with allranks in that environment."
         )
+    own_options = parse_python(sys.orig_argv).options
     if interpreter := _interpreter_words(words[0], variables):
-        python, runs_here = parse_python([*interpreter, *words[1:]]), False
+        python = parse_python([*interpreter, *words[1:]])
     else:
-        own_options = parse_python(sys.orig_argv).options
         python = parse_python([sys.executable, *own_options, *words])
-        runs_here = python.options == own_options and not variables
+    is_same_python = shutil.which(python.interpreter) == sys.executable
+    runs_here = is_same_python and python.options == own_options and not variables
     if os.path.basename(python.argv[0]) in _LAUNCHERS and not os.path.isdir(python.argv[0]):
         raise AllranksError(
             f"{python.argv[0]} only starts the ranks, so that none would be recorded. Have it start allranks, "

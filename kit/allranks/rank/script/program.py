@@ -12,7 +12,7 @@ import re
 import runpy
 import sys
 import types
-import zipfile
+import zipimport
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -148,9 +148,12 @@ def _module(name: str) -> Program:
 
 
 def _is_archive(name: str) -> bool:
-    if os.path.isfile(name):
-        return zipfile.is_zipfile(name)
-    return os.path.isdir(name)
+    """Whether it is a folder or a zip file, as Python itself decides."""
+    try:
+        zipimport.zipimporter(name)
+    except zipimport.ZipImportError:
+        return os.path.isdir(name)
+    return True
 
 
 def _archive(name: str) -> Program:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from allranks.arrays.loading import load_numpy_without_threads
 from allranks.frontends.cli.destinations import Destinations, add_destination_flags
 from allranks.frontends.cli.subcommand import Subcommand
 
@@ -14,6 +15,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    load_numpy_without_threads()
     from allranks.report import load_all
 
     destinations = Destinations.chosen_by(arguments)

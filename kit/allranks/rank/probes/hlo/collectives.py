@@ -79,7 +79,9 @@ def collective_lines(
 
 def locations(text: str) -> list[str]:
     """Each source location that the program names, once, such as `train.py:7 step`."""
-    spelled = (f"{file}:{line} {function}".rstrip() for file, line, function in Module(text).locations())
+    tables = text.partition("\n%")[0]  # they come before the computations, and are far shorter
+    named = Module(tables).locations() or Module(text).locations()
+    spelled = (f"{file}:{line} {function}".rstrip() for file, line, function in named)
     return list(dict.fromkeys(spelled))
 
 

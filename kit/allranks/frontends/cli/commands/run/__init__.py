@@ -9,6 +9,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from allranks.arrays.loading import load_numpy_without_threads
 from allranks.frontends.cli.destinations import Destinations, add_destination_flags, check_folder
 from allranks.frontends.cli.subcommand import INTERRUPTED, NO_FINDING, Subcommand
 from allranks.frontends.flags import add_check_flags, checks_of
@@ -72,6 +73,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.repeat is not None or arguments.seed is not None:
         return _hunt(options, job, arguments, destinations)
     with hub_started_ahead(options):
+        load_numpy_without_threads()
         return _run_once(options, job, arguments, destinations)
 
 
