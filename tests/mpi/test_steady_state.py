@@ -2,7 +2,7 @@
 
 import pytest
 
-from allranks.rank.probes.callsite.sites import NAMED_CALLS
+from allranks.rank.probes.callsite.streaks import NAMED_CALLS
 from allranks.trace.records import Flag
 from tests.mpi.test_calls import calls
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from allranks.rank.probes import frames, jax_frames
 from allranks.rank.probes.callsite.operands import leaf_in_line, name_of
 from allranks.rank.probes.callsite.stacks import WholeStacks, callee_of
+from allranks.rank.probes.callsite.streaks import Streak
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.privacy import public_path
 from allranks.trace.stacks import Frames, is_plumbing, plain_function
@@ -20,9 +21,6 @@ from allranks.trace.tables import NEAREST_FRAMES, Site
 
 # What a frame on the stack is to us.
 _PLUMBING, _LIBRARY, _USER, _BOUNDARY, _JAX_FUNCTION, _JAX_DISPATCH, _NAMED_BARRIER, _NAN_REPLAY = range(8)
-# Looking up a name is slow, and operands in the wrong order show in the first pass over a pytree.
-NAMED_CALLS = 256
-_SAME_NAMES = 8  # a loop that passes the same variables this often has no operands to swap
 _MOST_CACHED = 20_000
 
 Places = list[tuple[str, int, str]]  # the file, line and function of each frame, innermost first
@@ -62,7 +60,7 @@ class Sites:
         self._bare_sites: dict[Hashable, Site] = {}  # without names and shapes
         self._by_stack: dict[Hashable, int] = {}  # sites without names; in a barrier, by stack and label
         self._barrier_depths: dict[Hashable, int] = {}  # by stack
-        self._streaks: dict[Hashable, tuple[tuple[str, ...], int]] = {}  # by stack: the last names, and how often
+        self._streaks: dict[Hashable, Streak] = {}  # of names, by stack
 
     def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
         """The id of the current site, and the name of the sync_global_devices that it lies in.
@@ -72,7 +70,7 @@ class Sites:
         """
         if self.before_call:
             self.before_call()
-        if operands and self._streaks.get(stack, ((), 0))[1] >= _SAME_NAMES:
+        if operands and stack in self._streaks and self._streaks[stack].is_settled:
             operands = ()
         if not operands:
             if site := self._by_stack.get(stack):
@@ -180,11 +178,10 @@ class Sites:
             self._by_stack[stack, walk.label] = site
 
     def _extend_streak(self, stack: Hashable, names: tuple[str, ...]) -> None:
-        last, count = self._streaks.get(stack, ((), 0))
-        are_variables = all(name.isidentifier() for name in names if name)  # a container has other leaves to come
-        if names != last or not are_variables:
-            count = 0
-        self._streaks[stack] = names, count + 1
+        if all(name.isidentifier() for name in names if name):
+            self._streaks.setdefault(stack, Streak()).add(names)
+        else:  # a container has other leaves to come
+            self._streaks.pop(stack, None)
 
     def _learn(self, frame: FrameType) -> int:
         code = frame.f_code

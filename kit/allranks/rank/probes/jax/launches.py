@@ -12,7 +12,8 @@ import jax
 from allranks.arrays.leaves import plain_array
 from allranks.errors import Refused
 from allranks.guard.protocol import NO_VALUES, Answer, ValueDigests, VoteRequest
-from allranks.rank.probes.callsite.sites import NAMED_CALLS, Sites
+from allranks.rank.probes.callsite.sites import Sites
+from allranks.rank.probes.callsite.streaks import NAMED_CALLS
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax import programs
 from allranks.rank.probes.jax.completions import Completions

@@ -5,19 +5,19 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 from allranks.arrays.spelling import shape_of
-from allranks.rank.probes.callsite.sites import NAMED_CALLS, Sites
+from allranks.rank.probes.callsite.sites import Sites
+from allranks.rank.probes.callsite.streaks import NAMED_CALLS, Streak
 
 _SEQUENCES = (list, tuple)
 _MOST_KEYS = 20_000
 # Of the calls from one stack. A message may have a new length each time, which its record holds anyway.
 _MOST_SHAPES = 256
 _MOST_NAMED_CALLS = 4 * NAMED_CALLS
-_SAME_NAMES = 8  # an array that had one name so often in a row keeps it, and so many temporaries end the search
 
 
 @dataclass(slots=True)
@@ -38,8 +38,13 @@ class _Naming:
     shape: str
     calls_left: int = NAMED_CALLS
     latest: int = 0  # the site of the latest call
-    operand: int = 0  # the id of its array
-    repeats: int = 0  # of both, or of no name at all
+    streak: Streak = field(default_factory=Streak)
+
+    def finding(self, data: object) -> tuple[int, int]:
+        """An array that had one name often enough keeps it. Temporaries have none, so they all count as one."""
+        if self.latest == self.unnamed:
+            return self.latest, 0
+        return self.latest, id(data)
 
 
 class KnownSites:
@@ -119,15 +124,11 @@ class KnownSites:
 
     def _named_site(self, naming: _Naming, stack: _Stack, data: object) -> int:
         naming.calls_left -= 1
-        if naming.repeats >= _SAME_NAMES and (naming.operand == id(data) or naming.latest == naming.unnamed):
-            return naming.latest
-        stack.named_calls += 1
-        site = self._sites.here([data], naming.shape)[0]
-        if site == naming.latest and (naming.operand == id(data) or site == naming.unnamed):
-            naming.repeats += 1
-        else:
-            naming.latest, naming.operand, naming.repeats = site, id(data), 1
-        return site
+        if not (naming.streak.is_settled and naming.streak.found == naming.finding(data)):
+            stack.named_calls += 1
+            naming.latest = self._sites.here([data], naming.shape)[0]
+            naming.streak.add(naming.finding(data))
+        return naming.latest
 
     def _plain_site(self, stack: _Stack) -> int:
         if not stack.site:
