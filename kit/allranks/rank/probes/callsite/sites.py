@@ -62,11 +62,11 @@ class Sites:
         self._barrier_depths: dict[Hashable, int] = {}  # by stack
         self._streaks: dict[Hashable, Streak] = {}  # of names, by stack
 
-    def here(self, operands: Sequence[object] = (), shape: str = "", stack: Hashable = None) -> tuple[int, str]:
+    def here(self, operands: Sequence[object] = (), stack: Hashable = None) -> tuple[int, str]:
         """The id of the current site, and the name of the sync_global_devices that it lies in.
 
-        `operands` are the arrays whose names the site is to have, and `shape` is that of the call's data.
-        With `stack`, a known site is one look-up. It must stand for `shape`, and for each frame's code and instruction.
+        `operands` are the arrays whose names the site is to have.
+        With `stack`, a known site is one look-up. It must stand for each frame's code and instruction.
         """
         if self.before_call:
             self.before_call()
@@ -80,11 +80,16 @@ class Sites:
                 if site := self._by_stack.get((stack, barrier)):
                     return site, barrier
         walk = self._walk(sys._getframe(1))
-        names = tuple(name_of(operand, walk.own) for operand in operands)
-        site = self._site(walk, names, shape)
+        names = _names_of(operands, walk)
+        site = self._site(walk, names)
         if stack and not walk.replays:  # those depend on variables too
             self._remember(stack, walk, site, names)
         return site, walk.label or ""
+
+    def with_data(self, operands: Sequence[object] = (), shape: str = "") -> int:
+        """The id of the current site, with the shape of its data. The caller remembers it, and calls `before_call`."""
+        walk = self._walk(sys._getframe(1))
+        return self._site(walk, _names_of(operands, walk), shape)
 
     def at(self, innermost: FrameType) -> int:
         """The id of the site at which another thread stands."""
@@ -207,6 +212,10 @@ def _role_of(code: CodeType, file: str) -> int:
     if is_plumbing(file) or file.startswith(frames.PACKAGE):
         return _PLUMBING
     return _LIBRARY
+
+
+def _names_of(operands: Sequence[object], walk: _Walk) -> tuple[str, ...]:
+    return tuple(name_of(operand, walk.own) for operand in operands)
 
 
 def _steps(stack: list[FrameType]) -> list[tuple[int, int]]:

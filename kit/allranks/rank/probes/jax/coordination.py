@@ -120,7 +120,7 @@ class Coordination:
     ) -> int:
         recorder = self._recorder
         operation = recorder.operation(Operation(name[:300]))
-        site, _ = self._sites.here((), "", self._current_stack())
+        site, _ = self._sites.here((), self._current_stack())
         return recorder.ring.append(
             kind, state, recorder.flags() | flags, recorder.cell, operation, site,
             group=group, seq=seq, signature=group, thread=get_ident(), count=min(int(limit_ms), 2**62),

@@ -109,7 +109,7 @@ class Launches:
             operands = tuple(inputs.values())
             if unusual:
                 stack = None
-        site, barrier_name = self._sites.here(operands, "", stack)
+        site, barrier_name = self._sites.here(operands, stack)
         if barrier_name:
             signature = digest(signature, barrier_name)
 

@@ -114,7 +114,7 @@ class KnownSites:
                 return self._plain_site(stack)
             stack.shapes += 1
             shape = shape_of(data) if has_shape else ""
-            unnamed = self._unnamed[key] = self._sites.here((), shape)[0]
+            unnamed = self._unnamed[key] = self._sites.with_data((), shape)
             self._namings.setdefault(unnamed, _Naming(unnamed, shape))
         naming = self._namings.get(unnamed)
         if naming and naming.calls_left > 0 and stack.named_calls < _MOST_NAMED_CALLS:
@@ -126,13 +126,13 @@ class KnownSites:
         naming.calls_left -= 1
         if not (naming.streak.is_settled and naming.streak.found == naming.finding(data)):
             stack.named_calls += 1
-            naming.latest = self._sites.here([data], naming.shape)[0]
+            naming.latest = self._sites.with_data([data], naming.shape)
             naming.streak.add(naming.finding(data))
         return naming.latest
 
     def _plain_site(self, stack: _Stack) -> int:
         if not stack.site:
-            stack.site = self._sites.here()[0]
+            stack.site = self._sites.with_data()
         return stack.site
 
     def _stack_of(self, key: int) -> _Stack:
