@@ -10,7 +10,6 @@ import contextlib
 import os
 import re
 import time
-from pathlib import Path
 
 _STATUS = re.compile(rb"^(VmRSS|RssAnon|VmSwap):\s*([0-9]+) kB$", re.M)
 _ROLLUP = re.compile(rb"^(Anonymous|Shared_Dirty|SwapPss):\s*([0-9]+) kB$", re.M)
@@ -82,6 +81,7 @@ def _private_bytes(pid: int) -> int:
 
 def _read(path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb", buffering=0) as file:  # ten times a second, so without pathlib's work
+            return file.read()
     except OSError:
         return b""

@@ -56,12 +56,18 @@ class _FinishedRecords:
             self.count = int(new["serial"][-1])
         events = new
         if self._open:
-            events = join([*(ring.read(serial, serial + 1) for serial in self._open), new])
+            events = join([*(ring.read(run[0], run[-1] + 1) for run in _runs(self._open)), new])
         is_open = events["state"] < State.DONE
         self._open = events["serial"][is_open][-_MOST_OPEN:].tolist()
         if len(events) and is_open[-1] and not is_open[:-1].any():  # which is usual, and needs no copy
             return events[:-1]
         return select(events, ~is_open)
+
+
+def _runs(serials: list[int]) -> list[list[int]]:
+    """Split them where they do not follow each other. Open requests mostly do, and are then read at once."""
+    gaps = np.flatnonzero(np.diff(serials) != 1) + 1
+    return [run.tolist() for run in np.split(np.array(serials), gaps)]
 
 
 class CellSumming:
