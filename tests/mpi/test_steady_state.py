@@ -113,7 +113,7 @@ for change in [*changes, lambda data: None]:
 def test_a_buffer_beyond_the_budget_is_sampled_from_end_to_end(ranks):
     report = ranks.run("""
 megabyte = np.ones(1 << 17)
-for _ in range(256): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(megabyte.copy(), rank)])
+for _ in range(256): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(np.copy(megabyte), rank)])
 for length in (32 << 10) + 1, 100_003:
     for index in 0, (length - 4096) // 7 * 3 + 4095, -8, slice(0):
         data = np.zeros(length + 1, "b")[1:]
@@ -122,6 +122,23 @@ for length in (32 << 10) + 1, 100_003:
         comm.Recv(data.copy(), left), request.Wait()""")
     sends = [call for call in calls(report) if call.function == "Isend"]
     assert [bool(call.flags & Flag.CHANGED) for call in sends[256:]] == [True, True, True, False] * 2
+
+
+def test_sends_that_are_awaited_at_once_leave_the_budget_to_others_and_still_show_a_receive_into_them(ranks):
+    report = ranks.run("""
+megabyte, room, other = np.ones(1 << 17), np.zeros(1 << 17), np.full(1 << 17, 2.0)
+for _ in range(260): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(room, rank)])
+for step in range(8):
+    request = comm.Isend(megabyte, rank)
+    megabyte[5000] += step == 6
+    comm.Recv(room, rank), request.Wait()
+for target in [room] * 7 + [megabyte]:
+    request = comm.Isend(megabyte, rank)
+    comm.Sendrecv(other, rank, 1, target, rank, 1)
+    comm.Recv(room, rank)
+    request.Wait()""")
+    sends = [call for call in calls(report) if call.function == "Isend"]
+    assert [index for index, call in enumerate(sends) if call.flags & Flag.CHANGED] == [260 + 6, 268 + 7]
 
 
 def test_a_send_buffer_that_is_unmapped_or_protected_before_its_wait_is_not_read(ranks):

@@ -14,6 +14,7 @@ from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.declared_types import DeclaredTypes
 from allranks.rank.probes.mpi.known_sites import KnownSites
+from allranks.rank.probes.mpi.large_sends import LargeSends
 from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
@@ -47,6 +48,7 @@ class Mpi4pyCalls:
         self._mpi, self._shim, self._builtins = mpi, shim, builtins
         self._recorder, self._sites = recorder, sites
         self._declared_types = DeclaredTypes(mpi, shim)
+        self._large_sends = LargeSends()
 
     def install(self, patches: Patches) -> None:
         for class_name in _CLASSES:
@@ -61,6 +63,7 @@ class Mpi4pyCalls:
 
     def begin_cell(self) -> None:
         self._sites.forget()
+        self._large_sends.forget()
 
     def _hide(self, method: Method) -> Method:
         """Keep a method's calls out of the trace. This is for an agreement, which mpi4py may make of a collective."""
@@ -81,7 +84,8 @@ class Mpi4pyCalls:
         is_buffer = name[0].isupper()
         is_pickled = not is_buffer and function.purpose is not Purpose.PROBE  # a probe moves nothing yet
         has_arrays = is_buffer and _has_data(function)
-        find_site = self._site_finder(function, is_buffer)
+        is_open_send = is_buffer and function.purpose is Purpose.SEND and function.form is Form.NONBLOCKING
+        find_site, needs_only_samples = self._site_finder(function, is_buffer), self._large_sends.needs_only_samples
         inner = method
         if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
             inner = self._wrap_pickled(name, function, method)
@@ -90,7 +94,10 @@ class Mpi4pyCalls:
             flags = recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            set_context(find_site(args), flags, is_pickled)
+            site, is_sampled = find_site(args), False
+            if is_open_send and args:
+                is_sampled = needs_only_samples(site, args[0])
+            set_context(site, flags, is_pickled, is_sampled)
             try:
                 if has_arrays:
                     declared_types.check(name, owner, args, kwargs)
