@@ -1,12 +1,13 @@
 """What the kit adds to small MPI calls: those of mpi4py, and an allreduce of mpi4jax in a jitted loop."""
 
+import ast
 import functools
 import statistics
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.jobs import Plain, Recorded, Traced
-from benchmarks.measuring import duration, interleave, interleave_for, median_with_interval, ratio, report, run_job
+from benchmarks.measuring import duration, interleave, median_with_interval, ratio, report, run_job
 
 ROUNDS = 9
 MPI4PY = Path(__file__).with_name("mpi_calls.py").read_text()
@@ -34,7 +35,7 @@ def main():
     time_mpi4jax()
 
 
-def time_mpi4py(seconds=55):
+def time_mpi4py(rounds=ROUNDS):
     """A cell stands for `allranks run` too, whose ranks have the same guard and agents."""
     with ExitStack() as jobs:
         plain, control, recorded, cell = (
@@ -44,14 +45,19 @@ def time_mpi4py(seconds=55):
             "plain": lambda: plain.measure("time_all()"),
             "control": lambda: control.measure("time_all()"),
             "record": lambda: recorded.measure("time_all()"),
-            "cell without the guard": lambda: cell.measure("time_all()", guard=False),
             "cell with the guard": lambda: cell.measure("time_all()", guard=True),
         }
-        samples = interleave_for(seconds, ways)
-    rounds = len(samples["plain"])
+        samples = interleave(ways, rounds)
+        ways = {
+            "plain": lambda: plain.measure("per_call(reduce)"),
+            "without --nans": lambda: cell.measure("per_call(reduce)", guard=True),
+            "with --nans": lambda: cell.measure("per_call(reduce)", guard=True, nans=True),
+        }
+        with_nans = interleave(ways, rounds)
     print(f"Time added to one call of mpi4py, 12 frames deep, and the ratio to plain processes, in {rounds} rounds")
     for name in samples["plain"][0]:
-        print_row(name, {way: [each[name] for each in results] for way, results in samples.items()})
+        print_row(name, _column(samples, name))
+    report("Allreduce in a cell with the guard", with_nans)
 
 
 def print_row(name, samples):
@@ -65,24 +71,29 @@ def print_row(name, samples):
 def time_large_messages(rounds=ROUNDS):
     """A suspended job saves up time for copying variables, which the first of two passes uses up."""
     with closing(Plain(MPI4PY, "mpi")) as plain, closing(Recorded(MPI4PY, "mpi")) as recorded:
-        for size in (16_000_000, 1_000_000, 64_000):
+        for size in (64_000, 16_000_000):
             twice = f"[time_large_exchanges({size}) for _ in range(2)][1]"
             ways = {
                 "plain": functools.partial(plain.measure, twice),
                 "record": functools.partial(recorded.measure, twice),
             }
-            report(f"Irecv, Isend and Waitall of {size:,} bytes, after the first 256 MiB", interleave(ways, rounds))
+            report(f"Irecv, Isend and Waitall of {size:,} bytes", interleave(ways, rounds))
 
 
-def time_first_messages(rounds=5):
+def time_first_messages(rounds=ROUNDS):
     """Each round has fresh jobs, so that all which happens only at the first calls counts."""
 
     def time_exchanges(way):
-        script = f"{MPI4PY}\nseconds = time_large_exchanges(1_000_000)\nif comm.rank == 0: print(seconds)"
-        return float(run_job(script, way, "mpi").output)
+        script = f"{MPI4PY}\nseconds = time_first_exchanges(1_000_000)\nif comm.rank == 0: print(seconds)"
+        return ast.literal_eval(run_job(script, way, "mpi").output)
 
-    ways = {way: functools.partial(time_exchanges, way) for way in ("plain", "record")}
-    report("Irecv, Isend and Waitall of 1,000,000 bytes, in a job's first 256 MiB", interleave(ways, rounds))
+    samples = interleave({way: functools.partial(time_exchanges, way) for way in ("plain", "record")}, rounds)
+    for when in samples["plain"][0]:
+        report(f"Irecv, Isend and Waitall of 1,000,000 bytes, {when}", _column(samples, when))
+
+
+def _column(samples, name):
+    return {way: [each[name] for each in results] for way, results in samples.items()}
 
 
 def time_mpi4jax(rounds=ROUNDS):
