@@ -1,9 +1,10 @@
 """A send counts as awaited at once only where no code of the program's could write to its buffer before that."""
 
+import ast
+
 import pytest
 
 from allranks.source.sends import is_awaited_at_once
-from allranks.source.structure import position
 
 AT_ONCE = [
     "MPI.Request.Waitall([comm.Irecv(b, left), comm.Isend(a, right)])",
@@ -39,4 +40,4 @@ LATER = [
 @pytest.mark.parametrize("text", AT_ONCE + LATER)
 def test_only_messages_may_stand_before_the_wait(text):
     line = text[: text.index("Isend")].count("\n") + 1
-    assert is_awaited_at_once(position(text, line)) == (text in AT_ONCE)
+    assert is_awaited_at_once(ast.parse(text), line) == (text in AT_ONCE)

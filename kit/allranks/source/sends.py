@@ -4,44 +4,46 @@ from __future__ import annotations
 
 import ast
 
-from allranks.source.structure import Position, calls_in, last_name, lines_of
+from allranks.source.structure import Block, calls_in, child_at, last_name, spans
 
 _SENDS = {"Isend", "Issend", "Irsend"}
-_WAITS = {"Wait", "Waitall"}
-_HARMLESS_CALLS = {
-    *_SENDS,
-    *_WAITS,
-    "Irecv",
-    "Recv",
-    "Send",
-    "Sendrecv",
-    "Barrier",
-    "append",
-    "range",
-    "enumerate",
-    "zip",
-}
+_OTHER_MESSAGES = {"Irecv", "Recv", "Send", "Sendrecv", "Barrier", "Wait", "Waitall"}
+_HARMLESS_CALLS = _SENDS | _OTHER_MESSAGES | {"append", "range", "enumerate", "zip"}
 
 
-def is_awaited_at_once(send: Position) -> bool:
-    """Whether nothing but other messages stands between the sends of a statement and the wait for them."""
-    if not send.statements:
+def is_awaited_at_once(tree: ast.Module, line: int) -> bool:
+    """Whether nothing but other messages stands between the sends on a line and the wait for them."""
+    way = _way_to(tree, line)
+    if not way:
         return False
-    own = send.statements[-1]
+    own_block, own = way[-1]
     sends = {call for call in calls_in(own) if last_name(call.func) in _SENDS}
-    shares_its_line = any(other.lineno in lines_of(own) for other in send.blocks[-1] if other is not own)
+    shares_its_line = any(spans(own, other.lineno) for other in own_block if other is not own)
     if not sends or shares_its_line:
         return False
     holder = _holder_of_requests(own)
     if not holder:
         return _is_harmless(own, own, holder) and sends <= set(_awaited_in(own))
-    for statement, block in zip(reversed(send.statements), reversed(send.blocks)):
+    for block, statement in reversed(way):
         for later in block[block.index(statement) :]:
             if not _is_harmless(later, own, holder):
                 return False
-            if later is not statement and holder in map(last_name, _awaited_in(later)):
+            if later is not statement and any(_is_name(each, holder) for each in _awaited_in(later)):
                 return True
     return False
+
+
+def _way_to(node: ast.AST, line: int) -> list[tuple[Block, ast.stmt]]:
+    """The statements that span a line, outermost first, each after the body that holds it."""
+    way = []
+    while found := child_at(node, line):
+        way.append(found)
+        _, node = found
+    return way
+
+
+def _is_name(node: ast.expr, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
 
 
 def _holder_of_requests(statement: ast.stmt) -> str:

@@ -59,12 +59,13 @@ class WholeStacks:
             return
         self._outlined.add(name)
         with tolerate("outline a library's function", SyntaxError, tokenize.TokenError):  # it was edited since
-            lines = _lines_of(code)
+            lines = source_lines(code)
             if 0 < len(lines) <= _LONGEST_FUNCTION:
                 self._recorder.tables.add(Source(name, outline(lines, code.co_firstlineno)))
 
 
-def _lines_of(code: CodeType) -> Sequence[str]:
+def source_lines(code: CodeType) -> Sequence[str]:
+    """The lines of a function or a module, from its first on."""
     lines = linecache.getlines(code.co_filename)
     if code.co_name == "<module>":
         return lines

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from allranks.runtimes import calls
 from allranks.runtimes.calls import Layout, MayLeave
 
+SEQUENCES = frozenset({list, tuple})  # as which a buffer comes with its counts and datatype
 _MOST_CACHED = 1000
-_SEQUENCES = (list, tuple)
+_BUFFER_NAMES = frozenset({"buf", "sendbuf", "recvbuf"})
 # Kinds are NumPy's, though it is not imported here: the program may have yet to configure it.
 _KIND_NAMES = {"f": "float", "c": "complex", "i": "int", "u": "uint"}
 _KIND_OF_FORMAT = {**dict.fromkeys("fd", "f"), **dict.fromkeys("hilq", "i"), **dict.fromkeys("HILQ", "u"), "?": "b"}
@@ -70,8 +71,11 @@ class DeclaredTypes:
 
     def check(self, name: str, comm: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the buffers in a call of the method `name` of `comm`. The shim must already know its site."""
-        for argument in (*args, *kwargs.values()) if kwargs else args:
-            if type(argument) in _SEQUENCES and argument and self._has_wrong_datatype(argument):
+        arguments = args
+        if kwargs and not _BUFFER_NAMES.isdisjoint(kwargs):
+            arguments = (*args, *kwargs.values())
+        for argument in arguments:
+            if type(argument) in SEQUENCES and argument and self._has_wrong_datatype(argument):
                 with contextlib.suppress(TypeError, ValueError):  # mpi4py says itself what is wrong with the call
                     self._judge(name, comm, _signature(comm.__class__, name).bind(comm, *args, **kwargs))
                 return
@@ -122,7 +126,7 @@ class DeclaredTypes:
 
     def _read(self, argument: Any) -> _Message | None:
         """Take a buffer argument apart. None for what is no array of numbers."""
-        if type(argument) not in (list, tuple):
+        if type(argument) not in SEQUENCES:
             return _array(argument)
         if not argument:
             return None

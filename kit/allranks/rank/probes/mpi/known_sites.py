@@ -12,8 +12,8 @@ from typing import Any
 from allranks.arrays.spelling import shape_of
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.callsite.streaks import NAMED_CALLS, Streak
+from allranks.rank.probes.mpi.declared_types import SEQUENCES
 
-_SEQUENCES = (list, tuple)
 _MOST_KEYS = 20_000
 # Of the calls from one stack. A message may have a new length each time, which its record holds anyway.
 _MOST_SHAPES = 256
@@ -64,8 +64,6 @@ class KnownSites:
         self._known, self._unnamed, self._namings, self._stacks = {}, {}, {}, {}
 
     def without_data(self, args: tuple[Any, ...]) -> int:
-        if self._sites.before_call:
-            self._sites.before_call()
         key = self._stack_key()
         site = self._known.get(key)
         if site is None:
@@ -80,30 +78,28 @@ class KnownSites:
         data = args[0]
         if data is self._in_place and len(args) > 1:
             data = args[1]
-        if type(data) in _SEQUENCES and data:  # [array, count, datatype]
+        if type(data) in SEQUENCES and data:  # [array, count, datatype]
             data = data[0]
         dtype = getattr(data, "dtype", None)
         if dtype is None:
             return self.without_data(args)
-        return self._with_array(data, dtype, getattr(data, "shape", None))
-
-    def with_object(self, args: tuple[Any, ...]) -> int:
-        """An array that is pickled may have any shape, so the site has only its name."""
-        if args and hasattr(args[0], "dtype"):
-            return self._with_array(args[0], None, None)
-        return self.without_data(args)
-
-    def _with_array(self, data: object, dtype: object, shape: object) -> int:
-        if self._sites.before_call:
-            self._sites.before_call()
-        stack_key = self._stack_key()
-        key = stack_key, dtype, shape
+        key = self._stack_key(), dtype, getattr(data, "shape", None)
         try:
             site = self._known.get(key)
         except TypeError:  # some library has lists for shapes
-            key, site = (stack_key, dtype, str(shape)), None
+            key, site = (key[0], dtype, str(key[2])), None
         if site is None:
-            site = self._early_site(key, self._stack_of(stack_key), data, has_shape=dtype is not None)
+            site = self._early_site(key, self._stack_of(key[0]), data, has_shape=True)
+        return site
+
+    def with_object(self, args: tuple[Any, ...]) -> int:
+        """An array that is pickled may have any shape, so the site has only its name."""
+        if not (args and hasattr(args[0], "dtype")):
+            return self.without_data(args)
+        key = self._stack_key(), None, None
+        site = self._known.get(key)
+        if site is None:
+            site = self._early_site(key, self._stack_of(key[0]), args[0], has_shape=False)
         return site
 
     def _early_site(self, key: Hashable, stack: _Stack, data: object, *, has_shape: bool) -> int:

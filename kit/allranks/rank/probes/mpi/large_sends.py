@@ -7,40 +7,53 @@ has started a thread, the shim spares nothing.
 
 from __future__ import annotations
 
-import linecache
-import sys
+import ast
+import textwrap
+import tokenize
 from collections import Counter
+from types import FrameType
 from typing import Any
 
-from allranks.rank.probes import frames
+from allranks.rank.probes.callsite.stacks import source_lines
+from allranks.rank.probes.mpi.declared_types import SEQUENCES
 from allranks.source.sends import is_awaited_at_once
-from allranks.source.structure import position
+from allranks.source.silence import silenced
+from allranks.verbose import tolerate
 
 _SAMPLED_BYTES = 32 << 10  # as in native/mpi_buffers.h
 _WHOLE_SENDS = 4
+_MOST_LINES = 200  # to parse more would take longer than to read a cell's buffers
 
 
 class LargeSends:
     """Knows the sites of one cell."""
 
     def __init__(self) -> None:
-        self._sends: Counter[int] = Counter()  # by site, as is the next
-        self._is_awaited: dict[int, bool] = {}
+        self.is_sampled: dict[int, bool] = {}  # by site, once that is decided
+        self._sends: Counter[int] = Counter()
 
     def forget(self) -> None:
-        self._sends, self._is_awaited = Counter(), {}
+        self.is_sampled.clear()
+        self._sends.clear()
 
-    def needs_only_samples(self, site: int, message: Any) -> bool:
-        """Call this from the wrapper of a non-blocking send, which the program has called."""
-        if site in self._is_awaited:
-            return self._is_awaited[site]
-        if type(message) in (list, tuple) and message:  # [array, count, datatype]
+    def learn(self, site: int, message: Any, caller: FrameType) -> None:
+        """Take in a non-blocking send from a site that is not decided yet."""
+        if type(message) in SEQUENCES and message:  # [array, count, datatype]
             message = message[0]
         if getattr(message, "nbytes", 0) <= _SAMPLED_BYTES:
-            return False
+            self.is_sampled[site] = False
+            return
         self._sends[site] += 1
-        if self._sends[site] == _WHOLE_SENDS:
-            caller = sys._getframe(2)
-            text = "".join(linecache.getlines(frames.file_of(caller)))
-            self._is_awaited[site] = is_awaited_at_once(position(text, caller.f_lineno or 0))
-        return False
+        if self._sends[site] > _WHOLE_SENDS:
+            self.is_sampled[site] = _awaits_at_once(caller)
+
+
+def _awaits_at_once(caller: FrameType) -> bool:
+    code = caller.f_code
+    with tolerate("parse the code around a send", SyntaxError, tokenize.TokenError, Exception):  # it may be a cell's
+        lines = source_lines(code)
+        if len(lines) <= _MOST_LINES:
+            with silenced():
+                tree = ast.parse(textwrap.dedent("".join(lines)))
+            return is_awaited_at_once(tree, (caller.f_lineno or 0) - code.co_firstlineno + 1)
+    return False

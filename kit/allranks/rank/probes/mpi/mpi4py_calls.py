@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from allranks.errors import Refused
+from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.declared_types import DeclaredTypes
@@ -43,10 +44,16 @@ class Mpi4pyCalls:
     """Wrappers that leave the shim a note before each call, since it sees every MPI call, but no Python object."""
 
     def __init__(
-        self, mpi: ModuleType, shim: ctypes.CDLL, builtins: ModuleType, recorder: Recorder, sites: KnownSites
+        self,
+        mpi: ModuleType,
+        shim: ctypes.CDLL,
+        builtins: ModuleType,
+        recorder: Recorder,
+        sites: Sites,
+        known_sites: KnownSites,
     ) -> None:
         self._mpi, self._shim, self._builtins = mpi, shim, builtins
-        self._recorder, self._sites = recorder, sites
+        self._recorder, self._sites, self._known_sites = recorder, sites, known_sites
         self._declared_types = DeclaredTypes(mpi, shim)
         self._large_sends = LargeSends()
 
@@ -62,7 +69,7 @@ class Mpi4pyCalls:
         mpi_private.replace_method(patches, self._mpi.Comm, "Iagree", self._hide)
 
     def begin_cell(self) -> None:
-        self._sites.forget()
+        self._known_sites.forget()
         self._large_sends.forget()
 
     def _hide(self, method: Method) -> Method:
@@ -85,19 +92,22 @@ class Mpi4pyCalls:
         is_pickled = not is_buffer and function.purpose is not Purpose.PROBE  # a probe moves nothing yet
         has_arrays = is_buffer and _has_data(function)
         is_open_send = is_buffer and function.purpose is Purpose.SEND and function.form is Form.NONBLOCKING
-        find_site, needs_only_samples = self._site_finder(function, is_buffer), self._large_sends.needs_only_samples
+        sites, is_sampled = self._sites, self._large_sends.is_sampled
+        find_site = self._site_finder(function, is_buffer)
         inner = method
         if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
             inner = self._wrap_pickled(name, function, method)
 
+        # Each further function that this calls costs a microsecond, where the program's arrays have filled the caches.
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
-            flags = recorder.flags()
+            if sites.before_call:
+                sites.before_call()
+            site, flags = find_site(args), recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            site, is_sampled = find_site(args), False
-            if is_open_send and args:
-                is_sampled = needs_only_samples(site, args[0])
-            set_context(site, flags, is_pickled, is_sampled)
+            if is_open_send and site not in is_sampled and args:
+                self._large_sends.learn(site, args[0], sys._getframe(1))
+            set_context(site, flags, is_pickled, is_open_send and is_sampled.get(site))
             try:
                 if has_arrays:
                     declared_types.check(name, owner, args, kwargs)
@@ -115,10 +125,10 @@ class Mpi4pyCalls:
 
     def _site_finder(self, function: MpiCall, is_buffer: bool) -> Callable[[tuple[Any, ...]], int]:
         if not _has_data(function):
-            return self._sites.without_data
+            return self._known_sites.without_data
         if is_buffer:
-            return self._sites.with_buffer
-        return self._sites.with_object
+            return self._known_sites.with_buffer
+        return self._known_sites.with_object
 
     def _peek_first(self, method: Method, *, is_of_message: bool) -> Method:
         """Let a matching probe that finds nothing, as most do, pass by all that a record needs."""

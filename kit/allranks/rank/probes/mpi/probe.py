@@ -83,7 +83,7 @@ class MpiProbe:
             )
         atexit.register(self.stop_tracing)  # C libraries close their files after Python has unmapped the ring
         known_sites = KnownSites(self._sites, self._stacks.key, self._mpi.IN_PLACE)
-        self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._builtins, self._recorder, known_sites)
+        self._mpi4py = Mpi4pyCalls(self._mpi, self._shim, self._builtins, self._recorder, self._sites, known_sites)
         self._mpi4py.install(self._patches)
         self.observers.install(self._patches)
         self._patches.on_import("mpi4jax", self._hook_mpi4jax)
