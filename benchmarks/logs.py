@@ -64,7 +64,7 @@ def kinds_of_log():
     """The lines of each, and how its verdict begins. The first is the baseline."""
     bodies = {"training output": training()}
     for kind in KINDS:
-        bodies[f"caught tracebacks, {kind}"] = ("\n".join(lines) + "\n" for lines in flood(kind, ranks=8))
+        bodies[f"errors that the job outlives, {kind}"] = ("\n".join(lines) + "\n" for lines in flood(kind, ranks=8))
     bodies |= {"progress bars": progress_bars(), "NCCL's lines": nccl(), "an earlier job's last states": last_states()}
     end = [*itertools.islice(training(), 3), *tracebacks([99])]
     logs = {name: (itertools.chain(up_to(SIZE, lines), end), RAISED) for name, lines in bodies.items()}

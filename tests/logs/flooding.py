@@ -1,13 +1,17 @@
-"""Endless logs of a loader that prints an exception for each bad sample, and goes on."""
+"""Endless logs of a program that prints an error for each bad sample or failed attempt, and goes on."""
 
 import itertools
 import random
 
 KINDS = (
     "identical", "varied", "labelled", "with timestamps", "interleaved", "at the top", "skipped", "without frames",
-    "retried", "beside NCCL's lines",
+    "retried", "beside NCCL's lines", "raised by NCCL", "NCCL's warnings", "CUDA's errors",
 )  # fmt: skip
 CHAINED = ["", "During handling of the above exception, another exception occurred:", ""]
+_NCCL_FAILED = (
+    "jax.errors.JaxRuntimeError: INTERNAL: NCCL operation ncclAllReduce(send_buffer, recv_buffer, count) failed: "
+    "unhandled system error (run with NCCL_DEBUG=INFO for details)."
+)
 
 
 def flood(kind, ranks=16, seed=0):
@@ -56,6 +60,17 @@ def _burst(kind, rng, ranks, number):
             return labelled(rank, printed([("train.py", 31, "retry"), ("train.py", 12, "reduce")], lost))
         case "beside NCCL's lines":
             return labelled(rank, [f"n1:12:34 [0] NCCL INFO comm {rng.getrandbits(40):#x} is ready", *_varied(rng)])
+        case "raised by NCCL":
+            warning = f"socketStartConnect: Connect to 10.0.0.9<{number}> failed : Software caused connection abort"
+            lost = f"{_NCCL_FAILED} Last NCCL warning(error) log entry (may be unrelated) '{warning}'."
+            lines = printed([("train.py", 31, "retry"), ("train.py", 12, "reduce")], lost)
+            return labelled(rank, [f"n1:12:34 [0] misc/socket.cc:484 NCCL WARN {warning}", *lines])
+        case "NCCL's warnings":
+            warning = f"NET/IB : Got completion from peer 10.0.0.9<{number}> with status=12 opcode=0 vendor err 129"
+            return labelled(rank, ["", f"n{rank}:12:34 [0] transport/net_ib.cc:1696 NCCL WARN {warning}"])
+        case "CUDA's errors":
+            error = f"could not free device memory at {rng.getrandbits(40):#x}: CUDA_ERROR_ILLEGAL_ADDRESS"
+            return labelled(rank, [f"E0102 03:04:05.{number % 10**6:06} 1234 cuda_executor.cc:1016] {error}"])
 
 
 def _varied(rng):

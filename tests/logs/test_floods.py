@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from allranks.diagnosis.verdict import diagnose
 from allranks.readers.logs import floods, text
 from allranks.readers.logs.formats import python, tracebacks
+from allranks.readers.logs.lines import Piece
 from allranks.runtimes import messages
 from allranks.runtimes.known_errors import KNOWN_ERRORS
 from tests.logs.conftest import outcome
@@ -33,6 +34,7 @@ FAULTS = {
 def small_pieces(monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 6000)
     monkeypatch.setattr("allranks.readers.logs.lines.BLOCK", 6000)
+    monkeypatch.setattr("allranks.readers.logs.lines._FEWEST_IN_FLOOD", 10)
     monkeypatch.setattr(python, "_SHORTEST_FLOOD", 3000)
     monkeypatch.setattr(python, "_FEWEST_SIGNS", 10)
     monkeypatch.setattr(floods, "_MOST_HELD", 4)
@@ -54,7 +56,10 @@ def log_with(kind, fault, share, seed=0):
 
 def check_against_a_full_reading(read, *logs, by=said):
     skimmed = read(*logs)
-    with mock.patch.object(python, "is_flooded", return_value=False):
+    with (
+        mock.patch.object(python, "is_flooded", return_value=False),
+        mock.patch.object(Piece, "lines_without_repeats", Piece.lines_with),
+    ):
         whole = read(*logs)
     assert by(skimmed) == by(whole)
 
@@ -119,6 +124,19 @@ def test_the_first_exception_after_the_last_step_is_quoted_though_the_flood_goes
     check_against_a_full_reading(read, list(itertools.chain(*bursts)))
 
 
+@pytest.mark.parametrize("kind", ["raised by NCCL", "NCCL's warnings", "CUDA's errors"])
+def test_a_flood_of_a_runtime_in_which_the_steps_end_gets_the_verdict_of_a_full_reading(read, kind):
+    lines = log_with(kind, [], 0)
+    check_against_a_full_reading(read, lines + [line for line in lines if " step " not in line])
+
+
+def test_exceptions_of_a_ranks_own_are_not_skimmed_where_a_runtime_reports_them_too(read):
+    failed = retries([("net.py", 9, "retry")], "jax.errors.JaxRuntimeError: batch {}: CUDA_ERROR_LAUNCH_FAILED")
+    for step, burst in enumerate(failed[:100]):
+        burst.append(f"step {step} loss 0.5")
+    check_against_a_full_reading(read, labelled(2, itertools.chain(*failed)))
+
+
 def test_the_words_before_a_traceback_count_across_a_border_of_pieces(read):
     skipped = ["could not read it, skipping", *printed([("train.py", 70, "<module>")], "OSError: gone")]
     for length in range(5950, 6000, 10):
@@ -133,7 +151,7 @@ def test_caught_tracebacks_that_are_mixed_line_by_line_are_no_error(read):
             assert outcome(read(lines))[0] == cause
 
 
-@pytest.mark.parametrize("kind", ["varied", "retried"])
+@pytest.mark.parametrize("kind", ["varied", "retried", "raised by NCCL"])
 def test_the_work_does_not_grow_with_the_flood(read, kind):
     counts = []
     for length in (200, 2000):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import re
+import string
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -15,9 +16,12 @@ from allranks.ranges import MAX_RANKS
 from allranks.readers.logs.text import BLOCK
 from allranks.trace.logged import LoggedLine
 
+SAMPLE = 2048  # characters at the end of a piece, which are read for steps even in the middle of a long log
 _MAX_LENGTH = 8000
 _TAIL = 16_000  # characters
 _MAX_HEADLINE = 160
+_FEWEST_IN_FLOOD = 100  # keywords in one piece
+_HEX_DIGITS = string.hexdigits.encode()
 
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?(?:Z| ?[+-][0-9]{2}:?[0-9]{2}| UTC)?"
 _DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ]|(?:[A-Z][a-z]{2} ){1,2}[0-9]{1,2} "
@@ -81,6 +85,31 @@ class Piece:
                 starts.add(start)
                 start = self.text.find(keyword, start + 1)
         return self.lines_at(sorted(starts))
+
+    def lines_without_repeats(self, keywords: Iterable[str]) -> list[LoggedLine]:
+        """Like `lines_with`, for a runtime's messages, in which no number names a culprit.
+
+        In the middle of a flood, this gives only each writer's first and last of those that differ just in numbers.
+        But it gives all in the `SAMPLE`, since the first after the last step is what a verdict quotes.
+        """
+        keywords = list(filter(self.holds, keywords))
+        has_begun = self.lead_in is not None and any(map(self.lead_in.holds, keywords))
+        if not has_begun or self.is_near_the_end or sum(map(self.count, keywords)) < _FEWEST_IN_FLOOD:
+            return self.lines_with(keywords)
+        indices = set()
+        for keyword in keywords:
+            indices |= {index for index, text in enumerate(self._texts) if keyword in text}
+        first: dict[LineKind, int] = {}
+        last: dict[LineKind, int] = {}
+        for index in sorted(indices):
+            text = self._texts[index]
+            prefix = _prefix(text)
+            kind = prefix["label"], without_numbers(text[prefix.end() :])
+            first.setdefault(kind, index)
+            last[kind] = index
+        before_sample = len(self._texts) - 1 - self.text.count("\n", -SAMPLE)
+        in_sample = [index for index in indices if index >= before_sample]
+        return [self._line(index) for index in sorted({*first.values(), *last.values(), *in_sample})]
 
     def last_lines(self, keywords: Iterable[str], kind_of: Callable[[str], str]) -> dict[LineKind, int]:
         """Of the lines that hold any of the keywords, return the number of each writer's last of each kind.
@@ -213,6 +242,11 @@ def ranks_of(*numbers: str | int | None) -> frozenset[int]:
         if number is not None and int(number) < MAX_RANKS:
             ranks.add(int(number))
     return frozenset(ranks)
+
+
+def without_numbers(text: str) -> str:
+    """Return what a line has in common with those that differ from it only in times, addresses and the like."""
+    return text.encode().translate(None, _HEX_DIGITS).decode()  # several times as fast as on text
 
 
 def shortened(text: str) -> str:

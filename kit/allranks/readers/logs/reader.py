@@ -87,24 +87,21 @@ def _read_file(file: LogFile, index: int, contents: LogContents, rank: int | Non
         number += text.count("\n")
         if text:
             lead_in = piece.tail()
-    python.end_file(contents)
+    if passed_over := python.end_file(contents):
+        _share_tracebacks([*contents.failures, *passed_over])
     if starts.dated:
         contents.useful_files.add(index)
 
 
 def _show_to_formats(piece: Piece, contents: LogContents) -> None:
-    """A flood of Python's exceptions comes last, since it may be skimmed only where nothing else has failed."""
+    """A flood of Python's exceptions comes last, since how it is read depends on what else has failed."""
     is_flooded = python.is_flooded(piece)
     known = len(contents.failures)
     for log_format in FORMATS:
         if not (is_flooded and log_format is python):
             log_format.read(piece, contents)
-    if not is_flooded:
-        return
-    if len(contents.failures) > known:
-        python.read(piece, contents)
-    else:
-        python.skim(piece, contents)
+    if is_flooded:
+        python.skim(piece, contents, others=contents.failures[known:])
 
 
 def _add_last_words(failure: LoggedFailure, piece: Piece) -> None:

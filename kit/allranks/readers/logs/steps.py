@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import re
 
-from allranks.readers.logs.lines import Piece
+from allranks.readers.logs.lines import SAMPLE, Piece
 from allranks.trace.logged import FINISHED, LoggedLine, LoggedSteps
-
-_SAMPLE = 2048  # characters at the end of a piece
 
 _STEP = re.compile(
     r"\b(?:step|epoch|iter|iteration|update|batch)[ =:#\['\"]{1,4}([0-9]+)\b"
@@ -37,7 +35,7 @@ def step_of(line: LoggedLine) -> str:
 
 def read_steps(piece: Piece, steps: LoggedSteps, *, whole: bool) -> None:
     """Add a piece's steps. In the middle of a long log, its last lines are enough to show that the job went on."""
-    start = 0 if whole else max(0, len(piece.text) - _SAMPLE)
+    start = 0 if whole else max(0, len(piece.text) - SAMPLE)
     for line in piece.lines_at(word.start() for word in _WORD.finditer(piece.text, start)):
         if step := step_of(line):
             steps.add(line, step)

@@ -32,7 +32,7 @@ def read(piece: Piece, contents: LogContents) -> None:
         return
     if "CCL INFO" in piece.text:
         contents.useful_files.add(piece.file)
-    for line in piece.lines_with(_KEYWORDS):
+    for line in piece.lines_without_repeats(_KEYWORDS):
         if tells_of_trouble(line.text):
             contents.add(_failure(line))
 

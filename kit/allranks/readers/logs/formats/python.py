@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from allranks.readers.logs.contents import LogContents
@@ -78,15 +79,22 @@ def is_flooded(piece: Piece) -> bool:
     return not any(map(piece.holds, _NOT_ROUTINE)) and not _missing_scripts(piece)
 
 
-def skim(piece: Piece, contents: LogContents) -> None:
+def skim(piece: Piece, contents: LogContents, *, others: Sequence[LoggedFailure]) -> None:
     """Read a piece that `is_flooded`, as `floods` explains.
 
     An exception that reaches the top of the program, or tells of peers, counts as caught only by what follows. Among
     those the first with a new frame, type or message about peers matters too, and so do those at the end of the log.
+
+    `others` are the failures that other formats have found in the piece. Any caught exception may be the reason for
+    one of those, unless it only tells of a lost peer itself.
     """
     flood = contents.flood
     top_frames, peer_words = tracebacks.last_top_frames(piece), _words_about_peers(piece)
-    last_lines = top_frames | tracebacks.last_headings(piece) | tracebacks.last_exceptions(piece, peer_words)
+    exceptions = tracebacks.last_exceptions(piece, peer_words)
+    if others and _may_have_own_exceptions(piece, exceptions.values(), others):
+        read(piece, contents)
+        return
+    last_lines = top_frames | tracebacks.last_headings(piece) | exceptions
     may_be_fatal = bool(top_frames or peer_words)
     if may_be_fatal:
         traits = tracebacks.distinct_frames(piece) | {kind for _, kind in last_lines}
@@ -102,8 +110,21 @@ def skim(piece: Piece, contents: LogContents) -> None:
         _read_remainder(flood.release(), contents)
 
 
-def end_file(contents: LogContents) -> None:
-    """If the steps have ended in a flood, add the exceptions there that were passed over, and may not be caught."""
+def _may_have_own_exceptions(piece: Piece, numbers: Iterable[int], others: Sequence[LoggedFailure]) -> bool:
+    """Whether these lines, which stand for all that look like exceptions, tell of more than lost peers and `others`."""
+    of_others = {failure.line.number for failure in others}
+    has_echoes = False
+    for number in numbers:
+        exception = tracebacks.exception_alone(piece, piece.line_numbered(number))
+        if exception and _is_echo(exception):
+            has_echoes = True
+        elif exception or number not in of_others:
+            return True
+    return not has_echoes  # then the tracebacks end in types that have no telling name
+
+
+def end_file(contents: LogContents) -> list[LoggedFailure]:
+    """If the steps have ended in a flood, add the exceptions there that may not be caught. Returns all there are."""
     found = LogContents()
     while contents.flood.around_last_step:
         piece = contents.flood.around_last_step.popleft()
@@ -111,11 +132,12 @@ def end_file(contents: LogContents) -> None:
             for start in tracebacks.starts(piece):
                 _add_chains(piece, start, found)
     if not found.failures:
-        return
+        return []
     known = {failure.line.place for failure in contents.failures}
     for failure in found.failures:
         if not failure.caught and failure.line.place not in known:
             contents.add(failure)
+    return found.failures
 
 
 def _words_about_peers(piece: Piece) -> list[str]:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import re
-import string
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 
 from allranks.readers.logs.interleaving import LoggedFrame, Strand, doubtful, untangle
 from allranks.readers.logs.libraries import frame_at
-from allranks.readers.logs.lines import LineKind, Piece, ranks_of
+from allranks.readers.logs.lines import LineKind, Piece, ranks_of, without_numbers
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.cells import Error
 from allranks.trace.logged import LoggedLine
@@ -24,7 +23,6 @@ HEADING = "Traceback (most recent call last)"  # rich and IPython put no colon a
 FATAL = "Fatal Python error: "  # the frames that follow it are no traceback
 EXCEPTION_KEYWORDS = ("Error: ", "Exception: ")
 _ENDS_OF_TYPES = ("Error", "Exception")
-_NO_HEX_DIGITS = str.maketrans("", "", string.hexdigits)
 _TOP = ("<module>", "_run_module_as_main")  # the outermost functions of a program
 MAX_LINES = 5000
 _MAX_STRAYS = 50  # lines without a frame, after which a traceback counts as broken off
@@ -110,7 +108,7 @@ def last_exceptions(piece: Piece, telling: Sequence[str]) -> dict[LineKind, int]
     def kind_of(text: str) -> str:
         for word in telling:
             if word in text:
-                return text.translate(_NO_HEX_DIGITS)
+                return without_numbers(text)
         start = LOGGER.sub("", text).partition(":")[0]
         is_type = start.endswith(_ENDS_OF_TYPES) and " " not in start
         return start if is_type else "another line"

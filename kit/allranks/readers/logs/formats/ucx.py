@@ -17,7 +17,7 @@ _LOST = re.compile(r"Transport retry count exceeded|UCX ERROR .*(?:Endpoint time
 
 
 def read(piece: Piece, contents: LogContents) -> None:
-    for line in piece.lines_with(("Transport retry", "UCX ERROR")):
+    for line in piece.lines_without_repeats(("Transport retry", "UCX ERROR")):
         if _LOST.search(line.text):
             contents.add(
                 LoggedFailure(Role.ECHO, Cause.RUNTIME, "UCX lost a peer", [line], advice=endings.PEER_OR_NETWORK)

@@ -35,7 +35,8 @@ _GPU_ADVICE = "Look at that GPU with nvidia-smi or rocm-smi, and for Xid errors 
 
 
 def read(piece: Piece, contents: LogContents) -> None:
-    for line in piece.lines_with((*WAIT_KEYWORDS, *GPU_KEYWORDS, "] Check failed: ", "] Non-OK-status: ")):
+    waits_and_checks = piece.lines_with((*WAIT_KEYWORDS, "] Check failed: ", "] Non-OK-status: "))
+    for line in sorted({*waits_and_checks, *piece.lines_without_repeats(GPU_KEYWORDS)}):
         if _FAILED_CHECK.search(line.text) and not tells_of_trouble(line.text):
             contents.add(endings.failed_check(line))
         for part in _MESSAGE_START.split(line.text):
