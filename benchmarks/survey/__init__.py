@@ -2,8 +2,8 @@
 
     python -m benchmarks.survey [PATTERN]
 
-The pattern picks rows by their labels, such as "launches, record" or "^report". Each figure is the best of one to
-three tries, so this finds what is slow, and the other benchmarks say precisely how slow.
+The pattern picks rows by their labels, such as "launches, record" or "^report". Each figure is the best of one or
+two tries, so this finds what is slow, and the other benchmarks say precisely how slow.
 
     `ranks`     has one job for each way in do all the `workloads`
     `notebook`  times the magics in a real kernel

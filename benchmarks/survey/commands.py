@@ -69,19 +69,22 @@ def measure(table):
         part(table)
 
 
-def _add(table, label, sizes, plain, ours, tries=3):
+def _add(table, label, sizes, plain, ours, tries=2, plain_tries=2):
     """Add a row, if it is wanted. `plain` and `ours` take a size, and return a `Usage`."""
     if not table.wants(label):
         return
-    costs = {plain: [], ours: []}
     with table.attempt(label):
-        for size in sizes:
-            for variant, found in costs.items():
-                found.append(best_of(tries if size == sizes[0] else 1, functools.partial(variant, size)))
-        table.add(label, costs[plain], costs[ours])
+        table.add(label, _costs(plain, sizes, plain_tries), _costs(ours, sizes, tries))
+
+
+@functools.cache  # rows share their counterparts
+def _costs(variant, sizes, tries):
+    usual, *larger = (functools.partial(variant, size) for size in sizes)
+    return [best_of(tries, usual), *(best_of(1, each) for each in larger)]
 
 
 def _empty_scripts(table):
+    @functools.cache
     def job(runtime, way, *flags):
         return lambda size: run_job(_EMPTY[runtime], way, runtime, size=size, flags=flags, env=_YIELDING)
 
@@ -91,7 +94,7 @@ def _empty_scripts(table):
     for way in ("record", "run"):
         _add(table, f"an empty script of mpi, {way}", (2, 20), job("mpi", "plain"), job("mpi", way))
         _add(table, f"an empty script of jax, {way}", (2,), job("jax", "plain"), job("jax", way))
-    _add(table, "--repeat 3 [one run], run", (2,), job("mpi", "run"), job("mpi", "run", "--repeat", 3), tries=1)
+    _add(table, "--repeat 2 [one run], run", (2,), job("mpi", "run"), job("mpi", "run", "--repeat", 2), tries=1)
     _add(table, "doctor [an empty script]", (2,), job("jax", "run"), doctor, tries=1)
 
 
@@ -106,9 +109,9 @@ def _test_suites(table):
 
     unmarked, without_plugin = _TESTS.replace("@pytest.mark.allranks", "# "), [*_PYTEST, "-p", "no:allranks"]
     under_mpiexec, marked = suite(unmarked, *mpiexec(2), *without_plugin), suite(_TESTS, *_PYTEST)
-    _add(table, "marked tests [mpiexec pytest], test", (20, 200), under_mpiexec, marked, tries=1)
+    _add(table, "marked tests [mpiexec pytest], test", (20, 200), under_mpiexec, marked, tries=1, plain_tries=1)
     plain, with_plugin = suite(unmarked, *without_plugin), suite(unmarked, *_PYTEST)
-    _add(table, "unmarked tests [without the plugin], test", (100, 1000), plain, with_plugin)
+    _add(table, "unmarked tests [without the plugin], test", (50, 500), plain, with_plugin)
 
 
 def _reports_on_traces(table):
@@ -116,7 +119,7 @@ def _reports_on_traces(table):
         return lambda folder, size: run_job(_RECORDED[runtime].format(size=size), "record", runtime, folder=folder)
 
     _reports(table, "MPI calls", 7000, recorded("mpi"))
-    _reports(table, "launches", 2000, recorded("jax"))
+    _reports(table, "launches", 1000, recorded("jax"))
     _reports(table, "many ranks", 100, lambda folder, size: write_ours(folder / "trace", size, 500), status=1)
 
 
@@ -174,7 +177,7 @@ def _peek(table):
 
     py_spy = [Path(sys.executable).with_name("py-spy"), "record", "--duration", 2, "--rate", 10, "--output", "out.svg"]
     sampling = watch(*py_spy, "--idle", "--subprocesses", "--pid")
-    _add(table, "peek [py-spy for 2 s]", (2, 20), sampling, watch(ALLRANKS, "peek"), tries=1)
+    _add(table, "peek [py-spy for 2 s]", (2, 20), sampling, watch(ALLRANKS, "peek"), tries=1, plain_tries=1)
 
 
 @contextlib.contextmanager

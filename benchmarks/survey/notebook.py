@@ -93,7 +93,9 @@ def measure(table):
 def _costs(kernel, work, size):
     _on_both(kernel, f"tree = None\n{work.on_ranks.format(size=size)}")
     _run(kernel, work.in_kernel.format(size=size))
-    return [best_of(2, functools.partial(_cost, kernel, cell.format(size=size))) for cell in (work.plain, work.ours)]
+    tries = 2 if size == work.size else 1
+    cells = work.plain.format(size=size), work.ours.format(size=size)
+    return [best_of(tries, functools.partial(_cost, kernel, cell)) for cell in cells]
 
 
 def _on_both(kernel, source):

@@ -15,7 +15,7 @@ from benchmarks.survey.table import Cost, best_of, cost_of
 from benchmarks.survey.workloads.sizes import SIZES
 
 _WAYS = ("record", "run", "cell", "test")
-_FLAGS = ("--no-guard", "--no-values", "--nans", "--deep")
+_FLAGS = ("--no-guard --no-values", "--nans", "--deep")
 # The workloads that are done once more under each of those.
 _WITH_FLAGS = {
     "jax": ("launches", "leaves", "eager_operations", "compilations"),
@@ -72,7 +72,7 @@ def _costs(runtime, way, names):
         with contextlib.closing(_Conductor(server, family)) as conductor:
             for name in names:
                 size = SIZES[runtime][name]
-                costs[name] = [conductor.best_of(3, name, size), conductor.best_of(1, name, 10 * size)]
+                costs[name] = [conductor.best_of(2, name, size), conductor.best_of(1, name, 10 * size)]
         finished_at = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as server:
