@@ -4,7 +4,7 @@ import functools
 from contextlib import closing
 
 from allranks.cluster.variables import tables
-from benchmarks.jobs import Plain, Traced
+from benchmarks.jobs import BINDING, Plain, Traced, bound
 from benchmarks.measuring import interleave, mebibytes, report, timed
 
 ROUNDS = 5
@@ -59,9 +59,19 @@ def growth_at_launch(size, dtype):
     step(inputs, x).block_until_ready()
     return peak() - before
 
+def growth_while_computed(size):
+    slowly = lambda: jax.lax.fori_loop(0, 3000, lambda _, w: jnp.sin(w), jnp.ones(9999)).sum()
+    compute = jax.jit(lambda: [jnp.full((size // 2000, 500), slowly())], out_shardings=whole)
+    step = new_step(jax.block_until_ready(compute()))
+    before = forget_peak()
+    step(compute(), x).block_until_ready()
+    time.sleep(0.3)  # in which a copy is read
+    return peak() - before
+
 steps(replicated, count=2)
 """
 # A cell checks only the first eight new arrays, so the cost falls with the number of steps.
+# Integers are only hashed, so they show the floor for any check that reads all elements.
 STEPS = {
     "20 steps, the same float32": "steps(replicated, is_new=False)",
     "20 steps, float32": "steps(replicated)",
@@ -72,20 +82,26 @@ STEPS = {
     "20 steps, a transposed NumPy array": "steps(by_columns)",
     "20 steps, a sharded batch": "steps(sharded)",
 }
+GROWTHS = {
+    "20 MB of float32": "growth_at_launch(20_000_000, 'float32')",
+    "200 MB of float32": "growth_at_launch(200_000_000, 'float32')",
+    "200 MB of bfloat16": "growth_at_launch(200_000_000, 'bfloat16')",
+    "29 MB that are still being computed, the most that is copied": "growth_while_computed(29_000_000)",
+    "200 MB that are still being computed": "growth_while_computed(200_000_000)",
+}
 
 
 def main():
-    with closing(Plain(WORKLOAD)) as plain, closing(Traced(WORKLOAD)) as traced:
+    with closing(Plain(BINDING + WORKLOAD)) as plain, closing(Traced(BINDING + WORKLOAD)) as traced:
         for title, expression in STEPS.items():
             variants = {
-                "plain": functools.partial(plain.measure, expression),
-                "in a cell": functools.partial(traced.measure, expression),
+                "plain": functools.partial(plain.measure, bound(expression)),
+                "in a cell": functools.partial(traced.measure, bound(expression)),
             }
             report(f"CPU time of a step with a new input of 10 MB, over {title}", interleave(variants, ROUNDS))
-        for size, dtype in ((20_000_000, "float32"), (200_000_000, "float32"), (200_000_000, "bfloat16")):
-            expression = f"growth_at_launch({size}, {dtype!r})"
+        for title, expression in GROWTHS.items():
             growth = traced.measure(expression) - plain.measure(expression)
-            print(f"peak memory added at a launch, {size // 10**6} MB of {dtype}: {mebibytes(growth)}", flush=True)
+            print(f"peak memory added at a launch, {title}: {mebibytes(growth)}", flush=True)
         with traced.running():
             large_variable(traced.ranks)
             many_leaves(traced.ranks)

@@ -19,12 +19,37 @@ from tests.recording.jobs import INITIALIZE, has_ended, kill, mpiexec, processes
 # A suspended job misses its heartbeats.
 PATIENT = INITIALIZE.removesuffix(")") + ", heartbeat_timeout_seconds=3600)"
 
+# Where ranks fill all cores, the scheduler swamps what is to be measured. It may put both on one core. And when gloo's
+# I/O thread preempts the thread that holds its lock, it spins for up to 4 ms, until any other wake-up ends that.
+# So `bound` measures with each rank on its own cores, and in batch threads, which preempt nobody.
+BINDING = """
+import contextlib, os
+
+def schedule(cores, policy):
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+            os.sched_setscheduler(thread, policy, os.sched_param(0))
+
+def bound(measure):
+    cores = sorted(os.sched_getaffinity(0))
+    schedule(cores[jax.process_index() :: jax.process_count()], os.SCHED_BATCH)
+    result = measure()
+    schedule(cores, os.SCHED_OTHER)
+    return result
+"""
+
 # Rank 0 answers on stderr, since MPI4JAX_DEBUG fills stdout.
 SERVE = {
     "jax": "for line in sys.stdin: print('=', eval(line), file=sys.stderr, flush=True)",
     "mpi": "import sys\nwhile line := comm.bcast(sys.stdin.readline() if comm.rank == 0 else None):\n"
     "    result = eval(line)\n    if comm.rank == 0: print('=', result, file=sys.stderr, flush=True)",
 }
+
+
+def bound(expression):
+    """The same measurement on bound ranks, for a workload that includes `BINDING`."""
+    return f"bound(lambda: {expression})"
 
 
 class Suspendable:

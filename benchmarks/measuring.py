@@ -93,6 +93,15 @@ def report(title, samples):
         print(f"    {name}: {duration(statistics.median(values))}, {ratio(values, base)}", flush=True)
 
 
+def report_added(title, samples):
+    """Like `report`, with the time that each variant adds."""
+    (base_name, base), *others = samples.items()
+    print(f"{title}: {base_name} {duration(statistics.median(base))}")
+    for name, values in others:
+        added, low, high = map(duration, median_with_interval([own - usual for own, usual in zip(values, base)]))
+        print(f"    {name}: {ratio(values, base)}, adds {added} ({low} to {high})", flush=True)
+
+
 def timed(action):
     began = time.perf_counter()
     action()

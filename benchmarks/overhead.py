@@ -1,11 +1,10 @@
 """What the kit adds to a JAX launch, with default settings: in cells, without and with the guard, and recorded."""
 
 import functools
-import statistics
 from contextlib import ExitStack, closing
 
-from benchmarks.jobs import Plain, Recorded, Traced
-from benchmarks.measuring import duration, interleave_for, median_with_interval, ratio, report
+from benchmarks.jobs import BINDING, Plain, Recorded, Traced, bound
+from benchmarks.measuring import interleave_for, report, report_added
 
 WORKLOAD = """
 import functools, itertools, time
@@ -69,28 +68,52 @@ def without_board(measure):
 
 psum(), local_call(), eager(), gather(), sync()
 """
-PSUM = "mean_time(psum, 600, 40)"
+# The least that any kit must do in Python, without the hooks by which it would get there.
+FLOORS = """
+from allranks.trace.records import Kind, State
+from allranks.trace.writing.live import Ring
+
+ring, rank = Ring(), jax.process_index()
+os.mkfifo(f"votes of {rank}")
+sync()
+own_votes, peers_votes = (os.open(f"votes of {each}", os.O_RDWR) for each in (rank, 1 - rank))
+
+def recorded_psum():
+    serial = ring.append(Kind.COLLECTIVE, State.ENTERED, 0, 1, 1, 1)
+    total(tiny).block_until_ready()
+    ring.advance(serial, State.DONE)
+
+def voted_psum():
+    os.write(own_votes, b".")
+    os.read(peers_votes, 1)
+    recorded_psum()
+"""
+FLOOR_STEPS = {"floor: plain with a bare record": "recorded_psum", "floor: with a bare vote too": "voted_psum"}
+# A suspended agent finds all its timers due. So a turn must be long enough for that to count little.
+PSUM = "mean_time(psum, 2500, 40)"
 # Each with the seconds that its rounds may take.
+PSUMS = {"smallest psum": (PSUM, 36), "smallest psum, bound": (bound(PSUM), 18)}
 CALLS = {
-    "smallest psum": (PSUM, 18),
-    "local jitted call": ("mean_time(local_call, 5000, 100)", 4),
-    "five eager operations, two of them collective": ("mean_time(eager, 60, 5)", 5),
-    "process_allgather": ("mean_time(gather, 50, 5)", 5),
-    "sync_global_devices": ("mean_time(sync, 50, 5)", 5),
-    "wait_at_barrier": ("mean_time(barrier, 50, 5)", 4),
+    "local jitted call": ("mean_time(local_call, 5000, 100)", 3),
+    "five eager operations, two of them collective, bound": (bound("mean_time(eager, 60, 5)"), 4),
+    "process_allgather, bound": (bound("mean_time(gather, 50, 5)"), 4),
+    "sync_global_devices, bound": (bound("mean_time(sync, 50, 5)"), 4),
+    "wait_at_barrier": ("mean_time(barrier, 50, 5)", 3),
 }
 STEPS = {
-    "100 leaves and a Python scalar": ("steps(100, False)", 15),
-    "100 leaves, a fresh batch and a replicated host scalar": ("steps(100, True)", 15),
-    "3,000 leaves, a fresh batch and a replicated host scalar": ("steps(3000, True)", 50),
+    "100 leaves and a Python scalar": ("steps(100, False)", 12),
+    "100 leaves and a Python scalar, bound": (bound("steps(100, False)"), 8),
+    "100 leaves, a fresh batch and a replicated host scalar, bound": (bound("steps(100, True)"), 8),
+    "3,000 leaves, a fresh batch and a replicated host scalar, bound": (bound("steps(3000, True)"), 36),
 }
 
 
 def main():
     with ExitStack() as stack:
-        plain, control, cells, recorded = (
-            stack.enter_context(closing(kind(WORKLOAD))) for kind in (Plain, Plain, Traced, Recorded)
+        plain, cells, recorded = (
+            stack.enter_context(closing(kind(BINDING + WORKLOAD))) for kind in (Plain, Traced, Recorded)
         )
+        control = stack.enter_context(closing(Plain(BINDING + WORKLOAD + FLOORS)))
         ways = {
             "plain": plain.measure,
             "plain again, as a control": control.measure,
@@ -98,12 +121,15 @@ def main():
             "a cell with the guard": cells.measure,
             "record": recorded.measure,
         }
-        for title, (expression, seconds) in CALLS.items():
+        for title, (expression, seconds) in PSUMS.items():
             variants = _variants(ways, expression)
-            if expression == PSUM:
-                variants["with the guard, as across hosts"] = lambda: cells.measure(f"without_board(lambda: {PSUM})")
-            samples = interleave_for(seconds, variants)
-            report(f"{title}, {len(samples['plain'])} rounds", samples)
+            across_hosts = f"without_board(lambda: {expression})"
+            variants["with the guard, as across hosts"] = functools.partial(cells.measure, across_hosts)
+            for name, step in FLOOR_STEPS.items():
+                variants[name] = functools.partial(control.measure, expression.replace("psum", step))
+            _report_calls(title, interleave_for(seconds, variants))
+        for title, (expression, seconds) in CALLS.items():
+            _report_calls(title, interleave_for(seconds, _variants(ways, expression)))
         for title, (expression, seconds) in STEPS.items():
             _report_steps(title, interleave_for(seconds, _variants(ways, expression)))
 
@@ -112,19 +138,15 @@ def _variants(ways, expression):
     return {name: functools.partial(measure, expression) for name, measure in ways.items()}
 
 
+def _report_calls(title, samples):
+    report(f"{title}, {len(samples['plain'])} rounds", samples)
+
+
 def _report_steps(title, samples):
     first, early, later = {}, {}, {}
     for name, rounds in samples.items():
         first[name], early[name], later[name] = zip(*rounds)
     print(f"a step with {title}, {len(samples['plain'])} rounds")
     report("  the first two, with their compilation", first)
-    _report_added("  each of launches 3 to 102, of which one compares all weights", early)
-    _report_added("  each of launches 103 to 152", later)
-
-
-def _report_added(title, samples):
-    (_, plain), *others = samples.items()
-    print(f"{title}: plain {duration(statistics.median(plain))}")
-    for name, seconds in others:
-        added, low, high = map(duration, median_with_interval([own - base for own, base in zip(seconds, plain)]))
-        print(f"    {name}: {ratio(seconds, plain)}, adds {added} ({low} to {high})", flush=True)
+    report_added("  each of launches 3 to 102, of which one compares all weights", early)
+    report_added("  each of launches 103 to 152", later)

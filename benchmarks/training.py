@@ -4,18 +4,17 @@ The three take turns by epoch. On NVIDIA GPUs, where all ranks share the first: 
 """
 
 import functools
-import statistics
 import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
 
-from benchmarks.jobs import Plain, Recorded
-from benchmarks.measuring import duration, interleave_for, report, timed
+from benchmarks.jobs import BINDING, Plain, Recorded, bound
+from benchmarks.measuring import interleave_for, report, report_added, timed
 from tests.gpu.conftest import ON_GPUS, OWN_HOST, SHARED
 
 WORKLOAD = """
-import gc, queue, threading, time
+import functools, gc, queue, threading, time
 import flax.linen as nn
 import jax, jax.numpy as jnp, numpy as np, optax
 from flax.training.train_state import TrainState
@@ -49,26 +48,30 @@ def update(state, batch):
     loss, grads = jax.value_and_grad(loss_of)(state.params)
     return state.apply_gradients(grads=grads), {"loss": loss, "gradient": optax.tree.norm(grads)}
 
-def load(batches):
+def load(batches, count):
     text = np.cumsum(np.random.default_rng(0).integers(3, size=1_000_000)).astype(np.int32) % WORDS
     rng = np.random.default_rng(jax.process_index())
     while True:
-        windows = text[rng.integers(len(text) - LENGTH, size=(ROWS, 1)) + np.arange(LENGTH + 1)]
+        windows = text[rng.integers(len(text) - LENGTH, size=(count, 1)) + np.arange(LENGTH + 1)]
         batches.put({"tokens": windows[:, :-1], "next": windows[:, 1:]})
 
-def epoch(steps):
+@functools.cache
+def loader(count):
+    batches = queue.Queue(4)
+    threading.Thread(target=load, args=(batches, count), daemon=True).start()
+    return batches
+
+def epoch(steps, scale=1):
     global state
     began = time.perf_counter()
     for step in range(steps):
-        batch = jax.make_array_from_process_local_data(rows, batches.get())
+        batch = jax.make_array_from_process_local_data(rows, loader(scale * ROWS).get())
         state, metrics = train_step(state, batch)
         if step % 10 == 0:
             print(f"step {int(state.step)}: loss {float(metrics['loss']):.4f}")
     jax.block_until_ready(state)
     return (time.perf_counter() - began) / steps
 
-batches = queue.Queue(4)
-threading.Thread(target=load, args=(batches,), daemon=True).start()
 state = jax.jit(create_state, out_shardings=whole)()
 train_step = jax.jit(update, donate_argnums=0)
 epoch(5)
@@ -76,45 +79,60 @@ epoch(5)
 allowances = [each for each in gc.get_objects() if type(each).__name__ == "TimeAllowance"]
 paused_at = time.monotonic()
 
-def next_epoch(steps):
+def next_epoch(steps, scale=1):
     '''The kit spends a share of the time that passes on copying variables. The other jobs' turns must not count.'''
     global paused_at
     for allowance in allowances:
         allowance.due += time.monotonic() - paused_at
-    seconds = epoch(steps)
+    seconds = epoch(steps, scale)
     paused_at = time.monotonic()
     return seconds
 """
 KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
-EPOCH_SECONDS = 0.25
+EPOCH_SECONDS = 0.5  # a suspended agent finds all its timers due, which would count too much in shorter turns
+EPOCH = "next_epoch({steps})"
+# Each with the seconds that its rounds may take after a start.
+EPOCHS = {
+    "a step, bound": (bound(EPOCH), 17),
+    "a step, as launched": (EPOCH, 5),
+    "a step with four times the batch, bound": (bound("next_epoch({steps}, 4)"), 12),
+}
 
 
 def main():
-    compare(WORKLOAD, ranks=2, starts=4, seconds=42)
+    compare(WORKLOAD, EPOCHS, ranks=2, starts=3)
 
 
-def compare(workload, *, ranks, starts, seconds, env=()):
-    """Start the jobs several times, each for about `seconds`: a process keeps its luck with its memory's layout."""
-    steps, start_and_exit, whole = defaultdict(list), defaultdict(list), defaultdict(list)
+def compare(workload, epochs, *, ranks, starts, env=()):
+    """Start the jobs several times: a process keeps its luck with its memory's layout."""
+    steps = {title: defaultdict(list) for title in epochs}
+    start_and_exit = defaultdict(list)
     for _ in range(starts):
         with ExitStack() as stack:
             jobs, fixed = {}, {}
             for name, kind in KINDS.items():
                 began = time.perf_counter()
-                jobs[name] = stack.enter_context(closing(kind(workload, env=env, size=ranks)))
+                jobs[name] = stack.enter_context(closing(kind(BINDING + workload, env=env, size=ranks)))
                 fixed[name] = time.perf_counter() - began
-            step_seconds = [job.measure("next_epoch(10)") for job in jobs.values()]
-            count = 10 * max(1, round(EPOCH_SECONDS / statistics.median(step_seconds) / 10))  # it prints every tenth
-            variants = {name: functools.partial(job.measure, f"next_epoch({count})") for name, job in jobs.items()}
-            for name, epochs in interleave_for(seconds - sum(fixed.values()), variants).items():
-                fixed[name] += timed(jobs[name].finish)
-                steps[name] += epochs
-                start_and_exit[name].append(fixed[name])
-                whole[name].append(fixed[name] + count * sum(epochs))
-    report(f"a step on {ranks} ranks, over {len(steps['plain'])} epochs of about {duration(EPOCH_SECONDS)}", steps)
+            for title, (expression, seconds) in epochs.items():
+                for name, times in _take_turns(jobs, expression, seconds).items():
+                    steps[title][name] += times
+            for name, job in jobs.items():
+                start_and_exit[name].append(fixed[name] + timed(job.finish))
+    for title, samples in steps.items():
+        report_added(f"{title}, on {ranks} ranks, {len(samples['plain'])} epochs", samples)
     report("start, compilation, first steps and exit", start_and_exit)
-    report("the whole job", whole)
+
+
+def _take_turns(jobs, expression, seconds):
+    """Return the time of a step in each epoch, by job."""
+    for job in jobs.values():
+        job.measure(expression.format(steps=10))  # which may compile
+    step_seconds = jobs["plain"].measure(expression.format(steps=10))
+    count = 10 * max(1, round(EPOCH_SECONDS / step_seconds / 10))  # it prints every tenth
+    epoch = expression.format(steps=count)
+    return interleave_for(seconds, {name: functools.partial(job.measure, epoch) for name, job in jobs.items()})
 
 
 if __name__ == "__main__":
-    compare(OWN_HOST + WORKLOAD, ranks=int(sys.argv[1]), starts=1, seconds=60, env=ON_GPUS | SHARED)
+    compare(OWN_HOST + WORKLOAD, {"a step": (EPOCH, 45)}, ranks=int(sys.argv[1]), starts=1, env=ON_GPUS | SHARED)
