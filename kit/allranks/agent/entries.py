@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -14,6 +16,8 @@ from allranks.trace.records import STATUS, TABLES
 from allranks.verbose import tolerate
 
 T = TypeVar("T", bound=Entry)
+
+_LINE = re.compile(rb'^\{"entry":"([^"\n]*)".*', re.MULTILINE)
 
 
 class _WithId(msgspec.Struct):
@@ -40,14 +44,16 @@ def has_entry(changes: Sequence[Change], *kinds: type[Entry]) -> bool:
 
 def _lines_in(changes: Sequence[Change], *kinds: type[T]) -> Iterator[tuple[type[T], bytes]]:
     """Yield the kind and the line of each new entry of these kinds."""
-    by_start = {b'{"entry":"%s"' % str(kind.__struct_config__.tag).encode(): kind for kind in kinds}
+    by_tag = {str(kind.__struct_config__.tag).encode(): kind for kind in kinds}
     for change in changes:
         if change.file not in (STATUS, TABLES):
             continue
-        starts = [start for start in by_start if start in change.data]
-        if not starts:
-            continue
-        for line in change.data.splitlines():
-            for start in starts:
-                if line.startswith(start):
-                    yield by_start[start], line
+        for tag, line in _tagged_lines(change.data):
+            if tag in by_tag:
+                yield by_tag[tag], line[0]
+
+
+@functools.lru_cache(maxsize=2)
+def _tagged_lines(data: bytes) -> list[tuple[bytes, re.Match[bytes]]]:
+    """Find the lines once. A dozen readers look into the same changes, and a model's digests take megabytes."""
+    return [(line[1], line) for line in _LINE.finditer(data)]

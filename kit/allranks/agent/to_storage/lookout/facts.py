@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from allranks.agent.entries import entries_in
 from allranks.agent.to_storage.lookout.written import WrittenRecords
 from allranks.rank.probes.jax.values.schedule import THOROUGH
 from allranks.trace.changes import Change
-from allranks.trace.entries.values import Digest, DigestRole, Digests
+from allranks.trace.entries.base import Entry, Part
+from allranks.trace.entries.values import DigestRole, Digests
 from allranks.trace.records import Flag, Kind, State, digest, extend
 
 _BLOCK = 16  # collectives in a row, so that a sample holds each call of a short loop
@@ -27,8 +29,28 @@ class Fact(NamedTuple):
     value: int
 
 
+class _Hash(Part, frozen=True):
+    """A `Digest` without its sketch, whose decoding would take longer than all the rest."""
+
+    shape: str
+    value: str
+    index: int = 0
+    shard: str = ""
+
+
+class _Hashes(Entry, tag=Digests.__struct_config__.tag, frozen=True):
+    """The fields of `Digests` that facts are made of."""
+
+    group: int
+    position: int
+    signature: int
+    number: int
+    role: str = DigestRole.INPUT
+    digests: tuple[_Hash, ...] = ()
+
+
 def facts_in(changes: Sequence[Change]) -> Iterator[Fact]:
-    for entry in entries_in(changes, Digests):
+    for entry in entries_in(changes, _Hashes):
         if entry.role in (DigestRole.INPUT, DigestRole.RESULT):
             yield from _facts_on_values(entry)
     written = WrittenRecords(changes)
@@ -36,19 +58,21 @@ def facts_in(changes: Sequence[Change]) -> Iterator[Fact]:
         yield from _facts_on_call(written.at(row))
 
 
-def _facts_on_values(entry: Digests) -> Iterator[Fact]:
+def _facts_on_values(entry: _Hashes) -> Iterator[Fact]:
     """Launches that check all weights have topics of their own, or the many others would push their facts out."""
-    by_array: dict[int, list[Digest]] = defaultdict(list)
+    by_array: dict[int, list[_Hash]] = defaultdict(list)
     for each in entry.digests:
         by_array[each.index].append(each)
-    program = digest(entry.signature, entry.role)
+    program = extend(entry.signature, entry.role == DigestRole.RESULT)
     for index, shards in by_array.items():
         layout: tuple[str, ...] = ()
         if shards[0].shard:  # only the ranks with the same shards have anything to compare
             layout = (shards[0].shape, *(each.shard for each in shards))
         topic = _topic_of_values(entry.group, entry.number in THOROUGH, layout)
-        subject = extend(program, index)  # far cheaper than a digest, and a model has thousands of arrays
-        yield Fact(topic, subject, extend(subject, entry.position), digest([each.value for each in shards]))
+        # These are far cheaper than digests, and a model has thousands of arrays.
+        subject = extend(program, index)
+        value = zlib.crc32(" ".join([each.value for each in shards]).encode())
+        yield Fact(topic, subject, extend(subject, entry.position), value)
 
 
 @functools.lru_cache(maxsize=256)
