@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,7 +15,8 @@ class ByArray(Generic[T]):
 
     def __setitem__(self, array: object, value: T) -> None:
         key = id(array)
-        self._items[key] = weakref.ref(array, lambda _: self._items.pop(key, None)), value
+        forget = partial(self._items.pop, key)  # it is called with the reference, which serves as the default
+        self._items[key] = weakref.ref(array, forget), value
 
     def get(self, array: object) -> T | None:
         item = self._items.get(id(array))

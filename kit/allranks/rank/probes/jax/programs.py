@@ -194,7 +194,7 @@ def _operation(
         name=_readable_name(executable.name, collectives[0].frame),
         collectives=tuple(collectives),
         program=hash_of(agreement.lines, ids),
-        arguments=tuple(f"{name}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
+        arguments=tuple(f"{public_path(name)}: {shape} on each device" for name, shape in parameters[:_MOST_ARGUMENTS]),
         devices=ids,
         text=pack([public_instruction(line) for line in agreement.lines]),
         locations=pack(locations(text)),
@@ -230,7 +230,7 @@ def _parameters(text: str) -> list[tuple[str, str]]:
     parameters = []
     for name_in_hlo, shape, _, users_name in sorted(found, key=lambda match: int(match[2])):
         name = users_name.replace("\\", "") or name_in_hlo
-        parameters.append((public_path(name), shape))
+        parameters.append((name, shape))
     return parameters
 
 
@@ -241,18 +241,20 @@ def _with_users_names(executable: Executable, parameters: list[tuple[str, str]])
     shapes = [shape for _, shape in parameters[len(tokens) :]]
     if len(leaves) != len(shapes):
         return parameters
-    return tokens + [(public_path(leaf.path), shape) for leaf, shape in zip(leaves, shapes)]
+    return tokens + [(leaf.path, shape) for leaf, shape in zip(leaves, shapes)]
 
 
 def _shardings(executable: Executable, parameters: list[tuple[str, str]], device_count: int) -> Shardings:
     shardings = Shardings(device_count)
     with tolerate("read a program's shardings", Exception):  # the launches are traced without axes then
-        for sharding, value in executable.results():
+        results = [(sharding, getattr(value, "shape", ())) for sharding, value in executable.results()]
+        for sharding, whole in dict.fromkeys(results):  # a model has thousands of leaves, but few kinds
             if type(sharding).__name__ == "PmapSharding":  # in jax 0.7; it knows no mesh, and only this rank's devices
                 return shardings
-            shardings.add_result(sharding, getattr(value, "shape", ()))
+            shardings.add_result(sharding, whole)
         # From the end, since the tokens of effects come first.
-        for sharding, (_, shape) in zip(reversed(executable.argument_shardings()), reversed(parameters)):
+        shapes = [shape for _, shape in reversed(parameters)]
+        for sharding, shape in dict.fromkeys(zip(reversed(executable.argument_shardings()), shapes)):
             shardings.add_argument(sharding, arrays_in(shape)[0][1])
     return shardings
 

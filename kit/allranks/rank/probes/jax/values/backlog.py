@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+from msgspec.structs import replace
 
 from allranks.rank.probes.jax.completions import readiness
 from allranks.rank.probes.jax.values.reader import RoleDigests, Shard, are_ready, readings_of, shards_of
@@ -18,38 +18,22 @@ from allranks.trace.entries.values import DigestRole, Digests
 from allranks.verbose import tolerate
 
 
-class CheckedLaunch(NamedTuple):
-    """The fields that all `Digests` of a launch share."""
-
-    cell: int
-    group: int
-    position: int
-    signature: int
-    operation: int
-    site: int
-    number: int
-    function_number: int = 0
-
-    def entry(self, **fields: Any) -> Digests:
-        return Digests(**self._asdict(), **fields)
-
-
 class Backlog:
-    """Holds what is yet to be digested. `read_copies` digests the shards that were copied on the devices."""
+    """Holds what is yet to be digested, each after its launch: an entry that only lacks the digests."""
 
-    def __init__(self, recorder: Recorder, read_copies: Callable[[list[Shard]], RoleDigests]) -> None:
-        self._recorder, self._read_copies = recorder, read_copies
-        self.snapshots: deque[tuple[CheckedLaunch, Snapshots]] = deque()
-        self.copies: deque[tuple[CheckedLaunch, list[Shard]]] = deque()  # on the devices, and perhaps not ready
-        self.tiny_copies: deque[tuple[CheckedLaunch, dict[int, Any]]] = deque()  # likewise, by index
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.snapshots: deque[tuple[Digests, Snapshots]] = deque()
+        self.copies: deque[tuple[Digests, list[Shard]]] = deque()  # on the devices, and perhaps not ready
+        self.tiny_copies: deque[tuple[Digests, dict[int, Any]]] = deque()  # likewise, by index
         self._lock = threading.RLock()
 
-    def write(self, launch: CheckedLaunch, readings: RoleDigests) -> None:
+    def write(self, launch: Digests, readings: RoleDigests) -> None:
         """Write one line for each role. Ranks that agree then write the same lines, which a reader keeps once."""
         by_role = defaultdict(list)
         for role, digest in readings:
             by_role[role].append(digest)
-        entries = [launch.entry(role=role, digests=tuple(digests)) for role, digests in by_role.items()]
+        entries = [replace(launch, role=role, digests=tuple(digests)) for role, digests in by_role.items()]
         self._recorder.status.add_in_bulk(entries)
 
     def work_off(self, *, wait: bool = False) -> bool:
@@ -64,7 +48,7 @@ class Backlog:
                     break
                 launch, copies = self.copies.popleft()
                 with tolerate("read a copy of an array", RuntimeError, Exception), jax.transfer_guard("allow"):
-                    self.write(launch, self._read_copies(copies))
+                    self.write(launch, readings_of(copies))
             return not (self.copies or self.tiny_copies)
 
     def _fetch_tiny_copies(self, *, wait: bool) -> None:
@@ -88,7 +72,7 @@ class Backlog:
         entries = []
         for launch, snapshots in taken:
             if snapshots:
-                entries.append(launch.entry(digests=tuple(islice(digests, len(snapshots)))))
+                entries.append(replace(launch, digests=tuple(islice(digests, len(snapshots)))))
         self._recorder.status.add_in_bulk(entries)
 
     def clear(self) -> None:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import gc
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from allranks.arrays.leaves import is_copied, is_host_data, portable
 from allranks.guard.protocol import ValueDigests
@@ -26,7 +27,7 @@ from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values import assertions, schedule
-from allranks.rank.probes.jax.values.backlog import Backlog, CheckedLaunch
+from allranks.rank.probes.jax.values.backlog import Backlog
 from allranks.rank.probes.jax.values.host_data import HostData
 from allranks.rank.probes.jax.values.host_shards import HostShards
 from allranks.rank.probes.jax.values.own_values import OwnValues
@@ -37,7 +38,7 @@ from allranks.rank.probes.jax.values.tiny_inputs import Snapshots, fetch
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.cells import Problem
-from allranks.trace.entries.values import DigestRole
+from allranks.trace.entries.values import DigestRole, Digests
 from allranks.trace.records import digest
 from allranks.verbose import tolerate
 
@@ -55,8 +56,8 @@ _THINNED_OUT = (
 )
 
 
-class _Check(NamedTuple):
-    launch: CheckedLaunch
+class _Check(msgspec.Struct):
+    launch: Digests
     inputs: Mapping[int, object]
     unwritten: Snapshots  # those of a launch that the trace would leave out
     plan: CheckPlan | None = None  # of a thorough check
@@ -71,7 +72,7 @@ class ValueChecks(JaxObserver):
         self.own_values = OwnValues(self.host_data)
         self._host_shards = HostShards(recorder, completions, self.host_data)
         self._reader = DigestReader(lambda: self._note(_OVER_BUDGET))
-        self.backlog = Backlog(recorder, self._reader.read_copies)
+        self.backlog = Backlog(recorder)
         completions.add_chore(self.backlog.work_off)
         self._enabled = False
         self._current: _Check | None = None  # of the launch that is in progress, or was refused
@@ -79,8 +80,8 @@ class ValueChecks(JaxObserver):
         self._harmless: set[tuple[object, ...]] = set()  # shardings and shapes of host data that is no surprise
         self._notes: set[str] = set()
         # By the program's signature, in this cell:
-        self._launches: Counter[int] = Counter()
-        self._disputes: Counter[int] = Counter()
+        self._launches: dict[int, int] = {}
+        self._disputes: dict[int, int] = {}
         self._up_to_date: set[int] = set()  # checked thoroughly since a large array last came from the host
 
     def install(self, patches: Patches) -> None:
@@ -131,7 +132,7 @@ class ValueChecks(JaxObserver):
         if not self._enabled:
             return None
         signature = program.signature
-        number = self._launches[signature] = self._launches[signature] + 1
+        number = self._launches[signature] = self._launches.get(signature, 0) + 1
         if number + 1 in THOROUGH and program.plan and program.plan.has_large_inputs:
             dispatching.forget_dispatch()
         if signature not in self._up_to_date or number in THOROUGH:
@@ -140,9 +141,10 @@ class ValueChecks(JaxObserver):
             read = self._glance
         else:
             return None
-        launch = CheckedLaunch(
-            recorder.cell, program.group, position, signature, program.operation, site, number, program.number
-        )
+        launch = Digests(
+            recorder.cell, program.group, position, signature, program.operation, site, number,
+            function_number=program.number,
+        )  # fmt: skip
         try:
             vote = read(launch, program, inputs)
         except Exception:  # and only now `tolerate`, which costs as much as a glance
@@ -157,10 +159,10 @@ class ValueChecks(JaxObserver):
         """Write the launch's digests down, so that the diagnosis can tell whether they differ by more than rounding."""
         assert self._current
         launch = self._current.launch
-        self._disputes[launch.signature] += 1
+        self._disputes[launch.signature] = self._disputes.get(launch.signature, 0) + 1
         self.backlog.snapshots.append((launch, self._current.unwritten))
         self.backlog.work_off()
-        self._recorder.note(launch.entry(is_disputed=True))
+        self._recorder.note(replace(launch, is_disputed=True))
 
     def refused_input(self, position: int, index: int, bounds: str) -> np.ndarray | None:
         """The shard with these bounds of an input of the launch that was refused, if that has this position."""
@@ -189,7 +191,7 @@ class ValueChecks(JaxObserver):
     # Both of these give a vote only under the guard. Whether an array is ready differs from rank to rank, so the arrays
     # on the devices get a vote of their own.
 
-    def _glance(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
+    def _glance(self, launch: Digests, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
         """Copy the small inputs, and vote on their bytes. It does no more, since it runs at every step."""
         is_written, is_guarded = schedule.is_written(launch.number, len(program.ranks)), self._recorder.guarded
         if not (is_written or is_guarded):
@@ -208,8 +210,11 @@ class ValueChecks(JaxObserver):
         if ready and not (is_guarded or program.over_gloo) and (copies := program.copier.copy_new(ready)):
             self.backlog.tiny_copies.append((launch, copies))
             ready = {index: array for index, array in ready.items() if index not in copies}
-        on_device = fetch(ready, from_cpu=program.over_gloo)
-        snapshots = sorted(on_host + on_device)  # by index
+        on_device: Snapshots = []
+        snapshots = on_host
+        if ready:
+            on_device = fetch(ready, from_cpu=program.over_gloo)
+            snapshots = sorted(on_host + on_device)  # by index
         if is_written:
             self.backlog.snapshots.append((launch, snapshots))
             self._wake()
@@ -221,7 +226,7 @@ class ValueChecks(JaxObserver):
             return _checksum(on_host), 0
         return _checksum(on_host), _checksum(on_device)
 
-    def _read_all(self, launch: CheckedLaunch, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
+    def _read_all(self, launch: Digests, program: Program, inputs: Mapping[int, Any]) -> ValueDigests | None:
         """Digest all inputs that must be equal, the smallest first, and vote on the digests."""
         self._up_to_date.add(launch.signature)
         plan = _plan_for(program, inputs)
@@ -240,7 +245,7 @@ class ValueChecks(JaxObserver):
         on_device = [found[index] for index in chosen if index not in plan.on_host]
         return _vote_on(on_host), _vote_on(on_device)
 
-    def _write(self, launch: CheckedLaunch, readings: RoleDigests, later: list[Shard]) -> None:
+    def _write(self, launch: Digests, readings: RoleDigests, later: list[Shard]) -> None:
         self.backlog.write(launch, readings)
         if later:
             self.backlog.copies.append((launch, later))

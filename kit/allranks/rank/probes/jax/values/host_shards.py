@@ -26,10 +26,17 @@ from allranks.rank.probes.jax.completions import Completions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.functions import function_of
 from allranks.rank.probes.jax.programs import Program
-from allranks.rank.probes.jax.values.backlog import CheckedLaunch
-from allranks.rank.probes.jax.values.reader import Shard, are_ready, bytes_of, copy_on_devices, shards_of, size_of
+from allranks.rank.probes.jax.values.reader import (
+    Shard,
+    are_ready,
+    bytes_of,
+    copy_on_devices,
+    room_for_copies,
+    shards_of,
+    size_of,
+)
 from allranks.rank.probes.recorder import Recorder
-from allranks.trace.entries.values import Digest, DigestRole
+from allranks.trace.entries.values import Digest, DigestRole, Digests
 from allranks.trace.privacy import public_path
 from allranks.trace.records import digest
 from allranks.trace.tables import Operation
@@ -87,7 +94,7 @@ class HostShards:
         self._recorder, self._wake, self._host_data = recorder, completions.wake, host_data
         self._seen: set[int] = set()  # by `Executable.key`, in this cell
         self._budget = CHECKED_BYTES
-        self._pending: deque[tuple[CheckedLaunch, list[_Input]]] = deque()
+        self._pending: deque[tuple[Digests, list[_Input]]] = deque()
         self._lock = threading.Lock()
         completions.add_chore(self.work_off)
 
@@ -125,7 +132,7 @@ class HostShards:
                 self._pending.popleft()
                 with tolerate("digest a host's own data", RuntimeError, Exception), jax.transfer_guard("allow"):
                     digests = tuple(each.digest() for each in inputs)
-                    self._recorder.note(launch.entry(role=DigestRole.SHARD, digests=digests))
+                    self._recorder.note(replace(launch, role=DigestRole.SHARD, digests=digests))
         return True
 
     def _inputs(self, executable: Executable, program: Program | None, values: Sequence[Any]) -> list[_Input]:
@@ -158,24 +165,27 @@ class HostShards:
 
     def _affordable(self, inputs: list[_Input]) -> list[_Input]:
         """As many as the budget allows. If any is not ready all are copied, since the launch may donate them."""
-        left, kept = min(self._budget, _MOST_BYTES), []
+        left, kept, shards = min(self._budget, _MOST_BYTES), [], []
         for each in inputs[:_MOST_INPUTS]:
             size = bytes_of(each.shards)
             if size <= left:
                 left -= size
                 self._budget -= size
                 kept.append(each)
-        if self._pending or not all(are_ready(each.shards) for each in kept):
-            for each in kept:
-                copy_on_devices(each.shards)
+                shards += each.shards
+        if not self._pending and are_ready(shards):
+            return kept
+        if bytes_of(shards) > room_for_copies():
+            return []  # and not just some: a mask that all ranks share would be blamed without its tokens
+        copy_on_devices(shards)
         return kept
 
-    def _launch(self, executable: Executable, program: Program | None) -> CheckedLaunch:
+    def _launch(self, executable: Executable, program: Program | None) -> Digests:
         """A first launch needs no position: the ranks' digests pair by the program alone."""
         recorder = self._recorder
         site = recorder.site_of(frames.current())
         if program and _is_joint(program):
-            return CheckedLaunch(recorder.cell, program.group, 0, program.signature, program.operation, site, 1)
+            return Digests(recorder.cell, program.group, 0, program.signature, program.operation, site, 1)
         call = jax_frames.jit_call_in_progress()
         name = executable.name
         if call:
@@ -183,7 +193,7 @@ class HostShards:
         arguments = tuple(f"{public_path(leaf.path)}: " for leaf in executable.kept(leaves_in_progress()))
         operation = recorder.operation(Operation(name, arguments=arguments))
         group = recorder.group(ranks_of(executable.devices()))
-        return CheckedLaunch(recorder.cell, group, 0, digest(operation, site), operation, site, 1)
+        return Digests(recorder.cell, group, 0, digest(operation, site), operation, site, 1)
 
 
 def _is_joint(program: Program | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,9 @@ from allranks.trace.entries.values import Digest
 from allranks.verbose import tolerate
 
 SMALL = 1024  # elements; such an array is read whatever the budget
-_MOST_COPIED_BYTES = 32 << 20  # on the devices, at one time
+_MOST_COPIED_BYTES = 28 << 20  # on the devices, at one time. On CPUs, that and the work on a block stay within 32 MiB.
+
+_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those that are alive, by id
 
 
 @dataclasses.dataclass(slots=True)
@@ -49,10 +52,10 @@ class DigestReader:
         self._on_budget = on_budget
         self._budget = CHECKED_BYTES
         self._known: ByArray[list[Digest]] = ByArray()
-        self._copied_bytes = 0
+        self._room = 0  # for the copies of the arrays that are being read
 
     def begin_cell(self) -> None:
-        self._budget, self._copied_bytes = CHECKED_BYTES, 0
+        self._budget = CHECKED_BYTES
 
     def read_all(
         self, values: Mapping[int, Any], roles: Mapping[int, str], later: list[Shard]
@@ -65,6 +68,7 @@ class DigestReader:
         ready: list[Shard] = []
         unready: list[Shard] = []
         large = []  # JAX's arrays cannot change, so those that cost budget are read only once
+        self._room = room_for_copies()
         for index, value in values.items():
             known = self._known.get(value)
             if known is not None:
@@ -73,7 +77,7 @@ class DigestReader:
             is_on_device = is_jax_array(value)
             is_ready = not is_on_device or plain_array(value).is_ready()
             shards = shards_of(value, index, roles[index])
-            is_large = size_of(shards[0].data) > SMALL
+            is_large = shards[0].data.size > SMALL
             if not self._afford(shards, is_large=is_large, needs_copy=not is_ready):
                 continue
             if not is_ready:
@@ -92,23 +96,18 @@ class DigestReader:
             self._known[values[index]] = [digest for _, digest in new[index]]
         return found | new
 
-    def read_copies(self, shards: list[Shard]) -> RoleDigests:
-        self._copied_bytes -= bytes_of(shards)
-        return readings_of(shards)
-
     def _afford(self, shards: list[Shard], *, is_large: bool, needs_copy: bool) -> bool:
         """Take these shards out of the budget, if it has room for them."""
         if not (is_large or needs_copy):
             return True
         size = bytes_of(shards)
         cost = size if is_large else 0
-        copies_too_much = needs_copy and self._copied_bytes + size > _MOST_COPIED_BYTES
-        if cost > self._budget or copies_too_much:
+        if cost > self._budget or (needs_copy and size > self._room):
             self._on_budget()
             return False
         self._budget -= cost
         if needs_copy:
-            self._copied_bytes += size
+            self._room -= size
         return True
 
 
@@ -149,7 +148,12 @@ def copy_on_devices(shards: Sequence[Shard]) -> None:
     """Give the shards data of their own, which no launch can donate. One call for all takes a third of the time."""
     if shards:
         for shard, copy in zip(shards, jax.device_put([shard.data for shard in shards], may_alias=False)):
-            shard.data = copy
+            shard.data = _copies[id(copy)] = copy
+
+
+def room_for_copies() -> int:
+    """How many more bytes `copy_on_devices` may be given."""
+    return _MOST_COPIED_BYTES - sum(copy.nbytes for copy in _copies.values())
 
 
 def are_ready(shards: list[Shard]) -> bool:

@@ -50,7 +50,7 @@ class ResultWatch(JaxObserver):
         self._spent: deque[QueuedLaunch] = deque()
         self._lock = threading.RLock()
         self._site = 0  # of the launch in progress
-        self._inputs: tuple[Any, ...] = ()
+        self._inputs: Sequence[Any] = ()
         self._order = 0
         self._queued_bytes = 0
 
@@ -88,7 +88,7 @@ class ResultWatch(JaxObserver):
         self._site, self._inputs = site, ()
         if program.shown and self._queued_bytes < _QUEUED_INPUT_BYTES:
             self._queued_bytes += program.shown_bytes
-            self._inputs = tuple(map(inputs.get, program.shown))
+            self._inputs = [inputs.get(index) for index in program.shown]
 
     def after(self, program: Program, results: Sequence[object]) -> None:
         site, inputs = self._site, self._inputs
@@ -105,15 +105,17 @@ class ResultWatch(JaxObserver):
         if series is None:
             series = self._series[key] = LaunchSeries(self._recorder, self._host_data)
         self._order += 1
-        followed = tuple(map(results.__getitem__, program.followed))
+        followed = [results[position] for position in program.followed]
         series.queue.append(QueuedLaunch(program, site, program.number, self._order, followed, inputs))
-        if len(series.queue) % _BATCH == 0 and program.over_gloo:
+        length = len(series.queue)
+        if length <= 1:  # from then on the routine goes on until the queue is empty
+            self._remind()
+        elif length % _BATCH == 0 and program.over_gloo:
             self._follow(series)
         try:  # noqa: SIM105
             self._spent.popleft()
         except IndexError:  # not `suppress`, which costs a microsecond
             pass
-        self._remind()
 
     def _is_own_data(self, value: Any) -> bool:
         return value in self._host_data and is_sharded(value) and not value.is_deleted() and _has_floats(value)

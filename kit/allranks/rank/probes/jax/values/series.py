@@ -6,6 +6,7 @@ import functools
 import sys
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -33,8 +34,8 @@ class QueuedLaunch(msgspec.Struct):
     site: int
     number: int
     order: int
-    results: tuple[Any, ...]  # those that are `program.followed`
-    inputs: tuple[Any, ...]  # those that are `program.shown`; empty if there was no room for them
+    results: Sequence[Any]  # those that are `program.followed`
+    inputs: Sequence[Any]  # those that are `program.shown`; empty if there was no room for them
 
 
 class LaunchSeries:
