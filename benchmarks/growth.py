@@ -9,13 +9,16 @@ from allranks.guard.arbiter import Arbiter
 from allranks.guard.protocol import REPLY, REQUEST, Answer, VoteRequest
 from allranks.protocol.channel import LOOPBACK, connect
 from allranks.rank.probes.hlo.collectives import collectives_in
+from allranks.trace.records import State
 from benchmarks.measuring import interleave, report, timed
 from benchmarks.traces import chain_of_receives
+from tests.made_up import Job
 
 
 def main():
     chains = {f"{size:,} ranks": chain_of_receives(size) for size in (1024, 4096, 16_384)}
     report("a chain of waiting ranks", interleave({name: follow(cell) for name, cell in chains.items()}, 5))
+    report("diagnosing open requests", interleave({"400, each with its tag": judge(400), "10x": judge(4000)}, 3))
     report("reading HLO", interleave({"1,000 collectives": parser(1000), "10x": parser(10_000)}, 5))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     report("one decision of the arbiter", interleave({"102 ranks": ballot(102), "1,024 ranks": ballot(1024)}, 21))
@@ -26,6 +29,14 @@ def follow(cell):
         assert verdict.diagnose(cell).findings[0].culprits == (cell.size - 1,)
 
     return lambda: timed(run)
+
+
+def judge(count):
+    job = Job(2)
+    for rank, tag in itertools.product(range(2), range(count)):
+        job.receive(rank, 1 - rank, count + tag, state=State.ENTERED).send(rank, 1 - rank, tag, state=State.ENTERED)
+    cell = job.cell(after=5)
+    return lambda: timed(lambda: verdict.diagnose(cell))
 
 
 def parser(count):

@@ -1,5 +1,6 @@
 """Workloads for ranks of MPI, and some of plain Python. `serving.py` says what a workload is."""
 
+import gc
 import sys
 import time
 
@@ -39,6 +40,7 @@ def mpi_requests(count):
 
 def mpi_open_requests(count):
     rows = np.zeros((count, 1))
+    gc.collect()  # or so many requests may set off a collection of all JAX's objects, which takes longer than they do
     yield
     receives = [comm.Irecv(row, other) for row in rows]
     sends = [comm.Isend(sent, other) for _ in rows]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from allranks.diagnosis.forks import Callers
 from allranks.diagnosis.grouping import all_of, differ, first_value
 from allranks.diagnosis.pairing.alignment import locate, place_of
 from allranks.diagnosis.pairing.callers import as_launched, callers_of
-from allranks.diagnosis.pairing.messages import any_accepts
+from allranks.diagnosis.pairing.messages import asked_for, envelopes_of
 from allranks.diagnosis.waiting.graph import Deadlock, WaitGraph
 from allranks.english import subject
 from allranks.source.conditions import conditions
@@ -116,10 +117,11 @@ def unreceived_messages(evidence: Evidence) -> Iterator[Fault]:
     cell, graph = evidence.cell, evidence.graph
     if not all(seen.ended for seen in cell.ranks.values()):
         return
+    still_asked_for = functools.cache(lambda rank: asked_for(_outliving_the_cell(graph, rank)))
     for send in graph.messages.unreceived:
         if send.peer not in cell.ranks or not graph.has_finished(send.peer, send):
             continue
-        if not any_accepts(_outliving_the_cell(graph, send.peer), send):
+        if still_asked_for(send.peer).isdisjoint(envelopes_of(send)):
             yield Fault(culprits=(send.rank,), calls={send.rank: send}, others=[send.peer])
 
 

@@ -14,7 +14,7 @@ from allranks.diagnosis.causes.program import other_arguments
 from allranks.diagnosis.divergence.differences import Difference, Edit
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import TIE, Explanation, Fault, Side, sides_of
-from allranks.diagnosis.pairing.messages import accepts, any_accepts
+from allranks.diagnosis.pairing.messages import accepts
 from allranks.diagnosis.waiting.graph import Deadlock, WaitGraph
 from allranks.english import subject
 from allranks.runtimes.calls import Purpose, has_purpose, is_form_of
@@ -119,8 +119,7 @@ def _first_misaddressed(graph: WaitGraph, stuck: Deadlock, senders: set[int]) ->
 
 def _was_meant_for(graph: WaitGraph, send: Call, receive: Call, senders: set[int]) -> bool:
     """Whether a message to the receiver's rank was meant for this receive. `senders` have messages under way."""
-    now = graph.activities[receive.rank]
-    if send.rank == receive.rank or any_accepts([*now.calls, *now.posted], send):
+    if send.rank == receive.rank or graph.is_expected(send):
         return False
     if receive.peer in (ANY, send.rank):  # then either the tag or the communicator is wrong, but hardly both
         return send.group_id == receive.group_id or receive.tag in (ANY, send.tag)

@@ -8,7 +8,6 @@ import numpy as np
 
 from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.faults import Explanation, Fault, sides_of
-from allranks.diagnosis.pairing.messages import accepts
 from allranks.english import label, subject
 from allranks.trace.cell import Call, Cell, Events, RankCell
 from allranks.trace.masks import has_flag, is_only_matched
@@ -66,7 +65,7 @@ def open_requests(evidence: Evidence) -> dict[int, Call]:
     found: dict[int, Call] = {}
     for rank, calls in _calls(cell, _is_open_request).items():
         for call in calls:
-            if call.kind != Kind.RECEIVE or any(accepts(call, send) for send in messages.sent_to(rank)):
+            if call.kind != Kind.RECEIVE or messages.has_one_for(call):
                 found.setdefault(rank, call)
     return found
 

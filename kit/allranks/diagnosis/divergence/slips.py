@@ -91,6 +91,8 @@ class _End:
 def _launch_sites(events: Events, messages: Events) -> np.ndarray | None:
     """For each message of mpi4jax the site of the launch that ran it, and 0 for others. None if launches overlap."""
     sites = np.zeros(len(messages), np.uint64)
+    if not has_flag(messages, Flag.IN_PROGRAM).any():  # each tag has a queue, and a look at all events for each is slow
+        return sites
     launches = events[events["kind"] == Kind.PROGRAM]
     latest = np.searchsorted(launches["start"], messages["start"], side="right") - 1
     is_in_program = has_flag(messages, Flag.IN_PROGRAM) & (latest >= 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -27,6 +28,15 @@ class Queue(NamedTuple):
     receives: list[int]
 
 
+class Envelope(NamedTuple):
+    """What a receive asks for. The source and the tag may be `ANY`."""
+
+    group: int
+    source: int
+    target: int
+    tag: int
+
+
 class PairedMessages:
     """All messages of a cell. MPI delivers those of one route and tag in order: the nth send meets the nth receive."""
 
@@ -43,10 +53,15 @@ class PairedMessages:
                 self.unreceived.append(self._call(route.source, row))
         self._unreceived_ids = {(send.rank, send.serial) for send in self.unreceived}
         self._by_target = group_by(self.unreceived, lambda send: send.peer)
+        self._on_offer = set(all_of(map(envelopes_of, self.unreceived)))
 
     def sent_to(self, rank: int) -> list[Call]:
         """The messages that a rank has not received."""
         return self._by_target.get(rank, [])
+
+    def has_one_for(self, receive: Call) -> bool:
+        """Whether a call is a receive that would take one of the messages which its rank has not received."""
+        return not self._on_offer.isdisjoint(asked_for([receive]))
 
     def may_have_missed_one(self, rank: int) -> bool:
         """Whether a message may be on its way to a rank, though `sent_to` does not show it."""
@@ -95,9 +110,10 @@ class PairedMessages:
         is_open = (events["kind"] == Kind.RECEIVE) & ~np.isin(events["state"], (State.DONE, State.FAILED))
         is_open &= (events["group"] == route.group) & (events["peer"] == route.source) & ~is_only_matched(events)
         open_rows = np.flatnonzero(is_open).tolist()
+        open_by_tag = group_by(open_rows, lambda row: int(events["tag"][row]))
         queues = []
         for tag, sends in sent.items():
-            waiting = [row for row in open_rows if events["tag"][row] in (tag, ANY)]
+            waiting = sorted({*open_by_tag.get(tag, ()), *open_by_tag.get(ANY, ())})
             queues.append(Queue(route, sends, received.get(tag, []) + waiting))
         sends, receives = sorted(all_of(sent.values())), sorted(all_of(received.values()))
         sent_tags = self.cell.ranks[route.source].events["tag"][sends[: len(receives)]]
@@ -190,15 +206,20 @@ def _from_number(by_tag: _RowsByTag, events: Events, first: int) -> _RowsByTag:
     return kept
 
 
+def asked_for(calls: Iterable[Call]) -> set[Envelope]:
+    """The envelopes of the receives among some calls."""
+    return {Envelope(call.group_id, call.peer, call.rank, call.tag) for call in calls if call.kind == Kind.RECEIVE}
+
+
+def envelopes_of(send: Call) -> list[Envelope]:
+    """All by which a receive could ask for a message. With these, thousands of open requests pair by look-ups."""
+    ways = itertools.product((send.rank, ANY), (send.tag, ANY))
+    return [Envelope(send.group_id, source, send.peer, tag) for source, tag in ways]
+
+
 def accepts(receive: Call, send: Call) -> bool:
     """Whether a call is a receive that would take this message."""
-    if (receive.kind, receive.group_id, receive.rank) != (Kind.RECEIVE, send.group_id, send.peer):
-        return False
-    return receive.peer in (ANY, send.rank) and receive.tag in (ANY, send.tag)
-
-
-def any_accepts(calls: Iterable[Call], send: Call) -> bool:
-    return any(accepts(call, send) for call in calls)
+    return not asked_for([receive]).isdisjoint(envelopes_of(send))
 
 
 def route_of(call: Call) -> Route:

@@ -11,8 +11,8 @@ import numpy as np
 from allranks.diagnosis.grouping import group_by
 from allranks.diagnosis.pairing.alignment import Alignment, locate
 from allranks.diagnosis.pairing.compilations import Compilations
-from allranks.diagnosis.pairing.messages import PairedMessages, accepts, any_accepts
-from allranks.diagnosis.state.activity import Activity, activity
+from allranks.diagnosis.pairing.messages import Envelope, PairedMessages, asked_for, envelopes_of
+from allranks.diagnosis.state.activity import activity
 from allranks.diagnosis.state.lifecycle import is_exiting
 from allranks.trace.cell import Call, Cell, RankCell
 from allranks.trace.masks import has_flag
@@ -68,6 +68,9 @@ class Waits:
 
         # Thousands of waits ask the same questions, and each answer takes a look at all ranks.
         self._missing: dict[tuple[int, int, bool], frozenset[int]] = {}
+        self._asked_for: set[Envelope] = set()
+        for now in self.activities.values():
+            self._asked_for |= asked_for([*now.calls, *now.posted])
         self._present = functools.cache(lambda ranks: ranks - self.gone)
         self._any_threads = functools.cache(self._uses_threads)
         self.groups_by_program = functools.cache(self._groups_by_program)
@@ -110,6 +113,10 @@ class Waits:
         if returned is None or not self.cell.is_whole_program:
             return False
         return call.start > returned.time
+
+    def is_expected(self, send: Call) -> bool:
+        """Whether an open receive would take a message."""
+        return not self._asked_for.isdisjoint(envelopes_of(send))
 
     def has_completed_before(self, call: Call) -> bool:
         """Whether a rank has already exchanged a message with the same peer on this line."""
@@ -200,16 +207,15 @@ class Waits:
 
     def _for_receiver(self, wait: Wait, peers: frozenset[int]) -> None:
         send = wait.call
-        receiver = self.activities.get(send.peer, Activity())
-        is_expected = any_accepts([*receiver.calls, *receiver.posted], send)
-        if self.messages.probe_that_holds(send) or (self.messages.is_unreceived(send) and not is_expected):
+        is_unwanted = self.messages.is_unreceived(send) and not self.is_expected(send)
+        if is_unwanted or self.messages.probe_that_holds(send):
             wait.missing = peers
         if wait.is_short:
             wait.certain = False
 
     def _for_sender(self, wait: Wait, peers: frozenset[int]) -> None:
         receive = wait.call
-        if any(accepts(receive, send) for send in self.messages.sent_to(receive.rank)):
+        if self.messages.has_one_for(receive):
             return
         wait.missing = peers
         if wait.is_short and self.messages.may_have_missed_one(receive.rank):
