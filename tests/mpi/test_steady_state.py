@@ -85,6 +85,24 @@ MPI.Request.Waitall(requests)""")
     assert (len(report.events), set(report.events.state), report.notes) == (30_000, {"done"}, [])
 
 
+def test_a_guarded_wait_for_many_requests_ends_and_fails_as_it_does_without_us(ranks):
+    ranks.run("""
+rows, one, errors = np.zeros((40, 1)), np.ones(1), None
+lasting = [comm.Barrier_init(), comm.Recv_init(rows[0], left, 99)]
+lasting[0].Start()
+requests = [MPI.REQUEST_NULL, *lasting, comm.Ibarrier()] + [comm.Irecv(row, left) for row in rows]
+time.sleep(0.02 * rank)
+requests += [comm.Isend(one, right) for _ in rows]
+MPI.Request.Waitall(requests)
+total, statuses = rows.sum(), [MPI.Status() for _ in rows]
+requests = [comm.Irecv(row, left) for row in rows]
+time.sleep(0.02 * rank)
+for number in range(40): comm.Send(np.ones(1 + (number == 39)), right)
+try: MPI.Request.Waitall(requests, statuses)
+except MPI.Exception: errors = [MPI.Get_error_class(status.error) for status in statuses]""")
+    ranks.healthy("assert (total, errors) == (40, [0] * 39 + [MPI.ERR_TRUNCATE]), (total, errors)")
+
+
 def test_requests_that_are_dropped_take_no_memory_without_end(ranks):
     ranks.healthy("""
 import psutil
