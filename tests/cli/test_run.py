@@ -22,6 +22,7 @@ TRAIN = """\
 import sys
 from . import settings
 import jax, numpy as np, psutil
+print("threads", settings.os.environ.get("OPENBLAS_NUM_THREADS"))
 print("connected", jax.distributed.is_initialized())
 jax.jit(lambda x: x + jax.device_count())(1)  # the backend starts while a function is traced
 sockets = len(psutil.Process().net_connections("tcp"))
@@ -51,11 +52,22 @@ def run(folder, files, *words, **variables):
 def test_a_package_runs_with_its_arguments_and_with_what_its_helper_sets(tmp_path):
     files = {"lab/__init__.py": "", "lab/settings.py": SETTINGS, "lab/__main__.py": TRAIN}
     verdict, output = run(tmp_path, files, "-m", "lab", "--", "-m", "a b")
+    assert printers(output, f"threads {os.environ.get('OPENBLAS_NUM_THREADS')}") == [0, 1]
     assert printers(output, "connected True") == [0, 1]
     assert printers(output, "__main__ lab.__main__ ['-m', 'a b'] True 6.0 float64") == [0, 1]
     assert printers(output, "gloo had met True") == [0, 1]
     assert (verdict["cause"], verdict["notes"]) == ("none", [])
     assert "1 collective," in verdict["summary"]
+
+
+@pytest.mark.parametrize("runtime", ["mpi", pytest.param("jax", marks=pytest.mark.exhaustive)])
+def test_ranks_that_end_while_they_start_are_quoted(tmp_path, runtime):
+    refusal = 'import os\nif "ALLRANKS_LINK" in os.environ:\n    os.write(2, b"no licence")\n    os._exit(3)\n'
+    (tmp_path / "sitecustomize.py").write_text(refusal)
+    (tmp_path / "job.py").touch()
+    result = allranks("run", "job.py", "--runtime", runtime, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."})
+    assert result.returncode == 2
+    assert "The ranks ended while they started. They wrote:\nno licence" in result.stderr
 
 
 @pytest.mark.exhaustive

@@ -28,6 +28,9 @@ def ran(pytester, monkeypatch, kept):
     "name",
     [
         "sum",
+        "plain_process",
+        "child_that_returns",
+        "stdout_left_closed",
         "expected",
         "parameter[unpicklable]",
         "folders",

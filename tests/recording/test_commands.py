@@ -94,6 +94,14 @@ def test_a_script_gets_the_python_that_a_shell_would_give_it(folder, word, inter
     assert (python.interpreter, python.argv) == (interpreter.format(folder=folder), [script.format(folder=folder)])
 
 
+def test_python_is_started_again_only_if_it_would_be_another(folder, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", [sys.executable, "allranks"])
+    (folder / "python9").symlink_to(sys.executable)
+    assert read_command([sys.executable, "-c", "pass"]).runs_here
+    for start in ([sys.executable, "-u"], ["A=1", sys.executable], [str(folder / "python9")]):
+        assert not read_command([*start, "-c", "pass"]).runs_here
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -26,6 +26,20 @@ def test_sum(total, rank, note, request):
     assert request.config.getoption("size") == helper.SIZE
 
 
+def test_plain_process():
+    assert not {"IPython", "ipyparallel"} & sys.modules.keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_child_that_returns():
+    if child := os.fork():
+        assert os.waitpid(child, 0) == (child, 0)
+
+
+def test_stdout_left_closed():  # `test_output` comes later
+    sys.stdout.close()
+
+
 def test_absent(total, rank):
     if rank == 0:  # diverges
         total(1)
