@@ -10,12 +10,13 @@ from typing import Any
 
 from allranks.errors import AllranksError, Divergence
 
-__all__ = ["AllranksError", "Cluster", "Divergence", "Report", "load", "record"]
+__all__ = ["AllranksError", "Cluster", "Divergence", "Report", "diff", "load", "record"]
 
 # Loaded on first use: a recorded rank imports this package too, and must stay light.
 _HOMES = {
     "Cluster": "allranks.cluster.cluster",
     "Report": "allranks.report",
+    "diff": "allranks.report",
     "load": "allranks.report",
     "record": "allranks.rank.record.in_process",
 }

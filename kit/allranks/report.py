@@ -14,7 +14,7 @@ from allranks.diagnosis.evidence import Evidence
 from allranks.diagnosis.findings import Finding, Verdict
 from allranks.diagnosis.verdict import diagnose
 from allranks.errors import AllranksError
-from allranks.trace.cell import Cell
+from allranks.trace.cell import Cell, Pair
 from allranks.trace.layout import MANIFEST
 from allranks.trace.reading.load import load_run
 from allranks.trace.storage import urls
@@ -219,6 +219,55 @@ def _site_as_json(site: ReportedSite | None) -> dict[str, object] | None:
 def evidence_of(report: Report) -> tuple[Cell, Verdict]:
     """Return what a report was made from, for the views. It is no method, to keep it out of the public interface."""
     return report._cell, report._verdict
+
+
+def with_note(report: Report, note: str) -> Report:
+    cell, verdict = evidence_of(report)
+    return Report(cell, dataclasses.replace(verdict, notes=(note, *verdict.notes)))
+
+
+def diff(first: Report, second: Report) -> Report:
+    """Compare the numbers of two runs, and return the verdict. Its cause is "differs" or "none".
+
+    Args:
+        first: The report on a cell or a job that ran with `numbers=True` or `--numbers`.
+        second: That on another: with other devices, other code, or resumed from a checkpoint of the first.
+
+    Raises:
+        AllranksError: If a run has no numbers, or if the two have nothing in common.
+    """
+    for report in (first, second):
+        if not isinstance(report, Report):
+            raise AllranksError(f"diff takes two reports, not {type(report).__name__}. `allranks.load` opens a trace.")
+    remarks = []
+    for report, which in ((first, "first"), (second, "second")):
+        if report._cell.pair or not any(seen.numbers for seen in report._cell.ranks.values()):
+            raise AllranksError(f"The {which} run has no numbers. Run it again with --numbers, or numbers=True.")
+        if report.findings:
+            remarks.append(f"The {which} run has a finding of its own: {report.summary}.")
+    report = compared(second._cell, Pair(first._cell, remarks=tuple(remarks)))
+    if not report._verdict.evidence.comparison.calls:
+        raise AllranksError(
+            "The two runs have no jitted function or MPI reduction in common, so they seem to be of unrelated "
+            "programs. Give two runs of the same one."
+        )
+    return report
+
+
+def load_for_diff(address: str) -> Report:
+    """Like `load`, but of a notebook's trace it takes the last cell that has numbers."""
+    folder = trace_folder(address)
+    if folder is None:
+        raise AllranksError(f"{address} is no trace folder. Give two of those, or one script.")
+    run = load_run(folder)
+    cell = run.cell(run.last_cell_with_numbers())
+    return Report(cell, diagnose(cell, PATIENCE))
+
+
+def compared(second: Cell, pair: Pair) -> Report:
+    """The verdict on a pair of runs. Its tables and its timeline are those of the second."""
+    cell = dataclasses.replace(second, pair=pair, aftermath="")
+    return Report(cell, diagnose(cell))
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Report:

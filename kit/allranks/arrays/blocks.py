@@ -156,11 +156,11 @@ def have_equal_bytes(a: Any, b: Any) -> bool:
 def _needs_copy(array: Any) -> bool:
     if isinstance(array, np.ndarray | np.generic | LazyArray):
         return False
-    return not _is_in_host_memory(array.sharding, array.dtype)
+    return not is_in_host_memory(array.sharding, array.dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _is_in_host_memory(sharding: Any, dtype: np.dtype[Any]) -> bool:
+def is_in_host_memory(sharding: Any, dtype: np.dtype[Any]) -> bool:
     """Whether NumPy can read such an array where it lies."""
     device = next(iter(sharding.device_set))
     return device.platform == "cpu" and dtype.name not in _PACKED_TYPES

@@ -68,6 +68,7 @@ class Cluster:
         deep: bool = False,
         values: bool = True,
         nans: bool = False,
+        numbers: bool = False,
     ) -> Report:
         """Run code as one cell, print its output, and return the verdict. A finding raises nothing.
 
@@ -79,13 +80,14 @@ class Cluster:
             deep: Also mark each collective inside a compiled program. This changes the programs.
             values: Compare the data that the ranks must agree on.
             nans: Stop at the first new NaN or infinity, and find the operation that made it.
+            numbers: Store sketches of all inputs and results, so that `allranks.diff` can compare two reports.
 
         Raises:
             AllranksError: If an argument is wrong, or these ranks are stuck or dead.
             KeyboardInterrupt: After Ctrl-C has stopped the cell. Its message is the verdict so far.
         """
         session = self._live()
-        checks = Checks(guard=guard, values=values, nans=nans, deep=deep, timeout=timeout)
+        checks = Checks(guard=guard, values=values, nans=nans, numbers=numbers, deep=deep, timeout=timeout)
         job = Job(code, f"cell[{session.number + 1}]", checks, ranks)
         session.start_cell(job, default_screen())
         report = session.finish()

@@ -8,6 +8,7 @@
     divergence/  where the calls first differ, and which condition led there
     delays/      who held the job up, where and why
     memory/      whose memory grows, and how near it is to a limit
+    numbers/     where two runs first give other numbers
 
 Each module in `causes` finds `faults` in that evidence, and puts them into words; `logs` and `sightings` do the same
 for what a log or a stack shows. `precedence` says which fault wins, `doubts` holds back what the evidence does not

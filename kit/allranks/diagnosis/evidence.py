@@ -13,6 +13,7 @@ from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.grouping import Variant, variants
 from allranks.diagnosis.logs.first_cause import WeighedFailures, weigh_failures
 from allranks.diagnosis.memory.leaks import Leak, find_leaks
+from allranks.diagnosis.numbers.outcome import RunComparison
 from allranks.diagnosis.pairing.alignment import align
 from allranks.diagnosis.pairing.deserialised import with_copies_paired
 from allranks.diagnosis.pairing.digests import Comparison, unequal_digests
@@ -57,6 +58,14 @@ class Evidence:
     def delays(self) -> Delays:
         """Who held the job up."""
         return delays_of(self.cell)
+
+    @functools.cached_property
+    def comparison(self) -> RunComparison:
+        """Of a cell that has a `pair`."""
+        from allranks.diagnosis.numbers.comparison import compare  # few verdicts need it
+
+        assert self.cell.pair
+        return compare(self.cell, self.cell.pair)
 
     @functools.cached_property
     def diverged(self) -> set[int]:

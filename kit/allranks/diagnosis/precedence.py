@@ -43,6 +43,7 @@ from allranks.diagnosis.causes import (
     counts,
     crash,
     cycle,
+    differs,
     error,
     fallback,
     inputs,
@@ -66,6 +67,8 @@ from allranks.trace.cause import Cause
 
 # Each rule has a type of fault of its own, hence the `Any`.
 PRECEDENCE: list[Rule[Any]] = [
+    # Two runs
+    Rule(Cause.DIFFERS, Needs.PAIR, differs.first_differences, differs.explain),
     # A job that cannot form
     Rule(Cause.MISMATCH, Needs.TRACE, startup.foreign_launchers, startup.explain_launcher),
     Rule(Cause.MISMATCH, Needs.TRACE, startup.unequal_arguments, startup.explain_arguments),

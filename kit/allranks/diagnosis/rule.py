@@ -23,8 +23,11 @@ class Needs(enum.Enum):
     TRACE = enum.auto()  # more than those: values, deaths, compilations, start-up and exit
     LOG = enum.auto()  # `Cell.log`: the failures that a log states in words
     SIGHTINGS = enum.auto()  # `Cell.sightings`: where the ranks stood while they were watched
+    PAIR = enum.auto()  # `Cell.pair`: another run, whose numbers these are compared with
 
     def are_met_by(self, cell: Cell) -> bool:
+        if cell.pair or self is Needs.PAIR:  # each run has had its own verdict
+            return cell.pair is not None and self is Needs.PAIR
         if self is Needs.CALLS:
             return cell.source.shows_calls
         if self is Needs.LOG:

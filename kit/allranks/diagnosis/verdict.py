@@ -98,7 +98,9 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     if cell.dumped:
         findings, remarks = with_dumps(evidence, diagnose(cell.dumped), findings, remarks)
     cause = findings[0].cause if findings else Cause.NONE
-    all_notes = [*doubts, *notes(evidence, cause), *remarks.notes]
+    all_notes = [*doubts, *remarks.notes]
+    if cell.pair is None:
+        all_notes = [*doubts, *notes(evidence, cause), *remarks.notes]
     if findings and cell.aftermath:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:
@@ -283,6 +285,8 @@ def _site(fault: Fault) -> Frame | None:
 
 def _remarks(evidence: Evidence, due: list[_Match], findings: list[Finding], if_hung: Finding | None) -> Remarks:
     cell = evidence.cell
+    if cell.pair:
+        return Remarks(evidence.comparison.notes, evidence.comparison.loose_end)
     if cell.sightings:
         return remarks_on_sightings(cell, has_finding=bool(findings))
     if cell.log is None:

@@ -13,6 +13,7 @@ _SWITCHES = {
     "guard": ("--no-guard", "let ranks enter collectives that they disagree on"),
     "values": ("--no-values", "do not compare the data that ranks must agree on"),
     "nans": ("--nans", "stop at the first new NaN or infinity, and find where it arose"),
+    "numbers": ("--numbers", "store sketches of all inputs and results, so that `diff` can compare two runs"),
     "deep": ("--deep", "mark each collective inside programs (CPU only; compiles again)"),
 }
 
@@ -40,7 +41,7 @@ def add_timeout_flag(parser: argparse.ArgumentParser, default: float | None) -> 
 
 def checks_of(arguments: argparse.Namespace) -> Checks:
     """Return what the flags of `add_check_flags` chose."""
-    return Checks(**{field: getattr(arguments, field) for field in Checks.__struct_fields__})
+    return Checks(timeout=arguments.timeout, **{field: getattr(arguments, field) for field in _SWITCHES})
 
 
 def _seconds(text: str) -> float:

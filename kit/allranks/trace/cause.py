@@ -20,6 +20,7 @@ class Cause(enum.StrEnum):
     RUNTIME = "runtime"
     VALUES = "values"
     NAN = "nan"
+    DIFFERS = "differs"
     NONE = "none"
 
 

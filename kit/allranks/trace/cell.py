@@ -17,6 +17,7 @@ from allranks.trace.entries.cells import Error, Return
 from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.numbers import Inside, Profile, Rounding, SketchedFunction, Sketches
 from allranks.trace.entries.process import (
     Death,
     Exit,
@@ -64,6 +65,28 @@ STACKS = EvidenceSource(
 )
 
 
+@dataclass(frozen=True)
+class RankNumbers:
+    """What one rank stored under --numbers."""
+
+    functions: Sequence[SketchedFunction] = ()
+    calls: Sequence[Sketches] = ()
+    roundings: Sequence[Rounding] = ()
+    profiles: Sequence[Profile] = ()
+    inside: Inside | None = None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The run that a cell is compared with, and what `allranks diff` has learnt by running the script again."""
+
+    first: Cell
+    is_of_script: bool = False  # `allranks diff` has made both runs, from one script
+    nudged: Cell | None = None  # the first run, rounded otherwise
+    again: tuple[Cell, Cell] | None = None  # both, up to the call that differs
+    remarks: tuple[str, ...] = ()  # on the files that the runs share, and those that were written for the user
+
+
 @dataclass
 class RankCell:
     """What one rank did in a cell."""
@@ -90,6 +113,7 @@ class RankCell:
     nan: Nan | None = None  # the latest
     nan_message: NanMessage | None = None
     nan_results: Sequence[NanResult] = ()
+    numbers: RankNumbers | None = None
     host_memory: Sequence[HostMemory] = ()
     device_memory: Sequence[DeviceMemory] = ()
     memory_gains: Sequence[MemoryGains] = ()
@@ -188,6 +212,7 @@ class Cell:
     log: Log | None = None  # what a log states besides the calls in `ranks`
     sightings: Sightings | None = None  # what was seen of the ranks besides their stacks
     dumped: Cell | None = None  # the stacks with which a log ends, as `peek` would have seen them
+    pair: Pair | None = None  # set by `diff`, whose verdict is about the two runs
     read_whole: Callable[[], Cell] | None = None  # set where some records are `unread`
 
     @functools.cached_property

@@ -54,6 +54,8 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
     """Write the one line of a verdict without findings. It claims no more than the evidence shows."""
     if verdict.loose_end:
         return f"no finding, but {verdict.loose_end}"
+    if cell.pair:
+        return f"the runs agree: {verdict.evidence.comparison.agreement}"
     if not cell.source.shows_calls:
         return f"no finding in the {cell.source.name} of {counted(len(cell.ranks), 'rank')}"
     if not cell.source.shows_ends and not (verdict.collectives or verdict.messages):

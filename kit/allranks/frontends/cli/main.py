@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from allranks.errors import AllranksError, without_magics
-from allranks.frontends.cli.commands import demo, doctor, peek, record, report, run
+from allranks.frontends.cli.commands import demo, diff, doctor, peek, record, report, run
 from allranks.frontends.cli.subcommand import INTERRUPTED, WRONG_CALL, Subcommand
 from allranks.verbose import be_verbose
 
-SUBCOMMANDS = (demo.DEMO, run.RUN, record.RECORD, report.REPORT, peek.PEEK, doctor.DOCTOR)
+SUBCOMMANDS = (demo.DEMO, run.RUN, record.RECORD, report.REPORT, diff.DIFF, peek.PEEK, doctor.DOCTOR)
 
 _VERBOSE_HELP = "print the errors that allranks itself survives, from all of its processes"
 _PYTHONS_OPTION = re.compile(r"-(?![hm]$)[A-Za-z]")  # such as -u. Ours have two dashes, but for -h and -m.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from IPython.display import display
 
@@ -14,11 +16,11 @@ from allranks.cluster.start.options import Options
 from allranks.cluster.variables import tables, transfer
 from allranks.cluster.variables.push import push
 from allranks.cluster.variables.sync import sync, sync_skew
-from allranks.errors import AllranksError
+from allranks.errors import AllranksError, Divergence
 from allranks.frontends.cli.destinations import Destinations
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.notebook import NotebookState
-from allranks.report import PATIENCE, Report, evidence_of, load, trace_folder
+from allranks.report import PATIENCE, Report, diff, evidence_of, load, load_for_diff, trace_folder
 from allranks.trace.reading.load import load_run
 from allranks.views import text
 from allranks.views.comms import comms_table
@@ -191,6 +193,22 @@ def _delays(notebook: NotebookState, flags: Namespace) -> None:
     _display_table(table, for_more="`Report.delays` has them all")
 
 
+def _diff(notebook: NotebookState, flags: Namespace) -> None:
+    report = diff(*(_named_report(notebook, name) for name in flags.reports))
+    display(report)
+    if report.findings:
+        raise Divergence(f"{text.printable(report.summary)} ({report.cause})", report)
+
+
+def _named_report(notebook: NotebookState, name: str) -> Report:
+    """The report in a variable of the notebook's, or else that on a stored trace."""
+    if name in notebook.shell.user_ns:
+        return cast("Report", notebook.shell.user_ns[name])
+    if name.isidentifier() and not os.path.exists(name):
+        raise AllranksError(f"There is no report {name}. Run a cell with `%%allranks --numbers --out {name}`.")
+    return load_for_diff(os.path.expanduser(name))
+
+
 def _save(notebook: NotebookState, flags: Namespace) -> None:
     if flags.path.lower().endswith(_PAGE_SUFFIXES):
         Destinations(html=flags.path).write_files(_report_on(notebook, folder=None))
@@ -276,6 +294,14 @@ _TABLE = (
     ),
     MagicCommand("comms", "what the last cell or a trace communicated, largest first", _comms, grammar.FOLDER, "[DIR]"),
     MagicCommand("delays", "who held the last cell or a trace up, where and why", _delays, grammar.FOLDER, "[DIR]"),
+    MagicCommand(
+        "diff",
+        "the first number that differs between two cells or traces that ran with --numbers",
+        _diff,
+        grammar.DIFF,
+        "REPORT REPORT",
+        needs_arguments=True,
+    ),
     MagicCommand(
         "debug",
         "a prompt where the last cell failed or was refused; with -c, only those commands",

@@ -131,6 +131,9 @@ AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
 FOLDER = LineParser("%ranks")
 FOLDER.add_argument("folder", type=os.path.expanduser, nargs="?")
 
+DIFF = LineParser("%ranks diff")
+DIFF.add_argument("reports", nargs=2, metavar="REPORT")
+
 DEBUG = LineParser("%ranks debug")
 DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")
 

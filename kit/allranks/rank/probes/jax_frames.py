@@ -188,6 +188,11 @@ def is_in_pmap() -> bool:
     return any(_module_of(frame) == _PMAP for frame in _callers_of_jit())
 
 
+def is_in_eager_shard_map() -> bool:
+    """Whether this thread is in a shard_map outside `jit`, which launches each operation by itself."""
+    return any(frame.f_code.co_name == "_shard_map_impl" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def is_named_barrier(code: CodeType) -> bool:
     return code.co_name == "sync_global_devices" and code.co_filename.endswith("multihost_utils.py")
 

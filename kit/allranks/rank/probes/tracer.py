@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from allranks.rank.probes.jax.device_memory import DeviceMemoryWatch
     from allranks.rank.probes.jax.launches import Launches
     from allranks.rank.probes.jax.nans.watch import NanWatch
+    from allranks.rank.probes.jax.numbers.watch import NumberWatch
     from allranks.rank.probes.jax.rendezvous import Rendezvous
     from allranks.rank.probes.jax.values.checks import ValueChecks
     from allranks.rank.probes.jax.values.results import ResultWatch
@@ -54,6 +55,7 @@ class Tracer:
         self.mpi: MpiProbe | None = None
         self.on_mpi_end: Callable[[int], None] = lambda is_inside: None  # around a C library's MPI_Finalize
         self.nans: NanWatch | None = None
+        self._numbers: NumberWatch | None = None
         self._markers: Markers | None = None
         self._deep = False
         self._after_lowering: list[Callable[[], None]] = [self._note_settings]
@@ -129,6 +131,12 @@ class Tracer:
             self.nans.install(self.patches)
         if self.nans:
             self.nans.begin_cell()
+        if self.recorder.checks.numbers and not self._numbers:
+            from allranks.rank.probes.jax.numbers.watch import NumberWatch
+
+            self._numbers = NumberWatch(self.recorder, self.sites, self.jax_observers, self.patches)
+        if self._numbers:
+            self._numbers.begin_cell()
 
     def own_values(self, variables: Mapping[str, object]) -> set[str]:
         """Of the variables that JAX calls replicated, those that may be meant to differ between ranks."""
@@ -203,6 +211,8 @@ class Tracer:
         self.recorder.vitals.end_cell()
         if self.launches:
             self.launches.completions.drain()
+        if self._numbers:
+            self._numbers.end_cell()
         if self.values:
             self.values.end_cell()
         if self.results:

@@ -30,6 +30,7 @@ def record(
     abort: bool = False,
     abort_on: str | Iterable[str] = (),
     values: bool = True,
+    numbers: bool = False,
 ) -> None:
     """Record this process from here on, as `allranks record` would. The calling thread counts as its main one.
 
@@ -42,13 +43,14 @@ def record(
         abort: End the job after the verdict on a hang.
         abort_on: The causes of further findings that end the job, such as "values".
         values: Compare the data that ranks must agree on.
+        numbers: Store sketches of all inputs and results, so that `allranks diff` can compare two traces.
     """
     if isinstance(timeout, bool) or not is_duration(timeout):
         raise AllranksError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    for name, switch in (("abort", abort), ("values", values)):
+    for name, switch in (("abort", abort), ("values", values), ("numbers", numbers)):
         if switch not in (True, False):
             raise AllranksError(f"{name} must be True or False, not {switch!r}.")
-    checks = Checks(guard=False, timeout=float(timeout), values=bool(values))
+    checks = Checks(guard=False, timeout=float(timeout), values=bool(values), numbers=bool(numbers))
     options = checked_options(out, checks, abort=bool(abort), abort_on=abort_on)
 
     caller = sys._getframe(1)

@@ -25,6 +25,7 @@ class Begin(Entry, tag="begin", frozen=True):
     is_script: bool = False  # under `allranks run`
     no_values: bool = False
     nans: bool = False
+    numbers: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks:

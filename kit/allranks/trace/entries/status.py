@@ -6,6 +6,7 @@ from allranks.trace.entries.cells import Aftermath, Begin, Cut, End, Problem, Re
 from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.numbers import NumbersEntry
 from allranks.trace.entries.process import (
     Death,
     Exit,
@@ -27,4 +28,5 @@ StatusEntry = (
     Identity | Settings | Plan | Begin | Return | End | Cut | Stack | ProcessState | Death | Message | Values | Problem
     | Aftermath | Variables | Join | Exit | Stop | MainThread | Digests | Replicas | Nan | NanMessage | NanResult
     | Backend | Child | NcclProcess | NcclStatus | HostMemory | DeviceMemory | MemoryGains | Timing
+    | NumbersEntry
 )  # fmt: skip

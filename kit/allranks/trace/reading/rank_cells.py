@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from allranks.trace import records
-from allranks.trace.cell import NO_EVENTS, Events, RankCell
+from allranks.trace.cell import NO_EVENTS, Events, RankCell, RankNumbers
 from allranks.trace.entries.base import Entry
 from allranks.trace.entries.cells import Begin, Cut, End, Return
 from allranks.trace.entries.memory import DeviceMemory, HostMemory, MemoryGains, MemoryUse
 from allranks.trace.entries.nans import Nan, NanMessage, NanResult
 from allranks.trace.entries.nccl import NcclProcess, NcclStatus
+from allranks.trace.entries.numbers import Inside, Profile, Rounding, SketchedFunction, Sketches
 from allranks.trace.entries.process import (
     TEARDOWN,
     Death,
@@ -131,7 +132,19 @@ def rank_cell(rank: int, trace: RankTrace, rings: list[Contents], number: int, p
         _add_stack(seen, stack, cut, end)
     if begin:
         _add_lifecycle(seen, begin, until, goes_on)
+    if begin and begin.numbers:
+        seen.numbers = _numbers(trace, number)
     return seen
+
+
+def _numbers(trace: RankTrace, number: int) -> RankNumbers:
+    return RankNumbers(
+        functions=trace.during_cell(SketchedFunction, number),
+        calls=trace.during_cell(Sketches, number),
+        roundings=trace.during_cell(Rounding, number),
+        profiles=trace.during_cell(Profile, number),
+        inside=next(iter(trace.during_cell(Inside, number)), None),
+    )
 
 
 def _goes_on_to_exit(trace: RankTrace, begin: Begin | None) -> bool:

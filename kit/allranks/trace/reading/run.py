@@ -72,6 +72,11 @@ class Run:
         stopped = [cut.cell for cut in self._of_all_ranks(Cut)]
         return max(stopped, default=self.cell_numbers()[-1])
 
+    def last_cell_with_numbers(self) -> int:
+        """Without any, the last cell."""
+        with_numbers = [begin.cell for begin in self._of_all_ranks(Begin) if begin.numbers]
+        return max(with_numbers, default=self.cell_numbers()[-1])
+
     def files_of(self, rank: int) -> dict[str, bytes]:
         """A rank's files by name, whole."""
         return {name: bytes(data) for name, data in self.ranks[rank].files.items()}

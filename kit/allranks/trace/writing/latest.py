@@ -6,14 +6,18 @@ import json
 import os
 from collections.abc import Mapping
 from time import time_ns
+from typing import get_args
 
 from allranks.trace import records
+from allranks.trace.entries.numbers import NumbersEntry
 from allranks.trace.json_text import to_json
 from allranks.trace.records import HEADER, HEADER_SIZE, RECORD, slot_at
 from allranks.trace.tables import LISTINGS
 
 # Of these a job writes ever more. Older ones can go without making the rest untrue.
 _REPEATED = tuple(b'{"entry":"%s"' % tag for tag in (b"stack", b"digests", b"message", b"variables"))
+# Only `diff` reads these, and it reads whole traces.
+_NUMBERS = tuple(b'{"entry":"%s"' % kind.__struct_config__.tag.encode() for kind in get_args(NumbersEntry))
 _SOURCE, _OPERATION = b'{"entry":"source"', b'{"entry":"operation"'
 
 
@@ -58,6 +62,7 @@ def _lines(fd: int) -> list[bytes]:
 
 def _shorter_status(lines: list[bytes], most_bytes: int) -> bytes:
     """Drop the oldest of the entries that repeat, but never the latest of a kind."""
+    lines = [line for line in lines if not line.startswith(_NUMBERS)]
     excess = sum(map(len, lines)) - most_bytes
     latest = {_start_of(line): number for number, line in enumerate(lines)}
     kept = []

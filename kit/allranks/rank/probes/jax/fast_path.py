@@ -16,6 +16,7 @@ from threading import get_ident
 import jax
 
 from allranks.rank.probes.jax.launches import Launches
+from allranks.rank.probes.jax.observers import Follower
 from allranks.rank.probes.jax.private import dispatching
 from allranks.rank.probes.jax.private.dispatching import Dispatch, LayoutHook
 from allranks.rank.probes.jax.programs import Program
@@ -61,6 +62,33 @@ class _Hooks:
         return self._tree.unflatten(results)
 
 
+class _FollowerHooks:
+    """Shows a `Follower` each launch, after any `_Hooks` that the dispatch has already."""
+
+    def __init__(self, follower: Follower, dispatch: Dispatch) -> None:
+        self._follower, self._tree = follower, dispatch.output_tree
+        self._others: Sequence[LayoutHook | None] = dispatch.layouts
+        self._inputs: dict[int, list[object]] = {}  # by thread
+
+    def layouts(self) -> list[LayoutHook | None]:
+        return [LayoutHook(functools.partial(self._take, index)) for index in range(len(self._others))]
+
+    def _take(self, index: int, argument: object) -> None:
+        if other := self._others[index]:
+            other.callback(argument)
+        thread = get_ident()
+        if index == 0:
+            self._inputs[thread] = []
+        self._inputs[thread].append(argument)
+        if index == len(self._others) - 1:
+            self._follower.before(self._inputs.pop(thread))
+
+    def finish(self, results: Sequence[object]) -> object:
+        tree = self._tree.unflatten(results)
+        self._follower.after(results)
+        return tree
+
+
 class _Trial:
     """Takes the place of `_Hooks` at the launch of an empty program, and notes what is called."""
 
@@ -85,7 +113,7 @@ class _Results:
 jax.tree_util.register_pytree_node(_Results, lambda node: (node.leaves, node.finish), operator.call)
 
 
-def _with_hooks(hooks: _Hooks | _Trial, dispatch: Dispatch) -> Dispatch:
+def _with_hooks(hooks: _Hooks | _FollowerHooks | _Trial, dispatch: Dispatch) -> Dispatch:
     return dispatch.changed(_Results(hooks.finish, len(dispatch.output_types)), hooks.layouts())
 
 
@@ -109,11 +137,12 @@ class FastPath:
         programs = self._launches.programs
         if key not in programs or programs[key] is not None:
             return True
-        return self._launches.stays_in_python(key)
+        return self._launches.stays_in_python(key) or self._launches.follower(key) is not None
 
     def _rewrite(self, dispatch: Dispatch) -> Dispatch | None:
         program = self._launches.programs.get(dispatch.key)
-        if program is None or self._launches.stays_in_python(dispatch.key):
+        follower = self._launches.follower(dispatch.key)
+        if not (program or follower) or self._launches.stays_in_python(dispatch.key):
             return None
         if not _has_room_for_hooks(dispatch):
             return None
@@ -121,7 +150,11 @@ class FastPath:
             self._may_hook = _hooks_are_reached(dispatch)
         if not self._may_hook:
             return None
-        return _with_hooks(_Hooks(self._launches, program, dispatch), dispatch)
+        if program:
+            dispatch = _with_hooks(_Hooks(self._launches, program, dispatch), dispatch)
+        if follower:
+            dispatch = _with_hooks(_FollowerHooks(follower, dispatch), dispatch)
+        return dispatch
 
 
 def _has_room_for_hooks(dispatch: Dispatch) -> bool:

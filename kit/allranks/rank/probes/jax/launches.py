@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from threading import get_ident
@@ -17,7 +18,7 @@ from allranks.rank.probes.callsite.streaks import NAMED_CALLS
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax import programs
 from allranks.rank.probes.jax.completions import Completions
-from allranks.rank.probes.jax.observers import JaxObserver
+from allranks.rank.probes.jax.observers import Follower, JaxObserver
 from allranks.rank.probes.jax.private import dispatching, functions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.programs import Program
@@ -86,6 +87,12 @@ class Launches:
         if key in self._rendezvous.substitutes:
             return True
         return any(observer.needs_python(key) for observer in self._observers)
+
+    def follower(self, key: int) -> Follower | None:
+        for observer in self._observers:
+            if follower := observer.follower(key):
+                return follower
+        return None
 
     # `before` and `after` run at every step with cold caches, where each further call counts.
     # So they are long, and pass their arguments by position.
@@ -226,6 +233,8 @@ class Launches:
         program = self._program_of(executable)
         for observer in self._observers:
             observer.python_launch(executable, program, arguments)
+        if follower := self.follower(executable.key):
+            call = functools.partial(_followed, follower, executable.kept(arguments), call)
         if program is None:
             self._rendezvous.prefer_the_real_one(executable, peers_have_it=False)
             return call(executable.owner, *arguments)
@@ -272,6 +281,15 @@ class Launches:
         self.programs[executable.key] = program
         weakref.finalize(executable.owner, self.programs.pop, executable.key, None).atexit = False
         return program
+
+
+def _followed(
+    follower: Follower, inputs: Sequence[object], call: Callable[..., Results], *arguments: object
+) -> Results:
+    follower.before(inputs)
+    results = call(*arguments)
+    follower.after(results)
+    return results
 
 
 def _result_to_watch(executable: Executable, program: Program, results: Results) -> object:

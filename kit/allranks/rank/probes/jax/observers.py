@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from allranks.guard.protocol import ValueDigests
 
 if TYPE_CHECKING:
     from allranks.rank.probes.jax.private.executables import Executable
     from allranks.rank.probes.jax.programs import Program
+
+
+class Follower(Protocol):
+    """Sees all inputs and results of each launch of one program, also of one that communicates nothing."""
+
+    def before(self, inputs: Sequence[object]) -> None:
+        """The launch may go ahead, with these arguments. They are those that the program uses."""
+
+    def after(self, results: Sequence[object]) -> None:
+        """It has been queued."""
 
 
 class JaxObserver:
@@ -28,6 +38,10 @@ class JaxObserver:
 
         `program` is None if it communicates nothing. `arguments` includes those that it does not use.
         """
+
+    def follower(self, key: int) -> Follower | None:
+        """What is to see the launches of this executable whole. That takes microseconds for each argument."""
+        return None
 
     def before(self, program: Program, inputs: Mapping[int, object], position: int, site: int) -> ValueDigests | None:
         """The cell's own thread is about to record a launch, at this position in its group's sequence.

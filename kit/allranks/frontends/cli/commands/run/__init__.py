@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from allranks.arrays.loading import load_numpy_without_threads
 from allranks.frontends.cli.destinations import Destinations, add_destination_flags, check_folder
+from allranks.frontends.cli.scripts import add_rank_flags, job_and_runtime
 from allranks.frontends.cli.subcommand import INTERRUPTED, NO_FINDING, Subcommand
 from allranks.frontends.flags import add_check_flags, checks_of
 from allranks.protocol.checks import Checks
@@ -24,13 +25,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     program = parser.add_mutually_exclusive_group(required=True)
     program.add_argument("script", type=Path, nargs="?")
     program.add_argument("-m", dest="module", help="run a module, as python -m does")
-    parser.add_argument("-n", type=int, default=2, help="the number of ranks (default: 2)")
-    parser.add_argument("--devices", type=int, metavar="D", help="devices per rank (default: as the script sets, or 1)")
-    parser.add_argument(
-        "--runtime",
-        choices=("jax", "mpi"),
-        help="what connects the ranks (default: mpi if the script imports mpi4py or mpi4jax, and else jax)",
-    )
+    add_rank_flags(parser)
     add_check_flags(parser, Checks(timeout=60))
     parser.add_argument(
         "--repeat",
@@ -56,19 +51,14 @@ def _whole_number(least: int, text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from allranks.cluster.script_jobs import choose_runtime, module_job, script_job
     from allranks.cluster.start.hub_handle import hub_started_ahead
     from allranks.cluster.start.options import Options
 
-    if arguments.module is None:
-        job = script_job(str(arguments.script), arguments.script_arguments)
-    else:
-        job = module_job(arguments.module, arguments.script_arguments)
+    job, runtime = job_and_runtime(arguments.script, arguments)
     job = dataclasses.replace(job, checks=checks_of(arguments))
     destinations = Destinations.chosen_by(arguments)
     if arguments.out:
         check_folder(arguments.out)
-    runtime, job = choose_runtime(job, arguments.runtime)
     options = Options(arguments.n, runtime, arguments.devices, for_script=True)
     if arguments.repeat is not None or arguments.seed is not None:
         return _hunt(options, job, arguments, destinations)

@@ -10,10 +10,11 @@ import numpy as np
 
 from allranks.arrays.leaves import is_host_data, is_jax_array
 from allranks.rank.probes.jax.identity import ByArray
-from allranks.rank.probes.jax.nans.origins import Context, Value, is_jax_function
+from allranks.rank.probes.jax.nans.origins import Value
 from allranks.rank.probes.jax.nans.replay import CannotRun, Replay
 from allranks.rank.probes.jax.private import backends
 from allranks.rank.probes.jax.private.jaxprs import JaxprCall
+from allranks.rank.probes.jax.walk import Context, is_jax_function
 from allranks.trace.entries.nans import Nan
 
 

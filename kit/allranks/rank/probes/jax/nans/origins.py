@@ -3,48 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from allranks.rank.probes import frames
-from allranks.rank.probes.jax.private import jaxprs
-
-Place = tuple[str, int, str, int]  # as in `jaxprs.stack_of`
-
-
-@dataclass(frozen=True)
-class Context:
-    """Where an equation stands in the launch."""
-
-    places: tuple[Place, ...] = ()  # the user's frames, innermost first
-    transforms: str = ""  # JAX's name stack, such as transpose(jvp(loss))
-    function: str = ""  # the outermost of JAX's own functions that it lies in, below the user's code
-    passes: tuple[str, ...] = ()  # of the enclosing loops, outermost first
-
-    def inside(self, jaxpr: Any) -> Context:
-        """The context within a function that is called from here."""
-        if self.function or not is_jax_function(jaxpr):
-            return self
-        return replace(self, function=jaxprs.function_name(jaxpr))
-
-    def of(self, equation: Any) -> Context:
-        """The context of an equation of the function that we are in."""
-        stack = jaxprs.stack_of(equation)
-        if self.function:
-            # JAX's functions keep the trace of their first call. Only user code that they call back is news.
-            names = [name.rpartition(".")[2] for _, _, name, _ in stack]
-            if self.function in names:
-                del stack[names.index(self.function) :]
-            else:
-                stack = []
-        transforms = f"{self.transforms}/{equation.source_info.name_stack}"
-        if own := tuple(place for place in stack if frames.is_users(place[0])):
-            return replace(self, places=own, transforms=transforms, function="")
-        return replace(self, transforms=transforms)
-
-    @property
-    def is_backward(self) -> bool:
-        return "transpose(" in self.transforms and "rematted_computation" not in self.transforms
+from allranks.rank.probes.jax.walk import Context
 
 
 @dataclass(eq=False)
@@ -114,9 +76,3 @@ def culprit(taints: Iterable[Taint]) -> Origin | None:
     if origin is MEANT:
         return None
     return origin
-
-
-def is_jax_function(jaxpr: Any) -> bool:
-    """Whether it is the trace of one of JAX's own functions."""
-    file = jaxprs.source_file(jaxpr)
-    return "/jax/" in file and not frames.is_users(file)

@@ -14,13 +14,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from allranks.arrays.leaves import local_values
 from allranks.errors import Refused
 from allranks.rank.probes.jax.nans import census
-from allranks.rank.probes.jax.nans.origins import CLEAN, MEANT, Context, Origin, Taint, Value, culprit, earliest, merge
+from allranks.rank.probes.jax.nans.origins import CLEAN, MEANT, Origin, Taint, Value, culprit, earliest, merge
 from allranks.rank.probes.jax.private import jaxprs
+from allranks.rank.probes.jax.walk import Context, Walk, acts_outside, first_line
 
 Union = Callable[[Sequence[bool]], list[bool]]  # for each flag, whether any rank has it set
 
@@ -33,7 +33,7 @@ class CannotRun(Exception):
         self.origin = culprit(_taints_of(operands))
 
 
-class Replay:
+class Replay(Walk[Value]):
     """`on_step` is told the number of each operation. A replay that `is_alone` may launch no collective."""
 
     def __init__(self, union: Union, on_step: Callable[[int], None], *, is_alone: bool) -> None:
@@ -49,33 +49,8 @@ class Replay:
             nan = Origin(0, "NaN", is_here, argument=name, operands=(data,))
         return Value(data, _only_found(Taint(nan, MEANT), found))
 
-    def run(self, jaxpr: Any, arguments: Sequence[Value], context: Context) -> list[Value]:
-        """Evaluate a jaxpr, and return its outputs. Each value in between is dropped after its last use."""
-        body, constants = jaxprs.opened(jaxpr)
-        values = dict(zip(body.invars, arguments))
-        for variable, constant in zip(body.constvars, constants):
-            values[variable] = self.argument("a constant of the function", constant, is_meant=np.size(constant) == 1)
-        last_use = _last_uses(body)
-
-        def read(variables: Sequence[Any], context: Context) -> list[Value]:
-            found = []
-            for variable in variables:
-                if isinstance(variable, Literal):
-                    found.append(self._literal(variable.val, context))
-                else:
-                    found.append(values[variable])
-            return found
-
-        for equation in body.eqns:
-            here = context.of(equation)
-            results = self._equation(equation, read(equation.invars, here), here)
-            for variable, result in zip(equation.outvars, results):
-                if variable in last_use:
-                    values[variable] = result
-            for variable in equation.invars:
-                if not isinstance(variable, Literal) and last_use[variable] is equation:
-                    values.pop(variable, None)
-        return read(body.outvars, context)
+    def _constant(self, data: Any) -> Value:
+        return self.argument("a constant of the function", data, is_meant=np.size(data) == 1)
 
     def _literal(self, data: Any, context: Context) -> Value:
         """A NaN that is written out is meant, except in JAX's own functions.
@@ -87,13 +62,9 @@ class Replay:
             nan = Origin(self._step, "NaN", True, function, context=context)
         return Value(data, _only_found(Taint(nan, MEANT), census.count([data])))
 
-    def _equation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
+    def _operation(self, equation: Any, operands: list[Value], context: Context) -> list[Value]:
         """Run one operation, and work out where the NaNs and infinities in its results come from."""
         name = equation.primitive.name
-        if (called := jaxprs.called_jaxpr(equation)) is not None:
-            return self.run(called, operands, context.inside(called))
-        if name.startswith("debug_") and not equation.outvars:
-            return []  # it has printed once already
         self._step += 1
         self._on_step(self._step)
         results = self._bind(equation, operands)
@@ -105,7 +76,7 @@ class Replay:
             try:
                 return _with_taints(results, enter(equation, operands, context))
             except Exception as error:  # all ranks fail alike
-                obstacle = _first_line(error)
+                obstacle = first_line(error)
         taints = _taints_of(operands)
         if name == "select_n":
             taints = self._selected(equation, operands)
@@ -122,7 +93,7 @@ class Replay:
 
     def _bind(self, equation: Any, operands: Sequence[Value]) -> list[Any]:
         name = equation.primitive.name
-        if any(map(_acts_outside, equation.effects)):
+        if any(map(acts_outside, equation.effects)):
             raise CannotRun(f"{name} acts on the world outside, so it must not run twice", operands)
         try:
             return jaxprs.bind(equation, _data_of(operands))
@@ -131,7 +102,7 @@ class Replay:
                 raise
             raise CannotRun(f"{name} by itself needs other ranks, which the launch did not", operands) from None
         except Exception as error:
-            raise CannotRun(f"{name} does not run by itself: {_first_line(error)}", operands) from error
+            raise CannotRun(f"{name} does not run by itself: {first_line(error)}", operands) from error
 
     def _survey(self, results: Sequence[Any]) -> list[tuple[census.Census, census.Census]]:
         """For each: whether any rank has NaNs and infinities in it, and how many this one has."""
@@ -264,19 +235,6 @@ def _with_taints(results: Sequence[Any], taints: Sequence[Taint]) -> list[Value]
     return [Value(*pair) for pair in zip(results, taints, strict=True)]
 
 
-def _last_uses(body: Any) -> dict[Any, Any]:
-    """By variable: the last equation that reads it, or None for an output."""
-    last_use = {}
-    for equation in body.eqns:
-        for variable in equation.invars:
-            if not isinstance(variable, Literal):
-                last_use[variable] = equation
-    for variable in body.outvars:
-        if not isinstance(variable, Literal):
-            last_use[variable] = None
-    return last_use
-
-
 def _only_found(taint: Taint, found: census.Census) -> Taint:
     """The taint of a part of a value, which may lack the NaNs or the infinities of the whole."""
     nan, infinity = taint
@@ -304,13 +262,3 @@ def _inherit(found: census.Census, operands: Taint, born: Origin) -> Taint:
 
 def _jitted(jaxpr: Any) -> Any:
     return jax.jit(functools.partial(jaxprs.evaluate, jaxpr))
-
-
-def _acts_outside(effect: object) -> bool:
-    """Whether an effect must not happen twice. Prints may, and to JAX even reading an axis's name is an effect."""
-    name = type(effect).__name__
-    return "Debug" not in name and "NamedAxis" not in name
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

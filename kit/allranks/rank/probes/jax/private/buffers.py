@@ -6,7 +6,8 @@ import gc
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 from allranks.rank.probes.jax.private.imports import jax_module
 from allranks.rank.probes.patching import Patches
@@ -19,6 +20,11 @@ def local_handles(array: Any) -> list[Any]:
     return list(array._arrays)
 
 
+def local_devices(sharding: Any) -> list[Any]:
+    """In the order of the `local_handles` of an array with this sharding."""
+    return list(sharding._addressable_device_assignment)
+
+
 def is_committed(array: Any) -> bool:
     return bool(array._committed)
 
@@ -26,6 +32,11 @@ def is_committed(array: Any) -> bool:
 def ambient_mesh() -> Any:
     """The mesh that `jax.set_mesh` has put around all operations of this thread."""
     return jax_module("mesh").get_concrete_mesh()
+
+
+def outside_meshes() -> AbstractContextManager[None]:
+    """Within it, operations are traced as if no mesh were set."""
+    return cast("AbstractContextManager[None]", jax_module("sharding_impls").set_mesh(None))
 
 
 def has_ambient_mesh() -> bool:

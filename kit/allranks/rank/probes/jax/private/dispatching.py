@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tu
         return launch(Executable(owner, id(owner.xla_executable)), original, arguments)
 
     original = patches.wrap(jax_module("interpreters.pxla").ExecuteReplicated, "__call__", call)
+
+
+def launch_unseen(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Launch what `jit(...).lower(...).compile()` has given, past all hooks. Arguments and results are flat."""
+    owner = compiled._executable.unsafe_call
+    return list(inspect.unwrap(type(owner).__call__)(owner, *arguments))
 
 
 class Dispatch(NamedTuple):

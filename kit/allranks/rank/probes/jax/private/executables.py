@@ -32,6 +32,12 @@ class Executable(NamedTuple):
     def fingerprint(self) -> bytes:
         return bytes(self.owner.xla_executable.fingerprint or b"")
 
+    def bytes_needed(self) -> tuple[int, int]:
+        """On one device: for the arguments, and on top of them."""
+        stats = self.owner.xla_executable.get_compiled_memory_stats()
+        new_results = stats.output_size_in_bytes - stats.alias_size_in_bytes
+        return stats.argument_size_in_bytes, stats.temp_size_in_bytes + new_results
+
     def devices(self) -> list[Any]:
         """In the order of the program's device assignment."""
         owner = self.owner

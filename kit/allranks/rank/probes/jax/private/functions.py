@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from allranks.rank.probes.jax.identity import ByArray
@@ -16,6 +18,7 @@ class JittedFunction(NamedTuple):
     source: str = ""  # such as "update at train.py:4"
     result_paths: tuple[str, ...] = ()  # such as "result[1]['loss']"
     keys: frozenset[int] | None = None  # the random keys among the inputs that the program uses
+    jaxpr: Callable[[], Any] = lambda: None  # a weak reference, or the executable would keep its own cache key alive
 
 
 _functions: ByArray[JittedFunction] = ByArray()  # by the set of kept arguments, which JAX hands on to the executable
@@ -30,12 +33,26 @@ def install(patches: Patches) -> None:
             closed, _, kept = pruned
             jaxpr = getattr(closed, "jaxpr", closed)
             info = jaxpr.debug_info
-            _functions[kept] = JittedFunction(info.func_src_info, tuple(info.result_paths or ()), keys_among(jaxpr))
+            paths = tuple(info.result_paths or ())
+            _functions[kept] = JittedFunction(info.func_src_info, paths, keys_among(jaxpr), weakref.ref(closed))
         return pruned
 
     pxla = jax_module("interpreters.pxla")
     if hasattr(pxla, "_dce_jaxpr"):
         original = patches.wrap(pxla, "_dce_jaxpr", prune)
+
+
+def replace_jaxprs(patches: Patches, change: Callable[[Any], Any]) -> None:
+    """Have JAX compile what `change` makes of each program's jaxpr. Its arguments and results must keep their types."""
+    changed: ByArray[Any] = ByArray()
+
+    def prune(*args: Any, **kwargs: Any) -> Any:
+        closed, *rest = original(*args, **kwargs)
+        if changed.get(closed) is None:
+            changed[closed] = change(closed)
+        return changed.get(closed), *rest
+
+    original = patches.wrap(jax_module("interpreters.pxla"), "_dce_jaxpr", prune)
 
 
 def function_of(executable: Executable) -> JittedFunction:

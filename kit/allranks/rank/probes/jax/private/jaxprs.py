@@ -1,4 +1,4 @@
-"""The private names that `--nans` needs to get at a launch's jaxpr and to run it, in all versions of JAX."""
+"""The private names with which to get at a launch's jaxpr and to run it again, in all versions of JAX."""
 
 from __future__ import annotations
 
@@ -165,12 +165,53 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     return len(list(constants)), len(list(carried))
 
 
-def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]]) -> Any:
-    """The equation's map around another body. Called outside `jit`, it runs that body operation by operation."""
+def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]], extra: int = 0) -> Any:
+    """The equation's map around another body. Called outside `jit`, it runs that body operation by operation.
+
+    The body has `extra` further operands and results, which are the same on all devices.
+    """
     parameters = equation.params
     options = {name: parameters[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    for name in ("in_specs", "out_specs"):
+        options[name] = (*options[name], *[jax.P()] * extra)
+    return jax.shard_map(lambda *operands: tuple(body(*operands)), axis_names=set(mapped_axes(equation)), **options)
+
+
+def mapped_axes(equation: Any) -> dict[Any, int]:
+    """The sizes of the mesh's axes that a shard_map splits, in the mesh's order."""
+    parameters = equation.params
     axes = parameters.get("newly_manual_axes") or parameters["manual_axes"]
-    return jax.shard_map(lambda *operands: tuple(body(*operands)), axis_names=set(axes), **options)
+    return {name: size for name, size in parameters["mesh"].shape.items() if name in axes}
+
+
+def primitives_in(jaxpr: Any) -> set[str]:
+    """The names of all its operations, at any depth."""
+    names = set()
+    for equation in opened(jaxpr)[0].eqns:
+        names.add(equation.primitive.name)
+        for inner in jax_module("core").jaxprs_in_params(equation.params):
+            names |= primitives_in(inner)
+    return names
+
+
+def cut_down(jaxpr: Any, output: int) -> Any:
+    """The part of a jaxpr that leads to one of its outputs. It takes the same inputs."""
+    body, constants = opened(jaxpr)
+    is_used = [position == output for position in range(len(body.outvars))]
+    if body is jaxpr:
+        return jax_module("interpreters.partial_eval").dce_jaxpr(body, is_used, instantiate=True)[0]
+    part, _, _ = jax_module("interpreters.partial_eval").dce_jaxpr_consts(body, is_used, instantiate=True)
+    return type(jaxpr)(part, constants)
+
+
+def traced_like(jaxpr: Any, function: Callable[..., Sequence[Any]]) -> Any:
+    """The jaxpr of a function that takes the place of this one, with its names for arguments and results."""
+    traced = jax.make_jaxpr(function)(*jaxpr.in_avals)
+    body = opened(traced)[0]
+    renamed = body.replace(debug_info=opened(jaxpr)[0].debug_info)
+    if body is traced:
+        return renamed
+    return traced.replace(jaxpr=renamed)
 
 
 def concrete(value: Any) -> Any:

@@ -27,20 +27,27 @@ class HostData:
         return bool(self._arrays.get(plain_array(array)))
 
     def install(self, patches: Patches) -> None:
-        for name in _BUILDERS:
-            self._hook(patches, jax, name)
-        patches.on_import(
-            _MULTIHOST, lambda: self._hook(patches, sys.modules[_MULTIHOST], "host_local_array_to_global_array")
-        )
+        hook_builders(patches, self._add)
 
-    def _hook(self, patches: Patches, module: object, name: str) -> None:
+    def _add(self, array: Any) -> None:
+        if not array.is_fully_addressable:
+            self._arrays[plain_array(array)] = True
+            self._on_array(array)
+
+
+def hook_builders(patches: Patches, on_array: Callable[[Any], None], *others: str) -> None:
+    """Tell of each array that is built from host data, or by one of these `others` among JAX's functions."""
+
+    def hook(module: object, name: str) -> None:
         def build(*arguments: Any, **options: Any) -> Any:
             tree = original(*arguments, **options)
             arrays = [tree] if is_jax_array(tree) else jax.tree.leaves(tree)
-            for array in arrays:
-                if is_jax_array(array) and not array.is_fully_addressable:
-                    self._arrays[plain_array(array)] = True
-                    self._on_array(array)
+            for array in filter(is_jax_array, arrays):
+                on_array(array)
             return tree
 
         original = patches.wrap(module, name, build)
+
+    for name in (*_BUILDERS, *others):
+        hook(jax, name)
+    patches.on_import(_MULTIHOST, lambda: hook(sys.modules[_MULTIHOST], "host_local_array_to_global_array"))

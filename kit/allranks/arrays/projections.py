@@ -1,0 +1,170 @@
+"""Sketch a shard of an array, for `--numbers`. `trace/sketches.py` explains the numbers.
+
+An element's sign is a product with one factor for each axis, and each factor is a hash of the global index on that
+axis. So a device needs only its own shard, and matrix products do the work. The digests of the value checks would not
+do, since they hash bytes and do not add up.
+
+`xp` is NumPy on the host, and jax.numpy in a program.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from allranks.arrays.blocks import BLOCK, boxes
+from allranks.trace import sketches
+
+_LARGEST = {4: 1e15, 8: 1e150}  # by the size of a float: the sum of such squares does not overflow
+_WHOLE_NUMBERS = 16_777_213  # a prime, below which a float32 holds all of them
+_KEY_RESIDUES = 251  # all that is kept of a random key's words, which may be secret
+_PERIOD = 4096  # indices. A longer axis is folded in two, so that its signs need little memory.
+
+
+def numbers_of(array: Any, xp: Any = np, *, is_key: bool = False) -> Any:
+    """The array as real numbers in single or double precision. A complex one gets a last axis for its parts."""
+    kind = array.dtype.kind
+    if kind == "c":
+        return xp.stack([array.real, array.imag], axis=-1)
+    if kind == "f" and array.dtype.itemsize in _LARGEST:
+        return array
+    if is_key:
+        array = array % _KEY_RESIDUES
+    elif kind in "iu" and array.dtype.itemsize >= 4:
+        array = xp.fmod(array, _WHOLE_NUMBERS)
+    return array.astype(np.float32)
+
+
+def signs(indices: Any, axis: int, dtype: Any, xp: Any = np) -> Any:
+    """The factors of these indices of an axis, with a further last axis for the sums."""
+    indices = indices.astype(np.uint32)
+    return _hashed(indices % _PERIOD, axis, 0, dtype, xp) * _hashed(indices // _PERIOD, axis, 1, dtype, xp)
+
+
+def _hashed(indices: Any, axis: int, digit: int, dtype: Any, xp: Any) -> Any:
+    mixed = (indices + np.uint32((2 * axis + digit + 1) * 0x9E3779B9 % 2**32)) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0xC2B2AE35)
+    mixed = (mixed ^ (mixed >> 13)) * np.uint32(0x27D4EB2F)
+    bits = np.uint32(1 << 31) >> np.arange(sketches.SUMS, dtype=np.uint32)  # one for each sum
+    bits[sketches.TOTAL] = 0
+    if axis == 0:
+        bits[sketches.UNORDERED] = 0
+    return 1 - 2 * (mixed[..., np.newaxis] & bits > 0).astype(dtype)
+
+
+def project(numbers: Any, factors: Sequence[Any], xp: Any = np) -> Any:
+    """The signed sums. `factors` has a matrix for each axis, with a row for each index and a column for each sum."""
+    last = numbers.ndim - 1
+    longest = max(range(last, -1, -1), key=numbers.shape.__getitem__)  # it goes first, so that little is left
+    if longest != last:
+        numbers = numbers.transpose(*range(longest), *range(longest + 1, last + 1), longest)
+    options = {} if xp is np else {"precision": "highest"}  # or an accelerator would drop most digits
+    sums = xp.matmul(numbers, factors[longest], **options)
+    for axis in range(last, -1, -1):
+        if axis != longest:
+            sums = (sums * factors[axis]).sum(axis=-2)
+    return sums
+
+
+def cleared(numbers: Any, xp: Any = np) -> tuple[Any, Any]:
+    """The numbers with zeros for those that would spoil the sums, and how many those are."""
+    is_usable = xp.abs(numbers) < _LARGEST[numbers.dtype.itemsize]
+    return xp.where(is_usable, numbers, 0), xp.sum(~is_usable, dtype=numbers.dtype)
+
+
+def sketch_in_program(shard: Any, starts: Sequence[int], xp: Any, *, is_key: bool = False) -> Any:
+    """The sketch of a shard that lies on a device. `starts` are the global indices of its first element."""
+    numbers, marked = cleared(numbers_of(xp.atleast_1d(shard), xp, is_key=is_key), xp)
+    sums = _sums(numbers, _padded(starts, numbers.ndim), xp)
+    return xp.concatenate([sums, xp.stack([xp.sum(numbers * numbers), marked])])
+
+
+def add_sketch(row: np.ndarray, shard: np.ndarray, starts: Sequence[int], *, is_key: bool = False) -> None:
+    """Add the sketch of a shard to a row. This goes block by block, so that no copy is large."""
+    for numbers, first in _blocks(shard, starts, is_key):
+        squares = np.vdot(numbers, numbers)
+        if not squares < _LARGEST[numbers.itemsize] ** 2:
+            numbers, marked = cleared(numbers)
+            squares = np.vdot(numbers, numbers)
+            row[sketches.MARKED] += marked
+        row[sketches.SQUARES] += squares
+        row[: sketches.SUMS] += _sums(numbers, first, np)
+
+
+def add_profile(axes: Sequence[np.ndarray], shape: Sequence[int], shard: np.ndarray, starts: Sequence[int]) -> None:
+    """Add a shard to the bins of each axis of a `Profile`. `shape` is that of the whole array."""
+    for numbers, first in _blocks(shard, starts, is_key=False):
+        signed = cleared(numbers)[0].astype(np.float64)
+        indices = np.ogrid[tuple(slice(start, start + length) for start, length in zip(first, signed.shape))]
+        for axis, along in enumerate(indices):
+            signed *= signs(along, axis, np.float64)[..., 0]
+        for axis, bins in enumerate(axes):
+            sums = signed.sum(axis=tuple(other for other in range(signed.ndim) if other != axis))
+            np.add.at(bins, indices[axis].ravel() // sketches.bin_width(shape[axis]), sums)
+
+
+def _blocks(shard: np.ndarray, starts: Sequence[int], is_key: bool) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
+    """Yield the numbers of each block, with the global indices of its first."""
+    if not shard.ndim:
+        shard = shard.reshape(1)
+    if shard.size > BLOCK:
+        for box in boxes(shard.shape):
+            block = shard[tuple(slice(start, stop) for start, stop in box)]
+            yield from _blocks(block, [own + start for own, (start, _) in zip(starts, box)], is_key)
+    elif shard.size:
+        numbers = numbers_of(shard, is_key=is_key)
+        yield numbers, _padded(starts, numbers.ndim)
+
+
+def _padded(starts: Sequence[int], dimensions: int) -> tuple[int, ...]:
+    return (*starts, 0, 0)[:dimensions]
+
+
+def _sums(numbers: Any, starts: tuple[int, ...], xp: Any) -> Any:
+    factors = _factors(numbers.shape, starts, numbers.dtype)
+    if len(factors) == numbers.ndim:
+        return project(numbers, factors, xp)
+    folded: list[int] = []
+    padding = []
+    for start, length in zip(starts, numbers.shape):
+        if length <= _PERIOD:
+            folded.append(length)
+            padding.append((0, 0))
+        else:
+            periods = len(_periods(start, length))
+            folded += [periods, _PERIOD]
+            padding.append((start % _PERIOD, periods * _PERIOD - start % _PERIOD - length))
+    if any(map(any, padding)):
+        numbers = xp.pad(numbers, padding)
+    return project(numbers.reshape(folded), factors, xp)
+
+
+@functools.lru_cache(maxsize=4096)
+def _factors(shape: tuple[int, ...], starts: tuple[int, ...], dtype: np.dtype[Any]) -> list[np.ndarray]:
+    """Those of each axis, and two for an axis that is folded."""
+    factors = []
+    for axis, (start, length) in enumerate(zip(starts, shape)):
+        if length <= _PERIOD:
+            factors.append(_signs_from(start, length, axis, dtype))
+        else:
+            factors.append(_hashed(_periods(start, length), axis, 1, dtype, np))
+            factors.append(_signs_in_period(axis, dtype))
+    return factors
+
+
+@functools.lru_cache(maxsize=4096)
+def _signs_from(start: int, length: int, axis: int, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.asarray(signs(np.arange(start, start + length), axis, dtype))
+
+
+@functools.cache
+def _signs_in_period(axis: int, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.asarray(_hashed(np.arange(_PERIOD, dtype=np.uint32), axis, 0, dtype, np))
+
+
+def _periods(start: int, length: int) -> np.ndarray:
+    return np.arange(start // _PERIOD, math.ceil((start + length) / _PERIOD), dtype=np.uint32)

@@ -1,0 +1,144 @@
+"""How far the arrays of two runs are apart, as their sketches tell."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from allranks.arrays.rounding import precision_of
+from allranks.diagnosis.numbers.runs import Arrays
+from allranks.trace import sketches
+from allranks.trace.entries.numbers import SketchedArray
+
+_SINGLE, _DOUBLE = 2.0**-23, 2.0**-52
+_BYTE_FLOAT = 2.0**-2
+
+
+class Kind(NamedTuple):
+    """What a shape such as f32[8,4] says about rounding. All figures are relative to the array's norm."""
+
+    dimensions: tuple[int, ...]
+    step: float  # of its type; 0 for whole numbers
+    blur: float  # the error of the sketch itself
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dimensions)
+
+    @property
+    def floor(self) -> float:
+        """The least allowance: the array's last bits, and those of its sketch."""
+        return 2 * self.step + self.blur
+
+
+@functools.cache
+def kind_of(shape: str) -> Kind:
+    dtype, _, lengths = shape.partition("[")
+    dimensions = tuple(map(int, re.findall("[0-9]{1,19}", lengths)))
+    step = 0.0
+    if precision := precision_of(shape):
+        step = precision.epsilon
+    elif dtype.startswith("float"):
+        step = _BYTE_FLOAT
+    blur = 0.0
+    if math.prod(dimensions) > 1:
+        blur = (_DOUBLE if step == _DOUBLE else _SINGLE) * (2 + math.sqrt(min(max(dimensions), 4096)) / 2)
+    return Kind(dimensions, step, blur)
+
+
+class Matching:
+    """Which inputs, or which results, of two functions stand for each other. Attributes have an entry for each pair."""
+
+    def __init__(self, first: Sequence[SketchedArray], second: Sequence[SketchedArray]) -> None:
+        positions = _same_arrays(first, second)
+        self.in_first = np.array([own for own, _ in positions], int)
+        self.in_second = np.array([own for _, own in positions], int)
+        self.first = [first[own] for own, _ in positions]
+        self.second = [second[own] for _, own in positions]
+        kinds = [(kind_of(a.shape), kind_of(b.shape)) for a, b in zip(self.first, self.second)]
+        self.steps = np.array([max(a.step, b.step) for a, b in kinds])
+        self.blurs = np.array([max(a.blur, b.blur) for a, b in kinds])
+        self.floors = np.array([max(a.floor, b.floor) for a, b in kinds])
+        self.are_unlike = np.array([a.dimensions != b.dimensions for a, b in kinds], bool)
+        self.kinds = kinds
+
+
+matching = functools.lru_cache(maxsize=1024)(Matching)
+
+
+def _same_arrays(first: Sequence[SketchedArray], second: Sequence[SketchedArray]) -> list[tuple[int, int]]:
+    """Pair by name, since one run may leave an argument unused. Where the names say nothing, pair by position."""
+    positions = {array.name: position for position, array in enumerate(first)}
+    by_name = [(positions[array.name], own) for own, array in enumerate(second) if array.name in positions]
+    is_telling = len(positions) == len(first) and len(by_name) == len(second)
+    if len(first) == len(second) and not is_telling:
+        return [(position, position) for position in range(len(first))]
+    return by_name
+
+
+@dataclass
+class Gaps:
+    """Between the inputs, or the results, of two calls. Attributes have an entry for each pair of the `matching`."""
+
+    matching: Matching
+    first: np.ndarray  # the sketches
+    second: np.ndarray
+    norms: np.ndarray
+    sizes: np.ndarray  # the norms of the differences; 0 where an array is not whole
+    are_known: np.ndarray
+
+    @staticmethod
+    def between(pairs: Matching, first: Arrays, second: Arrays) -> Gaps:
+        """Of unequal copies in the second run, the one counts that is farther from the first."""
+        a, usual, odd = first.rows[pairs.in_first], second.rows[pairs.in_second], second.odd_rows[pairs.in_second]
+        b = np.where((sketches.distance(a, odd) > sketches.distance(a, usual))[:, np.newaxis], odd, usual)
+        norms = np.maximum(sketches.norm(a), sketches.norm(b))
+        sizes = sketches.distance(a, b)
+        for pair in np.flatnonzero(pairs.are_unlike):
+            sizes[pair] = norms[pair] * unordered_gap(a[pair], b[pair], *pairs.kinds[pair])
+        has_other_marks = (a[:, sketches.MARKED] != b[:, sketches.MARKED]) & ~pairs.are_unlike
+        norms[has_other_marks & (norms == 0)] = 1
+        sizes[has_other_marks] = np.maximum(sizes, norms)[has_other_marks]
+        are_known = first.are_whole[pairs.in_first] & second.are_whole[pairs.in_second]
+        return Gaps(pairs, a, b, norms, np.where(are_known, sizes, 0), are_known)
+
+    @functools.cached_property
+    def relative(self) -> np.ndarray:
+        return self.shares(self.sizes)
+
+    def shares(self, sizes: np.ndarray) -> np.ndarray:
+        """These sizes relative to the norms."""
+        return np.asarray(sizes / np.where(self.norms > 0, self.norms, 1))
+
+    def is_reordered(self, pair: int, allowance: float) -> bool:
+        """Whether both have the same rows, to within this norm."""
+        kinds = self.matching.kinds[pair]
+        if self.matching.are_unlike[pair] or kinds[0].size < 2:
+            return False
+        return bool(unordered_gap(self.first[pair], self.second[pair], *kinds) * self.norms[pair] <= allowance)
+
+
+def unordered_gap(a: np.ndarray, b: np.ndarray, first: Kind, second: Kind) -> float:
+    """The relative gap as far as it shows in sums that ignore where the rows lie, or how many there are.
+
+    So an array agrees with itself reshaped or padded with zeros, and with the stack of its copies or partial sums.
+    """
+    columns: slice | list[int] = [sketches.TOTAL]
+    if first.dimensions[1:] == second.dimensions[1:]:
+        columns = sketches.UNORDERED
+    norm_a, norm_b = float(sketches.norm(a)), float(sketches.norm(b))
+    gaps = []
+    for copies in {1, second.size / max(first.size, 1) or 1}:
+        scale = max(np.abs(a[columns]).max(), norm_a, np.abs(b[columns]).max() / copies, norm_b / copies) or 1
+        gaps.append(float(np.abs(a[columns] - b[columns] / copies).max() / scale))
+    if first.size != second.size:
+        return min(gaps)
+    # Squares are added up less exactly than the sums.
+    by_norms = abs(norm_a - norm_b) / (max(norm_a, norm_b) or 1) - 8 * first.blur
+    return max(min(gaps), by_norms)

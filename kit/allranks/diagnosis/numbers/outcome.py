@@ -1,0 +1,58 @@
+"""What a comparison of two runs finds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from allranks.diagnosis.faults import Explanation
+from allranks.protocol.checks import Rerun
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.numbers import Node
+
+
+class Point(NamedTuple):
+    """The gap of a call, an array or an operation. The figures are relative to the array's norm."""
+
+    name: str  # such as "launch 9 of decode", "params['w']" or "dot_general"
+    frame: Frame | None
+    gap: float
+    allowance: float
+    shape: str = ""
+    is_blamed: bool = False
+
+
+@dataclass(frozen=True)
+class FirstDifference:
+    """Where the runs first differ by more than rounding explains, in words and for the views."""
+
+    words: Explanation
+    site: Frame | None
+    title: str  # of the call, such as "launch 9 of decode"
+    inputs: Sequence[Point] = ()
+    results: Sequence[Point] = ()
+    operations: Sequence[Point] = ()  # on the way to a result that differs, in order
+    miscomputed: Sequence[Node] = ()  # an operation whose equal operands gave another result, and then those operands
+
+
+@dataclass
+class RunComparison:
+    names: tuple[str, str]  # of the runs, such as "1 device" and "4"
+    difference: FirstDifference | None = None
+    calls: list[Point] = field(default_factory=list)  # for each pair, the result that comes nearest to its allowance
+    agreement: str = ""  # what was compared, and how far it drifts; follows "the runs agree: "
+    loose_end: str = ""  # completes "no finding, but ..."
+    notes: list[str] = field(default_factory=list)
+
+    # What `allranks diff SCRIPT` can do to learn more.
+    reruns: tuple[Rerun, Rerun | None] | None = None  # of the first run, and of the second
+    nudged_run: Rerun | None = None
+
+
+def percent(share: float) -> str:
+    """Write a share with two digits and no exponent, such as 31% or 0.00001%, unless that takes many zeros."""
+    value = float(f"{100 * share:.2g}")
+    if value and not 1e-7 <= value < 1e7:
+        return f"{value:.1g}%"
+    return f"{value:,.8f}".rstrip("0").rstrip(".") + "%"

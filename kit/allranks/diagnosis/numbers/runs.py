@@ -1,0 +1,241 @@
+"""One run's calls with the sketches of their whole arrays, added up from what each rank stored."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from allranks.trace import sketches
+from allranks.trace.cell import Cell, RankNumbers
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.numbers import Inside, Profile, Rounding, SketchedFunction, Sketches
+from allranks.trace.tables import Site
+
+_ANONYMOUS = re.compile(r"_*(lambda|unknown|unnamed\w*|fun|wrapped)_*|<.*")
+_NOT_CODE = re.compile(r"\s+|#.*")
+
+Key = tuple[str, str]  # the same for one function's calls in both runs
+
+
+class Arrays(NamedTuple):
+    """The sketches of a call's inputs, or of its results, with a row for each array."""
+
+    rows: np.ndarray
+    odd_rows: np.ndarray  # where ranks hold unequal copies: with the copy that departs most
+    are_whole: np.ndarray  # all shards were sketched
+
+
+class _RankCall(NamedTuple):
+    number: int  # among the rank's calls
+    entry: Sketches
+    function: SketchedFunction
+    inputs: np.ndarray  # the numbers of their sketches
+    results: np.ndarray
+
+
+class _RankTable:
+    """A rank's calls, and all of its sketches as one matrix."""
+
+    def __init__(self, stored: RankNumbers) -> None:
+        functions = {function.id: function for function in stored.functions}
+        self.calls: list[_RankCall] = []
+        self.roundings = {rounding.call: rounding for rounding in stored.roundings}
+        self.profiles = {profile.sketch: profile for profile in stored.profiles}
+        blocks, count = [np.zeros((0, sketches.ROW))], 0
+        for entry in stored.calls:
+            function, dtype = functions.get(entry.function), np.dtype("<f8" if entry.is_wide else "<f4")
+            length, rest = divmod(len(entry.rows), sketches.ROW * dtype.itemsize)
+            if function is None or rest or entry.first != count or len(entry.inputs) != 4 * len(function.inputs):
+                break  # a line was lost, so the later ones refer to unknown sketches
+            inputs, end = np.frombuffer(entry.inputs, "<u4"), count + length
+            if length < len(function.results) or (inputs >= end).any():
+                break
+            blocks.append(np.frombuffer(entry.rows, dtype).reshape(length, sketches.ROW))
+            results = np.arange(end - len(function.results), end)
+            self.calls.append(_RankCall(len(self.calls), entry, function, inputs, results))
+            count = end
+        self.rows = np.concatenate(blocks, dtype=np.result_type(*{block.dtype for block in blocks[1:]}, np.float32))
+
+
+@dataclass(eq=False)
+class SketchedCall:
+    """A launch or an MPI call, as all ranks that made it saw it."""
+
+    run: Run
+    key: Key
+    number: int  # among the calls with that key, from 1
+    by_rank: dict[int, _RankCall] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _first(self) -> _RankCall:
+        return self.by_rank[min(self.by_rank)]
+
+    @property
+    def function(self) -> SketchedFunction:
+        return self._first.function
+
+    @property
+    def shapes(self) -> tuple[list[str], list[str]]:
+        """Of its inputs, and of its results."""
+        return [array.shape for array in self.function.inputs], [array.shape for array in self.function.results]
+
+    @property
+    def site(self) -> Site:
+        return self.run.cell.tables.site(self._first.entry.site)
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.site.frame
+
+    @property
+    def numbers_on_ranks(self) -> dict[int, int]:
+        """Its number among each rank's sketched calls."""
+        return {rank: call.number for rank, call in self.by_rank.items()}
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.run.tables[min(self.by_rank)].roundings.get(self._first.number)
+
+    @property
+    def is_alike_on_ranks(self) -> bool:
+        return len({call.function.id for call in self.by_rank.values()}) == 1
+
+    @functools.cached_property
+    def inputs(self) -> Arrays:
+        return _added_up(self.rows_by_rank(is_input=True))
+
+    @functools.cached_property
+    def results(self) -> Arrays:
+        return _added_up(self.rows_by_rank(is_input=False))
+
+    def rows_by_rank(self, *, is_input: bool) -> np.ndarray:
+        """The stored rows, with an axis for the ranks and one for the arrays."""
+        rows = []
+        for rank, call in self.by_rank.items():
+            if call.function.id == self.function.id:
+                rows.append(self.run.tables[rank].rows[call.inputs if is_input else call.results])
+        return np.array(rows, np.float64)
+
+    @functools.cached_property
+    def sources(self) -> list[Result | None]:
+        """For each input: the result of an earlier call that it is."""
+        makers = self.run.makers(min(self.by_rank))
+        return [makers.get(number) for number in self._first.inputs.tolist()]
+
+    def built_at(self, position: int) -> Site | None:
+        """Where an input was made, if that is known."""
+        if source := self.sources[position]:
+            return source.call.site
+        if site := dict(self._first.entry.built_at).get(position):
+            return self.run.cell.tables.site(site)
+        return None
+
+    def profile(self, position: int, *, is_input: bool) -> list[np.ndarray] | None:
+        """The bins of each axis of an array, if all of its shards have a profile."""
+        by_part: dict[float, Profile | None] = {}
+        for rank, call in self.by_rank.items():
+            table, number = self.run.tables[rank], int((call.inputs if is_input else call.results)[position])
+            by_part.setdefault(table.rows[number, sketches.PART], table.profiles.get(number))
+        parts = [profile.axes for profile in by_part.values() if profile]
+        if len(parts) < len(by_part):
+            return None
+        return [np.sum([np.frombuffer(bins) for bins in axis], axis=0) for axis in zip(*parts)]
+
+
+class Result(NamedTuple):
+    call: SketchedCall
+    position: int
+
+
+class Run:
+    """The calls that a cell has sketched, in order."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.tables = {rank: _RankTable(seen.numbers) for rank, seen in sorted(cell.ranks.items()) if seen.numbers}
+        self._makers: dict[int, dict[int, Result]] = {}
+        calls: dict[tuple[Key, int], SketchedCall] = {}
+        for rank, table in self.tables.items():
+            for key, number, call in self._numbered(table):
+                calls.setdefault((key, number), SketchedCall(self, key, number)).by_rank[rank] = call
+        self.calls = sorted(calls.values(), key=lambda call: max(call.numbers_on_ranks.values()))
+
+    def _numbered(self, table: _RankTable) -> Iterator[tuple[Key, int, _RankCall]]:
+        counts: Counter[Key] = Counter()
+        keys: dict[tuple[int, int], Key] = {}
+        for call in table.calls:
+            where = call.entry.function, call.entry.site
+            if where not in keys:
+                keys[where] = _key(call.function, self.cell.tables.site(call.entry.site))
+            counts[keys[where]] += 1
+            yield keys[where], counts[keys[where]], call
+
+    @functools.cached_property
+    def devices(self) -> int:
+        """The most that any launch used."""
+        return max((call.function.devices for call in self.calls), default=1)
+
+    @property
+    def inside(self) -> Inside | None:
+        for seen in self.cell.ranks.values():
+            if seen.numbers and seen.numbers.inside:
+                return seen.numbers.inside
+        return None
+
+    def makers(self, rank: int) -> dict[int, Result]:
+        """By the number of a rank's sketch: the result that it is of."""
+        if rank not in self._makers:
+            makers = self._makers[rank] = {}
+            for call in self.calls:
+                if own := call.by_rank.get(rank):
+                    for position, number in enumerate(own.results.tolist()):
+                        makers[number] = Result(call, position)
+        return self._makers[rank]
+
+
+def by_key(calls: Sequence[SketchedCall]) -> dict[Key, list[SketchedCall]]:
+    grouped = defaultdict(list)
+    for call in calls:
+        grouped[call.key].append(call)
+    return dict(grouped)
+
+
+def _key(function: SketchedFunction, site: Site) -> Key:
+    """A name that says little gets the code of its lines, which another version of the file may have elsewhere."""
+    frames: Sequence[Frame] = ()
+    if function.is_mpi:
+        frames = site.frames
+    elif function.is_of_jax or _ANONYMOUS.fullmatch(function.name):
+        frames = site.frames[:1]
+    return function.name, "\n".join(_NOT_CODE.sub("", frame.code) for frame in frames)
+
+
+def _added_up(rows: np.ndarray) -> Arrays:
+    """Add one copy of each part. `rows` has an axis for the ranks, and one for the arrays."""
+    own, shares = rows[..., : sketches.LENGTH], rows[..., sketches.SHARE]
+    if len(rows) == 1:
+        return Arrays(own[0], own[0], np.isclose(shares[0], 1))
+    ranks, arrays = np.arange(len(rows))[:, np.newaxis], np.arange(rows.shape[1])
+    first_holder = _first_holders(rows[..., sketches.PART].tobytes(), len(rows))
+    is_first = first_holder == ranks
+    whole = (own * is_first[..., np.newaxis]).sum(axis=0)
+    departures = own - own[first_holder, arrays]
+    oddest = np.abs(departures[..., sketches.SIGNED]).sum(axis=-1).argmax(axis=0)
+    return Arrays(whole, whole + departures[oddest, arrays], np.isclose((shares * is_first).sum(axis=0), 1))
+
+
+@functools.lru_cache(maxsize=256)
+def _first_holders(parts: bytes, ranks: int) -> np.ndarray:
+    """For each rank and array: the first rank that holds the same part. That is the same at each call."""
+    by_rank = np.frombuffer(parts).reshape(ranks, len(parts) // 8 // ranks)
+    holders = np.empty(by_rank.shape, int)
+    for array, own in enumerate(by_rank.T):
+        _, firsts, which = np.unique(own, return_index=True, return_inverse=True)
+        holders[:, array] = firsts[which]
+    return holders

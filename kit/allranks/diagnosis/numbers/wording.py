@@ -1,0 +1,287 @@
+"""Put the first difference between two runs' launches into words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from allranks.diagnosis.faults import Explanation
+from allranks.diagnosis.numbers import patterns
+from allranks.diagnosis.numbers.gaps import Gaps, kind_of
+from allranks.diagnosis.numbers.inside import Blame, InnerValue, Interior, Status
+from allranks.diagnosis.numbers.launches import Excess, OddInput
+from allranks.diagnosis.numbers.outcome import percent
+from allranks.diagnosis.numbers.pairs import CallPair
+from allranks.diagnosis.numbers.resumption import Loss, Resumption
+from allranks.diagnosis.numbers.runs import Result, SketchedCall
+from allranks.english import listed
+from allranks.trace import operations
+from allranks.trace.entries.base import Frame, at_line
+from allranks.trace.entries.numbers import Node
+
+Names = tuple[str, str]  # of the two runs
+
+_SAME_DATA = (
+    "Build the same global array on any number of devices: give each process its own slice of the same data, and take "
+    "neither a seed nor a rate from the process's index or from the number of devices."
+)
+_SAME_SHAPE = (
+    "The script itself makes the runs unlike. Keep the global size fixed, as that of the batch, and divide it among "
+    "the devices. Then compare again."
+)
+_SAME_ORDER = (
+    "The order of rows matters here, as it does for dropout, or if arrays that belong together are ordered "
+    "differently. Give each process one contiguous slice of the rows."
+)
+_SEED = (
+    "The script itself makes the runs unlike. Seed every generator, as in np.random.default_rng(0), and take no number "
+    "from the clock or from a file that a run changes. Then compare again."
+)
+_PARTIAL = "Combine the devices' values first, with psum or pmean over the axis that is split."
+_IN_MAP = (
+    "Within shard_map each device sees only its own shard. Check what this line needs from the others: a sum or a mean "
+    "over all shards, a neighbour's rows, or the shard's offset."
+)
+_SUM_OR_MEAN = (
+    "A factor that follows the number of devices mostly comes from a sum where a mean was meant, or the reverse."
+)
+_DEPENDS = "Look for what this line takes from the number of devices, or from the process's index."
+_PARTITIONER = (
+    "The same operation on the same operands must not depend on their sharding, so XLA's partitioner is at fault, or a "
+    "partitioning rule of your own. Until that is mended, replicate the operands with with_sharding_constraint."
+)
+_GRADUAL = (
+    "No single launch makes a jump, so the error is small at first, as when a wave only slowly reaches a wrong halo. "
+    "Start from random data and compare again: then the operation can be named."
+)
+_LOOK_INSIDE = (
+    "`allranks diff SCRIPT` looks inside the launch, if one machine can run the script on one device and on many."
+)
+_RESTORE = {
+    Loss.KEY: "Save the key with the checkpoint, or derive each step's key from the step's number with fold_in.",
+    Loss.STATE: "Save and restore the optimiser's state with the weights.",
+    Loss.COUNT: "Save and restore the step's number.",
+    Loss.WEIGHTS: "Save and restore all of the state that the step returns.",
+    Loss.PLACE: "Save the loader's position with the checkpoint, or skip the batches that were used.",
+    Loss.OTHER: "Restore whatever this input is computed from.",
+}
+
+
+def quoted(frame: Frame | None) -> list[str]:
+    """A line of the user's code, as a line of a verdict."""
+    if frame is None:
+        return []
+    return [f"  {frame}  {frame.code.strip()}"]
+
+
+def how_much(gap: float, allowance: float, names: Names) -> str:
+    return f"differs by {percent(gap)} between {names[0]} and {names[1]}; rounding explains {percent(allowance)}."
+
+
+def _indented(sentences: Iterable[str]) -> list[str]:
+    return [f"  {sentence}" for sentence in sentences]
+
+
+# An input
+
+
+def place_of_input(odd: OddInput) -> Frame | None:
+    """Where it was built. Of a helper's line and its caller's, take that in the function which makes the launch."""
+    call = odd.pair.second
+    built = call.built_at(odd.pair.inputs.matching.in_second[odd.position])
+    if built is None or not built.frames:
+        return call.frame
+    for frame in built.frames:
+        if call.frame and (frame.file, frame.function) == (call.frame.file, call.frame.function):
+            return frame
+    return built.frame
+
+
+def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is_random: bool) -> Explanation:
+    """`is_random` says that it also differs between two runs on one device."""
+    pair, position = odd.pair, odd.position
+    inputs, place = pair.inputs, place_of_input(odd)
+    first, second = inputs.matching.first[position], inputs.matching.second[position]
+    advice = _SAME_DATA
+    if odd.is_unlike:
+        sentences = [f"{second.name} is {first.shape} in the first run, and {second.shape} in the second."]
+        advice = _SAME_SHAPE
+    elif second.is_key:
+        sentences = [f"The random key {second.name} differs between {names[0]} and {names[1]}."]
+    else:
+        amount = how_much(inputs.relative[position], odd.allowance / inputs.norms[position], names)
+        sentences = [f"{second.name} {second.shape} {amount}"]
+        sentences += patterns.of_array(inputs.first[position], inputs.second[position], odd.allowance, second.shape)
+        sentences += patterns.of_place(pair, position, is_input=True)
+    if odd.is_reordered:
+        sentences.append("It has the same rows in another order, but the results differ by more than their order.")
+        advice = _SAME_ORDER
+    if is_random:
+        sentences.append(f"It also differs between two runs on {names[0]}, so it is unseeded or changes with time.")
+        advice = _SEED
+    if others:
+        also = [each.pair.inputs.matching.second[each.position].name for each in others]
+        sentences.append(f"These inputs differ too: {listed(list(dict.fromkeys(also)))}.")
+    details = [*quoted(place), *_indented(sentences)]
+    if place != pair.second.frame:
+        details += ["", "It goes into the launch at", *quoted(pair.second.frame)]
+    return Explanation(f"the runs first differ in {pair.title}, in its input {second.name}", (), details, advice)
+
+
+def explain_resumption(resumption: Resumption, gaps: Gaps, positions: Sequence[int]) -> Explanation:
+    """`positions` are those of the inputs that differ."""
+    lost: dict[Loss, list[str]] = defaultdict(list)
+    seen: dict[Loss, int | None] = {}
+    for position in positions:
+        loss, seen_at = resumption.loss(position)
+        lost[loss].append(gaps.matching.second[position].name)
+        seen.setdefault(loss, seen_at)
+    if Loss.STATE in lost:  # an optimiser counts its steps too
+        lost[Loss.STATE] += lost.pop(Loss.COUNT, [])
+    losses = [loss for loss in Loss if loss in lost]
+    sentences = [f"Its state is that of the whole run after {after_launches(resumption)}, except for:"]
+    for loss in losses:
+        sentence = f"  {loss.value}: {listed(lost[loss], 3)}"
+        if seen[loss]:
+            sentence += f", as at launch {seen[loss]:,} of the whole run"
+        sentences.append(sentence)
+    summary = f"the resumed run has lost {' and '.join(loss.value for loss in losses)}"
+    details = [*quoted(resumption.start.frame), *_indented(sentences)]
+    return Explanation(summary, (), details, " ".join(_RESTORE[loss] for loss in losses))
+
+
+def after_launches(resumption: Resumption) -> str:
+    return f"launch {resumption.done:,} of {resumption.start.function.name}"
+
+
+# A result
+
+
+def name_of_result(call: SketchedCall, position: int) -> str:
+    """The name by which a later launch takes it, since JAX's own only counts through a tuple."""
+    name = call.function.results[position].name or "result"
+    following = call.run.calls[call.run.calls.index(call) + 1 :]
+    for later in following[:20]:
+        if Result(call, position) in later.sources and not later.function.is_of_jax:
+            return f"{name} (the next {later.function.inputs[later.sources.index(Result(call, position))].name})"
+    return name
+
+
+def _result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True) -> Iterator[str]:
+    pair, position = excess.pair, int(excess.beyond[0])
+    results, allowance = pair.results, float(excess.allowances[position])
+    name = name_of_result(pair.second, int(results.matching.in_second[position]))
+    shape = results.matching.second[position].shape
+    yield f"Its {name} {shape} {how_much(results.relative[position], allowance / results.norms[position], names)}"
+    if with_patterns and not results.matching.are_unlike[position]:
+        yield from patterns.of_array(results.first[position], results.second[position], allowance, shape)
+        if results.is_reordered(position, allowance):
+            yield "It has the same rows in another order."
+    if with_patterns:
+        yield from patterns.of_step(pair, position, allowance)
+    yield from patterns.of_place(pair, position, is_input=False)
+    if len(excess.beyond) > 1:
+        yield f"Of its {len(results.sizes):,} results, {len(excess.beyond):,} differ."
+
+
+def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_random: bool) -> Explanation:
+    """For a launch whose operations were not compared."""
+    first, *sentences = _result_sentences(excess, names)
+    advice = _LOOK_INSIDE
+    if excess.is_gradual:
+        opening, advice = (
+            "The gap has grown over many launches, far more than in a run that only rounds otherwise.",
+            _GRADUAL,
+        )
+    else:
+        opening = "Its inputs agree."
+    if why_not_inside:
+        sentences.append(f"Its operations could not be compared, since {why_not_inside}.")
+        advice = "Split the function into several jitted ones, and compare again."
+    if is_random:
+        sentences.append(f"It also differs between two runs on {names[0]}: it closes over something unseeded.")
+        advice = _SEED
+    details = [*quoted(excess.pair.second.frame), *_indented([f"{opening} {first}", *sentences])]
+    return Explanation(f"the runs first differ in {excess.pair.title}", (), details, advice)
+
+
+# An operation
+
+
+def name_of_operation(node: Node) -> str:
+    name = node.operation.removesuffix("_invariant").removesuffix("2") if "psum" in node.operation else node.operation
+    if node.within and node.within != name:
+        name = f"{name} of {node.within}"
+    if node.is_backward:
+        return f"{name} in the backward pass"
+    return name
+
+
+def place_of_blame(blame: Blame, pair: CallPair) -> Frame | None:
+    if blame.is_whole_map:
+        return blame.origin.node.mapped_at
+    return blame.origin.node.frame or pair.second.frame
+
+
+def is_miscomputed(interior: Interior, blame: Blame) -> bool:
+    """Whether one operation outside any shard_map has given another result for the same operands."""
+    value = blame.origin
+    other = interior.match(value).other
+    if value is not blame.seen or other is None or value.node.mesh or value.node.mapped_at or not value.operands:
+        return False
+    if value.node.operation in (*operations.WITH_BODY, *operations.OF_OUR_OWN):
+        return False
+    shapes = [[operand.node.shape for operand in each.operands] for each in (value, other)]
+    is_same = (other.node.literals, other.node.parameters) == (value.node.literals, value.node.parameters)
+    return is_same and shapes[0] == shapes[1] and all(_agrees_plainly(interior, each) for each in value.operands)
+
+
+def _agrees_plainly(interior: Interior, value: InnerValue) -> bool:
+    match = interior.match(value)
+    return match.status is Status.AGREES and not match.is_partial
+
+
+def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: Names) -> Explanation:
+    seen, origin, pair = blame.seen, blame.origin, excess.pair
+    operation = "shard_map" if blame.is_whole_map else name_of_operation(origin.node)
+    sentences = list(_value_sentences(interior, blame, names))
+    partial = [operand for operand in seen.operands if interior.match(operand).is_partial]
+    for operand in partial[:1]:
+        how = interior.match(operand).is_partial
+        source = f"{name_of_operation(operand.node)}{at_line(operand.node.frame)}"
+        sentences.append(f"Its operand from {source} is each device's own: only the {how} over the devices agrees.")
+
+    if any("exactly" in sentence for sentence in sentences):
+        advice = _SUM_OR_MEAN
+    elif partial and seen.node.operation not in operations.COLLECTIVES:
+        advice = _PARTIAL
+    elif origin.node.mesh:
+        advice = _IN_MAP
+    elif is_miscomputed(interior, blame):
+        advice = _PARTITIONER
+    else:
+        advice = _DEPENDS
+    details = [*quoted(place_of_blame(blame, pair)), *_indented(sentences)]
+    details += ["", "That is in the launch at", *quoted(pair.second.frame)]
+    details += _indented(_result_sentences(excess, names, with_patterns=False))
+    return Explanation(f"the runs first differ in {pair.title}, in {operation}", (), details, advice)
+
+
+def _value_sentences(interior: Interior, blame: Blame, names: Names) -> Iterator[str]:
+    seen, match = blame.seen, interior.match(blame.seen)
+    if match.other is None or match.first is None or match.second is None:
+        yield "Its inputs agree. From here on the values have no like in the first run, up to the launch's result."
+        return
+    amount = how_much(match.share(match.size), match.share(match.allowance), names)
+    shape = match.other.node.shape
+    if blame.origin is seen:
+        yield f"Its inputs agree. Its result {shape} {amount}"
+    else:
+        yield "Its inputs agree. What it makes of them has no like in the first run, so that may differ by right."
+        yield f"But the result {shape} of {name_of_operation(seen.node)}{at_line(seen.node.frame)} {amount}"
+    if seen.occurrence and kind_of(shape).size:
+        yield f"That is in pass {seen.occurrence:,} of its loop (from 0)."
+    if match.other.node.literals != seen.node.literals:
+        first, second = (listed(each.literals) or "none" for each in (match.other.node, seen.node))
+        yield f"Its constant is {first} in the first run, and {second} in the second."
+    yield from patterns.of_array(match.first, match.second, match.allowance, shape)

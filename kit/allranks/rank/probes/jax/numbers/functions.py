@@ -1,0 +1,91 @@
+"""Describe a compiled program for `--numbers`, at its first launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from allranks.arrays.leaves import plain_array
+from allranks.arrays.spelling import shape_of
+from allranks.protocol.checks import Rerun
+from allranks.rank.probes import jax_frames
+from allranks.rank.probes.jax.arguments import leaves_in_progress
+from allranks.rank.probes.jax.numbers.twins import Twin
+from allranks.rank.probes.jax.private import functions, jaxprs
+from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.jax.private.keys import has_key_type
+from allranks.rank.probes.jax.walk import is_jax_function
+from allranks.trace import operations
+from allranks.trace.entries.numbers import SketchedArray, SketchedFunction
+from allranks.trace.privacy import public_path
+
+
+@dataclass
+class FollowedFunction:
+    entry: SketchedFunction
+    twin: Twin
+    has_sums: bool
+    id: int = 0  # once the entry has been written
+    launches: int = 0  # in this cell
+    has_no_twin: bool = False
+
+    def is_due_for_rounding(self, rerun: Rerun) -> bool:
+        """Whether to measure it at this launch: the 1st, 2nd, 4th, 16th, 64th and so on."""
+        is_power_of_four = self.launches.bit_count() == 1 and self.launches.bit_length() % 2 == 1
+        if self.has_no_twin or not (is_power_of_four or self.launches == 2):
+            return False
+        if self.entry.is_of_jax:  # there are many, and only those on several devices are compared
+            return self.has_sums and self.entry.devices > 1 and not rerun.last_calls
+        return rerun.measures_rounding
+
+
+def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFunction | None:
+    """None for an operation of a shard_map outside `jit`, whose partial values differ by right."""
+    if jax_frames.is_in_eager_shard_map():
+        return None
+    function = functions.function_of(executable)
+    jaxpr, inputs = function.jaxpr(), executable.kept(arguments)
+    names = _input_names(executable, jaxpr, arguments)
+    paths = function.result_paths
+    results = executable.results()
+    if len(paths) != len(results):
+        paths = tuple(f"result[{position}]" for position in range(len(results)))
+
+    name, is_of_jax = executable.name, jaxpr is not None and is_jax_function(jaxpr)
+    if jax_frames.is_in_pmap() and (call := jax_frames.jit_call_in_progress()):
+        name, is_of_jax = getattr(call.function, "__name__", name), False
+    devices = executable.devices()
+    entry = SketchedFunction(
+        0,
+        name,
+        tuple(map(_array, names, map(jax.typeof, inputs), executable.argument_shardings())),
+        tuple(_array(path, kind, sharding) for path, (sharding, kind) in zip(paths, results)),
+        devices=len(devices),
+        is_global=len({device.process_index for device in devices}) > 1,
+        is_of_jax=is_of_jax,
+    )
+    has_sums = jaxpr is not None and bool(jaxprs.primitives_in(jaxpr) & operations.SUMS)
+    return FollowedFunction(entry, Twin(executable, function.jaxpr), has_sums)
+
+
+def _input_names(executable: Executable, jaxpr: Any, arguments: Sequence[Any]) -> Sequence[str]:
+    """The user's names for the arguments that the program uses, or else JAX's."""
+    leaves = leaves_in_progress()
+    if len(leaves) == len(arguments):
+        return executable.kept([leaf.path for leaf in leaves])
+    names = jaxprs.opened(jaxpr)[0].debug_info.arg_names if jaxpr else None
+    if names and len(names) == executable.input_count:
+        return list(names)
+    return executable.kept([f"argument {position}" for position in range(len(arguments))])
+
+
+def _array(name: str, kind: Any, sharding: Any) -> SketchedArray:
+    kind = getattr(kind, "inner_aval", kind)  # of a ref
+    shards: tuple[int, ...] = ()
+    if not sharding.is_fully_replicated and np.prod(kind.shape):
+        shards = tuple(whole // own for whole, own in zip(kind.shape, sharding.shard_shape(kind.shape)))
+    return SketchedArray(public_path(name), shape_of(plain_array(kind)), shards, has_key_type(kind))

@@ -1,0 +1,251 @@
+"""Sketch every value inside a program, into a log that the program carries along and returns.
+
+No value is kept or gathered. Within shard_map the devices add up their sketches, once for each way in which their parts
+may make up a whole, since only the other run can tell which is meant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+
+from allranks.arrays import projections
+from allranks.arrays.spelling import shape_of, spell_number
+from allranks.rank.probes import frames
+from allranks.rank.probes.jax.walk import Context
+from allranks.trace import operations, sketches
+from allranks.trace.entries.base import Frame
+from allranks.trace.entries.numbers import Node
+from allranks.trace.records import digest
+
+_WIDTH = sketches.TAP_COLUMNS + sketches.LENGTH
+_MOST_AT_ONCE = 256  # rows that are added to the log together
+
+Log = Any  # its rows, and how many are filled
+
+
+class Tap(NamedTuple):
+    """What a value is to the log: the nodes that stand for it, or a plain number."""
+
+    nodes: tuple[int, ...] = ()
+    literal: str = ""
+
+    @staticmethod
+    def joined(taps: Iterable[Tap]) -> Tap:
+        nodes: dict[int, None] = {}
+        for tap in taps:
+            nodes |= dict.fromkeys(tap.nodes)
+        return Tap(tuple(nodes))
+
+
+@dataclass
+class Body:
+    """The jaxpr that is being traced: the program, or the body of a loop, branch or map."""
+
+    log: Log = ()
+    is_in_loop: bool = False
+    is_silent: bool = False
+    axes: Mapping[Any, int] = field(default_factory=dict)  # that the enclosing shard_maps split
+    mapped_at: Frame | None = None
+    pending: list[tuple[int, Any]] = field(default_factory=list)  # a node, and its sketch for each placement
+
+
+class NoTaps:
+    """Takes the place of `Taps` in a walk that only nudges."""
+
+    def __init__(self) -> None:
+        self._body = Body()
+
+    @property
+    def log(self) -> Log:
+        return self._body.log
+
+    @log.setter
+    def log(self, log: Log) -> None:
+        self._body.log = log
+
+    def literal(self, data: Any) -> Tap:
+        return Tap()
+
+    def add(self, operation: str, data: Any, operands: Sequence[Tap], context: Context, equation: Any = None) -> Tap:
+        """Log an operation's result."""
+        return Tap()
+
+    def add_operand(self, state: Tap, result: Tap) -> None:
+        """Note what becomes a loop's state in its next pass."""
+
+    def flushed(self) -> Log:
+        """The log, with all values so far."""
+        return self.log
+
+    def in_body(self, log: Log, *, is_loop: bool = False, is_in_step: bool = True) -> Any:
+        """A context for the body of a loop or branch. Devices that are not in step there cannot add up sketches."""
+        outer = self._body
+        is_silent = outer.is_silent or (max(outer.axes.values(), default=1) > 1 and not is_in_step)
+        return self._inside(replace(outer, is_in_loop=outer.is_in_loop or is_loop, is_silent=is_silent), log)
+
+    def in_map(self, log: Log, axes: Mapping[Any, int], context: Context) -> Any:
+        outer = self._body
+        return self._inside(replace(outer, axes={**outer.axes, **axes}, mapped_at=_frame(context)), log)
+
+    @contextlib.contextmanager
+    def _inside(self, body: Body, log: Log) -> Iterator[Body]:
+        outer, self._body = self._body, body
+        body.log, body.pending = log, []
+        try:
+            yield body
+            self.flushed()
+        finally:
+            self._body = outer
+
+    @contextlib.contextmanager
+    def undone_by_errors(self) -> Iterator[None]:
+        log = self.flushed()
+        try:
+            yield
+        except Exception:
+            self.log = log
+            raise
+
+
+class Taps(NoTaps):
+    """Use it within the function that is traced, and end with `flushed`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self._dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        self.log = jnp.zeros((sketches.MOST_TAPS + _MOST_AT_ONCE, _WIDTH), self._dtype), jnp.zeros((), np.int32)
+
+    def literal(self, data: Any) -> Tap:
+        if np.ndim(data) or not np.issubdtype(np.asarray(data).dtype, np.number):
+            return Tap()
+        return Tap(literal=spell_number(np.asarray(data).item()))
+
+    def add(self, operation: str, data: Any, operands: Sequence[Tap], context: Context, equation: Any = None) -> Tap:
+        body = self._body
+        if operation in operations.CHANGES_OF_TYPE and len(operands) == 1:
+            return operands[0]
+        if body.is_silent or not _has_numbers(data):
+            return Tap.joined(operands)
+        split = tuple((name, size) for name, size in body.axes.items() if size > 1)
+        node = Node(
+            operation,
+            shape_of(jax.typeof(data)),
+            Tap.joined(operands).nodes,
+            _frame(context),
+            within=context.function.strip("_"),
+            is_backward=context.is_backward,
+            literals=tuple(operand.literal for operand in operands if operand.literal),
+            parameters=_parameters(equation),
+            mesh=tuple(size for _, size in split),
+            mapped_at=body.mapped_at,
+        )
+        rows = _placed_sketches(data, split).astype(self._dtype)
+        if sum(len(each) for _, each in body.pending) + len(rows) > _MOST_AT_ONCE:
+            self.flushed()
+        body.pending.append((len(self.nodes), rows))
+        self.nodes.append(node)
+        return Tap((len(self.nodes) - 1,))
+
+    def add_operand(self, state: Tap, result: Tap) -> None:
+        for position in state.nodes:
+            node = self.nodes[position]
+            if node.operation == operations.LOOP_STATE:
+                self.nodes[position] = msgspec.structs.replace(node, operands=(*node.operands, *result.nodes))
+
+    def flushed(self) -> Log:
+        body = self._body
+        if not body.pending:
+            return body.log
+        labels = []
+        for node, rows in body.pending:
+            labels += [(node, placement) for placement in range(len(rows))]
+        rows = jnp.concatenate([rows for _, rows in body.pending])
+        body.pending = []
+        varying = _varying(rows, body.axes)
+        if body.axes:
+            rows = jax.lax.psum(rows, tuple(body.axes))
+        rows = jnp.concatenate([np.array(labels, self._dtype), varying[:, np.newaxis], rows], axis=1)
+
+        # A full log is written past its end. Loops leave room for what follows them.
+        log, count = body.log
+        has_room = count + len(rows) <= (sketches.MOST_TAPS_IN_LOOPS if body.is_in_loop else sketches.MOST_TAPS)
+        start = jnp.where(has_room, count, sketches.MOST_TAPS)
+        body.log = jax.lax.dynamic_update_slice_in_dim(log, rows, start, 0), count + has_room * np.int32(len(rows))
+        return body.log
+
+
+def sketch(data: Any) -> Any:
+    """The sketch of a global array, within a program."""
+    if not _has_numbers(data):
+        return jnp.zeros(sketches.LENGTH, np.float32)
+    return _placed_sketches(data, ())[0]
+
+
+def _has_numbers(data: Any) -> bool:
+    kind = jax.typeof(data)
+    if not isinstance(kind, jax.core.ShapedArray) or not kind.size:
+        return False
+    return any(jax.dtypes.issubdtype(kind.dtype, each) for each in (np.number, np.bool_, jax.dtypes.prng_key))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _placed_sketches(data: Any, split: tuple[tuple[Any, int], ...]) -> Any:
+    """This device's sketch for each of the `placements`. `split` has the name and size of each mesh axis."""
+    is_key = jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key)
+    dimensions = data.ndim
+    if is_key:
+        data = jax.random.key_data(data)
+    is_key |= data.dtype == np.uint32
+    if not split:
+        return projections.sketch_in_program(data, (0,) * data.ndim, jnp, is_key=is_key)[np.newaxis]
+
+    numbers, marked = projections.cleared(projections.numbers_of(jnp.atleast_1d(data), jnp, is_key=is_key), jnp)
+    ways = sketches.placements(dimensions, len(split))
+    factors = []
+    for axis, length in enumerate(numbers.shape):
+        starts = jnp.stack([length * _position(axis, way, split) for way in ways])
+        indices = np.arange(length, dtype=np.int32)[:, np.newaxis] + starts
+        factors.append(projections.signs(indices, axis, numbers.dtype, jnp).reshape(length, -1))
+    sums = projections.project(numbers, factors, jnp).reshape(len(ways), sketches.SUMS)
+    rest = jnp.stack([jnp.sum(numbers * numbers), marked])
+    return jnp.concatenate([sums, jnp.broadcast_to(rest, (len(ways), 2))], axis=1)
+
+
+def _position(axis: int, placement: sketches.Placement, split: Sequence[tuple[Any, int]]) -> Any:
+    """How many devices' parts lie before this one's, on one axis of the value."""
+    position = np.int32(0)
+    for placed_on, (name, size) in zip(placement, split):
+        if placed_on == axis:
+            position = position * size + jax.lax.axis_index(name)
+    return position
+
+
+def _varying(rows: Any, axes: Mapping[Any, int]) -> Any:
+    """For each row, a bit for each mesh axis along which the devices' rows differ."""
+    bits = jnp.zeros(len(rows), rows.dtype)
+    for position, name in enumerate(name for name, size in axes.items() if size > 1):
+        differs = (jax.lax.pmax(rows, name) != jax.lax.pmin(rows, name)).any(axis=1)
+        bits += 2**position * jax.lax.pmax(differs.astype(rows.dtype), tuple(axes))
+    return bits
+
+
+def _parameters(equation: Any) -> str:
+    """Shardings and functions are left out, since they differ between the runs anyway."""
+    if equation is None:
+        return ""
+    plain = {name: value for name, value in equation.params.items() if isinstance(value, int | float | str | tuple)}
+    return f"{digest([item for item in sorted(plain.items()) if 'shard' not in item[0]]):x}"
+
+
+def _frame(context: Context) -> Frame | None:
+    return next(iter(frames.describe(place[:3] for place in context.places[:1])), None)
