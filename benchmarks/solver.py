@@ -6,25 +6,24 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from benchmarks.jobs import Plain, Recorded
+from benchmarks.jobs import WITHOUT_SAVINGS, Plain, Recorded
 from benchmarks.measuring import duration, interleave, report, timed
 
-SOLVER = Path(__file__).with_name("conjugate_gradients.py").read_text()
+SOLVER = Path(__file__).with_name("conjugate_gradients.py").read_text() + WITHOUT_SAVINGS
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # the ranks fill both cores
 KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
-TURN_SECONDS = 0.5
+TURN_SECONDS = 1.0  # a suspended agent finds all its timers due, and the longest run for a second
 
 
 def main():
-    compare(side=1024, starts=3, turns=20)
-    compare(side=256, starts=1, turns=9)
+    compare(side=1024, starts=3, turns=10)
+    compare(side=256, starts=1, turns=5)
 
 
 def compare(side, starts, turns):
     """Let fresh jobs take turns from their first iteration to their last, so that changes of speed fall on all.
 
-    They are started several times, since a process keeps its luck with the layout of its memory. The figures
-    count against `record` by about 1%: what the kit does once a second, a job that was suspended does in each turn.
+    They are started several times, since a process keeps its luck with the layout of its memory.
     """
     iterations, start_and_exit, whole = defaultdict(list), defaultdict(list), defaultdict(list)
     count = _iterations_in_a_turn(side)
@@ -35,7 +34,7 @@ def compare(side, starts, turns):
                 began = time.perf_counter()
                 jobs[name] = stack.enter_context(closing(kind(SOLVER, "mpi", ONE_THREAD)))
                 fixed[name] = time.perf_counter() - began
-            turn = f"time_iterations({side}, {count})"
+            turn = f"next_turn(time_iterations, {side}, {count})"
             ways = {name: functools.partial(job.measure, turn) for name, job in jobs.items()}
             for name, seconds in interleave(ways, turns).items():
                 fixed[name] += timed(jobs[name].finish)
@@ -49,4 +48,4 @@ def compare(side, starts, turns):
 
 def _iterations_in_a_turn(side):
     with closing(Plain(SOLVER, "mpi", ONE_THREAD)) as job:
-        return round(TURN_SECONDS / job.measure(f"min(time_iterations({side}, 100) for _ in range(2))"))
+        return round(TURN_SECONDS / job.measure(f"min(time_iterations({side}, 100) for _ in range(4))"))

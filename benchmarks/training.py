@@ -9,12 +9,12 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
 
-from benchmarks.jobs import BINDING, Plain, Recorded, bound
+from benchmarks.jobs import BINDING, WITHOUT_SAVINGS, Plain, Recorded, bound
 from benchmarks.measuring import interleave_for, report, report_added, timed
 from tests.gpu.conftest import ON_GPUS, OWN_HOST, SHARED
 
 WORKLOAD = """
-import functools, gc, queue, threading, time
+import functools, queue, threading, time
 import flax.linen as nn
 import jax, jax.numpy as jnp, numpy as np, optax
 from flax.training.train_state import TrainState
@@ -75,27 +75,15 @@ def epoch(steps, scale=1):
 state = jax.jit(create_state, out_shardings=whole)()
 train_step = jax.jit(update, donate_argnums=0)
 epoch(5)
-
-allowances = [each for each in gc.get_objects() if type(each).__name__ == "TimeAllowance"]
-paused_at = time.monotonic()
-
-def next_epoch(steps, scale=1):
-    '''The kit spends a share of the time that passes on copying variables. The other jobs' turns must not count.'''
-    global paused_at
-    for allowance in allowances:
-        allowance.due += time.monotonic() - paused_at
-    seconds = epoch(steps, scale)
-    paused_at = time.monotonic()
-    return seconds
 """
 KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
 EPOCH_SECONDS = 0.5  # a suspended agent finds all its timers due, which would count too much in shorter turns
-EPOCH = "next_epoch({steps})"
+EPOCH = "next_turn(epoch, {steps})"
 # Each with the seconds that its rounds may take after a start.
 EPOCHS = {
     "a step, bound": (bound(EPOCH), 17),
     "a step, as launched": (EPOCH, 5),
-    "a step with four times the batch, bound": (bound("next_epoch({steps}, 4)"), 12),
+    "a step with four times the batch, bound": (bound("next_turn(epoch, {steps}, 4)"), 12),
 }
 
 
@@ -112,7 +100,9 @@ def compare(workload, epochs, *, ranks, starts, env=()):
             jobs, fixed = {}, {}
             for name, kind in KINDS.items():
                 began = time.perf_counter()
-                jobs[name] = stack.enter_context(closing(kind(BINDING + workload, env=env, size=ranks)))
+                jobs[name] = stack.enter_context(
+                    closing(kind(BINDING + workload + WITHOUT_SAVINGS, env=env, size=ranks))
+                )
                 fixed[name] = time.perf_counter() - began
             for title, (expression, seconds) in epochs.items():
                 for name, times in _take_turns(jobs, expression, seconds).items():
