@@ -150,6 +150,8 @@ def _copier_for(value: object) -> _Copier:
         return _numpy_array
     if buffers.is_concrete_array_type(kind):
         return _jax_array
+    if buffers.is_jit_options_type(kind):  # dozens of values, in each function that holds a jitted one
+        return lambda value, depth: StandIn({})
     if base := _collection_type(kind):
         return partial(_collection, base)
     if kind is types.ModuleType:
@@ -210,9 +212,9 @@ def _holds_numbers(dtype: Any) -> bool:
 def _jax_array(array: Any, depth: int) -> object:
     is_readable = array.size == 1 and not array.is_deleted() and array.is_ready()
     if is_readable:
-        with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
-            # An explicit transfer, of which the program's own transfer guard does not complain.
-            return sys.modules["jax"].device_get(array.addressable_data(0)).copy()
+        allowed = sys.modules["jax"].transfer_guard_device_to_host("allow")  # whatever the program has set
+        with allowed, contextlib.suppress(RuntimeError, ValueError, IndexError):  # it failed, or is on another rank
+            return sys.modules["numpy"].array(array.addressable_data(0))
     return _shape_only(array)
 
 

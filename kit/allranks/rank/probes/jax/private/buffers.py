@@ -71,6 +71,11 @@ def is_concrete_array_type(kind: type) -> bool:
     return kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jax")
 
 
+def is_jit_options_type(kind: type) -> bool:
+    """Whether this is the class in which a jitted function keeps what `jax.jit` was told."""
+    return kind.__name__ == "PjitInfo" and kind.__module__.startswith("jax")
+
+
 def closures_of_jitted(value: object) -> list[types.FunctionType]:
     """The Python functions that a jitted one calls back, and in which its shardings live. Empty for other values."""
     if type(value).__name__ != "PjitFunction":
