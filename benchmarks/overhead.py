@@ -32,8 +32,8 @@ def model(leaves):
     rng = np.random.default_rng(0)
     return {f"layer{index}": place(whole, rng.normal(size=(8, 8)).astype("f")) for index in range(leaves)}
 
-def steps(leaves, is_fresh):
-    '''Time a new program's first two launches together, then the mean of a hundred, and then that of fifty more.'''
+def steps(leaves, is_fresh, check=lambda params: None):
+    '''Time a new program's first two launches together, the mean of a hundred with one `check`, and of fifty more.'''
     rng, factor, params = np.random.default_rng(0), next(programs), model(leaves)
     update = jax.jit(lambda params, x, rate: (params, x.sum() * rate * factor), donate_argnums=0)
 
@@ -45,7 +45,9 @@ def steps(leaves, is_fresh):
             params, loss = update(params, batch, rng.random())
         loss.block_until_ready()
 
-    seconds = 2 * mean_time(step, 2), mean_time(step, 100), mean_time(step, 50)
+    first = 2 * mean_time(step, 2)
+    early = mean_time(lambda: check(params), 1) / 100 + mean_time(step, 100)
+    seconds = first, early, mean_time(step, 50)
     model(leaves).update(params)  # since its own were donated
     return seconds
 
@@ -70,6 +72,7 @@ psum(), local_call(), eager(), gather(), sync()
 """
 # The least that any kit must do in Python, without the hooks by which it would get there.
 FLOORS = """
+from allranks.rank.probes.jax.private.dispatching import forget_dispatch
 from allranks.trace.records import Kind, State
 from allranks.trace.writing.live import Ring
 
@@ -87,8 +90,14 @@ def voted_psum():
     os.write(own_votes, b".")
     os.read(peers_votes, 1)
     recorded_psum()
+
+def steps_with_bare_check(*arguments):
+    def check(params):
+        forget_dispatch()  # only Python dispatch shows all arguments
+        return [np.asarray(leaf.addressable_data(0)).tobytes() for leaf in params.values()]
+    return steps(*arguments, check)
 """
-FLOOR_STEPS = {"floor: plain with a bare record": "recorded_psum", "floor: with a bare vote too": "voted_psum"}
+PSUM_FLOORS = {"floor: plain with a bare record": "recorded_psum", "floor: with a bare vote too": "voted_psum"}
 # A suspended agent finds all its timers due. So a turn must be long enough for that to count little.
 PSUM = "mean_time(psum, 2500, 40)"
 # Each with the seconds that its rounds may take.
@@ -125,13 +134,16 @@ def main():
             variants = _variants(ways, expression)
             across_hosts = f"without_board(lambda: {expression})"
             variants["with the guard, as across hosts"] = functools.partial(cells.measure, across_hosts)
-            for name, step in FLOOR_STEPS.items():
+            for name, step in PSUM_FLOORS.items():
                 variants[name] = functools.partial(control.measure, expression.replace("psum", step))
             _report_calls(title, interleave_for(seconds, variants))
         for title, (expression, seconds) in CALLS.items():
             _report_calls(title, interleave_for(seconds, _variants(ways, expression)))
         for title, (expression, seconds) in STEPS.items():
-            _report_steps(title, interleave_for(seconds, _variants(ways, expression)))
+            variants = _variants(ways, expression)
+            floor = expression.replace("steps", "steps_with_bare_check")
+            variants["floor: plain, reading all weights once"] = functools.partial(control.measure, floor)
+            _report_steps(title, interleave_for(seconds, variants))
 
 
 def _variants(ways, expression):
