@@ -77,7 +77,8 @@ def _is_harmless(statement: ast.stmt, own: ast.stmt, holder: str) -> bool:
             case ast.Call() if last_name(node.func) not in _HARMLESS_CALLS:
                 return False
             case ast.Assign(targets=[ast.Name(id=name)]):
-                if name == holder and not node is statement is own:  # in a loop, each turn drops the last one's request
+                is_only_assignment = node is own and statement is own  # in a loop, each turn drops a request
+                if name == holder and not is_only_assignment:
                     return False
             case ast.AugAssign():
                 if not holder or _holder_of_requests(node) != holder:

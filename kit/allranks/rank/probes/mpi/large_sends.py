@@ -1,8 +1,8 @@
 """Spare the reading of large send buffers where the program waits for them at once, as in most exchanges.
 
-To read a buffer twice takes half as long as to send it. But only a receive into it could change such a one, which
-would show in the first sends from its site, which are read whole, or in the samples of the later ones. Once the program
-has started a thread, the shim spares nothing.
+Reading a buffer twice takes half as long as sending it. With no other code before the wait, only a receive into the
+buffer could change it. That shows in a site's first sends, which are read whole, or in the samples of the later ones.
+Once the program has started a thread, the shim spares nothing.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ class LargeSends:
         """Take in a non-blocking send from a site that is not decided yet."""
         if type(message) in SEQUENCES and message:  # [array, count, datatype]
             message = message[0]
-        if getattr(message, "nbytes", 0) <= _SAMPLED_BYTES:
+        size = getattr(message, "nbytes", None)
+        if not isinstance(size, int) or size <= _SAMPLED_BYTES:
             self.is_sampled[site] = False
             return
         self._sends[site] += 1
@@ -50,7 +51,8 @@ class LargeSends:
 
 def _awaits_at_once(caller: FrameType) -> bool:
     code = caller.f_code
-    with tolerate("parse the code around a send", SyntaxError, tokenize.TokenError, Exception):  # it may be a cell's
+    # A cell with magics is no Python.
+    with tolerate("parse the code around a send", SyntaxError, tokenize.TokenError, Exception):
         lines = source_lines(code)
         if len(lines) <= _MOST_LINES:
             with silenced():

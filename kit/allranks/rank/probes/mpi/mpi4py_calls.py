@@ -98,7 +98,7 @@ class Mpi4pyCalls:
         if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
             inner = self._wrap_pickled(name, function, method)
 
-        # Each further function that this calls costs a microsecond, where the program's arrays have filled the caches.
+        # Keep this flat: after work on large arrays, each function that it calls comes from outside the CPU's caches.
         def call(owner: object, /, *args: object, **kwargs: object) -> object:
             if sites.before_call:
                 sites.before_call()
