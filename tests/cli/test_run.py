@@ -67,7 +67,7 @@ def test_ranks_that_end_while_they_start_are_quoted(tmp_path, runtime):
     (tmp_path / "job.py").touch()
     result = allranks("run", "job.py", "--runtime", runtime, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."})
     assert result.returncode == 2
-    assert "The ranks ended while they started. They wrote:\nno licence" in result.stderr
+    assert "no licence" in result.stderr.partition("The ranks ended while they started. They wrote:")[2]
 
 
 @pytest.mark.exhaustive

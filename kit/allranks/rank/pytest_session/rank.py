@@ -12,7 +12,7 @@ from allranks.rank.probes.execution import execute
 from allranks.rank.supervised.cell_rank import CellRank
 from allranks.rank.supervised.hash_seed import RANK_VARIABLE
 from allranks.rank.supervised.link import RequestLink
-from allranks.rank.supervised.pipes import Pipes, take_over_standard_streams
+from allranks.rank.supervised.pipes import Pipes, flush_output, take_over_standard_streams
 
 if TYPE_CHECKING:
     from allranks.rank.pytest_session.steps import RankTests
@@ -29,7 +29,7 @@ class PytestRank(CellRank):
     """Its agent ends it once the pytest process has no more use for it."""
 
     def _adapt(self, request: engine.BecomeRank, pipes: Pipes) -> None:
-        self._pipes = pipes
+        self._pipes, self._pid = pipes, os.getpid()
         take_over_standard_streams()
         os.environ.pop(RANK_VARIABLE, None)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -42,6 +42,9 @@ class PytestRank(CellRank):
         assert step
         self._pipes.restore_streams()
         error = execute(lambda: self._tests.take(step, request.begin.cell))
+        if os.getpid() != self._pid:  # a child that the test has forked is no rank
+            flush_output()
+            os._exit(0)
         self._pipes.reopen_descriptors()
         return error
 

@@ -22,7 +22,6 @@ class RequestLink:
         restart_with_own_hash_seed()
         host, port, key = os.environ.pop(engine.LINK_VARIABLE).split()
         fork_under_keeper()
-        self._pid = os.getpid()
         self._channel = connect((host, int(port)), key)
         self._channel.send_bytes(VERSION.encode())
 
@@ -35,10 +34,7 @@ class RequestLink:
                 request = pickle.loads(self._channel.recv_bytes())
                 if isinstance(request, engine.RunScript | engine.EndProcess):
                     return request
-                reply = answer(request)
-                if os.getpid() != self._pid:  # a child that the user's code has forked is no rank
-                    break
-                self.reply(reply)
+                self.reply(answer(request))
         return None
 
     def reply(self, reply: object) -> None:
