@@ -7,7 +7,7 @@ two tries, so this finds what is slow, and the other benchmarks say precisely ho
 
     `ranks`     has one job for each way in do all the `workloads`
     `notebook`  times the magics in a real kernel
-    `commands`  times whole commands: empty scripts, test suites, `report` and `peek`
+    `commands`  times whole commands: empty scripts, test suites, `report`, `diff` and `peek`
     `table`     holds the rows, and prints them
 """
 

@@ -43,6 +43,14 @@ for step in range({size}):
     x.sum().block_until_ready()
 """,
 }
+_SHARDED = """
+import jax, jax.numpy as jnp
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+x = jax.jit(lambda: jnp.linspace(0, 1, 64), out_shardings=rows)()
+step = jax.jit(lambda x: jnp.tanh(x + x.mean()))
+for _ in range({size}):
+    x = step(x).block_until_ready()
+"""
 _READ_FILES = """
 import numpy, pathlib
 for path in pathlib.Path("trace").rglob("*"):
@@ -65,7 +73,7 @@ main()
 
 
 def measure(table):
-    for part in (_empty_scripts, _test_suites, _reports_on_traces, _reports_on_logs, _peek):
+    for part in (_empty_scripts, _test_suites, _reports_on_traces, _diff, _reports_on_logs, _peek):
         part(table)
 
 
@@ -120,7 +128,7 @@ def _reports_on_traces(table):
 
     _reports(table, "MPI calls", 7000, recorded("mpi"))
     _reports(table, "launches", 1000, recorded("jax"))
-    _reports(table, "many ranks", 100, lambda folder, size: write_ours(folder / "trace", size, 500), status=1)
+    _reports(table, "many ranks", 50, lambda folder, size: write_ours(folder / "trace", size, 500), status=1)
 
 
 def _reports(table, subject, usual_size, write_trace, status=0):
@@ -146,6 +154,26 @@ def _reports(table, subject, usual_size, write_trace, status=0):
             _add(table, f"report {flags[0]} on {subject} [report]", sizes, report, with_view, tries=1)
 
 
+def _diff(table):
+    with tempfile.TemporaryDirectory() as scratch:
+
+        @functools.cache
+        def command(*words):
+            def run(size):
+                Path(scratch, "job.py").write_text(_SHARDED.format(size=size))
+                return run_commands([[ALLRANKS, *(word.format(size=size) for word in words)]], scratch)
+
+            return run
+
+        sizes, trace = (50, 500), "trace-{size}"
+        one_run = command("run", "job.py", "--numbers", "--out", trace)
+        _add(table, "diff of a script [one run]", sizes, one_run, command("diff", "job.py"), tries=1, plain_tries=1)
+        label = "diff of two traces [report]"
+        if table.wants(label):
+            _costs(one_run, sizes, 1)  # which writes them
+            _add(table, label, sizes, command("report", trace), command("diff", trace, trace), tries=1, plain_tries=1)
+
+
 def _reports_on_logs(table):
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -164,7 +192,7 @@ def _reports_on_logs(table):
         def report(megabytes):
             return run_commands([[ALLRANKS, "report", log_of(megabytes)]], status=1)
 
-        _add(table, "report on a log [Python reads the lines]", (10, 100), read, report)
+        _add(table, "report on a log [Python reads the lines]", (5, 50), read, report)
 
 
 def _peek(table):
@@ -176,7 +204,11 @@ def _peek(table):
         return run
 
     py_spy = [Path(sys.executable).with_name("py-spy"), "record", "--duration", 2, "--rate", 10, "--output", "out.svg"]
-    sampling = watch(*py_spy, "--idle", "--subprocesses", "--pid")
+    sample = functools.cache(watch(*py_spy, "--idle", "--subprocesses", "--pid"))
+
+    def sampling(size):
+        return sample(2)  # it takes its 2 s whatever the size
+
     _add(table, "peek [py-spy for 2 s]", (2, 20), sampling, watch(ALLRANKS, "peek"), tries=1, plain_tries=1)
 
 

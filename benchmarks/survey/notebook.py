@@ -13,7 +13,8 @@ from tests.kernel import Kernel
 
 _START_IPYPARALLEL = """
 import ipyparallel, numpy as np
-cluster = ipyparallel.Cluster(n=2, log_level=40, profile_dir="profile")
+quickly = {"controller_args": ["--HeartMonitor.period=200"], "delay": 0}  # as ours start; its defaults wait 5 s
+cluster = ipyparallel.Cluster(n=2, log_level=40, profile_dir="profile", **quickly)
 view = cluster.start_and_connect_sync(activate=True)[:]
 view.block = True
 view.execute("import jax; jax.devices()");

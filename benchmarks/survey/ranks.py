@@ -15,12 +15,13 @@ from benchmarks.survey.table import Cost, best_of, cost_of
 from benchmarks.survey.workloads.sizes import SIZES
 
 _WAYS = ("record", "run", "cell", "test")
-_FLAGS = ("--no-guard --no-values", "--nans", "--deep")
+_FLAGS = ("--no-guard --no-values", "--nans", "--deep", "--numbers")
 # The workloads that are done once more under each of those.
 _WITH_FLAGS = {
     "jax": ("launches", "leaves", "eager_operations", "compilations"),
     "mpi": ("mpi_collectives", "mpi4jax_loop"),
 }
+_WITHOUT = {"leaves, run --numbers"}  # with 500 leaves, its first launches take longer than all other rows of flags
 _EXIT = "exit after the workloads"
 _TEST = """
 import pytest
@@ -54,7 +55,8 @@ def _plan(table, runtime):
         offered[f"run {flag}"] = _WITH_FLAGS[runtime]
     plan = {}
     for way, names in offered.items():
-        if wanted := [name for name in names if table.wants(_label(name, way))]:
+        labels = {name: _label(name, way) for name in names}
+        if wanted := [name for name, label in labels.items() if table.wants(label) and label not in _WITHOUT]:
             plan[way] = wanted
     return plan
 
