@@ -29,7 +29,9 @@ CHANGES_OF_TYPE = frozenset({
 })  # fmt: skip
 
 # They only move numbers about.
-MOVES = frozenset({"concatenate", "dynamic_slice", "pad", "reshape", "rev", "slice", "split", "transpose"})
+MOVES = frozenset({
+    "all_to_all", "concatenate", "dynamic_slice", "pad", "ppermute", "reshape", "rev", "slice", "split", "transpose",
+})  # fmt: skip
 
 # The least change of an operand can change their result by much.
 THRESHOLDS = frozenset({

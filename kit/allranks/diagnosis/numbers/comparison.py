@@ -86,7 +86,7 @@ class _Launches:
     def _judge(self, excess: Excess) -> None:
         """Name the input, the operation or else the launch. Or find that rounding may be the cause after all."""
         comparison, pair = self.comparison, excess.pair
-        again = self._repetition(pair)
+        again = excess.again = self._repetition(pair)
         if again is None and self._pair.is_of_script:
             comparison.reruns = _reruns(excess)
         interior, obstacle = _interior(again, excess)
@@ -197,9 +197,13 @@ def _by_weight(odd_inputs: Sequence[OddInput]) -> list[OddInput]:
 
 
 def _reruns(excess: Excess) -> tuple[Rerun, Rerun | None]:
-    """Both runs again, to look inside the launch. That is needless if data went in that plainly differs."""
+    """Both runs again, to look inside the launch. That is needless if data went in that plainly differs,
+    and useless if no launch makes a jump.
+    """
     pair = excess.pair
     first, second = pair.first.numbers_on_ranks, pair.second.numbers_on_ranks
+    if excess.is_gradual:
+        return Rerun(last_calls=first), Rerun(last_calls=second)
     for odd in excess.odd_inputs:
         if not (odd.is_reordered or odd.is_unlike) and odd.pair.inputs.matching.kinds[odd.position][0].size > 1:
             return Rerun(last_calls=first), Rerun(last_calls=second)
@@ -261,7 +265,7 @@ def _agreement(survey: Survey, pairing: Pairing, names: tuple[str, str]) -> str:
     count = len(pairing.pairs)
     words = f"{count:,} {'launch' if count == 1 else 'launches'} on {names[0]} and {names[1]}"
     if survey.largest is None:
-        return f"{words}, with equal results"
+        return f"{words}, without any drift"
     return f"{words}; rounding explains their drift of up to {percent(survey.largest.gap)} ({survey.largest.name})"
 
 

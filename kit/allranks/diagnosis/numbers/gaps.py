@@ -17,6 +17,7 @@ from allranks.trace import sketches
 from allranks.trace.entries.numbers import SketchedArray
 
 _SINGLE, _DOUBLE = 2.0**-23, 2.0**-52
+_REORDERED = 0.02  # of a gap, at most so much remains if the order of rows is ignored
 _BYTE_FLOAT = 2.0**-2
 
 
@@ -121,7 +122,8 @@ class Gaps:
         kinds = self.matching.kinds[pair]
         if self.matching.are_unlike[pair] or kinds[0].size < 2:
             return False
-        return bool(unordered_gap(self.first[pair], self.second[pair], *kinds) * self.norms[pair] <= allowance)
+        unordered = unordered_gap(self.first[pair], self.second[pair], *kinds) * self.norms[pair]
+        return bool(unordered <= min(allowance, _REORDERED * self.sizes[pair]))
 
 
 def unordered_gap(a: np.ndarray, b: np.ndarray, first: Kind, second: Kind) -> float:

@@ -17,6 +17,7 @@ import numpy as np
 
 from allranks.diagnosis.numbers.gaps import kind_of, unordered_gap
 from allranks.trace import operations, sketches
+from allranks.trace.entries.base import Frame
 from allranks.trace.entries.numbers import Inside, Node
 
 _MARGIN = 2
@@ -43,6 +44,7 @@ class InnerValue:
     rows: np.ndarray  # a sketch for each placement
     varying: int  # a bit for each mesh axis
     operands: list[InnerValue] = field(default_factory=list)
+    used_at: Frame | None = None
     noise: float = 0.0  # how far rounding moves it
 
 
@@ -112,6 +114,10 @@ class Interior:
 
     def _before(self, seen: InnerValue) -> Blame:
         """The fault may lie in values that lead to this one, and that cannot be compared."""
+        if seen.node.operation == "shard_map":
+            for operand in seen.operands:
+                if self.match(operand).is_partial:  # it is returned as if it were whole
+                    return Blame(seen, operand)
         unknown = self._not_agreeing(seen.operands, through=(Status.UNKNOWN,))
         if not unknown:
             return Blame(seen, seen)
@@ -159,8 +165,9 @@ class Interior:
         if len(first) != len(second):
             return [other for position in first for other in self._by_node[0][position]][:_MOST_CANDIDATES], False
         others = self._by_node[0][first[second.index(value.position)]]
+        # A scan of another length has other passes, as a ring or a pipeline has. A while_loop only ends elsewhere.
         has_as_many = len(others) == len(self._by_node[1][value.position]) or self._is_cut_short
-        if has_as_many and value.occurrence < len(others):
+        if (has_as_many or value.node.loop == "while") and value.occurrence < len(others):
             return [others[value.occurrence]], True
         return others[:_MOST_CANDIDATES], False
 
@@ -183,8 +190,8 @@ class Interior:
                     size = min(size, norm * unordered_gap(first, second, kind, own._replace(dimensions=dimensions)))
                 if size <= allowance:
                     yield Match(Status.AGREES, size, allowance, first, second, other, is_partial)
-                elif is_alike:
-                    yield Match(Status.DIFFERS, size, allowance, first, second, other, is_partial)
+                elif is_alike and not (is_partial and value.node.operation in operations.MOVES):  # as a halo is
+                    yield Match(Status.DIFFERS, size, allowance, first, second, other)
 
 
 def _best(matches: Iterator[Match]) -> Match | None:
@@ -244,6 +251,9 @@ def _values(inside: Inside, log: bytes) -> list[InnerValue]:
             latest_first = reversed(by_node[operand])
             recent = list(itertools.takewhile(lambda each: each.order > since, latest_first))  # noqa: B023
             value.operands += recent or by_node[operand][-1:]
+        for constant in value.operands:  # one that stands on no line of its own gets that of its first use
+            if constant.node.operation == operations.CONSTANT:
+                constant.used_at = constant.used_at or node.frame
         earlier.append(value)
         values.append(value)
     return values

@@ -20,6 +20,8 @@ from allranks.diagnosis.numbers.runs import Key, Result, SketchedCall
 _HOST_STEPS = 8  # times the least allowance, for what the host has computed
 _MOST_HOST_DRIFT = 0.1
 _LEAST_CREEP = 1e-5  # a smaller drift is not worth another run
+_MENDED = 0.05  # of a gap, at most so much remains
+_FEWEST_IN_LOOP = 3  # launches of a function. One that sums up a run has all the drift of the run.
 _ABOUT_AS_MANY = 0.1
 
 
@@ -46,6 +48,7 @@ class Excess:
     odd_inputs: list[OddInput]  # of this launch, or of earlier ones that led to its inputs
     drifts: np.ndarray  # of its other inputs
     is_gradual: bool = False  # only the nudged run shows that it is too much
+    again: CallPair | None = None  # the launch in the runs that were repeated for it, which have its profiles
 
 
 @dataclass
@@ -54,7 +57,7 @@ class Survey:
 
     allowances: Allowances
     drift: float = 0.0  # the largest relative gap that was typical of a launch's results
-    largest: Point | None = None  # the result with the largest relative gap that was explained
+    largest: Point | None = None  # the launch whose results, taken together, have the largest gap that was explained
     excess: Excess | None = None
     creep: Point | None = None  # the first gap that is larger than the rounding of the launches adds up to
     stopped_at: CallPair | None = None  # its input comes from a loop that the runs left at different passes
@@ -115,7 +118,8 @@ class Survey:
                 beyond.append(position)
         self._add_point(pair, allowed, excused)
         if beyond:
-            beyond.sort(key=lambda position: allowed[position] / results.sizes[position])
+            # Whole numbers, such as a count of passes, mostly follow from the floats.
+            beyond.sort(key=lambda each: (not results.matching.steps[each], allowed[each] / results.sizes[each]))
             news = [each for each in odd if (each.pair.second.key, each.position) not in self.harmless]
             is_gradual = bool(np.all(results.sizes[beyond] <= by_launch[beyond]))
             self.excess = Excess(pair, allowed, np.array(beyond), news or odd, drifts, is_gradual)
@@ -134,13 +138,16 @@ class Survey:
         sizes = drifts_of(results)
         sizes[excused] = 0
         shares = results.shares(sizes)
-        drift = typical(shares)
-        self.drift = max(self.drift, drift)
-        if drift and (self.largest is None or drift > self.largest.gap):
-            self.largest = Point(pair.title, pair.second.frame, drift, 0)
+        self.drift = max(self.drift, typical(shares))
+        is_float = results.matching.steps > 0
+        overall = float(np.linalg.norm(sizes[is_float]) / (np.linalg.norm(results.norms[is_float]) or 1))
+        if overall and (self.largest is None or overall > self.largest.gap):
+            self.largest = Point(pair.title, pair.second.frame, overall, 0)
+        if self.creep or pair.second.number < _FEWEST_IN_LOOP or self.allowances.over_the_run(pair) is not None:
+            return
         added_up = len(self._partners) * self.allowances.at_once(pair)
         is_creeping = (sizes > added_up) & (shares > _LEAST_CREEP)
-        if self.creep is None and is_creeping.any() and self.allowances.over_the_run(pair) is None:
+        if is_creeping.any():
             self.creep = Point(pair.title, pair.second.frame, float(shares[is_creeping].max()), 0)
 
     def _is_judged(self, pair: CallPair, position: int) -> bool:
@@ -185,7 +192,8 @@ class Survey:
                     each.shape == shape and norm for each, norm in zip(results.matching.second, results.norms)
                 )
                 allowed = self.allowances.at_once(later) + GROWTH * self.drift * results.norms
-                return is_kept and bool(np.all(results.sizes <= allowed))
+                is_nearer = results.relative.max(initial=0) < _MENDED * pair.results.relative[position]
+                return is_kept and bool(is_nearer and np.all(results.sizes <= allowed))
         return False
 
     def _add_point(self, pair: CallPair, allowed: np.ndarray, excused: Sequence[int] = ()) -> None:

@@ -21,6 +21,7 @@ from allranks.trace.entries.numbers import Node
 
 Names = tuple[str, str]  # of the two runs
 
+_REORDERING = 0.01  # the least gap that is put down to it. A small change of a field also keeps its sum and norm.
 _SAME_DATA = (
     "Build the same global array on any number of devices: give each process its own slice of the same data, and take "
     "neither a seed nor a rate from the process's index or from the number of devices."
@@ -175,11 +176,11 @@ def _result_sentences(excess: Excess, names: Names, *, with_patterns: bool = Tru
     yield f"Its {name} {shape} {how_much(results.relative[position], allowance / results.norms[position], names)}"
     if with_patterns and not results.matching.are_unlike[position]:
         yield from patterns.of_array(results.first[position], results.second[position], allowance, shape)
-        if results.is_reordered(position, allowance):
+        if results.relative[position] > _REORDERING and results.is_reordered(position, allowance):
             yield "It has the same rows in another order."
     if with_patterns:
         yield from patterns.of_step(pair, position, allowance)
-    yield from patterns.of_place(pair, position, is_input=False)
+    yield from patterns.of_place(excess.again or pair, position, is_input=False)
     if len(excess.beyond) > 1:
         yield f"Of its {len(results.sizes):,} results, {len(excess.beyond):,} differ."
 
@@ -189,6 +190,7 @@ def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_rand
     first, *sentences = _result_sentences(excess, names)
     advice = _LOOK_INSIDE
     if excess.is_gradual:
+        why_not_inside = ""
         opening, advice = (
             "The gap has grown over many launches, far more than in a run that only rounds otherwise.",
             _GRADUAL,
@@ -220,7 +222,7 @@ def name_of_operation(node: Node) -> str:
 def place_of_blame(blame: Blame, pair: CallPair) -> Frame | None:
     if blame.is_whole_map:
         return blame.origin.node.mapped_at
-    return blame.origin.node.frame or pair.second.frame
+    return blame.origin.node.frame or blame.origin.used_at or pair.second.frame
 
 
 def is_miscomputed(interior: Interior, blame: Blame) -> bool:
@@ -246,12 +248,14 @@ def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: N
     operation = "shard_map" if blame.is_whole_map else name_of_operation(origin.node)
     sentences = list(_value_sentences(interior, blame, names))
     partial = [operand for operand in seen.operands if interior.match(operand).is_partial]
-    for operand in partial[:1]:
-        how = interior.match(operand).is_partial
-        source = f"{name_of_operation(operand.node)}{at_line(operand.node.frame)}"
+    if partial and origin is seen:
+        how = interior.match(partial[0]).is_partial
+        source = f"{name_of_operation(partial[0].node)}{at_line(partial[0].node.frame)}"
         sentences.append(f"Its operand from {source} is each device's own: only the {how} over the devices agrees.")
 
-    if any("exactly" in sentence for sentence in sentences):
+    if origin.node.operation == operations.CONSTANT or _has_other_constant(interior, seen):
+        advice = _DEPENDS
+    elif any("exactly" in sentence for sentence in sentences):
         advice = _SUM_OR_MEAN
     elif partial and seen.node.operation not in operations.COLLECTIVES:
         advice = _PARTIAL
@@ -267,6 +271,11 @@ def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: N
     return Explanation(f"the runs first differ in {pair.title}, in {operation}", (), details, advice)
 
 
+def _has_other_constant(interior: Interior, value: InnerValue) -> bool:
+    other = interior.match(value).other
+    return other is not None and other.node.literals != value.node.literals
+
+
 def _value_sentences(interior: Interior, blame: Blame, names: Names) -> Iterator[str]:
     seen, match = blame.seen, interior.match(blame.seen)
     if match.other is None or match.first is None or match.second is None:
@@ -274,14 +283,18 @@ def _value_sentences(interior: Interior, blame: Blame, names: Names) -> Iterator
         return
     amount = how_much(match.share(match.size), match.share(match.allowance), names)
     shape = match.other.node.shape
-    if blame.origin is seen:
+    if seen.node.operation == operations.CONSTANT:
+        yield f"The function closes over an array {shape}, which {amount}"
+    elif interior.match(blame.origin).is_partial:
+        yield f"shard_map returns this as if it were the same on all devices. That result {shape} {amount}"
+    elif blame.origin is seen:
         yield f"Its inputs agree. Its result {shape} {amount}"
     else:
         yield "Its inputs agree. What it makes of them has no like in the first run, so that may differ by right."
         yield f"But the result {shape} of {name_of_operation(seen.node)}{at_line(seen.node.frame)} {amount}"
     if seen.occurrence and kind_of(shape).size:
         yield f"That is in pass {seen.occurrence:,} of its loop (from 0)."
-    if match.other.node.literals != seen.node.literals:
+    if _has_other_constant(interior, seen):
         first, second = (listed(each.literals) or "none" for each in (match.other.node, seen.node))
         yield f"Its constant is {first} in the first run, and {second} in the second."
     yield from patterns.of_array(match.first, match.second, match.allowance, shape)

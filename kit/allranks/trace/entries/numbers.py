@@ -69,6 +69,7 @@ class Node(Part, frozen=True):
     is_backward: bool = False
     literals: tuple[str, ...] = ()  # its operands that are plain numbers
     parameters: str = ""  # a hash of the operation's own, such as its axes
+    loop: str = ""  # scan or while: the innermost that it lies in
     mesh: tuple[int, ...] = ()  # within shard_map: the sizes of the axes that it splits
     mapped_at: Frame | None = None  # that shard_map
 

@@ -17,6 +17,7 @@ from allranks.rank.probes.jax.arguments import leaves_in_progress
 from allranks.rank.probes.jax.numbers.twins import Twin
 from allranks.rank.probes.jax.private import functions, jaxprs
 from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.jax.private.functions import JittedFunction
 from allranks.rank.probes.jax.private.keys import has_key_type
 from allranks.rank.probes.jax.walk import is_jax_function
 from allranks.trace import operations
@@ -29,18 +30,23 @@ class FollowedFunction:
     entry: SketchedFunction
     twin: Twin
     has_sums: bool
+    constants: int  # among its inputs. They are left out, since older versions of JAX build them into the program.
     id: int = 0  # once the entry has been written
     launches: int = 0  # in this cell
-    has_no_twin: bool = False
+    has_twin: bool = False
 
-    def is_due_for_rounding(self, rerun: Rerun) -> bool:
-        """Whether to measure it at this launch: the 1st, 2nd, 4th, 16th, 64th and so on."""
-        is_power_of_four = self.launches.bit_count() == 1 and self.launches.bit_length() % 2 == 1
-        if self.has_no_twin or not (is_power_of_four or self.launches == 2):
+    def wants_twin(self, rerun: Rerun) -> bool:
+        if not self.entry.results:
             return False
         if self.entry.is_of_jax:  # there are many, and only those on several devices are compared
             return self.has_sums and self.entry.devices > 1 and not rerun.last_calls
         return rerun.measures_rounding
+
+    @property
+    def is_due_for_rounding(self) -> bool:
+        """Whether to measure it at this launch: the 1st, 2nd, 4th, 16th, 64th and so on."""
+        is_power_of_four = self.launches.bit_count() == 1 and self.launches.bit_length() % 2 == 1
+        return self.has_twin and (is_power_of_four or self.launches == 2)
 
 
 def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFunction | None:
@@ -48,8 +54,9 @@ def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFuncti
     if jax_frames.is_in_eager_shard_map():
         return None
     function = functions.function_of(executable)
-    jaxpr, inputs = function.jaxpr(), executable.kept(arguments)
-    names = _input_names(executable, jaxpr, arguments)
+    jaxpr, inputs = function.jaxpr(), executable.kept(arguments)[function.constants :]
+    shardings = executable.argument_shardings()[function.constants :]
+    names = _input_names(executable, function, arguments)
     paths = function.result_paths
     results = executable.results()
     if len(paths) != len(results):
@@ -62,25 +69,26 @@ def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFuncti
     entry = SketchedFunction(
         0,
         name,
-        tuple(map(_array, names, map(jax.typeof, inputs), executable.argument_shardings())),
+        tuple(map(_array, names, map(jax.typeof, inputs), shardings)),
         tuple(_array(path, kind, sharding) for path, (sharding, kind) in zip(paths, results)),
         devices=len(devices),
         is_global=len({device.process_index for device in devices}) > 1,
         is_of_jax=is_of_jax,
     )
     has_sums = jaxpr is not None and bool(jaxprs.primitives_in(jaxpr) & operations.SUMS)
-    return FollowedFunction(entry, Twin(executable, function.jaxpr), has_sums)
+    return FollowedFunction(entry, Twin(executable, function), has_sums, function.constants)
 
 
-def _input_names(executable: Executable, jaxpr: Any, arguments: Sequence[Any]) -> Sequence[str]:
+def _input_names(executable: Executable, function: JittedFunction, arguments: Sequence[Any]) -> Sequence[str]:
     """The user's names for the arguments that the program uses, or else JAX's."""
-    leaves = leaves_in_progress()
-    if len(leaves) == len(arguments):
-        return executable.kept([leaf.path for leaf in leaves])
-    names = jaxprs.opened(jaxpr)[0].debug_info.arg_names if jaxpr else None
-    if names and len(names) == executable.input_count:
-        return list(names)
-    return executable.kept([f"argument {position}" for position in range(len(arguments))])
+    count, jaxpr = len(arguments) - function.constants, function.jaxpr()
+    names = [leaf.path for leaf in leaves_in_progress()]
+    if len(names) != count:
+        own = jaxprs.opened(jaxpr)[0].debug_info.arg_names if jaxpr else None
+        if own and len(own) == executable.input_count - function.constants:
+            return list(own)
+        names = [f"argument {position}" for position in range(count)]
+    return executable.kept([""] * function.constants + names)[function.constants :]
 
 
 def _array(name: str, kind: Any, sharding: Any) -> SketchedArray:

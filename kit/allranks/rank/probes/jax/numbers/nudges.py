@@ -70,20 +70,25 @@ class NudgedWalk(Walk[Traced]):
         self._strength, self._taps = strength, taps
 
     def launch(self, jaxpr: Any, inputs: Sequence[Any], amounts: Any = None) -> list[Traced]:
-        """The results of a program. Each input is nudged by its amount, or else by one step of its type."""
+        """The results of a program. Each input is nudged by its amount, or else by one step of its type.
+
+        `amounts` is a list of scalars, and not an array, so that XLA compiles one kernel for all inputs of a shape.
+        """
         arguments = []
         for position, data in enumerate(inputs):
             if amounts is None:
-                data = self._by_steps(data, 1, position)
+                data = self._by_steps(data, 1)
             else:
-                data = nudge(data, amounts[position], position)
+                data = nudge(data, amounts[position])
             arguments.append(self._tapped("", data, [], Context()))
         return self.run(jaxpr, arguments, Context().inside(jaxpr))
 
-    def _constant(self, data: Any) -> Traced:
-        return self._tapped(operations.CONSTANT, self._by_steps(data, 1), [], Context())
+    def _constant(self, data: Any, context: Context | None = None) -> Traced:
+        return self._tapped(operations.CONSTANT, self._by_steps(data, 1), [], context or Context())
 
     def _literal(self, data: Any, context: Context) -> Traced:
+        if np.ndim(data):
+            return self._constant(data, context)
         return Traced(data, self._taps.literal(data))
 
     def _operation(self, equation: Any, operands: list[Traced], context: Context) -> list[Traced]:
@@ -132,7 +137,7 @@ class NudgedWalk(Walk[Traced]):
 
         def one_pass(state: Any, slices: list[Any]) -> Any:
             log, carried = state
-            with self._taps.in_body(log, is_loop=True) as body:
+            with self._taps.in_body(log, loop="scan") as body:
                 loop = self._loop_state(first, carried, context)
                 sliced = [self._tapped(operations.LOOP_SLICE, x, [whole], context) for x, whole in zip(slices, stacked)]
                 results[:] = self.run(equation.params["jaxpr"], [*constants, *loop, *sliced], context)
@@ -161,7 +166,7 @@ class NudgedWalk(Walk[Traced]):
             strength = self._strength
             if strength is not None:
                 strength = jnp.where(passes < _NUDGED_PASSES, strength, 0)
-            with self._taps.in_body(log, is_loop=True, is_in_step=is_in_step) as body:
+            with self._taps.in_body(log, loop="while", is_in_step=is_in_step) as body:
                 walk = NudgedWalk(strength, self._taps)
                 loop = walk._loop_state(operands[start:], carried, context)
                 results[:] = walk.run(parameters["body_jaxpr"], [*operands[tested:start], *loop], context)

@@ -27,6 +27,7 @@ from allranks.trace.entries.numbers import Node
 from allranks.trace.records import digest
 
 _WIDTH = sketches.TAP_COLUMNS + sketches.LENGTH
+_HASHES = 8191
 _MOST_AT_ONCE = 256  # rows that are added to the log together
 
 Log = Any  # its rows, and how many are filled
@@ -51,7 +52,7 @@ class Body:
     """The jaxpr that is being traced: the program, or the body of a loop, branch or map."""
 
     log: Log = ()
-    is_in_loop: bool = False
+    loop: str = ""  # the innermost that it lies in
     is_silent: bool = False
     axes: Mapping[Any, int] = field(default_factory=dict)  # that the enclosing shard_maps split
     mapped_at: Frame | None = None
@@ -86,11 +87,11 @@ class NoTaps:
         """The log, with all values so far."""
         return self.log
 
-    def in_body(self, log: Log, *, is_loop: bool = False, is_in_step: bool = True) -> Any:
+    def in_body(self, log: Log, *, loop: str = "", is_in_step: bool = True) -> Any:
         """A context for the body of a loop or branch. Devices that are not in step there cannot add up sketches."""
         outer = self._body
         is_silent = outer.is_silent or (max(outer.axes.values(), default=1) > 1 and not is_in_step)
-        return self._inside(replace(outer, is_in_loop=outer.is_in_loop or is_loop, is_silent=is_silent), log)
+        return self._inside(replace(outer, loop=loop or outer.loop, is_silent=is_silent), log)
 
     def in_map(self, log: Log, axes: Mapping[Any, int], context: Context) -> Any:
         outer = self._body
@@ -146,6 +147,7 @@ class Taps(NoTaps):
             is_backward=context.is_backward,
             literals=tuple(operand.literal for operand in operands if operand.literal),
             parameters=_parameters(equation),
+            loop=body.loop,
             mesh=tuple(size for _, size in split),
             mapped_at=body.mapped_at,
         )
@@ -171,14 +173,11 @@ class Taps(NoTaps):
             labels += [(node, placement) for placement in range(len(rows))]
         rows = jnp.concatenate([rows for _, rows in body.pending])
         body.pending = []
-        varying = _varying(rows, body.axes)
-        if body.axes:
-            rows = jax.lax.psum(rows, tuple(body.axes))
-        rows = jnp.concatenate([np.array(labels, self._dtype), varying[:, np.newaxis], rows], axis=1)
 
         # A full log is written past its end. Loops leave room for what follows them.
         log, count = body.log
-        has_room = count + len(rows) <= (sketches.MOST_TAPS_IN_LOOPS if body.is_in_loop else sketches.MOST_TAPS)
+        has_room = count + len(rows) <= (sketches.MOST_TAPS_IN_LOOPS if body.loop else sketches.MOST_TAPS)
+        rows = jnp.concatenate([np.array(labels, self._dtype), _added_up(rows, body.axes, has_room)], axis=1)
         start = jnp.where(has_room, count, sketches.MOST_TAPS)
         body.log = jax.lax.dynamic_update_slice_in_dim(log, rows, start, 0), count + has_room * np.int32(len(rows))
         return body.log
@@ -230,21 +229,33 @@ def _position(axis: int, placement: sketches.Placement, split: Sequence[tuple[An
     return position
 
 
-def _varying(rows: Any, axes: Mapping[Any, int]) -> Any:
-    """For each row, a bit for each mesh axis along which the devices' rows differ."""
-    bits = jnp.zeros(len(rows), rows.dtype)
-    for position, name in enumerate(name for name, size in axes.items() if size > 1):
-        differs = (jax.lax.pmax(rows, name) != jax.lax.pmin(rows, name)).any(axis=1)
-        bits += 2**position * jax.lax.pmax(differs.astype(rows.dtype), tuple(axes))
-    return bits
-
-
 def _parameters(equation: Any) -> str:
     """Shardings and functions are left out, since they differ between the runs anyway."""
     if equation is None:
         return ""
     plain = {name: value for name, value in equation.params.items() if isinstance(value, int | float | str | tuple)}
     return f"{digest([item for item in sorted(plain.items()) if 'shard' not in item[0]]):x}"
+
+
+def _added_up(rows: Any, axes: Mapping[Any, int], is_wanted: Any) -> Any:
+    """The sums of the devices' rows, each after a bit for each mesh axis along which they differ.
+
+    One collective does both, since a loop may make it at each pass: a hash of each row, times the device's distance
+    from the middle of an axis, adds up to zero if the rows are equal.
+    """
+    if not axes:
+        return jnp.pad(rows, ((0, 0), (1, 0)))
+    bits = jax.lax.bitcast_convert_type(rows.astype(np.float32), np.uint32)
+    hashes = (bits % _HASHES).sum(axis=1, keepdims=True) % _HASHES
+    moments = []
+    for name, size in axes.items():
+        if size > 1:
+            moments.append(hashes.astype(rows.dtype) * (2 * jax.lax.axis_index(name) - (size - 1)))
+    own = jnp.concatenate([rows, *moments], axis=1)
+    total = jax.lax.cond(is_wanted, lambda: jax.lax.psum(own, tuple(axes)), lambda: jnp.zeros(own.shape, own.dtype))
+    sums, moments = total[:, : sketches.LENGTH], total[:, sketches.LENGTH :]
+    varying = ((moments != 0) * 2 ** np.arange(moments.shape[1])).sum(axis=1, keepdims=True)
+    return jnp.concatenate([varying.astype(rows.dtype), sums], axis=1)
 
 
 def _frame(context: Context) -> Frame | None:

@@ -19,6 +19,7 @@ from allranks.rank.probes.jax.numbers import taps
 from allranks.rank.probes.jax.numbers.nudges import NudgedWalk, precision
 from allranks.rank.probes.jax.private import dispatching, jaxprs, refs
 from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.jax.private.functions import JittedFunction
 from allranks.rank.probes.jax.walk import Context, acts_outside
 from allranks.trace import operations, sketches
 from allranks.trace.entries.numbers import Inside, Node, Rounding
@@ -54,17 +55,15 @@ def nudged_for_good(jaxpr: Any) -> Any:
 class Twin:
     """Knows how a program lays out its arguments, and how much memory it takes."""
 
-    def __init__(self, executable: Executable, jaxpr: Callable[[], Any]) -> None:
-        self._jaxpr = jaxpr
-        self._argument_shardings = executable.argument_shardings()
+    def __init__(self, executable: Executable, function: JittedFunction) -> None:
+        self._jaxpr = function.jaxpr
+        self._argument_shardings = executable.argument_shardings()[function.constants :]
         self._result_shardings = [sharding for sharding, _ in executable.results()]
         self._bytes = executable.bytes_needed()
         self._compiled: Any = None
 
     def rounding(self, call: int, inputs: Sequence[Any]) -> Rounding:
         """Measure how far rounding moves the results. Nudges in both directions tip every close comparison."""
-        if self._compiled is None:
-            self._compiled = self._compile_within_memory(inputs)
         steps = _steps(inputs)
         up = _launch(self._compiled, 1, steps, inputs)[0]
         down = _launch(self._compiled, -1, steps, inputs)[0]
@@ -97,7 +96,8 @@ class Twin:
             logs.append(rows[: int(count)].tobytes())
         return Inside(tuple(nodes), logs[0], tuple(logs[1:]))
 
-    def _compile_within_memory(self, inputs: Sequence[Any]) -> Any:
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        """Compile what `rounding` launches."""
         jaxpr = self._jaxpr()
         check_repeatable(jaxpr)
 
@@ -111,7 +111,7 @@ class Twin:
         allowed = on_top + max(_MORE_MEMORY * (arguments + on_top), _SPARE_BYTES)
         if compiled.memory_analysis().temp_size_in_bytes > allowed:
             raise NoTwin("that would take more memory than the launch itself")
-        return compiled
+        self._compiled = compiled
 
     def _compile(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         options: dict[str, Any] = {"in_shardings": (None, None, *self._argument_shardings)}
@@ -119,12 +119,12 @@ class Twin:
             if isinstance(sharding, NamedSharding):
                 options["out_shardings"] = NamedSharding(sharding.mesh, jax.P())
         with _usual_options():
-            return jax.jit(function, **options).lower(np.float32(0), _steps(inputs), *inputs).compile()
+            return jax.jit(function, **options).lower(np.float32(0), list(_steps(inputs)), *inputs).compile()
 
 
 def _launch(compiled: Any, strength: int, amounts: np.ndarray, inputs: Sequence[Any]) -> list[np.ndarray]:
     with _usual_options():
-        arguments = [np.float32(strength), (strength * amounts).astype(np.float32), *inputs]
+        arguments = [np.float32(strength), *(strength * amounts).astype(np.float32), *inputs]
         return [local_values(each).astype(np.float64) for each in dispatching.launch_unseen(compiled, arguments)]
 
 

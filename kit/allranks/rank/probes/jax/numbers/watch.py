@@ -84,7 +84,7 @@ class NumberWatch(JaxObserver):
         self._hooks.on_undo(self._switch_off)
         hook_builders(self._hooks, self._note_built, "device_put")
         if self._rerun.is_nudged:
-            functions.replace_jaxprs(self._hooks, twins.nudged_for_good)
+            functions.replace_jaxprs(self._hooks, self._nudged)
 
     def end_cell(self) -> None:
         with self._guarded("the cell's last function"):
@@ -104,7 +104,12 @@ class NumberWatch(JaxObserver):
         self._functions[executable.key] = None
         weakref.finalize(executable.owner, self._functions.pop, executable.key, None).atexit = False
         with self._guarded(executable.name):
-            self._functions[executable.key] = describe(executable, arguments)
+            function = self._functions[executable.key] = describe(executable, arguments)
+            # Now, since a long compilation after the launch has its record would look like a hang.
+            if function and function.wants_twin(self._rerun):
+                with self._measuring(function, self._next_call):
+                    function.twin.prepare(executable.kept(arguments)[function.constants :])
+                    function.has_twin = True
 
     def needs_python(self, key: int) -> bool:
         return key not in self._functions  # as when another thread has launched it first
@@ -125,16 +130,22 @@ class NumberWatch(JaxObserver):
         if self._is_wanted():
             self._built_at[plain_array(array)] = self._sites.here((), self._current_stack())[0]
 
+    def _nudged(self, jaxpr: Any) -> Any:
+        with tolerate("nudge a program", Exception), self._unrecorded():
+            return twins.nudged_for_good(jaxpr)
+        return jaxpr
+
     # One launch
 
     def take_inputs(self, function: FollowedFunction, inputs: Sequence[Any]) -> None:
         if not self._is_wanted():
             return
+        inputs = inputs[function.constants :]
         site, _ = self._sites.here((), self._current_stack())
         with self._guarded(function.entry.name):
             self._write(waits=False)
             function.launches += 1
-            launch = self._launch = _Launch(function, site, self._book.calls + len(self._unwritten))
+            launch = self._launch = _Launch(function, site, self._next_call)
             for position, data in enumerate(inputs):
                 number = self._sketched.get(data)
                 if number is None:
@@ -161,6 +172,10 @@ class NumberWatch(JaxObserver):
             self._write(waits=self._book.is_last(launch.call))
         if self._book.is_last(launch.call):
             sys.exit()
+
+    @property
+    def _next_call(self) -> int:
+        return self._book.calls + len(self._unwritten)
 
     def _next_sketch(self, launch: _Launch) -> int:
         return self._book.sketches + sum(len(each.rows) for each in self._unwritten) + len(launch.rows)
@@ -195,13 +210,19 @@ class NumberWatch(JaxObserver):
                     self._recorder.note(function.twin.inside(inputs, rerun.result, rerun.drifts))
             except Exception as error:  # all ranks fail alike
                 self._recorder.note(Inside(obstacle=_obstacle(error)))
-        elif function.is_due_for_rounding(rerun):
-            try:
-                with self._unrecorded():
-                    self._recorder.note(function.twin.rounding(launch.call, inputs))
-            except Exception as error:
-                function.has_no_twin = True
-                self._recorder.note(Rounding(launch.call, obstacle=_obstacle(error)))
+        elif function.is_due_for_rounding:
+            with self._measuring(function, launch.call):
+                self._recorder.note(function.twin.rounding(launch.call, inputs))
+
+    @contextlib.contextmanager
+    def _measuring(self, function: FollowedFunction, call: int) -> Iterator[None]:
+        """If a twin fails, say why and do without it."""
+        try:
+            with self._unrecorded():
+                yield
+        except Exception as error:  # all ranks fail alike
+            function.has_twin = False
+            self._recorder.note(Rounding(call, obstacle=_obstacle(error)))
 
     def _write(self, *, waits: bool) -> None:
         """Write the launches whose devices have sent their sketches."""

@@ -36,7 +36,7 @@ def hook_python_dispatch(patches: Patches, launch: Callable[[Executable, Any, tu
 def launch_unseen(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
     """Launch what `jit(...).lower(...).compile()` has given, past all hooks. Arguments and results are flat."""
     owner = compiled._executable.unsafe_call
-    return list(inspect.unwrap(type(owner).__call__)(owner, *arguments))
+    return list(inspect.unwrap(type(owner).__call__)(owner, *compiled._params.const_args, *arguments))
 
 
 class Dispatch(NamedTuple):

@@ -19,6 +19,7 @@ class JittedFunction(NamedTuple):
     result_paths: tuple[str, ...] = ()  # such as "result[1]['loss']"
     keys: frozenset[int] | None = None  # the random keys among the inputs that the program uses
     jaxpr: Callable[[], Any] = lambda: None  # a weak reference, or the executable would keep its own cache key alive
+    constants: int = 0  # arrays that it closes over, and that JAX passes ahead of the arguments
 
 
 _functions: ByArray[JittedFunction] = ByArray()  # by the set of kept arguments, which JAX hands on to the executable
@@ -37,7 +38,18 @@ def install(patches: Patches) -> None:
             _functions[kept] = JittedFunction(info.func_src_info, paths, keys_among(jaxpr), weakref.ref(closed))
         return pruned
 
+    def hoist(*args: Any, **kwargs: Any) -> Any:
+        hoisted = original_hoist(*args, **kwargs)
+        with tolerate("follow a program's constants", Exception):
+            count, function = len(hoisted[0]), _functions.get(args[5])
+            if count and function:
+                keys = frozenset(position + count for position in function.keys or ())
+                _functions[hoisted[5]] = function._replace(keys=keys, constants=count)
+        return hoisted
+
     pxla = jax_module("interpreters.pxla")
+    if hasattr(pxla, "hoist_constants_as_args"):
+        original_hoist = patches.wrap(pxla, "hoist_constants_as_args", hoist)
     if hasattr(pxla, "_dce_jaxpr"):
         original = patches.wrap(pxla, "_dce_jaxpr", prune)
 
