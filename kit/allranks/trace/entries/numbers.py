@@ -15,6 +15,8 @@ class SketchedArray(Part, frozen=True):
     shape: str  # of the whole, such as f32[8,4]
     shards: tuple[int, ...] = ()  # into how many each axis is split; empty if none is
     is_key: bool = False
+    is_seed: bool = False  # an input from which the program draws random numbers
+    is_index: bool = False  # an input with which it picks a part of an array
 
 
 class SketchedFunction(Entry, tag="sketched_function", frozen=True):
@@ -28,6 +30,7 @@ class SketchedFunction(Entry, tag="sketched_function", frozen=True):
     is_global: bool = False  # its arrays span several processes
     is_of_jax: bool = False  # one operation or function of JAX's, which was called outside `jit`
     is_mpi: bool = False
+    has_gradient: bool = False
 
 
 class Sketches(Entry, tag="sketches", frozen=True):

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 
 from allranks.arrays.leaves import plain_array
 from allranks.arrays.spelling import shape_of
@@ -15,6 +16,7 @@ from allranks.protocol.checks import Rerun
 from allranks.rank.probes import jax_frames
 from allranks.rank.probes.jax.arguments import leaves_in_progress
 from allranks.rank.probes.jax.numbers.twins import Twin
+from allranks.rank.probes.jax.numbers.uses import Uses
 from allranks.rank.probes.jax.private import functions, jaxprs
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.functions import JittedFunction
@@ -66,14 +68,18 @@ def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFuncti
     if jax_frames.is_in_pmap() and (call := jax_frames.jit_call_in_progress()):
         name, is_of_jax = getattr(call.function, "__name__", name), False
     devices = executable.devices()
+    uses, arrays = Uses(jaxpr), list(map(_array, names, map(jax.typeof, inputs), shardings))
+    for position, array in enumerate(arrays):
+        arrays[position] = replace(array, is_seed=position in uses.seeds, is_index=position in uses.indices)
     entry = SketchedFunction(
         0,
         name,
-        tuple(map(_array, names, map(jax.typeof, inputs), shardings)),
+        tuple(arrays),
         tuple(_array(path, kind, sharding) for path, (sharding, kind) in zip(paths, results)),
         devices=len(devices),
         is_global=len({device.process_index for device in devices}) > 1,
         is_of_jax=is_of_jax,
+        has_gradient=uses.has_gradient,
     )
     has_sums = jaxpr is not None and bool(jaxprs.primitives_in(jaxpr) & operations.SUMS)
     return FollowedFunction(entry, Twin(executable, function), has_sums, function.constants)

@@ -184,12 +184,17 @@ def mapped_axes(equation: Any) -> dict[Any, int]:
     return {name: size for name, size in parameters["mesh"].shape.items() if name in axes}
 
 
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """Those of what an equation calls, repeats or chooses from."""
+    return list(jax_module("core").jaxprs_in_params(equation.params))
+
+
 def primitives_in(jaxpr: Any) -> set[str]:
     """The names of all its operations, at any depth."""
     names = set()
     for equation in opened(jaxpr)[0].eqns:
         names.add(equation.primitive.name)
-        for inner in jax_module("core").jaxprs_in_params(equation.params):
+        for inner in inner_jaxprs(equation):
             names |= primitives_in(inner)
     return names
 
