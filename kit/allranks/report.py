@@ -243,13 +243,15 @@ def diff(first: Report, second: Report) -> Report:
     for report, which in ((first, "first"), (second, "second")):
         if report._cell.pair or not any(seen.numbers for seen in report._cell.ranks.values()):
             raise AllranksError(f"The {which} run has no numbers. Run it again with --numbers, or numbers=True.")
+        if not any(seen.numbers and seen.numbers.calls for seen in report._cell.ranks.values()):
+            raise AllranksError(f"The {which} run has no numbers of any launch or reduction: {report.summary}.")
         if report.findings:
             remarks.append(f"The {which} run has a finding of its own: {report.summary}.")
     report = compared(second._cell, Pair(first._cell, remarks=tuple(remarks)))
-    if not report._verdict.evidence.comparison.calls:
+    if report._verdict.evidence.comparison.are_unrelated:
         raise AllranksError(
-            "The two runs have no jitted function or MPI reduction in common, so they seem to be of unrelated "
-            "programs. Give two runs of the same one."
+            "The two runs seem to be of unrelated programs: they have no MPI reduction in common, and no jitted "
+            "function with like shapes. Give two runs of the same one."
         )
     return report
 

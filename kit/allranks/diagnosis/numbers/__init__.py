@@ -1,7 +1,8 @@
 """Compare the numbers of two runs. `comparison.compare` is the way in, and `outcome` has what it returns.
 
 runs         add up the ranks' sketches, call by call
-pairs        which launches of the two runs stand for each other; `resumption` finds where one goes on
+pairs        which launches of the two runs stand for each other
+resumption   where one run goes on from the other, and `losses` what it lacks there
 gaps         how far their arrays are apart
 allowances   how much of that rounding explains
 launches     the first launch that differs by more, and `inside` the operation within it

@@ -12,11 +12,12 @@ from allranks.diagnosis.numbers.allowances import Allowances
 from allranks.diagnosis.numbers.gaps import Gaps
 from allranks.diagnosis.numbers.inside import Blame, Interior, Status
 from allranks.diagnosis.numbers.launches import Excess, OddInput, Survey
+from allranks.diagnosis.numbers.losses import Restoration
 from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison, percent
 from allranks.diagnosis.numbers.pairs import CallPair, Pairing, pair_launches
-from allranks.diagnosis.numbers.resumption import Resumption, find_resumption
-from allranks.diagnosis.numbers.runs import Run, SketchedCall
-from allranks.english import counted, listed
+from allranks.diagnosis.numbers.resumption import find_resumption
+from allranks.diagnosis.numbers.runs import Run
+from allranks.english import counted, label, listed
 from allranks.protocol.checks import Rerun
 from allranks.trace.cell import Cell, Pair
 from allranks.trace.entries.base import Frame, at_line
@@ -26,7 +27,6 @@ _UNREPEATED = 0.1  # of the gap between the runs: by more, a run differs from it
 
 
 def compare(second: Cell, pair: Pair) -> RunComparison:
-    """`calls` is empty if the runs have nothing in common."""
     runs = Run(pair.first), Run(second)
     comparison = _Launches(*runs, pair).comparison
     for which, cell in (("first", pair.first), ("second", second)):
@@ -46,42 +46,29 @@ class _Launches:
         )
         resumption = None
         if not pair.is_of_script:
-            resumption = find_resumption(first, second) or find_resumption(second, first)
+            resumption = find_resumption(first_calls, second_calls) or find_resumption(second_calls, first_calls)
         if resumption:
-            first_calls, second_calls = (_from_checkpoint(calls, resumption) for calls in (first_calls, second_calls))
+            first_calls, second_calls = map(resumption.in_shared_steps, (first_calls, second_calls))
         pairing = pair_launches(first_calls, second_calls)
+        self.comparison.are_unrelated = not (pairing.is_related or resumption)
         nudged = pair_launches(first.calls, Run(pair.nudged).calls).pairs if pair.nudged else []
         self._survey = Survey(Allowances(pairing.pairs, nudged), drift=resumption.drift if resumption else 0)
         self._survey.go_through(pairing, second_calls)
         self.comparison.calls = self._survey.points
         self.comparison.agreement = _agreement(self._survey, pairing, self.comparison.names)
 
+        is_settled = False
         if resumption:
-            self._judge_resumption(resumption)
-        if self._survey.excess and not self.comparison.difference:
+            which = "second" if resumption.step.start.run is second else "first"
+            is_settled = Restoration(resumption).add_to(self.comparison, which)
+        if self._survey.excess and not is_settled:
             self._judge(self._survey.excess)
-        elif not self.comparison.difference:
+        elif not is_settled:
             self._leave_open(pairing)
-        self.comparison.notes += _notes(self._survey, pairing, is_resumed=resumption is not None)
-
-    def _judge_resumption(self, resumption: Resumption) -> None:
-        gaps = resumption.gaps_at(resumption.done)
-        allowed = (2 * gaps.matching.floors + 10 * resumption.drift * (gaps.matching.steps > 0)) * gaps.norms
-        lost = []
-        for position in np.flatnonzero(gaps.sizes > allowed).tolist():
-            if not gaps.is_reordered(position, allowed[position]):
-                lost.append(position)
-        which = "second" if resumption.start.run is self._second else "first"
-        after = wording.after_launches(resumption)
-        self.comparison.notes.append(f"The {which} run resumes the other after {after}, and was aligned there.")
-        if resumption.is_past_the_end:
-            self.comparison.calls.append(Point(after, resumption.start.frame, resumption.drift, 0))
-            self.comparison.loose_end = "the other run ends at the checkpoint, so only the restored state was compared"
-        if lost:
-            words = wording.explain_resumption(resumption, gaps, lost)
-            inputs = _points(gaps, allowed, lost, resumption.start.frame)
-            title = f"launch 1 of {resumption.start.function.name}"
-            self.comparison.difference = FirstDifference(words, resumption.start.frame, title, inputs)
+        self.comparison.notes += _notes(self._survey, pairing)
+        for which, run in (("first", first), ("second", second)):
+            if run.damaged:
+                self.comparison.notes.append(f"In the {which} run: the numbers of {label(run.damaged)} are damaged.")
 
     def _judge(self, excess: Excess) -> None:
         """Name the input, the operation or else the launch. Or find that rounding may be the cause after all."""
@@ -167,8 +154,10 @@ class _Launches:
             self._ask_for_nudged_run()
         elif survey.stopped_at:
             comparison.loose_end = f"the runs leave a loop at different passes, before {survey.stopped_at.title}"
-        elif not pairing.pairs and not comparison.loose_end:
+        elif not pairing.pairs:
             comparison.loose_end = "the runs have no launch in common, so nothing was compared"
+        elif self._first.damaged or self._second.damaged or _incomplete(pairing):
+            comparison.loose_end = "the traces lack a part of the numbers"
 
     def _ask_for_nudged_run(self) -> None:
         if self._pair.is_of_script and self._pair.nudged is None:
@@ -180,15 +169,7 @@ def names_of(first: Run, second: Run) -> tuple[str, str]:
         return counted(first.devices, "device"), f"{second.devices:,}"
     if first.cell.size != second.cell.size:
         return counted(first.cell.size, "rank"), f"{second.cell.size:,}"
-    return "the first run", "the second"
-
-
-def _from_checkpoint(calls: list[SketchedCall], resumption: Resumption) -> list[SketchedCall]:
-    if resumption.start in calls:
-        return calls[calls.index(resumption.start) :]
-    if resumption.is_past_the_end:
-        return []
-    return calls[calls.index(resumption.whole[resumption.done]) :]
+    return wording.PLAIN_NAMES
 
 
 def _by_weight(odd_inputs: Sequence[OddInput]) -> list[OddInput]:
@@ -263,26 +244,30 @@ def _operations(interior: Interior, blame: Blame) -> Iterator[Point]:
 
 def _agreement(survey: Survey, pairing: Pairing, names: tuple[str, str]) -> str:
     count = len(pairing.pairs)
-    words = f"{count:,} {'launch' if count == 1 else 'launches'} on {names[0]} and {names[1]}"
+    words = f"{count:,} {'launch' if count == 1 else 'launches'}"
+    if names != wording.PLAIN_NAMES:
+        words += f" on {names[0]} and {names[1]}"
     if survey.largest is None:
         return f"{words}, without any drift"
     return f"{words}; rounding explains their drift of up to {percent(survey.largest.gap)} ({survey.largest.name})"
 
 
-def _notes(survey: Survey, pairing: Pairing, *, is_resumed: bool) -> Iterator[str]:
+def _notes(survey: Survey, pairing: Pairing) -> Iterator[str]:
     for odd in list(survey.harmless.values())[:MOST_NOTES]:
         yield _harmless_input(odd)
     for first, second in pairing.uneven[:MOST_NOTES]:
-        if not is_resumed:
-            counts = f"{counted(len(first), 'time')} in the first run, and {len(second):,} in the second"
-            yield f"{second[0].function.name} is launched {counts}. The further launches were not compared."
+        counts = f"{counted(len(first), 'time')} in the first run, and {len(second):,} in the second"
+        yield f"{second[0].function.name} is launched {counts}. The further launches were not compared."
     if pairing.left_out:
         functions = listed(list(dict.fromkeys(call.function.name for call in pairing.left_out)))
         yield f"Not compared, since the first run has no like, or each rank works on its own data: {functions}."
     yield from _unmeasured(survey, pairing.pairs)
-    incomplete = [pair for pair in pairing.pairs if not pair.results.are_known.all()]
-    if incomplete:
+    if incomplete := _incomplete(pairing):
         yield f"Of {counted(len(incomplete), 'call')}, first {incomplete[0].title}, the traces lack some shards."
+
+
+def _incomplete(pairing: Pairing) -> list[CallPair]:
+    return [pair for pair in pairing.pairs if not pair.results.are_known.all()]
 
 
 def _harmless_input(odd: OddInput) -> str:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from allranks.arrays.rounding import precision_of
-from allranks.diagnosis.numbers.runs import Arrays
+from allranks.diagnosis.numbers.runs import Arrays, Leaves
 from allranks.trace import sketches
 from allranks.trace.entries.numbers import SketchedArray
 
 _SINGLE, _DOUBLE = 2.0**-23, 2.0**-52
 _REORDERED = 0.02  # of a gap, at most so much remains if the order of rows is ignored
 _BYTE_FLOAT = 2.0**-2
+_SAME_ARRAY = 1e-3  # the relative gap below which two arrays are taken for one, whatever their names
 
 
 class Kind(NamedTuple):
@@ -42,6 +44,8 @@ class Kind(NamedTuple):
 def kind_of(shape: str) -> Kind:
     dtype, _, lengths = shape.partition("[")
     dimensions = tuple(map(int, re.findall("[0-9]{1,19}", lengths)))
+    if math.prod(max(length, 1) for length in dimensions) >= 2**63:  # only in a damaged trace
+        dimensions = ()
     step = 0.0
     if precision := precision_of(shape):
         step = precision.epsilon
@@ -56,12 +60,12 @@ def kind_of(shape: str) -> Kind:
 class Matching:
     """Which inputs, or which results, of two functions stand for each other. Attributes have an entry for each pair."""
 
-    def __init__(self, first: Sequence[SketchedArray], second: Sequence[SketchedArray]) -> None:
-        positions = _same_arrays(first, second)
-        self.in_first = np.array([own for own, _ in positions], int)
-        self.in_second = np.array([own for _, own in positions], int)
-        self.first = [first[own] for own, _ in positions]
-        self.second = [second[own] for _, own in positions]
+    def __init__(self, first: Leaves, second: Leaves) -> None:
+        self.partners = _same_arrays(first, second)  # by the position in the second, that in the first
+        self.in_first = np.array(list(self.partners.values()), int)
+        self.in_second = np.array(list(self.partners), int)
+        self.first = [first.arrays[own] for own in self.partners.values()]
+        self.second = [second.arrays[own] for own in self.partners]
         kinds = [(kind_of(a.shape), kind_of(b.shape)) for a, b in zip(self.first, self.second)]
         self.steps = np.array([max(a.step, b.step) for a, b in kinds])
         self.blurs = np.array([max(a.blur, b.blur) for a, b in kinds])
@@ -73,14 +77,49 @@ class Matching:
 matching = functools.lru_cache(maxsize=1024)(Matching)
 
 
-def _same_arrays(first: Sequence[SketchedArray], second: Sequence[SketchedArray]) -> list[tuple[int, int]]:
-    """Pair by name, since one run may leave an argument unused. Where the names say nothing, pair by position."""
-    positions = {array.name: position for position, array in enumerate(first)}
-    by_name = [(positions[array.name], own) for own, array in enumerate(second) if array.name in positions]
-    is_telling = len(positions) == len(first) and len(by_name) == len(second)
-    if len(first) == len(second) and not is_telling:
-        return [(position, position) for position in range(len(first))]
-    return by_name
+def _same_arrays(first: Leaves, second: Leaves) -> dict[int, int]:
+    """Another version may add, drop, rename or reorder arguments. So pair by the best evidence that is left."""
+    if [array.name for array in first.arrays] == [array.name for array in second.arrays]:
+        return {position: position for position in range(len(first.arrays))}
+    partners: dict[int, int] = {}
+    taken = set()
+    for own, other in _with_equal_numbers(first, second):
+        if own not in partners and other not in taken:
+            partners[own] = other
+            taken.add(other)
+    features: list[Callable[[SketchedArray], Hashable]] = [
+        lambda array: (array.name, array.shape),
+        lambda array: array.shape,
+        lambda array: array.name,
+    ]
+    if len(first.arrays) == len(second.arrays):
+        features.append(lambda array: None)
+    for feature in features:
+        free: dict[Hashable, deque[int]] = defaultdict(deque)
+        for other in sorted(set(range(len(first.arrays))) - set(partners.values())):
+            free[feature(first.arrays[other])].append(other)
+        for own, array in enumerate(second.arrays):
+            if own not in partners and free[feature(array)]:
+                partners[own] = free[feature(array)].popleft()
+    return dict(sorted(partners.items()))
+
+
+def _with_equal_numbers(first: Leaves, second: Leaves) -> Iterator[tuple[int, int]]:
+    """Positions in the second and the first, of arrays that agree at the first launch. The surest come first."""
+    a, b = (np.frombuffer(leaves.first_rows).reshape(-1, sketches.LENGTH) for leaves in (first, second))
+    by_dimensions = defaultdict(list)
+    for other, array in enumerate(first.arrays):
+        by_dimensions[kind_of(array.shape).dimensions].append(other)
+    found = []
+    for own, array in enumerate(second.arrays):
+        kind, norm = kind_of(array.shape), sketches.norm(b[own])
+        others = np.array(by_dimensions[kind.dimensions], int)
+        distances = sketches.distance(a[others], b[own])
+        is_near = distances < max(_SAME_ARRAY, 2 * kind.floor) * norm
+        for other, distance in zip(others[is_near].tolist(), distances[is_near].tolist()):
+            found.append((first.arrays[other].name != array.name, distance / norm, own, other))
+    for *_, own, other in sorted(found):
+        yield own, other
 
 
 @dataclass
@@ -96,9 +135,11 @@ class Gaps:
 
     @staticmethod
     def between(pairs: Matching, first: Arrays, second: Arrays) -> Gaps:
-        """Of unequal copies in the second run, the one counts that is farther from the first."""
-        a, usual, odd = first.rows[pairs.in_first], second.rows[pairs.in_second], second.odd_rows[pairs.in_second]
-        b = np.where((sketches.distance(a, odd) > sketches.distance(a, usual))[:, np.newaxis], odd, usual)
+        """Where ranks hold unequal copies, those that depart count if they are farther apart than the usual ones."""
+        a, b = first.rows[pairs.in_first], second.rows[pairs.in_second]
+        odd_a, odd_b = first.odd_rows[pairs.in_first], second.odd_rows[pairs.in_second]
+        is_farther = sketches.distance(odd_a, odd_b) > sketches.distance(a, b)
+        a[is_farther], b[is_farther] = odd_a[is_farther], odd_b[is_farther]
         norms = np.maximum(sketches.norm(a), sketches.norm(b))
         sizes = sketches.distance(a, b)
         for pair in np.flatnonzero(pairs.are_unlike):

@@ -39,6 +39,7 @@ class FirstDifference:
 @dataclass
 class RunComparison:
     names: tuple[str, str]  # of the runs, such as "1 device" and "4"
+    are_unrelated: bool = False  # they seem to be of two programs
     difference: FirstDifference | None = None
     calls: list[Point] = field(default_factory=list)  # for each pair, the result that comes nearest to its allowance
     agreement: str = ""  # what was compared, and how far it drifts; follows "the runs agree: "

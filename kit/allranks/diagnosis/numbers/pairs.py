@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,10 @@ from allranks.diagnosis.numbers.gaps import Gaps, kind_of, matching
 from allranks.diagnosis.numbers.runs import Key, SketchedCall, by_key
 from allranks.trace import sketches
 
+ByKey = dict[Key, list[SketchedCall]]
+
 _OWN_DATA = 0.01  # ranks whose inputs are this far apart work on different data
+_ALIKE = 0.05  # the relative gap up to which an array shows that two functions are one
 
 
 @dataclass(eq=False)
@@ -24,12 +28,12 @@ class CallPair:
 
     @functools.cached_property
     def inputs(self) -> Gaps:
-        pairs = matching(self.first.function.inputs, self.second.function.inputs)
+        pairs = matching(self.first.leaves[0], self.second.leaves[0])
         return Gaps.between(pairs, self.first.inputs, self.second.inputs)
 
     @functools.cached_property
     def results(self) -> Gaps:
-        pairs = matching(self.first.function.results, self.second.function.results)
+        pairs = matching(self.first.leaves[1], self.second.leaves[1])
         return Gaps.between(pairs, self.first.results, self.second.results)
 
     @property
@@ -42,38 +46,69 @@ class Pairing:
     pairs: list[CallPair] = field(default_factory=list)  # in the second run's order
     uneven: list[tuple[list[SketchedCall], list[SketchedCall]]] = field(default_factory=list)  # of one function each
     left_out: list[SketchedCall] = field(default_factory=list)  # the first launch of each such function of the user's
+    is_related: bool = False  # the runs seem to be of one program
 
 
 def pair_launches(first: Sequence[SketchedCall], second: Sequence[SketchedCall]) -> Pairing:
     """Leave out what need not be the same on other devices, such as a rank's work on its own data."""
     pairing = Pairing()
     in_first, in_second = by_key(first), by_key(second)
-    for key, calls in in_second.items():
-        others = in_first.get(key) or _renamed(calls[0], in_first, in_second)
+    for key, others in counterparts(in_first, in_second).items():
+        calls = in_second[key]
+        if others and others[0].key != key and not _computes_the_same(CallPair(others[0], calls[0])):
+            others = []
+        if others and not calls[0].function.is_of_jax and _has_like_shapes(CallPair(others[0], calls[0])):
+            pairing.is_related = True
         if others and _are_comparable(others, calls):
             pairing.pairs += map(CallPair, others, calls)
             if len(others) != len(calls):
                 pairing.uneven.append((others, calls))
         elif not calls[0].function.is_of_jax:
             pairing.left_out.append(calls[0])
+    if all(call.function.is_of_jax for call in (*first, *second)):  # any two programs share a few such operations
+        pairing.is_related = 2 * len(in_first.keys() & in_second.keys()) > max(len(in_first), len(in_second))
     order = {call: position for position, call in enumerate(second)}
     pairing.pairs.sort(key=lambda pair: order[pair.second])
     return pairing
 
 
-def _renamed(
-    call: SketchedCall, in_first: dict[Key, list[SketchedCall]], in_second: dict[Key, list[SketchedCall]]
-) -> list[SketchedCall]:
-    """The launches of the only function that just the first run has, and that takes and gives the same shapes."""
-    if call.function.is_of_jax:
-        return []
-    alike = []
-    for key, others in in_first.items():
-        if key not in in_second and not others[0].function.is_of_jax and others[0].shapes == call.shapes:
-            alike.append(others)
-    if len(alike) != 1:
-        return []
-    return alike[0]
+def counterparts(in_first: ByKey, in_second: ByKey) -> ByKey:
+    """For each function of the second run, the launches in the first of what may be the same one.
+
+    A function may have been renamed, if each run has just one of its own that gives such results.
+    """
+    only_first, only_second = _own_functions(in_first, in_second), _own_functions(in_second, in_first)
+    found = {key: in_first.get(key, []) for key in in_second}
+    for shapes, keys in only_second.items():
+        if len(keys) == len(only_first[shapes]) == 1:
+            found[keys[0]] = in_first[only_first[shapes][0]]
+    return found
+
+
+def _own_functions(in_one: ByKey, in_other: ByKey) -> defaultdict[tuple[str, ...], list[Key]]:
+    """The user's functions that the other run lacks, by the shapes of their results."""
+    by_shapes = defaultdict(list)
+    for key, calls in in_one.items():
+        if key not in in_other and not calls[0].function.is_of_jax:
+            by_shapes[tuple(sorted(calls[0].shapes[1]))].append(key)
+    return by_shapes
+
+
+def _computes_the_same(pair: CallPair) -> bool:
+    """Equal inputs say little if the results are only numbers, as those of a loss and of an accuracy are."""
+    evidence = [pair.results]
+    if any(kind.size > 1 for kind, _ in pair.results.matching.kinds):
+        evidence.append(pair.inputs)
+    return any(np.any((gaps.relative < _ALIKE) & (gaps.norms > 0)) for gaps in evidence)
+
+
+def _has_like_shapes(pair: CallPair) -> bool:
+    """Whether most arrays have their shapes in both runs, but for the number of their rows."""
+    alike = 0
+    for a, b in (*pair.inputs.matching.kinds, *pair.results.matching.kinds):
+        alike += a.dimensions == b.dimensions or (len(a.dimensions) > 1 and a.dimensions[1:] == b.dimensions[1:])
+    counts = [len(call.function.inputs) + len(call.function.results) for call in (pair.first, pair.second)]
+    return 2 * alike > min(counts)
 
 
 def _are_comparable(first: Sequence[SketchedCall], second: Sequence[SketchedCall]) -> bool:
@@ -90,12 +125,12 @@ def _are_comparable(first: Sequence[SketchedCall], second: Sequence[SketchedCall
 def _is_own_work(calls: Sequence[SketchedCall]) -> bool:
     """Whether ranks make these launches apart from each other, and not all on the same data."""
     call = calls[0]
-    if call.function.is_global or len(call.run.tables) == 1:
+    if any(each.function.is_global for each in calls):
         return False
+    if len(call.run.tables) + len(call.run.cell.idle) < call.run.cell.size:  # the missing ranks may have had other data
+        return True
     if any(len(each.by_rank) > 1 and not each.is_alike_on_ranks for each in calls):
         return True
-    if len(call.by_rank) == 1:  # as when one rank evaluates the model
-        return False
     for each in calls[:2]:
         rows, odd_rows, _ = each.inputs
         if np.any(sketches.distance(rows, odd_rows) > _OWN_DATA * sketches.norm(rows)):

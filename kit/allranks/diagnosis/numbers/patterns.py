@@ -67,12 +67,13 @@ def of_step(pair: CallPair, position: int, allowance: float) -> Iterator[str]:
 def of_place(pair: CallPair, position: int, *, is_input: bool) -> Iterator[str]:
     """A sentence on where along a sharded axis an array differs, if both runs have its profile."""
     matching = (pair.inputs if is_input else pair.results).matching
-    first = pair.first.profile(matching.in_first[position], is_input=is_input)
-    second = pair.second.profile(matching.in_second[position], is_input=is_input)
+    dimensions = matching.kinds[position][0].dimensions
+    first = pair.first.profile(matching.in_first[position], dimensions, is_input=is_input)
+    second = pair.second.profile(matching.in_second[position], dimensions, is_input=is_input)
     if first is None or second is None or matching.are_unlike[position]:
         return
     for array in (matching.second[position], matching.first[position]):
-        for axis, count in enumerate(array.shards):
+        for axis, count in enumerate(array.shards[: len(dimensions)]):
             if count > 1 and (words := _place(np.square(first[axis] - second[axis]), array, axis)):
                 yield words
                 return

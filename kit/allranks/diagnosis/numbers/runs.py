@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +16,7 @@ import numpy as np
 from allranks.trace import sketches
 from allranks.trace.cell import Cell, RankNumbers
 from allranks.trace.entries.base import Frame
-from allranks.trace.entries.numbers import Inside, Profile, Rounding, SketchedFunction, Sketches
+from allranks.trace.entries.numbers import Inside, Profile, Rounding, SketchedArray, SketchedFunction, Sketches
 from allranks.trace.tables import Site
 
 _ANONYMOUS = re.compile(r"_*(lambda|unknown|unnamed\w*|fun|wrapped)_*|<.*")
@@ -31,6 +33,13 @@ class Arrays(NamedTuple):
     are_whole: np.ndarray  # all shards were sketched
 
 
+class Leaves(NamedTuple):
+    """A program's inputs, or its results."""
+
+    arrays: tuple[SketchedArray, ...]
+    first_rows: bytes  # their sketches at its first launch
+
+
 class _RankCall(NamedTuple):
     number: int  # among the rank's calls
     entry: Sketches
@@ -45,22 +54,26 @@ class _RankTable:
     def __init__(self, stored: RankNumbers) -> None:
         functions = {function.id: function for function in stored.functions}
         self.calls: list[_RankCall] = []
-        self.roundings = {rounding.call: rounding for rounding in stored.roundings}
+        self.roundings = {rounding.call: rounding for rounding in stored.roundings if _is_sound(rounding)}
         self.profiles = {profile.sketch: profile for profile in stored.profiles}
+        self.is_damaged = False
         blocks, count = [np.zeros((0, sketches.ROW))], 0
         for entry in stored.calls:
             function, dtype = functions.get(entry.function), np.dtype("<f8" if entry.is_wide else "<f4")
             length, rest = divmod(len(entry.rows), sketches.ROW * dtype.itemsize)
             if function is None or rest or entry.first != count or len(entry.inputs) != 4 * len(function.inputs):
-                break  # a line was lost, so the later ones refer to unknown sketches
+                self.is_damaged = True  # a line was lost, so the later ones refer to unknown sketches
+                break
             inputs, end = np.frombuffer(entry.inputs, "<u4"), count + length
             if length < len(function.results) or (inputs >= end).any():
+                self.is_damaged = True
                 break
             blocks.append(np.frombuffer(entry.rows, dtype).reshape(length, sketches.ROW))
             results = np.arange(end - len(function.results), end)
             self.calls.append(_RankCall(len(self.calls), entry, function, inputs, results))
             count = end
         self.rows = np.concatenate(blocks, dtype=np.result_type(*{block.dtype for block in blocks[1:]}, np.float32))
+        self.rows[~np.isfinite(self.rows).all(axis=1)] = 0  # as for an array that could not be read
 
 
 @dataclass(eq=False)
@@ -69,7 +82,7 @@ class SketchedCall:
 
     run: Run
     key: Key
-    number: int  # among the calls with that key, from 1
+    number: int = 0  # among the calls with that key, from 1
     by_rank: dict[int, _RankCall] = field(default_factory=dict)
 
     @functools.cached_property
@@ -84,6 +97,16 @@ class SketchedCall:
     def shapes(self) -> tuple[list[str], list[str]]:
         """Of its inputs, and of its results."""
         return [array.shape for array in self.function.inputs], [array.shape for array in self.function.results]
+
+    @property
+    def leaves(self) -> tuple[Leaves, Leaves]:
+        """Its inputs, and its results."""
+        return self.run.first_launches[self.function.id]._own_leaves
+
+    @functools.cached_property
+    def _own_leaves(self) -> tuple[Leaves, Leaves]:
+        inputs = Leaves(self.function.inputs, self.inputs.rows.tobytes())
+        return inputs, Leaves(self.function.results, self.results.rows.tobytes())
 
     @property
     def site(self) -> Site:
@@ -136,16 +159,20 @@ class SketchedCall:
             return self.run.cell.tables.site(site)
         return None
 
-    def profile(self, position: int, *, is_input: bool) -> list[np.ndarray] | None:
-        """The bins of each axis of an array, if all of its shards have a profile."""
-        by_part: dict[float, Profile | None] = {}
+    def profile(self, position: int, dimensions: Sequence[int], *, is_input: bool) -> list[np.ndarray] | None:
+        """The bins of each axis of an array with these dimensions, if all of its shards have a profile."""
+        if not self.is_alike_on_ranks:
+            return None
+        by_part: dict[float, Profile] = {}
+        sizes = [8 * math.ceil(length / sketches.bin_width(length)) for length in dimensions]
         for rank, call in self.by_rank.items():
             table, number = self.run.tables[rank], int((call.inputs if is_input else call.results)[position])
-            by_part.setdefault(table.rows[number, sketches.PART], table.profiles.get(number))
-        parts = [profile.axes for profile in by_part.values() if profile]
-        if len(parts) < len(by_part):
-            return None
-        return [np.sum([np.frombuffer(bins) for bins in axis], axis=0) for axis in zip(*parts)]
+            profile = table.profiles.get(number)
+            if profile is None or list(map(len, profile.axes)) != sizes:
+                return None
+            by_part.setdefault(table.rows[number, sketches.PART], profile)
+        by_axis = zip(*(profile.axes for profile in by_part.values()))
+        return [np.nan_to_num(np.sum(list(map(np.frombuffer, parts)), axis=0)) for parts in by_axis]
 
 
 class Result(NamedTuple):
@@ -160,21 +187,44 @@ class Run:
         self.cell = cell
         self.tables = {rank: _RankTable(seen.numbers) for rank, seen in sorted(cell.ranks.items()) if seen.numbers}
         self._makers: dict[int, dict[int, Result]] = {}
-        calls: dict[tuple[Key, int], SketchedCall] = {}
-        for rank, table in self.tables.items():
-            for key, number, call in self._numbered(table):
-                calls.setdefault((key, number), SketchedCall(self, key, number)).by_rank[rank] = call
-        self.calls = sorted(calls.values(), key=lambda call: max(call.numbers_on_ranks.values()))
+        self.calls = self._merged()
+        self.first_launches = {call.function.id: call for call in reversed(self.calls)}  # by program
+        for calls in by_key(self.calls).values():
+            for number, call in enumerate(calls, 1):
+                call.number = number
 
-    def _numbered(self, table: _RankTable) -> Iterator[tuple[Key, int, _RankCall]]:
-        counts: Counter[Key] = Counter()
+    def _merged(self) -> list[SketchedCall]:
+        """Join the ranks' shares of each call. One that only some ranks make stays behind what they did before."""
+        calls: dict[tuple[Key, bool, int], SketchedCall] = {}
+        by_rank = defaultdict(list)
+        for rank, table in self.tables.items():
+            counts: Counter[tuple[Key, bool]] = Counter()
+            for key, own in self._with_keys(table):
+                kind = key, own.function.is_global  # a rank may also launch the function on its own
+                counts[kind] += 1
+                if (*kind, counts[kind]) not in calls:
+                    calls[*kind, counts[kind]] = SketchedCall(self, key)
+                call = calls[*kind, counts[kind]]
+                call.by_rank[rank] = own
+                by_rank[rank].append(call)
+        order: dict[SketchedCall, float] = {call: max(call.numbers_on_ranks.values()) for call in calls.values()}
+        for own_calls in by_rank.values():
+            for before, call in itertools.pairwise(own_calls):
+                order[call] = max(order[call], order[before] + 1 / len(own_calls))
+        return sorted(order, key=order.__getitem__)
+
+    def _with_keys(self, table: _RankTable) -> Iterator[tuple[Key, _RankCall]]:
         keys: dict[tuple[int, int], Key] = {}
         for call in table.calls:
             where = call.entry.function, call.entry.site
             if where not in keys:
                 keys[where] = _key(call.function, self.cell.tables.site(call.entry.site))
-            counts[keys[where]] += 1
-            yield keys[where], counts[keys[where]], call
+            yield keys[where], call
+
+    @property
+    def damaged(self) -> list[int]:
+        """The ranks that have stored sketches which cannot be read."""
+        return [rank for rank, table in self.tables.items() if table.is_damaged]
 
     @functools.cached_property
     def devices(self) -> int:
@@ -206,6 +256,10 @@ def by_key(calls: Sequence[SketchedCall]) -> dict[Key, list[SketchedCall]]:
     return dict(grouped)
 
 
+def _is_sound(rounding: Rounding) -> bool:
+    return all(0 <= size < math.inf for size in (*rounding.fine, *rounding.coarse))
+
+
 def _key(function: SketchedFunction, site: Site) -> Key:
     """A name that says little gets the code of its lines, which another version of the file may have elsewhere."""
     frames: Sequence[Frame] = ()
@@ -220,14 +274,18 @@ def _added_up(rows: np.ndarray) -> Arrays:
     """Add one copy of each part. `rows` has an axis for the ranks, and one for the arrays."""
     own, shares = rows[..., : sketches.LENGTH], rows[..., sketches.SHARE]
     if len(rows) == 1:
-        return Arrays(own[0], own[0], np.isclose(shares[0], 1))
+        return Arrays(own[0], own[0], _is_one(shares[0]))
     ranks, arrays = np.arange(len(rows))[:, np.newaxis], np.arange(rows.shape[1])
     first_holder = _first_holders(rows[..., sketches.PART].tobytes(), len(rows))
     is_first = first_holder == ranks
     whole = (own * is_first[..., np.newaxis]).sum(axis=0)
     departures = own - own[first_holder, arrays]
     oddest = np.abs(departures[..., sketches.SIGNED]).sum(axis=-1).argmax(axis=0)
-    return Arrays(whole, whole + departures[oddest, arrays], np.isclose((shares * is_first).sum(axis=0), 1))
+    return Arrays(whole, whole + departures[oddest, arrays], _is_one((shares * is_first).sum(axis=0)))
+
+
+def _is_one(shares: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(shares - 1) < 1e-5)
 
 
 @functools.lru_cache(maxsize=256)

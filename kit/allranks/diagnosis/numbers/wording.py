@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.numbers import patterns
-from allranks.diagnosis.numbers.gaps import Gaps, kind_of
+from allranks.diagnosis.numbers.gaps import kind_of
 from allranks.diagnosis.numbers.inside import Blame, InnerValue, Interior, Status
 from allranks.diagnosis.numbers.launches import Excess, OddInput
 from allranks.diagnosis.numbers.outcome import percent
 from allranks.diagnosis.numbers.pairs import CallPair
-from allranks.diagnosis.numbers.resumption import Loss, Resumption
 from allranks.diagnosis.numbers.runs import Result, SketchedCall
 from allranks.english import listed
 from allranks.trace import operations
@@ -20,6 +18,7 @@ from allranks.trace.entries.base import Frame, at_line
 from allranks.trace.entries.numbers import Node
 
 Names = tuple[str, str]  # of the two runs
+PLAIN_NAMES = "the first run", "the second"  # of two on equally many devices
 
 _REORDERING = 0.01  # the least gap that is put down to it. A small change of a field also keeps its sum and norm.
 _SAME_DATA = (
@@ -58,14 +57,8 @@ _GRADUAL = (
 _LOOK_INSIDE = (
     "`allranks diff SCRIPT` looks inside the launch, if one machine can run the script on one device and on many."
 )
-_RESTORE = {
-    Loss.KEY: "Save the key with the checkpoint, or derive each step's key from the step's number with fold_in.",
-    Loss.STATE: "Save and restore the optimiser's state with the weights.",
-    Loss.COUNT: "Save and restore the step's number.",
-    Loss.WEIGHTS: "Save and restore all of the state that the step returns.",
-    Loss.PLACE: "Save the loader's position with the checkpoint, or skip the batches that were used.",
-    Loss.OTHER: "Restore whatever this input is computed from.",
-}
+_OTHER_INPUT = "Compare how the two runs compute this input: their settings, their seeds, and the files that they read."
+_OTHER_PROGRAM = "Compare the function's code in the two runs, what it closes over, and their versions of JAX."
 
 
 def quoted(frame: Frame | None) -> list[str]:
@@ -103,7 +96,7 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     pair, position = odd.pair, odd.position
     inputs, place = pair.inputs, place_of_input(odd)
     first, second = inputs.matching.first[position], inputs.matching.second[position]
-    advice = _SAME_DATA
+    advice = _OTHER_INPUT if names == PLAIN_NAMES else _SAME_DATA
     if odd.is_unlike:
         sentences = [f"{second.name} is {first.shape} in the first run, and {second.shape} in the second."]
         advice = _SAME_SHAPE
@@ -127,32 +120,6 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     if place != pair.second.frame:
         details += ["", "It goes into the launch at", *quoted(pair.second.frame)]
     return Explanation(f"the runs first differ in {pair.title}, in its input {second.name}", (), details, advice)
-
-
-def explain_resumption(resumption: Resumption, gaps: Gaps, positions: Sequence[int]) -> Explanation:
-    """`positions` are those of the inputs that differ."""
-    lost: dict[Loss, list[str]] = defaultdict(list)
-    seen: dict[Loss, int | None] = {}
-    for position in positions:
-        loss, seen_at = resumption.loss(position)
-        lost[loss].append(gaps.matching.second[position].name)
-        seen.setdefault(loss, seen_at)
-    if Loss.STATE in lost:  # an optimiser counts its steps too
-        lost[Loss.STATE] += lost.pop(Loss.COUNT, [])
-    losses = [loss for loss in Loss if loss in lost]
-    sentences = [f"Its state is that of the whole run after {after_launches(resumption)}, except for:"]
-    for loss in losses:
-        sentence = f"  {loss.value}: {listed(lost[loss], 3)}"
-        if seen[loss]:
-            sentence += f", as at launch {seen[loss]:,} of the whole run"
-        sentences.append(sentence)
-    summary = f"the resumed run has lost {' and '.join(loss.value for loss in losses)}"
-    details = [*quoted(resumption.start.frame), *_indented(sentences)]
-    return Explanation(summary, (), details, " ".join(_RESTORE[loss] for loss in losses))
-
-
-def after_launches(resumption: Resumption) -> str:
-    return f"launch {resumption.done:,} of {resumption.start.function.name}"
 
 
 # A result
@@ -188,7 +155,7 @@ def _result_sentences(excess: Excess, names: Names, *, with_patterns: bool = Tru
 def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_random: bool) -> Explanation:
     """For a launch whose operations were not compared."""
     first, *sentences = _result_sentences(excess, names)
-    advice = _LOOK_INSIDE
+    advice = _OTHER_PROGRAM if names == PLAIN_NAMES else _LOOK_INSIDE
     if excess.is_gradual:
         why_not_inside = ""
         opening, advice = (
@@ -196,7 +163,7 @@ def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_rand
             _GRADUAL,
         )
     else:
-        opening = "Its inputs agree."
+        opening = _on_inputs(excess.pair)
     if why_not_inside:
         sentences.append(f"Its operations could not be compared, since {why_not_inside}.")
         advice = "Split the function into several jitted ones, and compare again."
@@ -205,6 +172,17 @@ def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_rand
         advice = _SEED
     details = [*quoted(excess.pair.second.frame), *_indented([f"{opening} {first}", *sentences])]
     return Explanation(f"the runs first differ in {excess.pair.title}", (), details, advice)
+
+
+def _on_inputs(pair: CallPair) -> str:
+    """Of a launch in whose inputs no difference was found."""
+    matching = pair.inputs.matching
+    if not pair.inputs.are_known.all():
+        return "Its inputs agree, as far as the traces have them."
+    for which, call, shared in (("second", pair.second, matching.second), ("first", pair.first, matching.first)):
+        if own := sorted(array.name for array in set(call.function.inputs) - set(shared)):
+            return f"Only the {which} run uses {listed(own, 3)}; the other inputs agree."
+    return "Its inputs agree."
 
 
 # An operation

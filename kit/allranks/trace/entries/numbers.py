@@ -16,7 +16,7 @@ class SketchedArray(Part, frozen=True):
     shards: tuple[int, ...] = ()  # into how many each axis is split; empty if none is
     is_key: bool = False
     is_seed: bool = False  # an input from which the program draws random numbers
-    is_index: bool = False  # an input with which it picks a part of an array
+    is_index: bool = False  # an input with which it picks rows of an array
 
 
 class SketchedFunction(Entry, tag="sketched_function", frozen=True):

@@ -17,7 +17,7 @@ Inputs = frozenset[int]  # the positions of those whole numbers among the progra
 
 
 class Uses:
-    """Which inputs steer random numbers, which choose a part of an array, and whether a gradient is taken."""
+    """Which inputs steer random numbers, which pick rows, and whether a gradient is taken."""
 
     def __init__(self, jaxpr: Any) -> None:
         self.seeds: set[int] = set()
@@ -46,9 +46,8 @@ class Uses:
         if equation.primitive.name in _DRAWS:
             self.seeds.update(*operands)
             return []
-        if equation.primitive.name in _LOOK_UPS:
+        if equation.primitive.name in _LOOK_UPS and equation.invars[0].aval.ndim > 1:
             self.indices.update(*operands[1:])
-            return operands[:1]
         for inner in jaxprs.inner_jaxprs(equation):
             results = self._follow(inner, operands)
             if jaxprs.called_jaxpr(equation) is not None:
