@@ -9,10 +9,12 @@ from allranks import ranges
 from allranks.diagnosis.divergence.readings import ConditionValue
 from allranks.diagnosis.divergence.why import Reason
 from allranks.diagnosis.evidence import Evidence
-from allranks.diagnosis.faults import Side
+from allranks.diagnosis.faults import Explanation, Side
 from allranks.diagnosis.findings import Finding, Verdict, Waiting
+from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison
 from allranks.diagnosis.state.stacks import MergedStack
 from allranks.trace.cause import Cause
+from allranks.trace.cell import Pair
 from allranks.trace.entries.base import Frame
 from allranks.trace.entries.memory import Gain, MemoryGains
 from allranks.trace.entries.process import Stack, Thread
@@ -111,6 +113,48 @@ def hostile_delay():
         seen.memory_gains = [MemoryGains(seen.now, seen.origin, (Gain(place, 10**9),))]
         seen.host = f"{HOSTILE}{rank}"
     return cell
+
+
+def compared(comparison):
+    """The cell and the verdict of two runs whose numbers compare so."""
+    cell = dataclasses.replace(slow_loader(2, steps=3), name="In[5]")
+    cell = dataclasses.replace(cell, pair=Pair(dataclasses.replace(cell, name="In[4]")))
+    evidence = Evidence(cell)
+    vars(evidence)["comparison"] = comparison
+    findings = ()
+    if difference := comparison.difference:
+        findings = (Finding(**vars(difference.words), cause=Cause.DIFFERS, culprits=(), site=difference.site),)
+    return cell, Verdict(evidence, findings, tuple(comparison.notes), loose_end=comparison.loose_end)
+
+
+def wrong_sum(launches=20, first=9, leaves=2):
+    """The launches on line 20 agree, at first to the last bit, until a psum on line 8 doubles each second result."""
+    calls = []
+    for number in range(1, launches + 1):
+        gap = 0.5 if number >= first else 1e-7 * (number > 2)
+        calls.append(Point(f"launch {number} of step", frame(20), gap, 1e-5, "f32[4]"))
+    inputs = [Point(f"params[{leaf}]", frame(20), 1e-7, 1e-6, "f32[4]") for leaf in range(leaves)]
+    results = []
+    for leaf in range(leaves):
+        results.append(Point(f"result[{leaf}]", frame(20), 0.5 * (leaf % 2), 1e-5, "f32[4]", is_blamed=bool(leaf % 2)))
+    operations = [
+        Point("dot_general", frame(7), 0, 1e-6, "f32[4]"),
+        Point("psum", frame(8), 0.5, 1e-6, "f32[4]", is_blamed=True),
+        Point("sub", frame(9), 0.01, 1e-6, "f32[4]"),
+    ]
+    title = f"launch {first} of step"
+    words = Explanation(f"the runs first differ in {title}, in psum", ())
+    difference = FirstDifference(words, frame(8), title, inputs=inputs, results=results, operations=operations)
+    return RunComparison(("1 device", "4"), difference=difference, calls=calls)
+
+
+def hostile_comparison():
+    """Markup as every name, shape and place."""
+    place = Frame(HOSTILE, 1, HOSTILE, HOSTILE)
+    points = [Point(HOSTILE, place, 0.5, 1e-6, HOSTILE, is_blamed=True)]
+    words = Explanation(HOSTILE, (), (HOSTILE,), HOSTILE)
+    difference = FirstDifference(words, place, HOSTILE, inputs=points, results=points, operations=points)
+    return RunComparison((HOSTILE, HOSTILE), difference=difference, calls=points)
 
 
 def hostile():

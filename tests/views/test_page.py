@@ -10,7 +10,17 @@ from allranks.views.library import library
 from allranks.views.model import Model
 from allranks.views.page import page
 from tests.views.browser import Board, Tab
-from tests.views.scenes import SPELLED, hostile, hostile_delay, slow_loader, training, under_way
+from tests.views.scenes import (
+    SPELLED,
+    compared,
+    hostile,
+    hostile_comparison,
+    hostile_delay,
+    slow_loader,
+    training,
+    under_way,
+    wrong_sum,
+)
 from tests.views.untraced import untraced_calls
 
 
@@ -53,8 +63,8 @@ def show(chromium):
       return shown.show(JSON.parse(model), 1, live);
     }"""
 
-    def show(cell, live=False):
-        tab.page.evaluate(script, [json.dumps(Model(cell, diagnose(cell), live=live).json()), live])
+    def show(cell, verdict=None, live=False):
+        tab.page.evaluate(script, [json.dumps(Model(cell, verdict or diagnose(cell), live=live).json()), live])
         return Board(tab.page.locator(".allranks-dashboard"))
 
     yield show
@@ -233,6 +243,31 @@ def test_markup_stays_text_in_delays_and_charts_and_fits_a_narrow_window(show):
     for part in ("verdict", "delays", "history", "plot"):
         assert "<img src=x onerror=window.ran=1>" in board.panel(part).text_content()
     board.hover(1, 4.36)
+    board.narrow()
+    assert board.node.locator("img, script").count() == 0
+    assert board.node.page.evaluate("window.ran") is None
+    assert board.cut_off() == []
+
+
+def test_a_comparison_has_its_own_panels_and_links_them_to_the_source(show):
+    board = show(*compared(wrong_sum()))
+    assert not board.plot.is_visible()
+    plot = board.panel("differences").locator(".ar-chart-plot")
+    assert plot.locator(".ytick text").all_text_contents() == ["0", "0.000001%", "0.0001%", "0.01%", "1%", "100%"]
+    assert plot.locator(".point").count() == 21
+    board.panel("within").get_by_text("psum").click()
+    assert board.lines("source", "selected") == board.lines("source", "divergence") == [["8", "    work8()", ""]]
+    board.panel("differences").get_by_text("the first difference: launch 9").click()
+    assert board.selected_source() == ["work20()"]
+    board.node.press("+")
+    board.panel("source").get_by_text("work9()").click()
+    assert [line[3] for line in board.lines("within", "selected")] == ["sub"]
+
+
+def test_markup_stays_text_in_a_comparison_and_fits_a_narrow_window(show):
+    board = show(*compared(hostile_comparison()))
+    for part in ("verdict", "chart-legend", "differences", "within", "source"):
+        assert SPELLED in board.panel(part).text_content()
     board.narrow()
     assert board.node.locator("img, script").count() == 0
     assert board.node.page.evaluate("window.ran") is None

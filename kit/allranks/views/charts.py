@@ -1,4 +1,4 @@
-"""Charts of a quantity by rank over time, whose size does not grow with the ranks or the length of the run.
+"""Charts of a quantity over a run, mostly by rank and time, whose size does not grow with the ranks or the run.
 
 `static/chart.js` and `picture` draw them.
 """
@@ -30,6 +30,7 @@ class Unit(NamedTuple):
 
 BYTES = (Unit("MB", 1e6), Unit("GB", 1e9), Unit("TB", 1e12))
 SECONDS = (Unit("µs", 1e-6), Unit("ms", 1e-3), Unit("s", 1))
+_PLAIN = Unit("", 1)
 _LONG_TIMES = (Unit("s", 1), Unit("min", 60), Unit("h", 3600))
 
 
@@ -49,7 +50,7 @@ class Band(NamedTuple):
 class Series:
     """The values of some ranks: a line for their median, in a band from the lowest to the highest."""
 
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...]  # empty if it is of the whole job
     times: np.ndarray
     median: np.ndarray
     band: Band | None  # a single rank has none
@@ -57,6 +58,7 @@ class Series:
     dash: str = "solid"  # one of plotly's
     remark: str = ""
     frame: Frame | None = None  # the line that the remark names
+    dot: int = 0  # the diameter in pixels, if each value has one
 
     @property
     def highest(self) -> float:
@@ -65,6 +67,8 @@ class Series:
 
     @property
     def label(self) -> str:
+        if not self.ranks:
+            return clipped(self.remark, 200)
         if not self.remark:
             return short_label(self.ranks)
         return clipped(f"{short_label(self.ranks)}: {self.remark}", 200)
@@ -75,6 +79,18 @@ class Limit(NamedTuple):
     label: str
 
 
+class Tick(NamedTuple):
+    place: float
+    label: str
+
+
+class Ticks(NamedTuple):
+    """For axes without units, such as a count and a logarithmic scale. Places are as the series give them."""
+
+    across: list[Tick]
+    up: list[Tick]
+
+
 @dataclass
 class Chart:
     title: str
@@ -82,10 +98,13 @@ class Chart:
     series: list[Series]
     extent: float  # seconds
     limit: Limit | None = None
+    ticks: Ticks | None = None  # in place of `units` and seconds
 
     @property
     def top(self) -> float:
         """The value at the upper edge. That at the lower is 0."""
+        if self.ticks:
+            return _HEADROOM * self.ticks.up[-1].place
         highest = max(series.highest for series in self.series)
         if self.limit and self.limit.value <= _FARTHEST_LIMIT * highest:
             highest = max(highest, self.limit.value)
@@ -101,10 +120,14 @@ class Chart:
 
     @property
     def unit(self) -> Unit:
+        if self.ticks:
+            return _PLAIN
         return _suitable(self.units, self.top / 2)
 
     @property
     def time_unit(self) -> Unit:
+        if self.ticks:
+            return _PLAIN
         return _suitable(_LONG_TIMES, self.extent / 5)
 
     def json(self, drawn_ranks: Mapping[int, int]) -> ChartJson:
@@ -115,11 +138,14 @@ class Chart:
                 "label": series.label,
                 "colour": series.colour,
                 "dash": series.dash,
-                "times": _rounded(series.times, time_unit),
+                "times": series.times.tolist() if self.ticks else _rounded(series.times, time_unit),
                 "median": _rounded(series.median, unit),
                 "band": None,
-                "target": {"rank": drawn_ranks[series.ranks[0]]},
+                "dot": series.dot,
+                "target": {},
             }
+            if series.ranks:
+                data["target"]["rank"] = drawn_ranks[series.ranks[0]]
             if series.band:
                 data["band"] = _rounded(series.band.low, unit), _rounded(series.band.high, unit)
             if series.frame:
@@ -136,6 +162,7 @@ class Chart:
             "extent": self.extent / time_unit.size,
             "series": all_series,
             "limit": limit,
+            "ticks": self.ticks,
         }
 
 

@@ -188,7 +188,7 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
     def _offered(self) -> dict[int, str]:
         """Return the names of the cells in the picker, by number."""
         latest = dict(list(self._names().items())[-_MAX_CELLS:])
-        return dict(sorted((latest | {self._selected: self._model.cell.name}).items()))
+        return dict(sorted((latest | {self._selected: self._model.name}).items()))
 
     def _diagnose_finished_cells(self) -> None:
         """Find the cause of each cell in the picker. This takes a while, so it waits until the user points there."""

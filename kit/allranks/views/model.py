@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from allranks.diagnosis.findings import Finding, Verdict
+from allranks.english import joined
 from allranks.trace.cell import Cell
 from allranks.views.folds import MAX_FOLDS, fold, live_folds
 from allranks.views.html import clipped, verdict_html
@@ -15,6 +16,7 @@ from allranks.views.panels.collectives import collectives_panels
 from allranks.views.panels.communication import communication_panel
 from allranks.views.panels.compiles import compiles_panel
 from allranks.views.panels.delays import delays_panel
+from allranks.views.panels.differences import differences_panel, within_panel
 from allranks.views.panels.history import history_panel
 from allranks.views.panels.parts import Panel
 from allranks.views.panels.source import source_panel
@@ -67,20 +69,38 @@ class Model:
     def history(self) -> Panel:
         return history_panel(self.verdict.evidence, self.timeline)
 
+    @functools.cached_property
+    def differences(self) -> Panel:
+        return differences_panel(self.verdict.evidence.comparison)
+
+    @functools.cached_property
+    def within(self) -> Panel:
+        return within_panel(self.verdict.evidence.comparison)
+
+    @property
+    def name(self) -> str:
+        """That of the cell, or of both cells that are compared."""
+        if self.cell.pair is None:
+            return self.cell.name
+        return joined(" and ", dict.fromkeys([self.cell.pair.first.name, self.cell.name]))
+
     def ranks_with_own_rows(self) -> tuple[int, ...]:
         return tuple(each.shown for each in self.folds if len(each.ranks) == 1)
 
     def json(self) -> ModelJson:
         return {
-            "name": clipped(self.cell.name, 80),
+            "name": clipped(self.name, 80),
             "verdict": verdict_html(self.cell, self.headline()),
-            "timeline": self.timeline.json(),
+            "timeline": None if self.cell.pair else self.timeline.json(),
             "panels": [panel.json(self.timeline) for panel in self._panels()],
         }
 
     def _panels(self) -> list[Panel]:
         """Build the panels, in the order in which they stand."""
         cell, verdict, finding, timeline = self.cell, self.verdict, self.finding, self.timeline
+        if cell.pair:  # the other panels would be about one of the runs, which has a dashboard of its own
+            compared = [self.differences, self.within]
+            return [*compared, source_panel(timeline, finding, (), compared)]
         collectives, shapes = collectives_panels(verdict.evidence.alignments, finding, timeline, live=self.live)
         above = [collectives]
         below = [

@@ -19,9 +19,9 @@ def page(cell: Cell, verdict: Verdict) -> str:
     """Return the text of the file, with the scripts and all data inside."""
     model = Model(cell, verdict)
     data = model.json()
-    layers = data["timeline"]["layers"]
-    if layers[0]["grain"]:
-        layers.extend(_finer_layers(model.timeline))
+    timeline = data["timeline"]
+    if timeline and timeline["layers"][0]["grain"]:
+        timeline["layers"].extend(_finer_layers(model.timeline))
     # Inside a script element, `</script` would end it, and `<!--` would change how it is parsed.
     script = re.sub(r"<(?=/script|!--)", r"\\x3c", library(), flags=re.IGNORECASE)
     return templates.get_template("page.html").render(model=data, cause=verdict.cause, script=script)

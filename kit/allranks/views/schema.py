@@ -5,6 +5,7 @@ Times are seconds since the cell began. Ranks that share a row of the timeline a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, TypedDict
 
 
@@ -122,6 +123,7 @@ class SeriesJson(TypedDict):
     times: list[float]
     median: list[float]
     band: tuple[list[float], list[float]] | None  # the lowest values and the highest, if it is of several ranks
+    dot: int  # the diameter of a dot on each value, or 0
     target: TargetJson
 
 
@@ -135,6 +137,7 @@ class ChartJson(TypedDict):
     extent: float
     series: list[SeriesJson]
     limit: tuple[float, str] | None  # its value and its label
+    ticks: tuple[Sequence[tuple[float, str]], Sequence[tuple[float, str]]] | None  # across and up, in place of units
 
 
 class PanelJson(TypedDict):
@@ -148,5 +151,5 @@ class PanelJson(TypedDict):
 class ModelJson(TypedDict):
     name: str
     verdict: str  # HTML
-    timeline: TimelineJson
+    timeline: TimelineJson | None  # a comparison of two runs has none
     panels: list[PanelJson]

@@ -1,7 +1,7 @@
 """Draw a small PNG, which is what a notebook saves of a dashboard.
 
 It is a stack of strips: the verdict's first line and its notes, the timeline, and where a rank is late or its memory
-grows, the delays and the charts.
+grows, the delays and the charts. A comparison of two runs has its chart and its tables in their place.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 from allranks.views import palette
 from allranks.views.html import clipped
 from allranks.views.model import Model
-from allranks.views.panels.parts import PanelTable
+from allranks.views.panels.parts import Panel, PanelTable
 from allranks.views.picture.charts import charts_strip
 from allranks.views.picture.strip import LINE_HEIGHT, MARGIN, MUTED, TEXT, WIDTH, Strip, text_strip, wrapped
 from allranks.views.picture.timeline import timeline_strip
@@ -32,9 +32,12 @@ def draw(model: Model, tag: str = "") -> bytes:
     strips = [text_strip(_title(model), TEXT)]
     if notes := _notes(model):
         strips.append(text_strip(notes, MUTED))
+    if model.cell.pair:
+        strips += [charts_strip(model.differences.charts), *_table_strips(model.within)]
+        return _png(strips, tag)
     strips.append(timeline_strip(model.timeline))
     if model.late:
-        strips += [_table_strip(table) for table in model.delays.tables[:_MAX_TABLES] if table.lines]
+        strips += _table_strips(model.delays)
     if model.late or model.verdict.evidence.leaks:
         strips.append(charts_strip(model.history.charts))
     return _png(strips, tag)
@@ -44,7 +47,7 @@ def _title(model: Model) -> list[str]:
     """Return the lines that give the verdict, which a loaded trace shows nowhere else."""
     verdict = model.headline()
     title = heading(verdict.findings[0]) if verdict.findings else quiet_line(model.cell, verdict)
-    name = model.cell.name
+    name = model.name
     if model.live:
         name += ", while it ran"
     if name:
@@ -62,10 +65,21 @@ def _notes(model: Model) -> list[str]:
     return lines
 
 
+def _table_strips(panel: Panel) -> list[Strip]:
+    tables = [table for table in panel.tables if table.lines]
+    return [_table_strip(table) for table in tables[:_MAX_TABLES]]
+
+
 def _table_strip(table: PanelTable) -> Strip:
     """Draw a table whose untitled column holds the bars of its lines. Long cells are cut."""
-    strip = Strip(LINE_HEIGHT * (len(table.lines) + 2) + 12)
+    bottom = 4 + LINE_HEIGHT * (len(table.lines) + 2)
+    strip = Strip(bottom + 8 + LINE_HEIGHT * bool(table.footer))
     strip.text(MARGIN, 4, table.caption, TEXT)
+    strip.text(MARGIN, bottom, table.footer, MUTED)
+    for row, line in enumerate(table.lines, start=2):
+        if line.look == "divergence":
+            top = 4 + LINE_HEIGHT * row
+            strip.pen.rectangle((0, top, WIDTH, top + LINE_HEIGHT - 1), palette.on_white(palette.CULPRIT, 0.2))
     left = MARGIN
     for column, title in enumerate(table.header):
         room = min(WIDTH // 3 + _BAR_WIDTH // 2, WIDTH - MARGIN - left)

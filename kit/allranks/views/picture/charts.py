@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from allranks.views import palette
-from allranks.views.charts import Chart, Series
+from allranks.views.charts import Chart, Series, Ticks
 from allranks.views.picture.strip import AXIS, LINE_HEIGHT, MARGIN, MUTED, TEXT, WIDTH, Strip, wrapped
 
 # In pixels.
@@ -46,6 +46,8 @@ class _ChartCanvas:
         self._chart = chart
         self._edge = left + MARGIN
         self._left = left + _LEFT_MARGIN
+        if chart.ticks:
+            self._left = self._edge + 4 + round(max(strip.pen.textlength(tick.label) for tick in chart.ticks.up))
         self._right = left + width - _RIGHT_MARGIN
 
     def _points(self, times: np.ndarray, values: np.ndarray) -> list[_Point]:
@@ -57,6 +59,23 @@ class _ChartCanvas:
         chart, pen = self._chart, self._strip.pen
         self._strip.text(self._edge, 4, chart.title, TEXT)
         pen.line((self._left, _TOP, self._left, _BOTTOM, self._right, _BOTTOM), AXIS)
+        if chart.ticks:
+            self._fixed_ticks(chart.ticks)
+        else:
+            self._units()
+
+    def _fixed_ticks(self, ticks: Ticks) -> None:
+        pen = self._strip.pen
+        for place, label in ticks.up:
+            ((_, y),) = self._points(np.zeros(1), np.array([place]))
+            pen.line((self._left, y, self._right, y), AXIS)
+            pen.text((self._left - 4, y), label, MUTED, anchor="rm")
+        for place, label in ticks.across:
+            ((x, _),) = self._points(np.array([place]), np.zeros(1))
+            pen.text((min(x, WIDTH - pen.textlength(label) / 2), _BOTTOM + 3), label, MUTED, anchor="ma")
+
+    def _units(self) -> None:
+        chart, pen = self._chart, self._strip.pen
         unit = chart.unit.name.replace("µ", "u")  # the font lacks it
         tick = _round_down(chart.top / chart.unit.size)
         y = round(_BOTTOM - (_BOTTOM - _TOP) * tick * chart.unit.size / chart.top)
@@ -78,7 +97,15 @@ class _ChartCanvas:
         if series.band:
             outline = self._points(series.times, series.band.low) + self._points(series.times, series.band.high)[::-1]
             self._strip.pen.polygon(outline, palette.on_white(series.colour, 0.2))
-        self._line(self._points(series.times, series.median), series.colour, series.dash)
+        points = self._points(series.times, series.median)
+        self._line(points, series.colour, series.dash)
+        if series.dot:
+            for point in points:
+                self._dot(point, series)
+
+    def _dot(self, point: _Point, series: Series) -> None:
+        (x, y), radius = point, series.dot / 2
+        self._strip.pen.ellipse((x - radius, y - radius, x + radius, y + radius), series.colour)
 
     def _line(self, points: Sequence[_Point], colour: str, dash: str) -> None:
         for segment, is_drawn in zip(itertools.pairwise(points), itertools.cycle(_DASHES[dash])):
@@ -89,6 +116,8 @@ class _ChartCanvas:
         """Name the lines, and return where the text ends."""
         top = _LEGEND_TOP
         for series in self._chart.series:
+            if series.dot:
+                self._dot((self._edge + _SWATCH / 2 - 1, top + 8), series)
             top = self._entry(top, series.label, series.colour, series.dash)
         if self._chart.limit:
             top = self._entry(top, self._chart.limit_label, palette.CULPRIT, "dash")

@@ -2,6 +2,10 @@
 
 const CHART_HEIGHT = 150;
 
+function fixedTicks(ticks) {
+  return { tickvals: ticks.map(([place]) => place), ticktext: ticks.map(([, label]) => label), ticksuffix: "" };
+}
+
 class Chart {
   constructor(onSelect) {
     this.onSelect = onSelect;
@@ -19,8 +23,9 @@ class Chart {
   show(data) {
     this.data = data;
     this.title.textContent = data.title;
-    const entries = data.series.map(({ label, colour, dash, band, target }) => {
-      const entry = legendEntry(label, colour, band ? 11 : 3, band ? "band" : dash);
+    const entries = data.series.map(({ label, colour, dash, band, dot, target }) => {
+      const entry = legendEntry(label, colour, band ? 11 : dot || 3, band ? "band" : dash);
+      if (dot) entry.firstChild.dataset.pattern = "disc";
       entry.onclick = () => this.onSelect(target);
       return entry;
     });
@@ -36,9 +41,10 @@ class Chart {
     return Plotly.react(this.plot, traces, this.layout(), { ...PLOT_OPTIONS, staticPlot: true });
   }
 
-  traces({ colour, dash, times, median, band }) {
+  traces({ colour, dash, times, median, band, dot }) {
     const width = [COLOURS.neutral, COLOURS.selected].includes(colour) ? 1.5 : 2.5;
     const line = { mode: "lines", x: times, y: median, line: { color: colour, dash, width } };
+    if (dot) Object.assign(line, { mode: "lines+markers", marker: { color: colour, size: dot }, cliponaxis: false });
     if (!band) return [line];
     const [low, high] = band;
     const outline = { x: [...times, ...times.toReversed()], y: [...low, ...high.toReversed()] };
@@ -46,19 +52,26 @@ class Chart {
   }
 
   layout() {
-    const { unit, top, time_unit, extent, limit } = this.data;
+    const { unit, top, time_unit, extent, limit, ticks } = this.data;
     const axis = { gridcolor: GRID, zeroline: false, exponentformat: "none" };
     const shapes = [];
     if (limit && limit[0] <= top) {
       const line = { color: COLOURS.culprit, width: 1.5, dash: "dash" };
       shapes.push({ name: "limit", type: "line", xref: "paper", x0: 0, x1: 1, y0: limit[0], y1: limit[0], line });
     }
-    return {
+    const layout = {
       ...PLOT_LAYOUT, shapes,
       width: this.width, height: CHART_HEIGHT, margin: { l: 66, r: 18, t: 8, b: 22, autoexpand: false },
       xaxis: { ...axis, range: [0, extent], ticksuffix: ` ${time_unit}`, showline: true, linecolor: COLOURS.neutral },
       yaxis: { ...axis, range: [0, top], ticksuffix: ` ${unit}`, nticks: 5, ticklabelstandoff: 4 },
     };
+    if (ticks) {
+      const [across, up] = ticks;
+      Object.assign(layout.xaxis, fixedTicks(across));
+      Object.assign(layout.yaxis, fixedTicks(up));
+      layout.margin.l = 18 + 7.5 * Math.max(...up.map(([, label]) => label.length));
+    }
+    return layout;
   }
 
   close() {

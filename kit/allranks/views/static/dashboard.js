@@ -89,7 +89,8 @@ class Dashboard {
 
   async show(model, cell = 0, live = false) {
     const sameCell = cell === this.cell;
-    const diverged = model.timeline.marks.length > 0;
+    this.timeline.node.hidden = !model.timeline;
+    const diverged = !model.timeline || model.timeline.marks.length > 0;
     const isNews = !sameCell || (diverged && !this.diverged);
     this.cell = cell;
     this.diverged = diverged;
@@ -108,7 +109,7 @@ class Dashboard {
       panel.show(data, steady);
       panel.select(this.selection);
     });
-    await this.timeline.show(model.timeline, sameCell);
+    if (model.timeline) await this.timeline.show(model.timeline, sameCell);
     if (isNews) {
       const selector = diverged ? ".ar-divergence" : ".ar-late, .ar-grows";
       for (const panel of this.panels.values()) panel.reveal(selector);

@@ -100,6 +100,7 @@ class Timeline {
   }
 
   scale(factor) {
+    if (!this.data) return;
     const [start, end] = this.window;
     const anchors = [this.selection.box?.[1], this.data.marks[0]?.start];
     const anchor = anchors.find((time) => start <= time && time <= end) ?? (start + end) / 2;
@@ -115,6 +116,7 @@ class Timeline {
 
   // Complete a panel's selection. If it names a line but no call that is drawn, it gets the last call from that line.
   locate(selection) {
+    if (!this.data) return selection;
     const { rows, lines } = this.data;
     const isOfRank = ([row]) => selection.rank === undefined || rows[row].rank === selection.rank;
     const boxes = [selection.box, ...(lines[selection.file]?.[selection.line] ?? [])];
@@ -124,6 +126,7 @@ class Timeline {
 
   select(selection) {
     this.selection = selection;
+    if (!this.data) return;
     if (!selection.box) return this.draw();
     const [, start, end] = selection.box;
     const [left, right] = this.window;
