@@ -29,7 +29,7 @@ def test_a_rule_with_a_new_cause_reaches_every_view_and_only_the_evidence_that_i
     try:
         cell = Job(2).mpi([0, 1]).cell()
         report = Report(cell, diagnose(cell))
-        assert "late" in precedence.all_causes()
+        assert "late" in precedence.causes_of_one_run()
         assert outcome(read(["r0 | MPI_Barrier", "r1 | MPI_Barrier"])) == ("none", [])
     finally:
         precedence.PRECEDENCE.pop()

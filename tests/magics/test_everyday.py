@@ -1,11 +1,14 @@
 """What makes a cell on the ranks feel like a local one, in a real kernel."""
 
+import base64
+import io
 import os
 import re
 import time
 
 import psutil
 import pytest
+from PIL import Image
 
 from allranks.report import evidence_of, load
 from allranks.views.comms import comms_table
@@ -67,6 +70,50 @@ def test_the_names_of_the_notebook_and_of_the_ranks_stay_apart(kernel):
     assert completed(kernel, HEADER + "spr") == ["spread"]
     assert completed(kernel, HEADER + "table['we") == ["table['weights"]
     assert help_on(kernel, "jnp.sum(") == ""
+
+
+def test_two_cells_are_compared_and_that_is_shown_until_the_next_cell(kernel):
+    def saved():
+        kernel.run("%ranks save page.html")
+        return (kernel.folder / "page.html").read_text()
+
+    def shown(code):
+        (output,) = kernel.run(code).outputs
+        return Image.open(io.BytesIO(base64.b64decode(output["image/png"]))).tobytes()
+
+    assert kernel.run("%%allranks --numbers --out before\ny = step(x)").text.endswith(", numbers kept")
+    kernel.run("%%allranks --numbers --out between\ny = step(2 * x)")
+    assert completed(kernel, "%ranks diff before bet") == ["%ranks diff before between"]
+    assert kernel.run("%ranks diff before before").text.startswith("the runs agree: 1 launch")
+    result = kernel.run("%ranks diff before between")
+    assert result.error.startswith("Divergence: the runs first differ in launch 1 of ")
+    assert result.text.startswith("the runs first differ")
+    assert "<title>allranks: differs in In[" in saved()
+    assert shown("%ranks show") == shown("import allranks\nallranks.diff(before, between).dashboard()")
+
+    assert "numbers" not in kernel.run("%%allranks --out plain\ny = step(x)").text
+    assert "<title>allranks: none in In[" in saved()
+    assert "The second run has no numbers" in kernel.run("%ranks diff before plain").error
+    kernel.run("%ranks save numbered\nnumbered = 3")
+    assert kernel.run("%ranks diff numbered between").text.startswith("the runs agree")
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("%ranks diff", "Use it as `%ranks diff REPORT REPORT`."),
+        ("%ranks diff one", "Give two reports or trace folders, not 1."),
+        ("%ranks diff one two", "There is no report or trace folder one. `%%allranks --numbers --out one` makes"),
+        (
+            "place = 'a/b'\n%ranks diff place place",
+            "place is no report. For the trace folder that it names, write {place}.",
+        ),
+        ("%ranks diff a/b a/c", "a/b"),
+        ("%%allranks --expect differs\npass", "invalid choice: 'differs'"),
+    ],
+)
+def test_a_diff_that_cannot_work_says_why(kernel, code, error):
+    assert re.fullmatch(f"AllranksError: .*{re.escape(error)}.*", kernel.run(code).error)
 
 
 def test_help_comes_from_a_rank(kernel):

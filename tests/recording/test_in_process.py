@@ -61,6 +61,7 @@ def python(folder, *before):
         ({"timeout": True}, "positive number of seconds"),
         ({"abort": "values"}, "abort must be True or False"),
         ({"abort_on": ["values", "none"]}, "'none', which is no cause"),
+        ({"abort_on": "differs"}, "'differs', which takes a second run"),
         ({"abort_on": True}, "'True', which is no cause"),
     ],
 )

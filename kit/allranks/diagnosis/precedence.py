@@ -144,7 +144,7 @@ PRECEDENCE: list[Rule[Any]] = [
 ]
 
 
-def all_causes() -> list[str]:
-    """Return the name of every cause that a verdict can have, `none` included."""
+def causes_of_one_run() -> list[str]:
+    """Return the name of every cause that the verdict on a cell or a job can have, `none` included."""
     causes = [*Cause, *(rule.cause for rule in PRECEDENCE)]
-    return [str(cause) for cause in dict.fromkeys(causes) if cause != AS_STATED]
+    return [str(cause) for cause in dict.fromkeys(causes) if cause not in (AS_STATED, Cause.DIFFERS)]

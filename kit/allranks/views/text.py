@@ -71,6 +71,8 @@ def quiet_line(cell: Cell, verdict: Verdict) -> str:
     else:
         words = "no divergence"
     counts = [counted(len(cell.ranks), "rank"), *_communication(cell, verdict), counted(verdict.compiles, "compile")]
+    if any(seen.numbers and seen.numbers.calls for seen in cell.ranks.values()):
+        counts.append("numbers kept")
     return f"{words}: {', '.join(counts)}"
 
 

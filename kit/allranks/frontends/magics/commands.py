@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 from IPython.display import display
 
@@ -20,7 +18,8 @@ from allranks.errors import AllranksError, Divergence
 from allranks.frontends.cli.destinations import Destinations
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.notebook import NotebookState
-from allranks.report import PATIENCE, Report, diff, evidence_of, load, load_for_diff, trace_folder
+from allranks.frontends.magics.reports import named_report
+from allranks.report import PATIENCE, Report, diff, evidence_of, load, trace_folder
 from allranks.trace.reading.load import load_run
 from allranks.views import text
 from allranks.views.comms import comms_table
@@ -168,6 +167,9 @@ def _stacks(notebook: NotebookState, flags: Namespace) -> None:
 def _show(notebook: NotebookState, flags: Namespace) -> None:
     from allranks.views.dashboard import dashboard, dashboard_of_run
 
+    if notebook.comparison and not flags.folder:
+        display(notebook.comparison.dashboard())
+        return
     if not flags.folder:
         session = notebook.session_with_cells()
         names = session.ranks.agents.run.cell_names
@@ -194,27 +196,23 @@ def _delays(notebook: NotebookState, flags: Namespace) -> None:
 
 
 def _diff(notebook: NotebookState, flags: Namespace) -> None:
-    report = diff(*(_named_report(notebook, name) for name in flags.reports))
+    notebook.comparison = None
+    first, second = (named_report(notebook.shell.user_ns, name) for name in flags.reports)
+    report = notebook.comparison = diff(first, second)
     display(report)
     if report.findings:
         raise Divergence(f"{text.printable(report.summary)} ({report.cause})", report)
 
 
-def _named_report(notebook: NotebookState, name: str) -> Report:
-    """The report in a variable of the notebook's, or else that on a stored trace."""
-    if name in notebook.shell.user_ns:
-        return cast("Report", notebook.shell.user_ns[name])
-    if name.isidentifier() and not os.path.exists(name):
-        raise AllranksError(f"There is no report {name}. Run a cell with `%%allranks --numbers --out {name}`.")
-    return load_for_diff(os.path.expanduser(name))
-
-
 def _save(notebook: NotebookState, flags: Namespace) -> None:
-    if flags.path.lower().endswith(_PAGE_SUFFIXES):
+    if not flags.path.lower().endswith(_PAGE_SUFFIXES):
+        print(f"trace saved in {notebook.session_with_cells().save(flags.path)}")
+    elif notebook.comparison:
+        Destinations(html=flags.path).write_files(notebook.comparison)
+        print(f"comparison saved in {flags.path}")
+    else:
         Destinations(html=flags.path).write_files(_report_on(notebook, folder=None))
         print(f"report on the last cell saved in {flags.path}")
-    else:
-        print(f"trace saved in {notebook.session_with_cells().save(flags.path)}")
 
 
 def _report_on(notebook: NotebookState, folder: str | None) -> Report:
@@ -287,7 +285,7 @@ _TABLE = (
     MagicCommand("status", "what each rank is doing", _status),
     MagicCommand(
         "show",
-        "the dashboard of all cells, or of a saved or recorded trace",
+        "the dashboard of all cells, of the diff that was just made, or of a saved or recorded trace",
         _show,
         grammar.FOLDER,
         "[DIR]",
@@ -296,7 +294,7 @@ _TABLE = (
     MagicCommand("delays", "who held the last cell or a trace up, where and why", _delays, grammar.FOLDER, "[DIR]"),
     MagicCommand(
         "diff",
-        "the first number that differs between two cells or traces that ran with --numbers",
+        "the first number that differs between two runs with --numbers: names from --out, or trace folders",
         _diff,
         grammar.DIFF,
         "REPORT REPORT",
@@ -354,7 +352,7 @@ _TABLE = (
     ),
     MagicCommand(
         "save",
-        "store the trace, for `allranks report` and `allranks.load`; or the last cell's dashboard, as one page",
+        "store the trace, for `allranks report` and `allranks.load`; or the last cell or diff, as one page",
         _save,
         grammar.SAVE,
         "DIR or FILE.html",

@@ -15,6 +15,7 @@ from allranks.errors import AllranksError
 from allranks.frontends.magics import grammar
 from allranks.frontends.magics.commands import COMMANDS
 from allranks.frontends.magics.notebook import NotebookState
+from allranks.frontends.magics.reports import report_names
 
 _HEADER = re.compile(r"\s*(?:%%\w+.*\n)*?%%allranks\b(?P<flags>.*)\n")
 _EXPRESSION = re.compile(r"\s*(?:[\w, ]+=\s*)?%ranks\s+(?:shapes|compare|pull|sync(?:\s+\S+)*)\s+(?P<code>.*)")
@@ -93,6 +94,8 @@ class _Assistant:
             return list(COMMANDS)
         if words[0] == "push":
             return list(self._notebook.shell.run_line_magic("who_ls", ""))
+        if words[0] == "diff":
+            return report_names(self._notebook.shell.user_ns)
         if words[0] in COMMANDS:
             return COMMANDS[words[0]].parser.next_words(words)
         return []

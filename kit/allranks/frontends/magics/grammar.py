@@ -9,12 +9,12 @@ import shlex
 from typing import NoReturn
 
 from allranks.cluster.start.options import LAUNCHERS, RUNTIMES
-from allranks.diagnosis.precedence import all_causes
+from allranks.diagnosis.precedence import causes_of_one_run
 from allranks.errors import AllranksError
 from allranks.frontends.flags import add_check_flags, add_timeout_flag
 from allranks.protocol.checks import Checks
 
-CAUSES = all_causes()
+CAUSES = causes_of_one_run()
 
 _TOLERANCE = re.compile(r"(?:^|\s)--(rtol|atol)[=\s]+(\S+)")
 _QUOTED = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
@@ -90,6 +90,16 @@ class _NamesParser(LineParser):
         return super().read(line.replace(",", " "))
 
 
+class _PairParser(LineParser):
+    """Takes exactly two `reports`. argparse would say of one that the argument is missing."""
+
+    def read(self, line: str) -> argparse.Namespace:
+        arguments = super().read(line)
+        if len(arguments.reports) != 2:
+            self.error(f"Give two reports or trace folders, not {len(arguments.reports)}")
+        return arguments
+
+
 def _assignment(word: str) -> tuple[str, str]:
     name, equals, value = word.partition("=")
     if not (name and equals):
@@ -131,8 +141,8 @@ AUTO.add_argument("mode", choices=("on", "off"), nargs="?")
 FOLDER = LineParser("%ranks")
 FOLDER.add_argument("folder", type=os.path.expanduser, nargs="?")
 
-DIFF = LineParser("%ranks diff")
-DIFF.add_argument("reports", nargs=2, metavar="REPORT")
+DIFF = _PairParser("%ranks diff")
+DIFF.add_argument("reports", nargs="*")
 
 DEBUG = LineParser("%ranks debug")
 DEBUG.add_argument("-c", dest="commands", action="append", metavar="CMD")

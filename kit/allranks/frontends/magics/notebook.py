@@ -12,6 +12,7 @@ from allranks.errors import AllranksError
 from allranks.frontends.magics.auto import AutoMode
 from allranks.frontends.magics.cells import Cells
 from allranks.frontends.magics.grammar import CELL
+from allranks.report import Report
 from allranks.verbose import tolerate
 from allranks.views.text import printable
 
@@ -24,6 +25,7 @@ class NotebookState:
         self.session: Session | None = None
         self.options: Options | None = None  # of the last ranks, also after they were stopped
         self._stopped: Session | None = None  # its trace can still be looked at
+        self.comparison: Report | None = None  # of the last `%ranks diff`, until the next cell runs on the ranks
         self.cells = Cells(shell)
         self.auto_mode = AutoMode(shell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -76,6 +78,7 @@ class NotebookState:
             self.start(Options())
         self._share_autoreload()
         self._share_surroundings(is_last=False)
+        self.comparison = None
         self.cells.run(self.live_session(), flags, source)
 
     def cell_name(self, file: str) -> str | None:

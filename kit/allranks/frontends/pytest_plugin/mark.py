@@ -83,9 +83,9 @@ def _checked(mark: Mark) -> Mark:
     Checks(timeout=mark.timeout)
     if mark.expect is None:
         return mark
-    from allranks.diagnosis.precedence import all_causes  # slow, and the first mark is read before the hub starts
+    from allranks.diagnosis.precedence import causes_of_one_run  # slow, and a mark is read before the hub starts
 
-    causes = [cause for cause in all_causes() if cause != Cause.NAN]  # the mark has no way to ask for that check
+    causes = [cause for cause in causes_of_one_run() if cause != Cause.NAN]  # the mark cannot ask for that check
     if mark.expect not in causes:
         raise AllranksError(f"A test cannot expect {mark.expect!r}. Choose one of {', '.join(causes)}.")
     if mark.expect == Cause.NONE:

@@ -12,7 +12,7 @@ from allranks.rank.record.url_check import refuse_if_unusable
 from allranks.trace.cause import Cause
 from allranks.trace.storage import check_path_for_trace, urls
 
-_CAUSES = [str(cause) for cause in Cause if cause != Cause.NONE]
+_CAUSES = [str(cause) for cause in Cause if cause not in (Cause.NONE, Cause.DIFFERS)]
 
 
 class RecordOptions(NamedTuple):
@@ -52,6 +52,8 @@ def _causes(given: str | Iterable[str]) -> tuple[str, ...]:
     for text in given:
         for word in str(text).split(","):
             cause = word.strip()
+            if cause == Cause.DIFFERS:
+                raise AllranksError("Cannot abort on 'differs', which takes a second run. Use `allranks diff`.")
             if cause not in _CAUSES:
                 raise AllranksError(f"Cannot abort on {cause!r}, which is no cause. Choose from: {', '.join(_CAUSES)}.")
             causes.append(cause)
