@@ -31,6 +31,10 @@ VARYING = {
         r"in \d+ of 12 steps": "in SOME steps",
         r"  +": "  ",  # and the column widths that those set
     },
+    "10_right_on_one_device": {
+        r"[\d.]+%": "SO MUCH",  # sketches and rounding depend on JAX and on the CPU
+        r"(?<=20 launches on 1 device and 2)[^<\n]*": "",  # and so does whether the runs drift at all
+    },
     "06_below_jax": {
         r"\b(python|jax|jaxlib) \d+\.\d+\.\w+": r"\1 VERSION",
         # Frames inside JAX and the standard library. Those of the cell are compared.

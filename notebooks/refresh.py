@@ -21,7 +21,8 @@ def refresh(path: Path) -> None:
     NotebookClient(notebook, timeout=300, record_timing=False, store_widget_state=False).execute(cwd=FOLDER)
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
-        cell.metadata = {}
+        tags = cell.metadata.get("tags")  # "raises-exception" lets Run All and nbval go on after a finding
+        cell.metadata = {"tags": tags} if tags else {}
     text = nbformat.writes(notebook) + "\n"
     for place in (FOLDER.parent, sys.prefix, sys.base_prefix, tempfile.gettempdir(), Path.home()):
         if f"{place}{os.sep}" in text:
