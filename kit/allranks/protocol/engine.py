@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import msgspec
 
 from allranks.protocol.checks import Checks
+from allranks.protocol.file_uses import FileWatch
 from allranks.protocol.message import WireMessage
 from allranks.protocol.rank import Address
 from allranks.protocol.testing import PytestStep
@@ -129,6 +130,7 @@ class Script(msgspec.Struct, frozen=True):
     is_module: bool = False
     root: str = ""  # of a module: the folder of its outermost package, or else its file
     runtime_was_given: bool = True
+    files: FileWatch | None = None  # under `allranks diff`
 
 
 class RunScript(EngineRequest[CellResult], frozen=True):

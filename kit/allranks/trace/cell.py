@@ -77,6 +77,15 @@ class RankNumbers:
 
 
 @dataclass(frozen=True)
+class Demonstration:
+    """The plain-JAX script that `allranks diff` has written for one operation, and how it fared."""
+
+    file: str = ""  # empty if there is none
+    is_shown: bool = False  # its results differ
+    outcome: str = ""  # by how much, or else why not
+
+
+@dataclass(frozen=True)
 class Pair:
     """The run that a cell is compared with, and what `allranks diff` has learnt by running the script again."""
 
@@ -84,7 +93,9 @@ class Pair:
     is_of_script: bool = False  # `allranks diff` has made both runs, from one script
     nudged: Cell | None = None  # the first run, rounded otherwise
     again: tuple[Cell, Cell] | None = None  # both, up to the call that differs
-    remarks: tuple[str, ...] = ()  # on the files that the runs share, and those that were written for the user
+    remarks: tuple[str, ...] = ()  # on the runs, such as on the files that they share
+    unlike_start: str = ""  # how the second run went on from the first, so that no difference counts
+    demonstration: Demonstration | None = None
 
 
 @dataclass

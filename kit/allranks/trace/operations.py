@@ -33,6 +33,12 @@ MOVES = frozenset({
     "all_to_all", "concatenate", "dynamic_slice", "pad", "ppermute", "reshape", "rev", "slice", "split", "transpose",
 })  # fmt: skip
 
+# The values of their whole numbers decide which elements they take.
+INDEXING = frozenset({
+    "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add", "scatter-max", "scatter-min",
+    "scatter-mul", "scatter-sub",
+})  # fmt: skip
+
 # The least change of an operand can change their result by much.
 THRESHOLDS = frozenset({
     "argmax", "argmin", "ceil", "eq", "floor", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne", "rem", "round", "sign",

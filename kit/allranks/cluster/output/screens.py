@@ -9,6 +9,7 @@ import html
 import itertools
 import json
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -50,8 +51,9 @@ def _write(file: TextIO, text: str) -> None:
 class Terminal:
     """Prints everything, in batches long enough for the ranks' lines to meet and fold."""
 
-    def __init__(self, stdout: TextIO | None = None) -> None:
+    def __init__(self, stdout: TextIO | None = None, prefix: str = "") -> None:
         self._stdout = stdout
+        self._prefix = prefix  # of each line that the ranks print
         self._files: Path | None = None
         self._printed_at = self._noticed_at = 0.0
 
@@ -103,7 +105,7 @@ class Terminal:
     def _print(self, batch: list[Folded]) -> None:
         for to_stderr, lines in itertools.groupby(batch, lambda folded: folded.item.stream == "stderr"):
             file = sys.stderr if to_stderr else self._file
-            _write(file, as_text(lines))
+            _write(file, textwrap.indent(as_text(lines), self._prefix))
 
 
 class Silent(Terminal):

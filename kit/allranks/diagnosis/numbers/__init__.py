@@ -6,5 +6,7 @@ resumption   where one run goes on from the other, and `losses` what it lacks th
 gaps         how far their arrays are apart
 allowances   how much of that rounding explains
 launches     the first launch that differs by more, and `inside` the operation within it
+coverage     whether two runs of a script compare one device with many at all
+partitioner  an operation whose equal operands gave another result
 patterns     what is special about a difference
 """

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES, Explanation
-from allranks.diagnosis.numbers import wording
+from allranks.diagnosis.numbers import coverage, partitioner, wording
 from allranks.diagnosis.numbers.allowances import Allowances
 from allranks.diagnosis.numbers.gaps import Gaps
 from allranks.diagnosis.numbers.inside import Blame, Interior, Status
@@ -31,6 +32,8 @@ def compare(second: Cell, pair: Pair) -> RunComparison:
     comparison = _Launches(*runs, pair).comparison
     for which, cell in (("first", pair.first), ("second", second)):
         comparison.notes += [f"In the {which} run: {problem}" for problem in (*cell.gaps, *cell.problems)]
+    if pair.unlike_start:
+        comparison = RunComparison(comparison.names, calls=comparison.calls, loose_end=pair.unlike_start)
     comparison.notes += pair.remarks
     return comparison
 
@@ -122,9 +125,10 @@ class _Launches:
         pair = excess.pair
         odd = [each.position for each in excess.odd_inputs if each.pair is pair]
         allowed = np.maximum(pair.inputs.matching.floors * pair.inputs.norms, excess.drifts)
-        miscomputed = []
+        miscomputed = None
         if interior and blame and wording.is_miscomputed(interior, blame):
-            miscomputed = [value.node for value in (blame.origin, *blame.origin.operands)]
+            miscomputed = partitioner.miscomputed_of(blame.origin, pair.second.function)
+            words = dataclasses.replace(words, advice=partitioner.advice(miscomputed, self._pair.demonstration))
         self.comparison.difference = FirstDifference(
             words,
             site,
@@ -154,6 +158,9 @@ class _Launches:
             self._ask_for_nudged_run()
         elif survey.stopped_at:
             comparison.loose_end = f"the runs leave a loop at different passes, before {survey.stopped_at.title}"
+        elif self._pair.is_of_script and (short := coverage.shortfall(self._first, self._second, pairing.pairs)):
+            comparison.loose_end = short.loose_end
+            comparison.notes.append(short.advice)
         elif not pairing.pairs:
             comparison.loose_end = "the runs have no launch in common, so nothing was compared"
         elif self._first.damaged or self._second.damaged or _incomplete(pairing):

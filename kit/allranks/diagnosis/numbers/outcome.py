@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from allranks.diagnosis.faults import Explanation
 from allranks.protocol.checks import Rerun
 from allranks.trace.entries.base import Frame
-from allranks.trace.entries.numbers import Node
+from allranks.trace.entries.numbers import Node, Operand
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Point(NamedTuple):
@@ -24,6 +27,25 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Miscomputed:
+    """An operation whose equal operands gave another result."""
+
+    node: Node
+    indices: np.ndarray  # what `Operand.logged` counts, one operand after another
+    counts: Sequence[int]  # into how many shards its launch splits arrays
+
+    @property
+    def operands(self) -> Sequence[Operand]:
+        return self.node.recipe.operands if self.node.recipe else ()
+
+    def operands_with_indices(self) -> Iterator[tuple[Operand, np.ndarray]]:
+        start = 0
+        for operand in self.operands:
+            yield operand, self.indices[start : start + operand.logged]
+            start += operand.logged
+
+
+@dataclass(frozen=True)
 class FirstDifference:
     """Where the runs first differ by more than rounding explains, in words and for the views."""
 
@@ -33,7 +55,7 @@ class FirstDifference:
     inputs: Sequence[Point] = ()
     results: Sequence[Point] = ()
     operations: Sequence[Point] = ()  # on the way to a result that differs, in order
-    miscomputed: Sequence[Node] = ()  # an operation whose equal operands gave another result, and then those operands
+    miscomputed: Miscomputed | None = None
 
 
 @dataclass

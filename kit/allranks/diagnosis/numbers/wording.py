@@ -46,10 +46,6 @@ _SUM_OR_MEAN = (
     "A factor that follows the number of devices mostly comes from a sum where a mean was meant, or the reverse."
 )
 _DEPENDS = "Look for what this line takes from the number of devices, or from the process's index."
-_PARTITIONER = (
-    "The same operation on the same operands must not depend on their sharding, so XLA's partitioner is at fault, or a "
-    "partitioning rule of your own. Until that is mended, replicate the operands with with_sharding_constraint."
-)
 _GRADUAL = (
     "No single launch makes a jump, so the error is small at first, as when a wave only slowly reaches a wrong halo. "
     "Start from random data and compare again: then the operation can be named."
@@ -239,8 +235,6 @@ def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: N
         advice = _PARTIAL
     elif origin.node.mesh:
         advice = _IN_MAP
-    elif is_miscomputed(interior, blame):
-        advice = _PARTITIONER
     else:
         advice = _DEPENDS
     details = [*quoted(place_of_blame(blame, pair)), *_indented(sentences)]

@@ -86,7 +86,12 @@ def _parse(words: list[str], subcommand: Subcommand | None) -> argparse.Namespac
     if subcommand and subcommand.becomes_the_script:  # argparse would take them for mistakes
         split = next((index for index, word in enumerate(words) if _PYTHONS_OPTION.match(word)), len(words))
         words, script_arguments = words[:split], words[split:]
-    arguments = parser().parse_args(words)
+    top = parser()
+    arguments, unknown = top.parse_known_args(words)
+    if unknown and arguments.subcommand.takes_script_arguments:
+        top.error(f"unrecognized arguments: {' '.join(unknown)}. A script's own arguments follow `--`")
+    if unknown:
+        top.error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments.words = words
     arguments.script_arguments = script_arguments
     return arguments

@@ -21,6 +21,7 @@ from allranks.rank.probes.execution import execute, is_refusal
 from allranks.rank.probes.jax.private import distributed
 from allranks.rank.probes.mpi import mpi_library
 from allranks.rank.probes.tracer import Tracer
+from allranks.rank.run import file_uses
 from allranks.rank.run.late_mpi import LateMpi, NeedsMpi, notice_lone_mpi
 from allranks.rank.script.backend_start import BackendStart
 from allranks.rank.script.children import Children
@@ -99,6 +100,8 @@ class RunRank(SupervisedRank):
         tracer.set_deep(request.checks.deep)
         tracer.recorder.source(script.file)
         tracer.begin(msgspec.structs.replace(request.begin, time=time_ns()), request.checks)
+        if script.files:
+            file_uses.install(script.files)
         error: BaseException | None = KeyboardInterrupt()
         with contextlib.suppress(KeyboardInterrupt), interruptible(), self._breakpoints.enabled():
             if self._delays and self._join.runtime == "jax":

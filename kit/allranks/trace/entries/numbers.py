@@ -61,6 +61,21 @@ class Profile(Entry, tag="profile", frozen=True):
     axes: tuple[bytes, ...]  # float64
 
 
+class Operand(Part, frozen=True):
+    """An array that an operation takes."""
+
+    dtype: str  # as NumPy names it
+    shape: tuple[int, ...]
+    logged: int = 0  # of indices: how many numbers follow the operation's sketch. All, or else each column's range.
+
+
+class Recipe(Part, frozen=True):
+    """How to repeat an operation in plain JAX."""
+
+    call: str  # an expression, in which the operands are x0, x1 and so on
+    operands: tuple[Operand, ...] = ()
+
+
 class Node(Part, frozen=True):
     """A value inside a program: an input, or a result of an operation."""
 
@@ -75,6 +90,7 @@ class Node(Part, frozen=True):
     loop: str = ""  # scan or while: the innermost that it lies in
     mesh: tuple[int, ...] = ()  # within shard_map: the sizes of the axes that it splits
     mapped_at: Frame | None = None  # that shard_map
+    recipe: Recipe | None = None  # outside shard_map, if it has a plain one
 
 
 class Inside(Entry, tag="inside", frozen=True):

@@ -16,7 +16,7 @@ import numpy as np
 
 from allranks.arrays.rounding import Precision, precision_of
 from allranks.arrays.spelling import dtype_name
-from allranks.rank.probes.jax.numbers.taps import NoTaps, Tap
+from allranks.rank.probes.jax.numbers.taps import Applied, NoTaps, Tap
 from allranks.rank.probes.jax.private import jaxprs
 from allranks.rank.probes.jax.walk import Context, Walk
 from allranks.trace import operations
@@ -105,7 +105,8 @@ class NudgedWalk(Walk[Traced]):
         else:
             data = jaxprs.bind(equation, data)
         taps = [operand.tap for operand in operands]
-        return [Traced(each, self._taps.add(name, each, taps, context, equation)) for each in data]
+        applied = Applied(equation, [operand.data for operand in operands])
+        return [Traced(each, self._taps.add(name, each, taps, context, applied)) for each in data]
 
     def _sum(self, equation: Any, operands: list[Any], salt: int) -> list[Any]:
         """Nudge the terms too, since a sum that cancels is off by a share of those."""

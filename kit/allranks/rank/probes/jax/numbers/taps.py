@@ -20,6 +20,7 @@ import numpy as np
 from allranks.arrays import projections
 from allranks.arrays.spelling import shape_of, spell_number
 from allranks.rank.probes import frames
+from allranks.rank.probes.jax.numbers import recipes
 from allranks.rank.probes.jax.walk import Context
 from allranks.trace import operations, sketches
 from allranks.trace.entries.base import Frame
@@ -45,6 +46,13 @@ class Tap(NamedTuple):
         for tap in taps:
             nodes |= dict.fromkeys(tap.nodes)
         return Tap(tuple(nodes))
+
+
+class Applied(NamedTuple):
+    """An equation, and the data that it has got."""
+
+    equation: Any
+    operands: Sequence[Any]
 
 
 @dataclass
@@ -76,7 +84,9 @@ class NoTaps:
     def literal(self, data: Any) -> Tap:
         return Tap()
 
-    def add(self, operation: str, data: Any, operands: Sequence[Tap], context: Context, equation: Any = None) -> Tap:
+    def add(
+        self, operation: str, data: Any, operands: Sequence[Tap], context: Context, applied: Applied | None = None
+    ) -> Tap:
         """Log an operation's result."""
         return Tap()
 
@@ -131,7 +141,9 @@ class Taps(NoTaps):
             return Tap()
         return Tap(literal=spell_number(np.asarray(data).item()))
 
-    def add(self, operation: str, data: Any, operands: Sequence[Tap], context: Context, equation: Any = None) -> Tap:
+    def add(
+        self, operation: str, data: Any, operands: Sequence[Tap], context: Context, applied: Applied | None = None
+    ) -> Tap:
         body = self._body
         if operation in operations.CHANGES_OF_TYPE and len(operands) == 1:
             return operands[0]
@@ -146,12 +158,17 @@ class Taps(NoTaps):
             within=context.function.strip("_"),
             is_backward=context.is_backward,
             literals=tuple(operand.literal for operand in operands if operand.literal),
-            parameters=_parameters(equation),
+            parameters=_parameters(applied),
             loop=body.loop,
             mesh=tuple(size for _, size in split),
             mapped_at=body.mapped_at,
         )
         rows = _placed_sketches(data, split).astype(self._dtype)
+        if applied and not body.axes:
+            literals = [operand.literal for operand in operands]
+            node = msgspec.structs.replace(node, recipe=recipes.recipe_of(*applied, literals))
+            if node.recipe and operation in operations.INDEXING:
+                rows = jnp.concatenate([rows, recipes.index_rows(*applied, literals, self._dtype)])
         if sum(len(each) for _, each in body.pending) + len(rows) > _MOST_AT_ONCE:
             self.flushed()
         body.pending.append((len(self.nodes), rows))
@@ -229,10 +246,11 @@ def _position(axis: int, placement: sketches.Placement, split: Sequence[tuple[An
     return position
 
 
-def _parameters(equation: Any) -> str:
+def _parameters(applied: Applied | None) -> str:
     """Shardings and functions are left out, since they differ between the runs anyway."""
-    if equation is None:
+    if applied is None:
         return ""
+    equation = applied.equation
     plain = {name: value for name, value in equation.params.items() if isinstance(value, int | float | str | tuple)}
     return f"{digest([item for item in sorted(plain.items()) if 'shard' not in item[0]]):x}"
 
