@@ -19,7 +19,7 @@ import numpy as np
 from allranks.arrays.blocks import BLOCK, boxes
 from allranks.trace import sketches
 
-_LARGEST = {4: 1e15, 8: 1e150}  # by the size of a float: the sum of such squares does not overflow
+LARGEST = {4: 1e15, 8: 1e150}  # by the size of a float: the sum of such squares does not overflow
 _WHOLE_NUMBERS = 16_777_213  # a prime, below which a float32 holds all of them
 _KEY_RESIDUES = 251  # all that is kept of a random key's words, which may be secret
 _PERIOD = 4096  # indices. A longer axis is folded in two, so that its signs need little memory.
@@ -30,7 +30,7 @@ def numbers_of(array: Any, xp: Any = np, *, is_key: bool = False) -> Any:
     kind = array.dtype.kind
     if kind == "c":
         return xp.stack([array.real, array.imag], axis=-1)
-    if kind == "f" and array.dtype.itemsize in _LARGEST:
+    if kind == "f" and array.dtype.itemsize in LARGEST:
         return array
     if is_key:
         array = array % _KEY_RESIDUES
@@ -72,7 +72,7 @@ def project(numbers: Any, factors: Sequence[Any], xp: Any = np) -> Any:
 
 def cleared(numbers: Any, xp: Any = np) -> tuple[Any, Any]:
     """The numbers with zeros for those that would spoil the sums, and how many those are."""
-    is_usable = xp.abs(numbers) < _LARGEST[numbers.dtype.itemsize]
+    is_usable = xp.abs(numbers) < LARGEST[numbers.dtype.itemsize]
     return xp.where(is_usable, numbers, 0), xp.sum(~is_usable, dtype=numbers.dtype)
 
 
@@ -87,7 +87,7 @@ def add_sketch(row: np.ndarray, shard: np.ndarray, starts: Sequence[int], *, is_
     """Add the sketch of a shard to a row. This goes block by block, so that no copy is large."""
     for numbers, first in _blocks(shard, starts, is_key):
         squares = np.vdot(numbers, numbers)
-        if not squares < _LARGEST[numbers.itemsize] ** 2:
+        if not squares < LARGEST[numbers.itemsize] ** 2:
             numbers, marked = cleared(numbers)
             squares = np.vdot(numbers, numbers)
             row[sketches.MARKED] += marked

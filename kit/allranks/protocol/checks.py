@@ -15,9 +15,10 @@ class Rerun(msgspec.Struct, frozen=True, kw_only=True):
 
     measures_rounding: bool = False  # one run of a pair is enough for that
     is_nudged: bool = False  # round otherwise throughout, to see how far that carries
-    last_calls: dict[int, int] = {}  # by rank: the sketched call after which the script ends
-    result: int | None = None  # of that call, to be followed back through its program
-    drifts: tuple[float, ...] = ()  # by which that call's inputs differ between the runs, relative to their norms
+    last_calls: dict[int, int] = {}  # by rank: the sketched launch after which the script ends
+    last_mpi_call: int | None = None  # the same among the calls of MPI, in a run on one rank
+    result: int | None = None  # of the last launch, to be followed back through its program
+    drifts: tuple[float, ...] = ()  # by which that launch's inputs differ between the runs, relative to their norms
 
 
 class Checks(msgspec.Struct, frozen=True, kw_only=True):

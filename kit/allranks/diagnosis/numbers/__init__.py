@@ -8,5 +8,6 @@ allowances   how much of that rounding explains
 launches     the first launch that differs by more, and `inside` the operation within it
 coverage     whether two runs of a script compare one device with many at all
 partitioner  an operation whose equal operands gave another result
+reductions   the same for MPI, by line and occurrence
 patterns     what is special about a difference
 """

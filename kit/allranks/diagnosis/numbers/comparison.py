@@ -16,6 +16,8 @@ from allranks.diagnosis.numbers.launches import Excess, OddInput, Survey
 from allranks.diagnosis.numbers.losses import Restoration
 from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison, percent
 from allranks.diagnosis.numbers.pairs import CallPair, Pairing, pair_launches
+from allranks.diagnosis.numbers.reductions.calls import has_reductions
+from allranks.diagnosis.numbers.reductions.judge import compare_reductions
 from allranks.diagnosis.numbers.resumption import find_resumption
 from allranks.diagnosis.numbers.runs import Run
 from allranks.english import counted, label, listed
@@ -29,7 +31,10 @@ _UNREPEATED = 0.1  # of the gap between the runs: by more, a run differs from it
 
 def compare(second: Cell, pair: Pair) -> RunComparison:
     runs = Run(pair.first), Run(second)
-    comparison = _Launches(*runs, pair).comparison
+    if _are_told_by_reductions(*runs):
+        comparison = compare_reductions(second, pair)
+    else:
+        comparison = _Launches(*runs, pair).comparison
     for which, cell in (("first", pair.first), ("second", second)):
         comparison.notes += [f"In the {which} run: {problem}" for problem in (*cell.gaps, *cell.problems)]
     if pair.unlike_start:
@@ -38,15 +43,22 @@ def compare(second: Cell, pair: Pair) -> RunComparison:
     return comparison
 
 
+def _are_told_by_reductions(first: Run, second: Run) -> bool:
+    """Where no array is global, only MPI's results are the same on any number of ranks."""
+    if max(first.devices, second.devices) > 1:
+        return False
+    if first.calls and second.calls:  # a broadcast of the settings says less than the launches
+        return has_reductions(first.cell) and has_reductions(second.cell)
+    return any(has_reductions(run.cell, or_broadcasts=True) for run in (first, second))
+
+
 class _Launches:
     """Builds the comparison of two runs' JAX launches."""
 
     def __init__(self, first: Run, second: Run, pair: Pair) -> None:
         self._first, self._second, self._pair = first, second, pair
         self.comparison = RunComparison(names_of(first, second))
-        first_calls, second_calls = (
-            [call for call in run.calls if not call.function.is_mpi] for run in (first, second)
-        )
+        first_calls, second_calls = first.calls, second.calls
         resumption = None
         if not pair.is_of_script:
             resumption = find_resumption(first_calls, second_calls) or find_resumption(second_calls, first_calls)

@@ -60,6 +60,8 @@ class _RankTable:
         blocks, count = [np.zeros((0, sketches.ROW))], 0
         for entry in stored.calls:
             function, dtype = functions.get(entry.function), np.dtype("<f8" if entry.is_wide else "<f4")
+            if function and function.is_mpi:
+                continue
             length, rest = divmod(len(entry.rows), sketches.ROW * dtype.itemsize)
             if function is None or rest or entry.first != count or len(entry.inputs) != 4 * len(function.inputs):
                 self.is_damaged = True  # a line was lost, so the later ones refer to unknown sketches
@@ -78,7 +80,7 @@ class _RankTable:
 
 @dataclass(eq=False)
 class SketchedCall:
-    """A launch or an MPI call, as all ranks that made it saw it."""
+    """A launch, as all ranks that made it saw it."""
 
     run: Run
     key: Key
@@ -263,11 +265,14 @@ def _is_sound(rounding: Rounding) -> bool:
 def _key(function: SketchedFunction, site: Site) -> Key:
     """A name that says little gets the code of its lines, which another version of the file may have elsewhere."""
     frames: Sequence[Frame] = ()
-    if function.is_mpi:
-        frames = site.frames
-    elif function.is_of_jax or _ANONYMOUS.fullmatch(function.name):
+    if function.is_of_jax or _ANONYMOUS.fullmatch(function.name):
         frames = site.frames[:1]
-    return function.name, "\n".join(_NOT_CODE.sub("", frame.code) for frame in frames)
+    return function.name, code_of(frames)
+
+
+def code_of(frames: Sequence[Frame]) -> str:
+    """The code of these lines, without comments and spaces."""
+    return "\n".join(_NOT_CODE.sub("", frame.code) for frame in frames)
 
 
 def _added_up(rows: np.ndarray) -> Arrays:

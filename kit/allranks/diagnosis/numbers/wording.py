@@ -33,7 +33,7 @@ _SAME_ORDER = (
     "The order of rows matters here, as it does for dropout, or if arrays that belong together are ordered "
     "differently. Give each process one contiguous slice of the rows."
 )
-_SEED = (
+SEED = (
     "The script itself makes the runs unlike. Seed every generator, as in np.random.default_rng(0), and take no number "
     "from the clock or from a file that a run changes. Then compare again."
 )
@@ -108,7 +108,7 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
         advice = _SAME_ORDER
     if is_random:
         sentences.append(f"It also differs between two runs on {names[0]}, so it is unseeded or changes with time.")
-        advice = _SEED
+        advice = SEED
     if others:
         also = [each.pair.inputs.matching.second[each.position].name for each in others]
         sentences.append(f"These inputs differ too: {listed(list(dict.fromkeys(also)))}.")
@@ -165,7 +165,7 @@ def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_rand
         advice = "Split the function into several jitted ones, and compare again."
     if is_random:
         sentences.append(f"It also differs between two runs on {names[0]}: it closes over something unseeded.")
-        advice = _SEED
+        advice = SEED
     details = [*quoted(excess.pair.second.frame), *_indented([f"{opening} {first}", *sentences])]
     return Explanation(f"the runs first differ in {excess.pair.title}", (), details, advice)
 

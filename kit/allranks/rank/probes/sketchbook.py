@@ -34,12 +34,14 @@ class Sketchbook:
         self._functions: set[int] = set()
         self.calls = 0  # written in this cell
         self.sketches = 0
+        self.mpi_calls = 0
 
     def begin_cell(self) -> None:
         """A script comes to JAX and to MPI one after the other, so this may be called twice."""
         if self._cell == self._recorder.cell:
             return
         self._cell, self.calls, self.sketches = self._recorder.cell, 0, 0
+        self.mpi_calls = 0
         self._functions.clear()
         if self._recorder.checks.numbers and self.is_full:
             self._say_full()
@@ -74,12 +76,22 @@ class Sketchbook:
             return
         numbers = np.array(inputs, "<i4").tobytes()
         entry = Sketches(function, site, self.sketches, rows.tobytes(), numbers, rows.itemsize == 8, tuple(built_at))
-        self._recorder.status.add_in_bulk([entry])
         self.calls += 1
         self.sketches += len(rows)
-        self._bytes += _BYTES_OF_ENTRY + rows.nbytes + len(numbers)
+        self._write(entry)
+
+    def add_mpi(self, function: int, site: int, rows: np.ndarray) -> None:
+        """Write a call of MPI. These are numbered apart, since they may come in the middle of a launch."""
+        if not self.is_full:
+            self.mpi_calls += 1
+            self._write(Sketches(function, site, self.mpi_calls - 1, rows.tobytes(), is_wide=True))
+
+    def _write(self, entry: Sketches) -> None:
+        self._recorder.status.add_in_bulk([entry])
+        self._bytes += _BYTES_OF_ENTRY + len(entry.rows) + len(entry.inputs)
         if self.is_full:
             self._say_full()
 
     def _say_full(self) -> None:
-        self._recorder.note(Problem(_FULL.format(calls=self.calls, size=_MOST_BYTES >> 20), self._recorder.cell))
+        text = _FULL.format(calls=self.calls + self.mpi_calls, size=_MOST_BYTES >> 20)
+        self._recorder.note(Problem(text, self._recorder.cell))

@@ -29,8 +29,10 @@ class SketchedFunction(Entry, tag="sketched_function", frozen=True):
     devices: int = 1
     is_global: bool = False  # its arrays span several processes
     is_of_jax: bool = False  # one operation or function of JAX's, which was called outside `jit`
-    is_mpi: bool = False
     has_gradient: bool = False
+    is_mpi: bool = False  # then `devices` counts the communicator's ranks, and the inputs are this rank's contribution
+    reduction: str = ""  # such as SUM; empty for a broadcast
+    root: int | None = None  # the only rank that has results
 
 
 class Sketches(Entry, tag="sketches", frozen=True):
@@ -38,7 +40,7 @@ class Sketches(Entry, tag="sketches", frozen=True):
 
     function: int
     site: int
-    first: int  # the number of the first of `rows`
+    first: int  # the number of the first of `rows`. MPI's calls are numbered apart, and this counts those.
     rows: bytes  # the sketches of the inputs that are new, and then of all results
     inputs: bytes = b""  # the number of each input's sketch, as int32
     is_wide: bool = False  # the rows are float64, and not float32

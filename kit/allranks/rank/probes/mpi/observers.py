@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -23,6 +24,15 @@ class MethodCall(NamedTuple):
     def proceed(self) -> object:
         """Record, guard and make the call, and return its result."""
         return self.method(self.owner, *self.args, **self.kwargs)
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that the caller gave, by name."""
+        return dict(zip(parameters_of(self.method), self.args)) | self.kwargs
+
+
+@functools.cache
+def parameters_of(method: Method) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 class MpiObserver(Protocol):

@@ -28,6 +28,7 @@ from allranks.runtimes.calls import Form, Layout, MpiCall, Purpose
 
 if TYPE_CHECKING:
     from allranks.rank.probes.mpi.nans.watch import MessageWatch
+    from allranks.rank.probes.mpi.numbers.watch import ReductionWatch
 
 _MOST_COMMUNICATORS = 8192
 _CHECKED_BYTES = 256 << 20  # of send buffers in one cell; later ones are sampled
@@ -66,6 +67,7 @@ class MpiProbe:
         self.observers = MpiObservers()
         self._mpi4py: Mpi4pyCalls | None = None
         self._nans: MessageWatch | None = None
+        self._numbers: ReductionWatch | None = None
         self._builtins = mpi_library.builtins_of(self._shim)
         self._stacks = PythonStacks(self._shim, self._builtins, sites, patches)
         self._mpi4jax = Mpi4jaxCalls(self._shim, recorder, sites)
@@ -117,6 +119,8 @@ class MpiProbe:
 
     def begin_cell(self) -> None:
         self._stacks.begin_cell()
+        if self._numbers:  # its hooks lie on top of those of --nans
+            self._numbers.end_cell()
         if self._cancellable:
             self.as_refusal(None)  # forget one of the last cell
             self._shim.allranks_watch_refusals(_HANDLED_EXCEPTION)
@@ -129,6 +133,16 @@ class MpiProbe:
                 self._nans = MessageWatch(self._recorder, self._patches, self.observers)
         if self._nans:
             self._nans.begin_cell()
+        if self._mpi4py and self._recorder.checks.numbers:
+            self._begin_numbers()
+
+    def _begin_numbers(self) -> None:
+        from allranks.rank.probes.mpi.numbers.watch import ReductionWatch
+
+        if not self._numbers:
+            sites = KnownSites(self._sites, self._stacks.key, self._mpi.IN_PLACE)
+            self._numbers = ReductionWatch(self._recorder, self._patches, self.observers, sites)
+        self._numbers.begin_cell()
 
     def as_refusal(self, error: BaseException | None) -> BaseException | None:
         """What ended a cell, with whatever a library has made of a refused call turned back into the refusal."""
@@ -142,6 +156,8 @@ class MpiProbe:
         return refusal
 
     def end_cell(self) -> None:
+        if self._numbers:
+            self._numbers.end_cell()
         self._shim.allranks_finish_votes()
 
     def world(self) -> tuple[int, int]:

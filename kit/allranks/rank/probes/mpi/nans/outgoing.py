@@ -54,8 +54,7 @@ class OutgoingCall:
         if self.name == "Reduce" and not self._is_root():
             return []
         if self.name in ("Allreduce", "Reduce", "Scan"):
-            [whole] = _equal_blocks(self._arguments["recvbuf"], 1)
-            return [floats.read(whole)]
+            return [read_whole(self._arguments["recvbuf"])]
         return []
 
     def _sends(self) -> bool:
@@ -99,6 +98,12 @@ class OutgoingCall:
         if function.sends is Layout.TYPED:
             return self._to_real_peers(_typed_blocks(message))
         return _equal_blocks(message, 1)
+
+
+def read_whole(message: Any) -> np.ndarray:
+    """The elements of a buffer that holds one block, as that of a reduction does."""
+    [whole] = _equal_blocks(message, 1)
+    return floats.read(whole)
 
 
 def _is_no_buffer(message: object) -> bool:

@@ -6,8 +6,6 @@ to tell the root from its echoes.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,11 +19,10 @@ from allranks.errors import Refused
 from allranks.rank.probes import frames
 from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.jax.identity import ByArray
-from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.mpi.nans import floats
 from allranks.rank.probes.mpi.nans.floats import Tally
 from allranks.rank.probes.mpi.nans.outgoing import OutgoingCall
-from allranks.rank.probes.mpi.observers import MethodCall, MpiObservers
+from allranks.rank.probes.mpi.observers import MethodCall, MpiObservers, parameters_of
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.runtimes import calls
@@ -94,9 +91,9 @@ class MessageWatch:
         if call.name == "Start":
             self._check_request(call.owner)
         elif call.name == "Startall":
-            for request in _arguments_of(call).get("requests", ()):
+            for request in call.arguments().get("requests", ()):
                 self._check_request(request)
-        elif call.args or _parameters_of(call.method)[0] in call.kwargs:  # it has been given data
+        elif call.args or parameters_of(call.method)[0] in call.kwargs:  # it has been given data
             return self._send(call)
         return call.proceed()
 
@@ -190,15 +187,5 @@ def _gave_only_finite(name: str, args: tuple[Any, ...], result: object) -> bool:
 def _outgoing(sending: MethodCall) -> OutgoingCall:
     function = calls.find(sending.name)
     assert function
-    data_first = {_parameters_of(sending.method)[0]: None} | _arguments_of(sending)
+    data_first = {parameters_of(sending.method)[0]: None} | sending.arguments()
     return OutgoingCall(sending.owner, sending.name, function, data_first)
-
-
-def _arguments_of(call: MethodCall) -> dict[str, Any]:
-    """The arguments that the caller gave, by name."""
-    return dict(zip(_parameters_of(call.method), call.args)) | call.kwargs
-
-
-@functools.cache
-def _parameters_of(method: Method) -> list[str]:
-    return list(inspect.signature(method).parameters)[1:]
