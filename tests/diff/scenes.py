@@ -92,7 +92,8 @@ def solver_in_a_while_loop():
     backward = forward if FAULTY else [(j, i) for i, j in forward]
 
     def apply(u):
-        before, after = jax.lax.ppermute(u[-1:], "data", forward), jax.lax.ppermute(u[:1], "data", backward)  # WRONG
+        before = jax.lax.ppermute(u[-1:], "data", forward)
+        after = jax.lax.ppermute(u[:1], "data", backward)  # WRONG
         padded = jnp.concatenate([before, u, after])
         return 2.05 * u - padded[:-2] - padded[2:]
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES, Explanation
-from allranks.diagnosis.numbers import coverage, partitioner, wording
+from allranks.diagnosis.numbers import coverage, inner_wording, partitioner, wording
 from allranks.diagnosis.numbers.allowances import Allowances
+from allranks.diagnosis.numbers.counterparts import Counterparts, Status
 from allranks.diagnosis.numbers.gaps import Gaps
-from allranks.diagnosis.numbers.inside import Blame, Interior, Status
+from allranks.diagnosis.numbers.inside import Blame, Interior
 from allranks.diagnosis.numbers.launches import Excess, OddInput, Survey
 from allranks.diagnosis.numbers.losses import Restoration
 from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison, percent
@@ -26,6 +27,7 @@ from allranks.trace.cell import Cell, Pair
 from allranks.trace.entries.base import Frame, at_line
 
 _MOST_OPERATIONS = 40
+_CONFIRMING = 1.5  # times the allowance from inside a launch
 _UNREPEATED = 0.1  # of the gap between the runs: by more, a run differs from its own repetition
 
 
@@ -108,11 +110,11 @@ class _Launches:
         elif interior.is_tipped(blame.seen):
             node = blame.seen.node
             self._doubt(pair, f"rounding has tipped a few close cases of {node.operation}{at_line(node.frame)}")
-        elif not interior.is_confirmed:
+        elif _is_explained(excess, interior):
             self._doubt(pair, "that launch is sensitive enough for rounding to be the cause")
         else:
-            words = wording.explain_operation(excess, interior, blame, comparison.names)
-            self._found(excess, words, wording.place_of_blame(blame, pair), interior, blame)
+            words = inner_wording.explain_operation(excess, interior, blame, comparison.names)
+            self._found(excess, words, inner_wording.place_of_blame(blame, pair), interior, blame)
 
     def _repetition(self, pair: CallPair) -> CallPair | None:
         """The same launch in the runs that were made again, if those were made for this one."""
@@ -138,7 +140,7 @@ class _Launches:
         odd = [each.position for each in excess.odd_inputs if each.pair is pair]
         allowed = np.maximum(pair.inputs.matching.floors * pair.inputs.norms, excess.drifts)
         miscomputed = None
-        if interior and blame and wording.is_miscomputed(interior, blame):
+        if interior and blame and inner_wording.is_miscomputed(interior, blame):
             miscomputed = partitioner.miscomputed_of(blame.origin, pair.second.function)
             words = dataclasses.replace(words, advice=partitioner.advice(miscomputed, self._pair.demonstration))
         self.comparison.difference = FirstDifference(
@@ -225,7 +227,18 @@ def _interior(again: CallPair | None, excess: Excess) -> tuple[Interior | None, 
         return None, ""
     if first.obstacle or second.obstacle:
         return None, first.obstacle or second.obstacle
-    return Interior(first, second, has_reordered_input=any(odd.is_reordered for odd in excess.odd_inputs)), ""
+    is_reordered = any(odd.is_reordered for odd in excess.odd_inputs)
+    interior = Interior(Counterparts(first, second, has_reordered_input=is_reordered))
+    if interior.result.status is Status.AGREES and not _is_explained(excess, interior):
+        return None, "the difference goes away when they are sketched, which points to a fault of the compiler's"
+    return interior, ""
+
+
+def _is_explained(excess: Excess, interior: Interior) -> bool:
+    """Whether the rounding of this very launch, with the drift of its very inputs, accounts for the result's gap."""
+    if interior.result.status is Status.UNKNOWN:
+        return False
+    return bool(excess.pair.results.sizes[excess.beyond[0]] <= _CONFIRMING * interior.result.allowance)
 
 
 def _is_random(excess: Excess, again: CallPair | None) -> bool:
@@ -256,7 +269,7 @@ def _operations(interior: Interior, blame: Blame) -> Iterator[Point]:
     for value in [*sorted(blame.seen.operands, key=lambda each: each.order), *following][:_MOST_OPERATIONS]:
         match = interior.match(value)
         if match.status is not Status.UNKNOWN and match.other:
-            name = wording.name_of_operation(value.node) or "an input"
+            name = inner_wording.name_of_operation(value.node) or "an input"
             gap, allowance = match.share(match.size), match.share(match.allowance)
             yield Point(name, value.node.frame, gap, allowance, match.other.node.shape, value is blame.seen)
 

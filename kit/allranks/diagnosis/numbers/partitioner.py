@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from allranks.diagnosis.numbers.inside import InnerValue
+from allranks.diagnosis.numbers.inner_values import InnerValue
 from allranks.diagnosis.numbers.outcome import Miscomputed
 from allranks.trace.cell import Demonstration
 from allranks.trace.entries.numbers import SketchedFunction

@@ -233,6 +233,15 @@ class Run:
         """The most that any launch used."""
         return max((call.function.devices for call in self.calls), default=1)
 
+    @functools.cached_property
+    def building_sites(self) -> list[Site]:
+        """All at which an input was built from host data."""
+        ids: set[int] = set()
+        for table in self.tables.values():
+            for call in table.calls:
+                ids.update(site for _, site in call.entry.built_at)
+        return [self.cell.tables.site(site) for site in ids]
+
     @property
     def inside(self) -> Inside | None:
         for seen in self.cell.ranks.values():

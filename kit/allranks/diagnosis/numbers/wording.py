@@ -1,4 +1,4 @@
-"""Put the first difference between two runs' launches into words."""
+"""Put a difference in the inputs or results of a launch into words. `inner_wording` does so for an operation."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.numbers import patterns
-from allranks.diagnosis.numbers.gaps import kind_of
-from allranks.diagnosis.numbers.inside import Blame, InnerValue, Interior, Status
 from allranks.diagnosis.numbers.launches import Excess, OddInput
 from allranks.diagnosis.numbers.outcome import percent
 from allranks.diagnosis.numbers.pairs import CallPair
 from allranks.diagnosis.numbers.runs import Result, SketchedCall
 from allranks.english import listed
-from allranks.trace import operations
-from allranks.trace.entries.base import Frame, at_line
-from allranks.trace.entries.numbers import Node
+from allranks.trace.entries.base import Frame
 
 Names = tuple[str, str]  # of the two runs
 PLAIN_NAMES = "the first run", "the second"  # of two on equally many devices
@@ -37,15 +33,6 @@ SEED = (
     "The script itself makes the runs unlike. Seed every generator, as in np.random.default_rng(0), and take no number "
     "from the clock or from a file that a run changes. Then compare again."
 )
-_PARTIAL = "Combine the devices' values first, with psum or pmean over the axis that is split."
-_IN_MAP = (
-    "Within shard_map each device sees only its own shard. Check what this line needs from the others: a sum or a mean "
-    "over all shards, a neighbour's rows, or the shard's offset."
-)
-_SUM_OR_MEAN = (
-    "A factor that follows the number of devices mostly comes from a sum where a mean was meant, or the reverse."
-)
-_DEPENDS = "Look for what this line takes from the number of devices, or from the process's index."
 _GRADUAL = (
     "No single launch makes a jump, so the error is small at first, as when a wave only slowly reaches a wrong halo. "
     "Start from random data and compare again: then the operation can be named."
@@ -68,7 +55,7 @@ def how_much(gap: float, allowance: float, names: Names) -> str:
     return f"differs by {percent(gap)} between {names[0]} and {names[1]}; rounding explains {percent(allowance)}."
 
 
-def _indented(sentences: Iterable[str]) -> list[str]:
+def indented(sentences: Iterable[str]) -> list[str]:
     return [f"  {sentence}" for sentence in sentences]
 
 
@@ -76,15 +63,17 @@ def _indented(sentences: Iterable[str]) -> list[str]:
 
 
 def place_of_input(odd: OddInput) -> Frame | None:
-    """Where it was built. Of a helper's line and its caller's, take that in the function which makes the launch."""
+    """Where it was built. A helper that is called from several lines builds anything, so then take its caller."""
     call = odd.pair.second
     built = call.built_at(odd.pair.inputs.matching.in_second[odd.position])
     if built is None or not built.frames:
         return call.frame
-    for frame in built.frames:
-        if call.frame and (frame.file, frame.function) == (call.frame.file, call.frame.function):
+    stacks = {site.frames for site in call.run.building_sites}
+    for depth, frame in enumerate(built.frames):
+        callers = {stack[depth + 1 : depth + 2] for stack in stacks if stack[: depth + 1] == built.frames[: depth + 1]}
+        if len(callers) <= 1:
             return frame
-    return built.frame
+    return built.frames[-1]
 
 
 def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is_random: bool) -> Explanation:
@@ -112,7 +101,7 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     if others:
         also = [each.pair.inputs.matching.second[each.position].name for each in others]
         sentences.append(f"These inputs differ too: {listed(list(dict.fromkeys(also)))}.")
-    details = [*quoted(place), *_indented(sentences)]
+    details = [*quoted(place), *indented(sentences)]
     if place != pair.second.frame:
         details += ["", "It goes into the launch at", *quoted(pair.second.frame)]
     return Explanation(f"the runs first differ in {pair.title}, in its input {second.name}", (), details, advice)
@@ -131,7 +120,7 @@ def name_of_result(call: SketchedCall, position: int) -> str:
     return name
 
 
-def _result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True) -> Iterator[str]:
+def result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True) -> Iterator[str]:
     pair, position = excess.pair, int(excess.beyond[0])
     results, allowance = pair.results, float(excess.allowances[position])
     name = name_of_result(pair.second, int(results.matching.in_second[position]))
@@ -150,7 +139,7 @@ def _result_sentences(excess: Excess, names: Names, *, with_patterns: bool = Tru
 
 def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_random: bool) -> Explanation:
     """For a launch whose operations were not compared."""
-    first, *sentences = _result_sentences(excess, names)
+    first, *sentences = result_sentences(excess, names)
     advice = _OTHER_PROGRAM if names == PLAIN_NAMES else _LOOK_INSIDE
     if excess.is_gradual:
         why_not_inside = ""
@@ -166,7 +155,7 @@ def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_rand
     if is_random:
         sentences.append(f"It also differs between two runs on {names[0]}: it closes over something unseeded.")
         advice = SEED
-    details = [*quoted(excess.pair.second.frame), *_indented([f"{opening} {first}", *sentences])]
+    details = [*quoted(excess.pair.second.frame), *indented([f"{opening} {first}", *sentences])]
     return Explanation(f"the runs first differ in {excess.pair.title}", (), details, advice)
 
 
@@ -179,94 +168,3 @@ def _on_inputs(pair: CallPair) -> str:
         if own := sorted(array.name for array in set(call.function.inputs) - set(shared)):
             return f"Only the {which} run uses {listed(own, 3)}; the other inputs agree."
     return "Its inputs agree."
-
-
-# An operation
-
-
-def name_of_operation(node: Node) -> str:
-    name = node.operation.removesuffix("_invariant").removesuffix("2") if "psum" in node.operation else node.operation
-    if node.within and node.within != name:
-        name = f"{name} of {node.within}"
-    if node.is_backward:
-        return f"{name} in the backward pass"
-    return name
-
-
-def place_of_blame(blame: Blame, pair: CallPair) -> Frame | None:
-    if blame.is_whole_map:
-        return blame.origin.node.mapped_at
-    return blame.origin.node.frame or blame.origin.used_at or pair.second.frame
-
-
-def is_miscomputed(interior: Interior, blame: Blame) -> bool:
-    """Whether one operation outside any shard_map has given another result for the same operands."""
-    value = blame.origin
-    other = interior.match(value).other
-    if value is not blame.seen or other is None or value.node.mesh or value.node.mapped_at or not value.operands:
-        return False
-    if value.node.operation in (*operations.WITH_BODY, *operations.OF_OUR_OWN):
-        return False
-    shapes = [[operand.node.shape for operand in each.operands] for each in (value, other)]
-    is_same = (other.node.literals, other.node.parameters) == (value.node.literals, value.node.parameters)
-    return is_same and shapes[0] == shapes[1] and all(_agrees_plainly(interior, each) for each in value.operands)
-
-
-def _agrees_plainly(interior: Interior, value: InnerValue) -> bool:
-    match = interior.match(value)
-    return match.status is Status.AGREES and not match.is_partial
-
-
-def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: Names) -> Explanation:
-    seen, origin, pair = blame.seen, blame.origin, excess.pair
-    operation = "shard_map" if blame.is_whole_map else name_of_operation(origin.node)
-    sentences = list(_value_sentences(interior, blame, names))
-    partial = [operand for operand in seen.operands if interior.match(operand).is_partial]
-    if partial and origin is seen:
-        how = interior.match(partial[0]).is_partial
-        source = f"{name_of_operation(partial[0].node)}{at_line(partial[0].node.frame)}"
-        sentences.append(f"Its operand from {source} is each device's own: only the {how} over the devices agrees.")
-
-    if origin.node.operation == operations.CONSTANT or _has_other_constant(interior, seen):
-        advice = _DEPENDS
-    elif any("exactly" in sentence for sentence in sentences):
-        advice = _SUM_OR_MEAN
-    elif partial and seen.node.operation not in operations.COLLECTIVES:
-        advice = _PARTIAL
-    elif origin.node.mesh:
-        advice = _IN_MAP
-    else:
-        advice = _DEPENDS
-    details = [*quoted(place_of_blame(blame, pair)), *_indented(sentences)]
-    details += ["", "That is in the launch at", *quoted(pair.second.frame)]
-    details += _indented(_result_sentences(excess, names, with_patterns=False))
-    return Explanation(f"the runs first differ in {pair.title}, in {operation}", (), details, advice)
-
-
-def _has_other_constant(interior: Interior, value: InnerValue) -> bool:
-    other = interior.match(value).other
-    return other is not None and other.node.literals != value.node.literals
-
-
-def _value_sentences(interior: Interior, blame: Blame, names: Names) -> Iterator[str]:
-    seen, match = blame.seen, interior.match(blame.seen)
-    if match.other is None or match.first is None or match.second is None:
-        yield "Its inputs agree. From here on the values have no like in the first run, up to the launch's result."
-        return
-    amount = how_much(match.share(match.size), match.share(match.allowance), names)
-    shape = match.other.node.shape
-    if seen.node.operation == operations.CONSTANT:
-        yield f"The function closes over an array {shape}, which {amount}"
-    elif interior.match(blame.origin).is_partial:
-        yield f"shard_map returns this as if it were the same on all devices. That result {shape} {amount}"
-    elif blame.origin is seen:
-        yield f"Its inputs agree. Its result {shape} {amount}"
-    else:
-        yield "Its inputs agree. What it makes of them has no like in the first run, so that may differ by right."
-        yield f"But the result {shape} of {name_of_operation(seen.node)}{at_line(seen.node.frame)} {amount}"
-    if seen.occurrence and kind_of(shape).size:
-        yield f"That is in pass {seen.occurrence:,} of its loop (from 0)."
-    if _has_other_constant(interior, seen):
-        first, second = (listed(each.literals) or "none" for each in (match.other.node, seen.node))
-        yield f"Its constant is {first} in the first run, and {second} in the second."
-    yield from patterns.of_array(match.first, match.second, match.allowance, shape)

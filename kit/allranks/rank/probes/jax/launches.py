@@ -233,16 +233,17 @@ class Launches:
         program = self._program_of(executable)
         for observer in self._observers:
             observer.python_launch(executable, program, arguments)
+        launch = functools.partial(call, executable.owner, *arguments)
         if follower := self.follower(executable.key):
-            call = functools.partial(_followed, follower, executable.kept(arguments), call)
+            launch = functools.partial(follower.around, executable.kept(arguments), launch)
         if program is None:
             self._rendezvous.prefer_the_real_one(executable, peers_have_it=False)
-            return call(executable.owner, *arguments)
+            return launch()
         self.before(program, dict(enumerate(executable.kept(arguments))))
         try:
             with self._set_aside():
                 self._rendezvous.prefer_the_real_one(executable, peers_have_it=program.kind == Kind.COLLECTIVE)
-                results = call(executable.owner, *arguments)
+                results = launch()
         except BaseException:
             self.abandon()
             raise
@@ -281,15 +282,6 @@ class Launches:
         self.programs[executable.key] = program
         weakref.finalize(executable.owner, self.programs.pop, executable.key, None).atexit = False
         return program
-
-
-def _followed(
-    follower: Follower, inputs: Sequence[object], call: Callable[..., Results], *arguments: object
-) -> Results:
-    follower.before(inputs)
-    results = call(*arguments)
-    follower.after(results)
-    return results
 
 
 def _result_to_watch(executable: Executable, program: Program, results: Results) -> object:

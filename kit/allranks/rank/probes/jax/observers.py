@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from allranks.guard.protocol import ValueDigests
@@ -20,6 +20,9 @@ class Follower(Protocol):
 
     def after(self, results: Sequence[object]) -> None:
         """It has been queued."""
+
+    def around(self, inputs: Sequence[object], launch: Callable[[], Sequence[object]]) -> Sequence[object]:
+        """Takes the place of both under Python dispatch, where JAX may make other launches to place the arguments."""
 
 
 class JaxObserver:

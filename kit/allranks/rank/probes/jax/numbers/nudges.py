@@ -212,7 +212,7 @@ class NudgedWalk(Walk[Traced]):
 
         def body(*shards: Any) -> list[Any]:
             strength, log = tree.unflatten(shards[len(operands) :])
-            with self._taps.in_map(log, jaxprs.mapped_axes(equation), context) as mapped:
+            with self._taps.in_map(log, equation, context) as mapped:
                 arguments = _with_data(operands, shards[: len(operands)])
                 results[:] = NudgedWalk(strength, self._taps).run(equation.params["jaxpr"], arguments, context)
             return [*(result.data for result in results), *jax.tree.leaves((strength, mapped.log))]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from allranks.arrays import projections
 from allranks.arrays.spelling import shape_of, spell_number
 from allranks.rank.probes import frames
 from allranks.rank.probes.jax.numbers import recipes
+from allranks.rank.probes.jax.private import jaxprs
 from allranks.rank.probes.jax.walk import Context
 from allranks.trace import operations, sketches
 from allranks.trace.entries.base import Frame
@@ -103,9 +105,14 @@ class NoTaps:
         is_silent = outer.is_silent or (max(outer.axes.values(), default=1) > 1 and not is_in_step)
         return self._inside(replace(outer, loop=loop or outer.loop, is_silent=is_silent), log)
 
-    def in_map(self, log: Log, axes: Mapping[Any, int], context: Context) -> Any:
-        outer = self._body
-        return self._inside(replace(outer, axes={**outer.axes, **axes}, mapped_at=_frame(context)), log)
+    def in_map(self, log: Log, equation: Any, context: Context) -> Any:
+        """A context for the body of a shard_map. Its place is the mapped function, since its caller says little."""
+        outer, place = self._body, jaxprs.definition(equation.params["jaxpr"])
+        mapped_at = _frame(context)
+        if place and frames.is_users(place[0]):
+            mapped_at = frames.describe([place])[0]
+        axes = {**outer.axes, **jaxprs.mapped_axes(equation)}
+        return self._inside(replace(outer, axes=axes, mapped_at=mapped_at), log)
 
     @contextlib.contextmanager
     def _inside(self, body: Body, log: Log) -> Iterator[Body]:
@@ -216,7 +223,10 @@ def _has_numbers(data: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _placed_sketches(data: Any, split: tuple[tuple[Any, int], ...]) -> Any:
-    """This device's sketch for each of the `placements`. `split` has the name and size of each mesh axis."""
+    """This device's sketch for each of the `placements`, and two that only the first and the last device fill.
+
+    `split` has the name and size of each mesh axis.
+    """
     is_key = jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key)
     dimensions = data.ndim
     if is_key:
@@ -234,7 +244,10 @@ def _placed_sketches(data: Any, split: tuple[tuple[Any, int], ...]) -> Any:
         factors.append(projections.signs(indices, axis, numbers.dtype, jnp).reshape(length, -1))
     sums = projections.project(numbers, factors, jnp).reshape(len(ways), sketches.SUMS)
     rest = jnp.stack([jnp.sum(numbers * numbers), marked])
-    return jnp.concatenate([sums, jnp.broadcast_to(rest, (len(ways), 2))], axis=1)
+    rows = jnp.concatenate([sums, jnp.broadcast_to(rest, (len(ways), 2))], axis=1)
+    device = _position(0, (0,) * len(split), split)
+    is_at_end = jnp.stack([device == 0, device == math.prod(size for _, size in split) - 1])
+    return jnp.concatenate([rows, rows[:1] * is_at_end[:, np.newaxis]])
 
 
 def _position(axis: int, placement: sketches.Placement, split: Sequence[tuple[Any, int]]) -> Any:

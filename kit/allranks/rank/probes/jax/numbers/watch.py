@@ -6,7 +6,7 @@ import contextlib
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any
@@ -70,6 +70,7 @@ class NumberWatch(JaxObserver):
         self._launch: _Launch | None = None  # between `before` and `after`
         self._unwritten: deque[_Launch] = deque()
         self._has_failed = False
+        self._is_paused = False
 
     def begin_cell(self) -> None:
         was_on, checks = self in self._observers, self._recorder.checks
@@ -122,9 +123,21 @@ class NumberWatch(JaxObserver):
     def _is_wanted(self) -> bool:
         """Whether a launch from here is the program's own."""
         recorder = self._recorder
-        if self._has_failed or self._book.is_full or get_ident() != recorder.thread:
+        if self._has_failed or self._is_paused or self._book.is_full or get_ident() != recorder.thread:
             return False
         return not (recorder.replaying or recorder.looking or recorder.tracing)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Pass over the launches that this thread makes meanwhile."""
+        was_paused = self._is_paused
+        if get_ident() == self._recorder.thread:
+            self._is_paused = True
+        try:
+            yield
+        finally:
+            if get_ident() == self._recorder.thread:
+                self._is_paused = was_paused
 
     def _note_built(self, array: Any) -> None:
         if self._is_wanted():
@@ -260,6 +273,13 @@ class _Follower:
 
     def after(self, results: Sequence[object]) -> None:
         self.watch.take_results(results)
+
+    def around(self, inputs: Sequence[object], launch: Callable[[], Sequence[object]]) -> Sequence[object]:
+        self.before(inputs)
+        with self.watch.paused():
+            results = launch()
+        self.after(results)
+        return results
 
 
 def _obstacle(error: Exception) -> str:

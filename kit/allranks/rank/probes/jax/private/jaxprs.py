@@ -137,6 +137,14 @@ def function_name(jaxpr: Any) -> str:
     return str(opened(jaxpr)[0].debug_info.func_name)
 
 
+def definition(jaxpr: Any) -> tuple[str, int, str] | None:
+    """The file, first line and name of the function that was traced."""
+    line = opened(jaxpr)[0].debug_info.func_lineno
+    if not line:
+        return None
+    return source_file(jaxpr), line, function_name(jaxpr)
+
+
 def called_jaxpr(equation: Any) -> Any:
     """The function that an equation merely calls. None for any other equation."""
     if equation.primitive.name not in _CALLS:
