@@ -22,6 +22,7 @@ from allranks.trace import sketches
 LARGEST = {4: 1e15, 8: 1e150}  # by the size of a float: the sum of such squares does not overflow
 _WHOLE_NUMBERS = 16_777_213  # a prime, below which a float32 holds all of them
 _KEY_RESIDUES = 251  # all that is kept of a random key's words, which may be secret
+_LARGEST_PRODUCT = 1 << 18  # multiplications, for which OpenBLAS takes one thread
 _PERIOD = 4096  # indices. A longer axis is folded in two, so that its signs need little memory.
 
 
@@ -62,12 +63,23 @@ def project(numbers: Any, factors: Sequence[Any], xp: Any = np) -> Any:
     longest = max(range(last, -1, -1), key=numbers.shape.__getitem__)  # it goes first, so that little is left
     if longest != last:
         numbers = numbers.transpose(*range(longest), *range(longest + 1, last + 1), longest)
-    options = {} if xp is np else {"precision": "highest"}  # or an accelerator would drop most digits
-    sums = xp.matmul(numbers, factors[longest], **options)
+    if xp is np:
+        sums = _product_on_one_thread(numbers, factors[longest])
+    else:
+        sums = xp.matmul(numbers, factors[longest], precision="highest")  # or an accelerator would drop most digits
     for axis in range(last, -1, -1):
         if axis != longest:
             sums = (sums * factors[axis]).sum(axis=-2)
     return sums
+
+
+def _product_on_one_thread(numbers: np.ndarray, factor: np.ndarray) -> Any:
+    """Multiply in small pieces. A larger one wakes OpenBLAS's threads, which then spin on the job's cores."""
+    step = max(1, _LARGEST_PRODUCT // factor.size)
+    if numbers.ndim == 1 or numbers.shape[-2] <= step:
+        return numbers @ factor
+    pieces = [numbers[..., row : row + step, :] @ factor for row in range(0, numbers.shape[-2], step)]
+    return np.concatenate(pieces, axis=-2)
 
 
 def cleared(numbers: Any, xp: Any = np) -> tuple[Any, Any]:
