@@ -137,8 +137,11 @@ class _Launches:
         blame: Blame | None = None,
     ) -> None:
         pair = excess.pair
-        odd = [each.position for each in excess.odd_inputs if each.pair is pair]
         allowed = np.maximum(pair.inputs.matching.floors * pair.inputs.norms, excess.drifts)
+        inputs = _points(pair.inputs, allowed, (), pair.second.frame)
+        for odd in excess.odd_inputs:
+            if odd.pair is pair:
+                inputs[odd.position] = inputs[odd.position]._replace(frame=wording.place_of_input(odd), is_blamed=True)
         miscomputed = None
         if interior and blame and inner_wording.is_miscomputed(interior, blame):
             miscomputed = partitioner.miscomputed_of(blame.origin, pair.second.function)
@@ -147,7 +150,7 @@ class _Launches:
             words,
             site,
             pair.title,
-            inputs=_points(pair.inputs, allowed, odd, pair.second.frame),
+            inputs=inputs,
             results=_points(pair.results, excess.allowances, excess.beyond.tolist(), pair.second.frame),
             operations=list(_operations(interior, blame)) if interior and blame else (),
             miscomputed=miscomputed,
