@@ -15,9 +15,14 @@ KINDS = {"plain": Plain, "plain again, as a control": Plain, "record": Recorded}
 TURN_SECONDS = 1.0  # a suspended agent finds all its timers due, and the longest run for a second
 
 
+class WithNumbers(Recorded):
+    starter = (*Recorded.starter, "--numbers")
+
+
 def main():
     compare(side=1024, starts=3, turns=10)
     compare(side=256, starts=1, turns=5)
+    compare_numbers(turns=7)
 
 
 def compare(side, starts, turns):
@@ -44,6 +49,18 @@ def compare(side, starts, turns):
     report(f"an iteration on {side} x {side} points, {starts * turns} turns of {duration(TURN_SECONDS)}", iterations)
     report("start and exit", start_and_exit)
     report(f"the whole job of {turns * count:,} iterations, {starts} rounds", whole)
+
+
+def compare_numbers(turns):
+    """What `record --numbers` costs, which sketches both reductions of an iteration."""
+    with ExitStack() as stack:
+        jobs = {}
+        for name, kind in {"plain": Plain, "record": Recorded, "record --numbers": WithNumbers}.items():
+            jobs[name] = stack.enter_context(closing(kind(SOLVER, "mpi", ONE_THREAD)))
+        for side, count in ((1024, 100), (256, 1000)):
+            turn = f"time_iterations({side}, {count})"
+            ways = {name: functools.partial(job.measure, turn) for name, job in jobs.items()}
+            report(f"an iteration on {side} x {side} points, {turns} turns of {count:,}", interleave(ways, turns))
 
 
 def _iterations_in_a_turn(side):

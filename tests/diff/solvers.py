@@ -105,6 +105,7 @@ mass = comm.allreduce(float(u.sum()))
     "every form": """
 u, total = own(rng.normal(size=(24, 3))), np.zeros(3)
 settings = comm.bcast({"name": "secret", "rate": 0.5, "shape": (2, 3)} if rank == 0 else None)
+comm.Bcast(bytearray(b"secret"))  # text is not sketched
 comm.Bcast([total, MPI.DOUBLE], root=size - 1)
 if rank == size - 1:
     total[:] = u.sum(0)

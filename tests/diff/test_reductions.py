@@ -1,5 +1,6 @@
 """`diff` on the reductions of real ranks. All programs run as cells: first on one rank, and then on two."""
 
+import subprocess
 from dataclasses import dataclass, replace
 
 import pytest
@@ -9,7 +10,7 @@ from allranks.protocol.checks import Rerun
 from allranks.report import Report, compared, evidence_of
 from allranks.trace.cell import Pair
 from tests.diff.solvers import COMMON, FAULTY, HEALTHY
-from tests.ranks import words
+from tests.ranks import ALLRANKS, words
 
 pytestmark = pytest.mark.slow
 
@@ -110,3 +111,13 @@ def test_traces_do_not_tell_a_creeping_fault_from_chaos(runs, name):
 def test_an_edited_line_is_still_paired(runs, pool):
     report = run(pool.get(2, "mpi"), FAULTY["a lost remainder"].replace("n % 2", "n % 3"))
     assert allranks.diff(runs["a lost remainder"].second, report).cause == "differs"
+
+
+def test_the_further_runs_of_a_script_end_at_their_last_reduction(tmp_path):
+    log = tmp_path / "ends"
+    ending = f"if rank == 0: print('end', file=open({str(log)!r}, 'a'), flush=True)"
+    (tmp_path / "solver.py").write_text(COMMON + FAULTY["an unseeded generator"] + ending)
+    done = subprocess.run([ALLRANKS, "diff", "solver.py", "-n", "2"], cwd=tmp_path, capture_output=True, text=True)
+    assert "It also differs between two runs on 1 rank" in done.stdout, done
+    assert "run 4" in done.stderr
+    assert log.read_text().split() == ["end", "end"]

@@ -12,6 +12,7 @@ from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunCompar
 from allranks.diagnosis.numbers.reductions import reasons, wording
 from allranks.diagnosis.numbers.reductions.calls import Reduction, pair_lines, read_lines
 from allranks.diagnosis.numbers.reductions.series import Series
+from allranks.diagnosis.numbers.wording import PLAIN_NAMES
 from allranks.english import counted, listed
 from allranks.protocol.checks import Rerun
 from allranks.source.clocks import has_measurements
@@ -43,7 +44,7 @@ class _Reductions:
         self._is_unrepeated = self._unrepeated()
         self._stopped_at: Reduction | None = None
 
-        names = ("the first run", "the second")
+        names = PLAIN_NAMES
         if self._factor != 1:
             names = counted(pair.first.size, "rank"), f"{second.size:,}"
         self.comparison = RunComparison(names, are_unrelated=not self._pairing.is_related)
