@@ -68,6 +68,7 @@ def test_the_default_timeouts():
         ("--no-guard", {"guard": False}),
         ("--no-values", {"values": False}),
         ("--nans", {"nans": True}),
+        ("--numbers", {"numbers": True}),
         ("--deep", {"deep": True}),
         ("--timeout 5", {"timeout": 5}),
     ],
@@ -112,7 +113,7 @@ def test_a_cell_takes(line):
     assert grammar.CELL.read(line) != grammar.CELL.read("")
 
 
-@pytest.mark.parametrize("cause", PROMISED["causes"])
+@pytest.mark.parametrize("cause", [cause for cause in PROMISED["causes"] if cause != "differs"])  # only `diff` says it
 def test_a_cell_can_expect(cause):
     assert grammar.CELL.read(f"--expect {cause}").expect == cause
 

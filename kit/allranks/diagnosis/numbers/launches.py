@@ -64,7 +64,7 @@ class Survey:
     points: list[Point] = field(default_factory=list)
     harmless: dict[tuple[Key, int], OddInput] = field(default_factory=dict)  # by function and position
 
-    _partners: dict[SketchedCall, SketchedCall] = field(default_factory=dict)  # in the first run, of those compared
+    _agreed: dict[SketchedCall, CallPair] = field(default_factory=dict)  # by the launch of the second run
     _tainted: dict[Result, list[OddInput]] = field(default_factory=dict)  # results that cannot be compared
     _steady: set[tuple[Key, int]] = field(default_factory=set)  # inputs that were equal though others had drifted
 
@@ -79,7 +79,7 @@ class Survey:
                 continue
             if self.excess or self.stopped_at:
                 self._add_point(pair, self.allowances.at_once(pair))
-            elif self.drift and overhang.intersection(_source_calls(pair)):
+            elif self.drift and overhang and overhang.intersection(_source_calls(pair)):
                 self.stopped_at = pair
             else:
                 self._judge(pair, pairing.pairs)
@@ -124,7 +124,7 @@ class Survey:
             is_gradual = bool(np.all(results.sizes[beyond] <= by_launch[beyond]))
             self.excess = Excess(pair, allowed, np.array(beyond), news or odd, drifts, is_gradual)
             return
-        self._partners[pair.second] = pair.first
+        self._agreed[pair.second] = pair
         self._note_agreement(pair, odd, excused)
 
     def _note_agreement(self, pair: CallPair, odd: Sequence[OddInput], excused: list[int]) -> None:
@@ -145,7 +145,7 @@ class Survey:
             self.largest = Point(pair.title, pair.second.frame, overall, 0)
         if self.creep or pair.second.number < _FEWEST_IN_LOOP or self.allowances.over_the_run(pair) is not None:
             return
-        added_up = len(self._partners) * self.allowances.at_once(pair)
+        added_up = len(self._agreed) * self.allowances.at_once(pair)
         is_creeping = (sizes > added_up) & (shares > _LEAST_CREEP)
         if is_creeping.any():
             self.creep = Point(pair.title, pair.second.frame, float(shares[is_creeping].max()), 0)
@@ -155,9 +155,10 @@ class Survey:
         matching = pair.inputs.matching
         first = pair.first.sources[matching.in_first[position]]
         second = pair.second.sources[matching.in_second[position]]
-        if first is None or second is None:
+        if first is None or second is None or second.call not in self._agreed:
             return False
-        return self._partners.get(second.call) is first.call and first.position == second.position
+        maker = self._agreed[second.call]
+        return maker.first is first.call and maker.results.matching.partners.get(second.position) == first.position
 
     def _host_allowance(self, pair: CallPair, position: int) -> float:
         """The host may have computed an input from results that had drifted, unless it has shown that it does not."""
@@ -184,7 +185,7 @@ class Survey:
         """Whether the next launch that takes a result makes it agree, as when it divides a sum by the devices."""
         matching = pair.results.matching
         result, shape = Result(pair.second, matching.in_second[position]), matching.second[position].shape
-        start = pairs.index(pair)
+        start = len(self._agreed)  # its position among the pairs
         for later in pairs[start + 1 : start + 1 + 2 * len(matching.second)]:
             if result in later.second.sources:
                 results = later.results

@@ -35,7 +35,7 @@ class Loss(enum.Enum):
 _ADVICE = {
     Loss.OPTIMISER: "Save and restore the optimiser's state with the weights.",
     Loss.STATE: "Save and restore all of the state that the step returns.",
-    Loss.COUNT: "Save and restore the step's number.",
+    Loss.COUNT: "Save and restore the step's number, and any other count.",
     Loss.KEY: "Save and restore the random key, and any count that is folded into it.",
     Loss.PLACE: "Save the loader's position with the checkpoint, or skip the batches that were used.",
 }

@@ -86,11 +86,12 @@ def counterparts(in_first: ByKey, in_second: ByKey) -> ByKey:
 
 
 def _own_functions(in_one: ByKey, in_other: ByKey) -> defaultdict[tuple[str, ...], list[Key]]:
-    """The user's functions that the other run lacks, by the shapes of their results."""
+    """The user's functions that the other run lacks, by the shapes of their results. A version may add a metric."""
     by_shapes = defaultdict(list)
     for key, calls in in_one.items():
         if key not in in_other and not calls[0].function.is_of_jax:
-            by_shapes[tuple(sorted(calls[0].shapes[1]))].append(key)
+            shapes = [shape for shape in calls[0].shapes[1] if kind_of(shape).size > 1]
+            by_shapes[tuple(sorted(shapes))].append(key)
     return by_shapes
 
 

@@ -172,13 +172,15 @@ def _steps_before(calls: Sequence[SketchedCall], steps: Sequence[SketchedCall]) 
 
 
 def _without_warm_up(launches: Sequence[SketchedCall]) -> Sequence[SketchedCall]:
-    """Leave out the first launches, if they are thrown away while a later one hands on its results."""
+    """Leave out the first launches, if what they compute is thrown away while a later one hands it on."""
     for number, (launch, following) in enumerate(itertools.pairwise(launches[: _MOST_WARM_UPS + 2])):
-        taken = {row.tobytes() for row in launch.inputs.rows}
-        for result in _handed_on(launch, following).values():
-            kind = kind_of(launch.function.results[result].shape)
-            if kind.step and kind.size > 1 and launch.results.rows[result].tobytes() not in taken:
-                return launches[number:]
+        inputs, computed = {row.tobytes() for row in launch.inputs.rows}, set()
+        for position, (array, row) in enumerate(zip(launch.function.results, launch.results.rows)):
+            kind = kind_of(array.shape)
+            if kind.step and kind.size > 1 and row.tobytes() not in inputs:
+                computed.add(position)
+        if not computed or computed.intersection(_handed_on(launch, following).values()):
+            return launches[number:]
     return launches
 
 

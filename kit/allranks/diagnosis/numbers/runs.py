@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from allranks.trace.tables import Site
 
 _ANONYMOUS = re.compile(r"_*(lambda|unknown|unnamed\w*|fun|wrapped)_*|<.*")
 _NOT_CODE = re.compile(r"\s+|#.*")
+_LARGEST_ROUNDING = 1e200  # no sketch is that large
 
 Key = tuple[str, str]  # the same for one function's calls in both runs
 
@@ -51,8 +52,7 @@ class _RankCall(NamedTuple):
 class _RankTable:
     """A rank's calls, and all of its sketches as one matrix."""
 
-    def __init__(self, stored: RankNumbers) -> None:
-        functions = {function.id: function for function in stored.functions}
+    def __init__(self, stored: RankNumbers, functions: Mapping[int, SketchedFunction]) -> None:
         self.calls: list[_RankCall] = []
         self.roundings = {rounding.call: rounding for rounding in stored.roundings if _is_sound(rounding)}
         self.profiles = {profile.sketch: profile for profile in stored.profiles}
@@ -187,7 +187,9 @@ class Run:
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
-        self.tables = {rank: _RankTable(seen.numbers) for rank, seen in sorted(cell.ranks.items()) if seen.numbers}
+        stored = {rank: seen.numbers for rank, seen in sorted(cell.ranks.items()) if seen.numbers}
+        functions = {function.id: function for numbers in stored.values() for function in numbers.functions}
+        self.tables = {rank: _RankTable(numbers, functions) for rank, numbers in stored.items()}
         self._makers: dict[int, dict[int, Result]] = {}
         self.calls = self._merged()
         self.first_launches = {call.function.id: call for call in reversed(self.calls)}  # by program
@@ -268,7 +270,7 @@ def by_key(calls: Sequence[SketchedCall]) -> dict[Key, list[SketchedCall]]:
 
 
 def _is_sound(rounding: Rounding) -> bool:
-    return all(0 <= size < math.inf for size in (*rounding.fine, *rounding.coarse))
+    return all(0 <= size < _LARGEST_ROUNDING for size in (*rounding.fine, *rounding.coarse))
 
 
 def _key(function: SketchedFunction, site: Site) -> Key:

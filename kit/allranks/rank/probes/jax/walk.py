@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from jax.extend.core import Literal
-
 from allranks.rank.probes import frames
 from allranks.rank.probes.jax.private import jaxprs
 
@@ -65,7 +63,7 @@ class Walk(abc.ABC, Generic[V]):
         def read(variables: Sequence[Any], context: Context) -> list[V]:
             found = []
             for variable in variables:
-                if isinstance(variable, Literal):
+                if isinstance(variable, jaxprs.Literal):
                     found.append(self._literal(variable.val, context))
                 else:
                     found.append(values[variable])
@@ -78,7 +76,7 @@ class Walk(abc.ABC, Generic[V]):
                 if variable in last_use:
                     values[variable] = result
             for variable in equation.invars:
-                if not isinstance(variable, Literal) and last_use[variable] is equation:
+                if not isinstance(variable, jaxprs.Literal) and last_use[variable] is equation:
                     values.pop(variable, None)
         return read(body.outvars, context)
 
@@ -107,10 +105,10 @@ def _last_uses(body: Any) -> dict[Any, Any]:
     last_use = {}
     for equation in body.eqns:
         for variable in equation.invars:
-            if not isinstance(variable, Literal):
+            if not isinstance(variable, jaxprs.Literal):
                 last_use[variable] = equation
     for variable in body.outvars:
-        if not isinstance(variable, Literal):
+        if not isinstance(variable, jaxprs.Literal):
             last_use[variable] = None
     return last_use
 

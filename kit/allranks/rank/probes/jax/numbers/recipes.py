@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
@@ -159,7 +158,9 @@ def _dtype(dtype: Any) -> str:
 @functools.cache
 def _public_name(thing: Any) -> str:
     """Of a primitive, or of the class of a parameter."""
-    for module in (jax.lax, jax.lax.linalg, jax.extend.core.primitives):
+    from jax.extend.core import primitives  # only now, since the import empties JAX's caches
+
+    for module in (jax.lax, jax.lax.linalg, primitives):
         for name, value in vars(module).items():
             if value is thing and not name.startswith("_"):
                 return f"{module.__name__}.{name}"

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 
 from allranks.rank.probes.jax.private import jaxprs
 
@@ -33,7 +32,7 @@ class Uses:
         made_of = dict(zip(reversed(body.invars), reversed(arguments)))
 
         def read(variable: Any) -> Inputs:
-            if isinstance(variable, Literal) or _is_float(variable):
+            if isinstance(variable, jaxprs.Literal) or _is_float(variable):
                 return frozenset()
             return made_of.get(variable, frozenset())
 

@@ -61,7 +61,7 @@ class NumberWatch(JaxObserver):
         self._hooks = Patches()
         patches.on_undo(self._hooks.undo)
         self._functions: dict[int, FollowedFunction | None] = {}  # by `Executable.key`
-        self._rerun = Rerun(measures_rounding=True)
+        self._rerun = Rerun()
         self._forget_arrays()
 
     def _forget_arrays(self) -> None:
@@ -80,7 +80,7 @@ class NumberWatch(JaxObserver):
         if not checks.numbers:
             return
         self._book.begin_cell()
-        self._rerun = checks.rerun or self._rerun
+        self._rerun = checks.rerun or Rerun(measures_rounding=True)
         self._observers.append(self)
         self._hooks.on_undo(self._switch_off)
         hook_builders(self._hooks, self._note_built, "device_put")
@@ -88,6 +88,8 @@ class NumberWatch(JaxObserver):
             functions.replace_jaxprs(self._hooks, self._nudged)
 
     def end_cell(self) -> None:
+        if self not in self._observers:
+            return
         with self._guarded("the cell's last function"):
             self._write(waits=True)
         self._hooks.undo()

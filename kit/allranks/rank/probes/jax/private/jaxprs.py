@@ -15,6 +15,8 @@ from allranks.rank.probes.jax.private import refs
 from allranks.rank.probes.jax.private.imports import jax_module
 from allranks.rank.probes.patching import Patches
 
+# Not from jax.extend, whose import adds options to JAX. That makes it compile all of the user's functions again.
+Literal = jax_module("core").Literal
 _api = jax_module("api")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 _argument_names: weakref.WeakKeyDictionary[Any, Sequence[str]] = weakref.WeakKeyDictionary()  # by jaxpr
