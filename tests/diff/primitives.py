@@ -14,7 +14,8 @@ import msgspec
 import numpy as np
 from jax import lax
 
-from allranks.diagnosis.numbers import inside, partitioner
+from allranks.diagnosis.numbers import partitioner
+from allranks.diagnosis.numbers.inner_values import read_values
 from allranks.rank.probes.jax.numbers.nudges import NudgedWalk
 from allranks.rank.probes.jax.numbers.taps import Taps
 from allranks.trace.entries.numbers import Inside, SketchedFunction
@@ -62,7 +63,7 @@ def last_value(function, primitive):
     rows, count = jax.jit(tapped)(x)
     entry = Inside(tuple(nodes), np.array(rows, np.float64)[: int(count)].tobytes())
     stored = msgspec.json.decode(msgspec.json.encode(entry), type=Inside)
-    return [value for value in inside._values(stored, stored.rows) if value.node.operation == primitive][-1]
+    return [value for value in read_values(stored) if value.node.operation == primitive][-1]
 
 
 def tried(name):

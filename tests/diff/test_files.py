@@ -64,7 +64,7 @@ write("__pycache__/a.pyc", ""), write("jit/jit_step-{"a" * 64}-cache", ""), writ
     run(files.second_run(), f"open('../data/cache'){both}\nwrite('late', '')")
     cache = tmp_path / "data/cache"
     assert notes(files) == (
-        f"The second run read {cache}, which the first had written. These files remain: {cache} of the first run; "
+        f"The second run read {cache}, which the first had written. These files remain: {cache}, "
         "early/ of the first run, which the second may have read; fields.h5, result of the second run, in place of "
         "the first's; late of the second run; log of both runs together."
     )

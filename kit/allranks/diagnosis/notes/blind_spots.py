@@ -25,5 +25,8 @@ def custom_calls(evidence: Evidence) -> Iterable[str]:
 
 
 def skipped_values(evidence: Evidence) -> Iterator[str]:
-    if evidence.cell.no_values:
+    cell = evidence.cell
+    if cell.no_values and any(seen.numbers for seen in cell.ranks.values()):
+        yield "Values were not compared between ranks, as they are not under `diff` or with --no-values."
+    elif cell.no_values:
         yield "Values were not compared between ranks, because of --no-values."

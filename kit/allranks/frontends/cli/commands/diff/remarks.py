@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from allranks.english import joined, listed, size_text
 from allranks.frontends.cli.commands.diff.changes import folders_above
@@ -14,10 +14,10 @@ from allranks.protocol.file_uses import MOST_KEPT_BYTES
 _START_AFRESH = "have the script start afresh each time, as by an argument after `--` that turns its resumption off"
 
 
-def names(files: SharedFiles, paths: set[str]) -> str:
-    """List files. A folder that the runs have made stands for its files, if there are several and all are meant."""
+def names(files: SharedFiles, paths: set[str], alike: Collection[str] = ()) -> str:
+    """List files. A folder that the runs have made stands for several, if all others in it are `alike`."""
     whole = files.new_folders
-    for other in files.standing - paths:
+    for other in files.standing.difference(paths, alike):
         whole.difference_update(folders_above(other))
     by_name = defaultdict(list)
     for path in paths:
@@ -29,7 +29,7 @@ def names(files: SharedFiles, paths: set[str]) -> str:
 
 def _found_by_second(files: SharedFiles) -> str:
     if read := files.second.read:
-        return f"read {names(files, read)}, which the first had written"
+        return f"read {names(files, read, files.first.written)}, which the first had written"
     left = (files.first.written or files.first.new_folders) & files.own
     return f"found {names(files, left)}, which the first had left"
 
@@ -72,9 +72,9 @@ def on_what_remains(files: SharedFiles) -> Iterator[str]:
     of_both = first.written & second.extended
     overwritten = (first.written & second.written) - of_both
     of_first = first.written - second.changed
+    perhaps_read = ", which the second may have read" if of_first - second.read else ""
     clauses = {
-        "{} of the first run": of_first & second.read,
-        "{} of the first run, which the second may have read": of_first - second.read,
+        "{} of the first run" + perhaps_read: of_first,
         "{} of the second run, in place of the first's": overwritten,
         "{} of the second run": second.written - first.written,
         "{} of both runs together": of_both,
