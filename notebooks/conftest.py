@@ -32,7 +32,7 @@ VARYING = {
         r"  +": "  ",  # and the column widths that those set
     },
     "10_right_on_one_device": {
-        r"[\d.]+%": "SO MUCH",  # sketches and rounding depend on JAX and on the CPU
+        r"\d[\d.e-]*%": "SO MUCH",  # sketches and rounding depend on JAX and on the CPU
         r"(?<=20 launches on 1 device and 2)[^<\n]*": "",  # and so does whether the runs drift at all
     },
     "06_below_jax": {

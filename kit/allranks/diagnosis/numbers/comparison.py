@@ -138,10 +138,12 @@ class _Launches:
     ) -> None:
         pair = excess.pair
         allowed = np.maximum(pair.inputs.matching.floors * pair.inputs.norms, excess.drifts)
-        inputs = _points(pair.inputs, allowed, (), pair.second.frame)
-        for odd in excess.odd_inputs:
-            if odd.pair is pair:
-                inputs[odd.position] = inputs[odd.position]._replace(frame=wording.place_of_input(odd), is_blamed=True)
+        odd_inputs = [odd for odd in excess.odd_inputs if odd.pair is pair]
+        for odd in odd_inputs:
+            allowed[odd.position] = odd.allowance
+        inputs = _points(pair.inputs, allowed, [odd.position for odd in odd_inputs], pair.second.frame)
+        for odd in odd_inputs:
+            inputs[odd.position] = inputs[odd.position]._replace(frame=wording.place_of_input(odd))
         miscomputed = None
         if interior and blame and inner_wording.is_miscomputed(interior, blame):
             miscomputed = partitioner.miscomputed_of(blame.origin, pair.second.function)
