@@ -81,8 +81,8 @@ def test_two_cells_are_compared_and_that_is_shown_until_the_next_cell(kernel):
         (output,) = kernel.run(code).outputs
         return Image.open(io.BytesIO(base64.b64decode(output["image/png"]))).tobytes()
 
-    assert kernel.run("%%allranks --numbers --out before\ny = step(x)").text.endswith(", numbers kept")
-    kernel.run("%%allranks --numbers --out between\ny = step(2 * x)")
+    assert kernel.run("%%allranks --numbers --out before\ny = x\ny = step(y)").text.endswith(", numbers kept")
+    kernel.run("%%allranks --numbers --out between\ny = 2 * x\ny = step(y)")
     assert completed(kernel, "%ranks diff before bet") == ["%ranks diff before between"]
     assert kernel.run("%ranks diff before before").text.startswith("the runs agree: 1 launch")
     result = kernel.run("%ranks diff before between")
