@@ -21,7 +21,8 @@ from allranks.rank.probes.jax.numbers.taps import Taps
 from allranks.trace.entries.numbers import Inside, SketchedFunction
 from allranks.views.reproducer import script
 
-jax.config.update("jax_num_cpu_devices", 2)
+DEVICES = 'jax.config.update("jax_num_cpu_devices", 2)'  # which a process can do only once
+exec(DEVICES)
 SOME, MANY, DISTINCT = np.array([6, 1, 3, 1]), np.arange(200) % 5 + 2, np.array([6, 1, 3])
 OPERATIONS = {
     "gather": lambda x: x[SOME],
@@ -73,7 +74,7 @@ def tried(name):
         return None
     text, output = script(miscomputed), io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.suppress(SystemExit):
-        exec(text, {})
+        exec(text.replace(DEVICES, ""), {})
     return {"script": text, "output": output.getvalue()}
 
 
