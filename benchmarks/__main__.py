@@ -6,7 +6,7 @@ import sys
 
 PARTS = (
     "survey", "overhead", "training", "mpi", "solver", "diagnosis", "scale", "growth", "dashboard", "logs", "arrays",
-    "store", "sampling", "delays", "diff",
+    "store", "sampling", "delays", "sketches", "diff",
 )  # fmt: skip
 
 os.environ.update(JAX_PLATFORMS="cpu", MPI4JAX_NO_WARN_JAX_VERSION="1")

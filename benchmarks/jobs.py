@@ -137,6 +137,10 @@ class Recorded(Plain):
     starter = (ALLRANKS, "record", "--out", "trace", "--timeout", "3600")
 
 
+class RecordedWithNumbers(Plain):
+    starter = (*Recorded.starter, "--numbers")
+
+
 def _answer_of(job):
     lines = []
     for line in job.stderr:

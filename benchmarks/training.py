@@ -91,14 +91,14 @@ def main():
     compare(WORKLOAD, EPOCHS, ranks=2, starts=3)
 
 
-def compare(workload, epochs, *, ranks, starts, env=()):
+def compare(workload, epochs, *, ranks, starts, env=(), kinds=KINDS):
     """Start the jobs several times: a process keeps its luck with its memory's layout."""
     steps = {title: defaultdict(list) for title in epochs}
     start_and_exit = defaultdict(list)
     for _ in range(starts):
         with ExitStack() as stack:
             jobs, fixed = {}, {}
-            for name, kind in KINDS.items():
+            for name, kind in kinds.items():
                 began = time.perf_counter()
                 jobs[name] = stack.enter_context(
                     closing(kind(BINDING + workload + WITHOUT_SAVINGS, env=env, size=ranks))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.ranks import free_address
-from tests.recording.jobs import launched
+from tests.recording import jobs
 
 PROGRAMS = Path(__file__).with_name("programs")
 ROOT = Path(__file__).parents[2]
@@ -117,9 +117,9 @@ def log_of(program, source, way, folder):
     folder.mkdir()
     shutil.copy(PROGRAMS / "job.py", folder)
     (folder / program.file).write_text(source)
-    with launched(folder, [command(program, way)]) as (job,):
+    with jobs.launched(folder, [command(program, way)]) as (job,):
         job.wait(600)
-    return log_of(folder)
+    return jobs.log_of(folder)
 
 
 def verdict_in(folder):
