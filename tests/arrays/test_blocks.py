@@ -18,7 +18,7 @@ on_ranks = pytest.mark.cluster(2, devices=2)
 AS_ON_AN_ACCELERATOR = """
 from unittest import mock
 from allranks.arrays import blocks, digests
-accelerator = mock.patch.multiple(blocks, _is_in_host_memory=lambda *_: False, _MOST_COPIED_WHOLE=0, _PATIENCE=1)
+accelerator = mock.patch.multiple(blocks, is_in_host_memory=lambda *_: False, _MOST_COPIED_WHOLE=0, _PATIENCE=1)
 """
 
 

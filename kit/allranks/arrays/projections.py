@@ -23,6 +23,7 @@ LARGEST = {4: 1e15, 8: 1e150}  # by the size of a float: the sum of such squares
 _WHOLE_NUMBERS = 16_777_213  # a prime, below which a float32 holds all of them
 _KEY_RESIDUES = 251  # all that is kept of a random key's words, which may be secret
 _LARGEST_PRODUCT = 1 << 18  # multiplications, for which OpenBLAS takes one thread
+_LARGEST_STACKED = 8192  # elements. To copy more takes longer than the calls that it saves.
 _PERIOD = 4096  # indices. A longer axis is folded in two, so that its signs need little memory.
 
 
@@ -58,18 +59,16 @@ def _hashed(indices: Any, axis: int, digit: int, dtype: Any, xp: Any) -> Any:
 
 
 def project(numbers: Any, factors: Sequence[Any], xp: Any = np) -> Any:
-    """The signed sums. `factors` has a matrix for each axis, with a row for each index and a column for each sum."""
-    last = numbers.ndim - 1
-    longest = max(range(last, -1, -1), key=numbers.shape.__getitem__)  # it goes first, so that little is left
-    if longest != last:
-        numbers = numbers.transpose(*range(longest), *range(longest + 1, last + 1), longest)
+    """The signed sums over the last axes. `factors` has a matrix for each, with a row for each index."""
+    by_axis = dict(enumerate(factors, numbers.ndim - len(factors)))
+    longest = max(reversed(by_axis), key=numbers.shape.__getitem__)  # it goes first, so that little is left
+    numbers = numbers.transpose(*range(longest), *range(longest + 1, numbers.ndim), longest)
     if xp is np:
-        sums = _product_on_one_thread(numbers, factors[longest])
+        sums = _product_on_one_thread(numbers, by_axis.pop(longest))
     else:
-        sums = xp.matmul(numbers, factors[longest], precision="highest")  # or an accelerator would drop most digits
-    for axis in range(last, -1, -1):
-        if axis != longest:
-            sums = (sums * factors[axis]).sum(axis=-2)
+        sums = xp.matmul(numbers, by_axis.pop(longest), precision="highest")  # or an accelerator would drop digits
+    for factor in reversed(by_axis.values()):
+        sums = xp.einsum("...ik,ik->...k", sums, factor) if xp is np else (sums * factor).sum(axis=-2)
     return sums
 
 
@@ -105,6 +104,26 @@ def add_sketch(row: np.ndarray, shard: np.ndarray, starts: Sequence[int], *, is_
             row[sketches.MARKED] += marked
         row[sketches.SQUARES] += squares
         row[: sketches.SUMS] += _sums(numbers, first, np)
+
+
+def sketches_of_stack(stack: np.ndarray, starts: Sequence[int], *, is_key: bool = False) -> np.ndarray:
+    """Sketch small shards that lie along the first axis. NumPy takes about as long for all as for one."""
+    numbers = numbers_of(stack.reshape(len(stack), *(stack.shape[1:] or (1,))), is_key=is_key)
+    rows = np.zeros((len(stack), sketches.LENGTH))
+    flat = numbers.reshape(len(stack), -1)
+    with np.errstate(all="ignore"):
+        rows[:, sketches.SQUARES] = np.einsum("ai,ai->a", flat, flat)
+        rows[:, : sketches.SUMS] = project(
+            numbers, _factors(numbers.shape[1:], _padded(starts, numbers.ndim - 1), numbers.dtype)
+        )
+    for spoilt in np.flatnonzero(~(rows[:, sketches.SQUARES] < LARGEST[numbers.itemsize] ** 2)):
+        rows[spoilt] = 0
+        add_sketch(rows[spoilt], stack[spoilt], starts, is_key=is_key)
+    return rows
+
+
+def can_be_stacked(shape: Sequence[int]) -> bool:
+    return 0 < math.prod(shape) <= _LARGEST_STACKED and max(shape, default=1) <= _PERIOD
 
 
 def add_profile(axes: Sequence[np.ndarray], shape: Sequence[int], shard: np.ndarray, starts: Sequence[int]) -> None:

@@ -15,6 +15,7 @@ from allranks.arrays.spelling import shape_of
 from allranks.protocol.checks import Rerun
 from allranks.rank.probes import jax_frames
 from allranks.rank.probes.jax.arguments import leaves_in_progress
+from allranks.rank.probes.jax.numbers.shards import Plan
 from allranks.rank.probes.jax.numbers.twins import Twin
 from allranks.rank.probes.jax.numbers.uses import Uses
 from allranks.rank.probes.jax.private import functions, jaxprs
@@ -35,10 +36,11 @@ class FollowedFunction:
     constants: int  # among its inputs. They are left out, since older versions of JAX build them into the program.
     id: int = 0  # once the entry has been written
     launches: int = 0  # in this cell
+    plan: Plan | None = None  # for its results
     has_twin: bool = False
 
     def wants_twin(self, rerun: Rerun) -> bool:
-        if not self.entry.results:
+        if not self.entry.results or not (self.has_sums or self.entry.inputs):  # nothing would be nudged
             return False
         if self.entry.is_of_jax:  # there are many, and only those on several devices are compared
             return self.has_sums and self.entry.devices > 1 and not rerun.last_calls

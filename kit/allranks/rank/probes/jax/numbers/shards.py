@@ -34,44 +34,95 @@ class _Layout(NamedTuple):
     is_on_host: bool
 
 
+class _Kind(NamedTuple):
+    """Shards that are sketched alike."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    starts: Starts
+    is_key: bool
+
+
+class _Places(NamedTuple):
+    """Of some shards: the array that each belongs to, and its position among that array's shards."""
+
+    arrays: list[int]
+    positions: list[int]
+
+    def add(self, array: int, position: int) -> None:
+        self.arrays.append(array)
+        self.positions.append(position)
+
+    def among(self, shards: Sequence[Sequence[Any]]) -> list[Any]:
+        return [shards[array][position] for array, position in zip(self.arrays, self.positions)]
+
+
+class Plan:
+    """How to sketch some arrays together. It also serves later arrays of the same shapes and shardings."""
+
+    def __init__(self, values: Sequence[Any], are_keys: Sequence[bool]) -> None:
+        self.blank = np.zeros((len(values), sketches.ROW))
+        self.is_wide = False
+        self.on_host: dict[_Kind, _Places] = {}
+        self.on_devices: dict[Any, tuple[list[_Kind], _Places]] = {}
+        for array, (value, is_key) in enumerate(zip(values, are_keys)):
+            handles, layout = _shards(value), _layout_of(value)
+            self.blank[array, sketches.SHARE], self.blank[array, sketches.PART] = layout.share, layout.part
+            for position, starts in zip(layout.positions, layout.starts):
+                shard = handles[position]
+                kind = _Kind(shard.shape, shard.dtype, starts, is_key)
+                self.is_wide |= shard.dtype.char in "dD"
+                if layout.is_on_host:
+                    self.on_host.setdefault(kind, _Places([], [])).add(array, position)
+                else:
+                    [device] = shard.sharding.device_set
+                    kinds, places = self.on_devices.setdefault(device, ([], _Places([], [])))
+                    kinds.append(kind)
+                    places.add(array, position)
+
+
 class Rows:
     """The sketches of some arrays. Those from devices are read only when they are asked for."""
 
     def __init__(self) -> None:
-        self._rows: list[np.ndarray] = []
-        self._awaited: list[tuple[np.ndarray, Any]] = []
+        self._blocks: list[np.ndarray] = []
+        self._awaited: list[tuple[np.ndarray, list[int], Any]] = []  # a block, some of its rows, and their sketches
         self._is_wide = False
-
-    def __len__(self) -> int:
-        return len(self._rows)
+        self.count = 0
 
     @property
     def is_ready(self) -> bool:
-        return not self._awaited or bool(self._awaited[-1][1].is_ready())
+        return all(sketched.is_ready() for _, _, sketched in self._awaited)
 
-    def add(self, value: Any, *, is_key: bool) -> None:
-        row = np.zeros(sketches.ROW)
-        self._rows.append(row)
-        shards, layout = _shards(value)
-        for shard, starts in zip(shards, layout.starts):
-            self._is_wide |= shard.dtype.char in "dD"
-            if layout.is_on_host:
-                projections.add_sketch(row, np.asarray(shard), starts, is_key=is_key)
-            else:
-                [device] = shard.sharding.device_set
-                self._awaited.append((row, _program(shard.shape, shard.dtype, starts, is_key, device)([shard])))
-        row[sketches.SHARE], row[sketches.PART] = layout.share, layout.part
+    def add(self, plan: Plan, values: Sequence[Any]) -> None:
+        block, shards = plan.blank.copy(), list(map(_shards, values))
+        for kind, places in plan.on_host.items():
+            own = places.among(shards)
+            if len(own) > 1 and projections.can_be_stacked(kind.shape):
+                stack = np.array(own)
+                block[places.arrays, : sketches.LENGTH] += projections.sketches_of_stack(
+                    stack, kind.starts, is_key=kind.is_key
+                )
+                continue
+            for array, shard in zip(places.arrays, own):
+                projections.add_sketch(block[array], np.asarray(shard), kind.starts, is_key=kind.is_key)
+        for device, (kinds, places) in plan.on_devices.items():
+            self._awaited.append((block, places.arrays, _program(tuple(kinds), device)(places.among(shards))))
+        self._blocks.append(block)
+        self._is_wide |= plan.is_wide
+        self.count += len(block)
 
     def read(self) -> np.ndarray:
         with jax.transfer_guard("allow"):
-            for row, sketch in self._awaited:
-                row[: sketches.LENGTH] += np.asarray(sketch)
-        return np.array(self._rows, np.float64 if self._is_wide else np.float32)
+            for block, arrays, sketched in self._awaited:
+                block[arrays, : sketches.LENGTH] += np.asarray(sketched)
+        return np.concatenate(self._blocks, dtype=np.float64 if self._is_wide else np.float32)
 
 
 def profile(value: Any, sketch: int) -> Profile | None:
     """None for an array that has no axis to look along, or that is too large to read on the host."""
-    shards, layout = _shards(value)
+    handles, layout = _shards(value), _layout_of(value)
+    shards = [handles[position] for position in layout.positions]
     shape = np.shape(plain_array(value))
     if not shards or not 1 < math.prod(shape) <= _LARGEST_PROFILED / layout.share:
         return None
@@ -82,18 +133,28 @@ def profile(value: Any, sketch: int) -> Profile | None:
     return Profile(sketch, tuple(bins.tobytes() for bins in axes))
 
 
-def _shards(value: Any) -> tuple[list[Any], _Layout]:
-    array = plain_array(value)
-    if not buffers.is_concrete_array_type(type(array)):
-        array = plain_array(refs.contents(array))
-    if buffers.is_concrete_array_type(type(array)):
-        layout, handles = _layout(array.sharding, array.shape, array.dtype), buffers.local_handles(array)
-        return [handles[position] for position in layout.positions], layout
-    data = np.asarray(array)
-    data = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)  # as the launch will take it
+def _on_devices(value: Any) -> Any:
+    """The JAX array that a value is or holds, or None for host data."""
+    if not buffers.is_concrete_array_type(type(value)):
+        value = plain_array(refs.contents(value))
+    if buffers.is_concrete_array_type(type(value)):
+        return value
+    return None
+
+
+def _shards(value: Any) -> list[Any]:
+    if (array := _on_devices(value)) is not None:
+        return buffers.local_handles(array)
+    data = np.asarray(value)
     if not data.itemsize:  # the gradient of an integer
-        data = np.zeros(data.shape, bool)
-    return [data], _Layout([0], [(0,) * data.ndim], 1, 0, is_on_host=True)
+        return [np.zeros(data.shape, bool)]
+    return [data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)]  # as the launch will take it
+
+
+def _layout_of(value: Any) -> _Layout:
+    if (array := _on_devices(value)) is not None:
+        return _layout(array.sharding, array.shape, array.dtype)
+    return _Layout([0], [(0,) * np.ndim(value)], 1, 0, is_on_host=True)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -111,12 +172,16 @@ def _layout(sharding: Any, shape: tuple[int, ...], dtype: Any) -> _Layout:
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(
-    shape: tuple[int, ...], dtype: Any, starts: Starts, is_key: bool, device: Any
-) -> Callable[[Sequence[Any]], Any]:
-    sketch = functools.partial(projections.sketch_in_program, starts=starts, xp=jnp, is_key=is_key)
+def _program(kinds: tuple[_Kind, ...], device: Any) -> Callable[[Sequence[Any]], Any]:
+    """It takes a shard of each of these kinds, and gives a row for each."""
+    one = jax.jit(projections.sketch_in_program, static_argnames=("starts", "xp", "is_key"))
+
+    def sketch(*shards: Any) -> Any:
+        return jnp.stack([one(shard, kind.starts, jnp, is_key=kind.is_key) for shard, kind in zip(shards, kinds)])
+
+    types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds]
     with buffers.outside_meshes(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        text = jax.jit(sketch, keep_unused=True).lower(jax.ShapeDtypeStruct(shape, dtype)).as_text()
+        text = jax.jit(sketch, keep_unused=True).lower(*types).as_text()
     return unseen.compile_unseen(text, device)
 
 

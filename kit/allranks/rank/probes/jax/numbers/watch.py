@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import weakref
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Any
 
 import jax
 
-from allranks.arrays.leaves import is_jax_array, plain_array
+from allranks.arrays.leaves import plain_array
 from allranks.protocol.checks import Rerun
 from allranks.rank.probes.callsite.sites import Sites
 from allranks.rank.probes.jax.identity import ByArray
@@ -23,6 +24,7 @@ from allranks.rank.probes.jax.numbers.twins import NoTwin
 from allranks.rank.probes.jax.observers import Follower, JaxObserver
 from allranks.rank.probes.jax.private import dispatching, functions
 from allranks.rank.probes.jax.private.executables import Executable
+from allranks.rank.probes.jax.private.keys import has_key_type
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values.host_data import hook_builders
 from allranks.rank.probes.jax.walk import first_line
@@ -161,13 +163,7 @@ class NumberWatch(JaxObserver):
             self._write(waits=False)
             function.launches += 1
             launch = self._launch = _Launch(function, site, self._next_call)
-            for position, data in enumerate(inputs):
-                number = self._sketched.get(data)
-                if number is None:
-                    number = self._sketch(launch, data, is_key=function.entry.inputs[position].is_key)
-                    if built_at := self._built_at.get(plain_array(data)):
-                        launch.built_at.append((position, built_at))
-                launch.inputs.append(number)
+            self._sketch_new_inputs(launch, inputs)
             self._write_profiles(launch)
             self._run_twin(launch, inputs)
 
@@ -176,9 +172,10 @@ class NumberWatch(JaxObserver):
         if launch is None or not self._is_wanted():
             return
         with self._guarded(launch.function.entry.name):
-            first = self._next_sketch(launch)
-            for data, described in zip(results, launch.function.entry.results):
-                self._sketch(launch, data, is_key=described.is_key)
+            function = launch.function
+            if function.plan is None:
+                function.plan = shards.Plan(results, [described.is_key for described in function.entry.results])
+            first = self._sketch(launch, function.plan, results)
             if self._book.is_last(launch.call) and self._rerun.result is not None:
                 launch.to_profile = {first + self._rerun.result: results[self._rerun.result]}
             self._write_profiles(launch)
@@ -193,17 +190,31 @@ class NumberWatch(JaxObserver):
         return self._book.calls + len(self._unwritten)
 
     def _next_sketch(self, launch: _Launch) -> int:
-        return self._book.sketches + sum(len(each.rows) for each in self._unwritten) + len(launch.rows)
+        return self._book.sketches + sum(each.rows.count for each in self._unwritten) + launch.rows.count
 
-    def _sketch(self, launch: _Launch, data: Any, *, is_key: bool) -> int:
-        """Add an array's sketch to a launch, and return its number."""
-        number = self._next_sketch(launch)
-        launch.rows.add(data, is_key=is_key)
-        if is_jax_array(data):  # any other can change
-            self._sketched[data] = number
-        if not is_key and self._is_profiled(launch):
-            launch.to_profile[number] = data
-        return number
+    def _sketch_new_inputs(self, launch: _Launch, inputs: Sequence[Any]) -> None:
+        """Most inputs are results of earlier launches, and have their sketches."""
+        known = list(map(self._sketched.get, inputs))
+        new = [position for position, number in enumerate(known) if number is None]
+        values = [inputs[position] for position in new]
+        plan = shards.Plan(values, [launch.function.entry.inputs[position].is_key for position in new])
+        numbers = itertools.count(self._sketch(launch, plan, values))
+        launch.inputs = [next(numbers) if number is None else number for number in known]
+        for position, data in zip(new, values):
+            if built_at := self._built_at.get(plain_array(data)):
+                launch.built_at.append((position, built_at))
+
+    def _sketch(self, launch: _Launch, plan: shards.Plan, values: Sequence[Any]) -> int:
+        """Add the sketches of some arrays to a launch, and return the number of the first."""
+        first = self._next_sketch(launch)
+        with self._unrecorded():  # a device's program may have to be lowered
+            launch.rows.add(plan, values)
+        for number, data in enumerate(values, first):
+            if isinstance(data, jax.Array):  # any other may change
+                self._sketched[data] = number
+        if self._is_profiled(launch):
+            launch.to_profile = {number: data for number, data in enumerate(values, first) if not has_key_type(data)}
+        return first
 
     def _is_profiled(self, launch: _Launch) -> bool:
         if self._book.is_last(launch.call):
