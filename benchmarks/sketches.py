@@ -1,9 +1,14 @@
-"""The Flax loop of `training` under `record --numbers`."""
+"""The Flax loop of `training` under `record --numbers`, whose cost follows the weights and not the batch."""
 
 from benchmarks.jobs import Plain, RecordedWithNumbers
-from benchmarks.training import EPOCHS, WORKLOAD, compare
+from benchmarks.training import EPOCH, WORKLOAD, compare
+
+EPOCHS = {
+    "a step": (EPOCH, 8),
+    "a step with 4 times the batch": ("next_turn(epoch, {steps}, 4)", 8),
+    "a step with 16 times the batch": ("next_turn(epoch, {steps}, 16)", 8),
+}
 
 
 def main():
-    epochs = {title: (expression, 6) for title, (expression, _) in EPOCHS.items()}
-    compare(WORKLOAD, epochs, ranks=2, starts=1, kinds={"plain": Plain, "record --numbers": RecordedWithNumbers})
+    compare(WORKLOAD, EPOCHS, ranks=2, starts=1, kinds={"plain": Plain, "record --numbers": RecordedWithNumbers})

@@ -132,10 +132,10 @@ def two_axes_in_bfloat16():
 
     def step(first, up, x):
         def loss(first):
-            hidden = enter(jnp.tanh(x @ first))  # WRONG
+            hidden = enter(jnp.tanh(x @ first))
             return jnp.sum(jnp.tanh(hidden @ up).astype(jnp.float32) ** 2)
 
-        return first - 0.01 * jax.lax.psum(jax.grad(loss)(first), "data")
+        return first - 0.01 * jax.lax.psum(jax.grad(loss)(first), "data")  # WRONG
 
     specs = P(), P(None, "model"), P("data")
     step = jax.jit(jax.shard_map(step, mesh=grid, in_specs=specs, out_specs=P(), check_vma=False))

@@ -172,6 +172,7 @@ def test_the_program_for_accelerators_gives_the_sketches_of_the_host(ranks):
     finally:
         ranks.healthy("patch.stop()")
     assert ranks.pull("stand_in.called")
+    assert not on_devices.notes
     assert allranks.diff(on_host, on_devices).summary == allranks.diff(on_host, on_host).summary
     assert_agree(on_host, on_devices)
 

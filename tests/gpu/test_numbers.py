@@ -7,13 +7,12 @@ from tests.ranks import JAX_SETUP
 pytestmark = pytest.mark.gpu
 
 SOURCE = """
-from allranks.rank.probes.jax.numbers.shards import Rows
+from allranks.rank.probes.jax.numbers.shards import Plan, Rows
 from allranks.trace import sketches
 for shape, dtype in [((), "float32"), ((300, 5000), "float32"), ((9001,), "bfloat16"), ((7, 3), "complex64")]:
     data = np.asarray(np.random.default_rng(0).normal(size=shape)).astype(jnp.dtype(dtype))
-    both = Rows()
-    both.add(data, is_key=False)
-    both.add(jax.device_put(data, jax.local_devices()[0]), is_key=False)
+    both, values = Rows(), [data, jax.device_put(data, jax.local_devices()[0])]
+    both.add(Plan(values, [False, False]), values)
     on_host, on_device = both.read()
     assert sketches.distance(on_host, on_device) <= 4e-6 * sketches.norm(on_host), (shape, dtype)
 """

@@ -25,9 +25,9 @@ from allranks.english import counted, label, listed
 from allranks.protocol.checks import Rerun
 from allranks.trace.cell import Cell, Pair
 from allranks.trace.entries.base import Frame, at_line
+from allranks.trace.entries.numbers import STOPPED
 
 _MOST_OPERATIONS = 40
-_CONFIRMING = 1.5  # times the allowance from inside a launch
 _UNREPEATED = 0.1  # of the gap between the runs: by more, a run differs from its own repetition
 
 
@@ -39,6 +39,8 @@ def compare(second: Cell, pair: Pair) -> RunComparison:
         comparison = _Launches(*runs, pair).comparison
     for which, cell in (("first", pair.first), ("second", second)):
         comparison.notes += [f"In the {which} run: {problem}" for problem in (*cell.gaps, *cell.problems)]
+        if not comparison.loose_end and any(problem.startswith(STOPPED) for problem in cell.problems):
+            comparison.loose_end = f"the numbers of the {which} run end early"
     if pair.unlike_start:
         comparison = RunComparison(comparison.names, calls=comparison.calls, loose_end=pair.unlike_start)
     comparison.notes += pair.remarks
@@ -243,7 +245,7 @@ def _is_explained(excess: Excess, interior: Interior) -> bool:
     """Whether the rounding of this very launch, with the drift of its very inputs, accounts for the result's gap."""
     if interior.result.status is Status.UNKNOWN:
         return False
-    return bool(excess.pair.results.sizes[excess.beyond[0]] <= _CONFIRMING * interior.result.allowance)
+    return bool(excess.pair.results.sizes[excess.beyond[0]] <= interior.result.allowance)
 
 
 def _is_random(excess: Excess, again: CallPair | None) -> bool:
@@ -294,9 +296,9 @@ def _notes(survey: Survey, pairing: Pairing) -> Iterator[str]:
         yield _harmless_input(odd)
     for first, second in pairing.uneven[:MOST_NOTES]:
         counts = f"{counted(len(first), 'time')} in the first run, and {len(second):,} in the second"
-        yield f"{second[0].function.name} is launched {counts}. The further launches were not compared."
+        yield f"{second[0].name} is launched {counts}. The further launches were not compared."
     if pairing.left_out:
-        functions = listed(list(dict.fromkeys(call.function.name for call in pairing.left_out)))
+        functions = listed(list(dict.fromkeys(call.name for call in pairing.left_out)))
         yield f"Not compared, since the first run has no like, or each rank works on its own data: {functions}."
     yield from _unmeasured(survey, pairing.pairs)
     if incomplete := _incomplete(pairing):
@@ -324,6 +326,6 @@ def _unmeasured(survey: Survey, pairs: Sequence[CallPair]) -> Iterator[str]:
     for pair in pairs:
         for call in (pair.first, pair.second):
             if call.rounding and call.rounding.obstacle and not survey.allowances.is_measured(pair):
-                obstacles[call.function.name] = call.rounding.obstacle
+                obstacles[call.name] = call.rounding.obstacle
     for name, obstacle in list(obstacles.items())[:MOST_NOTES]:
         yield f"The allowance for {name} comes from its types. Its rounding was not measured, since {obstacle}."

@@ -11,7 +11,7 @@ from allranks.diagnosis.numbers.inner_values import InnerValue
 from allranks.diagnosis.numbers.inside import Blame, Ground, Interior
 from allranks.diagnosis.numbers.launches import Excess
 from allranks.diagnosis.numbers.pairs import CallPair
-from allranks.diagnosis.numbers.wording import Names, how_much, indented, quoted, result_sentences
+from allranks.diagnosis.numbers.wording import Names, how_far, indented, quoted, result_sentences
 from allranks.english import listed
 from allranks.trace import operations
 from allranks.trace.entries.base import Frame, at_line
@@ -127,7 +127,7 @@ def _value_sentences(interior: Interior, blame: Blame, names: Names) -> Iterator
     )
     if seen.node.operation == operations.CONSTANT:
         opening = f"The function closes over an array {shape}, which"
-    yield f"{opening} {how_much(match.share(match.size), match.share(match.allowance), names)}"
+    yield f"{opening} {how_far(match.first, match.second, match.size, match.allowance, names)}"
     if seen.occurrence:
         yield f"That is in pass {seen.occurrence:,} of its loop (from 0)."
     if _has_other_constant(interior, seen):

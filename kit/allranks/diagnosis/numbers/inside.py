@@ -53,7 +53,7 @@ class Interior:
         differing = [value for value in self.on_the_way if self.match(value).status is Status.DIFFERS]
         if not differing:
             return self._blame_for(self._result)
-        least = min(_CLEAR, self.match(differing[-1]).excess)
+        least = min(_CLEAR, self.match(differing[-1]).excess / 2)
         return self._blame_for(next(value for value in differing if self.match(value).excess >= least))
 
     def is_tipped(self, value: InnerValue) -> bool:

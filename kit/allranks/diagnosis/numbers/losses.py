@@ -231,7 +231,7 @@ class Restoration:
         if others:
             summary = f"the resumed run has lost {', '.join(others)} and {last}"
         words = Explanation(summary, (), details, "\n".join(_ADVICE[loss] for loss in losses))
-        title = f"launch {track.start.number:,} of {track.start.function.name}"
+        title = f"launch {track.start.number:,} of {track.start.name}"
         return FirstDifference(words, track.start.frame, title, list(self._points(track)))
 
     def _points(self, track: Track) -> Iterator[Point]:

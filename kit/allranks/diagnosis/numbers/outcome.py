@@ -76,6 +76,6 @@ class RunComparison:
 def percent(share: float) -> str:
     """Write a share with two digits and no exponent, such as 31% or 0.00001%, unless that takes many zeros."""
     value = float(f"{100 * share:.2g}")
-    if value and not 1e-7 <= value < 1e7:
+    if value and not 1e-12 <= value < 1e7:
         return f"{value:.1g}%"
-    return f"{value:,.8f}".rstrip("0").rstrip(".") + "%"
+    return f"{value:,.13f}".rstrip("0").rstrip(".") + "%"

@@ -38,7 +38,7 @@ class CallPair:
 
     @property
     def title(self) -> str:
-        return f"launch {self.second.number:,} of {self.second.function.name}"
+        return f"launch {self.second.number:,} of {self.second.name}"
 
 
 @dataclass

@@ -35,6 +35,18 @@ def factor(first: np.ndarray, second: np.ndarray, allowance: float, *, is_scalar
     return ""
 
 
+def relative_gap(first: np.ndarray, second: np.ndarray, size: float) -> float:
+    """A gap relative to the first array's norm. That of a multiple is known exactly, and not only estimated."""
+    a, b = first[sketches.SIGNED], second[sketches.SIGNED]
+    if not a.any():
+        return 1.0
+    ratio = float(a @ b / (a @ a))
+    is_by_signed_sums = np.isclose(sketches.distance(first, second), size)
+    if is_by_signed_sums and sketches.distance(ratio * first, second) <= size / 10:
+        return abs(ratio - 1)
+    return size / float(sketches.norm(first))
+
+
 def of_array(first: np.ndarray, second: np.ndarray, allowance: float, shape: str) -> Iterator[str]:
     """Sentences on an array of the second run, from its sketch and that of the first."""
     is_scalar = kind_of(shape).size == 1 and not shape.startswith(("c", "key", "u32"))

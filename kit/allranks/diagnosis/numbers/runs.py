@@ -111,6 +111,10 @@ class SketchedCall:
         return inputs, Leaves(self.function.results, self.results.rows.tobytes())
 
     @property
+    def name(self) -> str:
+        return self.key[0]
+
+    @property
     def site(self) -> Site:
         return self.run.cell.tables.site(self._first.entry.site)
 
@@ -274,7 +278,9 @@ def _is_sound(rounding: Rounding) -> bool:
 
 
 def _key(function: SketchedFunction, site: Site) -> Key:
-    """A name that says little gets the code of its lines, which another version of the file may have elsewhere."""
+    """A name that says little gives way to that by which the line calls it, or else gets the code of that line."""
+    if site.callee and not function.is_of_jax and _ANONYMOUS.fullmatch(function.name):
+        return site.callee, ""
     frames: Sequence[Frame] = ()
     if function.is_of_jax or _ANONYMOUS.fullmatch(function.name):
         frames = site.frames[:1]

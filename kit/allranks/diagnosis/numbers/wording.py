@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.numbers import patterns
 from allranks.diagnosis.numbers.launches import Excess, OddInput
@@ -55,6 +57,12 @@ def how_much(gap: float, allowance: float, names: Names) -> str:
     return f"differs by {percent(gap)} between {names[0]} and {names[1]}; rounding explains {percent(allowance)}."
 
 
+def how_far(first: np.ndarray, second: np.ndarray, size: float, allowance: float, names: Names) -> str:
+    """The same for two sketches, whose gap and allowance are norms."""
+    gap = patterns.relative_gap(first, second, size)
+    return how_much(gap, gap * allowance / size if size else 0, names)
+
+
 def indented(sentences: Iterable[str]) -> list[str]:
     return [f"  {sentence}" for sentence in sentences]
 
@@ -88,7 +96,7 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     elif second.is_key:
         sentences = [f"The random key {second.name} differs between {names[0]} and {names[1]}."]
     else:
-        amount = how_much(inputs.relative[position], odd.allowance / inputs.norms[position], names)
+        amount = how_far(inputs.first[position], inputs.second[position], inputs.sizes[position], odd.allowance, names)
         sentences = [f"{second.name} {second.shape} {amount}"]
         sentences += patterns.of_array(inputs.first[position], inputs.second[position], odd.allowance, second.shape)
         sentences += patterns.of_place(pair, position, is_input=True)
@@ -125,7 +133,8 @@ def result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True
     results, allowance = pair.results, float(excess.allowances[position])
     name = name_of_result(pair.second, int(results.matching.in_second[position]))
     shape = results.matching.second[position].shape
-    yield f"Its {name} {shape} {how_much(results.relative[position], allowance / results.norms[position], names)}"
+    amount = how_far(results.first[position], results.second[position], results.sizes[position], allowance, names)
+    yield f"Its {name} {shape} {amount}"
     if with_patterns and not results.matching.are_unlike[position]:
         yield from patterns.of_array(results.first[position], results.second[position], allowance, shape)
         if results.relative[position] > _REORDERING and results.is_reordered(position, allowance):

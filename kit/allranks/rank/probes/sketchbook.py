@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.cells import Problem
-from allranks.trace.entries.numbers import SketchedFunction, Sketches
+from allranks.trace.entries.numbers import STOPPED, SketchedFunction, Sketches
 from allranks.trace.records import digest
 
 _MOST_BYTES = 96 << 20  # in a rank's life. As text they fill half of its journal, which must have room for the rest.
 _BYTES_OF_ENTRY = 100
-_FULL = "--numbers has stopped after {calls:,} calls, since the sketches take {size} MiB. Later ones are not compared."
+_FULL = STOPPED + " after {calls:,} calls, since the sketches take {size} MiB. Later ones are not compared."
 
 
 @functools.cache

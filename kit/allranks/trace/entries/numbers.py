@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from allranks.trace.entries.base import Entry, Frame, Part
 
+STOPPED = "--numbers has stopped"  # so begins the `Problem` of a rank whose later calls have no sketches
+
 
 class SketchedArray(Part, frozen=True):
     """An input or a result, as it is in every call."""

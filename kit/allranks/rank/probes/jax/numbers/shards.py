@@ -15,7 +15,7 @@ import numpy as np
 from allranks.arrays import projections, unseen
 from allranks.arrays.blocks import is_in_host_memory, on_host
 from allranks.arrays.leaves import plain_array
-from allranks.rank.probes.jax.private import buffers, refs
+from allranks.rank.probes.jax.private import buffers, dispatching, refs
 from allranks.trace import sketches
 from allranks.trace.entries.numbers import Profile
 
@@ -35,7 +35,7 @@ class _Layout(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """Shards that are sketched alike."""
+    """What a shard's sketch depends on, besides its numbers."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -58,7 +58,10 @@ class _Places(NamedTuple):
 
 
 class Plan:
-    """How to sketch some arrays together. It also serves later arrays of the same shapes and shardings."""
+    """How to sketch some arrays together. It also serves later arrays of the same shapes and shardings.
+
+    On a CPU, NumPy is faster than a program would be, and needs no compilation.
+    """
 
     def __init__(self, values: Sequence[Any], are_keys: Sequence[bool]) -> None:
         self.blank = np.zeros((len(values), sketches.ROW))
@@ -97,15 +100,7 @@ class Rows:
     def add(self, plan: Plan, values: Sequence[Any]) -> None:
         block, shards = plan.blank.copy(), list(map(_shards, values))
         for kind, places in plan.on_host.items():
-            own = places.among(shards)
-            if len(own) > 1 and projections.can_be_stacked(kind.shape):
-                stack = np.array(own)
-                block[places.arrays, : sketches.LENGTH] += projections.sketches_of_stack(
-                    stack, kind.starts, is_key=kind.is_key
-                )
-                continue
-            for array, shard in zip(places.arrays, own):
-                projections.add_sketch(block[array], np.asarray(shard), kind.starts, is_key=kind.is_key)
+            _add_on_host(block, places.arrays, places.among(shards), kind)
         for device, (kinds, places) in plan.on_devices.items():
             self._awaited.append((block, places.arrays, _program(tuple(kinds), device)(places.among(shards))))
         self._blocks.append(block)
@@ -117,6 +112,15 @@ class Rows:
             for block, arrays, sketched in self._awaited:
                 block[arrays, : sketches.LENGTH] += np.asarray(sketched)
         return np.concatenate(self._blocks, dtype=np.float64 if self._is_wide else np.float32)
+
+
+def _add_on_host(block: np.ndarray, arrays: list[int], shards: Sequence[Any], kind: _Kind) -> None:
+    if len(shards) > 1 and projections.can_be_stacked(kind.shape):
+        stack = np.array(shards)
+        block[arrays, : sketches.LENGTH] += projections.sketches_of_stack(stack, kind.starts, is_key=kind.is_key)
+        return
+    for array, shard in zip(arrays, shards):
+        projections.add_sketch(block[array], np.asarray(shard), kind.starts, is_key=kind.is_key)
 
 
 def profile(value: Any, sketch: int) -> Profile | None:
@@ -181,8 +185,10 @@ def _program(kinds: tuple[_Kind, ...], device: Any) -> Callable[[Sequence[Any]],
 
     types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds]
     with buffers.outside_meshes(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        text = jax.jit(sketch, keep_unused=True).lower(*types).as_text()
-    return unseen.compile_unseen(text, device)
+        lowered = jax.jit(sketch, keep_unused=True).lower(*types)
+        constants = [jax.device_put(np.asarray(each), device) for each in dispatching.constants_of(lowered)]
+    launch = unseen.compile_unseen(lowered.as_text(), device)
+    return lambda shards: launch([*constants, *shards])
 
 
 def forget() -> None:

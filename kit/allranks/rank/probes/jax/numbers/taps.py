@@ -144,7 +144,7 @@ class Taps(NoTaps):
         self.log = jnp.zeros((sketches.MOST_TAPS + _MOST_AT_ONCE, _WIDTH), self._dtype), jnp.zeros((), np.int32)
 
     def literal(self, data: Any) -> Tap:
-        if np.ndim(data) or not np.issubdtype(np.asarray(data).dtype, np.number):
+        if np.ndim(data) or not jax.dtypes.issubdtype(np.asarray(data).dtype, np.number):
             return Tap()
         return Tap(literal=spell_number(np.asarray(data).item()))
 

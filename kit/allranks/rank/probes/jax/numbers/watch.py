@@ -32,12 +32,12 @@ from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.rank.probes.sketchbook import sketchbook_of
 from allranks.trace.entries.cells import Problem
-from allranks.trace.entries.numbers import Inside, Rounding
+from allranks.trace.entries.numbers import STOPPED, Inside, Rounding
 from allranks.verbose import tolerate
 
 _PROFILED_LAUNCHES = 2  # of each function. A fault in its data mostly shows by then.
 _MOST_PROFILES = 32  # of one launch
-_FAILED = "--numbers has stopped at a launch of {name}, which it could not read. Later ones are not compared."
+_FAILED = STOPPED + " at a launch of {name}, which it could not read. Later ones are not compared."
 
 
 @dataclass
@@ -174,7 +174,8 @@ class NumberWatch(JaxObserver):
         with self._guarded(launch.function.entry.name):
             function = launch.function
             if function.plan is None:
-                function.plan = shards.Plan(results, [described.is_key for described in function.entry.results])
+                are_keys = [described.is_key for described in function.entry.results]
+                function.plan = shards.Plan(results, are_keys)
             first = self._sketch(launch, function.plan, results)
             if self._book.is_last(launch.call) and self._rerun.result is not None:
                 launch.to_profile = {first + self._rerun.result: results[self._rerun.result]}

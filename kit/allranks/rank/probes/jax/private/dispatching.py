@@ -39,6 +39,11 @@ def launch_unseen(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
     return list(inspect.unwrap(type(owner).__call__)(owner, *compiled._params.const_args, *arguments))
 
 
+def constants_of(lowered: Any) -> list[Any]:
+    """The arrays that a lowered function has closed over, and that its program takes ahead of the arguments."""
+    return list(lowered._lowering.const_args)
+
+
 class Dispatch(NamedTuple):
     """What C++ dispatch keeps for a program."""
 
