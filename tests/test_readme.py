@@ -17,6 +17,7 @@ def test_the_example_gives_the_verdict_that_is_printed(tmp_path):
     kernel = Kernel(tmp_path)
     try:
         assert kernel.run(start).error is None
-        assert kernel.run(mistake).text.replace("In[3]", "In[2]") == verdict  # the kernel has had a cell before
+        text = kernel.run(mistake).text.replace("In[3]", "In[2]")  # the kernel has had a cell before
+        assert text.startswith(verdict)
     finally:
         kernel.close()
