@@ -21,7 +21,6 @@ _WITH_FLAGS = {
     "jax": ("launches", "leaves", "eager_operations", "compilations"),
     "mpi": ("mpi_collectives", "mpi4jax_loop"),
 }
-_WITHOUT = {"leaves, run --numbers"}  # with 500 leaves, its first launches take longer than all other rows of flags
 _EXIT = "exit after the workloads"
 _TEST = """
 import pytest
@@ -56,7 +55,7 @@ def _plan(table, runtime):
     plan = {}
     for way, names in offered.items():
         labels = {name: _label(name, way) for name in names}
-        if wanted := [name for name, label in labels.items() if table.wants(label) and label not in _WITHOUT]:
+        if wanted := [name for name, label in labels.items() if table.wants(label)]:
             plan[way] = wanted
     return plan
 
