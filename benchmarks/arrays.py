@@ -86,7 +86,7 @@ GROWTHS = {
     "20 MB of float32": "growth_at_launch(20_000_000, 'float32')",
     "200 MB of float32": "growth_at_launch(200_000_000, 'float32')",
     "200 MB of bfloat16": "growth_at_launch(200_000_000, 'bfloat16')",
-    "29 MB that are still being computed, the most that is copied": "growth_while_computed(29_000_000)",
+    "33 MB that are still being computed, the most that is copied": "growth_while_computed(33_000_000)",
     "200 MB that are still being computed": "growth_while_computed(200_000_000)",
 }
 

@@ -93,21 +93,14 @@ def with_open_requests(count):
     return per_call(step, calls=2 * count, count=1, passes=2)
 
 
-def time_large_exchanges(size, *, waits_at_once=True):
-    """Return the seconds of one exchange, over the next 256 MiB.
-
-    Where other code stands before the wait, the first so many of a job are read whole.
-    """
+def time_large_exchanges(size):
+    """Return the seconds of one exchange, over the next 256 MiB. The first so many of a job are read whole."""
     sent, received = np.ones(size // 8), np.ones(size // 8)
     count = (256 << 20) // size
     comm.Barrier()
     began = time.perf_counter()
     for _ in range(count):
-        if waits_at_once:
-            MPI.Request.Waitall([comm.Irecv(received, other), comm.Isend(sent, other)])
-        else:
-            requests = [comm.Irecv(received, other), comm.Isend(sent, other)]
-            MPI.Request.Waitall(list(requests))
+        MPI.Request.Waitall([comm.Irecv(received, other), comm.Isend(sent, other)])
     return (time.perf_counter() - began) / count
 
 
@@ -117,8 +110,6 @@ def time_first_exchanges(size):
     return {
         "as the job's very first calls": time_large_exchanges(size),
         "in the next 256 MiB": time_large_exchanges(size),
-        "with other code before the wait, in the first 256 MiB": time_large_exchanges(size, waits_at_once=False),
-        "with other code before the wait, later": time_large_exchanges(size, waits_at_once=False),
     }
 
 

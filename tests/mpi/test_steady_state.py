@@ -131,7 +131,7 @@ for change in [*changes, lambda data: None]:
 def test_a_buffer_beyond_the_budget_is_sampled_from_end_to_end(ranks):
     report = ranks.run("""
 megabyte = np.ones(1 << 17)
-for _ in range(256): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(np.copy(megabyte), rank)])
+for _ in range(256): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(megabyte.copy(), rank)])
 for length in (32 << 10) + 1, 100_003:
     for index in 0, (length - 4096) // 7 * 3 + 4095, -8, slice(0):
         data = np.zeros(length + 1, "b")[1:]
@@ -142,21 +142,16 @@ for length in (32 << 10) + 1, 100_003:
     assert [bool(call.flags & Flag.CHANGED) for call in sends[256:]] == [True, True, True, False] * 2
 
 
-def test_sends_that_are_awaited_at_once_leave_the_budget_to_others_and_still_show_a_receive_into_them(ranks):
+def test_a_late_receive_into_the_middle_of_a_large_send_buffer_is_seen(ranks):
     report = ranks.run("""
-megabyte, room, other = np.ones(1 << 17), np.zeros(1 << 17), np.full(1 << 17, 2.0)
-for _ in range(260): MPI.Request.Waitall([comm.Isend(megabyte, rank), comm.Irecv(room, rank)])
-for step in range(8):
-    request = comm.Isend(megabyte, rank)
-    megabyte[5000] += step == 6
-    comm.Recv(room, rank), request.Wait()
-for target in [room] * 7 + [megabyte]:
-    request = comm.Isend(megabyte, rank)
-    comm.Sendrecv(other, rank, 1, target, rank, 1)
+field, room, news = np.ones(1 << 17), np.zeros(1 << 17), np.full(10, 2.0)
+for target in [room[:10]] * 7 + [field[5000:5010]]:
+    request = comm.Isend(field, rank)
+    comm.Sendrecv(news, rank, 1, target, rank, 1)
     comm.Recv(room, rank)
     request.Wait()""")
     sends = [call for call in calls(report) if call.function == "Isend"]
-    assert [index for index, call in enumerate(sends) if call.flags & Flag.CHANGED] == [260 + 6, 268 + 7]
+    assert [bool(call.flags & Flag.CHANGED) for call in sends] == [False] * 7 + [True]
 
 
 def test_a_send_buffer_that_is_unmapped_or_protected_before_its_wait_is_not_read(ranks):

@@ -16,10 +16,11 @@ def test_unready_inputs_are_copied_only_while_earlier_copies_leave_room(monkeypa
     monkeypatch.setattr(reader, "_MOST_COPIED_BYTES", 2 * inputs[0].nbytes)
     monkeypatch.setattr(type(inputs[0]), "is_ready", lambda _: False)
     on_budget = mock.Mock()
+    digests = reader.DigestReader(on_budget)
 
     def copies():
         later = []
-        reader.DigestReader(on_budget).read_all(inputs, dict.fromkeys(inputs, DigestRole.INPUT), later)
+        digests.read_all(inputs, dict.fromkeys(inputs, DigestRole.INPUT), later)
         return later
 
     first = copies()

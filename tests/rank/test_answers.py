@@ -100,27 +100,33 @@ def test_the_history_has_the_numbers_of_each_call_and_no_text():
 
 
 def test_a_call_for_which_there_was_no_time_does_not_get_the_values_of_an_earlier_one(monkeypatch):
-    monkeypatch.setattr("allranks.rank.variables.history.TimeAllowance", lambda free_times: TimeAllowance(0, 1e-12))
+    monkeypatch.setattr("allranks.rank.variables.history.TimeAllowance", lambda: TimeAllowance(1e-12))
     history, moments = run_loop()
     assert [bool(history.scopes_at(moment)) for moment in moments] == [True, False, False]
 
 
-def test_only_so_many_copies_are_free_however_cheap_they_are():
-    allowance, began = TimeAllowance(free_times=3, share=1), []
-    for _ in range(4):
-        began.append(time.monotonic())
-        allowance.spend(began[-1])
-        assert (allowance.due == began[-1]) == (len(began) <= 3)
+def test_a_slow_step_saves_up_the_time_for_a_thousand_calls_in_a_row(monkeypatch):
+    allowance, now = TimeAllowance(), 0.0
+    monkeypatch.setattr("allranks.rank.variables.allowance.monotonic", lambda: now)
+    for _ in range(3):
+        now += 5
+        for _ in range(1000):
+            assert allowance.due <= now
+            began, now = now, now + 15e-6
+            allowance.spend(began)
 
 
-def test_the_history_follows_globals_that_are_defined_or_become_numbers_later():
+@pytest.mark.parametrize(
+    ("before", "change"), [("", ""), ("best = np.ones(2)", ""), ("best = len", ""), ("old = ''", "del old")]
+)
+def test_the_history_follows_a_global_that_becomes_a_number_later(before, change):
     writer, moments = HistoryWriter(), []
 
     def call():
         writer.before_call()
         moments.append(time.time_ns())
 
-    source = "loss = np.ones(2)\ncall()\nloss = loss.sum()\ncall()\nbest = 3\ncall()"
+    source = f"{before}\ncall()\n{change}\nbest = 3\ncall()"
     assert execute(lambda: exec(compile(source, "/script.py", "exec"), {"np": np, "call": call})) is None
     seen = [HistoryReader(writer.fd).scopes_at(moment)[1].local for moment in moments]  # 0 is `call`
-    assert seen == [{}, {"loss": 2.0}, {"loss": 2.0, "best": 3}]
+    assert seen == [{}, {"best": 3}]

@@ -119,7 +119,7 @@ class Position:
         self.blocks: list[Block] = []
         self.line = line  # a statement may be spread over several lines, and its first stands for all
         node: ast.AST = self.scope
-        while found := child_at(node, line):
+        while found := _child_at(node, line):
             block, child = found
             begins_here = bool(self.statements) and self.line == line
             if begins_here and not calls_in(child):
@@ -163,7 +163,7 @@ class Position:
 position = functools.lru_cache(maxsize=4096)(Position)
 
 
-def child_at(node: ast.AST, line: int) -> tuple[Block, ast.stmt] | None:
+def _child_at(node: ast.AST, line: int) -> tuple[Block, ast.stmt] | None:
     """The statement directly inside a node that spans a line, after the body that holds it."""
     for block, child in children(node):
         if spans(child, line):

@@ -41,12 +41,12 @@ _encode = msgspec.msgpack.Encoder().encode
 
 @dataclass(slots=True)
 class _Plan:
-    """What to copy of a function besides its own variables. It holds until its module defines another name."""
+    """What to copy of a function besides its own variables. It holds while `other_names` stay undefined."""
 
     code: CodeType
     function: Function
     global_names: list[str]
-    globals_defined: int
+    other_names: list[str]  # of attributes, built-ins, and globals that are yet to be defined
 
 
 # By id, which must not be reused. A class may define ==, and the hash of code is slow.
@@ -84,7 +84,7 @@ class HistoryWriter:
         os.ftruncate(self.fd, self._slots * _SLOT_SIZE)
         self._memory = mmap.mmap(self.fd, 0)
         self.thread = threading.get_ident()  # the rank's main one
-        self._allowance = TimeAllowance(free_times=_SLOTS)
+        self._allowance = TimeAllowance()
         self._count = 0
         self._gap_ends = 0.0  # on the monotonic clock
 
@@ -151,7 +151,7 @@ def _copy_stack(innermost: FrameType) -> list[_ScopeCopy]:
 def _copy_scope(frame: FrameType) -> _ScopeCopy:
     namespace = frame.f_globals
     plan = _plans.get(id(frame.f_code))
-    if plan is None or plan.globals_defined != len(namespace):
+    if plan is None or not namespace.keys().isdisjoint(plan.other_names):
         plan = _make_plan(frame)
     line = frame.f_lineno or 0
     named_globals = _copy_named(namespace, plan.global_names)
@@ -166,15 +166,16 @@ def _copy_scope(frame: FrameType) -> _ScopeCopy:
 
 def _make_plan(frame: FrameType) -> _Plan:
     code, namespace = frame.f_code, frame.f_globals
-    names = [name for name in code.co_names if name in namespace and not _is_code(namespace[name])]
+    names = [name for name in code.co_names if name in namespace and not _is_library(namespace[name])]
+    others = [name for name in code.co_names if name not in namespace]
     if len(_plans) >= _MOST_CACHED:
         _plans.clear()
-    plan = _plans[id(code)] = _Plan(code, Function.of(code, frames.file_of(frame)), names, len(namespace))
+    plan = _plans[id(code)] = _Plan(code, Function.of(code, frames.file_of(frame)), names, others)
     return plan
 
 
-def _is_code(value: object) -> bool:
-    return callable(value) or (type(value) is ModuleType and not has_attributes(value))
+def _is_library(value: object) -> bool:
+    return type(value) is ModuleType and not has_attributes(value)
 
 
 def _copy_named(values: Mapping[str, Any], names: Iterable[str], enters_objects: bool = True) -> _Copies:

@@ -23,10 +23,7 @@ from allranks.verbose import tolerate
 
 _MOST_CHAINED_ERRORS = 8
 _MONITORING_TOOL = 4  # 0, 1, 2 and 5 are those of debuggers, coverage, profilers and optimisers
-_FREE_RETURNS = 512  # of all functions together
-# Each function has an allowance besides, so that a busy one cannot use up the time of one that is not.
-_OWN_FREE_RETURNS = 32
-_OWN_SHARE = 0.0005
+_OWN_SHARE = 0.0005  # each function has this besides, so that a busy one cannot use up the time of one that is not
 _PAUSE_SECONDS = 0.1  # for which a function that has no time left is not watched
 
 Scopes = dict[int, Scope]  # by the id of the function's code, whose hash is slow
@@ -38,8 +35,8 @@ class VariableReader:
     def __init__(self) -> None:
         self._failed: Scopes = {}
         self._returned: Scopes = {}
-        self._common_allowance = TimeAllowance(_FREE_RETURNS)
-        self._allowances: dict[int, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_FREE_RETURNS, _OWN_SHARE))
+        self._common_allowance = TimeAllowance()
+        self._allowances: dict[int, TimeAllowance] = defaultdict(lambda: TimeAllowance(_OWN_SHARE))
         self._paused: list[CodeType] = []
         self._pause_is_timed = _thread.allocate_lock()
         self._monitoring: Any = None
@@ -128,7 +125,7 @@ class VariableReader:
     def forget(self) -> None:
         """Let go of the variables of functions that have ended."""
         self._failed, self._returned = {}, {}
-        self._common_allowance = TimeAllowance(_FREE_RETURNS)
+        self._common_allowance = TimeAllowance()
         self._allowances.clear()
         self._resume()
 

@@ -59,13 +59,12 @@ class WholeStacks:
             return
         self._outlined.add(name)
         with tolerate("outline a library's function", SyntaxError, tokenize.TokenError):  # it was edited since
-            lines = source_lines(code)
+            lines = _lines_of(code)
             if 0 < len(lines) <= _LONGEST_FUNCTION:
                 self._recorder.tables.add(Source(name, outline(lines, code.co_firstlineno)))
 
 
-def source_lines(code: CodeType) -> Sequence[str]:
-    """The lines of a function or a module, from its first on."""
+def _lines_of(code: CodeType) -> Sequence[str]:
     lines = linecache.getlines(code.co_filename)
     if code.co_name == "<module>":
         return lines

@@ -15,7 +15,6 @@ from allranks.rank.probes.execution import REFUSAL_TEXT
 from allranks.rank.probes.mpi import mpi_private
 from allranks.rank.probes.mpi.declared_types import DeclaredTypes
 from allranks.rank.probes.mpi.known_sites import KnownSites
-from allranks.rank.probes.mpi.large_sends import LargeSends
 from allranks.rank.probes.mpi.mpi_private import Method
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
@@ -55,7 +54,6 @@ class Mpi4pyCalls:
         self._mpi, self._shim, self._builtins = mpi, shim, builtins
         self._recorder, self._sites, self._known_sites = recorder, sites, known_sites
         self._declared_types = DeclaredTypes(mpi, shim)
-        self._large_sends = LargeSends()
 
     def install(self, patches: Patches) -> None:
         for class_name in _CLASSES:
@@ -70,7 +68,6 @@ class Mpi4pyCalls:
 
     def begin_cell(self) -> None:
         self._known_sites.forget()
-        self._large_sends.forget()
 
     def _hide(self, method: Method) -> Method:
         """Keep a method's calls out of the trace. This is for an agreement, which mpi4py may make of a collective."""
@@ -87,12 +84,10 @@ class Mpi4pyCalls:
     def _wrap(self, name: str, function: MpiCall, method: Method) -> Method:
         """Tell the shim where each call of a method comes from. Its name is in lower case if it takes objects."""
         set_context, clear_context = self._builtins.set_context, self._builtins.clear_context
-        mpi, recorder, declared_types = self._mpi, self._recorder, self._declared_types
+        mpi, recorder, sites, declared_types = self._mpi, self._recorder, self._sites, self._declared_types
         is_buffer = name[0].isupper()
         is_pickled = not is_buffer and function.purpose is not Purpose.PROBE  # a probe moves nothing yet
         has_arrays = is_buffer and _has_data(function)
-        is_open_send = is_buffer and function.purpose is Purpose.SEND and function.form is Form.NONBLOCKING
-        sites, is_sampled = self._sites, self._large_sends.is_sampled
         find_site = self._site_finder(function, is_buffer)
         inner = method
         if not is_buffer and function.purpose is Purpose.COLLECTIVE and function.sends_data:
@@ -105,9 +100,7 @@ class Mpi4pyCalls:
             site, flags = find_site(args), recorder.flags()
             if flags and mpi_private.creates_default_communicator(sys._getframe(1)):
                 flags &= ~Flag.TRACING
-            if is_open_send and site not in is_sampled and args:
-                self._large_sends.learn(site, args[0], sys._getframe(1))
-            set_context(site, flags, is_pickled, is_open_send and is_sampled.get(site))
+            set_context(site, flags, is_pickled)
             try:
                 if has_arrays:
                     declared_types.check(name, owner, args, kwargs)

@@ -29,8 +29,7 @@ static Buffer watch_buffer(const void *data, int64_t count, MPI_Datatype type) {
   PMPI_Type_get_true_extent_x(type, &first, &span);
   if (!size || span != size || (count > 1 && extent != size)) return (Buffer){0};
   Buffer buffer = {(const char *)data + first, count * size};
-  int is_sampled = context.is_sampled && !has_users_threads;
-  if (!is_sampled && buffer.length <= buffer_budget) buffer_budget -= buffer.length;
+  if (buffer.length <= buffer_budget) buffer_budget -= buffer.length;
   else if (buffer.length > SAMPLED_CHUNKS * CHUNK) buffer.stride = (buffer.length - CHUNK) / (SAMPLED_CHUNKS - 1);
   buffer.checksum = checksum_of(buffer);
   return buffer.checksum ? buffer : (Buffer){0};

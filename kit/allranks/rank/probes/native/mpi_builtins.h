@@ -8,13 +8,13 @@ static Object *give_stack_key(Object *module, Object *nothing) { return PyLong_F
 
 static Object *set_context(Object *module, Object *arguments) {
   unsigned long long site;
-  if (!PyArg_ParseTuple(arguments, "Kipp", &site, &context.flags, &context.is_pickled, &context.is_sampled)) return NULL;
+  if (!PyArg_ParseTuple(arguments, "Kip", &site, &context.flags, &context.is_pickled)) return NULL;
   context.site = site, context.disguise.is_used = 0;
   return none();
 }
 
 static Object *clear_context(Object *module, Object *nothing) {
-  context.site = context.flags = context.is_pickled = context.is_sampled = context.disguise.is_used = 0;
+  context.site = context.flags = context.is_pickled = context.disguise.is_used = 0;
   return none();
 }
 

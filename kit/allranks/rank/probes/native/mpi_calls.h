@@ -24,7 +24,6 @@ static __thread struct {
   uint64_t site, outer;
   int flags, depth, released, error;
   int is_pickled; /* the buffer is mpi4py's own, which frees it along with a dropped request */
-  int is_sampled; /* the program waits for this send at once; see probes/mpi/large_sends.py */
   Disguise disguise;
 } context;
 

@@ -26,15 +26,7 @@ from allranks.rank.probes.jax.completions import Completions
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.functions import function_of
 from allranks.rank.probes.jax.programs import Program
-from allranks.rank.probes.jax.values.reader import (
-    Shard,
-    are_ready,
-    bytes_of,
-    copy_on_devices,
-    room_for_copies,
-    shards_of,
-    size_of,
-)
+from allranks.rank.probes.jax.values.reader import Shard, are_ready, bytes_of, copy_on_devices, shards_of, size_of
 from allranks.rank.probes.recorder import Recorder
 from allranks.trace.entries.values import Digest, DigestRole, Digests
 from allranks.trace.privacy import public_path
@@ -173,11 +165,8 @@ class HostShards:
                 self._budget -= size
                 kept.append(each)
                 shards += each.shards
-        if not self._pending and are_ready(shards):
-            return kept
-        if bytes_of(shards) > room_for_copies():
-            return []  # and not just some: a mask that all ranks share would be blamed without its tokens
-        copy_on_devices(shards)
+        if self._pending or not are_ready(shards):
+            copy_on_devices(shards)
         return kept
 
     def _launch(self, executable: Executable, program: Program | None) -> Digests:

@@ -23,9 +23,7 @@ from allranks.trace.entries.values import Digest
 from allranks.verbose import tolerate
 
 SMALL = 1024  # elements; such an array is read whatever the budget
-_MOST_COPIED_BYTES = 28 << 20  # on the devices, at one time. On CPUs, that and the work on a block stay within 32 MiB.
-
-_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those that are alive, by id
+_MOST_COPIED_BYTES = 32 << 20  # on the devices, at one time
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,6 +50,7 @@ class DigestReader:
         self._on_budget = on_budget
         self._budget = CHECKED_BYTES
         self._known: ByArray[list[Digest]] = ByArray()
+        self._copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those alive, by id
         self._room = 0  # for the copies of the arrays that are being read
 
     def begin_cell(self) -> None:
@@ -68,7 +67,7 @@ class DigestReader:
         ready: list[Shard] = []
         unready: list[Shard] = []
         large = []  # JAX's arrays cannot change, so those that cost budget are read only once
-        self._room = room_for_copies()
+        self._room = _MOST_COPIED_BYTES - sum(copy.nbytes for copy in self._copies.values())
         for index, value in values.items():
             known = self._known.get(value)
             if known is not None:
@@ -87,6 +86,7 @@ class DigestReader:
             if is_on_device and is_large:
                 large.append(index)
         copy_on_devices(unready)
+        self._copies.update({id(shard.data): shard.data for shard in unready})
         later += unready
 
         new: dict[int, RoleDigests] = defaultdict(list)
@@ -148,12 +148,7 @@ def copy_on_devices(shards: Sequence[Shard]) -> None:
     """Give the shards data of their own, which no launch can donate. One call for all takes a third of the time."""
     if shards:
         for shard, copy in zip(shards, jax.device_put([shard.data for shard in shards], may_alias=False)):
-            shard.data = _copies[id(copy)] = copy
-
-
-def room_for_copies() -> int:
-    """How many more bytes `copy_on_devices` may be given."""
-    return _MOST_COPIED_BYTES - sum(copy.nbytes for copy in _copies.values())
+            shard.data = copy
 
 
 def are_ready(shards: list[Shard]) -> bool:
