@@ -98,7 +98,8 @@ def test_a_url_without_a_trace_is_explained(s3):
 @pytest.mark.cluster(3, "mpi")
 def test_a_notebook_saves_to_a_url_and_shows_it(ranks, s3, capsys, monkeypatch):
     report = ranks.run("from mpi4py import MPI\nif MPI.COMM_WORLD.rank != 1: MPI.COMM_WORLD.Barrier()")
-    notebook = SimpleNamespace(session_with_cells=lambda: ranks.session, shell=SimpleNamespace(var_expand=str))
+    shell = SimpleNamespace(var_expand=str)
+    notebook = SimpleNamespace(session_with_cells=lambda: ranks.session, shell=shell, comparison=None)
     commands.run_line(notebook, f"save {TRACES}")
     assert f"trace saved in {TRACES}\n" in capsys.readouterr().out
     assert allranks.load(TRACES).summary == report.summary
