@@ -241,7 +241,9 @@ def diff(first: Report, second: Report) -> Report:
             raise AllranksError(f"diff takes two reports, not {type(report).__name__}. `allranks.load` opens a trace.")
     remarks = []
     for report, which in ((first, "first"), (second, "second")):
-        if report._cell.pair or not any(seen.numbers for seen in report._cell.ranks.values()):
+        if report._cell.pair:
+            raise AllranksError(f"The {which} report is a comparison itself. Give the reports on two runs.")
+        if not any(seen.numbers for seen in report._cell.ranks.values()):
             raise AllranksError(f"The {which} run has no numbers. Run it again with --numbers, or numbers=True.")
         if not any(seen.numbers and seen.numbers.calls for seen in report._cell.ranks.values()):
             raise AllranksError(f"The {which} run has no numbers of any launch or reduction: {report.summary}.")

@@ -14,6 +14,16 @@ from allranks.trace.records import digest
 from tests.made_up import Job
 
 
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def sketch(array):
+    row = np.zeros(sketches.LENGTH)
+    projections.add_sketch(row, np.asarray(array), [0] * array.ndim)
+    return row
+
+
 class Numbers:
     """An array whose name is in `split` is sharded by rows over the ranks. Any other is the same on all."""
 

@@ -12,13 +12,8 @@ import allranks
 from allranks.report import evidence_of
 from allranks.trace.entries.numbers import Rounding
 from allranks.views.html import verdict_html
-from tests.diff.made_up import Numbers
+from tests.diff.made_up import Numbers, normal
 from tests.ranks import words
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
 
 X = normal(0, 32, 4)
 Y = np.tanh(X)

@@ -13,17 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.numbers.gaps import Gaps
 from allranks.diagnosis.numbers.pairs import CallPair
 from allranks.diagnosis.numbers.runs import Key, SketchedCall
 from allranks.trace import sketches
 
 MARGIN = 3
 GROWTH = 20  # a drift that has built up lies in the directions that grow, which a random nudge mostly misses
-_UNMEASURED_STEPS = 256  # of a type with many digits. Of one with few, an eighth is allowed.
+_UNMEASURED_STEPS, _MOST_UNMEASURED = 256, 1 / 8  # the second is for types with few digits
+_SUM_NUDGE = 16  # steps, by which the twin moves a sum
 _JUMPY = 8  # a result that moves this much more than in proportion has met a threshold, as in relu or argmax
 _NUDGED_MARGIN = 10
 _NUDGED_LAUNCHES_AHEAD = 3
+
+_Program = tuple[Key, int, int]  # a function, and the ids of what each run has compiled for it
 
 
 class _Measurement(NamedTuple):
@@ -39,7 +41,7 @@ class Allowances:
     """`nudged` pairs the first run with one that was rounded otherwise throughout, if there is one."""
 
     def __init__(self, pairs: Sequence[CallPair], nudged: Sequence[CallPair] = ()) -> None:
-        self._measured: dict[tuple[Key, int], list[_Measurement]] = defaultdict(list)
+        self._measured: dict[_Program, list[_Measurement]] = defaultdict(list)
         for pair in pairs:
             if measurement := _measurement(pair):
                 self._measured[_program(pair)].append(measurement)
@@ -48,74 +50,85 @@ class Allowances:
     def is_measured(self, pair: CallPair) -> bool:
         return _program(pair) in self._measured
 
+    def has_nudged_run(self, pair: CallPair) -> bool:
+        return pair.first in self._carried
+
     def at_once(self, pair: CallPair) -> np.ndarray:
         """For each result, the gap that rounding makes within this launch, from equal inputs."""
-        results = pair.results
+        inputs, results = pair.inputs, pair.results
         floors = results.matching.floors * results.norms
         if self.is_measured(pair):
-            return np.asarray(MARGIN * self._nearest(pair).fine + floors)
+            return np.asarray(floors + MARGIN * self._nearest(pair).fine)
         if pair.second.function.is_of_jax:  # an operation whose result is small, as a difference, has its inputs' error
-            inputs = pair.inputs
-            return np.asarray(MARGIN * floors + np.max(inputs.matching.steps * inputs.norms, initial=0) * MARGIN)
-        step = max(np.max(gaps.matching.steps, initial=0) for gaps in (pair.inputs, results))
-        return np.asarray(floors + min(_UNMEASURED_STEPS * step, 1 / 8) * results.norms * (results.matching.steps > 0))
+            of_inputs = np.max(inputs.matching.steps * inputs.norms, initial=0)
+            return np.asarray(MARGIN * (floors + of_inputs))
+        step = max(np.max(gaps.matching.steps, initial=0) for gaps in (inputs, results))
+        share = min(_UNMEASURED_STEPS * step, _MOST_UNMEASURED)
+        return np.asarray(floors + share * results.norms * results.matching.is_float)
 
     def with_drift(self, pair: CallPair, drifts: np.ndarray) -> np.ndarray:
         """For each result, the gap that is explained if the inputs are apart by these sizes."""
-        inputs, results = pair.inputs, pair.results
-        allowed = self.at_once(pair)
-        is_float = results.matching.steps > 0
+        results, is_measured = pair.results, self.is_measured(pair)
+        more = np.zeros(len(results.sizes))
         if drifts.any():
-            allowed = allowed + GROWTH * is_float * (typical(inputs.shares(drifts)) * results.norms)
-            allowed += GROWTH * is_float * _handed_on(pair, drifts, by_shape=self.is_measured(pair))
-        if not self.is_measured(pair):
-            return allowed
-        nearest = self._nearest(pair)
-        in_nudges = inputs.shares(drifts) / np.maximum(inputs.matching.steps, sketches.COARSE)
-        allowed = allowed + GROWTH * typical(in_nudges) * nearest.coarse
-        if drifts.any() or nearest.number != pair.second.number:
-            # One element that falls on the other side of a threshold moves the result far, but that is rare.
-            steps = np.min(inputs.matching.steps, where=inputs.matching.steps > 0, initial=1)
-            in_proportion = nearest.fine * max(1, sketches.COARSE / (16 * steps))
-            allowed = allowed + np.where(nearest.coarse > _JUMPY * in_proportion, MARGIN * nearest.coarse, 0)
-        return np.asarray(allowed)
+            in_proportion = typical(pair.inputs.shares(drifts)) * results.norms
+            handed_on = _from_like_inputs(pair, drifts) if is_measured else _from_any_input(pair, drifts)
+            more += GROWTH * (in_proportion + handed_on) * results.matching.is_float
+        if is_measured:
+            more += self._by_sensitivity(pair, drifts)
+        more[results.are_marked_in_one] = 0  # however far the runs have drifted, a NaN in one of them is news
+        return np.asarray(self.at_once(pair) + more)
 
-    def over_the_run(self, pair: CallPair) -> np.ndarray | None:
-        """For each result, the gap that the nudged run has shown rounding to build up by then."""
-        carried = self._carried.get(pair.first)
-        if carried is None:
-            return None
-        shares = carried[pair.results.matching.in_first]
-        return np.asarray(self.at_once(pair) + _NUDGED_MARGIN * shares * pair.results.norms)
+    def over_the_run(self, pair: CallPair, with_drift: np.ndarray) -> np.ndarray:
+        """For each result, the gap that the nudged run has shown rounding to build up by then, if there is one."""
+        if not self.has_nudged_run(pair):
+            return with_drift
+        results = pair.results
+        shares = self._carried[pair.first][results.matching.in_first]
+        allowed = self.at_once(pair) + _NUDGED_MARGIN * shares * results.norms
+        # Whole numbers do not creep. That the nudged run has tipped none of them was chance.
+        return np.asarray(np.where(results.matching.is_float, allowed, np.maximum(allowed, with_drift)))
+
+    def _by_sensitivity(self, pair: CallPair, drifts: np.ndarray) -> np.ndarray:
+        """Scale how far the results moved when the inputs were nudged to how far the inputs are apart now."""
+        inputs, nearest = pair.inputs, self._nearest(pair)
+        in_nudges = inputs.shares(drifts) / np.maximum(inputs.matching.steps, sketches.COARSE)
+        allowed: np.ndarray = GROWTH * typical(in_nudges) * nearest.coarse
+        if not drifts.any() and nearest.number == pair.second.number:
+            return allowed
+        # One element that falls on the other side of a threshold moves the result far, but that is rare.
+        finest_step = np.min(inputs.matching.steps, where=inputs.matching.is_float, initial=1)
+        if_smooth = nearest.fine * max(1, sketches.COARSE / (_SUM_NUDGE * finest_step))
+        is_jumpy = nearest.coarse > _JUMPY * if_smooth
+        return np.asarray(allowed + is_jumpy * MARGIN * nearest.coarse)
 
     def _nearest(self, pair: CallPair) -> _Measurement:
-        """The larger of the measurements before and after a launch, also in proportion to the results' norms."""
-        measured = self._measured[_program(pair)]
-        after = bisect.bisect_left(measured, pair.second.number, key=lambda measurement: measurement.number)
-        if after < len(measured) and measured[after].number == pair.second.number and after == 0:
+        """The largest of the two measurements before a launch and the next, also in proportion to the norms."""
+        measured, norms = self._measured[_program(pair)], pair.results.norms
+        if measured[0].number == pair.second.number:
             return measured[0]
+        after = bisect.bisect_left(measured, pair.second.number, key=lambda measurement: measurement.number)
         around = measured[max(after - 2, 0) : after + 1]
-        scales = [np.maximum(1, pair.results.norms / np.where(each.norms > 0, each.norms, np.inf)) for each in around]
-        fine = np.max([each.fine * scale for each, scale in zip(around, scales)], axis=0)
-        coarse = np.max([each.coarse * scale for each, scale in zip(around, scales)], axis=0)
-        return _Measurement(around[-1].number, fine, coarse, pair.results.norms)
+        fine = coarse = np.zeros(len(norms))
+        for each in around:
+            growth = np.maximum(1, norms / np.where(each.norms > 0, each.norms, np.inf))
+            fine, coarse = np.maximum(fine, growth * each.fine), np.maximum(coarse, growth * each.coarse)
+        return _Measurement(around[-1].number, fine, coarse, norms)
 
 
 def typical(shares: np.ndarray) -> float:
-    """Of the arrays that differ at all. A few are mere noise, as is the gradient of a bias before a normalisation."""
+    """The upper quartile of the gaps that are not 0.
+
+    The largest may be mere noise, as is the gradient of a bias before a normalisation.
+    """
     if not shares.any():
         return 0.0
     ordered = np.sort(shares[shares > 0])
     return float(ordered[3 * len(ordered) // 4])
 
 
-def drifts_of(gaps: Gaps) -> np.ndarray:
-    """The gaps that the sketches' own error does not explain."""
-    return np.where(gaps.relative > gaps.matching.blurs, gaps.sizes, 0)
-
-
-def _program(pair: CallPair) -> tuple[Key, int]:
-    return pair.second.key, hash((pair.first.function.id, pair.second.function.id))
+def _program(pair: CallPair) -> _Program:
+    return pair.second.key, pair.first.function.id, pair.second.function.id
 
 
 def _measurement(pair: CallPair) -> _Measurement | None:
@@ -128,11 +141,14 @@ def _measurement(pair: CallPair) -> _Measurement | None:
     return None
 
 
-def _handed_on(pair: CallPair, drifts: np.ndarray, *, by_shape: bool) -> np.ndarray:
-    """For each result, the largest gap of an input that it may be made of: one of its shape, or else any."""
-    if not by_shape:
-        sizes = np.sqrt([kind.size for kind, _ in pair.inputs.matching.kinds])
-        return np.full(len(pair.results.sizes), np.max(drifts * sizes) / GROWTH + drifts.max())
+def _from_any_input(pair: CallPair, drifts: np.ndarray) -> float:
+    """The largest gap of an input. On top comes that of a sum over one, which does not grow any further."""
+    of_sum = np.max(drifts * np.sqrt(pair.inputs.matching.elements))
+    return float(drifts.max() + of_sum / GROWTH)
+
+
+def _from_like_inputs(pair: CallPair, drifts: np.ndarray) -> np.ndarray:
+    """For each result, the largest gap of an input of its shape, since it may be made of that."""
     largest: dict[str, float] = defaultdict(float)
     for array, drift in zip(pair.inputs.matching.second, drifts.tolist()):
         largest[array.shape] = max(largest[array.shape], drift)
@@ -141,7 +157,7 @@ def _handed_on(pair: CallPair, drifts: np.ndarray, *, by_shape: bool) -> np.ndar
 
 def _carried_by_nudges(nudged: Sequence[CallPair]) -> dict[SketchedCall, np.ndarray]:
     """By launch of the first run: the largest relative gap of each result until a little later."""
-    by_program: dict[tuple[Key, int], list[CallPair]] = defaultdict(list)
+    by_program: dict[_Program, list[CallPair]] = defaultdict(list)
     for pair in nudged:
         if len(pair.results.sizes) == len(pair.first.function.results):
             by_program[_program(pair)].append(pair)

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.numbers.gaps import kind_of, unordered_gap
+from allranks.diagnosis.numbers.gaps import is_marked_in_one, kind_of, unordered_gap
 from allranks.diagnosis.numbers.inner_values import InnerValue, grouped_by_node, read_values, wholes_of
 from allranks.trace import operations, sketches
 from allranks.trace.entries.numbers import Inside, Node
 
 _MARGIN = 2
 _MOST_CANDIDATES = 400
+_NEARLY_FULL = 0.9  # of the room in the log
 
 
 class Status(enum.Enum):
@@ -55,7 +56,7 @@ class Counterparts:
     def __init__(self, first: Inside, second: Inside, *, has_reordered_input: bool) -> None:
         self._first, self.values = read_values(first), read_values(second)
         self._is_order_free = has_reordered_input
-        self._is_cut_short = sum(len(value.rows) for value in self.values) > 0.9 * sketches.MOST_TAPS_IN_LOOPS
+        self._is_cut_short = sum(len(value.rows) for value in self.values) > _NEARLY_FULL * sketches.MOST_TAPS_IN_LOOPS
         self._by_node = grouped_by_node(self._first), grouped_by_node(self.values)
         self._by_line = _by_line(first.nodes), _by_line(second.nodes)
         self._matches: dict[InnerValue, Match] = {}
@@ -125,6 +126,8 @@ class Counterparts:
                 size = float(sketches.distance(first, second)) if is_alike else math.inf
                 if size > allowance and (self._is_order_free if is_alike else not value.node.mesh):
                     size = min(size, norm * unordered_gap(first, second, kind, own._replace(dimensions=dimensions)))
+                if is_alike and not value.node.mesh and is_marked_in_one(first, second):  # as NaNs in place of zeros
+                    size = max(size, norm or 1)
                 if size <= allowance:
                     yield Match(Status.AGREES, size, allowance, first, second, other, is_partial)
                 elif is_alike and not (is_partial and value.node.operation in operations.MOVES):  # as a halo is

@@ -3,42 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from allranks.diagnosis.numbers.pairs import CallPair
+from allranks.diagnosis.numbers.outcome import Ruling
+from allranks.diagnosis.numbers.pairs import CallPair, Pairing, a_few_of
 from allranks.diagnosis.numbers.runs import Run, SketchedCall
 from allranks.english import counted
 from allranks.trace.cell import Cell
 from allranks.trace.entries.base import Frame, at_line
 from allranks.trace.records import Kind
 
-_ABOUT_AS_MANY = 0.1  # a loop may take a few more passes to converge
+
+def shortfall(first: Run, second: Run, pairing: Pairing) -> Ruling | None:
+    """Why the agreement of the paired launches says less than it seems to."""
+    found = _on_many_at_first(first) or _early_end(first, second, pairing.pairs) or _unsharded(second, pairing.pairs)
+    if found is None and pairing.uneven:
+        return Ruling(loose_end=str(pairing.uneven[0]))
+    return found
 
 
-class Shortfall(NamedTuple):
-    loose_end: str  # completes "no finding, but ..."
-    advice: str
+def _shortfall(loose_end: str, advice: str) -> Ruling:
+    return Ruling(loose_end=loose_end, notes=[advice])
 
 
-def shortfall(first: Run, second: Run, pairs: Sequence[CallPair]) -> Shortfall | None:
-    """Why the agreement of these pairs of launches says less than it seems to."""
+def _on_many_at_first(first: Run) -> Ruling | None:
     if first.devices > 1:
-        return Shortfall(
+        return _shortfall(
             f"the first run used {first.devices:,} devices and not one, so that was not compared",
             "Let the script take its devices from jax.devices(), without choosing their number or kind itself.",
         )
-    if early_end := _early_end(first, second, pairs):
-        return early_end
+    return None
+
+
+def _unsharded(second: Run, pairs: Sequence[CallPair]) -> Ruling | None:
     if not second.calls or _uses_mpi(second) or any(pair.second.function.devices > 1 for pair in pairs):
         return None
     if second.devices > 1:
-        return Shortfall(
+        return _shortfall(
             "no launch on more than one device has a like in the first run, so no sharding was compared",
             "Have the script launch the same functions on one device as on many.",
         )
-    return Shortfall(
+    return _shortfall(
         "no launch used more than one device, so no sharding was compared",
         "The script must shard its arrays over jax.devices(), of which -n and --devices give the number.",
     )
@@ -52,7 +58,7 @@ def _uses_mpi(run: Run) -> bool:
     return any(np.isin(seen.events["kind"], kinds).any() for seen in run.cell.ranks.values())
 
 
-def _early_end(first: Run, second: Run, pairs: Sequence[CallPair]) -> Shortfall | None:
+def _early_end(first: Run, second: Run, pairs: Sequence[CallPair]) -> Ruling | None:
     compared = {call for pair in pairs for call in (pair.first, pair.second)}
     for which, run, other in (("first", first, second), ("second", second, first)):
         rest = _launches_after(other, compared)
@@ -61,9 +67,9 @@ def _early_end(first: Run, second: Run, pairs: Sequence[CallPair]) -> Shortfall 
         exit_at = _exit_at(run.cell)
         if exit_at == _exit_at(other.cell):
             exit_at = None
-        if exit_at or len(rest) > _ABOUT_AS_MANY * len(pairs) + 1:
+        if exit_at or len(rest) > a_few_of(len(pairs)):
             further = f"{len(rest):,} further launch{'es' * (len(rest) > 1)}"
-            return Shortfall(
+            return _shortfall(
                 f"the {which} run ends early{at_line(exit_at)}, so the other's {further} could not be compared",
                 f"The runs agree in the {counted(len(pairs), 'call')} that both make. Have them do the same work.",
             )

@@ -19,8 +19,10 @@ from allranks.trace.entries.numbers import SketchedArray
 
 _SINGLE, _DOUBLE = 2.0**-23, 2.0**-52
 _REORDERED = 0.02  # of a gap, at most so much remains if the order of rows is ignored
-_BYTE_FLOAT = 2.0**-2
-_SAME_ARRAY = 1e-3  # the relative gap below which two arrays are taken for one, whatever their names
+_BYTE_FLOAT = 2.0**-2  # the step of the coarsest type with eight bits
+_LONGEST_SUM = 4096  # elements. A sketch adds up a longer axis in two rounds.
+_SQUARES_BLUR = 8  # times that of the sums, since squares are added up less exactly
+SAME_ARRAY = 1e-3  # the relative gap below which two arrays are taken for one, whatever their names
 
 
 class Kind(NamedTuple):
@@ -53,7 +55,7 @@ def kind_of(shape: str) -> Kind:
         step = _BYTE_FLOAT
     blur = 0.0
     if math.prod(dimensions) > 1:
-        blur = (_DOUBLE if step == _DOUBLE else _SINGLE) * (2 + math.sqrt(min(max(dimensions), 4096)) / 2)
+        blur = (_DOUBLE if step == _DOUBLE else _SINGLE) * (2 + math.sqrt(min(max(dimensions), _LONGEST_SUM)) / 2)
     return Kind(dimensions, step, blur)
 
 
@@ -68,6 +70,9 @@ class Matching:
         self.second = [second.arrays[own] for own in self.partners]
         kinds = [(kind_of(a.shape), kind_of(b.shape)) for a, b in zip(self.first, self.second)]
         self.steps = np.array([max(a.step, b.step) for a, b in kinds])
+        self.is_float = self.steps > 0
+        self.elements = np.array([kind.size for kind, _ in kinds], float)  # in the first run
+        self.parts = np.array([2 if array.shape.startswith("c") else 1 for array in self.first])  # of an element
         self.blurs = np.array([max(a.blur, b.blur) for a, b in kinds])
         self.floors = np.array([max(a.floor, b.floor) for a, b in kinds])
         self.are_unlike = np.array([a.dimensions != b.dimensions for a, b in kinds], bool)
@@ -115,7 +120,7 @@ def _with_equal_numbers(first: Leaves, second: Leaves) -> Iterator[tuple[int, in
         kind, norm = kind_of(array.shape), sketches.norm(b[own])
         others = np.array(by_dimensions[kind.dimensions], int)
         distances = sketches.distance(a[others], b[own])
-        is_near = distances < max(_SAME_ARRAY, 2 * kind.floor) * norm
+        is_near = distances < max(SAME_ARRAY, 2 * kind.floor) * norm
         for other, distance in zip(others[is_near].tolist(), distances[is_near].tolist()):
             found.append((first.arrays[other].name != array.name, distance / norm, own, other))
     for *_, own, other in sorted(found):
@@ -154,6 +159,21 @@ class Gaps:
     def relative(self) -> np.ndarray:
         return self.shares(self.sizes)
 
+    @functools.cached_property
+    def drifts(self) -> np.ndarray:
+        """The sizes, or 0 where the sketches' own error explains them."""
+        return np.where(self.relative > self.matching.blurs, self.sizes, 0)
+
+    @property
+    def are_marked_in_one(self) -> np.ndarray:
+        return np.asarray(is_marked_in_one(self.first, self.second) & ~self.matching.are_unlike)
+
+    @property
+    def are_all_marked(self) -> np.ndarray:
+        """Whether the sketches of both runs have left out every element."""
+        marked = np.minimum(self.first[:, sketches.MARKED], self.second[:, sketches.MARKED])
+        return np.asarray((marked > 0) & (marked >= self.matching.elements * self.matching.parts))
+
     def shares(self, sizes: np.ndarray) -> np.ndarray:
         """These sizes relative to the norms."""
         return np.asarray(sizes / np.where(self.norms > 0, self.norms, 1))
@@ -165,6 +185,11 @@ class Gaps:
             return False
         unordered = unordered_gap(self.first[pair], self.second[pair], *kinds) * self.norms[pair]
         return bool(unordered <= min(allowance, _REORDERED * self.sizes[pair]))
+
+
+def is_marked_in_one(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Whether one of two arrays has NaNs, infinities or huge numbers, and the other none."""
+    return np.asarray((a[..., sketches.MARKED] > 0) != (b[..., sketches.MARKED] > 0))
 
 
 def unordered_gap(a: np.ndarray, b: np.ndarray, first: Kind, second: Kind) -> float:
@@ -182,6 +207,5 @@ def unordered_gap(a: np.ndarray, b: np.ndarray, first: Kind, second: Kind) -> fl
         gaps.append(float(np.abs(a[columns] - b[columns] / copies).max() / scale))
     if first.size != second.size:
         return min(gaps)
-    # Squares are added up less exactly than the sums.
-    by_norms = abs(norm_a - norm_b) / (max(norm_a, norm_b) or 1) - 8 * first.blur
+    by_norms = abs(norm_a - norm_b) / (max(norm_a, norm_b) or 1) - _SQUARES_BLUR * first.blur
     return max(min(gaps), by_norms)

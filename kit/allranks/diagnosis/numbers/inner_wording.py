@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from allranks.diagnosis.faults import Explanation
 from allranks.diagnosis.numbers import patterns
-from allranks.diagnosis.numbers.counterparts import Status
 from allranks.diagnosis.numbers.inner_values import InnerValue
 from allranks.diagnosis.numbers.inside import Blame, Ground, Interior
 from allranks.diagnosis.numbers.launches import Excess
@@ -53,30 +52,6 @@ def place_of_blame(blame: Blame, pair: CallPair) -> Frame | None:
     if blame.ground is Ground.WHOLE_MAP:
         return blame.origin.node.mapped_at
     return blame.origin.node.frame or blame.origin.used_at or pair.second.frame
-
-
-def is_miscomputed(interior: Interior, blame: Blame) -> bool:
-    """Whether one operation outside any shard_map has given another result for the same operands."""
-    value = blame.origin
-    other = interior.match(value).other
-    if (
-        blame.ground is not Ground.ITSELF
-        or other is None
-        or value.node.mesh
-        or value.node.mapped_at
-        or not value.operands
-    ):
-        return False
-    if value.node.operation in (*operations.WITH_BODY, *operations.OF_OUR_OWN):
-        return False
-    shapes = [[operand.node.shape for operand in each.operands] for each in (value, other)]
-    is_same = (other.node.literals, other.node.parameters) == (value.node.literals, value.node.parameters)
-    return is_same and shapes[0] == shapes[1] and all(_agrees_plainly(interior, each) for each in value.operands)
-
-
-def _agrees_plainly(interior: Interior, value: InnerValue) -> bool:
-    match = interior.match(value)
-    return match.status is Status.AGREES and not match.is_partial
 
 
 def explain_operation(excess: Excess, interior: Interior, blame: Blame, names: Names) -> Explanation:

@@ -14,7 +14,7 @@ from allranks.diagnosis.numbers.inner_values import InnerValue
 from allranks.trace import operations
 
 _CLEAR = 3  # times the allowance. A value that is only just beyond it may have been unlucky.
-_FEW_TIPPED = 0.3  # the relative gap that a few elements make, if they fall on the other side of a threshold
+FEW_TIPPED = 0.3  # the relative gap that a few elements make, if they fall on the other side of a threshold
 
 
 class Ground(enum.Enum):
@@ -63,7 +63,7 @@ class Interior:
             return False
         operands = [self.match(operand) for operand in value.operands]
         is_rounded = any(each.other and each.other.noise and not each.is_partial for each in operands)
-        return is_rounded and match.share(match.size) < _FEW_TIPPED
+        return is_rounded and match.share(match.size) < FEW_TIPPED
 
     def _blame_for(self, seen: InnerValue) -> Blame:
         """The fault may lie in the values that lead to this one, if those cannot be compared."""

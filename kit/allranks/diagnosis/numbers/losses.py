@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allranks.diagnosis.faults import Explanation
-from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison, percent
+from allranks.diagnosis.numbers.outcome import FirstDifference, Point, Ruling, percent
 from allranks.diagnosis.numbers.pairs import CallPair
 from allranks.diagnosis.numbers.resumption import Resumption, Track
 from allranks.diagnosis.numbers.wording import quoted
@@ -19,6 +19,7 @@ from allranks.trace import sketches
 _DRIFTS = 10  # times the state's usual drift, by which a single array may be off
 _MOST_DRIFT = 0.1
 _OTHER_DATA = 0.01  # the relative gap from which a batch is another one
+_ALL_EQUAL = 0.999  # of the total that an array of its norm has if all its elements are equal
 _HALF = 0.45  # of the state, or more, belongs to an optimiser that has any
 
 
@@ -87,7 +88,9 @@ class _Input(NamedTuple):
     def is_reset(self) -> bool:
         """Whether it is as at the start, where all its elements were equal."""
         root = np.sqrt(self.track.sizes[self.position])
-        return self.is_as_at_start and bool(abs(self.row[sketches.TOTAL]) >= 0.999 * root * sketches.norm(self.row))
+        return self.is_as_at_start and bool(
+            abs(self.row[sketches.TOTAL]) >= _ALL_EQUAL * root * sketches.norm(self.row)
+        )
 
     @property
     def is_random(self) -> bool:
@@ -100,10 +103,12 @@ class _Input(NamedTuple):
 
 
 class Restoration:
-    """How well a run was restored."""
+    """How well a run was restored. `which` of the runs is the resumed one."""
 
-    def __init__(self, resumption: Resumption) -> None:
-        self._resumption = resumption
+    def __init__(self, resumption: Resumption, which: str) -> None:
+        self._resumption, self._which = resumption, which
+        step = resumption.step
+        self._after = f"launch {step.whole[step.done - 1].number:,} of {step.whole[0].function.name}"
         self._lost: dict[Loss, list[_Input]] = {loss: [] for loss in Loss}
         self._unexplained: list[_Input] = []
         for each in self._differing():
@@ -116,30 +121,35 @@ class Restoration:
         for track in resumption.tracks:
             self._find_optimiser(track)
 
-    def add_to(self, comparison: RunComparison, which: str) -> bool:
-        """Return whether that settles the comparison. `which` of the runs is the resumed one."""
-        step, drift = self._resumption.step, self._resumption.drift
-        after = f"launch {step.whole[step.done - 1].number:,} of {step.whole[0].function.name}"
-        comparison.notes.append(f"The {which} run resumes the other after {after}. Only their steps are compared.")
-        if drift:
-            comparison.notes.append(f"Its state is off by {percent(drift)}, as if the checkpoint were of another run.")
-        names = listed([each.name for each in self._unexplained], 3)
-        if names and step.is_past_the_end:
-            comparison.notes.append(
-                f"Check {names}: the other run cannot show what is right there. Data that begins again from its first "
-                "batch is right only with a new epoch."
-            )
+    def ruling(self) -> Ruling | None:
+        """None if the launches after the checkpoint have to tell."""
         if any(self._lost.values()):
-            comparison.difference = self._difference(after)
-        elif step.is_past_the_end:
-            comparison.loose_end = "the other run ends at the checkpoint, so only the restored state was compared"
-        elif drift and names:
-            comparison.loose_end = f"the restored state is only near the other run's, and they differ there in {names}"
-        else:
-            return False
-        if not comparison.calls:
-            comparison.calls.append(Point(after, step.start.frame, drift, 0))
-        return True
+            return Ruling(self._difference())
+        if self._resumption.step.is_past_the_end:
+            return Ruling(loose_end="the other run ends at the checkpoint, so only the restored state was compared")
+        if self._resumption.drift and self._unexplained:
+            names = self._unexplained_names()
+            return Ruling(
+                loose_end=f"the restored state is only near the other run's, and they differ there in {names}"
+            )
+        return None
+
+    def notes(self) -> Iterator[str]:
+        yield f"The {self._which} run resumes the other after {self._after}. Only their steps are compared."
+        if drift := self._resumption.drift:
+            yield f"Its state is off by {percent(drift)}, as if the checkpoint were of another run."
+        if self._unexplained and self._resumption.step.is_past_the_end:
+            yield (
+                f"Check {self._unexplained_names()}: the other run cannot show what is right there. Data that begins "
+                "again from its first batch is right only with a new epoch."
+            )
+
+    def point(self) -> Point:
+        """The gap at the checkpoint."""
+        return Point(self._after, self._resumption.step.start.frame, self._resumption.drift, 0)
+
+    def _unexplained_names(self) -> str:
+        return listed([each.name for each in self._unexplained], 3)
 
     def _differing(self) -> Iterator[_Input]:
         """Leave out what a launch within the step has made, and what another one has for its state."""
@@ -220,10 +230,10 @@ class Restoration:
         for loss in (Loss.STATE, Loss.COUNT):
             self._lost[loss] = [each for each in self._lost[loss] if each not in moved]
 
-    def _difference(self, after: str) -> FirstDifference:
+    def _difference(self) -> FirstDifference:
         losses = [loss for loss in Loss if self._lost[loss]]
         track = self._lost[losses[0]][0].track
-        details = [*quoted(track.start.frame), f"  It goes on where the other run is after {after}, except for"]
+        details = [*quoted(track.start.frame), f"  It goes on where the other run is after {self._after}, except for"]
         for loss in losses:
             details.append(f"    {loss.value}: {_described(self._lost[loss])}")
         *others, last = [loss.value for loss in losses]

@@ -58,6 +58,17 @@ class FirstDifference:
     miscomputed: Miscomputed | None = None
 
 
+@dataclass(frozen=True)
+class Ruling:
+    """What the launches come to: a difference, a loose end, or neither if they agree."""
+
+    difference: FirstDifference | None = None
+    loose_end: str = ""  # completes "no finding, but ..."
+    notes: Sequence[str] = ()
+    reruns: tuple[Rerun, Rerun] | None = None
+    needs_nudged_run: bool = False
+
+
 @dataclass
 class RunComparison:
     names: tuple[str, str]  # of the runs, such as "1 device" and "4"

@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from allranks.diagnosis.numbers.gaps import Gaps, kind_of, matching
-from allranks.diagnosis.numbers.runs import Key, SketchedCall, by_key
+from allranks.diagnosis.numbers.runs import Key, Result, SketchedCall, by_key
+from allranks.english import counted
 from allranks.trace import sketches
 
 ByKey = dict[Key, list[SketchedCall]]
 
 _OWN_DATA = 0.01  # ranks whose inputs are this far apart work on different data
 _ALIKE = 0.05  # the relative gap up to which an array shows that two functions are one
+_ABOUT_AS_MANY = 0.1  # a loop may take a few more passes to converge
 
 
 @dataclass(eq=False)
@@ -40,11 +42,45 @@ class CallPair:
     def title(self) -> str:
         return f"launch {self.second.number:,} of {self.second.name}"
 
+    def result(self, position: int) -> Result:
+        """The second run's, at this position in the matching."""
+        return Result(self.second, int(self.results.matching.in_second[position]))
+
+    def sources_of(self, position: int) -> tuple[Result | None, Result | None]:
+        """In each run: the result that the input at this position in the matching is."""
+        pairs = self.inputs.matching
+        return self.first.sources[pairs.in_first[position]], self.second.sources[pairs.in_second[position]]
+
+
+@dataclass
+class Uneven:
+    """The launches of a function that one run makes more often."""
+
+    first: Sequence[SketchedCall]
+    second: Sequence[SketchedCall]
+
+    @property
+    def few_further_calls(self) -> Sequence[SketchedCall]:
+        """Those by which one loop is longer, if they are as few as when rounding decides in which pass it ends."""
+        shorter, longer = sorted((self.first, self.second), key=len)
+        if len(longer) - len(shorter) <= a_few_of(len(shorter)) < len(shorter):
+            return longer[len(shorter) :]
+        return ()
+
+    def __str__(self) -> str:
+        counts = f"{counted(len(self.first), 'time')} in the first run, and {len(self.second):,} in the second"
+        return f"{self.second[0].name} is launched {counts}"
+
+
+def a_few_of(launches: int) -> float:
+    """By how many launches rounding may lengthen a loop."""
+    return _ABOUT_AS_MANY * launches + 1
+
 
 @dataclass
 class Pairing:
     pairs: list[CallPair] = field(default_factory=list)  # in the second run's order
-    uneven: list[tuple[list[SketchedCall], list[SketchedCall]]] = field(default_factory=list)  # of one function each
+    uneven: list[Uneven] = field(default_factory=list)
     left_out: list[SketchedCall] = field(default_factory=list)  # the first launch of each such function of the user's
     is_related: bool = False  # the runs seem to be of one program
 
@@ -62,7 +98,7 @@ def pair_launches(first: Sequence[SketchedCall], second: Sequence[SketchedCall])
         if others and _are_comparable(others, calls):
             pairing.pairs += map(CallPair, others, calls)
             if len(others) != len(calls):
-                pairing.uneven.append((others, calls))
+                pairing.uneven.append(Uneven(others, calls))
         elif not calls[0].function.is_of_jax:
             pairing.left_out.append(calls[0])
     if all(call.function.is_of_jax for call in (*first, *second)):  # any two programs share a few such operations

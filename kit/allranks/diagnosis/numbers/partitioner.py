@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from allranks.diagnosis.numbers.counterparts import Status
 from allranks.diagnosis.numbers.inner_values import InnerValue
+from allranks.diagnosis.numbers.inside import Blame, Ground, Interior
 from allranks.diagnosis.numbers.outcome import Miscomputed
+from allranks.trace import operations
 from allranks.trace.cell import Demonstration
 from allranks.trace.entries.numbers import SketchedFunction
 
@@ -19,6 +22,28 @@ _REPEATED_INDICES = (
     "Some of its indices are equal, and JAX does not define which of their updates is kept. Give each element one "
     "update, or combine them with add, min or max."
 )
+
+
+def is_miscomputed(interior: Interior, blame: Blame) -> bool:
+    """Whether one operation outside any shard_map has given another result for the same operands."""
+    value = blame.origin
+    other = interior.match(value).other
+    is_in_map = value.node.mesh or value.node.mapped_at
+    if blame.ground is not Ground.ITSELF or other is None or is_in_map or not value.operands:
+        return False
+    if value.node.operation in (*operations.WITH_BODY, *operations.OF_OUR_OWN):
+        return False
+    return _call_of(value) == _call_of(other) and all(_agrees_plainly(interior, each) for each in value.operands)
+
+
+def _call_of(value: InnerValue) -> tuple[object, ...]:
+    """All that an operation is given, but for the numbers in its arrays."""
+    return value.node.literals, value.node.parameters, [operand.node.shape for operand in value.operands]
+
+
+def _agrees_plainly(interior: Interior, value: InnerValue) -> bool:
+    match = interior.match(value)
+    return match.status is Status.AGREES and not match.is_partial
 
 
 def miscomputed_of(value: InnerValue, function: SketchedFunction) -> Miscomputed | None:

@@ -6,33 +6,46 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from allranks.diagnosis.numbers.gaps import kind_of
+from allranks.diagnosis.numbers.gaps import Gaps, kind_of
 from allranks.diagnosis.numbers.pairs import CallPair
 from allranks.english import label
 from allranks.trace import sketches
 from allranks.trace.entries.numbers import SketchedArray
 
 _ALL_OF_IT = 0.999  # of the squared difference
+_EDGE_PARTS = 4  # an edge is at most one of so many parts of its shard
 _LARGEST_FACTOR = 4096
+_NEARLY_WHOLE = 0.05  # with a wide allowance, any large ratio would pass for a whole number
+_LEFT_BY_FACTOR = 0.1  # of the gap, and of the second array
+_REORDERING = 0.01  # the least gap that is put down to it. A small change of a field also keeps its sum and norm.
+_TELLING_SUMS = 0.01  # of the norm. All arrays that were standardised have the same sums, of zero.
 
 
 def factor(first: np.ndarray, second: np.ndarray, allowance: float, *, is_scalar: bool) -> str:
     """Words such as "exactly 2 times", if the second array is a multiple of the first. Any number is one of another."""
     a, b = first[sketches.SIGNED], second[sketches.SIGNED]
-    if not a.any() or not b.any():
+    if not a @ b:
         return ""
-    gap = float(sketches.distance(first, second))
     ratio = float(a @ b / (a @ a))
+    most_left = _LEFT_BY_FACTOR * min(sketches.distance(first, second), sketches.distance(0 * first, second))
 
     def fits(candidate: float) -> bool:
-        return bool(sketches.distance(candidate * first, second) <= min(max(1, abs(candidate)) * allowance, gap / 10))
+        left = sketches.distance(candidate * first, second)
+        return bool(left <= min(max(1, abs(candidate)) * allowance, most_left))
 
-    for whole, words in ((round(ratio), "exactly {} times"), (round(1 / ratio) if ratio else 0, "exactly 1/{} times")):
-        if whole not in (0, 1) and abs(whole) <= _LARGEST_FACTOR and fits(1 / whole if "/" in words else whole):
-            return words.format(whole)
+    if (whole := _whole_number(ratio)) and fits(whole):
+        return f"exactly {whole} times"
+    if (whole := _whole_number(1 / ratio)) and fits(1 / whole):
+        return f"exactly 1/{whole} times"
     if not is_scalar and fits(ratio):
         return f"{ratio:.6g} times"
     return ""
+
+
+def _whole_number(ratio: float) -> int | None:
+    if abs(ratio) > _LARGEST_FACTOR or round(ratio) in (0, 1) or abs(ratio - round(ratio)) > _NEARLY_WHOLE:
+        return None
+    return round(ratio)
 
 
 def relative_gap(first: np.ndarray, second: np.ndarray, size: float) -> float:
@@ -42,23 +55,33 @@ def relative_gap(first: np.ndarray, second: np.ndarray, size: float) -> float:
         return 1.0
     ratio = float(a @ b / (a @ a))
     is_by_signed_sums = np.isclose(sketches.distance(first, second), size)
-    if is_by_signed_sums and sketches.distance(ratio * first, second) <= size / 10:
+    if is_by_signed_sums and sketches.distance(ratio * first, second) <= _LEFT_BY_FACTOR * size:
         return abs(ratio - 1)
     return size / float(sketches.norm(first))
 
 
 def of_array(first: np.ndarray, second: np.ndarray, allowance: float, shape: str) -> Iterator[str]:
     """Sentences on an array of the second run, from its sketch and that of the first."""
-    is_scalar = kind_of(shape).size == 1 and not shape.startswith(("c", "key", "u32"))
+    is_scalar = kind_of(shape).size == 1 and not shape.startswith("c")
     if second[sketches.MARKED] != first[sketches.MARKED]:
         counts = f"{first[sketches.MARKED]:,.0f} elements in the first run, and {second[sketches.MARKED]:,.0f}"
         yield f"It has NaNs, infinities or huge numbers in {counts} in the second."
-    elif is_scalar:
+        return
+    if is_scalar and shape.startswith(("key", "u32")):  # its sketch has only a remainder of it
+        return
+    if is_scalar:
         yield f"It is {first[sketches.TOTAL]:.7g} in the first run, and {second[sketches.TOTAL]:.7g} in the second."
     elif not second[: sketches.SUMS].any():
         yield "In the second run it is all zeros."
     if words := factor(first, second, allowance, is_scalar=is_scalar):
         yield f"In the second run it is {words} as large."
+
+
+def of_order(gaps: Gaps, position: int, allowance: float) -> Iterator[str]:
+    """A sentence on an array that seems to have been reordered."""
+    has_sums = np.abs(gaps.first[position, sketches.UNORDERED]).max() > _TELLING_SUMS * gaps.norms[position]
+    if has_sums and gaps.relative[position] > _REORDERING and gaps.is_reordered(position, allowance):
+        yield "Its sums over the rows agree, as if it had the same rows in another order."
 
 
 def of_step(pair: CallPair, position: int, allowance: float) -> Iterator[str]:
@@ -101,7 +124,7 @@ def _place(squares: np.ndarray, array: SketchedArray, axis: int) -> str:
     noun = "row" if axis == 0 else "position"
     where = "" if axis == 0 else f" along axis {axis}"
     from_edge = np.minimum(starts % per_shard, np.maximum(per_shard - starts % per_shard - width, 0))
-    if per_shard >= 4 and from_edge[differing].max() < max(1, per_shard // 4):
+    if from_edge[differing].max() < per_shard // _EDGE_PARTS:
         which = f": {label(starts[differing].tolist(), noun)}" if width == 1 else ""
         return f"Only the {noun}s at the edges of the {count} shards{where} differ{which}."
     shards = sorted(set((starts[differing] // per_shard).tolist()))

@@ -18,7 +18,8 @@ from allranks.trace.entries.base import Frame
 Names = tuple[str, str]  # of the two runs
 PLAIN_NAMES = "the first run", "the second"  # of two on equally many devices
 
-_REORDERING = 0.01  # the least gap that is put down to it. A small change of a field also keeps its sum and norm.
+_NEXT_LAUNCHES = 20  # among which a result's name is looked for
+
 _SAME_DATA = (
     "Build the same global array on any number of devices: give each process its own slice of the same data, and take "
     "neither a seed nor a rate from the process's index or from the number of devices."
@@ -31,6 +32,7 @@ _SAME_ORDER = (
     "The order of rows matters here, as it does for dropout, or if arrays that belong together are ordered "
     "differently. Give each process one contiguous slice of the rows."
 )
+_SAME_LOOP = "Look at what ends that loop, such as a number of steps that depends on the devices or on the batch."
 SEED = (
     "The script itself makes the runs unlike. Seed every generator, as in np.random.default_rng(0), and take no number "
     "from the clock or from a file that a run changes. Then compare again."
@@ -88,7 +90,7 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     """`is_random` says that it also differs between two runs on one device."""
     pair, position = odd.pair, odd.position
     inputs, place = pair.inputs, place_of_input(odd)
-    first, second = inputs.matching.first[position], inputs.matching.second[position]
+    first, second = odd.first, odd.second
     advice = _OTHER_INPUT if names == PLAIN_NAMES else _SAME_DATA
     if odd.is_unlike:
         sentences = [f"{second.name} is {first.shape} in the first run, and {second.shape} in the second."]
@@ -103,16 +105,28 @@ def explain_input(odd: OddInput, others: Sequence[OddInput], names: Names, *, is
     if odd.is_reordered:
         sentences.append("It has the same rows in another order, but the results differ by more than their order.")
         advice = _SAME_ORDER
+    elif not odd.is_unlike and (passes := _on_other_passes(odd)):
+        sentences.append(passes)
+        advice = _SAME_LOOP
     if is_random:
         sentences.append(f"It also differs between two runs on {names[0]}, so it is unseeded or changes with time.")
         advice = SEED
     if others:
-        also = [each.pair.inputs.matching.second[each.position].name for each in others]
+        also = [each.second.name for each in others]
         sentences.append(f"These inputs differ too: {listed(list(dict.fromkeys(also)))}.")
     details = [*quoted(place), *indented(sentences)]
     if place != pair.second.frame:
         details += ["", "It goes into the launch at", *quoted(pair.second.frame)]
     return Explanation(f"the runs first differ in {pair.title}, in its input {second.name}", (), details, advice)
+
+
+def _on_other_passes(odd: OddInput) -> str:
+    """Of an input that one function has made in both runs, but not at the same launch."""
+    first, second = odd.pair.sources_of(odd.position)
+    if not first or not second or first.call.key != second.call.key or first.call.number == second.call.number:
+        return ""
+    origin = f"launch {first.call.number:,} of {first.call.name}"
+    return f"It comes from {origin} in the first run, and from launch {second.call.number:,} in the second."
 
 
 # A result
@@ -122,7 +136,7 @@ def name_of_result(call: SketchedCall, position: int) -> str:
     """The name by which a later launch takes it, since JAX's own only counts through a tuple."""
     name = call.function.results[position].name or "result"
     following = call.run.calls[call.run.calls.index(call) + 1 :]
-    for later in following[:20]:
+    for later in following[:_NEXT_LAUNCHES]:
         if Result(call, position) in later.sources and not later.function.is_of_jax:
             return f"{name} (the next {later.function.inputs[later.sources.index(Result(call, position))].name})"
     return name
@@ -137,8 +151,7 @@ def result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True
     yield f"Its {name} {shape} {amount}"
     if with_patterns and not results.matching.are_unlike[position]:
         yield from patterns.of_array(results.first[position], results.second[position], allowance, shape)
-        if results.relative[position] > _REORDERING and results.is_reordered(position, allowance):
-            yield "It has the same rows in another order."
+        yield from patterns.of_order(results, position, allowance)
     if with_patterns:
         yield from patterns.of_step(pair, position, allowance)
     yield from patterns.of_place(excess.again or pair, position, is_input=False)
@@ -149,20 +162,17 @@ def result_sentences(excess: Excess, names: Names, *, with_patterns: bool = True
 def explain_result(excess: Excess, names: Names, *, why_not_inside: str, is_random: bool) -> Explanation:
     """For a launch whose operations were not compared."""
     first, *sentences = result_sentences(excess, names)
+    opening = _on_inputs(excess.pair)
     advice = _OTHER_PROGRAM if names == PLAIN_NAMES else _LOOK_INSIDE
     if excess.is_gradual:
-        why_not_inside = ""
-        opening, advice = (
-            "The gap has grown over many launches, far more than in a run that only rounds otherwise.",
-            _GRADUAL,
-        )
-    else:
-        opening = _on_inputs(excess.pair)
-    if why_not_inside:
+        opening = "The gap has grown over many launches, far more than in a run that only rounds otherwise."
+        advice = _GRADUAL
+    elif why_not_inside:
         sentences.append(f"Its operations could not be compared, since {why_not_inside}.")
         advice = "Split the function into several jitted ones, and compare again."
     if is_random:
-        sentences.append(f"It also differs between two runs on {names[0]}: it closes over something unseeded.")
+        reason = "it closes over something unseeded, or is not deterministic"
+        sentences.append(f"It also differs between two runs on {names[0]}, so {reason}.")
         advice = SEED
     details = [*quoted(excess.pair.second.frame), *indented([f"{opening} {first}", *sentences])]
     return Explanation(f"the runs first differ in {excess.pair.title}", (), details, advice)
