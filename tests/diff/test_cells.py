@@ -224,6 +224,64 @@ def test_a_fault_has_its_verdict_and_the_numbers_up_to_there(ranks):
     assert_agree(healthy, measured(ranks, source.replace("FEWER", "0")))
 
 
+UNEVEN = """
+from unittest import mock
+from allranks.rank.probes import sketchbook
+scaled, total = jax.jit(lambda x: 1.1 * x), jax.jit(lambda x: jnp.sin(x).sum())
+y = spread([rank + 0.3] * 2)
+if rank == 0:
+    scaled(y)  # it communicates nothing
+with mock.patch.object(sketchbook, "_MOST_BYTES", sketchbook._MOST_BYTES):
+    for number in range(4):
+        if (rank, number) == (0, 1):
+            total.clear_cache()
+        if (rank, number) == (1, 2):
+            sketchbook._MOST_BYTES = 0
+        float(total(y))
+"""
+
+
+@pytest.mark.cluster(2)
+def test_no_rank_runs_a_twin_that_needs_another_alone(ranks):
+    first, second = (seen.numbers.roundings for seen in evidence_of(measured(ranks, UNEVEN))[0].ranks.values())
+    assert [each.obstacle for each in first] == ["", "", "", "another rank could not run it twice"]
+    assert [each.obstacle for each in second] == ["", ""]
+
+
+@on_four_devices
+@pytest.mark.exhaustive
+def test_a_launch_that_raises_and_a_thread_that_traces_leave_the_numbers_as_they_are(ranks):
+    ranks.healthy(SMALL)
+    disturbed = """
+import contextlib, threading
+x = jax.device_put(data, rows)
+with contextlib.suppress(jax.errors.JaxRuntimeError):
+    jax.jit(lambda a, b: (a + b, a - b), donate_argnums=0)(x, x)
+is_tracing, may_end = threading.Event(), threading.Event()
+def slow(): is_tracing.set(); may_end.wait()
+threading.Thread(target=jax.make_jaxpr(slow)).start()
+is_tracing.wait()
+"""
+    descent = edited(DESCENT, ("jax.device_put(data, rows)", "x"))
+    assert_agree(measured(ranks, DESCENT), measured(ranks, f"{disturbed}{descent}may_end.set()"))
+
+
+@on_four_devices
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = jax.jit(lambda x: jnp.sin(x).sum()).lower(data).compile()\nimport gc; gc.collect()\nf(data)",
+        "jax.jit(lambda x: x * x.mean(), donate_argnums=0)(jax.device_put(np.tile(data, (512, 288)), rows))",
+    ],
+    ids=["ahead of time", "too large to return"],
+)
+def test_the_rounding_is_measured(ranks, source):
+    ranks.healthy(SMALL)
+    [rounding] = evidence_of(measured(ranks, source + ";"))[0].ranks[0].numbers.roundings
+    assert not rounding.obstacle and rounding.fine[0] > 0
+
+
 @pytest.mark.cluster(2)
 def test_what_a_rank_does_on_its_own_does_not_shift_the_launches(ranks):
     source = """

@@ -189,7 +189,15 @@ def _factors(shape: tuple[int, ...], starts: tuple[int, ...], dtype: np.dtype[An
 
 @functools.lru_cache(maxsize=4096)
 def _signs_from(start: int, length: int, axis: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """Mostly a view of one table, so that arrays of ever new lengths take no more memory."""
+    if start + length <= _PERIOD:
+        return _first_signs(axis, dtype)[start : start + length]
     return np.asarray(signs(np.arange(start, start + length), axis, dtype))
+
+
+@functools.cache
+def _first_signs(axis: int, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.asarray(signs(np.arange(_PERIOD), axis, dtype))
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from allranks.trace.tables import Site
 
 _ANONYMOUS = re.compile(r"_*(lambda|unknown|unnamed\w*|fun|wrapped)_*|<.*")
 _NOT_CODE = re.compile(r"\s+|#.*")
-_LARGEST_ROUNDING = 1e200  # no sketch is that large
+_LARGEST_ROUNDING = 1e150  # the square of a larger one may overflow
 
 Key = tuple[str, str]  # the same for one function's calls in both runs
 
@@ -127,9 +127,19 @@ class SketchedCall:
         """Its number among each rank's sketched calls."""
         return {rank: call.number for rank, call in self.by_rank.items()}
 
-    @property
+    @functools.cached_property
     def rounding(self) -> Rounding | None:
-        return self.run.tables[min(self.by_rank)].roundings.get(self._first.number)
+        """Each rank has estimated it from its own shards, so their squares are averaged."""
+        first = self.run.tables[min(self.by_rank)].roundings.get(self._first.number)
+        if first is None or not len(first.fine) == len(first.coarse) > 0:
+            return first
+        estimates = []
+        for rank, call in self.by_rank.items():
+            own = self.run.tables[rank].roundings.get(call.number)
+            if own and len(own.fine) == len(own.coarse) == len(first.fine):
+                estimates.append([own.fine, own.coarse])
+        fine, coarse = np.sqrt(np.square(estimates).mean(axis=0)).tolist()
+        return Rounding(first.call, tuple(fine), tuple(coarse))
 
     @property
     def is_alike_on_ranks(self) -> bool:

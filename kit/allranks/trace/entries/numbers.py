@@ -50,7 +50,10 @@ class Sketches(Entry, tag="sketches", frozen=True):
 
 
 class Rounding(Entry, tag="rounding", frozen=True):
-    """How far rounding moves the results of the call whose `Sketches` come next. Each is the norm of a difference."""
+    """How far rounding moves the results of the call whose `Sketches` come next.
+
+    Each is the norm of a difference in a whole result, as estimated from this rank's shards.
+    """
 
     call: int  # among the rank's `Sketches` in the cell, from 0
     fine: tuple[float, ...] = ()  # if inputs and sums are rounded otherwise

@@ -53,6 +53,8 @@ class Context:
 class Walk(abc.ABC, Generic[V]):
     """Steps into the functions that a jaxpr calls. What an operation does is up to the subclass."""
 
+    keeps_prints = False  # as a rule the real launch makes them
+
     def run(self, jaxpr: Any, arguments: Sequence[V], context: Context) -> list[V]:
         """Evaluate a jaxpr, and return its outputs. Each value in between is dropped after its last use."""
         body, constants = jaxprs.opened(jaxpr)
@@ -83,8 +85,8 @@ class Walk(abc.ABC, Generic[V]):
     def _equation(self, equation: Any, operands: list[V], context: Context) -> list[V]:
         if (called := jaxprs.called_jaxpr(equation)) is not None:
             return self.run(called, operands, context.inside(called))
-        if equation.primitive.name.startswith("debug_") and not equation.outvars:
-            return []  # the real launch prints
+        if equation.primitive.name.startswith("debug_") and not (equation.outvars or self.keeps_prints):
+            return []
         return self._operation(equation, operands, context)
 
     @abc.abstractmethod

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from allranks.arrays.leaves import plain_array
+from allranks.arrays.owners import ranks_of
 from allranks.arrays.spelling import shape_of
 from allranks.protocol.checks import Rerun
 from allranks.rank.probes import jax_frames
@@ -22,6 +23,7 @@ from allranks.rank.probes.jax.private import functions, jaxprs
 from allranks.rank.probes.jax.private.executables import Executable
 from allranks.rank.probes.jax.private.functions import JittedFunction
 from allranks.rank.probes.jax.private.keys import has_key_type
+from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.walk import is_jax_function
 from allranks.trace import operations
 from allranks.trace.entries.numbers import SketchedArray, SketchedFunction
@@ -34,10 +36,11 @@ class FollowedFunction:
     twin: Twin
     has_sums: bool
     constants: int  # among its inputs. They are left out, since older versions of JAX build them into the program.
+    signature: int  # of the program, if this rank meets others in it
+    meeting: tuple[Any, ...]  # then the devices of those ranks and its own
     id: int = 0  # once the entry has been written
     launches: int = 0  # in this cell
     plan: Plan | None = None  # for its results
-    has_twin: bool = False
 
     def wants_twin(self, rerun: Rerun) -> bool:
         if not self.entry.results or not (self.has_sums or self.entry.inputs):  # nothing would be nudged
@@ -46,14 +49,8 @@ class FollowedFunction:
             return self.has_sums and self.entry.devices > 1 and not rerun.last_calls
         return rerun.measures_rounding
 
-    @property
-    def is_due_for_rounding(self) -> bool:
-        """Whether to measure it at this launch: the 1st, 2nd, 4th, 16th, 64th and so on."""
-        is_power_of_four = self.launches.bit_count() == 1 and self.launches.bit_length() % 2 == 1
-        return self.has_twin and (is_power_of_four or self.launches == 2)
 
-
-def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFunction | None:
+def describe(executable: Executable, program: Program | None, arguments: Sequence[Any]) -> FollowedFunction | None:
     """None for an operation of a shard_map outside `jit`, whose partial values differ by right."""
     if jax_frames.is_in_eager_shard_map():
         return None
@@ -84,7 +81,16 @@ def describe(executable: Executable, arguments: Sequence[Any]) -> FollowedFuncti
         has_gradient=uses.has_gradient,
     )
     has_sums = jaxpr is not None and bool(jaxprs.primitives_in(jaxpr) & operations.SUMS)
-    return FollowedFunction(entry, Twin(executable, function), has_sums, function.constants)
+    signature = 0
+    meeting: tuple[Any, ...] = ()
+    if program and program.group:
+        signature, meeting = program.signature, _devices_of(program.ranks, devices)
+    twin = Twin(executable, function, signature, is_in_step=not entry.is_global or len(meeting) == len(devices))
+    return FollowedFunction(entry, twin, has_sums, function.constants, signature, meeting)
+
+
+def _devices_of(ranks: frozenset[int], devices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(device for device, rank in zip(devices, ranks_of(devices)) if rank in ranks)
 
 
 def _input_names(executable: Executable, function: JittedFunction, arguments: Sequence[Any]) -> Sequence[str]:

@@ -159,8 +159,9 @@ class NudgedWalk(Walk[Traced]):
         results: list[Traced] = []
 
         def goes_on(state: Any) -> Any:
-            constants = [each.data for each in operands[:tested]]
-            return jaxprs.evaluate(parameters["cond_jaxpr"], *constants, *state[2])[0]
+            _, _, carried = state
+            arguments = [*operands[:tested], *map(Traced, carried)]
+            return type(self)(None, NoTaps()).run(parameters["cond_jaxpr"], arguments, context)[0].data
 
         def one_pass(state: Any) -> Any:
             passes, log, carried = state
@@ -168,7 +169,7 @@ class NudgedWalk(Walk[Traced]):
             if strength is not None:
                 strength = jnp.where(passes < _NUDGED_PASSES, strength, 0)
             with self._taps.in_body(log, loop="while", is_in_step=is_in_step) as body:
-                walk = NudgedWalk(strength, self._taps)
+                walk = type(self)(strength, self._taps)
                 loop = walk._loop_state(operands[start:], carried, context)
                 results[:] = walk.run(parameters["body_jaxpr"], [*operands[tested:start], *loop], context)
                 walk._close_loop(loop, results)
@@ -214,12 +215,18 @@ class NudgedWalk(Walk[Traced]):
             strength, log = tree.unflatten(shards[len(operands) :])
             with self._taps.in_map(log, equation, context) as mapped:
                 arguments = _with_data(operands, shards[: len(operands)])
-                results[:] = NudgedWalk(strength, self._taps).run(equation.params["jaxpr"], arguments, context)
+                results[:] = type(self)(strength, self._taps).run(equation.params["jaxpr"], arguments, context)
             return [*(result.data for result in results), *jax.tree.leaves((strength, mapped.log))]
 
         data = jaxprs.shard_map_like(equation, body, len(extra))(*(jnp.asarray(each.data) for each in operands), *extra)
         _, self._taps.log = tree.unflatten(data[len(results) :])
         return _with_data(results, data[: len(results)])
+
+
+class ReplacingWalk(NudgedWalk):
+    """Traces a program that runs in place of the real one."""
+
+    keeps_prints = True
 
 
 def _with_data(values: Sequence[Traced], data: Sequence[Any]) -> list[Traced]:

@@ -120,7 +120,7 @@ def _add_on_host(block: np.ndarray, arrays: list[int], shards: Sequence[Any], ki
         block[arrays, : sketches.LENGTH] += projections.sketches_of_stack(stack, kind.starts, is_key=kind.is_key)
         return
     for array, shard in zip(arrays, shards):
-        projections.add_sketch(block[array], np.asarray(shard), kind.starts, is_key=kind.is_key)
+        projections.add_sketch(block[array], on_host(shard), kind.starts, is_key=kind.is_key)
 
 
 def profile(value: Any, sketch: int) -> Profile | None:
@@ -139,6 +139,8 @@ def profile(value: Any, sketch: int) -> Profile | None:
 
 def _on_devices(value: Any) -> Any:
     """The JAX array that a value is or holds, or None for host data."""
+    if type(value).__name__ == "Token":  # its buffer cannot be read
+        return None
     if not buffers.is_concrete_array_type(type(value)):
         value = plain_array(refs.contents(value))
     if buffers.is_concrete_array_type(type(value)):
@@ -150,7 +152,7 @@ def _shards(value: Any) -> list[Any]:
     if (array := _on_devices(value)) is not None:
         return buffers.local_handles(array)
     data = np.asarray(value)
-    if not data.itemsize:  # the gradient of an integer
+    if not data.itemsize or data.dtype == object:  # the gradient of an integer, or a token
         return [np.zeros(data.shape, bool)]
     return [data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)]  # as the launch will take it
 
@@ -172,7 +174,8 @@ def _layout(sharding: Any, shape: tuple[int, ...], dtype: Any) -> _Layout:
         share = len(by_starts) * math.prod(sharding.shard_shape(shape)) / size
     if share < 1:
         part = zlib.crc32(repr(sorted(by_starts)).encode()) % 2**24  # which a float32 holds
-    return _Layout(list(by_starts.values()), list(by_starts), share, part, is_in_host_memory(sharding, dtype))
+    is_on_host = is_in_host_memory(sharding, dtype) or sharding.memory_kind == "pinned_host"
+    return _Layout(list(by_starts.values()), list(by_starts), share, part, is_on_host)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,60 +1,43 @@
-"""Follow every program's launches, also on one device, and have their inputs and results sketched."""
+"""Follow every program's launches, also on one device: have their arrays sketched, and their twins run."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 import weakref
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
-import jax
+import numpy as np
 
-from allranks.arrays.leaves import plain_array
 from allranks.protocol.checks import Rerun
 from allranks.rank.probes.callsite.sites import Sites
-from allranks.rank.probes.jax.identity import ByArray
-from allranks.rank.probes.jax.numbers import shards, twins
+from allranks.rank.probes.jax.numbers import shards, twins, votes
 from allranks.rank.probes.jax.numbers.functions import FollowedFunction, describe
-from allranks.rank.probes.jax.numbers.twins import NoTwin
+from allranks.rank.probes.jax.numbers.writing import Launch, LaunchWriter
 from allranks.rank.probes.jax.observers import Follower, JaxObserver
 from allranks.rank.probes.jax.private import dispatching, functions
 from allranks.rank.probes.jax.private.executables import Executable
-from allranks.rank.probes.jax.private.keys import has_key_type
 from allranks.rank.probes.jax.programs import Program
 from allranks.rank.probes.jax.values.host_data import hook_builders
-from allranks.rank.probes.jax.walk import first_line
 from allranks.rank.probes.patching import Patches
 from allranks.rank.probes.recorder import Recorder
 from allranks.rank.probes.sketchbook import sketchbook_of
 from allranks.trace.entries.cells import Problem
-from allranks.trace.entries.numbers import STOPPED, Inside, Rounding
+from allranks.trace.entries.numbers import STOPPED, Rounding
 from allranks.verbose import tolerate
 
-_PROFILED_LAUNCHES = 2  # of each function. A fault in its data mostly shows by then.
-_MOST_PROFILES = 32  # of one launch
 _FAILED = STOPPED + " at a launch of {name}, which it could not read. Later ones are not compared."
 
 
-@dataclass
-class _Launch:
-    """One whose sketches are yet to be written."""
-
-    function: FollowedFunction
-    site: int
-    call: int  # its number in the sketchbook
-    rows: shards.Rows = field(default_factory=shards.Rows)
-    inputs: list[int] = field(default_factory=list)
-    built_at: list[tuple[int, int]] = field(default_factory=list)
-    to_profile: dict[int, Any] = field(default_factory=dict)  # arrays, by the number of their sketch
-
-
 class NumberWatch(JaxObserver):
-    """Is among the `observers` only during cells with --numbers."""
+    """Is among the `observers` only during cells with --numbers.
+
+    A rank that has stopped sketching still counts its launches, since its peers will ask whether to run a twin.
+    """
 
     def __init__(self, recorder: Recorder, sites: Sites, observers: list[JaxObserver], patches: Patches) -> None:
         self._recorder, self._sites, self._observers = recorder, sites, observers
@@ -64,13 +47,11 @@ class NumberWatch(JaxObserver):
         patches.on_undo(self._hooks.undo)
         self._functions: dict[int, FollowedFunction | None] = {}  # by `Executable.key`
         self._rerun = Rerun()
-        self._forget_arrays()
+        self._start_afresh()
 
-    def _forget_arrays(self) -> None:
-        self._sketched: ByArray[int] = ByArray()  # the number of each array's sketch
-        self._built_at: ByArray[int] = ByArray()
-        self._launch: _Launch | None = None  # between `before` and `after`
-        self._unwritten: deque[_Launch] = deque()
+    def _start_afresh(self) -> None:
+        self._writer = LaunchWriter(self._recorder)
+        self._launches: Counter[int] = Counter()  # by `FollowedFunction.signature`
         self._has_failed = False
         self._is_paused = False
 
@@ -86,6 +67,7 @@ class NumberWatch(JaxObserver):
         self._observers.append(self)
         self._hooks.on_undo(self._switch_off)
         hook_builders(self._hooks, self._note_built, "device_put")
+        functions.keep_jaxprs_ahead_of_time(self._hooks)
         if self._rerun.is_nudged:
             functions.replace_jaxprs(self._hooks, self._nudged)
 
@@ -93,28 +75,28 @@ class NumberWatch(JaxObserver):
         if self not in self._observers:
             return
         with self._guarded("the cell's last function"):
-            self._write(waits=True)
+            self._writer.write(waits=True)
         self._hooks.undo()
         dispatching.forget_dispatch()
 
     def _switch_off(self) -> None:
         self._observers.remove(self)
         self._functions.clear()
-        self._forget_arrays()
+        self._start_afresh()
         shards.forget()
+        votes.forget()
 
     def python_launch(self, executable: Executable, program: Program | None, arguments: Sequence[object]) -> None:
-        if executable.key in self._functions or not self._is_wanted():
+        if executable.key in self._functions or not self._is_users_launch():
             return
-        self._functions[executable.key] = None
-        weakref.finalize(executable.owner, self._functions.pop, executable.key, None).atexit = False
+        function = None
         with self._guarded(executable.name):
-            function = self._functions[executable.key] = describe(executable, arguments)
+            function = describe(executable, program, arguments)
             # Now, since a long compilation after the launch has its record would look like a hang.
-            if function and function.wants_twin(self._rerun):
-                with self._measuring(function, self._next_call):
-                    function.twin.prepare(executable.kept(arguments)[function.constants :])
-                    function.has_twin = True
+            if function and function.wants_twin(self._rerun) and not self._has_stopped:
+                function.twin.prepare(executable.kept(arguments)[function.constants :])
+        self._functions[executable.key] = function
+        weakref.finalize(executable.owner, self._functions.pop, executable.key, None).atexit = False
 
     def needs_python(self, key: int) -> bool:
         return key not in self._functions  # as when another thread has launched it first
@@ -124,28 +106,23 @@ class NumberWatch(JaxObserver):
             return _Follower(self, function)
         return None
 
-    def _is_wanted(self) -> bool:
-        """Whether a launch from here is the program's own."""
-        recorder = self._recorder
-        if self._has_failed or self._is_paused or self._book.is_full or get_ident() != recorder.thread:
+    def _is_users_launch(self) -> bool:
+        """Whether a launch from here is one of the cell's own. That must not depend on what other threads are at."""
+        recorder, thread = self._recorder, get_ident()
+        if thread != recorder.thread or thread in recorder.tracing:
             return False
-        return not (recorder.replaying or recorder.looking or recorder.tracing)
+        return not (self._is_paused or recorder.replaying or recorder.looking)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Pass over the launches that this thread makes meanwhile."""
-        was_paused = self._is_paused
-        if get_ident() == self._recorder.thread:
-            self._is_paused = True
-        try:
-            yield
-        finally:
-            if get_ident() == self._recorder.thread:
-                self._is_paused = was_paused
+    @property
+    def _has_stopped(self) -> bool:
+        return self._has_failed or self._book.is_full
 
     def _note_built(self, array: Any) -> None:
-        if self._is_wanted():
-            self._built_at[plain_array(array)] = self._sites.here((), self._current_stack())[0]
+        if self._is_users_launch() and not self._has_stopped:
+            self._writer.note_built(array, self._site())
+
+    def _site(self) -> int:
+        return self._sites.here((), self._current_stack())[0]
 
     def _nudged(self, jaxpr: Any) -> Any:
         with tolerate("nudge a program", Exception), self._unrecorded():
@@ -154,151 +131,116 @@ class NumberWatch(JaxObserver):
 
     # One launch
 
-    def take_inputs(self, function: FollowedFunction, inputs: Sequence[Any]) -> None:
-        if not self._is_wanted():
-            return
+    def before_launch(self, function: FollowedFunction, inputs: Sequence[Any]) -> Launch | None:
+        """Sketch the inputs, which the launch may donate, and run the twin if it is due."""
+        if not self._is_users_launch():
+            return None
         inputs = inputs[function.constants :]
-        site, _ = self._sites.here((), self._current_stack())
-        with self._guarded(function.entry.name):
-            self._write(waits=False)
-            function.launches += 1
-            launch = self._launch = _Launch(function, site, self._next_call)
-            self._sketch_new_inputs(launch, inputs)
-            self._write_profiles(launch)
-            self._run_twin(launch, inputs)
+        function.launches += 1
+        launch = None
+        if not self._has_stopped:
+            site = self._site()
+            with self._guarded(function.entry.name):
+                launch = self._writer.take_inputs(function, site, inputs)
+        if launch and launch.is_last and self._rerun.result is not None:
+            with self._guarded(function.entry.name):
+                self._recorder.note(function.twin.inside(inputs, self._rerun.result, self._rerun.drifts))
+        elif function.wants_twin(self._rerun) and _is_due(self._count(function)):
+            with self._guarded(function.entry.name):
+                rounding = self._measure_rounding(function, inputs)
+                if launch:
+                    launch.rounding = rounding
+        return launch
 
-    def take_results(self, results: Sequence[Any]) -> None:
-        launch = self._launch
-        if launch is None or not self._is_wanted():
+    def after_launch(self, launch: Launch, results: Sequence[Any]) -> None:
+        if self._has_stopped:
             return
+        is_last = self._writer.is_at_last_call
         with self._guarded(launch.function.entry.name):
-            function = launch.function
-            if function.plan is None:
-                are_keys = [described.is_key for described in function.entry.results]
-                function.plan = shards.Plan(results, are_keys)
-            first = self._sketch(launch, function.plan, results)
-            if self._book.is_last(launch.call) and self._rerun.result is not None:
-                launch.to_profile = {first + self._rerun.result: results[self._rerun.result]}
-            self._write_profiles(launch)
-            self._launch = None
-            self._unwritten.append(launch)
-            self._write(waits=self._book.is_last(launch.call))
-        if self._book.is_last(launch.call):
+            self._writer.take_results(launch, results, self._rerun.result if is_last else None)
+            self._writer.write(waits=is_last)
+        if is_last:
             sys.exit()
 
-    @property
-    def _next_call(self) -> int:
-        return self._book.calls + len(self._unwritten)
-
-    def _next_sketch(self, launch: _Launch) -> int:
-        return self._book.sketches + sum(each.rows.count for each in self._unwritten) + launch.rows.count
-
-    def _sketch_new_inputs(self, launch: _Launch, inputs: Sequence[Any]) -> None:
-        """Most inputs are results of earlier launches, and have their sketches."""
-        known = list(map(self._sketched.get, inputs))
-        new = [position for position, number in enumerate(known) if number is None]
-        values = [inputs[position] for position in new]
-        plan = shards.Plan(values, [launch.function.entry.inputs[position].is_key for position in new])
-        numbers = itertools.count(self._sketch(launch, plan, values))
-        launch.inputs = [next(numbers) if number is None else number for number in known]
-        for position, data in zip(new, values):
-            if built_at := self._built_at.get(plain_array(data)):
-                launch.built_at.append((position, built_at))
-
-    def _sketch(self, launch: _Launch, plan: shards.Plan, values: Sequence[Any]) -> int:
-        """Add the sketches of some arrays to a launch, and return the number of the first."""
-        first = self._next_sketch(launch)
-        with self._unrecorded():  # a device's program may have to be lowered
-            launch.rows.add(plan, values)
-        for number, data in enumerate(values, first):
-            if isinstance(data, jax.Array):  # any other may change
-                self._sketched[data] = number
-        if self._is_profiled(launch):
-            launch.to_profile = {number: data for number, data in enumerate(values, first) if not has_key_type(data)}
-        return first
-
-    def _is_profiled(self, launch: _Launch) -> bool:
-        if self._book.is_last(launch.call):
-            return True
-        return launch.function.launches <= _PROFILED_LAUNCHES and not launch.function.entry.is_of_jax
-
-    def _write_profiles(self, launch: _Launch) -> None:
-        """Of many, take the last: data comes after the weights, and a loss after the state."""
-        for number, data in list(launch.to_profile.items())[-_MOST_PROFILES:]:
-            if profile := shards.profile(data, number):
-                self._recorder.note(profile)
-        launch.to_profile.clear()
-
-    def _run_twin(self, launch: _Launch, inputs: Sequence[Any]) -> None:
-        function, rerun = launch.function, self._rerun
-        if self._book.is_last(launch.call) and rerun.result is not None:
-            try:
-                with self._unrecorded():
-                    self._recorder.note(function.twin.inside(inputs, rerun.result, rerun.drifts))
-            except Exception as error:  # all ranks fail alike
-                self._recorder.note(Inside(obstacle=_obstacle(error)))
-        elif function.is_due_for_rounding:
-            with self._measuring(function, launch.call):
-                self._recorder.note(function.twin.rounding(launch.call, inputs))
-
-    @contextlib.contextmanager
-    def _measuring(self, function: FollowedFunction, call: int) -> Iterator[None]:
-        """If a twin fails, say why and do without it."""
+    def around_launch(
+        self, function: FollowedFunction, inputs: Sequence[Any], proceed: Callable[[], Sequence[object]]
+    ) -> Sequence[object]:
+        """Do both, and pass over the launches that JAX makes in between."""
+        if not self._is_users_launch():
+            return proceed()
+        launch = self.before_launch(function, inputs)
+        self._is_paused = True
         try:
-            with self._unrecorded():
-                yield
-        except Exception as error:  # all ranks fail alike
-            function.has_twin = False
-            self._recorder.note(Rounding(call, obstacle=_obstacle(error)))
+            results = proceed()
+        finally:
+            self._is_paused = False
+        if launch:
+            self.after_launch(launch, results)
+        return results
 
-    def _write(self, *, waits: bool) -> None:
-        """Write the launches whose devices have sent their sketches."""
-        while self._unwritten and (waits or self._unwritten[0].rows.is_ready):
-            launch = self._unwritten.popleft()
-            function = launch.function
-            function.id = function.id or self._book.function(function.entry)
-            self._book.add(function.id, launch.site, launch.rows.read(), launch.inputs, launch.built_at)
+    def _count(self, function: FollowedFunction) -> int:
+        """Count a launch. Ranks that meet count by program, since one of them may have compiled it twice."""
+        if not function.signature:
+            return function.launches
+        self._launches[function.signature] += 1
+        return self._launches[function.signature]
+
+    def _measure_rounding(self, function: FollowedFunction, inputs: Sequence[Any]) -> Rounding:
+        """Run the twin if all ranks that meet in it can."""
+        twin = function.twin
+        is_able = not (twin.obstacle or self._has_stopped)
+        if function.meeting:
+            is_able = votes.is_unanimous(function.meeting, is_able)
+        if is_able:
+            return twin.rounding(inputs)
+        return Rounding(0, obstacle=twin.obstacle or "another rank could not run it twice")
 
     @contextlib.contextmanager
     def _unrecorded(self) -> Iterator[None]:
-        self._recorder.looking = True
+        """Keep what the cell's thread compiles meanwhile out of the trace."""
+        recorder = self._recorder
+        if recorder.looking or get_ident() != recorder.thread:
+            yield
+            return
+        recorder.looking = True
         try:
             yield
         finally:
-            self._recorder.looking = False
+            recorder.looking = False
 
     @contextlib.contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
         """Keep our errors from the program. Those of a failed launch reach it when it reads the results itself."""
         with tolerate(f"sketch a launch of {name}", RuntimeError, Exception):
-            yield
+            with self._unrecorded(), np.errstate(all="ignore"):
+                yield
             return
-        self._has_failed = True
-        self._recorder.note(Problem(_FAILED.format(name=name), self._recorder.cell))
+        if not self._has_failed:
+            self._has_failed = True
+            self._recorder.note(Problem(_FAILED.format(name=name), self._recorder.cell))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Follower:
     watch: NumberWatch
     function: FollowedFunction
+    launch: Launch | None = None  # of the cell's thread, between `before` and `after`
+    thread: int = 0
 
     def before(self, inputs: Sequence[object]) -> None:
-        self.watch.take_inputs(self.function, inputs)
+        if launch := self.watch.before_launch(self.function, inputs):
+            self.launch, self.thread = launch, get_ident()
 
     def after(self, results: Sequence[object]) -> None:
-        self.watch.take_results(results)
+        if self.launch and self.thread == get_ident():
+            launch, self.launch = self.launch, None
+            self.watch.after_launch(launch, results)
 
     def around(self, inputs: Sequence[object], launch: Callable[[], Sequence[object]]) -> Sequence[object]:
-        self.before(inputs)
-        with self.watch.paused():
-            results = launch()
-        self.after(results)
-        return results
+        return self.watch.around_launch(self.function, inputs, launch)
 
 
-def _obstacle(error: Exception) -> str:
-    if isinstance(error, NoTwin):
-        return str(error)
-    with tolerate("run a program's twin", jax.errors.JaxRuntimeError, Exception):
-        raise error
-    return f"JAX would not run it so ({first_line(error)})"
+def _is_due(launch: int) -> bool:
+    """Whether to measure the rounding at this launch: the 1st, 2nd, 4th, 16th, 64th and so on."""
+    is_power_of_four = launch.bit_count() == 1 and launch.bit_length() % 2 == 1
+    return is_power_of_four or launch == 2

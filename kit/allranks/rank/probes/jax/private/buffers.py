@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from allranks.rank.probes.jax.private.imports import jax_module
 from allranks.rank.probes.patching import Patches
@@ -34,9 +34,17 @@ def ambient_mesh() -> Any:
     return jax_module("mesh").get_concrete_mesh()
 
 
-def outside_meshes() -> AbstractContextManager[None]:
-    """Within it, operations are traced as if no mesh were set."""
-    return cast("AbstractContextManager[None]", jax_module("sharding_impls").set_mesh(None))
+@contextmanager
+def outside_meshes() -> Iterator[None]:
+    """Within it, operations are traced as if no mesh were set. In jax 0.7, `set_mesh` does not take None."""
+    meshes = jax_module("mesh")
+    setting = getattr(meshes, "device_context", None) or jax_module("config").device_context
+    previous = setting.swap_local(meshes.empty_concrete_mesh)
+    try:
+        with meshes.use_abstract_mesh(meshes.empty_abstract_mesh):
+            yield
+    finally:
+        setting.set_local(previous)
 
 
 def has_ambient_mesh() -> bool:

@@ -9,6 +9,14 @@ from typing import Any, NamedTuple
 from allranks.rank.probes.jax.private.imports import jaxlib_hlo
 
 
+class BytesNeeded(NamedTuple):
+    """By a launch, on one device."""
+
+    arguments: int
+    donated: int  # of those, that the results reuse
+    on_top: int  # of the arguments
+
+
 class Executable(NamedTuple):
     """A view of one compiled program. Do not keep it: it keeps the program alive."""
 
@@ -32,11 +40,11 @@ class Executable(NamedTuple):
     def fingerprint(self) -> bytes:
         return bytes(self.owner.xla_executable.fingerprint or b"")
 
-    def bytes_needed(self) -> tuple[int, int]:
-        """On one device: for the arguments, and on top of them."""
+    def bytes_needed(self) -> BytesNeeded:
         stats = self.owner.xla_executable.get_compiled_memory_stats()
         new_results = stats.output_size_in_bytes - stats.alias_size_in_bytes
-        return stats.argument_size_in_bytes, stats.temp_size_in_bytes + new_results
+        on_top = stats.temp_size_in_bytes + new_results
+        return BytesNeeded(stats.argument_size_in_bytes, stats.alias_size_in_bytes, on_top)
 
     def devices(self) -> list[Any]:
         """In the order of the program's device assignment."""

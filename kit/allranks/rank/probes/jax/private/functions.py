@@ -67,6 +67,26 @@ def replace_jaxprs(patches: Patches, change: Callable[[Any], Any]) -> None:
     original = patches.wrap(jax_module("interpreters.pxla"), "_dce_jaxpr", prune)
 
 
+def keep_jaxprs_ahead_of_time(patches: Patches) -> None:
+    """Have what `lower` and `compile` return hold its jaxpr. JAX drops that with the function, such as a partial."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        lowered = original_lower(*args, **kwargs)
+        with tolerate("keep a program's jaxpr", Exception):
+            if function := _functions.get(lowered._lowering.compile_args.get("kept_var_idx")):
+                lowered._allranks_jaxpr = function.jaxpr()
+        return lowered
+
+    def compile_lowered(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = original_compile(lowered, *args, **kwargs)
+        compiled._allranks_jaxpr = getattr(lowered, "_allranks_jaxpr", None)
+        return compiled
+
+    stages = jax_module("stages")
+    original_lower = patches.wrap(stages.Traced, "lower", lower)
+    original_compile = patches.wrap(stages.Lowered, "compile", compile_lowered)
+
+
 def function_of(executable: Executable) -> JittedFunction:
     """Empty if we did not see the program lowered, as when it was deserialised."""
     return _functions.get(executable.owner.kept_var_idx) or JittedFunction()
