@@ -1,5 +1,6 @@
 """A comparison claims no more than it knows: neither that runs agree, nor that they differ. On made-up numbers."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -72,6 +73,14 @@ def test_a_batch_that_grows_is_named_though_all_results_are_per_row(compare):
     report = compare(run(1), run(4))
     assert report.summary == "the runs first differ in launch 1 of predict, in its input x"
     assert "x is f32[8,4] in the first run, and f32[32,4]" in words(report) and "Keep the global size" in words(report)
+
+
+def test_a_batch_that_grows_is_named_though_its_means_agree_to_its_few_digits():
+    def run(size):
+        images = np.random.default_rng(0).uniform(size=(64 * size, 4096)).astype(ml_dtypes.bfloat16)
+        return Numbers(size, split=("images",)).launch("step", {"images": images}, {"w": normal(size, 8)})
+
+    assert diff(run(1), run(2)).summary == "the runs first differ in launch 1 of step, in its input images"
 
 
 @pytest.mark.parametrize("rows", [(30, 32), (1, 4)], ids=["padding", "a row for each device"])

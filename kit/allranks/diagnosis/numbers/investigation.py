@@ -100,7 +100,7 @@ class Investigation:
         """Both runs again, up to the launch. That shows whether they repeat themselves, and it may look inside."""
         excess, pair = self._excess, self._pair
         first, second = pair.first.numbers_on_ranks, pair.second.numbers_on_ranks
-        if excess.is_gradual or any(odd.is_other_data for odd in excess.odd_inputs):  # no operation is to blame
+        if excess.is_gradual or any(odd.is_other_data for odd in excess.odd_inputs):
             return Rerun(last_calls=first), Rerun(last_calls=second)
         drifts = np.zeros(len(pair.first.function.inputs))
         drifts[pair.inputs.matching.in_first] = pair.inputs.shares(excess.drifts)

@@ -54,20 +54,14 @@ class OddInput(NamedTuple):
 
     @property
     def is_other_data(self) -> bool:
-        """Whether it is an array with plainly other numbers."""
-        kind, _ = self.pair.inputs.matching.kinds[self.position]
-        return kind.size > 1 and not (self.is_reordered or self.is_unlike)
+        """Whether it is an array with plainly other numbers, so that no operation needs to be at fault."""
+        if self.is_unlike:
+            return self.grows_with_devices
+        return bool(self.pair.inputs.matching.elements[self.position] > 1) and not self.is_reordered
 
     @property
     def grows_with_devices(self) -> bool:
-        """Whether it is data with the same number of rows for each device. One each may just describe the device."""
-        first, second = (kind.dimensions for kind in self.pair.inputs.matching.kinds[self.position])
-        _, source = self.pair.sources_of(self.position)
-        is_data = source is None or source.call.function.is_of_jax
-        if not (self.is_unlike and is_data and first and second) or first[1:] != second[1:]:
-            return False
-        devices = self.pair.first.run.devices, self.pair.second.run.devices
-        return first[0] > devices[0] and first[0] * devices[1] == second[0] * devices[0]
+        return _grows_with_devices(self.pair, self.position)
 
 
 @dataclass(frozen=True)
@@ -201,7 +195,7 @@ class Survey:
             if self._have_agreed(first, second):
                 continue
             allowance = self._host_allowance(pair, position)
-            if drifts[position] <= allowance:
+            if drifts[position] <= allowance and not _grows_with_devices(pair, position):
                 continue
             if second and self._excused.get(second):
                 odd += self._excused[second]
@@ -257,6 +251,18 @@ class Survey:
 
 def _source_calls(pair: CallPair) -> set[SketchedCall]:
     return {source.call for source in (*pair.first.sources, *pair.second.sources) if source}
+
+
+def _grows_with_devices(pair: CallPair, position: int) -> bool:
+    """Whether an input is data with equally many rows for each device. One row each may just describe the device."""
+    first, second = (kind.dimensions for kind in pair.inputs.matching.kinds[position])
+    if first == second or not (first and second) or first[1:] != second[1:]:
+        return False
+    _, source = pair.sources_of(position)
+    if source and not source.call.function.is_of_jax:  # as each device's candidates, which this launch merges
+        return False
+    first_devices, second_devices = pair.first.run.devices, pair.second.run.devices
+    return first[0] > first_devices and first[0] * second_devices == second[0] * first_devices
 
 
 def _is_stack_of_copies(pair: CallPair, position: int) -> bool:
