@@ -161,7 +161,7 @@ def test_runs_that_cannot_be_compared(ranks):
 @on_four_devices
 def test_the_program_for_accelerators_gives_the_sketches_of_the_host(ranks):
     ranks.healthy(SMALL)
-    source = DESCENT + "jax.jit(lambda key, z: (jax.random.split(key), z / 0))(jax.random.key(1), x * 1j)"
+    source = DESCENT + "jax.jit(lambda key, z: (jax.random.split(key), z.at[0].divide(0)))(jax.random.key(1), x * 1j)"
     on_host = sketched(ranks, source)
     ranks.healthy(
         "from unittest import mock\nfrom allranks.rank.probes.jax.numbers import shards\n"
