@@ -1,8 +1,10 @@
 """What the runs of `allranks diff SCRIPT` do to files. Each run here is a plain process with a rank's audit hook."""
 
+import errno
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +27,7 @@ def write(name, text):
 def write_natively(name, text):
     libc.write(libc.creat(name.encode(), 0o644), text.encode(), len(text))
 """
+ANOTHERS_ROW = "os.system('printf theirs, >> results.csv')\n"
 
 
 @pytest.fixture
@@ -100,19 +103,107 @@ def test_a_run_afresh_finds_the_files_as_the_first_did(files):
     assert contents() == before == {"count": "2", "steps": False, "steps/2": False, "steps/2/state": "2"}
 
 
-def test_nothing_is_lost_that_another_program_may_have_written(files):
-    with open("redirected", "w", buffering=1) as redirected:
-        for turn in (files.first_run(), files.second_run()):
-            run(turn, f"write_natively('fields.h5', 'whole'), write_natively('/proc/{os.getpid()}/cwd/redirected', '')")
-        files.keep()
-        with files.further_run(afresh=False):
-            print("progress", file=redirected)
-            Path("fields.h5").write_text("edited")
-            Path("letter").write_text("new")
-    assert contents() == {"fields.h5": "whole", "letter": "new", "redirected": "progress\n"}
-    assert "New since the second run: letter." in notes(files)
-    folder = re.search(r"another program wrote fields.h5 .* is in (\S+)\.", notes(files))[1]
-    assert [path.read_text() for path in Path(folder).rglob("fields.h5")] == ["edited"]
+def kept(files):
+    """The copies in the folder that the notes name, by file and by when they were made."""
+    folder = re.search(r" are in (\S+)\.", notes(files))[1]
+    copies = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {(path.name, path.relative_to(folder).parts[0]): path.read_text() for path in copies}
+
+
+def test_what_only_its_time_ties_to_a_further_run_is_left_as_it_is(files):
+    for number, turn in enumerate((files.first_run(), files.second_run())):
+        run(turn, f"write_natively('fields.h5', 'whole'), write_natively('draft-{number}', 'first')")
+    files.keep()
+    with open("redirected", "w", buffering=1) as redirected, files.further_run(afresh=False):
+        Path("fields.h5").write_text("edited")
+        Path("draft-0").write_text("edited")
+        Path("draft-1").rename("letter")
+        print("progress", file=redirected)
+    assert contents() == {"fields.h5": "edited", "draft-0": "edited", "letter": "first", "redirected": "progress\n"}
+    assert "another program's work: draft-0, draft-1, fields.h5" in notes(files)
+    assert kept(files) == {("fields.h5", "before-run-3"): "whole"}
+
+
+def test_a_run_afresh_leaves_alone_what_other_jobs_keep_writing(files):
+    Path("results.csv").write_text("old,")
+    both = "open('results.csv', 'a').write('ours,'), write_natively('slurm.out', 'theirs'), write('state', '')\n"
+    for turn in (files.first_run(), files.second_run()):
+        run(turn, both)
+    run_further(files, "assert sorted(os.listdir()) == ['results.csv', 'slurm.out']\n" + ANOTHERS_ROW, afresh=True)
+    assert Path("results.csv").read_text() == "old,ours,ours,theirs,"
+
+
+def test_the_rows_that_another_job_appends_to_a_shared_file_stay(files):
+    Path("results.csv").write_text("old,")
+    append = "open('results.csv', 'a').write('ours,')\n"
+    run(files.first_run(), append)
+    run_further(files, ANOTHERS_ROW + append)
+    assert contents() == {"results.csv": "old,ours,theirs,ours,"}
+    assert "another program's work: results.csv." in notes(files)
+
+
+def test_the_file_that_takes_the_verdict_is_left_alone(files):
+    with open("log", "a", buffering=1) as redirected:
+        run(files.first_run(), "write('log', 'script ')")
+        run_further(files, "write('log', 'again ')", afresh=True)
+        print("verdict", file=redirected)
+    assert contents() == {"log": "again verdict\n"}
+
+
+def test_an_edit_between_two_further_runs_stays(files):
+    run(files.first_run(), "write('settings', 'default')")
+    run_further(files, "write('settings', 'half')")
+    Path("settings").write_text("edited")
+    run(files.further_run(afresh=False), "write('settings', 'half')")
+    assert contents() == {"settings": "edited"}
+
+
+def test_what_another_job_puts_into_a_folder_of_a_further_run_is_kept(files):
+    ours = "write('runs/tmp/a', ''), write_natively('runs/tmp/b', ''), os.rename('runs/tmp', 'runs/ours')\n"
+    run_further(files, ours + "write_natively('runs/theirs', 'weights')")
+    assert contents() == {}
+    assert kept(files) == {("theirs", "after-run-1"): "weights"}
+
+
+def test_what_a_further_run_has_moved_is_not_deleted_for_lack_of_a_copy(files):
+    Path("todo").mkdir()
+    Path("todo/scan").write_text("precious")
+    run_further(files, "sys.modules['allranks.protocol.file_uses'].Copies.keep = print\nos.rename('todo', 'done')")
+    assert contents() == {"done": False, "done/scan": "precious"}
+
+
+def test_nothing_is_put_back_through_a_link(files):
+    Path("archive").mkdir()
+    for name in ("best", "archive/weights"):
+        Path(name).write_text("the user's")
+    run(files.first_run(), "write('latest', 'second'), write('out/weights', 'second')")
+    links = "os.remove('latest'), os.link('best', 'latest'), shutil.rmtree('out'), os.symlink('archive', 'out')"
+    run_further(files, links)
+    assert [Path(name).read_text() for name in ("best", "archive/weights")] == ["the user's"] * 2
+    assert Path("latest").read_text() == "second"
+
+
+def test_a_copy_that_a_full_disk_does_not_take_back_is_kept(files, monkeypatch):
+    def fill_up(source, target, **_):
+        Path(target).write_text("")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run(files.first_run(), "write('weights', 'whole')")
+    files.keep()
+    monkeypatch.setattr("shutil.copy2", fill_up)
+    run(files.further_run(afresh=False), "write('weights', 'half')")
+    assert contents() == {"weights": "half"}
+    assert kept(files) == {("weights", "before-run-2"): "whole"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_until_the_files_are_back(files, monkeypatch, number):
+    told = file_uses.FileWatch.told
+    run(files.first_run(), "write('weights', 'whole')")
+    monkeypatch.setattr(file_uses.FileWatch, "told", lambda watch: signal.raise_signal(number) or told(watch))
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        run_further(files, "write('weights', 'half')")
+    assert contents() == {"weights": "whole"}
 
 
 def test_a_file_without_a_copy_is_named(tmp_path, files, monkeypatch):
@@ -122,7 +213,7 @@ def test_a_file_without_a_copy_is_named(tmp_path, files, monkeypatch):
     run(files.second_run(), "write('weights', 'large')")
     assert files.keep() == {os.path.abspath("weights")}
     run(files.further_run(afresh=False), "write('cache', 'half')")
-    assert "not put back for lack of a copy: cache." in notes(files)
+    assert "could not be put back: cache." in notes(files)
     assert "cache of the first run" not in notes(files)
 
 

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import filecmp
 import hashlib
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 
@@ -54,31 +54,58 @@ class Copies:
         self._room = MOST_KEPT_BYTES
 
     def __contains__(self, path: str) -> bool:
-        return os.path.lexists(self._copy_of(path))
+        return os.path.lexists(self.copy_of(path))
+
+    def copy_of(self, path: str) -> str:
+        """It ends in the file's own name, so that it can be found by hand if the command is killed."""
+        digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+        return os.path.join(self.folder, f"{digest}-{os.path.basename(path)[-50:]}")
 
     def keep(self, path: str) -> None:
         """Copy a file or a link, if there is room."""
         size = os.lstat(path).st_size
-        if path in self or size > min(self._room, shutil.disk_usage(self.folder).free // 2):
+        if path in self or size > min(self._room, room_in(self.folder)):
             return
         self._room -= size
-        unfinished = f"{self._copy_of(path)}.{os.getpid()}"
-        shutil.copy2(path, unfinished, follow_symlinks=False)
-        with contextlib.suppress(FileExistsError):
-            os.link(unfinished, self._copy_of(path), follow_symlinks=False)
-        os.remove(unfinished)
+        with _draft_of(path, self.folder) as draft, contextlib.suppress(FileExistsError):
+            os.link(draft, self.copy_of(path), follow_symlinks=False)
 
     def is_unchanged(self, path: str) -> bool:
-        return filecmp.cmp(path, self._copy_of(path), shallow=False)
+        """Whether a file has a copy, and still its size and time."""
+        if path not in self or not os.path.lexists(path):
+            return False
+        file, copy = os.lstat(path), os.lstat(self.copy_of(path))
+        return (file.st_size, file.st_mtime_ns) == (copy.st_size, copy.st_mtime_ns)
 
     def put_back(self, path: str) -> None:
-        """Give a file the content, mode and times of its copy. It is written in place, for its hard links' sake."""
-        copy = self._copy_of(path)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        if os.path.islink(path) or os.path.islink(copy) or not os.access(path, os.W_OK):
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(path)
-        shutil.copy2(copy, path, follow_symlinks=False)
+        """Replace a file by its copy, whole or not at all. Writing in place might go through a link to another."""
+        folder = os.path.dirname(path)
+        if os.path.realpath(folder) != folder:
+            raise NotADirectoryError(f"{folder} has become a link")
+        os.makedirs(folder, exist_ok=True)
+        with _draft_of(self.copy_of(path), folder) as draft:
+            os.replace(draft, path)
 
-    def _copy_of(self, path: str) -> str:
-        return os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest())
+
+def folders_above(path: str) -> Iterator[str]:
+    """The nearest first."""
+    while path != os.sep:
+        path = os.path.dirname(path)
+        yield path
+
+
+def room_in(folder: str) -> int:
+    """The bytes that a copy may take, since others need the disk too."""
+    return shutil.disk_usage(folder).free // 2
+
+
+@contextlib.contextmanager
+def _draft_of(path: str, folder: str) -> Iterator[str]:
+    """Yield a copy with the same mode and times, under a passing name in this folder."""
+    draft = os.path.join(folder, f".allranks-{secrets.token_hex(8)}")
+    try:
+        shutil.copy2(path, draft, follow_symlinks=False)
+        yield draft
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)

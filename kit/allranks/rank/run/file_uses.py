@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from allranks.protocol.file_uses import Copies, FileWatch, Use
+from allranks.protocol.file_uses import Copies, FileWatch, Use, folders_above
 from allranks.verbose import tolerate
 
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -69,13 +69,10 @@ class _Teller:
             self._change(path, Use.REPLACE if flags & os.O_TRUNC else Use.EXTEND)
 
     def _rename(self, old_name: Any, new_name: Any, old_folder: int, new_folder: int) -> None:
-        old = _entry(old_name, old_folder)
-        self._change(old)
-        if not os.path.islink(old):
-            for folder, _, names in os.walk(old):
-                for name in names:
-                    self._change(os.path.join(folder, name))
-        self._change(_entry(new_name, new_folder))
+        old, new = _entry(old_name, old_folder), _entry(new_name, new_folder)
+        for path in (old, *_paths_within(old)):
+            self._change(path)
+            self._change(new + path.removeprefix(old))
 
     def _mkdir(self, name: Any, mode: int, folder: int) -> None:
         path = _entry(name, folder)
@@ -89,29 +86,28 @@ class _Teller:
             self._tell(Use.LOOK_INTO, os.path.realpath(os.fsdecode(name)))
 
     def _change(self, path: str, use: Use = Use.REPLACE) -> None:
-        if path.startswith(_NO_FILES) or self._has_told(path):
+        if path.startswith(_NO_FILES) or (Use.CREATE, path) in self._told or (Use.REPLACE, path) in self._told:
             return
-        if not os.path.lexists(path):
+        if not os.path.lexists(path) or self._is_in_own_folder(path):
             self._tell(Use.CREATE, path)
         elif os.path.isfile(path) or os.path.islink(path):
             self._tell(use, path)
             if path not in self._watch.known:
                 self._copies.keep(path)
 
-    def _has_told(self, path: str) -> bool:
-        """Whether a file is the run's own by now, or lies in a folder that is."""
-        if (Use.REPLACE, path) in self._told:
-            return True
-        while path != os.sep:
-            if (Use.CREATE, path) in self._told:
-                return True
-            path = os.path.dirname(path)
-        return False
+    def _is_in_own_folder(self, path: str) -> bool:
+        return any((Use.CREATE, folder) in self._told for folder in folders_above(path))
 
     def _tell(self, use: Use, path: str) -> None:
         if (use, path) not in self._told:
             self._told.add((use, path))
             self._watch.tell(use, path)
+
+
+def _paths_within(path: str) -> Iterator[str]:
+    if not os.path.islink(path):
+        for folder, folders, files in os.walk(path):
+            yield from (os.path.join(folder, name) for name in (*folders, *files))
 
 
 def _entry(name: Any, folder: int) -> str:

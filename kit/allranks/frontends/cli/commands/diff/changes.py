@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from allranks.protocol.file_uses import FileWatch, Use
+from allranks.protocol.file_uses import FileWatch, Use, folders_above
 
 _MOST_ENTRIES = 20_000  # of one look
 _MOST_IN_FOLDER = 4_000  # so that a data set leaves room for the other folders
@@ -24,7 +24,7 @@ _MOST_SECONDS = 1.0
 _NOT_THE_SCRIPTS = re.compile(
     r"__pycache__|\.(git|hg|cache|\w+_cache|ipynb_checkpoints|lockfile|nfs\w+)|site-packages|node_modules"
     r"|.*-[0-9a-f]{64}-(cache|atime)|xla_gpu_\w+_cache\w*"  # JAX's compilation cache
-    r"|allranks-(diff-|displaced-)?\w{8}"
+    r"|allranks-(diff-|kept-)?\w{8}"
 )
 
 
@@ -46,19 +46,14 @@ class Changes:
     new_folders: set[str] = field(default_factory=set)
     extended: set[str] = field(default_factory=set)  # written, but not from scratch
     read: set[str] = field(default_factory=set)  # of the files that earlier runs wrote
-    certain: set[str] = field(default_factory=set)  # the ranks have told of these. Any program may have changed others.
+    told: set[str] = field(default_factory=set)  # the ranks have named these
+    certain: set[str] = field(default_factory=set)  # those, and what lies in the folders that the ranks have made
+    in_use: set[str] = field(default_factory=set)  # another program has them open for writing
     is_complete: bool = True  # no folder was too large for the look
 
     @property
     def changed(self) -> set[str]:
         return self.written | self.removed
-
-
-def folders_above(path: str) -> Iterator[str]:
-    """The nearest first."""
-    while path != os.sep:
-        path = os.path.dirname(path)
-        yield path
 
 
 class Folders:
@@ -84,7 +79,7 @@ class Folders:
             after = self._look(watch.known | told.first_change.keys(), told.first_change)
             _compare(before, after, told, began, changes)
             _find_reads(before, after, told, watch.known, changes)
-            _leave_out_others_files(changes)
+            _set_open_files_apart(changes)
 
     def _look(self, paths: Iterable[str], made: Iterable[str] = ()) -> _Look:
         """Stamp these paths, and what the folders hold. Outside the working one, go down only where news are."""
@@ -212,6 +207,7 @@ def _compare(before: _Look, after: _Look, told: _Told, began: int, changes: Chan
     for path in changes.changed | changes.new_folders:
         if path in told.first_change or told.has_created(path):
             changes.certain.add(path)
+    changes.told = changes.certain & told.first_change.keys()
     changes.extended = (changes.written & told.first_change.keys()) - told.replaced
 
 
@@ -224,12 +220,14 @@ def _find_reads(before: _Look, after: _Look, told: _Told, known: Iterable[str], 
             changes.read.add(path)
 
 
-def _leave_out_others_files(changes: Changes) -> None:
+def _set_open_files_apart(changes: Changes) -> None:
     """The ranks have ended, so a file that is still open is another program's, as is the target of `> log`."""
-    doubtful = changes.written - changes.certain
-    if not doubtful:
+    if not changes.written:
         return
     for process in psutil.process_iter(["open_files"]):
-        in_use = doubtful.intersection(file.path for file in process.info["open_files"] or ())
-        changes.written -= in_use
-        changes.new -= in_use
+        for file in process.info["open_files"] or ():
+            if file.mode != "r" and file.path in changes.written:
+                changes.in_use.add(file.path)
+    changes.written -= changes.in_use - changes.certain
+    changes.new -= changes.in_use
+    changes.certain -= changes.in_use

@@ -1,23 +1,26 @@
 """The files that the runs of a script share.
 
 The first two runs use them as two plain runs would. Any further run is ours alone, so what it does to them is undone.
+But the user and other jobs work meanwhile, so a file that may hold their work is left as it is.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from allranks.cluster.supervisor.sigint import on_sigint
-from allranks.frontends.cli.commands.diff.changes import Changes, Folders, folders_above
-from allranks.protocol.file_uses import Copies, FileWatch
+from allranks.frontends.cli.commands.diff.changes import Changes, Folders
+from allranks.protocol.file_uses import Copies, FileWatch, folders_above, room_in
 from allranks.verbose import tolerate
+
+_KILLS = (signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass
@@ -25,10 +28,10 @@ class Undoing:
     """What became of the files that the further runs changed."""
 
     undone: set[str] = field(default_factory=set)
-    spoilt: set[str] = field(default_factory=set)  # there was no copy to put back
-    left: set[str] = field(default_factory=set)  # new, and perhaps another program's
-    displaced: set[str] = field(default_factory=set)  # put back, though another program may have changed them
-    displaced_to: str = ""
+    spoilt: set[str] = field(default_factory=set)  # there was no copy, or it could not be put back
+    left: set[str] = field(default_factory=set)  # the change may be another program's
+    saved: set[str] = field(default_factory=set)  # `folder` has them as they were before or after a run
+    folder: str = ""  # it outlives the command
     is_complete: bool = True  # as in `Changes`
 
 
@@ -39,8 +42,9 @@ class SharedFiles:
         self._scratch = scratch
         self._folders = Folders(arguments)
         self._originals = Copies(tempfile.mkdtemp(dir=scratch))  # as the user had them
-        self._finals = Copies(tempfile.mkdtemp(dir=scratch))  # as the second run left them
-        self._logs = 0
+        self._finals = Copies(tempfile.mkdtemp(dir=scratch))  # as they are before a further run
+        self._are_kept = False  # since the last run
+        self._number = 0  # of the latest run
         self.first, self.second = Changes(), Changes()
         self.undoing = Undoing()
 
@@ -59,8 +63,8 @@ class SharedFiles:
             yield watch
 
     def _watch(self, copies: Copies, known: Iterable[str]) -> FileWatch:
-        self._logs += 1
-        return FileWatch(os.path.join(self._scratch, f"log-{self._logs}"), copies.folder, frozenset(known))
+        self._number += 1
+        return FileWatch(os.path.join(self._scratch, f"log-{self._number}"), copies.folder, frozenset(known))
 
     @property
     def standing(self) -> set[str]:
@@ -73,45 +77,58 @@ class SharedFiles:
 
     @property
     def own(self) -> set[str]:
-        """The files that surely the script has changed: its ranks say so, or both runs have used them."""
+        """The files that seem to be the script's: its ranks say so, or both runs have used them."""
         first, second = self.first, self.second
         return first.certain | second.certain | (first.written & (second.written | second.read))
 
     # Further runs
 
     def keep(self) -> set[str]:
-        """Copy what the two runs have left. Returns the files without a copy that a further run would write too."""
-        for path in [*sorted(self.second.written), *sorted(self.standing - self.second.written)]:
-            with tolerate("keep a copy of a file", OSError):
-                self._finals.keep(path)
-        return {path for path in self.second.written & self.own if path not in self._finals}
+        """Copy the script's files as they are now. Returns those without a copy that a further run would write too."""
+        own = self.standing & self.own
+        if not self._are_kept:
+            shutil.rmtree(self._finals.folder)
+            self._finals, self._are_kept = Copies(tempfile.mkdtemp(dir=self._scratch)), True
+            for path in [*sorted(own & self.second.written), *sorted(own - self.second.written)]:
+                with tolerate("keep a copy of a file", OSError):
+                    self._finals.keep(path)
+        return {path for path in own & self.second.written if not self._is_safe(path)}
+
+    def _is_safe(self, path: str) -> bool:
+        return path in self._finals or not os.path.lexists(path)
 
     def resettable(self) -> set[str]:
         """After `keep`: the changed files that can be as they were before the first run, for a while."""
-        found, standing, new = set(), self.standing, self._new()
-        for path in self.own - self.new_folders:
-            if (path in new or path in self._originals) and (path in self._finals or path not in standing):
-                found.add(path)
-        return found
+        first, second, new = self.first, self.second, self._new()
+        used = first.certain | second.certain | (first.written & second.read)
+        shared = ((first.extended | second.extended) - new) | first.in_use | second.in_use
+        paths = used - shared - self.new_folders
+        return {path for path in paths if (path in new or path in self._originals) and self._is_safe(path)}
 
     def _new(self) -> set[str]:
-        return self.first.new | (self.second.new - self.first.changed)
+        """The files that came with the runs, but for those that another job began and they only added to."""
+        first, second = self.first, self.second
+        return (first.new - first.extended) | (second.new - second.extended - first.changed)
 
     @contextlib.contextmanager
     def further_run(self, *, afresh: bool) -> Iterator[FileWatch]:
-        """After `keep`. With `afresh`, the run finds the files as the first did."""
+        """With `afresh`, the run finds the files as the first did."""
+        self.keep()
+        self._are_kept = False
         reset = self.resettable() if afresh else set()
-        folders = set(filter(os.path.isdir, self.new_folders))
-        watch, changes = self._watch(self._finals, known=self.standing), Changes()
-        with _unwinding_at_signals():
+        found = set(filter(os.path.lexists, self.standing | self.new_folders | reset))
+        watch, changes = self._watch(self._finals, known=self.standing & self.own), Changes()
+        watching = contextlib.ExitStack()
+        with _unwinding_at_kills():
             try:
                 if afresh:
                     self._reset(reset)
-                with self._folders.watching(watch) as changes:
-                    yield watch
+                changes = watching.enter_context(self._folders.watching(watch))
+                yield watch
             finally:
-                with on_sigint(signal.SIG_IGN):
-                    self._undo(changes, reset, folders)
+                with _deferring_signals():
+                    watching.close()
+                    self._undo(changes, reset, found)
 
     def _reset(self, paths: set[str]) -> None:
         new, emptied = self._new(), self.own
@@ -124,48 +141,77 @@ class SharedFiles:
                     self._originals.put_back(path)
         _remove_if_empty(self.new_folders & emptied)
 
-    def _undo(self, changes: Changes, reset: set[str], folders: set[str]) -> None:
-        """Leave the files, and these `folders`, as the second run left them."""
-        undoing, standing = self.undoing, self.standing
+    def _undo(self, changes: Changes, reset: set[str], found: set[str]) -> None:
+        """`found` are those of the runs' files and folders that were there before this run."""
+        undoing = self.undoing
         undoing.is_complete &= changes.is_complete
-        for path in sorted(changes.changed | reset):
-            is_doubtful = path in changes.written and path not in changes.certain
-            is_surplus = path not in standing and (path in changes.new or path in reset)
-            if is_surplus and is_doubtful:
-                undoing.left.add(path)
-                continue
-            with tolerate("put a file back", OSError):
-                if is_surplus:
-                    _remove(path)
-                    undoing.undone.add(path)
-                    continue
-                if path in self._finals:
-                    if is_doubtful:
-                        self._save_displaced(path)
-                    self._finals.put_back(path)
-                    undoing.undone.add(path)
-                    continue
-            undoing.spoilt.add(path)
+        shared = changes.extended - self._new()  # such as a table to which every job appends
+        doubtful = (changes.changed - changes.certain) | shared | (changes.in_use & reset)
+        ours = (changes.changed | reset) - doubtful
+        surplus = (ours & (changes.new | reset)) - found
+        for path in doubtful:
+            self._leave(path, is_own=path in shared or path in self.own)
+
+        spoilt = {path for path in sorted(ours - surplus) if not self._put_back(path, changes)}
+        undoing.spoilt |= spoilt
+        if spoilt:  # a new file may be one of those, under another name
+            undoing.left.update(filter(os.path.lexists, surplus))
+        else:
+            undoing.left.update(path for path in surplus if not self._remove(path, changes))
         _remove_if_empty(changes.new_folders & changes.certain)
-        for folder in folders:
+        for folder in found & self.new_folders:
             with tolerate("put a folder back", OSError):
                 os.makedirs(folder, exist_ok=True)
 
-    def _save_displaced(self, path: str) -> None:
-        """Only its time says that the run has written this file, so what it now holds may be somebody's work."""
-        undoing = self.undoing
-        if self._finals.is_unchanged(path):
+    def _leave(self, path: str, *, is_own: bool) -> None:
+        if path in self.undoing.left or self._finals.is_unchanged(path):
             return
-        undoing.displaced_to = undoing.displaced_to or tempfile.mkdtemp(prefix="allranks-displaced-")
-        copy = os.path.join(undoing.displaced_to, str(self._logs), path.lstrip(os.sep))
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        shutil.copy2(path, copy, follow_symlinks=False)
-        undoing.displaced.add(path)
+        self.undoing.left.add(path)
+        if is_own:
+            self._save_as_before(path)
 
+    def _put_back(self, path: str, changes: Changes) -> bool:
+        """Returns whether the file is as it was."""
+        if self._finals.is_unchanged(path):
+            return True
+        if path not in self._finals:
+            return False
+        with tolerate("put a file back", OSError):
+            self._save_if_untold(path, changes)
+            self._finals.put_back(path)
+            self.undoing.undone.add(path)
+            return True
+        self._save_as_before(path)
+        return False
 
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(path)
+    def _remove(self, path: str, changes: Changes) -> bool:
+        """Returns whether the file is gone."""
+        with tolerate("remove a file of a further run", OSError):
+            self._save_if_untold(path, changes)
+            os.remove(path)
+            self.undoing.undone.add(path)
+        return not os.path.lexists(path)
+
+    def _save_if_untold(self, path: str, changes: Changes) -> None:
+        """A file that no rank has named lies in a folder of the run's, but another job may have put it there."""
+        if path in changes.written and path not in changes.told:
+            if os.lstat(path).st_size > room_in(self._scratch):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            shutil.copy2(path, self._place_to_save(path, "after"), follow_symlinks=False)
+            self.undoing.saved.add(path)
+
+    def _save_as_before(self, path: str) -> None:
+        if path in self._finals:
+            with tolerate("save a copy", OSError):
+                os.link(self._finals.copy_of(path), self._place_to_save(path, "before"), follow_symlinks=False)
+                self.undoing.saved.add(path)
+
+    def _place_to_save(self, path: str, when: str) -> str:
+        if not self.undoing.folder:
+            self.undoing.folder = tempfile.mkdtemp(prefix="allranks-kept-")
+        place = f"{self.undoing.folder}/{when}-run-{self._number}{path}"
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        return place
 
 
 def _remove_if_empty(folders: Iterable[str]) -> None:
@@ -174,14 +220,32 @@ def _remove_if_empty(folders: Iterable[str]) -> None:
             os.rmdir(folder)
 
 
-@contextlib.contextmanager
-def _unwinding_at_signals() -> Iterator[None]:
+def _unwinding_at_kills() -> contextlib.AbstractContextManager[None]:
     """Have `kill` and a closed terminal end this process by an exception, so that the files are still put back."""
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    numbers = [number for number in _KILLS if signal.getsignal(number) is signal.SIG_DFL]
+
+    def unwind(number: int) -> None:
+        for each in numbers:  # a second one must not cut short the ending of the ranks
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    return _handling(numbers, unwind)
+
+
+@contextlib.contextmanager
+def _deferring_signals() -> Iterator[None]:
+    received: list[int] = []
+    with _handling((signal.SIGINT, *_KILLS), received.append):
+        yield
+    for number in received:
+        signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _handling(numbers: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
     try:
         yield
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

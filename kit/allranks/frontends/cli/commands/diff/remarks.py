@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from allranks.english import joined, listed, size_text
-from allranks.frontends.cli.commands.diff.changes import folders_above
 from allranks.frontends.cli.commands.diff.files import SharedFiles
-from allranks.protocol.file_uses import MOST_KEPT_BYTES
+from allranks.protocol.file_uses import MOST_KEPT_BYTES, folders_above
 
 _START_AFRESH = "have the script start afresh each time, as by an argument after `--` that turns its resumption off"
 
@@ -81,7 +80,7 @@ def on_what_remains(files: SharedFiles) -> Iterator[str]:
     }
     remaining = []
     for words, paths in clauses.items():
-        if intact := paths - undoing.spoilt:
+        if intact := paths - undoing.spoilt - undoing.left:
             remaining.append(words.format(names(files, intact)))
     sentences = []
     if remaining:
@@ -89,7 +88,8 @@ def on_what_remains(files: SharedFiles) -> Iterator[str]:
     if doubtful := files.standing - files.own:
         sentences.append(f"Another program may have written {names(files, doubtful)} meanwhile.")
     if undoing.undone:
-        sentences.append("What the further runs wrote was undone.")
+        otherwise = " otherwise" if undoing.spoilt or undoing.left else ""
+        sentences.append(f"What the further runs wrote was{otherwise} undone.")
     if sentences:
         yield joined(" ", sentences)
     yield from _on_undoing(files)
@@ -99,18 +99,15 @@ def _on_undoing(files: SharedFiles) -> Iterator[str]:
     undoing = files.undoing
     if undoing.spoilt:
         yield (
-            f"Changed during a further run, which ends early or rounds otherwise, and not put back for lack of a copy: "
-            f"{names(files, undoing.spoilt)}. If the script writes that, run it again for a whole result."
+            f"Changed by a further run, which ends early or rounds otherwise, and could not be put back: "
+            f"{names(files, undoing.spoilt)}. Run the script again for a whole result."
         )
     if undoing.left:
         yield (
-            f"New since the second run: {names(files, undoing.left)}. If the script writes that, it is of a further "
-            "run, which ends early or rounds otherwise."
+            f"Changed during a further run, and left so in case that is another program's work: "
+            f"{names(files, undoing.left)}. What the script wrote there is of a run that ends early or rounds otherwise."
         )
-    if undoing.displaced:
-        yield (
-            f"In case another program wrote {names(files, undoing.displaced)} during the further runs, what stood "
-            f"there afterwards is in {undoing.displaced_to}."
-        )
+    if undoing.saved:
+        yield f"Copies of {names(files, undoing.saved)} from before or after a further run are in {undoing.folder}."
     if not undoing.is_complete:
         yield "The folders hold too many files to look at all. What native libraries wrote may have gone unseen."
