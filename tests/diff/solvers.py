@@ -172,6 +172,34 @@ energy = comm.allreduce(u @ u)  # HERE
 """,
 }
 
+# These differ where nothing can be compared, so they have no finding, and must not be said to agree.
+OPEN = {
+    "reductions only on several ranks": """
+u = own(rng.normal(size=24))
+count = comm.allreduce(len(u))
+energy = comm.allreduce(u @ u + 1) if size > 1 else u @ u
+""",
+    "only a broadcast": """
+rate = comm.bcast(0.5)
+parts = comm.gather(rate * size)
+""",
+    "all so small that it may be noise": """
+joules = comm.allreduce(1e-21 * (1 + rank))
+""",
+    "far fewer steps": """
+u = own(rng.random(5000, "f"))
+for step in range(3 if size > 1 else 20):
+    mass = comm.allreduce(np.sum(u * u) * np.float32(1 + 1e-6 * rank))
+""",
+    "a nudged run that ends at once": """
+scale = comm.allreduce(0.3 * (rank == 0))
+u = own(np.exp(-((np.arange(120) - 20.0) ** 2) / 30))
+for step in range(100 * (scale == 0.3)):
+    u = u - 0.5 * np.diff(u, prepend=0)
+    energy = comm.allreduce(u @ u)
+""",
+}
+
 IN_PROGRAMS = """
 import jax, jax.numpy as jnp, mpi4jax
 

@@ -9,12 +9,12 @@ import allranks
 from allranks.protocol.checks import Rerun
 from allranks.report import Report, compared, evidence_of
 from allranks.trace.cell import Pair
-from tests.diff.solvers import COMMON, FAULTY, HEALTHY
+from tests.diff.solvers import COMMON, FAULTY, HEALTHY, OPEN
 from tests.ranks import ALLRANKS, words
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = HEALTHY | FAULTY
+PROGRAMS = HEALTHY | FAULTY | OPEN
 NEEDS_A_SCRIPT = ("a timing that the source does not show", "a pulse that creeps to a wrong halo")
 
 
@@ -78,6 +78,11 @@ def test_a_fault_is_named_at_its_reduction(runs, name):
         assert lines[comparison(report).difference.site.line - 1].endswith("# HERE"), str(report)
 
 
+@pytest.mark.parametrize("name", OPEN)
+def test_no_agreement_is_claimed_for_what_was_not_compared(runs, name):
+    assert runs[name].of_script().summary.startswith("no finding, but")
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -85,6 +90,7 @@ def test_a_fault_is_named_at_its_reduction(runs, name):
         ("a pulse that creeps to a wrong halo", "The gap grows over many calls"),
         ("walls between the ranks in conjugate gradients", "step = norm / dot(p, image)"),
         ("a sum of means", "it is exactly 2 times as large"),
+        ("a sum of means", "differs by 100% between 1 rank and 2"),
         ("a mean of unequal means", "only if all have equally many elements"),
         ("an unseeded generator", "It also differs between two runs on 1 rank"),
         ("an unseeded generator", "This generator has no fixed seed"),

@@ -65,6 +65,7 @@ class LinePairing:
     pairs: list[ReductionPair] = field(default_factory=list)  # in the second run's order
     uneven: list[ReductionPair] = field(default_factory=list)  # the last calls of lines whose numbers of calls differ
     left_out: dict[str, list[Reduction]] = field(default_factory=lambda: defaultdict(list))  # by the reason
+    unpaired: tuple[list[Reduction], ...] = field(default_factory=lambda: ([], []))  # by run: those lines' last calls
     is_related: bool = False  # the runs have a line in common
     fork: int | None = None  # the first of `pairs` that the runs reach by different paths
 
@@ -140,6 +141,7 @@ def pair_lines(first: Lines, second: Lines, sizes: tuple[int, int], *, is_same_c
         others = first.get(key, [])
         if reason := _obstacle(others, calls, sizes):
             pairing.left_out[reason].append(calls[0])
+            pairing.unpaired[1].append(calls[-1])
             continue
         pairing.pairs += map(ReductionPair, others, calls)
         in_first += others
@@ -149,6 +151,7 @@ def pair_lines(first: Lines, second: Lines, sizes: tuple[int, int], *, is_same_c
     for key, calls in first.items():
         if key not in second:
             pairing.left_out[_IN_ONE_RUN].append(calls[0])
+            pairing.unpaired[0].append(calls[-1])
     pairing.pairs.sort(key=lambda pair: pair.second.position)
     if pairing.uneven:
         pairing.fork = _fork(pairing.pairs, in_first, in_second)

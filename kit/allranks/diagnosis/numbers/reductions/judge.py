@@ -9,6 +9,7 @@ import numpy as np
 
 from allranks.diagnosis.faults import MOST_NOTES
 from allranks.diagnosis.numbers.outcome import FirstDifference, Point, RunComparison, percent
+from allranks.diagnosis.numbers.pairs import a_few_of
 from allranks.diagnosis.numbers.reductions import reasons, wording
 from allranks.diagnosis.numbers.reductions.calls import Reduction, pair_lines, read_lines
 from allranks.diagnosis.numbers.reductions.series import Series
@@ -124,7 +125,7 @@ class _Reductions:
         if pair.nudged:
             nudged_gaps = self._gaps_in(pair.nudged)
             allowed = np.where(self._is_unrepeated, series.allowed, series.allowed_by(nudged_gaps))
-            is_fault = series.gaps > allowed
+            is_fault = (series.gaps > allowed) & (series.are_jumps | ~np.isnan(nudged_gaps))
             if not (is_fault & series.are_clear).any():
                 is_fault = np.zeros_like(is_fault)
             self._ask_for_repetition(nudged_gaps)
@@ -158,7 +159,7 @@ class _Reductions:
     def _suspect_to_blame(self, is_fault: np.ndarray) -> int | None:
         """A broadcast, if later results go wrong. Or any suspect, if no other result shows it to be harmless."""
         series = self._series
-        is_reduction = np.array([bool(pair.second.function.reduction) for pair in series.pairs], bool)
+        is_reduction = series.are_reductions
         is_telling = series.is_compared & is_reduction
         for entry in self._suspects:
             is_broadcast = not is_reduction[entry]
@@ -197,9 +198,7 @@ class _Reductions:
     def _leave_open(self, allowed: np.ndarray) -> None:
         series, comparison = self._series, self.comparison
         is_open = (series.gaps > allowed) & (series.are_clear | (series.shares > _LEAST_CREEP))
-        if not series.is_compared.any():
-            comparison.loose_end = "the runs have no reduction in common that can be compared"
-        elif is_open.any():
+        if is_open.any():
             since = series.pairs[int(np.argmax(series.gaps > allowed))].second.title
             comparison.loose_end = (
                 f"from {since} on the runs drift apart by up to {percent(series.shares[is_open].max())}, and the "
@@ -218,8 +217,23 @@ class _Reductions:
                 f"the runs leave a loop at different passes, as rounding may make them, before {self._stopped_at.title}"
                 ". They agree until then, and were compared no further"
             )
-        elif self._pairing.uneven and series.drifts[-1] <= _TIPPING_DRIFT:
-            comparison.loose_end = f"the runs make unequally many calls of {self._pairing.uneven[0].second.line}"
+        else:
+            comparison.loose_end = self._shortfall()
+
+    def _shortfall(self) -> str:
+        """Why the agreement of the compared results says less than it seems to."""
+        series, pairing = self._series, self._pairing
+        if not (series.is_compared & series.are_reductions & ~series.is_noise).any():
+            return "the runs have no reduction in common that can be compared"
+        for first, second in pairing.uneven:
+            if series.drifts[-1] <= _TIPPING_DRIFT or abs(first.number - second.number) > a_few_of(first.number):
+                return f"the runs make unequally many calls of {second.line}"
+        last = series.pairs[np.flatnonzero(series.is_compared)[-1]]
+        for cell, compared, unpaired in zip((self._pair.first, self._cell), last, pairing.unpaired):
+            for call in unpaired:
+                if call.position > compared.position and reasons.may_be_outcome(cell, call):
+                    return f"the runs were compared only up to {last.second.title}, and not in {call.line}"
+        return ""
 
     def _agreement(self) -> str:
         series, names = self._series, self.comparison.names

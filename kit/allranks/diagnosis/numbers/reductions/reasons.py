@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from allranks.diagnosis.numbers.gaps import kind_of
 from allranks.diagnosis.numbers.reductions.calls import Reduction
 from allranks.diagnosis.numbers.reductions.series import SINGLE, Series
 from allranks.source import reductions
@@ -59,6 +60,12 @@ def _files(calls: list[Reduction]) -> list[str]:
 
 def is_measurement(cell: Cell, call: Reduction) -> bool:
     return _is_said_of(call, cell, reductions.sends_measurement)
+
+
+def may_be_outcome(cell: Cell, call: Reduction) -> bool:
+    """Whether a call reduces floats that the program has computed, and so would show a fault."""
+    has_floats = any(kind_of(array.shape).step for array in call.function.results)
+    return bool(call.function.reduction) and has_floats and not is_measurement(cell, call)
 
 
 def is_mean(series: Series, entry: int, cell: Cell, factor: float) -> bool:

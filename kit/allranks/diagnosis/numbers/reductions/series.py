@@ -118,6 +118,11 @@ class Series:
         self.contributed[line] /= factor
 
     @property
+    def are_reductions(self) -> np.ndarray:
+        """The others are broadcasts."""
+        return np.array([bool(pair.second.function.reduction) for pair in self.pairs], bool)
+
+    @property
     def are_clear(self) -> np.ndarray:
         """The gaps that are too large even for sums that cancel, or for arithmetic in another order."""
         return np.asarray(self.shares > self.steps**_KEPT_BY_ANY_ROUNDING)
@@ -140,14 +145,13 @@ class Series:
         return np.where(is_known, self._gaps_to(self._sketches_of(calls)), np.nan)
 
     def allowed_by(self, nudged_gaps: np.ndarray) -> np.ndarray:
-        """What a nudged run shows rounding to build up. Where that has ended, only a jump is too much."""
+        """What a nudged run shows rounding to build up, or had shown by its end."""
         allowed = self.allowed.copy()
         for line in self.lines:
             so_far = np.fmax.accumulate(np.nan_to_num(nudged_gaps[line] / self.magnitudes[line]))
             ahead = np.minimum(np.arange(len(line)) + _NUDGED_CALLS_AHEAD, len(line) - 1)
             allowed[line] += _NUDGED_MARGIN * so_far[ahead] * self.magnitudes[line]
-        is_unknown = np.isnan(nudged_gaps) & ~self.are_jumps
-        return np.asarray(np.where(is_unknown, np.maximum(allowed, self.gaps), allowed))
+        return allowed
 
 
 def _alike(pair: ReductionPair) -> list[int]:

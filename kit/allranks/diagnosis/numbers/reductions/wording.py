@@ -10,7 +10,7 @@ from allranks.diagnosis.numbers import patterns
 from allranks.diagnosis.numbers.gaps import kind_of
 from allranks.diagnosis.numbers.reductions.calls import Reduction
 from allranks.diagnosis.numbers.reductions.series import Series
-from allranks.diagnosis.numbers.wording import SEED, Names, how_much, quoted
+from allranks.diagnosis.numbers.wording import SEED, Names, how_far, indented, quoted
 from allranks.english import listed
 from allranks.trace import sketches
 from allranks.trace.entries.base import Frame
@@ -49,7 +49,7 @@ def explain(series: Series, departure: Departure, names: Names, factor: float) -
     """`factor` is the ratio of the runs' numbers of ranks."""
     call = series.pairs[departure.entry].second
     sentences = list(_sentences(series, departure, names))
-    details = [*_stack(call), *(f"  {sentence}" for sentence in sentences)]
+    details = [*_stack(call), *indented(sentences)]
     if departure.generator:
         details += ["", "This generator has no fixed seed:", *quoted(departure.generator)]
     if agreed := departure.last_agreed:
@@ -77,13 +77,13 @@ def _stack(call: Reduction) -> list[str]:
 
 def _sentences(series: Series, departure: Departure, names: Names) -> Iterator[str]:
     entry, array = departure.entry, series.array(departure.entry)
-    norm = series.norms[entry] or series.magnitudes[entry]
+    first, second = series.first[entry], series.second[entry]
     subject = f"Its {array.name} {array.shape}"
     if departure.is_divided:
         subject += ", divided by the number of ranks,"
     explained = departure.allowance if series.is_float[entry] or departure.allowance >= 1 else 0
-    yield f"{subject} {how_much(series.gaps[entry] / norm, explained / norm, names)}"
-    yield from patterns.of_array(series.first[entry], series.second[entry], departure.allowance, array.shape)
+    yield f"{subject} {how_far(first, second, series.gaps[entry], explained, names)}"
+    yield from patterns.of_array(first, second, departure.allowance, array.shape)
     contributions = series.contributions(entry)
     if len(contributions) > 1 and not departure.is_unrepeated:
         if (sketches.distance(contributions, contributions[0]) == 0).all():
