@@ -55,14 +55,11 @@ def quoted(frame: Frame | None) -> list[str]:
     return [f"  {frame}  {frame.code.strip()}"]
 
 
-def how_much(gap: float, allowance: float, names: Names) -> str:
-    return f"differs by {percent(gap)} between {names[0]} and {names[1]}; rounding explains {percent(allowance)}."
-
-
 def how_far(first: np.ndarray, second: np.ndarray, size: float, allowance: float, names: Names) -> str:
-    """The same for two sketches, whose gap and allowance are norms."""
+    """Words on the gap between two sketches. Its size and allowance are norms."""
     gap = patterns.relative_gap(first, second, size)
-    return how_much(gap, gap * allowance / size if size else 0, names)
+    explained = gap * allowance / size if size else 0
+    return f"differs by {percent(gap)} between {names[0]} and {names[1]}; rounding explains {percent(explained)}."
 
 
 def indented(sentences: Iterable[str]) -> list[str]:

@@ -151,7 +151,7 @@ class Series:
             so_far = np.fmax.accumulate(np.nan_to_num(nudged_gaps[line] / self.magnitudes[line]))
             ahead = np.minimum(np.arange(len(line)) + _NUDGED_CALLS_AHEAD, len(line) - 1)
             allowed[line] += _NUDGED_MARGIN * so_far[ahead] * self.magnitudes[line]
-        return allowed
+        return np.asarray(allowed)
 
 
 def _alike(pair: ReductionPair) -> list[int]:

@@ -105,7 +105,7 @@ def _on_undoing(files: SharedFiles) -> Iterator[str]:
     if undoing.left:
         yield (
             f"Changed during a further run, and left so in case that is another program's work: "
-            f"{names(files, undoing.left)}. What the script wrote there is of a run that ends early or rounds otherwise."
+            f"{names(files, undoing.left)}. If it is the script's, that run ended early or rounded otherwise."
         )
     if undoing.saved:
         yield f"Copies of {names(files, undoing.saved)} from before or after a further run are in {undoing.folder}."
