@@ -77,6 +77,18 @@ def test_record_under_mpirun_logs_one_verdict_and_aborts_the_job(laptop):
     assert (report["cause"], report["site"]["line"]) == ("cycle", 5)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ending", ["pass", "os.kill(int(sys.argv[1]), signal.SIGKILL); signal.pause()"])
+def test_run_leaves_nothing_behind_even_if_it_is_killed(laptop, ending):
+    script = f"{PRELUDE}import os, signal, sys\nif rank == 0: {ending}\nelse: comm.Barrier()"
+    laptop.path("ends.py").write_text(script)
+    command = f"sh -c 'exec {PYTHON} -m allranks run --runtime mpi -n 3 ends.py -- $$'; echo status $?"
+    output = laptop.run(*AS_NOBODY, "sh", "-c", command)
+    assert ("(absent," if ending == "pass" else "status 137") in output
+    until(lambda: not laptop.pythons())
+    assert laptop.litter() == []
+
+
 def test_record_stays_on_open_mpi_and_traces_it_when_mpicc_is_that_of_mpich(laptop):
     shutil.copytree(Path(sys.prefix, "include"), laptop.path("/run/mpich/include"))
     for name in ("bin/mpicc", "lib/libmpi.so", "lib/libmpi.so.12"):

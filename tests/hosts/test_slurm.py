@@ -258,6 +258,33 @@ def peek(node, *arguments, status=1):
     return found
 
 
+SPREAD = """\
+import socket, pytest
+
+@pytest.mark.allranks(runtime="mpi", expect="absent")
+def test_spread():
+    from mpi4py.MPI import COMM_WORLD as comm
+    assert set(comm.allgather(socket.gethostname())) == {"node", "other"}
+    if comm.rank == 1:
+        comm.Barrier()
+
+if __name__ == "__main__":
+    test_spread()
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("command", "expected"), [("allranks run --runtime mpi", "(absent,"), ("pytest --basetemp=scratch", "1 passed")]
+)
+def test_the_mpi_ranks_of_a_script_or_a_test_spread_over_the_allocation(slurm, node, command, expected):
+    node.path("test_spread.py").write_text(SPREAD)
+    _, log = submit_to_both_nodes(node, f"{command} test_spread.py")
+    until(lambda: not queue(node))
+    assert expected in log()
+    assert [(host.pythons(), host.litter()) for host in slurm] == [([], [])] * 2
+
+
 def test_peek_finds_a_blocked_rank_on_another_node_and_leaves_the_job_running(node):
     job, log = submit_to_both_nodes(node, "srun python train.py starve")
     until(lambda: log().count("total") == 4)
