@@ -1,9 +1,9 @@
 """Sketches of shards add up to that of the whole, on the host and in a program, and their distance is a norm."""
 
 import itertools
+import pickle
 
-import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -24,7 +24,7 @@ def drawn(dice, shape, dtype):
         array = np.asarray(array + 1j * dice.normal(size=shape))
     if array.size > 4 and dtype != "bool":
         array.flat[dice.integers(array.size, size=2)] = np.nan, -np.inf
-    return np.asarray(array > 0) if dtype == "bool" else array.astype(jnp.dtype(dtype))
+    return np.asarray(array > 0) if dtype == "bool" else array.astype(getattr(ml_dtypes, dtype, dtype))
 
 
 def shards_of(dice, array):
@@ -81,9 +81,16 @@ def test_profiles_add_up_too_and_each_axis_has_the_first_sum():
         ("uint32", (4, 2), [4, 0], True),
     ],
 )
-def test_a_program_agrees_with_the_host(dtype, shape, starts, is_key):
+@pytest.mark.cluster(2)
+def test_a_program_agrees_with_the_host(ranks, tmp_path, dtype, shape, starts, is_key):
     array = drawn(np.random.default_rng(0), shape, dtype)
-    in_program = jax.jit(lambda shard: projections.sketch_in_program(shard, starts, jnp, is_key=is_key))(array)
+    (tmp_path / "array").write_bytes(pickle.dumps(array))
+    ranks.healthy(f"""
+import pathlib, pickle
+from allranks.arrays.projections import sketch_in_program
+array = pickle.loads(pathlib.Path({str(tmp_path / "array")!r}).read_bytes())
+sums = np.asarray(jax.jit(lambda shard: sketch_in_program(shard, {starts}, jnp, is_key={is_key}))(array))""")
+    in_program = ranks.pull("sums")
     assert_same(sketch(array, starts, is_key=is_key), np.asarray(in_program, np.float64), array)
 
 

@@ -94,7 +94,6 @@ def test_switching_on_leaves_the_script_to_import_and_configure_jax(seen):
 )
 def test_where_it_cannot_work_it_says_what_to_do(monkeypatch, version, env, words):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
-    monkeypatch.delitem(sys.modules, "jax", raising=False)  # another test may have imported it
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(AllranksError, match=words):

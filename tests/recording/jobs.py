@@ -63,7 +63,7 @@ def has_ended(folder):
 def processes(folder, word):
     """Those of the job in this folder whose command has the word."""
     found = psutil.process_iter(["cwd", "cmdline"])
-    return [each for each in found if each.info["cwd"] == str(folder) and word in " ".join(each.info["cmdline"])]
+    return [each for each in found if each.info["cwd"] == str(folder) and word in " ".join(each.info["cmdline"] or ())]
 
 
 def kill(jobs):
