@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from allranks.diagnosis.verdict import diagnose
+from allranks.report import evidence_of
+from allranks.trace.records import Kind
 from tests.ranks import MPI_SETUP, eventually, words
 from tests.recording.jobs import recorded, report_so_far
 
@@ -96,6 +99,12 @@ slow = jax.jit(lambda m, v: reduce(v * (m @ m @ m).mean()))
 slow(matrix, short).block_until_ready()""")
     report = ranks.run("for batch in [short, short, long if rank else short, short]:\n    y = slow(matrix, batch)")
     assert report.cause == "mismatch", str(report)
+
+    cell, _ = evidence_of(report)
+    events = cell.ranks[0].events
+    is_launch = events["kind"] == Kind.PROGRAM
+    events["end"][is_launch] = events["start"][is_launch] + 1  # the ends of launches are estimates, which may be early
+    assert diagnose(cell).cause == "mismatch"
 
 
 def test_a_recorded_job_is_read_in_the_same_way(tmp_path):

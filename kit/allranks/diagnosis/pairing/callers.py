@@ -78,11 +78,13 @@ def without_callers(cell: Cell, call: Call) -> Site:
 def _possible_launches(cell: Cell, call: Call) -> list[Call]:
     """A launch for each line that may have run a call. The host runs ahead, and sees a launch end only later."""
     events = cell.ranks[call.rank].events
-    began_before = events["start"] <= call.start
-    ended_after = events["end"] == 0
+    earlier = events[(events["start"] <= call.start) & (events["kind"] == Kind.PROGRAM)]
+    is_around = earlier["end"] == 0
     if call.end:
-        ended_after |= events["end"] >= call.end
-    around = events[began_before & ended_after & (events["kind"] == Kind.PROGRAM)]
+        is_around |= earlier["end"] >= call.end
+    if not is_around.any():  # a launch's end is an estimate, which may lie before its last call
+        is_around = earlier["end"] >= min(call.start, earlier["end"].max(initial=0))
+    around = earlier[is_around]
     launches = cell.calls(call.rank, first_of_each(around, "site", "operation"))
     of_its_function = [launch for launch in launches if _frames_within(launch, call)]
     return of_its_function or launches
