@@ -146,6 +146,17 @@ def two_axes_in_bfloat16():
     return first.astype(jnp.float32).sum()
 
 
+def total_of_one_shard():
+    """The fault is a sum that is returned without its psum."""
+
+    def total(x):
+        own = jnp.sum(x**2)  # WRONG
+        return own if FAULTY else jax.lax.psum(own, "data")
+
+    total = jax.jit(jax.shard_map(total, mesh=mesh, in_specs=P("data"), out_specs=P(), check_vma=False))
+    return total(put(normal(64), "data"))
+
+
 def pmap_with_copies():
     """The weights have an axis for the devices. The fault is a sum in place of a mean."""
     combine = jax.lax.psum if FAULTY else jax.lax.pmean

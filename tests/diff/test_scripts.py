@@ -18,7 +18,8 @@ FAULTS = {
     "layers_in_a_scan": r"in rsqrt.*only the mean over the devices agrees.*Combine the devices' values",
     "explicit_axes": r"constant is 0.1 in the first run, and 0.4 in the second.*exactly 4 times",
     "solver_in_a_while_loop": r"in ppermute",
-    "two_axes_in_bfloat16": r"shard_map returns this as if it were the same on all devices",
+    "two_axes_in_bfloat16": r"in sub.*is each device's own.*Combine the devices' values",
+    "total_of_one_shard": r"shard_map returns this as if it were the same on all devices",
     "pmap_with_copies": r"in psum.*exactly 4 times",
     "pulse_on_its_way": r"grown over many launches.*Only the rows at the edges of the 4 shards differ",
 }
