@@ -98,9 +98,10 @@ def diagnose(cell: Cell, patience: float | None = None) -> Verdict:
     if cell.dumped:
         findings, remarks = with_dumps(evidence, diagnose(cell.dumped), findings, remarks)
     cause = findings[0].cause if findings else Cause.NONE
-    all_notes = [*doubts, *remarks.notes]
-    if cell.pair is None:
-        all_notes = [*doubts, *notes(evidence, cause), *remarks.notes]
+    all_notes = list(doubts)
+    if cell.pair is None:  # each run of a pair has had its own
+        all_notes += notes(evidence, cause)
+    all_notes += remarks.notes
     if findings and cell.aftermath:
         findings[0] = dataclasses.replace(findings[0], advice=f"{findings[0].advice}\n{cell.aftermath}".strip())
     elif cell.aftermath:

@@ -115,6 +115,13 @@ def _last_uses(body: Any) -> dict[Any, Any]:
     return last_use
 
 
+def scan_operands(equation: Any, operands: list[V]) -> tuple[list[V], list[V], list[V]]:
+    """Split the operands of a scan into its constants, what it carries, and what it goes through."""
+    constant_count, carried_count = jaxprs.scan_counts(equation)
+    constants, rest = operands[:constant_count], operands[constant_count:]
+    return constants, rest[:carried_count], rest[carried_count:]
+
+
 def acts_outside(effect: object) -> bool:
     """Whether an effect must not happen twice. Prints may, and to JAX even reading an axis's name is an effect."""
     name = type(effect).__name__

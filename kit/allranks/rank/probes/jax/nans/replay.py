@@ -20,7 +20,7 @@ from allranks.errors import Refused
 from allranks.rank.probes.jax.nans import census
 from allranks.rank.probes.jax.nans.origins import CLEAN, MEANT, Origin, Taint, Value, culprit, earliest, merge
 from allranks.rank.probes.jax.private import jaxprs
-from allranks.rank.probes.jax.walk import Context, Walk, acts_outside, first_line
+from allranks.rank.probes.jax.walk import Context, Walk, acts_outside, first_line, scan_operands
 
 Union = Callable[[Sequence[bool]], list[bool]]  # for each flag, whether any rank has it set
 
@@ -140,9 +140,8 @@ class Replay(Walk[Value]):
         return {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
 
     def _scan(self, equation: Any, operands: list[Value], context: Context) -> list[Taint]:
-        constant_count, carried_count = jaxprs.scan_counts(equation)
-        constants, rest = operands[:constant_count], operands[constant_count:]
-        carried, stacked = rest[:carried_count], rest[carried_count:]
+        constants, carried, stacked = scan_operands(equation, operands)
+        carried_count = len(carried)
         length, one_pass = equation.params["length"], self._passes(equation.params["jaxpr"], context)
         outputs = [CLEAN] * (len(equation.outvars) - carried_count)
         indices = range(length)

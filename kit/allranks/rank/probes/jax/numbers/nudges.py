@@ -18,7 +18,7 @@ from allranks.arrays.rounding import Precision, precision_of
 from allranks.arrays.spelling import dtype_name
 from allranks.rank.probes.jax.numbers.taps import Applied, NoTaps, Tap
 from allranks.rank.probes.jax.private import jaxprs
-from allranks.rank.probes.jax.walk import Context, Walk
+from allranks.rank.probes.jax.walk import Context, Walk, scan_operands
 from allranks.trace import operations
 from allranks.verbose import tolerate
 
@@ -131,9 +131,8 @@ class NudgedWalk(Walk[Traced]):
         return {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
 
     def _scan(self, equation: Any, operands: list[Traced], context: Context) -> list[Traced]:
-        constant_count, carried_count = jaxprs.scan_counts(equation)
-        constants, rest = operands[:constant_count], operands[constant_count:]
-        first, stacked = rest[:carried_count], rest[carried_count:]
+        constants, first, stacked = scan_operands(equation, operands)
+        carried_count = len(first)
         results: list[Traced] = []
 
         def one_pass(state: Any, slices: list[Any]) -> Any:
